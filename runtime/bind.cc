@@ -1,0 +1,122 @@
+#include "runtime/bind.h"
+
+#include <algorithm>
+
+namespace detfuse {
+namespace {
+
+StatusOr<Bindings> CheckInputs(const Plan& plan, const std::vector<Tensor>& inputs) {
+  ASSIGN_OR_RETURN(Bindings bindings, BindShapes(plan.inputs, inputs));
+  for (const Condition& requirement : plan.requirements) {
+    if (!requirement.Holds(bindings)) return Invalid(requirement.Failure(bindings));
+  }
+  return bindings;
+}
+
+// Whether each axis steps over everything inside it. Interleaved axes count as overlapping.
+bool ElementsAreDistinct(const Tensor& tensor) {
+  std::vector<std::pair<int64_t, int64_t>> axes;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] > 1) axes.emplace_back(std::abs(tensor.strides[axis]), tensor.shape[axis]);
+  }
+  std::ranges::sort(axes);
+  int64_t reach = 0;
+  for (const auto& [stride, extent] : axes) {
+    if (stride <= reach) return false;
+    reach = SaturatingAdd(reach, SaturatingMul(stride, extent - 1));
+  }
+  return true;
+}
+
+Status CheckOutput(const Type& type, const Tensor& tensor, const Bindings& bindings) {
+  const Ints shape = Evaluate(type.shape, bindings);
+  if (tensor.dtype != type.dtype || tensor.shape != shape) {
+    return Invalid("it is ", tensor.dtype, Bracketed(tensor.shape), " but the result is ",
+                   type.dtype, Bracketed(shape));
+  }
+  if (tensor.strides.size() != shape.size()) return Invalid("each axis needs a stride");
+  if (tensor.size() > 0 && !ElementsAreDistinct(tensor)) {
+    return Invalid("strides ", Bracketed(tensor.strides), " make its elements overlap");
+  }
+  return {};
+}
+
+Status BindMemory(const std::string& symbol, const Tensor& tensor, Bindings& bindings) {
+  const auto address = reinterpret_cast<int64_t>(tensor.data);
+  if (tensor.size() > 0 && (address == 0 || address % SizeOf(tensor.dtype) != 0)) {
+    return Invalid("its address is null or not a multiple of the element size");
+  }
+  bindings[symbol] = address;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    bindings[symbols::Stride(symbol, axis)] = tensor.shape[axis] == 1 ? 0 : tensor.strides[axis];
+  }
+  return {};
+}
+
+Choice Choose(const Step& step, const Bindings& bindings) {
+  Choice choice;
+  if (step.elements.Evaluate(bindings) == 0) return choice;
+  for (size_t i = 0; i < step.variants.size() && !choice.variant; ++i) {
+    const std::vector<Condition>& guard = step.variants[i].guard;
+    const auto broken =
+        std::ranges::find_if(guard, [&](const Condition& test) { return !test.Holds(bindings); });
+    if (broken == guard.end()) {
+      choice.variant = i;
+    } else if (choice.reason.empty()) {
+      choice.reason = broken->Failure(bindings);
+    }
+  }
+  return choice;
+}
+
+}  // namespace
+
+StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Tensor>& inputs) {
+  ASSIGN_OR_RETURN(const Bindings bindings, CheckInputs(plan, inputs));
+  std::vector<Ints> shapes;
+  shapes.reserve(plan.outputs.size());
+  for (const Port& port : plan.outputs) shapes.push_back(Evaluate(port.type.shape, bindings));
+  return shapes;
+}
+
+StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vector<Tensor>& inputs) {
+  ASSIGN_OR_RETURN(const std::vector<Ints> shapes, OutputShapes(plan, inputs));
+  std::vector<Tensor> outputs(shapes.size());
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    const auto& [name, type] = plan.outputs[i];
+    ASSIGN_OR_RETURN(outputs[i], Annotate(Tensor::Allocate(type.dtype, shapes[i], type.layout),
+                                          Cat("output ", Quoted(name))));
+  }
+  return outputs;
+}
+
+StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
+                         const std::vector<Tensor>& outputs) {
+  BoundPlan bound;
+  ASSIGN_OR_RETURN(bound.bindings, CheckInputs(plan, inputs));
+  if (outputs.size() != plan.outputs.size()) {
+    return Invalid("the model has ", plan.outputs.size(), " outputs but was given ", outputs.size());
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Status status = BindMemory(symbols::Input(i), inputs[i], bound.bindings);
+    if (!status.ok()) return Annotate(status, Cat("input ", Quoted(plan.inputs[i].name)));
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    Status status = CheckOutput(plan.outputs[i].type, outputs[i], bound.bindings);
+    if (status.ok()) status = BindMemory(symbols::Output(i), outputs[i], bound.bindings);
+    if (!status.ok()) return Annotate(status, Cat("output ", Quoted(plan.outputs[i].name)));
+  }
+  for (const Buffer& buffer : plan.buffers) {
+    bound.buffer_bytes.push_back(buffer.scratch ? 0 : buffer.bytes.Evaluate(bound.bindings));
+  }
+  for (const Step& step : plan.steps) {
+    const Choice& choice = bound.choices.emplace_back(Choose(step, bound.bindings));
+    if (!choice.variant) continue;
+    for (const int buffer : step.variants[*choice.variant].scratch) {
+      bound.buffer_bytes[buffer] = plan.buffers[buffer].bytes.Evaluate(bound.bindings);
+    }
+  }
+  return bound;
+}
+
+}  // namespace detfuse

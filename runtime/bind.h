@@ -1,0 +1,32 @@
+// The host's half of a run: checks a call against a plan and decides what to launch.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "runtime/plan.h"
+
+namespace detfuse {
+
+struct Choice {
+  std::optional<int> variant;  // None when the step is empty.
+  std::string reason;          // Why the first variant was passed over, if it was.
+};
+
+struct BoundPlan {
+  Bindings bindings;            // All but the addresses of the plan's own memory.
+  std::vector<Choice> choices;  // For each step.
+  Ints buffer_bytes;            // For each buffer; 0 for unused scratch.
+};
+
+/// Checks the inputs and the plan's requirements.
+StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Tensor>& inputs);
+
+/// Also checks the outputs and evaluates the guards. Reads no element of any tensor.
+StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
+                         const std::vector<Tensor>& outputs);
+
+/// Host tensors for the results, each in its port's layout.
+StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vector<Tensor>& inputs);
+
+}  // namespace detfuse

@@ -1,0 +1,260 @@
+#include "runtime/dim.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "runtime/status.h"
+
+namespace detfuse {
+namespace {
+
+constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+
+int64_t FloorDiv(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+
+bool Relates(int64_t value, Condition::Relation relation, int64_t bound) {
+  switch (relation) {
+    case Condition::Relation::kEquals:
+      return value == bound;
+    case Condition::Relation::kAtMost:
+      return value <= bound;
+    case Condition::Relation::kMultipleOf:
+      return value % bound == 0;
+    case Condition::Relation::kBroadcastsTo:
+      return value == 1 || value == bound;
+  }
+  return false;
+}
+
+std::string_view Words(Condition::Relation relation) {
+  constexpr std::string_view kWords[] = {"", "at most ", "a multiple of ", "1 or "};
+  return kWords[static_cast<int>(relation)];
+}
+
+}  // namespace
+
+int64_t SaturatingAdd(int64_t a, int64_t b) {
+  return std::clamp<__int128>(static_cast<__int128>(a) + b, -kLargest, kLargest);
+}
+
+int64_t SaturatingMul(int64_t a, int64_t b) {
+  return std::clamp<__int128>(static_cast<__int128>(a) * b, -kLargest, kLargest);
+}
+
+struct Dim::Atom {
+  Function function;
+  std::string text;  // Canonical, so it also orders and identifies atoms.
+  std::vector<Dim> arguments;
+
+  int64_t Evaluate(const Bindings& bindings) const {
+    if (function == Function::kSymbol) return bindings.at(text);
+    const int64_t a = arguments[0].Evaluate(bindings);
+    const int64_t b = arguments[1].Evaluate(bindings);
+    if (function == Function::kDivide) return FloorDiv(a, b);
+    if (function == Function::kBroadcast) return a == 1 ? b : a;
+    return function == Function::kMin ? std::min(a, b) : std::max(a, b);
+  }
+};
+
+Dim Dim::Apply(Function function, std::string text, std::vector<Dim> arguments) {
+  Dim dim;
+  dim.Add({1, {std::make_shared<Atom>(Atom{function, std::move(text), std::move(arguments)})}});
+  return dim;
+}
+
+Dim Dim::Symbol(const std::string& name) { return Apply(Function::kSymbol, name, {}); }
+
+int Dim::Compare(const Term& a, const Term& b) {
+  for (size_t i = 0; i < a.factors.size() && i < b.factors.size(); ++i) {
+    if (const int order = a.factors[i]->text.compare(b.factors[i]->text)) return order;
+  }
+  return static_cast<int>(a.factors.size()) - static_cast<int>(b.factors.size());
+}
+
+void Dim::Add(Term term) {
+  if (term.coefficient == 0) return;
+  const auto at = std::lower_bound(terms_.begin(), terms_.end(), term,
+                                   [](const Term& a, const Term& b) { return Compare(a, b) < 0; });
+  if (at == terms_.end() || Compare(*at, term) != 0) {
+    terms_.insert(at, std::move(term));
+    return;
+  }
+  at->coefficient = SaturatingAdd(at->coefficient, term.coefficient);
+  if (at->coefficient == 0) terms_.erase(at);
+}
+
+// The atom of an expression of the form `atom + constant`.
+const Dim::Atom* Dim::OnlyAtom() const {
+  const bool single =
+      terms_.size() == 1 && terms_[0].coefficient == 1 && terms_[0].factors.size() == 1;
+  return single ? terms_[0].factors[0].get() : nullptr;
+}
+
+std::optional<int64_t> Dim::constant() const {
+  return terms_.empty() ? std::optional(constant_) : std::nullopt;
+}
+
+std::optional<std::string> Dim::symbol() const {
+  const Atom* atom = OnlyAtom();
+  if (atom == nullptr || atom->function != Function::kSymbol || constant_ != 0) return {};
+  return atom->text;
+}
+
+bool Dim::IsKnownMultipleOf(int64_t factor) const {
+  return constant_ % factor == 0 && std::ranges::all_of(terms_, [&](const Term& term) {
+           return term.coefficient % factor == 0;
+         });
+}
+
+int64_t Dim::Complexity() const {
+  int64_t count = 0;
+  for (const Term& term : terms_) {
+    ++count;
+    for (const auto& atom : term.factors) {
+      for (const Dim& argument : atom->arguments) count += argument.Complexity();
+    }
+  }
+  return count;
+}
+
+int64_t Dim::Evaluate(const Bindings& bindings) const {
+  int64_t sum = constant_;
+  for (const Term& term : terms_) {
+    int64_t product = term.coefficient;
+    for (const auto& atom : term.factors) product = SaturatingMul(product, atom->Evaluate(bindings));
+    sum = SaturatingAdd(sum, product);
+  }
+  return sum;
+}
+
+Dim operator+(const Dim& a, const Dim& b) {
+  Dim sum = a;
+  sum.constant_ = SaturatingAdd(a.constant_, b.constant_);
+  for (const Dim::Term& term : b.terms_) sum.Add(term);
+  return sum;
+}
+
+Dim operator*(const Dim& a, const Dim& b) {
+  Dim product(SaturatingMul(a.constant_, b.constant_));
+  for (const auto& y : b.terms_) product.Add({SaturatingMul(y.coefficient, a.constant_), y.factors});
+  for (const auto& x : a.terms_) {
+    product.Add({SaturatingMul(x.coefficient, b.constant_), x.factors});
+    for (const auto& y : b.terms_) {
+      Dim::Term term{SaturatingMul(x.coefficient, y.coefficient), {}};
+      std::ranges::merge(x.factors, y.factors, std::back_inserter(term.factors),
+                         [](const auto& p, const auto& q) { return p->text < q->text; });
+      product.Add(std::move(term));
+    }
+  }
+  return product;
+}
+
+Dim operator/(const Dim& a, int64_t divisor) {
+  // Whole multiples of the divisor leave the division, so equal quotients get one form.
+  Dim whole(FloorDiv(a.constant_, divisor));
+  Dim rest(a.constant_ % divisor + (a.constant_ % divisor < 0 ? divisor : 0));
+  for (const Dim::Term& term : a.terms_) {
+    if (term.coefficient % divisor == 0) {
+      whole.Add({term.coefficient / divisor, term.factors});
+    } else {
+      rest.Add(term);
+    }
+  }
+  if (rest.terms_.empty()) return whole;
+  if (const Dim::Atom* inner = rest.OnlyAtom(); inner && inner->function == Dim::Function::kDivide) {
+    const int64_t first = inner->arguments[1].constant_;
+    if (const int64_t both = SaturatingMul(first, divisor); both < kLargest) {
+      return whole + (inner->arguments[0] + rest.constant_ * first) / both;
+    }
+  }
+  const std::string text = rest.symbol() ? Cat(rest, "/", divisor) : Cat("(", rest, ")/", divisor);
+  return whole + Dim::Apply(Dim::Function::kDivide, text, {rest, divisor});
+}
+
+Dim Min(const Dim& a, const Dim& b) {
+  if (const auto difference = (a - b).constant()) return *difference < 0 ? a : b;
+  return Dim::Apply(Dim::Function::kMin, Cat("min(", a, ",", b, ")"), {a, b});
+}
+
+Dim Max(const Dim& a, const Dim& b) {
+  if (const auto difference = (a - b).constant()) return *difference < 0 ? b : a;
+  return Dim::Apply(Dim::Function::kMax, Cat("max(", a, ",", b, ")"), {a, b});
+}
+
+Dim Broadcast(const Dim& a, const Dim& b) {
+  const auto covers = [](const auto& self, const Dim& outer, const Dim& inner) -> bool {
+    if (outer == inner || inner == 1) return true;
+    const Dim::Atom* atom = outer.OnlyAtom();
+    return atom && atom->function == Dim::Function::kBroadcast && outer.constant_ == 0 &&
+           (self(self, atom->arguments[0], inner) || self(self, atom->arguments[1], inner));
+  };
+  if (covers(covers, a, b)) return a;
+  if (covers(covers, b, a)) return b;
+  // A constant other than 1 decides the result; the other side must then match it.
+  if (a.constant()) return a;
+  if (b.constant()) return b;
+  const bool swap = ToString(b) < ToString(a);
+  const Dim& first = swap ? b : a;
+  const Dim& second = swap ? a : b;
+  return Dim::Apply(Dim::Function::kBroadcast, Cat("broadcast(", first, ",", second, ")"),
+                    {first, second});
+}
+
+bool operator==(const Dim& a, const Dim& b) {
+  return a.constant_ == b.constant_ &&
+         std::ranges::equal(a.terms_, b.terms_, [](const Dim::Term& x, const Dim::Term& y) {
+           return x.coefficient == y.coefficient && Dim::Compare(x, y) == 0;
+         });
+}
+
+std::string ToString(const Dim& dim) {
+  std::string text;
+  for (const Dim::Term& term : dim.terms_) {
+    const bool alone = term.coefficient == 1 && term.factors.size() == 1;
+    text += term.coefficient < 0 ? "-" : text.empty() ? "" : "+";
+    if (std::abs(term.coefficient) != 1) text += Cat(std::abs(term.coefficient), "*");
+    text += Join(term.factors, "*", [&](const auto& atom) {
+      const bool bare = alone || atom->function != Dim::Function::kDivide;
+      return bare ? atom->text : Cat("(", atom->text, ")");
+    });
+  }
+  if (text.empty() || dim.constant_ < 0) return Cat(text, dim.constant_);
+  return dim.constant_ == 0 ? text : Cat(text, "+", dim.constant_);
+}
+
+Dim Product(const Shape& shape) {
+  Dim product = 1;
+  for (const Dim& extent : shape) product = product * extent;
+  return product;
+}
+
+std::optional<bool> Condition::Decide() const {
+  if (value.constant() && bound.constant()) return Holds({});
+  if (relation == Relation::kMultipleOf) {
+    return value.IsKnownMultipleOf(*bound.constant()) ? std::optional(true) : std::nullopt;
+  }
+  if (relation == Relation::kBroadcastsTo) {
+    return value == 1 || value == bound ? std::optional(true) : std::nullopt;
+  }
+  const auto difference = (value - bound).constant();
+  return difference ? std::optional(Relates(*difference, relation, 0)) : std::nullopt;
+}
+
+bool Condition::Holds(const Bindings& bindings) const {
+  return Relates(value.Evaluate(bindings), relation, bound.Evaluate(bindings));
+}
+
+std::string Condition::Failure(const Bindings& bindings) const {
+  return Condition{subject, value.Evaluate(bindings), relation, bound.Evaluate(bindings)}.Failure();
+}
+
+std::string Condition::Failure() const {
+  const std::string found = value == kLargest ? "past 2^63" : ToString(value);
+  return Cat(subject, " is ", found, " but must be ", Words(relation), bound);
+}
+
+std::string ToString(const Condition& condition) {
+  return Cat(condition.subject, " is ", Words(condition.relation), condition.bound);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,82 @@
+// The CUDA Driver API, opened at run time so that nothing here needs CUDA to build or start.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "runtime/status.h"
+
+namespace detfuse {
+
+namespace cu {
+
+using Result = int;
+using Address = uint64_t;
+using Context = struct ContextHandle*;
+using Module = struct ModuleHandle*;
+using Function = struct FunctionHandle*;
+using Stream = struct StreamHandle*;
+using Event = struct EventHandle*;
+
+inline constexpr Result kStubLibrary = 34;
+inline constexpr Result kNoBinaryForGpu = 209;
+inline constexpr int kComputeCapabilityMajor = 75;  // Device attributes.
+inline constexpr int kComputeCapabilityMinor = 76;
+inline constexpr int kMaxDynamicSharedBytes = 8;  // A function attribute.
+
+}  // namespace cu
+
+// Each name is the exported symbol. `cuda.h` adds the `_v2` by macro; without it these would be
+// the 32-bit functions of the same names.
+#define DETFUSE_DRIVER_FUNCTIONS(X)                                                        \
+  X(cuInit, unsigned)                                                                      \
+  X(cuDriverGetVersion, int*)                                                              \
+  X(cuGetErrorName, cu::Result, const char**)                                              \
+  X(cuGetErrorString, cu::Result, const char**)                                            \
+  X(cuDeviceGetCount, int*)                                                                \
+  X(cuDeviceGet, int*, int)                                                                \
+  X(cuDeviceGetName, char*, int, int)                                                      \
+  X(cuDeviceGetAttribute, int*, int, int)                                                  \
+  X(cuDevicePrimaryCtxRetain, cu::Context*, int)                                           \
+  X(cuDevicePrimaryCtxRelease_v2, int)                                                     \
+  X(cuCtxPushCurrent_v2, cu::Context)                                                      \
+  X(cuCtxPopCurrent_v2, cu::Context*)                                                      \
+  X(cuMemAlloc_v2, cu::Address*, size_t)                                                   \
+  X(cuMemFree_v2, cu::Address)                                                             \
+  X(cuMemcpyHtoDAsync_v2, cu::Address, const void*, size_t, cu::Stream)                    \
+  X(cuMemcpyDtoHAsync_v2, void*, cu::Address, size_t, cu::Stream)                          \
+  X(cuMemsetD32Async, cu::Address, unsigned, size_t, cu::Stream)                           \
+  X(cuModuleLoadData, cu::Module*, const void*)                                            \
+  X(cuModuleUnload, cu::Module)                                                            \
+  X(cuModuleGetFunction, cu::Function*, cu::Module, const char*)                           \
+  X(cuFuncSetAttribute, cu::Function, int, int)                                            \
+  X(cuLaunchKernel, cu::Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
+    unsigned, cu::Stream, void**, void**)                                                  \
+  X(cuStreamSynchronize, cu::Stream)                                                       \
+  X(cuEventCreate, cu::Event*, unsigned)                                                   \
+  X(cuEventRecord, cu::Event, cu::Stream)                                                  \
+  X(cuEventSynchronize, cu::Event)                                                         \
+  X(cuEventElapsedTime, float*, cu::Event, cu::Event)                                      \
+  X(cuEventDestroy_v2, cu::Event)
+
+/// A table of function pointers; a test may replace any of them.
+struct Driver {
+#define DETFUSE_DECLARE(name, ...) cu::Result (*name)(__VA_ARGS__) = nullptr;  // NOLINT
+  DETFUSE_DRIVER_FUNCTIONS(DETFUSE_DECLARE)
+#undef DETFUSE_DECLARE
+
+  int version = 0;  // 13000 for CUDA 13.0.
+
+  /// Opens and initialises `libcuda.so.1` or a stand-in. The library is never closed.
+  static StatusOr<Driver> Open(const std::string& library);
+
+  /// OK, or "`action`: NAME (code): the driver's description".
+  Status Check(cu::Result result, std::string_view action) const;
+};
+
+/// "13.0" for 13000.
+inline std::string CudaVersionText(int version) {
+  return Cat(version / 1000, ".", version % 1000 / 10);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,87 @@
+// Element types, and the 16-bit float encodings.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace detfuse {
+
+/// The values are passed to prebuilt kernels; `ops/device/element.cuh` repeats them.
+enum class DType { kF32 = 0, kF16 = 1, kBF16 = 2, kI32 = 3, kI64 = 4 };
+
+inline constexpr std::string_view kDTypeNames[] = {"f32", "f16", "bf16", "i32", "i64"};
+
+inline std::string_view ToString(DType type) { return kDTypeNames[static_cast<int>(type)]; }
+inline bool IsFloat(DType type) { return type != DType::kI32 && type != DType::kI64; }
+inline int SizeOf(DType type) {
+  return type == DType::kI64 ? 8 : type == DType::kF16 || type == DType::kBF16 ? 2 : 4;
+}
+
+/// The enumerator whose entry in `names` is `name`.
+template <class Enum, size_t N>
+std::optional<Enum> FromName(const std::string_view (&names)[N], std::string_view name) {
+  for (size_t i = 0; i < N; ++i) {
+    if (names[i] == name) return static_cast<Enum>(i);
+  }
+  return std::nullopt;
+}
+
+/// IEEE binary16. Conversion from float rounds to nearest, ties to even.
+struct Half {
+  uint16_t bits;
+
+  Half() = default;
+  explicit Half(float value) {
+    const uint32_t word = std::bit_cast<uint32_t>(value);
+    const uint32_t size = word & 0x7fffffff;
+    if (size >= 0x47800000) {  // 65536 or more, or NaN.
+      bits = size > 0x7f800000 ? 0x7e00 : 0x7c00;
+    } else if (size < 0x38800000) {  // Subnormal: adding 0.5 leaves units of 2^-24, rounded.
+      bits = std::bit_cast<uint32_t>(std::bit_cast<float>(size) + 0.5f) & 0x7ff;
+    } else {
+      bits = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    }
+    bits |= word >> 16 & 0x8000;
+  }
+  explicit operator float() const {
+    const uint32_t size = bits & 0x7fff;
+    const float value = size < 0x400     ? static_cast<float>(size) * 0x1p-24f
+                        : size >= 0x7c00 ? std::bit_cast<float>(size << 13 | 0x7f800000)
+                                         : std::bit_cast<float>((size << 13) + (112u << 23));
+    return (bits & 0x8000) != 0 ? -value : value;
+  }
+};
+
+/// The upper half of a float. Conversion from float rounds to nearest, ties to even.
+struct BFloat {
+  uint16_t bits;
+
+  BFloat() = default;
+  explicit BFloat(float value) {
+    const uint32_t word = std::bit_cast<uint32_t>(value);
+    bits = value != value ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  }
+  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+/// Calls `visit` with a value of the C++ type that stores `type`.
+template <class Visitor>
+decltype(auto) VisitDType(DType type, const Visitor& visit) {
+  switch (type) {
+    case DType::kF16:
+      return visit(Half{});
+    case DType::kBF16:
+      return visit(BFloat{});
+    case DType::kI32:
+      return visit(int32_t{});
+    case DType::kI64:
+      return visit(int64_t{});
+    case DType::kF32:
+      break;
+  }
+  return visit(float{});
+}
+
+}  // namespace detfuse

@@ -1,0 +1,79 @@
+#include "runtime/file.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+
+namespace detfuse {
+
+namespace fs = std::filesystem;
+
+StatusOr<std::string> ReadFile(const Path& path) {
+  std::error_code error;
+  const auto size = fs::file_size(path, error);
+  if (error) return Invalid("cannot read ", path.string(), ": ", error.message());
+  std::string bytes(size, '\0');
+  if (!std::ifstream(path, std::ios::binary).read(bytes.data(), size)) {
+    return Invalid("cannot read ", path.string(), ": ", std::strerror(errno));
+  }
+  return bytes;
+}
+
+Status WriteFiles(const Files& files) {
+  static std::atomic<int> counter;
+  std::error_code error;
+  std::vector<Path> drafts;
+  const absl::Cleanup remove_drafts = [&] {
+    for (const Path& draft : drafts) fs::remove(draft, error);
+  };
+  for (const auto& [path, bytes] : files) {
+    if (fs::exists(path, error) && !fs::is_regular_file(path, error)) {
+      return Unavailable("cannot write ", path.string(), ": it exists and is not a regular file");
+    }
+    const Path folder = path.has_parent_path() ? path.parent_path() : ".";
+    fs::create_directories(folder, error);
+    if (error) return Unavailable("cannot create ", folder.string(), ": ", error.message());
+    drafts.push_back(folder / Cat(".detfuse-", getpid(), "-", counter++));
+    std::ofstream stream(drafts.back(), std::ios::binary);
+    stream.write(bytes.data(), bytes.size());
+    stream.close();
+    if (!stream) return Unavailable("cannot write ", path.string(), ": ", std::strerror(errno));
+  }
+  for (size_t i = 0; i < files.size(); ++i) {
+    fs::rename(drafts[i], files[i].first, error);
+    if (error) return Unavailable("cannot write ", files[i].first.string(), ": ", error.message());
+  }
+  return {};
+}
+
+std::string EscapeFileName(std::string_view name) {
+  constexpr size_t kLongest = 240;
+  std::string escaped;
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a: the same on every machine.
+  for (const unsigned char c : name) {
+    const bool plain = c >= ' ' && c != 0x7f && c != '/' && c != '\\' && c != '%';
+    escaped += plain ? std::string(1, c) : absl::StrFormat("%%%02X", c);
+    hash = (hash ^ c) * 0x100000001b3;
+  }
+  if (escaped.size() <= kLongest) return escaped;
+  return absl::StrFormat("%s%%%%%016x", escaped.substr(0, kLongest - 18), hash);
+}
+
+Path ProgramFolder() {
+  std::error_code error;
+  return fs::read_symlink("/proc/self/exe", error).parent_path();
+}
+
+std::string Environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,34 @@
+// Whole-file input and output.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "runtime/status.h"
+
+namespace detfuse {
+
+using Path = std::filesystem::path;
+
+/// Paths and their contents.
+using Files = std::vector<std::pair<Path, std::string>>;
+
+StatusOr<std::string> ReadFile(const Path& path);
+
+/// Creates missing folders, writes every file under a temporary name, then renames them all.
+/// A reader never sees part of a file, and a failed write leaves existing files as they were.
+Status WriteFiles(const Files& files);
+
+/// A file name for any text: separators, control characters and `%` become `%XX`, and a name too
+/// long for a file system is cut and ends in a hash.
+std::string EscapeFileName(std::string_view name);
+
+/// The folder of the running program.
+Path ProgramFolder();
+
+/// The value of an environment variable, or "" when it is not set.
+std::string Environment(const char* name);
+
+}  // namespace detfuse

@@ -1,0 +1,86 @@
+#include "runtime/gpu.h"
+
+namespace detfuse {
+
+StatusOr<std::vector<GpuInfo>> ListGpus(const Driver& driver) {
+  int count = 0;
+  RETURN_IF_ERROR(driver.Check(driver.cuDeviceGetCount(&count), "counting GPUs"));
+  std::vector<GpuInfo> gpus;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    int device = 0, major = 0, minor = 0;
+    char name[256] = {};
+    for (const cu::Result result :
+         {driver.cuDeviceGet(&device, ordinal),
+          driver.cuDeviceGetName(name, sizeof(name) - 1, device),
+          driver.cuDeviceGetAttribute(&major, cu::kComputeCapabilityMajor, device),
+          driver.cuDeviceGetAttribute(&minor, cu::kComputeCapabilityMinor, device)}) {
+      RETURN_IF_ERROR(driver.Check(result, Cat("querying GPU ", ordinal)));
+    }
+    gpus.push_back({device, name, major * 10 + minor});
+  }
+  return gpus;
+}
+
+StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, const GpuInfo& info) {
+  cu::Context context = nullptr;
+  RETURN_IF_ERROR(driver.Check(driver.cuDevicePrimaryCtxRetain(&context, info.device),
+                               Cat("opening ", info.name)));
+  return std::shared_ptr<Gpu>(new Gpu(driver, info, context));
+}
+
+Gpu::~Gpu() { driver_.cuDevicePrimaryCtxRelease_v2(info_.device); }
+
+// If the push fails, so does the call that needed the context, and that one is reported.
+Gpu::Scope::Scope(const Gpu& gpu)
+    : driver_(gpu.driver_), pushed_(driver_.cuCtxPushCurrent_v2(gpu.context_) == 0) {}
+
+Gpu::Scope::~Scope() {
+  cu::Context popped = nullptr;
+  if (pushed_) driver_.cuCtxPopCurrent_v2(&popped);
+}
+
+StatusOr<DeviceMemory> Gpu::Allocate(int64_t bytes) const {
+  if (bytes == 0) return DeviceMemory();
+  const Scope scope(*this);
+  cu::Address address = 0;
+  RETURN_IF_ERROR(driver_.Check(driver_.cuMemAlloc_v2(&address, bytes),
+                                Cat("allocating ", bytes, " bytes on ", info_.name)));
+  return DeviceMemory(reinterpret_cast<std::byte*>(address),
+                      [gpu = shared_from_this()](std::byte* memory) {
+                        const Scope scope(*gpu);
+                        gpu->driver_.cuMemFree_v2(AddressOf(memory));
+                      });
+}
+
+StatusOr<Tensor> Gpu::AllocateLike(const Tensor& host) const {
+  constexpr int kWidestAccess = 16;
+  const auto [begin, end] = host.span();
+  const int64_t skew = begin == end ? 0 : (AddressOf(host.data) + begin) % kWidestAccess;
+  ASSIGN_OR_RETURN(const DeviceMemory memory, Allocate(SaturatingAdd(end, skew - begin)));
+  return Tensor{host.dtype, host.shape, host.strides, memory.get() + skew - begin, memory};
+}
+
+Status Gpu::Upload(const Tensor& host, const Tensor& device, cu::Stream stream) const {
+  const auto [begin, end] = host.span();
+  if (begin == end) return {};
+  const Scope scope(*this);
+  return driver_.Check(driver_.cuMemcpyHtoDAsync_v2(AddressOf(device.data) + begin,
+                                                    host.data + begin, end - begin, stream),
+                       "copying to the GPU");
+}
+
+Status Gpu::Download(const Tensor& device, const Tensor& host, cu::Stream stream) const {
+  const auto [begin, end] = host.span();
+  if (begin == end) return {};
+  const Scope scope(*this);
+  return driver_.Check(driver_.cuMemcpyDtoHAsync_v2(host.data + begin, AddressOf(device.data) + begin,
+                                                    end - begin, stream),
+                       "copying from the GPU");
+}
+
+Status Gpu::Synchronize(cu::Stream stream) const {
+  const Scope scope(*this);
+  return driver_.Check(driver_.cuStreamSynchronize(stream), "running on the GPU");
+}
+
+}  // namespace detfuse

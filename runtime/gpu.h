@@ -1,0 +1,71 @@
+// One GPU: its primary context and its memory.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/driver.h"
+#include "runtime/tensor.h"
+
+namespace detfuse {
+
+struct GpuInfo {
+  int device = 0;
+  std::string name;
+  int arch = 0;  // 80 for sm_80.
+};
+
+StatusOr<std::vector<GpuInfo>> ListGpus(const Driver& driver);
+
+/// Device memory, freed with its last reference. The pointer is a device address.
+using DeviceMemory = std::shared_ptr<std::byte>;
+
+class Gpu : public std::enable_shared_from_this<Gpu> {
+ public:
+  static StatusOr<std::shared_ptr<Gpu>> Open(const Driver& driver, const GpuInfo& info);
+  ~Gpu();
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+
+  const Driver& driver() const { return driver_; }
+  const GpuInfo& info() const { return info_; }
+
+  /// Makes the context current on this thread, and restores the previous one at its end.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    const Driver& driver_;
+    bool pushed_;
+  };
+
+  /// Null for 0 bytes.
+  StatusOr<DeviceMemory> Allocate(int64_t bytes) const;
+
+  /// Device memory for a tensor like this host one: the same strides and misalignment.
+  StatusOr<Tensor> AllocateLike(const Tensor& host) const;
+
+  /// Both queue a copy of the tensors' whole span, gaps included.
+  Status Upload(const Tensor& host, const Tensor& device, cu::Stream stream) const;
+  Status Download(const Tensor& device, const Tensor& host, cu::Stream stream) const;
+
+  Status Synchronize(cu::Stream stream) const;
+
+ private:
+  Gpu(const Driver& driver, GpuInfo info, cu::Context context)
+      : driver_(driver), info_(std::move(info)), context_(context) {}
+
+  Driver driver_;
+  GpuInfo info_;
+  cu::Context context_;
+};
+
+inline cu::Address AddressOf(const std::byte* pointer) {
+  return reinterpret_cast<cu::Address>(pointer);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,40 @@
+// A plan whose kernels and weights are on a GPU.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/gpu.h"
+#include "runtime/plan.h"
+
+namespace detfuse {
+
+/// Immutable, so any number of executions on any threads may share one.
+class LoadedPlan {
+ public:
+  /// Loads every variant, so that a run loads nothing.
+  static StatusOr<std::shared_ptr<const LoadedPlan>> Load(std::shared_ptr<Gpu> gpu, Plan plan);
+  ~LoadedPlan();
+  LoadedPlan(const LoadedPlan&) = delete;
+  LoadedPlan& operator=(const LoadedPlan&) = delete;
+
+  const Plan& plan() const { return plan_; }
+  const Gpu& gpu() const { return *gpu_; }
+  cu::Address constants() const { return AddressOf(constants_.get()); }
+  /// `launch` is one of the plan's own.
+  cu::Function function(const Launch& launch) const { return functions_.at(&launch); }
+
+ private:
+  LoadedPlan(std::shared_ptr<Gpu> gpu, Plan plan) : gpu_(std::move(gpu)), plan_(std::move(plan)) {}
+  Status LoadModule(const Module& module);
+  Status LoadFunction(const Launch& launch);
+  Status UploadConstants();
+
+  std::shared_ptr<Gpu> gpu_;
+  Plan plan_;
+  DeviceMemory constants_;
+  std::vector<cu::Module> modules_;
+  absl::flat_hash_map<const Launch*, cu::Function> functions_;
+};
+
+}  // namespace detfuse

@@ -1,0 +1,90 @@
+// A compiled graph, as plain data.
+//
+// Every size, stride and address in a plan is a `Dim`. Its symbols are the graph's own (`n`,
+// `rois`) and those named below, which stand for facts that only a call can tell.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/port.h"
+
+namespace detfuse {
+
+/// One translation unit of device code. A cubin is tried first, then the PTX.
+struct Module {
+  std::string name;
+  std::string source;
+  std::string ptx;
+  std::string cubin;
+  std::string log;  // The compiler's, with the registers and spills of each kernel.
+};
+
+/// A kernel has a one-dimensional grid and one parameter: an array of 64-bit integers.
+struct Launch {
+  int module = 0;
+  std::string entry;
+  Dim blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+  std::vector<Dim> arguments;
+};
+
+struct Variant {
+  std::string description;
+  std::vector<Condition> guard;  // All must hold.
+  std::vector<Launch> launches;
+  std::vector<int> scratch;  // Buffers that exist only when this variant runs.
+};
+
+/// One fused group.
+struct Step {
+  std::string name;
+  std::string kind;
+  std::vector<std::string> ops;
+  std::vector<std::string> sources;  // The model's nodes that it computes.
+  int load_lanes = 1;
+  int epilogue_lanes = 1;
+  Dim elements;                   // Of each result. The step is skipped when this is 0.
+  std::vector<int> after;         // The steps that must finish first.
+  std::vector<Variant> variants;  // The first whose guard holds runs; the last has none.
+};
+
+/// Workspace memory. Buffers that share a slot are never in use together.
+struct Buffer {
+  Dim bytes;
+  int slot = 0;
+  bool scratch = false;
+};
+
+struct Plan {
+  int arch = 0;  // 80 for sm_80.
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+  std::vector<Condition> requirements;  // A call that breaks one is refused.
+  std::string constants;                // Weights, in the form that the kernels read.
+  std::vector<Buffer> buffers;
+  std::vector<Module> modules;
+  std::vector<Step> steps;
+  bool counts_invalid_boxes = false;
+};
+
+/// The alignment of the constants and of every buffer.
+inline constexpr int kBufferAlignment = 256;
+
+/// The symbols of call-time facts. Their dots keep them apart from a graph's symbols.
+namespace symbols {
+
+inline std::string Input(int index) { return Cat("input.", index); }
+inline std::string Output(int index) { return Cat("output.", index); }
+/// `Input(i)` and `Output(i)` are addresses; this is one of that tensor's strides, in elements.
+/// An axis of extent 1 has stride 0, whatever the caller says.
+inline std::string Stride(const std::string& port, int axis) { return Cat(port, ".stride", axis); }
+inline std::string Buffer(int index) { return Cat("buffer.", index); }
+inline constexpr char kConstants[] = "plan.constants";
+/// The address of the 32-bit count of invalid boxes.
+inline constexpr char kInvalidBoxes[] = "plan.invalid_boxes";
+
+}  // namespace symbols
+
+}  // namespace detfuse

@@ -1,0 +1,66 @@
+#include "runtime/port.h"
+
+#include <algorithm>
+
+namespace detfuse {
+
+std::string ToString(const Type& type) {
+  const std::string text = Cat(type.dtype, Bracketed(type.shape));
+  return type.layout == Layout::kRowMajor ? text : Cat(text, " ", type.layout);
+}
+
+Status UnknownInput(const std::vector<Port>& ports, const std::string& name) {
+  const std::string known = Join(ports, ", ", [](const Port& port) { return Quoted(port.name); });
+  return Invalid("the model has no input ", Quoted(name), "; it has ", ports.empty() ? "none" : known);
+}
+
+StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports, const NamedTensors& given) {
+  for (const auto& [name, tensor] : given) {
+    if (std::ranges::count(ports, name, &Port::name) == 0) return UnknownInput(ports, name);
+  }
+  std::vector<Tensor> ordered;
+  for (const Port& port : ports) {
+    const auto found = given.find(port.name);
+    if (found == given.end()) {
+      return Invalid("input ", Quoted(port.name), " (", port.type, ") was not given");
+    }
+    ordered.push_back(found->second);
+  }
+  return ordered;
+}
+
+StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs) {
+  if (inputs.size() != ports.size()) {
+    return Invalid("the model has ", ports.size(), " inputs but was given ", inputs.size());
+  }
+  Bindings bindings;
+  absl::flat_hash_map<std::string, const Port*> bound_by;
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const Type& type = ports[i].type;
+    const Tensor& tensor = inputs[i];
+    const auto refuse = [&](const auto&... cause) {
+      return Invalid("input ", Quoted(ports[i].name), " is ", tensor.dtype, Bracketed(tensor.shape),
+                     " but the model takes ", type.dtype, Bracketed(type.shape), ": ", cause...);
+    };
+    if (tensor.dtype != type.dtype) return refuse("the element type differs");
+    if (tensor.rank() != type.rank()) return refuse("the rank differs");
+    if (tensor.strides.size() != tensor.shape.size()) return refuse("each axis needs a stride");
+    if (const Status size = CheckSize(tensor.shape); !size.ok()) return refuse(size.message());
+    for (int axis = 0; axis < type.rank(); ++axis) {
+      const int64_t extent = tensor.shape[axis];
+      const std::optional<std::string> symbol = type.shape[axis].symbol();
+      if (!symbol) {
+        if (type.shape[axis] == extent) continue;
+        return refuse("axis ", axis, " is ", extent, ", not ", type.shape[axis]);
+      }
+      const int64_t first = bindings.try_emplace(*symbol, extent).first->second;
+      const Port* source = bound_by.try_emplace(*symbol, &ports[i]).first->second;
+      if (first != extent) {
+        return refuse(*symbol, " is ", extent, " here and ", first, " in ", Quoted(source->name));
+      }
+    }
+  }
+  return bindings;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,95 @@
+// Statuses and the text that goes into them.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+
+namespace detfuse {
+
+using Status = absl::Status;
+template <class T>
+using StatusOr = absl::StatusOr<T>;
+
+/// Concatenates strings, numbers and anything with a `ToString` overload. Ignores the locale.
+template <class... Parts>
+std::string Cat(const Parts&... parts) {
+  std::string text;
+  const auto append = [&text]<class T>(const T& part) {
+    if constexpr (std::is_convertible_v<T, std::string_view> || std::is_same_v<T, char>) {
+      text += part;
+    } else if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, absl::string_view>) {
+      absl::StrAppend(&text, part);
+    } else {
+      text += ToString(part);
+    }
+  };
+  (append(parts), ...);
+  return text;
+}
+
+template <class Range, class Format>
+std::string Join(const Range& range, std::string_view separator, const Format& format) {
+  std::string text;
+  std::string_view before;
+  for (const auto& item : range) text += Cat(std::exchange(before, separator), format(item));
+  return text;
+}
+
+template <class Range>
+std::string Join(const Range& range, std::string_view separator) {
+  return Join(range, separator, [](const auto& item) { return item; });
+}
+
+/// `[1,2,3]`.
+template <class Range>
+std::string Bracketed(const Range& range) {
+  return Cat("[", Join(range, ","), "]");
+}
+
+/// `text` in double quotes, with quotes, backslashes and control characters escaped.
+std::string Quoted(std::string_view text);
+
+/// The caller's model, tensors or options are at fault.
+template <class... Parts>
+Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(Cat(parts...));
+}
+
+/// The machine lacks something: a driver, a compiler, memory, a writable folder.
+template <class... Parts>
+Status Unavailable(const Parts&... parts) {
+  return absl::UnavailableError(Cat(parts...));
+}
+
+/// `status` with `where: ` before its message. OK stays OK.
+Status Annotate(const Status& status, std::string_view where);
+
+template <class T>
+StatusOr<T> Annotate(StatusOr<T> result, std::string_view where) {
+  if (result.ok()) return result;
+  return Annotate(result.status(), where);
+}
+
+}  // namespace detfuse
+
+#define RETURN_IF_ERROR(expression)                                     \
+  do {                                                                  \
+    if (absl::Status status_ = (expression); !status_.ok()) return status_; \
+  } while (false)
+
+#define DETFUSE_PASTE_(a, b) a##b
+#define DETFUSE_PASTE(a, b) DETFUSE_PASTE_(a, b)
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
+#define DETFUSE_ASSIGN_(result, target, ...) \
+  auto result = (__VA_ARGS__);               \
+  if (!result.ok()) return result.status();  \
+  target = *std::move(result)
+// NOLINTEND(bugprone-macro-parentheses)
+#define ASSIGN_OR_RETURN(target, ...) \
+  DETFUSE_ASSIGN_(DETFUSE_PASTE(result_, __LINE__), target, __VA_ARGS__)

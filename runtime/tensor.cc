@@ -1,0 +1,124 @@
+#include "runtime/tensor.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+namespace detfuse {
+namespace {
+
+int64_t CountElements(const Ints& shape) {
+  int64_t count = 1;
+  for (const int64_t extent : shape) count = SaturatingMul(count, extent);
+  return count;
+}
+
+template <class From, class To>
+void CopyAs(const Tensor& from, const Tensor& to) {
+  const auto convert = [](From value) {
+    if constexpr (std::is_same_v<From, To> || std::is_integral_v<To>) {
+      return static_cast<To>(value);
+    } else {
+      return To(static_cast<float>(value));
+    }
+  };
+  if (from.rank() == 0) {
+    *to.as<To>() = convert(*from.as<From>());
+    return;
+  }
+  // The inner loop takes the longest axis, so that 3x3 filters copy as fast as maps.
+  Ints rows = from.shape;
+  const int axis = rows.rend() - std::max_element(rows.rbegin(), rows.rend()) - 1;
+  const int64_t length = std::exchange(rows[axis], 1);
+  const int64_t from_step = from.strides[axis], to_step = to.strides[axis];
+  ForEachIndex(rows, [&](const Ints& index) {
+    const From* source = from.as<From>() + OffsetOf(index, from.strides);
+    To* target = to.as<To>() + OffsetOf(index, to.strides);
+    for (int64_t i = 0; i < length; ++i) target[i * to_step] = convert(source[i * from_step]);
+  });
+}
+
+}  // namespace
+
+Status CheckSize(const Ints& shape) {
+  if (shape.size() > kMaxRank) return Invalid("rank ", shape.size(), " is past the limit of ", kMaxRank);
+  for (const int64_t extent : shape) {
+    if (extent < 0 || extent > kMaxExtent) {
+      return Invalid("shape ", Bracketed(shape), " has an extent outside 0 to ", kMaxExtent);
+    }
+  }
+  if (CountElements(shape) > kMaxElements) {
+    return Invalid("shape ", Bracketed(shape), " is past the limit of ", kMaxElements, " elements");
+  }
+  return {};
+}
+
+Ints Evaluate(const Shape& shape, const Bindings& bindings) {
+  Ints values;
+  values.reserve(shape.size());
+  for (const Dim& dim : shape) values.push_back(dim.Evaluate(bindings));
+  return values;
+}
+
+StatusOr<Tensor> Tensor::Allocate(DType dtype, const Ints& shape, Layout layout) {
+  RETURN_IF_ERROR(CheckSize(shape));
+  const int64_t bytes = CountElements(shape) * SizeOf(dtype);
+  const std::shared_ptr<void> memory(std::calloc(std::max<int64_t>(bytes, 1), 1), std::free);
+  if (!memory) {
+    return Unavailable("out of host memory for ", dtype, Bracketed(shape), " (", bytes, " bytes)");
+  }
+  return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), layout), {}),
+                static_cast<std::byte*>(memory.get()), memory};
+}
+
+StatusOr<Tensor> Tensor::FromBytes(DType dtype, const Ints& shape, std::string_view bytes) {
+  RETURN_IF_ERROR(CheckSize(shape));
+  const size_t needed = CountElements(shape) * SizeOf(dtype);
+  if (bytes.size() != needed) {
+    return Invalid(dtype, Bracketed(shape), " takes ", needed, " bytes but has ", bytes.size());
+  }
+  ASSIGN_OR_RETURN(Tensor tensor, Allocate(dtype, shape));
+  bytes.copy(tensor.as<char>(), needed);
+  return tensor;
+}
+
+Tensor Tensor::Scalar(float value) {
+  const auto memory = std::make_shared<float>(value);
+  return {DType::kF32, {}, {}, reinterpret_cast<std::byte*>(memory.get()), memory};
+}
+
+int64_t Tensor::size() const { return CountElements(shape); }
+
+Tensor::Span Tensor::span() const {
+  if (size() == 0) return {0, 0};
+  Span span{0, SizeOf(dtype)};
+  for (int axis = 0; axis < rank(); ++axis) {
+    const int64_t reach = SaturatingMul((shape[axis] - 1) * SizeOf(dtype), strides[axis]);
+    int64_t& end = reach < 0 ? span.begin : span.end;
+    end = SaturatingAdd(end, reach);
+  }
+  return span;
+}
+
+void CopyElements(const Tensor& from, const Tensor& to) {
+  VisitDType(from.dtype, [&]<class From>(From) {
+    VisitDType(to.dtype, [&]<class To>(To) {
+      if constexpr (std::is_integral_v<From> == std::is_integral_v<To>) CopyAs<From, To>(from, to);
+    });
+  });
+}
+
+StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Layout layout) {
+  const Ints dense = Evaluate(DenseStrides(ToShape(tensor.shape), layout), {});
+  if (tensor.dtype == dtype && tensor.strides == dense) return tensor;
+  ASSIGN_OR_RETURN(Tensor copy, Tensor::Allocate(dtype, tensor.shape, layout));
+  CopyElements(tensor, copy);
+  return copy;
+}
+
+StatusOr<std::string> ToBytes(const Tensor& tensor) {
+  ASSIGN_OR_RETURN(const Tensor dense, Convert(tensor, tensor.dtype));
+  return std::string(dense.as<char>(), dense.size() * SizeOf(dense.dtype));
+}
+
+}  // namespace detfuse

@@ -1,0 +1,83 @@
+// A strided array in host or device memory.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "runtime/dtype.h"
+#include "runtime/layout.h"
+#include "runtime/status.h"
+
+namespace detfuse {
+
+using Ints = std::vector<int64_t>;
+
+/// Copying a tensor shares its elements.
+struct Tensor {
+  DType dtype = DType::kF32;
+  Ints shape;
+  Ints strides;                 // In elements; any sign.
+  std::byte* data = nullptr;    // The element at index 0.
+  std::shared_ptr<void> owner;  // Keeps `data` alive; null if the caller does.
+
+  /// Zeroed host memory. Fails past the size limits or when memory runs out.
+  static StatusOr<Tensor> Allocate(DType dtype, const Ints& shape,
+                                   Layout layout = Layout::kRowMajor);
+  /// A row-major host tensor from its little-endian elements, which must fill it exactly.
+  static StatusOr<Tensor> FromBytes(DType dtype, const Ints& shape, std::string_view bytes);
+  static Tensor Scalar(float value);
+
+  int rank() const { return shape.size(); }
+  int64_t size() const;
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
+
+  /// The bytes that the elements span, as offsets from `data`.
+  struct Span {
+    int64_t begin, end;
+  };
+  Span span() const;
+};
+
+using NamedTensors = std::map<std::string, Tensor>;
+
+Status CheckSize(const Ints& shape);
+Ints Evaluate(const Shape& shape, const Bindings& bindings);
+inline Shape ToShape(const Ints& extents) { return {extents.begin(), extents.end()}; }
+
+/// Copies between host tensors of one shape, converting float to float or integer to integer.
+void CopyElements(const Tensor& from, const Tensor& to);
+
+/// `tensor` without gaps in this type and layout: itself if it already is so, else a copy.
+StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Layout layout = Layout::kRowMajor);
+
+/// The elements in row-major order.
+StatusOr<std::string> ToBytes(const Tensor& tensor);
+
+/// Calls `visit(index)` for every index of `shape`, in row-major order.
+template <class Visitor>
+void ForEachIndex(const Ints& shape, const Visitor& visit) {
+  for (const int64_t extent : shape) {
+    if (extent == 0) return;
+  }
+  Ints index(shape.size());
+  for (int axis = 0; axis >= 0;) {
+    visit(index);
+    for (axis = static_cast<int>(shape.size()) - 1; axis >= 0; --axis) {
+      if (++index[axis] < shape[axis]) break;
+      index[axis] = 0;
+    }
+  }
+}
+
+inline int64_t OffsetOf(const Ints& index, const Ints& strides) {
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < index.size(); ++axis) offset += index[axis] * strides[axis];
+  return offset;
+}
+
+}  // namespace detfuse
