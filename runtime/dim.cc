@@ -18,6 +18,8 @@ bool Relates(int64_t value, Condition::Relation relation, int64_t bound) {
       return value == bound;
     case Condition::Relation::kAtMost:
       return value <= bound;
+    case Condition::Relation::kAtLeast:
+      return value >= bound;
     case Condition::Relation::kMultipleOf:
       return value % bound == 0;
     case Condition::Relation::kBroadcastsTo:
@@ -27,7 +29,7 @@ bool Relates(int64_t value, Condition::Relation relation, int64_t bound) {
 }
 
 std::string_view Words(Condition::Relation relation) {
-  constexpr std::string_view kWords[] = {"", "at most ", "a multiple of ", "1 or "};
+  constexpr std::string_view kWords[] = {"", "at most ", "at least ", "a multiple of ", "1 or "};
   return kWords[static_cast<int>(relation)];
 }
 

@@ -74,7 +74,7 @@ Dim Product(const Shape& shape);
 
 /// A relation between two expressions: a guard, or a requirement.
 struct Condition {
-  enum class Relation { kEquals, kAtMost, kMultipleOf, kBroadcastsTo };
+  enum class Relation { kEquals, kAtMost, kAtLeast, kMultipleOf, kBroadcastsTo };
 
   std::string subject;  // What `value` is, for messages: "the length of the bias".
   Dim value;

@@ -26,6 +26,13 @@ StatusOr<std::string> ReadFile(const Path& path) {
   return bytes;
 }
 
+StatusOr<std::string> ReadFileInside(const Path& folder, const Path& name) {
+  if (name.empty() || name.is_absolute() || *name.lexically_normal().begin() == "..") {
+    return Invalid(Quoted(name.string()), " is not inside the model's folder");
+  }
+  return ReadFile(folder / name);
+}
+
 Status WriteFiles(const Files& files) {
   static std::atomic<int> counter;
   std::error_code error;

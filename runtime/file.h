@@ -17,6 +17,9 @@ using Files = std::vector<std::pair<Path, std::string>>;
 
 StatusOr<std::string> ReadFile(const Path& path);
 
+/// Reads a file that a model names. The name may not be absolute or climb out of `folder`.
+StatusOr<std::string> ReadFileInside(const Path& folder, const Path& name);
+
 /// Creates missing folders, writes every file under a temporary name, then renames them all.
 /// A reader never sees part of a file, and a failed write leaves existing files as they were.
 Status WriteFiles(const Files& files);

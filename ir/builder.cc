@@ -1,0 +1,37 @@
+#include "ir/builder.h"
+
+#include <algorithm>
+
+#include "ir/verifier.h"
+
+namespace detfuse {
+
+StatusOr<Node*> Builder::Input(std::string name, Type type) {
+  Node node{.op = &InputOp(), .type = std::move(type), .name = std::move(name)};
+  Requirements requirements;
+  RETURN_IF_ERROR(InferShape(node, requirements).status());
+  const auto after_inputs = std::ranges::find_if(
+      graph_.nodes, [](const Node& other) { return !other.is(OpKind::kInput); });
+  return &*graph_.nodes.insert(after_inputs, std::move(node));
+}
+
+Node* Builder::Constant(Tensor value, std::string name) {
+  Node node{.op = &ConstantOp(), .type = {value.dtype, ToShape(value.shape)}};
+  node.name = std::move(name);
+  node.value = std::move(value);
+  return &*graph_.nodes.insert(position_, std::move(node));
+}
+
+StatusOr<Node*> Builder::Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes) {
+  for (const AttributeDef& def : op.attributes) attributes.try_emplace(def.name, def.fallback);
+  Node node{&op, std::move(operands), std::move(attributes)};
+  node.source = source_;
+  if (std::ssize(node.operands) > op.data_operand) {
+    node.type.dtype = node.operands[op.data_operand]->type.dtype;
+  }
+  Requirements requirements;
+  ASSIGN_OR_RETURN(node.type.shape, InferShape(node, requirements));
+  return &*graph_.nodes.insert(position_, std::move(node));
+}
+
+}  // namespace detfuse

@@ -1,0 +1,30 @@
+// Adds nodes to a graph, inferring their types and refusing any that could never run.
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.h"
+
+namespace detfuse {
+
+class Builder {
+ public:
+  /// Appends to `graph`, or inserts before `position`.
+  explicit Builder(Graph& graph) : Builder(graph, graph.nodes.end()) {}
+  Builder(Graph& graph, Graph::Position position) : graph_(graph), position_(position) {}
+
+  /// The source of the nodes added from now on.
+  void set_source(std::string source) { source_ = std::move(source); }
+
+  StatusOr<Node*> Input(std::string name, Type type);
+  Node* Constant(Tensor value, std::string name = "");
+  /// Attributes left out take their defaults. The result is row-major, of its data operand's type.
+  StatusOr<Node*> Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes = {});
+
+ private:
+  Graph& graph_;
+  Graph::Position position_;
+  std::string source_;
+};
+
+}  // namespace detfuse

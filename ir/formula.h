@@ -1,0 +1,47 @@
+// The arithmetic of a pointwise op, written once. The interpreter evaluates it and each back end
+// prints it.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+namespace detfuse {
+
+/// An expression in fp32. Every step rounds; none is contracted into a fused multiply-add.
+struct Formula {
+  enum class Kind {
+    kOperand,
+    kNumber,
+    kAdd,
+    kSub,
+    kMul,
+    kDiv,
+    kMin,  // NaN if either is; likewise kMax.
+    kMax,
+    kSqrt,
+    kSigmoid,
+    kTanh,
+    kIfNegative,  // The second argument if the first is below 0, else the third.
+  };
+
+  Kind kind = Kind::kNumber;
+  std::vector<Formula> arguments;
+  int operand = 0;
+  float number = 0;
+
+  Formula(float number) : number(number) {}
+  Formula(Kind kind, std::vector<Formula> arguments)
+      : kind(kind), arguments(std::move(arguments)) {}
+  static Formula Operand(int index) {
+    Formula formula(Kind::kOperand, {});
+    formula.operand = index;
+    return formula;
+  }
+
+  friend Formula operator+(const Formula& a, const Formula& b) { return {Kind::kAdd, {a, b}}; }
+  friend Formula operator-(const Formula& a, const Formula& b) { return {Kind::kSub, {a, b}}; }
+  friend Formula operator*(const Formula& a, const Formula& b) { return {Kind::kMul, {a, b}}; }
+  friend Formula operator/(const Formula& a, const Formula& b) { return {Kind::kDiv, {a, b}}; }
+};
+
+}  // namespace detfuse

@@ -1,0 +1,119 @@
+// The SSA graph. A node is also the one value that it defines.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "ir/op.h"
+#include "runtime/port.h"
+
+namespace detfuse {
+
+/// The family of the kernel that computes a group.
+enum class Family {
+  kLayout,
+  kPointwise,
+  kConvMma,
+  kConvTiled,
+  kConvDepthwise,
+  kConvGeneral,
+  kMaxPool,
+  kRoiAlign,
+  kRoiAlignHandWritten,
+};
+
+inline constexpr std::string_view kFamilyNames[] = {
+    "layout",       "pointwise", "conv_mma",  "conv_tiled",           "conv_depthwise",
+    "conv_general", "max_pool",  "roi_align", "roi_align_handwritten"};
+
+inline std::string_view ToString(Family family) { return kFamilyNames[static_cast<int>(family)]; }
+
+inline constexpr int kMaxLanes = 8;
+
+/// Shared by the consecutive nodes that run as one kernel: an optional anchor, then its epilogue.
+struct Group {
+  Family family = Family::kPointwise;
+  // The widest vectors, in elements, of the anchor's loads and of the epilogue's loads and stores.
+  // 0 until they are chosen.
+  int load_lanes = 0;
+  int epilogue_lanes = 0;
+};
+
+struct Node {
+  const OpDef* op = nullptr;
+  std::vector<Node*> operands = {};
+  Attributes attributes = {};  // Every attribute of the op.
+  Type type = {};              // The op computes in fp32 and rounds to this.
+  std::string name = {};       // An input's name; for other nodes a hint to the printer.
+  std::string source = {};     // The model's node that this came from.
+  Tensor value = {};           // Of a constant.
+  std::shared_ptr<Group> group = {};
+
+  bool is(std::string_view op_name) const { return op->name == op_name; }
+  bool is(OpKind kind) const { return op->kind == kind; }
+  /// Whether a kernel writes this value.
+  bool computed() const { return is(OpKind::kPointwise) || is(OpKind::kAnchor); }
+  const Node& data() const { return *operands[op->data_operand]; }
+  template <class T>
+  const T& get(const std::string& attribute) const {
+    return std::get<T>(attributes.at(attribute));
+  }
+};
+
+/// `conv "stem"`, for messages.
+std::string ToString(const Node& node);
+
+struct Output {
+  std::string name;
+  Node* value = nullptr;
+};
+
+template <class T>
+using NodeMap = absl::flat_hash_map<const Node*, T>;
+
+struct Graph {
+  using Position = std::list<Node>::iterator;
+
+  std::string name = "main";
+  std::list<Node> nodes;  // Inputs first, and every node after its operands.
+  std::vector<Output> outputs;
+
+  Graph() = default;
+  Graph(Graph&&) = default;
+  Graph& operator=(Graph&&) = default;
+  /// Shares the constants' elements.
+  Graph Clone() const;
+
+  std::vector<Port> InputPorts() const;
+  std::vector<Port> OutputPorts() const;
+  /// How many operands and outputs name each node.
+  NodeMap<int> CountUses() const;
+  /// The nodes of each group, in order.
+  std::vector<std::vector<const Node*>> Groups() const;
+
+  /// Visits the nodes in order. `visit` returns the node that later uses shall name instead, or
+  /// null. It may insert nodes before its position; replaced nodes stay in the graph.
+  template <class Visitor>
+  void Rewrite(const Visitor& visit) {
+    NodeMap<Node*> replacements;
+    const auto update = [&](Node*& use) {
+      if (const auto found = replacements.find(use); found != replacements.end()) {
+        use = found->second;
+      }
+    };
+    for (auto at = nodes.begin(); at != nodes.end(); ++at) {
+      for (Node*& operand : at->operands) update(operand);
+      if (Node* replacement = visit(at)) replacements[&*at] = replacement;
+    }
+    for (Output& output : outputs) update(output.value);
+  }
+};
+
+/// The two ops that the IR itself defines.
+const OpDef& InputOp();
+const OpDef& ConstantOp();
+
+}  // namespace detfuse

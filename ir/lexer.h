@@ -1,0 +1,63 @@
+// The tokens of `.dfir` text.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "runtime/status.h"
+
+namespace detfuse {
+
+/// Whether `text` is a letter or `_` followed by letters, digits and `_`.
+bool IsIdentifier(std::string_view text);
+
+/// `name` as it follows a `%` or `@`: bare if it holds only letters, digits, `_` and `.`.
+std::string SpellName(std::string_view name);
+
+/// A cursor that skips white space and `//` comments before each token.
+class Lexer {
+ public:
+  explicit Lexer(std::string_view text);
+
+  bool AtEnd();
+  bool Peek(char c);
+  /// Consumes `token` if it is next. A word must match whole.
+  bool Accept(std::string_view token);
+  Status Expect(std::string_view token);
+
+  StatusOr<std::string> Identifier();
+  StatusOr<std::string> String();
+  /// The inverse of `SpellName`, after `sigil`.
+  StatusOr<std::string> Name(std::string_view sigil);
+  bool PeekDigit();
+  StatusOr<int64_t> Integer();
+  /// Also `inf`, `-inf` and `nan`.
+  StatusOr<float> Float();
+
+  /// Reads `item`s separated by commas, and then `close`.
+  template <class Item>
+  Status List(std::string_view close, const Item& item) {
+    if (Accept(close)) return {};
+    do {
+      RETURN_IF_ERROR(item());
+    } while (Accept(","));
+    return Expect(close);
+  }
+
+  /// The offset of the next token.
+  size_t Mark();
+  /// `status` with `line:column: ` before its message.
+  Status At(size_t mark, const Status& status) const;
+  /// "expected `what`", at the next token.
+  Status Expected(std::string_view what);
+
+ private:
+  std::string_view Rest() { return text_.substr(Mark()); }
+  template <class T>
+  StatusOr<T> Number(std::string_view what);
+
+  std::string_view text_;
+  size_t at_ = 0;
+};
+
+}  // namespace detfuse

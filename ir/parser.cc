@@ -1,0 +1,275 @@
+#include <algorithm>
+
+#include "ir/builder.h"
+#include "ir/text.h"
+#include "ir/type_parser.h"
+#include "ir/verifier.h"
+#include "runtime/random.h"
+
+namespace detfuse {
+namespace {
+
+StatusOr<Attribute> ParseAttribute(Lexer& lexer, const Attribute& like) {
+  if (std::holds_alternative<int64_t>(like)) return lexer.Integer();
+  if (std::holds_alternative<float>(like)) return lexer.Float();
+  if (std::holds_alternative<std::string>(like)) return lexer.Identifier();
+  if (std::holds_alternative<bool>(like)) {
+    if (lexer.Accept("true")) return Attribute(true);
+    if (lexer.Accept("false")) return Attribute(false);
+    return lexer.Expected("true or false");
+  }
+  Ints values;
+  RETURN_IF_ERROR(lexer.Expect("["));
+  RETURN_IF_ERROR(lexer.List("]", [&]() -> Status {
+    ASSIGN_OR_RETURN(values.emplace_back(), lexer.Integer());
+    return {};
+  }));
+  return values;
+}
+
+// Reads a list of all the elements, or one number for them all.
+template <class T>
+Status ParseElements(Lexer& lexer, const Tensor& tensor) {
+  std::vector<T> elements;
+  const auto element = [&]() -> Status {
+    if constexpr (std::is_integral_v<T>) {
+      ASSIGN_OR_RETURN(const int64_t value, lexer.Integer());
+      if (!std::in_range<T>(value)) return lexer.At(lexer.Mark(), Invalid(value, " does not fit"));
+      elements.push_back(value);
+    } else {
+      ASSIGN_OR_RETURN(const float value, lexer.Float());
+      elements.emplace_back(value);
+    }
+    return {};
+  };
+  const size_t mark = lexer.Mark();
+  if (!lexer.Accept("[")) {
+    RETURN_IF_ERROR(element());
+    std::fill_n(tensor.as<T>(), tensor.size(), elements[0]);
+    return {};
+  }
+  RETURN_IF_ERROR(lexer.List("]", element));
+  if (std::ssize(elements) != tensor.size()) {
+    return lexer.At(mark, Invalid(elements.size(), " elements cannot fill ", Bracketed(tensor.shape)));
+  }
+  std::ranges::copy(elements, tensor.as<T>());
+  return {};
+}
+
+class Parser {
+ public:
+  Parser(std::string_view text, const OpTable& ops) : lexer_(text), ops_(ops) {}
+
+  StatusOr<Graph> Run(const Path& folder) && {
+    RETURN_IF_ERROR(Header(folder));
+    RETURN_IF_ERROR(lexer_.Expect("graph"));
+    ASSIGN_OR_RETURN(graph_.name, lexer_.Name("@"));
+    RETURN_IF_ERROR(lexer_.Expect("("));
+    RETURN_IF_ERROR(lexer_.List(")", [&] { return Input(); }));
+    RETURN_IF_ERROR(lexer_.Expect("{"));
+    while (!lexer_.Accept("return")) {
+      RETURN_IF_ERROR(lexer_.Accept("group") ? GroupBlock() : Definition(nullptr));
+    }
+    const size_t mark = lexer_.Mark();
+    RETURN_IF_ERROR(lexer_.List("}", [&] { return Result(); }));
+    if (!lexer_.AtEnd()) return lexer_.Expected("the end");
+    RETURN_IF_ERROR(lexer_.At(mark, Verify(graph_).status()));
+    return std::move(graph_);
+  }
+
+ private:
+  Status Header(const Path& folder) {
+    if (const size_t mark = lexer_.Mark(); lexer_.Accept("dfir")) {
+      ASSIGN_OR_RETURN(const int64_t version, lexer_.Integer());
+      if (version != kTextVersion) {
+        return lexer_.At(mark, Invalid("the text has format ", version,
+                                       " and this detfuse reads format ", kTextVersion));
+      }
+    }
+    if (const size_t mark = lexer_.Mark(); lexer_.Accept("weights")) {
+      ASSIGN_OR_RETURN(const std::string name, lexer_.String());
+      const StatusOr<std::string> bytes = ReadFileInside(folder, name);
+      RETURN_IF_ERROR(lexer_.At(mark, bytes.status()));
+      StatusOr<NamedTensors> weights = Annotate(DecodeSafetensors(*bytes), name);
+      RETURN_IF_ERROR(lexer_.At(mark, weights.status()));
+      weights_ = *std::move(weights);
+    }
+    return {};
+  }
+
+  Status Define(size_t mark, const std::string& name, Node* node) {
+    node->name = name;
+    if (values_.try_emplace(name, node).second) return {};
+    return lexer_.At(mark, Invalid("%", SpellName(name), " is defined twice"));
+  }
+
+  StatusOr<Node*> Use() {
+    const size_t mark = lexer_.Mark();
+    ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
+    if (const auto found = values_.find(name); found != values_.end()) return found->second;
+    return lexer_.At(mark, Invalid("%", SpellName(name), " is not defined"));
+  }
+
+  Status Input() {
+    const size_t mark = lexer_.Mark();
+    ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
+    RETURN_IF_ERROR(lexer_.Expect(":"));
+    ASSIGN_OR_RETURN(const Type type, ParseType(lexer_));
+    const StatusOr<Node*> input = builder_.Input(name, type);
+    RETURN_IF_ERROR(lexer_.At(mark, input.status()));
+    return Define(mark, name, *input);
+  }
+
+  Status Result() {
+    ASSIGN_OR_RETURN(Node* value, Use());
+    Output& output = graph_.outputs.emplace_back(Output{value->name, value});
+    if (lexer_.Accept("as")) {
+      ASSIGN_OR_RETURN(output.name, lexer_.String());
+    }
+    return {};
+  }
+
+  Status GroupBlock() {
+    const size_t mark = lexer_.Mark();
+    ASSIGN_OR_RETURN(const std::string word, lexer_.Identifier());
+    const std::optional<Family> family = FromName<Family>(kFamilyNames, word);
+    if (!family) {
+      return lexer_.At(mark, Invalid(word, " is not one of ", Join(kFamilyNames, ", ")));
+    }
+    const auto group = std::make_shared<Group>(Group{*family});
+    if (lexer_.Accept("lanes")) {
+      for (int* lanes : {&group->load_lanes, &group->epilogue_lanes}) {
+        RETURN_IF_ERROR(lexer_.Expect(lanes == &group->load_lanes ? "(" : ","));
+        ASSIGN_OR_RETURN(const int64_t count, lexer_.Integer());
+        *lanes = std::clamp(count, -kMaxExtent, kMaxExtent);
+      }
+      RETURN_IF_ERROR(lexer_.Expect(")"));
+    }
+    RETURN_IF_ERROR(lexer_.Expect("{"));
+    while (!lexer_.Accept("}")) RETURN_IF_ERROR(Definition(group));
+    return {};
+  }
+
+  Status Definition(const std::shared_ptr<Group>& group) {
+    const size_t mark = lexer_.Mark();
+    if (!lexer_.Peek('%')) return lexer_.Expected(group ? "a definition or }" : "a definition or return");
+    ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
+    RETURN_IF_ERROR(lexer_.Expect("="));
+    ASSIGN_OR_RETURN(Node* node, lexer_.Accept("constant") ? Literal()
+                                 : lexer_.Accept("random") ? Random()
+                                 : lexer_.Accept("weight") ? Weight()
+                                                           : Operation());
+    node->group = group;
+    if (lexer_.Accept("from")) {
+      ASSIGN_OR_RETURN(node->source, lexer_.String());
+    }
+    RETURN_IF_ERROR(Define(mark, name, node));
+    Requirements requirements;
+    const StatusOr<Shape> shape = InferShape(*node, requirements);
+    RETURN_IF_ERROR(lexer_.At(mark, shape.status()));
+    if (*shape == node->type.shape) return {};
+    return lexer_.At(mark, Invalid(*node, ": its shape is ", Bracketed(*shape), ", not ",
+                                   Bracketed(node->type.shape)));
+  }
+
+  // Reads `: type`, and adds a constant of zeros.
+  StatusOr<Node*> Zeros() {
+    RETURN_IF_ERROR(lexer_.Expect(":"));
+    const size_t mark = lexer_.Mark();
+    ASSIGN_OR_RETURN(const Type type, ParseType(lexer_));
+    if (!std::ranges::all_of(type.shape, [](const Dim& dim) { return dim.constant().has_value(); })) {
+      return lexer_.At(mark, Invalid("the shape of a constant cannot hold symbols"));
+    }
+    const StatusOr<Tensor> value = Tensor::Allocate(type.dtype, Evaluate(type.shape, {}));
+    RETURN_IF_ERROR(lexer_.At(mark, value.status()));
+    Node* node = builder_.Constant(*value);
+    node->type = type;
+    return node;
+  }
+
+  // The type follows the elements but decides how they are read, so they are read twice.
+  StatusOr<Node*> Literal() {
+    Lexer elements = lexer_;
+    const auto skip = [&] { return lexer_.Float().status(); };
+    RETURN_IF_ERROR(lexer_.Accept("[") ? lexer_.List("]", skip) : skip());
+    ASSIGN_OR_RETURN(Node* node, Zeros());
+    RETURN_IF_ERROR(VisitDType(node->type.dtype, [&]<class T>(T) {
+      return ParseElements<T>(elements, node->value);
+    }));
+    RETURN_IF_ERROR(elements.Expect(":"));
+    return node;
+  }
+
+  StatusOr<Node*> Random() {
+    ASSIGN_OR_RETURN(const int64_t seed, lexer_.Integer());
+    ASSIGN_OR_RETURN(const float scale, lexer_.Float());
+    ASSIGN_OR_RETURN(Node* node, Zeros());
+    FillRandom(node->value, seed, -scale, scale);
+    return node;
+  }
+
+  StatusOr<Node*> Weight() {
+    const size_t mark = lexer_.Mark();
+    ASSIGN_OR_RETURN(const std::string key, lexer_.String());
+    const auto found = weights_.find(key);
+    if (found == weights_.end()) {
+      return lexer_.At(mark, Invalid("no weight file holds ", Quoted(key)));
+    }
+    return WithStatedType(builder_.Constant(found->second));
+  }
+
+  StatusOr<Node*> WithStatedType(Node* node) {
+    if (lexer_.Accept(":")) {
+      ASSIGN_OR_RETURN(node->type, ParseType(lexer_));
+    }
+    return node;
+  }
+
+  StatusOr<Node*> Operation() {
+    const size_t mark = lexer_.Mark();
+    ASSIGN_OR_RETURN(const std::string name, lexer_.Identifier());
+    const auto op = ops_.find(name);
+    if (op == ops_.end()) return lexer_.At(mark, Invalid("there is no op ", name));
+    std::vector<Node*> operands;
+    RETURN_IF_ERROR(lexer_.Expect("("));
+    RETURN_IF_ERROR(lexer_.List(")", [&]() -> Status {
+      ASSIGN_OR_RETURN(operands.emplace_back(), Use());
+      return {};
+    }));
+    Attributes attributes;
+    if (lexer_.Accept("{")) {
+      RETURN_IF_ERROR(lexer_.List("}", [&] { return NamedAttribute(op->second, attributes); }));
+    }
+    const StatusOr<Node*> node = builder_.Add(op->second, operands, attributes);
+    RETURN_IF_ERROR(lexer_.At(mark, node.status()));
+    return WithStatedType(*node);
+  }
+
+  Status NamedAttribute(const OpDef& op, Attributes& attributes) {
+    const size_t mark = lexer_.Mark();
+    ASSIGN_OR_RETURN(const std::string name, lexer_.Identifier());
+    const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
+    if (def == op.attributes.end()) {
+      return lexer_.At(mark, Invalid(op.name, " has no attribute ", name));
+    }
+    if (attributes.contains(name)) return lexer_.At(mark, Invalid(name, " is given twice"));
+    RETURN_IF_ERROR(lexer_.Expect("="));
+    ASSIGN_OR_RETURN(attributes[name], ParseAttribute(lexer_, def->fallback));
+    return {};
+  }
+
+  Lexer lexer_;
+  const OpTable& ops_;
+  Graph graph_;
+  Builder builder_{graph_};
+  NamedTensors weights_;
+  absl::flat_hash_map<std::string, Node*> values_;
+};
+
+}  // namespace
+
+StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder) {
+  return Parser(text, ops).Run(folder);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,110 @@
+#include <charconv>
+#include <cmath>
+
+#include "absl/container/flat_hash_set.h"
+#include "ir/lexer.h"
+#include "ir/text.h"
+
+namespace detfuse {
+namespace {
+
+constexpr int kMaxPrintedElements = 32;
+
+// The shortest text that reads back as the same value.
+template <class T>
+std::string Spell(const T& value) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return value ? "true" : "false";
+  } else if constexpr (std::is_same_v<T, Ints>) {
+    return Bracketed(value);
+  } else if constexpr (std::is_integral_v<T> || std::is_same_v<T, std::string>) {
+    return Cat(value);
+  } else {
+    const auto number = static_cast<float>(value);
+    char text[32];
+    return std::isnan(number) ? "nan" : std::string(text, std::to_chars(text, std::end(text), number).ptr);
+  }
+}
+
+// Named nodes keep their names where they can; the others are numbered.
+NodeMap<std::string> ChooseNames(const Graph& graph) {
+  NodeMap<std::string> names;
+  absl::flat_hash_set<std::string> taken;
+  for (const Node& node : graph.nodes) {
+    if (!node.name.empty() && taken.insert(node.name).second) names[&node] = node.name;
+  }
+  int number = 0;
+  for (const Node& node : graph.nodes) {
+    for (std::string& name = names[&node]; name.empty(); ++number) {
+      if (!taken.contains(Cat(number))) name = Cat(number);
+    }
+  }
+  return names;
+}
+
+std::string PrintElements(const Tensor& tensor) {
+  std::vector<std::string> elements;
+  VisitDType(tensor.dtype, [&]<class T>(T) {
+    ForEachIndex(tensor.shape, [&](const Ints& index) {
+      elements.push_back(Spell(tensor.as<T>()[OffsetOf(index, tensor.strides)]));
+    });
+  });
+  return elements.size() == 1 ? elements[0] : Cat("[", Join(elements, ", "), "]");
+}
+
+std::string PrintAttributes(const Node& node) {
+  std::vector<std::string> parts;
+  for (const AttributeDef& def : node.op->attributes) {
+    const Attribute& value = node.attributes.at(def.name);
+    if (value == def.fallback) continue;
+    parts.push_back(Cat(def.name, "=", std::visit([](const auto& v) { return Spell(v); }, value)));
+  }
+  return parts.empty() ? "" : Cat(" {", Join(parts, ", "), "}");
+}
+
+std::string PrintGroupHeader(const Group& group) {
+  const bool chosen = group.load_lanes != 0 || group.epilogue_lanes != 0;
+  return Cat("  group ", group.family,
+             chosen ? Cat(" lanes(", group.load_lanes, ", ", group.epilogue_lanes, ")") : "", " {\n");
+}
+
+}  // namespace
+
+std::string Print(const Graph& graph, WeightFile& weights) {
+  const NodeMap<std::string> names = ChooseNames(graph);
+  const auto use = [&](const Node* node) { return Cat("%", SpellName(names.at(node))); };
+  std::vector<std::string> inputs;
+  std::string body;
+  bool stores_weights = false;
+  const Group* open = nullptr;
+  for (const Node& node : graph.nodes) {
+    if (node.is(OpKind::kInput)) {
+      inputs.push_back(Cat(use(&node), ": ", node.type));
+      continue;
+    }
+    if (node.group.get() != open) {
+      body += Cat(open ? "  }\n" : "", node.group ? PrintGroupHeader(*node.group) : "");
+      open = node.group.get();
+    }
+    body += Cat(open ? "    " : "  ", use(&node), " = ");
+    if (!node.is(OpKind::kConstant)) {
+      body += Cat(node.op->name, "(", Join(node.operands, ", ", use), ")", PrintAttributes(node));
+    } else if (node.value.size() <= kMaxPrintedElements) {
+      body += Cat("constant ", PrintElements(node.value));
+    } else {
+      body += Cat("weight ", Quoted(weights.Add(node.value, node.name)));
+      stores_weights = true;
+    }
+    body += Cat(" : ", node.type, node.source.empty() ? "" : Cat(" from ", Quoted(node.source)), "\n");
+  }
+  const std::string outputs = Join(graph.outputs, ", ", [&](const Output& output) {
+    const bool renamed = output.name != names.at(output.value);
+    return Cat(use(output.value), renamed ? Cat(" as ", Quoted(output.name)) : "");
+  });
+  return Cat("dfir ", kTextVersion, "\n",
+             stores_weights ? Cat("weights ", Quoted(weights.path()), "\n") : "", "graph @",
+             SpellName(graph.name), "(", Join(inputs, ", "), ") {\n", body, open ? "  }\n" : "",
+             "  return ", outputs, "\n}\n");
+}
+
+}  // namespace detfuse

@@ -1,0 +1,18 @@
+// The text form of a graph, which `docs/ir.md` describes.
+#pragma once
+
+#include "ir/graph.h"
+#include "ir/weights.h"
+#include "runtime/file.h"
+
+namespace detfuse {
+
+inline constexpr int kTextVersion = 1;
+
+/// Small constants are printed in place; the others go to `weights`.
+std::string Print(const Graph& graph, WeightFile& weights);
+
+/// Parses and verifies. The text's weight file is looked for in `folder`.
+StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder = {});
+
+}  // namespace detfuse

@@ -1,0 +1,91 @@
+#include "ir/type_parser.h"
+
+namespace detfuse {
+namespace {
+
+constexpr int kMaxDepth = 256;
+constexpr int kMaxTerms = 1024;
+
+StatusOr<Dim> ParseSum(Lexer& lexer, int depth);
+
+StatusOr<Dim> ParseFactor(Lexer& lexer, int depth) {
+  if (depth > kMaxDepth) return lexer.Expected("a simpler extent");
+  if (lexer.PeekDigit()) return lexer.Integer();
+  if (lexer.Accept("(")) {
+    ASSIGN_OR_RETURN(const Dim inner, ParseSum(lexer, depth + 1));
+    RETURN_IF_ERROR(lexer.Expect(")"));
+    return inner;
+  }
+  const size_t mark = lexer.Mark();
+  const StatusOr<std::string> name = lexer.Identifier();
+  if (!name.ok()) return lexer.Expected("an extent");
+  if (!lexer.Accept("(")) return Dim::Symbol(*name);
+  ASSIGN_OR_RETURN(const Dim a, ParseSum(lexer, depth + 1));
+  RETURN_IF_ERROR(lexer.Expect(","));
+  ASSIGN_OR_RETURN(const Dim b, ParseSum(lexer, depth + 1));
+  RETURN_IF_ERROR(lexer.Expect(")"));
+  if (*name == "min") return Min(a, b);
+  if (*name == "max") return Max(a, b);
+  if (*name == "broadcast") return Broadcast(a, b);
+  return lexer.At(mark, Invalid("there is no function ", *name));
+}
+
+StatusOr<Dim> ParseProduct(Lexer& lexer, int depth) {
+  ASSIGN_OR_RETURN(Dim product, ParseFactor(lexer, depth));
+  for (;; ++depth) {
+    if (lexer.Accept("*")) {
+      ASSIGN_OR_RETURN(const Dim factor, ParseFactor(lexer, depth));
+      if (product.Complexity() * factor.Complexity() > kMaxTerms) {
+        return lexer.Expected("a simpler extent");
+      }
+      product = product * factor;
+    } else if (lexer.Accept("/")) {
+      const size_t mark = lexer.Mark();
+      ASSIGN_OR_RETURN(const Dim divisor, ParseFactor(lexer, depth));
+      if (divisor.constant().value_or(0) < 1) {
+        return lexer.At(mark, Invalid("a divisor must be a positive number"));
+      }
+      product = product / *divisor.constant();
+    } else {
+      return product;
+    }
+  }
+}
+
+StatusOr<Dim> ParseSum(Lexer& lexer, int depth) {
+  Dim sum;
+  for (bool negative = lexer.Accept("-");;) {
+    ASSIGN_OR_RETURN(const Dim term, ParseProduct(lexer, depth));
+    sum = negative ? sum - term : sum + term;
+    if (sum.Complexity() > kMaxTerms) return lexer.Expected("a simpler extent");
+    negative = lexer.Accept("-");
+    if (!negative && !lexer.Accept("+")) return sum;
+  }
+}
+
+}  // namespace
+
+StatusOr<Shape> ParseExtents(Lexer& lexer) {
+  Shape shape;
+  RETURN_IF_ERROR(lexer.List("]", [&]() -> Status {
+    ASSIGN_OR_RETURN(shape.emplace_back(), ParseSum(lexer, 0));
+    return {};
+  }));
+  return shape;
+}
+
+StatusOr<Type> ParseType(Lexer& lexer) {
+  const auto accept = [&](const auto& names) -> std::optional<int> {
+    for (size_t i = 0; i < std::size(names); ++i) {
+      if (lexer.Accept(names[i])) return i;
+    }
+    return std::nullopt;
+  };
+  const std::optional<int> dtype = accept(kDTypeNames);
+  if (!dtype) return lexer.Expected(Cat("one of ", Join(kDTypeNames, ", ")));
+  RETURN_IF_ERROR(lexer.Expect("["));
+  ASSIGN_OR_RETURN(const Shape shape, ParseExtents(lexer));
+  return Type{static_cast<DType>(*dtype), shape, static_cast<Layout>(accept(kLayoutNames).value_or(0))};
+}
+
+}  // namespace detfuse

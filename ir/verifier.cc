@@ -1,0 +1,146 @@
+#include "ir/verifier.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "absl/container/flat_hash_set.h"
+
+namespace detfuse {
+namespace {
+
+using enum Condition::Relation;
+
+Status CheckSignature(const Node& node) {
+  const OpDef& op = *node.op;
+  const int count = node.operands.size();
+  if (count < op.min_operands || count > op.max_operands) {
+    return Invalid("it has ", count, " operands but takes ", op.min_operands,
+                   op.max_operands > op.min_operands ? " or more" : "");
+  }
+  for (const auto& [name, value] : node.attributes) {
+    const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
+    if (def == op.attributes.end()) return Invalid("there is no attribute ", Quoted(name));
+    if (value.index() != def->fallback.index()) return Invalid(name, " has the wrong type");
+    const auto* word = std::get_if<std::string>(&value);
+    if (word && std::ranges::count(def->words, *word) == 0) {
+      return Invalid(name, " is ", Quoted(*word), " but must be one of ", Join(def->words, ", "));
+    }
+  }
+  if (node.attributes.size() != op.attributes.size()) return Invalid("an attribute is missing");
+  if (count > 0 && IsFloat(node.type.dtype) != IsFloat(node.data().type.dtype)) {
+    return Invalid("it cannot turn ", node.data().type.dtype, " into ", node.type.dtype);
+  }
+  return {};
+}
+
+Status CheckLimits(const Shape& shape, Requirements& requirements) {
+  constexpr int64_t kMaxTerms = 256, kMaxProductTerms = 1 << 18;
+  if (shape.size() > kMaxRank) {
+    return Invalid("rank ", shape.size(), " is past the limit of ", kMaxRank);
+  }
+  int64_t product_terms = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const int64_t terms = shape[axis].Complexity();
+    product_terms = SaturatingMul(product_terms, terms + 1);
+    if (terms > kMaxTerms || product_terms > kMaxProductTerms) {
+      return Invalid("its symbolic shape is too complex; give the inputs fixed shapes");
+    }
+    if (shape[axis].symbol()) continue;  // An input's extent, which a call checks.
+    if (shape[axis].constant().value_or(0) < 0) return Invalid("axis ", axis, " is negative");
+    RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis), shape[axis], kAtMost, kMaxExtent}));
+  }
+  return requirements.Add({"the number of elements", Product(shape), kAtMost, kMaxElements});
+}
+
+StatusOr<Shape> CheckNode(const Node& node, Requirements& requirements) {
+  RETURN_IF_ERROR(CheckSignature(node));
+  Shape shape = node.type.shape;
+  if (node.is(OpKind::kInput)) {
+    for (const Dim& extent : shape) {
+      if (!extent.constant() && !extent.symbol()) {
+        return Invalid("extent ", extent, " must be a number or one symbol");
+      }
+    }
+  } else if (node.is(OpKind::kConstant)) {
+    if (node.value.dtype != node.type.dtype) return Invalid("its elements are ", node.value.dtype);
+    shape = ToShape(node.value.shape);
+  } else {
+    ASSIGN_OR_RETURN(shape, node.op->shape(node, requirements));
+  }
+  if (node.type.layout != Layout::kRowMajor && shape.size() != 4) {
+    return Invalid(node.type.layout, " needs rank 4");
+  }
+  RETURN_IF_ERROR(CheckLimits(shape, requirements));
+  return shape;
+}
+
+Status CheckNames(const std::vector<Port>& ports, std::string_view role) {
+  absl::flat_hash_set<std::string> names;
+  for (const Port& port : ports) {
+    if (port.name.empty()) return Invalid("an ", role, " has no name");
+    if (!names.insert(port.name).second) return Invalid("two ", role, "s are ", Quoted(port.name));
+  }
+  return {};
+}
+
+Status CheckGroups(const Graph& graph) {
+  absl::flat_hash_set<const Group*> seen;
+  for (const std::vector<const Node*>& nodes : graph.Groups()) {
+    const Node& first = *nodes[0];
+    if (!seen.insert(first.group.get()).second) return Invalid(first, ": its group is split");
+    for (const Node* node : nodes) {
+      if (!node->is(OpKind::kPointwise) && !(node == &first && node->is(OpKind::kAnchor))) {
+        return Invalid(*node, ": a group holds one leading anchor and pointwise ops");
+      }
+    }
+    for (const int lanes : {first.group->load_lanes, first.group->epilogue_lanes}) {
+      if (lanes < 0 || lanes > kMaxLanes || std::popcount<unsigned>(lanes) > 1) {
+        return Invalid(first, ": its group has ", lanes, " lanes, not 1, 2, 4 or 8");
+      }
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+StatusOr<Shape> InferShape(const Node& node, Requirements& requirements) {
+  StatusOr<Shape> shape = CheckNode(node, requirements);
+  return shape.ok() ? shape : Annotate(shape.status(), ToString(node));
+}
+
+StatusOr<std::vector<Condition>> Verify(const Graph& graph) {
+  std::vector<Condition> conditions;
+  absl::flat_hash_set<std::string> known;
+  absl::flat_hash_set<const Node*> defined;
+  bool past_inputs = false;
+  for (const Node& node : graph.nodes) {
+    if (node.is(OpKind::kInput) && past_inputs) return Invalid(node, " follows another op");
+    past_inputs = !node.is(OpKind::kInput);
+    for (const Node* operand : node.operands) {
+      if (!defined.contains(operand)) return Invalid(node, ": an operand is not defined before it");
+    }
+    defined.insert(&node);
+    Requirements requirements;
+    ASSIGN_OR_RETURN(const Shape shape, InferShape(node, requirements));
+    if (shape != node.type.shape) {
+      return Invalid(node, ": its shape is ", Bracketed(shape), ", not ", Bracketed(node.type.shape));
+    }
+    for (Condition condition : requirements.open()) {
+      const int relation = static_cast<int>(condition.relation);
+      if (!known.insert(Cat(condition.value, " ", relation, " ", condition.bound)).second) continue;
+      condition.subject = Cat(node, ": ", condition.subject);
+      conditions.push_back(std::move(condition));
+    }
+  }
+  if (graph.outputs.empty()) return Invalid("the graph has no outputs");
+  for (const auto& [name, value] : graph.outputs) {
+    if (!defined.contains(value)) return Invalid("output ", Quoted(name), " is not defined");
+  }
+  RETURN_IF_ERROR(CheckNames(graph.InputPorts(), "input"));
+  RETURN_IF_ERROR(CheckNames(graph.OutputPorts(), "output"));
+  RETURN_IF_ERROR(CheckGroups(graph));
+  return conditions;
+}
+
+}  // namespace detfuse

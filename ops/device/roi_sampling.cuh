@@ -1,0 +1,164 @@
+// Where RoIAlign samples. The interpreter, the hand-written kernels and the fused kernels all
+// compile this text, so they agree on every tie.
+#pragma once
+
+#ifdef __CUDACC__
+#define ROI_FUNCTION __device__ __forceinline__
+#else
+#include <math.h>
+#define ROI_FUNCTION inline
+#endif
+
+namespace roi {
+
+// Box arithmetic rounds at every step. The host is built with contraction off.
+#ifdef __CUDACC__
+ROI_FUNCTION float Times(float a, float b) { return __fmul_rn(a, b); }
+#else
+ROI_FUNCTION float Times(float a, float b) { return a * b; }
+#endif
+
+enum class Mode {
+  kAverage,
+  kMaxSample,  // The largest interpolated sample, as in mmcv.
+  kMaxCorner,  // The largest weighted corner, as in ONNX.
+};
+
+struct Settings {
+  int bins_y, bins_x;
+  float scale;
+  int ratio;  // Samples a bin along each axis; 0 adapts to the box.
+  bool aligned;
+  Mode mode;
+};
+
+// A box that fails this pools to 0 and is counted.
+ROI_FUNCTION bool IsValid(const float (&box)[4], long long image, long long images) {
+  bool valid = image >= 0 && image < images;
+  for (const float corner : box) valid = valid && fabsf(corner) <= 0x1.fffffep127f;
+  return valid;
+}
+
+// Two neighbours along one axis, and the weight of the second. `low` is -1 outside the map.
+struct Sample {
+  int low, high;
+  float weight;
+};
+
+// The samples of a bin that need visiting. All others lie outside the map.
+struct Range {
+  int first, count;
+};
+
+// One axis of one box.
+struct Axis {
+  float start, bin;
+  int samples;  // In each bin.
+  int length;   // Of the map.
+  bool adaptive;
+
+  ROI_FUNCTION Axis(float low, float high, int bins, int map_length, const Settings& settings)
+      : length(map_length), adaptive(settings.ratio == 0) {
+    const float shift = settings.aligned ? 0.5f : 0.0f;
+    start = Times(low, settings.scale) - shift;
+    const float size = Times(high, settings.scale) - shift - start;
+    bin = (settings.aligned ? size : fmaxf(size, 1)) / static_cast<float>(bins);
+    samples = adaptive ? static_cast<int>(fminf(fmaxf(ceilf(bin), 0), 0x1p30f)) : settings.ratio;
+  }
+
+  ROI_FUNCTION float Position(int p, int i) const {
+    return start + Times(static_cast<float>(p), bin) +
+           Times(static_cast<float>(i) + 0.5f, bin) / static_cast<float>(samples);
+  }
+
+  ROI_FUNCTION Sample At(int p, int i) const {
+    const float position = Position(p, i);
+    const bool inside = position >= -1 && position <= static_cast<float>(length);
+    if (!inside || length == 0) return {-1, -1, 0};
+    const float clamped = fmaxf(position, 0);
+    if (clamped >= static_cast<float>(length - 1)) return {length - 1, length - 1, 0};
+    const int low = static_cast<int>(clamped);
+    return {low, low + 1, clamped - static_cast<float>(low)};
+  }
+
+  // Adaptive samples rise by at least half a pixel, so however large the box, bisection finds the
+  // first one on the map and at most twice the map's length follow it.
+  ROI_FUNCTION Range Visited(int p) const {
+    const long long most = 2LL * length + 4;
+    if (!adaptive || samples <= most) return {0, samples};
+    int first = 0;
+    for (int end = samples; first < end;) {
+      const int middle = first + (end - first) / 2;
+      if (Position(p, middle) < -1) {
+        first = middle + 1;
+      } else {
+        end = middle;
+      }
+    }
+    return {first, samples - first < most ? samples - first : static_cast<int>(most)};
+  }
+};
+
+// The running value of one bin of one channel. `Real` is double in the interpreter.
+template <class Real>
+struct Pool {
+  Real value;
+
+  // `skips` says that some samples will not be visited. Those count as 0, like any outside.
+  ROI_FUNCTION void Start(Mode mode, bool skips) {
+
+    value = mode == Mode::kAverage || skips ? 0 : Times(-0x1p127f, 2);  // Minus infinity.
+  }
+  ROI_FUNCTION void Keep(Real term) { value = term > value || term != term ? term : value; }
+  ROI_FUNCTION void AddOutside(Mode mode) {
+    if (mode != Mode::kAverage) Keep(0);
+  }
+  // The corners are at (low y, low x), (low y, high x), (high y, low x) and (high y, high x).
+  ROI_FUNCTION void Add(Mode mode, const Sample& y, const Sample& x, Real a, Real b, Real c, Real d) {
+    const Real wa = Times(1 - y.weight, 1 - x.weight), wb = Times(1 - y.weight, x.weight);
+    const Real wc = Times(y.weight, 1 - x.weight), wd = Times(y.weight, x.weight);
+    if (mode == Mode::kAverage) {
+      value = value + wa * a + wb * b + wc * c + wd * d;
+    } else if (mode == Mode::kMaxSample) {
+      Keep(wa * a + wb * b + wc * c + wd * d);
+    } else {
+      Keep(wa * a);
+      Keep(wb * b);
+      Keep(wc * c);
+      Keep(wd * d);
+    }
+  }
+};
+
+// What a finished pool is multiplied by.
+ROI_FUNCTION float Share(Mode mode, int samples_y, int samples_x) {
+  const float count = Times(static_cast<float>(samples_y), static_cast<float>(samples_x));
+  return mode == Mode::kAverage ? 1 / fmaxf(count, 1) : 1;
+}
+
+ROI_FUNCTION bool Skips(Range y, int samples_y, Range x, int samples_x) {
+  return y.count < samples_y || x.count < samples_x || y.count == 0 || x.count == 0;
+}
+
+// Bin (py, px) of one channel, whose elements `read(y, x)` returns.
+template <class Real, class Read>
+ROI_FUNCTION Real PoolBin(Mode mode, const Axis& y, const Axis& x, int py, int px, const Read& read) {
+  const Range rows = y.Visited(py), columns = x.Visited(px);
+  Pool<Real> pool;
+  pool.Start(mode, Skips(rows, y.samples, columns, x.samples));
+  for (int i = 0; i < rows.count; ++i) {
+    const Sample sy = y.At(py, rows.first + i);
+    for (int j = 0; j < columns.count; ++j) {
+      const Sample sx = x.At(px, columns.first + j);
+      if (sy.low < 0 || sx.low < 0) {
+        pool.AddOutside(mode);
+      } else {
+        pool.Add(mode, sy, sx, read(sy.low, sx.low), read(sy.low, sx.high), read(sy.high, sx.low),
+                 read(sy.high, sx.high));
+      }
+    }
+  }
+  return pool.value * Share(mode, y.samples, x.samples);
+}
+
+}  // namespace roi

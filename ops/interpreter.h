@@ -1,0 +1,19 @@
+// Runs a graph on the host with plain loops and float64 sums: the answer that kernels are held to.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace detfuse {
+
+struct Results {
+  std::vector<Tensor> outputs;
+  int64_t invalid_boxes = 0;  // Boxes that were not finite or named no image.
+};
+
+/// Groups and layouts are ignored. `threads` of 0 means one a core.
+StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads = 0);
+
+/// The value of a node whose operands are all constants.
+StatusOr<Tensor> EvaluateConstant(const Node& node);
+
+}  // namespace detfuse
