@@ -1,0 +1,190 @@
+// The Driver API: modules, functions and launches.
+#include <fstream>
+
+#include "sim/driver/context.h"
+#include "sim/machine/launch.h"
+
+namespace sim {
+namespace {
+
+// Values of `CUfunction_attribute`.
+enum FunctionAttribute : int {
+  kMaxThreads = 0,
+  kStaticSharedBytes = 1,
+  kLocalBytes = 3,
+  kMaxDynamicSharedBytes = 8,
+  kSharedCarveout = 9,
+};
+
+void CheckShape(const Function& function, const Launch& launch) {
+  const Kernel& kernel = *function.kernel;
+  const Dim3 grid = launch.grid, block = launch.block;
+  const auto within = [](Dim3 size, Dim3 limit) {
+    return size.x - 1 < limit.x && size.y - 1 < limit.y && size.z - 1 < limit.z;
+  };
+  const auto refuse = [&](const auto&... why) {
+    Fail(kInvalidValue, "launching ", kernel.name, ": ", why...);
+  };
+  constexpr Dim3 kMaxGrid{INT32_MAX, 65535, 65535}, kMaxBlock{1024, 1024, 64};
+  if (!within(grid, kMaxGrid)) {
+    refuse("the grid ", grid.Text(), " must be from (1,1,1) to ", kMaxGrid.Text());
+  }
+  if (!within(block, kMaxBlock)) {
+    refuse("the block ", block.Text(), " must be from (1,1,1) to ", kMaxBlock.Text());
+  }
+  if (block.volume() > kernel.max_threads) {
+    refuse(block.volume(), " threads in a block, and the limit is ", kernel.max_threads);
+  }
+  if (kernel.required_block && block != *kernel.required_block) {
+    refuse("the block must be ", kernel.required_block->Text());
+  }
+  if (launch.dynamic_shared_bytes > uint32_t(function.max_dynamic_shared_bytes)) {
+    refuse(launch.dynamic_shared_bytes, " bytes of dynamic shared memory, and the limit is ",
+           function.max_dynamic_shared_bytes, " (cuFuncSetAttribute may raise it)");
+  }
+}
+
+/// From pointers to each argument, or from the `CU_LAUNCH_PARAM_*` list in `extra`.
+std::vector<std::byte> PackParameters(const Kernel& kernel, void** arguments, void** extra) {
+  constexpr uintptr_t kBufferPointer = 1, kBufferSize = 2;
+  std::vector<std::byte> packed(kernel.parameter_bytes);
+  if (arguments && extra) Fail(kInvalidValue, "both kernelParams and extra are given");
+  if (packed.empty()) return packed;
+  if (arguments != nullptr) {
+    for (const auto [offset, bytes] : kernel.parameters) {
+      CopyInverted(packed.data() + offset, &Out(static_cast<std::byte*>(*arguments++)), bytes);
+    }
+    return packed;
+  }
+  const void* buffer = nullptr;
+  size_t size = 0;
+  for (; extra != nullptr && extra[0] != nullptr; extra += 2) {
+    const auto key = reinterpret_cast<uintptr_t>(extra[0]);
+    if (key == kBufferPointer) buffer = extra[1];
+    if (key == kBufferSize) size = Out(static_cast<size_t*>(extra[1]));
+  }
+  if (buffer == nullptr || size < packed.size()) {
+    Fail(kInvalidValue, kernel.name, " needs ", packed.size(), " bytes of parameters");
+  }
+  CopyInverted(packed.data(), buffer, packed.size());
+  return packed;
+}
+
+}  // namespace
+
+SIM_API cuModuleLoadData(Handle* module, const void* image) {
+  return Call([&] {
+    Context& context = CurrentContext();
+    RequireNoCapture("loading a module");
+    const std::string_view text = &Out(static_cast<const char*>(image));
+    if (text.starts_with("\177ELF") || text.starts_with("\x50\xed\x55\xba")) {
+      Fail(kNoBinaryForGpu, "the simulator runs PTX, not cubins or fatbins");
+    }
+    Handle& result = Out(module);
+    result = context.modules.Add(text, context.device.arch, context.memory);
+  });
+}
+
+SIM_API cuModuleLoadDataEx(Handle* module, const void* image, unsigned, void*, void**) {
+  return cuModuleLoadData(module, image);
+}
+
+SIM_API cuModuleLoad(Handle* module, const char* path) {
+  std::string image;
+  const Result read = Call([&] {
+    const std::ifstream file(&Out(path), std::ios::binary);
+    if (!file) Fail(kFileNotFound, "cannot read ", path);
+    image = Cat(file.rdbuf());
+  });
+  return read == kSuccess ? cuModuleLoadData(module, image.c_str()) : read;
+}
+
+SIM_API cuModuleUnload(Handle module) {
+  return Call([&] {
+    Context& context = CurrentContext();
+    RequireNoCapture("unloading a module");
+    context.WaitForAll();
+    context.modules.Remove(module);
+    std::erase_if(context.functions.items, [&](auto& f) { return f.second.module == module; });
+  });
+}
+
+SIM_API cuModuleGetFunction(Handle* function, Handle module, const char* name) {
+  return Call([&] {
+    Context& context = CurrentContext();
+    const std::shared_ptr<const Kernel> kernel = context.modules[module].FindKernel(&Out(name));
+    for (const auto& [handle, known] : context.functions.items) {
+      if (known.kernel != kernel) continue;
+      Out(function) = handle;
+      return;
+    }
+    Out(function) = context.functions.Add(
+        Function{module, kernel, int(kDefaultSharedBytes - kernel->static_shared_bytes)});
+  });
+}
+
+SIM_API cuModuleGetGlobal_v2(uint64_t* address, size_t* bytes, Handle module, const char* name) {
+  return Call([&] {
+    const Allocation& variable = CurrentContext().modules[module].FindVariable(&Out(name));
+    if (address != nullptr) *address = variable.address;
+    if (bytes != nullptr) *bytes = variable.bytes;
+  });
+}
+
+SIM_API cuFuncSetAttribute(Handle handle, int attribute, int value) {
+  return Call([&] {
+    Context& context = CurrentContext();
+    Function& function = context.functions[handle];
+    if (attribute == kSharedCarveout && value >= -1 && value <= 100) return;
+    if (attribute != kMaxDynamicSharedBytes) {
+      Fail(kInvalidValue, "cannot set function attribute ", attribute, " to ", value);
+    }
+    const int limit = context.device.max_shared_bytes - function.kernel->static_shared_bytes;
+    if (value < 0 || value > limit) {
+      Fail(kInvalidValue, function.kernel->name, " asks for ", value,
+           " bytes of dynamic shared memory, and sm_", context.device.arch, " allows it ", limit);
+    }
+    function.max_dynamic_shared_bytes = value;
+  });
+}
+
+SIM_API cuFuncGetAttribute(int* value, int attribute, Handle handle) {
+  return Call([&] {
+    const Function& function = CurrentContext().functions[handle];
+    const Kernel& kernel = *function.kernel;
+    const std::map<int, int> values = {{kMaxThreads, kernel.max_threads},
+                                       {kStaticSharedBytes, kernel.static_shared_bytes},
+                                       {kLocalBytes, kernel.local_bytes},
+                                       {kMaxDynamicSharedBytes, function.max_dynamic_shared_bytes}};
+    if (!values.contains(attribute)) {
+      Fail(kNotSupported, "function attribute ", attribute, " is not simulated");
+    }
+    Out(value) = values.at(attribute);
+  });
+}
+
+SIM_API cuLaunchKernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                       unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                       Handle stream, void** arguments, void** extra) {
+  return Call([&] {
+    Context& context = CurrentContext();
+    const Settings& settings = Driver::Get().settings;
+    const Function& function = context.functions[handle];
+    const Launch launch{function.kernel,
+                        &context.memory,
+                        {grid_x, grid_y, grid_z},
+                        {block_x, block_y, block_z},
+                        shared_bytes,
+                        PackParameters(*function.kernel, arguments, extra),
+                        settings.max_steps};
+    CheckShape(function, launch);
+    context.queue.Enqueue(context.FindStream(stream), [launch, handle, &context, &settings] {
+      if (!context.functions.items.contains(handle)) {
+        Fail(kLaunchFailed, "a graph launches ", launch.kernel->name, ", whose module is unloaded");
+      }
+      RunGrid(launch, settings.host_threads);
+    });
+  });
+}
+
+}  // namespace sim

@@ -1,0 +1,160 @@
+// Tensor cores: ldmatrix and mma.sync.
+//
+// Every fragment is made of 8-row tiles, each one register: lane `4 * row + i` holds the i-th
+// 32 bits of that row. A's tiles go down and then across; B's rows are the product's columns.
+#include "sim/isa/float_formats.h"
+
+namespace sim {
+namespace {
+
+void TakeAligned(Statement& s) {
+  s.TakeOne({"sync"});
+  s.TakeOne({"aligned"});
+  s.Converge(Flow::kConverge);
+}
+
+void RequireWholeWarp(Mask mask, const char* opcode) {
+  if (mask == kAllLanes) return;
+  Fail(kIllegalInstruction, opcode, " needs all 32 lanes, but has only ", Hex{mask});
+}
+
+std::array<Reg, 4> Fragment(Statement& s, size_t index, size_t count, Type type = kB32) {
+  std::array<Reg, 4> regs;
+  const std::vector<Operand> items = s.Items(index, count);
+  for (size_t i = 0; i < count; ++i) {
+    regs[i] = index == 0 ? s.Destination(items[i], type) : s.Source(items[i], type);
+  }
+  return regs;
+}
+
+Action LoadMatrix(Statement& s) {
+  s.RequireArch(75);
+  TakeAligned(s);
+  s.TakeOne({"m8n8"});
+  s.TakeOne({"b16"});
+  const int count = 1 << s.TakeOne({"x1", "x2", "x4"});
+  const bool transpose = s.Take("trans");
+  const std::array<Reg, 4> d = Fragment(s, 0, count);
+  const Address address = s.AddressAt(1, s.TakeSpace());
+  return Vectorized([=](Warp& warp, Mask mask) {
+    RequireWholeWarp(mask, "ldmatrix");
+    Accessor memory(warp, address.space, Use::kRead, 16);
+    uint16_t tiles[4][8][8];
+    for (int lane = 0; lane < 8 * count; ++lane) {
+      std::memcpy(tiles[lane / 8][lane % 8],
+                  memory.ForWholeWarp(lane, address.Generic(warp, lane), 16), 16);
+    }
+    for (int tile = 0; tile < count; ++tile) {
+      if (transpose) {
+        for (int i = 0; i < 8; ++i) {
+          for (int j = 0; j < i; ++j) std::swap(tiles[tile][i][j], tiles[tile][j][i]);
+        }
+      }
+      CopyInverted(warp[d[tile]].data(), tiles[tile], sizeof(Row));
+    }
+  });
+}
+
+/// The `part`-th element of a register.
+template <Type::Kind kKind>
+float Element(uint32_t word, int part) {
+  if constexpr (kKind == Type::kTf32) return std::bit_cast<float>(word & ~0x1fffU);
+  return kKind == Type::kBFloat ? FromBFloat(word >> 16 * part) : FromHalf(word >> 16 * part);
+}
+
+struct Mma {
+  std::array<Reg, 4> d, a, b, c;
+  int steps;  // Registers of B.
+  bool half_sums;
+};
+
+using Floats8 [[gnu::vector_size(32)]] = float;
+
+/// Products are exact, and are summed in f32 with rounding to nearest.
+template <Type::Kind kKind>
+void MultiplyAccumulate(const Mma& mma, Warp& warp) {
+  constexpr int kParts = kKind == Type::kTf32 ? 1 : 2;
+  Floats8 sums[2][8] = {};  // The upper and lower tiles of the product, by rows.
+  for (int step = 0; step < mma.steps; ++step) {
+    for (int part = 0; part < kParts; ++part) {
+      float a[2][kLanes], b[kLanes];
+      const Row &upper = warp[mma.a[2 * step]], &lower = warp[mma.a[2 * step + 1]];
+      const Row& right = warp[mma.b[step]];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        a[0][lane] = Element<kKind>(upper[lane], part);
+        a[1][lane] = Element<kKind>(lower[lane], part);
+        b[lane] = Element<kKind>(right[lane], part);
+      }
+      Floats8 b_rows[4] = {};
+      for (int k = 0; k < 4; ++k) {
+        b_rows[k] = Floats8{b[k],      b[k + 4],  b[k + 8],  b[k + 12],
+                            b[k + 16], b[k + 20], b[k + 24], b[k + 28]};
+      }
+      for (int tile = 0; tile < 2; ++tile) {
+        for (int row = 0; row < 8; ++row) {
+          const float* x = &a[tile][4 * row];
+          sums[tile][row] +=
+              (x[0] * b_rows[0] + x[1] * b_rows[1]) + (x[2] * b_rows[2] + x[3] * b_rows[3]);
+        }
+      }
+    }
+  }
+
+  float product[2][kLanes][2];  // Each lane holds two neighbouring columns of each tile.
+  std::memcpy(product, sums, sizeof(product));
+  Row result[4] = {};
+  for (int i = 0; i < 4; ++i) {
+    const int tile = i / 2, part = i % 2;
+    if (mma.half_sums) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const float c = FromHalf(warp[mma.c[tile]][lane] >> 16 * part);
+        result[tile][lane] |= FloatFormat::Of(kF16).Encode(c + product[tile][lane][part])
+                              << 16 * part;
+      }
+      continue;
+    }
+    const Row* c = &warp[mma.c[i]];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      Put(&result[i], lane, Canonical(Get<float>(c, lane) + product[tile][lane][part]));
+    }
+  }
+  for (int i = 0; i < (mma.half_sums ? 2 : 4); ++i) warp.Set(mma.d[i], result[i], kAllLanes);
+}
+
+template <Type::Kind kKind>
+Action Bind(const Mma& mma) {
+  return Vectorized([mma](Warp& warp, Mask mask) {
+    RequireWholeWarp(mask, "mma.sync");
+    MultiplyAccumulate<kKind>(mma, warp);
+  });
+}
+
+Action MatrixMultiply(Statement& s) {
+  TakeAligned(s);
+  const int depth = 4 << s.TakeOne({"m16n8k4", "m16n8k8", "m16n8k16"});
+  if (s.opcode().find(".row.col") == std::string::npos) s.Refuse("the layout must be .row.col");
+  s.Take("row");
+  s.Take("col");
+  const Type sum = s.TakeType(), input = s.TakeType();
+  Mma mma{};
+  mma.steps = depth * input.bits / 128;
+  mma.half_sums = sum == kF16;
+  if (s.TakeType() != input || s.TakeType() != sum || input.pair ||
+      !(input.half() || input.kind == Type::kTf32) || (mma.steps != 1 && mma.steps != 2) ||
+      !(sum == kF32 || (sum == kF16 && input == kF16))) {
+    s.Refuse("unsupported shape or types");
+  }
+  s.RequireArch(depth == 16 ? 80 : 75);
+  mma.d = mma.half_sums ? Fragment(s, 0, 2) : Fragment(s, 0, 4, kF32);
+  mma.a = Fragment(s, 1, 2 * mma.steps);
+  mma.b = Fragment(s, 2, mma.steps);
+  mma.c = mma.half_sums ? Fragment(s, 3, 2) : Fragment(s, 3, 4, kF32);
+  if (input.kind == Type::kTf32) return Bind<Type::kTf32>(mma);
+  return input.kind == Type::kBFloat ? Bind<Type::kBFloat>(mma) : Bind<Type::kFloat>(mma);
+}
+
+}  // namespace
+
+Decoders MatrixInstructions() { return {{"ldmatrix", LoadMatrix}, {"mma", MatrixMultiply}}; }
+
+}  // namespace sim

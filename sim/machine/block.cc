@@ -1,0 +1,275 @@
+#include "sim/machine/block.h"
+
+#include <algorithm>
+#include <climits>
+
+namespace sim {
+namespace {
+
+// A warp's turn ends after this many instructions, so that one that spins lets the others run.
+constexpr uint64_t kTurnSteps = 1 << 15;
+constexpr uint32_t kPoison = ~0U;
+
+void AddPath(Warp& warp, Warp::Path path) {
+  if (path.lanes == 0) return;
+  for (Warp::Path& other : warp.paths) {
+    if (other.pc == path.pc && other.parked == path.parked) {
+      other.lanes |= path.lanes;
+      return;
+    }
+  }
+  warp.paths.push_back(path);
+}
+
+/// Those of `lanes` for which every live member is among the `present`.
+Mask ReadyLanes(Warp& warp, const Instruction& instruction, Mask lanes, Mask present) {
+  const Mask absent = warp.live & ~present;
+  if (!instruction.members) return absent == 0 ? lanes : 0;
+  Mask ready = 0;
+  ForLanes(lanes, [&](int lane) {
+    const Mask members = warp[*instruction.members][lane];
+    if ((members & kLaneBits[lane]) == 0) {
+      FailLane(lane, kIllegalInstruction, "the thread is not in its member mask ", Hex{members});
+    }
+    if ((members & absent) == 0) ready |= kLaneBits[lane];
+  });
+  return ready;
+}
+
+}  // namespace
+
+std::string Dim3::Text() const { return Cat("(", x, ",", y, ",", z, ")"); }
+
+Block::Block(const Launch& launch)
+    : launch_(launch), kernel_(*launch.kernel), warps_((launch.block.volume() + 31) / kLanes) {
+  const uint32_t alignment = launch.dynamic_shared_bytes ? kernel_.dynamic_shared_alignment : 1;
+  dynamic_base_ = (kernel_.static_shared_bytes + alignment - 1) / alignment * alignment;
+  shared_.resize(dynamic_base_ + launch.dynamic_shared_bytes);
+
+  Row poison;
+  poison.fill(kPoison);
+  for (size_t i = 0; i < warps_.size(); ++i) {
+    Warp& warp = warps_[i];
+    warp.block = this;
+    warp.index = i;
+    warp.registers.assign(kernel_.rows, poison);
+    for (const auto& [value, reg] : kernel_.constants) {
+      warp[reg].fill(value);
+      warp[reg.high()].fill(value >> 32);
+    }
+  }
+}
+
+void Block::Start(Warp& warp) {
+  const uint32_t first = warp.index * kLanes;
+  const uint32_t lanes = std::min<uint64_t>(kLanes, launch_.block.volume() - first);
+  warp.live = kAllLanes >> (kLanes - lanes);
+  warp.paths = {{0, warp.live, false}};
+  warp.turns_cut_short = 0;
+  warp.local.assign(size_t{kernel_.local_bytes} * kLanes, {});
+  for (auto& copies : warp.copies) copies.clear();
+
+  ThreadPlace place{launch_.grid,
+                    launch_.block,
+                    id_,
+                    launch_.block.At(first),
+                    first,
+                    kSharedBase + dynamic_base_,
+                    launch_.dynamic_shared_bytes};
+  for (uint32_t lane = 0; lane < lanes; ++lane, ++place.index) {
+    for (const auto& [reg, value] : kernel_.specials) {
+      warp[reg][lane] = value(place);
+      warp[reg.high()][lane] = 0;
+    }
+    if (++place.thread_id.x == place.block.x) place.thread_id = place.block.At(place.index + 1);
+  }
+}
+
+void Block::Run(uint64_t index) {
+  id_ = launch_.grid.At(index);
+  steps_ = 0;
+  barriers_ = {};
+  std::ranges::fill(shared_, std::byte{});
+  races_.Reset(shared_.size(), warps_.size(), launch_.block);
+  for (Warp& warp : warps_) Start(warp);
+
+  const Warp* current = nullptr;
+  try {
+    for (bool running = true; running;) {
+      running = false;
+      for (Warp& warp : warps_) {
+        if (warp.live == 0 || warp.barrier >= 0) continue;
+        running = true;
+        current = &warp;
+        TakeTurn(warp);
+      }
+    }
+    for (const Warp& warp : warps_) {
+      current = &warp;
+      if (warp.live != 0) ReportDeadlock(warp);
+    }
+  } catch (const Error& error) {
+    const uint32_t first = current->index * kLanes;
+    Fail(error.code, "kernel ", kernel_.name, ", PTX line ", current->line, ", block ", id_.Text(),
+         error.lane < 0 ? Cat(", warp ", current->index)
+                        : Cat(", thread ", launch_.block.At(first + error.lane).Text()),
+         ": ", error.what());
+  }
+}
+
+// The path that is furthest behind runs first, which brings divergent lanes together again.
+void Block::TakeTurn(Warp& warp) {
+  const uint64_t deadline = steps_ + kTurnSteps;
+  // After a turn that ran out, each path gets to go first in turn: it may hold a lock.
+  bool rotate = warp.turns_cut_short > 0;
+  while (warp.live != 0) {
+    Unpark(warp);
+    if (warp.barrier >= 0) break;
+    if (steps_ >= deadline) {
+      if (steps_ > launch_.max_steps) {
+        Fail(kLaunchTimeout, "still running after ", launch_.max_steps,
+             " instructions: an endless loop, or raise DETFUSE_SIM_MAX_STEPS");
+      }
+      ++warp.turns_cut_short;
+      return;
+    }
+    std::vector<Warp::Path>& paths = warp.paths;
+    std::ranges::sort(paths, {}, [](const Warp::Path& p) { return std::pair(p.parked, p.pc); });
+    const size_t runnable = std::ranges::count(paths, false, &Warp::Path::parked);
+    if (runnable == 0) ReportDeadlock(warp);
+    const size_t chosen = std::exchange(rotate, false) ? warp.turns_cut_short % runnable : 0;
+    const Warp::Path path = paths[chosen];
+    const int rejoin = chosen + 1 < runnable ? paths[chosen + 1].pc : INT_MAX;
+    paths.erase(paths.begin() + chosen);
+    RunPath(warp, path, rejoin, deadline);
+  }
+  warp.turns_cut_short = 0;
+  if (warp.live != 0) return;
+  for (size_t id = 0; id < barriers_.size(); ++id) ReleaseIfComplete(id);
+}
+
+void Block::RunPath(Warp& warp, Warp::Path path, int rejoin, uint64_t deadline) {
+  const Instruction* code = kernel_.code.data();
+  int pc = path.pc;
+  Mask lanes = path.lanes;
+  while (pc < rejoin) {
+    const Instruction& instruction = code[pc++];
+    ++steps_;
+    warp.line = instruction.line;
+    Mask active = lanes;
+    if (instruction.guard) {
+      const Mask holds = TrueLanes(warp[*instruction.guard]);
+      active &= instruction.guard_negated ? ~holds : holds;
+      if (active == 0) continue;
+    }
+    if (instruction.flow == Flow::kNext) {
+      instruction.run(warp, active);
+      continue;
+    }
+    if (instruction.flow == Flow::kBranch) {
+      if (active == lanes && steps_ < deadline) {
+        pc = instruction.target;
+        continue;
+      }
+      AddPath(warp, {instruction.target, active, false});
+    } else if (instruction.flow == Flow::kExit) {
+      warp.live &= ~active;
+    } else if (ReadyLanes(warp, instruction, active, active) == active &&
+               (active == warp.live || instruction.flow == Flow::kConverge)) {
+      instruction.run(warp, active);
+      if (warp.barrier < 0) continue;
+      break;
+    } else {
+      AddPath(warp, {pc - 1, active, true});
+    }
+    lanes &= ~active;
+    break;
+  }
+  AddPath(warp, {pc, lanes, false});
+}
+
+void Block::Unpark(Warp& warp) {
+  std::vector<Warp::Path> released;
+  for (const Warp::Path& path : warp.paths) {
+    if (!path.parked) continue;
+    const Instruction& instruction = kernel_.code[path.pc];
+    Mask present = path.lanes;
+    for (const Warp::Path& other : warp.paths) {
+      if (other.parked && instruction.flow != Flow::kConverge &&
+          kernel_.code[other.pc].flow == instruction.flow) {
+        present |= other.lanes;
+      }
+    }
+    const Mask ready = ReadyLanes(warp, instruction, path.lanes, present);
+    if (ready != 0) released.push_back({path.pc, ready, false});
+  }
+  for (const Warp::Path& path : released) {
+    warp.line = kernel_.code[path.pc].line;
+    kernel_.code[path.pc].run(warp, path.lanes);
+    for (Warp::Path& other : warp.paths) other.lanes &= ~path.lanes;
+    AddPath(warp, {path.pc + 1, path.lanes, false});
+  }
+  std::erase_if(warp.paths, [](const Warp::Path& path) { return path.lanes == 0; });
+}
+
+void Block::Arrive(Warp& warp, Mask lanes, const Arrival& arrival) {
+  if (arrival.barrier >= barriers_.size() || arrival.threads % kLanes != 0) {
+    Fail(kIllegalInstruction, "barrier ", arrival.barrier, " for ", arrival.threads,
+         " threads: there are 16 barriers, and each counts whole warps");
+  }
+  Barrier& barrier = barriers_[arrival.barrier];
+  if (barrier.warps > 0 && barrier.expected != arrival.threads) {
+    Fail(kIllegalInstruction, "warps disagree on the thread count of barrier ", arrival.barrier);
+  }
+  barrier.expected = arrival.threads;
+  barrier.votes += arrival.votes;
+  barrier.voters += std::popcount(lanes);
+  warp.arrived |= lanes;
+  if (warp.arrived != warp.live) return;
+  warp.arrived = 0;
+  ++barrier.warps;
+  races_.Release(warp.index, barrier.clock);
+  if (arrival.waits) warp.barrier = arrival.barrier;
+  ReleaseIfComplete(arrival.barrier);
+}
+
+void Block::ReleaseIfComplete(int id) {
+  Barrier& barrier = barriers_[id];
+  if (barrier.warps == 0) return;
+  uint32_t warps = barrier.warps;
+  if (barrier.expected == 0) {  // A warp that has exited counts as arrived.
+    for (const Warp& warp : warps_) {
+      if (warp.live != 0) continue;
+      ++warps;
+      races_.Release(warp.index, barrier.clock);
+    }
+  }
+  if (warps < (barrier.expected ? barrier.expected / kLanes : warps_.size())) return;
+  for (Warp& warp : warps_) {
+    if (warp.barrier != id) continue;
+    warp.barrier = -1;
+    races_.Acquire(warp.index, barrier.clock);
+    for (const auto& deliver : warp.on_release) deliver(barrier.votes, barrier.voters);
+    warp.on_release.clear();
+  }
+  barrier = {};
+}
+
+void Block::ReportDeadlock(const Warp& warp) const {
+  std::string waits;
+  if (warp.barrier < 0) {
+    for (const Warp::Path& path : warp.paths) {
+      waits += Cat("; lanes ", Hex{path.lanes}, " wait at PTX line ", kernel_.code[path.pc].line);
+    }
+    Fail(kLaunchTimeout, "deadlock: the warp is divided among collective instructions", waits);
+  }
+  for (const Warp& other : warps_) {
+    waits += Cat("; warp ", other.index,
+                 other.live == 0
+                     ? " has exited"
+                     : Cat(" waits on barrier ", other.barrier, " at PTX line ", other.line));
+  }
+  Fail(kLaunchTimeout, "deadlock: no barrier can complete", waits);
+}
+
+}  // namespace sim

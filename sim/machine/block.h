@@ -1,0 +1,120 @@
+// One thread block: its warps, their divergence, and its barriers.
+#pragma once
+
+#include <array>
+
+#include "sim/error.h"
+#include "sim/machine/launch.h"
+#include "sim/machine/races.h"
+
+namespace sim {
+
+struct alignas(64) Row : std::array<uint32_t, kLanes> {};
+
+inline constexpr Row kLaneBits = [] {
+  Row bits{};
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = Mask{1} << lane;
+  return bits;
+}();
+
+/// The lanes in which a predicate holds.
+inline Mask TrueLanes(const Row& predicate) {
+  Mask mask = 0;
+  for (int lane = 0; lane < kLanes; ++lane) mask |= predicate[lane] & kLaneBits[lane];
+  return mask;
+}
+
+class Block;
+
+struct Warp {
+  /// Lanes that are at the same instruction.
+  struct Path {
+    int pc;
+    Mask lanes;
+    bool parked;  // At a collective instruction, waiting for its other members.
+  };
+  /// A cp.async, which moves no data until it is waited for.
+  struct Copy {
+    const std::byte* source;
+    uint32_t offset, group;
+    uint16_t bytes, source_bytes;
+  };
+
+  Row& operator[](Reg reg) { return registers[reg.row]; }
+
+  /// Writes the `mask` lanes of one row.
+  void Set(Reg reg, const Row& value, Mask mask) {
+    Row& row = registers[reg.row];
+    if (mask == kAllLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) row[lane] = value[lane];
+      return;
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const uint32_t chosen = (mask & kLaneBits[lane]) != 0 ? ~0U : 0U;
+      row[lane] = (value[lane] & chosen) | (row[lane] & ~chosen);
+    }
+  }
+
+  Block* block = nullptr;
+  int index = 0;
+  int line = 0;   // Of the instruction that is running, or that ran last.
+  Mask live = 0;  // Lanes that exist and have not exited.
+  std::vector<Row> registers;
+  std::vector<std::byte> local;
+  std::vector<Path> paths;
+  size_t turns_cut_short = 0;
+
+  Mask arrived = 0;  // At a block barrier, ahead of the warp's other lanes.
+  int barrier = -1;  // The one that the warp is blocked on.
+  std::vector<std::function<void(uint32_t votes, uint32_t voters)>> on_release;
+
+  std::array<std::vector<Copy>, kLanes> copies;
+  std::array<uint32_t, kLanes> open_group{};
+};
+
+/// The state of a block, used for one block of the grid after another.
+class Block {
+ public:
+  struct Arrival {
+    uint32_t barrier = 0;
+    uint32_t threads = 0;  // 0 for the whole block.
+    bool waits = true;
+    uint32_t votes = 0;
+  };
+
+  explicit Block(const Launch& launch);
+  Block(const Block&) = delete;
+
+  void Run(uint64_t index);
+  void Arrive(Warp& warp, Mask lanes, const Arrival& arrival);
+
+  const Launch& launch() const { return launch_; }
+  std::vector<std::byte>& shared() { return shared_; }
+  RaceDetector& races() { return races_; }
+  uint64_t steps() const { return steps_; }
+
+ private:
+  struct Barrier {
+    uint32_t expected = 0, warps = 0, votes = 0, voters = 0;
+    RaceDetector::Clock clock{};
+  };
+
+  void Start(Warp& warp);
+  void TakeTurn(Warp& warp);
+  void RunPath(Warp& warp, Warp::Path path, int rejoin, uint64_t deadline);
+  void Unpark(Warp& warp);
+  void ReleaseIfComplete(int id);
+  [[noreturn]] void ReportDeadlock(const Warp& warp) const;
+
+  const Launch& launch_;
+  const Kernel& kernel_;
+  uint32_t dynamic_base_;
+  Dim3 id_;
+  uint64_t steps_ = 0;
+  std::vector<Warp> warps_;
+  std::vector<std::byte> shared_;
+  std::array<Barrier, 16> barriers_;
+  RaceDetector races_;
+};
+
+}  // namespace sim

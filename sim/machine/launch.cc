@@ -1,0 +1,42 @@
+#include "sim/machine/launch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <mutex>
+#include <thread>
+
+#include "sim/machine/block.h"
+
+namespace sim {
+
+void RunGrid(const Launch& launch, int host_threads) {
+  const uint64_t blocks = launch.grid.volume();
+  std::atomic<uint64_t> next = 0;
+  std::mutex mutex;
+  uint64_t failed_block = blocks;
+  std::exception_ptr failure;
+
+  const auto work = [&] {
+    std::fesetenv(FE_DFL_ENV);  // The host program may have chosen to flush subnormals.
+    uint64_t index = 0;
+    try {
+      Block block(launch);
+      while ((index = next++) < blocks) block.Run(index);
+    } catch (...) {
+      next = blocks;
+      const std::lock_guard lock(mutex);
+      if (index < failed_block) {
+        failed_block = index;
+        failure = std::current_exception();
+      }
+    }
+  };
+  {
+    std::vector<std::jthread> workers(std::min<uint64_t>(host_threads, blocks));
+    for (std::jthread& worker : workers) worker = std::jthread(work);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace sim

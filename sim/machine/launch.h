@@ -1,0 +1,23 @@
+// Runs a grid, sharing its blocks among host threads.
+#pragma once
+
+#include <memory>
+
+#include "sim/machine/kernel.h"
+#include "sim/machine/memory.h"
+
+namespace sim {
+
+struct Launch {
+  std::shared_ptr<const Kernel> kernel;
+  const GlobalMemory* memory = nullptr;
+  Dim3 grid, block;
+  uint32_t dynamic_shared_bytes = 0;
+  std::vector<std::byte> parameters;  // Inverted, like all simulated memory.
+  uint64_t max_steps = 0;             // Warp instructions that one block may run.
+};
+
+/// Throws the fault of the lowest block that has one.
+void RunGrid(const Launch& launch, int host_threads);
+
+}  // namespace sim
