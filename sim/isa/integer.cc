@@ -19,14 +19,16 @@ T HighProduct(T a, T b) {
   return Twice<T>(a) * b >> 8 * sizeof(T);
 }
 
-/// `d = a + b` or `a - b`, through the carry flag as the opcode says. In a subtraction it borrows.
+/// `d = a + b` or `a - b`, through the carry flag as the opcode says. A subtraction adds `~b + 1`,
+/// so the flag is set when there is no borrow. The ISA says "borrow", but NVRTC's own 128-bit
+/// division follows sub.cc with addc and relies on this.
 Action WithCarry(Statement& s, Type type, Reg a, Reg b, bool subtract) {
   const Reg d = s.Destination(s[0], type), sum = s.Temporary(type.bits);
-  const Reg carry = s.name().ends_with('c') ? s.carry() : s.Constant(0);
+  const Reg carry = s.name().ends_with('c') ? s.carry() : s.Constant(subtract);
   const bool sets_carry = s.Take("cc");
   return WithBits(s, type, [&]<class T>(T) {
     const auto exact = [subtract](T x, T y, uint32_t c) {
-      return subtract ? Twice<T>(x) - y - (c & 1) : Twice<T>(x) + y + (c & 1);
+      return Twice<T>(x) + T(subtract ? ~y : y) + (c & 1);
     };
     const auto low = [=](T x, T y, uint32_t c) -> T { return exact(x, y, c); };
     const auto high = [=](T x, T y, uint32_t c) -> uint32_t {

@@ -74,34 +74,38 @@ using Floats8 [[gnu::vector_size(32)]] = float;
 template <Type::Kind kKind>
 void MultiplyAccumulate(const Mma& mma, Warp& warp) {
   constexpr int kParts = kKind == Type::kTf32 ? 1 : 2;
-  Floats8 sums[2][8] = {};  // The upper and lower tiles of the product, by rows.
+  // k runs in the order of the registers, four at a time; A and B only have to agree on it.
+  const int quads = mma.steps * kParts;
+  float a[2][4][kLanes], b[4][4][8];
   for (int step = 0; step < mma.steps; ++step) {
+    const Row &upper = warp[mma.a[2 * step]], &lower = warp[mma.a[2 * step + 1]];
+    const Row& right = warp[mma.b[step]];
     for (int part = 0; part < kParts; ++part) {
-      float a[2][kLanes], b[kLanes];
-      const Row &upper = warp[mma.a[2 * step]], &lower = warp[mma.a[2 * step + 1]];
-      const Row& right = warp[mma.b[step]];
+      const int quad = step * kParts + part;
       for (int lane = 0; lane < kLanes; ++lane) {
-        a[0][lane] = Element<kKind>(upper[lane], part);
-        a[1][lane] = Element<kKind>(lower[lane], part);
-        b[lane] = Element<kKind>(right[lane], part);
+        a[0][quad][lane] = Element<kKind>(upper[lane], part);
+        a[1][quad][lane] = Element<kKind>(lower[lane], part);
       }
-      Floats8 b_rows[4] = {};
-      for (int k = 0; k < 4; ++k) {
-        b_rows[k] = Floats8{b[k],      b[k + 4],  b[k + 8],  b[k + 12],
-                            b[k + 16], b[k + 20], b[k + 24], b[k + 28]};
-      }
-      for (int tile = 0; tile < 2; ++tile) {
-        for (int row = 0; row < 8; ++row) {
-          const float* x = &a[tile][4 * row];
-          sums[tile][row] +=
-              (x[0] * b_rows[0] + x[1] * b_rows[1]) + (x[2] * b_rows[2] + x[3] * b_rows[3]);
-        }
+      for (int column = 0; column < 8; ++column) {
+        for (int k = 0; k < 4; ++k)
+          b[quad][k][column] = Element<kKind>(right[4 * column + k], part);
       }
     }
   }
 
-  float product[2][kLanes][2];  // Each lane holds two neighbouring columns of each tile.
-  std::memcpy(product, sums, sizeof(product));
+  float product[2][kLanes][2];  // Each lane holds two neighbouring columns of each 8x8 tile.
+  for (int tile = 0; tile < 2; ++tile) {
+    Floats8 rows[8] = {};
+    for (int quad = 0; quad < quads; ++quad) {
+      for (int k = 0; k < 4; ++k) {
+        Floats8 b_row;
+        std::memcpy(&b_row, b[quad][k], sizeof(b_row));
+        for (int row = 0; row < 8; ++row) rows[row] += a[tile][quad][4 * row + k] * b_row;
+      }
+    }
+    std::memcpy(product[tile], rows, sizeof(rows));
+  }
+
   Row result[4] = {};
   for (int i = 0; i < 4; ++i) {
     const int tile = i / 2, part = i % 2;

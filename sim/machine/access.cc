@@ -5,6 +5,15 @@ namespace {
 
 bool InWindow(uint64_t address, uint64_t window) { return address - window < kWindowBytes; }
 
+RaceDetector::Access AccessBy(const Warp& warp, int lane, Use use) {
+  RaceDetector::Access access{};
+  access.line = warp.line;
+  access.warp = warp.index;
+  access.lane = lane;
+  access.use = use;
+  return access;
+}
+
 }  // namespace
 
 void Accessor::Refuse(int lane, Result code, uint64_t address, uint32_t bytes,
@@ -36,8 +45,7 @@ const std::byte* Accessor::ForWholeWarp(int lane, uint64_t address, uint32_t byt
     Refuse(lane, kMisalignedAddress, address, bytes, Cat("misaligned, needs ", alignment_));
   }
   const uint32_t offset = SharedOffset(lane, address, bytes);
-  warp_.block->races().Record({0, warp_.line, uint8_t(warp_.index), RaceDetector::kWholeWarp, use_},
-                              offset, bytes);
+  warp_.block->races().Record(AccessBy(warp_, RaceDetector::kWholeWarp, use_), offset, bytes);
   return &warp_.block->shared()[offset];
 }
 
@@ -54,8 +62,7 @@ std::byte* Accessor::Locate(int lane, uint64_t address, uint32_t bytes, const st
     const uint32_t offset = SharedOffset(lane, address, bytes);
     std::byte* data = &block.shared()[offset];
     const bool unchanged = stored && *data == *stored && std::memcmp(data, stored, bytes) == 0;
-    block.races().Record({0, warp_.line, uint8_t(warp_.index), uint8_t(lane), use_}, offset, bytes,
-                         unchanged);
+    block.races().Record(AccessBy(warp_, lane, use_), offset, bytes, unchanged);
     return data;
   }
   if (InWindow(address, kLocalWindow)) {

@@ -43,8 +43,10 @@ std::string Dim3::Text() const { return Cat("(", x, ",", y, ",", z, ")"); }
 Block::Block(const Launch& launch)
     : launch_(launch), kernel_(*launch.kernel), warps_((launch.block.volume() + 31) / kLanes) {
   const uint32_t alignment = launch.dynamic_shared_bytes ? kernel_.dynamic_shared_alignment : 1;
-  dynamic_base_ = (kernel_.static_shared_bytes + alignment - 1) / alignment * alignment;
-  shared_.resize(dynamic_base_ + launch.dynamic_shared_bytes);
+  const uint32_t dynamic = (kernel_.static_shared_bytes + alignment - 1) / alignment * alignment;
+  shared_.resize(dynamic + launch.dynamic_shared_bytes);
+  place_ = {
+      launch.grid, launch.block, {}, {}, 0, kSharedBase + dynamic, launch.dynamic_shared_bytes};
 
   Row poison;
   poison.fill(kPoison);
@@ -56,6 +58,13 @@ Block::Block(const Launch& launch)
     for (const auto& [value, reg] : kernel_.constants) {
       warp[reg].fill(value);
       warp[reg.high()].fill(value >> 32);
+    }
+    for (int lane = 0; lane < kLanes; ++lane, ++place_.index) {
+      place_.thread_id = launch.block.At(place_.index);
+      for (const Kernel::Special& special : kernel_.specials) {
+        warp[special.reg][lane] = special.value(place_);
+        warp[special.reg.high()][lane] = 0;
+      }
     }
   }
 }
@@ -69,24 +78,13 @@ void Block::Start(Warp& warp) {
   warp.local.assign(size_t{kernel_.local_bytes} * kLanes, {});
   for (auto& copies : warp.copies) copies.clear();
 
-  ThreadPlace place{launch_.grid,
-                    launch_.block,
-                    id_,
-                    launch_.block.At(first),
-                    first,
-                    kSharedBase + dynamic_base_,
-                    launch_.dynamic_shared_bytes};
-  for (uint32_t lane = 0; lane < lanes; ++lane, ++place.index) {
-    for (const auto& [reg, value] : kernel_.specials) {
-      warp[reg][lane] = value(place);
-      warp[reg.high()][lane] = 0;
-    }
-    if (++place.thread_id.x == place.block.x) place.thread_id = place.block.At(place.index + 1);
+  for (const Kernel::Special& special : kernel_.specials) {
+    if (special.of_block) warp[special.reg].fill(special.value(place_));
   }
 }
 
 void Block::Run(uint64_t index) {
-  id_ = launch_.grid.At(index);
+  place_.block_id = launch_.grid.At(index);
   steps_ = 0;
   barriers_ = {};
   std::ranges::fill(shared_, std::byte{});
@@ -110,7 +108,8 @@ void Block::Run(uint64_t index) {
     }
   } catch (const Error& error) {
     const uint32_t first = current->index * kLanes;
-    Fail(error.code, "kernel ", kernel_.name, ", PTX line ", current->line, ", block ", id_.Text(),
+    Fail(error.code, "kernel ", kernel_.name, ", PTX line ", current->line, ", block ",
+         place_.block_id.Text(),
          error.lane < 0 ? Cat(", warp ", current->index)
                         : Cat(", thread ", launch_.block.At(first + error.lane).Text()),
          ": ", error.what());

@@ -108,8 +108,7 @@ class Block {
 
   const Launch& launch_;
   const Kernel& kernel_;
-  uint32_t dynamic_base_;
-  Dim3 id_;
+  ThreadPlace place_;
   uint64_t steps_ = 0;
   std::vector<Warp> warps_;
   std::vector<std::byte> shared_;

@@ -81,12 +81,17 @@ struct Kernel {
   struct Parameter {
     uint32_t offset, bytes;
   };
+  struct Special {
+    Reg reg;
+    SpecialValue value;
+    bool of_block;  // Whether it depends on the block's index, and then on nothing else.
+  };
 
   std::string name;
   std::vector<Instruction> code;
   uint32_t rows = 0;
   std::map<uint64_t, Reg> constants;
-  std::vector<std::pair<Reg, SpecialValue>> specials;
+  std::vector<Special> specials;
   std::vector<Parameter> parameters;
   uint32_t parameter_bytes = 0;
   uint32_t local_bytes = 0;

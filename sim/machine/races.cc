@@ -19,36 +19,42 @@ void RaceDetector::Reset(uint32_t shared_bytes, int warps, Dim3 block) {
   block_ = block;
   cell_shift_ = 4;
   cells_.assign((shared_bytes + 15) / 16, {});
-  clocks_.assign(warps, {});
+  clocks_.resize(warps);
+  for (WarpClocks& clocks : clocks_) {
+    clocks.now = 1;
+    clocks.warps = {};
+    clocks.lanes.clear();
+  }
 }
 
-inline bool RaceDetector::Ordered(const Access& first, const Access& second) const {
+inline bool RaceDetector::Ordered(Access first, Access second) const {
   if (first.use == Use::kAsyncWrite) return false;
   const WarpClocks& clocks = clocks_[second.warp];
   if (first.time == 0 || first.time < clocks.warps[first.warp]) return true;
   if (first.warp != second.warp) return false;
   if (first.lane == second.lane || first.lane == kWholeWarp) return true;
-  return second.lane != kWholeWarp && first.time < clocks.lanes[second.lane][first.lane];
+  if (second.lane == kWholeWarp || clocks.lanes.empty()) return false;
+  return first.time < clocks.lanes[second.lane][first.lane];
 }
 
-inline void RaceDetector::Check(const Access& first, const Access& second, uint32_t offset) const {
+inline void RaceDetector::Check(Access first, Access second, uint32_t offset) const {
   if (Ordered(first, second) || (IsStrong(first.use) && IsStrong(second.use))) return;
   Report(first, second, offset);
 }
 
-void RaceDetector::Report(const Access& first, const Access& second, uint32_t offset) const {
-  const int lane = second.lane == kWholeWarp ? -1 : second.lane;
+void RaceDetector::Report(Access first, Access second, uint32_t offset) const {
+  const int lane = second.lane == kWholeWarp ? -1 : int(second.lane);
   const std::string other =
-      first.lane == kWholeWarp ? Cat("warp ", int{first.warp})
+      first.lane == kWholeWarp ? Cat("warp ", int(first.warp))
                                : Cat("thread ", block_.At(first.warp * kLanes + first.lane).Text());
   const std::string access =
       Cat("shared-memory race: ", Writes(second.use) ? "write" : "read", " at offset ", offset);
   if (first.use == Use::kAsyncWrite) {
     FailLane(lane, kLaunchFailed, access, ", the destination of a cp.async that ", other,
-             " started at PTX line ", first.line, " and has not waited for");
+             " started at PTX line ", int(first.line), " and has not waited for");
   }
   FailLane(lane, kLaunchFailed, access, " with no barrier after the ",
-           Writes(first.use) ? "write" : "read", " by ", other, " at PTX line ", first.line);
+           Writes(first.use) ? "write" : "read", " by ", other, " at PTX line ", int(first.line));
 }
 
 void RaceDetector::Refine(uint32_t bytes) {
@@ -92,6 +98,7 @@ void RaceDetector::SyncLanes(int warp, Mask lanes, Mask live) {
     clocks.warps[warp] = clocks.now;
     return;
   }
+  clocks.lanes.resize(kLanes);
   Clock joined{};
   ForLanes(lanes, [&](int lane) { Join(joined, clocks.lanes[lane]); });
   ForLanes(lanes, [&](int lane) { joined[lane] = clocks.now; });

@@ -28,11 +28,13 @@ class RaceDetector {
   /// For each warp, the time before which its accesses are known to have happened.
   using Clock = std::array<uint32_t, 32>;
 
+  /// One word, since the time goes into copying and comparing these.
   struct Access {
-    uint32_t time = 0;  // On its warp's clock; 0 for no access.
-    int line = 0;
-    uint8_t warp = 0, lane = 0;
-    Use use = Use::kRead;
+    uint64_t time : 28;  // On its warp's clock; 0 for no access.
+    uint64_t line : 22;
+    uint64_t warp : 5;
+    uint64_t lane : 6;
+    Use use : 3;
   };
 
   void Reset(uint32_t shared_bytes, int warps, Dim3 block);
@@ -58,12 +60,12 @@ class RaceDetector {
   struct WarpClocks {
     uint32_t now = 1;
     Clock warps{};
-    std::array<Clock, kLanes> lanes{};  // The same between lanes, for partial warp barriers.
+    std::vector<Clock> lanes;  // The same between lanes; empty before a partial warp barrier.
   };
 
-  bool Ordered(const Access& first, const Access& second) const;
-  void Check(const Access& first, const Access& second, uint32_t offset) const;
-  [[noreturn]] void Report(const Access& first, const Access& second, uint32_t offset) const;
+  bool Ordered(Access first, Access second) const;
+  void Check(Access first, Access second, uint32_t offset) const;
+  [[noreturn]] void Report(Access first, Access second, uint32_t offset) const;
   void Refine(uint32_t bytes);
 
   Dim3 block_;

@@ -180,12 +180,12 @@ class BodyParser {
     in_.Expect(";");
   }
 
-  Operand Special(SpecialValue value) {
-    auto found = std::ranges::find(kernel_.specials, value, &std::pair<Reg, SpecialValue>::second);
+  Operand Special(SpecialValue value, bool of_block = false) {
+    auto found = std::ranges::find(kernel_.specials, value, &Kernel::Special::value);
     if (found == kernel_.specials.end()) {
-      found = kernel_.specials.insert(found, {NewRegister(kernel_, 64), value});
+      found = kernel_.specials.insert(found, {NewRegister(kernel_, 64), value, of_block});
     }
-    Operand operand = RegisterOperand(found->first);
+    Operand operand = RegisterOperand(found->reg);
     operand.read_only = true;
     return operand;
   }
@@ -220,7 +220,9 @@ class BodyParser {
     }
     if (module_.addresses.contains(name)) return ConstantOperand(module_.addresses.at(name));
     if (module_.shared.contains(name)) return SharedVariable(module_.shared.at(name));
-    if (const SpecialValue special = FindSpecial(name)) return Special(special);
+    if (const SpecialValue special = FindSpecial(name)) {
+      return Special(special, name.starts_with("%ctaid"));
+    }
     if (name == "%clock" || name == "%clock64" || name == "%globaltimer") {
       const Reg now = NewRegister(kernel_, name == "%clock" ? 32 : 64);
       Emit(Unguarded(), ReadClock(now));
