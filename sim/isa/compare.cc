@@ -48,7 +48,7 @@ Action CompareBoth(Statement& s, Type type, Reg p, std::optional<Reg> q) {
   const int combine = s.TakeAny({"and", "or", "xor"});
   const Reg other = combine >= 0 ? s.Temporary(1) : Reg{};
   const auto one = [&](Reg to, uint32_t wanted, int shift) {
-    const Action compare = Compare(s, type, wanted, ftz, shift, to);
+    Action compare = Compare(s, type, wanted, ftz, shift, to);
     if (combine < 0) return compare;
     return Then(compare, Lanewise(to, {to, other}, [combine](uint32_t a, uint32_t b) {
                   return combine == 0 ? a & b : combine == 1 ? a | b : a ^ b;

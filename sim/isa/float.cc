@@ -46,9 +46,9 @@ Action Arithmetic(Statement& s, F f, std::index_sequence<I...>) {
   if (type == kF64)
     return Rounded(rounding, Lanewise(s, [f](Each<double, I>... x) { return f(x...); }));
   if (type != kF32) s.Refuse("unsupported type");
-  const Action action = Rounded(rounding, Lanewise(s, [f, flush](Each<float, I>... x) {
-                                  return Canonical(flush(f(flush(x)...)));
-                                }));
+  Action action = Rounded(rounding, Lanewise(s, [f, flush](Each<float, I>... x) {
+                            return Canonical(flush(f(flush(x)...)));
+                          }));
   if (!s.Take("sat")) return action;
   const Reg d = s.Destination(s[0], type);
   return Then(action, Lanewise(d, {d}, [](float x) { return Saturate(x); }));

@@ -36,9 +36,13 @@ Action LoadMatrix(Statement& s) {
   const bool transpose = s.Take("trans");
   const std::array<Reg, 4> d = Fragment(s, 0, count);
   const Address address = s.AddressAt(1, s.TakeSpace());
+  const int valid_lanes = s.arch() <= 75 ? kLanes : 0;  // Turing wants even the unused addresses.
   return Vectorized([=](Warp& warp, Mask mask) {
     RequireWholeWarp(mask, "ldmatrix");
     Accessor memory(warp, address.space, Use::kRead, 16);
+    for (int lane = 8 * count; lane < valid_lanes; ++lane) {
+      memory.RequireShared(lane, address.Generic(warp, lane), 16);
+    }
     uint16_t tiles[4][8][8];
     for (int lane = 0; lane < 8 * count; ++lane) {
       std::memcpy(tiles[lane / 8][lane % 8],

@@ -39,7 +39,7 @@ Action Barrier(Statement& s) {
   const bool counted = kind == kArrive || s.size() > 1 + 2 * first;
   const Reg threads = counted ? s.Source(s[first + 1], kB32) : s.Constant(0);
   const Reg vote = kind == kReduce ? s.Source(s[2 + counted], kPred) : s.Constant(0);
-  const Action arrive = [=](Warp& warp, Mask mask) {
+  Action arrive = [=](Warp& warp, Mask mask) {
     const int lane = std::countr_zero(mask);
     warp.block->Arrive(warp, mask,
                        {warp[id][lane], warp[threads][lane], kind != kArrive,

@@ -37,14 +37,18 @@ inline uint32_t Accessor::SharedOffset(int lane, uint64_t address, uint32_t byte
   return offset;
 }
 
-const std::byte* Accessor::ForWholeWarp(int lane, uint64_t address, uint32_t bytes) {
+uint32_t Accessor::RequireShared(int lane, uint64_t address, uint32_t bytes) const {
   if (!InWindow(address, kSharedWindow)) {
     Refuse(lane, kInvalidAddressSpace, address, bytes, "not in shared memory");
   }
   if ((address & (alignment_ - 1)) != 0) {
     Refuse(lane, kMisalignedAddress, address, bytes, Cat("misaligned, needs ", alignment_));
   }
-  const uint32_t offset = SharedOffset(lane, address, bytes);
+  return SharedOffset(lane, address, bytes);
+}
+
+const std::byte* Accessor::ForWholeWarp(int lane, uint64_t address, uint32_t bytes) {
+  const uint32_t offset = RequireShared(lane, address, bytes);
   warp_.block->races().Record(AccessBy(warp_, RaceDetector::kWholeWarp, use_), offset, bytes);
   return &warp_.block->shared()[offset];
 }

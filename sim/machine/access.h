@@ -43,6 +43,9 @@ class Accessor {
   /// The same for shared memory alone, read by the warp as one at the address that `lane` gave.
   const std::byte* ForWholeWarp(int lane, uint64_t address, uint32_t bytes);
 
+  /// Checks a shared address without using it, and gives its offset.
+  uint32_t RequireShared(int lane, uint64_t address, uint32_t bytes) const;
+
  private:
   std::byte* Locate(int lane, uint64_t address, uint32_t bytes, const std::byte* stored);
   uint32_t SharedOffset(int lane, uint64_t address, uint32_t bytes) const;

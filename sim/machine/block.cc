@@ -118,6 +118,10 @@ void Block::Run(uint64_t index) {
 
 // The path that is furthest behind runs first, which brings divergent lanes together again.
 void Block::TakeTurn(Warp& warp) {
+  if (steps_ > launch_.max_steps) {
+    Fail(kLaunchTimeout, "still running after ", launch_.max_steps,
+         " instructions: an endless loop, or raise DETFUSE_SIM_MAX_STEPS");
+  }
   const uint64_t deadline = steps_ + kTurnSteps;
   // After a turn that ran out, each path gets to go first in turn: it may hold a lock.
   bool rotate = warp.turns_cut_short > 0;
@@ -125,10 +129,6 @@ void Block::TakeTurn(Warp& warp) {
     Unpark(warp);
     if (warp.barrier >= 0) break;
     if (steps_ >= deadline) {
-      if (steps_ > launch_.max_steps) {
-        Fail(kLaunchTimeout, "still running after ", launch_.max_steps,
-             " instructions: an endless loop, or raise DETFUSE_SIM_MAX_STEPS");
-      }
       ++warp.turns_cut_short;
       return;
     }

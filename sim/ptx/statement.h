@@ -51,6 +51,7 @@ class Statement {
   Type TakeType();
   Space TakeSpace();
 
+  int arch() const { return arch_; }
   void RequireArch(int arch) const;
 
   size_t size() const { return operands_.size(); }

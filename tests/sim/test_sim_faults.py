@@ -83,8 +83,8 @@ CASES = {
         "warp 0: shared-memory race: read .* after the write",
     ),
     "cp.async over what ldmatrix reads": (
-        'int v = Matrix(s + 4 * (t % 8)); SYNC; if (t == 32) Copy(s, out); PTX("cp.async.wait_all");'
-        "out[64 + t] = v;",
+        "int v = Matrix(s + 4 * (t % 8)); SYNC; if (t == 32) Copy(s, out);"
+        'PTX("cp.async.wait_all"); out[64 + t] = v;',
         719,
         "race: write at offset 0 with no barrier after the read by warp 0",
     ),
@@ -193,7 +193,15 @@ def test_writes_of_one_value_do_not_race() -> None:
     assert (run(ptx, ints(64), 5, block=64) == 5).all()
 
 
-def test_endless_loop_times_out() -> None:
-    script = "run(kernel('while (!*(volatile int*)out);'), ints(1), 0)"
+def test_ldmatrix_on_turing_needs_an_address_in_every_lane() -> None:
+    body = "out[t] = Matrix(s + (t < 8 ? 4 * t : 256));"
+    run(kernel(body, prelude=PRELUDE), ints(32), 0)
+    with fails(700, r"thread \(8,0,0\).* out of bounds"):
+        run(kernel(body, 75, prelude=PRELUDE), ints(32), 0, arch=75)
+
+
+@pytest.mark.parametrize("step", ["", "__syncthreads()"])
+def test_endless_loop_times_out(step: str) -> None:
+    script = f"run(kernel('while (!*(volatile int*)out) {step};'), ints(1), 0, block=64)"
     result = python(script, DETFUSE_SIM_MAX_STEPS="100000")
     assert "still running after 100000 instructions" in result.stderr

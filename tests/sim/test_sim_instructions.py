@@ -33,8 +33,8 @@ def samples(letter: str) -> list[Any]:
     dtype = np.dtype(letter)
     if dtype.kind == "f":
         info = np.finfo(dtype)
-        values = [0, 1, 0.1, 0.5, 1.5, 2.5, 777.7, info.max, info.smallest_subnormal, np.inf]
-        return list(np.array([*values, *(-v for v in map(float, values)), np.nan], dtype))
+        values = np.array([0, 1, 0.1, 0.5, 1.5, 2.5, 777.7, info.max, info.smallest_subnormal])
+        return list(np.array([*values, *-values, np.inf, -np.inf, np.nan], dtype))
     top = 1 << (8 * dtype.itemsize - 1)
     bits = [0, 1, 5, 16, 31, 32, 33, 64, 300, 0x9E3779B97F4A7C15, top - 1, top, -7, -1]
     return list(np.array([b % 2**64 for b in bits], np.uint64).astype(dtype).tolist())

@@ -1,16 +1,17 @@
 """Ordinary CUDA C++, as both of NVRTC's code generators compile it."""
 
 import math
+from collections.abc import Callable
 from importlib.metadata import distribution
 
 import numpy as np
 import pytest
-from sim_harness import compile_cuda, download, get, gpu, ints, kernel, launch, load, run
+from sim_harness import Array, compile_cuda, download, get, gpu, ints, kernel, launch, load, run
 
 # sm_100 and later get their PTX from a newer LLVM.
 pytestmark = pytest.mark.parametrize("arch", [75, 120])
 
-FUNCTIONS = {
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "exp": np.exp, "log": np.log, "log1p": np.log1p, "expm1": np.expm1, "sin": np.sin,
     "cos": np.cos, "tan": np.tan, "atan": np.arctan, "tanh": np.tanh, "cbrt": np.cbrt,
     "sqrt": np.sqrt, "erf": np.vectorize(math.erf), "floor": np.floor, "rint": np.rint,
@@ -19,7 +20,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize(("ctype", "dtype"), [("float", np.float32), ("double", np.float64)])
-def test_math_library(arch: int, ctype: str, dtype: type) -> None:
+def test_math_library(arch: int, ctype: str, dtype: type[np.float64]) -> None:
     calls = "".join(f"out[{i} * 96 + t] = {name}(x[t]);" for i, name in enumerate(FUNCTIONS))
     source = f"""using T = {ctype};
       __device__ T Power(T x) {{ return pow(x, T(1.5)); }}
@@ -29,7 +30,7 @@ def test_math_library(arch: int, ctype: str, dtype: type) -> None:
     out = run(compile_cuda(source, arch), np.zeros((16, 96), dtype), x, arch=arch, block=96)
     with np.errstate(all="ignore"):
         expected = np.array([f(x.astype(np.float64)) for f in FUNCTIONS.values()]).astype(dtype)
-    np.testing.assert_allclose(out, expected, rtol=5 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(out, expected, rtol=5 * float(np.finfo(dtype).eps))
 
 
 def test_half_headers(arch: int) -> None:
