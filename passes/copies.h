@@ -1,0 +1,25 @@
+// Conversions that the precision and layout passes insert.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace detfuse {
+
+/// Inserts `copy(value)` before `position`.
+Node* InsertCopy(Graph& graph, Graph::Position position, Node* value, DType dtype, Layout layout);
+
+/// Converts operands, each to a given type and layout only once.
+class Conversions {
+ public:
+  explicit Conversions(Graph& graph) : graph_(graph) {}
+
+  /// Makes `operand`, which belongs to `*user`, name a converted value. A constant is converted
+  /// here and now; anything else gets a `copy`. Visit users in order.
+  Status Apply(Graph::Position user, Node*& operand, DType dtype, Layout layout);
+
+ private:
+  Graph& graph_;
+  absl::flat_hash_map<std::tuple<const Node*, DType, Layout>, Node*> made_;
+};
+
+}  // namespace detfuse

@@ -1,0 +1,55 @@
+// The answer of every shape and lane check.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace detfuse {
+
+/// Yes, yes under a guard, or no with a reason.
+class [[nodiscard]] Decision {
+ public:
+  static Decision Yes() { return {}; }
+  template <class... Parts>
+  static Decision No(const Parts&... reason) {
+    Decision decision;
+    decision.reason_ = Cat(reason...);
+    return decision;
+  }
+
+  /// Also needs `condition`: no if that can never hold, a guard if only a call can tell.
+  void Require(Condition condition) {
+    if (!*this) return;
+    const std::optional<bool> holds = condition.Decide();
+    if (holds == false) reason_ = condition.Failure();
+    if (!holds) guard_.push_back(std::move(condition));
+  }
+
+  explicit operator bool() const { return reason_.empty(); }
+  const std::string& reason() const { return reason_; }
+  const std::vector<Condition>& guard() const { return guard_; }
+
+ private:
+  std::string reason_;
+  std::vector<Condition> guard_;
+};
+
+/// A no that cost speed.
+struct Refusal {
+  std::string rule;
+  std::vector<std::string> ops;
+  std::vector<std::string> nodes;  // The same ops, with their names.
+  std::string reason;
+
+  Refusal(std::string rule, const std::vector<const Node*>& about, std::string reason)
+      : rule(std::move(rule)), reason(std::move(reason)) {
+    for (const Node* node : about) {
+      ops.push_back(node->op->name);
+      nodes.push_back(ToString(*node));
+    }
+  }
+};
+
+}  // namespace detfuse

@@ -1,0 +1,117 @@
+#include "passes/family.h"
+
+#include <algorithm>
+
+namespace detfuse {
+namespace {
+
+using enum Family;
+
+bool IsDepthwise(const Node& conv) {
+  const Shape& filter = conv.operands[1]->type.shape;
+  return filter[0] == conv.get<int64_t>("groups") && filter[1] == 1;
+}
+
+bool WantsTensorCores(const Node& conv) {
+  return conv.data().type.dtype != DType::kF32 || conv.get<bool>("tf32");
+}
+
+Decision CanRunGemm(const Node& conv) {
+  constexpr int64_t kFewestFilters = 4, kMaxDepth = 1 << 24;
+  const Type &map = conv.data().type, &filter = conv.operands[1]->type;
+  if (map.dtype != filter.dtype) {
+    return Decision::No("the map is ", map.dtype, " but the filter is ", filter.dtype);
+  }
+  if (!std::ranges::all_of(filter.shape, [](const Dim& dim) { return dim.constant().has_value(); })) {
+    return Decision::No("the filter's shape ", Bracketed(filter.shape), " is known only at run time");
+  }
+  const Ints extents = Evaluate(filter.shape, {});
+  const int64_t groups = conv.get<int64_t>("groups");
+  const int64_t depth = Product({extents[1], extents[2], extents[3]}).Evaluate({});
+  if (depth < 1 || depth > kMaxDepth || extents[0] > kMaxDepth) {
+    return Decision::No("the filter ", Bracketed(extents), " is empty or too large to tile");
+  }
+  if (groups > 1 && extents[0] / groups < kFewestFilters) {
+    return Decision::No("a group has ", extents[0] / groups, " filters, too few to fill a tile");
+  }
+  if (groups > 1 && extents[1] * SizeOf(map.dtype) % 4 != 0) {
+    return Decision::No("a group has ", extents[1], " ", map.dtype,
+                        " channels, so the groups do not start on 4-byte boundaries");
+  }
+  return Decision::Yes();
+}
+
+Decision CanRunMma(const Node& conv, int arch) {
+  const DType type = conv.data().type.dtype;
+  if (!WantsTensorCores(conv)) return Decision::No("tensor cores cannot keep fp32 accuracy");
+  if (const int needed = type == DType::kF16 ? 75 : 80; arch < needed) {
+    return Decision::No(type == DType::kF32 ? "tf32" : ToString(type), " tensor cores need sm_",
+                        needed, ", and the target is sm_", arch);
+  }
+  return CanRunGemm(conv);
+}
+
+Decision CanRunFusedRoiAlign(const Node& roi) {
+  constexpr int kMaxColumns = 64;  // The table of samples is in shared memory.
+  const std::optional<int64_t> channels = roi.type.shape[1].constant();
+  if (channels && *channels % 2 != 0) {
+    return Decision::No("a channel count of ", *channels, " fills no vector of 2 or more lanes");
+  }
+  Decision decision = Decision::Yes();
+  decision.Require({"the pooled width", roi.type.shape[3], Condition::Relation::kAtMost, kMaxColumns});
+  return decision;
+}
+
+// Fastest first. The last takes anything.
+std::vector<Family> Candidates(const Node& anchor, const PassOptions& options) {
+  if (anchor.is("max_pool")) return {kMaxPool};
+  if (anchor.is("roi_align")) {
+    if (!options.fuse) return {kRoiAlignHandWritten};
+    return {kRoiAlign, kRoiAlignHandWritten};
+  }
+  if (IsDepthwise(anchor)) return {kConvDepthwise};
+  if (!WantsTensorCores(anchor)) return {kConvTiled, kConvGeneral};
+  if (!CanRunGemm(anchor)) return {kConvMma, kConvGeneral};
+  return {kConvMma, kConvTiled};
+}
+
+}  // namespace
+
+Decision CanRun(Family family, const Node& anchor, int arch) {
+  const auto only = [&](bool applies) {
+    return applies ? Decision::Yes() : Decision::No("it does not compute this ", anchor.op->name);
+  };
+  const bool conv = anchor.is("conv"), roi = anchor.is("roi_align");
+  switch (family) {
+    case kLayout:
+    case kPointwise:
+      break;
+    case kConvMma:
+      return conv ? CanRunMma(anchor, arch) : only(false);
+    case kConvTiled:
+      return conv ? CanRunGemm(anchor) : only(false);
+    case kConvDepthwise:
+      return only(conv && IsDepthwise(anchor));
+    case kConvGeneral:
+      return only(conv);
+    case kMaxPool:
+      return only(anchor.is("max_pool"));
+    case kRoiAlign:
+      return roi ? CanRunFusedRoiAlign(anchor) : only(false);
+    case kRoiAlignHandWritten:
+      return only(roi);
+  }
+  return only(anchor.is(OpKind::kPointwise));
+}
+
+Family ChooseFamily(const Node& anchor, const PassOptions& options, std::vector<Refusal>* refusals) {
+  const std::vector<Family> candidates = Candidates(anchor, options);
+  for (const Family family : candidates) {
+    const Decision decision = CanRun(family, anchor, options.arch);
+    if (decision) return family;
+    if (refusals) refusals->emplace_back(Cat(family), std::vector{&anchor}, decision.reason());
+  }
+  return candidates.back();
+}
+
+}  // namespace detfuse

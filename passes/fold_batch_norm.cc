@@ -1,0 +1,164 @@
+#include <algorithm>
+#include <cmath>
+
+#include "ir/builder.h"
+#include "ops/ops.h"
+#include "passes/passes.h"
+
+namespace detfuse {
+namespace {
+
+// `x * scale + shift`, for each channel.
+struct Affine {
+  std::vector<double> scale, shift;
+};
+
+// The value of an operand for each channel, if it is a constant that varies along no other axis.
+std::optional<std::vector<double>> ChannelValues(const Node& node, int operand, int64_t channels) {
+  const Node& constant = *node.operands[operand];
+  if (!constant.is(OpKind::kConstant)) return std::nullopt;
+  const Ints& shape = constant.value.shape;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] != 1 && FirstAxis(node, operand) + axis != 1) return std::nullopt;
+  }
+  const StatusOr<Tensor> wide = Convert(constant.value, DType::kF32);
+  if (!wide.ok()) return std::nullopt;
+  std::vector<double> values(channels);
+  for (int64_t c = 0; c < channels; ++c) values[c] = wide->as<float>()[wide->size() == 1 ? 0 : c];
+  return values;
+}
+
+// What `node` does to its operand `x`, if that is affine in each channel.
+std::optional<Affine> AffineOf(const Node& node, int x, int64_t channels) {
+  const bool adds = node.is("add") || node.is("bias_add");
+  const bool either_side = node.is("add") || node.is("sub") || node.is("mul");
+  if (!either_side && (x != 0 || !(adds || node.is("div") || node.is("batch_norm")))) return {};
+  std::vector<std::vector<double>> in;
+  for (int i = 0; i < std::ssize(node.operands); ++i) {
+    if (i == x) continue;
+    std::optional<std::vector<double>> values = ChannelValues(node, i, channels);
+    if (!values) return std::nullopt;
+    in.push_back(*std::move(values));
+  }
+  Affine affine{std::vector<double>(channels, 1), std::vector<double>(channels, 0)};
+  for (int64_t c = 0; c < channels; ++c) {
+    double &scale = affine.scale[c], &shift = affine.shift[c];
+    if (adds) {
+      shift = in[0][c];
+    } else if (node.is("sub")) {
+      scale = x == 0 ? 1 : -1;
+      shift = -scale * in[0][c];
+    } else if (node.is("batch_norm")) {
+      scale = in[0][c] / std::sqrt(in[3][c] + in[4][c]);
+      shift = in[1][c] - in[2][c] * scale;
+    } else {
+      scale = node.is("mul") ? in[0][c] : 1 / in[0][c];
+    }
+  }
+  return affine;
+}
+
+struct Match {
+  const Node* conv;
+  Affine affine;  // Everything between the conv and the matched node's result.
+  bool scales;
+  std::vector<const Node*> steps;  // The conv and its bias, if it has one.
+};
+
+// Matches `node(conv)` or `node(bias_add(conv))`, when folding would save work.
+std::optional<Match> MatchAt(const Node& node, int x) {
+  const Node* bias = node.operands[x]->is("bias_add") ? node.operands[x] : nullptr;
+  const Node* conv = bias ? bias->operands[0] : node.operands[x];
+  if (!conv->is("conv") || !conv->operands[1]->is(OpKind::kConstant)) return std::nullopt;
+  if (conv->type.shape != node.type.shape || conv->operands[1]->value.size() == 0) return {};
+  const int64_t channels = conv->operands[1]->value.shape[0];
+  std::optional<Affine> affine = AffineOf(node, x, channels);
+  if (!affine) return std::nullopt;
+  const bool scales = node.is("batch_norm") || std::ranges::count(affine->scale, 1) != channels;
+  if (!bias) return scales ? std::optional(Match{conv, *affine, true, {conv}}) : std::nullopt;
+  const std::optional<std::vector<double>> before = ChannelValues(*bias, 1, channels);
+  if (!before) return std::nullopt;
+  for (int64_t c = 0; c < channels; ++c) affine->shift[c] += (*before)[c] * affine->scale[c];
+  return Match{conv, *affine, scales, {conv, bias}};
+}
+
+StatusOr<Tensor> ScaleFilter(const Tensor& filter, const std::vector<double>& scale) {
+  ASSIGN_OR_RETURN(Tensor scaled, Tensor::Allocate(DType::kF32, filter.shape));
+  CopyElements(filter, scaled);
+  float* weight = scaled.as<float>();
+  for (const double factor : scale) {
+    for (int64_t i = 0; i < scaled.strides[0]; ++i) *weight++ *= factor;
+  }
+  return scaled;
+}
+
+// `stored` is the type in which kernels will read `filter`.
+Decision CheckRange(const Tensor& filter, const std::vector<double>& shift, DType stored) {
+  const float* weights = filter.as<float>();
+  const auto finite = [](float value) { return std::isfinite(value); };
+  if (!std::all_of(weights, weights + filter.size(), finite) || !std::ranges::all_of(shift, finite)) {
+    return Decision::No("a folded weight or bias would not be finite");
+  }
+  const auto [low, high] = std::minmax_element(weights, weights + filter.size());
+  const float largest = std::max(-*low, *high);
+  if (stored == DType::kF16 && largest != 0 && (largest > 65504 || largest < 0x1p-12f)) {
+    return Decision::No("the largest folded weight, ", largest, ", would not suit f16");
+  }
+  return Decision::Yes();
+}
+
+// The node that replaces `*node`, or null.
+StatusOr<Node*> Fold(Graph& graph, Graph::Position node, const Match& match,
+                     const NodeMap<int>& uses, PassContext& context) {
+  const Node& filter = *match.conv->operands[1];
+  const DType type = filter.type.dtype;
+  ASSIGN_OR_RETURN(Tensor scaled, ScaleFilter(filter.value, match.affine.scale));
+  Decision decision = CheckRange(scaled, match.affine.shift,
+                                 type == DType::kF32 ? context.options.working_type() : type);
+  for (const Node* step : match.steps) {
+    if (uses.at(step) > 1) decision = Decision::No("the result of ", *step, " has another use");
+  }
+  if (!decision && match.scales) {
+    context.refusals.emplace_back("fold-batch-norm", std::vector{match.conv, &std::as_const(*node)},
+                                  decision.reason());
+  }
+  if (!decision || !context.MayRewrite()) return nullptr;
+
+  Builder builder(graph, node);
+  ASSIGN_OR_RETURN(scaled, Convert(scaled, type));
+  ASSIGN_OR_RETURN(const Tensor bias, Tensor::Allocate(DType::kF32, {scaled.shape[0]}));
+  std::ranges::copy(match.affine.shift, bias.as<float>());
+  Node* new_filter = builder.Constant(scaled, filter.name);
+  Node* new_bias = builder.Constant(bias);
+  Node* conv = &*graph.nodes.insert(node, *match.conv);
+  conv->operands[1] = new_filter;
+  builder.set_source(node->source);
+  ASSIGN_OR_RETURN(Node* result, builder.Add(Op("bias_add"), {conv, new_bias}));
+  result->type = node->type;
+  result->name = node->name;
+  return result;
+}
+
+}  // namespace
+
+Status FoldBatchNorm(Graph& graph, PassContext& context) {
+  NodeMap<int> uses = graph.CountUses();
+  Status status;
+  graph.Rewrite([&](Graph::Position node) -> Node* {
+    if (!node->is(OpKind::kPointwise)) return nullptr;
+    for (int x = 0; x < std::ssize(node->operands); ++x) {
+      const std::optional<Match> match = MatchAt(*node, x);
+      if (!match) continue;
+      const StatusOr<Node*> folded = Fold(graph, node, *match, uses, context);
+      status.Update(folded.status());
+      if (!folded.ok() || *folded == nullptr) break;
+      uses.emplace(*folded, int{uses.at(&*node)});
+      uses.emplace((*folded)->operands[0], 1);
+      return *folded;
+    }
+    return nullptr;
+  });
+  return status;
+}
+
+}  // namespace detfuse

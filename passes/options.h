@@ -1,0 +1,33 @@
+// What the caller may ask of the passes.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <string_view>
+
+#include "runtime/dtype.h"
+
+namespace detfuse {
+
+/// How the fp32 parts of a model are computed.
+enum class Precision { kFp32, kTf32, kFp16, kBf16 };
+
+inline constexpr std::string_view kPrecisionNames[] = {"fp32", "tf32", "fp16", "bf16"};
+
+struct PassOptions {
+  Precision precision = Precision::kFp32;
+  int arch = 80;
+  bool fuse = true;
+  /// 4-D float inputs and outputs become channels-last and of the working type.
+  bool native_edges = false;
+  /// Optional rewrites past this count are skipped, so that a faulty one can be found by halving.
+  int64_t max_rewrites = std::numeric_limits<int64_t>::max();
+
+  DType working_type() const {
+    return precision == Precision::kFp16   ? DType::kF16
+           : precision == Precision::kBf16 ? DType::kBF16
+                                           : DType::kF32;
+  }
+};
+
+}  // namespace detfuse

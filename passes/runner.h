@@ -1,0 +1,27 @@
+// Runs passes, and owns what surrounds each: verification, dumps and timing.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "passes/passes.h"
+
+namespace detfuse {
+
+struct PassReport {
+  std::vector<Refusal> refusals;
+  std::vector<std::pair<std::string, double>> milliseconds;  // For each pass that ran.
+};
+
+/// Sees the graph after each pass, before it is verified.
+using PassObserver = std::function<void(const std::string& pass, const Graph& graph)>;
+
+/// The passes that take `graph` to lanes. A graph that is already fused keeps its groups, unless
+/// the options ask for something else.
+std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& options);
+
+StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,
+                               const PassOptions& options, const PassObserver& observe = {});
+
+}  // namespace detfuse

@@ -1,0 +1,59 @@
+// How one kernel walks its elements and memory. The lanes pass writes the outcome into the IR, and
+// the back end prints it.
+#pragma once
+
+#include <functional>
+
+#include "passes/lane_check.h"
+
+namespace detfuse {
+
+struct Access {
+  const Node* value;
+  int first_axis;  // The kernel's axis along which the value's axis 0 runs.
+  View view;
+  int lanes = 1;
+};
+
+/// A thread computes a run of neighbouring elements along one axis.
+struct Schedule {
+  Family family;
+  const Node* anchor = nullptr;
+  std::vector<const Node*> epilogue;
+  Shape shape;  // At least one axis.
+
+  int axis = 0;
+  /// If some operand is contiguous along another axis, that axis; else `axis`.
+  int second_axis = 0;
+  int load_lanes = 1;
+  int epilogue_lanes = 1;
+
+  std::vector<Access> anchor_loads;  // One for each operand of the anchor, with its own shape.
+  std::vector<Access> loads, stores;
+
+  std::vector<Condition> guard;
+  std::vector<std::string> narrowed;  // Why some access has fewer lanes than it might.
+};
+
+struct LaneLimits {
+  int load = kMaxLanes;
+  int epilogue = kMaxLanes;
+  bool allow_guard = true;
+};
+
+/// The view of a value, or null if it stays in registers.
+using ViewOf = std::function<const View*(const Node*)>;
+
+/// `nodes` is a group or a consecutive part of one.
+Schedule MakeSchedule(Family family, const std::vector<const Node*>& nodes, const ViewOf& view_of,
+                      const LaneLimits& limits);
+
+/// The lanes with which a tiled conv can read `view`, its map or its filter.
+Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits);
+
+/// Whether a kernel holds this operand as a literal.
+inline bool IsLiteral(const Node& node) {
+  return node.is(OpKind::kConstant) && node.value.size() == 1 && IsFloat(node.type.dtype);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,140 @@
+#include "passes/views.h"
+
+#include <bit>
+#include <ranges>
+
+#include "absl/container/flat_hash_set.h"
+#include "runtime/plan.h"
+
+namespace detfuse {
+namespace {
+
+// The extents in memory. No kernel reads or writes the padding.
+Shape Padded(const Type& type) {
+  Shape shape = type.shape;
+  if (type.layout == Layout::kRowMajor) return shape;
+  Dim& extent = shape[InnermostAxis(type.layout, type.rank())];
+  const int64_t widest = 16 / SizeOf(type.dtype), narrowest = std::max<int64_t>(widest / 4, 1);
+  const int64_t fitting = std::bit_ceil<uint64_t>(extent.constant().value_or(widest));
+  extent = RoundUp(extent, std::clamp(fitting, narrowest, widest));
+  return shape;
+}
+
+View OwnedView(const Type& type, const Dim& base, std::string label) {
+  const View::Map map{0, DenseStrides(Padded(type), type.layout)};
+  return {std::move(label), type.dtype, type.shape, base, map, map};
+}
+
+Dim BytesOf(const Type& type) { return Product(Padded(type)) * SizeOf(type.dtype); }
+
+View EdgeView(const Type& type, const std::string& symbol, std::string label) {
+  View view{std::move(label), type.dtype, type.shape, Dim::Symbol(symbol), {},
+            {0, DenseStrides(type.shape, type.layout)}, true};
+  for (int axis = 0; axis < type.rank(); ++axis) {
+    view.map.strides.push_back(Dim::Symbol(symbols::Stride(symbol, axis)));
+  }
+  return view;
+}
+
+// Axis i of the result is axis `perm[i]` of `view`; with `inverse`, the other way about.
+View Permute(const View& view, const Ints& perm, bool inverse) {
+  View result = view;
+  for (size_t i = 0; i < perm.size(); ++i) {
+    const size_t to = inverse ? perm[i] : i, from = inverse ? i : perm[i];
+    result.shape[to] = view.shape[from];
+    result.map.strides[to] = view.map.strides[from];
+    result.usual.strides[to] = view.usual.strides[from];
+  }
+  return result;
+}
+
+Status Claim(Storage& storage, const Node& value, const View& view) {
+  if (!value.operands.empty() && value.type.dtype == view.dtype &&
+      storage.views.try_emplace(&value, view).second) {
+    return {};
+  }
+  return Invalid(value, " cannot be written in place to ", view.label,
+                 "; it needs a copy, which the layout pass inserts");
+}
+
+// Outputs and concats hand their memory to the values that fill them.
+Status PlaceClaimed(const Graph& graph, Storage& storage) {
+  for (size_t i = 0; i < graph.outputs.size(); ++i) {
+    const auto& [name, value] = graph.outputs[i];
+    RETURN_IF_ERROR(Claim(storage, *value,
+                          EdgeView(value->type, symbols::Output(i), Cat("output ", Quoted(name)))));
+  }
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (node.is("transpose") && storage.views.contains(&node)) {
+      const View view = Permute(storage.views.at(&node), node.get<Ints>("perm"), true);
+      RETURN_IF_ERROR(Claim(storage, *node.operands[0], view));
+    } else if (node.is("concat")) {
+      if (!storage.views.contains(&node)) storage.views[&node] = storage.AddBuffer(node.type, Cat(node));
+      const int axis = node.get<int64_t>("axis");
+      View slice = storage.views.at(&node);
+      for (const Node* operand : node.operands) {
+        slice.shape = operand->type.shape;
+        RETURN_IF_ERROR(Claim(storage, *operand, slice));
+        for (View::Map* map : {&slice.map, &slice.usual}) {
+          map->offset = map->offset + slice.shape[axis] * map->strides[axis];
+        }
+      }
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+View Broadcast(const View& view, const Shape& shape, int first_axis) {
+  View result = view;
+  result.shape = shape;
+  result.map.strides = result.usual.strides = Shape(shape.size());
+  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+    const Dim& extent = view.shape[axis];
+    const size_t to = first_axis + axis;
+    if (extent == 1) continue;
+    // Only a call can tell whether a symbol is 1, and its stride therefore 0.
+    const bool may_spread = !extent.constant() && extent != shape[to];
+    result.map.strides[to] = view.map.strides[axis] * (may_spread ? Min(extent - 1, 1) : 1);
+    result.usual.strides[to] = view.usual.strides[axis];
+  }
+  return result;
+}
+
+View Storage::AddBuffer(const Type& type, std::string label) {
+  View view = OwnedView(type, Dim::Symbol(symbols::Buffer(buffer_bytes.size())), std::move(label));
+  view.buffer = buffer_bytes.size();
+  buffer_bytes.push_back(BytesOf(type));
+  return view;
+}
+
+StatusOr<Storage> AssignStorage(const Graph& graph) {
+  Storage storage;
+  RETURN_IF_ERROR(PlaceClaimed(graph, storage));
+  absl::flat_hash_set<const Node*> leaves_kernel;
+  for (const Node& node : graph.nodes) {
+    if (node.computed() && !node.group) return Invalid(node, " is in no group; run the fuse pass");
+    for (const Node* operand : node.operands) {
+      if (operand->group != node.group) leaves_kernel.insert(operand);
+    }
+  }
+  int inputs = 0;
+  for (const Node& node : graph.nodes) {
+    if (storage.views.contains(&node)) continue;
+    if (node.is(OpKind::kInput)) {
+      storage.views[&node] = EdgeView(node.type, symbols::Input(inputs++), Cat(node));
+    } else if (node.is(OpKind::kConstant)) {
+      const Dim base = Dim::Symbol(symbols::kConstants) + storage.constant_bytes;
+      storage.views[&node] = OwnedView(node.type, base, Cat(node));
+      storage.constant_bytes += RoundUp(BytesOf(node.type), kBufferAlignment).Evaluate({});
+    } else if (node.is("transpose")) {
+      storage.views.emplace(&node, Permute(storage.views.at(node.operands[0]), node.get<Ints>("perm"), false));
+    } else if (leaves_kernel.contains(&node)) {
+      storage.views[&node] = storage.AddBuffer(node.type, Cat("the result of ", node));
+    }
+  }
+  return storage;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,44 @@
+// Where each value lives. Every operand and result of a kernel is a view: an address and strides.
+// Transposes, concats and broadcasts are only ever other strides and offsets.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace detfuse {
+
+struct View {
+  /// In elements.
+  struct Map {
+    Dim offset;
+    Shape strides;
+  };
+
+  std::string label;  // For messages: `input "image"`.
+  DType dtype = DType::kF32;
+  Shape shape;
+  Dim base;  // An address. The plan's own memory is aligned to `kBufferAlignment`.
+  Map map;
+  Map usual;          // What `map` is if the caller uses the ports' layouts and no symbol is 1.
+  bool edge = false;  // In the caller's memory.
+  int buffer = -1;    // Or in this one of the plan's buffers.
+
+  Dim address() const { return base + map.offset * SizeOf(dtype); }
+};
+
+/// `view` as an operand of a kernel over `shape`, with its axis 0 along `first_axis`.
+View Broadcast(const View& view, const Shape& shape, int first_axis);
+
+struct Storage {
+  /// Values that stay in the registers of one kernel have none.
+  NodeMap<View> views;
+  std::vector<Dim> buffer_bytes;
+  int64_t constant_bytes = 0;
+
+  /// A buffer for one value. Channels are padded so that each pixel starts a vector.
+  View AddBuffer(const Type& type, std::string label);
+};
+
+/// The graph must be fused.
+StatusOr<Storage> AssignStorage(const Graph& graph);
+
+}  // namespace detfuse
