@@ -2,55 +2,24 @@
 // They run when a fused kernel cannot, and are compiled when detfuse is built.
 //
 // A thread computes one element of the result.
-#include "ops/device/element.cuh"
+#include "ops/device/any_tensor.cuh"
 #include "ops/device/roi_sampling.cuh"
 
-// `HandWrittenRoiAlign` in roi_align_kernel.cc fills this in.
+// `LaunchRoiAlign` in prebuilt.cc fills this in.
 struct Arguments {
-  struct {
-    i64 address, dtype, stride[4];
-  } boxes, batch, map, out;
+  AnyTensor<2> boxes;
+  AnyTensor<1> batch;
+  AnyTensor<4> map, out;
   i64 rois, images, channels, height, width;
   i64 bins_y, bins_x, scale_bits, ratio, aligned, mode;
   i64 invalid_boxes;
 };
 
-DEVICE f32 LoadFloat(i64 address, i64 dtype, i64 offset) {
-  switch (static_cast<DType>(dtype)) {
-    case DType::kF16:
-      return Widen(Global<const f16>(address)[offset]);
-    case DType::kBF16:
-      return Widen(Global<const bf16>(address)[offset]);
-    default:
-      return Global<const f32>(address)[offset];
-  }
-}
-
-DEVICE void StoreFloat(i64 address, i64 dtype, i64 offset, f32 value) {
-  switch (static_cast<DType>(dtype)) {
-    case DType::kF16:
-      Global<f16>(address)[offset] = Narrow<f16>(value);
-      break;
-    case DType::kBF16:
-      Global<bf16>(address)[offset] = Narrow<bf16>(value);
-      break;
-    default:
-      Global<f32>(address)[offset] = value;
-  }
-}
-
-// Takes the fastest-changing coordinate off a flat index.
-DEVICE int Take(u64& index, i64 extent) {
-  const int coordinate = index % extent;
-  index /= extent;
-  return coordinate;
-}
-
 template <class T>
 DEVICE void RoiAlign(const Arguments& a) {
   // Neighbouring threads read neighbouring memory: channels if those are innermost, else columns.
   const bool channels_last = a.map.stride[1] == 1;
-  u64 index = static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x;
+  u64 index = ThreadIndex();
   int channel = channels_last ? Take(index, a.channels) : 0;
   const int px = Take(index, a.bins_x);
   const int py = Take(index, a.bins_y);
@@ -59,12 +28,8 @@ DEVICE void RoiAlign(const Arguments& a) {
   if (r >= a.rois) return;
 
   float box[4];
-  for (int i = 0; i < 4; ++i) {
-    box[i] = LoadFloat(a.boxes.address, a.boxes.dtype, r * a.boxes.stride[0] + i * a.boxes.stride[1]);
-  }
-  const i64 image = static_cast<DType>(a.batch.dtype) == DType::kI64
-                        ? Global<const i64>(a.batch.address)[r * a.batch.stride[0]]
-                        : Global<const i32>(a.batch.address)[r * a.batch.stride[0]];
+  for (int i = 0; i < 4; ++i) box[i] = a.boxes.LoadFloat(r * a.boxes.stride[0] + i * a.boxes.stride[1]);
+  const i64 image = a.batch.LoadInteger(r * a.batch.stride[0]);
 
   float value = 0;
   if (roi::IsValid(box, image, a.images)) {
@@ -80,9 +45,7 @@ DEVICE void RoiAlign(const Arguments& a) {
   } else if (channel == 0 && py == 0 && px == 0) {
     atomicAdd(Global<u32>(a.invalid_boxes), 1);
   }
-  const i64* stride = a.out.stride;
-  StoreFloat(a.out.address, a.out.dtype,
-             r * stride[0] + channel * stride[1] + py * stride[2] + px * stride[3], value);
+  a.out.StoreFloat(r * a.out.stride[0] + channel * a.out.stride[1] + py * a.out.stride[2] + px * a.out.stride[3], value);
 }
 
 extern "C" __global__ void roi_align_f32(const Arguments a) { RoiAlign<f32>(a); }

@@ -58,3 +58,12 @@ template <class T>
 DEVICE T* Global(i64 address) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
+
+DEVICE u64 ThreadIndex() { return static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// Takes the fastest-changing coordinate off a flat index.
+DEVICE int Take(u64& index, u64 extent) {
+  const int coordinate = index % extent;
+  index /= extent;
+  return coordinate;
+}

@@ -1,0 +1,78 @@
+// An entry is `CHECKSUM SIZE SIZE SIZE\n` and then the log, PTX and cubin. The checksum covers the
+// key too, so an entry under the wrong name counts as damaged.
+#include "codegen/cache.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include "absl/strings/str_format.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace detfuse {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kExtension[] = ".dfkernel";
+
+std::string Digest(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return absl::StrFormat("%016x%016x", hash.high64, hash.low64);
+}
+
+}  // namespace
+
+Path KernelCache::DefaultFolder() {
+  if (const Path chosen = Environment("DETFUSE_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const Path cache = Environment("XDG_CACHE_HOME"); !cache.empty()) return cache / "detfuse";
+  const Path home = Environment("HOME");
+  return home.empty() ? home : home / ".cache" / "detfuse";
+}
+
+Path KernelCache::EntryPath(const std::string& key) const { return folder_ / (Digest(key) + kExtension); }
+
+bool KernelCache::Load(const std::string& key, Module& module) const {
+  if (folder_.empty()) return false;
+  const Path path = EntryPath(key);
+  const std::string entry = ReadFile(path).value_or("");
+  const size_t split = std::min(entry.find(' '), entry.size());
+  if (entry.substr(0, split) != Digest(key + entry.substr(split))) return false;
+  std::istringstream stream(entry.substr(split));
+  size_t log = 0, ptx = 0, cubin = 0;
+  stream >> log >> ptx >> cubin;
+  const std::string_view body = std::string_view(entry).substr(entry.find('\n') + 1);
+  if (log + ptx + cubin != body.size()) return false;
+  module.log = body.substr(0, log);
+  module.ptx = body.substr(log, ptx);
+  module.cubin = body.substr(log + ptx);
+  std::error_code ignored;
+  fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
+  return true;
+}
+
+Status KernelCache::Store(const std::string& key, const Module& module) const {
+  if (folder_.empty()) return {};
+  const std::string rest = Cat(" ", module.log.size(), " ", module.ptx.size(), " ", module.cubin.size(),
+                               "\n", module.log, module.ptx, module.cubin);
+  return WriteFiles({{EntryPath(key), Digest(key + rest) + rest}});
+}
+
+void KernelCache::Trim() const {
+  std::vector<std::tuple<fs::file_time_type, int64_t, Path>> entries;
+  std::error_code error, gone;  // Another process may be trimming too.
+  for (fs::directory_iterator file(folder_, error), end; !error && file != end; file.increment(error)) {
+    if (file->path().extension() != kExtension) continue;
+    const int64_t bytes = file->file_size(gone);
+    if (!gone) entries.emplace_back(file->last_write_time(gone), bytes, file->path());
+  }
+  std::ranges::sort(entries, std::greater());
+  int64_t total = 0;
+  for (const auto& [time, bytes, path] : entries) {
+    total += bytes;
+    if (total > max_bytes_) fs::remove(path, gone);
+  }
+}
+
+}  // namespace detfuse

@@ -1,0 +1,75 @@
+// Loads and stores of a run: the neighbouring elements that one thread computes.
+#pragma once
+
+#include "ops/device/element.cuh"
+
+template <int kBytes> struct Word;
+template <> struct Word<2> { using Type = unsigned short; };
+template <> struct Word<4> { using Type = u32; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<16> { using Type = uint4; };
+
+// What one instruction moves.
+template <class T, int kLanes>
+union Vector {
+  using Bits = typename Word<sizeof(T) * kLanes>::Type;
+  Bits bits;
+  T lane[kLanes];
+
+  static DEVICE Vector Load(const T* from) { return {__ldg(reinterpret_cast<const Bits*>(from))}; }
+};
+
+// A 4-D operand. Strides are in elements.
+template <class T>
+struct Map {
+  const T* data;
+  i64 stride[4];
+
+  DEVICE const T* At(int n, int c, int y, int x) const {
+    return data + n * stride[0] + c * stride[1] + y * stride[2] + x * stride[3];
+  }
+};
+
+// Reads the first `count` elements of a run, `kLanes` at a time; the rest are 0. With more than one
+// lane, the lane check has proved that `step` is 1 and `from` is aligned.
+template <int kLanes, class T, class Wide, int kRun>
+DEVICE void Load(const T* from, i64 step, int count, Wide (&run)[kRun]) {
+#pragma unroll
+  for (int i = 0; i < kRun; i += kLanes) {
+    if (kLanes > 1 && i + kLanes <= count) {
+      const auto vector = Vector<T, kLanes>::Load(from + i);
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j) run[i + j] = Widen(vector.lane[j]);
+    } else {
+#pragma unroll
+      for (int j = i; j < i + kLanes; ++j) {
+        run[j] = j < count ? Widen(Vector<T, 1>::Load(from + j * step).lane[0]) : 0;
+      }
+    }
+  }
+}
+
+// Writes the first `count` elements of a run, under the same terms.
+template <int kLanes, class T, class Wide, int kRun>
+DEVICE void Store(T* to, i64 step, int count, const Wide (&run)[kRun]) {
+#pragma unroll
+  for (int i = 0; i < kRun; i += kLanes) {
+    if (kLanes > 1 && i + kLanes <= count) {
+      Vector<T, kLanes> vector;
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j) vector.lane[j] = Narrow<T>(run[i + j]);
+      *reinterpret_cast<decltype(vector.bits)*>(to + i) = vector.bits;
+    } else {
+#pragma unroll
+      for (int j = i; j < i + kLanes; ++j) {
+        if (j < count) to[j * step] = Narrow<T>(run[j]);
+      }
+    }
+  }
+}
+
+// The value that `x` would have after a trip through memory.
+template <class T, class Wide>
+DEVICE Wide Round(Wide x) {
+  return Widen(Narrow<T>(x));
+}

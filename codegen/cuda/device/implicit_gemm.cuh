@@ -1,0 +1,171 @@
+// Conv as a matrix product whose left operand is never built. Its rows are the result's pixels,
+// its columns are filters, and its depth runs over filter taps and, within each, channels.
+//
+// A block of four warps computes one tile. A ring of stages in shared memory is filled ahead of
+// the arithmetic, and the epilogue runs on the sums while they are still in registers.
+//
+// `P` holds the constants:
+//   kTensorCores, kStages
+//   kTileM, kTileN, kWarpM, kWarpN   the block's and a warp's pixels and filters
+//   kLanes                           channels in one copy; a tap's channels are padded to this
+//   kRun                             neighbouring filters that the epilogue gets at once
+//   kGroups, kDepth, kFilters        with the channels and filters of one group
+//   kTapsY, kTapsX
+#pragma once
+
+#include "codegen/cuda/device/warp_product.cuh"
+#include "codegen/cuda/device/window.cuh"
+
+constexpr int kGemmThreads = 128;
+
+// A pixel of the result.
+struct Pixel {
+  u32 n, y, x;
+
+  // Counts in 32 bits, so that only the tile's first pixel needs a 64-bit division.
+  DEVICE Pixel Plus(int count, const Window& window) const {
+    const u32 column = x + count, row = y + column / window.x.out;
+    return {n + row / window.y.out, row % window.y.out, column % window.x.out};
+  }
+};
+
+// A thread copies the same few bytes of depth for several rows of each tile.
+template <class P, class T>
+struct StageLoader {
+  static constexpr int kCopiesInRow = kRowBytes / sizeof(T) / P::kLanes;
+  static constexpr int kRowStep = kGemmThreads / kCopiesInRow;
+  static constexpr int kPixelRows = P::kTileM / kRowStep;
+  static constexpr int kFilterRows = (P::kTileN + kRowStep - 1) / kRowStep;
+  static constexpr int kCopiesInTap = (P::kDepth + P::kLanes - 1) / P::kLanes;
+  static constexpr int kCopies = P::kTapsY * P::kTapsX * kCopiesInTap;
+  static constexpr int kSteps = (kCopies + kCopiesInRow - 1) / kCopiesInRow;
+  static constexpr int kStageBytes = (P::kTileM + P::kTileN) * kRowBytes;
+
+  const Map<T>& map;
+  const Map<T>& filter;
+  const Window& window;
+  const int row = threadIdx.x / kCopiesInRow, column = threadIdx.x % kCopiesInRow;
+  const T* corner[kPixelRows];  // Of each pixel's window. It may lie in the padding.
+  int top[kPixelRows], left[kPixelRows];
+  const T* filters;
+  int filters_left;
+
+  DEVICE StageLoader(const Map<T>& map, const Map<T>& filter, const Window& window, u32 images,
+                     Pixel first_pixel, int group, int first_filter)
+      : map(map), filter(filter), window(window),
+        filters(filter.At(group * P::kFilters + first_filter, 0, 0, 0)),
+        filters_left(P::kFilters - first_filter) {
+#pragma unroll
+    for (int i = 0; i < kPixelRows; ++i) {
+      const Pixel pixel = first_pixel.Plus(row + i * kRowStep, window);
+      top[i] = window.y.At(pixel.y, 0);
+      left[i] = window.x.At(pixel.x, 0);
+      corner[i] = map.At(pixel.n, group * P::kDepth, top[i], left[i]);
+      if (pixel.n >= images) top[i] = 1 << 31;  // No tap reaches the map from here.
+    }
+  }
+
+  // `mma.sync` gives a thread two columns of every eight. Filters are stored in the order that
+  // makes those columns `kRun` neighbouring filters, which is what allows 16-byte stores.
+  static DEVICE int FilterInRow(int row) {
+    constexpr int kSpan = 4 * P::kRun;
+    return row / kSpan * kSpan + row % 8 / 2 * P::kRun + row % kSpan / 8 * 2 + row % 2;
+  }
+
+  // Whatever lies past the map, the filters or the last step is filled with zeros.
+  DEVICE void Start(int step, char* stage) const {
+    const u32 copy = step * kCopiesInRow + column;
+    const u32 tap = copy / kCopiesInTap;
+    const int c = copy % kCopiesInTap * P::kLanes, r = tap / P::kTapsX, s = tap % P::kTapsX;
+    const int whole = P::kDepth % P::kLanes == 0 ? P::kLanes : min(P::kLanes, P::kDepth - c);
+    const int count = copy < kCopies ? whole : 0;
+    const u32 dy = static_cast<u32>(r) * window.y.dilation, dx = static_cast<u32>(s) * window.x.dilation;
+    const i64 offset = map.At(0, c, dy, dx) - map.data;
+    char* to = stage + TileOffset(row, column * P::kLanes * sizeof(T));
+#pragma unroll
+    for (int i = 0; i < kPixelRows; ++i) {
+      const bool inside = window.y.Inside(top[i] + dy) && window.x.Inside(left[i] + dx);
+      CopyAsync<P::kLanes>(to + i * kRowStep * kRowBytes, corner[i] + offset, inside ? count : 0);
+    }
+    const T* taps = filters + (filter.At(0, c, r, s) - filter.data);
+#pragma unroll
+    for (int i = 0; i < kFilterRows; ++i) {
+      if (P::kTileN % kRowStep != 0 && row >= P::kTileN) break;
+      const int k = FilterInRow(row + i * kRowStep);
+      const bool exists = P::kFilters % P::kTileN == 0 || k < filters_left;
+      CopyAsync<P::kLanes>(to + (P::kTileM + i * kRowStep) * kRowBytes, taps + k * filter.stride[0],
+                           exists ? count : 0);
+    }
+    CommitCopies();
+  }
+};
+
+// `epilogue(i, count, run)` gets `count` sums of neighbouring filters, from coordinate `i` on.
+template <class P, class T, class Epilogue>
+DEVICE void ImplicitGemm(const Map<T>& map, const Map<T>& filter, const Window& window, u32 images,
+                         const Epilogue& epilogue) {
+  using Loader = StageLoader<P, T>;
+  extern __shared__ __align__(128) char ring[];
+  const auto stage = [&](u32 step) { return ring + step % P::kStages * Loader::kStageBytes; };
+
+  // Blocks that share pixels are neighbours, so that they find them in L2.
+  u64 index = blockIdx.x;
+  const int first_filter = Take(index, (P::kFilters + P::kTileN - 1) / P::kTileN) * P::kTileN;
+  const int group = Take(index, P::kGroups);
+  index *= P::kTileM;
+  Pixel first_pixel;
+  first_pixel.x = Take(index, window.x.out);
+  first_pixel.y = Take(index, window.y.out);
+  first_pixel.n = index;
+
+  const Loader loader(map, filter, window, images, first_pixel, group, first_filter);
+#pragma unroll
+  for (int step = 0; step < P::kStages - 1; ++step) loader.Start(step, stage(step));
+
+  constexpr int kWarpsAcross = P::kTileN / P::kWarpN;
+  const int warp_m = threadIdx.x / 32 / kWarpsAcross * P::kWarpM;
+  const int warp_n = threadIdx.x / 32 % kWarpsAcross * P::kWarpN;
+  const int rows = warp_m * kRowBytes, columns = (P::kTileM + warp_n) * kRowBytes;
+  f32 sums[P::kWarpM / 16][P::kWarpN / 8][4] = {};
+
+  // Each step refills the stage of the step before, which every warp has read by the last barrier.
+  if constexpr (P::kTensorCores) {
+    // One half's fragments load while the other half multiplies.
+    Fragments<T, P::kWarpM, P::kWarpN> first, second;
+    AwaitCopies<P::kStages - 2>();
+    first.Load(stage(0) + rows, stage(0) + columns, 0);
+#pragma unroll 1
+    for (int step = 0; step < Loader::kSteps; ++step) {
+      second.Load(stage(step) + rows, stage(step) + columns, 1);
+      loader.Start(step + P::kStages - 1, stage(step + P::kStages - 1));
+      first.MultiplyInto(sums);
+      AwaitCopies<P::kStages - 2>();
+      first.Load(stage(step + 1) + rows, stage(step + 1) + columns, 0);
+      second.MultiplyInto(sums);
+    }
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < Loader::kSteps; ++step) {
+      AwaitCopies<P::kStages - 2>();
+      loader.Start(step + P::kStages - 1, stage(step + P::kStages - 1));
+      MultiplyWithFma<T, P::kWarpM, P::kWarpN>(stage(step) + rows, stage(step) + columns, sums);
+    }
+  }
+  AwaitCopies<0>();  // No copy may outlive the block's shared memory.
+
+#pragma unroll
+  for (int i = 0; i < P::kWarpM / 8; ++i) {
+    const Pixel pixel = first_pixel.Plus(warp_m + 8 * i + threadIdx.x % 32 / 4, window);
+#pragma unroll
+    for (int span = 0; span < P::kWarpN / (4 * P::kRun); ++span) {
+      const int k = first_filter + warp_n + (4 * span + threadIdx.x % 4) * P::kRun;
+      if (pixel.n >= images || (P::kFilters % P::kTileN != 0 && k >= P::kFilters)) continue;
+      f32 run[P::kRun];
+#pragma unroll
+      for (int l = 0; l < P::kRun; ++l) run[l] = sums[i / 2][(span * P::kRun + l) / 2][i % 2 * 2 + l % 2];
+      const int at[4] = {static_cast<int>(pixel.n), group * P::kFilters + k,
+                         static_cast<int>(pixel.y), static_cast<int>(pixel.x)};
+      epilogue(at, P::kFilters % P::kRun == 0 ? P::kRun : min(P::kRun, P::kFilters - k), run);
+    }
+  }
+}

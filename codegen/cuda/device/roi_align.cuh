@@ -1,0 +1,93 @@
+// Fused RoIAlign. A block pools one row of bins of one box. It works out the sample positions
+// once, in shared memory, and each thread then uses them for a vector of channels.
+//
+// `P` holds the constants: kBinsY, kBinsX, kScaleBits, kRatio, kAligned, kMode and kLanes, with
+// kWholeRuns if the channels divide by the lanes.
+#pragma once
+
+#include "codegen/cuda/device/access.cuh"
+#include "ops/device/roi_sampling.cuh"
+
+template <class P>
+struct SampleTable {
+  // A bin's later samples, which only very large boxes have, are worked out where they are used.
+  static constexpr int kDepth = P::kRatio > 0 && P::kRatio < 16 ? P::kRatio : 16;
+  roi::Sample samples[P::kBinsX + 1][kDepth];  // For each column of bins, and then for the row.
+
+  DEVICE void Fill(const roi::Axis& y, const roi::Axis& x, int py) {
+    for (int entry = threadIdx.x; entry < (P::kBinsX + 1) * kDepth; entry += blockDim.x) {
+      const int bin = entry / kDepth, i = entry % kDepth;
+      const roi::Axis axis = bin == P::kBinsX ? y : x;
+      const int p = bin == P::kBinsX ? py : bin;
+      samples[bin][i] = axis.At(p, axis.Visited(p).first + i);
+    }
+  }
+
+  DEVICE roi::Sample Get(int bin, const roi::Axis& axis, int p, roi::Range range, int i) const {
+    return P::kRatio == kDepth || i < kDepth ? samples[bin][i] : axis.At(p, range.first + i);
+  }
+};
+
+template <class P, class T>
+DEVICE void PoolChannels(const SampleTable<P>& table, const Map<T>& map, const roi::Axis& y,
+                         const roi::Axis& x, const int (&at)[4], int count, f32 (&run)[P::kLanes]) {
+  constexpr roi::Mode kMode = static_cast<roi::Mode>(P::kMode);
+  const roi::Range rows = y.Visited(at[2]), columns = x.Visited(at[3]);
+  roi::Pool<f32> pools[P::kLanes];
+#pragma unroll
+  for (auto& pool : pools) pool.Start(kMode, roi::Skips(rows, y.samples, columns, x.samples));
+  for (int i = 0; i < rows.count; ++i) {
+    const roi::Sample sy = table.Get(P::kBinsX, y, at[2], rows, i);
+    for (int j = 0; j < columns.count; ++j) {
+      const roi::Sample sx = table.Get(at[3], x, at[3], columns, j);
+      if (sy.low < 0 || sx.low < 0) {
+#pragma unroll
+        for (auto& pool : pools) pool.AddOutside(kMode);
+        continue;
+      }
+      f32 corners[4][P::kLanes];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        Load<P::kLanes>(map.At(0, at[1], k / 2 ? sy.high : sy.low, k % 2 ? sx.high : sx.low),
+                        map.stride[1], count, corners[k]);
+      }
+#pragma unroll
+      for (int l = 0; l < P::kLanes; ++l) {
+        pools[l].Add(kMode, sy, sx, corners[0][l], corners[1][l], corners[2][l], corners[3][l]);
+      }
+    }
+  }
+  const f32 share = roi::Share(kMode, y.samples, x.samples);
+#pragma unroll
+  for (int l = 0; l < P::kLanes; ++l) run[l] = pools[l].value * share;
+}
+
+// `shape` is the map's. `epilogue(i, count, run)` gets `count` channels, from coordinate `i` on.
+template <class P, class B, class I, class T, class Epilogue>
+DEVICE void FusedRoiAlign(const Map<B>& boxes, const Map<I>& batch, Map<T> map, const int (&shape)[4],
+                          u32* invalid_boxes, const Epilogue& epilogue) {
+  const int r = blockIdx.x / P::kBinsY, py = blockIdx.x % P::kBinsY;
+  f32 box[4];
+  Load<1>(boxes.At(r, 0, 0, 0), boxes.stride[1], 4, box);
+  const i64 image = *batch.At(r, 0, 0, 0);
+  const bool valid = roi::IsValid(box, image, shape[0]);
+  if (!valid && py == 0 && threadIdx.x == 0) atomicAdd(invalid_boxes, 1);
+  if (valid) map.data += image * map.stride[0];
+
+  const roi::Settings settings{P::kBinsY, P::kBinsX, __uint_as_float(P::kScaleBits), P::kRatio, P::kAligned};
+  const roi::Axis y(box[1], box[3], P::kBinsY, shape[2], settings);
+  const roi::Axis x(box[0], box[2], P::kBinsX, shape[3], settings);
+  __shared__ SampleTable<P> table;
+  table.Fill(y, x, py);
+  __syncthreads();
+
+  const u32 runs = (static_cast<u32>(shape[1]) + P::kLanes - 1) / P::kLanes;
+#pragma unroll 1
+  for (u32 item = threadIdx.x; item < runs * P::kBinsX; item += blockDim.x) {
+    const int at[4] = {r, static_cast<int>(item % runs * P::kLanes), py, static_cast<int>(item / runs)};
+    const int count = P::kWholeRuns ? P::kLanes : min(P::kLanes, shape[1] - at[1]);
+    f32 run[P::kLanes] = {};
+    if (valid) PoolChannels(table, map, y, x, at, count, run);
+    epilogue(at, count, run);
+  }
+}

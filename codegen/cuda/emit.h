@@ -1,0 +1,21 @@
+// One emitter for each way of mapping threads to elements.
+#pragma once
+
+#include "ops/prebuilt.h"
+#include "passes/schedule.h"
+
+namespace detfuse {
+
+/// A thread for each run: pointwise and layout kernels, depthwise and general conv, and pooling.
+Kernel EmitRuns(const Schedule& schedule);
+
+/// A block for each tile of a conv, on tensor cores or FMAs.
+Kernel EmitGemm(const Schedule& schedule, int arch);
+
+/// A block for each row of bins of each box.
+Kernel EmitRoiAlign(const Schedule& schedule);
+
+/// What `EmitRoiAlign` needs of the sizes, beside the schedule's guard.
+Decision CheckRoiAlignSize(const Node& anchor);
+
+}  // namespace detfuse

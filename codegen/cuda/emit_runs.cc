@@ -1,0 +1,77 @@
+#include "codegen/cuda/emit.h"
+#include "codegen/cuda/source.h"
+
+namespace detfuse {
+namespace {
+
+constexpr int kThreads = 256;
+
+// One digit of the thread's index, which adds `digit * weight` to a coordinate.
+struct Digit {
+  int axis;
+  Dim extent;
+  int weight;
+};
+
+// Fastest first. Where layouts are mixed, a warp covers a small patch of two axes, so that it
+// reads and writes whole 32-byte sectors in both.
+std::vector<Digit> Digits(const Schedule& schedule, int run) {
+  const int axis = schedule.axis, second = schedule.second_axis;
+  const Dim runs = CeilDiv(schedule.shape[axis], run);
+  std::vector<Digit> digits = {{axis, runs, run}};
+  const int patch = run == 1 ? 8 : 4;
+  const bool splits = second != axis && runs.constant().value_or(kMaxExtent) > patch;
+  if (splits) digits[0].extent = patch;
+  if (second != axis) digits.push_back({second, schedule.shape[second], 1});
+  for (int i = schedule.shape.size() - 1; i >= 0; --i) {
+    if (i == axis && splits) digits.push_back({axis, CeilDiv(runs, patch), run * patch});
+    if (i != axis && i != second) digits.push_back({i, schedule.shape[i], 1});
+  }
+  return digits;
+}
+
+void EmitAnchor(const Schedule& schedule, KernelSource& source) {
+  const Access &map = schedule.anchor_loads[0], &filter = schedule.anchor_loads.back();
+  source.Line("const auto map = ", source.MapOf(map), ";");
+  source.Line("const auto window = ", source.WindowOfAnchor(), ";");
+  if (schedule.family == Family::kMaxPool) {
+    source.Line("MaxPool<", map.lanes, ">(map, window, i, count, run);");
+    return;
+  }
+  source.Line("const auto filter = ", source.MapOf(filter, 0), ";");
+  if (schedule.family == Family::kConvDepthwise) {
+    source.Line("DepthwiseConv<", map.lanes, ", ", filter.lanes, ">(map, filter, window, i, count, run);");
+    return;
+  }
+  const std::string depth = source.Int(filter.view.shape[1]);
+  const std::string filters = source.Int(filter.view.shape[0] / schedule.anchor->get<int64_t>("groups"));
+  source.Line("GeneralConv(map, filter, window, ", depth, ", ", filters, ", i, run);");
+}
+
+}  // namespace
+
+Kernel EmitRuns(const Schedule& schedule) {
+  const int run = schedule.anchor ? schedule.load_lanes : schedule.epilogue_lanes;
+  KernelSource source(schedule, run);
+  const std::vector<Digit> digits = Digits(schedule, run);
+  Dim threads = 1;
+  for (const Digit& digit : digits) threads = threads * digit.extent;
+
+  source.Line("u64 index = ThreadIndex();");
+  source.Line("if (index >= ", source.Long(threads), ") return;");
+  source.Line("int i[", schedule.shape.size(), "] = {};");
+  for (const auto& [axis, extent, weight] : digits) {
+    if (extent == 1) continue;
+    source.Line("i[", axis, "] += Take(index, ", source.Long(extent), ") * ", weight, ";");
+  }
+  const Dim& extent = schedule.shape[schedule.axis];
+  source.Line("const int left = ", source.Int(extent), " - i[", schedule.axis, "];");
+  source.Line("if (left <= 0) return;");
+  source.Line("const int count = ", extent.IsKnownMultipleOf(run) ? Cat(run) : Cat("min(left, ", run, ")"), ";");
+  source.Line("f32 run[", run, "] = {};");
+  if (schedule.anchor) EmitAnchor(schedule, source);
+  source.Line("epilogue(i, count, run);");
+  return source.Finish(schedule.anchor ? "window.cuh" : "access.cuh", CeilDiv(threads, kThreads), kThreads);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,79 @@
+#include "codegen/cuda/lower.h"
+
+#include <algorithm>
+
+#include "codegen/memory.h"
+#include "ir/verifier.h"
+
+namespace detfuse {
+namespace {
+
+std::string PackConstants(const Graph& graph, const Storage& storage) {
+  std::string bytes(storage.constant_bytes, '\0');
+  for (const Node& node : graph.nodes) {
+    if (!node.is(OpKind::kConstant) || node.value.size() == 0) continue;
+    const View& view = storage.views.at(&node);
+    char* data = bytes.data() + view.address().Evaluate({{symbols::kConstants, 0}});
+    CopyElements(node.value, {view.dtype, node.value.shape, Evaluate(view.map.strides, {}),
+                              reinterpret_cast<std::byte*>(data)});
+  }
+  return bytes;
+}
+
+Step Describe(const std::vector<const Node*>& group, int index) {
+  Step step;
+  step.kind = Cat(group[0]->group->family);
+  step.name = Cat("k", index, "_", step.kind);
+  step.elements = Product(group[0]->type.shape);
+  for (const Node* node : group) {
+    step.ops.push_back(node->op->name);
+    if (!node->source.empty() && std::ranges::count(step.sources, node->source) == 0) {
+      step.sources.push_back(node->source);
+    }
+    step.elements = Max(step.elements, Product(node->type.shape));
+  }
+  return step;
+}
+
+BufferUse FindUse(const std::vector<const Node*>& group, const Step& step, const Storage& storage) {
+  BufferUse use;
+  const auto note = [&](const Node* value, std::vector<int>& buffers) {
+    const auto found = storage.views.find(value);
+    if (found != storage.views.end() && found->second.buffer >= 0) buffers.push_back(found->second.buffer);
+  };
+  for (const Node* node : group) {
+    note(node, use.writes);
+    for (const Node* operand : node->operands) note(operand, use.reads);
+  }
+  for (const Variant& variant : step.variants) {
+    use.writes.insert(use.writes.end(), variant.scratch.begin(), variant.scratch.end());
+  }
+  return use;
+}
+
+}  // namespace
+
+StatusOr<Plan> LowerToCuda(const Graph& graph, const Target& target) {
+  Plan plan{target.arch, graph.InputPorts(), graph.OutputPorts()};
+  ASSIGN_OR_RETURN(plan.requirements, Verify(graph));
+  ASSIGN_OR_RETURN(Storage storage, AssignStorage(graph));
+  plan.constants = PackConstants(graph, storage);
+  const size_t first_scratch = storage.buffer_bytes.size();
+
+  ModuleSet modules;
+  std::vector<BufferUse> uses;
+  for (const std::vector<const Node*>& group : graph.Groups()) {
+    Step& step = plan.steps.emplace_back(Describe(group, plan.steps.size()));
+    RETURN_IF_ERROR(AddVariants(group, target, storage, modules, step));
+    uses.push_back(FindUse(group, step, storage));
+    plan.counts_invalid_boxes |= group[0]->is("roi_align");
+  }
+  plan.modules = std::move(modules).Take();
+  for (const Dim& bytes : storage.buffer_bytes) {
+    plan.buffers.push_back({bytes, 0, plan.buffers.size() >= first_scratch});
+  }
+  PlanMemory(uses, plan);
+  return plan;
+}
+
+}  // namespace detfuse

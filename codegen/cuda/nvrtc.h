@@ -1,0 +1,50 @@
+// NVRTC, opened at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/plan.h"
+
+namespace detfuse {
+
+class Nvrtc {
+ public:
+  /// Opens one library, which is never closed.
+  static StatusOr<Nvrtc> Open(const std::string& library);
+
+  /// Every NVRTC on the machine, the preferred first: `$DETFUSE_NVRTC` alone if that is set (to a
+  /// path, or `none`), else the loader's, `$CUDA_HOME`'s and the one that built detfuse.
+  static std::vector<std::string> Candidates();
+
+  /// The first candidate that targets `arch` and, unless `driver_version` is 0, whose cubins that
+  /// driver can load. The error says what was found and what to install.
+  static StatusOr<Nvrtc> Find(int arch, int driver_version = 0);
+
+  int version() const { return version_; }  // 13000 for 13.0.
+  const std::string& path() const { return path_; }
+  const std::vector<int>& archs() const { return archs_; }
+  std::vector<std::string> Options(int arch) const;
+
+  /// Fills in the module's PTX, cubin and log from its source. Safe on several threads at once.
+  Status Compile(Module& module, int arch) const;
+
+ private:
+  template <class... Arguments>
+  int Call(const char* function, Arguments... arguments) const;
+
+  void* handle_ = nullptr;
+  std::string path_;
+  int version_ = 0;
+  std::vector<int> archs_;
+};
+
+struct Resources {
+  int registers = 0;
+  int spill_bytes = 0;
+};
+
+/// The most that any kernel in a compiler log uses.
+Resources ReadResources(const std::string& log);
+
+}  // namespace detfuse

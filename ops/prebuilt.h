@@ -1,0 +1,27 @@
+// The kernels that are compiled when detfuse is built, so that they need no NVRTC to run.
+#pragma once
+
+#include "ir/graph.h"
+#include "runtime/plan.h"
+
+namespace detfuse {
+
+/// A launch, and the code that it needs.
+struct Kernel {
+  Module module;  // With source alone if it has yet to be compiled for this architecture.
+  Launch launch;
+};
+
+struct KernelOperand {
+  Dim address;
+  DType dtype;
+  Shape strides;
+};
+
+/// `operands` are the node's, and then its result.
+Kernel LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands, int arch);
+
+/// The same for a pointwise op, whose operands' strides run along the result's axes.
+Kernel LaunchPointwise(const Node& node, const std::vector<KernelOperand>& operands, int arch);
+
+}  // namespace detfuse
