@@ -1,0 +1,37 @@
+#include "api/compare.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace detfuse {
+
+StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected) {
+  if (got.shape != expected.shape || IsFloat(got.dtype) != IsFloat(expected.dtype)) return INFINITY;
+  const DType wide = IsFloat(got.dtype) ? DType::kF32 : DType::kI64;
+  ASSIGN_OR_RETURN(const Tensor a, Convert(got, wide));
+  ASSIGN_OR_RETURN(const Tensor b, Convert(expected, wide));
+  const int64_t count = a.size();
+  if (wide == DType::kI64) return std::equal(a.as<int64_t>(), a.as<int64_t>() + count, b.as<int64_t>()) ? 0 : INFINITY;
+  double error = 0, largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const double x = a.as<float>()[i], y = b.as<float>()[i];
+    if (std::isfinite(x) && std::isfinite(y)) {
+      error = std::max(error, std::abs(x - y));
+      largest = std::max(largest, std::abs(y));
+    } else if (x != y && !(std::isnan(x) && std::isnan(y))) {
+      return INFINITY;
+    }
+  }
+  return error == 0 ? 0 : error / largest;
+}
+
+double Tolerance(const Graph& model, Precision precision) {
+  bool reduced = precision != Precision::kFp32, coarse = precision == Precision::kBf16;
+  for (const Node& node : model.nodes) {
+    reduced |= node.type.dtype == DType::kF16 || (node.is("conv") && node.get<bool>("tf32"));
+    coarse |= node.type.dtype == DType::kBF16;
+  }
+  return coarse ? 8e-2 : reduced ? 1e-2 : 1e-4;  // bf16 has three bits fewer than f16.
+}
+
+}  // namespace detfuse

@@ -1,0 +1,30 @@
+// The pipeline from a graph to a plan.
+#pragma once
+
+#include "codegen/cuda/build.h"
+#include "passes/runner.h"
+
+namespace detfuse {
+
+struct CompileOptions : PassOptions {
+  int threads = 0;         // One a core.
+  int driver_version = 0;  // Of the driver that will load the plan, if it is known.
+  bool source_only = false;
+  Path cache_dir = KernelCache::DefaultFolder();  // Empty for no cache.
+  Path dump_dir;
+};
+
+struct Compiled {
+  Plan plan;
+  PassReport passes;
+  BuildReport build;
+  Status nvrtc;  // Why only prebuilt kernels were used, if so.
+  double milliseconds = 0;
+};
+
+StatusOr<Compiled> Compile(const Graph& model, CompileOptions options);
+
+/// Runs passes on `graph`, with dumps. No names means the whole pipeline.
+Status Optimize(Graph& graph, const std::vector<std::string>& passes, const CompileOptions& options);
+
+}  // namespace detfuse

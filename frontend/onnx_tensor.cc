@@ -1,0 +1,65 @@
+#include "frontend/onnx_tensor.h"
+
+#include "absl/strings/numbers.h"
+
+namespace detfuse {
+namespace {
+
+template <class Stored, class Field>
+StatusOr<Tensor> FromField(DType dtype, const Ints& shape, const Field& field) {
+  const std::vector<Stored> values(field.begin(), field.end());
+  return Tensor::FromBytes(dtype, shape, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Stored)});
+}
+
+}  // namespace
+
+StatusOr<DType> ImportDType(int onnx_type) {
+  switch (onnx_type) {
+    case onnx::TensorProto::FLOAT:
+      return DType::kF32;
+    case onnx::TensorProto::FLOAT16:
+      return DType::kF16;
+    case onnx::TensorProto::BFLOAT16:
+      return DType::kBF16;
+    case onnx::TensorProto::INT32:
+      return DType::kI32;
+    case onnx::TensorProto::INT64:
+      return DType::kI64;
+    default:
+      return Invalid("element type ", onnx::TensorProto::DataType_IsValid(onnx_type)
+                                          ? onnx::TensorProto::DataType_Name(onnx_type) : Cat(onnx_type),
+                     " is not supported; these are: ", Join(kDTypeNames, ", "));
+  }
+}
+
+StatusOr<std::string_view> TensorImporter::ExternalBytes(const onnx::TensorProto& proto) {
+  std::map<std::string, std::string> fields = {{"offset", "0"}};
+  for (const auto& entry : proto.external_data()) fields[entry.key()] = entry.value();
+  const std::string& location = fields["location"];
+  if (!files_.contains(location)) {
+    ASSIGN_OR_RETURN(files_[location], ReadFileInside(folder_, location));
+  }
+  const std::string_view file = files_[location];
+  uint64_t offset = 0, length = file.size();
+  if (!absl::SimpleAtoi(fields["offset"], &offset) || offset > file.size() ||
+      (fields.contains("length") && !absl::SimpleAtoi(fields["length"], &length))) {
+    return Invalid("its offset or length does not fit ", Quoted(location));
+  }
+  return file.substr(offset, length);
+}
+
+StatusOr<Tensor> TensorImporter::Import(const onnx::TensorProto& proto) {
+  ASSIGN_OR_RETURN(const DType dtype, ImportDType(proto.data_type()));
+  const Ints shape(proto.dims().begin(), proto.dims().end());
+  if (proto.data_location() == onnx::TensorProto::EXTERNAL) {
+    ASSIGN_OR_RETURN(const std::string_view bytes, ExternalBytes(proto));
+    return Tensor::FromBytes(dtype, shape, bytes);
+  }
+  if (proto.has_raw_data()) return Tensor::FromBytes(dtype, shape, proto.raw_data());
+  if (dtype == DType::kF32) return FromField<float>(dtype, shape, proto.float_data());
+  if (dtype == DType::kI64) return FromField<int64_t>(dtype, shape, proto.int64_data());
+  if (dtype == DType::kI32) return FromField<int32_t>(dtype, shape, proto.int32_data());
+  return FromField<uint16_t>(dtype, shape, proto.int32_data());
+}
+
+}  // namespace detfuse

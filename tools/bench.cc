@@ -1,0 +1,131 @@
+#include <algorithm>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "api/model.h"
+#include "ops/interpreter.h"
+#include "runtime/execution.h"
+#include "runtime/random.h"
+#include "runtime/stopwatch.h"
+#include "tools/job.h"
+#include "tools/json.h"
+
+namespace detfuse {
+namespace {
+
+constexpr int kRunsInSample = 10;  // On a GPU, where one run may be shorter than an event resolves.
+
+struct Timing {
+  std::vector<double> samples;
+  double compile_ms = 0;
+};
+
+// Inputs that were not given are random, with sizes from the model or from the others.
+StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, NamedTensors given) {
+  Bindings bindings;
+  for (const auto& [name, type] : ports) {
+    if (!given.contains(name) || given[name].rank() != type.rank()) continue;
+    for (int axis = 0; axis < type.rank(); ++axis) {
+      if (const auto symbol = type.shape[axis].symbol()) bindings[*symbol] = given[name].shape[axis];
+    }
+  }
+  for (const auto& [name, type] : ports) {
+    if (given.contains(name)) continue;
+    const auto unknown = [&](const Dim& dim) { return dim.symbol() && !bindings.contains(*dim.symbol()); };
+    if (std::ranges::any_of(type.shape, unknown)) {
+      return Invalid("input ", Quoted(name), " is ", type, "; fix its size with --shape or --input");
+    }
+    ASSIGN_OR_RETURN(given[name], Tensor::Allocate(type.dtype, Evaluate(type.shape, bindings), type.layout));
+    FillRandom(given[name], given.size(), IsFloat(type.dtype) ? -1 : 0, 1);
+    Note("input ", Quoted(name), " is random");
+  }
+  return OrderInputs(ports, given);
+}
+
+// Takes samples for about a second.
+template <class Sample>
+Status Collect(Timing& timing, const Sample& sample) {
+  const Stopwatch total;
+  while (timing.samples.empty() || (timing.samples.size() < 200 && total.Milliseconds() < 1000)) {
+    ASSIGN_OR_RETURN(timing.samples.emplace_back(), sample());
+  }
+  return {};
+}
+
+template <class Run>
+Status TimeOnHost(Timing& timing, const Run& run) {
+  return Collect(timing, [&]() -> StatusOr<double> {
+    const Stopwatch stopwatch;
+    RETURN_IF_ERROR(run());
+    return stopwatch.Milliseconds();
+  });
+}
+
+template <class Run>
+Status TimeWithEvents(Timing& timing, const Gpu& gpu, const Run& run) {
+  const Gpu::Scope scope(gpu);
+  const Driver& driver = gpu.driver();
+  const auto check = [&](cu::Result result) { return driver.Check(result, "timing"); };
+  cu::Event events[2] = {};
+  const absl::Cleanup destroy = [&] { std::ranges::for_each(events, driver.cuEventDestroy_v2); };
+  for (cu::Event& event : events) RETURN_IF_ERROR(check(driver.cuEventCreate(&event, 0)));
+  RETURN_IF_ERROR(run());  // Allocates the workspace.
+  return Collect(timing, [&]() -> StatusOr<double> {
+    RETURN_IF_ERROR(check(driver.cuEventRecord(events[0], nullptr)));
+    for (int i = 0; i < kRunsInSample; ++i) RETURN_IF_ERROR(run());
+    RETURN_IF_ERROR(check(driver.cuEventRecord(events[1], nullptr)));
+    RETURN_IF_ERROR(check(driver.cuEventSynchronize(events[1])));
+    float milliseconds = 0;
+    RETURN_IF_ERROR(check(driver.cuEventElapsedTime(&milliseconds, events[0], events[1])));
+    return milliseconds / kRunsInSample;
+  });
+}
+
+Status TimePlan(Timing& timing, const Flags& flags, const Device& device, const Graph& model, std::vector<Tensor> inputs) {
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model, flags.options, device.gpu.arch, device.driver.version));
+  timing.compile_ms = compiled.milliseconds;
+  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, model, compiled.plan, inputs));
+  ASSIGN_OR_RETURN(std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, inputs));
+  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
+  ASSIGN_OR_RETURN(const auto loaded, LoadedPlan::Load(gpu, std::move(compiled.plan)));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> staged, Stage(*gpu, inputs, nullptr));
+  for (Tensor& output : outputs) {
+    ASSIGN_OR_RETURN(output, gpu->AllocateLike(output));
+  }
+  Execution execution(loaded, {});
+  const auto run = [&] { return execution.Run(staged, outputs); };
+  if (device.kind == "cuda") return TimeWithEvents(timing, *gpu, run);
+  return TimeOnHost(timing, [&] {
+    RETURN_IF_ERROR(run());
+    return gpu->Synchronize(nullptr);
+  });
+}
+
+}  // namespace
+
+Status BenchCommand(const Flags& flags) {
+  ASSIGN_OR_RETURN(const Graph model, LoadModel(flags.model, flags.shapes));
+  ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, CompleteInputs(model.InputPorts(), given));
+  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
+  Timing timing;
+  const auto interpret = [&] { return Interpret(model, inputs, flags.options.threads).status(); };
+  RETURN_IF_ERROR(device.kind == "ref" ? TimeOnHost(timing, interpret) : TimePlan(timing, flags, device, model, inputs));
+
+  std::ranges::sort(timing.samples);
+  const double median = timing.samples[timing.samples.size() / 2];
+  const bool on_gpu = device.kind == "cuda" && device.gpu.name.find("imulator") == std::string::npos;
+  const std::string measures = on_gpu ? Cat("CUDA events on ", device.gpu.name)
+                                      : Cat("host time of the ", device.kind == "ref" ? "interpreter" : "simulator",
+                                            ", which says nothing about GPU speed");
+  if (flags.json) {
+    PrintJson({{"device", device.kind}, {"gpu_time", on_gpu}, {"measures", measures}, {"median_ms", median},
+               {"min_ms", timing.samples[0]}, {"samples", timing.samples.size()}, {"compile_ms", timing.compile_ms}});
+  } else {
+    std::cout << absl::StrFormat("%.4g ms, the median of %d samples: %s\n%.4g ms to compile\n", median,
+                                 timing.samples.size(), measures, timing.compile_ms);
+  }
+  return {};
+}
+
+}  // namespace detfuse

@@ -1,0 +1,32 @@
+// The verbs of the `detfuse` command, and the flags that they read.
+#pragma once
+
+#include <optional>
+
+#include "api/compile.h"
+#include "frontend/onnx.h"
+
+namespace detfuse {
+
+struct Flags {
+  Path model;
+  std::string device = "auto";
+  std::vector<int> archs;
+  CompileOptions options;
+  InputShapes shapes;
+  std::map<std::string, Path> inputs;
+  Path output;
+  std::vector<std::string> passes;
+  bool check = false;
+  bool json = false;
+  bool separate_buffers = false;
+};
+
+Status RunCommand(const Flags& flags);
+Status ExplainCommand(const Flags& flags);
+Status BenchCommand(const Flags& flags);
+Status OptCommand(const Flags& flags);
+Status CompileCommand(const Flags& flags);
+Status DoctorCommand(const Flags& flags);
+
+}  // namespace detfuse

@@ -1,0 +1,76 @@
+#include <set>
+
+#include "api/compare.h"
+#include "api/device.h"
+#include "ir/text.h"
+#include "ops/interpreter.h"
+#include "ops/ops.h"
+#include "runtime/execution.h"
+#include "runtime/random.h"
+#include "tools/job.h"
+
+namespace detfuse {
+namespace {
+
+constexpr char kProbe[] = R"(
+graph @probe(%x: f16[1,16,8,8]) {
+  %w = random 1 0.2 : f16[16,16,3,3]
+  %0 = conv(%x, %w) {pads=[1,1,1,1]}
+  %y = relu(%0)
+  return %y
+})";
+
+// Compiles, runs and checks a small conv.
+Status Probe(const Driver& driver, const GpuInfo& info) {
+  ASSIGN_OR_RETURN(const Graph graph, Parse(kProbe, Ops()));
+  ASSIGN_OR_RETURN(const Tensor x, Tensor::Allocate(DType::kF16, Evaluate(graph.InputPorts()[0].type.shape, {})));
+  FillRandom(x, 2, -1, 1);
+  CompileOptions options;
+  options.cache_dir.clear();
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(graph, options, info.arch, driver.version));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, {x}));
+  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(driver, info));
+  ASSIGN_OR_RETURN(const auto loaded, LoadedPlan::Load(gpu, std::move(compiled.plan)));
+  RETURN_IF_ERROR(Execution(loaded, {}).RunOnHost({x}, outputs));
+  ASSIGN_OR_RETURN(const Results expected, Interpret(graph, {x}));
+  ASSIGN_OR_RETURN(const double error, RelativeError(outputs[0], expected.outputs[0]));
+  return error <= Tolerance(graph, Precision::kFp16) ? Status() : absl::InternalError(Cat("off by ", error));
+}
+
+template <class... Parts>
+void Row(std::string label, const Parts&... parts) {
+  label.resize(11, ' ');
+  std::cout << Cat(label, parts..., "\n");
+}
+
+void Examine(const std::string& label, const StatusOr<Driver>& driver, size_t most) {
+  const StatusOr<std::vector<GpuInfo>> gpus = driver.ok() ? ListGpus(*driver) : driver.status();
+  if (!gpus.ok()) return Row(label, "none: ", gpus.status().message());
+  Row(label, "driver for CUDA ", CudaVersionText(driver->version), " with ",
+      Join(*gpus, ", ", [](const GpuInfo& gpu) { return Cat("sm_", gpu.arch); }));
+  for (size_t i = 0; i < std::min(most, gpus->size()); ++i) {
+    const Status probe = Probe(*driver, (*gpus)[i]);
+    Row("", (*gpus)[i].name, ": a test conv ", probe.ok() ? "passed" : "FAILED: ", probe.message());
+  }
+}
+
+}  // namespace
+
+Status DoctorCommand(const Flags&) {
+  std::set<std::string> paths;
+  for (const std::string& library : Nvrtc::Candidates()) {
+    const StatusOr<Nvrtc> nvrtc = Nvrtc::Open(library);
+    std::error_code ignored;
+    if (!nvrtc.ok() || !paths.insert(std::filesystem::canonical(nvrtc->path(), ignored)).second) continue;
+    Row("NVRTC", CudaVersionText(nvrtc->version()), " for sm_", nvrtc->archs().front(), " to sm_",
+        nvrtc->archs().back(), ", at ", nvrtc->path());
+  }
+  if (paths.empty()) Row("NVRTC", "none: ", Nvrtc::Find(PassOptions().arch).status().message());
+  Examine("GPU", OpenCudaDriver(), SIZE_MAX);
+  Examine("simulator", OpenSimulator(), 1);
+  const Path cache = KernelCache::DefaultFolder();
+  Row("cache", cache.empty() ? "none; set DETFUSE_CACHE_DIR" : cache.string());
+  return {};
+}
+
+}  // namespace detfuse
