@@ -66,12 +66,13 @@ file(MAKE_DIRECTORY ${generated})
 add_custom_command(OUTPUT ${generated}/onnx.pb.cc ${generated}/onnx.pb.h
   COMMAND protobuf::protoc -I ${onnx_folder} --cpp_out=lite:${generated} ${ONNX_PROTO}
   DEPENDS ${ONNX_PROTO})
-add_library(detfuse_generated STATIC ${generated}/onnx.pb.cc ${generated}/embedded.cc)
-target_include_directories(detfuse_generated SYSTEM PUBLIC ${generated})
-target_link_libraries(detfuse_generated PUBLIC detfuse_nvrtc protobuf::libprotobuf-lite)
+add_library(detfuse_onnx STATIC ${generated}/onnx.pb.cc)
+target_include_directories(detfuse_onnx SYSTEM PUBLIC ${generated})
+target_link_libraries(detfuse_onnx PUBLIC protobuf::libprotobuf-lite)
 
 detfuse_library(detfuse_compiler FOLDERS ir ops passes codegen codegen/cuda frontend api
-  EXCEPT ${embed_sources} USES detfuse_generated nlohmann_json::nlohmann_json)
+  EXCEPT ${embed_sources} USES detfuse_nvrtc detfuse_onnx nlohmann_json::nlohmann_json)
+target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
 detfuse_library(detfuse_commands FOLDERS tools EXCEPT tools/embed.cc tools/main.cc
   USES detfuse_compiler)
 

@@ -53,10 +53,11 @@ DEVICE bf16 Narrow<bf16>(f32 x) {
   return narrow;
 }
 
-// A kernel argument as a pointer. Saying that it is global spares generic addressing.
+// A kernel argument as a pointer. Not `__cvta_global_to_generic`: on that, NVRTC 13.0 never finishes
+// compiling RoIAlign.
 template <class T>
 DEVICE T* Global(i64 address) {
-  return static_cast<T*>(__cvta_global_to_generic(address));
+  return reinterpret_cast<T*>(address);
 }
 
 DEVICE u64 ThreadIndex() { return static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x; }
