@@ -11,7 +11,8 @@ StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected) {
   ASSIGN_OR_RETURN(const Tensor a, Convert(got, wide));
   ASSIGN_OR_RETURN(const Tensor b, Convert(expected, wide));
   const int64_t count = a.size();
-  if (wide == DType::kI64) return std::equal(a.as<int64_t>(), a.as<int64_t>() + count, b.as<int64_t>()) ? 0 : INFINITY;
+  if (wide == DType::kI64)
+    return std::equal(a.as<int64_t>(), a.as<int64_t>() + count, b.as<int64_t>()) ? 0 : INFINITY;
   double error = 0, largest = 0;
   for (int64_t i = 0; i < count; ++i) {
     const double x = a.as<float>()[i], y = b.as<float>()[i];

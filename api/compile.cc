@@ -24,7 +24,8 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
   ASSIGN_OR_RETURN(result.plan, LowerToCuda(graph, {options.arch, nvrtc.status()}));
   dump.AddSources(result.plan);
   if (options.source_only || !nvrtc.ok()) return {};
-  ASSIGN_OR_RETURN(result.build, BuildModules(result.plan, *nvrtc, KernelCache(options.cache_dir), options.threads));
+  ASSIGN_OR_RETURN(result.build, BuildModules(result.plan, *nvrtc, KernelCache(options.cache_dir),
+                                              options.threads));
   return {};
 }
 
@@ -41,7 +42,8 @@ StatusOr<Compiled> Compile(const Graph& model, CompileOptions options) {
   return result;
 }
 
-Status Optimize(Graph& graph, const std::vector<std::string>& passes, const CompileOptions& options) {
+Status Optimize(Graph& graph, const std::vector<std::string>& passes,
+                const CompileOptions& options) {
   Dump dump(options.dump_dir);
   Status status = RunAndDump(graph, passes, options, dump).status();
   status.Update(dump.Write());

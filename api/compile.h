@@ -25,6 +25,7 @@ struct Compiled {
 StatusOr<Compiled> Compile(const Graph& model, CompileOptions options);
 
 /// Runs passes on `graph`, with dumps. No names means the whole pipeline.
-Status Optimize(Graph& graph, const std::vector<std::string>& passes, const CompileOptions& options);
+Status Optimize(Graph& graph, const std::vector<std::string>& passes,
+                const CompileOptions& options);
 
 }  // namespace detfuse

@@ -12,10 +12,13 @@ StatusOr<Driver> OpenUnlessOverridden(const char* variable, const std::string& l
 
 }  // namespace
 
-StatusOr<Driver> OpenCudaDriver() { return OpenUnlessOverridden("DETFUSE_CUDA_DRIVER", "libcuda.so.1"); }
+StatusOr<Driver> OpenCudaDriver() {
+  return OpenUnlessOverridden("DETFUSE_CUDA_DRIVER", "libcuda.so.1");
+}
 
 StatusOr<Driver> OpenSimulator() {
-  return Annotate(OpenUnlessOverridden("DETFUSE_SIM", ProgramFolder() / "libdetfuse_sim.so"), "the simulator");
+  return Annotate(OpenUnlessOverridden("DETFUSE_SIM", ProgramFolder() / "libdetfuse_sim.so"),
+                  "the simulator");
 }
 
 StatusOr<GpuInfo> FindGpu(const Driver& driver, std::optional<int> arch) {

@@ -7,12 +7,14 @@ namespace detfuse {
 
 void Dump::AddGraph(const std::string& stage, const Graph& graph) {
   if (folder_.empty()) return;
-  files_.emplace_back(folder_ / absl::StrFormat("%02d-%s.dfir", files_.size(), stage), Print(graph, weights_));
+  files_.emplace_back(folder_ / absl::StrFormat("%02d-%s.dfir", files_.size(), stage),
+                      Print(graph, weights_));
 }
 
 void Dump::AddSources(const Plan& plan) {
   if (folder_.empty()) return;
-  for (const Module& module : plan.modules) files_.emplace_back(folder_ / (module.name + ".cu"), module.source);
+  for (const Module& module : plan.modules)
+    files_.emplace_back(folder_ / (module.name + ".cu"), module.source);
 }
 
 Status Dump::Write() {

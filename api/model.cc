@@ -12,7 +12,8 @@ namespace {
 // Groups and lanes were chosen for the old shapes, so they go.
 Status Reshape(Graph& graph, const InputShapes& shapes) {
   for (Node& node : graph.nodes) {
-    if (node.is(OpKind::kInput) && shapes.contains(node.name)) node.type.shape = shapes.at(node.name);
+    if (node.is(OpKind::kInput) && shapes.contains(node.name))
+      node.type.shape = shapes.at(node.name);
     Requirements requirements;
     ASSIGN_OR_RETURN(node.type.shape, InferShape(node, requirements));
     node.group = nullptr;

@@ -31,12 +31,16 @@ Path KernelCache::DefaultFolder() {
   return home.empty() ? home : home / ".cache" / "detfuse";
 }
 
-Path KernelCache::EntryPath(const std::string& key) const { return folder_ / (Digest(key) + kExtension); }
+Path KernelCache::EntryPath(const std::string& key) const {
+  return folder_ / (Digest(key) + kExtension);
+}
 
 bool KernelCache::Load(const std::string& key, Module& module) const {
   if (folder_.empty()) return false;
   const Path path = EntryPath(key);
-  const std::string entry = ReadFile(path).value_or("");
+  const StatusOr<std::string> file = ReadFile(path);
+  if (!file.ok()) return false;
+  const std::string& entry = *file;
   const size_t split = std::min(entry.find(' '), entry.size());
   if (entry.substr(0, split) != Digest(key + entry.substr(split))) return false;
   std::istringstream stream(entry.substr(split));
@@ -54,15 +58,16 @@ bool KernelCache::Load(const std::string& key, Module& module) const {
 
 Status KernelCache::Store(const std::string& key, const Module& module) const {
   if (folder_.empty()) return {};
-  const std::string rest = Cat(" ", module.log.size(), " ", module.ptx.size(), " ", module.cubin.size(),
-                               "\n", module.log, module.ptx, module.cubin);
+  const std::string rest = Cat(" ", module.log.size(), " ", module.ptx.size(), " ",
+                               module.cubin.size(), "\n", module.log, module.ptx, module.cubin);
   return WriteFiles({{EntryPath(key), Digest(key + rest) + rest}});
 }
 
 void KernelCache::Trim() const {
   std::vector<std::tuple<fs::file_time_type, int64_t, Path>> entries;
   std::error_code error, gone;  // Another process may be trimming too.
-  for (fs::directory_iterator file(folder_, error), end; !error && file != end; file.increment(error)) {
+  for (fs::directory_iterator file(folder_, error), end; !error && file != end;
+       file.increment(error)) {
     if (file->path().extension() != kExtension) continue;
     const int64_t bytes = file->file_size(gone);
     if (!gone) entries.emplace_back(file->last_write_time(gone), bytes, file->path());

@@ -19,8 +19,8 @@ void PlanMemory(const std::vector<BufferUse>& uses, Plan& plan) {
     }
   }
 
-  std::vector<int> tenants;                        // The latest buffer in each slot.
-  std::vector<int> previous(lives.size(), -1);     // The buffer that had each one's slot before.
+  std::vector<int> tenants;                     // The latest buffer in each slot.
+  std::vector<int> previous(lives.size(), -1);  // The buffer that had each one's slot before.
   for (int step = 0; step < std::ssize(uses); ++step) {
     std::set<int> after;
     for (const int buffer : uses[step].reads) {

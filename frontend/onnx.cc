@@ -25,7 +25,8 @@ StatusOr<int> FindOpset(const onnx::ModelProto& model) {
   for (const auto& opset : model.opset_import()) {
     if (!opset.domain().empty() && opset.domain() != "ai.onnx") continue;
     if (opset.version() >= kFirstOpset && opset.version() <= kLastOpset) return opset.version();
-    return Invalid("it has opset ", opset.version(), ", and detfuse reads opsets ", kFirstOpset, " to ", kLastOpset);
+    return Invalid("it has opset ", opset.version(), ", and detfuse reads opsets ", kFirstOpset,
+                   " to ", kLastOpset);
   }
   return Invalid("it names no ONNX opset; the file may be cut short");
 }
@@ -36,7 +37,9 @@ std::vector<const onnx::NodeProto*> LiveNodes(const onnx::GraphProto& proto) {
   for (const auto& output : proto.output()) needed.insert(output.name());
   std::vector<const onnx::NodeProto*> live;
   for (auto node = proto.node().rbegin(); node != proto.node().rend(); ++node) {
-    const auto is_needed = [&](const std::string& name) { return !name.empty() && needed.contains(name); };
+    const auto is_needed = [&](const std::string& name) {
+      return !name.empty() && needed.contains(name);
+    };
     if (std::none_of(node->output().begin(), node->output().end(), is_needed)) continue;
     needed.insert(node->input().begin(), node->input().end());
     live.push_back(&*node);
@@ -57,22 +60,25 @@ class Importer {
 
   StatusOr<Graph> Run(const onnx::GraphProto& proto, int opset) && {
     const std::vector<const onnx::NodeProto*> nodes = LiveNodes(proto);
-    for (const onnx::NodeProto* node : nodes) RETURN_IF_ERROR(Annotate(CheckSupported(*node), Describe(*node)));
+    for (const onnx::NodeProto* node : nodes)
+      RETURN_IF_ERROR(Annotate(CheckSupported(*node), Describe(*node)));
     if (!proto.name().empty()) graph_.name = proto.name();
     for (const auto& tensor : proto.initializer()) initializers_[tensor.name()] = &tensor;
     for (const auto& input : proto.input()) {
       if (initializers_.contains(input.name())) continue;  // Older exporters list the weights.
-      ASSIGN_OR_RETURN(const Type type, Annotate(InputType(input), Cat("input ", Quoted(input.name()))));
+      ASSIGN_OR_RETURN(const Type type,
+                       Annotate(InputType(input), Cat("input ", Quoted(input.name()))));
       ASSIGN_OR_RETURN(values_[input.name()], builder_.Input(input.name(), type));
     }
     for (const onnx::NodeProto* node : nodes) {
       const Status status = Add(*node, opset);
       // The builder's errors already name the node.
-      const bool named = status.message().find(Quoted(NameOf(*node)) + ": ") != absl::string_view::npos;
+      const bool named =
+          status.message().find(Quoted(NameOf(*node)) + ": ") != absl::string_view::npos;
       RETURN_IF_ERROR(named ? status : Annotate(status, Describe(*node)));
     }
     for (const auto& output : proto.output()) {
-      ASSIGN_OR_RETURN(Node* value, Annotate(Find(output.name()), "an output"));
+      ASSIGN_OR_RETURN(Node * value, Annotate(Find(output.name()), "an output"));
       graph_.outputs.push_back({output.name(), value});
     }
     RETURN_IF_ERROR(Verify(graph_).status());
@@ -103,7 +109,7 @@ class Importer {
     for (const auto& dim : proto.shape().dim()) {
       const bool named = !dim.dim_param().empty() && dim.dim_param() != "?";
       type.shape.push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value()
-                           : named ? Symbol(dim.dim_param())
+                           : named                                     ? Symbol(dim.dim_param())
                                    : FreshSymbol(Cat(input.name(), "_", type.rank())));
     }
     return type;
@@ -112,13 +118,15 @@ class Importer {
   StatusOr<Node*> Find(const std::string& name) {
     if (const auto found = values_.find(name); found != values_.end()) return found->second;
     if (const auto found = extra_outputs_.find(name); found != extra_outputs_.end()) {
-      return Invalid(Quoted(name), " comes from ", found->second, ", of which only the first output is supported");
+      return Invalid(Quoted(name), " comes from ", found->second,
+                     ", of which only the first output is supported");
     }
     const auto initializer = initializers_.find(name);
     if (initializer == initializers_.end()) {
       return Invalid(Quoted(name), " is no input, dense initializer or result of an earlier node");
     }
-    ASSIGN_OR_RETURN(const Tensor tensor, Annotate(tensors_.Import(*initializer->second), Cat("initializer ", Quoted(name))));
+    ASSIGN_OR_RETURN(const Tensor tensor, Annotate(tensors_.Import(*initializer->second),
+                                                   Cat("initializer ", Quoted(name))));
     return values_[name] = builder_.Constant(tensor, name);
   }
 
@@ -129,9 +137,11 @@ class Importer {
       ASSIGN_OR_RETURN(inputs[i], Find(proto.input(i)));
     }
     builder_.set_source(NameOf(proto));
-    ASSIGN_OR_RETURN(Node* result, ImportNode(proto, inputs, opset, builder_, tensors_));
+    ASSIGN_OR_RETURN(Node * result, ImportNode(proto, inputs, opset, builder_, tensors_));
     for (int i = 1; i < proto.output_size(); ++i) extra_outputs_[proto.output(i)] = Describe(proto);
-    if (!initializers_.contains(proto.output(0)) && values_.try_emplace(proto.output(0), result).second) return {};
+    if (!initializers_.contains(proto.output(0)) &&
+        values_.try_emplace(proto.output(0), result).second)
+      return {};
     return Invalid(Quoted(proto.output(0)), " is defined twice");
   }
 

@@ -14,6 +14,7 @@ inline constexpr int kFirstOpset = 10, kLastOpset = 22;
 using InputShapes = std::map<std::string, Shape>;
 
 /// Imports the nodes that the outputs depend on. External tensor data is looked for in `folder`.
-StatusOr<Graph> ImportOnnx(std::string_view bytes, const Path& folder = {}, const InputShapes& shapes = {});
+StatusOr<Graph> ImportOnnx(std::string_view bytes, const Path& folder = {},
+                           const InputShapes& shapes = {});
 
 }  // namespace detfuse

@@ -14,8 +14,8 @@ using Proto = onnx::AttributeProto;
 // One node being imported. Every attribute must be read: an unknown one might change the answer.
 class Import {
  public:
-  Import(const onnx::NodeProto& proto, const std::vector<Node*>& inputs, int opset, Builder& builder,
-         TensorImporter& tensors)
+  Import(const onnx::NodeProto& proto, const std::vector<Node*>& inputs, int opset,
+         Builder& builder, TensorImporter& tensors)
       : inputs(inputs), opset(opset), builder(builder), tensors(tensors) {
     for (const Proto& attribute : proto.attribute()) unread_[attribute.name()] = &attribute;
   }
@@ -27,7 +27,8 @@ class Import {
 
   Node* Optional(size_t i) const { return i < inputs.size() ? inputs[i] : nullptr; }
   Node* Scalar(float value) const { return builder.Constant(Tensor::Scalar(value)); }
-  StatusOr<Node*> Add(std::string_view op, std::vector<Node*> operands, Attributes attributes = {}) const {
+  StatusOr<Node*> Add(std::string_view op, std::vector<Node*> operands,
+                      Attributes attributes = {}) const {
     return builder.Add(Op(op), std::move(operands), std::move(attributes));
   }
 
@@ -57,7 +58,8 @@ class Import {
 
   Status CheckAllRead() const {
     if (unread_.empty()) return {};
-    return Invalid("attribute ", Quoted(unread_.begin()->first), " is not supported, or has the wrong type");
+    return Invalid("attribute ", Quoted(unread_.begin()->first),
+                   " is not supported, or has the wrong type");
   }
 
  private:
@@ -68,19 +70,22 @@ StatusOr<Attributes> WindowAttributes(Import& node) {
   if (const Type& map = node.inputs[0]->type; map.rank() != 4) {
     return Invalid("only 2-D windows are supported, and the input is ", map);
   }
-  ASSIGN_OR_RETURN(const std::string mode, node.Word("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}));
+  ASSIGN_OR_RETURN(const std::string mode,
+                   node.Word("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}));
   const Ints pads = node.List("pads", Ints(4));
   if (mode != "NOTSET" && pads != Ints(4)) return Invalid("it has both pads and auto_pad");
   return Attributes{{"strides", node.List("strides", {1, 1})},
                     {"dilations", node.List("dilations", {1, 1})},
                     {"pads", pads},
-                    {"padding", mode == "SAME_UPPER" ? "same_upper" : mode == "SAME_LOWER" ? "same_lower" : "explicit"}};
+                    {"padding", mode == "SAME_UPPER"   ? "same_upper"
+                                : mode == "SAME_LOWER" ? "same_lower"
+                                                       : "explicit"}};
 }
 
 StatusOr<Node*> Conv(Import& node) {
   ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
   attributes["groups"] = node.Int("group", 1);
-  ASSIGN_OR_RETURN(Node* conv, node.Add("conv", {node.inputs[0], node.inputs[1]}, attributes));
+  ASSIGN_OR_RETURN(Node * conv, node.Add("conv", {node.inputs[0], node.inputs[1]}, attributes));
   const Shape& filter = node.inputs[1]->type.shape;
   const Ints taps = node.List("kernel_shape", {});
   const auto agrees = [&](int i) { return filter[2 + i].constant().value_or(taps[i]) == taps[i]; };
@@ -112,7 +117,8 @@ StatusOr<Node*> RoiAlign(Import& node) {
 }
 
 StatusOr<Node*> BatchNorm(Import& node) {
-  if (node.Int("training_mode", 0) != 0) return Invalid("it is in training mode; export after eval()");
+  if (node.Int("training_mode", 0) != 0)
+    return Invalid("it is in training mode; export after eval()");
   node.Float("momentum", 0);
   std::vector<Node*> operands = node.inputs;
   operands.push_back(node.Scalar(node.Float("epsilon", 1e-5f)));
@@ -121,7 +127,9 @@ StatusOr<Node*> BatchNorm(Import& node) {
 
 StatusOr<Node*> Clip(Import& node) {
   const DType type = node.inputs[0]->type.dtype;
-  const float largest = type == DType::kF16 ? 65504 : type == DType::kBF16 ? 0x1.fep127f : std::numeric_limits<float>::max();
+  const float largest = type == DType::kF16    ? 65504
+                        : type == DType::kBF16 ? 0x1.fep127f
+                                               : std::numeric_limits<float>::max();
   Node* low = node.Optional(1) ? node.inputs[1] : node.Scalar(node.Float("min", -largest));
   Node* high = node.Optional(2) ? node.inputs[2] : node.Scalar(node.Float("max", largest));
   return node.Add("clip", {node.inputs[0], low, high});
@@ -222,8 +230,8 @@ Status CheckSupported(const onnx::NodeProto& proto) {
                  Join(Rules(), ", ", [](const auto& rule) { return rule.first; }));
 }
 
-StatusOr<Node*> ImportNode(const onnx::NodeProto& proto, const std::vector<Node*>& inputs, int opset,
-                           Builder& builder, TensorImporter& tensors) {
+StatusOr<Node*> ImportNode(const onnx::NodeProto& proto, const std::vector<Node*>& inputs,
+                           int opset, Builder& builder, TensorImporter& tensors) {
   const Rule& rule = Rules().at(proto.op_type());
   if (inputs.size() > rule.allowed) {
     return Invalid("it has ", inputs.size(), " inputs but takes at most ", rule.allowed);
@@ -232,7 +240,7 @@ StatusOr<Node*> ImportNode(const onnx::NodeProto& proto, const std::vector<Node*
   for (size_t i = 0; i < rule.required; ++i) {
     if (node.Optional(i) == nullptr) return Invalid("input ", i, " is missing");
   }
-  ASSIGN_OR_RETURN(Node* result, rule.build(node));
+  ASSIGN_OR_RETURN(Node * result, rule.build(node));
   RETURN_IF_ERROR(node.CheckAllRead());
   return result;
 }

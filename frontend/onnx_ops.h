@@ -10,7 +10,7 @@ namespace detfuse {
 Status CheckSupported(const onnx::NodeProto& proto);
 
 /// Builds the first output of a supported node. An input that was left out is null.
-StatusOr<Node*> ImportNode(const onnx::NodeProto& proto, const std::vector<Node*>& inputs, int opset,
-                           Builder& builder, TensorImporter& tensors);
+StatusOr<Node*> ImportNode(const onnx::NodeProto& proto, const std::vector<Node*>& inputs,
+                           int opset, Builder& builder, TensorImporter& tensors);
 
 }  // namespace detfuse

@@ -8,7 +8,8 @@ namespace {
 template <class Stored, class Field>
 StatusOr<Tensor> FromField(DType dtype, const Ints& shape, const Field& field) {
   const std::vector<Stored> values(field.begin(), field.end());
-  return Tensor::FromBytes(dtype, shape, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Stored)});
+  return Tensor::FromBytes(
+      dtype, shape, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Stored)});
 }
 
 }  // namespace
@@ -26,8 +27,10 @@ StatusOr<DType> ImportDType(int onnx_type) {
     case onnx::TensorProto::INT64:
       return DType::kI64;
     default:
-      return Invalid("element type ", onnx::TensorProto::DataType_IsValid(onnx_type)
-                                          ? onnx::TensorProto::DataType_Name(onnx_type) : Cat(onnx_type),
+      return Invalid("element type ",
+                     onnx::TensorProto::DataType_IsValid(onnx_type)
+                         ? onnx::TensorProto::DataType_Name(onnx_type)
+                         : Cat(onnx_type),
                      " is not supported; these are: ", Join(kDTypeNames, ", "));
   }
 }

@@ -33,7 +33,8 @@ Graph Graph::Clone() const {
     }
     twin.group = group;
   }
-  for (const Output& output : outputs) clone.outputs.push_back({output.name, twins.at(output.value)});
+  for (const Output& output : outputs)
+    clone.outputs.push_back({output.name, twins.at(output.value)});
   return clone;
 }
 

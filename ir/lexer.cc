@@ -62,7 +62,8 @@ StatusOr<std::string> Lexer::Identifier() {
 StatusOr<std::string> Lexer::String() {
   const std::string_view rest = Rest();
   size_t end = 1;
-  while (end < rest.size() && rest[end] != '"' && rest[end] != '\n') end += rest[end] == '\\' ? 2 : 1;
+  while (end < rest.size() && rest[end] != '"' && rest[end] != '\n')
+    end += rest[end] == '\\' ? 2 : 1;
   std::string text;
   if (!Peek('"') || end >= rest.size() || rest[end] != '"' ||
       !absl::CUnescape({rest.data() + 1, end - 1}, &text)) {
@@ -97,11 +98,13 @@ StatusOr<float> Lexer::Float() { return Number<float>("a number that fits fp32")
 Status Lexer::At(size_t mark, const Status& status) const {
   if (status.ok()) return status;
   const std::string_view before = text_.substr(0, mark);
-  return Annotate(status, Cat(std::ranges::count(before, '\n') + 1, ":", mark - before.rfind('\n')));
+  return Annotate(status,
+                  Cat(std::ranges::count(before, '\n') + 1, ":", mark - before.rfind('\n')));
 }
 
 Status Lexer::Expected(std::string_view what) {
-  const std::string_view next = Rest().substr(0, std::min<size_t>(Rest().find_first_of(" \r\n"), 20));
+  const std::string_view next =
+      Rest().substr(0, std::min<size_t>(Rest().find_first_of(" \r\n"), 20));
   return At(at_, Invalid("expected ", what, " but found ", AtEnd() ? "the end" : Quoted(next)));
 }
 

@@ -50,7 +50,8 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
   }
   RETURN_IF_ERROR(lexer.List("]", element));
   if (std::ssize(elements) != tensor.size()) {
-    return lexer.At(mark, Invalid(elements.size(), " elements cannot fill ", Bracketed(tensor.shape)));
+    return lexer.At(mark,
+                    Invalid(elements.size(), " elements cannot fill ", Bracketed(tensor.shape)));
   }
   std::ranges::copy(elements, tensor.as<T>());
   return {};
@@ -121,7 +122,7 @@ class Parser {
   }
 
   Status Result() {
-    ASSIGN_OR_RETURN(Node* value, Use());
+    ASSIGN_OR_RETURN(Node * value, Use());
     Output& output = graph_.outputs.emplace_back(Output{value->name, value});
     if (lexer_.Accept("as")) {
       ASSIGN_OR_RETURN(output.name, lexer_.String());
@@ -152,13 +153,14 @@ class Parser {
 
   Status Definition(const std::shared_ptr<Group>& group) {
     const size_t mark = lexer_.Mark();
-    if (!lexer_.Peek('%')) return lexer_.Expected(group ? "a definition or }" : "a definition or return");
+    if (!lexer_.Peek('%'))
+      return lexer_.Expected(group ? "a definition or }" : "a definition or return");
     ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
     RETURN_IF_ERROR(lexer_.Expect("="));
-    ASSIGN_OR_RETURN(Node* node, lexer_.Accept("constant") ? Literal()
-                                 : lexer_.Accept("random") ? Random()
-                                 : lexer_.Accept("weight") ? Weight()
-                                                           : Operation());
+    ASSIGN_OR_RETURN(Node * node, lexer_.Accept("constant") ? Literal()
+                                  : lexer_.Accept("random") ? Random()
+                                  : lexer_.Accept("weight") ? Weight()
+                                                            : Operation());
     node->group = group;
     if (lexer_.Accept("from")) {
       ASSIGN_OR_RETURN(node->source, lexer_.String());
@@ -177,7 +179,8 @@ class Parser {
     RETURN_IF_ERROR(lexer_.Expect(":"));
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const Type type, ParseType(lexer_));
-    if (!std::ranges::all_of(type.shape, [](const Dim& dim) { return dim.constant().has_value(); })) {
+    if (!std::ranges::all_of(type.shape,
+                             [](const Dim& dim) { return dim.constant().has_value(); })) {
       return lexer_.At(mark, Invalid("the shape of a constant cannot hold symbols"));
     }
     const StatusOr<Tensor> value = Tensor::Allocate(type.dtype, Evaluate(type.shape, {}));
@@ -192,10 +195,9 @@ class Parser {
     Lexer elements = lexer_;
     const auto skip = [&] { return lexer_.Float().status(); };
     RETURN_IF_ERROR(lexer_.Accept("[") ? lexer_.List("]", skip) : skip());
-    ASSIGN_OR_RETURN(Node* node, Zeros());
-    RETURN_IF_ERROR(VisitDType(node->type.dtype, [&]<class T>(T) {
-      return ParseElements<T>(elements, node->value);
-    }));
+    ASSIGN_OR_RETURN(Node * node, Zeros());
+    RETURN_IF_ERROR(VisitDType(
+        node->type.dtype, [&]<class T>(T) { return ParseElements<T>(elements, node->value); }));
     RETURN_IF_ERROR(elements.Expect(":"));
     return node;
   }
@@ -203,7 +205,7 @@ class Parser {
   StatusOr<Node*> Random() {
     ASSIGN_OR_RETURN(const int64_t seed, lexer_.Integer());
     ASSIGN_OR_RETURN(const float scale, lexer_.Float());
-    ASSIGN_OR_RETURN(Node* node, Zeros());
+    ASSIGN_OR_RETURN(Node * node, Zeros());
     FillRandom(node->value, seed, -scale, scale);
     return node;
   }

@@ -22,7 +22,8 @@ std::string Spell(const T& value) {
   } else {
     const auto number = static_cast<float>(value);
     char text[32];
-    return std::isnan(number) ? "nan" : std::string(text, std::to_chars(text, std::end(text), number).ptr);
+    return std::isnan(number) ? "nan"
+                              : std::string(text, std::to_chars(text, std::end(text), number).ptr);
   }
 }
 
@@ -65,7 +66,8 @@ std::string PrintAttributes(const Node& node) {
 std::string PrintGroupHeader(const Group& group) {
   const bool chosen = group.load_lanes != 0 || group.epilogue_lanes != 0;
   return Cat("  group ", group.family,
-             chosen ? Cat(" lanes(", group.load_lanes, ", ", group.epilogue_lanes, ")") : "", " {\n");
+             chosen ? Cat(" lanes(", group.load_lanes, ", ", group.epilogue_lanes, ")") : "",
+             " {\n");
 }
 
 }  // namespace
@@ -95,7 +97,8 @@ std::string Print(const Graph& graph, WeightFile& weights) {
       body += Cat("weight ", Quoted(weights.Add(node.value, node.name)));
       stores_weights = true;
     }
-    body += Cat(" : ", node.type, node.source.empty() ? "" : Cat(" from ", Quoted(node.source)), "\n");
+    body +=
+        Cat(" : ", node.type, node.source.empty() ? "" : Cat(" from ", Quoted(node.source)), "\n");
   }
   const std::string outputs = Join(graph.outputs, ", ", [&](const Output& output) {
     const bool renamed = output.name != names.at(output.value);

@@ -85,7 +85,8 @@ StatusOr<Type> ParseType(Lexer& lexer) {
   if (!dtype) return lexer.Expected(Cat("one of ", Join(kDTypeNames, ", ")));
   RETURN_IF_ERROR(lexer.Expect("["));
   ASSIGN_OR_RETURN(const Shape shape, ParseExtents(lexer));
-  return Type{static_cast<DType>(*dtype), shape, static_cast<Layout>(accept(kLayoutNames).value_or(0))};
+  return Type{static_cast<DType>(*dtype), shape,
+              static_cast<Layout>(accept(kLayoutNames).value_or(0))};
 }
 
 }  // namespace detfuse

@@ -124,7 +124,8 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph) {
     Requirements requirements;
     ASSIGN_OR_RETURN(const Shape shape, InferShape(node, requirements));
     if (shape != node.type.shape) {
-      return Invalid(node, ": its shape is ", Bracketed(shape), ", not ", Bracketed(node.type.shape));
+      return Invalid(node, ": its shape is ", Bracketed(shape), ", not ",
+                     Bracketed(node.type.shape));
     }
     for (Condition condition : requirements.open()) {
       const int relation = static_cast<int>(condition.relation);

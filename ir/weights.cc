@@ -13,8 +13,8 @@ std::string WeightFile::Add(const Tensor& tensor, const std::string& hint) {
                                Bracketed(tensor.shape), Bracketed(tensor.strides))];
   if (!key.empty()) return key;
   // A key must be valid UTF-8, which a name need not be, and the format reserves `__metadata__`.
-  const bool usable = !hint.empty() && !hint.starts_with("__") &&
-                      std::ranges::all_of(hint, absl::ascii_isprint);
+  const bool usable =
+      !hint.empty() && !hint.starts_with("__") && std::ranges::all_of(hint, absl::ascii_isprint);
   key = usable ? hint : "weight";
   while (!tensors_.try_emplace(key, tensor).second) key += Cat(".", tensors_.size());
   return key;

@@ -26,7 +26,8 @@ StatusOr<Shape> PointwiseShape(const Node& node, Requirements& requirements) {
       return Invalid("it computes on floats, but operand ", i, " is ", type);
     }
     if (IsPerChannel(node, i)) continue;
-    if (type.shape.size() > shape.size()) shape.insert(shape.begin(), type.rank() - shape.size(), 1);
+    if (type.shape.size() > shape.size())
+      shape.insert(shape.begin(), type.rank() - shape.size(), 1);
     for (int axis = 0; axis < type.rank(); ++axis) {
       Dim& extent = shape[shape.size() - type.rank() + axis];
       extent = Broadcast(extent, type.shape[axis]);
@@ -38,12 +39,14 @@ StatusOr<Shape> PointwiseShape(const Node& node, Requirements& requirements) {
       const std::string& role = node.op->per_channel[i - 1];
       if (shape.size() < 2) return Invalid("the first operand has no channel axis");
       RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, 1));
-      RETURN_IF_ERROR(requirements.Add({Cat("the length of the ", role), operand[0], kEquals, shape[1]}));
+      RETURN_IF_ERROR(
+          requirements.Add({Cat("the length of the ", role), operand[0], kEquals, shape[1]}));
       continue;
     }
     for (size_t axis = 0; axis < operand.size(); ++axis) {
-      RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis, " of operand ", i), operand[axis],
-                                        kBroadcastsTo, shape[shape.size() - operand.size() + axis]}));
+      RETURN_IF_ERROR(
+          requirements.Add({Cat("axis ", axis, " of operand ", i), operand[axis], kBroadcastsTo,
+                            shape[shape.size() - operand.size() + axis]}));
     }
   }
   return shape;
@@ -51,7 +54,8 @@ StatusOr<Shape> PointwiseShape(const Node& node, Requirements& requirements) {
 
 float Compute(const Formula& formula, const float* operands) {
   float x[3] = {};
-  for (size_t i = 0; i < formula.arguments.size(); ++i) x[i] = Compute(formula.arguments[i], operands);
+  for (size_t i = 0; i < formula.arguments.size(); ++i)
+    x[i] = Compute(formula.arguments[i], operands);
   switch (formula.kind) {
     case kOperand:
       return operands[formula.operand];
@@ -88,27 +92,30 @@ void EvaluatePointwise(Evaluation& e) {
   for (int i = 0; i < count; ++i) {
     const Tensor& operand = e.operands[i];
     for (int axis = 0; axis < operand.rank(); ++axis) {
-      strides[i][FirstAxis(e.node, i) + axis] = operand.shape[axis] == 1 ? 0 : operand.strides[axis];
+      strides[i][FirstAxis(e.node, i) + axis] =
+          operand.shape[axis] == 1 ? 0 : operand.strides[axis];
     }
   }
   float* out = e.result.as<float>();
   ForEachIndex(e.result.shape, [&](const Ints& index) {
     float values[kMaxOperands];
-    for (int i = 0; i < count; ++i) values[i] = e.operands[i].as<float>()[OffsetOf(index, strides[i])];
+    for (int i = 0; i < count; ++i)
+      values[i] = e.operands[i].as<float>()[OffsetOf(index, strides[i])];
     *out++ = Compute(*e.node.op->formula, values);
   });
 }
 
 int CountOperands(const Formula& formula) {
   int count = formula.kind == kOperand ? formula.operand + 1 : 0;
-  for (const Formula& argument : formula.arguments) count = std::max(count, CountOperands(argument));
+  for (const Formula& argument : formula.arguments)
+    count = std::max(count, CountOperands(argument));
   return count;
 }
 
 OpDef Row(std::string name, const Formula& formula, std::vector<std::string> per_channel = {}) {
   const int count = CountOperands(formula);
-  return {std::move(name), OpKind::kPointwise, count,   count, {}, PointwiseShape,
-          EvaluatePointwise, 0, formula,           std::move(per_channel)};
+  return {std::move(name), OpKind::kPointwise, count, count,   {},
+          PointwiseShape,  EvaluatePointwise,  0,     formula, std::move(per_channel)};
 }
 
 Formula Clamp(const Formula& x, const Formula& low, const Formula& high) {

@@ -3,7 +3,20 @@
 #include "ops/device/formula.cuh"
 
 // The values of `detfuse::Formula::Kind`.
-enum Kind { kOperand, kNumber, kAdd, kSub, kMul, kDiv, kMin, kMax, kSqrt, kSigmoid, kTanh, kIfNegative };
+enum Kind {
+  kOperand,
+  kNumber,
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kMin,
+  kMax,
+  kSqrt,
+  kSigmoid,
+  kTanh,
+  kIfNegative
+};
 
 // `LaunchPointwise` in prebuilt.cc fills this in.
 struct Arguments {
@@ -18,7 +31,8 @@ struct Arguments {
 DEVICE i64 OffsetOf(const Arguments& a, const AnyTensor<8>& tensor) {
   u64 index = ThreadIndex();
   i64 offset = 0;
-  for (int axis = a.rank - 1; axis >= 0; --axis) offset += Take(index, a.shape[axis]) * tensor.stride[axis];
+  for (int axis = a.rank - 1; axis >= 0; --axis)
+    offset += Take(index, a.shape[axis]) * tensor.stride[axis];
   return offset;
 }
 

@@ -37,22 +37,26 @@ void Append(std::vector<Dim>& arguments, const KernelOperand& operand, size_t ra
 void AppendPostfix(Shape& program, const Formula& formula) {
   for (const Formula& argument : formula.arguments) AppendPostfix(program, argument);
   const bool number = formula.kind == Formula::Kind::kNumber;
-  Append(program, {static_cast<int>(formula.kind),
-                   number ? int64_t{std::bit_cast<uint32_t>(formula.number)} : formula.operand}, 2);
+  Append(program,
+         {static_cast<int>(formula.kind),
+          number ? int64_t{std::bit_cast<uint32_t>(formula.number)} : formula.operand},
+         2);
 }
 
 }  // namespace
 
 Kernel LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands, int arch) {
-  Kernel kernel = Prebuilt("roi_align_kernel", Cat("roi_align_", node.data().type.dtype), node, arch);
+  Kernel kernel =
+      Prebuilt("roi_align_kernel", Cat("roi_align_", node.data().type.dtype), node, arch);
   std::vector<Dim>& arguments = kernel.launch.arguments;
   for (const KernelOperand& operand : operands) Append(arguments, operand, operand.strides.size());
   arguments.push_back(node.type.shape[0]);
   Append(arguments, node.data().type.shape, 4);
   const roi::Settings settings = RoiSettingsOf(node);
-  arguments.insert(arguments.end(), {settings.bins_y, settings.bins_x, std::bit_cast<uint32_t>(settings.scale),
-                                     settings.ratio, settings.aligned, static_cast<int>(settings.mode),
-                                     Dim::Symbol(symbols::kInvalidBoxes)});
+  arguments.insert(
+      arguments.end(),
+      {settings.bins_y, settings.bins_x, std::bit_cast<uint32_t>(settings.scale), settings.ratio,
+       settings.aligned, static_cast<int>(settings.mode), Dim::Symbol(symbols::kInvalidBoxes)});
   return kernel;
 }
 
@@ -63,7 +67,8 @@ Kernel LaunchPointwise(const Node& node, const std::vector<KernelOperand>& opera
   arguments = {Product(node.type.shape), node.type.rank()};
   Append(arguments, node.type.shape, kMaxRank);
   Append(arguments, operands.back(), kMaxRank);
-  for (size_t i = 0; i < kOperands; ++i) Append(arguments, operands[std::min(i, operands.size() - 1)], kMaxRank);
+  for (size_t i = 0; i < kOperands; ++i)
+    Append(arguments, operands[std::min(i, operands.size() - 1)], kMaxRank);
   Shape program;
   AppendPostfix(program, *node.op->formula);
   arguments.emplace_back(program.size() / 2);

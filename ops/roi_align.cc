@@ -42,7 +42,8 @@ void EvaluateRoiAlign(Evaluation& e) {
   ParallelFor(e.result.shape[0], e.threads, [&](int64_t r) {
     float box[4];
     std::copy_n(e.operands[kRoiBoxes].as<float>() + 4 * r, 4, box);
-    const int64_t image = batch.dtype == DType::kI64 ? batch.as<int64_t>()[r] : batch.as<int32_t>()[r];
+    const int64_t image =
+        batch.dtype == DType::kI64 ? batch.as<int64_t>()[r] : batch.as<int32_t>()[r];
     if (!roi::IsValid(box, image, map.shape[0])) {
       ++invalid;
       return;
@@ -64,12 +65,10 @@ void EvaluateRoiAlign(Evaluation& e) {
 
 roi::Settings RoiSettingsOf(const Node& node) {
   const Ints& size = node.get<Ints>("size");
-  return {static_cast<int>(size[0]),
-          static_cast<int>(size[1]),
-          node.get<float>("scale"),
-          static_cast<int>(node.get<int64_t>("ratio")),
-          node.get<bool>("aligned"),
-          *FromName<roi::Mode>(kModeNames, node.get<std::string>("mode"))};
+  return {
+      static_cast<int>(size[0]), static_cast<int>(size[1]),
+      node.get<float>("scale"),  static_cast<int>(node.get<int64_t>("ratio")),
+      node.get<bool>("aligned"), *FromName<roi::Mode>(kModeNames, node.get<std::string>("mode"))};
 }
 
 std::vector<OpDef> RoiOps() {
@@ -79,7 +78,8 @@ std::vector<OpDef> RoiOps() {
       {"ratio", int64_t{0}},
       {"aligned", false},
       {"mode", "avg", {std::begin(kModeNames), std::end(kModeNames)}}};
-  return {{"roi_align", OpKind::kAnchor, 3, 3, attributes, RoiAlignShape, EvaluateRoiAlign, kRoiMap}};
+  return {
+      {"roi_align", OpKind::kAnchor, 3, 3, attributes, RoiAlignShape, EvaluateRoiAlign, kRoiMap}};
 }
 
 }  // namespace detfuse

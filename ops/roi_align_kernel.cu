@@ -28,24 +28,31 @@ DEVICE void RoiAlign(const Arguments& a) {
   if (r >= a.rois) return;
 
   float box[4];
-  for (int i = 0; i < 4; ++i) box[i] = a.boxes.LoadFloat(r * a.boxes.stride[0] + i * a.boxes.stride[1]);
+  for (int i = 0; i < 4; ++i)
+    box[i] = a.boxes.LoadFloat(r * a.boxes.stride[0] + i * a.boxes.stride[1]);
   const i64 image = a.batch.LoadInteger(r * a.batch.stride[0]);
 
   float value = 0;
   if (roi::IsValid(box, image, a.images)) {
-    const roi::Settings settings{static_cast<int>(a.bins_y), static_cast<int>(a.bins_x),
-                                 __uint_as_float(a.scale_bits), static_cast<int>(a.ratio),
-                                 a.aligned != 0, static_cast<roi::Mode>(a.mode)};
+    const roi::Settings settings{static_cast<int>(a.bins_y),
+                                 static_cast<int>(a.bins_x),
+                                 __uint_as_float(a.scale_bits),
+                                 static_cast<int>(a.ratio),
+                                 a.aligned != 0,
+                                 static_cast<roi::Mode>(a.mode)};
     const roi::Axis y(box[1], box[3], settings.bins_y, a.height, settings);
     const roi::Axis x(box[0], box[2], settings.bins_x, a.width, settings);
-    const T* plane = Global<const T>(a.map.address) + image * a.map.stride[0] + channel * a.map.stride[1];
+    const T* plane =
+        Global<const T>(a.map.address) + image * a.map.stride[0] + channel * a.map.stride[1];
     value = roi::PoolBin<float>(settings.mode, y, x, py, px, [&](int row, int column) {
       return Widen(plane[row * a.map.stride[2] + column * a.map.stride[3]]);
     });
   } else if (channel == 0 && py == 0 && px == 0) {
     atomicAdd(Global<u32>(a.invalid_boxes), 1);
   }
-  a.out.StoreFloat(r * a.out.stride[0] + channel * a.out.stride[1] + py * a.out.stride[2] + px * a.out.stride[3], value);
+  a.out.StoreFloat(
+      r * a.out.stride[0] + channel * a.out.stride[1] + py * a.out.stride[2] + px * a.out.stride[3],
+      value);
 }
 
 extern "C" __global__ void roi_align_f32(const Arguments a) { RoiAlign<f32>(a); }

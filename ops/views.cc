@@ -26,7 +26,8 @@ void EvaluateTranspose(Evaluation& e) {
   Tensor view = e.operands[0];
   view.shape = e.result.shape;
   const Ints& perm = e.node.get<Ints>("perm");
-  for (int axis = 0; axis < view.rank(); ++axis) view.strides[axis] = e.operands[0].strides[perm[axis]];
+  for (int axis = 0; axis < view.rank(); ++axis)
+    view.strides[axis] = e.operands[0].strides[perm[axis]];
   CopyElements(view, e.result);
 }
 

@@ -51,10 +51,14 @@ StatusOr<Shape> WindowShape(const Node& node, const Dim& channels, Requirements&
     return Invalid("it has both pads and automatic padding");
   }
   Shape shape = {node.operands[0]->type.shape[0], channels};
+  const Window on_one_pixel =
+      Slide(node, {1, 1, 1, 1}, Taps(node, node.operands.back()->type.shape));
   for (const auto& [in, out, taps, pad, stride, dilation] : WindowOf(node)) {
     const std::string side = shape.size() == 2 ? "height" : "width";
     RETURN_IF_ERROR(requirements.Add({Cat("the window's ", side), taps, kAtLeast, 1}));
-    RETURN_IF_ERROR(requirements.Add({Cat("the result's ", side), out, kAtLeast, Min(in, 1)}));
+    if (on_one_pixel[shape.size() - 2].out.constant().value_or(0) < 1) {  // Else it fits any map.
+      RETURN_IF_ERROR(requirements.Add({Cat("the result's ", side), out, kAtLeast, Min(in, 1)}));
+    }
     // Kernels compute coordinates in 32 bits.
     const Dim last = (out - 1) * stride + (taps - 1) * dilation;
     for (const Dim& extent : {in + pad, last + 1}) {

@@ -22,8 +22,10 @@ Decision CanRunGemm(const Node& conv) {
   if (map.dtype != filter.dtype) {
     return Decision::No("the map is ", map.dtype, " but the filter is ", filter.dtype);
   }
-  if (!std::ranges::all_of(filter.shape, [](const Dim& dim) { return dim.constant().has_value(); })) {
-    return Decision::No("the filter's shape ", Bracketed(filter.shape), " is known only at run time");
+  if (!std::ranges::all_of(filter.shape,
+                           [](const Dim& dim) { return dim.constant().has_value(); })) {
+    return Decision::No("the filter's shape ", Bracketed(filter.shape),
+                        " is known only at run time");
   }
   const Ints extents = Evaluate(filter.shape, {});
   const int64_t groups = conv.get<int64_t>("groups");
@@ -58,7 +60,8 @@ Decision CanRunFusedRoiAlign(const Node& roi) {
     return Decision::No("a channel count of ", *channels, " fills no vector of 2 or more lanes");
   }
   Decision decision = Decision::Yes();
-  decision.Require({"the pooled width", roi.type.shape[3], Condition::Relation::kAtMost, kMaxColumns});
+  decision.Require(
+      {"the pooled width", roi.type.shape[3], Condition::Relation::kAtMost, kMaxColumns});
   return decision;
 }
 
@@ -104,7 +107,8 @@ Decision CanRun(Family family, const Node& anchor, int arch) {
   return only(anchor.is(OpKind::kPointwise));
 }
 
-Family ChooseFamily(const Node& anchor, const PassOptions& options, std::vector<Refusal>* refusals) {
+Family ChooseFamily(const Node& anchor, const PassOptions& options,
+                    std::vector<Refusal>* refusals) {
   const std::vector<Family> candidates = Candidates(anchor, options);
   for (const Family family : candidates) {
     const Decision decision = CanRun(family, anchor, options.arch);

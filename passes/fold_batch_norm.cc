@@ -96,7 +96,8 @@ StatusOr<Tensor> ScaleFilter(const Tensor& filter, const std::vector<double>& sc
 Decision CheckRange(const Tensor& filter, const std::vector<double>& shift, DType stored) {
   const float* weights = filter.as<float>();
   const auto finite = [](float value) { return std::isfinite(value); };
-  if (!std::all_of(weights, weights + filter.size(), finite) || !std::ranges::all_of(shift, finite)) {
+  if (!std::all_of(weights, weights + filter.size(), finite) ||
+      !std::ranges::all_of(shift, finite)) {
     return Decision::No("a folded weight or bias would not be finite");
   }
   const auto [low, high] = std::minmax_element(weights, weights + filter.size());
@@ -133,7 +134,7 @@ StatusOr<Node*> Fold(Graph& graph, Graph::Position node, const Match& match,
   Node* conv = &*graph.nodes.insert(node, *match.conv);
   conv->operands[1] = new_filter;
   builder.set_source(node->source);
-  ASSIGN_OR_RETURN(Node* result, builder.Add(Op("bias_add"), {conv, new_bias}));
+  ASSIGN_OR_RETURN(Node * result, builder.Add(Op("bias_add"), {conv, new_bias}));
   result->type = node->type;
   result->name = node->name;
   return result;

@@ -16,8 +16,8 @@ constexpr int kMaxTensors = 40;
 // A group in the making, or one view.
 struct Cluster {
   std::vector<Graph::Position> nodes;
-  int64_t rank = 0;     // Clusters run in this order.
-  int tensors = 0;      // At least as many as its kernel reads and writes.
+  int64_t rank = 0;      // Clusters run in this order.
+  int tensors = 0;       // At least as many as its kernel reads and writes.
   bool is_read = false;  // By another cluster, which pins its rank.
 
   const Node& first() const { return *nodes[0]; }
@@ -38,7 +38,9 @@ class Fuser {
     }
     std::ranges::sort(order, {}, &Cluster::rank);
     for (const Cluster* cluster : order) {
-      const auto group = cluster->first().computed() ? std::make_shared<Group>(Group{FamilyOf(*cluster)}) : nullptr;
+      const auto group = cluster->first().computed()
+                             ? std::make_shared<Group>(Group{FamilyOf(*cluster)})
+                             : nullptr;
       for (const Graph::Position node : cluster->nodes) {
         node->group = group;
         graph_.nodes.splice(graph_.nodes.end(), graph_.nodes, node);
@@ -48,7 +50,8 @@ class Fuser {
 
  private:
   Family FamilyOf(const Cluster& cluster) {
-    if (cluster.anchored()) return ChooseFamily(cluster.first(), context_.options, &context_.refusals);
+    if (cluster.anchored())
+      return ChooseFamily(cluster.first(), context_.options, &context_.refusals);
     const auto copies = [](Graph::Position node) { return node->is("copy"); };
     return std::ranges::all_of(cluster.nodes, copies) ? Family::kLayout : Family::kPointwise;
   }
@@ -66,10 +69,10 @@ class Fuser {
 
   int TensorsAdded(const Node& node, const Cluster* host) const {
     return 1 + std::ranges::count_if(node.operands, [&](const Node* operand) {
-      const auto found = cluster_of_.find(operand);
-      if (found != cluster_of_.end()) return found->second != host;
-      return !operand->is(OpKind::kConstant) || operand->value.size() != 1;
-    });
+             const auto found = cluster_of_.find(operand);
+             if (found != cluster_of_.end()) return found->second != host;
+             return !operand->is(OpKind::kConstant) || operand->value.size() != 1;
+           });
   }
 
   Decision CanJoin(const Node& node, const Cluster& host, const Cluster& latest) const {

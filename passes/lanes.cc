@@ -24,7 +24,8 @@ Status CheckGroup(const std::vector<const Node*>& nodes, PassContext& context) {
 Status Settle(int& stated, int widest, const Node& first, std::string_view what) {
   if (stated == 0) stated = widest;
   if (stated <= widest) return {};
-  return Invalid("the group of ", first, " has ", stated, " ", what, " lanes, but its operands allow ", widest);
+  return Invalid("the group of ", first, " has ", stated, " ", what,
+                 " lanes, but its operands allow ", widest);
 }
 
 }  // namespace

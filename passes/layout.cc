@@ -98,7 +98,8 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
       if (IsPlaced(*operand)) {
         operand->type.layout = layout;
       } else if (insists ? !HasChannelVectors(*operand)
-                         : by_filter && operand->is(OpKind::kConstant) && operand->type.layout != layout) {
+                         : by_filter && operand->is(OpKind::kConstant) &&
+                               operand->type.layout != layout) {
         RETURN_IF_ERROR(conversions.Apply(node, operand, operand->type.dtype, layout));
       }
     }

@@ -43,7 +43,8 @@ void ChooseAnchorLanes(Schedule& schedule, const LaneLimits& limits) {
       const Lanes lanes = GemmLanes(anchor, access->view, both);
       both.load = Adopt(schedule, {lanes.count, {}, lanes.reason});
     }
-    for (Access* access : {&map, &filter}) access->lanes = Adopt(schedule, GemmLanes(anchor, access->view, both));
+    for (Access* access : {&map, &filter})
+      access->lanes = Adopt(schedule, GemmLanes(anchor, access->view, both));
   } else if (schedule.family != Family::kConvGeneral &&
              schedule.family != Family::kRoiAlignHandWritten) {
     map.lanes = Adopt(schedule, WidestLanes(map.view, 1, limits.load, limits.allow_guard));
@@ -59,10 +60,13 @@ std::vector<int> ContiguousAxes(const Schedule& schedule) {
   std::vector<const View*> views;
   for (const Access& store : schedule.stores) views.push_back(&store.view);
   for (const Access& load : schedule.loads) {
-    const auto spreads = [&](const Shape& shape) { return std::ranges::count(shape, 1) - std::ssize(shape); };
+    const auto spreads = [&](const Shape& shape) {
+      return std::ranges::count(shape, 1) - std::ssize(shape);
+    };
     if (spreads(load.value->type.shape) == spreads(schedule.shape)) views.push_back(&load.view);
   }
-  if (schedule.anchor) views.push_back(&schedule.anchor_loads[schedule.anchor->op->data_operand].view);
+  if (schedule.anchor)
+    views.push_back(&schedule.anchor_loads[schedule.anchor->op->data_operand].view);
   std::vector<int> axes;
   for (const View* view : views) {
     for (int axis = 0; axis < std::ssize(view->shape); ++axis) {
@@ -84,7 +88,10 @@ void ChooseAxes(Schedule& schedule) {
 
 // The anchor decides how long a run is.
 int EpilogueLimit(const Schedule& schedule) {
-  if (schedule.anchor == nullptr || schedule.family == Family::kRoiAlignHandWritten) return kMaxLanes;
+  if (schedule.anchor == nullptr) return kMaxLanes;
+  // A hand-written kernel has no lanes, and its epilogue is a kernel apart.
+  if (schedule.family == Family::kRoiAlignHandWritten)
+    return schedule.epilogue.empty() ? 1 : kMaxLanes;
   if (!IsGemm(schedule.family)) return schedule.load_lanes;
   const int64_t filters = *schedule.shape[1].constant() / schedule.anchor->get<int64_t>("groups");
   return WithinGroup(*schedule.anchor, filters, kMaxLanes);
@@ -126,12 +133,15 @@ Schedule MakeSchedule(Family family, const std::vector<const Node*>& nodes, cons
     for (int i = 0; i < std::ssize(node->operands); ++i) {
       const Node* operand = node->operands[i];
       const int first = FirstAxis(*node, i);
-      const auto same = [&](const Access& load) { return load.value == operand && load.first_axis == first; };
+      const auto same = [&](const Access& load) {
+        return load.value == operand && load.first_axis == first;
+      };
       if (IsLiteral(*operand) || std::ranges::count(nodes, operand) > 0 ||
           std::ranges::any_of(schedule.loads, same)) {
         continue;
       }
-      schedule.loads.push_back({operand, first, Broadcast(*view_of(operand), schedule.shape, first)});
+      schedule.loads.push_back(
+          {operand, first, Broadcast(*view_of(operand), schedule.shape, first)});
     }
   }
 
@@ -140,7 +150,8 @@ Schedule MakeSchedule(Family family, const std::vector<const Node*>& nodes, cons
   const int limit = std::min(limits.epilogue, EpilogueLimit(schedule));
   for (std::vector<Access>* accesses : {&schedule.loads, &schedule.stores}) {
     for (Access& access : *accesses) {
-      access.lanes = Adopt(schedule, WidestLanes(access.view, schedule.axis, limit, limits.allow_guard));
+      access.lanes =
+          Adopt(schedule, WidestLanes(access.view, schedule.axis, limit, limits.allow_guard));
       schedule.epilogue_lanes = std::max(schedule.epilogue_lanes, access.lanes);
     }
   }

@@ -28,8 +28,13 @@ View OwnedView(const Type& type, const Dim& base, std::string label) {
 Dim BytesOf(const Type& type) { return Product(Padded(type)) * SizeOf(type.dtype); }
 
 View EdgeView(const Type& type, const std::string& symbol, std::string label) {
-  View view{std::move(label), type.dtype, type.shape, Dim::Symbol(symbol), {},
-            {0, DenseStrides(type.shape, type.layout)}, true};
+  View view{std::move(label),
+            type.dtype,
+            type.shape,
+            Dim::Symbol(symbol),
+            {},
+            {0, DenseStrides(type.shape, type.layout)},
+            true};
   for (int axis = 0; axis < type.rank(); ++axis) {
     view.map.strides.push_back(Dim::Symbol(symbols::Stride(symbol, axis)));
   }
@@ -69,7 +74,8 @@ Status PlaceClaimed(const Graph& graph, Storage& storage) {
       const View view = Permute(storage.views.at(&node), node.get<Ints>("perm"), true);
       RETURN_IF_ERROR(Claim(storage, *node.operands[0], view));
     } else if (node.is("concat")) {
-      if (!storage.views.contains(&node)) storage.views[&node] = storage.AddBuffer(node.type, Cat(node));
+      if (!storage.views.contains(&node))
+        storage.views[&node] = storage.AddBuffer(node.type, Cat(node));
       const int axis = node.get<int64_t>("axis");
       View slice = storage.views.at(&node);
       for (const Node* operand : node.operands) {
@@ -129,7 +135,8 @@ StatusOr<Storage> AssignStorage(const Graph& graph) {
       storage.views[&node] = OwnedView(node.type, base, Cat(node));
       storage.constant_bytes += RoundUp(BytesOf(node.type), kBufferAlignment).Evaluate({});
     } else if (node.is("transpose")) {
-      storage.views.emplace(&node, Permute(storage.views.at(node.operands[0]), node.get<Ints>("perm"), false));
+      storage.views.emplace(
+          &node, Permute(storage.views.at(node.operands[0]), node.get<Ints>("perm"), false));
     } else if (leaves_kernel.contains(&node)) {
       storage.views[&node] = storage.AddBuffer(node.type, Cat("the result of ", node));
     }

@@ -17,7 +17,8 @@ StatusOr<Bindings> CheckInputs(const Plan& plan, const std::vector<Tensor>& inpu
 bool ElementsAreDistinct(const Tensor& tensor) {
   std::vector<std::pair<int64_t, int64_t>> axes;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
-    if (tensor.shape[axis] > 1) axes.emplace_back(std::abs(tensor.strides[axis]), tensor.shape[axis]);
+    if (tensor.shape[axis] > 1)
+      axes.emplace_back(std::abs(tensor.strides[axis]), tensor.shape[axis]);
   }
   std::ranges::sort(axes);
   int64_t reach = 0;
@@ -95,7 +96,8 @@ StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
   BoundPlan bound;
   ASSIGN_OR_RETURN(bound.bindings, CheckInputs(plan, inputs));
   if (outputs.size() != plan.outputs.size()) {
-    return Invalid("the model has ", plan.outputs.size(), " outputs but was given ", outputs.size());
+    return Invalid("the model has ", plan.outputs.size(), " outputs but was given ",
+                   outputs.size());
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Status status = BindMemory(symbols::Input(i), inputs[i], bound.bindings);

@@ -123,7 +123,8 @@ int64_t Dim::Evaluate(const Bindings& bindings) const {
   int64_t sum = constant_;
   for (const Term& term : terms_) {
     int64_t product = term.coefficient;
-    for (const auto& atom : term.factors) product = SaturatingMul(product, atom->Evaluate(bindings));
+    for (const auto& atom : term.factors)
+      product = SaturatingMul(product, atom->Evaluate(bindings));
     sum = SaturatingAdd(sum, product);
   }
   return sum;
@@ -138,7 +139,8 @@ Dim operator+(const Dim& a, const Dim& b) {
 
 Dim operator*(const Dim& a, const Dim& b) {
   Dim product(SaturatingMul(a.constant_, b.constant_));
-  for (const auto& y : b.terms_) product.Add({SaturatingMul(y.coefficient, a.constant_), y.factors});
+  for (const auto& y : b.terms_)
+    product.Add({SaturatingMul(y.coefficient, a.constant_), y.factors});
   for (const auto& x : a.terms_) {
     product.Add({SaturatingMul(x.coefficient, b.constant_), x.factors});
     for (const auto& y : b.terms_) {
@@ -163,7 +165,8 @@ Dim operator/(const Dim& a, int64_t divisor) {
     }
   }
   if (rest.terms_.empty()) return whole;
-  if (const Dim::Atom* inner = rest.OnlyAtom(); inner && inner->function == Dim::Function::kDivide) {
+  if (const Dim::Atom* inner = rest.OnlyAtom();
+      inner && inner->function == Dim::Function::kDivide) {
     const int64_t first = inner->arguments[1].constant_;
     if (const int64_t both = SaturatingMul(first, divisor); both < kLargest) {
       return whole + (inner->arguments[0] + rest.constant_ * first) / both;

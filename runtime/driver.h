@@ -28,35 +28,35 @@ inline constexpr int kMaxDynamicSharedBytes = 8;  // A function attribute.
 
 // Each name is the exported symbol. `cuda.h` adds the `_v2` by macro; without it these would be
 // the 32-bit functions of the same names.
-#define DETFUSE_DRIVER_FUNCTIONS(X)                                                        \
-  X(cuInit, unsigned)                                                                      \
-  X(cuDriverGetVersion, int*)                                                              \
-  X(cuGetErrorName, cu::Result, const char**)                                              \
-  X(cuGetErrorString, cu::Result, const char**)                                            \
-  X(cuDeviceGetCount, int*)                                                                \
-  X(cuDeviceGet, int*, int)                                                                \
-  X(cuDeviceGetName, char*, int, int)                                                      \
-  X(cuDeviceGetAttribute, int*, int, int)                                                  \
-  X(cuDevicePrimaryCtxRetain, cu::Context*, int)                                           \
-  X(cuDevicePrimaryCtxRelease_v2, int)                                                     \
-  X(cuCtxPushCurrent_v2, cu::Context)                                                      \
-  X(cuCtxPopCurrent_v2, cu::Context*)                                                      \
-  X(cuMemAlloc_v2, cu::Address*, size_t)                                                   \
-  X(cuMemFree_v2, cu::Address)                                                             \
-  X(cuMemcpyHtoDAsync_v2, cu::Address, const void*, size_t, cu::Stream)                    \
-  X(cuMemcpyDtoHAsync_v2, void*, cu::Address, size_t, cu::Stream)                          \
-  X(cuMemsetD32Async, cu::Address, unsigned, size_t, cu::Stream)                           \
-  X(cuModuleLoadData, cu::Module*, const void*)                                            \
-  X(cuModuleUnload, cu::Module)                                                            \
-  X(cuModuleGetFunction, cu::Function*, cu::Module, const char*)                           \
-  X(cuFuncSetAttribute, cu::Function, int, int)                                            \
+#define DETFUSE_DRIVER_FUNCTIONS(X)                                                           \
+  X(cuInit, unsigned)                                                                         \
+  X(cuDriverGetVersion, int*)                                                                 \
+  X(cuGetErrorName, cu::Result, const char**)                                                 \
+  X(cuGetErrorString, cu::Result, const char**)                                               \
+  X(cuDeviceGetCount, int*)                                                                   \
+  X(cuDeviceGet, int*, int)                                                                   \
+  X(cuDeviceGetName, char*, int, int)                                                         \
+  X(cuDeviceGetAttribute, int*, int, int)                                                     \
+  X(cuDevicePrimaryCtxRetain, cu::Context*, int)                                              \
+  X(cuDevicePrimaryCtxRelease_v2, int)                                                        \
+  X(cuCtxPushCurrent_v2, cu::Context)                                                         \
+  X(cuCtxPopCurrent_v2, cu::Context*)                                                         \
+  X(cuMemAlloc_v2, cu::Address*, size_t)                                                      \
+  X(cuMemFree_v2, cu::Address)                                                                \
+  X(cuMemcpyHtoDAsync_v2, cu::Address, const void*, size_t, cu::Stream)                       \
+  X(cuMemcpyDtoHAsync_v2, void*, cu::Address, size_t, cu::Stream)                             \
+  X(cuMemsetD32Async, cu::Address, unsigned, size_t, cu::Stream)                              \
+  X(cuModuleLoadData, cu::Module*, const void*)                                               \
+  X(cuModuleUnload, cu::Module)                                                               \
+  X(cuModuleGetFunction, cu::Function*, cu::Module, const char*)                              \
+  X(cuFuncSetAttribute, cu::Function, int, int)                                               \
   X(cuLaunchKernel, cu::Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
-    unsigned, cu::Stream, void**, void**)                                                  \
-  X(cuStreamSynchronize, cu::Stream)                                                       \
-  X(cuEventCreate, cu::Event*, unsigned)                                                   \
-  X(cuEventRecord, cu::Event, cu::Stream)                                                  \
-  X(cuEventSynchronize, cu::Event)                                                         \
-  X(cuEventElapsedTime, float*, cu::Event, cu::Event)                                      \
+    unsigned, cu::Stream, void**, void**)                                                     \
+  X(cuStreamSynchronize, cu::Stream)                                                          \
+  X(cuEventCreate, cu::Event*, unsigned)                                                      \
+  X(cuEventRecord, cu::Event, cu::Stream)                                                     \
+  X(cuEventSynchronize, cu::Event)                                                            \
+  X(cuEventElapsedTime, float*, cu::Event, cu::Event)                                         \
   X(cuEventDestroy_v2, cu::Event)
 
 /// A table of function pointers; a test may replace any of them.

@@ -55,7 +55,8 @@ Status Execution::Start(const Launch& launch, const Bindings& bindings) const {
   constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
   const int64_t blocks = launch.blocks.Evaluate(bindings);
   if (blocks == 0) return {};
-  if (blocks > kMaxBlocks) return Invalid(blocks, " blocks are past the grid limit of ", kMaxBlocks);
+  if (blocks > kMaxBlocks)
+    return Invalid(blocks, " blocks are past the grid limit of ", kMaxBlocks);
   Ints arguments = Evaluate(launch.arguments, bindings);
   void* parameter = arguments.data();
   const Driver& driver = loaded_->gpu().driver();

@@ -73,8 +73,8 @@ Status Gpu::Download(const Tensor& device, const Tensor& host, cu::Stream stream
   const auto [begin, end] = host.span();
   if (begin == end) return {};
   const Scope scope(*this);
-  return driver_.Check(driver_.cuMemcpyDtoHAsync_v2(host.data + begin, AddressOf(device.data) + begin,
-                                                    end - begin, stream),
+  return driver_.Check(driver_.cuMemcpyDtoHAsync_v2(
+                           host.data + begin, AddressOf(device.data) + begin, end - begin, stream),
                        "copying from the GPU");
 }
 

@@ -29,8 +29,8 @@ Status LoadedPlan::LoadModule(const Module& module) {
   if (result == cu::kNoBinaryForGpu) result = driver.cuModuleLoadData(&handle, module.ptx.c_str());
   if (result == 0) modules_.push_back(handle);
   return driver.Check(result, Cat("loading ", module.name, " (built for sm_", plan_.arch, ") on ",
-                                  gpu_->info().name, " (sm_", gpu_->info().arch, ", driver for CUDA ",
-                                  CudaVersionText(driver.version), ")"));
+                                  gpu_->info().name, " (sm_", gpu_->info().arch,
+                                  ", driver for CUDA ", CudaVersionText(driver.version), ")"));
 }
 
 Status LoadedPlan::LoadFunction(const Launch& launch) {

@@ -11,10 +11,12 @@ std::string ToString(const Type& type) {
 
 Status UnknownInput(const std::vector<Port>& ports, const std::string& name) {
   const std::string known = Join(ports, ", ", [](const Port& port) { return Quoted(port.name); });
-  return Invalid("the model has no input ", Quoted(name), "; it has ", ports.empty() ? "none" : known);
+  return Invalid("the model has no input ", Quoted(name), "; it has ",
+                 ports.empty() ? "none" : known);
 }
 
-StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports, const NamedTensors& given) {
+StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
+                                          const NamedTensors& given) {
   for (const auto& [name, tensor] : given) {
     if (std::ranges::count(ports, name, &Port::name) == 0) return UnknownInput(ports, name);
   }

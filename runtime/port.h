@@ -28,7 +28,8 @@ struct Port {
 };
 
 /// Puts `given` in the order of `ports`. A missing or unknown name is an error.
-StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports, const NamedTensors& given);
+StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
+                                          const NamedTensors& given);
 
 /// Checks the types and shapes of a call's inputs, and reads the symbols' values from them.
 StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs);

@@ -78,8 +78,8 @@ StatusOr<T> Annotate(StatusOr<T> result, std::string_view where) {
 
 }  // namespace detfuse
 
-#define RETURN_IF_ERROR(expression)                                     \
-  do {                                                                  \
+#define RETURN_IF_ERROR(expression)                                         \
+  do {                                                                      \
     if (absl::Status status_ = (expression); !status_.ok()) return status_; \
   } while (false)
 

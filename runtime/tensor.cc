@@ -41,7 +41,8 @@ void CopyAs(const Tensor& from, const Tensor& to) {
 }  // namespace
 
 Status CheckSize(const Ints& shape) {
-  if (shape.size() > kMaxRank) return Invalid("rank ", shape.size(), " is past the limit of ", kMaxRank);
+  if (shape.size() > kMaxRank)
+    return Invalid("rank ", shape.size(), " is past the limit of ", kMaxRank);
   for (const int64_t extent : shape) {
     if (extent < 0 || extent > kMaxExtent) {
       return Invalid("shape ", Bracketed(shape), " has an extent outside 0 to ", kMaxExtent);

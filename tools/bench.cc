@@ -26,16 +26,21 @@ StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, Nam
   for (const auto& [name, type] : ports) {
     if (!given.contains(name) || given[name].rank() != type.rank()) continue;
     for (int axis = 0; axis < type.rank(); ++axis) {
-      if (const auto symbol = type.shape[axis].symbol()) bindings[*symbol] = given[name].shape[axis];
+      if (const auto symbol = type.shape[axis].symbol())
+        bindings[*symbol] = given[name].shape[axis];
     }
   }
   for (const auto& [name, type] : ports) {
     if (given.contains(name)) continue;
-    const auto unknown = [&](const Dim& dim) { return dim.symbol() && !bindings.contains(*dim.symbol()); };
+    const auto unknown = [&](const Dim& dim) {
+      return dim.symbol() && !bindings.contains(*dim.symbol());
+    };
     if (std::ranges::any_of(type.shape, unknown)) {
-      return Invalid("input ", Quoted(name), " is ", type, "; fix its size with --shape or --input");
+      return Invalid("input ", Quoted(name), " is ", type,
+                     "; fix its size with --shape or --input");
     }
-    ASSIGN_OR_RETURN(given[name], Tensor::Allocate(type.dtype, Evaluate(type.shape, bindings), type.layout));
+    ASSIGN_OR_RETURN(given[name],
+                     Tensor::Allocate(type.dtype, Evaluate(type.shape, bindings), type.layout));
     FillRandom(given[name], given.size(), IsFloat(type.dtype) ? -1 : 0, 1);
     Note("input ", Quoted(name), " is random");
   }
@@ -81,8 +86,10 @@ Status TimeWithEvents(Timing& timing, const Gpu& gpu, const Run& run) {
   });
 }
 
-Status TimePlan(Timing& timing, const Flags& flags, const Device& device, const Graph& model, std::vector<Tensor> inputs) {
-  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model, flags.options, device.gpu.arch, device.driver.version));
+Status TimePlan(Timing& timing, const Flags& flags, const Device& device, const Graph& model,
+                std::vector<Tensor> inputs) {
+  ASSIGN_OR_RETURN(Compiled compiled,
+                   CompileFor(model, flags.options, device.gpu.arch, device.driver.version));
   timing.compile_ms = compiled.milliseconds;
   ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, model, compiled.plan, inputs));
   ASSIGN_OR_RETURN(std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, inputs));
@@ -110,20 +117,28 @@ Status BenchCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
   Timing timing;
   const auto interpret = [&] { return Interpret(model, inputs, flags.options.threads).status(); };
-  RETURN_IF_ERROR(device.kind == "ref" ? TimeOnHost(timing, interpret) : TimePlan(timing, flags, device, model, inputs));
+  RETURN_IF_ERROR(device.kind == "ref" ? TimeOnHost(timing, interpret)
+                                       : TimePlan(timing, flags, device, model, inputs));
 
   std::ranges::sort(timing.samples);
   const double median = timing.samples[timing.samples.size() / 2];
-  const bool on_gpu = device.kind == "cuda" && device.gpu.name.find("imulator") == std::string::npos;
-  const std::string measures = on_gpu ? Cat("CUDA events on ", device.gpu.name)
-                                      : Cat("host time of the ", device.kind == "ref" ? "interpreter" : "simulator",
-                                            ", which says nothing about GPU speed");
+  const bool on_gpu =
+      device.kind == "cuda" && device.gpu.name.find("imulator") == std::string::npos;
+  const std::string measures =
+      on_gpu ? Cat("CUDA events on ", device.gpu.name)
+             : Cat("host time of the ", device.kind == "ref" ? "interpreter" : "simulator",
+                   ", which says nothing about GPU speed");
   if (flags.json) {
-    PrintJson({{"device", device.kind}, {"gpu_time", on_gpu}, {"measures", measures}, {"median_ms", median},
-               {"min_ms", timing.samples[0]}, {"samples", timing.samples.size()}, {"compile_ms", timing.compile_ms}});
+    PrintJson({{"device", device.kind},
+               {"gpu_time", on_gpu},
+               {"measures", measures},
+               {"median_ms", median},
+               {"min_ms", timing.samples[0]},
+               {"samples", timing.samples.size()},
+               {"compile_ms", timing.compile_ms}});
   } else {
-    std::cout << absl::StrFormat("%.4g ms, the median of %d samples: %s\n%.4g ms to compile\n", median,
-                                 timing.samples.size(), measures, timing.compile_ms);
+    std::cout << absl::StrFormat("%.4g ms, the median of %d samples: %s\n%.4g ms to compile\n",
+                                 median, timing.samples.size(), measures, timing.compile_ms);
   }
   return {};
 }

@@ -18,10 +18,12 @@ Status CompileCommand(const Flags& flags) {
                                  {flags.output / (stem + ".cubin"), module.cubin}});
       const Resources used = ReadResources(module.log);
       summary += module.log.empty() ? Cat(stem, ": prebuilt\n")
-                                    : Cat(stem, ": ", used.registers, " registers, ", used.spill_bytes, " bytes spilled\n");
+                                    : Cat(stem, ": ", used.registers, " registers, ",
+                                          used.spill_bytes, " bytes spilled\n");
     }
-    summary += absl::StrFormat("sm_%d: %d compiled and %d from the cache in %.0f ms\n", arch,
-                               compiled.build.compiled, compiled.build.cached, compiled.milliseconds);
+    summary +=
+        absl::StrFormat("sm_%d: %d compiled and %d from the cache in %.0f ms\n", arch,
+                        compiled.build.compiled, compiled.build.cached, compiled.milliseconds);
   }
   RETURN_IF_ERROR(WriteFiles(files));
   std::cout << summary;

@@ -23,7 +23,8 @@ graph @probe(%x: f16[1,16,8,8]) {
 // Compiles, runs and checks a small conv.
 Status Probe(const Driver& driver, const GpuInfo& info) {
   ASSIGN_OR_RETURN(const Graph graph, Parse(kProbe, Ops()));
-  ASSIGN_OR_RETURN(const Tensor x, Tensor::Allocate(DType::kF16, Evaluate(graph.InputPorts()[0].type.shape, {})));
+  ASSIGN_OR_RETURN(const Tensor x,
+                   Tensor::Allocate(DType::kF16, Evaluate(graph.InputPorts()[0].type.shape, {})));
   FillRandom(x, 2, -1, 1);
   CompileOptions options;
   options.cache_dir.clear();
@@ -34,7 +35,8 @@ Status Probe(const Driver& driver, const GpuInfo& info) {
   RETURN_IF_ERROR(Execution(loaded, {}).RunOnHost({x}, outputs));
   ASSIGN_OR_RETURN(const Results expected, Interpret(graph, {x}));
   ASSIGN_OR_RETURN(const double error, RelativeError(outputs[0], expected.outputs[0]));
-  return error <= Tolerance(graph, Precision::kFp16) ? Status() : absl::InternalError(Cat("off by ", error));
+  return error <= Tolerance(graph, Precision::kFp16) ? Status()
+                                                     : absl::InternalError(Cat("off by ", error));
 }
 
 template <class... Parts>
@@ -61,7 +63,8 @@ Status DoctorCommand(const Flags&) {
   for (const std::string& library : Nvrtc::Candidates()) {
     const StatusOr<Nvrtc> nvrtc = Nvrtc::Open(library);
     std::error_code ignored;
-    if (!nvrtc.ok() || !paths.insert(std::filesystem::canonical(nvrtc->path(), ignored)).second) continue;
+    if (!nvrtc.ok() || !paths.insert(std::filesystem::canonical(nvrtc->path(), ignored)).second)
+      continue;
     Row("NVRTC", CudaVersionText(nvrtc->version()), " for sm_", nvrtc->archs().front(), " to sm_",
         nvrtc->archs().back(), ", at ", nvrtc->path());
   }

@@ -42,7 +42,8 @@ Status Embed(const std::vector<std::string>& words) {
   }
   return WriteFiles({{words[0], Cat("#include \"ops/embedded.h\"\n\n",
                                     "const detfuse::DeviceFiles& detfuse::EmbeddedFiles() {\n",
-                                    "  static const DeviceFiles files = {\n", table, "  };\n  return files;\n}\n")}});
+                                    "  static const DeviceFiles files = {\n", table,
+                                    "  };\n  return files;\n}\n")}});
 }
 
 }  // namespace

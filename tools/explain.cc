@@ -32,40 +32,49 @@ Json Describe(const Step& step, const Choice* choice) {
   Json kernel = {{"name", step.name},
                  {"kind", step.kind},
                  {"ops", step.ops},
-                 {"lanes", step.kind == "layout" || step.kind == "pointwise" ? step.epilogue_lanes : step.load_lanes},
+                 {"lanes", step.kind == "layout" || step.kind == "pointwise" ? step.epilogue_lanes
+                                                                             : step.load_lanes},
                  {"epilogue_lanes", step.epilogue_lanes},
                  {"nodes", step.sources},
                  {"launches", step.variants[0].description},
                  {"guard", Texts(step.variants[0].guard)}};
   if (step.variants.size() > 1) kernel["fallback"] = step.variants.back().description;
-  if (choice) kernel["runs"] = !choice->variant ? "nothing" : *choice->variant == 0 ? "first" : "fallback";
+  if (choice)
+    kernel["runs"] = !choice->variant ? "nothing" : *choice->variant == 0 ? "first" : "fallback";
   return kernel;
 }
 
-std::string List(const Json& strings) { return Join(strings.get<std::vector<std::string>>(), ", "); }
+std::string List(const Json& strings) {
+  return Join(strings.get<std::vector<std::string>>(), ", ");
+}
 
 void PrintText(const Json& report) {
   const auto text = [](const Json& value) { return value.get<std::string>(); };
   std::cout << "Kernels for " << text(report["arch"]) << ":\n";
   for (const Json& kernel : report["kernels"]) {
-    std::cout << "  " << text(kernel["name"]) << ": " << List(kernel["ops"]) << "  (lanes " << kernel["lanes"]
-              << ", epilogue " << kernel["epilogue_lanes"] << ")\n";
+    std::cout << "  " << text(kernel["name"]) << ": " << List(kernel["ops"]) << "  (lanes "
+              << kernel["lanes"] << ", epilogue " << kernel["epilogue_lanes"] << ")\n";
     if (!kernel["nodes"].empty()) {
-      std::cout << "    from " << Join(kernel["nodes"].get<std::vector<std::string>>(), ", ", Quoted) << "\n";
+      std::cout << "    from "
+                << Join(kernel["nodes"].get<std::vector<std::string>>(), ", ", Quoted) << "\n";
     }
-    if (kernel["launches"] != kernel["kind"]) std::cout << "    as " << text(kernel["launches"]) << "\n";
+    if (kernel["launches"] != kernel["kind"])
+      std::cout << "    as " << text(kernel["launches"]) << "\n";
     for (const Json& guard : kernel["guard"]) std::cout << "    if " << text(guard) << "\n";
     if (!kernel["guard"].empty()) std::cout << "    else " << text(kernel["fallback"]) << "\n";
     if (const std::string runs = kernel.value("runs", "first"); runs != "first") {
-      std::cout << "    these inputs " << (runs == "nothing" ? "leave it empty" : "take the fallback") << "\n";
+      std::cout << "    these inputs "
+                << (runs == "nothing" ? "leave it empty" : "take the fallback") << "\n";
     }
   }
   if (!report["refusals"].empty()) std::cout << "Refusals:\n";
   for (const Json& refusal : report["refusals"]) {
-    std::cout << "  " << text(refusal["rule"]) << ": " << List(refusal["nodes"]) << "\n    " << text(refusal["reason"]) << "\n";
+    std::cout << "  " << text(refusal["rule"]) << ": " << List(refusal["nodes"]) << "\n    "
+              << text(refusal["reason"]) << "\n";
   }
   if (!report["requirements"].empty()) std::cout << "Each call must show that:\n";
-  for (const Json& requirement : report["requirements"]) std::cout << "  " << text(requirement) << "\n";
+  for (const Json& requirement : report["requirements"])
+    std::cout << "  " << text(requirement) << "\n";
 }
 
 }  // namespace
@@ -83,22 +92,30 @@ Status ExplainCommand(const Flags& flags) {
   }
 
   Json kernels = Json::array(), refusals = Json::array(), passes = Json::array();
-  const auto refuse = [&](std::string_view rule, const Json& ops, const Json& nodes, const std::string& reason) {
+  const auto refuse = [&](std::string_view rule, const Json& ops, const Json& nodes,
+                          const std::string& reason) {
     refusals.push_back({{"rule", rule}, {"ops", ops}, {"nodes", nodes}, {"reason", reason}});
   };
-  for (const Refusal& refusal : compiled.passes.refusals) refuse(refusal.rule, refusal.ops, refusal.nodes, refusal.reason);
+  for (const Refusal& refusal : compiled.passes.refusals)
+    refuse(refusal.rule, refusal.ops, refusal.nodes, refusal.reason);
   for (size_t i = 0; i < plan.steps.size(); ++i) {
     const Step& step = plan.steps[i];
     const Json name = Json::array({step.name});
     kernels.push_back(Describe(step, choices.empty() ? nullptr : &choices[i]));
-    if (!choices.empty() && !choices[i].reason.empty()) refuse("guard", step.ops, name, choices[i].reason);
+    if (!choices.empty() && !choices[i].reason.empty())
+      refuse("guard", step.ops, name, choices[i].reason);
     if (step.ops[0] == "roi_align" && (!options.fuse || !compiled.nvrtc.ok())) {
-      refuse("roi_align", step.ops, name, options.fuse ? Cat(compiled.nvrtc.message()) : "fusion is off");
+      refuse("roi_align", step.ops, name,
+             options.fuse ? Cat(compiled.nvrtc.message()) : "fusion is off");
     }
   }
-  for (const auto& [name, milliseconds] : compiled.passes.milliseconds) passes.push_back({{"name", name}, {"ms", milliseconds}});
-  const Json report = {{"arch", Cat("sm_", plan.arch)}, {"kernels", kernels}, {"refusals", refusals},
-                       {"requirements", Texts(plan.requirements)}, {"passes", passes}};
+  for (const auto& [name, milliseconds] : compiled.passes.milliseconds)
+    passes.push_back({{"name", name}, {"ms", milliseconds}});
+  const Json report = {{"arch", Cat("sm_", plan.arch)},
+                       {"kernels", kernels},
+                       {"refusals", refusals},
+                       {"requirements", Texts(plan.requirements)},
+                       {"passes", passes}};
   flags.json ? PrintJson(report) : PrintText(report);
   return {};
 }

@@ -9,11 +9,13 @@ namespace {
 StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<int>& archs) {
   if (kind == "ref") return Device{kind};
   if (kind == "cpu") {
-    return absl::UnimplementedError("this detfuse has no CPU back end; --device ref and --device sim need no GPU");
+    return absl::UnimplementedError(
+        "this detfuse has no CPU back end; --device ref and --device sim need no GPU");
   }
   Device device{kind};
   ASSIGN_OR_RETURN(device.driver, kind == "sim" ? OpenSimulator() : OpenCudaDriver());
-  ASSIGN_OR_RETURN(device.gpu, FindGpu(device.driver, archs.empty() ? std::nullopt : std::optional(archs[0])));
+  ASSIGN_OR_RETURN(device.gpu,
+                   FindGpu(device.driver, archs.empty() ? std::nullopt : std::optional(archs[0])));
   return device;
 }
 
@@ -39,7 +41,8 @@ StatusOr<std::vector<int>> ChooseArchs(const Flags& flags) {
   return std::vector{kDefault};
 }
 
-StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int arch, int driver_version) {
+StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int arch,
+                              int driver_version) {
   options.arch = arch;
   options.driver_version = driver_version;
   ASSIGN_OR_RETURN(Compiled compiled, Compile(model, std::move(options)));

@@ -27,7 +27,8 @@ StatusOr<Device> ChooseDevice(const Flags& flags);
 StatusOr<std::vector<int>> ChooseArchs(const Flags& flags);
 
 /// Also notes a missing NVRTC or a cache that cannot be written.
-StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int arch, int driver_version = 0);
+StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int arch,
+                              int driver_version = 0);
 
 StatusOr<NamedTensors> ReadInputs(const Flags& flags);
 

@@ -11,9 +11,11 @@ namespace {
 using Words = std::vector<std::string>;
 
 // The first `=` splits, since paths hold one more often than names do.
-std::pair<std::string, std::string> SplitAssignment(const std::string& flag, const std::string& word) {
+std::pair<std::string, std::string> SplitAssignment(const std::string& flag,
+                                                    const std::string& word) {
   const size_t at = word.find('=');
-  if (at == std::string::npos) throw CLI::ValidationError(flag, Cat(Quoted(word), " is not NAME=VALUE"));
+  if (at == std::string::npos)
+    throw CLI::ValidationError(flag, Cat(Quoted(word), " is not NAME=VALUE"));
   return {word.substr(0, at), word.substr(at + 1)};
 }
 
@@ -37,14 +39,17 @@ Shape ParseShapeFlag(const std::string& value) {
   Lexer lexer(text);
   const StatusOr<Shape> shape = ParseExtents(lexer);
   if (shape.ok() && lexer.AtEnd()) return *shape;
-  throw CLI::ValidationError("--shape", Cat(Quoted(value), " is not a list of numbers and symbols"));
+  throw CLI::ValidationError("--shape",
+                             Cat(Quoted(value), " is not a list of numbers and symbols"));
 }
 
 // No kernel needs an `a` or `f` feature, so such a target gets the portable code.
 int ParseArch(const std::string& word) {
-  const std::string plain = word.substr(0, word.size() - (word.ends_with('a') || word.ends_with('f')));
+  const std::string plain =
+      word.substr(0, word.size() - (word.ends_with('a') || word.ends_with('f')));
   int arch = 0;
-  if (plain.starts_with("sm_") && absl::SimpleAtoi(plain.substr(3), &arch) && arch >= 60) return arch;
+  if (plain.starts_with("sm_") && absl::SimpleAtoi(plain.substr(3), &arch) && arch >= 60)
+    return arch;
   throw CLI::ValidationError("--arch", Cat(Quoted(word), " is not sm_60 or later"));
 }
 
@@ -54,25 +59,37 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_option("--device", flags.device, "Where to run; auto takes a GPU if there is one")
       ->check(CLI::IsMember({"auto", "cuda", "cpu", "sim", "ref"}));
   app.add_option_function<std::string>(
-         "--precision", [&](const std::string& word) { options.precision = *FromName<Precision>(kPrecisionNames, word); },
+         "--precision",
+         [&](const std::string& word) {
+           options.precision = *FromName<Precision>(kPrecisionNames, word);
+         },
          "How to compute an fp32 model")
       ->check(CLI::IsMember(Words(std::begin(kPrecisionNames), std::end(kPrecisionNames))));
   const auto set_archs = [&](const Words& words) {
     for (const std::string& word : words) {
-      if (std::ranges::count(flags.archs, ParseArch(word)) == 0) flags.archs.push_back(ParseArch(word));
+      if (std::ranges::count(flags.archs, ParseArch(word)) == 0)
+        flags.archs.push_back(ParseArch(word));
     }
     if (flags.archs.size() > 1 && app.get_name() != "compile") {
       throw CLI::ValidationError("--arch", "only compile takes several");
     }
   };
   app.add_option_function<Words>("--arch", set_archs, "The GPU to target or imitate")
-      ->type_name("sm_NN")->delimiter(',')->allow_extra_args(false);
-  app.add_option("--threads", options.threads, "Host threads; one a core by default")->check(CLI::Range(1, 1024));
+      ->type_name("sm_NN")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  app.add_option("--threads", options.threads, "Host threads; one a core by default")
+      ->check(CLI::Range(1, 1024));
   app.add_flag_callback("--no-fuse", [&] { options.fuse = false; }, "One kernel for each op");
-  app.add_flag("--native-edges", options.native_edges, "The plan's 4-D inputs and outputs are channels-last, in the working precision");
-  app.add_option("--max-rewrites", options.max_rewrites, "Skip folds and fusions after this many")->check(CLI::NonNegativeNumber);
-  app.add_option("--dump-dir", options.dump_dir, "Write the IR after each pass, and each kernel's source")->type_name("DIR");
-  AddAssignments(app, "--shape", flags.shapes, "NAME=n,3,h,w", "Replace an input's shape", ParseShapeFlag);
+  app.add_flag("--native-edges", options.native_edges,
+               "The plan's 4-D inputs and outputs are channels-last, in the working precision");
+  app.add_option("--max-rewrites", options.max_rewrites, "Skip folds and fusions after this many")
+      ->check(CLI::NonNegativeNumber);
+  app.add_option("--dump-dir", options.dump_dir,
+                 "Write the IR after each pass, and each kernel's source")
+      ->type_name("DIR");
+  AddAssignments(app, "--shape", flags.shapes, "NAME=n,3,h,w", "Replace an input's shape",
+                 ParseShapeFlag);
 }
 
 int Main(int argc, char** argv) {
@@ -81,25 +98,35 @@ int Main(int argc, char** argv) {
   Flags flags;
   Status (*command)(const Flags&) = nullptr;
   const auto verb = [&](const char* name, Status (*function)(const Flags&), const char* help) {
-    CLI::App* sub = app.add_subcommand(name, help)->callback([&command, function] { command = function; });
+    CLI::App* sub =
+        app.add_subcommand(name, help)->callback([&command, function] { command = function; });
     if (function != DoctorCommand) AddSharedFlags(*sub, flags);
     return sub;
   };
   CLI::App* run = verb("run", RunCommand, "Run a model on .npy files");
-  CLI::App* explain = verb("explain", ExplainCommand, "Show the kernels, and why anything did not fuse");
+  CLI::App* explain =
+      verb("explain", ExplainCommand, "Show the kernels, and why anything did not fuse");
   CLI::App* bench = verb("bench", BenchCommand, "Time a model");
   CLI::App* opt = verb("opt", OptCommand, "Run passes and print the IR");
   CLI::App* compile = verb("compile", CompileCommand, "Write each kernel's .cu, .ptx and .cubin");
   verb("doctor", DoctorCommand, "Report on NVRTC, the driver and the GPUs");
   for (CLI::App* sub : {run, explain, bench}) {
-    AddAssignments(*sub, "--input", flags.inputs, "NAME=FILE.npy", "An input", [](const std::string& path) { return Path(path); });
+    AddAssignments(*sub, "--input", flags.inputs, "NAME=FILE.npy", "An input",
+                   [](const std::string& path) { return Path(path); });
     if (sub != run) sub->add_flag("--json", flags.json, "Print JSON");
   }
-  run->add_option("--output-dir", flags.output, "Where to write OUTPUT.npy")->type_name("DIR")->required();
+  run->add_option("--output-dir", flags.output, "Where to write OUTPUT.npy")
+      ->type_name("DIR")
+      ->required();
   run->add_flag("--check", flags.check, "Compare with --device ref");
-  run->add_flag("--separate-buffers", flags.separate_buffers, "Allocate each buffer alone, for memory checkers");
-  opt->add_option("--passes", flags.passes, "Passes to run, or none; all by default")->type_name("a,b")->delimiter(',')->allow_extra_args(false);
-  opt->add_option("-o", flags.output, "Write here, with the weights beside it")->type_name("FILE.dfir");
+  run->add_flag("--separate-buffers", flags.separate_buffers,
+                "Allocate each buffer alone, for memory checkers");
+  opt->add_option("--passes", flags.passes, "Passes to run, or none; all by default")
+      ->type_name("a,b")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  opt->add_option("-o", flags.output, "Write here, with the weights beside it")
+      ->type_name("FILE.dfir");
   compile->add_option("-o", flags.output, "Where to write")->type_name("DIR")->required();
   try {
     app.parse(argc, argv);

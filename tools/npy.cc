@@ -50,17 +50,21 @@ StatusOr<Tensor> DecodeNpy(std::string_view bytes) {
   uint32_t length = 0;
   std::memcpy(&length, &bytes[8], start - 8);
   if (length > bytes.size() - start) return Invalid("it is cut short in its header");
-  ASSIGN_OR_RETURN(Header header, Annotate(ParseHeader(std::string(bytes.substr(start, length))), "its header"));
+  ASSIGN_OR_RETURN(Header header,
+                   Annotate(ParseHeader(std::string(bytes.substr(start, length))), "its header"));
   const std::optional<DType> dtype = FromName<DType>(kCodes, header.descr.substr(1));
   if (!dtype) {
-    return Invalid("its type is ", Quoted(header.descr), header.descr.ends_with("f8") ? " (float64)" : "",
+    return Invalid("its type is ", Quoted(header.descr),
+                   header.descr.ends_with("f8") ? " (float64)" : "",
                    "; save it as float32, float16, int32 or int64");
   }
   if (header.fortran) std::ranges::reverse(*header.shape);
-  ASSIGN_OR_RETURN(Tensor tensor, Tensor::FromBytes(*dtype, *header.shape, bytes.substr(start + length)));
+  ASSIGN_OR_RETURN(Tensor tensor,
+                   Tensor::FromBytes(*dtype, *header.shape, bytes.substr(start + length)));
   if (header.descr[0] == '>') {
     std::byte* const end = tensor.data + tensor.span().end;
-    for (std::byte* at = tensor.data; at < end; at += SizeOf(*dtype)) std::reverse(at, at + SizeOf(*dtype));
+    for (std::byte* at = tensor.data; at < end; at += SizeOf(*dtype))
+      std::reverse(at, at + SizeOf(*dtype));
   }
   if (header.fortran) {
     std::ranges::reverse(tensor.shape);
@@ -70,11 +74,13 @@ StatusOr<Tensor> DecodeNpy(std::string_view bytes) {
 }
 
 StatusOr<std::string> EncodeNpy(const Tensor& tensor) {
-  std::string header = Cat("{'descr': '<", kCodes[static_cast<int>(tensor.dtype)], "', 'fortran_order': False, 'shape': (",
-                           Join(tensor.shape, ", "), tensor.rank() == 1 ? ",)}" : ")}");
+  std::string header = Cat("{'descr': '<", kCodes[static_cast<int>(tensor.dtype)],
+                           "', 'fortran_order': False, 'shape': (", Join(tensor.shape, ", "),
+                           tensor.rank() == 1 ? ",)}" : ")}");
   header.append(63 - (header.size() + 10) % 64, ' ').push_back('\n');
   ASSIGN_OR_RETURN(const std::string data, ToBytes(tensor));
-  return Cat(kMagic, '\1', '\0', static_cast<char>(header.size()), static_cast<char>(header.size() >> 8), header, data);
+  return Cat(kMagic, '\1', '\0', static_cast<char>(header.size()),
+             static_cast<char>(header.size() >> 8), header, data);
 }
 
 }  // namespace detfuse

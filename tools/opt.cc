@@ -8,7 +8,8 @@ Status OptCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(Graph graph, LoadModel(flags.model, flags.shapes));
   CompileOptions options = flags.options;
   if (!flags.archs.empty()) options.arch = flags.archs[0];
-  if (flags.passes != std::vector<std::string>{"none"}) RETURN_IF_ERROR(Optimize(graph, flags.passes, options));
+  if (flags.passes != std::vector<std::string>{"none"})
+    RETURN_IF_ERROR(Optimize(graph, flags.passes, options));
   if (!flags.output.empty()) {
     ASSIGN_OR_RETURN(const Files files, SaveModel(graph, flags.output));
     return WriteFiles(files);

@@ -9,8 +9,10 @@
 namespace detfuse {
 namespace {
 
-StatusOr<Results> RunOnGpu(const Flags& flags, const Device& device, const Graph& model, std::vector<Tensor> inputs) {
-  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model, flags.options, device.gpu.arch, device.driver.version));
+StatusOr<Results> RunOnGpu(const Flags& flags, const Device& device, const Graph& model,
+                           std::vector<Tensor> inputs) {
+  ASSIGN_OR_RETURN(Compiled compiled,
+                   CompileFor(model, flags.options, device.gpu.arch, device.driver.version));
   ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, model, compiled.plan, inputs));
   Results results;
   ASSIGN_OR_RETURN(results.outputs, AllocateOutputs(compiled.plan, inputs));
@@ -22,13 +24,15 @@ StatusOr<Results> RunOnGpu(const Flags& flags, const Device& device, const Graph
   return results;
 }
 
-Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& inputs, const Results& results) {
+Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& inputs,
+             const Results& results) {
   ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, flags.options.threads));
   const double tolerance = Tolerance(model, flags.options.precision);
   for (size_t i = 0; i < results.outputs.size(); ++i) {
     ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[i], expected.outputs[i]));
-    const std::string verdict = Cat("output ", Quoted(model.outputs[i].name), " is off ref by ",
-                                    absl::StrFormat("%.2g", error), " of its largest value; ", tolerance, " is allowed");
+    const std::string verdict =
+        Cat("output ", Quoted(model.outputs[i].name), " is off ref by ",
+            absl::StrFormat("%.2g", error), " of its largest value; ", tolerance, " is allowed");
     if (error > tolerance) return absl::InternalError(Cat("check failed: ", verdict));
     std::cout << "check passed: " << verdict << "\n";
   }
@@ -46,10 +50,12 @@ Status RunCommand(const Flags& flags) {
   if (device.kind == "ref" && !flags.options.dump_dir.empty()) {
     Note("ref runs no pass and no kernel, so there is nothing to dump");
   }
-  ASSIGN_OR_RETURN(const Results results, device.kind == "ref" ? Interpret(model, inputs, flags.options.threads)
-                                                              : RunOnGpu(flags, device, model, inputs));
+  ASSIGN_OR_RETURN(const Results results, device.kind == "ref"
+                                              ? Interpret(model, inputs, flags.options.threads)
+                                              : RunOnGpu(flags, device, model, inputs));
   if (results.invalid_boxes > 0) {
-    Note("warning: ", results.invalid_boxes, " boxes were not finite or had a batch index out of range, and pooled to 0");
+    Note("warning: ", results.invalid_boxes,
+         " boxes were not finite or had a batch index out of range, and pooled to 0");
   }
   if (flags.check && device.kind == "ref") Note("--check compares with ref, which is the device");
   if (flags.check && device.kind != "ref") RETURN_IF_ERROR(Check(flags, model, inputs, results));

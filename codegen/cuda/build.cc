@@ -4,7 +4,8 @@
 
 namespace detfuse {
 
-StatusOr<BuildReport> BuildModules(Plan& plan, const Nvrtc& nvrtc, const KernelCache& cache, int threads) {
+StatusOr<BuildReport> BuildModules(Plan& plan, const Nvrtc& nvrtc, const KernelCache& cache,
+                                   int threads) {
   const std::string prefix = Cat(nvrtc.version(), " ", Join(nvrtc.Options(plan.arch), " "), "\n");
   BuildReport report;
   std::vector<Module*> missing;
@@ -17,9 +18,11 @@ StatusOr<BuildReport> BuildModules(Plan& plan, const Nvrtc& nvrtc, const KernelC
     }
   }
   // The longest go first, so that the last to finish is a short one.
-  std::ranges::stable_sort(missing, std::greater(), [](const Module* module) { return module->source.size(); });
+  std::ranges::stable_sort(missing, std::greater(),
+                           [](const Module* module) { return module->source.size(); });
   std::vector<Status> statuses(missing.size());
-  ParallelFor(missing.size(), threads, [&](int64_t i) { statuses[i] = nvrtc.Compile(*missing[i], plan.arch); });
+  ParallelFor(missing.size(), threads,
+              [&](int64_t i) { statuses[i] = nvrtc.Compile(*missing[i], plan.arch); });
   for (size_t i = 0; i < missing.size(); ++i) {
     RETURN_IF_ERROR(statuses[i]);
     report.cache.Update(cache.Store(prefix + missing[i]->source, *missing[i]));

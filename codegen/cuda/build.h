@@ -13,6 +13,7 @@ struct BuildReport {
 };
 
 /// Compiles, on `threads` threads, every module that has no cubin and is not in the cache.
-StatusOr<BuildReport> BuildModules(Plan& plan, const Nvrtc& nvrtc, const KernelCache& cache, int threads);
+StatusOr<BuildReport> BuildModules(Plan& plan, const Nvrtc& nvrtc, const KernelCache& cache,
+                                   int threads);
 
 }  // namespace detfuse

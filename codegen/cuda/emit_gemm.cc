@@ -57,9 +57,11 @@ Kernel EmitGemm(const Schedule& schedule, int arch) {
   source.Line("const auto map = ", source.MapOf(map), ";");
   source.Line("const auto filter = ", source.MapOf(filter), ";");
   source.Line("const auto window = ", source.WindowOfAnchor(), ";");
-  source.Line("ImplicitGemm<P>(map, filter, window, ", source.Int(schedule.shape[0]), ", epilogue);");
-  return source.Finish("implicit_gemm.cuh", CeilDiv(pixels, tile.m) * CeilDiv(filters, tile.n) * groups,
-                       kThreads, stages * (tile.m + tile.n) * kRowBytes);
+  source.Line("ImplicitGemm<P>(map, filter, window, ", source.Int(schedule.shape[0]),
+              ", epilogue);");
+  return source.Finish("implicit_gemm.cuh",
+                       CeilDiv(pixels, tile.m) * CeilDiv(filters, tile.n) * groups, kThreads,
+                       stages * (tile.m + tile.n) * kRowBytes);
 }
 
 }  // namespace detfuse

@@ -34,12 +34,15 @@ Kernel EmitRoiAlign(const Schedule& schedule) {
   source.Line("const auto batch = ", source.MapOf(schedule.anchor_loads[kRoiBatch]), ";");
   source.Line("const auto map = ", source.MapOf(schedule.anchor_loads[kRoiMap]), ";");
   const auto as_int = [&](const Dim& extent) { return source.Int(extent); };
-  source.Line("const int shape[4] = {", Join(schedule.anchor->data().type.shape, ", ", as_int), "};");
-  source.Line("u32* invalid_boxes = Global<u32>(", source.Long(Dim::Symbol(symbols::kInvalidBoxes)), ");");
+  source.Line("const int shape[4] = {", Join(schedule.anchor->data().type.shape, ", ", as_int),
+              "};");
+  source.Line("u32* invalid_boxes = Global<u32>(", source.Long(Dim::Symbol(symbols::kInvalidBoxes)),
+              ");");
   source.Line("FusedRoiAlign<P>(boxes, batch, map, shape, invalid_boxes, epilogue);");
 
   // As few rounds as the block size allows, and then as few idle threads.
-  const int64_t items = (CeilDiv(channels, lanes) * settings.bins_x).constant().value_or(kMaxThreads);
+  const int64_t items =
+      (CeilDiv(channels, lanes) * settings.bins_x).constant().value_or(kMaxThreads);
   const int64_t rounds = *CeilDiv(items, kMaxThreads).constant();
   return source.Finish("roi_align.cuh", schedule.shape[0] * settings.bins_y,
                        *RoundUp(CeilDiv(items, rounds), 32).constant());

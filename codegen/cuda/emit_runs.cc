@@ -40,11 +40,13 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
   }
   source.Line("const auto filter = ", source.MapOf(filter, 0), ";");
   if (schedule.family == Family::kConvDepthwise) {
-    source.Line("DepthwiseConv<", map.lanes, ", ", filter.lanes, ">(map, filter, window, i, count, run);");
+    source.Line("DepthwiseConv<", map.lanes, ", ", filter.lanes,
+                ">(map, filter, window, i, count, run);");
     return;
   }
   const std::string depth = source.Int(filter.view.shape[1]);
-  const std::string filters = source.Int(filter.view.shape[0] / schedule.anchor->get<int64_t>("groups"));
+  const std::string filters =
+      source.Int(filter.view.shape[0] / schedule.anchor->get<int64_t>("groups"));
   source.Line("GeneralConv(map, filter, window, ", depth, ", ", filters, ", i, run);");
 }
 
@@ -67,11 +69,13 @@ Kernel EmitRuns(const Schedule& schedule) {
   const Dim& extent = schedule.shape[schedule.axis];
   source.Line("const int left = ", source.Int(extent), " - i[", schedule.axis, "];");
   source.Line("if (left <= 0) return;");
-  source.Line("const int count = ", extent.IsKnownMultipleOf(run) ? Cat(run) : Cat("min(left, ", run, ")"), ";");
+  source.Line("const int count = ",
+              extent.IsKnownMultipleOf(run) ? Cat(run) : Cat("min(left, ", run, ")"), ";");
   source.Line("f32 run[", run, "] = {};");
   if (schedule.anchor) EmitAnchor(schedule, source);
   source.Line("epilogue(i, count, run);");
-  return source.Finish(schedule.anchor ? "window.cuh" : "access.cuh", CeilDiv(threads, kThreads), kThreads);
+  return source.Finish(schedule.anchor ? "window.cuh" : "access.cuh", CeilDiv(threads, kThreads),
+                       kThreads);
 }
 
 }  // namespace detfuse

@@ -39,7 +39,8 @@ BufferUse FindUse(const std::vector<const Node*>& group, const Step& step, const
   BufferUse use;
   const auto note = [&](const Node* value, std::vector<int>& buffers) {
     const auto found = storage.views.find(value);
-    if (found != storage.views.end() && found->second.buffer >= 0) buffers.push_back(found->second.buffer);
+    if (found != storage.views.end() && found->second.buffer >= 0)
+      buffers.push_back(found->second.buffer);
   };
   for (const Node* node : group) {
     note(node, use.writes);

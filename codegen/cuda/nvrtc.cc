@@ -35,7 +35,8 @@ StatusOr<Nvrtc> Nvrtc::Open(const std::string& library) {
   nvrtc.archs_.resize(count);
   nvrtc.Call("nvrtcGetSupportedArchs", nvrtc.archs_.data());
   // The library in NVIDIA's wheel does not look for its builtins beside itself.
-  const Path builtins = Path(nvrtc.path_).replace_filename(Cat("libnvrtc-builtins.so.", major, ".", minor));
+  const Path builtins =
+      Path(nvrtc.path_).replace_filename(Cat("libnvrtc-builtins.so.", major, ".", minor));
   dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
   return nvrtc;
 }
@@ -45,7 +46,8 @@ std::vector<std::string> Nvrtc::Candidates() {
     return chosen == "none" ? std::vector<std::string>() : std::vector{chosen};
   }
   std::vector<std::string> folders = {""};
-  if (const std::string home = Environment("CUDA_HOME"); !home.empty()) folders.push_back(home + "/lib64/");
+  if (const std::string home = Environment("CUDA_HOME"); !home.empty())
+    folders.push_back(home + "/lib64/");
   folders.emplace_back("/usr/local/cuda/lib64/");
   std::vector<std::string> libraries;
   for (const std::string& folder : folders) {
@@ -76,11 +78,12 @@ StatusOr<Nvrtc> Nvrtc::Find(int arch, int driver_version) {
     }
   }
   const bool needs_12 = arch < 75 || driver_version / 1000 == 12;
-  return Unavailable("no NVRTC for sm_", arch,
-                     driver_version == 0 ? "" : Cat(" and a driver for CUDA ", CudaVersionText(driver_version)),
-                     ": ", found, ". Install ", needs_12 ? "a CUDA 12" : "the newest CUDA",
-                     " toolkit, or `pip install nvidia-cuda-nvrtc", needs_12 ? "-cu12" : "",
-                     "` and set DETFUSE_NVRTC to its libnvrtc");
+  return Unavailable(
+      "no NVRTC for sm_", arch,
+      driver_version == 0 ? "" : Cat(" and a driver for CUDA ", CudaVersionText(driver_version)),
+      ": ", found, ". Install ", needs_12 ? "a CUDA 12" : "the newest CUDA",
+      " toolkit, or `pip install nvidia-cuda-nvrtc", needs_12 ? "-cu12" : "",
+      "` and set DETFUSE_NVRTC to its libnvrtc");
 }
 
 std::vector<std::string> Nvrtc::Options(int arch) const {
@@ -93,7 +96,8 @@ std::vector<std::string> Nvrtc::Options(int arch) const {
 
 Status Nvrtc::Compile(Module& module, int arch) const {
   void* program = nullptr;
-  int result = Call("nvrtcCreateProgram", &program, module.source.c_str(), "kernel.cu", 0, nullptr, nullptr);
+  int result =
+      Call("nvrtcCreateProgram", &program, module.source.c_str(), "kernel.cu", 0, nullptr, nullptr);
   if (result != 0) return Unavailable("NVRTC cannot create a program: error ", result);
   const absl::Cleanup destroy = [&] { Call("nvrtcDestroyProgram", &program); };
   const std::vector<std::string> options = Options(arch);
@@ -126,7 +130,8 @@ Resources ReadResources(const std::string& log) {
     const auto read = [&](const char* from, const char* format, int& largest) {
       int value = 0;
       const size_t at = line.find(from);
-      if (at != std::string::npos && std::sscanf(&line[at], format, &value) == 1) largest = std::max(largest, value);
+      if (at != std::string::npos && std::sscanf(&line[at], format, &value) == 1)
+        largest = std::max(largest, value);
     };
     read("Used ", "Used %d registers", most.registers);
     read("stack frame, ", "stack frame, %d bytes spill stores", most.spill_bytes);

@@ -27,7 +27,8 @@ std::string Print(const Formula& formula, const std::vector<std::string>& operan
   if (formula.kind == Formula::Kind::kOperand) return operands[formula.operand];
   if (formula.kind == Formula::Kind::kNumber) return Bits(formula.number);
   const auto print = [&](const Formula& argument) { return Print(argument, operands); };
-  return Cat(kFunctions[static_cast<int>(formula.kind)], "(", Join(formula.arguments, ", ", print), ")");
+  return Cat(kFunctions[static_cast<int>(formula.kind)], "(", Join(formula.arguments, ", ", print),
+             ")");
 }
 
 std::string_view WideType(const Node& node) { return IsFloat(node.type.dtype) ? "f32" : "i64"; }
@@ -77,8 +78,8 @@ std::string KernelSource::Transfer(const Access& access, bool writes, std::strin
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     if (strides[axis] != 0) start += Cat(" + i[", axis, "] * ", Long(strides[axis]));
   }
-  return Cat("  ", writes ? "Store<" : "Load<", lanes, ">(", start, ", ", Long(strides[schedule_.axis]),
-             ", count, ", array, ");\n");
+  return Cat("  ", writes ? "Store<" : "Load<", lanes, ">(", start, ", ",
+             Long(strides[schedule_.axis]), ", count, ", array, ");\n");
 }
 
 // Loaded operands are `inN`, values `vN` and results `outN`.
@@ -102,8 +103,8 @@ std::string KernelSource::Epilogue() {
     }
     const std::string name = Cat("v", names.size());
     names[&node] = name;
-    inside += Cat("    [[maybe_unused]] const ", WideType(node), " ", name, " = Round<", node.type.dtype,
-                  ">(", value, ");  // ", node.op->name, "\n");
+    inside += Cat("    [[maybe_unused]] const ", WideType(node), " ", name, " = Round<",
+                  node.type.dtype, ">(", value, ");  // ", node.op->name, "\n");
   };
   if (schedule_.anchor) define(*schedule_.anchor, "run[l]");
   for (const Node* node : schedule_.epilogue) {
@@ -119,23 +120,28 @@ std::string KernelSource::Epilogue() {
     }
     define(*node, Print(*node->op->formula, operands));
   }
-  return Cat("DEVICE void Epilogue(const Arguments& a, const int* i, int count, const f32* run) {\n", before,
-             "#pragma unroll\n  for (int l = 0; l < ", run_, "; ++l) {\n", inside, "  }\n", after, "}\n");
+  return Cat(
+      "DEVICE void Epilogue(const Arguments& a, const int* i, int count, const f32* run) {\n",
+      before, "#pragma unroll\n  for (int l = 0; l < ", run_, "; ++l) {\n", inside, "  }\n", after,
+      "}\n");
 }
 
-Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int threads, int shared_bytes) {
+Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int threads,
+                            int shared_bytes) {
   const std::string epilogue = Epilogue();
   if (arguments_.empty()) arguments_.emplace_back();
   const std::string entry = Cat(schedule_.family);
   const auto include = [](std::string_view path) { return Cat("#include \"", path, "\"\n"); };
-  const std::string source = Cat(
-      include("ops/device/formula.cuh"), include(Cat("codegen/cuda/device/", header)),
-      "\n// What follows is generated for one group.\n\n",
-      "struct Arguments {\n  i64 v[", arguments_.size(), "];\n};\n\n",
-      constants_.empty() ? "" : Cat("struct P {\n", constants_, "};\n\n"), epilogue,
-      "\nextern \"C\" __global__ void __launch_bounds__(", threads, ") ", entry, "(const Arguments a) {\n",
-      "  const auto epilogue = [&](const int* i, int count, const f32* run) { Epilogue(a, i, count, run); };\n",
-      body_, "}\n");
+  const std::string source =
+      Cat(include("ops/device/formula.cuh"), include(Cat("codegen/cuda/device/", header)),
+          "\n// What follows is generated for one group.\n\n", "struct Arguments {\n  i64 v[",
+          arguments_.size(), "];\n};\n\n",
+          constants_.empty() ? "" : Cat("struct P {\n", constants_, "};\n\n"), epilogue,
+          "\nextern \"C\" __global__ void __launch_bounds__(", threads, ") ", entry,
+          "(const Arguments a) {\n",
+          "  const auto epilogue = [&](const int* i, int count, const f32* run) { Epilogue(a, i, "
+          "count, run); };\n",
+          body_, "}\n");
   return {{entry, InlineIncludes(source, EmbeddedFiles())},
           {0, entry, blocks, threads, shared_bytes, arguments_}};
 }

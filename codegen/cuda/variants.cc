@@ -18,7 +18,11 @@ class VariantBuilder {
  public:
   VariantBuilder(const Nodes& group, const Target& target, Storage& storage, ModuleSet& modules,
                  const std::string& step, bool guarded)
-      : group_(group), target_(target), storage_(storage), modules_(modules), step_(step),
+      : group_(group),
+        target_(target),
+        storage_(storage),
+        modules_(modules),
+        step_(step),
         family_(group[0]->group->family),
         limits_{group[0]->group->load_lanes, group[0]->group->epilogue_lanes, guarded} {}
 
@@ -99,7 +103,8 @@ class VariantBuilder {
     std::vector<KernelOperand> operands;
     for (int i = 0; i < std::ssize(node.operands); ++i) {
       const View& view = *ViewOfValue(node.operands[i]);
-      operands.push_back(OperandOf(node.is("roi_align") ? view : Broadcast(view, node.type.shape, FirstAxis(node, i))));
+      operands.push_back(OperandOf(
+          node.is("roi_align") ? view : Broadcast(view, node.type.shape, FirstAxis(node, i))));
     }
     operands.push_back(OperandOf(*ViewOfValue(&node)));
     return (node.is("roi_align") ? LaunchRoiAlign : LaunchPointwise)(node, operands, target_.arch);

@@ -15,7 +15,8 @@ struct AnyTensor {
     return Global<const f32>(address)[offset];
   }
   DEVICE i64 LoadInteger(i64 offset) const {
-    return Is(DType::kI64) ? Global<const i64>(address)[offset] : Global<const i32>(address)[offset];
+    return Is(DType::kI64) ? Global<const i64>(address)[offset]
+                           : Global<const i32>(address)[offset];
   }
   DEVICE void StoreFloat(i64 offset, f32 value) const {
     if (Is(DType::kF16)) Global<f16>(address)[offset] = Narrow<f16>(value);

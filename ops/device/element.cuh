@@ -53,8 +53,8 @@ DEVICE bf16 Narrow<bf16>(f32 x) {
   return narrow;
 }
 
-// A kernel argument as a pointer. Not `__cvta_global_to_generic`: on that, NVRTC 13.0 never finishes
-// compiling RoIAlign.
+// A kernel argument as a pointer. Not `__cvta_global_to_generic`: on that, NVRTC 13.0 never
+// finishes compiling RoIAlign.
 template <class T>
 DEVICE T* Global(i64 address) {
   return reinterpret_cast<T*>(address);

@@ -106,7 +106,6 @@ struct Pool {
 
   // `skips` says that some samples will not be visited. Those count as 0, like any outside.
   ROI_FUNCTION void Start(Mode mode, bool skips) {
-
     value = mode == Mode::kAverage || skips ? 0 : Times(-0x1p127f, 2);  // Minus infinity.
   }
   ROI_FUNCTION void Keep(Real term) { value = term > value || term != term ? term : value; }
@@ -114,7 +113,8 @@ struct Pool {
     if (mode != Mode::kAverage) Keep(0);
   }
   // The corners are at (low y, low x), (low y, high x), (high y, low x) and (high y, high x).
-  ROI_FUNCTION void Add(Mode mode, const Sample& y, const Sample& x, Real a, Real b, Real c, Real d) {
+  ROI_FUNCTION void Add(Mode mode, const Sample& y, const Sample& x, Real a, Real b, Real c,
+                        Real d) {
     const Real wa = Times(1 - y.weight, 1 - x.weight), wb = Times(1 - y.weight, x.weight);
     const Real wc = Times(y.weight, 1 - x.weight), wd = Times(y.weight, x.weight);
     if (mode == Mode::kAverage) {
@@ -142,7 +142,8 @@ ROI_FUNCTION bool Skips(Range y, int samples_y, Range x, int samples_x) {
 
 // Bin (py, px) of one channel, whose elements `read(y, x)` returns.
 template <class Real, class Read>
-ROI_FUNCTION Real PoolBin(Mode mode, const Axis& y, const Axis& x, int py, int px, const Read& read) {
+ROI_FUNCTION Real PoolBin(Mode mode, const Axis& y, const Axis& x, int py, int px,
+                          const Read& read) {
   const Range rows = y.Visited(py), columns = x.Visited(px);
   Pool<Real> pool;
   pool.Start(mode, Skips(rows, y.samples, columns, x.samples));

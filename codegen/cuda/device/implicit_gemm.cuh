@@ -52,7 +52,9 @@ struct StageLoader {
 
   DEVICE StageLoader(const Map<T>& map, const Map<T>& filter, const Window& window, u32 images,
                      Pixel first_pixel, int group, int first_filter)
-      : map(map), filter(filter), window(window),
+      : map(map),
+        filter(filter),
+        window(window),
         filters(filter.At(group * P::kFilters + first_filter, 0, 0, 0)),
         filters_left(P::kFilters - first_filter) {
 #pragma unroll
@@ -79,7 +81,8 @@ struct StageLoader {
     const int c = copy % kCopiesInTap * P::kLanes, r = tap / P::kTapsX, s = tap % P::kTapsX;
     const int whole = P::kDepth % P::kLanes == 0 ? P::kLanes : min(P::kLanes, P::kDepth - c);
     const int count = copy < kCopies ? whole : 0;
-    const u32 dy = static_cast<u32>(r) * window.y.dilation, dx = static_cast<u32>(s) * window.x.dilation;
+    const u32 dy = static_cast<u32>(r) * window.y.dilation,
+              dx = static_cast<u32>(s) * window.x.dilation;
     const i64 offset = map.At(0, c, dy, dx) - map.data;
     char* to = stage + TileOffset(row, column * P::kLanes * sizeof(T));
 #pragma unroll
@@ -162,7 +165,8 @@ DEVICE void ImplicitGemm(const Map<T>& map, const Map<T>& filter, const Window& 
       if (pixel.n >= images || (P::kFilters % P::kTileN != 0 && k >= P::kFilters)) continue;
       f32 run[P::kRun];
 #pragma unroll
-      for (int l = 0; l < P::kRun; ++l) run[l] = sums[i / 2][(span * P::kRun + l) / 2][i % 2 * 2 + l % 2];
+      for (int l = 0; l < P::kRun; ++l)
+        run[l] = sums[i / 2][(span * P::kRun + l) / 2][i % 2 * 2 + l % 2];
       const int at[4] = {static_cast<int>(pixel.n), group * P::kFilters + k,
                          static_cast<int>(pixel.y), static_cast<int>(pixel.x)};
       epilogue(at, P::kFilters % P::kRun == 0 ? P::kRun : min(P::kRun, P::kFilters - k), run);

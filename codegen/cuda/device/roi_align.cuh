@@ -64,8 +64,8 @@ DEVICE void PoolChannels(const SampleTable<P>& table, const Map<T>& map, const r
 
 // `shape` is the map's. `epilogue(i, count, run)` gets `count` channels, from coordinate `i` on.
 template <class P, class B, class I, class T, class Epilogue>
-DEVICE void FusedRoiAlign(const Map<B>& boxes, const Map<I>& batch, Map<T> map, const int (&shape)[4],
-                          u32* invalid_boxes, const Epilogue& epilogue) {
+DEVICE void FusedRoiAlign(const Map<B>& boxes, const Map<I>& batch, Map<T> map,
+                          const int (&shape)[4], u32* invalid_boxes, const Epilogue& epilogue) {
   const int r = blockIdx.x / P::kBinsY, py = blockIdx.x % P::kBinsY;
   f32 box[4];
   Load<1>(boxes.At(r, 0, 0, 0), boxes.stride[1], 4, box);
@@ -74,7 +74,8 @@ DEVICE void FusedRoiAlign(const Map<B>& boxes, const Map<I>& batch, Map<T> map, 
   if (!valid && py == 0 && threadIdx.x == 0) atomicAdd(invalid_boxes, 1);
   if (valid) map.data += image * map.stride[0];
 
-  const roi::Settings settings{P::kBinsY, P::kBinsX, __uint_as_float(P::kScaleBits), P::kRatio, P::kAligned};
+  const roi::Settings settings{P::kBinsY, P::kBinsX, __uint_as_float(P::kScaleBits), P::kRatio,
+                               P::kAligned};
   const roi::Axis y(box[1], box[3], P::kBinsY, shape[2], settings);
   const roi::Axis x(box[0], box[2], P::kBinsX, shape[3], settings);
   __shared__ SampleTable<P> table;
@@ -84,7 +85,8 @@ DEVICE void FusedRoiAlign(const Map<B>& boxes, const Map<I>& batch, Map<T> map, 
   const u32 runs = (static_cast<u32>(shape[1]) + P::kLanes - 1) / P::kLanes;
 #pragma unroll 1
   for (u32 item = threadIdx.x; item < runs * P::kBinsX; item += blockDim.x) {
-    const int at[4] = {r, static_cast<int>(item % runs * P::kLanes), py, static_cast<int>(item / runs)};
+    const int at[4] = {r, static_cast<int>(item % runs * P::kLanes), py,
+                       static_cast<int>(item / runs)};
     const int count = P::kWholeRuns ? P::kLanes : min(P::kLanes, shape[1] - at[1]);
     f32 run[P::kLanes] = {};
     if (valid) PoolChannels(table, map, y, x, at, count, run);

@@ -19,10 +19,12 @@ DEVICE void CopyAsync(char* to, const T* from, int count) {
   const int bytes = count * sizeof(T);
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-                 "l"(__cvta_generic_to_global(from)), "r"(bytes) : "memory");
+                 "l"(__cvta_generic_to_global(from)), "r"(bytes)
+                 : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(SharedAddress(to)),
-                 "l"(__cvta_generic_to_global(from)), "n"(kBytes), "r"(bytes) : "memory");
+                 "l"(__cvta_generic_to_global(from)), "n"(kBytes), "r"(bytes)
+                 : "memory");
   }
 #else
   Vector<T, kLanes> vector{};

@@ -10,28 +10,35 @@
 DEVICE void LoadMatrices(const char* row, u32 (&to)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(SharedAddress(row)) : "memory");
+               : "r"(SharedAddress(row))
+               : "memory");
 }
 
-#define MMA(kind)                                                                         \
-  asm volatile("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
-               "{%0, %1, %2, %3};"                                                        \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])               \
+#define MMA(kind)                                                           \
+  asm volatile("mma.sync.aligned." kind                                     \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "            \
+               "{%0, %1, %2, %3};"                                          \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 // 16 rows by 8 columns, over 32 bytes of depth.
-DEVICE void Mma(f32, f32 (&sums)[4], const u32* a, const u32* b) { MMA("m16n8k8.row.col.f32.tf32.tf32.f32"); }
-DEVICE void Mma(bf16, f32 (&sums)[4], const u32* a, const u32* b) { MMA("m16n8k16.row.col.f32.bf16.bf16.f32"); }
+DEVICE void Mma(f32, f32 (&sums)[4], const u32* a, const u32* b) {
+  MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+}
+DEVICE void Mma(bf16, f32 (&sums)[4], const u32* a, const u32* b) {
+  MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+}
 DEVICE void Mma(f16, f32 (&sums)[4], const u32* a, const u32* b) {
 #if __CUDA_ARCH__ >= 800
   MMA("m16n8k16.row.col.f32.f16.f16.f32");
 #else
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
-                 "{%0, %1, %2, %3};"
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                 : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
   }
 #endif
 }
@@ -62,7 +69,8 @@ struct Fragments {
       LoadMatrices(row + 16 * i * kRowBytes, to[i]);
       if constexpr (sizeof(T) == 4) {  // Tensor cores would truncate.
 #pragma unroll
-        for (u32& word : to[i]) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+        for (u32& word : to[i])
+          asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
       }
     }
   }
@@ -70,7 +78,8 @@ struct Fragments {
 
 // The whole depth of both tiles, in full precision.
 template <class T, int kM, int kN>
-DEVICE void MultiplyWithFma(const char* rows, const char* columns, f32 (&sums)[kM / 16][kN / 8][4]) {
+DEVICE void MultiplyWithFma(const char* rows, const char* columns,
+                            f32 (&sums)[kM / 16][kN / 8][4]) {
   using Chunk = Vector<T, 16 / sizeof(T)>;
   const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
 #pragma unroll 1
@@ -82,7 +91,8 @@ DEVICE void MultiplyWithFma(const char* rows, const char* columns, f32 (&sums)[k
     }
 #pragma unroll
     for (int j = 0; j < kN / 4; ++j) {
-      const Chunk b{*reinterpret_cast<const uint4*>(columns + j / 2 * 8 * kRowBytes + TileOffset(2 * q + j % 2, byte))};
+      const Chunk b{*reinterpret_cast<const uint4*>(columns + j / 2 * 8 * kRowBytes +
+                                                    TileOffset(2 * q + j % 2, byte))};
 #pragma unroll
       for (int k = 0; k < 16 / sizeof(T); ++k) {
 #pragma unroll

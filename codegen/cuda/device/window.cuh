@@ -55,7 +55,8 @@ DEVICE int2 TapsToVisit(const WindowAxis& axis, int output) {
   if (axis.taps <= 16) return {0, axis.taps};
   const i64 start = axis.At(output, 0), ceiling = axis.dilation - 1;
   return {static_cast<int>((max(-start, 0LL) + ceiling) / axis.dilation),
-          static_cast<int>(min((axis.in - start + ceiling) / axis.dilation, static_cast<i64>(axis.taps)))};
+          static_cast<int>(
+              min((axis.in - start + ceiling) / axis.dilation, static_cast<i64>(axis.taps)))};
 }
 
 template <int kLanes, class T, int kRun>
