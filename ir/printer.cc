@@ -94,7 +94,7 @@ std::string Print(const Graph& graph, WeightFile& weights) {
     } else if (node.value.size() <= kMaxPrintedElements) {
       body += Cat("constant ", PrintElements(node.value));
     } else {
-      body += Cat("weight ", Quoted(weights.Add(node.value, node.name)));
+      body += Cat("weight ", Quoted(weights.Add(node.value, names.at(&node))));
       stores_weights = true;
     }
     body +=

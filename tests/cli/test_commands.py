@@ -1,0 +1,91 @@
+"""What each verb prints and writes."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from cli_harness import BUILD, ROOT, Case, detfuse, model, node, noise, small_conv
+
+NO_GPU = {"DETFUSE_CUDA_DRIVER": "no-such-driver.so"}
+
+
+@pytest.fixture
+def case(tmp_path):
+    return Case(tmp_path, *small_conv())
+
+
+def test_auto_says_which_device_it_took(case):
+    assert "using --device ref" in case.call(device="auto", env=NO_GPU).stderr
+
+
+def test_cuda_without_a_driver_is_refused(case):
+    assert "no-such-driver.so" in case.refusal(device="cuda", env=NO_GPU)
+
+
+def test_files_keep_the_models_types(case):
+    for flags in ([], ["--native-edges"]):
+        y = case.run("--precision=fp16", "--check", *flags)["y"]
+        assert (y.dtype, y.shape) == (np.float32, (1, 8, 6, 7))
+
+
+def test_check_fails_when_fp16_overflows(tmp_path):
+    proto, inputs = small_conv()
+    case = Case(tmp_path, proto, {"x": inputs["x"] * 1e6})
+    assert 'check failed: output "y"' in case.refusal("--precision=fp16", "--check")
+
+
+def test_invalid_boxes_are_a_warning(tmp_path):
+    inputs = {"x": noise(1, 4, 4, 4), "r": np.float32([[0, 0, 2, 2]] * 3), "i": np.int64([0, 1, 7])}
+    case = Case(tmp_path, model([node("RoiAlign", "x,r,i")], inputs), inputs)
+    assert "warning: 2 boxes" in case.call().stderr
+
+
+def test_explain_lists_kernels_and_the_guards_that_these_inputs_break(tmp_path):
+    inputs = {"x": np.asfortranarray(noise(8, 8))}
+    case = Case(tmp_path, model([node("Relu", "x", "a"), node("Tanh", "a")], inputs), inputs)
+    report = json.loads(detfuse("explain", case.model, *case.inputs, "--json").stdout)
+    (kernel,), (refusal,) = report["kernels"], report["refusals"]
+    assert (kernel["kind"], kernel["ops"], kernel["lanes"]) == ("pointwise", ["relu", "tanh"], 4)
+    assert (refusal["rule"], refusal["ops"]) == ("guard", ["relu", "tanh"])
+    assert refusal["reason"] == 'stride 1 of input "x" is 8 but must be 1'
+
+
+def test_bench_on_the_simulator_is_not_a_gpu_time(case):
+    as_driver = {"DETFUSE_CUDA_DRIVER": str(BUILD / "libdetfuse_sim.so")}
+    for device in ("sim", "cuda"):
+        words = ["bench", case.model, "--shape=x=1,8,4,4", "--device", device, "--json"]
+        report = json.loads(detfuse(*words, env=as_driver).stdout)
+        assert report["median_ms"] > 0 and report["compile_ms"] > 0
+        assert not report["gpu_time"] and "says nothing about GPU speed" in report["measures"]
+
+
+def test_bench_needs_a_size(case):
+    assert "--shape" in detfuse("bench", case.model, "--device=sim", status=1).stderr
+
+
+def test_compile_writes_each_kernel_for_each_architecture(case, tmp_path):
+    words = ["compile", case.model, "--precision=fp16", "--arch=sm_80,sm_90a", "-o", case.out]
+    cache = {"DETFUSE_CACHE_DIR": str(tmp_path / "cache")}
+    assert "0 from the cache" in detfuse(*words, env=cache).stdout
+    assert "sm_90: 0 compiled" in detfuse(*words, env=cache).stdout
+    for arch in ("sm_80", "sm_90"):
+        stem = f"{case.out}/k1_conv_mma.{arch}"
+        with open(f"{stem}.cu") as source, open(f"{stem}.ptx") as ptx:
+            assert "#include <" not in source.read().replace("#include <math.h>", "")
+            text = ptx.read()
+        assert all(word in text for word in ("mma.sync", "ldmatrix", "cp.async", f".target {arch}"))
+        assert np.fromfile(f"{stem}.cubin", np.uint8, 4).tobytes() == b"\x7fELF"
+
+
+def test_doctor_runs_a_kernel_and_reports_what_is_missing():
+    said = detfuse("doctor", env=NO_GPU).stdout
+    assert "a test conv passed" in said and "no-such-driver.so" in said
+    assert "Install" in detfuse("doctor", env=NO_GPU | {"DETFUSE_NVRTC": "none"}).stdout
+
+
+def test_demo(tmp_path):
+    command = [sys.executable, ROOT / "examples/demo.py", BUILD / "detfuse", tmp_path]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "conv, bias_add, add, relu" in said and said.count("check passed") == 2

@@ -1,0 +1,73 @@
+"""Files as people really save them give the same result as clean ones."""
+
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from cli_harness import ROOT, Case, assert_close, detfuse, model, node, noise, small_conv
+
+
+@pytest.fixture
+def clean(tmp_path_factory):
+    return Case(tmp_path_factory.mktemp("clean"), *small_conv()).run()["y"]
+
+
+@pytest.mark.parametrize("store", [np.asfortranarray, lambda x: x.astype(">f4")])
+def test_npy_order_and_endianness(store, clean, tmp_path):
+    proto, inputs = small_conv()
+    assert_close(Case(tmp_path, proto, {"x": store(inputs["x"])}).run()["y"], clean, 0)
+
+
+@pytest.mark.parametrize("version", [(2, 0), (3, 0)])
+def test_npy_versions(version, clean, tmp_path):
+    proto, inputs = small_conv()
+    case = Case(tmp_path, proto, inputs)
+    with open(tmp_path / "0.npy", "wb") as file:
+        np.lib.format.write_array(file, inputs["x"], version)
+    assert_close(case.run()["y"], clean, 0)
+
+
+def test_external_weights(clean, tmp_path):
+    proto, inputs = small_conv()
+    case = Case(tmp_path, proto, inputs)
+    onnx.save(proto, case.model, save_as_external_data=True, location="w.bin", size_threshold=0)
+    assert_close(case.run()["y"], clean, 0)
+
+
+def test_weights_listed_as_inputs_and_an_unsupported_node_that_nothing_reads(clean, tmp_path):
+    proto, inputs = small_conv()
+    proto.graph.input.append(onnx.helper.make_tensor_value_info("b", onnx.TensorProto.FLOAT, [8]))
+    proto.graph.node.append(node("Hardmax", "x", "unread"))
+    assert_close(Case(tmp_path, proto, inputs).run()["y"], clean, 0)
+
+
+def test_every_dump_runs_and_gives_the_same_answer(clean, tmp_path):
+    proto, inputs = small_conv()
+    Case(tmp_path, proto, inputs).run("--dump-dir", tmp_path / "dump")
+    dumps = sorted((tmp_path / "dump").glob("*.dfir"))
+    assert [dumps[0].name, dumps[-1].name] == ["00-input.dfir", "11-lanes.dfir"]
+    assert any("ImplicitGemm" in file.read_text() for file in (tmp_path / "dump").glob("*.cu"))
+    for dump in dumps:
+        assert_close(Case(tmp_path, dump, inputs).run()["y"], clean, 0)
+
+
+def test_names_stay_text(tmp_path):
+    name = '../a"\n*/ #error %é'
+    inputs = {"in put": noise(4)}
+    proto = model([node("Relu", "in put", name, name=name)], inputs, outputs=[name])
+    case = Case(tmp_path, proto, inputs)
+    detfuse("opt", case.model, "-o", tmp_path / "saved.dfir")
+    for source in (case, Case(tmp_path, tmp_path / "saved.dfir", inputs)):
+        (y,) = source.run("--dump-dir", tmp_path / "dump").values()
+        assert_close(y, np.maximum(inputs["in put"], 0), 0)
+    assert not any("#error" in file.read_text() for file in (tmp_path / "dump").glob("*.cu"))
+
+
+@pytest.mark.parametrize("name", ["written", "fused"])
+def test_stored_format_1(name, tmp_path):
+    samples = shutil.copytree(ROOT / "tests/samples/dfir-1", tmp_path / "moved")
+    inputs = {key: np.load(samples / f"{key}.npy") for key in ("image", "boxes", "batch")}
+    got = Case(tmp_path, samples / f"{name}.dfir", inputs).run()
+    for key in ("masks", "crops"):
+        assert_close(got[key], np.load(samples / f"{key}.npy"), 1e-2)

@@ -1,0 +1,160 @@
+#include "tests/unit/harness.h"
+
+#include <cstdlib>
+
+#include "api/compare.h"
+#include "api/device.h"
+#include "ir/text.h"
+#include "ops/interpreter.h"
+#include "ops/ops.h"
+#include "runtime/random.h"
+
+namespace detfuse {
+
+Graph ParseGraph(std::string_view text) { return Must(Parse(text, Ops())); }
+
+TemporaryFolder::TemporaryFolder() {
+  std::string pattern = std::filesystem::temp_directory_path() / "detfuse-XXXXXX";
+  if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot create " + pattern);
+  path_ = pattern;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+bool OnHardware() { return Environment("DETFUSE_TEST_DEVICE") == "cuda"; }
+
+std::shared_ptr<Gpu> SimulatedGpu(int arch) {
+  const Driver driver = Must(OpenSimulator());
+  return Must(Gpu::Open(driver, Must(FindGpu(driver, arch))));
+}
+
+std::shared_ptr<Gpu> TestGpu(int arch) {
+  if (!OnHardware()) return SimulatedGpu(arch);
+  static const Driver driver = Must(OpenCudaDriver());
+  // Held to the end, since a context takes long to create.
+  static const auto* gpu = new auto(Must(Gpu::Open(driver, Must(FindGpu(driver, std::nullopt)))));
+  return *gpu;
+}
+
+Tensor Floats(const Ints& shape, const std::vector<float>& values) {
+  return Must(Tensor::FromBytes(
+      DType::kF32, shape,
+      {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}));
+}
+
+Tensor Indices(const Ints& values) {
+  return Must(Tensor::FromBytes(
+      DType::kI64, {std::ssize(values)},
+      {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(int64_t)}));
+}
+
+std::vector<float> Elements(const Tensor& tensor) {
+  const Tensor dense = Must(Convert(tensor, DType::kF32));
+  return {dense.as<float>(), dense.as<float>() + dense.size()};
+}
+
+std::vector<Tensor> RandomInputs(const std::vector<Port>& ports, const Bindings& sizes,
+                                 uint64_t seed) {
+  std::vector<Tensor> inputs;
+  for (const auto& [name, type] : ports) {
+    const Ints shape = Evaluate(type.shape, sizes);
+    const Tensor& tensor =
+        inputs.emplace_back(Must(Tensor::Allocate(type.dtype, shape, type.layout)));
+    seed += 1000003;
+    if (name != "boxes") {
+      FillRandom(tensor, seed, IsFloat(type.dtype) ? -1 : 0, IsFloat(type.dtype) ? 1 : 2);
+      continue;
+    }
+    Tensor corners = tensor;
+    corners.shape[1] = 2;
+    FillRandom(corners, seed, -3, 9);
+    corners.data += 2 * SizeOf(type.dtype);
+    FillRandom(corners, seed + 1, 7, 20);
+  }
+  return inputs;
+}
+
+namespace {
+
+// The gaps hold 0xff bytes: NaN, should a kernel read one.
+Tensor Relocate(const Tensor& tensor, const Ints& strides, int skew) {
+  Tensor moved{tensor.dtype, tensor.shape, strides};
+  const auto [begin, end] = moved.span();
+  const auto memory = std::make_shared<std::vector<std::byte>>(end - begin + skew, std::byte{0xff});
+  moved.data = memory->data() + skew - begin;
+  moved.owner = memory;
+  CopyElements(tensor, moved);
+  return moved;
+}
+
+}  // namespace
+
+Tensor OffByOneElement(const Tensor& tensor) {
+  return Relocate(tensor, tensor.strides, SizeOf(tensor.dtype));
+}
+
+Tensor Spread(const Tensor& tensor, int axis, int factor) {
+  Ints strides = tensor.strides;
+  for (int64_t& stride : strides) {
+    if (std::abs(stride) >= std::abs(tensor.strides[axis])) stride *= std::abs(factor);
+  }
+  if (factor < 0) strides[axis] = -strides[axis];
+  return Relocate(tensor, strides, 0);
+}
+
+Subject::Subject(Graph graph, CompileOptions options)
+    : graph_(std::move(graph)), tolerance_(Tolerance(graph_, options.precision)) {
+  const std::shared_ptr<Gpu> gpu = TestGpu(options.arch);
+  options.arch = gpu->info().arch;
+  options.driver_version = gpu->driver().version;
+  compiled_ = Must(Compile(graph_, options));
+  execution_ = std::make_unique<Execution>(Must(LoadedPlan::Load(gpu, compiled_.plan)),
+                                           Execution::Options{.separate_buffers = true});
+}
+
+std::vector<Tensor> Subject::Check(const std::vector<Tensor>& inputs, std::vector<Tensor> outputs) {
+  std::vector<Tensor> as_modelled;
+  for (const Port& port : graph_.InputPorts())
+    as_modelled.push_back(Must(Convert(inputs[as_modelled.size()], port.type.dtype)));
+  const Results expected = Must(Interpret(graph_, as_modelled));
+  if (outputs.empty()) outputs = Must(AllocateOutputs(plan(), inputs));
+
+  // First with exact allocations, which expose overruns, and then with slots that are reused.
+  const std::shared_ptr<const LoadedPlan> loaded(std::shared_ptr<void>(), &execution_->loaded());
+  Execution shared_workspace(loaded, {});
+  for (Execution* execution : {execution_.get(), &shared_workspace}) {
+    Must(execution->RunOnHost(inputs, outputs));
+    
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      EXPECT_LE(Must(RelativeError(outputs[i], expected.outputs[i])), tolerance_)
+          << "output " << plan().outputs[i].name << " of " << Launched();
+    }
+  }
+  return outputs;
+}
+
+std::string Subject::Launched() const {
+  std::vector<std::string> steps;
+  for (size_t i = 0; i < plan().steps.size(); ++i) {
+    if (const auto variant = execution_->choices()[i].variant)
+      steps.push_back(plan().steps[i].variants[*variant].description);
+  }
+  return Join(steps, "; ");
+}
+
+std::string Subject::GuardFailures() const {
+  std::string reasons;
+  for (const Choice& choice : execution_->choices())
+    reasons += choice.reason.empty() ? "" : choice.reason + "\n";
+  return reasons;
+}
+
+std::string Subject::Refusals() const {
+  return Join(compiled_.passes.refusals, "\n",
+              [](const Refusal& refusal) { return Cat(refusal.rule, ": ", refusal.reason); });
+}
+
+}  // namespace detfuse

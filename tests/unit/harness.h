@@ -1,0 +1,96 @@
+// Runs IR text on the device under test and holds the results to the interpreter's.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <stdexcept>
+
+#include "api/compile.h"
+#include "runtime/execution.h"
+
+namespace detfuse {
+
+/// An error ends the test, with its message.
+inline void Must(const Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+}
+template <class T>
+T Must(StatusOr<T> result) {
+  Must(result.status());
+  return *std::move(result);
+}
+
+inline std::string ErrorOf(const Status& status) {
+  return status.ok() ? "OK" : Cat(status.message());
+}
+template <class T>
+std::string ErrorOf(const StatusOr<T>& result) {
+  return ErrorOf(result.status());
+}
+
+Graph ParseGraph(std::string_view text);
+
+/// A fresh folder, removed at the end.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  ~TemporaryFolder();
+  const Path& path() const { return path_; }
+
+ private:
+  Path path_;
+};
+
+/// Whether `DETFUSE_TEST_DEVICE=cuda` asks for a real GPU in place of the simulator.
+bool OnHardware();
+/// The real GPU if the tests run on one, else the simulator's of this architecture.
+std::shared_ptr<Gpu> TestGpu(int arch = 80);
+std::shared_ptr<Gpu> SimulatedGpu(int arch = 80);
+
+Tensor Floats(const Ints& shape, const std::vector<float>& values);
+Tensor Indices(const Ints& values);
+std::vector<float> Elements(const Tensor& tensor);
+
+/// Seeded inputs in the ports' layouts. One called `boxes` holds boxes in and around a 16x16 map,
+/// and integers are 0 or 1.
+std::vector<Tensor> RandomInputs(const std::vector<Port>& ports, const Bindings& sizes,
+                                 uint64_t seed = 1);
+
+/// The same elements, in memory that starts one element past a vector boundary.
+Tensor OffByOneElement(const Tensor& tensor);
+/// The same elements, with `axis` stepping `factor` times as far, which may be backwards.
+Tensor Spread(const Tensor& tensor, int axis, int factor);
+
+/// A graph, compiled and loaded.
+class Subject {
+ public:
+  explicit Subject(Graph graph, CompileOptions options = {});
+  explicit Subject(std::string_view text, CompileOptions options = {})
+      : Subject(ParseGraph(text), std::move(options)) {}
+
+  const Plan& plan() const { return compiled_.plan; }
+  Execution& execution() { return *execution_; }
+  std::vector<Tensor> Inputs(const Bindings& sizes = {}) const {
+    return RandomInputs(plan().inputs, sizes);
+  }
+
+  /// Runs, and expects what the interpreter gives. Allocates `outputs` if there are none.
+  std::vector<Tensor> Check(const std::vector<Tensor>& inputs, std::vector<Tensor> outputs = {});
+
+  /// The kernels that the last run launched: "layout + conv_mma; roi_align".
+  std::string Launched() const;
+  /// Why the last run's guards failed.
+  std::string GuardFailures() const;
+  /// "rule: reason" for each refusal of the passes.
+  std::string Refusals() const;
+
+ private:
+  Graph graph_;
+  double tolerance_;
+  Compiled compiled_;
+  std::unique_ptr<Execution> execution_;
+};
+
+inline CompileOptions At(Precision precision, int arch = 80) { return {{precision, arch}}; }
+
+}  // namespace detfuse

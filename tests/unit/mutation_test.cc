@@ -1,0 +1,56 @@
+// A pass on the simulator means something: it reports each of these faults, planted in the source
+// of detfuse's own kernels.
+#include "absl/strings/str_replace.h"
+#include "tests/unit/harness.h"
+
+namespace detfuse {
+namespace {
+
+constexpr char kConv[] = R"(graph @g(%x: f16[2,32,9,9] channels_last) {
+  %w = random 1 0.1 : f16[32,32,3,3]  %y = conv(%x, %w) {pads=[1,1,1,1]} : f16[2,32,9,9] channels_last
+  return %y })";
+constexpr char kRoi[] =
+    R"(graph @g(%x: f16[2,64,16,16] channels_last, %boxes: f32[2,4], %batch: i64[2]) {
+  %y = roi_align(%boxes, %batch, %x) {size=[7,7], ratio=2} return %y })";
+
+struct Mutation {
+  const char *name, *graph, *from, *to, *report;
+};
+
+void PrintTo(const Mutation& mutation, std::ostream* out) { *out << mutation.from; }
+
+class Planted : public testing::TestWithParam<Mutation> {};
+
+TEST_P(Planted, IsReported) {
+  const Mutation& mutation = GetParam();
+  const Graph graph = ParseGraph(mutation.graph);
+  Plan plan = Must(Compile(graph, {})).plan;
+  const std::vector<Tensor> inputs = RandomInputs(plan.inputs, {}),
+                            outputs = Must(AllocateOutputs(plan, inputs));
+  const auto run = [&] {
+    return ErrorOf(
+        Execution(Must(LoadedPlan::Load(SimulatedGpu(), plan)), {}).RunOnHost(inputs, outputs));
+  };
+  ASSERT_EQ(run(), "OK");
+  Module& module = plan.modules[0];
+  ASSERT_EQ(absl::StrReplaceAll({{mutation.from, mutation.to}}, &module.source), 1);
+  Must(Must(Nvrtc::Find(plan.arch)).Compile(module, plan.arch));
+  EXPECT_THAT(run(), testing::HasSubstr(mutation.report));
+}
+
+constexpr Mutation kMutations[] = {
+    {"ConvBarrier", kConv, "__syncthreads();", "", "race"},
+    {"RoiBarrier", kRoi, "__syncthreads();", "", "race"},
+    {"AsyncWait", kConv, "cp.async.wait_group %0;", "// %0", "cp.async"},
+    {"AsyncWaitOneShort", kConv, "\"n\"(kPending)", "\"n\"(kPending + 1)", "cp.async"},
+    {"ReadOverrun", kConv, "inside ? count : 0", "count", "CUDA_ERROR_ILLEGAL_ADDRESS"},
+    {"WriteOverrun", kConv, "if (pixel.n >= images || ", "if (", "CUDA_ERROR_ILLEGAL_ADDRESS"},
+    {"MisalignedLoad", kRoi, "::Load(from + i);", "::Load(from + i + 1);",
+     "CUDA_ERROR_MISALIGNED_ADDRESS"},
+};
+
+INSTANTIATE_TEST_SUITE_P(Fault, Planted, testing::ValuesIn(kMutations),
+                         [](const auto& info) { return info.param.name; });
+
+}  // namespace
+}  // namespace detfuse
