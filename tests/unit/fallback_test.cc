@@ -187,7 +187,8 @@ TEST(BiasOfUnknownLength, MayBeBroadcastOrBroadcastTheConv) {
     return %y })");
   for (const int length : {8, 1}) {
     conv.Check(conv.Inputs({{"n", 3}, {"m", 1}, {"length", length}}));
-    EXPECT_EQ(conv.GuardFailures(), length == 8 ? "" : "stride 1 of input \"b\" is 0 but must be 1\n");
+    EXPECT_EQ(conv.GuardFailures(),
+              length == 8 ? "" : "stride 1 of input \"b\" is 0 but must be 1\n");
   }
   conv.Check(conv.Inputs({{"n", 1}, {"m", 3}, {"length", 8}}));
   EXPECT_EQ(conv.Launched(), "layout; conv_tiled + pointwise");

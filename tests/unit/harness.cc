@@ -127,7 +127,7 @@ std::vector<Tensor> Subject::Check(const std::vector<Tensor>& inputs, std::vecto
   Execution shared_workspace(loaded, {});
   for (Execution* execution : {execution_.get(), &shared_workspace}) {
     Must(execution->RunOnHost(inputs, outputs));
-    
+
     for (size_t i = 0; i < outputs.size(); ++i) {
       EXPECT_LE(Must(RelativeError(outputs[i], expected.outputs[i])), tolerance_)
           << "output " << plan().outputs[i].name << " of " << Launched();

@@ -35,7 +35,8 @@ class Generator {
     std::vector<Output>& outputs = result_.graph.outputs = {{"y", maps_.back()}};
     NodeMap<int> uses = result_.graph.CountUses();
     for (Node* map : maps_) {
-      if (Below(10) < (uses[map] == 0 && !map->is(OpKind::kInput) ? 8 : 1)) outputs.push_back({Cat("y", outputs.size()), map});
+      if (Below(10) < (uses[map] == 0 && !map->is(OpKind::kInput) ? 8 : 1))
+        outputs.push_back({Cat("y", outputs.size()), map});
     }
     return std::move(result_);
   }

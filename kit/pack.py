@@ -1,0 +1,53 @@
+"""Packs the GPU kit: `pack.py BUILD FOLDER`. The folder runs from anywhere, with no build tree."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BINARIES = ["detfuse", "detfuse_tests", "libdetfuse_sim.so"]
+FOLDERS = ["bench", "examples", "tests/cli", "tests/samples"]
+MAX_BYTES = 48 << 20
+# Every machine has these, and its driver may need its own.
+SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
+
+
+def libraries_of(binary: Path) -> set[Path]:
+    listing = subprocess.check_output(["ldd", binary], text=True)
+    return {
+        Path(path)
+        for name, path in re.findall(r"(\S+) => (.+) \(", listing)
+        if not SYSTEM.match(name)
+    }
+
+
+def pack(build: Path, kit: Path) -> int:
+    """Returns the kit's size in bytes."""
+    if (kit / "bin/detfuse_tests").exists():  # An earlier kit. Its reports stay.
+        for folder in ["bin", "lib", *FOLDERS]:
+            shutil.rmtree(kit / folder, ignore_errors=True)
+    binaries = [build / name for name in BINARIES]
+    libraries = set().union(*map(libraries_of, binaries))
+    for folder, files in (("bin", binaries), ("lib", sorted(libraries))):
+        (kit / folder).mkdir(parents=True)
+        for file in files:
+            copy = shutil.copy(file, kit / folder)
+            subprocess.run(["strip", "--strip-unneeded", copy], check=True)
+            subprocess.run(["patchelf", "--set-rpath", "$ORIGIN/../lib", copy], check=True)
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, kit / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    Path(shutil.copy(ROOT / "kit/run.py", kit / "run")).chmod(0o755)
+    return sum(file.stat().st_size for file in kit.rglob("*") if file.is_file())
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    size = pack(Path(sys.argv[1]), Path(sys.argv[2]))
+    print(
+        f"{sys.argv[2]} holds {size / (1 << 20):.1f} MiB. Copy it to a GPU machine and call its ./run"
+    )
+    if size > MAX_BYTES:
+        sys.exit(f"That is past the limit of {MAX_BYTES >> 20} MiB")

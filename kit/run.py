@@ -1,0 +1,123 @@
+#!/usr/bin/env python3
+"""Tests and times detfuse on this machine's GPU, and leaves one report."""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+KIT = Path(__file__).resolve().parent
+SANITIZERS = ["memcheck", "racecheck", "synccheck"]
+STEPS = ["doctor", "tests", "bench", "commands", *SANITIZERS]
+# Seconds for all the steps. The simulator is slower, and nobody pays for its time.
+BUDGET = {"cuda": 465, "sim": 1800}
+
+
+@dataclass
+class Outcome:
+    verdict: str
+    output: str = ""
+    seconds: float = 0
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict.startswith("FAILED")
+
+
+def command_for(step: str, device: str) -> list[str]:
+    detfuse, tests = str(KIT / "bin/detfuse"), [str(KIT / "bin/detfuse_tests"), "--gtest_brief=1"]
+    if step in SANITIZERS:
+        kernels = "--gtest_filter=*Corpus*:*Fallback*"
+        return ["compute-sanitizer", "--tool", step, "--error-exitcode", "1", *tests, kernels]
+    return {
+        "doctor": [detfuse, "doctor"],
+        "tests": tests,
+        "bench": [sys.executable, str(KIT / "bench/gpu.py"), detfuse, "--device", device],
+        "commands": [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            str(KIT / "tests/cli"),
+        ],
+    }[step]
+
+
+def environment(device: str, cache: str) -> dict[str, str]:
+    wheels = [Path(folder, "nvidia/cu13/lib/libnvrtc.so.13") for folder in sys.path]
+    return {
+        "DETFUSE_NVRTC": next((str(library) for library in wheels if library.exists()), ""),
+        **os.environ,
+        "PATH": os.environ["PATH"] + ":/usr/local/cuda/bin",
+        "DETFUSE_BUILD": str(KIT / "bin"),
+        "DETFUSE_CACHE_DIR": cache,
+        "DETFUSE_TEST_DEVICE": device,
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+
+
+def run_step(step: str, device: str, env: dict[str, str], seconds: float) -> Outcome:
+    if step in SANITIZERS and device == "sim":
+        return Outcome("not run: it needs a GPU")
+    command = command_for(step, device)
+    if not shutil.which(command[0], path=env["PATH"]):
+        return Outcome(f"FAILED: {command[0]} was not found")
+    start = time.monotonic()
+    process = subprocess.Popen(
+        command,
+        env=env,
+        errors="replace",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    try:
+        output = process.communicate(timeout=max(seconds, 0))[0]
+        verdict = (
+            "passed" if process.returncode == 0 else f"FAILED: exit status {process.returncode}"
+        )
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        output, verdict = process.communicate()[0], "FAILED: out of time"
+    return Outcome(verdict, output, time.monotonic() - start)
+
+
+def report(device: str, outcomes: dict[str, Outcome]) -> str:
+    where = "a GPU" if device == "cuda" else "the simulator: a rehearsal, with no GPU times"
+    lines = [f"# detfuse on {where}", "", "| Step | Result | Seconds |", "|---|---|---|"]
+    lines += [f"| {step} | {it.verdict} | {it.seconds:.0f} |" for step, it in outcomes.items()]
+    for step, it in outcomes.items():
+        if it.output:
+            lines += ["", f"## {step}", "", *("    " + line for line in it.output.splitlines())]
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=BUDGET, default="cuda")
+    parser.add_argument("--step", choices=STEPS, action="append", help="all by default")
+    parser.add_argument("--report", type=Path, default=Path("report.md"))
+    options = parser.parse_args()
+    deadline = time.monotonic() + BUDGET[options.device]
+    outcomes: dict[str, Outcome] = {}
+    with tempfile.TemporaryDirectory() as cache:
+        env = environment(options.device, cache)
+        for step in options.step or STEPS:
+            # No step may take more than half of what is left, so a hang spares the others.
+            outcomes[step] = run_step(step, options.device, env, (deadline - time.monotonic()) / 2)
+            print(f"{step}: {outcomes[step].verdict}", flush=True)
+            options.report.write_text(report(options.device, outcomes), encoding="utf-8")
+    print(f"The report is {options.report}")
+    sys.exit(any(outcome.failed for outcome in outcomes.values()))
+
+
+if __name__ == "__main__":
+    main()

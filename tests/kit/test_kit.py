@@ -1,0 +1,46 @@
+"""The packed kit works from another folder and reports honestly."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def kit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kit")
+    build = os.environ.get("DETFUSE_BUILD", ROOT / "build")
+    for _ in range(2):  # The second replaces the first.
+        subprocess.run([sys.executable, ROOT / "kit/pack.py", build, folder / "packed"], check=True)
+    return (folder / "packed").rename(folder / "moved here")
+
+
+def run(kit, folder, *words, env=None):
+    command = [sys.executable, kit / "run", *words]
+    done = subprocess.run(command, cwd=folder, env=os.environ | (env or {}), timeout=120)
+    return done.returncode, (folder / "report.md").read_text()
+
+
+def test_brings_its_own_abseil_and_protobuf(kit):
+    for binary in ("detfuse", "detfuse_tests"):
+        listing = subprocess.check_output(["ldd", kit / "bin" / binary], text=True).splitlines()
+        needed = [line for line in listing if "absl" in line or "protobuf" in line]
+        assert needed and all(str(kit) in line for line in needed)
+
+
+def test_a_rehearsal_says_what_it_is(kit, tmp_path):
+    status, report = run(kit, tmp_path, "--device=sim", "--step=doctor", "--step=memcheck")
+    assert status == 0
+    assert "a test conv passed" in report and "no GPU times" in report
+    assert "| memcheck | not run" in report
+
+
+def test_fails_without_a_gpu(kit, tmp_path):
+    env = {"DETFUSE_CUDA_DRIVER": "no-such-driver.so", "GTEST_FILTER": "RoiFallback.FusionOff"}
+    status, report = run(kit, tmp_path, "--step=tests", env=env)
+    assert status == 1
+    assert "| tests | FAILED" in report and "no-such-driver.so" in report
