@@ -1,6 +1,6 @@
 """Times detfuse beside PyTorch on one GPU, after checking its answers. Prints a Markdown table.
 
-With --device sim it rehearses: the answers are checked, the peer runs on the CPU and no time is shown.
+With --device sim it rehearses: it checks the answers, runs the peer on the CPU and shows no time.
 """
 
 import argparse
@@ -143,9 +143,8 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32 on both sides.
 
     where = torch.cuda.get_device_name() if options.device == "cuda" else "The simulator"
-    print(
-        f"{where}; torch {torch.__version__}, torchvision {torchvision.__version__}, cuDNN {torch.backends.cudnn.version()}\n"
-    )
+    versions = f"torch {torch.__version__}, torchvision {torchvision.__version__}"
+    print(f"{where}; {versions}, cuDNN {torch.backends.cudnn.version()}\n")
     print(
         "| Workload | Mode | Peer | detfuse, µs | Peer, µs | Speed-up | Error |\n"
         + "|---" * 7

@@ -46,8 +46,6 @@ if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
     size = pack(Path(sys.argv[1]), Path(sys.argv[2]))
-    print(
-        f"{sys.argv[2]} holds {size / (1 << 20):.1f} MiB. Copy it to a GPU machine and call its ./run"
-    )
+    print(f"{sys.argv[2]} holds {size / (1 << 20):.1f} MiB. Call its ./run on a GPU machine")
     if size > MAX_BYTES:
         sys.exit(f"That is past the limit of {MAX_BYTES >> 20} MiB")
