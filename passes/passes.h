@@ -40,6 +40,10 @@ Status AssignLayouts(Graph& graph, PassContext& context);
 /// Puts every computed node in a group, and gives each group a kernel family.
 Status Fuse(Graph& graph, PassContext& context);
 
+/// Returns to fp32 the values of the working type that never leave their kernel. Narrowing those
+/// saves no memory, and costs accuracy and two conversions each. Must follow `Fuse`.
+Status WidenRegisters(Graph& graph, PassContext& context);
+
 /// Chooses the lanes of groups that have none, and checks the others. Must follow `Fuse`.
 Status ChooseLanes(Graph& graph, PassContext& context);
 
