@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS, Workload, export
 
 RUNS_IN_SAMPLE, SAMPLES = 10, 200  # As in `detfuse bench`.
 
@@ -34,28 +33,6 @@ MODES = {
     "fp16": Mode(["--precision=fp16", "--native-edges"], torch.float16, 1e-2),
     "fp32": Mode([], torch.float32, 1e-4),
 }
-
-
-def export(workload: Workload, folder: Path) -> tuple[list[str], dict[str, torch.Tensor]]:
-    """Returns detfuse's arguments for the workload, and the peer's results in fp32 on the CPU."""
-    results = workload.peer(*workload.peer_inputs)
-    expected = {
-        f"out{i}": y for i, y in enumerate(results if isinstance(results, tuple) else [results])
-    }
-    torch.onnx.export(
-        workload.module,
-        tuple(workload.inputs.values()),
-        folder / "model.onnx",
-        input_names=list(workload.inputs),
-        output_names=list(expected),
-        opset_version=17,
-        dynamo=False,
-    )
-    arguments = [str(folder / "model.onnx")]
-    for name, x in workload.inputs.items():
-        np.save(folder / f"{name}.npy", x.numpy())
-        arguments.append(f"--input={name}={folder / name}.npy")
-    return arguments, expected
 
 
 def microseconds(run: Callable[[], object], runs: int) -> float:
@@ -104,7 +81,11 @@ def measure(name: str, detfuse: Path, device: str, folder: Path) -> bool:
     """Prints a row for each mode, and returns whether every answer was right."""
     torch.manual_seed(0)
     workload = WORKLOADS[name]()
-    arguments, expected = export(workload, folder)
+    expected = export(workload, folder)
+    arguments = [
+        f"{folder}/model.onnx",
+        *(f"--input={x}={folder}/{x}.npy" for x in workload.inputs),
+    ]
     right = True
     for label, mode in MODES.items():
         shared = [*arguments, f"--device={device}", *mode.flags]
@@ -137,7 +118,6 @@ def main() -> None:
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU; --device sim rehearses without one")
-    warnings.simplefilter("ignore")  # The exporter's, about tracing.
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32 on both sides.

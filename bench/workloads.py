@@ -2,9 +2,13 @@
 
 import copy
 import math
+import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 import torchvision
 from torch import Tensor, nn
@@ -98,3 +102,33 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "bottleneck": bottleneck,
     "roi_align": roi_align,
 }
+
+
+def export(workload: Workload, folder: Path) -> dict[str, Tensor]:
+    """Writes model.onnx and the inputs. Returns the peer's results, in fp32 on the CPU."""
+    results = workload.peer(*workload.peer_inputs)
+    expected = {
+        f"out{i}": y for i, y in enumerate(results if isinstance(results, tuple) else [results])
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    with warnings.catch_warnings(action="ignore"):  # The exporter's, about tracing.
+        torch.onnx.export(
+            workload.module,
+            tuple(workload.inputs.values()),
+            folder / "model.onnx",
+            input_names=list(workload.inputs),
+            output_names=list(expected),
+            opset_version=17,
+            dynamo=False,
+        )
+    for name, x in workload.inputs.items():
+        np.save(folder / f"{name}.npy", x.numpy())
+    return expected
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3 or sys.argv[1] not in WORKLOADS:
+        sys.exit(f"usage: workloads.py {'|'.join(WORKLOADS)} FOLDER")
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    export(WORKLOADS[sys.argv[1]](), Path(sys.argv[2]))
