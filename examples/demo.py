@@ -41,7 +41,7 @@ def main(detfuse: str, folder: Path) -> None:
         print(f"\n$ {shlex.join(command)}", flush=True)
         if subprocess.run(command).returncode != 0:
             sys.exit(1)
-    print("\nThe kernels ran on the simulator. With a GPU, leave out --device sim.")
+    print("\nThe kernels ran on the simulator. For a GPU, repeat these with --device cuda.")
 
 
 if __name__ == "__main__":

@@ -100,6 +100,8 @@ class Importer {
   }
 
   StatusOr<Type> InputType(const onnx::ValueInfoProto& input) {
+    // What exporters write for an extent that has no name, and so equals no other.
+    static const std::set<std::string> kAnyExtent = {"", "?", "*", "-1", "None"};
     if (!input.type().has_tensor_type()) return Invalid("it is not a tensor");
     const auto& proto = input.type().tensor_type();
     Type type;
@@ -107,7 +109,7 @@ class Importer {
     if (shapes_.contains(input.name())) return Type{type.dtype, shapes_.at(input.name())};
     if (!proto.has_shape()) return Invalid("its rank is unknown; give it a shape");
     for (const auto& dim : proto.shape().dim()) {
-      const bool named = !dim.dim_param().empty() && dim.dim_param() != "?";
+      const bool named = !kAnyExtent.contains(dim.dim_param());
       type.shape.push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value()
                            : named                                     ? Symbol(dim.dim_param())
                                    : FreshSymbol(Cat(input.name(), "_", type.rank())));

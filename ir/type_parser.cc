@@ -12,7 +12,7 @@ StatusOr<Dim> ParseFactor(Lexer& lexer, int depth) {
   if (depth > kMaxDepth) return lexer.Expected("a simpler extent");
   if (lexer.PeekDigit()) return lexer.Integer();
   if (lexer.Accept("(")) {
-    ASSIGN_OR_RETURN(const Dim inner, ParseSum(lexer, depth + 1));
+    ASSIGN_OR_RETURN(Dim inner, ParseSum(lexer, depth + 1));
     RETURN_IF_ERROR(lexer.Expect(")"));
     return inner;
   }

@@ -87,6 +87,8 @@ def run_step(step: str, device: str, env: dict[str, str], seconds: float) -> Out
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         output, verdict = process.communicate()[0], "FAILED: out of time"
+    if step in SANITIZERS and "Device not supported" in output:  # As under gVisor.
+        verdict = "not run: compute-sanitizer cannot attach to this GPU"
     return Outcome(verdict, output, time.monotonic() - start)
 
 

@@ -58,6 +58,7 @@ void ChooseAnchorLanes(Schedule& schedule, const LaneLimits& limits) {
 // The axes along which the kernel's large operands are contiguous, the results' first.
 std::vector<int> ContiguousAxes(const Schedule& schedule) {
   std::vector<const View*> views;
+  views.reserve(schedule.stores.size() + schedule.loads.size() + 1);
   for (const Access& store : schedule.stores) views.push_back(&store.view);
   for (const Access& load : schedule.loads) {
     const auto spreads = [&](const Shape& shape) {

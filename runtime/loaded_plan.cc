@@ -3,7 +3,7 @@
 namespace detfuse {
 
 StatusOr<std::shared_ptr<const LoadedPlan>> LoadedPlan::Load(std::shared_ptr<Gpu> gpu, Plan plan) {
-  const std::shared_ptr<LoadedPlan> loaded(new LoadedPlan(std::move(gpu), std::move(plan)));
+  std::shared_ptr<LoadedPlan> loaded(new LoadedPlan(std::move(gpu), std::move(plan)));
   const Gpu::Scope scope(loaded->gpu());
   for (const Module& module : loaded->plan_.modules) RETURN_IF_ERROR(loaded->LoadModule(module));
   for (const Step& step : loaded->plan_.steps) {

@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "api/model.h"
 #include "ops/interpreter.h"
+#include "ops/roi_align.h"
 #include "runtime/execution.h"
 #include "runtime/random.h"
 #include "runtime/stopwatch.h"
@@ -20,8 +22,26 @@ struct Timing {
   double compile_ms = 0;
 };
 
+// RoIAlign's time depends on its boxes, so they spread over the image, up to a quarter of its
+// sides.
+Status FillBoxes(const Node& roi, const Bindings& bindings, const Tensor& boxes) {
+  const Ints map = Evaluate(roi.data().type.shape, bindings);
+  const float scale = roi.get<float>("scale"), image[2] = {map[3] / scale, map[2] / scale};
+  ASSIGN_OR_RETURN(const Tensor wide, Tensor::Allocate(DType::kF32, boxes.shape));
+  FillRandom(wide, 1, 0, 1);
+  for (int64_t i = 0; i < wide.size(); ++i) {
+    float* side = wide.as<float>() + i;
+    *side = i % 4 < 2 ? *side * 0.75f * image[i % 2] : side[-2] + *side * 0.25f * image[i % 2];
+  }
+  CopyElements(wide, boxes);
+  Note("input ", Quoted(roi.operands[kRoiBoxes]->name), " is random boxes in ", image[0], "x",
+       image[1]);
+  return {};
+}
+
 // Inputs that were not given are random, with sizes from the model or from the others.
-StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, NamedTensors given) {
+StatusOr<std::vector<Tensor>> CompleteInputs(const Graph& model, NamedTensors given) {
+  const std::vector<Port> ports = model.InputPorts();
   Bindings bindings;
   for (const auto& [name, type] : ports) {
     if (!given.contains(name) || given[name].rank() != type.rank()) continue;
@@ -30,6 +50,7 @@ StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, Nam
         bindings[*symbol] = given[name].shape[axis];
     }
   }
+  std::set<std::string> random;
   for (const auto& [name, type] : ports) {
     if (given.contains(name)) continue;
     const auto unknown = [&](const Dim& dim) {
@@ -42,9 +63,18 @@ StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, Nam
     ASSIGN_OR_RETURN(given[name],
                      Tensor::Allocate(type.dtype, Evaluate(type.shape, bindings), type.layout));
     FillRandom(given[name], given.size(), IsFloat(type.dtype) ? -1 : 0, 1);
-    Note("input ", Quoted(name), " is random");
+    random.insert(name);
   }
-  return OrderInputs(ports, given);
+  ASSIGN_OR_RETURN(std::vector<Tensor> inputs, OrderInputs(ports, given));
+  ASSIGN_OR_RETURN(bindings, BindShapes(ports, inputs));
+  for (const Node& node : model.nodes) {
+    const Node* boxes = node.is("roi_align") ? node.operands[kRoiBoxes] : nullptr;
+    if (boxes && boxes->is(OpKind::kInput) && random.erase(boxes->name) > 0) {
+      RETURN_IF_ERROR(FillBoxes(node, bindings, given[boxes->name]));
+    }
+  }
+  for (const std::string& name : random) Note("input ", Quoted(name), " is random");
+  return inputs;
 }
 
 // Takes samples for about a second.
@@ -113,7 +143,7 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, const 
 Status BenchCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const Graph model, LoadModel(flags.model, flags.shapes));
   ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
-  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, CompleteInputs(model.InputPorts(), given));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, CompleteInputs(model, given));
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
   Timing timing;
   const auto interpret = [&] { return Interpret(model, inputs, flags.options.threads).status(); };

@@ -45,15 +45,22 @@ void Row(std::string label, const Parts&... parts) {
   std::cout << Cat(label, parts..., "\n");
 }
 
-void Examine(const std::string& label, const StatusOr<Driver>& driver, size_t most) {
+// Returns the first test that failed. A missing driver is no failure.
+Status Examine(const std::string& label, const StatusOr<Driver>& driver, size_t most) {
   const StatusOr<std::vector<GpuInfo>> gpus = driver.ok() ? ListGpus(*driver) : driver.status();
-  if (!gpus.ok()) return Row(label, "none: ", gpus.status().message());
+  Status status;
+  if (!gpus.ok()) {
+    Row(label, "none: ", gpus.status().message());
+    return status;
+  }
   Row(label, "driver for CUDA ", CudaVersionText(driver->version), " with ",
       Join(*gpus, ", ", [](const GpuInfo& gpu) { return Cat("sm_", gpu.arch); }));
   for (size_t i = 0; i < std::min(most, gpus->size()); ++i) {
     const Status probe = Probe(*driver, (*gpus)[i]);
     Row("", (*gpus)[i].name, ": a test conv ", probe.ok() ? "passed" : "FAILED: ", probe.message());
+    if (!probe.ok()) status.Update(Unavailable("the test conv failed on ", (*gpus)[i].name));
   }
+  return status;
 }
 
 }  // namespace
@@ -69,11 +76,11 @@ Status DoctorCommand(const Flags&) {
         nvrtc->archs().back(), ", at ", nvrtc->path());
   }
   if (paths.empty()) Row("NVRTC", "none: ", Nvrtc::Find(PassOptions().arch).status().message());
-  Examine("GPU", OpenCudaDriver(), SIZE_MAX);
-  Examine("simulator", OpenSimulator(), 1);
+  Status status = Examine("GPU", OpenCudaDriver(), SIZE_MAX);
+  status.Update(Examine("simulator", OpenSimulator(), 1));
   const Path cache = KernelCache::DefaultFolder();
   Row("cache", cache.empty() ? "none; set DETFUSE_CACHE_DIR" : cache.string());
-  return {};
+  return status;
 }
 
 }  // namespace detfuse

@@ -29,15 +29,16 @@ std::vector<std::string> Texts(const std::vector<Condition>& conditions) {
 }
 
 Json Describe(const Step& step, const Choice* choice) {
-  Json kernel = {{"name", step.name},
-                 {"kind", step.kind},
-                 {"ops", step.ops},
-                 {"lanes", step.kind == "layout" || step.kind == "pointwise" ? step.epilogue_lanes
-                                                                             : step.load_lanes},
-                 {"epilogue_lanes", step.epilogue_lanes},
-                 {"nodes", step.sources},
-                 {"launches", step.variants[0].description},
-                 {"guard", Texts(step.variants[0].guard)}};
+  Json kernel = {
+      {"name", step.name},
+      {"kind", step.kind},
+      {"ops", step.ops},
+      {"lanes",
+       step.kind == "layout" || step.kind == "pointwise" ? step.epilogue_lanes : step.load_lanes},
+      {"epilogue_lanes", step.epilogue_lanes},
+      {"nodes", step.sources},
+      {"launches", step.variants[0].launches.empty() ? "nothing" : step.variants[0].description},
+      {"guard", Texts(step.variants[0].guard)}};
   if (step.variants.size() > 1) kernel["fallback"] = step.variants.back().description;
   if (choice)
     kernel["runs"] = !choice->variant ? "nothing" : *choice->variant == 0 ? "first" : "fallback";

@@ -23,8 +23,8 @@ StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<int>& arc
 
 StatusOr<Device> ChooseDevice(const Flags& flags) {
   if (flags.device != "auto") return OpenDevice(flags.device, flags.archs);
-  StatusOr<Device> gpu = OpenDevice("cuda", flags.archs);
-  if (gpu.ok()) return gpu;
+  const StatusOr<Device> gpu = OpenDevice("cuda", {});
+  if (gpu.ok()) return OpenDevice("cuda", flags.archs);
   Note("using --device ref, since no GPU was found (", gpu.status().message(),
        "); --device sim runs the CUDA kernels without one");
   return Device{"ref"};

@@ -47,6 +47,9 @@ Status RunCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(model.InputPorts(), named));
   RETURN_IF_ERROR(BindShapes(model.InputPorts(), inputs).status());
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
+  if (device.kind == "ref" && flags.options.precision != Precision::kFp32) {
+    Note("ref computes in the model's own types, whatever --precision says");
+  }
   if (device.kind == "ref" && !flags.options.dump_dir.empty()) {
     Note("ref runs no pass and no kernel, so there is nothing to dump");
   }

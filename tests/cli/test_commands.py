@@ -20,6 +20,17 @@ def test_auto_says_which_device_it_took(case):
     assert "using --device ref" in case.call(device="auto", env=NO_GPU).stderr
 
 
+def test_auto_never_passes_over_a_gpu(case):
+    env = {"DETFUSE_CUDA_DRIVER": str(BUILD / "libdetfuse_sim.so"), "DETFUSE_SIM_DEVICES": "90"}
+    assert "no sm_80 GPU, only sm_90" in case.refusal("--arch=sm_80", device="auto", env=env)
+
+
+def test_bench_makes_up_boxes_that_cover_the_map(tmp_path):
+    inputs = {"x": noise(1, 4, 40, 60), "r": noise(5, 4), "i": np.int64([0] * 5)}
+    case = Case(tmp_path, model([node("RoiAlign", "x,r,i", spatial_scale=0.25)], inputs), inputs)
+    assert '"r" is random boxes in 240x160' in detfuse("bench", case.model, "--device=sim").stderr
+
+
 def test_cuda_without_a_driver_is_refused(case):
     assert "no-such-driver.so" in case.refusal(device="cuda", env=NO_GPU)
 
@@ -82,7 +93,7 @@ def test_compile_writes_each_kernel_for_each_architecture(case, tmp_path):
 def test_doctor_runs_a_kernel_and_reports_what_is_missing():
     said = detfuse("doctor", env=NO_GPU).stdout
     assert "a test conv passed" in said and "no-such-driver.so" in said
-    assert "Install" in detfuse("doctor", env=NO_GPU | {"DETFUSE_NVRTC": "none"}).stdout
+    assert "Install" in detfuse("doctor", status=1, env=NO_GPU | {"DETFUSE_NVRTC": "none"}).stdout
 
 
 def test_demo(tmp_path):

@@ -42,11 +42,18 @@ def test_weights_listed_as_inputs_and_an_unsupported_node_that_nothing_reads(cle
     assert_close(Case(tmp_path, proto, inputs).run()["y"], clean, 0)
 
 
+@pytest.mark.parametrize("unknown", [None, -1, "?", "-1", "None"])
+def test_unknown_extents_need_not_be_equal(unknown, tmp_path):
+    x = noise(2, 3)
+    proto = model([node("Relu", "x")], {"x": x}, shapes={"x": [unknown, unknown]})
+    assert_close(Case(tmp_path, proto, {"x": x}).run()["y"], np.maximum(x, 0), 0)
+
+
 def test_every_dump_runs_and_gives_the_same_answer(clean, tmp_path):
     proto, inputs = small_conv()
     Case(tmp_path, proto, inputs).run("--dump-dir", tmp_path / "dump")
     dumps = sorted((tmp_path / "dump").glob("*.dfir"))
-    assert [dumps[0].name, dumps[-1].name] == ["00-input.dfir", "12-lanes.dfir"]
+    assert [dumps[0].name, dumps[-1].name] == ["00-input.dfir", "11-lanes.dfir"]
     assert any("ImplicitGemm" in file.read_text() for file in (tmp_path / "dump").glob("*.cu"))
     for dump in dumps:
         assert_close(Case(tmp_path, dump, inputs).run()["y"], clean, 0)
