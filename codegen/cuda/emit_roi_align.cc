@@ -29,6 +29,9 @@ Kernel EmitRoiAlign(const Schedule& schedule) {
   source.Define("kAligned", settings.aligned);
   source.Define("kMode", static_cast<int>(settings.mode));
   source.Define("kLanes", lanes);
+  // Four vectors are still whole 32-byte sectors of the map.
+  const int patch = schedule.second_axis == schedule.axis ? 0 : 4;
+  source.Define("kPatch", patch);
   source.Define("kWholeRuns", channels.IsKnownMultipleOf(lanes));
   source.Line("const auto boxes = ", source.MapOf(schedule.anchor_loads[kRoiBoxes]), ";");
   source.Line("const auto batch = ", source.MapOf(schedule.anchor_loads[kRoiBatch]), ";");
@@ -41,8 +44,8 @@ Kernel EmitRoiAlign(const Schedule& schedule) {
   source.Line("FusedRoiAlign<P>(boxes, batch, map, shape, invalid_boxes, epilogue);");
 
   // As few rounds as the block size allows, and then as few idle threads.
-  const int64_t items =
-      (CeilDiv(channels, lanes) * settings.bins_x).constant().value_or(kMaxThreads);
+  const Dim vectors = RoundUp(CeilDiv(channels, lanes), std::max(patch, 1));
+  const int64_t items = (vectors * settings.bins_x).constant().value_or(kMaxThreads);
   const int64_t rounds = *CeilDiv(items, kMaxThreads).constant();
   return source.Finish("roi_align.cuh", schedule.shape[0] * settings.bins_y,
                        *RoundUp(CeilDiv(items, rounds), 32).constant());

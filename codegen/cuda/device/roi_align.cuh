@@ -2,7 +2,8 @@
 // once, in shared memory, and each thread then uses them for a vector of channels.
 //
 // `P` holds the constants: kBinsY, kBinsX, kScaleBits, kRatio, kAligned, kMode and kLanes, with
-// kWholeRuns if the channels divide by the lanes.
+// kWholeRuns if the channels divide by the lanes. If kPatch is not 0, only that many neighbouring
+// threads share a bin, so that a warp also spans the columns along which an NCHW result is stored.
 #pragma once
 
 #include "codegen/cuda/device/access.cuh"
@@ -83,10 +84,14 @@ DEVICE void FusedRoiAlign(const Map<B>& boxes, const Map<I>& batch, Map<T> map,
   __syncthreads();
 
   const u32 runs = (static_cast<u32>(shape[1]) + P::kLanes - 1) / P::kLanes;
+  const u32 patch = P::kPatch != 0 ? P::kPatch : runs;
 #pragma unroll 1
-  for (u32 item = threadIdx.x; item < runs * P::kBinsX; item += blockDim.x) {
-    const int at[4] = {r, static_cast<int>(item % runs * P::kLanes), py,
-                       static_cast<int>(item / runs)};
+  for (u32 item = threadIdx.x; item < (runs + patch - 1) / patch * patch * P::kBinsX;
+       item += blockDim.x) {
+    const u32 vector = item / patch / P::kBinsX * patch + item % patch;
+    if (vector >= runs) continue;
+    const int at[4] = {r, static_cast<int>(vector * P::kLanes), py,
+                       static_cast<int>(item / patch % P::kBinsX)};
     const int count = P::kWholeRuns ? P::kLanes : min(P::kLanes, shape[1] - at[1]);
     f32 run[P::kLanes] = {};
     if (valid) PoolChannels(table, map, y, x, at, count, run);
