@@ -30,7 +30,8 @@ Status EliminateCommonSubexpressions(Graph& graph, PassContext& context);
 /// Removes what no output depends on. Inputs stay.
 Status EliminateDeadCode(Graph& graph, PassContext& context);
 
-/// Narrows the fp32 values that feed anchors to the working type. Boxes and edges keep theirs.
+/// Narrows the fp32 maps and filters that anchors read to the working type. Boxes and edges keep
+/// theirs.
 Status AssignPrecision(Graph& graph, PassContext& context);
 
 /// Makes the maps around anchors channels-last, and copies whatever a kernel cannot write straight
@@ -39,10 +40,6 @@ Status AssignLayouts(Graph& graph, PassContext& context);
 
 /// Puts every computed node in a group, and gives each group a kernel family.
 Status Fuse(Graph& graph, PassContext& context);
-
-/// Returns to fp32 the values of the working type that never leave their kernel. Narrowing those
-/// saves no memory, and costs accuracy and two conversions each. Must follow `Fuse`.
-Status WidenRegisters(Graph& graph, PassContext& context);
 
 /// Chooses the lanes of groups that have none, and checks the others. Must follow `Fuse`.
 Status ChooseLanes(Graph& graph, PassContext& context);

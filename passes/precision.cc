@@ -10,7 +10,8 @@ namespace {
 
 using NodeSet = absl::flat_hash_set<const Node*>;
 
-// The values that lead to an anchor's map, less those that boxes or outputs need in full.
+// The maps that anchors read, less those that boxes or outputs need in full. The steps that lead to
+// a map mostly stay in registers, where narrowing would cost range and two conversions each.
 NodeSet FindNarrowable(const Graph& graph, bool native_edges) {
   NodeSet narrow, outputs, boxes;
   for (const Output& output : graph.outputs) {
@@ -26,7 +27,7 @@ NodeSet FindNarrowable(const Graph& graph, bool native_edges) {
         boxes.insert(operand);
       } else if (node.is("transpose") && outputs.contains(&node)) {
         outputs.insert(operand);
-      } else if (narrow.contains(&node)) {
+      } else if (node.is(OpKind::kView) && narrow.contains(&node)) {
         narrow.insert(operand);
       }
     }

@@ -22,7 +22,6 @@ constexpr Pass kPasses[] = {
     {"precision", AssignPrecision},
     {"layout", AssignLayouts},
     {"fuse", Fuse},
-    {"widen", WidenRegisters, true},
     {"lanes", ChooseLanes, true},
 };
 
@@ -36,9 +35,17 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
     return {"dce", "lanes"};
   }
   // Batch-norm folding and layout count uses, so dead code goes before each.
-  std::vector<std::string> names = {
-      "fold-constants", "cse", "dce",  "fold-batch-norm", "dce",  "precision", "dce",
-      "layout",         "dce", "fuse", "widen",           "lanes"};
+  std::vector<std::string> names = {"fold-constants",
+                                    "cse",
+                                    "dce",
+                                    "fold-batch-norm",
+                                    "dce",
+                                    "precision",
+                                    "dce",
+                                    "layout",
+                                    "dce",
+                                    "fuse",
+                                    "lanes"};
   if (!options.fuse) std::erase(names, "fold-batch-norm");
   return names;
 }

@@ -104,6 +104,7 @@ std::vector<Case> Others() {
        {{"h", 8}, {"w", 10}}},
       {"PoolWide", "max_pool", Pool("f32[1,4,5,40]", "kernel=[1,33], pads=[0,16,0,16]")},
       {"Roi", "roi_align", Roi("f32[2,24,16,16]", "size=[7,7], ratio=2, aligned=true"), At(kFp16)},
+      {"RoiNativeEdges", "roi_align", Roi("f32[2,40,16,16]", "size=[7,7], ratio=2"), Native(kFp16)},
       {"RoiAdaptive", "roi_align", Roi("f32[2,6,16,16]", "size=[2,3], scale=0.8", "i32")},
       {"RoiPastItsTable", "roi_align", Roi("f32[2,4,60,60]", "size=[1,2], scale=4")},
       {"RoiHighRatio", "roi_align", Roi("f32[2,2,16,16]", "size=[1,1], ratio=19")},
@@ -152,6 +153,28 @@ TEST_P(Corpus, MatchesTheInterpreter) {
 std::string NameOf(const testing::TestParamInfo<Case>& info) { return info.param.name; }
 INSTANTIATE_TEST_SUITE_P(Conv, Corpus, testing::ValuesIn(Convs()), NameOf);
 INSTANTIATE_TEST_SUITE_P(Other, Corpus, testing::ValuesIn(Others()), NameOf);
+
+TEST(Fp16, OnlyTheMapsNeedFitItsRange) {
+  for (const bool fuse : {true, false}) {
+    CompileOptions options = At(kFp16);
+    options.fuse = fuse;
+    Subject subject(R"(graph @g(%x: f32[1,8,4,4], %v: f32[8,1,1]) {
+      %w = random 1 0.3 : f32[8,8,1,1]  %large = constant 1e6 : f32[]
+      %0 = add(%v, %large)  %1 = mul(%x, %large)  %2 = div(%1, %0)  %y = conv(%2, %w)
+      return %y })",
+                    options);
+    subject.Check(subject.Inputs());
+  }
+}
+
+TEST(Fp16, AModelsOwnRoundingSurvivesFusion) {
+  Subject subject(R"(graph @g(%x: f16[64]) {
+    %large = constant 1536 : f16[]  %0 = add(%x, %large)  %y = sub(%0, %large)
+    return %y })",
+                  At(kFp16));
+  EXPECT_THAT(Elements(subject.Check(subject.Inputs())[0]),
+              testing::Each(testing::AnyOf(-1, 0, 1)));
+}
 
 TEST(NotFinite, PassesThroughEveryKernel) {
   for (const Precision precision : {kFp32, kFp16}) {
