@@ -22,7 +22,6 @@ add_subdirectory(sim)
 # Box arithmetic and the reference semantics round at every step.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
 
-
 add_library(detfuse_base INTERFACE)
 target_include_directories(detfuse_base INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(detfuse_base INTERFACE absl::cleanup absl::flat_hash_map absl::node_hash_map
@@ -54,7 +53,7 @@ target_compile_definitions(detfuse_nvrtc PRIVATE DETFUSE_BUILD_NVRTC="${DETFUSE_
 add_executable(embed tools/embed.cc)
 target_link_libraries(embed detfuse_nvrtc)
 file(GLOB device_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-  ops/*.cu ops/device/*.cuh codegen/cuda/device/*.cuh)
+  ops/*.cu ops/device/*.cuh codegen/cuda/device/*.cuh ir/formula_kind.h runtime/dtype_enum.h)
 set(generated ${CMAKE_BINARY_DIR}/generated)
 add_custom_command(OUTPUT ${generated}/embedded.cc
   COMMAND embed ${generated}/embedded.cc ${DETFUSE_NVRTC} ${device_files}

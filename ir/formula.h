@@ -5,24 +5,13 @@
 #include <utility>
 #include <vector>
 
+#include "ir/formula_kind.h"
+
 namespace detfuse {
 
 /// An expression in fp32. Every step rounds; none is contracted into a fused multiply-add.
 struct Formula {
-  enum class Kind {
-    kOperand,
-    kNumber,
-    kAdd,
-    kSub,
-    kMul,
-    kDiv,
-    kMin,  // NaN if either is; likewise kMax.
-    kMax,
-    kSqrt,
-    kSigmoid,
-    kTanh,
-    kIfNegative,  // The second argument if the first is below 0, else the third.
-  };
+  using Kind = FormulaKind;
 
   Kind kind = Kind::kNumber;
   std::vector<Formula> arguments;

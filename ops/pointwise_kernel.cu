@@ -1,22 +1,9 @@
 // One pointwise op, interpreted. On a machine without NVRTC this runs what follows RoIAlign.
+#include "ir/formula_kind.h"
 #include "ops/device/any_tensor.cuh"
 #include "ops/device/formula.cuh"
 
-// The values of `detfuse::Formula::Kind`.
-enum Kind {
-  kOperand,
-  kNumber,
-  kAdd,
-  kSub,
-  kMul,
-  kDiv,
-  kMin,
-  kMax,
-  kSqrt,
-  kSigmoid,
-  kTanh,
-  kIfNegative
-};
+using Kind = detfuse::FormulaKind;
 
 // `LaunchPointwise` in prebuilt.cc fills this in.
 struct Arguments {
@@ -24,8 +11,8 @@ struct Arguments {
   AnyTensor<8> out, operands[6];
   i64 steps;
   struct {
-    i64 kind, value;  // The operand's position, or the number's bits.
-  } program[24];      // In postfix order.
+    i64 kind, arity, value;  // `value` is the operand's position, or the number's bits.
+  } program[24];             // In postfix order.
 };
 
 DEVICE i64 OffsetOf(const Arguments& a, const AnyTensor<8>& tensor) {
@@ -45,21 +32,22 @@ extern "C" __global__ void pointwise(const Arguments a) {
   f32 stack[24];
   f32* end = stack;
   for (int step = 0; step < a.steps; ++step) {
-    const auto [kind, value] = a.program[step];
-    end -= kind <= kNumber ? 0 : kind <= kMax ? 2 : kind <= kTanh ? 1 : 3;
+    const auto [code, arity, value] = a.program[step];
+    const Kind kind = static_cast<Kind>(code);
+    end -= arity;
     f32* x = end++;
-    if (kind == kOperand) *x = a.operands[value].LoadFloat(OffsetOf(a, a.operands[value]));
-    if (kind == kNumber) *x = __uint_as_float(value);
-    if (kind == kAdd) *x = Add(x[0], x[1]);
-    if (kind == kSub) *x = Sub(x[0], x[1]);
-    if (kind == kMul) *x = Mul(x[0], x[1]);
-    if (kind == kDiv) *x = Div(x[0], x[1]);
-    if (kind == kMin) *x = Min(x[0], x[1]);
-    if (kind == kMax) *x = Max(x[0], x[1]);
-    if (kind == kSqrt) *x = Sqrt(x[0]);
-    if (kind == kSigmoid) *x = Sigmoid(x[0]);
-    if (kind == kTanh) *x = Tanh(x[0]);
-    if (kind == kIfNegative) *x = IfNegative(x[0], x[1], x[2]);
+    if (kind == Kind::kOperand) *x = a.operands[value].LoadFloat(OffsetOf(a, a.operands[value]));
+    if (kind == Kind::kNumber) *x = __uint_as_float(value);
+    if (kind == Kind::kAdd) *x = Add(x[0], x[1]);
+    if (kind == Kind::kSub) *x = Sub(x[0], x[1]);
+    if (kind == Kind::kMul) *x = Mul(x[0], x[1]);
+    if (kind == Kind::kDiv) *x = Div(x[0], x[1]);
+    if (kind == Kind::kMin) *x = Min(x[0], x[1]);
+    if (kind == Kind::kMax) *x = Max(x[0], x[1]);
+    if (kind == Kind::kSqrt) *x = Sqrt(x[0]);
+    if (kind == Kind::kSigmoid) *x = Sigmoid(x[0]);
+    if (kind == Kind::kTanh) *x = Tanh(x[0]);
+    if (kind == Kind::kIfNegative) *x = IfNegative(x[0], x[1], x[2]);
   }
   a.out.StoreFloat(OffsetOf(a, a.out), stack[0]);
 }

@@ -9,6 +9,7 @@ namespace detfuse {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr size_t kStepWords = 3;  // In the pointwise kernel's program.
 
 Kernel Prebuilt(const std::string& name, std::string entry, const Node& node, int arch) {
   const DeviceFiles& files = EmbeddedFiles();
@@ -38,9 +39,9 @@ void AppendPostfix(Shape& program, const Formula& formula) {
   for (const Formula& argument : formula.arguments) AppendPostfix(program, argument);
   const bool number = formula.kind == Formula::Kind::kNumber;
   Append(program,
-         {static_cast<int>(formula.kind),
+         {static_cast<int>(formula.kind), std::ssize(formula.arguments),
           number ? int64_t{std::bit_cast<uint32_t>(formula.number)} : formula.operand},
-         2);
+         kStepWords);
 }
 
 }  // namespace
@@ -71,8 +72,8 @@ Kernel LaunchPointwise(const Node& node, const std::vector<KernelOperand>& opera
     Append(arguments, operands[std::min(i, operands.size() - 1)], kMaxRank);
   Shape program;
   AppendPostfix(program, *node.op->formula);
-  arguments.emplace_back(program.size() / 2);
-  Append(arguments, program, 2 * kSteps);
+  arguments.emplace_back(program.size() / kStepWords);
+  Append(arguments, program, kStepWords * kSteps);
   return kernel;
 }
 

@@ -6,10 +6,9 @@
 #include <optional>
 #include <string_view>
 
-namespace detfuse {
+#include "runtime/dtype_enum.h"
 
-/// The values are passed to prebuilt kernels; `ops/device/element.cuh` repeats them.
-enum class DType { kF32 = 0, kF16 = 1, kBF16 = 2, kI32 = 3, kI64 = 4 };
+namespace detfuse {
 
 inline constexpr std::string_view kDTypeNames[] = {"f32", "f16", "bf16", "i32", "i64"};
 

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "ops/device/element.cuh"
+#include "runtime/dtype_enum.h"
+
+using detfuse::DType;
 
 template <int kRank>
 struct AnyTensor {

@@ -16,9 +16,6 @@ struct bf16 {
   unsigned short bits;
 };
 
-// The values of `detfuse::DType`.
-enum class DType { kF32 = 0, kF16 = 1, kBF16 = 2, kI32 = 3, kI64 = 4 };
-
 // Kernels hold every float as f32 and every integer as i64.
 DEVICE f32 Widen(f32 x) { return x; }
 DEVICE i64 Widen(i32 x) { return x; }

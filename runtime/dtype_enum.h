@@ -1,0 +1,8 @@
+// The element types. Device code includes this too, so it includes nothing.
+#pragma once
+
+namespace detfuse {
+
+enum class DType { kF32, kF16, kBF16, kI32, kI64 };
+
+}  // namespace detfuse
