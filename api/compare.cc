@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/ops.h"
+
 namespace detfuse {
 
 StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected) {
@@ -29,7 +31,7 @@ StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected) {
 double Tolerance(const Graph& model, Precision precision) {
   bool reduced = precision != Precision::kFp32, coarse = precision == Precision::kBf16;
   for (const Node& node : model.nodes) {
-    reduced |= node.type.dtype == DType::kF16 || (node.is("conv") && node.get<bool>("tf32"));
+    reduced |= node.type.dtype == DType::kF16 || (IsConv(node) && node.get<bool>("tf32"));
     coarse |= node.type.dtype == DType::kBF16;
   }
   return coarse ? 8e-2 : reduced ? 1e-2 : 1e-4;  // bf16 has three bits fewer than f16.

@@ -1,44 +1,33 @@
 #include "api/model.h"
 
-#include <algorithm>
-
+#include "frontend/graph_cut.h"
 #include "ir/text.h"
-#include "ir/verifier.h"
 #include "ops/ops.h"
 
 namespace detfuse {
 namespace {
 
-// Groups and lanes were chosen for the old shapes, so they go.
-Status Reshape(Graph& graph, const InputShapes& shapes) {
-  for (Node& node : graph.nodes) {
-    if (node.is(OpKind::kInput) && shapes.contains(node.name))
-      node.type.shape = shapes.at(node.name);
-    Requirements requirements;
-    ASSIGN_OR_RETURN(node.type.shape, InferShape(node, requirements));
-    node.group = nullptr;
-  }
-  return {};
-}
+bool IsText(const Path& path) { return path.extension() == ".dfir"; }
 
 }  // namespace
 
-StatusOr<Graph> LoadModel(const Path& path, const InputShapes& shapes) {
+StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options,
+                          std::vector<Refusal>* refusals) {
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  StatusOr<Graph> graph;
-  if (path.extension() == ".dfir") {
-    graph = Parse(bytes, Ops(), path.parent_path());
-    if (!graph.ok()) return Invalid(path.string(), ":", graph.status().message());
-    if (!shapes.empty()) RETURN_IF_ERROR(Annotate(Reshape(*graph, shapes), path.string()));
-  } else {
-    graph = ImportOnnx(bytes, path.parent_path(), shapes);
-    RETURN_IF_ERROR(Annotate(graph.status(), path.string()));
-  }
-  const std::vector<Port> inputs = graph->InputPorts();
-  for (const auto& [name, shape] : shapes) {
-    if (std::ranges::count(inputs, name, &Port::name) == 0) return UnknownInput(inputs, name);
-  }
+  std::vector<Refusal> unwanted;
+  if (!IsText(path))
+    return Annotate(ImportOnnx(bytes, path.parent_path(), options, refusals ? *refusals : unwanted),
+                    path.string());
+  StatusOr<Graph> graph = Parse(bytes, Ops(), path.parent_path());
+  if (!graph.ok()) return Invalid(path.string(), ":", graph.status().message());
+  RETURN_IF_ERROR(Annotate(ApplyLoadOptions(*graph, options), path.string()));
   return graph;
+}
+
+StatusOr<std::vector<Part>> FindModelParts(const Path& path, const LoadOptions& options) {
+  if (IsText(path)) return std::vector<Part>();
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  return FindParts(bytes, path.parent_path(), options);
 }
 
 StatusOr<Files> SaveModel(const Graph& graph, const Path& path) {

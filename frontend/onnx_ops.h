@@ -1,16 +1,18 @@
 // The ONNX operators that detfuse imports.
 #pragma once
 
-#include "frontend/onnx_tensor.h"
-#include "ir/builder.h"
+#include "frontend/onnx_node.h"
 
 namespace detfuse {
 
-/// An error that lists the supported operators, unless `proto` is one of them.
-Status CheckSupported(const onnx::NodeProto& proto);
+/// `If` is listed, but the importer does its work.
+const OnnxRules& AllOnnxRules();
 
-/// Builds the first output of a supported node. An input that was left out is null.
-StatusOr<Node*> ImportNode(const onnx::NodeProto& proto, const std::vector<Node*>& inputs,
-                           int opset, Builder& builder, TensorImporter& tensors);
+/// Its key in those rules.
+std::string OperatorOf(const onnx::NodeProto& proto);
+
+/// Builds the outputs of a supported node; perhaps not all of them. An input left out is null.
+StatusOr<std::vector<Node*>> ImportNode(const onnx::NodeProto& proto, std::vector<Node*> inputs,
+                                        ImportState& state);
 
 }  // namespace detfuse

@@ -26,6 +26,12 @@ StatusOr<DType> ImportDType(int onnx_type) {
       return DType::kI32;
     case onnx::TensorProto::INT64:
       return DType::kI64;
+    case onnx::TensorProto::INT8:
+      return DType::kI8;
+    case onnx::TensorProto::UINT8:
+      return DType::kU8;
+    case onnx::TensorProto::BOOL:
+      return DType::kBool;
     default:
       return Invalid("element type ",
                      onnx::TensorProto::DataType_IsValid(onnx_type)
@@ -62,6 +68,7 @@ StatusOr<Tensor> TensorImporter::Import(const onnx::TensorProto& proto) {
   if (dtype == DType::kF32) return FromField<float>(dtype, shape, proto.float_data());
   if (dtype == DType::kI64) return FromField<int64_t>(dtype, shape, proto.int64_data());
   if (dtype == DType::kI32) return FromField<int32_t>(dtype, shape, proto.int32_data());
+  if (SizeOf(dtype) == 1) return FromField<uint8_t>(dtype, shape, proto.int32_data());
   return FromField<uint16_t>(dtype, shape, proto.int32_data());
 }
 

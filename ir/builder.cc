@@ -22,13 +22,15 @@ Node* Builder::Constant(Tensor value, std::string name) {
   return &*graph_.nodes.insert(position_, std::move(node));
 }
 
-StatusOr<Node*> Builder::Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes) {
+StatusOr<Node*> Builder::Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes,
+                             std::optional<DType> dtype) {
   for (const AttributeDef& def : op.attributes) attributes.try_emplace(def.name, def.fallback);
   Node node{&op, std::move(operands), std::move(attributes)};
   node.source = source_;
   if (std::ssize(node.operands) > op.data_operand) {
     node.type.dtype = node.operands[op.data_operand]->type.dtype;
   }
+  node.type.dtype = dtype.value_or(op.result.value_or(node.type.dtype));
   Requirements requirements;
   ASSIGN_OR_RETURN(node.type.shape, InferShape(node, requirements));
   return &*graph_.nodes.insert(position_, std::move(node));

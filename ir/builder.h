@@ -18,8 +18,10 @@ class Builder {
 
   StatusOr<Node*> Input(std::string name, Type type);
   Node* Constant(Tensor value, std::string name = "");
-  /// Attributes left out take their defaults. The result is row-major, of its data operand's type.
-  StatusOr<Node*> Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes = {});
+  /// Attributes left out take their defaults. The result is row-major and, unless `dtype` or the
+  /// op says otherwise, of its data operand's type.
+  StatusOr<Node*> Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes = {},
+                      std::optional<DType> dtype = {});
 
  private:
   Graph& graph_;

@@ -9,7 +9,8 @@
 
 namespace detfuse {
 
-/// An expression in fp32. Every step rounds; none is contracted into a fused multiply-add.
+/// An expression in fp32 or in wrapping 64-bit integers. Every step rounds; none is contracted into
+/// a fused multiply-add.
 struct Formula {
   using Kind = FormulaKind;
 

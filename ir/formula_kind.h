@@ -9,13 +9,20 @@ enum class FormulaKind {
   kAdd,
   kSub,
   kMul,
-  kDiv,
+  kDiv,  // Integers round toward zero, and give 0 for a divisor of 0.
   kMin,  // NaN if either is; likewise kMax.
   kMax,
   kSqrt,
   kSigmoid,
   kTanh,
-  kIfNegative,  // The second argument if the first is below 0, else the third.
+  kExp,
+  kLog,
+  kFloor,
+  kRound,  // Ties go to even.
+  kMod,    // Of integers, with the divisor's sign.
+  kEqual,  // 1 or 0; likewise kLess.
+  kLess,
+  kSelect,  // The second argument unless the first is 0, else the third.
 };
 
 }  // namespace detfuse

@@ -13,13 +13,25 @@ const OpDef& ConstantOp() {
 }
 
 std::string ToString(const Node& node) {
-  const std::string& label = node.source.empty() ? node.name : node.source;
+  const std::string& label = LabelOf(node);
   return label.empty() ? node.op->name : Cat(node.op->name, " ", Quoted(label));
+}
+
+std::set<std::string> AttributeSymbols(const Node& node) {
+  std::set<std::string> names;
+  for (const auto& [name, value] : node.attributes) {
+    if (const auto* dim = std::get_if<Dim>(&value)) dim->CollectSymbols(names);
+    if (const auto* shape = std::get_if<Shape>(&value)) {
+      for (const Dim& dim : *shape) dim.CollectSymbols(names);
+    }
+  }
+  return names;
 }
 
 Graph Graph::Clone() const {
   Graph clone;
   clone.name = name;
+  clone.sources = sources;
   NodeMap<Node*> twins;
   const Group* last_group = nullptr;
   std::shared_ptr<Group> group;
@@ -63,8 +75,18 @@ NodeMap<int> Graph::CountUses() const {
   return uses;
 }
 
-std::vector<std::vector<const Node*>> Graph::Groups() const {
-  std::vector<std::vector<const Node*>> groups;
+void Graph::RemoveDeadNodes() {
+  NodeMap<int> uses = CountUses();
+  for (auto node = nodes.end(); node != nodes.begin();) {
+    --node;
+    if (uses[&*node] > 0 || node->is(OpKind::kInput)) continue;
+    for (const Node* operand : node->operands) --uses[operand];
+    node = nodes.erase(node);
+  }
+}
+
+std::vector<Nodes> Graph::Groups() const {
+  std::vector<Nodes> groups;
   const Group* last = nullptr;
   for (const Node& node : nodes) {
     if (node.group && node.group.get() != last) groups.emplace_back();

@@ -23,17 +23,24 @@ enum class Family {
   kMaxPool,
   kRoiAlign,
   kRoiAlignHandWritten,
+  kAvgPool,
+  kReduce,
+  kSoftmax,
+  kGroupNorm,
 };
 
 inline constexpr std::string_view kFamilyNames[] = {
-    "layout",       "pointwise", "conv_mma",  "conv_tiled",           "conv_depthwise",
-    "conv_general", "max_pool",  "roi_align", "roi_align_handwritten"};
+    "layout",     "pointwise",      "conv_mma",
+    "conv_tiled", "conv_depthwise", "conv_general",
+    "max_pool",   "roi_align",      "roi_align_handwritten",
+    "avg_pool",   "reduce",         "softmax",
+    "group_norm"};
 
 inline std::string_view ToString(Family family) { return kFamilyNames[static_cast<int>(family)]; }
 
 inline constexpr int kMaxLanes = 8;
 
-/// Shared by the consecutive nodes that run as one kernel: an optional anchor, then its epilogue.
+/// Shared by the consecutive nodes that run as one kernel.
 struct Group {
   Family family = Family::kPointwise;
   // The widest vectors, in elements, of the anchor's loads and of the epilogue's loads and stores.
@@ -46,7 +53,7 @@ struct Node {
   const OpDef* op = nullptr;
   std::vector<Node*> operands = {};
   Attributes attributes = {};  // Every attribute of the op.
-  Type type = {};              // The op computes in fp32 and rounds to this.
+  Type type = {};              // The op computes in fp32 or i64, and rounds to this.
   std::string name = {};       // An input's name; for other nodes a hint to the printer.
   std::string source = {};     // The model's node that this came from.
   Tensor value = {};           // Of a constant.
@@ -55,7 +62,11 @@ struct Node {
   bool is(std::string_view op_name) const { return op->name == op_name; }
   bool is(OpKind kind) const { return op->kind == kind; }
   /// Whether a kernel writes this value.
-  bool computed() const { return is(OpKind::kPointwise) || is(OpKind::kAnchor); }
+  bool computed() const {
+    return !is(OpKind::kInput) && !is(OpKind::kConstant) && !is(OpKind::kView);
+  }
+  /// Whether any kernel of its shape can compute it, one element at a time.
+  bool elementwise() const { return is(OpKind::kPointwise) || is(OpKind::kSampler); }
   const Node& data() const { return *operands[op->data_operand]; }
   template <class T>
   const T& get(const std::string& attribute) const {
@@ -63,8 +74,18 @@ struct Node {
   }
 };
 
+/// The model's name for a node, or else the text's.
+inline const std::string& LabelOf(const Node& node) {
+  return node.source.empty() ? node.name : node.source;
+}
+
 /// `conv "stem"`, for messages.
 std::string ToString(const Node& node);
+
+/// The symbols in a node's attributes.
+std::set<std::string> AttributeSymbols(const Node& node);
+
+using Nodes = std::vector<const Node*>;
 
 struct Output {
   std::string name;
@@ -80,6 +101,8 @@ struct Graph {
   std::string name = "main";
   std::list<Node> nodes;  // Inputs first, and every node after its operands.
   std::vector<Output> outputs;
+  /// For each node of the imported model, the source of the nodes that do its work.
+  std::map<std::string, std::string> sources;
 
   Graph() = default;
   Graph(Graph&&) = default;
@@ -92,7 +115,9 @@ struct Graph {
   /// How many operands and outputs name each node.
   NodeMap<int> CountUses() const;
   /// The nodes of each group, in order.
-  std::vector<std::vector<const Node*>> Groups() const;
+  std::vector<Nodes> Groups() const;
+  /// Removes what no output depends on. Inputs stay.
+  void RemoveDeadNodes();
 
   /// Visits the nodes in order. `visit` returns the node that later uses shall name instead, or
   /// null. It may insert nodes before its position; replaced nodes stay in the graph.

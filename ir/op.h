@@ -1,6 +1,7 @@
 // What the definition of an op holds. The definitions themselves are in `ops/`.
 #pragma once
 
+#include <limits>
 #include <map>
 #include <optional>
 #include <string>
@@ -14,8 +15,10 @@ namespace detfuse {
 
 struct Node;
 
-/// A string is one word from a fixed list.
-using Attribute = std::variant<bool, int64_t, float, std::string, Ints>;
+using Numbers = std::vector<float>;
+
+/// A string is one word from a fixed list. A `Dim` may hold the symbols of the graph's inputs.
+using Attribute = std::variant<bool, int64_t, float, std::string, Ints, Numbers, Dim, Shape>;
 using Attributes = std::map<std::string, Attribute>;
 
 struct AttributeDef {
@@ -40,9 +43,10 @@ class Requirements {
   std::vector<Condition> open_;
 };
 
-/// One evaluation of an op on the host. Tensors are row-major, and floats are fp32.
+/// One evaluation of an op on the host. Tensors are row-major, of fp32 or 64-bit integers.
 struct Evaluation {
   const Node& node;
+  const Bindings& bindings;
   std::vector<Tensor> operands;
   Tensor result;
   int threads = 1;
@@ -55,11 +59,25 @@ enum class OpKind {
   kPointwise,  // Operands broadcast to the result.
   kView,       // Renames elements and computes nothing.
   kAnchor,     // Needs a kernel of its own, which a pointwise epilogue may share.
+  kSampler,    // Reads a few elements of its operand from memory for each result, in any kernel.
+  kComposite,  // Has no kernel: a pass spells it in other ops.
 };
+
+/// The types that a pointwise op takes. It computes in fp32 if any operand is a float.
+enum class Takes {
+  kFloats,
+  kIntegers,
+  kEither,  // All floats or all integers. Operands before the data operand are free.
+  kAny,     // And its result may be of any type.
+};
+
+inline constexpr int kAnyCount = std::numeric_limits<int>::max();
 
 struct OpDef {
   std::string name;
   OpKind kind;
+  std::string operand_names = {};  // These two are for the manual.
+  std::string summary = {};
   int min_operands = 0;
   int max_operands = 0;
   std::vector<AttributeDef> attributes = {};
@@ -72,6 +90,8 @@ struct OpDef {
 
   // Pointwise ops only.
   std::optional<Formula> formula = {};
+  Takes takes = Takes::kFloats;
+  std::optional<DType> result = {};  // Replaces the data operand's type as the default.
   /// If given, the names of the operands after the first: vectors that run along its axis 1.
   std::vector<std::string> per_channel = {};
 };

@@ -9,6 +9,16 @@
 namespace detfuse {
 namespace {
 
+template <class T>
+StatusOr<Attribute> ParseList(Lexer& lexer, StatusOr<T> (Lexer::*item)()) {
+  std::vector<T> values;
+  RETURN_IF_ERROR(lexer.List("]", [&]() -> Status {
+    ASSIGN_OR_RETURN(values.emplace_back(), (lexer.*item)());
+    return {};
+  }));
+  return values;
+}
+
 StatusOr<Attribute> ParseAttribute(Lexer& lexer, const Attribute& like) {
   if (std::holds_alternative<int64_t>(like)) return lexer.Integer();
   if (std::holds_alternative<float>(like)) return lexer.Float();
@@ -18,13 +28,11 @@ StatusOr<Attribute> ParseAttribute(Lexer& lexer, const Attribute& like) {
     if (lexer.Accept("false")) return Attribute(false);
     return lexer.Expected("true or false");
   }
-  Ints values;
+  if (std::holds_alternative<Dim>(like)) return ParseExtent(lexer);
   RETURN_IF_ERROR(lexer.Expect("["));
-  RETURN_IF_ERROR(lexer.List("]", [&]() -> Status {
-    ASSIGN_OR_RETURN(values.emplace_back(), lexer.Integer());
-    return {};
-  }));
-  return values;
+  if (std::holds_alternative<Shape>(like)) return ParseExtents(lexer);
+  if (std::holds_alternative<Numbers>(like)) return ParseList(lexer, &Lexer::Float);
+  return ParseList(lexer, &Lexer::Integer);
 }
 
 // Reads a list of all the elements, or one number for them all.
@@ -34,7 +42,8 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
   const auto element = [&]() -> Status {
     if constexpr (std::is_integral_v<T>) {
       ASSIGN_OR_RETURN(const int64_t value, lexer.Integer());
-      if (!std::in_range<T>(value)) return lexer.At(lexer.Mark(), Invalid(value, " does not fit"));
+      if (static_cast<T>(value) != value)
+        return lexer.At(lexer.Mark(), Invalid(value, " does not fit"));
       elements.push_back(value);
     } else {
       ASSIGN_OR_RETURN(const float value, lexer.Float());
@@ -179,8 +188,7 @@ class Parser {
     RETURN_IF_ERROR(lexer_.Expect(":"));
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const Type type, ParseType(lexer_));
-    if (!std::ranges::all_of(type.shape,
-                             [](const Dim& dim) { return dim.constant().has_value(); })) {
+    if (!IsConstant(type.shape)) {
       return lexer_.At(mark, Invalid("the shape of a constant cannot hold symbols"));
     }
     const StatusOr<Tensor> value = Tensor::Allocate(type.dtype, Evaluate(type.shape, {}));

@@ -15,9 +15,12 @@ template <class T>
 std::string Spell(const T& value) {
   if constexpr (std::is_same_v<T, bool>) {
     return value ? "true" : "false";
-  } else if constexpr (std::is_same_v<T, Ints>) {
+  } else if constexpr (std::is_same_v<T, Ints> || std::is_same_v<T, Shape>) {
     return Bracketed(value);
-  } else if constexpr (std::is_integral_v<T> || std::is_same_v<T, std::string>) {
+  } else if constexpr (std::is_same_v<T, Numbers>) {
+    return Cat("[", Join(value, ",", Spell<float>), "]");
+  } else if constexpr (std::is_integral_v<T> || std::is_same_v<T, std::string> ||
+                       std::is_same_v<T, Dim>) {
     return Cat(value);
   } else {
     const auto number = static_cast<float>(value);
@@ -47,20 +50,11 @@ std::string PrintElements(const Tensor& tensor) {
   std::vector<std::string> elements;
   VisitDType(tensor.dtype, [&]<class T>(T) {
     ForEachIndex(tensor.shape, [&](const Ints& index) {
-      elements.push_back(Spell(tensor.as<T>()[OffsetOf(index, tensor.strides)]));
+      using Spelled = std::conditional_t<std::is_integral_v<T>, int64_t, T>;
+      elements.push_back(Spell<Spelled>(tensor.as<T>()[OffsetOf(index, tensor.strides)]));
     });
   });
   return elements.size() == 1 ? elements[0] : Cat("[", Join(elements, ", "), "]");
-}
-
-std::string PrintAttributes(const Node& node) {
-  std::vector<std::string> parts;
-  for (const AttributeDef& def : node.op->attributes) {
-    const Attribute& value = node.attributes.at(def.name);
-    if (value == def.fallback) continue;
-    parts.push_back(Cat(def.name, "=", std::visit([](const auto& v) { return Spell(v); }, value)));
-  }
-  return parts.empty() ? "" : Cat(" {", Join(parts, ", "), "}");
 }
 
 std::string PrintGroupHeader(const Group& group) {
@@ -71,6 +65,19 @@ std::string PrintGroupHeader(const Group& group) {
 }
 
 }  // namespace
+
+std::string Print(const Attribute& value) {
+  return std::visit([](const auto& held) { return Spell(held); }, value);
+}
+
+std::string PrintAttributes(const Node& node) {
+  std::vector<std::string> parts;
+  for (const AttributeDef& def : node.op->attributes) {
+    const Attribute& value = node.attributes.at(def.name);
+    if (value != def.fallback) parts.push_back(Cat(def.name, "=", Print(value)));
+  }
+  return parts.empty() ? "" : Cat(" {", Join(parts, ", "), "}");
+}
 
 std::string Print(const Graph& graph, WeightFile& weights) {
   const NodeMap<std::string> names = ChooseNames(graph);

@@ -12,6 +12,10 @@ inline constexpr int kTextVersion = 1;
 /// Small constants are printed in place; the others go to `weights`.
 std::string Print(const Graph& graph, WeightFile& weights);
 
+std::string Print(const Attribute& value);
+/// ` {name=value}` for those that differ from their defaults.
+std::string PrintAttributes(const Node& node);
+
 /// Parses and verifies. The text's weight file is looked for in `folder`.
 StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder = {});
 

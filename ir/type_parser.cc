@@ -42,10 +42,10 @@ StatusOr<Dim> ParseProduct(Lexer& lexer, int depth) {
     } else if (lexer.Accept("/")) {
       const size_t mark = lexer.Mark();
       ASSIGN_OR_RETURN(const Dim divisor, ParseFactor(lexer, depth));
-      if (divisor.constant().value_or(0) < 1) {
+      if (divisor.constant().value_or(1) < 1) {
         return lexer.At(mark, Invalid("a divisor must be a positive number"));
       }
-      product = product / *divisor.constant();
+      product = Quotient(product, divisor);
     } else {
       return product;
     }
@@ -64,6 +64,8 @@ StatusOr<Dim> ParseSum(Lexer& lexer, int depth) {
 }
 
 }  // namespace
+
+StatusOr<Dim> ParseExtent(Lexer& lexer) { return ParseSum(lexer, 0); }
 
 StatusOr<Shape> ParseExtents(Lexer& lexer) {
   Shape shape;

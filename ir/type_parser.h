@@ -6,6 +6,8 @@
 
 namespace detfuse {
 
+StatusOr<Dim> ParseExtent(Lexer& lexer);
+
 /// `n,3,(h+1)/2]`: the extents of a shape whose `[` has been read.
 StatusOr<Shape> ParseExtents(Lexer& lexer);
 

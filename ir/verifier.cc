@@ -15,7 +15,9 @@ Status CheckSignature(const Node& node) {
   const int count = node.operands.size();
   if (count < op.min_operands || count > op.max_operands) {
     return Invalid("it has ", count, " operands but takes ", op.min_operands,
-                   op.max_operands > op.min_operands ? " or more" : "");
+                   op.max_operands == op.min_operands ? ""
+                   : op.max_operands == kAnyCount     ? " or more"
+                                                      : Cat(" to ", op.max_operands));
   }
   for (const auto& [name, value] : node.attributes) {
     const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
@@ -27,29 +29,11 @@ Status CheckSignature(const Node& node) {
     }
   }
   if (node.attributes.size() != op.attributes.size()) return Invalid("an attribute is missing");
-  if (count > 0 && IsFloat(node.type.dtype) != IsFloat(node.data().type.dtype)) {
-    return Invalid("it cannot turn ", node.data().type.dtype, " into ", node.type.dtype);
-  }
-  return {};
-}
-
-Status CheckLimits(const Shape& shape, Requirements& requirements) {
-  constexpr int64_t kMaxTerms = 256, kMaxProductTerms = 1 << 18;
-  if (shape.size() > kMaxRank) {
-    return Invalid("rank ", shape.size(), " is past the limit of ", kMaxRank);
-  }
-  int64_t product_terms = 1;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const int64_t terms = shape[axis].Complexity();
-    product_terms = SaturatingMul(product_terms, terms + 1);
-    if (terms > kMaxTerms || product_terms > kMaxProductTerms) {
-      return Invalid("its symbolic shape is too complex; give the inputs fixed shapes");
-    }
-    if (shape[axis].symbol()) continue;  // An input's extent, which a call checks.
-    if (shape[axis].constant().value_or(0) < 0) return Invalid("axis ", axis, " is negative");
-    RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis), shape[axis], kAtMost, kMaxExtent}));
-  }
-  return requirements.Add({"the number of elements", Product(shape), kAtMost, kMaxElements});
+  if (count == 0 || op.takes == Takes::kAny) return {};
+  const DType usual = op.result.value_or(node.data().type.dtype);
+  const bool exact = op.result || (node.is(OpKind::kView) && !node.is("concat"));
+  if (exact ? node.type.dtype == usual : IsFloat(node.type.dtype) == IsFloat(usual)) return {};
+  return Invalid("it cannot turn ", node.data().type.dtype, " into ", node.type.dtype);
 }
 
 StatusOr<Shape> CheckNode(const Node& node, Requirements& requirements) {
@@ -70,7 +54,7 @@ StatusOr<Shape> CheckNode(const Node& node, Requirements& requirements) {
   if (node.type.layout != Layout::kRowMajor && shape.size() != 4) {
     return Invalid(node.type.layout, " needs rank 4");
   }
-  RETURN_IF_ERROR(CheckLimits(shape, requirements));
+  RETURN_IF_ERROR(CheckShapeLimits(shape, requirements));
   return shape;
 }
 
@@ -85,12 +69,13 @@ Status CheckNames(const std::vector<Port>& ports, std::string_view role) {
 
 Status CheckGroups(const Graph& graph) {
   absl::flat_hash_set<const Group*> seen;
-  for (const std::vector<const Node*>& nodes : graph.Groups()) {
+  for (const Nodes& nodes : graph.Groups()) {
     const Node& first = *nodes[0];
     if (!seen.insert(first.group.get()).second) return Invalid(first, ": its group is split");
+    int anchors = 0;
     for (const Node* node : nodes) {
-      if (!node->is(OpKind::kPointwise) && !(node == &first && node->is(OpKind::kAnchor))) {
-        return Invalid(*node, ": a group holds one leading anchor and pointwise ops");
+      if (!node->elementwise() && !(node->is(OpKind::kAnchor) && ++anchors == 1)) {
+        return Invalid(*node, ": a group holds one anchor, pointwise ops and samplers");
       }
     }
     for (const int lanes : {first.group->load_lanes, first.group->epilogue_lanes}) {
@@ -104,6 +89,25 @@ Status CheckGroups(const Graph& graph) {
 
 }  // namespace
 
+Status CheckShapeLimits(const Shape& shape, Requirements& requirements) {
+  constexpr int64_t kMaxTerms = 256, kMaxProductTerms = 1 << 18;
+  if (shape.size() > kMaxRank) {
+    return Invalid("rank ", shape.size(), " is past the limit of ", kMaxRank);
+  }
+  int64_t product_terms = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const int64_t terms = shape[axis].Complexity();
+    product_terms = SaturatingMul(product_terms, terms + 1);
+    if (terms > kMaxTerms || product_terms > kMaxProductTerms) {
+      return Invalid("its symbolic shape is too complex; give the inputs fixed shapes");
+    }
+    if (shape[axis].symbol()) continue;  // An input's extent, which a call checks.
+    if (shape[axis].constant().value_or(0) < 0) return Invalid("axis ", axis, " is negative");
+    RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis), shape[axis], kAtMost, kMaxExtent}));
+  }
+  return requirements.Add({"the number of elements", Product(shape), kAtMost, kMaxElements});
+}
+
 StatusOr<Shape> InferShape(const Node& node, Requirements& requirements) {
   StatusOr<Shape> shape = CheckNode(node, requirements);
   return shape.ok() ? shape : Annotate(shape.status(), ToString(node));
@@ -113,6 +117,7 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph) {
   std::vector<Condition> conditions;
   absl::flat_hash_set<std::string> known;
   absl::flat_hash_set<const Node*> defined;
+  std::set<std::string> symbols;
   bool past_inputs = false;
   for (const Node& node : graph.nodes) {
     if (node.is(OpKind::kInput) && past_inputs) return Invalid(node, " follows another op");
@@ -121,6 +126,11 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph) {
       if (!defined.contains(operand)) return Invalid(node, ": an operand is not defined before it");
     }
     defined.insert(&node);
+    for (const Dim& extent : past_inputs ? Shape() : node.type.shape)
+      extent.CollectSymbols(symbols);
+    for (const std::string& symbol : AttributeSymbols(node)) {
+      if (!symbols.contains(symbol)) return Invalid(node, ": no input has the extent ", symbol);
+    }
     Requirements requirements;
     ASSIGN_OR_RETURN(const Shape shape, InferShape(node, requirements));
     if (shape != node.type.shape) {

@@ -2,14 +2,17 @@
 //  - Inputs come first, and every operand is defined before its use.
 //  - Inputs have distinct names, and so have outputs, of which there is at least one.
 //  - A node's operands and attributes satisfy its op, and its shape is the one the op infers.
-//  - Nothing converts between integers and floats, and no shape is past the size limits.
-//  - A group is a consecutive run: an optional anchor, then pointwise ops. Its lanes are powers
-//    of two up to 8.
+//  - Every symbol is an extent of an input, and no shape is past the size limits.
+//  - A group is a consecutive run of pointwise ops, samplers and at most one anchor. Its lanes are
+//    powers of two up to 8.
 #pragma once
 
 #include "ir/graph.h"
 
 namespace detfuse {
+
+/// Checks the rank, the extents and how complex they are.
+Status CheckShapeLimits(const Shape& shape, Requirements& requirements);
 
 /// Checks one node against its op. Errors name the node.
 StatusOr<Shape> InferShape(const Node& node, Requirements& requirements);

@@ -1,18 +1,27 @@
 #include "ops/interpreter.h"
 
+#include <algorithm>
+
 #include "ir/verifier.h"
+#include "ops/ops.h"
 
 namespace detfuse {
 namespace {
 
-DType Widened(DType type) { return IsFloat(type) ? DType::kF32 : type; }
+DType Widened(DType type) { return IsFloat(type) ? DType::kF32 : DType::kI64; }
 
-StatusOr<Tensor> EvaluateNode(Evaluation& e, const Bindings& bindings) {
+StatusOr<Tensor> EvaluateNode(Evaluation& e) {
+  // A pointwise op has one type for its operands and its result.
+  const auto held_as = [&](DType type) {
+    if (!e.node.is(OpKind::kPointwise)) return Widened(type);
+    return ComputesInFloat(e.node) ? DType::kF32 : DType::kI64;
+  };
   for (Tensor& operand : e.operands) {
-    ASSIGN_OR_RETURN(operand, Convert(operand, Widened(operand.dtype)));
+    ASSIGN_OR_RETURN(operand, Convert(operand, held_as(operand.dtype)));
   }
   const Type& type = e.node.type;
-  ASSIGN_OR_RETURN(e.result, Tensor::Allocate(Widened(type.dtype), Evaluate(type.shape, bindings)));
+  ASSIGN_OR_RETURN(e.result,
+                   Tensor::Allocate(held_as(type.dtype), Evaluate(type.shape, e.bindings)));
   if (e.result.size() > 0) e.node.op->evaluate(e);
   return Convert(e.result, type.dtype);
 }
@@ -30,26 +39,39 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
   NodeMap<int> uses = graph.CountUses();
   auto next_input = inputs.begin();
   for (const Node& node : graph.nodes) {
-    if (node.operands.empty()) {
+    if (node.is(OpKind::kInput) || node.is(OpKind::kConstant)) {
       values[&node] = node.is(OpKind::kInput) ? *next_input++ : node.value;
       continue;
     }
-    Evaluation e{node, {}, {}, threads};
+    Evaluation e{node, bindings, {}, {}, threads};
     for (const Node* operand : node.operands) {
       e.operands.push_back(values.at(operand));
       if (--uses[operand] == 0) values.erase(operand);
     }
-    ASSIGN_OR_RETURN(values[&node], Annotate(EvaluateNode(e, bindings), ToString(node)));
+    ASSIGN_OR_RETURN(values[&node], Annotate(EvaluateNode(e), ToString(node)));
     results.invalid_boxes += e.invalid_boxes;
   }
   for (const Output& output : graph.outputs) results.outputs.push_back(values.at(output.value));
   return results;
 }
 
+StatusOr<Tensor> EvaluateOn(const Node& node, std::vector<Tensor> operands) {
+  const Bindings none;
+  Evaluation e{node, none, std::move(operands), {}};
+  return Annotate(EvaluateNode(e), ToString(node));
+}
+
+bool IsConstantExpression(const Node& node) {
+  const auto is_constant = [](const Node* operand) { return operand->is(OpKind::kConstant); };
+  return (node.elementwise() || node.is(OpKind::kView)) &&
+         std::ranges::all_of(node.operands, is_constant) && AttributeSymbols(node).empty();
+}
+
 StatusOr<Tensor> EvaluateConstant(const Node& node) {
-  Evaluation e{node, {}, {}};
-  for (const Node* operand : node.operands) e.operands.push_back(operand->value);
-  return Annotate(EvaluateNode(e, {}), ToString(node));
+  std::vector<Tensor> operands;
+  operands.reserve(node.operands.size());
+  for (const Node* operand : node.operands) operands.push_back(operand->value);
+  return EvaluateOn(node, std::move(operands));
 }
 
 }  // namespace detfuse

@@ -13,7 +13,11 @@ struct Results {
 /// Groups and layouts are ignored. `threads` of 0 means one a core.
 StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads = 0);
 
-/// The value of a node whose operands are all constants.
+/// The value of one node, whose shape and attributes hold no symbols, for these operands.
+StatusOr<Tensor> EvaluateOn(const Node& node, std::vector<Tensor> operands);
+
+/// Whether a node is cheap, and depends on constants alone.
+bool IsConstantExpression(const Node& node);
 StatusOr<Tensor> EvaluateConstant(const Node& node);
 
 }  // namespace detfuse

@@ -7,7 +7,8 @@ namespace detfuse {
 const OpTable& Ops() {
   static const OpTable table = [] {
     OpTable all;
-    for (const auto& family : {PointwiseOps(), ViewOps(), WindowOps(), RoiOps()}) {
+    for (const auto& family : {PointwiseOps(), ViewOps(), SamplerOps(), ConvOps(), PoolOps(),
+                               MatMulOps(), ReductionOps(), RoiOps()}) {
       for (const OpDef& op : family) all.emplace(op.name, op);
     }
     return all;
@@ -18,6 +19,40 @@ const OpTable& Ops() {
 Status CheckFloat(const Node& operand, std::string_view role, int rank) {
   if (IsFloat(operand.type.dtype) && operand.type.rank() == rank) return {};
   return Invalid("the ", role, " must be floats of rank ", rank, ", not ", operand.type);
+}
+
+Status CheckAxis(const Type& type, int64_t axis) {
+  return axis >= 0 && axis < type.rank() ? Status() : Invalid(type, " has no axis ", axis);
+}
+
+Status RequireExtents(const Shape& shape, Requirements& requirements) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis].IsKnownNonNegative()) continue;
+    RETURN_IF_ERROR(
+        requirements.Add({Cat("axis ", axis), shape[axis], Condition::Relation::kAtLeast, 0}));
+  }
+  return {};
+}
+
+StatusOr<Shape> BroadcastShapes(const std::vector<Shape>& shapes, Requirements& requirements) {
+  Shape result;
+  for (const Shape& shape : shapes) {
+    if (shape.size() > result.size())
+      result.insert(result.begin(), shape.size() - result.size(), 1);
+    auto extent = result.end() - shape.size();
+    for (const Dim& other : shape) {
+      *extent = Broadcast(*extent, other);
+      ++extent;
+    }
+  }
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    for (size_t axis = 0; axis < shapes[i].size(); ++axis) {
+      RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis, " of operand ", i), shapes[i][axis],
+                                        Condition::Relation::kBroadcastsTo,
+                                        result[result.size() - shapes[i].size() + axis]}));
+    }
+  }
+  return result;
 }
 
 Status CheckList(const Node& node, const std::string& name, size_t count, int64_t least) {

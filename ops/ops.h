@@ -12,14 +12,40 @@ inline const OpDef& Op(std::string_view name) { return Ops().find(name)->second;
 
 std::vector<OpDef> PointwiseOps();
 std::vector<OpDef> ViewOps();
-std::vector<OpDef> WindowOps();
+std::vector<OpDef> SamplerOps();
+std::vector<OpDef> ConvOps();
+std::vector<OpDef> PoolOps();
+std::vector<OpDef> MatMulOps();
+std::vector<OpDef> ReductionOps();
 std::vector<OpDef> RoiOps();
+
+/// Whether a pointwise node computes in fp32 rather than in integers.
+bool ComputesInFloat(const Node& node);
+
+/// A conv of any kind. Its first two operands are its map and its filter, which is KCRS.
+inline bool IsConv(const Node& node) {
+  return node.is("conv") || node.is("conv_transpose") || node.is("deform_conv");
+}
+
+/// Whether an operand of a pointwise node is a vector along axis 1. Scalars follow the vectors.
+inline bool IsPerChannel(const Node& node, size_t operand) {
+  return operand >= 1 && operand <= node.op->per_channel.size();
+}
 
 /// The axis of a pointwise node's result that axis 0 of one of its operands runs along.
 int FirstAxis(const Node& node, int operand);
 
 /// For shape rules: `operand`, called `role` in the message, must be a float tensor of this rank.
 Status CheckFloat(const Node& operand, std::string_view role, int rank);
+
+/// For shape rules: `axis` must be one of the axes of `type`.
+Status CheckAxis(const Type& type, int64_t axis);
+
+/// For shape rules: no extent may be negative.
+Status RequireExtents(const Shape& shape, Requirements& requirements);
+
+/// For shape rules: the shape that `shapes` broadcast to, as in NumPy.
+StatusOr<Shape> BroadcastShapes(const std::vector<Shape>& shapes, Requirements& requirements);
 
 /// For shape rules: a list attribute must have `count` entries from `least` to `kMaxExtent`.
 Status CheckList(const Node& node, const std::string& name, size_t count, int64_t least);

@@ -1,7 +1,7 @@
 // Pointwise ops. A new one is a row of the table at the end.
 #include <algorithm>
-#include <cmath>
 
+#include "ops/device/formula.cuh"
 #include "ops/ops.h"
 
 namespace detfuse {
@@ -12,81 +12,57 @@ using enum Formula::Kind;
 
 constexpr int kMaxOperands = 6;
 
-// Scalar operands follow the vectors, so `per_channel` need not name them all.
-bool IsPerChannel(const Node& node, int operand) {
-  return operand >= 1 && operand <= std::ssize(node.op->per_channel);
+Status CheckTypes(const Node& node) {
+  const Takes takes = node.op->takes;
+  const bool floats =
+      takes == Takes::kEither ? IsFloat(node.data().type.dtype) : takes == Takes::kFloats;
+  for (int i = 0; takes != Takes::kAny && i < std::ssize(node.operands); ++i) {
+    const Type& type = node.operands[i]->type;
+    const bool condition = i < node.op->data_operand;
+    if (condition ? type.dtype == DType::kBool : IsFloat(type.dtype) == floats) continue;
+    return Invalid("it computes on ",
+                   condition ? "a bool condition"
+                   : floats  ? "floats"
+                             : "integers",
+                   ", but operand ", i, " is ", type);
+  }
+  return {};
 }
 
 StatusOr<Shape> PointwiseShape(const Node& node, Requirements& requirements) {
-  const int count = node.operands.size();
-  Shape shape;
-  for (int i = 0; i < count; ++i) {
-    const Type& type = node.operands[i]->type;
-    if (!IsFloat(type.dtype) && !node.is("copy")) {
-      return Invalid("it computes on floats, but operand ", i, " is ", type);
-    }
-    if (IsPerChannel(node, i)) continue;
-    if (type.shape.size() > shape.size())
-      shape.insert(shape.begin(), type.rank() - shape.size(), 1);
-    for (int axis = 0; axis < type.rank(); ++axis) {
-      Dim& extent = shape[shape.size() - type.rank() + axis];
-      extent = Broadcast(extent, type.shape[axis]);
-    }
+  RETURN_IF_ERROR(CheckTypes(node));
+  std::vector<Shape> shapes(node.operands.size());
+  for (int i = 0; i < std::ssize(shapes); ++i) {
+    if (!IsPerChannel(node, i)) shapes[i] = node.operands[i]->type.shape;
   }
-  for (int i = 0; i < count; ++i) {
-    const Shape& operand = node.operands[i]->type.shape;
-    if (IsPerChannel(node, i)) {
-      const std::string& role = node.op->per_channel[i - 1];
-      if (shape.size() < 2) return Invalid("the first operand has no channel axis");
-      RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, 1));
-      RETURN_IF_ERROR(
-          requirements.Add({Cat("the length of the ", role), operand[0], kEquals, shape[1]}));
-      continue;
-    }
-    for (size_t axis = 0; axis < operand.size(); ++axis) {
-      RETURN_IF_ERROR(
-          requirements.Add({Cat("axis ", axis, " of operand ", i), operand[axis], kBroadcastsTo,
-                            shape[shape.size() - operand.size() + axis]}));
-    }
+  ASSIGN_OR_RETURN(Shape shape, BroadcastShapes(shapes, requirements));
+  for (int i = 1; IsPerChannel(node, i); ++i) {
+    const std::string& role = node.op->per_channel[i - 1];
+    if (shape.size() < 2) return Invalid("the first operand has no channel axis");
+    RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, 1));
+    RETURN_IF_ERROR(requirements.Add(
+        {Cat("the length of the ", role), node.operands[i]->type.shape[0], kEquals, shape[1]}));
   }
   return shape;
 }
 
-float Compute(const Formula& formula, const float* operands) {
-  float x[3] = {};
-  for (size_t i = 0; i < formula.arguments.size(); ++i)
-    x[i] = Compute(formula.arguments[i], operands);
-  switch (formula.kind) {
-    case kOperand:
-      return operands[formula.operand];
-    case kNumber:
-      return formula.number;
-    case kAdd:
-      return x[0] + x[1];
-    case kSub:
-      return x[0] - x[1];
-    case kMul:
-      return x[0] * x[1];
-    case kDiv:
-      return x[0] / x[1];
-    case kMin:
-      return x[0] < x[1] || std::isnan(x[0]) ? x[0] : x[1];
-    case kMax:
-      return x[0] > x[1] || std::isnan(x[0]) ? x[0] : x[1];
-    case kSqrt:
-      return std::sqrt(x[0]);
-    case kSigmoid:
-      return 1 / (1 + std::exp(-static_cast<double>(x[0])));
-    case kTanh:
-      return std::tanh(x[0]);
-    case kIfNegative:
-      break;
-  }
-  return x[0] < 0 ? x[1] : x[2];
+StatusOr<Shape> QuantiserShape(const Node& node, Requirements& requirements) {
+  if (!IsFloat(node.data().type.dtype)) return Invalid("the scale is ", node.data().type);
+  return PointwiseShape(node, requirements);
 }
 
-void EvaluatePointwise(Evaluation& e) {
-  if (e.node.is("copy")) return CopyElements(e.operands[0], e.result);
+template <class T>
+T Compute(const Formula& formula, const T* operands) {
+  if (formula.kind == kOperand) return operands[formula.operand];
+  if (formula.kind == kNumber) return static_cast<T>(formula.number);
+  T x[3] = {};
+  for (size_t i = 0; i < formula.arguments.size(); ++i)
+    x[i] = Compute(formula.arguments[i], operands);
+  return formula::Apply(formula.kind, x);
+}
+
+template <class T>
+void EvaluateAs(Evaluation& e) {
   const int count = e.operands.size();
   std::vector<Ints> strides(count, Ints(e.result.rank()));
   for (int i = 0; i < count; ++i) {
@@ -96,26 +72,51 @@ void EvaluatePointwise(Evaluation& e) {
           operand.shape[axis] == 1 ? 0 : operand.strides[axis];
     }
   }
-  float* out = e.result.as<float>();
+  T* out = e.result.as<T>();
   ForEachIndex(e.result.shape, [&](const Ints& index) {
-    float values[kMaxOperands];
-    for (int i = 0; i < count; ++i)
-      values[i] = e.operands[i].as<float>()[OffsetOf(index, strides[i])];
+    T values[kMaxOperands];
+    for (int i = 0; i < count; ++i) values[i] = e.operands[i].as<T>()[OffsetOf(index, strides[i])];
     *out++ = Compute(*e.node.op->formula, values);
   });
 }
 
-int CountOperands(const Formula& formula) {
-  int count = formula.kind == kOperand ? formula.operand + 1 : 0;
-  for (const Formula& argument : formula.arguments)
-    count = std::max(count, CountOperands(argument));
-  return count;
+void EvaluatePointwise(Evaluation& e) {
+  if (e.node.op->formula->kind == kOperand) return CopyElements(e.operands[0], e.result);
+  ComputesInFloat(e.node) ? EvaluateAs<float>(e) : EvaluateAs<int64_t>(e);
 }
 
-OpDef Row(std::string name, const Formula& formula, std::vector<std::string> per_channel = {}) {
-  const int count = CountOperands(formula);
-  return {std::move(name), OpKind::kPointwise, count, count,   {},
-          PointwiseShape,  EvaluatePointwise,  0,     formula, std::move(per_channel)};
+// `signature` is "name(operand, ...)".
+OpDef Row(std::string_view signature, const Formula& formula, std::string summary,
+          Takes takes = Takes::kFloats) {
+  const size_t open = signature.find('(');
+  const int count = std::ranges::count(signature, ',') + 1;
+  return {.name = std::string(signature.substr(0, open)),
+          .kind = OpKind::kPointwise,
+          .operand_names = std::string(signature.substr(open + 1, signature.size() - open - 2)),
+          .summary = std::move(summary),
+          .min_operands = count,
+          .max_operands = count,
+          .shape = PointwiseShape,
+          .evaluate = EvaluatePointwise,
+          .formula = formula,
+          .takes = takes};
+}
+
+OpDef PerChannel(OpDef op, std::vector<std::string> roles) {
+  op.per_channel = std::move(roles);
+  return op;
+}
+
+OpDef Test(std::string_view signature, const Formula& formula, std::string summary) {
+  OpDef op = Row(signature, formula, std::move(summary), Takes::kEither);
+  op.result = DType::kBool;
+  return op;
+}
+
+OpDef TypedByOperand1(OpDef op, decltype(OpDef::shape) shape) {
+  op.data_operand = 1;
+  op.shape = shape;
+  return op;
 }
 
 Formula Clamp(const Formula& x, const Formula& low, const Formula& high) {
@@ -128,25 +129,66 @@ int FirstAxis(const Node& node, int operand) {
   return IsPerChannel(node, operand) ? 1 : node.type.rank() - node.operands[operand]->type.rank();
 }
 
+bool ComputesInFloat(const Node& node) {
+  return std::ranges::any_of(node.operands, [](const Node* in) { return IsFloat(in->type.dtype); });
+}
+
 std::vector<OpDef> PointwiseOps() {
+  using enum Takes;
   const auto in = Formula::Operand;
-  const Formula x = in(0);
+  const Formula x = in(0), y = in(1), equal(kEqual, {x, y}), less(kLess, {x, y});
   return {
-      Row("copy", x),  // The only conversion of type or layout.
-      Row("add", x + in(1)),
-      Row("sub", x - in(1)),
-      Row("mul", x * in(1)),
-      Row("div", x / in(1)),
-      Row("bias_add", x + in(1), {"bias"}),
-      Row("batch_norm", (x - in(3)) * (in(1) / Formula(kSqrt, {in(4) + in(5)})) + in(2),
-          {"scale", "bias", "mean", "variance"}),
-      Row("relu", {kMax, {x, 0.0f}}),
-      Row("prelu", {kIfNegative, {x, x * in(1), x}}),
-      Row("clip", Clamp(x, in(1), in(2))),
-      Row("sigmoid", {kSigmoid, {x}}),
-      Row("tanh", {kTanh, {x}}),
-      Row("hard_sigmoid", Clamp(x * in(1) + in(2), 0, 1)),
-      Row("hard_swish", x * Clamp(x * (1.0f / 6) + 0.5f, 0, 1)),
+      Row("copy(x)", x, "`x` in another layout, or another type of its kind", kEither),
+      Row("cast(x)", x,
+          "`x` in the stated type. A float rounds toward zero, and becomes the least i32 or i64 if "
+          "it is NaN or does not fit",
+          kAny),
+      Row("add(x, y)", x + y, "`x + y`", kEither),
+      Row("sub(x, y)", x - y, "`x - y`", kEither),
+      Row("mul(x, y)", x * y, "`x * y`", kEither),
+      Row("div(x, y)", x / y, "`x / y`. Integers round toward zero, and give 0 where `y` is 0",
+          kEither),
+      Row("mod(x, y)", {kMod, {x, y}}, "The remainder, with the sign of `y`, or 0 where that is 0",
+          kIntegers),
+      Row("min(x, y)", {kMin, {x, y}}, "The smaller", kEither),
+      Row("max(x, y)", {kMax, {x, y}}, "The larger", kEither),
+      Row("neg(x)", x * -1.0f, "`-x`", kEither),
+      Row("abs(x)", Formula(kMax, {x, x * -1.0f}) + 0.0f, "The magnitude", kEither),
+      Row("exp(x)", {kExp, {x}}, "e to the power `x`"),
+      Row("log(x)", {kLog, {x}}, "The natural logarithm"),
+      Row("sqrt(x)", {kSqrt, {x}}, "The square root"),
+      Row("floor(x)", {kFloor, {x}}, "Rounds down"),
+      Row("ceil(x)", Formula(kFloor, {x * -1.0f}) * -1.0f, "Rounds up"),
+      Row("round(x)", {kRound, {x}}, "Rounds to nearest, ties to even"),
+      Test("equal(x, y)", equal, "`x == y`, as a bool"),
+      Test("less(x, y)", less, "`x < y`, as a bool"),
+      Test("less_equal(x, y)", less + equal, "`x <= y`, as a bool"),
+      TypedByOperand1(Row("where(condition, x, y)", {kSelect, {in(0), in(1), in(2)}},
+                          "`x` where the bool `condition` holds, else `y`", kEither),
+                      PointwiseShape),
+      PerChannel(
+          Row("bias_add(x, bias)", x + y, "Adds a vector along axis 1. Its length must match"),
+          {"bias"}),
+      PerChannel(Row("batch_norm(x, scale, bias, mean, variance, epsilon)",
+                     (x - in(3)) * (in(1) / Formula(kSqrt, {in(4) + in(5)})) + in(2),
+                     "The four vectors run along axis 1"),
+                 {"scale", "bias", "mean", "variance"}),
+      Row("relu(x)", {kMax, {x, 0.0f}}, "`max(x, 0)`"),
+      Row("prelu(x, slope)", {kSelect, {{kLess, {x, 0.0f}}, x * y, x}},
+          "`x * slope` where `x` is negative"),
+      Row("clip(x, low, high)", Clamp(x, in(1), in(2)), "`min(max(x, low), high)`", kEither),
+      Row("sigmoid(x)", {kSigmoid, {x}}, "`1 / (1 + exp(-x))`"),
+      Row("tanh(x)", {kTanh, {x}}, "The hyperbolic tangent"),
+      Row("hard_sigmoid(x, alpha, beta)", Clamp(x * in(1) + in(2), 0, 1),
+          "`clip(x * alpha + beta, 0, 1)`"),
+      Row("hard_swish(x)", x * Clamp(x * (1.0f / 6) + 0.5f, 0, 1), "`x * clip(x / 6 + 0.5, 0, 1)`"),
+      TypedByOperand1(Row("quantize(x, scale, zero, low, high)",
+                          Clamp(Formula(kRound, {x / y}) + in(2), in(3), in(4)),
+                          "`clip(round(x / scale) + zero, low, high)`, in the stated type", kAny),
+                      QuantiserShape),
+      TypedByOperand1(
+          Row("dequantize(x, scale, zero)", (x - in(2)) * y, "`(x - zero) * scale`", kAny),
+          QuantiserShape),
   };
 }
 

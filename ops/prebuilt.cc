@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "ops/embedded.h"
+#include "ops/ops.h"
 #include "ops/roi_align.h"
 
 namespace detfuse {
@@ -11,7 +12,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr size_t kStepWords = 3;  // In the pointwise kernel's program.
 
-Kernel Prebuilt(const std::string& name, std::string entry, const Node& node, int arch) {
+Kernel Prebuilt(const std::string& name, std::string entry, const Shape& shape, int arch) {
   const DeviceFiles& files = EmbeddedFiles();
   const std::string path = Cat("ops/", name, ".cu");
   Module module{name, InlineIncludes(files.at(path), files)};
@@ -22,7 +23,7 @@ Kernel Prebuilt(const std::string& name, std::string entry, const Node& node, in
       module.ptx = files.at(path + ".ptx");
     }
   }
-  return {module, {0, std::move(entry), CeilDiv(Product(node.type.shape), kThreads), kThreads}};
+  return {module, {0, std::move(entry), CeilDiv(Product(shape), kThreads), kThreads}};
 }
 
 void Append(std::vector<Dim>& arguments, Shape values, size_t count) {
@@ -46,26 +47,39 @@ void AppendPostfix(Shape& program, const Formula& formula) {
 
 }  // namespace
 
-Kernel LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands, int arch) {
-  Kernel kernel =
-      Prebuilt("roi_align_kernel", Cat("roi_align_", node.data().type.dtype), node, arch);
-  std::vector<Dim>& arguments = kernel.launch.arguments;
-  for (const KernelOperand& operand : operands) Append(arguments, operand, operand.strides.size());
-  arguments.push_back(node.type.shape[0]);
-  Append(arguments, node.data().type.shape, 4);
-  const roi::Settings settings = RoiSettingsOf(node);
-  arguments.insert(
-      arguments.end(),
-      {settings.bins_y, settings.bins_x, std::bit_cast<uint32_t>(settings.scale), settings.ratio,
-       settings.aligned, static_cast<int>(settings.mode), Dim::Symbol(symbols::kInvalidBoxes)});
-  return kernel;
+std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands,
+                                   int arch) {
+  const auto bits = [](float number) { return std::bit_cast<uint32_t>(number); };
+  std::vector<Kernel> kernels;
+  for (const auto& [map, settings, least_area, area_limit] : LevelsOf(node)) {
+    if (least_area == area_limit) continue;
+    const Type& type = node.operands[map]->type;
+    for (const auto& [boxes, first, count] : BoxListsOf(node)) {
+      Shape shape = node.type.shape;
+      shape[0] = count;
+      KernelOperand out = operands.back();
+      out.address = out.address + first * out.strides[0] * SizeOf(out.dtype);
+      kernels.push_back(Prebuilt("roi_align_kernel", Cat("roi_align_", type.dtype), shape, arch));
+      std::vector<Dim>& arguments = kernels.back().launch.arguments;
+      for (const KernelOperand& operand :
+           {operands[boxes], operands[boxes + 1], operands[map], out})
+        Append(arguments, operand, operand.strides.size());
+      arguments.insert(
+          arguments.end(),
+          {count, type.shape[0], shape[1], type.shape[2], type.shape[3], settings.bins_y,
+           settings.bins_x, bits(settings.scale), settings.ratio, settings.aligned,
+           static_cast<int>(settings.mode), node.get<bool>("position_sensitive"), bits(least_area),
+           bits(area_limit), Dim::Symbol(symbols::kInvalidBoxes)});
+    }
+  }
+  return kernels;
 }
 
 Kernel LaunchPointwise(const Node& node, const std::vector<KernelOperand>& operands, int arch) {
   constexpr size_t kOperands = 6, kSteps = 24;  // As in the kernel's `Arguments`.
-  Kernel kernel = Prebuilt("pointwise_kernel", "pointwise", node, arch);
+  Kernel kernel = Prebuilt("pointwise_kernel", "pointwise", node.type.shape, arch);
   std::vector<Dim>& arguments = kernel.launch.arguments;
-  arguments = {Product(node.type.shape), node.type.rank()};
+  arguments = {ComputesInFloat(node), Product(node.type.shape), node.type.rank()};
   Append(arguments, node.type.shape, kMaxRank);
   Append(arguments, operands.back(), kMaxRank);
   for (size_t i = 0; i < kOperands; ++i)

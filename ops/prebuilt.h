@@ -18,8 +18,9 @@ struct KernelOperand {
   Shape strides;
 };
 
-/// `operands` are the node's, and then its result.
-Kernel LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands, int arch);
+/// `operands` are the node's, and then its result. There is a launch for each list and level.
+std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands,
+                                   int arch);
 
 /// The same for a pointwise op, whose operands' strides run along the result's axes.
 Kernel LaunchPointwise(const Node& node, const std::vector<KernelOperand>& operands, int arch);

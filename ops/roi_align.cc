@@ -1,6 +1,8 @@
 #include "ops/roi_align.h"
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 
 #include "ops/ops.h"
@@ -14,61 +16,167 @@ using enum Condition::Relation;
 constexpr int kMaxRatio = 256;
 constexpr std::string_view kModeNames[] = {"avg", "max_sample", "max_corner"};
 
-StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
-  const Type& boxes = node.operands[kRoiBoxes]->type;
-  const Type& batch = node.operands[kRoiBatch]->type;
-  const Shape& map = node.operands[kRoiMap]->type.shape;
-  RETURN_IF_ERROR(CheckFloat(*node.operands[kRoiBoxes], "boxes", 2));
-  RETURN_IF_ERROR(CheckFloat(*node.operands[kRoiMap], "map", 4));
-  if (IsFloat(batch.dtype) || batch.rank() != 1) {
-    return Invalid("the batch indices must be integers of rank 1, not ", batch);
+Status CheckLevels(const Node& node) {
+  const int levels = CountLevels(node), rest = std::ssize(node.operands) - kRoiMap - levels;
+  if (rest < 0 || rest % 2 != 0) return Invalid("it needs one of `scales` for each map");
+  const Numbers &scales = node.get<Numbers>("scales"), &areas = node.get<Numbers>("areas");
+  const auto finite = [](float scale) { return std::isfinite(scale); };
+  if (!finite(node.get<float>("scale")) || !std::ranges::all_of(scales, finite))
+    return Invalid("the scale is not finite");
+  if (!scales.empty() && node.get<float>("scale") != 1)
+    return Invalid("it has both scale and scales");
+  const std::string& rule = node.get<std::string>("levels");
+  if (rule == "areas") {
+    if (std::ssize(areas) == levels - 1 && std::ranges::is_sorted(areas) &&
+        std::ranges::all_of(areas, [](float area) { return area >= 0; })) {
+      return {};
+    }
+    return Invalid(
+        "it needs a rule in `levels`, or in `areas` the least area for each map after the first, "
+        "in rising order");
   }
+  if (!areas.empty()) return Invalid("it has both areas and the rule of ", rule);
+  if (!(node.get<float>("canonical_size") > 0 && node.get<float>("finest_size") > 0))
+    return Invalid("its sizes must be positive");
+  if (rule == "mmdet") return {};
+  RETURN_IF_ERROR(CheckList(node, "level_range", 2, 0));
+  const Ints& range = node.get<Ints>("level_range");
+  if (range[0] <= range[1] && range[1] - range[0] < levels) return {};
+  return Invalid("level_range ", Bracketed(range), " does not fit ", levels, " maps");
+}
+
+StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
   RETURN_IF_ERROR(CheckList(node, "size", 2, 1));
   if (const int64_t ratio = node.get<int64_t>("ratio"); ratio < 0 || ratio > kMaxRatio) {
     return Invalid("the sampling ratio is ", ratio, " but must be from 0 to ", kMaxRatio);
   }
-  if (!std::isfinite(node.get<float>("scale"))) return Invalid("the scale is not finite");
-  RETURN_IF_ERROR(requirements.Add({"the length of a box", boxes.shape[1], kEquals, 4}));
-  RETURN_IF_ERROR(requirements.Add({"the number of batch indices, one for each of the rois,",
-                                    batch.shape[0], kEquals, boxes.shape[0]}));
+  RETURN_IF_ERROR(CheckLevels(node));
+  const Shape& first = node.data().type.shape;
+  const int end_of_maps = kRoiMap + CountLevels(node);
+  for (int i = kRoiMap; i < end_of_maps; ++i) {
+    const Shape& map = node.operands[i]->type.shape;
+    RETURN_IF_ERROR(CheckFloat(*node.operands[i], "map", 4));
+    RETURN_IF_ERROR(
+        requirements.Add({Cat("the image count of map ", i - kRoiMap), map[0], kEquals, first[0]}));
+    RETURN_IF_ERROR(requirements.Add(
+        {Cat("the channel count of map ", i - kRoiMap), map[1], kEquals, first[1]}));
+  }
+  Dim count = 0;
+  for (int i = 0; i < std::ssize(node.operands); i = std::max(i + 2, end_of_maps)) {
+    const Type &boxes = node.operands[i]->type, &batch = node.operands[i + 1]->type;
+    RETURN_IF_ERROR(CheckFloat(*node.operands[i], "boxes", 2));
+    if (batch.rank() != 1) return Invalid("the batch indices must be of rank 1, not ", batch);
+    RETURN_IF_ERROR(requirements.Add({"the length of a box", boxes.shape[1], kEquals, 4}));
+    RETURN_IF_ERROR(requirements.Add({"the number of batch indices, one for each of the rois,",
+                                      batch.shape[0], kEquals, boxes.shape[0]}));
+    count = count + boxes.shape[0];
+  }
   const Ints& size = node.get<Ints>("size");
-  return Shape{boxes.shape[0], map[1], size[0], size[1]};
+  const int64_t spread = node.get<bool>("position_sensitive") ? size[0] * size[1] : 1;
+  RETURN_IF_ERROR(
+      requirements.Add({"the channel count, one for each bin,", first[1], kMultipleOf, spread}));
+  return Shape{count, first[1] / spread, size[0], size[1]};
+}
+
+// Returns whether the box is valid.
+bool PoolBox(const Evaluation& e, const std::vector<RoiLevel>& levels, int list, int64_t r,
+             float* out) {
+  float box[4];
+  std::copy_n(e.operands[list].as<float>() + 4 * r, 4, box);
+  const Tensor& batch = e.operands[list + 1];
+  const int64_t image =
+      IsFloat(batch.dtype) ? CastElement<int64_t>(batch.as<float>()[r]) : batch.as<int64_t>()[r];
+  const RoiLevel& level =
+      *std::ranges::upper_bound(levels, roi::Area(box), {}, &RoiLevel::area_limit);
+  const roi::Settings& settings = level.settings;
+  const Tensor& map = e.operands[level.operand];
+  if (!roi::IsValid(box, image, map.shape[0])) return false;
+  const roi::Axis y(box[1], box[3], settings.bins_y, map.shape[2], settings);
+  const roi::Axis x(box[0], box[2], settings.bins_x, map.shape[3], settings);
+  const bool spreads = e.node.get<bool>("position_sensitive");
+  int64_t element = 0;
+  ForEachIndex({e.result.shape[1], settings.bins_y, settings.bins_x}, [&](const Ints& i) {
+    const float* channel =
+        map.as<float>() + image * map.strides[0] + (spreads ? element : i[0]) * map.strides[1];
+    out[element++] = roi::PoolBin<double>(
+        settings.mode, y, x, i[1], i[2],
+        [&](int row, int column) { return channel[row * map.strides[2] + column]; });
+  });
+  return true;
 }
 
 void EvaluateRoiAlign(Evaluation& e) {
-  const roi::Settings settings = RoiSettingsOf(e.node);
-  const Tensor &batch = e.operands[kRoiBatch], &map = e.operands[kRoiMap];
+  const std::vector<RoiLevel> levels = LevelsOf(e.node);
   std::atomic<int64_t> invalid = 0;
-  ParallelFor(e.result.shape[0], e.threads, [&](int64_t r) {
-    float box[4];
-    std::copy_n(e.operands[kRoiBoxes].as<float>() + 4 * r, 4, box);
-    const int64_t image =
-        batch.dtype == DType::kI64 ? batch.as<int64_t>()[r] : batch.as<int32_t>()[r];
-    if (!roi::IsValid(box, image, map.shape[0])) {
-      ++invalid;
-      return;
-    }
-    const roi::Axis y(box[1], box[3], settings.bins_y, map.shape[2], settings);
-    const roi::Axis x(box[0], box[2], settings.bins_x, map.shape[3], settings);
-    float* out = e.result.as<float>() + r * e.result.strides[0];
-    ForEachIndex({map.shape[1], settings.bins_y, settings.bins_x}, [&](const Ints& i) {
-      const float* channel = map.as<float>() + image * map.strides[0] + i[0] * map.strides[1];
-      *out++ = roi::PoolBin<double>(settings.mode, y, x, i[1], i[2], [&](int row, int column) {
-        return channel[row * map.strides[2] + column];
-      });
+  for (const BoxList& list : BoxListsOf(e.node)) {
+    const int64_t first = list.first.Evaluate(e.bindings);
+    ParallelFor(list.count.Evaluate(e.bindings), e.threads, [&](int64_t r) {
+      invalid += !PoolBox(e, levels, list.operand, r,
+                          e.result.as<float>() + (first + r) * e.result.strides[0]);
     });
-  });
+  }
   e.invalid_boxes = invalid;
+}
+
+// The position of the map that a named rule picks, before it is limited to the maps present.
+// Each step rounds to fp32, as in the rule's own framework.
+float PositionByRule(const Node& node, float area) {
+  const auto log2 = [](float x) { return static_cast<float>(std::log2(static_cast<double>(x))); };
+  const std::string& rule = node.get<std::string>("levels");
+  const float side = std::sqrt(area);
+  if (rule == "mmdet") return std::floor(log2(side / node.get<float>("finest_size") + 1e-6f));
+  const float ratio = side / node.get<float>("canonical_size"),
+              canonical = node.get<int64_t>("canonical_level");
+  const float level =
+      rule == "torchvision" ? canonical + log2(ratio) + 1e-6f : canonical + log2(ratio + 1e-8f);
+  const Ints& range = node.get<Ints>("level_range");
+  return std::min<float>(std::floor(level), range[1]) - range[0];
 }
 
 }  // namespace
 
-roi::Settings RoiSettingsOf(const Node& node) {
+int CountLevels(const Node& node) { return std::max<int>(node.get<Numbers>("scales").size(), 1); }
+
+float LeastArea(const std::function<bool(float)>& reaches) {
+  uint32_t low = 0, high = std::bit_cast<uint32_t>(INFINITY);  // Floats order as their bits do.
+  while (low < high) {
+    const uint32_t middle = low + (high - low) / 2;
+    if (reaches(std::bit_cast<float>(middle))) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return std::bit_cast<float>(low);
+}
+
+std::vector<RoiLevel> LevelsOf(const Node& node) {
   const Ints& size = node.get<Ints>("size");
-  return {
-      static_cast<int>(size[0]), static_cast<int>(size[1]),
-      node.get<float>("scale"),  static_cast<int>(node.get<int64_t>("ratio")),
-      node.get<bool>("aligned"), *FromName<roi::Mode>(kModeNames, node.get<std::string>("mode"))};
+  const Numbers &scales = node.get<Numbers>("scales"), &areas = node.get<Numbers>("areas");
+  std::vector<RoiLevel> levels;
+  for (int i = 0; i < CountLevels(node); ++i) {
+    const roi::Settings settings{static_cast<int>(size[0]),
+                                 static_cast<int>(size[1]),
+                                 scales.empty() ? node.get<float>("scale") : scales[i],
+                                 static_cast<int>(node.get<int64_t>("ratio")),
+                                 node.get<bool>("aligned"),
+                                 *FromName<roi::Mode>(kModeNames, node.get<std::string>("mode"))};
+    const auto reaches = [&](float area) { return PositionByRule(node, area) >= i; };
+    const float least = i == 0 ? 0 : areas.empty() ? LeastArea(reaches) : areas[i - 1];
+    if (i > 0) levels.back().area_limit = least;
+    levels.push_back({kRoiMap + i, settings, least, INFINITY});
+  }
+  return levels;
+}
+
+std::vector<BoxList> BoxListsOf(const Node& node) {
+  std::vector<BoxList> lists;
+  Dim first = 0;
+  for (int i = 0; i < std::ssize(node.operands); i = std::max(i + 2, kRoiMap + CountLevels(node))) {
+    lists.push_back({i, first, node.operands[i]->type.shape[0]});
+    first = first + lists.back().count;
+  }
+  return lists;
 }
 
 std::vector<OpDef> RoiOps() {
@@ -77,9 +185,18 @@ std::vector<OpDef> RoiOps() {
       {"scale", 1.0f},
       {"ratio", int64_t{0}},
       {"aligned", false},
-      {"mode", "avg", {std::begin(kModeNames), std::end(kModeNames)}}};
-  return {
-      {"roi_align", OpKind::kAnchor, 3, 3, attributes, RoiAlignShape, EvaluateRoiAlign, kRoiMap}};
+      {"mode", "avg", {std::begin(kModeNames), std::end(kModeNames)}},
+      {"position_sensitive", false},
+      {"scales", Numbers{}},
+      {"levels", "areas", {"areas", "torchvision", "detectron2", "mmdet"}},
+      {"areas", Numbers{}},
+      {"level_range", Ints{}},
+      {"canonical_size", 224.0f},
+      {"canonical_level", int64_t{4}},
+      {"finest_size", 56.0f}};
+  return {{"roi_align", OpKind::kAnchor, "boxes, batch, map, ..., [boxes, batch], ...",
+           Cat("[RoIAlign](roi.md) on one map or a pyramid. `ratio` is at most ", kMaxRatio), 3,
+           kAnyCount, attributes, RoiAlignShape, EvaluateRoiAlign, kRoiMap}};
 }
 
 }  // namespace detfuse

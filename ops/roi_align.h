@@ -1,5 +1,8 @@
-// RoIAlign: `roi_align(%boxes, %batch, %map)`.
+// RoIAlign: `roi_align(%boxes, %batch, %map, ...)`. One map for each level of a pyramid may be
+// followed by further pairs of boxes and batch indices, whose results follow those of the first.
 #pragma once
+
+#include <functional>
 
 #include "ir/graph.h"
 #include "ops/device/roi_sampling.cuh"
@@ -8,6 +11,23 @@ namespace detfuse {
 
 inline constexpr int kRoiBoxes = 0, kRoiBatch = 1, kRoiMap = 2;  // Operand positions.
 
-roi::Settings RoiSettingsOf(const Node& node);
+struct RoiLevel {
+  int operand;
+  roi::Settings settings;
+  float least_area,
+      area_limit;  // It takes the boxes whose `roi::Area` is from one to below the other.
+};
+
+struct BoxList {
+  int operand;  // Of the boxes. Their batch indices come next.
+  Dim first, count;
+};
+
+int CountLevels(const Node& node);
+std::vector<RoiLevel> LevelsOf(const Node& node);
+std::vector<BoxList> BoxListsOf(const Node& node);
+
+/// The least finite area for which `reaches` holds, or infinity. It must hold for all larger ones.
+float LeastArea(const std::function<bool(float)>& reaches);
 
 }  // namespace detfuse

@@ -1,7 +1,7 @@
 // The hand-written RoIAlign kernels: any strides, any channel count, every mode, 64-bit offsets.
 // They run when a fused kernel cannot, and are compiled when detfuse is built.
 //
-// A thread computes one element of the result.
+// A launch pools the boxes of one list that belong to one level. A thread computes one element.
 #include "ops/device/any_tensor.cuh"
 #include "ops/device/roi_sampling.cuh"
 
@@ -11,7 +11,8 @@ struct Arguments {
   AnyTensor<1> batch;
   AnyTensor<4> map, out;
   i64 rois, images, channels, height, width;
-  i64 bins_y, bins_x, scale_bits, ratio, aligned, mode;
+  i64 bins_y, bins_x, scale_bits, ratio, aligned, mode, position_sensitive;
+  i64 least_area_bits, area_limit_bits;
   i64 invalid_boxes;
 };
 
@@ -29,8 +30,11 @@ DEVICE void RoiAlign(const Arguments& a) {
 
   float box[4];
   for (int i = 0; i < 4; ++i)
-    box[i] = a.boxes.LoadFloat(r * a.boxes.stride[0] + i * a.boxes.stride[1]);
-  const i64 image = a.batch.LoadInteger(r * a.batch.stride[0]);
+    box[i] = a.boxes.Load<f32>(r * a.boxes.stride[0] + i * a.boxes.stride[1]);
+  const float area = roi::Area(box);
+  if (area < __uint_as_float(a.least_area_bits) || area >= __uint_as_float(a.area_limit_bits))
+    return;
+  const i64 image = a.batch.Load<i64>(r * a.batch.stride[0]);
 
   float value = 0;
   if (roi::IsValid(box, image, a.images)) {
@@ -42,15 +46,16 @@ DEVICE void RoiAlign(const Arguments& a) {
                                  static_cast<roi::Mode>(a.mode)};
     const roi::Axis y(box[1], box[3], settings.bins_y, a.height, settings);
     const roi::Axis x(box[0], box[2], settings.bins_x, a.width, settings);
+    const i64 source = a.position_sensitive ? (channel * a.bins_y + py) * a.bins_x + px : channel;
     const T* plane =
-        Global<const T>(a.map.address) + image * a.map.stride[0] + channel * a.map.stride[1];
+        Global<const T>(a.map.address) + image * a.map.stride[0] + source * a.map.stride[1];
     value = roi::PoolBin<float>(settings.mode, y, x, py, px, [&](int row, int column) {
       return Widen(plane[row * a.map.stride[2] + column * a.map.stride[3]]);
     });
   } else if (channel == 0 && py == 0 && px == 0) {
     atomicAdd(Global<u32>(a.invalid_boxes), 1);
   }
-  a.out.StoreFloat(
+  a.out.Store(
       r * a.out.stride[0] + channel * a.out.stride[1] + py * a.out.stride[2] + px * a.out.stride[3],
       value);
 }

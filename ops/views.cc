@@ -1,12 +1,14 @@
 // Ops that only rename elements.
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
+#include "ir/verifier.h"
 #include "ops/ops.h"
 
 namespace detfuse {
 namespace {
+
+using enum Condition::Relation;
 
 StatusOr<Shape> TransposeShape(const Node& node, Requirements&) {
   const Shape& from = node.operands[0]->type.shape;
@@ -16,7 +18,6 @@ StatusOr<Shape> TransposeShape(const Node& node, Requirements&) {
   if (!std::ranges::is_permutation(perm, axes)) {
     return Invalid("perm ", Bracketed(perm), " is not an order of ", from.size(), " axes");
   }
-  if (node.type.dtype != node.operands[0]->type.dtype) return Invalid("it cannot change the type");
   Shape shape;
   for (const int64_t axis : perm) shape.push_back(from[axis]);
   return shape;
@@ -34,7 +35,7 @@ void EvaluateTranspose(Evaluation& e) {
 StatusOr<Shape> ConcatShape(const Node& node, Requirements& requirements) {
   const Type& first = node.operands[0]->type;
   const int64_t along = node.get<int64_t>("axis");
-  if (along < 0 || along >= first.rank()) return Invalid(first, " has no axis ", along);
+  RETURN_IF_ERROR(CheckAxis(first, along));
   Shape shape = first.shape;
   for (size_t i = 1; i < node.operands.size(); ++i) {
     const Type& type = node.operands[i]->type;
@@ -47,8 +48,8 @@ StatusOr<Shape> ConcatShape(const Node& node, Requirements& requirements) {
         shape[axis] = shape[axis] + extent;
         continue;
       }
-      RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis, " of operand ", i), extent,
-                                        Condition::Relation::kEquals, shape[axis]}));
+      RETURN_IF_ERROR(
+          requirements.Add({Cat("axis ", axis, " of operand ", i), extent, kEquals, shape[axis]}));
       if (extent.constant()) shape[axis] = extent;
     }
   }
@@ -65,13 +66,112 @@ void EvaluateConcat(Evaluation& e) {
   }
 }
 
+StatusOr<Shape> ReshapeShape(const Node& node, Requirements& requirements) {
+  const Shape &from = node.operands[0]->type.shape, &to = node.get<Shape>("shape");
+  RETURN_IF_ERROR(CheckShapeLimits(to, requirements));  // Before its product is expanded.
+  RETURN_IF_ERROR(RequireExtents(to, requirements));
+  RETURN_IF_ERROR(requirements.Add(
+      {Cat("the number of elements in ", Bracketed(to)), Product(to), kEquals, Product(from)}));
+  return to;
+}
+
+void EvaluateReshape(Evaluation& e) {
+  e.result.data = e.operands[0].data;
+  e.result.owner = e.operands[0].owner;
+}
+
+StatusOr<Shape> SliceShape(const Node& node, Requirements& requirements) {
+  const int64_t axis = node.get<int64_t>("axis"), step = node.get<int64_t>("step");
+  RETURN_IF_ERROR(CheckAxis(node.operands[0]->type, axis));
+  if (step == 0 || step < -kMaxExtent || step > kMaxExtent) return Invalid("the step is ", step);
+  Shape shape = node.operands[0]->type.shape;
+  const Dim &start = node.get<Dim>("start"), &count = node.get<Dim>("count");
+  const Dim extent = std::exchange(shape[axis], count), last = start + (count - 1) * step;
+  RETURN_IF_ERROR(RequireExtents(shape, requirements));
+  // An empty slice may start anywhere.
+  const Dim any = Min(count, 1), low = step > 0 ? start : last, high = step > 0 ? last : start;
+  if (!low.IsKnownNonNegative()) {
+    RETURN_IF_ERROR(requirements.Add({"the least index", low * any, kAtLeast, 0}));
+  }
+  if (!(extent - high - 1).IsKnownNonNegative()) {
+    RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis), extent, kAtLeast, (high + 1) * any}));
+  }
+  return shape;
+}
+
+void EvaluateSlice(Evaluation& e) {
+  Tensor view = e.operands[0];
+  int64_t& stride = view.strides[e.node.get<int64_t>("axis")];
+  view.shape = e.result.shape;
+  view.data += e.node.get<Dim>("start").Evaluate(e.bindings) * stride * SizeOf(view.dtype);
+  stride *= e.node.get<int64_t>("step");
+  CopyElements(view, e.result);
+}
+
+StatusOr<Shape> ExpandShape(const Node& node, Requirements& requirements) {
+  RETURN_IF_ERROR(RequireExtents(node.get<Shape>("shape"), requirements));
+  return BroadcastShapes({node.get<Shape>("shape"), node.operands[0]->type.shape}, requirements);
+}
+
+void EvaluateExpand(Evaluation& e) {
+  const Tensor& from = e.operands[0];
+  Tensor view{from.dtype, e.result.shape, Ints(e.result.rank()), from.data};
+  for (int axis = 0; axis < from.rank(); ++axis) {
+    if (from.shape[axis] != 1) view.strides[view.rank() - from.rank() + axis] = from.strides[axis];
+  }
+  CopyElements(view, e.result);
+}
+
 }  // namespace
 
 std::vector<OpDef> ViewOps() {
-  constexpr int kAny = std::numeric_limits<int>::max();
+  constexpr OpKind kView = OpKind::kView;
   return {
-      {"transpose", OpKind::kView, 1, 1, {{"perm", Ints{}}}, TransposeShape, EvaluateTranspose},
-      {"concat", OpKind::kView, 1, kAny, {{"axis", int64_t{1}}}, ConcatShape, EvaluateConcat},
+      {"transpose",
+       kView,
+       "x",
+       "Axis i is axis `perm[i]` of `x`",
+       1,
+       1,
+       {{"perm", Ints{}}},
+       TransposeShape,
+       EvaluateTranspose},
+      {"concat",
+       kView,
+       "x, ...",
+       "Joins its operands along `axis`",
+       1,
+       kAnyCount,
+       {{"axis", int64_t{1}}},
+       ConcatShape,
+       EvaluateConcat},
+      {"reshape",
+       kView,
+       "x",
+       "The same elements in row-major order",
+       1,
+       1,
+       {{"shape", Shape{}}},
+       ReshapeShape,
+       EvaluateReshape},
+      {"slice",
+       kView,
+       "x",
+       "`count` indices along `axis`, from `start`. All must exist",
+       1,
+       1,
+       {{"axis", int64_t{1}}, {"start", Dim(0)}, {"count", Dim(1)}, {"step", int64_t{1}}},
+       SliceShape,
+       EvaluateSlice},
+      {"expand",
+       kView,
+       "x",
+       "`x` broadcast with `shape`",
+       1,
+       1,
+       {{"shape", Shape{}}},
+       ExpandShape,
+       EvaluateExpand},
   };
 }
 

@@ -1,6 +1,7 @@
 #include <map>
 #include <tuple>
 
+#include "ir/text.h"
 #include "passes/passes.h"
 
 namespace detfuse {
@@ -18,15 +19,15 @@ std::string Identity(const Tensor& value) {
 }  // namespace
 
 Status EliminateCommonSubexpressions(Graph& graph, PassContext& context) {
-  using Key = std::tuple<const OpDef*, std::vector<Node*>, Attributes, std::string, std::string>;
+  using Key = std::tuple<const OpDef*, std::vector<Node*>, std::string, std::string, std::string>;
   std::map<Key, Node*> seen;
   graph.Rewrite([&](Graph::Position node) -> Node* {
     if (node->is(OpKind::kInput)) return nullptr;
     const auto [first, fresh] =
-        seen.try_emplace({node->op, node->operands, node->attributes, ToString(node->type),
+        seen.try_emplace({node->op, node->operands, PrintAttributes(*node), ToString(node->type),
                           node->is(OpKind::kConstant) ? Identity(node->value) : ""},
                          &*node);
-    return !fresh && context.MayRewrite() ? first->second : nullptr;
+    return !fresh && context.MayRewrite("cse", {first->second, &*node}) ? first->second : nullptr;
   });
   return {};
 }

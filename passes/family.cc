@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "ops/ops.h"
+#include "ops/roi_align.h"
+
 namespace detfuse {
 namespace {
 
@@ -9,7 +12,7 @@ using enum Family;
 
 bool IsDepthwise(const Node& conv) {
   const Shape& filter = conv.operands[1]->type.shape;
-  return filter[0] == conv.get<int64_t>("groups") && filter[1] == 1;
+  return conv.is("conv") && filter[0] == conv.get<int64_t>("groups") && filter[1] == 1;
 }
 
 bool WantsTensorCores(const Node& conv) {
@@ -22,8 +25,7 @@ Decision CanRunGemm(const Node& conv) {
   if (map.dtype != filter.dtype) {
     return Decision::No("the map is ", map.dtype, " but the filter is ", filter.dtype);
   }
-  if (!std::ranges::all_of(filter.shape,
-                           [](const Dim& dim) { return dim.constant().has_value(); })) {
+  if (!IsConstant(filter.shape)) {
     return Decision::No("the filter's shape ", Bracketed(filter.shape),
                         " is known only at run time");
   }
@@ -40,6 +42,10 @@ Decision CanRunGemm(const Node& conv) {
     return Decision::No("a group has ", extents[1], " ", map.dtype,
                         " channels, so the groups do not start on 4-byte boundaries");
   }
+  const int64_t offset_groups = conv.is("deform_conv") ? conv.get<int64_t>("offset_groups") : 1;
+  if (offset_groups > 1 && extents[1] * groups / offset_groups * SizeOf(map.dtype) % 4 != 0) {
+    return Decision::No("the channels of an offset group do not fill whole 4-byte words");
+  }
   return Decision::Yes();
 }
 
@@ -55,27 +61,34 @@ Decision CanRunMma(const Node& conv, int arch) {
 
 Decision CanRunFusedRoiAlign(const Node& roi) {
   constexpr int kMaxColumns = 64;  // The table of samples is in shared memory.
+  constexpr int kMaxLevels = 16;   // Each adds to the kernel's arguments.
+  for (const RoiLevel& level : LevelsOf(roi)) {
+    if (roi.operands[level.operand]->type.dtype != roi.data().type.dtype)
+      return Decision::No("its maps are of different types");
+  }
   const std::optional<int64_t> channels = roi.type.shape[1].constant();
-  if (channels && *channels % 2 != 0) {
+  if (channels && *channels % 2 != 0 && !roi.get<bool>("position_sensitive")) {
     return Decision::No("a channel count of ", *channels, " fills no vector of 2 or more lanes");
   }
   Decision decision = Decision::Yes();
   decision.Require(
       {"the pooled width", roi.type.shape[3], Condition::Relation::kAtMost, kMaxColumns});
+  decision.Require(
+      {"the number of levels", CountLevels(roi), Condition::Relation::kAtMost, kMaxLevels});
   return decision;
 }
 
 // Fastest first. The last takes anything.
 std::vector<Family> Candidates(const Node& anchor, const PassOptions& options) {
-  if (anchor.is("max_pool")) return {kMaxPool};
   if (anchor.is("roi_align")) {
     if (!options.fuse) return {kRoiAlignHandWritten};
     return {kRoiAlign, kRoiAlignHandWritten};
   }
-  if (IsDepthwise(anchor)) return {kConvDepthwise};
+  if (!IsConv(anchor)) return {*FromName<Family>(kFamilyNames, anchor.op->name)};
+  if (IsDepthwise(anchor)) return {kConvDepthwise, kConvGeneral};
   if (!WantsTensorCores(anchor)) return {kConvTiled, kConvGeneral};
   if (!CanRunGemm(anchor)) return {kConvMma, kConvGeneral};
-  return {kConvMma, kConvTiled};
+  return {kConvMma, kConvTiled, kConvGeneral};
 }
 
 }  // namespace
@@ -84,7 +97,7 @@ Decision CanRun(Family family, const Node& anchor, int arch) {
   const auto only = [&](bool applies) {
     return applies ? Decision::Yes() : Decision::No("it does not compute this ", anchor.op->name);
   };
-  const bool conv = anchor.is("conv"), roi = anchor.is("roi_align");
+  const bool conv = IsConv(anchor), roi = anchor.is("roi_align");
   switch (family) {
     case kLayout:
     case kPointwise:
@@ -98,24 +111,40 @@ Decision CanRun(Family family, const Node& anchor, int arch) {
     case kConvGeneral:
       return only(conv);
     case kMaxPool:
-      return only(anchor.is("max_pool"));
+    case kAvgPool:
+    case kReduce:
+    case kSoftmax:
+    case kGroupNorm:
+      return only(anchor.is(ToString(family)));
     case kRoiAlign:
       return roi ? CanRunFusedRoiAlign(anchor) : only(false);
     case kRoiAlignHandWritten:
       return only(roi);
   }
-  return only(anchor.is(OpKind::kPointwise));
+  return only(anchor.elementwise());
 }
 
-Family ChooseFamily(const Node& anchor, const PassOptions& options,
+Family ChooseFamily(const Node& anchor, const PassContext& context,
                     std::vector<Refusal>* refusals) {
-  const std::vector<Family> candidates = Candidates(anchor, options);
+  const std::vector<Family> candidates = Candidates(anchor, context.options);
   for (const Family family : candidates) {
-    const Decision decision = CanRun(family, anchor, options.arch);
+    const Decision decision = context.choices.Disables(ToString(family))
+                                  ? Decision::No("it is disabled")
+                              : family == kRoiAlign && context.choices.Excludes(anchor)
+                                  ? Decision::No("it is excluded")
+                                  : CanRun(family, anchor, context.options.arch);
     if (decision) return family;
     if (refusals) refusals->emplace_back(Cat(family), std::vector{&anchor}, decision.reason());
   }
   return candidates.back();
+}
+
+int CountMaps(const Node& anchor) {
+  return IsConv(anchor) ? 2 : anchor.is("roi_align") ? CountLevels(anchor) : 1;
+}
+
+bool NeedsChannelVectors(Family family, const Node& anchor) {
+  return IsGemm(family) || (family == kRoiAlign && !anchor.get<bool>("position_sensitive"));
 }
 
 }  // namespace detfuse

@@ -69,7 +69,7 @@ struct Match {
 std::optional<Match> MatchAt(const Node& node, int x) {
   const Node* bias = node.operands[x]->is("bias_add") ? node.operands[x] : nullptr;
   const Node* conv = bias ? bias->operands[0] : node.operands[x];
-  if (!conv->is("conv") || !conv->operands[1]->is(OpKind::kConstant)) return std::nullopt;
+  if (!IsConv(*conv) || !conv->operands[1]->is(OpKind::kConstant)) return std::nullopt;
   if (conv->type.shape != node.type.shape || conv->operands[1]->value.size() == 0) return {};
   const int64_t channels = conv->operands[1]->value.shape[0];
   std::optional<Affine> affine = AffineOf(node, x, channels);
@@ -123,7 +123,8 @@ StatusOr<Node*> Fold(Graph& graph, Graph::Position node, const Match& match,
     context.refusals.emplace_back("fold-batch-norm", std::vector{match.conv, &std::as_const(*node)},
                                   decision.reason());
   }
-  if (!decision || !context.MayRewrite()) return nullptr;
+  if (!decision || !context.MayRewrite("fold-batch-norm", {match.conv, match.steps.back(), &*node}))
+    return nullptr;
 
   Builder builder(graph, node);
   ASSIGN_OR_RETURN(scaled, Convert(scaled, type));

@@ -1,92 +1,146 @@
 // Greedy fusion in one sweep. Clusters are kept in an order in which they can run, and a node joins
 // a cluster only where that order survives, so no cycle can form.
-#include <algorithm>
 #include <deque>
+#include <ranges>
 
+#include "absl/container/flat_hash_set.h"
 #include "passes/family.h"
+#include "passes/group.h"
 #include "passes/passes.h"
+#include "passes/schedule.h"
 #include "passes/shape_check.h"
 
 namespace detfuse {
 namespace {
 
-// Bounds the kernel's arguments, registers and compile time.
-constexpr int kMaxTensors = 40;
+// These bound a kernel's arguments, registers and compile time.
+constexpr size_t kMaxTensors = 32, kMaxOps = 128;
 
-// A group in the making, or one view.
+// A group in the making, a branch of one, or one view.
 struct Cluster {
-  std::vector<Graph::Position> nodes;
-  int64_t rank = 0;      // Clusters run in this order.
-  int tensors = 0;       // At least as many as its kernel reads and writes.
-  bool is_read = false;  // By another cluster, which pins its rank.
+  Nodes prologue, nodes;
+  std::vector<Cluster*> branches;
+  Cluster* kernel = this;  // A branch's is its conv's, which holds these two for both:
+  int64_t rank = 0;        // Clusters run in this order. A view shares the rank of what it reads.
+  bool is_read = false;    // By another cluster, which pins its rank.
 
   const Node& first() const { return *nodes[0]; }
-  bool anchored() const { return first().is(OpKind::kAnchor); }
+  bool anchored() const { return kernel->first().is(OpKind::kAnchor); }
+  bool only_copies() const {
+    return std::ranges::all_of(nodes, [](const Node* node) { return node->is("copy"); });
+  }
+  // Whether its nodes could go into another kernel.
+  bool loose() const { return kernel == this && first().elementwise() && !is_read; }
+
+  Nodes All() const {
+    Nodes all = prologue;
+    all.insert(all.end(), nodes.begin(), nodes.end());
+    for (const Cluster* branch : branches)
+      all.insert(all.end(), branch->nodes.begin(), branch->nodes.end());
+    return all;
+  }
 };
 
 class Fuser {
  public:
-  Fuser(Graph& graph, PassContext& context) : graph_(graph), context_(context) {}
+  Fuser(Graph& graph, PassContext& context)
+      : graph_(graph), context_(context), uses_(graph.CountUses()) {}
 
   void Run() {
     for (auto node = graph_.nodes.begin(); node != graph_.nodes.end(); ++node) {
-      if (!node->operands.empty()) Place(node);
+      positions_[&*node] = node;
+      if (node->is(OpKind::kView)) waiting_.emplace(&*node, positions_.size());
+      if (!node->computed()) continue;
+      for (const Node* operand : node->operands) PlaceViews(*operand);
+      Place(*node);
     }
-    std::vector<Cluster*> order;
-    for (Cluster& cluster : clusters_) {
-      if (!cluster.nodes.empty()) order.push_back(&cluster);
+    for (const Node& node : std::views::reverse(graph_.nodes)) PlaceViews(node);
+
+    std::vector<const Cluster*> order;
+    for (const Cluster& cluster : clusters_) {
+      if (!cluster.nodes.empty() && cluster.kernel == &cluster) order.push_back(&cluster);
     }
-    std::ranges::sort(order, {}, &Cluster::rank);
+    std::ranges::stable_sort(order, {}, &Cluster::rank);
     for (const Cluster* cluster : order) {
       const auto group = cluster->first().computed()
                              ? std::make_shared<Group>(Group{FamilyOf(*cluster)})
                              : nullptr;
-      for (const Graph::Position node : cluster->nodes) {
-        node->group = group;
-        graph_.nodes.splice(graph_.nodes.end(), graph_.nodes, node);
+      for (const Refusal& refusal : refused_[&cluster->first()])
+        context_.refusals.push_back(refusal);
+      for (const Node* node : cluster->All()) {
+        positions_[node]->group = group;
+        graph_.nodes.splice(graph_.nodes.end(), graph_.nodes, positions_[node]);
       }
     }
   }
 
  private:
   Family FamilyOf(const Cluster& cluster) {
-    if (cluster.anchored())
-      return ChooseFamily(cluster.first(), context_.options, &context_.refusals);
-    const auto copies = [](Graph::Position node) { return node->is("copy"); };
-    return std::ranges::all_of(cluster.nodes, copies) ? Family::kLayout : Family::kPointwise;
+    if (cluster.anchored()) return ChooseFamily(cluster.first(), context_, &context_.refusals);
+    return cluster.only_copies() ? Family::kLayout : Family::kPointwise;
+  }
+
+  bool IsOpen(const Node& node) const {
+    return context_.options.fuse && !context_.choices.Excludes(node);
   }
 
   // The clusters of the node's operands, the last to run first.
   std::vector<Cluster*> Producers(const Node& node) {
     std::vector<Cluster*> producers;
+    absl::flat_hash_set<const Cluster*> seen;
     for (const Node* operand : node.operands) {
-      if (cluster_of_.contains(operand)) producers.push_back(cluster_of_.at(operand));
+      const auto found = cluster_of_.find(operand);
+      if (found != cluster_of_.end() && seen.insert(found->second).second)
+        producers.push_back(found->second);
     }
-    std::ranges::sort(producers, std::greater(), &Cluster::rank);
-    producers.erase(std::unique(producers.begin(), producers.end()), producers.end());
+    std::ranges::stable_sort(producers, std::greater(),
+                             [](const Cluster* cluster) { return cluster->kernel->rank; });
     return producers;
   }
 
-  int TensorsAdded(const Node& node, const Cluster* host) const {
-    return 1 + std::ranges::count_if(node.operands, [&](const Node* operand) {
-             const auto found = cluster_of_.find(operand);
-             if (found != cluster_of_.end()) return found->second != host;
-             return !operand->is(OpKind::kConstant) || operand->value.size() != 1;
-           });
+  // Whether the kernel of `host` has room for these too. A result that is not used up may be
+  // stored.
+  bool HasRoom(const Cluster& host, Nodes more, const Node* next = nullptr) const {
+    const Nodes all = host.kernel->All();
+    more.insert(more.end(), all.begin(), all.end());
+    if (next) more.push_back(next);
+    if (more.size() > kMaxOps) return false;
+    NodeMap<int> unserved;
+    for (const Node* node : more) unserved[node] = uses_.at(node);
+    for (const Node* node : more) {
+      for (const Node* operand : node->operands) {
+        if (!node->is(OpKind::kAnchor) && !IsLiteral(*operand)) --unserved[operand];
+      }
+    }
+    absl::erase_if(unserved, [](const auto& entry) { return entry.second == 0; });
+    return unserved.size() <= kMaxTensors;
   }
 
-  Decision CanJoin(const Node& node, const Cluster& host, const Cluster& latest) const {
+  static bool Fits(const Cluster& host, const Node& node) {
+    const Shape& shape = host.first().type.shape;
+    return host.kernel == &host ? static_cast<bool>(CheckShape(shape, node))
+                                : shape == node.type.shape;
+  }
+
+  Decision CanJoin(const Node& node, const Cluster& host,
+                   const std::vector<Cluster*>& producers) const {
     if (host.first().is(OpKind::kView)) {
       return Decision::No("it reads ", host.first(), ", and no epilogue runs through a view");
     }
-    if (&host != &latest && host.is_read) {
-      return Decision::No("it must wait for ", latest.first(), ", and ", host.first(),
-                          " cannot, since its result is used before then");
+    if (!IsOpen(host.first())) return Decision::No(host.first(), " is excluded");
+    if (!host.branches.empty()) return Decision::No(host.first(), " has branches");
+    const Cluster& kernel = *host.kernel;
+    for (const Cluster* other : producers) {
+      const int64_t rank = other->kernel->rank;
+      if (other != &host && (rank == kernel.rank || (rank > kernel.rank && kernel.is_read))) {
+        return Decision::No("it must wait for ", other->first(), ", and ", host.first(),
+                            " cannot, since its result is used before then");
+      }
     }
-    if (host.tensors + TensorsAdded(node, &host) > kMaxTensors) {
-      return Decision::No("a kernel takes at most ", kMaxTensors, " values");
-    }
-    return CheckShape(host.first().type.shape, node);
+    if (!HasRoom(host, {&node}))
+      return Decision::No("a kernel takes at most ", kMaxOps, " ops and ", kMaxTensors, " tensors");
+    Decision shape = CheckShape(host.first().type.shape, node);
+    return shape && !Fits(host, node) ? Decision::No(node, " may broadcast a branch") : shape;
   }
 
   // Anchors come first, since each needs a kernel anyway.
@@ -95,63 +149,162 @@ class Fuser {
     std::ranges::stable_partition(candidates, &Cluster::anchored);
     std::vector<Refusal> refusals;
     for (Cluster* host : candidates) {
-      const Decision decision = CanJoin(node, *host, *producers[0]);
-      if (decision) return context_.MayRewrite() ? host : nullptr;
-      refusals.emplace_back("fuse", std::vector{&host->first(), &node}, decision.reason());
+      const Decision decision = CanJoin(node, *host, producers);
+      if (decision) return context_.MayRewrite("fuse", {&node}) ? host : nullptr;
+      refusals.emplace_back("fuse", Nodes{&host->first(), &node}, decision.reason());
     }
     if (!node.is("copy")) {
-      context_.refusals.insert(context_.refusals.end(), refusals.begin(), refusals.end());
+      refused_[&node] = std::move(refusals);
       return nullptr;
     }
     // Copies of one value share one read of it.
     Cluster* sibling = copies_[node.operands[0]];
-    const bool fits = sibling && !sibling->nodes.empty() && CanJoin(node, *sibling, *sibling);
-    return fits && context_.MayRewrite() ? sibling : nullptr;
+    const bool fits = sibling && !sibling->nodes.empty() && CanJoin(node, *sibling, producers);
+    return fits && context_.MayRewrite("fuse", {&node}) ? sibling : nullptr;
   }
 
-  // Moves a cluster of pointwise ops that nothing else reads into `host`.
-  void Absorb(Cluster& host, Cluster& other, const Node& next) {
-    if (&other == &host || other.is_read || !other.first().is(OpKind::kPointwise)) return;
-    if (host.tensors + other.tensors + TensorsAdded(next, &host) > kMaxTensors) return;
-    for (const Graph::Position node : other.nodes) {
-      if (!CheckShape(host.first().type.shape, *node)) return;
-    }
-    for (const Graph::Position node : std::exchange(other.nodes, {})) {
-      host.nodes.push_back(node);
-      cluster_of_[&*node] = &host;
-    }
-    host.tensors += other.tensors;
+  bool CanAbsorb(const Cluster& host, const Cluster& other, const Node* next) const {
+    const auto fits = [&](const Node* node) { return Fits(host, *node); };
+    return &other != &host && other.loose() && IsOpen(other.first()) &&
+           std::ranges::all_of(other.nodes, fits) && HasRoom(host, other.nodes, next);
   }
 
-  void Place(Graph::Position node) {
-    const std::vector<Cluster*> producers = Producers(*node);
-    const bool fuses = context_.options.fuse && node->is(OpKind::kPointwise);
-    Cluster* host = fuses ? FindHost(*node, producers) : nullptr;
+  void Absorb(Cluster& host, Nodes& part, Cluster& other) {
+    for (const Node* node : std::exchange(other.nodes, {})) {
+      part.push_back(node);
+      cluster_of_[node] = &host;
+    }
+  }
+
+  // A prologue is computed for each tap and each tile of filters, and copies nothing
+  // asynchronously, so it suits a 1x1 conv on maps that are channels-last already.
+  bool SuitsAsPrologue(const Cluster& before, const Node& anchor) const {
+    constexpr size_t kMaxPrologueOps = 8;
+    const Family family = ChooseFamily(anchor, context_);
+    if (!TakesPrologue(family, anchor) || !before.loose() || !IsOpen(before.first()) ||
+        before.only_copies() || before.nodes.size() > kMaxPrologueOps ||
+        before.nodes.back() != &anchor.data()) {
+      return false;
+    }
+    if (anchor.is("conv") &&
+        (!IsGemm(family) ||
+         anchor.operands[1]->type.shape[2] * anchor.operands[1]->type.shape[3] != 1))
+      return false;
+    int outside_uses = 0;
+    for (const Node* node : before.nodes) {
+      if (node->type.shape != anchor.data().type.shape || !node->is(OpKind::kPointwise))
+        return false;
+      outside_uses += uses_.at(node);
+      for (const Node* operand : node->operands) {
+        const bool inside = std::ranges::count(before.nodes, operand) > 0;
+        outside_uses -= inside;
+        if (!inside && anchor.is("conv") && operand->type.shape == node->type.shape &&
+            UsualView(*operand).usual.strides[1] != 1)
+          return false;
+      }
+    }
+    return outside_uses == 1;
+  }
+
+  Cluster& Start(const Node& node) {
+    Cluster& cluster = clusters_.emplace_back();
+    cluster.rank = next_rank_++;
+    if (node.is("copy")) copies_[node.operands[0]] = &cluster;
+    if (!IsOpen(node) || node.operands.empty() || !cluster_of_.contains(&node.data()))
+      return cluster;
+    Cluster& before = *cluster_of_.at(&node.data());
+    if (node.is(OpKind::kAnchor) && SuitsAsPrologue(before, node) &&
+        context_.MayRewrite("prologue", {&node})) {
+      Absorb(cluster, cluster.prologue, before);
+    } else if (CanStartBranch(node) && before.nodes.size() == 1 && IsOpen(before.first()) &&
+               HasRoom(before, {&node}) && context_.MayRewrite("fuse", {&node})) {
+      cluster.kernel = &before;
+      before.branches.push_back(&cluster);
+    }
+    return cluster;
+  }
+
+  void Place(const Node& node) {
+    if (context_.choices.Excludes(node))
+      context_.refusals.emplace_back("fuse", Nodes{&node}, "it is excluded");
+    const std::vector<Cluster*> producers = Producers(node);
+    Cluster* host =
+        IsOpen(node) && node.is(OpKind::kPointwise) ? FindHost(node, producers) : nullptr;
     if (host == nullptr) {
-      host = &clusters_.emplace_back();
-      host->rank = next_rank_++;
-      if (node->is("copy")) copies_[node->operands[0]] = host;
+      host = &Start(node);
     } else {
-      if (!producers.empty() && host->rank < producers[0]->rank) host->rank = next_rank_++;
-      for (Cluster* other : producers) Absorb(*host, *other, *node);
+      int64_t& rank = host->kernel->rank;
+      if (!producers.empty() && rank < producers[0]->kernel->rank) rank = next_rank_++;
+      for (Cluster* other : producers) {
+        if (CanAbsorb(*host, *other, &node)) Absorb(*host, host->nodes, *other);
+      }
     }
-    for (Cluster* producer : producers) producer->is_read |= producer != host;
-    host->tensors += TensorsAdded(*node, host);
-    host->nodes.push_back(node);
-    cluster_of_[&*node] = host;
+    for (Cluster* producer : producers)
+      producer->kernel->is_read |= producer->kernel != host->kernel;
+    host->nodes.push_back(&node);
+    cluster_of_[&node] = host;
+  }
+
+  // Pointwise kernels of one shape that fill one concat become one.
+  void MergePieces(const Nodes& views) {
+    std::map<std::string, Cluster*> hosts;
+    for (const Node* view : views) {
+      for (Cluster* piece : Producers(*view)) {
+        if (!piece->loose() || !IsOpen(piece->first())) continue;
+        Cluster*& host = hosts[Bracketed(piece->first().type.shape)];
+        if (host && CanAbsorb(*host, *piece, nullptr) && context_.MayRewrite("fuse", {view})) {
+          Absorb(*host, host->nodes, *piece);
+          host->rank = next_rank_++;
+        } else {
+          host = piece;
+        }
+      }
+    }
+  }
+
+  // A view pins what it reads, so it waits until `value` needs it.
+  void PlaceViews(const Node& value) {
+    std::map<size_t, const Node*> in_order;
+    for (Nodes pending = {&value}; !pending.empty();) {
+      const auto found = waiting_.extract(pending.back());
+      pending.pop_back();
+      if (found.empty()) continue;
+      in_order[found.mapped()] = found.key();
+      pending.insert(pending.end(), found.key()->operands.begin(), found.key()->operands.end());
+    }
+    const auto listed = std::views::values(in_order);
+    const Nodes views(listed.begin(), listed.end());
+    if (std::ranges::any_of(views, [](const Node* view) { return view->is("concat"); }))
+      MergePieces(views);
+    for (const Node* view : views) {
+      const std::vector<Cluster*> producers = Producers(*view);
+      if (producers.empty()) continue;  // It stays beside the inputs and constants.
+      Cluster& cluster = clusters_.emplace_back();
+      cluster.nodes = {view};
+      cluster.rank = producers[0]->kernel->rank;
+      cluster_of_[view] = &cluster;
+      for (Cluster* producer : producers) producer->kernel->is_read = true;
+    }
   }
 
   Graph& graph_;
   PassContext& context_;
+  const NodeMap<int> uses_;
+  NodeMap<Graph::Position> positions_;
+  NodeMap<size_t> waiting_;  // Views that are not placed yet, with their order.
   std::deque<Cluster> clusters_;
   NodeMap<Cluster*> cluster_of_;
-  NodeMap<Cluster*> copies_;  // The cluster that copies each value.
+  NodeMap<Cluster*> copies_;               // The cluster that copies each value.
+  NodeMap<std::vector<Refusal>> refused_;  // They count only if the node still starts a kernel.
   int64_t next_rank_ = 0;
 };
 
 }  // namespace
 
 Status Fuse(Graph& graph, PassContext& context) {
+  for (const Node& node : graph.nodes) {
+    if (node.is(OpKind::kComposite)) return Invalid(node, " has no kernel; run lower-matmul first");
+  }
   Fuser(graph, context).Run();
   return {};
 }

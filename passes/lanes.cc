@@ -1,24 +1,22 @@
 #include "passes/family.h"
+#include "passes/group.h"
 #include "passes/passes.h"
 #include "passes/schedule.h"
-#include "passes/shape_check.h"
 
 namespace detfuse {
 namespace {
 
 // A group may have been written by hand, or fused for another architecture.
-Status CheckGroup(const std::vector<const Node*>& nodes, PassContext& context) {
-  const Node& first = *nodes[0];
-  for (const Node* node : nodes) {
-    const Decision shape = CheckShape(first.type.shape, *node);
-    if (!shape) return Invalid("the group of ", first, " cannot be one kernel: ", shape.reason());
+Status CheckGroup(const Nodes& nodes, const ViewOf& view_of, PassContext& context) {
+  const GroupParts parts(nodes);
+  const Node& lead = parts.lead();
+  Group& group = *lead.group;
+  if (const Decision runs = CanRun(group.family, lead, context.options.arch); !runs) {
+    context.refusals.emplace_back(Cat(group.family), Nodes{&lead}, runs.reason());
+    group = {lead.is(OpKind::kAnchor) ? ChooseFamily(lead, context) : Family::kPointwise};
   }
-  Group& group = *first.group;
-  if (const Decision runs = CanRun(group.family, first, context.options.arch); !runs) {
-    context.refusals.emplace_back(Cat(group.family), std::vector{&first}, runs.reason());
-    group = {first.is(OpKind::kAnchor) ? ChooseFamily(first, context.options) : Family::kPointwise};
-  }
-  return {};
+  const Decision fits = CheckParts(parts, group.family, view_of);
+  return fits ? Status() : Invalid("the group of ", lead, " cannot be one kernel: ", fits.reason());
 }
 
 Status Settle(int& stated, int widest, const Node& first, std::string_view what) {
@@ -36,21 +34,26 @@ Status ChooseLanes(Graph& graph, PassContext& context) {
     const auto found = storage.views.find(node);
     return found == storage.views.end() ? nullptr : &found->second;
   };
-  for (const std::vector<const Node*>& nodes : graph.Groups()) {
-    RETURN_IF_ERROR(CheckGroup(nodes, context));
+  for (const Nodes& nodes : graph.Groups()) {
+    RETURN_IF_ERROR(CheckGroup(nodes, view_of, context));
     Group& group = *nodes[0]->group;
-    Schedule schedule = MakeSchedule(group.family, nodes, view_of, {});
+    const Node& lead = GroupParts(nodes).lead();
+    LaneLimits limits;
+    // A tiled conv has no scalar loads.
+    if (context.choices.Disables("lanes")) limits = {IsGemm(group.family) ? kMaxLanes : 1, 1};
+    Schedule schedule = MakeSchedule(group.family, nodes, view_of, limits);
     if (!schedule.narrowed.empty()) {
       context.refusals.emplace_back("lanes", nodes, Join(schedule.narrowed, "; "));
     }
-    if (group.family == Family::kRoiAlign && group.load_lanes == 0 && schedule.load_lanes == 1) {
-      context.refusals.emplace_back(Cat(group.family), std::vector{nodes[0]},
+    if (group.family == Family::kRoiAlign && NeedsChannelVectors(group.family, lead) &&
+        group.load_lanes == 0 && schedule.load_lanes == 1) {
+      context.refusals.emplace_back(Cat(group.family), Nodes{&lead},
                                     "the map's channels cannot be read as vectors");
       group.family = Family::kRoiAlignHandWritten;
-      schedule = MakeSchedule(group.family, nodes, view_of, {});
+      schedule = MakeSchedule(group.family, nodes, view_of, limits);
     }
-    RETURN_IF_ERROR(Settle(group.load_lanes, schedule.load_lanes, *nodes[0], "load"));
-    RETURN_IF_ERROR(Settle(group.epilogue_lanes, schedule.epilogue_lanes, *nodes[0], "epilogue"));
+    RETURN_IF_ERROR(Settle(group.load_lanes, schedule.load_lanes, lead, "load"));
+    RETURN_IF_ERROR(Settle(group.epilogue_lanes, schedule.epilogue_lanes, lead, "epilogue"));
   }
   return {};
 }

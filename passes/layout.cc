@@ -1,8 +1,9 @@
 #include <algorithm>
 
-#include "absl/container/flat_hash_set.h"
+#include "ops/reductions.h"
 #include "passes/copies.h"
 #include "passes/family.h"
+#include "passes/lane_check.h"
 #include "passes/passes.h"
 
 namespace detfuse {
@@ -11,65 +12,77 @@ namespace {
 constexpr Layout kChannelsLast = Layout::kChannelsLast;
 
 // Whether the plan decides where this value lives.
-bool IsPlaced(const Node& node) { return node.computed() || node.is("concat"); }
+bool IsPlaced(const Node& node) {
+  return node.computed() || (LendsMemory(node) && IsInvertible(node));
+}
 bool IsMap(const Node& node) { return node.type.rank() == 4 && IsFloat(node.type.dtype); }
 
-// An output or a concat claims a value: whatever computes it then writes straight into that
-// memory. A value can be claimed once. One that cannot be claimed is copied.
+// An output, a concat or a merging reshape claims a value: whatever computes it then writes
+// straight into that memory. A value can be claimed once. One that cannot be claimed is copied.
 class Claims {
  public:
-  explicit Claims(Graph& graph) : graph_(graph), uses_(graph.CountUses()) {}
+  Claims(Graph& graph, const PassContext& context)
+      : graph_(graph), context_(context), uses_(graph.CountUses()) {}
 
   void Run() {
     for (Output& output : graph_.outputs) {
       Claim(output.value, graph_.nodes.end(), output.value->type.dtype, true);
     }
     for (auto node = graph_.nodes.end(); node != graph_.nodes.begin();) {
-      if (!(--node)->is("concat")) continue;
-      for (Node*& operand : node->operands) Claim(operand, node, node->type.dtype, at_edge(*node));
+      if (!LendsMemory(*--node)) continue;
+      const bool foreign = node->is("reshape") || is_foreign(*node);
+      for (Node*& operand : node->operands) Claim(operand, node, node->type.dtype, foreign);
     }
   }
 
-  /// Whether the value lives in the caller's memory.
-  bool at_edge(const Node& node) const {
+  /// Whether the value lives in strides that were not chosen for it: the caller's, or a reshape's.
+  bool is_foreign(const Node& node) const {
     const auto found = claimed_.find(&node);
     return found != claimed_.end() && found->second;
   }
 
  private:
-  // The caller's strides may be slow to read, so a value with other uses stays inside.
-  void Claim(Node*& use, Graph::Position user, DType dtype, bool edge) {
-    std::vector<const Node*> chain = {use};
-    while (chain.back()->is("transpose")) chain.push_back(chain.back()->operands[0]);
+  // Foreign strides may be slow to read, so a value with other uses keeps its own.
+  void Claim(Node*& use, Graph::Position user, DType dtype, bool foreign) {
+    Nodes chain = {use};
+    while (IsInvertible(*chain.back()) && !LendsMemory(*chain.back()))
+      chain.push_back(&chain.back()->data());
     const bool taken = std::ranges::any_of(chain, [&](const Node* node) {
-      return claimed_.contains(node) || (edge && uses_.at(node) > 1);
+      return claimed_.contains(node) || (foreign && uses_.at(node) > 1);
     });
-    if (taken || !IsPlaced(*chain.back()) || use->type.dtype != dtype) {
+    const bool forbidden =
+        user != graph_.nodes.end() && user->is("concat") &&
+        (context_.choices.Disables("concat-in-place") || context_.choices.Excludes(*user));
+    if (taken || forbidden || !IsPlaced(*chain.back()) || use->type.dtype != dtype) {
       use = InsertCopy(graph_, user, use, dtype, use->type.layout);
+      if (forbidden) use->source = LabelOf(*user);
       chain = {use};
     }
-    for (const Node* node : chain) claimed_[node] = edge;
+    for (const Node* node : chain) claimed_[node] = foreign;
   }
 
   Graph& graph_;
+  const PassContext& context_;
   NodeMap<int> uses_;
   NodeMap<bool> claimed_;
 };
 
 // Whether the channels of a value that the plan does not place can be read as vectors.
 bool HasChannelVectors(const Node& value) {
-  int axis = 1;
-  const Node* base = &value;
-  for (; base->is("transpose"); base = base->operands[0]) axis = base->get<Ints>("perm")[axis];
-  if (axis != InnermostAxis(base->type.layout, base->type.rank())) return false;
-  if (base->is(OpKind::kConstant) && base == &value) return true;  // Packing pads it.
-  return value.type.shape[1].IsKnownMultipleOf(2);
+  if (value.is(OpKind::kConstant)) return value.type.layout == kChannelsLast;  // Packing pads it.
+  const Decision pairs = CheckLanes(UsualView(value), 1, 2);
+  return pairs && pairs.guard().empty();
+}
+
+bool IsChannelsLast(const Node* value) {
+  if (!value->is("slice") || !IsMap(*value)) return value->type.layout == kChannelsLast;
+  return UsualView(*value).usual.strides[1] == 1;
 }
 
 }  // namespace
 
 Status AssignLayouts(Graph& graph, PassContext& context) {
-  Claims claims(graph);
+  Claims claims(graph, context);
   claims.Run();
   if (context.options.native_edges) {
     for (Node& node : graph.nodes) {
@@ -81,20 +94,20 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
   }
 
   Conversions conversions(graph);
-  const auto is_channels_last = [](const Node* node) { return node->type.layout == kChannelsLast; };
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
-    if (IsPlaced(*node) && IsMap(*node) && !claims.at_edge(*node) &&
-        (node->is(OpKind::kAnchor) || std::ranges::any_of(node->operands, is_channels_last))) {
+    const bool prefers = node->is(OpKind::kAnchor) && !IsReduction(*node);
+    if (IsPlaced(*node) && IsMap(*node) && !claims.is_foreign(*node) &&
+        (prefers || std::ranges::any_of(node->operands, IsChannelsLast))) {
       node->type.layout = kChannelsLast;
     }
-    if (!node->is(OpKind::kAnchor)) continue;
-    const Family family = ChooseFamily(*node, context.options);
-    for (size_t i = node->op->data_operand; i < node->operands.size(); ++i) {
-      Node*& operand = node->operands[i];
+    if (!prefers) continue;
+    const Family family = ChooseFamily(*node, context);
+    for (int i = 0; i < CountMaps(*node); ++i) {
+      Node*& operand = node->operands[node->op->data_operand + i];
       const bool by_filter = family == Family::kConvDepthwise && i == 1;
       const Layout layout = by_filter ? Layout::kFiltersLast : kChannelsLast;
       // The other families read any layout, and a conversion would cost them more than it saves.
-      const bool insists = IsGemm(family) || family == Family::kRoiAlign;
+      const bool insists = NeedsChannelVectors(family, *node);
       if (IsPlaced(*operand)) {
         operand->type.layout = layout;
       } else if (insists ? !HasChannelVectors(*operand)

@@ -3,7 +3,10 @@
 
 #include <cstdint>
 #include <limits>
+#include <set>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "runtime/dtype.h"
 
@@ -22,6 +25,10 @@ struct PassOptions {
   bool native_edges = false;
   /// Optional rewrites past this count are skipped, so that a faulty one can be found by halving.
   int64_t max_rewrites = std::numeric_limits<int64_t>::max();
+  /// Shell patterns for the names of nodes that no optional rule may touch.
+  std::vector<std::string> exclude = {};
+  /// Names from `kRules`.
+  std::set<std::string> disable = {};
 
   DType working_type() const {
     return precision == Precision::kFp16   ? DType::kF16

@@ -1,28 +1,32 @@
 // The passes, one a file, in the order in which they run.
 #pragma once
 
-#include <vector>
-
-#include "passes/decision.h"
-#include "passes/options.h"
+#include "passes/context.h"
 
 namespace detfuse {
 
-struct PassContext {
-  PassOptions options;
-  std::vector<Refusal> refusals = {};
-  int64_t rewrites = 0;
+/// Spells each `matmul` as a conv between views. One that reads a flattened map takes the whole map
+/// as its window, so that the map can stay channels-last.
+Status LowerMatMul(Graph& graph, PassContext& context);
 
-  /// A pass asks before each rewrite that it could do without.
-  bool MayRewrite() { return rewrites++ < options.max_rewrites; }
-};
-
-/// Replaces pointwise ops and views of constants by their values.
+/// Replaces pointwise ops, samplers and views of constants by their values.
 Status FoldConstants(Graph& graph, PassContext& context);
+
+/// Gives an anchor the work that exporters put before it: the reshape of a group norm, the zero
+/// padding of a conv, and the joining and casting of RoIAlign's boxes.
+Status AbsorbOperands(Graph& graph, PassContext& context);
+
+/// Moves views out of the way of fusion, so that pointwise ops meet the anchor before them or each
+/// other.
+Status MoveViews(Graph& graph, PassContext& context);
 
 /// Moves a constant scale and shift for each channel into the filter and bias of the conv before
 /// it. That is batch norm, whether it is one op or spelled out in `mul` and `add`.
 Status FoldBatchNorm(Graph& graph, PassContext& context);
+
+/// Makes convs that slide one window over one map a single conv, from which each takes its
+/// channels. Must follow `FoldBatchNorm`.
+Status MergeSiblingConvs(Graph& graph, PassContext& context);
 
 /// Gives equal computations one node.
 Status EliminateCommonSubexpressions(Graph& graph, PassContext& context);

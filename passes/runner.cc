@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_split.h"
 #include "ir/verifier.h"
 #include "runtime/stopwatch.h"
 
@@ -15,10 +16,14 @@ struct Pass {
 };
 
 constexpr Pass kPasses[] = {
+    {"lower-matmul", LowerMatMul},
     {"fold-constants", FoldConstants},
     {"cse", EliminateCommonSubexpressions},
     {"dce", EliminateDeadCode, true},
+    {"absorb-operands", AbsorbOperands},
+    {"move-views", MoveViews},
     {"fold-batch-norm", FoldBatchNorm},
+    {"sibling-convs", MergeSiblingConvs},
     {"precision", AssignPrecision},
     {"layout", AssignLayouts},
     {"fuse", Fuse},
@@ -31,23 +36,16 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
   const auto grouped = [](const Node& node) { return node.group != nullptr; };
   const auto settled = [](const Node& node) { return node.group || !node.computed(); };
   if (std::ranges::any_of(graph.nodes, grouped) && std::ranges::all_of(graph.nodes, settled) &&
-      options.fuse && options.precision == Precision::kFp32 && !options.native_edges) {
+      options.fuse && options.precision == Precision::kFp32 && !options.native_edges &&
+      options.exclude.empty() && options.disable.empty()) {
     return {"dce", "lanes"};
   }
-  // Batch-norm folding and layout count uses, so dead code goes before each.
-  std::vector<std::string> names = {"fold-constants",
-                                    "cse",
-                                    "dce",
-                                    "fold-batch-norm",
-                                    "dce",
-                                    "precision",
-                                    "dce",
-                                    "layout",
-                                    "dce",
-                                    "fuse",
-                                    "lanes"};
-  if (!options.fuse) std::erase(names, "fold-batch-norm");
-  return names;
+  // Most passes count uses, so dead code goes before each. Moved views leave constants to fold.
+  const std::string_view fusing =
+      "absorb-operands move-views fold-constants cse dce fold-batch-norm dce sibling-convs ";
+  return absl::StrSplit(Cat("lower-matmul fold-constants cse dce ", options.fuse ? fusing : "",
+                            "precision dce layout dce fuse lanes"),
+                        ' ');
 }
 
 StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,
@@ -55,6 +53,7 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
   RETURN_IF_ERROR(Verify(graph).status());
   PassReport report;
   PassContext context{options};
+  ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, options));
   for (const std::string& name : names) {
     const Pass* pass = std::ranges::find(kPasses, name, &Pass::name);
     if (pass == std::end(kPasses)) {

@@ -1,9 +1,13 @@
 #include "passes/schedule.h"
 
 #include <algorithm>
+#include <span>
 
 #include "ops/ops.h"
+#include "ops/reductions.h"
+#include "ops/samplers.h"
 #include "passes/family.h"
+#include "passes/group.h"
 #include "passes/shape_check.h"
 
 namespace detfuse {
@@ -27,62 +31,83 @@ int Adopt(Schedule& schedule, const Lanes& lanes) {
   return lanes.count;
 }
 
-// A vector must not straddle two of a conv's groups, each of `extent` channels.
-int WithinGroup(const Node& conv, int64_t extent, int lanes) {
-  while (conv.get<int64_t>("groups") > 1 && extent % lanes != 0) lanes /= 2;
+// A vector must not straddle two groups of channels.
+int WithinGroup(const Dim& channels, int64_t groups, int lanes) {
+  while (groups > 1 && !(channels / groups).IsKnownMultipleOf(lanes)) lanes /= 2;
   return lanes;
+}
+
+bool IsContiguous(const View& view, int axis) {
+  return view.usual.strides[axis] == 1 && view.shape[axis] != 1;
+}
+
+// A reduction reads much more than it writes, so it runs along its operand's memory.
+void ChooseReductionLanes(Schedule& schedule, const LaneLimits& limits) {
+  Access& map = schedule.anchor_loads[0];
+  int& axis = schedule.axis = map.view.shape.size() - 1;
+  for (int i = axis; i >= 0; --i) {
+    if (IsContiguous(map.view, i)) axis = i;
+  }
+  const bool grouped =
+      axis == 1 && schedule.anchor->is("group_norm") && RowExtents(*schedule.anchor)[1] != 1;
+  const int limit = WithinGroup(map.view.shape[axis],
+                                grouped ? schedule.anchor->get<int64_t>("groups") : 1, limits.load);
+  map.lanes = Adopt(schedule, WidestLanes(map.view, axis, limit, limits.allow_guard));
 }
 
 void ChooseAnchorLanes(Schedule& schedule, const LaneLimits& limits) {
   const Node& anchor = *schedule.anchor;
-  Access& map = schedule.anchor_loads[anchor.op->data_operand];
-  Access& filter = schedule.anchor_loads.back();
-  if (IsGemm(schedule.family)) {
-    LaneLimits both = limits;
-    for (const Access* access : {&map, &filter}) {
-      const Lanes lanes = GemmLanes(anchor, access->view, both);
-      both.load = Adopt(schedule, {lanes.count, {}, lanes.reason});
+  const Family family = schedule.family;
+  const auto maps =
+      std::span(schedule.anchor_loads).subspan(anchor.op->data_operand, CountMaps(anchor));
+  if (NeedsChannelVectors(family, anchor)) {  // One width for all.
+    LaneLimits all = limits;
+    const auto widest = [&](const View& view) {
+      return IsGemm(family) ? GemmLanes(anchor, view, all)
+                            : WidestLanes(view, 1, all.load, all.allow_guard);
+    };
+    for (const Access& access : maps) {
+      const Lanes lanes = widest(access.view);
+      all.load = Adopt(schedule, {lanes.count, {}, lanes.reason});
     }
-    for (Access* access : {&map, &filter})
-      access->lanes = Adopt(schedule, GemmLanes(anchor, access->view, both));
-  } else if (schedule.family != Family::kConvGeneral &&
-             schedule.family != Family::kRoiAlignHandWritten) {
-    map.lanes = Adopt(schedule, WidestLanes(map.view, 1, limits.load, limits.allow_guard));
-    if (schedule.family == Family::kConvDepthwise) {
-      filter.lanes = Adopt(schedule, WidestLanes(filter.view, 0, map.lanes, limits.allow_guard));
+    for (Access& access : maps) access.lanes = Adopt(schedule, widest(access.view));
+  } else if (IsReduction(anchor)) {
+    ChooseReductionLanes(schedule, limits);
+  } else if (family != Family::kConvGeneral && !anchor.is("roi_align")) {
+    maps[0].lanes = Adopt(schedule, WidestLanes(maps[0].view, 1, limits.load, limits.allow_guard));
+    if (family == Family::kConvDepthwise) {
+      maps[1].lanes =
+          Adopt(schedule, WidestLanes(maps[1].view, 0, maps[0].lanes, limits.allow_guard));
     }
   }
-  schedule.load_lanes = map.lanes;
+  schedule.load_lanes = maps[0].lanes;
 }
 
 // The axes along which the kernel's large operands are contiguous, the results' first.
 std::vector<int> ContiguousAxes(const Schedule& schedule) {
-  std::vector<const View*> views;
-  views.reserve(schedule.stores.size() + schedule.loads.size() + 1);
-  for (const Access& store : schedule.stores) views.push_back(&store.view);
-  for (const Access& load : schedule.loads) {
-    const auto spreads = [&](const Shape& shape) {
-      return std::ranges::count(shape, 1) - std::ssize(shape);
-    };
-    if (spreads(load.value->type.shape) == spreads(schedule.shape)) views.push_back(&load.view);
-  }
-  if (schedule.anchor)
-    views.push_back(&schedule.anchor_loads[schedule.anchor->op->data_operand].view);
   std::vector<int> axes;
-  for (const View* view : views) {
-    for (int axis = 0; axis < std::ssize(view->shape); ++axis) {
-      if (view->usual.strides[axis] == 1 && view->shape[axis] != 1) axes.push_back(axis);
+  const auto add = [&](const View& view) {
+    for (int axis = 0; axis < std::ssize(view.shape); ++axis) {
+      if (IsContiguous(view, axis)) axes.push_back(axis);
     }
+  };
+  for (const Access& store : schedule.body.stores) add(store.view);
+  for (const Access& load : schedule.body.loads) {
+    bool repeats = false;
+    for (size_t axis = 0; axis < load.view.shape.size(); ++axis)
+      repeats |= load.view.usual.strides[axis] == 0 && load.view.shape[axis] != 1;
+    if (!repeats) add(load.view);
   }
+  if (schedule.anchor) add(schedule.map().view);
   return axes;
 }
 
 void ChooseAxes(Schedule& schedule) {
   const std::vector<int> axes = ContiguousAxes(schedule);
+  const int rank = schedule.shape().size();
   const bool by_channel = IsGemm(schedule.family) || schedule.family == Family::kRoiAlign ||
-                          schedule.load_lanes > 1 ||
-                          (schedule.shape.size() == 4 && std::ranges::count(axes, 1) > 0);
-  schedule.axis = by_channel ? 1 : axes.empty() ? schedule.shape.size() - 1 : axes[0];
+                          schedule.load_lanes > 1 || (rank == 4 && std::ranges::count(axes, 1) > 0);
+  schedule.axis = by_channel ? 1 : axes.empty() ? rank - 1 : axes[0];
   const auto other = std::ranges::find_if(axes, [&](int axis) { return axis != schedule.axis; });
   schedule.second_axis = other == axes.end() ? schedule.axis : *other;
 }
@@ -92,10 +117,56 @@ int EpilogueLimit(const Schedule& schedule) {
   if (schedule.anchor == nullptr) return kMaxLanes;
   // A hand-written kernel has no lanes, and its epilogue is a kernel apart.
   if (schedule.family == Family::kRoiAlignHandWritten)
-    return schedule.epilogue.empty() ? 1 : kMaxLanes;
+    return schedule.body.nodes.size() == 1 ? 1 : kMaxLanes;
   if (!IsGemm(schedule.family)) return schedule.load_lanes;
-  const int64_t filters = *schedule.shape[1].constant() / schedule.anchor->get<int64_t>("groups");
-  return WithinGroup(*schedule.anchor, filters, kMaxLanes);
+  const int64_t groups = schedule.anchor->get<int64_t>("groups");
+  return WithinGroup(schedule.shape()[1], groups, kMaxLanes);
+}
+
+// `given` says that the first node's value comes from the anchor.
+Stage MakeStage(Schedule& schedule, const Nodes& nodes, bool given, const ViewOf& view_of) {
+  if (nodes.empty()) return {};
+  const Shape& shape = nodes[0]->type.shape;
+  Stage stage{nodes, shape.empty() ? Shape{1} : shape};
+  for (const Node* node : nodes) {
+    AddGuard(schedule, CheckShape(shape, *node).guard());
+    if (const View* view = view_of(node)) {
+      View whole = *view;
+      whole.shape = shape;  // As the guard says.
+      stage.stores.push_back({node, 0, Broadcast(whole, stage.shape, 0)});
+    }
+    for (int i = 0; i < std::ssize(node->operands) && !(given && node == nodes[0]); ++i) {
+      const Node* operand = node->operands[i];
+      if (node->is(OpKind::kSampler)) {
+        stage.loads.push_back({operand, 0, *view_of(operand), 1, node});
+        continue;
+      }
+      const int first = FirstAxis(*node, i);
+      const auto same = [&](const Access& load) {
+        return load.value == operand && load.first_axis == first && load.sampler == nullptr;
+      };
+      if (IsLiteral(*operand) || std::ranges::count(nodes, operand) > 0 ||
+          std::ranges::any_of(stage.loads, same))
+        continue;
+      stage.loads.push_back({operand, first, Broadcast(*view_of(operand), stage.shape, first)});
+    }
+  }
+  return stage;
+}
+
+// Returns the widest.
+int ChooseStageLanes(Schedule& schedule, Stage& stage, int limit, bool allow_guard) {
+  int widest = 1;
+  for (std::vector<Access>* accesses : {&stage.loads, &stage.stores}) {
+    for (Access& access : *accesses) {
+      if (access.sampler &&
+          SampledAxes(*access.sampler)[schedule.axis].rule != sampling::Rule::kKeep)
+        continue;
+      access.lanes = Adopt(schedule, WidestLanes(access.view, schedule.axis, limit, allow_guard));
+      widest = std::max(widest, access.lanes);
+    }
+  }
+  return widest;
 }
 
 }  // namespace
@@ -107,54 +178,39 @@ Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits) {
     padded.shape[1] = 2;
     padded.map.strides[1] = padded.usual.strides[1] = 1;
   }
-  const int64_t depth = *conv.operands[1]->type.shape[1].constant();
-  return WidestLanes(padded, 1, WithinGroup(conv, depth, limits.load), limits.allow_guard);
+  const Dim channels = conv.operands[1]->type.shape[1] * conv.get<int64_t>("groups");
+  int limit = WithinGroup(channels, conv.get<int64_t>("groups"), limits.load);
+  if (conv.is("deform_conv"))
+    limit = WithinGroup(channels, conv.get<int64_t>("offset_groups"), limit);
+  return WidestLanes(padded, 1, limit, limits.allow_guard);
 }
 
-Schedule MakeSchedule(Family family, const std::vector<const Node*>& nodes, const ViewOf& view_of,
+Schedule MakeSchedule(Family family, const Nodes& nodes, const ViewOf& view_of,
                       const LaneLimits& limits) {
-  Schedule schedule{family};
-  const Shape& shape = nodes[0]->type.shape;
-  schedule.shape = shape.empty() ? Shape{1} : shape;
-  for (const Node* node : nodes) {
-    AddGuard(schedule, CheckShape(shape, *node).guard());
-    if (const View* view = view_of(node)) {
-      View whole = *view;
-      whole.shape = shape;  // As the guard says.
-      schedule.stores.push_back({node, 0, Broadcast(whole, schedule.shape, 0)});
-    }
-    if (node->is(OpKind::kAnchor)) {
-      schedule.anchor = node;
-      for (const Node* operand : node->operands) {
-        schedule.anchor_loads.push_back({operand, 0, *view_of(operand)});
-      }
-      continue;
-    }
-    schedule.epilogue.push_back(node);
-    for (int i = 0; i < std::ssize(node->operands); ++i) {
-      const Node* operand = node->operands[i];
-      const int first = FirstAxis(*node, i);
-      const auto same = [&](const Access& load) {
-        return load.value == operand && load.first_axis == first;
-      };
-      if (IsLiteral(*operand) || std::ranges::count(nodes, operand) > 0 ||
-          std::ranges::any_of(schedule.loads, same)) {
-        continue;
-      }
-      schedule.loads.push_back(
-          {operand, first, Broadcast(*view_of(operand), schedule.shape, first)});
-    }
-  }
+  const GroupParts parts(nodes);
+  Schedule schedule{family, parts.lead().is(OpKind::kAnchor) ? &parts.lead() : nullptr};
+  schedule.prologue = MakeStage(schedule, parts.prologue, false, view_of);
+  schedule.body = MakeStage(schedule, parts.body, schedule.anchor != nullptr, view_of);
+  for (const Nodes& branch : parts.branches)
+    schedule.branches.push_back(MakeStage(schedule, branch, true, view_of));
 
-  if (schedule.anchor) ChooseAnchorLanes(schedule, limits);
-  ChooseAxes(schedule);
-  const int limit = std::min(limits.epilogue, EpilogueLimit(schedule));
-  for (std::vector<Access>* accesses : {&schedule.loads, &schedule.stores}) {
-    for (Access& access : *accesses) {
-      access.lanes =
-          Adopt(schedule, WidestLanes(access.view, schedule.axis, limit, limits.allow_guard));
-      schedule.epilogue_lanes = std::max(schedule.epilogue_lanes, access.lanes);
+  if (schedule.anchor) {
+    for (const Node* operand : schedule.anchor->operands) {
+      Type type = operand->type;
+      if (IsGemm(family)) type.layout = Layout::kChannelsLast;
+      const View* view = view_of(operand);
+      schedule.anchor_loads.push_back(
+          {operand, 0, view ? *view : Storage().AddBuffer(type, Cat(*operand))});
     }
+    ChooseAnchorLanes(schedule, limits);
+  }
+  if (!IsReduction(parts.lead())) ChooseAxes(schedule);
+  ChooseStageLanes(schedule, schedule.prologue, schedule.load_lanes, limits.allow_guard);
+  const int limit = std::min(limits.epilogue, EpilogueLimit(schedule));
+  schedule.epilogue_lanes = ChooseStageLanes(schedule, schedule.body, limit, limits.allow_guard);
+  for (Stage& branch : schedule.branches) {
+    schedule.epilogue_lanes = std::max(
+        schedule.epilogue_lanes, ChooseStageLanes(schedule, branch, limit, limits.allow_guard));
   }
   return schedule;
 }

@@ -13,14 +13,23 @@ struct Access {
   int first_axis;  // The kernel's axis along which the value's axis 0 runs.
   View view;
   int lanes = 1;
+  /// The sampler that reads it, if any. The view then has the value's own shape.
+  const Node* sampler = nullptr;
+};
+
+/// One of `GroupParts`: nodes that are computed together for each run, and their traffic.
+struct Stage {
+  Nodes nodes;
+  Shape shape;  // At least one axis.
+  std::vector<Access> loads, stores;
 };
 
 /// A thread computes a run of neighbouring elements along one axis.
 struct Schedule {
   Family family;
   const Node* anchor = nullptr;
-  std::vector<const Node*> epilogue;
-  Shape shape;  // At least one axis.
+  Stage prologue, body;
+  std::vector<Stage> branches;
 
   int axis = 0;
   /// If some operand is contiguous along another axis, that axis; else `axis`.
@@ -28,11 +37,14 @@ struct Schedule {
   int load_lanes = 1;
   int epilogue_lanes = 1;
 
-  std::vector<Access> anchor_loads;  // One for each operand of the anchor, with its own shape.
-  std::vector<Access> loads, stores;
+  /// One for each operand of the anchor, with its own shape. A prologue's result has no address.
+  std::vector<Access> anchor_loads;
 
   std::vector<Condition> guard;
   std::vector<std::string> narrowed;  // Why some access has fewer lanes than it might.
+
+  const Shape& shape() const { return body.shape; }
+  const Access& map() const { return anchor_loads[anchor->op->data_operand]; }
 };
 
 struct LaneLimits {
@@ -45,7 +57,7 @@ struct LaneLimits {
 using ViewOf = std::function<const View*(const Node*)>;
 
 /// `nodes` is a group or a consecutive part of one.
-Schedule MakeSchedule(Family family, const std::vector<const Node*>& nodes, const ViewOf& view_of,
+Schedule MakeSchedule(Family family, const Nodes& nodes, const ViewOf& view_of,
                       const LaneLimits& limits);
 
 /// The lanes with which a tiled conv can read `view`, its map or its filter.
@@ -53,7 +65,7 @@ Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits);
 
 /// Whether a kernel holds this operand as a literal.
 inline bool IsLiteral(const Node& node) {
-  return node.is(OpKind::kConstant) && node.value.size() == 1 && IsFloat(node.type.dtype);
+  return node.is(OpKind::kConstant) && node.value.size() == 1;
 }
 
 }  // namespace detfuse

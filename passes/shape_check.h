@@ -15,7 +15,8 @@ inline Decision CheckShape(const Shape& kernel, const Node& node) {
   if (shape.size() != kernel.size()) return grows();
   Decision decision = Decision::Yes();
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (kernel[axis].constant() && kernel[axis] != shape[axis]) return grows();
+    if ((kernel[axis].constant() || shape[axis] == 1) && kernel[axis] != shape[axis])
+      return grows();
     decision.Require({Cat("axis ", axis, " before ", node, " broadcasts it"), kernel[axis],
                       Condition::Relation::kEquals, shape[axis]});
   }

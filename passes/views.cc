@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "absl/container/flat_hash_set.h"
+#include "ops/view_builder.h"
 #include "runtime/plan.h"
 
 namespace detfuse {
@@ -53,8 +54,49 @@ View Permute(const View& view, const Ints& perm, bool inverse) {
   return result;
 }
 
+// `shape` may only split the view's axes.
+View Split(const View& view, const Shape& shape) {
+  View result = view;
+  result.shape = shape;
+  result.map.strides = result.usual.strides = Shape(shape.size());
+  for (const auto& [from, to] : MatchAxes(view.shape, shape)) {
+    Dim inner = 1;
+    for (auto axis = to.rbegin(); axis != to.rend() && !from.empty(); ++axis) {
+      result.map.strides[*axis] = view.map.strides[from[0]] * inner;
+      result.usual.strides[*axis] = view.usual.strides[from[0]] * inner;
+      inner = inner * shape[*axis];
+    }
+  }
+  return result;
+}
+
+View Slice(View view, int axis, const Dim& start, const Dim& count, int64_t step) {
+  view.shape[axis] = count;
+  for (View::Map* map : {&view.map, &view.usual}) {
+    map->offset = map->offset + start * map->strides[axis];
+    map->strides[axis] = map->strides[axis] * step;
+  }
+  return view;
+}
+
+// The view of a view op that lends no memory, from its operand's.
+View Derive(const Node& node, const View& view) {
+  const Shape& shape = node.type.shape;
+  if (node.is("transpose")) return Permute(view, node.get<Ints>("perm"), false);
+  if (node.is("reshape")) return Split(view, shape);
+  if (node.is("expand")) return Broadcast(view, shape, shape.size() - view.shape.size());
+  return Slice(view, node.get<int64_t>("axis"), node.get<Dim>("start"), node.get<Dim>("count"),
+               node.get<int64_t>("step"));
+}
+
+// A reshape that both merges and splits can only be row-major.
+Type StoredType(const Node& node) {
+  return LendsMemory(node) && !IsInvertible(node) ? Type{node.type.dtype, node.type.shape}
+                                                  : node.type;
+}
+
 Status Claim(Storage& storage, const Node& value, const View& view) {
-  if (!value.operands.empty() && value.type.dtype == view.dtype &&
+  if ((value.computed() || IsInvertible(value)) && value.type.dtype == view.dtype &&
       storage.views.try_emplace(&value, view).second) {
     return {};
   }
@@ -62,7 +104,7 @@ Status Claim(Storage& storage, const Node& value, const View& view) {
                  "; it needs a copy, which the layout pass inserts");
 }
 
-// Outputs and concats hand their memory to the values that fill them.
+// Outputs, concats and reshapes hand their memory to the values that fill them.
 Status PlaceClaimed(const Graph& graph, Storage& storage) {
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     const auto& [name, value] = graph.outputs[i];
@@ -70,21 +112,25 @@ Status PlaceClaimed(const Graph& graph, Storage& storage) {
                           EdgeView(value->type, symbols::Output(i), Cat("output ", Quoted(name)))));
   }
   for (const Node& node : std::views::reverse(graph.nodes)) {
-    if (node.is("transpose") && storage.views.contains(&node)) {
-      const View view = Permute(storage.views.at(&node), node.get<Ints>("perm"), true);
-      RETURN_IF_ERROR(Claim(storage, *node.operands[0], view));
-    } else if (node.is("concat")) {
-      if (!storage.views.contains(&node))
-        storage.views[&node] = storage.AddBuffer(node.type, Cat(node));
-      const int axis = node.get<int64_t>("axis");
-      View slice = storage.views.at(&node);
-      for (const Node* operand : node.operands) {
-        slice.shape = operand->type.shape;
-        RETURN_IF_ERROR(Claim(storage, *operand, slice));
-        for (View::Map* map : {&slice.map, &slice.usual}) {
-          map->offset = map->offset + slice.shape[axis] * map->strides[axis];
-        }
+    if (LendsMemory(node) && !storage.views.contains(&node))
+      storage.views[&node] = storage.AddBuffer(StoredType(node), Cat(node));
+    if (!node.is(OpKind::kView) || !storage.views.contains(&node)) continue;
+    const View whole = storage.views.at(&node);
+    Dim start = 0;
+    for (const Node* operand : node.operands) {
+      const Shape& shape = operand->type.shape;
+      View view = whole;
+      if (node.is("concat")) {
+        const int axis = node.get<int64_t>("axis");
+        view = Slice(whole, axis, std::exchange(start, start + shape[axis]), shape[axis], 1);
+      } else if (IsInvertible(node)) {
+        view =
+            node.is("reshape") ? Split(whole, shape) : Permute(whole, node.get<Ints>("perm"), true);
+      } else {
+        view.map = view.usual = {0, DenseStrides(shape, Layout::kRowMajor)};
       }
+      view.shape = shape;
+      RETURN_IF_ERROR(Claim(storage, *operand, view));
     }
   }
   return {};
@@ -106,6 +152,27 @@ View Broadcast(const View& view, const Shape& shape, int first_axis) {
     result.usual.strides[to] = view.usual.strides[axis];
   }
   return result;
+}
+
+bool LendsMemory(const Node& node) {
+  return node.is("concat") ||
+         (node.is("reshape") && !OnlySplits(node.data().type.shape, node.type.shape));
+}
+
+bool IsInvertible(const Node& node) {
+  return node.is("concat") || node.is("transpose") ||
+         (node.is("reshape") && OnlySplits(node.type.shape, node.data().type.shape));
+}
+
+View UsualView(const Node& value) {
+  Nodes chain = {&value};
+  while (chain.back()->is(OpKind::kView) && !LendsMemory(*chain.back()))
+    chain.push_back(&chain.back()->data());
+  View view = OwnedView(StoredType(*chain.back()), 0, Cat(value));
+  if (chain.back()->is(OpKind::kInput))
+    view.map = view.usual = EdgeView(chain.back()->type, "", "").usual;
+  for (auto node = chain.rbegin() + 1; node != chain.rend(); ++node) view = Derive(**node, view);
+  return view;
 }
 
 View Storage::AddBuffer(const Type& type, std::string label) {
@@ -134,9 +201,8 @@ StatusOr<Storage> AssignStorage(const Graph& graph) {
       const Dim base = Dim::Symbol(symbols::kConstants) + storage.constant_bytes;
       storage.views[&node] = OwnedView(node.type, base, Cat(node));
       storage.constant_bytes += RoundUp(BytesOf(node.type), kBufferAlignment).Evaluate({});
-    } else if (node.is("transpose")) {
-      storage.views.emplace(
-          &node, Permute(storage.views.at(node.operands[0]), node.get<Ints>("perm"), false));
+    } else if (node.is(OpKind::kView)) {
+      storage.views.emplace(&node, Derive(node, storage.views.at(node.operands[0])));
     } else if (leaves_kernel.contains(&node)) {
       storage.views[&node] = storage.AddBuffer(node.type, Cat("the result of ", node));
     }

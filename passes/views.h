@@ -1,5 +1,5 @@
 // Where each value lives. Every operand and result of a kernel is a view: an address and strides.
-// Transposes, concats and broadcasts are only ever other strides and offsets.
+// The view ops are only ever other strides and offsets.
 #pragma once
 
 #include "ir/graph.h"
@@ -27,6 +27,16 @@ struct View {
 
 /// `view` as an operand of a kernel over `shape`, with its axis 0 along `first_axis`.
 View Broadcast(const View& view, const Shape& shape, int first_axis);
+
+/// Whether a view op lends its own memory to its operands, which are written in place: a concat, or
+/// a reshape that merges axes. The others look at their operand's memory.
+bool LendsMemory(const Node& node);
+
+/// Whether a view op can be given any strides, and work out its operands' from them.
+bool IsInvertible(const Node& node);
+
+/// A value's view if it, or what it is a view of, lay in its own layout. It has no address.
+View UsualView(const Node& value);
 
 struct Storage {
   /// Values that stay in the registers of one kernel have none.

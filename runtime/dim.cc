@@ -52,7 +52,7 @@ struct Dim::Atom {
     if (function == Function::kSymbol) return bindings.at(text);
     const int64_t a = arguments[0].Evaluate(bindings);
     const int64_t b = arguments[1].Evaluate(bindings);
-    if (function == Function::kDivide) return FloorDiv(a, b);
+    if (function == Function::kDivide) return b > 0 ? FloorDiv(a, b) : 0;
     if (function == Function::kBroadcast) return a == 1 ? b : a;
     return function == Function::kMin ? std::min(a, b) : std::max(a, b);
   }
@@ -106,6 +106,44 @@ bool Dim::IsKnownMultipleOf(int64_t factor) const {
   return constant_ % factor == 0 && std::ranges::all_of(terms_, [&](const Term& term) {
            return term.coefficient % factor == 0;
          });
+}
+
+bool Dim::IsKnownNonNegative() const {
+  const auto atom_is = [](const std::shared_ptr<const Atom>& atom) {
+    const auto count = std::ranges::count_if(atom->arguments, &Dim::IsKnownNonNegative);
+    return count >= std::ssize(atom->arguments) - (atom->function == Function::kMax);
+  };
+  return constant_ >= 0 && std::ranges::all_of(terms_, [&](const Term& term) {
+           return term.coefficient > 0 && std::ranges::all_of(term.factors, atom_is);
+         });
+}
+
+void Dim::CollectSymbols(std::set<std::string>& names) const {
+  for (const Term& term : terms_) {
+    for (const auto& atom : term.factors) {
+      if (atom->function == Function::kSymbol) names.insert(atom->text);
+      for (const Dim& argument : atom->arguments) argument.CollectSymbols(names);
+    }
+  }
+}
+
+Dim Dim::Substitute(const absl::flat_hash_map<std::string, Dim>& values) const {
+  const auto replace = [&](const Atom& atom) {
+    if (atom.function == Function::kSymbol) {
+      return values.contains(atom.text) ? values.at(atom.text) : Symbol(atom.text);
+    }
+    const Dim a = atom.arguments[0].Substitute(values), b = atom.arguments[1].Substitute(values);
+    if (atom.function == Function::kDivide) return Quotient(a, b);
+    if (atom.function == Function::kBroadcast) return Broadcast(a, b);
+    return atom.function == Function::kMin ? Min(a, b) : Max(a, b);
+  };
+  Dim sum = constant_;
+  for (const Term& term : terms_) {
+    Dim product = term.coefficient;
+    for (const auto& atom : term.factors) product = product * replace(*atom);
+    sum = sum + product;
+  }
+  return sum;
 }
 
 int64_t Dim::Complexity() const {
@@ -166,7 +204,7 @@ Dim operator/(const Dim& a, int64_t divisor) {
   }
   if (rest.terms_.empty()) return whole;
   if (const Dim::Atom* inner = rest.OnlyAtom();
-      inner && inner->function == Dim::Function::kDivide) {
+      inner && inner->function == Dim::Function::kDivide && inner->arguments[1].constant()) {
     const int64_t first = inner->arguments[1].constant_;
     if (const int64_t both = SaturatingMul(first, divisor); both < kLargest) {
       return whole + (inner->arguments[0] + rest.constant_ * first) / both;
@@ -174,6 +212,33 @@ Dim operator/(const Dim& a, int64_t divisor) {
   }
   const std::string text = rest.symbol() ? Cat(rest, "/", divisor) : Cat("(", rest, ")/", divisor);
   return whole + Dim::Apply(Dim::Function::kDivide, text, {rest, divisor});
+}
+
+std::optional<Dim> Dim::WithoutFactorsOf(const Term& divisor) const {
+  if (constant_ != 0) return std::nullopt;
+  Dim rest;
+  for (const Term& term : terms_) {
+    Term left{term.coefficient, {}};
+    std::ranges::set_difference(term.factors, divisor.factors, std::back_inserter(left.factors),
+                                [](const auto& p, const auto& q) { return p->text < q->text; });
+    if (left.factors.size() + divisor.factors.size() != term.factors.size()) return std::nullopt;
+    if (left.factors.empty()) {
+      rest.constant_ = left.coefficient;
+    } else {
+      rest.Add(std::move(left));
+    }
+  }
+  return rest;
+}
+
+Dim Quotient(const Dim& a, const Dim& divisor) {
+  if (const auto number = divisor.constant()) return *number > 0 ? a / *number : 0;
+  if (a == divisor) return 1;
+  if (const Dim::Term& term = divisor.terms_[0];
+      divisor.terms_.size() == 1 && divisor.constant_ == 0 && term.coefficient > 0) {
+    if (const std::optional<Dim> rest = a.WithoutFactorsOf(term)) return *rest / term.coefficient;
+  }
+  return Dim::Apply(Dim::Function::kDivide, Cat("(", a, ")/(", divisor, ")"), {a, divisor});
 }
 
 Dim Min(const Dim& a, const Dim& b) {
@@ -225,6 +290,10 @@ std::string ToString(const Dim& dim) {
   }
   if (text.empty() || dim.constant_ < 0) return Cat(text, dim.constant_);
   return dim.constant_ == 0 ? text : Cat(text, "+", dim.constant_);
+}
+
+bool IsConstant(const Shape& shape) {
+  return std::ranges::all_of(shape, [](const Dim& dim) { return dim.constant().has_value(); });
 }
 
 Dim Product(const Shape& shape) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -28,9 +29,15 @@ class Dim {
   static Dim Symbol(const std::string& name);
 
   std::optional<int64_t> constant() const;
+  int64_t constant_term() const { return constant_; }
   /// The name, if the expression is one bare symbol.
   std::optional<std::string> symbol() const;
   bool IsKnownMultipleOf(int64_t factor) const;
+  /// Whether it cannot be negative while no symbol is.
+  bool IsKnownNonNegative() const;
+  void CollectSymbols(std::set<std::string>& names) const;
+  /// With the symbols that `values` has replaced.
+  Dim Substitute(const absl::flat_hash_map<std::string, Dim>& values) const;
   /// The number of terms, nested ones included.
   int64_t Complexity() const;
 
@@ -42,6 +49,8 @@ class Dim {
   friend Dim operator*(const Dim& a, const Dim& b);
   /// Rounds down. `divisor` must be positive.
   friend Dim operator/(const Dim& a, int64_t divisor);
+  /// Rounds down. Where `divisor` is not positive, the value means nothing.
+  friend Dim Quotient(const Dim& a, const Dim& divisor);
   friend Dim Min(const Dim& a, const Dim& b);
   friend Dim Max(const Dim& a, const Dim& b);
   /// The extent that two broadcast together give: `b` where `a` is 1, else `a`.
@@ -60,6 +69,7 @@ class Dim {
   static Dim Apply(Function function, std::string text, std::vector<Dim> arguments);
   static int Compare(const Term& a, const Term& b);
   const Atom* OnlyAtom() const;
+  std::optional<Dim> WithoutFactorsOf(const Term& divisor) const;
   void Add(Term term);
 
   int64_t constant_;
@@ -71,6 +81,7 @@ using Shape = std::vector<Dim>;
 inline Dim CeilDiv(const Dim& a, int64_t divisor) { return (a + (divisor - 1)) / divisor; }
 inline Dim RoundUp(const Dim& a, int64_t unit) { return CeilDiv(a, unit) * unit; }
 Dim Product(const Shape& shape);
+bool IsConstant(const Shape& shape);
 
 /// A relation between two expressions: a guard, or a requirement.
 struct Condition {

@@ -3,19 +3,23 @@
 
 #include <bit>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string_view>
+#include <type_traits>
 
 #include "runtime/dtype_enum.h"
 
 namespace detfuse {
 
-inline constexpr std::string_view kDTypeNames[] = {"f32", "f16", "bf16", "i32", "i64"};
+inline constexpr std::string_view kDTypeNames[] = {"f32", "f16", "bf16", "i32",
+                                                   "i64", "i8",  "u8",   "bool"};
 
 inline std::string_view ToString(DType type) { return kDTypeNames[static_cast<int>(type)]; }
-inline bool IsFloat(DType type) { return type != DType::kI32 && type != DType::kI64; }
+inline bool IsFloat(DType type) { return type <= DType::kBF16; }
 inline int SizeOf(DType type) {
-  return type == DType::kI64 ? 8 : type == DType::kF16 || type == DType::kBF16 ? 2 : 4;
+  constexpr int kSizes[] = {4, 2, 2, 4, 8, 1, 1, 1};
+  return kSizes[static_cast<int>(type)];
 }
 
 /// The enumerator whose entry in `names` is `name`.
@@ -65,6 +69,23 @@ struct BFloat {
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
+/// Converts one element. A float rounds toward zero, and becomes the least i32 or i64 if it is NaN
+/// or does not fit. Integers wrap.
+template <class To, class From>
+To CastElement(From value) {
+  if constexpr (std::is_same_v<From, To> || (std::is_integral_v<From> && std::is_integral_v<To>)) {
+    return static_cast<To>(value);
+  } else if constexpr (!std::is_integral_v<To> || std::is_same_v<To, bool>) {
+    return To(static_cast<float>(value));
+  } else {
+    using Whole = std::conditional_t<sizeof(To) == 8, int64_t, int32_t>;
+    constexpr Whole kLeast = std::numeric_limits<Whole>::min();
+    constexpr auto kEdge = static_cast<float>(kLeast);
+    const auto number = static_cast<float>(value);
+    return static_cast<To>(number > kEdge && number < -kEdge ? static_cast<Whole>(number) : kLeast);
+  }
+}
+
 /// Calls `visit` with a value of the C++ type that stores `type`.
 template <class Visitor>
 decltype(auto) VisitDType(DType type, const Visitor& visit) {
@@ -77,6 +98,12 @@ decltype(auto) VisitDType(DType type, const Visitor& visit) {
       return visit(int32_t{});
     case DType::kI64:
       return visit(int64_t{});
+    case DType::kI8:
+      return visit(int8_t{});
+    case DType::kU8:
+      return visit(uint8_t{});
+    case DType::kBool:
+      return visit(bool{});
     case DType::kF32:
       break;
   }

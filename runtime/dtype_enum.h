@@ -3,6 +3,6 @@
 
 namespace detfuse {
 
-enum class DType { kF32, kF16, kBF16, kI32, kI64 };
+enum class DType { kF32, kF16, kBF16, kI32, kI64, kI8, kU8, kBool };
 
 }  // namespace detfuse

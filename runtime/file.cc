@@ -27,7 +27,12 @@ StatusOr<std::string> ReadFile(const Path& path) {
 }
 
 StatusOr<std::string> ReadFileInside(const Path& folder, const Path& name) {
-  if (name.empty() || name.is_absolute() || *name.lexically_normal().begin() == "..") {
+  // Links are followed first, so that none leads out.
+  std::error_code error;
+  const Path root = fs::canonical(folder / ".", error);
+  const Path inside = fs::weakly_canonical(root / name, error).lexically_relative(root);
+  if (error) return Invalid("cannot read ", (folder / name).string(), ": ", error.message());
+  if (name.empty() || name.is_absolute() || inside.empty() || *inside.begin() == "..") {
     return Invalid(Quoted(name.string()), " is not inside the model's folder");
   }
   return ReadFile(folder / name);

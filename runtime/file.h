@@ -17,7 +17,7 @@ using Files = std::vector<std::pair<Path, std::string>>;
 
 StatusOr<std::string> ReadFile(const Path& path);
 
-/// Reads a file that a model names. The name may not be absolute or climb out of `folder`.
+/// Reads a file that a model names. Neither the name nor a link may lead out of `folder`.
 StatusOr<std::string> ReadFileInside(const Path& folder, const Path& name);
 
 /// Creates missing folders, writes every file under a temporary name, then renames them all.

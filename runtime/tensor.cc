@@ -15,15 +15,8 @@ int64_t CountElements(const Ints& shape) {
 
 template <class From, class To>
 void CopyAs(const Tensor& from, const Tensor& to) {
-  const auto convert = [](From value) {
-    if constexpr (std::is_same_v<From, To> || std::is_integral_v<To>) {
-      return static_cast<To>(value);
-    } else {
-      return To(static_cast<float>(value));
-    }
-  };
   if (from.rank() == 0) {
-    *to.as<To>() = convert(*from.as<From>());
+    *to.as<To>() = CastElement<To>(*from.as<From>());
     return;
   }
   // The inner loop takes the longest axis, so that 3x3 filters copy as fast as maps.
@@ -34,7 +27,8 @@ void CopyAs(const Tensor& from, const Tensor& to) {
   ForEachIndex(rows, [&](const Ints& index) {
     const From* source = from.as<From>() + OffsetOf(index, from.strides);
     To* target = to.as<To>() + OffsetOf(index, to.strides);
-    for (int64_t i = 0; i < length; ++i) target[i * to_step] = convert(source[i * from_step]);
+    for (int64_t i = 0; i < length; ++i)
+      target[i * to_step] = CastElement<To>(source[i * from_step]);
   });
 }
 
@@ -80,12 +74,19 @@ StatusOr<Tensor> Tensor::FromBytes(DType dtype, const Ints& shape, std::string_v
   }
   ASSIGN_OR_RETURN(Tensor tensor, Allocate(dtype, shape));
   bytes.copy(tensor.as<char>(), needed);
+  for (size_t i = 0; dtype == DType::kBool && i < needed; ++i) tensor.as<bool>()[i] = bytes[i] != 0;
   return tensor;
 }
 
 Tensor Tensor::Scalar(float value) {
   const auto memory = std::make_shared<float>(value);
   return {DType::kF32, {}, {}, reinterpret_cast<std::byte*>(memory.get()), memory};
+}
+
+Tensor Tensor::Integers(const Ints& values, const Ints& shape) {
+  const auto memory = std::make_shared<Ints>(values);
+  return {DType::kI64, shape, Evaluate(DenseStrides(ToShape(shape), Layout::kRowMajor), {}),
+          reinterpret_cast<std::byte*>(memory->data()), memory};
 }
 
 int64_t Tensor::size() const { return CountElements(shape); }
@@ -103,9 +104,7 @@ Tensor::Span Tensor::span() const {
 
 void CopyElements(const Tensor& from, const Tensor& to) {
   VisitDType(from.dtype, [&]<class From>(From) {
-    VisitDType(to.dtype, [&]<class To>(To) {
-      if constexpr (std::is_integral_v<From> == std::is_integral_v<To>) CopyAs<From, To>(from, to);
-    });
+    VisitDType(to.dtype, [&]<class To>(To) { CopyAs<From, To>(from, to); });
   });
 }
 

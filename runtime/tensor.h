@@ -28,6 +28,8 @@ struct Tensor {
   /// A row-major host tensor from its little-endian elements, which must fill it exactly.
   static StatusOr<Tensor> FromBytes(DType dtype, const Ints& shape, std::string_view bytes);
   static Tensor Scalar(float value);
+  /// `values` must fill `shape`.
+  static Tensor Integers(const Ints& values, const Ints& shape);
 
   int rank() const { return shape.size(); }
   int64_t size() const;
@@ -49,7 +51,7 @@ Status CheckSize(const Ints& shape);
 Ints Evaluate(const Shape& shape, const Bindings& bindings);
 inline Shape ToShape(const Ints& extents) { return {extents.begin(), extents.end()}; }
 
-/// Copies between host tensors of one shape, converting float to float or integer to integer.
+/// Copies between host tensors of one shape, converting as `CastElement` does.
 void CopyElements(const Tensor& from, const Tensor& to);
 
 /// `tensor` without gaps in this type and layout: itself if it already is so, else a copy.
@@ -57,6 +59,15 @@ StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Layout layout = Layo
 
 /// The elements in row-major order.
 StatusOr<std::string> ToBytes(const Tensor& tensor);
+
+/// The same, as floats or 64-bit integers.
+template <class T>
+StatusOr<std::vector<T>> ToVector(const Tensor& tensor) {
+  static_assert(std::is_same_v<T, float> || std::is_same_v<T, int64_t>);
+  ASSIGN_OR_RETURN(const Tensor dense,
+                   Convert(tensor, std::is_integral_v<T> ? DType::kI64 : DType::kF32));
+  return std::vector<T>(dense.as<T>(), dense.as<T>() + dense.size());
+}
 
 /// Calls `visit(index)` for every index of `shape`, in row-major order.
 template <class Visitor>

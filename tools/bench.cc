@@ -3,7 +3,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
-#include "api/model.h"
 #include "ops/interpreter.h"
 #include "ops/roi_align.h"
 #include "runtime/execution.h"
@@ -22,20 +21,36 @@ struct Timing {
   double compile_ms = 0;
 };
 
-// RoIAlign's time depends on its boxes, so they spread over the image, up to a quarter of its
-// sides.
-Status FillBoxes(const Node& roi, const Bindings& bindings, const Tensor& boxes) {
+// The Kx4 and Kx5 inputs that the boxes of `roi` are views of.
+Nodes BoxInputs(const Node& roi) {
+  Nodes pending, inputs;
+  for (const BoxList& list : BoxListsOf(roi)) pending.push_back(roi.operands[list.operand]);
+  for (size_t i = 0; i < pending.size(); ++i) {
+    const Node& node = *pending[i];
+    const Dim width = node.type.rank() == 2 ? node.type.shape[1] : 0;
+    if (node.is(OpKind::kInput) && (width == 4 || width == 5)) inputs.push_back(&node);
+    if (!node.is(OpKind::kView)) continue;
+    for (const Node* operand : node.operands) {
+      if (std::ranges::count(pending, operand) == 0) pending.push_back(operand);
+    }
+  }
+  return inputs;
+}
+
+// RoIAlign's time depends on its boxes, so they spread over the first image, up to a quarter of
+// its sides.
+Status FillBoxes(const Node& roi, const Bindings& bindings, const std::string& name, const Tensor& boxes) {
   const Ints map = Evaluate(roi.data().type.shape, bindings);
-  const float scale = roi.get<float>("scale"), image[2] = {map[3] / scale, map[2] / scale};
+  const float scale = LevelsOf(roi)[0].settings.scale, image[2] = {map[3] / scale, map[2] / scale};
   ASSIGN_OR_RETURN(const Tensor wide, Tensor::Allocate(DType::kF32, boxes.shape));
   FillRandom(wide, 1, 0, 1);
-  for (int64_t i = 0; i < wide.size(); ++i) {
+  for (int64_t i = 0, width = boxes.shape[1]; i < wide.size(); ++i) {
     float* side = wide.as<float>() + i;
-    *side = i % 4 < 2 ? *side * 0.75f * image[i % 2] : side[-2] + *side * 0.25f * image[i % 2];
+    const int64_t corner = i % width - (width - 4);
+    *side = corner < 0 ? 0 : corner < 2 ? *side * 0.75f * image[corner] : side[-2] + *side * 0.25f * image[corner - 2];
   }
   CopyElements(wide, boxes);
-  Note("input ", Quoted(roi.operands[kRoiBoxes]->name), " is random boxes in ", image[0], "x",
-       image[1]);
+  Note("input ", Quoted(name), " is random boxes in ", image[0], "x", image[1]);
   return {};
 }
 
@@ -68,9 +83,8 @@ StatusOr<std::vector<Tensor>> CompleteInputs(const Graph& model, NamedTensors gi
   ASSIGN_OR_RETURN(std::vector<Tensor> inputs, OrderInputs(ports, given));
   ASSIGN_OR_RETURN(bindings, BindShapes(ports, inputs));
   for (const Node& node : model.nodes) {
-    const Node* boxes = node.is("roi_align") ? node.operands[kRoiBoxes] : nullptr;
-    if (boxes && boxes->is(OpKind::kInput) && random.erase(boxes->name) > 0) {
-      RETURN_IF_ERROR(FillBoxes(node, bindings, given[boxes->name]));
+    for (const Node* boxes : node.is("roi_align") ? BoxInputs(node) : Nodes()) {
+      if (random.erase(boxes->name) > 0) RETURN_IF_ERROR(FillBoxes(node, bindings, boxes->name, given[boxes->name]));
     }
   }
   for (const std::string& name : random) Note("input ", Quoted(name), " is random");
@@ -141,8 +155,8 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, const 
 }  // namespace
 
 Status BenchCommand(const Flags& flags) {
-  ASSIGN_OR_RETURN(const Graph model, LoadModel(flags.model, flags.shapes));
   ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
+  ASSIGN_OR_RETURN(const Graph model, Load(flags, given));
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, CompleteInputs(model, given));
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
   Timing timing;

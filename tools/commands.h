@@ -13,7 +13,7 @@ struct Flags {
   std::string device = "auto";
   std::vector<int> archs;
   CompileOptions options;
-  InputShapes shapes;
+  LoadOptions load;
   std::map<std::string, Path> inputs;
   Path output;
   std::vector<std::string> passes;
@@ -27,6 +27,7 @@ Status ExplainCommand(const Flags& flags);
 Status BenchCommand(const Flags& flags);
 Status OptCommand(const Flags& flags);
 Status CompileCommand(const Flags& flags);
+Status OpsCommand(const Flags& flags);
 Status DoctorCommand(const Flags& flags);
 
 }  // namespace detfuse

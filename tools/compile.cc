@@ -5,7 +5,7 @@
 namespace detfuse {
 
 Status CompileCommand(const Flags& flags) {
-  ASSIGN_OR_RETURN(const Graph model, LoadModel(flags.model, flags.shapes));
+  ASSIGN_OR_RETURN(const Graph model, Load(flags));
   ASSIGN_OR_RETURN(const std::vector<int> archs, ChooseArchs(flags));
   Files files;
   std::string summary;

@@ -4,13 +4,14 @@
 #include "runtime/bind.h"
 #include "tools/job.h"
 #include "tools/json.h"
+#include "tools/parts.h"
 
 namespace detfuse {
 namespace {
 
 // What the plan would do with these inputs, and with outputs in their ports' layouts.
-StatusOr<std::vector<Choice>> Choices(const Flags& flags, const Graph& model, const Plan& plan) {
-  ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
+StatusOr<std::vector<Choice>> ChooseVariants(const Flags& flags, const Graph& model,
+                                             const Plan& plan, const NamedTensors& named) {
   ASSIGN_OR_RETURN(std::vector<Tensor> inputs, OrderInputs(plan.inputs, named));
   ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, model, plan, inputs));
   ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(plan, inputs));
@@ -81,7 +82,16 @@ void PrintText(const Json& report) {
 }  // namespace
 
 Status ExplainCommand(const Flags& flags) {
-  ASSIGN_OR_RETURN(const Graph model, LoadModel(flags.model, flags.shapes));
+  ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
+  std::vector<Refusal> all_refusals;
+  const StatusOr<Graph> loaded = Load(flags, named, &all_refusals);
+  if (!loaded.ok()) {
+    const StatusOr<std::vector<Part>> parts =
+        FindModelParts(flags.model, LoadOptionsOf(flags, named));
+    if (parts.ok() && !parts->empty()) PrintParts(*parts, flags.json);
+    return loaded.status();
+  }
+  const Graph& model = *loaded;
   ASSIGN_OR_RETURN(const std::vector<int> archs, ChooseArchs(flags));
   CompileOptions options = flags.options;
   options.source_only = true;
@@ -89,7 +99,7 @@ Status ExplainCommand(const Flags& flags) {
   const Plan& plan = compiled.plan;
   std::vector<Choice> choices;
   if (!flags.inputs.empty()) {
-    ASSIGN_OR_RETURN(choices, Choices(flags, model, plan));
+    ASSIGN_OR_RETURN(choices, ChooseVariants(flags, model, plan, named));
   }
 
   Json kernels = Json::array(), refusals = Json::array(), passes = Json::array();
@@ -97,7 +107,8 @@ Status ExplainCommand(const Flags& flags) {
                           const std::string& reason) {
     refusals.push_back({{"rule", rule}, {"ops", ops}, {"nodes", nodes}, {"reason", reason}});
   };
-  for (const Refusal& refusal : compiled.passes.refusals)
+  std::ranges::copy(compiled.passes.refusals, std::back_inserter(all_refusals));
+  for (const Refusal& refusal : all_refusals)
     refuse(refusal.rule, refusal.ops, refusal.nodes, refusal.reason);
   for (size_t i = 0; i < plan.steps.size(); ++i) {
     const Step& step = plan.steps[i];

@@ -1,6 +1,7 @@
 #include "tools/job.h"
 
 #include "api/device.h"
+#include "api/model.h"
 #include "tools/npy.h"
 
 namespace detfuse {
@@ -31,14 +32,14 @@ StatusOr<Device> ChooseDevice(const Flags& flags) {
 }
 
 StatusOr<std::vector<int>> ChooseArchs(const Flags& flags) {
-  constexpr int kDefault = PassOptions().arch;
+  const int usual = PassOptions().arch;
   if (!flags.archs.empty() && flags.device != "cpu") return flags.archs;
   const bool automatic = flags.device == "auto";
   const StatusOr<Device> device = OpenDevice(automatic ? "cuda" : flags.device, {});
-  if (device.ok()) return std::vector{device->kind == "ref" ? kDefault : device->gpu.arch};
+  if (device.ok()) return std::vector{device->kind == "ref" ? usual : device->gpu.arch};
   if (!automatic) return device.status();
-  Note("no GPU was found, so the target is sm_", kDefault, "; --arch names another");
-  return std::vector{kDefault};
+  Note("no GPU was found, so the target is sm_", usual, "; --arch names another");
+  return std::vector{usual};
 }
 
 StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int arch,
@@ -49,6 +50,21 @@ StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int ar
   if (!compiled.nvrtc.ok()) Note("using prebuilt kernels, unfused: ", compiled.nvrtc.message());
   if (!compiled.build.cache.ok()) Note("kernels were not cached: ", compiled.build.cache.message());
   return compiled;
+}
+
+LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs) {
+  LoadOptions options = flags.load;
+  options.find_pyramids = !flags.options.disable.contains("pyramid");
+  for (const auto& [name, tensor] : inputs)
+    options.samples[name] = {tensor.dtype, ToShape(tensor.shape)};
+  return options;
+}
+
+StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs,
+                     std::vector<Refusal>* refusals) {
+  ASSIGN_OR_RETURN(Graph model, LoadModel(flags.model, LoadOptionsOf(flags, inputs), refusals));
+  RETURN_IF_ERROR(Choices::Resolve(model, flags.options).status());
+  return model;
 }
 
 StatusOr<NamedTensors> ReadInputs(const Flags& flags) {

@@ -30,6 +30,12 @@ StatusOr<std::vector<int>> ChooseArchs(const Flags& flags);
 StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int arch,
                               int driver_version = 0);
 
+/// What the flags ask of the model's file. `inputs` tell the types that the file does not.
+LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs = {});
+/// Also checks `--exclude` and `--disable`, which a verb that runs no pass would overlook.
+StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs = {},
+                     std::vector<Refusal>* refusals = nullptr);
+
 StatusOr<NamedTensors> ReadInputs(const Flags& flags);
 
 /// `inputs` as the plan takes them. Under `--native-edges` the host converts the maps.

@@ -88,7 +88,14 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_option("--dump-dir", options.dump_dir,
                  "Write the IR after each pass, and each kernel's source")
       ->type_name("DIR");
-  AddAssignments(app, "--shape", flags.shapes, "NAME=n,3,h,w", "Replace an input's shape",
+  const auto add_list = [&](const char* flag, auto& values, const char* form, const char* help) {
+    return app.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
+  };
+  add_list("--from", flags.load.from, "TENSOR,...", "Cut the model, with these tensors as inputs");
+  add_list("--to", flags.load.to, "TENSOR,...", "Cut the model, with these tensors as its outputs");
+  add_list("--exclude", options.exclude, "PATTERN", "Leave the nodes whose names match unfused");
+  add_list("--disable", options.disable, "RULE,...", "Turn off these rules")->delimiter(',');
+  AddAssignments(app, "--shape", flags.load.shapes, "NAME=n,3,h,w", "Replace an input's shape",
                  ParseShapeFlag);
 }
 
@@ -100,7 +107,7 @@ int Main(int argc, char** argv) {
   const auto verb = [&](const char* name, Status (*function)(const Flags&), const char* help) {
     CLI::App* sub =
         app.add_subcommand(name, help)->callback([&command, function] { command = function; });
-    if (function != DoctorCommand) AddSharedFlags(*sub, flags);
+    if (function != DoctorCommand && function != OpsCommand) AddSharedFlags(*sub, flags);
     return sub;
   };
   CLI::App* run = verb("run", RunCommand, "Run a model on .npy files");
@@ -109,6 +116,7 @@ int Main(int argc, char** argv) {
   CLI::App* bench = verb("bench", BenchCommand, "Time a model");
   CLI::App* opt = verb("opt", OptCommand, "Run passes and print the IR");
   CLI::App* compile = verb("compile", CompileCommand, "Write each kernel's .cu, .ptx and .cubin");
+  verb("ops", OpsCommand, "List the ONNX operators and the IR's ops, with their limits");
   verb("doctor", DoctorCommand, "Report on NVRTC, the driver and the GPUs");
   for (CLI::App* sub : {run, explain, bench}) {
     AddAssignments(*sub, "--input", flags.inputs, "NAME=FILE.npy", "An input",

@@ -9,7 +9,8 @@ namespace detfuse {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr std::string_view kCodes[] = {"f4", "f2", "V2", "i4", "i8"};  // By `DType`.
+constexpr std::string_view kCodes[] = {"f4", "f2", "V2", "i4",
+                                       "i8", "i1", "u1", "b1"};  // By `DType`.
 
 struct Header {
   std::string descr;
@@ -56,7 +57,7 @@ StatusOr<Tensor> DecodeNpy(std::string_view bytes) {
   if (!dtype) {
     return Invalid("its type is ", Quoted(header.descr),
                    header.descr.ends_with("f8") ? " (float64)" : "",
-                   "; save it as float32, float16, int32 or int64");
+                   "; save it as float32, float16, int32, int64, int8, uint8 or bool");
   }
   if (header.fortran) std::ranges::reverse(*header.shape);
   ASSIGN_OR_RETURN(Tensor tensor,

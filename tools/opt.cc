@@ -5,7 +5,7 @@
 namespace detfuse {
 
 Status OptCommand(const Flags& flags) {
-  ASSIGN_OR_RETURN(Graph graph, LoadModel(flags.model, flags.shapes));
+  ASSIGN_OR_RETURN(Graph graph, Load(flags));
   CompileOptions options = flags.options;
   if (!flags.archs.empty()) options.arch = flags.archs[0];
   if (flags.passes != std::vector<std::string>{"none"})

@@ -1,6 +1,5 @@
 #include "absl/strings/str_format.h"
 #include "api/compare.h"
-#include "api/model.h"
 #include "ops/interpreter.h"
 #include "runtime/execution.h"
 #include "tools/job.h"
@@ -42,8 +41,8 @@ Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& 
 }  // namespace
 
 Status RunCommand(const Flags& flags) {
-  ASSIGN_OR_RETURN(Graph model, LoadModel(flags.model, flags.shapes));
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
+  ASSIGN_OR_RETURN(const Graph model, Load(flags, named));
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(model.InputPorts(), named));
   RETURN_IF_ERROR(BindShapes(model.InputPorts(), inputs).status());
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));

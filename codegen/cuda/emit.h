@@ -12,6 +12,11 @@ Kernel EmitRuns(const Schedule& schedule);
 /// A block for each tile of a conv, on tensor cores or FMAs.
 Kernel EmitGemm(const Schedule& schedule, int arch);
 
+/// A team of threads for each row of a reduction. Long rows take two kernels, which share the
+/// memory that `scratch` gives for a number of floats.
+std::vector<Kernel> EmitRows(const Schedule& schedule,
+                             const std::function<View(const Dim&)>& scratch);
+
 /// A block for each row of bins of each box.
 Kernel EmitRoiAlign(const Schedule& schedule);
 

@@ -1,10 +1,37 @@
-#include <bit>
-
 #include "codegen/cuda/emit.h"
 #include "codegen/cuda/source.h"
 #include "ops/roi_align.h"
 
 namespace detfuse {
+namespace {
+
+// Finds the block's box in its list, and then its map.
+void ChooseBoxAndLevel(const Schedule& schedule, const std::vector<RoiLevel>& levels,
+                       KernelSource& source) {
+  source.Line("const int r = blockIdx.x / P::kBinsY;");
+  source.Line("Box box;");
+  const std::vector<BoxList> lists = BoxListsOf(*schedule.anchor);
+  for (const BoxList& list : lists) {
+    const std::string test =
+        &list == &lists.back() ? "" : Cat("if (r < ", source.Int(list.first + list.count), ") ");
+    const std::string boxes = source.MapOf(schedule.anchor_loads[list.operand]);
+    const std::string batch = source.MapOf(schedule.anchor_loads[list.operand + 1]);
+    source.Line(&list == &lists[0] ? "" : "else ", test, "box = LoadBox(", boxes, ", ", batch,
+                ", r - ", source.Int(list.first), ");");
+  }
+  source.Line("Level<", schedule.map().view.dtype, "> level;");
+  for (const RoiLevel& level : levels) {
+    const Access& map = schedule.anchor_loads[level.operand];
+    std::string fields = source.MapOf(map);
+    for (const int axis : {2, 3}) fields += Cat(", ", source.Int(map.view.shape[axis]));
+    source.Line(&level == &levels[0]
+                    ? ""
+                    : Cat("if (roi::Area(box.corners) >= ", source.Float(level.least_area), ") "),
+                "level = {", fields, ", ", source.Float(level.settings.scale), "};");
+  }
+}
+
+}  // namespace
 
 Decision CheckRoiAlignSize(const Node& anchor) {
   constexpr auto kAtMost = Condition::Relation::kAtMost;
@@ -17,37 +44,35 @@ Decision CheckRoiAlignSize(const Node& anchor) {
 
 Kernel EmitRoiAlign(const Schedule& schedule) {
   constexpr int64_t kMaxThreads = 256;
-  const roi::Settings settings = RoiSettingsOf(*schedule.anchor);
+  const std::vector<RoiLevel> levels = LevelsOf(*schedule.anchor);
+  const roi::Settings& settings = levels[0].settings;
   const int lanes = schedule.load_lanes;
-  const Dim& channels = schedule.shape[1];
+  const Dim& channels = schedule.shape()[1];
 
   KernelSource source(schedule, lanes);
   source.Define("kBinsY", settings.bins_y);
   source.Define("kBinsX", settings.bins_x);
-  source.Define("kScaleBits", std::bit_cast<int32_t>(settings.scale));
   source.Define("kRatio", settings.ratio);
   source.Define("kAligned", settings.aligned);
   source.Define("kMode", static_cast<int>(settings.mode));
+  source.Define("kPositionSensitive", schedule.anchor->get<bool>("position_sensitive"));
   source.Define("kLanes", lanes);
   // Four vectors are still whole 32-byte sectors of the map.
   const int patch = schedule.second_axis == schedule.axis ? 0 : 4;
   source.Define("kPatch", patch);
   source.Define("kWholeRuns", channels.IsKnownMultipleOf(lanes));
-  source.Line("const auto boxes = ", source.MapOf(schedule.anchor_loads[kRoiBoxes]), ";");
-  source.Line("const auto batch = ", source.MapOf(schedule.anchor_loads[kRoiBatch]), ";");
-  source.Line("const auto map = ", source.MapOf(schedule.anchor_loads[kRoiMap]), ";");
-  const auto as_int = [&](const Dim& extent) { return source.Int(extent); };
-  source.Line("const int shape[4] = {", Join(schedule.anchor->data().type.shape, ", ", as_int),
-              "};");
+  ChooseBoxAndLevel(schedule, levels, source);
+  source.Line("const int images = ", source.Int(schedule.map().view.shape[0]), ";");
+  source.Line("const int channels = ", source.Int(channels), ";");
   source.Line("u32* invalid_boxes = Global<u32>(", source.Long(Dim::Symbol(symbols::kInvalidBoxes)),
               ");");
-  source.Line("FusedRoiAlign<P>(boxes, batch, map, shape, invalid_boxes, epilogue);");
+  source.Line("FusedRoiAlign<P>(r, box, level, images, channels, invalid_boxes, epilogue);");
 
   // As few rounds as the block size allows, and then as few idle threads.
   const Dim vectors = RoundUp(CeilDiv(channels, lanes), std::max(patch, 1));
   const int64_t items = (vectors * settings.bins_x).constant().value_or(kMaxThreads);
   const int64_t rounds = *CeilDiv(items, kMaxThreads).constant();
-  return source.Finish("roi_align.cuh", schedule.shape[0] * settings.bins_y,
+  return source.Finish("roi_align.cuh", schedule.shape()[0] * settings.bins_y,
                        *RoundUp(CeilDiv(items, rounds), 32).constant());
 }
 

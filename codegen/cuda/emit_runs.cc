@@ -1,53 +1,53 @@
 #include "codegen/cuda/emit.h"
 #include "codegen/cuda/source.h"
+#include "ops/ops.h"
 
 namespace detfuse {
 namespace {
 
 constexpr int kThreads = 256;
 
-// One digit of the thread's index, which adds `digit * weight` to a coordinate.
-struct Digit {
-  int axis;
-  Dim extent;
-  int weight;
-};
-
 // Fastest first. Where layouts are mixed, a warp covers a small patch of two axes, so that it
 // reads and writes whole 32-byte sectors in both.
 std::vector<Digit> Digits(const Schedule& schedule, int run) {
   const int axis = schedule.axis, second = schedule.second_axis;
-  const Dim runs = CeilDiv(schedule.shape[axis], run);
+  const Dim runs = CeilDiv(schedule.shape()[axis], run);
   std::vector<Digit> digits = {{axis, runs, run}};
   const int patch = run == 1 ? 8 : 4;
   const bool splits = second != axis && runs.constant().value_or(kMaxExtent) > patch;
   if (splits) digits[0].extent = patch;
-  if (second != axis) digits.push_back({second, schedule.shape[second], 1});
-  for (int i = schedule.shape.size() - 1; i >= 0; --i) {
+  if (second != axis) digits.push_back({second, schedule.shape()[second], 1});
+  for (int i = schedule.shape().size() - 1; i >= 0; --i) {
     if (i == axis && splits) digits.push_back({axis, CeilDiv(runs, patch), run * patch});
-    if (i != axis && i != second) digits.push_back({i, schedule.shape[i], 1});
+    if (i != axis && i != second) digits.push_back({i, schedule.shape()[i], 1});
   }
   return digits;
 }
 
 void EmitAnchor(const Schedule& schedule, KernelSource& source) {
-  const Access &map = schedule.anchor_loads[0], &filter = schedule.anchor_loads.back();
-  source.Line("const auto map = ", source.MapOf(map), ";");
+  const Node& anchor = *schedule.anchor;
+  const Access& map = schedule.map();
   source.Line("const auto window = ", source.WindowOfAnchor(), ";");
-  if (schedule.family == Family::kMaxPool) {
-    source.Line("MaxPool<", map.lanes, ">(map, window, i, count, run);");
+  const bool general = schedule.family == Family::kConvGeneral;
+  source.Line("const auto map = ", general ? source.ConvSource() : source.MapOf(map), ";");
+  if (!IsConv(anchor)) {
+    source.Line(anchor.is("max_pool")
+                    ? Cat("MaxPool<", map.lanes)
+                    : Cat("AvgPool<", map.lanes, ", ", int{anchor.get<bool>("count_pads")}),
+                ">(map, window, i, count, run);");
     return;
   }
+  const Access& filter = schedule.anchor_loads[1];
   source.Line("const auto filter = ", source.MapOf(filter, 0), ";");
-  if (schedule.family == Family::kConvDepthwise) {
+  if (!general) {
     source.Line("DepthwiseConv<", map.lanes, ", ", filter.lanes,
                 ">(map, filter, window, i, count, run);");
     return;
   }
   const std::string depth = source.Int(filter.view.shape[1]);
-  const std::string filters =
-      source.Int(filter.view.shape[0] / schedule.anchor->get<int64_t>("groups"));
-  source.Line("GeneralConv(map, filter, window, ", depth, ", ", filters, ", i, run);");
+  const std::string filters = source.Int(filter.view.shape[0] / anchor.get<int64_t>("groups"));
+  source.Line("GeneralConv<", int{anchor.is("conv_transpose")}, ">(map, filter, window, ", depth,
+              ", ", filters, ", i, run);");
 }
 
 }  // namespace
@@ -56,17 +56,13 @@ Kernel EmitRuns(const Schedule& schedule) {
   const int run = schedule.anchor ? schedule.load_lanes : schedule.epilogue_lanes;
   KernelSource source(schedule, run);
   const std::vector<Digit> digits = Digits(schedule, run);
-  Dim threads = 1;
-  for (const Digit& digit : digits) threads = threads * digit.extent;
+  const Dim threads = CountIndices(digits);
 
   source.Line("u64 index = ThreadIndex();");
   source.Line("if (index >= ", source.Long(threads), ") return;");
-  source.Line("int i[", schedule.shape.size(), "] = {};");
-  for (const auto& [axis, extent, weight] : digits) {
-    if (extent == 1) continue;
-    source.Line("i[", axis, "] += Take(index, ", source.Long(extent), ") * ", weight, ";");
-  }
-  const Dim& extent = schedule.shape[schedule.axis];
+  source.Line("int i[", schedule.shape().size(), "] = {};");
+  source.Line(source.TakeDigits(digits));
+  const Dim& extent = schedule.shape()[schedule.axis];
   source.Line("const int left = ", source.Int(extent), " - i[", schedule.axis, "];");
   source.Line("if (left <= 0) return;");
   source.Line("const int count = ",

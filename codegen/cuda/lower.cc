@@ -4,6 +4,7 @@
 
 #include "codegen/memory.h"
 #include "ir/verifier.h"
+#include "passes/group.h"
 
 namespace detfuse {
 namespace {
@@ -24,13 +25,17 @@ Step Describe(const std::vector<const Node*>& group, int index) {
   Step step;
   step.kind = Cat(group[0]->group->family);
   step.name = Cat("k", index, "_", step.kind);
-  step.elements = Product(group[0]->type.shape);
   for (const Node* node : group) {
     step.ops.push_back(node->op->name);
     if (!node->source.empty() && std::ranges::count(step.sources, node->source) == 0) {
       step.sources.push_back(node->source);
     }
-    step.elements = Max(step.elements, Product(node->type.shape));
+  }
+  const Nodes body = GroupParts(group).body;
+  step.elements = Product(body[0]->type.shape);
+  for (size_t i = 1; i < body.size(); ++i) {
+    if (body[i]->type.shape != body[i - 1]->type.shape)
+      step.elements = Max(step.elements, Product(body[i]->type.shape));
   }
   return step;
 }

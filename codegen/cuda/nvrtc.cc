@@ -88,7 +88,8 @@ StatusOr<Nvrtc> Nvrtc::Find(int arch, int driver_version) {
 
 std::vector<std::string> Nvrtc::Options(int arch) const {
   std::vector<std::string> options = {Cat("--gpu-architecture=sm_", arch), "--std=c++17",
-                                      "--ptxas-options=-v", "--modify-stack-limit=false"};
+                                      "--device-as-default-execution-space", "--ptxas-options=-v",
+                                      "--modify-stack-limit=false"};
   // With its own cache, NVRTC opens the driver, and leaves the registers out of the log on a hit.
   if (version_ >= 12090) options.emplace_back("--no-cache");
   return options;

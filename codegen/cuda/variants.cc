@@ -5,12 +5,12 @@
 #include "absl/container/node_hash_map.h"
 #include "codegen/cuda/emit.h"
 #include "ops/ops.h"
+#include "ops/reductions.h"
 #include "passes/family.h"
+#include "passes/group.h"
 
 namespace detfuse {
 namespace {
-
-using Nodes = std::vector<const Node*>;
 
 KernelOperand OperandOf(const View& view) { return {view.address(), view.dtype, view.map.strides}; }
 
@@ -23,13 +23,13 @@ class VariantBuilder {
         storage_(storage),
         modules_(modules),
         step_(step),
+        lead_(GroupParts(group).lead()),
         family_(group[0]->group->family),
         limits_{group[0]->group->load_lanes, group[0]->group->epilogue_lanes, guarded} {}
 
   StatusOr<Variant> Build() {
-    const Node& first = *group_[0];
     if (family_ == Family::kRoiAlign) {
-      const Decision size = CheckRoiAlignSize(first);
+      const Decision size = CheckRoiAlignSize(lead_);
       if (size && limits_.allow_guard) {
         variant_.guard = size.guard();
       } else {
@@ -37,7 +37,7 @@ class VariantBuilder {
       }
     }
     if (IsGemm(family_)) {
-      for (const Node* operand : first.operands) RETURN_IF_ERROR(RepackIfNeeded(*operand));
+      for (const int i : {0, 1}) RETURN_IF_ERROR(RepackIfNeeded(*lead_.operands[i]));
     }
     const std::vector<Nodes> parts = Split();
     for (const Nodes& part : parts) {
@@ -65,10 +65,10 @@ class VariantBuilder {
 
   // A tiled conv keeps its kernel whatever the strides: an operand without vectors is copied first.
   Status RepackIfNeeded(const Node& operand) {
-    const Node& conv = *group_[0];
     const Type packed{operand.type.dtype, operand.type.shape, Layout::kChannelsLast};
-    if (GemmLanes(conv, *ViewOfValue(&operand), limits_).count > 1 ||
-        GemmLanes(conv, Storage().AddBuffer(packed, ""), {}).count == 1) {
+    if (ViewOfValue(&operand) == nullptr ||
+        GemmLanes(lead_, *ViewOfValue(&operand), limits_).count > 1 ||
+        GemmLanes(lead_, Storage().AddBuffer(packed, ""), {}).count == 1) {
       return {};
     }
     const Node copy{&Op("copy"), {const_cast<Node*>(&operand)}, {}, packed};
@@ -82,12 +82,15 @@ class VariantBuilder {
 
   // Cuts the group wherever one kernel cannot go on. Values that cross a cut go through scratch.
   std::vector<Nodes> Split() {
-    std::vector<Nodes> parts;
+    const Nodes body = GroupParts(group_).body;
+    std::vector<Nodes> parts(1);
     for (const Node* node : group_) {
-      const Node* last = parts.empty() ? nullptr : parts.back().back();
-      if (last == nullptr || (last == group_[0] && family_ == Family::kRoiAlignHandWritten) ||
-          (!limits_.allow_guard && last->type.shape != node->type.shape)) {
-        parts.emplace_back();
+      if (node != &lead_ && std::ranges::count(body, node) > 0) {
+        const Node* last = parts.back().back();
+        if ((last == &lead_ && family_ == Family::kRoiAlignHandWritten) ||
+            (!limits_.allow_guard && last->type.shape != node->type.shape)) {
+          parts.emplace_back();
+        }
       }
       for (const Node* operand : node->operands) {
         if (ViewOfValue(operand) == nullptr && std::ranges::count(parts.back(), operand) == 0) {
@@ -99,7 +102,7 @@ class VariantBuilder {
     return parts;
   }
 
-  Kernel EmitPrebuilt(const Node& node) const {
+  std::vector<Kernel> EmitPrebuilt(const Node& node) const {
     std::vector<KernelOperand> operands;
     for (int i = 0; i < std::ssize(node.operands); ++i) {
       const View& view = *ViewOfValue(node.operands[i]);
@@ -107,30 +110,35 @@ class VariantBuilder {
           node.is("roi_align") ? view : Broadcast(view, node.type.shape, FirstAxis(node, i))));
     }
     operands.push_back(OperandOf(*ViewOfValue(&node)));
-    return (node.is("roi_align") ? LaunchRoiAlign : LaunchPointwise)(node, operands, target_.arch);
+    if (node.is("roi_align")) return LaunchRoiAlign(node, operands, target_.arch);
+    return {LaunchPointwise(node, operands, target_.arch)};
+  }
+
+  std::vector<Kernel> Generate(const Schedule& schedule) {
+    variant_.guard.insert(variant_.guard.end(), schedule.guard.begin(), schedule.guard.end());
+    if (schedule.anchor) load_lanes_ = schedule.load_lanes;
+    if (IsGemm(schedule.family)) return {EmitGemm(schedule, target_.arch)};
+    if (schedule.family == Family::kRoiAlign) return {EmitRoiAlign(schedule)};
+    if (!schedule.anchor || !IsReduction(*schedule.anchor)) return {EmitRuns(schedule)};
+    return EmitRows(schedule,
+                    [&](const Dim& floats) { return AddScratch({DType::kF32, {floats}}); });
   }
 
   Status Emit(Family family, const Nodes& nodes, const LaneLimits& limits) {
-    const Node& first = *nodes[0];
-    if (Product(first.type.shape) == 0) return {};
-    Kernel kernel;
-    if (family == Family::kRoiAlignHandWritten ||
-        (!target_.compiler.ok() && nodes.size() == 1 && first.is(OpKind::kPointwise))) {
-      kernel = EmitPrebuilt(first);
-    } else {
-      const ViewOf view_of = [this](const Node* value) { return ViewOfValue(value); };
-      const Schedule schedule = MakeSchedule(family, nodes, view_of, limits);
-      variant_.guard.insert(variant_.guard.end(), schedule.guard.begin(), schedule.guard.end());
-      if (schedule.anchor) load_lanes_ = schedule.load_lanes;
-      kernel = IsGemm(family)                ? EmitGemm(schedule, target_.arch)
-               : family == Family::kRoiAlign ? EmitRoiAlign(schedule)
-                                             : EmitRuns(schedule);
+    const Node& lead = GroupParts(nodes).lead();
+    if (Product(lead.type.shape) == 0) return {};
+    const bool prebuilt =
+        family == Family::kRoiAlignHandWritten ||
+        (!target_.compiler.ok() && nodes.size() == 1 && lead.is(OpKind::kPointwise));
+    const ViewOf view_of = [this](const Node* value) { return ViewOfValue(value); };
+    for (Kernel& kernel :
+         prebuilt ? EmitPrebuilt(lead) : Generate(MakeSchedule(family, nodes, view_of, limits))) {
+      if (kernel.module.cubin.empty()) {
+        RETURN_IF_ERROR(Annotate(target_.compiler, Cat(lead, " needs NVRTC")));
+      }
+      kernels_.push_back(Cat(family));
+      variant_.launches.push_back(modules_.Add(std::move(kernel), step_));
     }
-    if (kernel.module.cubin.empty()) {
-      RETURN_IF_ERROR(Annotate(target_.compiler, Cat(first, " needs NVRTC")));
-    }
-    kernels_.push_back(Cat(family));
-    variant_.launches.push_back(modules_.Add(std::move(kernel), step_));
     return {};
   }
 
@@ -139,6 +147,7 @@ class VariantBuilder {
   Storage& storage_;
   ModuleSet& modules_;
   const std::string& step_;
+  const Node& lead_;
   Family family_;
   LaneLimits limits_;
   absl::node_hash_map<const Node*, View> scratch_;  // These hide the storage's views.
@@ -152,11 +161,8 @@ class VariantBuilder {
 Launch ModuleSet::Add(Kernel kernel, const std::string& step) {
   const auto [entry, fresh] = by_source_.try_emplace(kernel.module.source, modules_.size());
   if (fresh) {
-    const auto of_step = [&](const Module& module) {
-      return module.name == step || module.name.starts_with(step + ".");
-    };
-    const int earlier = std::ranges::count_if(modules_, of_step);
     if (kernel.module.name == kernel.launch.entry) {  // Generated; prebuilt ones keep their names.
+      const int earlier = named_after_[step]++;
       kernel.module.name = earlier == 0 ? step : Cat(step, ".", earlier);
     }
     modules_.push_back(std::move(kernel.module));

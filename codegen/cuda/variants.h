@@ -22,7 +22,7 @@ class ModuleSet {
 
  private:
   std::vector<Module> modules_;
-  absl::flat_hash_map<std::string, int> by_source_;
+  absl::flat_hash_map<std::string, int> by_source_, named_after_;
 };
 
 /// Fills in the variants and lanes of `step`. Adds scratch buffers to `storage`.

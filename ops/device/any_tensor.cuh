@@ -12,22 +12,30 @@ struct AnyTensor {
 
   DEVICE bool Is(DType type) const { return dtype == static_cast<i64>(type); }
 
-  DEVICE f32 LoadFloat(i64 offset) const {
-    if (Is(DType::kF16)) return Widen(Global<const f16>(address)[offset]);
-    if (Is(DType::kBF16)) return Widen(Global<const bf16>(address)[offset]);
-    return Global<const f32>(address)[offset];
+  // Calls `visit` with a pointer to an element.
+  template <class Visitor>
+  DEVICE auto Visit(i64 offset, const Visitor& visit) const {
+    if (Is(DType::kF32)) return visit(Global<f32>(address) + offset);
+    if (Is(DType::kF16)) return visit(Global<f16>(address) + offset);
+    if (Is(DType::kBF16)) return visit(Global<bf16>(address) + offset);
+    if (Is(DType::kI64)) return visit(Global<i64>(address) + offset);
+    if (Is(DType::kI32)) return visit(Global<i32>(address) + offset);
+    if (Is(DType::kI8)) return visit(Global<i8>(address) + offset);
+    if (Is(DType::kU8)) return visit(Global<u8>(address) + offset);
+    return visit(Global<bool>(address) + offset);
   }
-  DEVICE i64 LoadInteger(i64 offset) const {
-    return Is(DType::kI64) ? Global<const i64>(address)[offset]
-                           : Global<const i32>(address)[offset];
+
+  template <class Wide>
+  DEVICE Wide Load(i64 offset) const {
+    return Visit(offset, [](const auto* from) { return Narrow<Wide>(Widen(*from)); });
   }
-  DEVICE void StoreFloat(i64 offset, f32 value) const {
-    if (Is(DType::kF16)) Global<f16>(address)[offset] = Narrow<f16>(value);
-    if (Is(DType::kBF16)) Global<bf16>(address)[offset] = Narrow<bf16>(value);
-    if (Is(DType::kF32)) Global<f32>(address)[offset] = value;
+  template <class Wide>
+  DEVICE void Store(i64 offset, Wide value) const {
+    Visit(offset, [&](auto* to) { Put(to, value); });
   }
-  DEVICE void StoreInteger(i64 offset, i64 value) const {
-    if (Is(DType::kI64)) Global<i64>(address)[offset] = value;
-    if (Is(DType::kI32)) Global<i32>(address)[offset] = value;
+
+  template <class T, class Wide>
+  static DEVICE void Put(T* to, Wide value) {
+    *to = Narrow<T>(value);
   }
 };

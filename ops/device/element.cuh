@@ -5,6 +5,8 @@
 #define DEVICE __device__ __forceinline__
 
 using f32 = float;
+using i8 = signed char;
+using u8 = unsigned char;
 using i32 = int;
 using i64 = long long;
 using u32 = unsigned;
@@ -27,27 +29,34 @@ DEVICE f32 Widen(f16 x) {
   return wide;
 }
 
-// Rounds to nearest, ties to even.
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+// As `detfuse::CastElement`. Floats round to nearest, ties to even.
 template <class T, class Wide>
 DEVICE T Narrow(Wide x) {
-  return x;
-}
-template <>
-DEVICE f16 Narrow<f16>(f32 x) {
-  f16 narrow;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
-  return narrow;
-}
-template <>
-DEVICE bf16 Narrow<bf16>(f32 x) {
-  bf16 narrow;
+  if constexpr (kSame<T, f16>) {
+    f16 narrow;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(static_cast<f32>(x)));
+    return narrow;
+  } else if constexpr (kSame<T, bf16>) {
+    bf16 narrow;
 #if __CUDA_ARCH__ >= 800
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(static_cast<f32>(x)));
 #else
-  const u32 word = __float_as_uint(x);
-  narrow.bits = x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+    const u32 word = __float_as_uint(static_cast<f32>(x));
+    narrow.bits = x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
 #endif
-  return narrow;
+    return narrow;
+  } else if constexpr (kSame<T, f32> || kSame<T, bool> || !kSame<Wide, f32>) {
+    return static_cast<T>(x);
+  } else if constexpr (kSame<T, i64>) {
+    return fabsf(x) < 0x1p63f ? static_cast<i64>(x) : -0x7fffffffffffffffLL - 1;
+  } else {
+    return static_cast<T>(fabsf(x) < 0x1p31f ? static_cast<i32>(x) : -0x7fffffff - 1);
+  }
 }
 
 // A kernel argument as a pointer. Not `__cvta_global_to_generic`: on that, NVRTC 13.0 never

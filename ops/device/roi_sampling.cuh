@@ -2,21 +2,9 @@
 // compile this text, so they agree on every tie.
 #pragma once
 
-#ifdef __CUDACC__
-#define ROI_FUNCTION __device__ __forceinline__
-#else
-#include <math.h>
-#define ROI_FUNCTION inline
-#endif
+#include "ops/device/portable.cuh"
 
 namespace roi {
-
-// Box arithmetic rounds at every step. The host is built with contraction off.
-#ifdef __CUDACC__
-ROI_FUNCTION float Times(float a, float b) { return __fmul_rn(a, b); }
-#else
-ROI_FUNCTION float Times(float a, float b) { return a * b; }
-#endif
 
 enum class Mode {
   kAverage,
@@ -33,10 +21,15 @@ struct Settings {
 };
 
 // A box that fails this pools to 0 and is counted.
-ROI_FUNCTION bool IsValid(const float (&box)[4], long long image, long long images) {
+PORTABLE bool IsValid(const float (&box)[4], long long image, long long images) {
   bool valid = image >= 0 && image < images;
   for (const float corner : box) valid = valid && fabsf(corner) <= 0x1.fffffep127f;
   return valid;
+}
+
+// What chooses a box's level. It is finite and not negative, whatever the box.
+PORTABLE float Area(const float (&box)[4]) {
+  return fminf(fmaxf(Times(box[2] - box[0], box[3] - box[1]), 0), 0x1.fffffep127f);
 }
 
 // Two neighbours along one axis, and the weight of the second. `low` is -1 outside the map.
@@ -57,7 +50,7 @@ struct Axis {
   int length;   // Of the map.
   bool adaptive;
 
-  ROI_FUNCTION Axis(float low, float high, int bins, int map_length, const Settings& settings)
+  PORTABLE Axis(float low, float high, int bins, int map_length, const Settings& settings)
       : length(map_length), adaptive(settings.ratio == 0) {
     const float shift = settings.aligned ? 0.5f : 0.0f;
     start = Times(low, settings.scale) - shift;
@@ -66,12 +59,12 @@ struct Axis {
     samples = adaptive ? static_cast<int>(fminf(fmaxf(ceilf(bin), 0), 0x1p30f)) : settings.ratio;
   }
 
-  ROI_FUNCTION float Position(int p, int i) const {
+  PORTABLE float Position(int p, int i) const {
     return start + Times(static_cast<float>(p), bin) +
            Times(static_cast<float>(i) + 0.5f, bin) / static_cast<float>(samples);
   }
 
-  ROI_FUNCTION Sample At(int p, int i) const {
+  PORTABLE Sample At(int p, int i) const {
     const float position = Position(p, i);
     const bool inside = position >= -1 && position <= static_cast<float>(length);
     if (!inside || length == 0) return {-1, -1, 0};
@@ -83,7 +76,7 @@ struct Axis {
 
   // Adaptive samples rise by at least half a pixel, so however large the box, bisection finds the
   // first one on the map and at most twice the map's length follow it.
-  ROI_FUNCTION Range Visited(int p) const {
+  PORTABLE Range Visited(int p) const {
     const long long most = 2LL * length + 4;
     if (!adaptive || samples <= most) return {0, samples};
     int first = 0;
@@ -105,16 +98,15 @@ struct Pool {
   Real value;
 
   // `skips` says that some samples will not be visited. Those count as 0, like any outside.
-  ROI_FUNCTION void Start(Mode mode, bool skips) {
+  PORTABLE void Start(Mode mode, bool skips) {
     value = mode == Mode::kAverage || skips ? 0 : Times(-0x1p127f, 2);  // Minus infinity.
   }
-  ROI_FUNCTION void Keep(Real term) { value = term > value || term != term ? term : value; }
-  ROI_FUNCTION void AddOutside(Mode mode) {
+  PORTABLE void Keep(Real term) { value = term > value || term != term ? term : value; }
+  PORTABLE void AddOutside(Mode mode) {
     if (mode != Mode::kAverage) Keep(0);
   }
   // The corners are at (low y, low x), (low y, high x), (high y, low x) and (high y, high x).
-  ROI_FUNCTION void Add(Mode mode, const Sample& y, const Sample& x, Real a, Real b, Real c,
-                        Real d) {
+  PORTABLE void Add(Mode mode, const Sample& y, const Sample& x, Real a, Real b, Real c, Real d) {
     const Real wa = Times(1 - y.weight, 1 - x.weight), wb = Times(1 - y.weight, x.weight);
     const Real wc = Times(y.weight, 1 - x.weight), wd = Times(y.weight, x.weight);
     if (mode == Mode::kAverage) {
@@ -131,19 +123,18 @@ struct Pool {
 };
 
 // What a finished pool is multiplied by.
-ROI_FUNCTION float Share(Mode mode, int samples_y, int samples_x) {
+PORTABLE float Share(Mode mode, int samples_y, int samples_x) {
   const float count = Times(static_cast<float>(samples_y), static_cast<float>(samples_x));
   return mode == Mode::kAverage ? 1 / fmaxf(count, 1) : 1;
 }
 
-ROI_FUNCTION bool Skips(Range y, int samples_y, Range x, int samples_x) {
+PORTABLE bool Skips(Range y, int samples_y, Range x, int samples_x) {
   return y.count < samples_y || x.count < samples_x || y.count == 0 || x.count == 0;
 }
 
 // Bin (py, px) of one channel, whose elements `read(y, x)` returns.
 template <class Real, class Read>
-ROI_FUNCTION Real PoolBin(Mode mode, const Axis& y, const Axis& x, int py, int px,
-                          const Read& read) {
+PORTABLE Real PoolBin(Mode mode, const Axis& y, const Axis& x, int py, int px, const Read& read) {
   const Range rows = y.Visited(py), columns = x.Visited(px);
   Pool<Real> pool;
   pool.Start(mode, Skips(rows, y.samples, columns, x.samples));

@@ -6,6 +6,10 @@
 template <int kBytes>
 struct Word;
 template <>
+struct Word<1> {
+  using Type = u8;
+};
+template <>
 struct Word<2> {
   using Type = unsigned short;
 };
@@ -83,6 +87,6 @@ DEVICE void Store(T* to, i64 step, int count, const Wide (&run)[kRun]) {
 
 // The value that `x` would have after a trip through memory.
 template <class T, class Wide>
-DEVICE Wide Round(Wide x) {
+DEVICE auto Round(Wide x) {
   return Widen(Narrow<T>(x));
 }

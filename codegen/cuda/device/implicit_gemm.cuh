@@ -10,7 +10,8 @@
 //   kLanes                           channels in one copy; a tap's channels are padded to this
 //   kRun                             neighbouring filters that the epilogue gets at once
 //   kGroups, kDepth, kFilters        with the channels and filters of one group
-//   kTapsY, kTapsX
+//   kTapsY, kTapsX                   the most that any block has
+//   kTransposed                      a block then takes the pixels of one phase
 #pragma once
 
 #include "codegen/cuda/device/warp_product.cuh"
@@ -29,42 +30,99 @@ struct Pixel {
   }
 };
 
-// A thread copies the same few bytes of depth for several rows of each tile.
+// A thread fills the same few bytes of depth in several rows of each tile.
 template <class P, class T>
-struct StageLoader {
+struct Rows {
   static constexpr int kCopiesInRow = kRowBytes / sizeof(T) / P::kLanes;
-  static constexpr int kRowStep = kGemmThreads / kCopiesInRow;
-  static constexpr int kPixelRows = P::kTileM / kRowStep;
+  static constexpr int kStep = kGemmThreads / kCopiesInRow;
+  static constexpr int kPixels = P::kTileM / kStep;
+};
+
+// Computes the pixels' rows in registers, from a source as in window.cuh.
+template <class P, class T, class Source>
+struct PixelLoader {
+  static constexpr bool kAsync = false;
+  using R = Rows<P, T>;
+  const Source& source;
+  const Window& window;
+  const u32 images;
+  const int first_channel;
+  Pixel pixels[R::kPixels];
+
+  DEVICE void Aim(int i, Pixel pixel) { pixels[i] = pixel; }
+
+  DEVICE void Fill(char* to, int c, int r, int s, int count) const {
+#pragma unroll
+    for (int i = 0; i < R::kPixels; ++i) {
+      const int at[4] = {static_cast<int>(pixels[i].n), first_channel + c,
+                         static_cast<int>(pixels[i].y), static_cast<int>(pixels[i].x)};
+      f32 run[P::kLanes] = {};
+      if (count > 0 && pixels[i].n < images)
+        source(window, at, r, s, P::kDepth % P::kLanes == 0 ? P::kLanes : count, run);
+      Vector<T, P::kLanes> vector;
+#pragma unroll
+      for (int l = 0; l < P::kLanes; ++l)
+        vector.lane[l] = Narrow<T>(P::kDepth % P::kLanes == 0 || l < count ? run[l] : 0);
+      *reinterpret_cast<decltype(vector.bits)*>(to + i * R::kStep * kRowBytes) = vector.bits;
+    }
+  }
+};
+
+// Copies them straight from a map.
+template <class P, class T>
+struct PixelLoader<P, T, Map<T>> {
+  static constexpr bool kAsync = true;
+  using R = Rows<P, T>;
+  const Map<T>& map;
+  const Window& window;
+  const u32 images;
+  const int first_channel;
+  const T* corner[R::kPixels];  // Of each pixel's window. It may lie in the padding.
+  int top[R::kPixels], left[R::kPixels];
+
+  DEVICE void Aim(int i, Pixel pixel) {
+    top[i] = window.y.At(pixel.y, 0);
+    left[i] = window.x.At(pixel.x, 0);
+    corner[i] = map.At(pixel.n, first_channel, top[i], left[i]);
+    if (pixel.n >= images) top[i] = 1 << 31;  // No tap reaches the map from here.
+  }
+
+  DEVICE void Fill(char* to, int c, int r, int s, int count) const {
+    const u32 dy = static_cast<u32>(r) * window.y.dilation,
+              dx = static_cast<u32>(s) * window.x.dilation;
+    const i64 offset = map.At(0, c, dy, dx) - map.data;
+#pragma unroll
+    for (int i = 0; i < R::kPixels; ++i) {
+      const bool inside = window.y.Inside(top[i] + dy) && window.x.Inside(left[i] + dx);
+      CopyAsync<P::kLanes>(to + i * R::kStep * kRowBytes, corner[i] + offset, inside ? count : 0);
+    }
+  }
+};
+
+template <class P, class T, class Source>
+struct StageLoader {
+  static constexpr int kCopiesInRow = Rows<P, T>::kCopiesInRow, kRowStep = Rows<P, T>::kStep;
   static constexpr int kFilterRows = (P::kTileN + kRowStep - 1) / kRowStep;
   static constexpr int kCopiesInTap = (P::kDepth + P::kLanes - 1) / P::kLanes;
   static constexpr int kCopies = P::kTapsY * P::kTapsX * kCopiesInTap;
   static constexpr int kSteps = (kCopies + kCopiesInRow - 1) / kCopiesInRow;
   static constexpr int kStageBytes = (P::kTileM + P::kTileN) * kRowBytes;
 
-  const Map<T>& map;
+  PixelLoader<P, T, Source> pixels;
   const Map<T>& filter;
-  const Window& window;
   const int row = threadIdx.x / kCopiesInRow, column = threadIdx.x % kCopiesInRow;
-  const T* corner[kPixelRows];  // Of each pixel's window. It may lie in the padding.
-  int top[kPixelRows], left[kPixelRows];
   const T* filters;
   int filters_left;
 
-  DEVICE StageLoader(const Map<T>& map, const Map<T>& filter, const Window& window, u32 images,
+  DEVICE StageLoader(const Source& source, const Map<T>& filter, const Window& window, u32 images,
                      Pixel first_pixel, int group, int first_filter)
-      : map(map),
+      : pixels{source, window, images, group * P::kDepth},
         filter(filter),
-        window(window),
         filters(filter.At(group * P::kFilters + first_filter, 0, 0, 0)),
         filters_left(P::kFilters - first_filter) {
 #pragma unroll
-    for (int i = 0; i < kPixelRows; ++i) {
-      const Pixel pixel = first_pixel.Plus(row + i * kRowStep, window);
-      top[i] = window.y.At(pixel.y, 0);
-      left[i] = window.x.At(pixel.x, 0);
-      corner[i] = map.At(pixel.n, group * P::kDepth, top[i], left[i]);
-      if (pixel.n >= images) top[i] = 1 << 31;  // No tap reaches the map from here.
-    }
+    for (int i = 0; i < Rows<P, T>::kPixels; ++i)
+      pixels.Aim(i, first_pixel.Plus(row + i * kRowStep, window));
   }
 
   // `mma.sync` gives a thread two columns of every eight. Filters are stored in the order that
@@ -80,16 +138,10 @@ struct StageLoader {
     const u32 tap = copy / kCopiesInTap;
     const int c = copy % kCopiesInTap * P::kLanes, r = tap / P::kTapsX, s = tap % P::kTapsX;
     const int whole = P::kDepth % P::kLanes == 0 ? P::kLanes : min(P::kLanes, P::kDepth - c);
-    const int count = copy < kCopies ? whole : 0;
-    const u32 dy = static_cast<u32>(r) * window.y.dilation,
-              dx = static_cast<u32>(s) * window.x.dilation;
-    const i64 offset = map.At(0, c, dy, dx) - map.data;
+    const bool in_phase = !P::kTransposed || (r < pixels.window.y.taps && s < pixels.window.x.taps);
+    const int count = copy < kCopies && in_phase ? whole : 0;
     char* to = stage + TileOffset(row, column * P::kLanes * sizeof(T));
-#pragma unroll
-    for (int i = 0; i < kPixelRows; ++i) {
-      const bool inside = window.y.Inside(top[i] + dy) && window.x.Inside(left[i] + dx);
-      CopyAsync<P::kLanes>(to + i * kRowStep * kRowBytes, corner[i] + offset, inside ? count : 0);
-    }
+    pixels.Fill(to, c, r, s, count);
     const T* taps = filters + (filter.At(0, c, r, s) - filter.data);
 #pragma unroll
     for (int i = 0; i < kFilterRows; ++i) {
@@ -104,10 +156,10 @@ struct StageLoader {
 };
 
 // `epilogue(i, count, run)` gets `count` sums of neighbouring filters, from coordinate `i` on.
-template <class P, class T, class Epilogue>
-DEVICE void ImplicitGemm(const Map<T>& map, const Map<T>& filter, const Window& window, u32 images,
+template <class P, class Source, class T, class Epilogue>
+DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whole, u32 images,
                          const Epilogue& epilogue) {
-  using Loader = StageLoader<P, T>;
+  using Loader = StageLoader<P, T, Source>;
   extern __shared__ __align__(128) char ring[];
   const auto stage = [&](u32 step) { return ring + step % P::kStages * Loader::kStageBytes; };
 
@@ -115,14 +167,21 @@ DEVICE void ImplicitGemm(const Map<T>& map, const Map<T>& filter, const Window& 
   u64 index = blockIdx.x;
   const int first_filter = Take(index, (P::kFilters + P::kTileN - 1) / P::kTileN) * P::kTileN;
   const int group = Take(index, P::kGroups);
+  Window window = whole;
+  const int step_y = P::kTransposed ? whole.y.stride : 1, phase_y = Take(index, step_y);
+  const int step_x = P::kTransposed ? whole.x.stride : 1, phase_x = Take(index, step_x);
+  if constexpr (P::kTransposed) {
+    EnterPhase(phase_y, window.y, filter, 2);
+    EnterPhase(phase_x, window.x, filter, 3);
+  }
   index *= P::kTileM;
   Pixel first_pixel;
   first_pixel.x = Take(index, window.x.out);
   first_pixel.y = Take(index, window.y.out);
   first_pixel.n = index;
 
-  const Loader loader(map, filter, window, images, first_pixel, group, first_filter);
-#pragma unroll
+  const Loader loader(source, filter, window, images, first_pixel, group, first_filter);
+#pragma unroll(PixelLoader<P, T, Source>::kAsync ? P::kStages : 1)
   for (int step = 0; step < P::kStages - 1; ++step) loader.Start(step, stage(step));
 
   constexpr int kWarpsAcross = P::kTileN / P::kWarpN;
@@ -159,6 +218,8 @@ DEVICE void ImplicitGemm(const Map<T>& map, const Map<T>& filter, const Window& 
 #pragma unroll
   for (int i = 0; i < P::kWarpM / 8; ++i) {
     const Pixel pixel = first_pixel.Plus(warp_m + 8 * i + threadIdx.x % 32 / 4, window);
+    const int y = pixel.y * step_y + phase_y, x = pixel.x * step_x + phase_x;
+    if (P::kTransposed && (y >= whole.y.out || x >= whole.x.out)) continue;
 #pragma unroll
     for (int span = 0; span < P::kWarpN / (4 * P::kRun); ++span) {
       const int k = first_filter + warp_n + (4 * span + threadIdx.x % 4) * P::kRun;
@@ -167,8 +228,7 @@ DEVICE void ImplicitGemm(const Map<T>& map, const Map<T>& filter, const Window& 
 #pragma unroll
       for (int l = 0; l < P::kRun; ++l)
         run[l] = sums[i / 2][(span * P::kRun + l) / 2][i % 2 * 2 + l % 2];
-      const int at[4] = {static_cast<int>(pixel.n), group * P::kFilters + k,
-                         static_cast<int>(pixel.y), static_cast<int>(pixel.x)};
+      const int at[4] = {static_cast<int>(pixel.n), group * P::kFilters + k, y, x};
       epilogue(at, P::kFilters % P::kRun == 0 ? P::kRun : min(P::kRun, P::kFilters - k), run);
     }
   }

@@ -1,9 +1,10 @@
 // Fused RoIAlign. A block pools one row of bins of one box. It works out the sample positions
 // once, in shared memory, and each thread then uses them for a vector of channels.
 //
-// `P` holds the constants: kBinsY, kBinsX, kScaleBits, kRatio, kAligned, kMode and kLanes, with
-// kWholeRuns if the channels divide by the lanes. If kPatch is not 0, only that many neighbouring
-// threads share a bin, so that a warp also spans the columns along which an NCHW result is stored.
+// `P` holds the constants: kBinsY, kBinsX, kRatio, kAligned, kMode, kPositionSensitive and kLanes,
+// with kWholeRuns if the channels divide by the lanes. If kPatch is not 0, only that many
+// neighbouring threads share a bin, so that a warp also spans the columns along which an NCHW
+// result is stored.
 #pragma once
 
 #include "codegen/cuda/device/access.cuh"
@@ -33,6 +34,8 @@ template <class P, class T>
 DEVICE void PoolChannels(const SampleTable<P>& table, const Map<T>& map, const roi::Axis& y,
                          const roi::Axis& x, const int (&at)[4], int count, f32 (&run)[P::kLanes]) {
   constexpr roi::Mode kMode = static_cast<roi::Mode>(P::kMode);
+  const int channel =
+      P::kPositionSensitive ? (at[1] * P::kBinsY + at[2]) * P::kBinsX + at[3] : at[1];
   const roi::Range rows = y.Visited(at[2]), columns = x.Visited(at[3]);
   roi::Pool<f32> pools[P::kLanes];
 #pragma unroll
@@ -49,7 +52,7 @@ DEVICE void PoolChannels(const SampleTable<P>& table, const Map<T>& map, const r
       f32 corners[4][P::kLanes];
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        Load<P::kLanes>(map.At(0, at[1], k / 2 ? sy.high : sy.low, k % 2 ? sx.high : sx.low),
+        Load<P::kLanes>(map.At(0, channel, k / 2 ? sy.high : sy.low, k % 2 ? sx.high : sx.low),
                         map.stride[1], count, corners[k]);
       }
 #pragma unroll
@@ -63,27 +66,44 @@ DEVICE void PoolChannels(const SampleTable<P>& table, const Map<T>& map, const r
   for (int l = 0; l < P::kLanes; ++l) run[l] = pools[l].value * share;
 }
 
-// `shape` is the map's. `epilogue(i, count, run)` gets `count` channels, from coordinate `i` on.
-template <class P, class B, class I, class T, class Epilogue>
-DEVICE void FusedRoiAlign(const Map<B>& boxes, const Map<I>& batch, Map<T> map,
-                          const int (&shape)[4], u32* invalid_boxes, const Epilogue& epilogue) {
-  const int r = blockIdx.x / P::kBinsY, py = blockIdx.x % P::kBinsY;
-  f32 box[4];
-  Load<1>(boxes.At(r, 0, 0, 0), boxes.stride[1], 4, box);
-  const i64 image = *batch.At(r, 0, 0, 0);
-  const bool valid = roi::IsValid(box, image, shape[0]);
-  if (!valid && py == 0 && threadIdx.x == 0) atomicAdd(invalid_boxes, 1);
-  if (valid) map.data += image * map.stride[0];
+struct Box {
+  f32 corners[4];
+  i64 image;
+};
 
-  const roi::Settings settings{P::kBinsY, P::kBinsX, __uint_as_float(P::kScaleBits), P::kRatio,
-                               P::kAligned};
-  const roi::Axis y(box[1], box[3], P::kBinsY, shape[2], settings);
-  const roi::Axis x(box[0], box[2], P::kBinsX, shape[3], settings);
+template <class B, class I>
+DEVICE Box LoadBox(const Map<B>& boxes, const Map<I>& batch, int r) {
+  Box box;
+  Load<1>(boxes.At(r, 0, 0, 0), boxes.stride[1], 4, box.corners);
+  box.image = Narrow<i64>(Widen(*batch.At(r, 0, 0, 0)));
+  return box;
+}
+
+template <class T>
+struct Level {
+  Map<T> map;
+  int height, width;
+  f32 scale;
+};
+
+// Pools box `r`. `epilogue(i, count, run)` gets `count` channels, from coordinate `i` on.
+template <class P, class T, class Epilogue>
+DEVICE void FusedRoiAlign(int r, const Box& box, const Level<T>& level, int images, int channels,
+                          u32* invalid_boxes, const Epilogue& epilogue) {
+  const int py = blockIdx.x % P::kBinsY;
+  const bool valid = roi::IsValid(box.corners, box.image, images);
+  if (!valid && py == 0 && threadIdx.x == 0) atomicAdd(invalid_boxes, 1);
+  Map<T> map = level.map;
+  if (valid) map.data += box.image * map.stride[0];
+
+  const roi::Settings settings{P::kBinsY, P::kBinsX, level.scale, P::kRatio, P::kAligned};
+  const roi::Axis y(box.corners[1], box.corners[3], P::kBinsY, level.height, settings);
+  const roi::Axis x(box.corners[0], box.corners[2], P::kBinsX, level.width, settings);
   __shared__ SampleTable<P> table;
   table.Fill(y, x, py);
   __syncthreads();
 
-  const u32 runs = (static_cast<u32>(shape[1]) + P::kLanes - 1) / P::kLanes;
+  const u32 runs = (static_cast<u32>(channels) + P::kLanes - 1) / P::kLanes;
   const u32 patch = P::kPatch != 0 ? P::kPatch : runs;
 #pragma unroll 1
   for (u32 item = threadIdx.x; item < (runs + patch - 1) / patch * patch * P::kBinsX;
@@ -92,7 +112,7 @@ DEVICE void FusedRoiAlign(const Map<B>& boxes, const Map<I>& batch, Map<T> map,
     if (vector >= runs) continue;
     const int at[4] = {r, static_cast<int>(vector * P::kLanes), py,
                        static_cast<int>(item / patch % P::kBinsX)};
-    const int count = P::kWholeRuns ? P::kLanes : min(P::kLanes, shape[1] - at[1]);
+    const int count = P::kWholeRuns ? P::kLanes : min(P::kLanes, channels - at[1]);
     f32 run[P::kLanes] = {};
     if (valid) PoolChannels(table, map, y, x, at, count, run);
     epilogue(at, count, run);

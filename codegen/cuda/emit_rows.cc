@@ -1,0 +1,117 @@
+#include "codegen/cuda/emit.h"
+#include "codegen/cuda/source.h"
+#include "ops/reductions.h"
+
+namespace detfuse {
+namespace {
+
+constexpr int kThreads = 256;
+
+// How the operand divides into rows and the items of a row, and those among threads.
+struct Division {
+  std::vector<Digit> row_digits, item_digits;
+  Dim rows, items, slices = 1;
+  int statistics;  // For each thread.
+  bool rows_fastest;
+  int team;
+
+  explicit Division(const Schedule& schedule) {
+    const Shape &shape = schedule.map().view.shape, extents = RowExtents(*schedule.anchor);
+    const int axis = schedule.axis, lanes = schedule.load_lanes;
+    statistics = extents[axis] == 1 ? lanes : 1;
+    rows_fastest = extents[axis] != shape[axis];
+    const auto add = [&](int i) {
+      const int run = i == axis ? lanes : 1;
+      if (extents[i] == 1) return row_digits.push_back({i, CeilDiv(shape[i], run), run});
+      item_digits.push_back({i, CeilDiv(extents[i], run), run});
+      if (extents[i] != shape[i])
+        row_digits.push_back({i, schedule.anchor->get<int64_t>("groups"), extents[i]});
+    };
+    add(axis);
+    for (int i = shape.size() - 1; i >= 0; --i) {
+      if (i != axis) add(i);
+    }
+    rows = CountIndices(row_digits);
+    items = CountIndices(item_digits);
+    ShareOut(schedule.anchor->is("group_norm"));
+  }
+
+  // A row of unknown length is taken to be long. Only a norm's is long enough for two launches.
+  void ShareOut(bool is_norm) {
+    constexpr int64_t kItemsForThread = 4, kItemsInSlice = 16, kFewestSlices = 8, kMostSlices = 64;
+    const uint64_t wanted = CeilDiv(items, kItemsForThread).constant().value_or(kThreads);
+    // Eight neighbouring rows still share a cache line.
+    team = std::bit_ceil(std::min<uint64_t>(wanted, rows_fastest ? kThreads / 8 : kThreads));
+    const Dim cuts = Max(Min(CeilDiv(items, team * kItemsInSlice), kMostSlices), 1);
+    const bool few_blocks = Blocks().constant().value_or(0) < kThreads;
+    if (few_blocks && (cuts.constant() ? *cuts.constant() >= kFewestSlices : is_norm))
+      slices = cuts;
+  }
+
+  Dim Blocks() const { return CeilDiv(rows, kThreads / team); }
+};
+
+struct Statistic {
+  std::string type;  // In rows.cuh.
+  int floats;
+};
+
+Statistic StatisticOf(const Node& anchor) {
+  if (anchor.is("softmax")) return {"Exponentials", 2};
+  if (anchor.is("group_norm")) return {"Moments", 3};
+  const std::string& mode = anchor.get<std::string>("mode");
+  return {mode == "max" ? "Extreme<1>" : mode == "min" ? "Extreme<-1>" : "Sum", 1};
+}
+
+Kernel EmitLaunch(const Schedule& schedule, const Division& division, const Dim& partials,
+                  bool gathers, bool finishes) {
+  const Node& anchor = *schedule.anchor;
+  const bool spreads = !anchor.is("reduce");
+  KernelSource source(schedule, spreads ? schedule.load_lanes : division.statistics);
+  source.Define("kRank", schedule.shape().size());
+  source.Define("kAxis", schedule.axis);
+  source.Define("kLanes", schedule.load_lanes);
+  source.Define("kStatistics", division.statistics);
+  source.Define("kRows", kThreads / division.team);
+  source.Define("kTeam", division.team);
+  source.Define("kRowsFastest", division.rows_fastest);
+  source.Define("kGathers", gathers);
+  source.Define("kFinishes", finishes);
+
+  const Dim& extent = schedule.map().view.shape[schedule.axis];
+  source.Line("RowSizes sizes;");
+  source.Line("sizes.rows = ", source.Long(division.rows), ";");
+  source.Line("sizes.items = ", source.Long(division.items), ";");
+  source.Line("sizes.slices = ", source.Long(division.slices), ";");
+  source.Line("sizes.extent = ",
+              source.Int(extent.IsKnownMultipleOf(schedule.load_lanes) ? 0 : extent), ";");
+  const bool mean = !spreads && anchor.get<std::string>("mode") == "mean";
+  source.Line("const f32 setting = ",
+              anchor.is("group_norm") ? source.Float(anchor.get<float>("epsilon"))
+                                      : source.Long(mean ? Product(RowExtents(anchor)) : 1),
+              ";");
+  source.Line("const auto find_row = [&](u64 index, int* i) { ",
+              source.TakeDigits(division.row_digits), "};");
+  source.Line("const auto find_item = [&](u64 index, int* i) { ",
+              source.TakeDigits(division.item_digits), "};");
+  source.Line("const auto read = ", source.ReadMap(), ";");
+  source.Line("ReduceRows<P>(sizes, setting, Global<", StatisticOf(anchor).type, ">(",
+              source.Long(partials), "), find_row, find_item, read, epilogue);");
+  return source.Finish("rows.cuh", division.Blocks() * (gathers || spreads ? division.slices : 1),
+                       kThreads);
+}
+
+}  // namespace
+
+std::vector<Kernel> EmitRows(const Schedule& schedule,
+                             const std::function<View(const Dim&)>& scratch) {
+  const Division division(schedule);
+  if (division.slices == 1) return {EmitLaunch(schedule, division, 0, true, true)};
+  const Dim partials = scratch(division.rows * division.slices * division.statistics *
+                               StatisticOf(*schedule.anchor).floats)
+                           .address();
+  return {EmitLaunch(schedule, division, partials, true, false),
+          EmitLaunch(schedule, division, partials, false, true)};
+}
+
+}  // namespace detfuse

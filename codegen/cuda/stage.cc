@@ -1,0 +1,170 @@
+#include "codegen/cuda/stage.h"
+
+#include "ops/ops.h"
+#include "ops/samplers.h"
+
+namespace detfuse {
+namespace {
+
+std::string_view WideType(const Node& node) { return IsFloat(node.type.dtype) ? "f32" : "i64"; }
+
+std::string Whole(int64_t value) {
+  return absl::StrFormat("i64(0x%xULL)", static_cast<uint64_t>(value));
+}
+
+std::string Literal(const Node& constant) {
+  return VisitDType(constant.type.dtype, [&]<class T>(T) {
+    const T value = *constant.value.as<T>();
+    return std::is_integral_v<T> ? Whole(CastElement<int64_t>(value))
+                                 : Arguments::Float(CastElement<float>(value));
+  });
+}
+
+std::string Print(const Formula& formula, const std::vector<std::string>& operands, bool in_float) {
+  // The functions of formula.cuh, by `Formula::Kind`.
+  constexpr std::string_view kFunctions[] = {
+      "",     "",    "Add", "Sub",   "Mul",         "Div", "Min",   "Max",  "Sqrt",  "Sigmoid",
+      "Tanh", "Exp", "Log", "Floor", "RoundToEven", "Mod", "Equal", "Less", "Select"};
+  if (formula.kind == Formula::Kind::kOperand) return operands[formula.operand];
+  if (formula.kind == Formula::Kind::kNumber) {
+    return in_float ? Arguments::Float(formula.number)
+                    : Whole(CastElement<int64_t>(formula.number));
+  }
+  const auto print = [&](const Formula& argument) { return Print(argument, operands, in_float); };
+  return Cat(kFunctions[static_cast<int>(formula.kind)], "(", Join(formula.arguments, ", ", print),
+             ")");
+}
+
+// Loaded operands are `inN`, values `vN` and results `outN`.
+class StagePrinter {
+ public:
+  StagePrinter(Arguments& arguments, const Schedule& schedule, const Stage& stage, int run)
+      : arguments_(arguments), schedule_(schedule), stage_(stage), run_(run) {}
+
+  std::string Run(std::string_view name) {
+    for (size_t i = 0; i < stage_.loads.size(); ++i) {
+      const Access& load = stage_.loads[i];
+      Declare(*load.value, Cat("in", i));
+      before_ += Cat(
+          "  ",
+          load.sampler ? Sample(load, Cat("in", i))
+                       : PrintTransfer(arguments_, load, schedule_.axis, run_, false, Cat("in", i)),
+          ";\n");
+    }
+    const bool prologue = &stage_ == &schedule_.prologue;
+    for (const Node* node : stage_.nodes) {
+      const bool given = schedule_.anchor && !prologue && node == stage_.nodes[0];
+      Define(*node, !given ? Value(*node)
+                    : node == schedule_.anchor
+                        ? "run[l]"
+                        : Cat("Round<", schedule_.anchor->type.dtype, ">(run[l])"));
+    }
+    if (prologue) inside_ += Cat("    run[l] = ", names_.at(stage_.nodes.back()), ";\n");
+    return Cat("DEVICE void ", name, "(const Arguments& a, const int* i, int count, ",
+               prologue ? "" : "const ", "f32* run) {\n", before_,
+               "#pragma unroll\n  for (int l = 0; l < ", run_, "; ++l) {\n", inside_, "  }\n",
+               after_, "}\n\n");
+  }
+
+ private:
+  void Declare(const Node& like, std::string_view array) {
+    before_ += Cat("  ", WideType(like), " ", array, "[", run_, "];\n");
+  }
+
+  std::string Sample(const Access& load, std::string_view array) {
+    const std::vector<SampledAxis> axes = SampledAxes(*load.sampler);
+    const auto print = [&](const SampledAxis& axis) {
+      if (axis.rule == sampling::Rule::kKeep) return std::string("{}");
+      std::string text = Cat("{sampling::Rule(", static_cast<int>(axis.rule), ")");
+      for (const Dim& field : {axis.in, axis.out, axis.before})
+        text += Cat(", ", arguments_.Int(field));
+      return Cat(text, ", sampling::Coordinates(", static_cast<int>(axis.coordinates), "), ",
+                 Arguments::Float(axis.scale), "}");
+    };
+    std::string from = Cat("Sampled<", load.view.dtype, ", ", axes.size(), ">{",
+                           arguments_.Pointer(load.view, false));
+    from += Cat(", ", arguments_.Longs(Arguments::StridesOf(load, schedule_.axis)));
+    from += Cat(", {", Join(axes, ", ", print), "}}");
+    const bool whole = axes[schedule_.axis].rule == sampling::Rule::kKeep;
+    return Cat(whole ? Cat("SampleRun<", std::min(load.lanes, run_), ", ") : "SampleEach<",
+               std::ranges::count(axes, sampling::Rule::kLinear, &SampledAxis::rule), ">(", from,
+               ", Narrow<", WideType(*load.value), ">(", Arguments::Float(FillOf(*load.sampler)),
+               "), ", schedule_.axis, ", i, count, ", array, ")");
+  }
+
+  std::string Extents(const Node& node) {
+    const Shape& values = node.get<Shape>("values");
+    if (values.size() == 1) return arguments_.Long(values[0]);
+    const std::string table = Cat("table", names_.size());
+    before_ += Cat("  const i64 ", table, "[] = ", arguments_.Longs(values), ";\n");
+    const Shape strides = DenseStrides(node.type.shape, Layout::kRowMajor);
+    std::string index = Cat("min(l, count - 1) * ", strides[schedule_.axis]);
+    for (size_t axis = 0; axis < strides.size(); ++axis)
+      index += Cat(" + i[", axis, "] * ", strides[axis]);
+    return Cat(table, "[", index, "]");
+  }
+
+  std::string Operand(const Node& node, int i) {
+    const Node* operand = node.operands[i];
+    const auto load = std::ranges::find_if(stage_.loads, [&](const Access& access) {
+      if (access.sampler || node.is(OpKind::kSampler)) return access.sampler == &node;
+      return access.value == operand && access.first_axis == FirstAxis(node, i);
+    });
+    if (load != stage_.loads.end()) return Cat("in", load - stage_.loads.begin(), "[l]");
+    return IsLiteral(*operand) ? Literal(*operand) : names_.at(operand);
+  }
+
+  std::string Value(const Node& node) {
+    if (node.is(OpKind::kSampler)) return node.is("extents") ? Extents(node) : Operand(node, 0);
+    const bool in_float = ComputesInFloat(node);
+    std::vector<std::string> operands;
+    for (int i = 0; i < std::ssize(node.operands); ++i) {
+      const bool converts = in_float && !IsFloat(node.operands[i]->type.dtype);
+      operands.push_back(converts ? Cat("f32(", Operand(node, i), ")") : Operand(node, i));
+    }
+    return Print(*node.op->formula, operands, in_float);
+  }
+
+  void Define(const Node& node, std::string value) {
+    const DType type = node.type.dtype;
+    if (const auto store = std::ranges::find(stage_.stores, &node, &Access::value);
+        store != stage_.stores.end()) {
+      const std::string array = Cat("out", store - stage_.stores.begin());
+      Declare(node, array);
+      after_ +=
+          Cat("  ", PrintTransfer(arguments_, *store, schedule_.axis, run_, true, array), ";\n");
+      value = Cat(array, "[l] = ", IsFloat(type) ? value : Cat("Round<", type, ">(", value, ")"));
+    }
+    const std::string name = Cat("v", names_.size());
+    names_[&node] = name;
+    inside_ += Cat("    [[maybe_unused]] const ", WideType(node), " ", name, " = Round<", type,
+                   ">(", value, ");  // ", node.op->name, "\n");
+  }
+
+  Arguments& arguments_;
+  const Schedule& schedule_;
+  const Stage& stage_;
+  int run_;
+  NodeMap<std::string> names_;
+  std::string before_, inside_, after_;
+};
+
+}  // namespace
+
+std::string PrintTransfer(Arguments& arguments, const Access& access, int axis, int run,
+                          bool writes, std::string_view array) {
+  const Shape strides = Arguments::StridesOf(access, axis);
+  std::string start = arguments.Pointer(access.view, writes);
+  for (size_t i = 0; i < strides.size(); ++i) {
+    if (strides[i] != 0) start += Cat(" + i[", i, "] * ", arguments.Long(strides[i]));
+  }
+  return Cat(writes ? "Store<" : "Load<", std::min(access.lanes, run), ">(", start, ", ",
+             arguments.Long(strides[axis]), ", count, ", array, ")");
+}
+
+std::string PrintStage(Arguments& arguments, const Schedule& schedule, const Stage& stage, int run,
+                       std::string_view name) {
+  return StagePrinter(arguments, schedule, stage, run).Run(name);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,231 @@
+#include "frontend/extents.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "ops/interpreter.h"
+#include "ops/ops.h"
+#include "ops/samplers.h"
+
+namespace detfuse {
+namespace {
+
+using enum FormulaKind;
+
+constexpr int64_t kMaxKnownElements = 4096, kMaxTerms = 64;
+
+bool IsWhole(float number) { return std::abs(number) <= 0x1p24f && number == std::floor(number); }
+
+bool IsSmall(const Shape& shape, int64_t limit) {
+  return IsConstant(shape) && Product(shape).Evaluate({}) <= limit;
+}
+
+// A view moves positions in a table just as it would move the elements.
+StatusOr<Shape> MoveElements(const Node& node, const std::vector<Shape>& operands) {
+  Shape table;
+  std::vector<Tensor> positions;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Ints own(operands[i].size());
+    std::iota(own.begin(), own.end(), table.size());
+    positions.push_back(Tensor::Integers(own, Evaluate(node.operands[i]->type.shape, {})));
+    table.insert(table.end(), operands[i].begin(), operands[i].end());
+  }
+  Node on_positions = node;
+  on_positions.type.dtype = DType::kI64;
+  ASSIGN_OR_RETURN(const Tensor moved, EvaluateOn(on_positions, positions));
+  ASSIGN_OR_RETURN(const Ints order, ToVector<int64_t>(moved));
+  Shape values;
+  for (const int64_t position : order) values.push_back(table[position]);
+  return values;
+}
+
+}  // namespace
+
+std::optional<Shape> KnownElements(const Node& node) {
+  if (node.is("extents"))
+    return IsConstant(node.type.shape) &&
+                   Product(node.type.shape) == std::ssize(node.get<Shape>("values"))
+               ? std::optional(node.get<Shape>("values"))
+               : std::nullopt;
+  if (!node.is(OpKind::kConstant) || !IsSmall(node.type.shape, kMaxKnownElements))
+    return std::nullopt;
+  if (IsFloat(node.type.dtype)) {
+    const StatusOr<Numbers> numbers = ToVector<float>(node.value);
+    if (!numbers.ok() || !std::ranges::all_of(*numbers, IsWhole)) return std::nullopt;
+  }
+  const StatusOr<Ints> values = ToVector<int64_t>(node.value);
+  return values.ok() ? std::optional(ToShape(*values)) : std::nullopt;
+}
+
+std::optional<Dim> Scaled(const Dim& extent, float scale) {
+  constexpr int kMaxDenominator = 1024;
+  if (!(std::abs(scale) <= 0x1p20f)) return std::nullopt;
+  if (extent.constant())
+    return CastElement<int64_t>(std::floor(static_cast<float>(*extent.constant()) * scale));
+  for (int denominator = 1; denominator <= kMaxDenominator; ++denominator) {
+    const int64_t numerator = std::llround(static_cast<double>(scale) * denominator);
+    if (static_cast<float>(static_cast<double>(numerator) / denominator) == scale)
+      return extent * numerator / denominator;
+  }
+  return std::nullopt;
+}
+
+void ExtentFolder::Learn(const Shape& shape) {
+  for (const Dim& extent : shape) {
+    if (extent.IsKnownNonNegative()) continue;
+    const int64_t term = extent.constant_term();
+    int64_t& margin = margins_.try_emplace(Cat(extent - term), term).first->second;
+    margin = std::min(margin, term);
+  }
+}
+
+bool ExtentFolder::IsNonNegative(const Dim& dim) const {
+  if (dim.constant() || dim.IsKnownNonNegative()) return dim.IsKnownNonNegative();
+  const auto margin = margins_.find(Cat(dim - dim.constant_term()));
+  return margin != margins_.end() && dim.constant_term() >= margin->second;
+}
+
+Dim ExtentFolder::Least(const Dim& a, const Dim& b) const {
+  return IsNonNegative(b - a) ? a : IsNonNegative(a - b) ? b : Min(a, b);
+}
+
+Dim ExtentFolder::Greatest(const Dim& a, const Dim& b) const {
+  return IsNonNegative(b - a) ? b : IsNonNegative(a - b) ? a : Max(a, b);
+}
+
+Dim ExtentFolder::Less(const Dim& a, const Dim& b) const {
+  return IsNonNegative(b - a - 1) ? 1 : Least(Greatest(b - a, 0), 1);
+}
+
+StatusOr<Node*> ExtentFolder::Make(const Shape& values, const Shape& shape, DType dtype) {
+  if (!IsConstant(values))
+    return builder_.Add(Op("extents"), {}, {{"values", values}, {"shape", shape}}, dtype);
+  ASSIGN_OR_RETURN(const Tensor value,
+                   Convert(Tensor::Integers(Evaluate(values, {}), Evaluate(shape, {})), dtype));
+  return builder_.Constant(value);
+}
+
+std::optional<Dim> ExtentFolder::Compute(const Formula& formula, const Shape& operands,
+                                         bool in_float) {
+  if (formula.kind == kOperand) return operands[formula.operand];
+  if (formula.kind == kNumber)
+    return IsWhole(formula.number) ? std::optional<Dim>(CastElement<int64_t>(formula.number))
+                                   : std::nullopt;
+  Shape x;
+  for (const Formula& argument : formula.arguments) {
+    const std::optional<Dim> value = Compute(argument, operands, in_float);
+    if (!value || value->Complexity() > kMaxTerms) return std::nullopt;
+    x.push_back(*value);
+  }
+  const bool divides = !in_float && x.back() != 0 && IsNonNegative(x.back());
+  switch (formula.kind) {
+    case kAdd:
+      return x[0] + x[1];
+    case kSub:
+      return x[0] - x[1];
+    case kMul:
+      if (IsNonNegative(x[0]) && IsNonNegative(x[1])) Learn({x[0] * x[1]});
+      return x[0] * x[1];
+    case kDiv:
+      if (!divides) return std::nullopt;
+      return Quotient(Greatest(x[0], 0), x[1]) - Quotient(Greatest(x[0] * -1, 0), x[1]);
+    case kMod:
+      if (!divides) return std::nullopt;
+      Learn({x[0] - Quotient(x[0], x[1]) * x[1]});
+      return x[0] - Quotient(x[0], x[1]) * x[1];
+    case kMin:
+      return Least(x[0], x[1]);
+    case kMax:
+      return Greatest(x[0], x[1]);
+    case kFloor:
+    case kRound:
+      return x[0];
+    case kEqual:
+      return Dim(1) - Less(x[0], x[1]) - Less(x[1], x[0]);
+    case kLess:
+      return Less(x[0], x[1]);
+    case kSelect:
+      return x[0] == 1 ? x[1] : x[0] * x[1] + (Dim(1) - x[0]) * x[2];
+    default:
+      return std::nullopt;
+  }
+}
+
+std::optional<Shape> ExtentFolder::FoldPointwise(const Node& node,
+                                                 const std::vector<Shape>& operands) {
+  const DType type = node.type.dtype;
+  const bool tests = node.is("cast") && type == DType::kBool;
+  if (SizeOf(type) < 4 && type != DType::kBool) return std::nullopt;  // It would wrap or round.
+  Shape values;
+  bool known = true;
+  ForEachIndex(Evaluate(node.type.shape, {}), [&](const Ints& index) {
+    Shape elements;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      int64_t position = 0;
+      auto at = index.begin() + FirstAxis(node, i);
+      for (const int64_t extent : Evaluate(node.operands[i]->type.shape, {}))
+        position = position * extent + *at++ % extent;
+      elements.push_back(operands[i][position]);
+    }
+    const std::optional<Dim> value = Compute(*node.op->formula, elements, ComputesInFloat(node));
+    known &= value.has_value();
+    if (value) values.push_back(tests ? Less(*value, 0) + Less(0, *value) : *value);
+  });
+  return known ? std::optional(values) : std::nullopt;
+}
+
+// A size that is scaled as a float, and then rounded.
+std::optional<Shape> ExtentFolder::FoldRounding(const Node& node) {
+  const bool truncates =
+      node.is("cast") && !IsFloat(node.type.dtype) && SizeOf(node.type.dtype) >= 4;
+  if (!truncates && !node.is("floor") && !node.is("ceil")) return std::nullopt;
+  const Node& scaling = node.data();
+  if ((!scaling.is("mul") && !scaling.is("div")) || scaling.type.dtype != DType::kF32)
+    return std::nullopt;
+  const bool swapped = scaling.is("mul") && scaling.operands[1]->is("extents");
+  const Node &sizes = *scaling.operands[swapped], &factors = *scaling.operands[!swapped];
+  if (!sizes.is("extents") || sizes.type.shape != node.type.shape ||
+      !factors.is(OpKind::kConstant) ||
+      (factors.value.size() != 1 && factors.type.shape != node.type.shape)) {
+    return std::nullopt;
+  }
+  std::optional<Shape> values = KnownElements(sizes);
+  const StatusOr<Numbers> numbers = ToVector<float>(factors.value);
+  for (size_t i = 0; values && i < values->size(); ++i) {
+    Dim& value = (*values)[i];
+    const float number = numbers.ok() ? (*numbers)[i % numbers->size()] : 0,
+                scale = scaling.is("mul") ? number : 1 / number;
+    const int sign = node.is("ceil") ? -1 : 1;
+    const std::optional<Dim> rounded = Scaled(value * sign, scale);
+    if (!rounded || !(scale > 0) || !IsNonNegative(value)) return std::nullopt;
+    value = *rounded * sign;
+  }
+  if (values) Learn(*values);
+  return values;
+}
+
+StatusOr<Node*> ExtentFolder::Fold(Node* node) {
+  const Type& type = node->type;
+  if (!IsSmall(type.shape, kMaxListedExtents) || node->operands.empty()) return node;
+  if (IsConstantExpression(*node)) {
+    ASSIGN_OR_RETURN(const Tensor value, EvaluateConstant(*node));
+    return builder_.Constant(value);
+  }
+  if ((!node->is(OpKind::kView) && !node->is(OpKind::kPointwise)) ||
+      !AttributeSymbols(*node).empty())
+    return node;
+  std::optional<Shape> values = FoldRounding(*node);
+  std::vector<Shape> operands;
+  for (size_t i = 0; !values && i < node->operands.size(); ++i) {
+    std::optional<Shape> elements = KnownElements(*node->operands[i]);
+    if (!elements) return node;
+    operands.push_back(*std::move(elements));
+  }
+  if (!values && node->is(OpKind::kView)) {
+    ASSIGN_OR_RETURN(values, MoveElements(*node, operands));
+  }
+  if (!values) values = FoldPointwise(*node, operands);
+  return values ? Make(*values, type.shape, type.dtype) : node;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,94 @@
+#include "frontend/onnx_cut.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "ir/lexer.h"
+
+namespace detfuse {
+namespace {
+
+StatusOr<int> FindOpset(const onnx::ModelProto& model) {
+  for (const auto& opset : model.opset_import()) {
+    if (!opset.domain().empty() && opset.domain() != "ai.onnx") continue;
+    if (opset.version() >= kFirstOpset && opset.version() <= kLastOpset) return opset.version();
+    return Invalid("it has opset ", opset.version(), ", and detfuse reads opsets ", kFirstOpset,
+                   " to ", kLastOpset);
+  }
+  return Invalid("it names no ONNX opset; the file may be cut short");
+}
+
+}  // namespace
+
+StatusOr<OnnxFile> OnnxFile::Parse(std::string_view bytes, const Path& folder) {
+  OnnxFile file{{}, 0, folder};
+  if (bytes.size() > INT_MAX) return Invalid("it is past ONNX's limit of 2 GiB");
+  if (!file.model.ParseFromArray(bytes.data(), bytes.size()) || !file.model.has_graph()) {
+    return Invalid("it is not an ONNX model, or is cut short");
+  }
+  ASSIGN_OR_RETURN(file.opset, FindOpset(file.model));
+  return file;
+}
+
+std::string NameOf(const onnx::NodeProto& proto) {
+  return proto.name().empty() && proto.output_size() > 0 ? proto.output(0) : proto.name();
+}
+
+std::string Describe(const onnx::NodeProto& proto) {
+  const std::string& op = proto.op_type();
+  return Cat(IsIdentifier(op) ? op : Quoted(op), " node ", Quoted(NameOf(proto)));
+}
+
+std::vector<std::string> NamesRead(const onnx::NodeProto& proto) {
+  std::vector<std::string> names(proto.input().begin(), proto.input().end());
+  for (const onnx::AttributeProto& attribute : proto.attribute()) {
+    for (const onnx::NodeProto& inner : attribute.g().node())
+      std::ranges::move(NamesRead(inner), std::back_inserter(names));
+    for (const auto& output : attribute.g().output()) names.push_back(output.name());
+  }
+  std::erase(names, "");
+  return names;
+}
+
+StatusOr<Cut> Cut::Make(const onnx::GraphProto& graph, const std::vector<std::string>& from,
+                        const std::vector<std::string>& to) {
+  std::set<std::string> defined;
+  for (const auto& tensor : graph.initializer()) defined.insert(tensor.name());
+  std::vector<std::string> own_inputs;
+  for (const auto& input : graph.input()) {
+    if (!defined.contains(input.name()))
+      own_inputs.push_back(input.name());  // Older exporters list the weights.
+  }
+  const bool cuts = !from.empty() || !to.empty();
+  for (int i = 0; cuts && i < graph.node_size(); ++i)
+    defined.insert(graph.node(i).output().begin(), graph.node(i).output().end());
+  defined.insert(own_inputs.begin(), own_inputs.end());
+
+  Cut cut;
+  ASSIGN_OR_RETURN(const std::vector<std::string> starts, FindTensors(from, defined));
+  ASSIGN_OR_RETURN(cut.outputs, FindTensors(to, defined));
+  for (int i = 0; to.empty() && i < graph.output_size(); ++i)
+    cut.outputs.push_back(graph.output(i).name());
+  cut.from = {starts.begin(), starts.end()};
+  for (const std::string& name : own_inputs) cut.from.erase(name);
+
+  std::set<std::string> needed(cut.outputs.begin(), cut.outputs.end());
+  const auto is_needed = [&](const std::string& name) {
+    return !name.empty() && needed.contains(name) && !cut.from.contains(name);
+  };
+  for (auto node = graph.node().rbegin(); node != graph.node().rend(); ++node) {
+    if (std::none_of(node->output().begin(), node->output().end(), is_needed)) continue;
+    for (std::string& name : NamesRead(*node)) needed.insert(std::move(name));
+    cut.nodes.push_back(&*node);
+  }
+  std::ranges::reverse(cut.nodes);
+  std::ranges::copy_if(own_inputs, std::back_inserter(cut.inputs),
+                       [&](const std::string& name) { return !cuts || needed.contains(name); });
+  for (const std::string& name : starts) {
+    if (!needed.contains(name)) return Invalid("no output of the cut depends on ", Quoted(name));
+    if (cut.from.contains(name)) cut.inputs.push_back(name);
+  }
+  return cut;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,37 @@
+// An ONNX file, and the nodes of it that lie between some tensors and others.
+#pragma once
+
+#include "frontend/options.h"
+#include "onnx.pb.h"
+#include "runtime/file.h"
+
+namespace detfuse {
+
+inline constexpr int kFirstOpset = 10, kLastOpset = 25;
+
+struct OnnxFile {
+  onnx::ModelProto model;
+  int opset = 0;
+  Path folder;  // Of its external data.
+
+  static StatusOr<OnnxFile> Parse(std::string_view bytes, const Path& folder);
+};
+
+std::string NameOf(const onnx::NodeProto& proto);
+/// `Conv node "stem"`.
+std::string Describe(const onnx::NodeProto& proto);
+/// A node's inputs, and every name that its subgraphs use.
+std::vector<std::string> NamesRead(const onnx::NodeProto& proto);
+
+struct Cut {
+  std::vector<std::string> inputs;            // The model's own, and then those of `from`.
+  std::set<std::string> from;                 // Those that a node or an initializer defines.
+  std::vector<const onnx::NodeProto*> nodes;  // What the outputs depend on, in the file's order.
+  std::vector<std::string> outputs;
+
+  /// With no `to`, the outputs are the model's. A cut drops the inputs that it does not read.
+  static StatusOr<Cut> Make(const onnx::GraphProto& graph, const std::vector<std::string>& from,
+                            const std::vector<std::string>& to);
+};
+
+}  // namespace detfuse

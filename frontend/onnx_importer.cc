@@ -1,0 +1,258 @@
+#include "frontend/onnx_importer.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "frontend/onnx_ops.h"
+#include "frontend/pyramid.h"
+#include "ir/lexer.h"
+#include "ir/verifier.h"
+
+namespace detfuse {
+
+Importer::Importer(const OnnxFile& file, const LoadOptions& options,
+                   std::map<std::string, Type> inferred)
+    : file_(file),
+      options_(options),
+      inferred_(std::move(inferred)),
+      state_(graph_, file.folder, file.opset) {
+  for (const auto& [name, shape] : options.shapes) {
+    for (const Dim& extent : shape) {
+      if (const auto symbol = extent.symbol()) Symbol(*symbol);
+    }
+  }
+  const onnx::GraphProto& proto = file.model.graph();
+  if (!proto.name().empty()) graph_.name = proto.name();
+  for (const auto& tensor : proto.initializer()) initializers_[tensor.name()] = &tensor;
+  for (const auto* infos : {&proto.input(), &proto.value_info(), &proto.output()}) {
+    for (const auto& info : *infos) declared_.try_emplace(info.name(), &info);
+  }
+}
+
+// An identifier that no other symbol has.
+Dim Importer::FreshSymbol(std::string name) {
+  std::ranges::replace_if(name, [](char c) { return !absl::ascii_isalnum(c); }, '_');
+  if (!IsIdentifier(name)) name = Cat("_", name);
+  while (!taken_.insert(name).second) name += "_";
+  return Dim::Symbol(name);
+}
+
+Dim Importer::Symbol(const std::string& name) {
+  if (!symbols_.contains(name)) symbols_[name] = FreshSymbol(name);
+  return symbols_[name];
+}
+
+StatusOr<Type> Importer::DeclaredType(const onnx::ValueInfoProto& info) {
+  // What exporters write for an extent that has no name, and so equals no other.
+  static const std::set<std::string> kAnyExtent = {"", "?", "*", "-1", "None"};
+  if (!info.type().has_tensor_type()) return Invalid("it is not a tensor");
+  const auto& proto = info.type().tensor_type();
+  Type type;
+  ASSIGN_OR_RETURN(type.dtype, ImportDType(proto.elem_type()));
+  for (const auto& dim : proto.shape().dim()) {
+    const bool named = !kAnyExtent.contains(dim.dim_param());
+    type.shape.push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value()
+                         : named                                     ? Symbol(dim.dim_param())
+                                 : FreshSymbol(Cat(info.name(), "_", type.rank())));
+  }
+  return type;
+}
+
+// From the most trusted source on: the caller's shape, inference, the file, and a sample.
+StatusOr<Type> Importer::InputType(const std::string& name) {
+  const auto declared = declared_.find(name);
+  const bool has_type = declared != declared_.end() && declared->second->has_type();
+  bool has_shape = true;
+  Type type;
+  if (inferred_.contains(name)) {
+    type = {inferred_[name].dtype};
+    for (const Dim& extent : inferred_[name].shape) {
+      // What was an expression of other extents is now one of its own.
+      if (!extent.constant() && !extent.symbol() && !symbols_.contains(Cat(extent))) {
+        symbols_[Cat(extent)] = FreshSymbol(Cat(name, "_", type.rank()));
+      }
+      type.shape.push_back(extent.constant() ? extent : Symbol(Cat(extent)));
+    }
+  } else if (has_type && declared->second->type().tensor_type().has_shape()) {
+    ASSIGN_OR_RETURN(type, DeclaredType(*declared->second));
+  } else {
+    has_shape = options_.samples.contains(name);
+    if (has_shape) type = options_.samples.at(name);
+    if (has_type) {
+      ASSIGN_OR_RETURN(const Type shapeless, DeclaredType(*declared->second));
+      type.dtype = shapeless.dtype;
+    }
+  }
+  if (options_.shapes.contains(name)) return Type{type.dtype, options_.shapes.at(name)};
+  if (!has_shape)
+    return Invalid("the file does not tell its rank; give it with --shape or --input");
+  return type;
+}
+
+StatusOr<Node*> Importer::Find(const std::string& name) {
+  if (const auto found = values_.find(name); found != values_.end()) return found->second;
+  if (const auto found = unbuilt_.find(name); found != unbuilt_.end()) {
+    return Invalid(Quoted(name), " comes from ", found->second,
+                   ", of which only the first output is supported");
+  }
+  const auto initializer = initializers_.find(name);
+  if (initializer == initializers_.end()) {
+    return Invalid(Quoted(name), " is no input, dense initializer or result of an earlier node");
+  }
+  ASSIGN_OR_RETURN(const Tensor tensor, Annotate(state_.tensors.Import(*initializer->second),
+                                                 Cat("initializer ", Quoted(name))));
+  return values_[name] = state_.builder.Constant(tensor, name);
+}
+
+// The branch that an `If` takes becomes part of the graph.
+StatusOr<std::vector<Node*>> Importer::Inline(const onnx::NodeProto& branching,
+                                              const std::vector<Node*>& inputs) {
+  const std::optional<Shape> condition =
+      inputs.size() == 1 && inputs[0] ? KnownElements(*inputs[0]) : std::nullopt;
+  if (!condition || condition->size() != 1 || !IsConstant(*condition)) {
+    return Invalid("it is not supported with a condition that is known only at run time");
+  }
+  const auto branch = std::ranges::find(branching.attribute(),
+                                        condition->front() != 0 ? "then_branch" : "else_branch",
+                                        &onnx::AttributeProto::name);
+  if (branch == branching.attribute().end()) return Invalid("it lacks a branch");
+  for (const auto& tensor : branch->g().initializer()) {
+    initializers_[tensor.name()] = &tensor;
+    values_.erase(tensor.name());
+  }
+  for (const onnx::NodeProto& node : branch->g().node()) {
+    if (!AllOnnxRules().contains(OperatorOf(node)))
+      return Invalid(Describe(node), " is not supported");
+    RETURN_IF_ERROR(Add(node, true));
+  }
+  std::vector<Node*> outputs;
+  for (const auto& output : branch->g().output()) {
+    ASSIGN_OR_RETURN(outputs.emplace_back(), Find(output.name()));
+  }
+  return outputs;
+}
+
+// The subgraphs of different nodes may use the same names.
+Status Importer::Add(const onnx::NodeProto& proto, bool nested) {
+  std::vector<Node*> inputs(proto.input_size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (proto.input(i).empty()) continue;
+    ASSIGN_OR_RETURN(inputs[i], Find(proto.input(i)));
+  }
+  state_.builder.set_source(NameOf(proto));
+  graph_.sources.try_emplace(NameOf(proto), NameOf(proto));
+  ASSIGN_OR_RETURN(const std::vector<Node*> results, OperatorOf(proto) == "If"
+                                                         ? Inline(proto, inputs)
+                                                         : ImportNode(proto, inputs, state_));
+  for (int i = 0; i < proto.output_size(); ++i) {
+    const std::string& name = proto.output(i);
+    if (name.empty() || cut_at_.contains(name)) continue;
+    if (!nested && (initializers_.contains(name) || values_.contains(name)))
+      return Invalid(Quoted(name), " is defined twice");
+    if (i >= std::ssize(results)) {
+      unbuilt_[name] = Describe(proto);
+      continue;
+    }
+    values_[name] = results[i];
+    state_.extents.Learn(results[i]->type.shape);
+  }
+  return {};
+}
+
+// An output whose type the file tells stands in as an input, so that the nodes after it are tried.
+void Importer::Lose(const onnx::NodeProto& proto) {
+  for (const std::string& name : proto.output()) {
+    if (name.empty() || values_.contains(name)) continue;
+    const auto declared = declared_.find(name);
+    const bool told =
+        declared != declared_.end() && declared->second->type().tensor_type().has_shape();
+    const StatusOr<Type> type = told ? DeclaredType(*declared->second) : Invalid("");
+    if (const StatusOr<Node*> input = type.ok() ? state_.builder.Input(name, *type) : type.status();
+        input.ok()) {
+      values_[name] = *input;
+    } else {
+      lost_.insert(name);
+    }
+  }
+}
+
+Status Importer::Run(const Cut& cut) {
+  cut_at_ = cut.from;
+  for (const std::string& name : cut.inputs) {
+    ASSIGN_OR_RETURN(const Type type, Annotate(InputType(name), Cat("input ", Quoted(name))));
+    ASSIGN_OR_RETURN(values_[name], state_.builder.Input(name, type));
+  }
+  for (const onnx::NodeProto* node : cut.nodes) {
+    if (!AllOnnxRules().contains(OperatorOf(*node))) {
+      failures_.push_back({node, ""});
+    } else if (std::ranges::none_of(NamesRead(*node), [&](const std::string& name) {
+                 return lost_.contains(name);
+               })) {
+      const Status status = Add(*node, false);
+      if (status.ok()) continue;
+      // The builder's errors name the op that the node became.
+      const std::string_view message(status.message().data(), status.message().size());
+      const std::string mention = Cat(" ", Quoted(NameOf(*node)), ": ");
+      const size_t at = message.find(mention);
+      failures_.push_back({node, Cat(Describe(*node), ": ",
+                                     at != std::string_view::npos && at == message.find(' ')
+                                         ? message.substr(at + mention.size())
+                                         : message)});
+    }
+    Lose(*node);
+  }
+  return {};
+}
+
+std::map<std::string, Type> Importer::TypesOf(const std::set<std::string>& names) {
+  std::map<std::string, Type> types;
+  for (const std::string& name : names) {
+    if (const StatusOr<Node*> value = Find(name); value.ok()) types[name] = (*value)->type;
+  }
+  return types;
+}
+
+// A line for each operator.
+Status Importer::DescribeFailures() const {
+  constexpr size_t kNamed = 3;
+  if (failures_.size() == 1 && !failures_[0].message.empty()) return Invalid(failures_[0].message);
+  std::map<std::string, std::vector<const Failure*>> by_operator;
+  for (const Failure& failure : failures_)
+    by_operator[OperatorOf(*failure.node)].push_back(&failure);
+  std::string lines;
+  for (auto& [op, all] : by_operator) {
+    const size_t count = all.size(), shown = all[0]->message.empty() ? std::min(count, kNamed) : 1;
+    all.resize(shown);
+    const std::string names =
+        Join(all, ", ", [](const Failure* failure) { return Quoted(NameOf(*failure->node)); });
+    const std::string quoted = Quoted(op);
+    lines += Cat("\n  ",
+                 all[0]->message.empty()
+                     ? Cat(quoted.substr(1, quoted.size() - 2), " is not supported: ", names)
+                     : all[0]->message,
+                 count > shown ? Cat(" (and ", count - shown, " more)") : "");
+  }
+  return Invalid(failures_.size(), " of its nodes cannot be imported:", lines,
+                 "\n`detfuse ops` lists the operators, and `detfuse explain` the parts that --from "
+                 "and --to could cut out");
+}
+
+StatusOr<Graph> Importer::Finish(const Cut& cut, std::vector<Refusal>& refusals) && {
+  if (!failures_.empty()) return DescribeFailures();
+  for (const std::string& name : cut.outputs) {
+    ASSIGN_OR_RETURN(Node * value, Annotate(Find(name), "an output"));
+    graph_.outputs.push_back({name, value});
+  }
+  graph_.RemoveDeadNodes();
+  if (const auto stray = state_.selections.FindStray(graph_)) {
+    return Invalid("NonZero node ", Quoted(stray->first),
+                   ": the rows that it picks are supported only until a scatter puts them back, ",
+                   "since their number depends on the data, but node ",
+                   Quoted(stray->second->source), " keeps them apart");
+  }
+  if (options_.find_pyramids) FindPyramids(graph_, refusals);
+  RETURN_IF_ERROR(Verify(graph_).status());
+  return std::move(graph_);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,218 @@
+// Pointwise operators and matrix products.
+#include <limits>
+
+#include "frontend/onnx_node.h"
+#include "ops/ops.h"
+
+namespace detfuse {
+namespace {
+
+StatusOr<Node*> BatchNorm(Import& node) {
+  if (node.Int("training_mode", 0) != 0)
+    return Invalid("it is in training mode; export after eval()");
+  node.Float("momentum", 0);
+  std::vector<Node*> operands = node.inputs;
+  operands.push_back(node.Scalar(node.Float("epsilon", 1e-5f)));
+  return node.Add("batch_norm", operands);
+}
+
+StatusOr<Node*> Clip(Import& node) {
+  const DType type = node.inputs[0]->type.dtype;
+  if (!IsFloat(type)) {
+    ASSIGN_OR_RETURN(Node * raised, node.Optional(1)
+                                        ? node.Add("max", {node.inputs[0], node.inputs[1]})
+                                        : node.inputs[0]);
+    return node.Optional(2) ? node.Add("min", {raised, node.inputs[2]}) : raised;
+  }
+  const float largest = type == DType::kF16    ? 65504
+                        : type == DType::kBF16 ? 0x1.fep127f
+                                               : std::numeric_limits<float>::max();
+  Node* low = node.Optional(1) ? node.inputs[1] : node.Scalar(node.Float("min", -largest));
+  Node* high = node.Optional(2) ? node.inputs[2] : node.Scalar(node.Float("max", largest));
+  return node.Add("clip", {node.inputs[0], low, high});
+}
+
+StatusOr<Node*> LeakyRelu(Import& node) {
+  return node.Add("prelu", {node.inputs[0], node.Scalar(node.Float("alpha", 0.01f))});
+}
+
+StatusOr<Node*> HardSigmoid(Import& node) {
+  return node.Add("hard_sigmoid", {node.inputs[0], node.Scalar(node.Float("alpha", 0.2f)),
+                                   node.Scalar(node.Float("beta", 0.5f))});
+}
+
+StatusOr<Node*> CastTo(Import& node, DType type) {
+  node.Int("saturate", 1);  // These two are for 8-bit floats.
+  node.Read("round_mode", Import::Proto::STRING);
+  return node.inputs[0]->type.dtype == type ? node.inputs[0]
+                                            : node.Add("cast", {node.inputs[0]}, {}, type);
+}
+
+StatusOr<Node*> Cast(Import& node) {
+  ASSIGN_OR_RETURN(const DType type, ImportDType(node.Int("to", 0)));
+  return CastTo(node, type);
+}
+
+StatusOr<Node*> Mod(Import& node) {
+  if (node.Int("fmod", 0) != 0) return Invalid("fmod is not supported");
+  return node.Add("mod", node.inputs);
+}
+
+StatusOr<Node*> Not(const Import& node, Node* x) {
+  return node.Add("equal", {x, node.state.builder.Constant(Tensor::Integers({0}, {}))});
+}
+
+StatusOr<Node*> Xor(Import& node) {
+  ASSIGN_OR_RETURN(Node * same, node.Add("equal", node.inputs));
+  return Not(node, same);
+}
+
+// The input, its scale and its zero point, shaped to broadcast.
+StatusOr<std::vector<Node*>> QuantiserOperands(Import& node) {
+  if (node.Int("block_size", 0) != 0) return Invalid("blocks are not supported");
+  const int64_t stated = node.Int("axis", 1);
+  std::vector<Node*> operands = {node.inputs[0]};
+  for (Node* parameter : {node.inputs[1], node.Optional(2) ? node.inputs[2] : node.Scalar(0)}) {
+    const bool scalar = Product(parameter->type.shape) == 1;
+    ASSIGN_OR_RETURN(const int64_t axis, scalar ? 0 : NormalAxis(stated, node.rank()));
+    ASSIGN_OR_RETURN(operands.emplace_back(),
+                     scalar ? node.Reshape(parameter, {}) : node.Along(parameter, axis));
+  }
+  return operands;
+}
+
+StatusOr<Node*> Quantize(Import& node) {
+  ASSIGN_OR_RETURN(std::vector<Node*> operands, QuantiserOperands(node));
+  const int64_t stated = node.Int("output_dtype", 0);
+  ASSIGN_OR_RETURN(const DType type, node.Optional(2) ? node.inputs[2]->type.dtype
+                                     : stated == 0    ? DType::kU8
+                                                      : ImportDType(stated));
+  if (type != DType::kI8 && type != DType::kU8) return Invalid("it must give i8 or u8, not ", type);
+  node.Int("saturate", 1);
+  const float least = type == DType::kI8 ? -128 : 0;
+  operands.insert(operands.end(), {node.Scalar(least), node.Scalar(least + 255)});
+  return node.Add("quantize", operands, {}, type);
+}
+
+StatusOr<Node*> Dequantize(Import& node) {
+  ASSIGN_OR_RETURN(const std::vector<Node*> operands, QuantiserOperands(node));
+  const int64_t stated = node.Int("output_dtype", 0);
+  ASSIGN_OR_RETURN(const DType type,
+                   stated == 0 ? node.inputs[1]->type.dtype : ImportDType(stated));
+  return node.Add("dequantize", operands, {}, type);
+}
+
+StatusOr<Node*> Gemm(Import& node) {
+  std::vector<Node*> factors;
+  for (const char* flag : {"transA", "transB"}) {
+    Node* matrix = node.inputs[factors.size()];
+    RETURN_IF_ERROR(CheckFloat(*matrix, "matrices", 2));
+    ASSIGN_OR_RETURN(factors.emplace_back(),
+                     node.Int(flag, 0) != 0 ? node.Transpose(matrix, {1, 0}) : matrix);
+  }
+  const auto scaled = [&](Node* x, float factor) {
+    return factor == 1 ? x : node.Add("mul", {x, node.Scalar(factor)});
+  };
+  ASSIGN_OR_RETURN(Node * product, node.Add("matmul", factors));
+  ASSIGN_OR_RETURN(product, scaled(product, node.Float("alpha", 1)));
+  const float beta = node.Float("beta", 1);
+  if (node.Optional(2) == nullptr || beta == 0) return product;
+  ASSIGN_OR_RETURN(Node * bias, scaled(node.inputs[2], beta));
+  return node.Add(bias->type.shape == Shape{product->type.shape[1]} ? "bias_add" : "add",
+                  {product, bias});
+}
+
+// A vector is a row on the left and a column on the right, and its axis leaves the result.
+StatusOr<Node*> MatMul(Import& node) {
+  const bool row = node.rank(0) == 1, column = node.rank(1) == 1;
+  ASSIGN_OR_RETURN(Node * a,
+                   row ? node.Reshape(node.inputs[0], {1, node.shape(0)[0]}) : node.inputs[0]);
+  ASSIGN_OR_RETURN(Node * b,
+                   column ? node.Reshape(node.inputs[1], {node.shape(1)[0], 1}) : node.inputs[1]);
+  ASSIGN_OR_RETURN(Node * product, node.Add("matmul", {a, b}));
+  Shape shape = product->type.shape;
+  if (row) shape.erase(shape.end() - 2);
+  if (column) shape.pop_back();
+  return node.Reshape(product, shape);
+}
+
+OnnxRule SameAs(const std::string& op, std::string limits = "") {
+  const size_t count = Op(op).min_operands;
+  return {count, count, [op](Import& node) { return node.Add(op, node.inputs); }, op,
+          std::move(limits)};
+}
+
+OnnxRule Reversed(const std::string& op) {
+  return {2, 2, [op](Import& node) { return node.Add(op, {node.inputs[1], node.inputs[0]}); }, op};
+}
+
+OnnxRule Repeated(const std::string& op) {
+  const auto build = [op](Import& node) -> StatusOr<Node*> {
+    Node* result = node.inputs[0];
+    for (size_t i = 1; i < node.inputs.size(); ++i) {
+      ASSIGN_OR_RETURN(result, node.Add(op, {result, node.inputs[i]}));
+    }
+    return result;
+  };
+  return {1, kAnyInputs, build, op};
+}
+
+}  // namespace
+
+OnnxRules MathRules() {
+  return {
+      {"Abs", SameAs("abs")},
+      {"Add", SameAs("add")},
+      {"And", SameAs("min")},
+      {"BatchNormalization", {5, 5, BatchNorm, "batch_norm", "Not in training mode"}},
+      {"Cast", {1, 1, Cast, "cast"}},
+      {"CastLike",
+       {2, 2, [](Import& node) { return CastTo(node, node.inputs[1]->type.dtype); }, "cast"}},
+      {"Ceil", SameAs("ceil")},
+      {"Clip", {1, 3, Clip, "clip"}},
+      {"DequantizeLinear", {2, 3, Dequantize, "dequantize", "For each tensor or each channel"}},
+      {"Div", SameAs("div")},
+      {"Equal", SameAs("equal")},
+      {"Exp", SameAs("exp")},
+      {"Floor", SameAs("floor")},
+      {"Gemm", {2, 3, Gemm, "matmul, bias_add", "Of floats"}},
+      {"Greater", Reversed("less")},
+      {"GreaterOrEqual", Reversed("less_equal")},
+      {"HardSigmoid", {1, 1, HardSigmoid, "hard_sigmoid"}},
+      {"HardSwish", SameAs("hard_swish")},
+      {"LeakyRelu", {1, 1, LeakyRelu, "prelu"}},
+      {"Less", SameAs("less")},
+      {"LessOrEqual", SameAs("less_equal")},
+      {"Log", SameAs("log")},
+      {"MatMul",
+       {2, 2, MatMul, "matmul",
+        "Of floats. A symbolic batch of right-hand matrices uses no tensor cores"}},
+      {"Max", Repeated("max")},
+      {"Min", Repeated("min")},
+      {"Mod", {2, 2, Mod, "mod", "Of integers, without `fmod`"}},
+      {"Mul", SameAs("mul")},
+      {"Neg", SameAs("neg")},
+      {"Not", {1, 1, [](Import& node) { return Not(node, node.inputs[0]); }, "equal"}},
+      {"Or", SameAs("max")},
+      {"PRelu", SameAs("prelu")},
+      {"QuantizeLinear",
+       {2, 3, Quantize, "quantize", "To int8 or uint8, for each tensor or each channel"}},
+      {"Reciprocal",
+       {1, 1,
+        [](Import& node) {
+          return node.Add("div", {node.Scalar(1), node.inputs[0]}, {}, node.inputs[0]->type.dtype);
+        },
+        "div"}},
+      {"Relu", SameAs("relu")},
+      {"Round", SameAs("round")},
+      {"Sigmoid", SameAs("sigmoid")},
+      {"Sqrt", SameAs("sqrt")},
+      {"Sub", SameAs("sub")},
+      {"Sum", Repeated("add")},
+      {"Tanh", SameAs("tanh")},
+      {"Where", SameAs("where")},
+      {"Xor", {2, 2, Xor, "equal"}},
+  };
+}
+
+}  // namespace detfuse

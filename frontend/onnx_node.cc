@@ -1,0 +1,114 @@
+#include "frontend/onnx_node.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ops/ops.h"
+#include "ops/view_builder.h"
+
+namespace detfuse {
+
+Import::Import(const onnx::NodeProto& proto, std::vector<Node*> inputs, ImportState& state)
+    : proto(proto), inputs(std::move(inputs)), opset(state.opset), state(state) {
+  for (const Proto& attribute : proto.attribute()) unread_[attribute.name()] = &attribute;
+}
+
+StatusOr<Shape> Import::Extents(size_t i) const {
+  if (std::optional<Shape> values = KnownElements(*inputs[i])) return *std::move(values);
+  return Invalid("input ", i, ", ", Quoted(proto.input(i)),
+                 ", must follow from constants and shapes, but is computed at run time");
+}
+
+StatusOr<Ints> Import::Integers(size_t i) const {
+  if (const std::optional<Shape> values = KnownElements(*inputs[i]); values && IsConstant(*values))
+    return Evaluate(*values, {});
+  return Invalid("input ", i, ", ", Quoted(proto.input(i)),
+                 ", must be a short list of constant integers");
+}
+
+StatusOr<Numbers> Import::Floats(size_t i) const {
+  if (inputs[i]->is(OpKind::kConstant)) return ToVector<float>(inputs[i]->value);
+  return Invalid("input ", i, ", ", Quoted(proto.input(i)), ", must be a constant");
+}
+
+StatusOr<Node*> Import::Add(std::string_view op, std::vector<Node*> operands, Attributes attributes,
+                            std::optional<DType> dtype) const {
+  ASSIGN_OR_RETURN(Node * node,
+                   state.builder.Add(Op(op), std::move(operands), std::move(attributes), dtype));
+  ASSIGN_OR_RETURN(Node * simpler,
+                   node->is(OpKind::kView) ? FoldView(state.builder, *node) : nullptr);
+  return state.extents.Fold(simpler ? simpler : node);
+}
+
+StatusOr<Node*> Import::Slice(Node* x, int64_t axis, const Dim& start, const Dim& count,
+                              int64_t step) const {
+  ASSIGN_OR_RETURN(Node * slice, detfuse::Slice(state.builder, x, axis, start, count, step));
+  return state.extents.Fold(slice);
+}
+
+StatusOr<Node*> Import::Along(Node* vector, int axis) const {
+  if (vector->type.rank() != 1) return Invalid("it needs a vector, not ", vector->type);
+  Shape to(rank() - axis, 1);
+  to[0] = shape()[axis];
+  return Reshape(vector, to);
+}
+
+const Import::Proto* Import::Read(const std::string& name, Proto::AttributeType type) {
+  const auto found = unread_.find(name);
+  if (found == unread_.end() || found->second->type() != type) return nullptr;
+  return unread_.extract(found).mapped();
+}
+
+int64_t Import::Int(const std::string& name, int64_t fallback) {
+  const Proto* found = Read(name, Proto::INT);
+  return found ? found->i() : fallback;
+}
+
+float Import::Float(const std::string& name, float fallback) {
+  const Proto* found = Read(name, Proto::FLOAT);
+  return found ? found->f() : fallback;
+}
+
+Ints Import::List(const std::string& name, const Ints& fallback) {
+  const Proto* found = Read(name, Proto::INTS);
+  return found ? Ints(found->ints().begin(), found->ints().end()) : fallback;
+}
+
+StatusOr<std::string> Import::Word(const std::string& name, const std::vector<std::string>& words) {
+  const Proto* found = Read(name, Proto::STRING);
+  if (found == nullptr || found->s().empty()) return words[0];
+  if (std::ranges::count(words, found->s()) > 0) return found->s();
+  return Invalid(name, " is ", Quoted(found->s()), " but must be one of ", Join(words, ", "));
+}
+
+StatusOr<Ints> Import::ListOrInput(const std::string& name, size_t i) {
+  return Optional(i) ? Integers(i) : List(name, {});
+}
+
+Status Import::CheckAllRead() const {
+  if (unread_.empty()) return {};
+  return Invalid("attribute ", Quoted(unread_.begin()->first),
+                 " is not supported, or has the wrong type");
+}
+
+StatusOr<int64_t> NormalAxis(int64_t axis, int rank) {
+  if (axis < -rank || axis >= rank) return Invalid("there is no axis ", axis, " in rank ", rank);
+  return axis < 0 ? axis + rank : axis;
+}
+
+StatusOr<Ints> NormalAxes(Ints axes, int rank) {
+  for (auto axis = axes.begin(); axis != axes.end(); ++axis) {
+    ASSIGN_OR_RETURN(*axis, NormalAxis(*axis, rank));
+    if (std::find(axes.begin(), axis, *axis) != axis)
+      return Invalid("axis ", *axis, " is given twice");
+  }
+  return axes;
+}
+
+Ints AllAxes(int rank) {
+  Ints axes(rank);
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,105 @@
+// One ONNX node as it is imported, and the rules that import each operator.
+#pragma once
+
+#include <functional>
+
+#include "frontend/extents.h"
+#include "frontend/onnx_tensor.h"
+#include "frontend/selections.h"
+
+namespace detfuse {
+
+/// What the nodes of one model share.
+struct ImportState {
+  ImportState(Graph& graph, Path folder, int opset)
+      : opset(opset), builder(graph), tensors(std::move(folder)) {}
+
+  int opset;
+  Builder builder;
+  TensorImporter tensors;
+  ExtentFolder extents{builder};
+  Selections selections{builder};
+};
+
+/// Every attribute must be read: an unknown one might change the answer.
+class Import {
+ public:
+  using Proto = onnx::AttributeProto;
+
+  /// An input that was left out is null.
+  Import(const onnx::NodeProto& proto, std::vector<Node*> inputs, ImportState& state);
+
+  const onnx::NodeProto& proto;
+  const std::vector<Node*> inputs;
+  const int opset;
+  ImportState& state;
+  std::vector<Node*> later_outputs;  // A rule returns the first.
+
+  Node* Optional(size_t i) const { return i < inputs.size() ? inputs[i] : nullptr; }
+  const Shape& shape(size_t i = 0) const { return inputs[i]->type.shape; }
+  int rank(size_t i = 0) const { return inputs[i]->type.rank(); }
+  /// The elements of an input, which must follow from constants and shapes.
+  StatusOr<Shape> Extents(size_t i) const;
+  /// The same, from constants alone.
+  StatusOr<Ints> Integers(size_t i) const;
+  StatusOr<Numbers> Floats(size_t i) const;
+
+  // These fold what is known at import.
+  Node* Scalar(float value) const { return state.builder.Constant(Tensor::Scalar(value)); }
+  StatusOr<Node*> Add(std::string_view op, std::vector<Node*> operands, Attributes attributes = {},
+                      std::optional<DType> dtype = {}) const;
+  StatusOr<Node*> Reshape(Node* x, Shape to) const {
+    return Add("reshape", {x}, {{"shape", std::move(to)}});
+  }
+  StatusOr<Node*> Expand(Node* x, Shape to) const {
+    return Add("expand", {x}, {{"shape", std::move(to)}});
+  }
+  StatusOr<Node*> Transpose(Node* x, Ints perm) const {
+    return Add("transpose", {x}, {{"perm", std::move(perm)}});
+  }
+  StatusOr<Node*> Slice(Node* x, int64_t axis, const Dim& start, const Dim& count,
+                        int64_t step = 1) const;
+  /// A vector, shaped to run along `axis` of the first input.
+  StatusOr<Node*> Along(Node* vector, int axis) const;
+
+  const Proto* Read(const std::string& name, Proto::AttributeType type);
+  int64_t Int(const std::string& name, int64_t fallback);
+  float Float(const std::string& name, float fallback);
+  Ints List(const std::string& name, const Ints& fallback);
+  /// The first of `words` is the default.
+  StatusOr<std::string> Word(const std::string& name, const std::vector<std::string>& words);
+  /// A list that is an attribute in early opsets and input `i` in later ones. It may be absent.
+  StatusOr<Ints> ListOrInput(const std::string& name, size_t i);
+
+  Status CheckAllRead() const;
+
+ private:
+  std::map<std::string, const Proto*> unread_;
+};
+
+/// Counts a negative axis from the end.
+StatusOr<int64_t> NormalAxis(int64_t axis, int rank);
+/// The same for a list, in which no axis may be repeated.
+StatusOr<Ints> NormalAxes(Ints axes, int rank);
+/// 0 to `rank - 1`.
+Ints AllAxes(int rank);
+
+inline constexpr size_t kAnyInputs = SIZE_MAX;
+
+struct OnnxRule {
+  size_t required, allowed;  // Inputs.
+  std::function<StatusOr<Node*>(Import&)> build;
+  std::string becomes, limits = {};  // For the manual.
+};
+
+/// By operator, or `domain::operator` outside the default domain.
+using OnnxRules = std::map<std::string, OnnxRule>;
+
+OnnxRules WindowRules();
+OnnxRules RoiRules();
+OnnxRules MathRules();
+OnnxRules ReductionRules();
+OnnxRules ShapeRules();
+OnnxRules IndexRules();
+
+}  // namespace detfuse

@@ -1,0 +1,122 @@
+// Reductions, Softmax and the norms.
+#include <algorithm>
+
+#include "frontend/onnx_node.h"
+
+namespace detfuse {
+namespace {
+
+// A list of sizes, or a mask whose rows are being counted, is reduced at import.
+std::optional<Dim> ReduceKnown(const Import& node, const std::string& mode) {
+  const Node& x = *node.inputs[0];
+  if (mode == "sum" && x.is("cast") && !IsFloat(x.type.dtype))
+    return node.state.selections.Count(x.data());
+  const std::optional<Shape> values = IsFloat(x.type.dtype) ? std::nullopt : KnownElements(x);
+  if (!values || values->empty() || mode == "mean") return std::nullopt;
+  Dim result = values->front();
+  for (size_t i = 1; i < values->size(); ++i) {
+    constexpr int kMaxTerms = 256;
+    const Dim& value = (*values)[i];
+    if (result.Complexity() > kMaxTerms) return std::nullopt;
+    result = mode == "sum"       ? result + value
+             : mode == "product" ? result * value
+             : mode == "max"     ? Max(result, value)
+                                 : Min(result, value);
+  }
+  return result;
+}
+
+StatusOr<Node*> Reduce(Import& node, const std::string& mode) {
+  ASSIGN_OR_RETURN(Ints axes, node.ListOrInput("axes", 1));
+  const bool keeps = node.Int("keepdims", 1) != 0,
+             may_skip = node.Int("noop_with_empty_axes", 0) != 0;
+  ASSIGN_OR_RETURN(
+      axes, NormalAxes(axes.empty() && !may_skip ? AllAxes(node.rank()) : axes, node.rank()));
+  if (axes.empty()) return node.inputs[0];
+  std::ranges::sort(axes);
+  Shape shape;
+  for (int axis = 0; axis < node.rank(); ++axis) {
+    const bool reduced = std::ranges::count(axes, axis) > 0;
+    if (!reduced || keeps) shape.push_back(reduced ? 1 : node.shape()[axis]);
+  }
+  if (const std::optional<Dim> known =
+          Product(shape) == 1 ? ReduceKnown(node, mode) : std::nullopt) {
+    return node.state.extents.Make({*known}, shape, node.inputs[0]->type.dtype);
+  }
+  if (mode == "product") return Invalid("it is supported only on a list of sizes");
+  ASSIGN_OR_RETURN(Node * result,
+                   node.Add("reduce", {node.inputs[0]}, {{"axes", axes}, {"mode", mode}}));
+  return node.Reshape(result, shape);
+}
+
+StatusOr<Node*> GlobalPool(Import& node, const std::string& mode) {
+  Ints axes = AllAxes(node.rank());
+  std::erase_if(axes, [](int64_t axis) { return axis < 2; });
+  return node.Add("reduce", node.inputs, {{"axes", axes}, {"mode", mode}});
+}
+
+// Before opset 13, every axis from `axis` on takes part.
+StatusOr<Node*> Softmax(Import& node) {
+  ASSIGN_OR_RETURN(const int64_t first,
+                   NormalAxis(node.Int("axis", node.opset < 13 ? 1 : -1), node.rank()));
+  Ints axes = AllAxes(node.opset < 13 ? node.rank() : first + 1);
+  axes.erase(axes.begin(), axes.begin() + first);
+  return node.Add("softmax", node.inputs, {{"axes", axes}});
+}
+
+// `groups` is 0 for instance norm. A scale of ones and a bias of zeros are left out: torch writes
+// group norm as an instance norm with those, and applies the real ones after a reshape.
+StatusOr<Node*> Norm(Import& node, int64_t groups) {
+  ASSIGN_OR_RETURN(Node * result,
+                   node.Add("group_norm", {node.inputs[0]},
+                            {{"groups", groups}, {"epsilon", node.Float("epsilon", 1e-5f)}}));
+  const Dim& channels = node.shape()[1];
+  for (const size_t i : {1, 2}) {
+    Node* vector = node.inputs[i];
+    if (groups > 0 && node.opset < 21) {  // It has one entry for each group.
+      ASSIGN_OR_RETURN(vector, node.Reshape(vector, {groups, 1}));
+      ASSIGN_OR_RETURN(vector, node.Expand(vector, {groups, channels / groups}));
+      ASSIGN_OR_RETURN(vector, node.Reshape(vector, {channels}));
+    }
+    const std::optional<Shape> values = KnownElements(*vector);
+    if (values && channels == std::ranges::count(*values, Dim(i == 1)) &&
+        channels == std::ssize(*values))
+      continue;
+    ASSIGN_OR_RETURN(vector, node.Along(vector, 1));
+    ASSIGN_OR_RETURN(result, node.Add(i == 1 ? "mul" : "add", {result, vector}));
+  }
+  return result;
+}
+
+StatusOr<Node*> GroupNorm(Import& node) {
+  const int64_t groups = node.Int("num_groups", 0);
+  node.Int("stash_type", 1);
+  return groups > 0 ? Norm(node, groups) : Invalid("it cannot have ", groups, " groups");
+}
+
+OnnxRule ReduceRule(const std::string& mode) {
+  const bool sizes_only = mode == "product";
+  return {1, 2, [mode](Import& node) { return Reduce(node, mode); }, sizes_only ? "" : "reduce",
+          sizes_only ? "Of a list of sizes" : "Of floats, over constant axes"};
+}
+
+}  // namespace
+
+OnnxRules ReductionRules() {
+  return {
+      {"GlobalAveragePool",
+       {1, 1, [](Import& node) { return GlobalPool(node, "mean"); }, "reduce"}},
+      {"GlobalMaxPool", {1, 1, [](Import& node) { return GlobalPool(node, "max"); }, "reduce"}},
+      {"GroupNormalization", {3, 3, GroupNorm, "group_norm, mul, add"}},
+      {"InstanceNormalization",
+       {3, 3, [](Import& node) { return Norm(node, 0); }, "group_norm, mul, add"}},
+      {"ReduceMax", ReduceRule("max")},
+      {"ReduceMean", ReduceRule("mean")},
+      {"ReduceMin", ReduceRule("min")},
+      {"ReduceProd", ReduceRule("product")},
+      {"ReduceSum", ReduceRule("sum")},
+      {"Softmax", {1, 1, Softmax, "softmax"}},
+  };
+}
+
+}  // namespace detfuse

@@ -1,0 +1,64 @@
+// RoIAlign in its dialects.
+#include <algorithm>
+
+#include "frontend/onnx_node.h"
+
+namespace detfuse {
+namespace {
+
+// `attributes` holds what the dialects disagree on.
+StatusOr<Node*> Pool(Import& node, Node* boxes, Node* batch, Attributes attributes) {
+  attributes["size"] = Ints{node.Int("output_height", 1), node.Int("output_width", 1)};
+  attributes["scale"] = node.Float("spatial_scale", 1);
+  attributes["ratio"] = std::max<int64_t>(node.Int("sampling_ratio", 0), 0);
+  return node.Add("roi_align", {boxes, batch, node.inputs[0]}, attributes);
+}
+
+// Each row of input 1 is a batch index and then a box.
+StatusOr<Node*> PoolIndexedBoxes(Import& node, Attributes attributes) {
+  if (node.rank(1) != 2 || node.shape(1)[1].constant().value_or(5) != 5) {
+    return Invalid("its boxes must be Kx5, not ", node.inputs[1]->type);
+  }
+  const Dim count = node.shape(1)[0];
+  ASSIGN_OR_RETURN(Node * rois, node.Reshape(node.inputs[1], {count, 5}));
+  ASSIGN_OR_RETURN(Node * boxes, node.Slice(rois, 1, 1, 4));
+  ASSIGN_OR_RETURN(Node * batch, node.Slice(rois, 1, 0, 1));
+  ASSIGN_OR_RETURN(batch, node.Reshape(batch, {count}));
+  return Pool(node, boxes, batch, std::move(attributes));
+}
+
+StatusOr<Node*> RoiAlign(Import& node) {
+  std::vector<std::string> shifts = {"output_half_pixel", "half_pixel"};
+  if (node.opset >= 16) std::ranges::reverse(shifts);
+  ASSIGN_OR_RETURN(const std::string shift, node.Word("coordinate_transformation_mode", shifts));
+  ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"avg", "max"}));
+  return Pool(node, node.inputs[1], node.inputs[2],
+              {{"aligned", shift == "half_pixel"}, {"mode", mode == "max" ? "max_corner" : "avg"}});
+}
+
+StatusOr<Node*> MmcvRoiAlign(Import& node) {
+  ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"avg", "max"}));
+  return PoolIndexedBoxes(node, {{"aligned", node.Int("aligned", 1) != 0},
+                                 {"mode", mode == "max" ? "max_sample" : "avg"}});
+}
+
+StatusOr<Node*> PsRoiAlign(Import& node) {
+  return PoolIndexedBoxes(node, {{"aligned", true}, {"position_sensitive", true}});
+}
+
+}  // namespace
+
+OnnxRules RoiRules() {
+  return {
+      {"RoiAlign",
+       {3, 3, RoiAlign, "roi_align", "Aligned by default from opset 16. `max` is `max_corner`"}},
+      {"mmcv::MMCVRoiAlign",
+       {2, 2, MmcvRoiAlign, "roi_align", "Kx5 boxes, aligned by default. `max` is `max_sample`"}},
+      {"detfuse::PsRoiAlign",
+       {2, 2, PsRoiAlign, "roi_align",
+        "torchvision's `ps_roi_align`, for which ONNX has no operator; see "
+        "[RoIAlign](roi.md#position-sensitive)"}},
+  };
+}
+
+}  // namespace detfuse

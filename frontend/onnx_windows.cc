@@ -1,0 +1,210 @@
+// Convs, pools and Resize.
+#include <algorithm>
+
+#include "frontend/onnx_node.h"
+
+namespace detfuse {
+namespace {
+
+StatusOr<Attributes> WindowAttributes(Import& node) {
+  if (const Type& map = node.inputs[0]->type; map.rank() != 4) {
+    return Invalid("only 2-D windows are supported, and the input is ", map);
+  }
+  ASSIGN_OR_RETURN(const std::string mode,
+                   node.Word("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}));
+  const Ints pads = node.List("pads", Ints(4));
+  if (mode != "NOTSET" && pads != Ints(4)) return Invalid("it has both pads and auto_pad");
+  return Attributes{{"strides", node.List("strides", {1, 1})},
+                    {"dilations", node.List("dilations", {1, 1})},
+                    {"pads", pads},
+                    {"padding", mode == "SAME_UPPER"   ? "same_upper"
+                                : mode == "SAME_LOWER" ? "same_lower"
+                                                       : "explicit"}};
+}
+
+// Checks `kernel_shape`, and adds the bias.
+StatusOr<Node*> FinishConv(Import& node, Node* conv, Node* bias) {
+  const Shape& filter = conv->operands[1]->type.shape;
+  const Ints taps = node.List("kernel_shape", {});
+  const auto agrees = [&](int i) { return filter[2 + i].constant().value_or(taps[i]) == taps[i]; };
+  if (!taps.empty() && (taps.size() != 2 || !agrees(0) || !agrees(1))) {
+    return Invalid("kernel_shape is ", Bracketed(taps), " but the filter is ", Bracketed(filter));
+  }
+  return bias ? node.Add("bias_add", {conv, bias}) : conv;
+}
+
+StatusOr<Node*> Conv(Import& node) {
+  ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
+  attributes["groups"] = node.Int("group", 1);
+  ASSIGN_OR_RETURN(Node * conv, node.Add("conv", {node.inputs[0], node.inputs[1]}, attributes));
+  return FinishConv(node, conv, node.Optional(2));
+}
+
+// ONNX stores channels before filters.
+StatusOr<Node*> FiltersFirst(const Import& node, int64_t groups) {
+  const Shape& stored = node.shape(1);
+  if (stored.size() != 4 || groups < 1)
+    return Invalid("it cannot have ", groups, " groups and the filter ", node.inputs[1]->type);
+  ASSIGN_OR_RETURN(Node * filter, node.Reshape(node.inputs[1], {groups, stored[0] / groups,
+                                                                stored[1], stored[2], stored[3]}));
+  ASSIGN_OR_RETURN(filter, node.Transpose(filter, {0, 2, 1, 3, 4}));
+  return node.Reshape(filter, {stored[1] * groups, stored[0] / groups, stored[2], stored[3]});
+}
+
+// Replaces the padding by what gives a result of this height and width.
+Status PadTo(const Ints& sizes, const Node& unpadded, bool upper, Attributes& attributes) {
+  if (sizes.size() != 2 && sizes.size() != 4) return Invalid("output_shape is ", Bracketed(sizes));
+  for (int i = 0; i < 2; ++i) {
+    const std::optional<int64_t> excess =
+        (unpadded.type.shape[2 + i] - sizes.end()[i - 2]).constant();
+    if (!excess) return Invalid("output_shape needs a map of fixed size");
+    const int64_t total = std::max<int64_t>(*excess, 0),
+                  near = upper ? total / 2 : total - total / 2;
+    Ints& pads = std::get<Ints>(attributes["pads"]);
+    pads[i] = near;
+    pads[2 + i] = total - near;
+    int64_t& extra = std::get<Ints>(attributes["output_padding"])[i];
+    extra = SaturatingAdd(extra, total - *excess);
+  }
+  return {};
+}
+
+StatusOr<Node*> ConvTranspose(Import& node) {
+  ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
+  const int64_t groups = node.Int("group", 1);
+  attributes["groups"] = groups;
+  attributes["output_padding"] = node.List("output_padding", {0, 0});
+  ASSIGN_OR_RETURN(Node * filter, FiltersFirst(node, groups));
+  if (const Ints sizes = node.List("output_shape", {}); !sizes.empty()) {
+    const bool upper =
+        std::get<std::string>(std::exchange(attributes["padding"], "explicit")) == "same_upper";
+    attributes["pads"] = Ints(4);
+    ASSIGN_OR_RETURN(const Node* unpadded,
+                     node.Add("conv_transpose", {node.inputs[0], filter}, attributes));
+    RETURN_IF_ERROR(PadTo(sizes, *unpadded, upper, attributes));
+  }
+  ASSIGN_OR_RETURN(Node * conv, node.Add("conv_transpose", {node.inputs[0], filter}, attributes));
+  return FinishConv(node, conv, node.Optional(2));
+}
+
+StatusOr<Node*> DeformConv(Import& node) {
+  ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
+  attributes["groups"] = node.Int("group", 1);
+  attributes["offset_groups"] = node.Int("offset_group", 1);
+  std::vector<Node*> operands = {node.inputs[0], node.inputs[1], node.inputs[2]};
+  if (node.Optional(4)) operands.push_back(node.inputs[4]);
+  ASSIGN_OR_RETURN(Node * conv, node.Add("deform_conv", operands, attributes));
+  return FinishConv(node, conv, node.Optional(3));
+}
+
+// The inputs are the map, the offsets, the mask if there is one, the filter and perhaps a bias.
+StatusOr<Node*> MmcvDeformConv(Import& node, bool masked) {
+  const auto pair = [&](const std::string& name, int64_t fallback) {
+    return node.List(name, Ints(2, node.Int(name, fallback)));
+  };
+  const Ints sides = pair("padding", 0);
+  Ints pads = sides;
+  pads.insert(pads.end(), sides.begin(), sides.end());
+  std::vector<Node*> operands = {node.inputs[0], node.inputs[2 + masked], node.inputs[1]};
+  if (masked) operands.push_back(node.inputs[2]);
+  node.Int("im2col_step", 0);
+  node.Int("bias", 0);
+  ASSIGN_OR_RETURN(Node * conv, node.Add("deform_conv", operands,
+                                         {{"strides", pair("stride", 1)},
+                                          {"dilations", pair("dilation", 1)},
+                                          {"pads", pads},
+                                          {"groups", node.Int("groups", 1)},
+                                          {"offset_groups", node.Int("deform_groups", 1)}}));
+  return FinishConv(node, conv, node.Optional(4));
+}
+
+StatusOr<Node*> Pool(Import& node, bool averages) {
+  ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
+  attributes["kernel"] = node.List("kernel_shape", {});
+  attributes["ceil"] = node.Int("ceil_mode", 0) != 0;
+  if (averages) attributes["count_pads"] = node.Int("count_include_pad", 0) != 0;
+  node.Int("storage_order", 0);  // It orders only the indices, which are not supported.
+  return node.Add(averages ? "avg_pool" : "max_pool", node.inputs, attributes);
+}
+
+// The `shape` and `scales` of a resize.
+StatusOr<Attributes> ResizeSizes(Import& node) {
+  ASSIGN_OR_RETURN(const Ints axes,
+                   NormalAxes(node.List("axes", AllAxes(node.rank())), node.rank()));
+  const auto given = [&](size_t i) { return node.Optional(i) && Product(node.shape(i)) != 0; };
+  const size_t scales_at = node.opset == 10 ? 1 : 2, source = given(3) ? 3 : scales_at;
+  if (given(3) == given(scales_at)) return Invalid("it needs either scales or sizes");
+  if (Product(node.shape(source)) != std::ssize(axes))
+    return Invalid("it needs ", axes.size(), " scales or sizes");
+  Shape shape = node.shape();
+  Numbers scales;
+  if (given(3)) {
+    ASSIGN_OR_RETURN(const Shape sizes, node.Extents(3));
+    for (size_t i = 0; i < axes.size(); ++i) shape[axes[i]] = sizes[i];
+  } else {
+    ASSIGN_OR_RETURN(const Numbers listed, node.Floats(source));
+    scales.assign(shape.size(), 1);
+    for (size_t i = 0; i < axes.size(); ++i) {
+      const std::optional<Dim> extent = Scaled(shape[axes[i]], scales[axes[i]] = listed[i]);
+      if (!extent)
+        return Invalid("it cannot scale an extent of ", shape[axes[i]], " by ", listed[i]);
+      shape[axes[i]] = *extent;
+    }
+  }
+  return Attributes{{"shape", shape}, {"scales", scales}};
+}
+
+StatusOr<Node*> Resize(Import& node) {
+  ASSIGN_OR_RETURN(Attributes attributes, ResizeSizes(node));
+  ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"nearest", "linear"}));
+  ASSIGN_OR_RETURN(
+      std::string rounding,
+      node.Word("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}));
+  ASSIGN_OR_RETURN(attributes["coordinates"],
+                   node.Word("coordinate_transformation_mode",
+                             {"half_pixel", "asymmetric", "pytorch_half_pixel", "align_corners",
+                              "half_pixel_symmetric", "tf_half_pixel_for_nn"}));
+  RETURN_IF_ERROR(node.Word("keep_aspect_ratio_policy", {"stretch"}).status());
+  if (node.Int("antialias", 0) != 0) return Invalid("antialias is not supported");
+  // These matter only to cubic interpolation and to crops.
+  node.Float("cubic_coeff_a", 0);
+  node.Float("extrapolation_value", 0);
+  node.Int("exclude_outside", 0);
+  if (node.opset == 10 &&
+      !std::get<Numbers>(attributes["scales"])
+           .empty()) {  // Its text leaves the rounding open. This is ONNX Runtime's.
+    const auto [least, most] = std::ranges::minmax(std::get<Numbers>(attributes["scales"]));
+    if (least < 1 && most > 1 && mode == "nearest")
+      return Invalid("in opset 10 it cannot both shrink and grow");
+    attributes["coordinates"] = "asymmetric";
+    rounding = least < 1 ? "ceil" : "floor";
+  }
+  attributes["mode"] = mode == "linear" ? mode : rounding;
+  return node.Add("resize", {node.inputs[0]}, attributes);
+}
+
+}  // namespace
+
+OnnxRules WindowRules() {
+  return {
+      {"Conv", {2, 3, Conv, "conv, bias_add", "2-D. The weight and bias may be inputs"}},
+      {"ConvTranspose",
+       {2, 3, ConvTranspose, "conv_transpose, bias_add",
+        "2-D. `output_shape` needs a map of fixed size"}},
+      {"DeformConv", {3, 5, DeformConv, "deform_conv, bias_add", "2-D"}},
+      {"mmcv::MMCVDeformConv2d",
+       {3, 3, [](Import& node) { return MmcvDeformConv(node, false); }, "deform_conv"}},
+      {"mmcv::MMCVModulatedDeformConv2d",
+       {4, 5, [](Import& node) { return MmcvDeformConv(node, true); }, "deform_conv, bias_add"}},
+      {"MaxPool",
+       {1, 1, [](Import& node) { return Pool(node, false); }, "max_pool",
+        "2-D, without the indices"}},
+      {"AveragePool", {1, 1, [](Import& node) { return Pool(node, true); }, "avg_pool", "2-D"}},
+      {"Resize",
+       {1, 4, Resize, "resize",
+        "Nearest or linear, with constant scales or with sizes that follow from shapes. No "
+        "cropping, antialiasing or aspect-ratio policy"}},
+  };
+}
+
+}  // namespace detfuse

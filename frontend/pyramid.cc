@@ -1,0 +1,239 @@
+#include "frontend/pyramid.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "absl/container/flat_hash_set.h"
+#include "ir/text.h"
+#include "ops/interpreter.h"
+#include "ops/ops.h"
+#include "ops/roi_align.h"
+#include "ops/view_builder.h"
+#include "passes/rewrite.h"
+
+namespace detfuse {
+namespace {
+
+const Node& Squeezed(const Node& node) {
+  return MovesUnitAxes(node) ? Squeezed(node.data()) : node;
+}
+
+std::optional<float> ScalarOf(const Node& node) {
+  if (!node.is(OpKind::kConstant) || node.value.size() != 1) return std::nullopt;
+  return VisitDType(node.type.dtype,
+                    [&]<class T>(T) { return CastElement<float>(*node.value.as<T>()); });
+}
+
+// `where(level == id, roi, ...)`.
+struct Branch {
+  const Node* level;
+  float id;
+  Node* roi;
+};
+
+std::optional<Branch> BranchOf(const Node& node) {
+  if (!node.is("where") || !node.operands[1]->is("roi_align") ||
+      node.operands[1]->type != node.type)
+    return std::nullopt;
+  const Node& test = Squeezed(*node.operands[0]);
+  if (!test.is("equal") || node.operands[0]->type.shape != Shape{node.type.shape[0], 1, 1, 1})
+    return std::nullopt;
+  for (const int side : {0, 1}) {
+    if (const auto id = ScalarOf(*test.operands[side]))
+      return Branch{&Squeezed(*test.operands[1 - side]), *id, node.operands[1]};
+  }
+  return std::nullopt;
+}
+
+// A text for each stretch of a vector's rows that tells what it computes, wherever the vector was
+// joined from lists. Equal texts mean equal values.
+std::vector<std::string> Spell(const Node& value, int depth = 0) {
+  constexpr int kMaxDepth = 6;
+  const Node& node = Squeezed(value);
+  const auto address = [](const Node& of) { return Cat(reinterpret_cast<uintptr_t>(&of)); };
+  if (node.is("slice")) return {Cat(address(node.data()), PrintAttributes(node))};
+  std::vector<std::string> texts;
+  if (depth < kMaxDepth && node.is("concat") && node.get<int64_t>("axis") == 0) {
+    for (const Node* piece : node.operands)
+      std::ranges::move(Spell(*piece, depth + 1), std::back_inserter(texts));
+  } else if (depth < kMaxDepth && (node.is("sub") || node.is("mul") || node.is("cast")) &&
+             node.type.dtype == DType::kF32) {
+    const auto a = Spell(*node.operands[0], depth + 1), b = Spell(*node.operands.back(), depth + 1);
+    for (size_t i = 0; a.size() == b.size() && i < a.size(); ++i) {
+      const bool swap = node.is("mul") && b[i] < a[i];
+      texts.push_back(
+          node.is("cast") && IsFloat(node.data().type.dtype)
+              ? a[i]
+              : Cat(node.op->name, "(", swap ? b[i] : a[i], ",", swap ? a[i] : b[i], ")"));
+    }
+  }
+  return texts.empty() ? std::vector{address(node)} : texts;
+}
+
+StatusOr<std::vector<std::string>> SpellColumns(Builder& builder, Node* matrix) {
+  std::vector<std::string> texts;
+  for (int column = 0; column < 4; ++column) {
+    ASSIGN_OR_RETURN(const Node* slice, Slice(builder, matrix, 1, column, 1));
+    std::ranges::move(Spell(*slice), std::back_inserter(texts));
+  }
+  return texts;
+}
+
+StatusOr<Node*> BuildArea(Builder& builder, Node* boxes) {
+  std::vector<Node*> sides;
+  for (const int axis : {0, 1}) {
+    ASSIGN_OR_RETURN(Node * low, Slice(builder, boxes, 1, axis, 1));
+    ASSIGN_OR_RETURN(Node * high, Slice(builder, boxes, 1, axis + 2, 1));
+    ASSIGN_OR_RETURN(sides.emplace_back(), builder.Add(Op("sub"), {high, low}, {}, DType::kF32));
+  }
+  return builder.Add(Op("mul"), sides);
+}
+
+// The steps from some value to the level, none of which falls as its one variable rises.
+class LevelRule {
+ public:
+  explicit LevelRule(const Node& level) : argument_(&level) {
+    while (const Node* variable = VariableOf(*argument_)) {
+      steps_.push_back(std::exchange(argument_, &Squeezed(*variable)));
+    }
+    std::ranges::reverse(steps_);
+  }
+
+  const Node& argument() const { return *argument_; }
+
+  // The value after each step, from the area on.
+  Numbers Trace(float area) const {
+    Numbers values = {area};
+    Tensor value = Tensor::Scalar(area);
+    for (const Node* step : steps_) {
+      Node scalar = *step;
+      scalar.type.shape.clear();
+      std::vector<Tensor> operands;
+      for (const Node* operand : step->operands) {
+        operands.push_back(
+            ScalarOf(*operand) ? Tensor{operand->type.dtype, {}, {}, operand->value.data} : value);
+      }
+      value = EvaluateOn(scalar, operands).value_or(Tensor::Scalar(NAN));
+      values.push_back(ToVector<float>(value).value_or(Numbers{NAN})[0]);
+    }
+    return values;
+  }
+
+  // A step that rises may still give NaN, or wrap, at the ends of the range.
+  bool StaysInRange() const {
+    const Numbers least = Trace(0), most = Trace(FLT_MAX);
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      if (!(least[i + 1] <= most[i + 1]) || (!IsFloat(steps_[i]->type.dtype) && most[i] >= 0x1p31f))
+        return false;
+    }
+    return true;
+  }
+
+ private:
+  static const Node* VariableOf(const Node& node) {
+    static const std::set<std::string> kRising = {"add", "sub",   "mul",  "div",   "sqrt",
+                                                  "log", "floor", "ceil", "round", "min",
+                                                  "max", "clip",  "relu", "cast"};
+    const auto varies = [](const Node* operand) { return !ScalarOf(*operand); };
+    if (!kRising.contains(node.op->name) || std::ranges::count_if(node.operands, varies) != 1 ||
+        SizeOf(node.type.dtype) == 1)
+      return nullptr;
+    const bool first = varies(node.operands[0]);
+    if (!first && (node.is("sub") || node.is("div"))) return nullptr;
+    if ((node.is("mul") || node.is("div")) &&
+        !(*ScalarOf(*node.operands[first]) > 0 && IsFloat(node.type.dtype)))
+      return nullptr;
+    return *std::ranges::find_if(node.operands, varies);
+  }
+
+  const Node* argument_;
+  Nodes steps_;
+};
+
+// The batch indices without their conversion, which each level has for itself.
+std::vector<std::string> SpellBatch(const Node& roi) {
+  const Node& batch = *roi.operands[kRoiBatch];
+  return Spell(batch.is("cast") && batch.type.dtype == DType::kI64 ? batch.data() : batch);
+}
+
+Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
+  const Node& first = *branches[0].roi;
+  ASSIGN_OR_RETURN(const auto boxes, SpellColumns(builder, first.operands[kRoiBoxes]));
+  for (const Branch& branch : branches) {
+    const Node& roi = *branch.roi;
+    Attributes attributes = roi.attributes;
+    attributes["scale"] = first.attributes.at("scale");
+    ASSIGN_OR_RETURN(const auto own, SpellColumns(builder, roi.operands[kRoiBoxes]));
+    if (attributes != first.attributes || roi.operands.size() != 3)
+      return Invalid(roi, " and ", first, " differ in more than their scales");
+    if (own != boxes || SpellBatch(roi) != SpellBatch(first))
+      return Invalid(roi, " and ", first, " pool different boxes");
+    if (branch.level != branches[0].level)
+      return Invalid(roi, " and ", first, " are chosen by different levels");
+  }
+  return {};
+}
+
+// `branches` has the last assignment first, which is the one that counts.
+StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branches) {
+  RETURN_IF_ERROR(CheckAlike(builder, branches));
+  const Node& first = *branches.back().roi;
+  const LevelRule rule(*branches[0].level);
+  ASSIGN_OR_RETURN(const Node* area, BuildArea(builder, first.operands[kRoiBoxes]));
+  if (Spell(rule.argument()) != Spell(*area) || !rule.StaysInRange()) {
+    return Invalid("the level is not a rising function of the boxes' fp32 area; it follows from ",
+                   rule.argument());
+  }
+  std::vector<Node*> operands = {first.operands[kRoiBoxes], first.operands[kRoiBatch]};
+  Numbers scales, areas;
+  for (float least = 0; !std::isinf(least);) {
+    const float id = rule.Trace(least).back();
+    const auto branch = std::ranges::find(branches, id, &Branch::id);
+    if (branch == branches.end())
+      return Invalid("a box of area ", least, " gets level ", id, ", which no map takes");
+    if (!scales.empty()) areas.push_back(least);
+    operands.push_back(branch->roi->operands[kRoiMap]);
+    scales.push_back(branch->roi->get<float>("scale"));
+    const float next = LeastArea([&](float larger) { return rule.Trace(larger).back() > id; });
+    if (next <= least) return Invalid("the level does not rise with the area");
+    least = next;
+  }
+  Attributes attributes = first.attributes;
+  attributes["scale"] = 1.0f;
+  attributes["scales"] = scales;
+  attributes["areas"] = areas;
+  builder.set_source(first.source);
+  return builder.Add(*first.op, operands, attributes);
+}
+
+}  // namespace
+
+void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
+  absl::flat_hash_set<const Node*> inner;
+  for (const Node& node : graph.nodes) {
+    if (BranchOf(node)) inner.insert(node.operands[2]);
+  }
+  RewriteEach(graph, [&](Builder& builder, const Node& last) -> Node* {
+    std::vector<Branch> branches;
+    Nodes members;
+    for (const Node* node = &last; !inner.contains(&last) && BranchOf(*node);
+         node = node->operands[2]) {
+      branches.push_back(*BranchOf(*node));
+      members.insert(members.begin(), {branches.back().roi, node});
+    }
+    if (branches.empty()) return nullptr;
+    const StatusOr<Node*> pooler = BuildPooler(builder, branches);
+    if (!pooler.ok()) {
+      refusals.emplace_back("pyramid", members,
+                            Cat(pooler.status().message(), ", so each map pools every box"));
+      return nullptr;
+    }
+    if ((*pooler)->type != last.type) return nullptr;
+    for (const Node* member : members) graph.sources[member->source] = (*pooler)->source;
+    return *pooler;
+  }).IgnoreError();
+  graph.RemoveDeadNodes();
+}
+
+}  // namespace detfuse

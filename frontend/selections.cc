@@ -1,0 +1,203 @@
+#include "frontend/selections.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ops/ops.h"
+#include "ops/roi_align.h"
+#include "ops/view_builder.h"
+
+namespace detfuse {
+namespace {
+
+// These two ops exist only during import.
+const OpDef& NonZeroOp() {
+  // `row` is the shape over which each row of the mask is repeated.
+  static const OpDef op{"nonzero",
+                        OpKind::kComposite,
+                        "",
+                        "",
+                        1,
+                        1,
+                        {{"count", Dim()}, {"row", Shape{}}},
+                        [](const Node& node, Requirements&) -> StatusOr<Shape> {
+                          const Shape& row = node.get<Shape>("row");
+                          return Shape{node.get<Dim>("count") * Product(row), std::ssize(row) + 1};
+                        }};
+  return op;
+}
+
+const OpDef& TakeRowsOp() {
+  static const OpDef op{"take_rows",
+                        OpKind::kComposite,
+                        "",
+                        "",
+                        1,
+                        1,
+                        {{"count", Dim()}},
+                        [](const Node& node, Requirements&) -> StatusOr<Shape> {
+                          Shape shape = node.data().type.shape;
+                          shape[0] = node.get<Dim>("count");
+                          return shape;
+                        }};
+  return op;
+}
+
+Shape RowOf(const Shape& shape) { return {shape.begin() + 1, shape.end()}; }
+
+// `x[level == 2]` and `out[level == 2]` may each compute their own mask.
+std::string KeyOf(const Node& mask) {
+  if (!mask.is(OpKind::kPointwise)) return Cat(reinterpret_cast<uintptr_t>(&mask));
+  return Cat(mask.op->name, Join(mask.operands, ",", [](const Node* operand) {
+               if (!operand->is(OpKind::kConstant) || operand->value.size() != 1)
+                 return Cat(reinterpret_cast<uintptr_t>(operand));
+               return Cat(operand->type, ToBytes(operand->value).value_or(""));
+             }));
+}
+
+// What `value` repeats along its other axes, if it is views that leave axis 0 alone.
+const Node& BehindRowViews(const Node& value) {
+  const Node* node = &value;
+  for (; node->is("expand") || MovesUnitAxes(*node); node = &node->data()) {
+    const Type &from = node->data().type, &to = node->type;
+    if (from.rank() == 0 || to.rank() == 0 || from.shape[0] != to.shape[0] ||
+        (node->is("expand") && from.rank() != to.rank()))
+      break;
+  }
+  return *node;
+}
+
+bool Mentions(const Shape& shape, const Dim& count) {
+  std::set<std::string> symbols;
+  for (const Dim& extent : shape) extent.CollectSymbols(symbols);
+  return symbols.contains(*count.symbol());
+}
+
+// Whether each row of the result depends on the same row of this operand alone.
+bool IsRowWise(const Node& node, int operand) {
+  if (node.is("roi_align")) return operand < kRoiMap;
+  if (node.is("conv") || node.is("max_pool") || node.is("avg_pool")) return operand == 0;
+  if (node.is("reshape")) return true;
+  if (node.is("slice") && node.get<int64_t>("axis") == 0) return false;
+  return (node.is(OpKind::kPointwise) || node.is(OpKind::kView)) &&
+         node.operands[operand]->type.rank() == node.type.rank();
+}
+
+}  // namespace
+
+StatusOr<Node*> Selections::NonZero(Node* mask) {
+  const Shape shape = mask->type.shape;
+  Node* rows = const_cast<Node*>(&BehindRowViews(*mask));
+  if (shape.empty() || Product(RowOf(rows->type.shape)) != 1) {
+    return Invalid("it is supported only on a mask of whole rows, and its input is ", mask->type);
+  }
+  const Dim count =
+      counts_.try_emplace(KeyOf(*rows), Dim::Symbol(Cat("picked.", counts_.size()))).first->second;
+  ASSIGN_OR_RETURN(rows, Reshape(builder_, rows, {shape[0]}));
+  ASSIGN_OR_RETURN(
+      Node * nonzero,
+      builder_.Add(NonZeroOp(), {rows}, {{"count", count}, {"row", RowOf(shape)}}, DType::kI64));
+  sources_.try_emplace(*count.symbol(), nonzero->source);
+  return nonzero;
+}
+
+std::optional<Dim> Selections::Count(const Node& mask) const {
+  const auto found = counts_.find(KeyOf(BehindRowViews(mask)));
+  if (found == counts_.end() || mask.type.rank() != 1 || mask.type.dtype != DType::kBool)
+    return std::nullopt;
+  return found->second;
+}
+
+bool Selections::Picks(const Node& indices) { return BehindRowViews(indices).op == &NonZeroOp(); }
+
+// `value`, which a call must show to have `count` rows.
+StatusOr<Node*> Selections::WithRows(Node* value, const Dim& count) {
+  if (value->type.rank() == 0) return Invalid("a scalar has no rows");
+  Shape shape = value->type.shape;
+  shape[0] = count;
+  return Reshape(builder_, value, shape);
+}
+
+StatusOr<Node*> Selections::TakeRows(Node* data, Node* indices) {
+  const Node& nonzero = BehindRowViews(*indices);
+  const Dim& count = nonzero.get<Dim>("count");
+  if (Product(indices->type.shape) != count)
+    return Invalid("its indices must name whole rows, each once");
+  ASSIGN_OR_RETURN(data, WithRows(data, nonzero.data().type.shape[0]));
+  return builder_.Add(TakeRowsOp(), {data}, {{"count", count}});
+}
+
+StatusOr<Node*> Selections::ForAllRows(Node* value, const Node& nonzero, NodeMap<Node*>& made,
+                                       int depth) {
+  constexpr int kMaxDepth = 256;
+  const Dim& count = nonzero.get<Dim>("count");
+  if (!Mentions(value->type.shape, count)) return value;
+  if (made.contains(value)) return made[value];
+  const auto refuse = [&] {
+    return Invalid("the rows that it puts back pass through ", *value,
+                   ", which is not supported between picking them and putting them back");
+  };
+  if (value->type.shape[0] != count || Mentions(RowOf(value->type.shape), count) ||
+      depth > kMaxDepth)
+    return refuse();
+  if (value->op == &TakeRowsOp()) return value->operands[0];
+  std::vector<Node*> operands = value->operands;
+  bool follows = value->is("expand");
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!Mentions(operands[i]->type.shape, count)) continue;
+    if (!IsRowWise(*value, i)) return refuse();
+    ASSIGN_OR_RETURN(operands[i], ForAllRows(operands[i], nonzero, made, depth + 1));
+    follows = true;
+  }
+  if (!follows) return refuse();
+  Attributes attributes = value->attributes;
+  if (attributes.contains("shape")) {
+    Shape shape = value->type.shape;
+    shape[0] = nonzero.data().type.shape[0];
+    attributes["shape"] = shape;
+  }
+  Builder builder = builder_;
+  builder.set_source(value->source);
+  ASSIGN_OR_RETURN(Node * whole, builder.Add(*value->op, operands, attributes, value->type.dtype));
+  ASSIGN_OR_RETURN(Node * folded, whole->is(OpKind::kView) ? FoldView(builder, *whole) : nullptr);
+  return made[value] = folded ? folded : whole;
+}
+
+StatusOr<Node*> Selections::PutRows(Node* base, Node* indices, Node* rows, bool by_element) {
+  const Node& nonzero = BehindRowViews(*indices);
+  Node* mask = nonzero.operands[0];
+  ASSIGN_OR_RETURN(base, WithRows(base, mask->type.shape[0]));
+  Shape shape = base->type.shape;
+  shape[0] = nonzero.get<Dim>("count");
+  const Shape& spelled = nonzero.get<Shape>("row");
+  const bool whole_rows = !spelled.empty()
+                              ? !by_element && indices == &nonzero && spelled == RowOf(shape)
+                          : by_element ? indices->type.shape == shape
+                                       : indices->type.shape == Shape{shape[0], 1};
+  if (!whole_rows)
+    return Invalid("its indices must name whole rows of ", base->type, ", each once");
+  ASSIGN_OR_RETURN(rows, Reshape(builder_, rows, shape));
+  NodeMap<Node*> made;
+  ASSIGN_OR_RETURN(rows, ForAllRows(rows, nonzero, made, 0));
+  if (mask->type.dtype != DType::kBool) {
+    ASSIGN_OR_RETURN(mask, builder_.Add(Op("cast"), {mask}, {}, DType::kBool));
+  }
+  Shape column(shape.size(), 1);
+  column[0] = mask->type.shape[0];
+  ASSIGN_OR_RETURN(mask, Reshape(builder_, mask, column));
+  return builder_.Add(Op("where"), {mask, rows, base});
+}
+
+std::optional<std::pair<std::string, const Node*>> Selections::FindStray(const Graph& graph) const {
+  if (sources_.empty()) return std::nullopt;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    std::set<std::string> symbols = AttributeSymbols(node);
+    for (const Dim& extent : node.type.shape) extent.CollectSymbols(symbols);
+    for (const std::string& symbol : symbols) {
+      if (sources_.contains(symbol)) return std::pair(sources_.at(symbol), &node);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace detfuse

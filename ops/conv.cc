@@ -1,0 +1,172 @@
+// Plain, transposed and deformable conv.
+#include <cmath>
+
+#include "ops/ops.h"
+#include "ops/window.h"
+#include "runtime/parallel.h"
+
+namespace detfuse {
+namespace {
+
+using enum Condition::Relation;
+
+StatusOr<Shape> ConvShape(const Node& node, Requirements& requirements) {
+  const Node& map = *node.operands[0];
+  RETURN_IF_ERROR(CheckFloat(map, "map", 4));
+  RETURN_IF_ERROR(CheckFloat(*node.operands[1], "filter", 4));
+  const Shape& filter = node.operands[1]->type.shape;
+  const int64_t groups = node.get<int64_t>("groups");
+  if (groups < 1 || groups > kMaxExtent) return Invalid("it cannot have ", groups, " groups");
+  const std::string name = map.is(OpKind::kInput) ? Quoted(map.name) : "the map";
+  RETURN_IF_ERROR(requirements.Add(
+      {Cat("the channel count of ", name), map.type.shape[1], kEquals, filter[1] * groups}));
+  RETURN_IF_ERROR(requirements.Add({"the number of filters", filter[0], kMultipleOf, groups}));
+  return WindowShape(node, filter[0], requirements);
+}
+
+StatusOr<Shape> ConvTransposeShape(const Node& node, Requirements& requirements) {
+  RETURN_IF_ERROR(CheckList(node, "output_padding", 2, 0));
+  return ConvShape(node, requirements);
+}
+
+StatusOr<Shape> DeformConvShape(const Node& node, Requirements& requirements) {
+  ASSIGN_OR_RETURN(Shape shape, ConvShape(node, requirements));
+  const int64_t groups = node.get<int64_t>("offset_groups");
+  if (groups < 1 || groups > kMaxExtent)
+    return Invalid("it cannot have ", groups, " offset groups");
+  RETURN_IF_ERROR(
+      requirements.Add({"the channel count", node.data().type.shape[1], kMultipleOf, groups}));
+  const Shape& filter = node.operands[1]->type.shape;
+  for (size_t i = 2; i < node.operands.size(); ++i) {
+    const std::string role = i == 2 ? "offsets" : "mask";
+    RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, 4));
+    Shape needed = shape;
+    needed[1] = filter[2] * filter[3] * groups * (i == 2 ? 2 : 1);
+    for (int axis = 0; axis < 4; ++axis) {
+      RETURN_IF_ERROR(
+          requirements.Add({Cat("axis ", axis, " of the ", role),
+                            node.operands[i]->type.shape[axis], kEquals, needed[axis]}));
+    }
+  }
+  return shape;
+}
+
+// What one weight multiplies: a channel of one image, under one tap.
+struct Term {
+  int64_t n, c, r, s;
+  const float* channel;
+  double weight;
+};
+
+// `add(term, sums)` adds a term to one plane of the result.
+template <class Add>
+void SumTerms(Evaluation& e, const Add& add) {
+  const Tensor &map = e.operands[0], &filter = e.operands[1];
+  const int64_t filters = filter.shape[0], depth = filter.shape[1];
+  const int64_t per_group = filters / e.node.get<int64_t>("groups");
+  ParallelFor(map.shape[0] * filters, e.threads, [&](int64_t plane) {
+    const int64_t n = plane / filters, k = plane % filters;
+    std::vector<double> sums(e.result.strides[1]);
+    const float* weights = filter.as<float>() + k * filter.strides[0];
+    ForEachIndex({depth, filter.shape[2], filter.shape[3]}, [&](const Ints& i) {
+      const int64_t c = k / per_group * depth + i[0];
+      const float* channel = map.as<float>() + n * map.strides[0] + c * map.strides[1];
+      add(Term{n, c, i[1], i[2], channel, *weights++}, sums.data());
+    });
+    std::ranges::copy(sums, e.result.as<float>() + plane * sums.size());
+  });
+}
+
+// Padding is zeros that take part, so an infinite weight gives NaN there.
+void EvaluateConv(Evaluation& e) {
+  const auto axes = AxesOf(e);
+  SumTerms(e, [y = axes[0], x = axes[1]](Term term, double* sum) {
+    for (int64_t oy = 0; oy < y.out; ++oy) {
+      const int64_t iy = y.At(oy, term.r), width = y.Inside(iy) ? x.in : 0;
+      for (int64_t ox = 0, ix = x.At(0, term.s); ox < x.out; ++ox, ix += x.stride) {
+        *sum++ += term.weight * (ix >= 0 && ix < width ? term.channel[iy * x.in + ix] : 0);
+      }
+    }
+  });
+}
+
+// As above: the map is surrounded by zeros.
+void EvaluateConvTranspose(Evaluation& e) {
+  const auto axes = AxesOf(e);
+  SumTerms(e, [y = axes[0], x = axes[1]](Term term, double* sums) {
+    // The first input, on the map or off it, whose tap lands in the result.
+    const auto first = [](const KnownAxis& axis, int64_t tap) {
+      const int64_t at = axis.At(0, tap);
+      return at >= 0 ? -(at / axis.stride) : (axis.stride - 1 - at) / axis.stride;
+    };
+    for (int64_t iy = first(y, term.r); y.At(iy, term.r) < y.out; ++iy) {
+      double* row = sums + y.At(iy, term.r) * x.out;
+      for (int64_t ix = first(x, term.s); x.At(ix, term.s) < x.out; ++ix) {
+        const bool inside = y.Inside(iy) && x.Inside(ix);
+        row[x.At(ix, term.s)] += term.weight * (inside ? term.channel[iy * x.in + ix] : 0);
+      }
+    }
+  });
+}
+
+// Corners off the map are 0.
+double Interpolate(const float* channel, const KnownAxis& y, const KnownAxis& x, float row,
+                   float column) {
+  if (std::isnan(row) || std::isnan(column)) return NAN;
+  if (row <= -1 || row >= static_cast<float>(y.in) || column <= -1 ||
+      column >= static_cast<float>(x.in))
+    return 0;
+  const double top = std::floor(row), left = std::floor(column);
+  double value = 0;
+  for (const int64_t iy : {static_cast<int64_t>(top), static_cast<int64_t>(top) + 1}) {
+    for (const int64_t ix : {static_cast<int64_t>(left), static_cast<int64_t>(left) + 1}) {
+      if (!y.Inside(iy) || !x.Inside(ix)) continue;
+      value += (1 - std::abs(row - static_cast<double>(iy))) *
+               (1 - std::abs(column - static_cast<double>(ix))) * channel[iy * x.in + ix];
+    }
+  }
+  return value;
+}
+
+void EvaluateDeformConv(Evaluation& e) {
+  const auto axes = AxesOf(e);
+  const int64_t per_group = e.operands[0].shape[1] / e.node.get<int64_t>("offset_groups");
+  const int64_t pixels = e.result.strides[1];
+  SumTerms(e, [&, y = axes[0], x = axes[1]](Term term, double* sums) {
+    const int64_t tap = (term.c / per_group * y.taps + term.r) * x.taps + term.s;
+    const auto plane = [&](int operand, int64_t c) {
+      return e.operands[operand].as<float>() + term.n * e.operands[operand].strides[0] + c * pixels;
+    };
+    for (int64_t i = 0; i < pixels; ++i) {
+      const float row = static_cast<float>(y.At(i / x.out, term.r)) + plane(2, 2 * tap)[i];
+      const float column = static_cast<float>(x.At(i % x.out, term.s)) + plane(2, 2 * tap + 1)[i];
+      const double mask = e.operands.size() > 3 ? plane(3, tap)[i] : 1;
+      sums[i] += term.weight * (mask * Interpolate(term.channel, y, x, row, column));
+    }
+  });
+}
+
+std::vector<AttributeDef> WithFilter(std::vector<AttributeDef> own) {
+  own.insert(own.begin(), {{"groups", int64_t{1}}, {"tf32", false}});
+  return WithWindow(std::move(own));
+}
+
+}  // namespace
+
+std::vector<OpDef> ConvOps() {
+  return {
+      {"conv", OpKind::kAnchor, "map, filter",
+       "2-D. `tf32` lets fp32 operands round to 10 mantissa bits", 2, 2, WithFilter({}), ConvShape,
+       EvaluateConv},
+      {"conv_transpose", OpKind::kAnchor, "map, filter",
+       "2-D. The filter is KCRS as for `conv`, which is not the order that ONNX and PyTorch store",
+       2, 2, WithFilter({{"output_padding", Ints{0, 0}}}), ConvTransposeShape,
+       EvaluateConvTranspose},
+      {"deform_conv", OpKind::kAnchor, "map, filter, offsets, [mask]",
+       "2-D, as in torchvision. Each tap of each offset group has a row offset and then a column "
+       "offset",
+       3, 4, WithFilter({{"offset_groups", int64_t{1}}}), DeformConvShape, EvaluateDeformConv},
+  };
+}
+
+}  // namespace detfuse

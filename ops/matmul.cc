@@ -1,0 +1,64 @@
+// The matrix product.
+#include "ops/ops.h"
+#include "runtime/parallel.h"
+
+namespace detfuse {
+namespace {
+
+StatusOr<Shape> MatMulShape(const Node& node, Requirements& requirements) {
+  std::vector<Shape> batches;
+  for (const Node* operand : node.operands) {
+    const Shape& shape = operand->type.shape;
+    RETURN_IF_ERROR(CheckFloat(*operand, "operands", std::max<int>(shape.size(), 2)));
+    batches.emplace_back(shape.begin(), shape.end() - 2);
+  }
+  const Shape &a = node.operands[0]->type.shape, &b = node.operands[1]->type.shape;
+  RETURN_IF_ERROR(requirements.Add({"the length of a row of the first operand", a.back(),
+                                    Condition::Relation::kEquals, b.end()[-2]}));
+  ASSIGN_OR_RETURN(Shape shape, BroadcastShapes(batches, requirements));
+  shape.insert(shape.end(), {a.end()[-2], b.back()});
+  return shape;
+}
+
+void EvaluateMatMul(Evaluation& e) {
+  const int64_t rows = e.result.shape.end()[-2], columns = e.result.shape.back();
+  const int64_t depth = e.operands[0].shape.back();
+  float* out = e.result.as<float>();
+  ForEachIndex({e.result.shape.begin(), e.result.shape.end() - 2}, [&](const Ints& batch) {
+    const auto matrix = [&](const Tensor& operand) {
+      const float* first = operand.as<float>();
+      for (int axis = 0; axis < operand.rank() - 2; ++axis) {
+        if (operand.shape[axis] != 1)
+          first += batch[e.result.rank() - operand.rank() + axis] * operand.strides[axis];
+      }
+      return first;
+    };
+    const float *a = matrix(e.operands[0]), *b = matrix(e.operands[1]);
+    ParallelFor(rows, e.threads, [&](int64_t row) {
+      std::vector<double> sums(columns);
+      for (int64_t k = 0; k < depth; ++k) {
+        const double factor = a[row * depth + k];
+        for (int64_t column = 0; column < columns; ++column)
+          sums[column] += factor * b[k * columns + column];
+      }
+      std::ranges::copy(sums, out + row * columns);
+    });
+    out += rows * columns;
+  });
+}
+
+}  // namespace
+
+std::vector<OpDef> MatMulOps() {
+  return {{"matmul",
+           OpKind::kComposite,
+           "a, b",
+           "Of rank 2 or more; the leading axes broadcast. It runs as a conv",
+           2,
+           2,
+           {},
+           MatMulShape,
+           EvaluateMatMul}};
+}
+
+}  // namespace detfuse

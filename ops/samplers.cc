@@ -1,0 +1,213 @@
+#include "ops/samplers.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/ops.h"
+
+namespace detfuse {
+namespace {
+
+using enum Condition::Relation;
+using sampling::Rule;
+
+constexpr int kMaxBlendedAxes = 3;
+// By `Rule`, from `kConstant` and from `kFloor`, and by `Coordinates`.
+constexpr std::string_view kPadModes[] = {"constant", "edge", "reflect", "wrap"};
+constexpr std::string_view kResizeModes[] = {"floor", "ceil", "round_prefer_floor",
+                                             "round_prefer_ceil", "linear"};
+constexpr std::string_view kCoordinates[] = {"asymmetric",           "half_pixel",
+                                             "pytorch_half_pixel",   "align_corners",
+                                             "half_pixel_symmetric", "tf_half_pixel_for_nn"};
+
+template <size_t N>
+AttributeDef OneOf(std::string name, const std::string_view (&words)[N]) {
+  return {std::move(name), std::string(words[0]), {std::begin(words), std::end(words)}};
+}
+
+template <size_t N>
+Rule RuleOf(const Node& node, const std::string_view (&modes)[N], Rule first) {
+  return static_cast<Rule>(static_cast<int>(first) +
+                           *FromName<int>(modes, node.get<std::string>("mode")));
+}
+
+StatusOr<Shape> SampledShape(const Node& node, Requirements& requirements) {
+  Shape shape;
+  int blended = 0;
+  for (const SampledAxis& axis : SampledAxes(node)) {
+    if (axis.rule > Rule::kConstant) {
+      RETURN_IF_ERROR(requirements.Add(
+          {Cat("axis ", shape.size(), " of the operand"), axis.in, kAtLeast, Min(axis.out, 1)}));
+    }
+    for (const Dim& shift : {axis.before, axis.before * -1}) {
+      RETURN_IF_ERROR(requirements.Add({"the padding", shift, kAtMost, kMaxExtent}));
+    }
+    blended += axis.rule == Rule::kLinear;
+    shape.push_back(axis.out);
+  }
+  if (blended > kMaxBlendedAxes)
+    return Invalid("it interpolates along more than ", kMaxBlendedAxes, " axes");
+  if (blended > 0) RETURN_IF_ERROR(CheckFloat(node.data(), "operand", shape.size()));
+  RETURN_IF_ERROR(RequireExtents(shape, requirements));
+  return shape;
+}
+
+Status CheckLength(const Node& node, std::string_view name, size_t length) {
+  const Type& type = node.data().type;
+  if (length == type.shape.size() && length > 0) return {};
+  return Invalid(name, " has ", length, " entries but needs one for each axis of ", type);
+}
+
+StatusOr<Shape> ResizeShape(const Node& node, Requirements& requirements) {
+  RETURN_IF_ERROR(CheckLength(node, "shape", node.get<Shape>("shape").size()));
+  const Numbers& scales = node.get<Numbers>("scales");
+  if (!scales.empty()) RETURN_IF_ERROR(CheckLength(node, "scales", scales.size()));
+  if (!std::ranges::all_of(scales, [](float scale) { return scale > 0 && std::isfinite(scale); })) {
+    return Invalid("scales ", Bracketed(scales), " must be positive and finite");
+  }
+  return SampledShape(node, requirements);
+}
+
+StatusOr<Shape> PadShape(const Node& node, Requirements& requirements) {
+  RETURN_IF_ERROR(CheckLength(node, "before", node.get<Shape>("before").size()));
+  RETURN_IF_ERROR(CheckLength(node, "after", node.get<Shape>("after").size()));
+  return SampledShape(node, requirements);
+}
+
+StatusOr<Shape> TakeChannelsShape(const Node& node, Requirements& requirements) {
+  RETURN_IF_ERROR(CheckFloat(node.data(), "map", 4));
+  RETURN_IF_ERROR(CheckList(node, "range", 2, 0));
+  RETURN_IF_ERROR(requirements.Add(
+      {"the channel count", node.data().type.shape[1], kAtLeast, node.get<Ints>("range")[1]}));
+  return SampledShape(node, requirements);
+}
+
+template <class T>
+void SampleAs(Evaluation& e) {
+  const Tensor& from = e.operands[0];
+  std::vector<std::vector<sampling::Tap>> taps;
+  Ints corners;
+  for (const SampledAxis& symbolic : SampledAxes(e.node)) {
+    const auto value = [&](const Dim& dim) { return static_cast<int>(dim.Evaluate(e.bindings)); };
+    const sampling::Axis axis{symbolic.rule,          value(symbolic.in),   value(symbolic.out),
+                              value(symbolic.before), symbolic.coordinates, symbolic.scale};
+    taps.emplace_back();
+    for (int at = 0; at < axis.out; ++at) taps.back().push_back(axis.At(at));
+    corners.push_back(axis.rule == Rule::kLinear ? 2 : 1);
+  }
+  T* out = e.result.as<T>();
+  ForEachIndex(e.result.shape, [&](const Ints& index) {
+    using Sum = std::conditional_t<std::is_integral_v<T>, T, double>;
+    auto sum = static_cast<Sum>(-0.0);
+    ForEachIndex(corners, [&](const Ints& corner) {
+      int64_t offset = 0;
+      Sum weight = 1;
+      bool inside = true;
+      for (int axis = 0; axis < from.rank(); ++axis) {
+        const sampling::Tap& tap = taps[axis][index[axis]];
+        inside &= tap.low >= 0;
+        offset += (corner[axis] ? tap.high : tap.low) * from.strides[axis];
+        weight *= static_cast<Sum>(corner[axis] ? tap.weight : 1 - tap.weight);
+      }
+      sum += weight * (inside ? from.as<T>()[offset] : CastElement<T>(FillOf(e.node)));
+    });
+    *out++ = sum;
+  });
+}
+
+void EvaluateSampler(Evaluation& e) {
+  IsFloat(e.result.dtype) ? SampleAs<float>(e) : SampleAs<int64_t>(e);
+}
+
+StatusOr<Shape> ExtentsShape(const Node& node, Requirements& requirements) {
+  const Shape &values = node.get<Shape>("values"), &shape = node.get<Shape>("shape");
+  RETURN_IF_ERROR(RequireExtents(shape, requirements));
+  if (values.size() == 1 || (!values.empty() && values.size() <= kMaxListedExtents &&
+                             IsConstant(shape) && Product(shape) == std::ssize(values))) {
+    return shape;
+  }
+  return Invalid(values.size(), " values cannot fill ", Bracketed(shape));
+}
+
+void EvaluateExtents(Evaluation& e) {
+  const Ints values = Evaluate(e.node.get<Shape>("values"), e.bindings);
+  Tensor table = Tensor::Integers(values, e.result.shape);
+  if (values.size() == 1) table.strides = Ints(table.rank());
+  CopyElements(table, e.result);
+}
+
+}  // namespace
+
+std::vector<SampledAxis> SampledAxes(const Node& node) {
+  std::vector<SampledAxis> axes;
+  for (const Dim& in : node.data().type.shape) {
+    const size_t i = axes.size();
+    SampledAxis& axis = axes.emplace_back(SampledAxis{Rule::kKeep, in, in, 0});
+    if (node.is("resize")) {
+      const Numbers& scales = node.get<Numbers>("scales");
+      axis.out = node.get<Shape>("shape")[i];
+      axis.scale = scales.empty() ? 0 : scales[i];
+      axis.coordinates =
+          *FromName<sampling::Coordinates>(kCoordinates, node.get<std::string>("coordinates"));
+      if (axis.out != in || (axis.scale != 0 && axis.scale != 1))
+        axis.rule = RuleOf(node, kResizeModes, Rule::kFloor);
+    } else if (node.is("pad")) {
+      axis.before = node.get<Shape>("before")[i];
+      axis.out = axis.before + in + node.get<Shape>("after")[i];
+      if (axis.out != in || axis.before != 0) axis.rule = RuleOf(node, kPadModes, Rule::kConstant);
+    } else if (i == 1) {
+      const Ints& range = node.get<Ints>("range");
+      axis = {Rule::kConstant, in, range[1] - range[0], -range[0]};
+    }
+  }
+  return axes;
+}
+
+std::vector<OpDef> SamplerOps() {
+  constexpr OpKind kSampler = OpKind::kSampler;
+  return {
+      {"resize",
+       kSampler,
+       "x",
+       Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
+           kMaxBlendedAxes,
+           " axes. Positions are as in ONNX, from `scales` or else from the ratio of the extents"),
+       1,
+       1,
+       {{"shape", Shape{}},
+        {"scales", Numbers{}},
+        OneOf("mode", kResizeModes),
+        OneOf("coordinates", kCoordinates)},
+       ResizeShape,
+       EvaluateSampler},
+      {"pad",
+       kSampler,
+       "x",
+       "Adds elements before and after each axis. A negative amount removes them",
+       1,
+       1,
+       {{"before", Shape{}}, {"after", Shape{}}, OneOf("mode", kPadModes), {"value", 0.0f}},
+       PadShape,
+       EvaluateSampler},
+      {"take_channels",
+       kSampler,
+       "map",
+       "The channels from `range[0]` up to `range[1]`. In its conv's group it starts a branch",
+       1,
+       1,
+       {{"range", Ints{}}},
+       TakeChannelsShape,
+       EvaluateSampler},
+      {.name = "extents",
+       .kind = kSampler,
+       .summary =
+           Cat("Expressions of the symbols, as a tensor: one for all its elements, or up to ",
+               kMaxListedExtents),
+       .attributes = {{"values", Shape{}}, {"shape", Shape{}}},
+       .shape = ExtentsShape,
+       .evaluate = EvaluateExtents,
+       .result = DType::kI64},
+  };
+}
+
+}  // namespace detfuse

@@ -1,0 +1,25 @@
+// What the passes of one compilation share.
+#pragma once
+
+#include <algorithm>
+
+#include "passes/choices.h"
+#include "passes/decision.h"
+
+namespace detfuse {
+
+struct PassContext {
+  PassOptions options;
+  Choices choices;
+  std::vector<Refusal> refusals = {};
+  int64_t rewrites = 0;
+
+  /// A pass asks before each rewrite that it could do without. `rule` is one of `kRules`.
+  bool MayRewrite(std::string_view rule, const Nodes& touched) {
+    const auto excluded = [&](const Node* node) { return choices.Excludes(*node); };
+    return !choices.Disables(rule) && std::ranges::none_of(touched, excluded) &&
+           rewrites++ < options.max_rewrites;
+  }
+};
+
+}  // namespace detfuse

@@ -1,0 +1,248 @@
+// A view ends a kernel, so two moves take views out from between pointwise ops:
+//  - Hoisting puts an op before the reshape, transpose or concat that it reads, where it can be the
+//    epilogue of what comes before.
+//  - Pulling recomputes a small tree that follows no anchor in the shape of its user, with views on
+//    its leaves alone.
+#include "absl/container/flat_hash_set.h"
+#include "ops/ops.h"
+#include "ops/view_builder.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+#include "passes/shape_check.h"
+
+namespace detfuse {
+namespace {
+
+// These bound the work for each node.
+constexpr int kMaxHoistedViews = 64, kMaxPulledNodes = 64;
+
+bool IsScalar(const Node& node) { return Product(node.type.shape) == 1; }
+
+class Mover {
+ public:
+  Mover(const Graph& graph, PassContext& context) : context_(context), uses_(graph.CountUses()) {}
+
+  // A move that cannot be built is no fault: the nodes that it leaves are dead.
+  Node* Visit(Builder& builder, Node& node) {
+    builder_ = &builder;
+    FollowsAnchor(node);  // In order, so that it never recurses far.
+    if (node.type.layout != Layout::kRowMajor) return nullptr;
+    const StatusOr<Node*> moved = node.is(OpKind::kView)        ? FoldView(builder, node)
+                                  : node.is(OpKind::kPointwise) ? Move(node, std::nullopt)
+                                                                : nullptr;
+    if (!moved.ok() || *moved == nullptr || *moved == &node ||
+        (*moved)->type.shape != node.type.shape || !context_.MayRewrite("move-views", {&node})) {
+      return nullptr;
+    }
+    const int uses = uses_[&node];
+    uses_[*moved] = std::max(uses_[*moved], uses);
+    return *moved;
+  }
+
+ private:
+  bool FollowsAnchor(const Node& node) {
+    if (!node.is(OpKind::kPointwise)) return node.is(OpKind::kAnchor);
+    if (const auto known = follows_.find(&node); known != follows_.end()) return known->second;
+    const bool follows = std::ranges::any_of(node.operands, [&](const Node* operand) {
+      return CheckShape(operand->type.shape, node) && FollowsAnchor(*operand);
+    });
+    return follows_[&node] = follows;
+  }
+
+  StatusOr<Node*> Rebuild(const Node& node, std::vector<Node*> operands) {
+    Builder builder = *builder_;
+    builder.set_source(LabelOf(node));
+    return builder.Add(*node.op, std::move(operands), node.attributes, node.type.dtype);
+  }
+
+  // Once an op has passed one view it follows that operand alone, so it cannot go back.
+  StatusOr<Node*> Move(Node& node, std::optional<size_t> followed) {
+    const auto can_host = [&](const Node* operand) {
+      return operand->computed() && operand->type.shape == node.type.shape;
+    };
+    for (size_t i = 0; i < node.operands.size() && std::ranges::none_of(node.operands, can_host);
+         ++i) {
+      int budget = kMaxHoistedViews;
+      const Node& view = *node.operands[i];
+      if (followed.value_or(i) != i || IsPerChannel(node, i) ||
+          view.type.shape != node.type.shape || !view.is(OpKind::kView) ||
+          !HidesKernel(view, budget) || (MovesUnitAxes(view) && CanPull(view.data()))) {
+        continue;
+      }
+      ASSIGN_OR_RETURN(Node * hoisted,
+                       view.is("concat") ? HoistOverConcat(node, i) : HoistOverView(node, i));
+      if (hoisted) return hoisted;
+    }
+    return Pull(node);
+  }
+
+  // Whether all of `value` is written by kernels that could take an epilogue.
+  bool HidesKernel(const Node& value, int& budget) {
+    if (--budget < 0 || context_.choices.Excludes(value)) return false;
+    if (value.computed()) return true;
+    if (!value.is("reshape") && !value.is("transpose") &&
+        !(value.is("concat") && uses_[&value] <= 1))
+      return false;
+    return std::ranges::all_of(value.operands, [&](const Node* piece) {
+      return piece->type.dtype == value.type.dtype && HidesKernel(*piece, budget);
+    });
+  }
+
+  // The shape of an operand, with as many axes as the node's.
+  static Shape Aligned(const Node& node, size_t operand) {
+    Shape shape(node.type.rank(), 1);
+    std::ranges::copy(node.operands[operand]->type.shape, shape.begin() + FirstAxis(node, operand));
+    return shape;
+  }
+
+  // A side operand as it would be before `view`, or null if that would take a copy.
+  StatusOr<Node*> SideBefore(const Node& view, const Node& node, size_t operand) {
+    Node* side = node.operands[operand];
+    const Shape &from = view.data().type.shape, &to = view.type.shape,
+                aligned = Aligned(node, operand);
+    if (IsPerChannel(node, operand)) {
+      return view.is("reshape") && from.size() >= 2 && from[0] == to[0] && from[1] == to[1]
+                 ? side
+                 : nullptr;
+    }
+    if (IsScalar(*side)) return Reshape(*builder_, side, {});
+    if (view.is("transpose")) {
+      Ints inverse(to.size());
+      for (size_t axis = 0; axis < to.size(); ++axis) inverse[view.get<Ints>("perm")[axis]] = axis;
+      ASSIGN_OR_RETURN(side, Reshape(*builder_, side, aligned));
+      return Transpose(*builder_, side, inverse);
+    }
+    Shape shape(from.size(), 1);
+    for (const AxisMatch& match : MatchAxes(from, to)) {
+      if (std::ranges::all_of(match.to, [&](int axis) { return aligned[axis] == 1; })) continue;
+      if (!std::ranges::all_of(match.to, [&](int axis) { return aligned[axis] == to[axis]; }))
+        return nullptr;
+      for (const int axis : match.from) shape[axis] = from[axis];
+    }
+    ASSIGN_OR_RETURN(side, Reshape(*builder_, side, shape));
+    const bool free = !side->is("reshape") || side->data().is(OpKind::kConstant) ||
+                      OnlySplits(side->data().type.shape, shape);
+    return free ? side : nullptr;
+  }
+
+  StatusOr<Node*> HoistOverView(const Node& node, size_t followed) {
+    const Node& view = *node.operands[followed];
+    std::vector<Node*> operands(node.operands.size(), view.operands[0]);
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (node.operands[i] == &view) continue;
+      ASSIGN_OR_RETURN(operands[i], SideBefore(view, node, i));
+      if (operands[i] == nullptr) return nullptr;
+    }
+    ASSIGN_OR_RETURN(Node * early, Rebuild(node, operands));
+    ASSIGN_OR_RETURN(early, Move(*early, followed));
+    return view.is("reshape") ? Reshape(*builder_, early, view.type.shape)
+                              : Transpose(*builder_, early, view.get<Ints>("perm"));
+  }
+
+  StatusOr<Node*> HoistOverConcat(const Node& node, size_t followed) {
+    const Node& concat = *node.operands[followed];
+    const int64_t axis = concat.get<int64_t>("axis");
+    std::vector<Node*> pieces;
+    Dim start = 0;
+    for (Node* piece : concat.operands) {
+      const Dim& count = piece->type.shape[axis];
+      std::vector<Node*> operands = node.operands;
+      for (size_t i = 0; i < operands.size(); ++i) {
+        const Dim extent = Aligned(node, i)[axis];
+        if (i == followed) {
+          operands[i] = piece;
+        } else if (extent != 1) {
+          if (extent != concat.type.shape[axis]) return nullptr;
+          ASSIGN_OR_RETURN(operands[i],
+                           Slice(*builder_, operands[i], axis - FirstAxis(node, i), start, count));
+        }
+      }
+      ASSIGN_OR_RETURN(Node * early, Rebuild(node, operands));
+      ASSIGN_OR_RETURN(pieces.emplace_back(), Move(*early, followed));
+      start = start + count;
+    }
+    return Concat(*builder_, pieces, axis);
+  }
+
+  bool IsMovable(const Node& node) {
+    if (context_.choices.Excludes(node)) return false;
+    if (node.is("extents")) return node.get<Shape>("values").size() == 1;
+    return node.is(OpKind::kPointwise) && node.op->per_channel.empty() && !FollowsAnchor(node);
+  }
+
+  bool CanPull(const Node& root) {
+    if (!IsMovable(root)) return false;
+    absl::flat_hash_set<const Node*> seen = {&root};
+    for (Nodes pending = {&root}; !pending.empty() && seen.size() <= kMaxPulledNodes;) {
+      const Node* node = pending.back();
+      pending.pop_back();
+      for (const Node* operand : node->operands) {
+        if (IsMovable(*operand) && seen.insert(operand).second) pending.push_back(operand);
+      }
+    }
+    return seen.size() <= kMaxPulledNodes;
+  }
+
+  // `value` in `shape`. Its axis i runs along `axes[i]`, unless its extent is 1.
+  StatusOr<Node*> Spread(Node& value, const Ints& axes, const Shape& shape) {
+    if (!IsMovable(value)) {
+      if (value.is(OpKind::kConstant) && IsScalar(value)) return Reshape(*builder_, &value, {});
+      Shape aligned(shape.size(), 1);
+      for (size_t i = 0; i < axes.size(); ++i) {
+        if (value.type.shape[i] != 1) aligned[axes[i]] = value.type.shape[i];
+      }
+      ASSIGN_OR_RETURN(Node * leaf, Reshape(*builder_, &value, aligned));
+      return Expand(*builder_, leaf, shape);
+    }
+    Node*& made = pulled_[{&value, Cat(Bracketed(axes), Bracketed(shape))}];
+    if (made) return made;
+    std::vector<Node*> operands;
+    for (Node* operand : value.operands) {
+      ASSIGN_OR_RETURN(operands.emplace_back(),
+                       Spread(*operand, {axes.end() - operand->type.rank(), axes.end()}, shape));
+    }
+    Node like = value;
+    if (value.is("extents")) like.attributes["shape"] = shape;
+    ASSIGN_OR_RETURN(made, Rebuild(like, operands));
+    return made;
+  }
+
+  StatusOr<Node*> Pull(Node& node) {
+    std::vector<Node*> operands = node.operands;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      Node& tree = MovesUnitAxes(*operands[i]) ? *operands[i]->operands[0] : *operands[i];
+      const bool fits = &tree == operands[i] && tree.type.shape == node.type.shape;
+      // An epilogue would repeat the tree's work for each element, so only a scalar is worth it.
+      if (fits || IsPerChannel(node, i) || (FollowsAnchor(node) && !IsScalar(tree)) ||
+          !CanPull(tree))
+        continue;
+      const Shape aligned = Aligned(node, i);
+      Ints axes(tree.type.rank(), -1);
+      for (int from = 0, to = 0; from < tree.type.rank(); ++from) {
+        if (tree.type.shape[from] == 1) continue;
+        while (aligned[to] == 1) ++to;
+        axes[from] = to++;
+      }
+      ASSIGN_OR_RETURN(operands[i], Spread(tree, axes, node.type.shape));
+    }
+    return operands == node.operands ? &node : Rebuild(node, operands);
+  }
+
+  PassContext& context_;
+  Builder* builder_ = nullptr;
+  NodeMap<int> uses_;  // Only a guide, once nodes have moved.
+  NodeMap<bool> follows_;
+  std::map<std::pair<const Node*, std::string>, Node*> pulled_;
+};
+
+}  // namespace
+
+Status MoveViews(Graph& graph, PassContext& context) {
+  Mover mover(graph, context);
+  RETURN_IF_ERROR(
+      RewriteEach(graph, [&](Builder& builder, Node& node) { return mover.Visit(builder, node); }));
+  graph.RemoveDeadNodes();
+  return {};
+}
+
+}  // namespace detfuse

@@ -1,0 +1,82 @@
+#include "ir/text.h"
+#include "ops/ops.h"
+#include "passes/family.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace detfuse {
+namespace {
+
+constexpr size_t kMaxSiblings = 8;  // Each adds an epilogue to the kernel.
+
+struct Merger {
+  Nodes convs;
+  Ints starts;  // Of each one's filters. No vector of the epilogue spans two.
+  int64_t filters = 0;
+  Node* merged = nullptr;
+
+  void Add(const Node& conv) {
+    convs.push_back(&conv);
+    starts.push_back(*RoundUp(filters, kMaxLanes).constant());
+    filters = starts.back() + conv.operands[1]->value.shape[0];
+  }
+
+  StatusOr<Node*> Build(Builder& builder) const {
+    const Node& first = *convs[0];
+    Ints shape = first.operands[1]->value.shape;
+    shape[0] = filters;
+    ASSIGN_OR_RETURN(const Tensor all, Tensor::Allocate(first.operands[1]->type.dtype, shape));
+    for (size_t i = 0; i < convs.size(); ++i) {
+      const Tensor& filter = convs[i]->operands[1]->value;
+      CopyElements(filter, {all.dtype, filter.shape, all.strides,
+                            all.data + starts[i] * all.strides[0] * SizeOf(all.dtype)});
+    }
+    return builder.Add(*first.op, {first.operands[0], builder.Constant(all)}, first.attributes,
+                       first.type.dtype);
+  }
+};
+
+}  // namespace
+
+Status MergeSiblingConvs(Graph& graph, PassContext& context) {
+  std::list<Merger> mergers;
+  std::map<std::pair<const Node*, std::string>, Merger*> open;
+  NodeMap<Merger*> merger_of;
+  for (const Node& conv : graph.nodes) {
+    if (!conv.is("conv") || conv.get<int64_t>("groups") != 1 ||
+        !conv.operands[1]->is(OpKind::kConstant) || conv.operands[1]->value.size() == 0 ||
+        context.choices.Excludes(conv) || !IsGemm(ChooseFamily(conv, context))) {
+      continue;
+    }
+    Type filter = conv.operands[1]->type;
+    filter.shape[0] = 0;
+    Merger*& merger = open[{&conv.data(), Cat(filter, conv.type.dtype, PrintAttributes(conv))}];
+    if (merger == nullptr || merger->convs.size() == kMaxSiblings) {
+      merger = &mergers.emplace_back();
+    } else if (!context.MayRewrite("sibling-convs", {&conv})) {
+      continue;
+    }
+    merger->Add(conv);
+    merger_of[&conv] = merger;
+  }
+
+  RETURN_IF_ERROR(RewriteEach(graph, [&](Builder& builder, const Node& conv) -> StatusOr<Node*> {
+    if (!merger_of.contains(&conv) || merger_of[&conv]->convs.size() == 1) return nullptr;
+    Merger& merger = *merger_of[&conv];
+    if (merger.merged == nullptr) {
+      ASSIGN_OR_RETURN(merger.merged, merger.Build(builder));
+    }
+    const int64_t start =
+        merger.starts[std::ranges::find(merger.convs, &conv) - merger.convs.begin()];
+    ASSIGN_OR_RETURN(
+        Node * part,
+        builder.Add(Op("take_channels"), {merger.merged},
+                    {{"range", Ints{start, start + conv.operands[1]->value.shape[0]}}}));
+    part->type = conv.type;
+    return part;
+  }));
+  graph.RemoveDeadNodes();
+  return {};
+}
+
+}  // namespace detfuse

@@ -1,0 +1,45 @@
+#include "runtime/near_names.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "runtime/status.h"
+
+namespace detfuse {
+namespace {
+
+// The fewest edits that make `wanted` a part of `name`, whatever their case.
+int Distance(std::string_view wanted, std::string_view name) {
+  std::vector<int> edits(name.size() + 1);  // For each end of the part.
+  for (const char c : wanted) {
+    int diagonal = edits[0];
+    edits[0] += c != '*';
+    for (size_t i = 1; i < edits.size(); ++i) {
+      const bool same = absl::ascii_tolower(c) == absl::ascii_tolower(name[i - 1]);
+      const int best = c == '*' ? std::min(edits[i], edits[i - 1])
+                                : std::min({diagonal + !same, edits[i] + 1, edits[i - 1] + 1});
+      diagonal = std::exchange(edits[i], best);
+    }
+  }
+  return std::ranges::min(edits);
+}
+
+}  // namespace
+
+std::string NearNames(std::string_view wanted, std::vector<std::string> names) {
+  constexpr size_t kShown = 4, kCompared = 256;
+  std::set<std::tuple<int, size_t, std::string>> ranked;
+  for (std::string& name : names) {
+    if (name.empty()) continue;
+    const int distance = Distance(wanted.substr(0, kCompared), name);
+    const size_t length = name.size();
+    ranked.emplace(distance, length, std::move(name));
+    if (ranked.size() > kShown) ranked.erase(--ranked.end());
+  }
+  if (ranked.empty()) return "";
+  return Cat("; the nearest are ",
+             Join(ranked, ", ", [](const auto& entry) { return Quoted(std::get<2>(entry)); }));
+}
+
+}  // namespace detfuse
