@@ -90,17 +90,47 @@ StatusOr<Node*> BuildArea(Builder& builder, Node* boxes) {
   return builder.Add(Op("mul"), sides);
 }
 
-// The steps from some value to the level, none of which falls as its one variable rises.
+// The lists that were joined to give these vectors.
+Nodes Pieces(Nodes vectors) {
+  constexpr size_t kMaxPieces = 256;
+  for (size_t i = 0; i < vectors.size() && vectors.size() < kMaxPieces;) {
+    const Node& vector = *(vectors[i] = &Squeezed(*vectors[i]));
+    const auto keeps_type = [&](const Node* piece) {
+      return piece->type.dtype == vector.type.dtype;
+    };
+    if (vector.is("concat") && vector.get<int64_t>("axis") == 0 &&
+        std::ranges::all_of(vector.operands, keeps_type)) {
+      vectors.insert(vectors.erase(vectors.begin() + i), vector.operands.begin(),
+                     vector.operands.end());
+    } else {
+      ++i;
+    }
+  }
+  return vectors;
+}
+
+// The steps from some value to the level, none of which falls as its one variable rises. Lists may
+// take the first steps apart, if they all take the same ones.
 class LevelRule {
  public:
-  explicit LevelRule(const Node& level) : argument_(&level) {
-    while (const Node* variable = VariableOf(*argument_)) {
-      steps_.push_back(std::exchange(argument_, &Squeezed(*variable)));
+  explicit LevelRule(const Node& level) : arguments_(Pieces({&level})) {
+    const auto follows_first = [&](const Node* list) {
+      return VariableOf(*list) && IsSameStep(*list, *arguments_[0]);
+    };
+    while (std::ranges::all_of(arguments_, follows_first)) {
+      steps_.push_back(arguments_[0]);
+      for (const Node*& list : arguments_) list = VariableOf(*list);
+      arguments_ = Pieces(arguments_);
     }
     std::ranges::reverse(steps_);
   }
 
-  const Node& argument() const { return *argument_; }
+  const Node& argument() const { return *arguments_[0]; }
+  std::vector<std::string> SpellArgument() const {
+    std::vector<std::string> texts;
+    for (const Node* list : arguments_) std::ranges::move(Spell(*list), std::back_inserter(texts));
+    return texts;
+  }
 
   // The value after each step, from the area on.
   Numbers Trace(float area) const {
@@ -147,8 +177,13 @@ class LevelRule {
     return *std::ranges::find_if(node.operands, varies);
   }
 
-  const Node* argument_;
-  Nodes steps_;
+  static bool IsSameStep(const Node& a, const Node& b) {
+    const auto scalar = [](const Node* operand) { return ScalarOf(*operand); };
+    return a.op == b.op && a.type.dtype == b.type.dtype &&
+           std::ranges::equal(a.operands, b.operands, {}, scalar, scalar);
+  }
+
+  Nodes arguments_, steps_;
 };
 
 // The batch indices without their conversion, which each level has for itself.
@@ -181,7 +216,7 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
   const Node& first = *branches.back().roi;
   const LevelRule rule(*branches[0].level);
   ASSIGN_OR_RETURN(const Node* area, BuildArea(builder, first.operands[kRoiBoxes]));
-  if (Spell(rule.argument()) != Spell(*area) || !rule.StaysInRange()) {
+  if (rule.SpellArgument() != Spell(*area) || !rule.StaysInRange()) {
     return Invalid("the level is not a rising function of the boxes' fp32 area; it follows from ",
                    rule.argument());
   }

@@ -39,7 +39,8 @@ Nodes BoxInputs(const Node& roi) {
 
 // RoIAlign's time depends on its boxes, so they spread over the first image, up to a quarter of
 // its sides.
-Status FillBoxes(const Node& roi, const Bindings& bindings, const std::string& name, const Tensor& boxes) {
+Status FillBoxes(const Node& roi, const Bindings& bindings, const std::string& name,
+                 const Tensor& boxes) {
   const Ints map = Evaluate(roi.data().type.shape, bindings);
   const float scale = LevelsOf(roi)[0].settings.scale, image[2] = {map[3] / scale, map[2] / scale};
   ASSIGN_OR_RETURN(const Tensor wide, Tensor::Allocate(DType::kF32, boxes.shape));
@@ -47,7 +48,9 @@ Status FillBoxes(const Node& roi, const Bindings& bindings, const std::string& n
   for (int64_t i = 0, width = boxes.shape[1]; i < wide.size(); ++i) {
     float* side = wide.as<float>() + i;
     const int64_t corner = i % width - (width - 4);
-    *side = corner < 0 ? 0 : corner < 2 ? *side * 0.75f * image[corner] : side[-2] + *side * 0.25f * image[corner - 2];
+    *side = corner < 0   ? 0
+            : corner < 2 ? *side * 0.75f * image[corner]
+                         : side[-2] + *side * 0.25f * image[corner - 2];
   }
   CopyElements(wide, boxes);
   Note("input ", Quoted(name), " is random boxes in ", image[0], "x", image[1]);
@@ -84,7 +87,8 @@ StatusOr<std::vector<Tensor>> CompleteInputs(const Graph& model, NamedTensors gi
   ASSIGN_OR_RETURN(bindings, BindShapes(ports, inputs));
   for (const Node& node : model.nodes) {
     for (const Node* boxes : node.is("roi_align") ? BoxInputs(node) : Nodes()) {
-      if (random.erase(boxes->name) > 0) RETURN_IF_ERROR(FillBoxes(node, bindings, boxes->name, given[boxes->name]));
+      if (random.erase(boxes->name) > 0)
+        RETURN_IF_ERROR(FillBoxes(node, bindings, boxes->name, given[boxes->name]));
     }
   }
   for (const std::string& name : random) Note("input ", Quoted(name), " is random");

@@ -28,7 +28,8 @@ Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& 
   ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, flags.options.threads));
   const double tolerance = Tolerance(model, flags.options.precision);
   for (size_t i = 0; i < results.outputs.size(); ++i) {
-    ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[i], expected.outputs[i]));
+    ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[i], expected.outputs[i],
+                                                       QuantiserStep(*model.outputs[i].value)));
     const std::string verdict =
         Cat("output ", Quoted(model.outputs[i].name), " is off ref by ",
             absl::StrFormat("%.2g", error), " of its largest value; ", tolerance, " is allowed");

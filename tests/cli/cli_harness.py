@@ -1,5 +1,6 @@
 """Builds ONNX models, and runs the command on them."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -9,6 +10,7 @@ from onnx import helper, numpy_helper
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("DETFUSE_BUILD", ROOT / "build")).resolve()
+EXPORTS = ROOT / "tests/exports/data"
 DEVICE = os.environ.get("DETFUSE_TEST_DEVICE", "sim")
 
 
@@ -68,6 +70,14 @@ class Case:
         self.call(*flags, **options)
         return {file.stem: np.load(file) for file in self.out.iterdir()}
 
+    def explain(self, *flags):
+        words = [self.model, *self.inputs, "--arch=sm_80", "--json", *flags]
+        return json.loads(detfuse("explain", *words).stdout)
+
+    def kernels(self, *flags):
+        """Those that are not layout conversions."""
+        return [kernel for kernel in self.explain(*flags)["kernels"] if kernel["kind"] != "layout"]
+
     def refusal(self, *flags, **options):
         said = self.call(*flags, status=1, **options).stderr
         assert not self.out.exists()
@@ -79,6 +89,13 @@ def assert_close(got, expected, tolerance=1e-4):
     np.testing.assert_allclose(
         got, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=0)
     )
+
+
+def exported(name):
+    """The path of one of torch's exports, its inputs and torch's results."""
+    arrays = dict(np.load(EXPORTS / f"{name.split('.')[0]}.npz"))
+    results = {key: arrays.pop(key) for key in list(arrays) if key.startswith("out")}
+    return EXPORTS / f"{name}.onnx", arrays, results
 
 
 def small_conv():

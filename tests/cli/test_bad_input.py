@@ -16,8 +16,8 @@ def conv(inputs="x,w", weights=W, **attributes):
 MODELS = {
     "op": (model([node("Hardmax", "x", name="pick")], X), ["Hardmax", "pick", "not supported"]),
     "domain": (model([node("Relu", "x", domain="custom")], X), ["custom"]),
-    "old_opset": (model([node("Relu", "x")], X, opset=9), ["opset 9", "10 to 22"]),
-    "new_opset": (model([node("Relu", "x")], X, opset=23), ["opset 23"]),
+    "old_opset": (model([node("Relu", "x")], X, opset=9), ["opset 9", "10 to 25"]),
+    "new_opset": (model([node("Relu", "x")], X, opset=26), ["opset 26"]),
     "undefined": (conv("x,missing"), ["stem", "missing"]),
     "cycle": (model([node("Relu", "y")], X), ['"y" is no input']),
     "attribute": (conv(stride=2), ["stem", '"stride"']),

@@ -129,7 +129,9 @@ std::vector<Tensor> Subject::Check(const std::vector<Tensor>& inputs, std::vecto
     Must(execution->RunOnHost(inputs, outputs));
 
     for (size_t i = 0; i < outputs.size(); ++i) {
-      EXPECT_LE(Must(RelativeError(outputs[i], expected.outputs[i])), tolerance_)
+      EXPECT_LE(Must(RelativeError(outputs[i], expected.outputs[i],
+                                   QuantiserStep(*graph_.outputs[i].value))),
+                tolerance_)
           << "output " << plan().outputs[i].name << " of " << Launched();
     }
   }
