@@ -1,0 +1,265 @@
+#include "tests/unit/corpus.h"
+
+namespace detfuse {
+namespace {
+
+using enum Precision;
+
+// Conv, bias and ReLU, with the conv's result also returned so that no sum hides behind a zero.
+std::string Conv(std::string_view map, const Ints& filter, std::string_view attributes = "") {
+  return Cat("graph @g(%x: f32", map, ") { %w = random 1 0.2 : f32", Bracketed(filter),
+             " %b = random 2 0.5 : f32[", filter[0], "] %c = conv(%x, %w) {", attributes,
+             "} %0 = bias_add(%c, %b) %y = relu(%0) return %y, %c }");
+}
+
+std::string Pool(std::string_view map, std::string_view attributes) {
+  return Cat("graph @g(%x: ", map, ") { %0 = max_pool(%x) {", attributes,
+             "} %y = tanh(%0) return %y }");
+}
+
+std::string Roi(std::string_view map, std::string_view attributes, std::string_view index = "i64") {
+  return Cat("graph @g(%x: ", map, ", %boxes: f32[6,4], %batch: ", index,
+             "[6]) { %0 = roi_align(%boxes, %batch, %x) {", attributes,
+             "} %y = tanh(%0) return %y }");
+}
+
+CompileOptions Native(Precision precision) {
+  CompileOptions options = At(precision);
+  options.native_edges = true;
+  return options;
+}
+
+std::vector<Case> Convs() {
+  const std::string same = "pads=[1,1,1,1]", plain = Conv("[2,16,9,11]", {24, 16, 3, 3}, same);
+  return {
+      {"Fp16", "conv_mma", plain, At(kFp16)},
+      {"Bf16", "conv_mma", plain, At(kBf16)},
+      {"Tf32", "conv_mma", plain, At(kTf32)},
+      {"Fp32", "conv_tiled", plain},
+      {"Turing", "conv_mma", plain, At(kFp16, 75)},
+      {"TuringBf16", "conv_", plain, At(kBf16, 75)},
+      {"Hopper", "conv_mma", plain, At(kFp16, 90)},
+      {"Blackwell", "conv_mma", plain, At(kFp16, 120)},
+      {"NativeEdges", "conv_mma", plain, Native(kFp16)},
+      {"LargeTile",
+       "conv_mma",
+       Conv("[n,40,h,w]", {200, 40, 3, 2}, same),
+       At(kFp16, 86),
+       {{"n", 2}, {"h", 9}, {"w", 8}}},
+      {"MediumTile",
+       "conv_mma",
+       Conv("[n,8,h,w]", {52, 8, 1, 1}),
+       At(kFp16),
+       {{"n", 3}, {"h", 7}, {"w", 9}}},
+      {"MediumTileFp32", "conv_tiled", Conv("[n,12,9,9]", {70, 12, 1, 3}), {}, {{"n", 3}}},
+      {"SmallTile", "conv_mma", Conv("[1,24,9,9]", {65, 24, 2, 2}), At(kFp16)},
+      {"OneChannelOneFilter", "conv_", Conv("[1,1,9,9]", {1, 1, 3, 3}), At(kFp16)},
+      {"OneChannel", "conv_mma", Conv("[1,1,9,9]", {7, 1, 3, 3}), At(kFp16)},
+      {"OnePixel", "conv_mma", Conv("[130,10,1,1]", {3, 10, 3, 3}, same), At(kFp16)},
+      {"Stem", "conv_mma", Conv("[1,3,21,18]", {32, 3, 7, 7}, "strides=[2,2], pads=[3,3,3,3]"),
+       At(kFp16)},
+      {"OddChannelsFp32", "conv_tiled", Conv("[1,7,9,9]", {5, 7, 3, 3})},
+      {"Asymmetric", "conv_mma",
+       Conv("[1,8,12,15]", {8, 8, 2, 3}, "strides=[1,3], dilations=[3,2], pads=[0,4,2,1]"),
+       At(kFp16)},
+      {"SameLower",
+       "conv_mma",
+       Conv("[1,8,h,w]", {8, 8, 4, 2}, "strides=[2,3], padding=same_lower"),
+       At(kFp16),
+       {{"h", 7}, {"w", 10}}},
+      {"Grouped", "conv_mma", Conv("[2,18,6,6]", {30, 6, 3, 3}, "groups=3"), At(kFp16)},
+      {"GroupedFp32", "conv_tiled", Conv("[2,9,6,6]", {15, 3, 3, 3}, "groups=3")},
+      {"GroupsOfOddChannels", "conv_general", Conv("[1,6,6,6]", {8, 3, 3, 3}, "groups=2"),
+       At(kFp16)},
+      {"ChannelMultiplier", "conv_general", Conv("[1,4,6,6]", {8, 1, 3, 3}, "groups=4")},
+      {"Depthwise", "conv_depthwise",
+       Conv("[2,20,7,7]", {20, 1, 5, 5}, "groups=20, strides=[2,2], pads=[2,2,2,2]"), At(kFp16)},
+      {"DepthwiseRowMajor", "conv_depthwise",
+       Conv("[2,5,7,7]", {5, 1, 3, 3}, "groups=5, dilations=[2,1]")},
+      {"FilterAtRunTime", "conv_mma",
+       "graph @g(%x: f32[1,6,5,5], %w: f32[10,6,3,3]) { %y = conv(%x, %w) return %y }", At(kFp16)},
+  };
+}
+
+std::vector<Case> Others() {
+  return {
+      {"Pool", "max_pool",
+       Pool("f16[2,12,9,8] channels_last", "kernel=[3,3], strides=[2,2], pads=[1,1,1,1]")},
+      {"PoolCeil",
+       "max_pool",
+       Pool("f32[1,3,h,w]", "kernel=[3,2], strides=[2,3], dilations=[1,2], ceil=true"),
+       {},
+       {{"h", 8}, {"w", 10}}},
+      {"PoolWide", "max_pool", Pool("f32[1,4,5,40]", "kernel=[1,33], pads=[0,16,0,16]")},
+      {"Roi", "roi_align", Roi("f32[2,24,16,16]", "size=[7,7], ratio=2, aligned=true"), At(kFp16)},
+      {"RoiNativeEdges", "roi_align", Roi("f32[2,40,16,16]", "size=[7,7], ratio=2"), Native(kFp16)},
+      {"RoiAdaptive", "roi_align", Roi("f32[2,6,16,16]", "size=[2,3], scale=0.8", "i32")},
+      {"RoiPastItsTable", "roi_align", Roi("f32[2,4,60,60]", "size=[1,2], scale=4")},
+      {"RoiHighRatio", "roi_align", Roi("f32[2,2,16,16]", "size=[1,1], ratio=19")},
+      {"RoiMaxCorner", "roi_align", Roi("bf16[2,8,16,16]", "size=[3,3], mode=max_corner")},
+      {"RoiMaxSample", "roi_align", Roi("f32[2,8,16,16]", "size=[3,3], ratio=2, mode=max_sample")},
+      {"RoiUnknownChannels", "roi_align", Roi("f32[2,c,16,16]", "size=[2,2]"), {}, {{"c", 7}}},
+      {"RoiWide", "roi_align_handwritten", Roi("f32[2,2,16,16]", "size=[1,70]")},
+      {"RoiHandWrittenMax", "roi_align_handwritten",
+       Roi("bf16[2,3,16,16]", "size=[3,3], mode=max_sample", "i32")},
+      {"RoiEmptyMap", "roi_align", Roi("f32[2,4,h,16]", "size=[2,2]"), {}, {{"h", 0}}},
+      {"EveryPointwiseOp", "pointwise", R"(graph @g(%x: f32[3,5,8], %v: f32[5], %s: f32[1,8]) {
+         %a = constant 0.2 : f32[]  %b = constant 0.5 : f32[]
+         %p = sigmoid(%v)
+         %0 = batch_norm(%x, %v, %v, %v, %p, %a)  %1 = prelu(%0, %s)  %2 = hard_swish(%1)
+         %3 = hard_sigmoid(%x, %a, %b)  %4 = div(%2, %3)  %5 = tanh(%4)  %6 = clip(%x, %s, %b)
+         %7 = sub(%5, %6)  %8 = mul(%7, %s)  %9 = bias_add(%8, %v)  %10 = relu(%9)  %y = add(%10, %7)
+         return %y })"},
+      {"Scalar", "pointwise", "graph @g(%x: f32[]) { %y = tanh(%x) return %y }"},
+      {"RankEight", "pointwise",
+       "graph @g(%x: f32[2,1,3,1,2,1,2,3], %z: f32[2,1,2,1,3,1,3]) { %y = mul(%x, %z) return %y }"},
+      {"InputAsOutput", "layout", R"(graph @g(%x: i64[5]) { return %x as "a", %x as "b" })"},
+      {"Transpose", "layout",
+       "graph @g(%x: f16[3,37,21]) { %y = transpose(%x) {perm=[2,0,1]} return %y }"},
+      {"ConcatInPlace", "conv_mma", R"(graph @g(%x: f32[1,8,6,6]) {
+         %u = random 1 0.3 : f32[3,8,1,1]  %v = random 2 0.3 : f32[16,8,1,1]  %w = random 3 0.3 : f32[8,27,3,3]
+         %0 = conv(%x, %u)  %1 = conv(%x, %v)  %2 = concat(%0, %1, %x)  %y = conv(%2, %w)
+         return %y })",
+       At(kFp16)},
+  };
+}
+
+// `op` and then tanh.
+std::string Then(std::string_view inputs, std::string_view op) {
+  return Cat("graph @g(", inputs, ") { ", op, " %y = tanh(%0) return %y }");
+}
+
+std::string Transposed(std::string_view map, const Ints& filter, std::string_view attributes) {
+  return Then(Cat("%x: f32", map), Cat("%w = random 1 0.2 : f32", Bracketed(filter),
+                                       " %0 = conv_transpose(%x, %w) {", attributes, "}"));
+}
+
+// Offsets reach three pixels, so that taps leave the map on every side.
+std::string Deformable(int channels, int groups, int offset_groups, bool masked) {
+  return Then(Cat("%x: f32[2,", channels, ",6,7], %d: f32[2,", 18 * offset_groups, ",6,7]",
+                  masked ? Cat(", %m: f32[2,", 9 * offset_groups, ",6,7]") : ""),
+              Cat("%w = random 1 0.2 : f32[", 10 * groups, ",", channels / groups,
+                  ",3,3] %far = constant 3 : f32[] %o = mul(%d, %far) %0 = deform_conv(%x, %w, %o",
+                  masked ? ", %m" : "", ") {pads=[1,1,1,1], groups=", groups,
+                  ", offset_groups=", offset_groups, "}"));
+}
+
+std::vector<Case> Products() {
+  const std::string doubling = Transposed("[2,16,5,7]", {24, 16, 2, 2}, "strides=[2,2]");
+  const std::string excite = R"(graph @g(%x: f32[2,24,5,6] channels_last) {
+    %w = random 1 0.2 : f32[20,24,1,1]
+    %0 = reduce(%x) {axes=[2,3]}  %1 = sigmoid(%0)  %2 = mul(%x, %1)  %y = conv(%2, %w)
+    return %y })";
+  const std::string siblings = R"(graph @g(%x: f32[1,16,7,9]) {
+    %u = random 1 0.2 : f32[3,16,3,3]  %v = random 2 0.2 : f32[12,16,3,3]  %w = random 3 0.2 : f32[17,16,3,3]
+    %0 = conv(%x, %u)  %a = sigmoid(%0)  %b = conv(%x, %v)  %1 = conv(%x, %w)  %c = relu(%1)
+    return %a, %b, %c })";
+  return {
+      {"Transposed", "conv_mma", doubling, At(kFp16)},
+      {"TransposedFp32", "conv_tiled", doubling},
+      {"TransposedOverlapping",
+       "conv_mma",
+       Transposed("[1,8,h,w]", {8, 8, 4, 3},
+                  "strides=[2,3], dilations=[1,2], pads=[1,0,2,1], output_padding=[1,0]"),
+       At(kFp16),
+       {{"h", 4}, {"w", 5}}},
+      {"TransposedWithGaps", "conv_tiled", Transposed("[1,4,3,3]", {5, 4, 1, 2}, "strides=[3,4]")},
+      {"TransposedDepthwise", "conv_general",
+       Transposed("[1,5,4,4]", {5, 1, 4, 4}, "groups=5, strides=[2,2], pads=[1,1,1,1]")},
+      {"Deformable", "conv_mma", Deformable(16, 1, 1, false), At(kFp16)},
+      {"DeformableModulated", "conv_mma", Deformable(24, 2, 3, true), At(kFp16)},
+      {"DeformableFp32", "conv_tiled", Deformable(6, 1, 2, true)},
+      {"DeformableOddGroups", "conv_general", Deformable(6, 1, 2, true), At(kFp16)},
+      {"Prologue", "conv_mma", excite, At(kFp16)},
+      {"PrologueFp32", "conv_tiled", excite},
+      {"Siblings", "conv_mma", siblings, At(kFp16)},
+      {"SiblingsFp32", "conv_tiled", siblings},
+      {"MatMul",
+       "conv_mma",
+       Then("%x: f32[rois,40]", "%w = random 1 0.2 : f32[40,21] %0 = matmul(%x, %w)"),
+       At(kFp16),
+       {{"rois", 70}}},
+      {"MatMulOfTwoInputs", "conv_tiled",
+       Then("%a: f32[3,5,6], %b: f32[1,3,6,7]", "%0 = matmul(%a, %b)")},
+      {"MatMulOfUnknownBatch",
+       "reduce",
+       Then("%a: f32[n,5,6], %b: f32[n,6,7]", "%0 = matmul(%a, %b)"),
+       {},
+       {{"n", 2}}},
+      {"UpsampleAndAdd", "conv_mma", R"(graph @g(%x: f32[1,8,7,9], %top: f32[1,16,4,5]) {
+         %w = random 1 0.2 : f32[16,8,1,1]
+         %0 = conv(%x, %w)  %1 = resize(%top) {shape=[1,16,7,9]}  %y = add(%0, %1)
+         return %y })",
+       At(kFp16)},
+  };
+}
+
+std::vector<Case> Rows() {
+  const auto of = [](std::string_view type, std::string_view op) {
+    return Then(Cat("%x: ", type), Cat("%0 = ", op));
+  };
+  const std::string pool = "avg_pool(%x) {kernel=[3,3], strides=[2,2], pads=[1,1,1,1], ceil=true";
+  return {
+      {"AvgPool", "avg_pool", of("f16[2,12,8,8] channels_last", pool + "}")},
+      {"AvgPoolCountingPads", "avg_pool", of("f32[1,3,8,9]", pool + ", count_pads=true}")},
+      {"GlobalMean", "reduce", of("f16[2,20,7,9] channels_last", "reduce(%x) {axes=[2,3]}")},
+      {"MaxOfRows", "reduce", of("f32[5,301]", "reduce(%x) {axes=[1], mode=max}")},
+      {"MinOfColumns", "reduce", of("f32[37,2,6]", "reduce(%x) {axes=[0], mode=min}")},
+      {"LongMean", "reduce + reduce", of("f32[150001]", "reduce(%x) {axes=[0]}")},
+      {"EmptySum", "reduce", of("f32[3,n]", "reduce(%x) {axes=[1], mode=sum}"), {}, {{"n", 0}}},
+      {"Softmax", "softmax", of("f32[rois,91]", "softmax(%x) {axes=[1]}"), {}, {{"rois", 19}}},
+      {"SoftmaxOverChannels", "softmax", of("f16[2,5,4,8]", "softmax(%x) {axes=[1]}")},
+      {"GroupNorm", "group_norm", of("f16[2,32,5,6] channels_last", "group_norm(%x) {groups=4}")},
+      {"InstanceNorm", "group_norm", of("f32[2,3,5,7]", "group_norm(%x)")},
+      {"GroupNormInTwoLaunches",
+       "group_norm + group_norm",
+       of("f32[1,16,h,w] channels_last", "group_norm(%x) {groups=2}"),
+       {},
+       {{"h", 23}, {"w", 29}}},
+      {"Bilinear", "pointwise",
+       of("f16[1,8,3,5] channels_last",
+          "resize(%x) {shape=[1,8,7,8], mode=linear, coordinates=half_pixel}")},
+      {"NearestAlongTheRun", "pointwise", of("f32[2,7]", "resize(%x) {shape=[2,16]}")},
+      {"PadAndCrop", "pointwise",
+       of("f32[3,4,6]", "pad(%x) {before=[0,5,-1], after=[1,2,3], mode=reflect}")},
+      {"Integers", "pointwise", R"(graph @g(%x: i64[9], %z: i32[9]) {
+         %large = constant 9007199254740993 : i64[]  %odd = constant -7 : i64[]
+         %0 = add(%x, %large)  %1 = mod(%0, %odd)  %2 = div(%0, %z)  %3 = less(%z, %x)
+         %y = where(%3, %1, %2)
+         return %y, %0, %3 })"},
+      {"Quantiser", "pointwise", R"(graph @g(%x: f32[3,33]) {
+         %s = constant 0.005 : f32[]  %zero = constant 3 : i8[]
+         %low = constant -128 : f32[]  %high = constant 127 : f32[]
+         %q = quantize(%x, %s, %zero, %low, %high) : i8[3,33]  %y = dequantize(%q, %s, %zero)
+         return %q, %y })"},
+  };
+}
+
+std::vector<Case> Poolers() {
+  const auto pyramid = [](int channels) {
+    return Then(Cat("%p: f32[2,", channels, ",16,16], %q: f32[2,", channels,
+                    ",8,8], %r: f32[2,", channels, ",4,4], %boxes: f32[rois,4], %batch: i64[rois]"),
+                "%0 = roi_align(%boxes, %batch, %p, %q, %r) {size=[3,4], ratio=2, "
+                "scales=[1,0.5,0.25], areas=[60,140]}");
+  };
+  const std::string sensitive = Roi("f32[2,18,16,16]", "size=[2,3], position_sensitive=true");
+  CompileOptions unfused;
+  unfused.fuse = false;
+  return {
+      {"Pyramid", "roi_align", pyramid(16), At(kFp16), {{"rois", 20}}},
+      {"PyramidHandWritten", "roi_align_handwritten", pyramid(3), {}, {{"rois", 20}}},
+      {"PositionSensitive", "roi_align", sensitive},
+      {"PositionSensitiveHandWritten", "roi_align_handwritten", sensitive, unfused},
+  };
+}
+
+}  // namespace
+
+std::vector<Case> AllCases() {
+  std::vector<Case> all;
+  for (const auto& cases : {Convs(), Others(), Products(), Rows(), Poolers()})
+    all.insert(all.end(), cases.begin(), cases.end());
+  return all;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,20 @@
+// The test corpus: every kernel family, at the sizes where tiles, vectors and windows end.
+#pragma once
+
+#include "tests/unit/harness.h"
+
+namespace detfuse {
+
+struct Case {
+  std::string name;
+  std::string kind;  // A kernel that must run.
+  std::string text;
+  CompileOptions options = {};
+  Bindings sizes = {};
+};
+
+inline void PrintTo(const Case& entry, std::ostream* out) { *out << entry.text; }
+
+std::vector<Case> AllCases();
+
+}  // namespace detfuse
