@@ -4,7 +4,6 @@ With --device sim it rehearses: it checks the answers, runs the peer on the CPU 
 """
 
 import argparse
-import copy
 import json
 import statistics
 import subprocess
@@ -14,12 +13,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 import torchvision
-from workloads import WORKLOADS, Workload, export
+from workloads import WORKLOADS, Workload, error_of
 
 RUNS_IN_SAMPLE, SAMPLES = 10, 200  # As in `detfuse bench`.
+PEER_MILLISECONDS = 400
+LAYOUTS = torch.contiguous_format, torch.channels_last
 
 
 @dataclass
@@ -35,78 +35,61 @@ MODES = {
 }
 
 
-def microseconds(run: Callable[[], object], runs: int) -> float:
-    """The median time of `run`, divided by the `runs` of the workload that it queues."""
+def microseconds(run: Callable[[], object]) -> float:
+    """The median time of the workload, of which `run` queues one sample's worth."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    samples = []
-    for _ in range(SAMPLES):
+    samples: list[float] = []
+    while len(samples) < SAMPLES and sum(samples) < PEER_MILLISECONDS:
         start.record()
         run()
         end.record()
         end.synchronize()
-        samples.append(start.elapsed_time(end) * 1000 / runs)
-    return float(statistics.median(samples))
-
-
-def peer_runs(workload: Workload, dtype: torch.dtype, device: str) -> list[Callable[[], object]]:
-    """One sample's worth of the peer, for each memory format."""
-
-    def prepare(layout: torch.memory_format) -> Callable[[], object]:
-        module = copy.deepcopy(workload.peer).to(device, dtype, memory_format=layout)
-        inputs = [x.to(device, dtype) for x in workload.peer_inputs]
-        inputs[0] = inputs[0].contiguous(memory_format=layout)
-
-        def run() -> None:
-            for _ in range(RUNS_IN_SAMPLE if device == "cuda" else 1):
-                module(*inputs)
-
-        run()  # cuDNN chooses its algorithms.
-        return run
-
-    return [prepare(layout) for layout in (torch.contiguous_format, torch.channels_last)]
+        samples.append(start.elapsed_time(end))
+    return statistics.median(samples) * 1000 / RUNS_IN_SAMPLE
 
 
 def time_peer(workload: Workload, dtype: torch.dtype) -> float:
     """The fastest of both memory formats, called eagerly or replayed from a CUDA graph."""
     times = []
-    for run in peer_runs(workload, dtype, "cuda"):
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        times += [microseconds(run, RUNS_IN_SAMPLE), microseconds(graph.replay, RUNS_IN_SAMPLE)]
+    for layout in LAYOUTS:
+        once = workload.peer(layout, "cuda", dtype)
+
+        def run(once: Callable[[], object] = once) -> None:
+            for _ in range(RUNS_IN_SAMPLE):
+                once()
+
+        run()  # cuDNN chooses its algorithms.
+        times.append(microseconds(run))
+        if "boxes" not in workload.inputs:  # The pooler waits for the size of each level.
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                run()
+            times.append(microseconds(graph.replay))
     return min(times)
 
 
 def measure(name: str, detfuse: Path, device: str, folder: Path) -> bool:
     """Prints a row for each mode, and returns whether every answer was right."""
-    torch.manual_seed(0)
-    workload = WORKLOADS[name]()
-    expected = export(workload, folder)
-    arguments = [
-        f"{folder}/model.onnx",
-        *(f"--input={x}={folder}/{x}.npy" for x in workload.inputs),
-    ]
+    workload = Workload.build(name)
+    expected = workload.export(folder)
     right = True
     for label, mode in MODES.items():
-        shared = [*arguments, f"--device={device}", *mode.flags]
+        shared = [*workload.arguments(folder), f"--device={device}", *mode.flags]
         subprocess.run([detfuse, "run", *shared, f"--output-dir={folder}"], check=True)
-        error = np.max(
-            [
-                np.abs(np.load(folder / f"{key}.npy") - y.numpy()).max() / y.abs().max().item()
-                for key, y in expected.items()
-            ]
-        )
-        within = bool(error <= mode.tolerance)
+        error = error_of(folder, expected)
+        within = error <= mode.tolerance
         right &= within
-        timing = json.loads(subprocess.check_output([detfuse, "bench", *shared, "--json"]))
         times = ["not measured"] * 3
-        if timing["gpu_time"]:
-            ours, theirs = timing["median_ms"] * 1000, time_peer(workload, mode.dtype)
-            times = [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x"]
+        if device == "sim":
+            for layout in LAYOUTS:
+                workload.peer(layout)()
         else:
-            peer_runs(workload, torch.float32, "cpu")
+            timing = json.loads(subprocess.check_output([detfuse, "bench", *shared, "--json"]))
+            if timing["gpu_time"]:
+                ours, theirs = timing["median_ms"] * 1000, time_peer(workload, mode.dtype)
+                times = [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x"]
         verdict = f"{error:.1e}" + ("" if within else " WRONG")
-        print("|", " | ".join([name, label, workload.peer_name, *times, verdict]), "|", flush=True)
+        print("|", " | ".join([name, label, *times, verdict]), "|", flush=True)
     return right
 
 
@@ -126,9 +109,7 @@ def main() -> None:
     versions = f"torch {torch.__version__}, torchvision {torchvision.__version__}"
     print(f"{where}; {versions}, cuDNN {torch.backends.cudnn.version()}\n")
     print(
-        "| Workload | Mode | Peer | detfuse, µs | Peer, µs | Speed-up | Error |\n"
-        + "|---" * 7
-        + "|",
+        "| Workload | Mode | detfuse, µs | PyTorch, µs | Speed-up | Error |\n" + "|---" * 6 + "|",
         flush=True,
     )
     with tempfile.TemporaryDirectory() as folder:

@@ -1,9 +1,11 @@
 """Subgraphs of detectors, at the sizes of an 800x1344 image. Weights are seeded noise."""
 
 import copy
+import itertools
 import math
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,23 +14,15 @@ import numpy as np
 import torch
 import torchvision
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.models.detection import backbone_utils, mask_rcnn
+from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d, MultiScaleRoIAlign
 
-HEIGHT, WIDTH, STRIDE = 800, 1344, 8
-
-
-@dataclass
-class Workload:
-    module: nn.Module
-    inputs: dict[str, Tensor]
-    peer_name: str
-    # What a careful PyTorch user would deploy, and its arguments.
-    peer: nn.Module
-    peer_inputs: list[Tensor]
+HEIGHT, WIDTH = 800, 1344
+Parts = tuple[nn.Module, dict[str, Tensor]]
 
 
-def feature_map(channels: int) -> Tensor:
-    return torch.randn(1, channels, HEIGHT // STRIDE, WIDTH // STRIDE)
+def feature_map(channels: int, level: int) -> Tensor:
+    return torch.randn(1, channels, HEIGHT >> level, WIDTH >> level)
 
 
 class RpnHead(nn.Module):
@@ -43,92 +37,151 @@ class RpnHead(nn.Module):
         return self.objectness(x).sigmoid_(), self.offsets(x)
 
 
-def rpn_head() -> Workload:
-    module, x = RpnHead().eval(), feature_map(256)
-    return Workload(module, {"p3": x}, "cuDNN", module, [x])
+class RoiHead(nn.Module):
+    """torchvision's four-level pooler, and then `layers`."""
+
+    def __init__(self, bins: int, *layers: nn.Module) -> None:
+        super().__init__()
+        self.pooler = MultiScaleRoIAlign(list("0123"), bins, sampling_ratio=2)
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        maps = {str(i): x for i, x in enumerate(inputs[:-1])}
+        return self.layers(self.pooler(maps, [inputs[-1]], [(HEIGHT, WIDTH)]))
 
 
-def bottleneck() -> Workload:
-    module = torchvision.models.resnet.Bottleneck(512, 128, norm_layer=FrozenBatchNorm2d).eval()
-    folded = copy.deepcopy(module)
-    for i in (1, 2, 3):
-        norm, conv = getattr(module, f"bn{i}"), getattr(folded, f"conv{i}")
-        norm.weight.uniform_(0.5, 2)
-        norm.bias.normal_(std=0.1)
-        conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(
-            conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-        )
-        setattr(folded, f"bn{i}", nn.Identity())
-    x = feature_map(512)
-    return Workload(module, {"x": x}, "cuDNN", folded, [x])
+class Unnamed(nn.Module):
+    """Takes and returns tuples, for a module that names its maps."""
+
+    def __init__(self, named: nn.Module) -> None:
+        super().__init__()
+        self.named = named
+
+    def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
+        given = OrderedDict((str(i), x) for i, x in enumerate(maps))
+        return tuple(self.named(given if len(maps) > 1 else maps[0]).values())
 
 
-class Pooler(nn.Module):
-    def forward(self, x: Tensor, rois: Tensor) -> Tensor:
-        return torchvision.ops.roi_align(x, rois, 7, 1 / STRIDE, sampling_ratio=2, aligned=True)
+def pyramid_and_boxes(count: int) -> dict[str, Tensor]:
+    """Sides are log-uniform from 16 to 700 pixels, so that every level has boxes."""
+    image = torch.tensor([WIDTH, HEIGHT])
+    side = torch.empty(count, 1).uniform_(math.log(16), math.log(700))
+    slant = torch.empty(count, 1).uniform_(-0.35, 0.35) * torch.tensor([1, -1])
+    sides = (side + slant).exp().minimum(image)
+    corners = torch.rand(count, 2) * (image - sides)
+    maps = {f"p{level}": feature_map(256, level) for level in range(2, 6)}
+    return maps | {"boxes": torch.cat([corners, corners + sides], 1)}
 
 
-class OnnxRoiAlign(torch.autograd.Function):
-    """Exports as the one ONNX node, with boxes and batch indices apart."""
-
-    @staticmethod
-    def forward(_: object, x: Tensor, boxes: Tensor, batch: Tensor) -> Tensor:
-        return Pooler()(x, torch.cat([batch[:, None].float(), boxes], 1))
-
-    @staticmethod
-    def symbolic(graph: "torch.Graph", *operands: "torch.Value") -> "torch.Value":
-        sizes = {"output_height_i": 7, "output_width_i": 7, "sampling_ratio_i": 2}
-        return graph.op("RoiAlign", *operands, spatial_scale_f=1 / STRIDE, **sizes)
+def bottleneck() -> Parts:
+    block = torchvision.models.resnet.Bottleneck(512, 128, norm_layer=FrozenBatchNorm2d)
+    return block, {"x": feature_map(512, 3)}
 
 
-class ExportedPooler(nn.Module):
-    def forward(self, x: Tensor, boxes: Tensor, batch: Tensor) -> Tensor:
-        return OnnxRoiAlign.apply(x, boxes, batch)
+def mask_head() -> Parts:
+    layers = mask_rcnn.MaskRCNNHeads(256, (256,) * 4, 1), mask_rcnn.MaskRCNNPredictor(256, 256, 91)
+    return RoiHead(14, *layers, nn.Sigmoid()), pyramid_and_boxes(100)
 
 
-def roi_align() -> Workload:
-    """1,000 boxes whose sides are log-uniform from 32 to 448 pixels."""
-    count = 1000
-    sides = torch.empty(count, 2).uniform_(math.log(32), math.log(448)).exp()
-    corners = torch.rand(count, 2) * (torch.tensor([WIDTH, HEIGHT]) - sides)
-    boxes, x = torch.cat([corners, corners + sides], 1), feature_map(256)
-    inputs = {"p3": x, "boxes": boxes, "batch": torch.zeros(count, dtype=torch.int64)}
-    rois = torch.cat([torch.zeros(count, 1), boxes], 1)
-    return Workload(ExportedPooler(), inputs, "torchvision", Pooler(), [x, rois])
+def fpn() -> Parts:
+    maps = {f"c{level}": feature_map(64 << level, level) for level in range(2, 6)}
+    return Unnamed(FeaturePyramidNetwork([x.shape[1] for x in maps.values()], 256)), maps
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "rpn_head": rpn_head,
+def mobilenet_fpn() -> Parts:
+    body = torchvision.models.mobilenet_v3_large(norm_layer=FrozenBatchNorm2d)
+    backbone = backbone_utils._mobilenet_extractor(body, True, 0)
+    return Unnamed(backbone), {"image": torch.randn(1, 3, 320, 448)}
+
+
+def inception_v3() -> Parts:
+    network = torchvision.models.inception_v3(init_weights=False, aux_logits=False)
+    return network, {"image": torch.randn(1, 3, 299, 299)}
+
+
+WORKLOADS: dict[str, Callable[[], Parts]] = {
+    "rpn_head": lambda: (RpnHead(), {"p3": feature_map(256, 3)}),
     "bottleneck": bottleneck,
-    "roi_align": roi_align,
+    "box_pooler": lambda: (RoiHead(7), pyramid_and_boxes(1000)),
+    "mask_head": mask_head,
+    "fpn": fpn,
+    "mobilenet_fpn": mobilenet_fpn,
+    "inception_v3": inception_v3,
 }
 
 
-def export(workload: Workload, folder: Path) -> dict[str, Tensor]:
-    """Writes model.onnx and the inputs. Returns the peer's results, in fp32 on the CPU."""
-    results = workload.peer(*workload.peer_inputs)
-    expected = {
-        f"out{i}": y for i, y in enumerate(results if isinstance(results, tuple) else [results])
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings(action="ignore"):  # The exporter's, about tracing.
-        torch.onnx.export(
-            workload.module,
-            tuple(workload.inputs.values()),
-            folder / "model.onnx",
-            input_names=list(workload.inputs),
-            output_names=list(expected),
-            opset_version=17,
-            dynamo=False,
-        )
-    for name, x in workload.inputs.items():
-        np.save(folder / f"{name}.npy", x.numpy())
-    return expected
+@dataclass
+class Workload:
+    module: nn.Module
+    inputs: dict[str, Tensor]
+
+    @staticmethod
+    def build(name: str) -> "Workload":
+        """Activations stay near 1 at every depth."""
+        torch.manual_seed(0)
+        module, inputs = WORKLOADS[name]()
+        for layer in module.modules():
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+                nn.init.kaiming_normal_(layer.weight, a=0.3)
+            if getattr(layer, "bias", None) is not None:
+                nn.init.normal_(layer.bias, std=0.1)
+        return Workload(module.eval(), inputs)
+
+    def peer(
+        self, layout: torch.memory_format, device: str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> Callable[[], object]:
+        """One run as a careful PyTorch user would deploy it: with batch norm folded."""
+        module = copy.deepcopy(self.module)
+        for parent in list(module.modules()):
+            for (_, conv), (name, norm) in itertools.pairwise(list(parent.named_children())):
+                if isinstance(conv, nn.Conv2d) and hasattr(norm, "running_var"):
+                    statistics = norm.running_mean, norm.running_var, norm.eps
+                    conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(
+                        conv.weight, conv.bias, *statistics, norm.weight, norm.bias
+                    )
+                    setattr(parent, name, nn.Identity())
+        module.to(device, dtype, memory_format=layout)
+        inputs = [x.to(device, dtype) for x in self.inputs.values()]
+        inputs = [x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs]
+        return lambda: module(*inputs)
+
+    def export(self, folder: Path) -> dict[str, Tensor]:
+        """Writes model.onnx and the inputs. Returns PyTorch's results, in fp32 on the CPU."""
+        results = self.module(*self.inputs.values())
+        results = results if isinstance(results, tuple) else [results]
+        expected = {f"out{i}": y for i, y in enumerate(results)}
+        folder.mkdir(parents=True, exist_ok=True)
+        with warnings.catch_warnings(action="ignore"):  # The exporter's, about tracing.
+            torch.onnx.export(
+                self.module,
+                tuple(self.inputs.values()),
+                folder / "model.onnx",
+                input_names=list(self.inputs),
+                output_names=list(expected),
+                dynamic_axes={"boxes": {0: "rois"}} if "boxes" in self.inputs else None,
+                opset_version=17,
+                dynamo=False,
+            )
+        for name, x in self.inputs.items():
+            np.save(folder / f"{name}.npy", x.numpy())
+        return expected
+
+    def arguments(self, folder: Path) -> list[str]:
+        """What the command needs to run an export."""
+        return [f"{folder}/model.onnx", *(f"--input={x}={folder}/{x}.npy" for x in self.inputs)]
+
+
+def error_of(folder: Path, expected: dict[str, Tensor]) -> float:
+    """The largest of the command's results in `folder`, as a share of the largest value."""
+    errors = [
+        np.abs(np.load(folder / f"{name}.npy") - y.numpy()).max() / y.abs().max().item()
+        for name, y in expected.items()
+    ]
+    return float(np.max(errors))
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 3 or sys.argv[1] not in WORKLOADS:
         sys.exit(f"usage: workloads.py {'|'.join(WORKLOADS)} FOLDER")
-    torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    export(WORKLOADS[sys.argv[1]](), Path(sys.argv[2]))
+    Workload.build(sys.argv[1]).export(Path(sys.argv[2]))

@@ -32,22 +32,6 @@ BOXES = [
 ]
 
 
-class RoiAlign(torch.autograd.Function):
-    """torchvision's op, exported as one ONNX node that takes boxes and batch indices apart."""
-
-    @staticmethod
-    def forward(_: object, features: Tensor, boxes: Tensor, batch: Tensor) -> Tensor:
-        rois = torch.cat([batch[:, None].float(), boxes], 1)
-        return torchvision.ops.roi_align(features, rois, BINS, SCALE, RATIO, aligned=True)
-
-    @staticmethod
-    def symbolic(graph: "torch.Graph", *operands: "torch.Value") -> "torch.Value":
-        bins = {"output_height_i": BINS, "output_width_i": BINS}
-        return graph.op(
-            "RoiAlign", *operands, spatial_scale_f=SCALE, sampling_ratio_i=RATIO, **bins
-        )
-
-
 class RoiNetwork(nn.Module):
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
@@ -55,8 +39,11 @@ class RoiNetwork(nn.Module):
         self.body = nn.Sequential(*stem, net.layer1, net.layer2, net.layer3)
         self.head = net.layer4
 
-    def forward(self, image: Tensor, boxes: Tensor, batch: Tensor) -> Tensor:
-        return self.head(RoiAlign.apply(self.body(image), boxes, batch))
+    def forward(self, image: Tensor, rois: Tensor) -> Tensor:
+        features = self.body(image)
+        return self.head(
+            torchvision.ops.roi_align(features, rois, BINS, SCALE, RATIO, aligned=True)
+        )
 
 
 def load_inputs(net: nn.Module, count: int) -> dict[str, Tensor]:
@@ -64,8 +51,7 @@ def load_inputs(net: nn.Module, count: int) -> dict[str, Tensor]:
     pixels = (skimage.data.coffee().astype(np.float32) / 255 - mean) / deviation
     return {
         "image": torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous(),
-        "boxes": torch.tensor(BOXES)[:count],
-        "batch": torch.zeros(count, dtype=torch.int64),
+        "rois": torch.tensor([(0, *box) for box in BOXES])[:count],
     }
 
 
@@ -84,11 +70,11 @@ def main() -> None:
     network = RoiNetwork(net).eval()
     torch.onnx.export(
         network,
-        tuple(load_inputs(net, 1).values()),
+        tuple(load_inputs(net, 2).values()),
         folder / "model.onnx",
-        input_names=["image", "boxes", "batch"],
+        input_names=["image", "rois"],
         output_names=["features"],
-        dynamic_axes={"image": {2: "h", 3: "w"}, "boxes": {0: "rois"}, "batch": {0: "rois"}},
+        dynamic_axes={"image": {2: "h", 3: "w"}, "rois": {0: "count"}},
         opset_version=17,
         dynamo=False,
     )

@@ -61,7 +61,8 @@ StatusOr<std::vector<Part>> FindParts(std::string_view bytes, const Path& folder
   Importer survey(file, options, InferCutTypes(file, options, cut));
   RETURN_IF_ERROR(survey.Run(cut));
   std::set<const onnx::NodeProto*> failed;
-  for (const Importer::Failure& failure : survey.failures()) failed.insert(failure.node);
+  for (const Importer::Failure& failure : survey.failures())
+    failed.insert({failure.node, failure.holder});
   std::vector<Part> parts = Partition(cut, failed, kShown);
   for (Part& part : parts) {
     std::map<std::string, Type> types = survey.TypesOf({part.from.begin(), part.from.end()});

@@ -176,6 +176,17 @@ void Importer::Lose(const onnx::NodeProto& proto) {
   }
 }
 
+void Importer::FindUnsupportedInside(const onnx::NodeProto& proto,
+                                     const onnx::NodeProto& outermost) {
+  for (const onnx::AttributeProto& attribute : proto.attribute()) {
+    for (const onnx::NodeProto& inner : attribute.g().node()) {
+      if (!AllOnnxRules().contains(OperatorOf(inner)))
+        failures_.push_back({&inner, "", &outermost});
+      FindUnsupportedInside(inner, outermost);
+    }
+  }
+}
+
 Status Importer::Run(const Cut& cut) {
   cut_at_ = cut.from;
   for (const std::string& name : cut.inputs) {
@@ -199,6 +210,7 @@ Status Importer::Run(const Cut& cut) {
                                          ? message.substr(at + mention.size())
                                          : message)});
     }
+    FindUnsupportedInside(*node, *node);
     Lose(*node);
   }
   return {};

@@ -12,7 +12,8 @@ class Importer {
  public:
   struct Failure {
     const onnx::NodeProto* node;
-    std::string message;  // Empty if the operator is not supported.
+    std::string message;                      // Empty if the operator is not supported.
+    const onnx::NodeProto* holder = nullptr;  // The node in whose subgraph it is, if any.
   };
 
   /// `inferred` has the types of tensors of `cut.from`, where the nodes before them tell.
@@ -38,6 +39,7 @@ class Importer {
   StatusOr<std::vector<Node*>> Inline(const onnx::NodeProto& branching,
                                       const std::vector<Node*>& inputs);
   Status Add(const onnx::NodeProto& proto, bool nested);
+  void FindUnsupportedInside(const onnx::NodeProto& proto, const onnx::NodeProto& outermost);
   void Lose(const onnx::NodeProto& proto);
   Status DescribeFailures() const;
 

@@ -126,9 +126,16 @@ class Partitioner {
     std::set<int> reached = inside;
     std::set<std::string> listed, wanted(cut_.outputs.begin(), cut_.outputs.end());
     std::vector<int> pending = members;
+    const auto at_hand = [&](const auto& read) {
+      return IsFree(read.second) || listed.contains(read.first);
+    };
     for (size_t next = 0; next < pending.size(); ++next) {
       for (const auto& [name, producer] : facts_[pending[next]].reads) {
-        if (producer >= 0 && IsFree(producer)) {
+        // What is read for its shape alone need not be an input, if it follows from the others.
+        const bool repeats = next >= members.size() && producer >= 0 && !listed.contains(name) &&
+                             !blocked_.contains(cut_.nodes[producer]) &&
+                             std::ranges::all_of(facts_[producer].reads, at_hand);
+        if (producer >= 0 && (IsFree(producer) || repeats)) {
           if (reached.insert(producer).second) pending.push_back(producer);
         } else if ((producer >= 0 ? !inside.contains(producer) : cut_.from.contains(name)) &&
                    listed.insert(name).second) {

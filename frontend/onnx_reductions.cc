@@ -11,7 +11,8 @@ std::optional<Dim> ReduceKnown(const Import& node, const std::string& mode) {
   const Node& x = *node.inputs[0];
   if (mode == "sum" && x.is("cast") && !IsFloat(x.type.dtype))
     return node.state.selections.Count(x.data());
-  const std::optional<Shape> values = IsFloat(x.type.dtype) ? std::nullopt : KnownElements(x);
+  const bool rounds = IsFloat(x.type.dtype) && mode != "max" && mode != "min";
+  const std::optional<Shape> values = rounds ? std::nullopt : KnownElements(x);
   if (!values || values->empty() || mode == "mean") return std::nullopt;
   Dim result = values->front();
   for (size_t i = 1; i < values->size(); ++i) {

@@ -210,8 +210,11 @@ Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
   return {};
 }
 
-// `branches` has the last assignment first, which is the one that counts.
-StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branches) {
+// `branches` has the last assignment first, which is the one that counts. They overwrite `base`.
+StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branches,
+                            const Node& base) {
+  if (base.is("reshape") && Product(base.type.shape) != Product(base.data().type.shape))
+    return Invalid(base.data(), " may not have one row for each box");
   RETURN_IF_ERROR(CheckAlike(builder, branches));
   const Node& first = *branches.back().roi;
   const LevelRule rule(*branches[0].level);
@@ -252,13 +255,13 @@ void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
   RewriteEach(graph, [&](Builder& builder, const Node& last) -> Node* {
     std::vector<Branch> branches;
     Nodes members;
-    for (const Node* node = &last; !inner.contains(&last) && BranchOf(*node);
-         node = node->operands[2]) {
+    const Node* node = &last;
+    for (; !inner.contains(&last) && BranchOf(*node); node = node->operands[2]) {
       branches.push_back(*BranchOf(*node));
       members.insert(members.begin(), {branches.back().roi, node});
     }
     if (branches.empty()) return nullptr;
-    const StatusOr<Node*> pooler = BuildPooler(builder, branches);
+    const StatusOr<Node*> pooler = BuildPooler(builder, branches, *node);
     if (!pooler.ok()) {
       refusals.emplace_back("pyramid", members,
                             Cat(pooler.status().message(), ", so each map pools every box"));

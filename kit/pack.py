@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARIES = ["detfuse", "detfuse_tests", "libdetfuse_sim.so"]
-FOLDERS = ["bench", "examples", "tests/cli", "tests/exports", "tests/samples"]
+FOLDERS = ["bench", "docs", "examples", "tests/cli", "tests/exports", "tests/samples"]
 MAX_BYTES = 48 << 20
 # Every machine has these, and its driver may need its own.
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")

@@ -16,7 +16,7 @@ KIT = Path(__file__).resolve().parent
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 STEPS = ["doctor", "tests", "bench", "commands", *SANITIZERS]
 # Seconds for all the steps. The simulator is slower, and nobody pays for its time.
-BUDGET = {"cuda": 465, "sim": 1800}
+BUDGET = {"cuda": 465, "sim": 7200}
 
 
 @dataclass

@@ -87,6 +87,15 @@ def test_external_weights_stay_in_the_models_folder(tmp_path):
     assert "../w.bin" in Case(tmp_path / "inner", proto, X).refusal()
 
 
+def test_a_link_cannot_lead_out_of_it_either(tmp_path):
+    (tmp_path / "inner").mkdir()
+    proto = conv()
+    (tmp_path / "w.bin").write_bytes(proto.graph.initializer[0].raw_data)
+    (tmp_path / "inner/link.bin").symlink_to(tmp_path / "w.bin")
+    onnx.external_data_helper.set_external_data(proto.graph.initializer[0], "link.bin")
+    assert "link.bin" in Case(tmp_path / "inner", proto, X).refusal()
+
+
 def test_a_failed_write_keeps_the_earlier_results(tmp_path):
     proto = model([node("Relu", "x", "a"), node("Tanh", "x", "b")], X, outputs="ab")
     case = Case(tmp_path, proto, X)

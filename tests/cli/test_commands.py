@@ -47,6 +47,25 @@ def test_check_fails_when_fp16_overflows(tmp_path):
     assert 'check failed: output "y"' in case.refusal("--precision=fp16", "--check")
 
 
+def test_check_allows_one_step_at_a_quantiser(tmp_path):
+    proto, inputs = small_conv()
+    quantiser = [node("QuantizeLinear", "y,s", "q"), node("DequantizeLinear", "q,s", "z")]
+    weights = {"w": noise(8, 8, 3, 3), "b": noise(8), "s": np.asarray(np.float32(0.5))}
+    inputs = {"x": noise(1, 8, 30, 30)}
+    case = Case(
+        tmp_path, model([*proto.graph.node, *quantiser], inputs, weights, outputs="z"), inputs
+    )
+    exact = case.run(device="ref")["z"]
+    assert np.abs(case.run("--precision=fp16", "--check")["z"] - exact).max() == 0.5
+    assert [kernel["ops"][-2:] for kernel in case.kernels()] == [["quantize", "dequantize"]]
+
+
+def test_the_manual_lists_the_ops_of_the_table():
+    assert detfuse("ops").stdout == (ROOT / "docs/ops.md").read_text(), (
+        "run `detfuse ops > docs/ops.md`"
+    )
+
+
 def test_invalid_boxes_are_a_warning(tmp_path):
     inputs = {"x": noise(1, 4, 4, 4), "r": np.float32([[0, 0, 2, 2]] * 3), "i": np.int64([0, 1, 7])}
     case = Case(tmp_path, model([node("RoiAlign", "x,r,i")], inputs), inputs)

@@ -16,6 +16,7 @@ KERNELS = {
     "mask_head": 3,
     "mmdet_pooler": 1,
     "mmdet_pooler_by_mask": 1,
+    "padded_stem": 2,
     "ps_roi_align": 1,
     "ps_roi_align_adaptive": 1,
     "roi_align": 1,

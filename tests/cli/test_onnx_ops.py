@@ -1,9 +1,10 @@
 """Each imported op against ONNX Runtime, on the interpreter and on the kernels."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from cli_harness import DEVICE, Case, assert_close, model, node, noise
+from cli_harness import DEVICE, EXPORTS, Case, assert_close, exported, model, node, noise
 
 X = {"x": noise(2, 6, 9, 8)}
 W = {"w": noise(4, 6, 3, 2), "b": noise(4)}
@@ -57,6 +58,68 @@ for op in ("Add", "Sub", "Mul", "Div"):
     CASES[op] = ([node(op, "z,x")], X | {"z": noise(9, 1)}, {}, 14)
 for op in ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"):
     CASES[op] = ([node(op, "x")], {"x": 4 * noise(3, 50)}, {}, 14)
+for op in ("Abs", "Neg", "Exp", "Floor", "Ceil", "Round", "Reciprocal"):
+    CASES[op] = ([node(op, "x")], {"x": np.float32([-2.5, -1.5, -0.3, 0.5, 1.5, 7])}, {}, 14)
+for op in ("Log", "Sqrt"):
+    CASES[op] = ([node(op, "x")], {"x": noise(50) ** 2}, {}, 14)
+for op in ("Min", "Max", "Sum"):
+    CASES[op] = ([node(op, "z,x,c")], X | {"z": noise(9, 1)}, BOUND, 14)
+for op in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
+    nodes = [node(op, "x,z", "t"), node("Where", "t,x,c")]
+    CASES[op] = (nodes, {"x": noise(4, 9).round(), "z": noise(9).round()}, BOUND, 16)
+for op in ("GlobalAveragePool", "GlobalMaxPool", "Softmax", "Flatten"):
+    CASES[op] = ([node(op, "x")], X, {}, 13)
+for mode in ("nearest", "linear"):
+    for rule in ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"):
+        nodes = [node("Resize", "x,,s", mode=mode, coordinate_transformation_mode=rule)]
+        CASES[f"resize_{mode}_{rule}"] = (nodes, X, {"s": np.float32([1, 1, 1.7, 0.6])}, 13)
+for mode in ("constant", "edge", "reflect"):
+    pads = {"p": np.int64([0, 1, 2, 0, 0, 0, 1, 3])}
+    CASES[f"pad_{mode}"] = ([node("Pad", "x,p,c", mode=mode)], X, pads | BOUND, 13)
+
+
+def with_lists(op, opset, *lists, **attributes):
+    weights = {f"l{i}": np.int64(values) for i, values in enumerate(lists)}
+    return [node(op, ",".join(["x", *weights]), **attributes)], X, weights, opset
+
+
+def transposed(**attributes):
+    return [node("ConvTranspose", "x,w", **attributes)], X, {"w": noise(6, 5, 3, 2)}, 17
+
+
+def quantised(scale, zero, **attributes):
+    nodes = [
+        node("QuantizeLinear", "x,s,z", "q", **attributes),
+        node("DequantizeLinear", "q,s,z", **attributes),
+    ]
+    return nodes, X, {"s": scale, "z": zero}, 13
+
+
+AVERAGE = dict(kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1])
+MATRICES = {"x": noise(7, 5), "w": noise(3, 7), "b": noise(5, 1)}
+CASES |= {
+    "transposed": transposed(strides=[2, 3], pads=[1, 0, 0, 1], output_padding=[1, 2]),
+    "transposed_grouped": transposed(group=2, dilations=[2, 1]),
+    "transposed_same": transposed(strides=[2, 2], auto_pad="SAME_UPPER"),
+    "gemm": ([node("Gemm", "x,w,b", transA=1, transB=1, alpha=0.5, beta=2.0)], MATRICES, {}, 13),
+    "matmul_broadcast": ([node("MatMul", "x,w")], X | {"w": noise(6, 8, 4)}, {}, 13),
+    "matmul_vector": ([node("MatMul", "x,w")], X, {"w": noise(8)}, 13),
+    "average": ([node("AveragePool", "x", **AVERAGE)], X, {}, 11),
+    "average_with_pads": ([node("AveragePool", "x", count_include_pad=1, **AVERAGE)], X, {}, 11),
+    "mean_by_attribute": with_lists("ReduceMean", 13, axes=[-1, 1], keepdims=0),
+    "mean_by_input": with_lists("ReduceMean", 18, [2]),
+    "softmax_flattens_before_13": with_lists("Softmax", 11, axis=2),
+    "instance_norm": ([node("InstanceNormalization", "x,s,b")], X, NORM, 13),
+    "group_norm": ([node("GroupNormalization", "x,s,b", num_groups=2)], X, NORM, 21),
+    "resize_to_sizes": ([node("Resize", "x,,,s")], X, {"s": np.int64([2, 6, 4, 13])}, 13),
+    "slice": with_lists("Slice", 13, [-2, 1], [-100, 2**63 - 1], [3, 1], [-2, 3]),
+    "reshape": with_lists("Reshape", 14, [0, -1, 4]),
+    "unsqueeze": with_lists("Unsqueeze", 13, [-1, 1]),
+    "expand": with_lists("Expand", 13, [3, 1, 1, 9, 1]),
+    "gather": with_lists("Gather", 13, [[5, -1], [0, 2]], axis=1),
+    "quantiser": quantised(np.float32(0.0125), np.uint8(120)),
+    "quantiser_by_channel": quantised(NORM["v"] + np.float32(0.1), np.int8(range(6)), axis=1),
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -69,6 +132,75 @@ def test_matches_onnxruntime(name, tmp_path):
     (expected,) = session.run(None, inputs)
     for device in ("ref", DEVICE):
         assert_close(Case(tmp_path, proto, inputs).run(device=device)["y"], expected)
+
+
+def test_int64_is_never_truncated(tmp_path):
+    inputs = {"x": np.int64([2**53 + 1, -(2**62) - 3, 5]), "z": np.int64([2, 2**40, 2**32 + 5])}
+    nodes = [node("Add", "x,z", "a"), node("Max", "a,x"), node("Equal", "x,z", "e")]
+    case = Case(tmp_path, model(nodes, inputs, outputs="ye"), inputs)
+    for device in ("ref", DEVICE):
+        got = case.run(device=device)
+        assert got["y"].tolist() == (inputs["x"] + inputs["z"]).tolist() and not got["e"].any()
+
+
+def test_a_batch_index_past_32_bits_names_no_image(tmp_path):
+    inputs = ROIS | {"i": np.int64([0, 2**32, 2**32 + 1, 1])}
+    case = Case(tmp_path, model(roi_align(16)[0], inputs), inputs)
+    for flags in ([], ["--no-fuse"]):
+        assert case.run(*flags)["y"].any(axis=(1, 2, 3)).tolist() == [True, False, False, True]
+
+
+def test_shape_arithmetic_launches_nothing(tmp_path):
+    nodes = [
+        node("Shape", "x", "s"),
+        node("Gather", "s,last", "sides"),
+        node("ReduceProd", "sides", "area"),
+        node("Concat", "rest,area", "shape", axis=0),
+        node("Reshape", "x,shape", "flat"),
+        node("Shape", "flat", "flat_shape"),
+        node("ConstantOfShape", "flat_shape", "zeros"),
+        node("Max", "flat,zeros"),
+    ]
+    weights = {"last": np.int64([2, 3]), "rest": np.int64([-1])}
+    case = Case(tmp_path, model(nodes, X, weights, shapes={"x": ["n", 6, "h", "w"]}), X)
+    assert_close(case.run()["y"], np.maximum(X["x"], 0).reshape(12, 72), 0)
+    assert [kernel["ops"] for kernel in case.kernels()] == [["max"]]
+
+
+def mmcv(op, inputs, weights, **attributes):
+    proto = model(
+        [node(op, ",".join(inputs | weights), domain="mmcv", **attributes)], inputs, weights
+    )
+    proto.opset_import.add(domain="mmcv", version=1)
+    return proto
+
+
+def test_mmcv_roi_align(tmp_path):
+    ramp = np.float32(np.arange(4)[:, None] * 10 + np.arange(4))  # A sample spells its position.
+    inputs = {
+        "x": np.stack([ramp, -ramp])[:, None],
+        "r": np.float32([[0, 2, 2, 6, 6], [1, 2, 2, 6, 6]]),
+    }
+    sizes = dict(output_height=1, output_width=1, spatial_scale=0.5, sampling_ratio=2)
+    for attributes, expected in [
+        (dict(mode="avg"), [16.5, -16.5]),
+        (dict(mode="max"), [22, -11]),
+        (dict(mode="max", aligned=0), [27.5, -16.5]),
+    ]:
+        case = Case(tmp_path, mmcv("MMCVRoiAlign", inputs, {}, **sizes, **attributes), inputs)
+        for flags in ([], ["--no-fuse"]):
+            assert case.run(*flags)["y"].ravel().tolist() == expected
+
+
+def test_mmcv_deformable_conv(tmp_path):
+    _, inputs, expected = exported("deform_conv_batch_33.traced")
+    stored = onnx.load(EXPORTS / "deform_conv_batch_33.traced.onnx").graph.initializer
+    weights = {str(len(x.dims)): onnx.numpy_helper.to_array(x) for x in stored}
+    window = dict(stride=[2, 1], padding=[1, 1], dilation=[1, 2], deform_groups=2, groups=1)
+    proto = mmcv(
+        "MMCVModulatedDeformConv2d", inputs, {"w": weights["4"], "b": weights["1"]}, **window
+    )
+    assert_close(np.maximum(Case(tmp_path, proto, inputs).run()["y"], 0), expected["out0"])
 
 
 def test_constant_nodes(tmp_path):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 from torchvision import ops
-from torchvision.models.detection import _utils, faster_rcnn, mask_rcnn, rpn
+from torchvision.models.detection import _utils, faster_rcnn, mask_rcnn, rpn, transform
 
 IMAGE = (512, 640)
 STRIDES = (32, 64, 128, 256)  # Coarser than a real pyramid's, so that the files stay small.
@@ -208,6 +208,15 @@ def semantic_head():
     ]
     inputs = {"p0": torch.randn(2, 4, 6, 8), "p1": torch.randn(2, 4, 3, 4)}
     return Function(run, *blocks, nn.Conv2d(8, 3, 1)), inputs
+
+
+def padded_stem():
+    """The image is padded to a multiple of 32, as before a pyramid."""
+
+    def run(conv, p0):
+        return conv(transform.GeneralizedRCNNTransform(1, 1, [], []).batch_images([p0[0]]))
+
+    return Function(run, nn.Conv2d(3, 4, 4, 4)), {"p0": torch.randn(1, 3, 9, 34)}
 
 
 def inverted_residual():

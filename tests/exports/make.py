@@ -32,6 +32,7 @@ MODELS = {
     "box_head": parts.box_head,
     "mask_head": parts.mask_head,
     "semantic_head": parts.semantic_head,
+    "padded_stem": parts.padded_stem,
     "inverted_residual": parts.inverted_residual,
 }
 
@@ -87,7 +88,8 @@ def main():
         results = results if isinstance(results, tuple) else [results]
         outputs = {f"out{i}": y for i, y in enumerate(results)}
         np.savez(options.folder / f"{name}.npz", **inputs, **outputs)
-        for exporter in ("traced", "dynamo"):
+        # Untraced, torchvision pads by assigning to slices, which detfuse does not import.
+        for exporter in ("traced",) if name == "padded_stem" else ("traced", "dynamo"):
             try:
                 export(
                     module, inputs, outputs, exporter, options.folder / f"{name}.{exporter}.onnx"

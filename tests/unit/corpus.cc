@@ -237,8 +237,8 @@ std::vector<Case> Rows() {
 
 std::vector<Case> Poolers() {
   const auto pyramid = [](int channels) {
-    return Then(Cat("%p: f32[2,", channels, ",16,16], %q: f32[2,", channels,
-                    ",8,8], %r: f32[2,", channels, ",4,4], %boxes: f32[rois,4], %batch: i64[rois]"),
+    return Then(Cat("%p: f32[2,", channels, ",16,16], %q: f32[2,", channels, ",8,8], %r: f32[2,",
+                    channels, ",4,4], %boxes: f32[rois,4], %batch: i64[rois]"),
                 "%0 = roi_align(%boxes, %batch, %p, %q, %r) {size=[3,4], ratio=2, "
                 "scales=[1,0.5,0.25], areas=[60,140]}");
   };

@@ -9,7 +9,8 @@ namespace {
 using testing::ElementsAre;
 
 // Map Pn is filled with n, so a box's result names its level.
-std::vector<float> Levels(std::string_view rule, const std::vector<std::pair<float, float>>& sides) {
+std::vector<float> Levels(std::string_view rule,
+                          const std::vector<std::pair<float, float>>& sides) {
   std::string maps;
   for (int level = 2; level <= 5; ++level)
     maps += Cat("%p", level, " = constant ", level, " : f32[1,2,4,4] ");
@@ -62,8 +63,9 @@ TEST(Levels, EveryRuleStepsAtEachDoublingAndStopsAtTheEnds) {
 TEST(Levels, TheRulesConstantsAndRangeMayChange) {
   EXPECT_THAT(OfSquares("levels=torchvision, level_range=[4,5]", {100, 447, 448, 5000}),
               ElementsAre(2, 2, 3, 3));
-  EXPECT_THAT(OfSquares(Cat(kDetectron2, ", canonical_size=100, canonical_level=3"), {99, 100, 200}),
-              ElementsAre(2, 3, 4));
+  EXPECT_THAT(
+      OfSquares(Cat(kDetectron2, ", canonical_size=100, canonical_level=3"), {99, 100, 200}),
+      ElementsAre(2, 3, 4));
   EXPECT_THAT(OfSquares("levels=mmdet, finest_size=10", {19, 20, 80}), ElementsAre(2, 3, 5));
 }
 

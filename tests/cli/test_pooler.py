@@ -1,0 +1,111 @@
+"""An exported pooler that was tampered with gives its own answer, or is refused by name."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from cli_harness import Case, assert_close, exported
+
+POOLERS = ["torchvision_pooler.traced", "detectron2_pooler.traced", "mmdet_pooler.dynamo"]
+
+
+def load(name):
+    path, inputs, _ = exported(name)
+    return onnx.load(path), inputs
+
+
+def own_answer(proto, inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(
+        proto.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    return session.run(None, inputs)
+
+
+def nodes_of(proto, op):
+    return [node for node in proto.graph.node if node.op_type == op]
+
+
+def scalars(proto):
+    stored = [node.attribute[0].t for node in nodes_of(proto, "Constant")]
+    return [x for x in [*stored, *proto.graph.initializer] if np.prod(x.dims) == 1]
+
+
+@pytest.mark.parametrize("name", POOLERS)
+def test_a_changed_constant(name, tmp_path):
+    original, inputs = load(name)
+    (standard,) = own_answer(original, inputs)
+    changed = 0
+    for i in range(len(scalars(original))):
+        proto, _ = load(name)
+        tensor = scalars(proto)[i]
+        value = onnx.numpy_helper.to_array(tensor)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(value * 2 + 1), tensor.name))
+        case = Case(tmp_path, proto, inputs)
+        done = case.call(device="ref", status=(0, 1))
+        if done.returncode == 1:
+            assert any(node.name in done.stderr for node in proto.graph.node), done.stderr
+        elif "batch index out of range" not in done.stderr:  # ONNX Runtime would read past the map.
+            (expected,) = own_answer(proto, inputs)
+            assert_close(np.load(case.out / "out0.npy"), expected)
+            changed += not np.array_equal(expected, standard)
+    assert changed >= 3
+
+
+@pytest.mark.parametrize("name", POOLERS)
+def test_a_level_with_other_settings(name, tmp_path):
+    proto, inputs = load(name)
+    odd = nodes_of(proto, "RoiAlign")[1]
+    next(it for it in odd.attribute if it.name == "sampling_ratio").i = 1
+    case = Case(tmp_path, proto, inputs)
+    assert_close(case.run()["out0"], own_answer(proto, inputs)[0])
+    (refusal,) = [it for it in case.explain()["refusals"] if it["rule"] == "pyramid"]
+    assert odd.name in refusal["reason"]
+
+
+@pytest.mark.parametrize("name", POOLERS)
+def test_a_levels_result_used_elsewhere(name, tmp_path):
+    proto, inputs = load(name)
+    level = nodes_of(proto, "RoiAlign")[2]
+    proto.graph.output.append(onnx.helper.make_empty_tensor_value_info(level.output[0]))
+    said = Case(tmp_path, proto, inputs).refusal()
+    assert level.name in said and "NonZero" in said
+
+
+@pytest.mark.parametrize("name", POOLERS)
+def test_names_and_node_order_do_not_matter(name, tmp_path):
+    proto, inputs = load(name)
+    (expected,) = own_answer(proto, inputs)
+    rng = np.random.default_rng(0)
+    known = {"", *inputs, *(x.name for x in proto.graph.initializer)}
+    waiting, order = list(proto.graph.node), []
+    while waiting:
+        ready = [i for i, node in enumerate(waiting) if known.issuperset(node.input)]
+        order.append(waiting.pop(rng.choice(ready)))
+        known.update(order[-1].output)
+        order[-1].name = ""
+    shuffled = [node.SerializeToString() for node in order]
+    del proto.graph.node[:]
+    proto.graph.node.extend(map(onnx.NodeProto.FromString, shuffled))
+    case = Case(tmp_path, proto, inputs)
+    assert_close(case.run()["out0"], expected)
+    assert [kernel["kind"] for kernel in case.kernels()] == ["roi_align"]
+
+
+@pytest.mark.parametrize("name", ["torchvision_pooler.traced", "mmdet_pooler.traced"])
+def test_boxes_on_a_threshold(name, tmp_path):
+    proto, inputs = load(name)
+    key = list(inputs)[-1]
+    sides = np.float32([111.9999, 111.99993, 111.99997, 112, 224, 448])
+    boxes = np.zeros((len(sides), inputs[key].shape[1]), np.float32)
+    boxes[:, -2:] = sides[:, None]
+    inputs[key] = boxes
+    assert_close(Case(tmp_path, proto, inputs).run()["out0"], own_answer(proto, inputs)[0])
+
+
+def test_the_rule_can_be_turned_off(tmp_path):
+    path, inputs, expected = exported("torchvision_pooler.traced")
+    case = Case(tmp_path, path, inputs)
+    assert_close(case.run("--disable=pyramid")["out0"], expected["out0"])
+    assert sum("roi_align" in kernel["ops"] for kernel in case.kernels("--disable=pyramid")) == 4
