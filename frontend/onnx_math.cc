@@ -81,6 +81,18 @@ StatusOr<std::vector<Node*>> QuantiserOperands(Import& node) {
   return operands;
 }
 
+StatusOr<Node*> Pow(Import& node) {
+  ASSIGN_OR_RETURN(const Numbers powers, node.Floats(1));
+  const float power = powers.size() == 1 && node.rank(1) <= node.rank() ? std::abs(powers[0]) : 0;
+  Node *x = node.inputs[0], *result = x;
+  if (!IsFloat(x->type.dtype) || (power != 0.5f && power != 1 && power != 2 && power != 3))
+    return Invalid("it is supported only on floats, to a power of ±0.5, ±1, ±2 or ±3");
+  for (int i = power == 0.5f ? 0 : 1; i < static_cast<int>(std::ceil(power)); ++i) {
+    ASSIGN_OR_RETURN(result, i == 0 ? node.Add("sqrt", {x}) : node.Add("mul", {result, x}));
+  }
+  return powers[0] > 0 ? result : node.Add("div", {node.Scalar(1), result}, {}, x->type.dtype);
+}
+
 StatusOr<Node*> Quantize(Import& node) {
   ASSIGN_OR_RETURN(std::vector<Node*> operands, QuantiserOperands(node));
   const int64_t stated = node.Int("output_dtype", 0);
@@ -195,6 +207,8 @@ OnnxRules MathRules() {
       {"Not", {1, 1, [](Import& node) { return Not(node, node.inputs[0]); }, "equal"}},
       {"Or", SameAs("max")},
       {"PRelu", SameAs("prelu")},
+      {"Pow",
+       {2, 2, Pow, "mul, sqrt, div", "Of floats, to a constant power of ±0.5, ±1, ±2 or ±3"}},
       {"QuantizeLinear",
        {2, 3, Quantize, "quantize", "To int8 or uint8, for each tensor or each channel"}},
       {"Reciprocal",

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "absl/container/flat_hash_set.h"
-#include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
 #include "ops/roi_align.h"
@@ -46,20 +45,29 @@ std::optional<Branch> BranchOf(const Node& node) {
   return std::nullopt;
 }
 
-// A text for each stretch of a vector's rows that tells what it computes, wherever the vector was
+// A text for each stretch of a column's rows that tells what it computes, wherever the column was
 // joined from lists. Equal texts mean equal values.
-std::vector<std::string> Spell(const Node& value, int depth = 0) {
-  constexpr int kMaxDepth = 6;
+std::vector<std::string> Spell(const Node& value, int64_t column = 0, int depth = 0) {
+  constexpr int kMaxDepth = 8;
   const Node& node = Squeezed(value);
-  const auto address = [](const Node& of) { return Cat(reinterpret_cast<uintptr_t>(&of)); };
-  if (node.is("slice")) return {Cat(address(node.data()), PrintAttributes(node))};
+  const auto spell = [&](const Node* operand) { return Spell(*operand, column, depth + 1); };
+  const auto same_shape = [&](const Node* operand) {
+    return operand->type.shape == node.type.shape;
+  };
+  const std::string itself = Cat(reinterpret_cast<uintptr_t>(&node), ":", column);
   std::vector<std::string> texts;
-  if (depth < kMaxDepth && node.is("concat") && node.get<int64_t>("axis") == 0) {
+  if (depth == kMaxDepth) return {itself};
+  if (node.is("slice") && node.type.rank() == 2 && node.get<int64_t>("axis") == 1 &&
+      node.get<Dim>("start").constant()) {
+    column = *node.get<Dim>("start").constant() + column * node.get<int64_t>("step");
+    return spell(&node.data());
+  }
+  if (node.is("concat") && node.get<int64_t>("axis") == 0) {
     for (const Node* piece : node.operands)
-      std::ranges::move(Spell(*piece, depth + 1), std::back_inserter(texts));
-  } else if (depth < kMaxDepth && (node.is("sub") || node.is("mul") || node.is("cast")) &&
-             node.type.dtype == DType::kF32) {
-    const auto a = Spell(*node.operands[0], depth + 1), b = Spell(*node.operands.back(), depth + 1);
+      std::ranges::move(spell(piece), std::back_inserter(texts));
+  } else if ((node.is("sub") || node.is("mul") || node.is("cast")) &&
+             node.type.dtype == DType::kF32 && std::ranges::all_of(node.operands, same_shape)) {
+    const auto a = spell(node.operands[0]), b = spell(node.operands.back());
     for (size_t i = 0; a.size() == b.size() && i < a.size(); ++i) {
       const bool swap = node.is("mul") && b[i] < a[i];
       texts.push_back(
@@ -68,7 +76,7 @@ std::vector<std::string> Spell(const Node& value, int depth = 0) {
               : Cat(node.op->name, "(", swap ? b[i] : a[i], ",", swap ? a[i] : b[i], ")"));
     }
   }
-  return texts.empty() ? std::vector{address(node)} : texts;
+  return texts.empty() ? std::vector{itself} : texts;
 }
 
 StatusOr<std::vector<std::string>> SpellColumns(Builder& builder, Node* matrix) {
@@ -213,8 +221,6 @@ Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
 // `branches` has the last assignment first, which is the one that counts. They overwrite `base`.
 StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branches,
                             const Node& base) {
-  if (base.is("reshape") && Product(base.type.shape) != Product(base.data().type.shape))
-    return Invalid(base.data(), " may not have one row for each box");
   RETURN_IF_ERROR(CheckAlike(builder, branches));
   const Node& first = *branches.back().roi;
   const LevelRule rule(*branches[0].level);
@@ -242,7 +248,12 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
   attributes["scales"] = scales;
   attributes["areas"] = areas;
   builder.set_source(first.source);
-  return builder.Add(*first.op, operands, attributes);
+  ASSIGN_OR_RETURN(Node * pooler, builder.Add(*first.op, operands, attributes));
+  if (!base.is("reshape") || Product(base.type.shape) == Product(base.data().type.shape))
+    return pooler;
+  // Each call must still show that the base has one row for each box.
+  ASSIGN_OR_RETURN(Node * as_base, Reshape(builder, pooler, base.data().type.shape));
+  return Reshape(builder, as_base, pooler->type.shape);
 }
 
 }  // namespace
@@ -272,6 +283,18 @@ void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
     return *pooler;
   }).IgnoreError();
   graph.RemoveDeadNodes();
+  for (const Node& node : graph.nodes) {
+    if (!node.is("where") || BranchOf(node)) continue;
+    Nodes near = {node.operands[1]};
+    near.insert(near.end(), node.operands[1]->operands.begin(), node.operands[1]->operands.end());
+    for (const Node* roi : near) {
+      if (!roi->is("roi_align")) continue;
+      refusals.emplace_back(
+          "pyramid", Nodes{roi, &node},
+          "its rows are not simply assigned where a level equals a number, so its "
+          "map pools every box");
+    }
+  }
 }
 
 }  // namespace detfuse

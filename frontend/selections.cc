@@ -135,7 +135,8 @@ StatusOr<Node*> Selections::ForAllRows(Node* value, const Node& nonzero, NodeMap
   if (made.contains(value)) return made[value];
   const auto refuse = [&] {
     return Invalid("the rows that it puts back pass through ", *value,
-                   ", which is not supported between picking them and putting them back");
+                   ", which is not supported between picking them and putting them back. If a "
+                   "trace fixed their number, trace again with two or more boxes on each level");
   };
   if (value->type.shape[0] != count || Mentions(RowOf(value->type.shape), count) ||
       depth > kMaxDepth)

@@ -18,6 +18,17 @@ constexpr int kMaxHoistedViews = 64, kMaxPulledNodes = 64;
 
 bool IsScalar(const Node& node) { return Product(node.type.shape) == 1; }
 
+// Whether `node` joins the same columns of several lists.
+bool JoinsColumns(const Node& node) {
+  if (!node.is("concat") || node.get<int64_t>("axis") != 0) return false;
+  const Node& first = *node.operands[0];
+  return std::ranges::all_of(node.operands, [&](const Node* piece) {
+    return piece->is("slice") && piece->type.rank() == 2 && piece->get<int64_t>("axis") == 1 &&
+           piece->attributes == first.attributes && piece->type.dtype == node.type.dtype &&
+           piece->data().type.shape[1] == first.data().type.shape[1];
+  });
+}
+
 class Mover {
  public:
   Mover(const Graph& graph, PassContext& context) : context_(context), uses_(graph.CountUses()) {}
@@ -27,7 +38,8 @@ class Mover {
     builder_ = &builder;
     FollowsAnchor(node);  // In order, so that it never recurses far.
     if (node.type.layout != Layout::kRowMajor) return nullptr;
-    const StatusOr<Node*> moved = node.is(OpKind::kView)        ? FoldView(builder, node)
+    const StatusOr<Node*> moved = JoinsColumns(node)            ? JoinFirst(node)
+                                  : node.is(OpKind::kView)      ? FoldView(builder, node)
                                   : node.is(OpKind::kPointwise) ? Move(node, std::nullopt)
                                                                 : nullptr;
     if (!moved.ok() || *moved == nullptr || *moved == &node ||
@@ -40,6 +52,15 @@ class Mover {
   }
 
  private:
+  // All the columns then share one copy of each list.
+  StatusOr<Node*> JoinFirst(const Node& concat) {
+    std::vector<Node*> lists;
+    lists.reserve(concat.operands.size());
+    for (const Node* piece : concat.operands) lists.push_back(piece->operands[0]);
+    ASSIGN_OR_RETURN(Node * whole, Rebuild(concat, lists));
+    return Rebuild(*concat.operands[0], {whole});
+  }
+
   bool FollowsAnchor(const Node& node) {
     if (!node.is(OpKind::kPointwise)) return node.is(OpKind::kAnchor);
     if (const auto known = follows_.find(&node); known != follows_.end()) return known->second;

@@ -1,3 +1,6 @@
+#include <ranges>
+
+#include "absl/container/flat_hash_set.h"
 #include "ir/text.h"
 #include "ops/ops.h"
 #include "passes/family.h"
@@ -36,16 +39,43 @@ struct Merger {
   }
 };
 
+// Convs whose epilogue samples what is computed after their own map:
+// the lateral convs of a pyramid. Merged with an earlier sibling, they would lose that epilogue.
+absl::flat_hash_set<const Node*> FindWaiting(const Graph& graph) {
+  const NodeMap<int> uses = graph.CountUses();
+  NodeMap<int> computed_at, waits_for;
+  for (const Node& node : graph.nodes) {
+    int latest = node.computed() && !node.is(OpKind::kSampler) ? computed_at.size() : 0;
+    for (const Node* operand : node.operands) latest = std::max(latest, computed_at[operand]);
+    computed_at[&node] = latest;
+  }
+  absl::flat_hash_set<const Node*> waiting;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    int latest = waits_for[&node];
+    if (node.is("conv") && latest > computed_at[&node.data()]) waiting.insert(&node);
+    if (!node.is(OpKind::kPointwise)) continue;
+    for (const Node* operand : node.operands) {
+      if (operand->is(OpKind::kSampler)) latest = std::max(latest, computed_at[operand]);
+    }
+    for (const Node* operand : node.operands) {
+      if (uses.at(operand) == 1) waits_for[operand] = latest;
+    }
+  }
+  return waiting;
+}
+
 }  // namespace
 
 Status MergeSiblingConvs(Graph& graph, PassContext& context) {
   std::list<Merger> mergers;
   std::map<std::pair<const Node*, std::string>, Merger*> open;
   NodeMap<Merger*> merger_of;
+  const auto waiting = FindWaiting(graph);
   for (const Node& conv : graph.nodes) {
     if (!conv.is("conv") || conv.get<int64_t>("groups") != 1 ||
         !conv.operands[1]->is(OpKind::kConstant) || conv.operands[1]->value.size() == 0 ||
-        context.choices.Excludes(conv) || !IsGemm(ChooseFamily(conv, context))) {
+        context.choices.Excludes(conv) || waiting.contains(&conv) ||
+        !IsGemm(ChooseFamily(conv, context))) {
       continue;
     }
     Type filter = conv.operands[1]->type;

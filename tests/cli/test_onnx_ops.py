@@ -62,6 +62,13 @@ for op in ("Abs", "Neg", "Exp", "Floor", "Ceil", "Round", "Reciprocal"):
     CASES[op] = ([node(op, "x")], {"x": np.float32([-2.5, -1.5, -0.3, 0.5, 1.5, 7])}, {}, 14)
 for op in ("Log", "Sqrt"):
     CASES[op] = ([node(op, "x")], {"x": noise(50) ** 2}, {}, 14)
+for power in (0.5, -0.5, 2, 3, -1):
+    CASES[f"Pow_{power}"] = (
+        [node("Pow", "x,c")],
+        {"x": noise(9) ** 2},
+        {"c": np.float32(power)},
+        15,
+    )
 for op in ("Min", "Max", "Sum"):
     CASES[op] = ([node(op, "z,x,c")], X | {"z": noise(9, 1)}, BOUND, 14)
 for op in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"):

@@ -80,6 +80,9 @@ def mmdet_pooler(by_mask):
     def pool(*inputs):
         *maps, rois = inputs
         sizes = ((rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])).sqrt()
+        if by_mask:  # Another spelling of the area, too.
+            sides = rois[:, 3:] - rois[:, 1:3]
+            sizes = (sides[:, 0] * sides[:, 1]) ** 0.5
         levels = torch.floor(torch.log2(sizes / 56 + 1e-6)).clamp(min=0, max=3).long()
         out = maps[0].new_zeros(rois.size(0), 4, 3, 3)
         for level, x in enumerate(maps):
