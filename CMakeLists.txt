@@ -69,7 +69,8 @@ add_library(detfuse_onnx STATIC ${generated}/onnx.pb.cc)
 target_include_directories(detfuse_onnx SYSTEM PUBLIC ${generated})
 target_link_libraries(detfuse_onnx PUBLIC protobuf::libprotobuf-lite)
 
-detfuse_library(detfuse_compiler FOLDERS ir ops passes codegen codegen/cuda frontend api
+detfuse_library(detfuse_compiler FOLDERS ir ops passes codegen codegen/cpu codegen/cuda
+  frontend api
   EXCEPT ${embed_sources} USES detfuse_nvrtc detfuse_onnx nlohmann_json::nlohmann_json)
 target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
 detfuse_library(detfuse_commands FOLDERS tools EXCEPT tools/embed.cc tools/main.cc
@@ -78,6 +79,19 @@ detfuse_library(detfuse_commands FOLDERS tools EXCEPT tools/embed.cc tools/main.
 add_executable(detfuse tools/main.cc)
 target_link_libraries(detfuse detfuse_commands CLI11::CLI11)
 add_dependencies(detfuse detfuse_sim)
+
+option(DETFUSE_LLVM "Build the CPU back end's compiler, if LLVM is found" ON)
+find_program(LLVM_CONFIG llvm-config-19 DOC "The llvm-config of LLVM 19")
+if(DETFUSE_LLVM AND LLVM_CONFIG)
+  add_subdirectory(codegen/cpu/llvm)
+  add_dependencies(detfuse_compiler detfuse_llvm)
+elseif(DETFUSE_LLVM)
+  message(WARNING "LLVM 19 was not found, so --device cpu will not work")
+endif()
+
+add_executable(fma_peak EXCLUDE_FROM_ALL bench/fma_peak.cc)
+target_compile_options(fma_peak PRIVATE -march=native -ffp-contract=fast)
+target_link_libraries(fma_peak Threads::Threads)
 
 option(DETFUSE_TESTS "Build the C++ tests" ON)
 if(DETFUSE_TESTS)

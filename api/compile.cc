@@ -1,7 +1,9 @@
 #include "api/compile.h"
 
 #include "api/dump.h"
-#include "codegen/cuda/lower.h"
+#include "codegen/cpu/backend.h"
+#include "codegen/cuda/backend.h"
+#include "codegen/lower.h"
 #include "runtime/stopwatch.h"
 
 namespace detfuse {
@@ -15,28 +17,31 @@ StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
 }
 
 Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& result) {
+  ASSIGN_OR_RETURN(
+      const Backend backend,
+      options.cpu ? cpu::MakeBackend(*options.cpu, options.assembly || !options.dump_dir.empty())
+                  : CudaBackend(options.arch, options.driver_version));
   // Without NVRTC nothing can fuse, but the prebuilt kernels still run RoIAlign and pointwise ops.
-  const StatusOr<Nvrtc> nvrtc = Nvrtc::Find(options.arch, options.driver_version);
-  result.nvrtc = nvrtc.status();
-  options.fuse = options.fuse && nvrtc.ok();
+  result.nvrtc = backend.compiler;
+  options.fuse = options.fuse && backend.compiler.ok();
 
   ASSIGN_OR_RETURN(result.passes, RunAndDump(graph, {}, options, dump));
-  ASSIGN_OR_RETURN(result.plan, LowerToCuda(graph, {options.arch, nvrtc.status()}));
-  dump.AddSources(result.plan);
-  if (options.source_only || !nvrtc.ok()) return {};
-  ASSIGN_OR_RETURN(result.build, BuildModules(result.plan, *nvrtc, KernelCache(options.cache_dir),
+  ASSIGN_OR_RETURN(result.plan, Lower(std::move(graph), backend, options.threads));
+  if (options.source_only || !backend.compiler.ok()) return {};
+  ASSIGN_OR_RETURN(result.build, BuildModules(result.plan, backend, KernelCache(options.cache_dir),
                                               options.threads));
   return {};
 }
 
 }  // namespace
 
-StatusOr<Compiled> Compile(const Graph& model, CompileOptions options) {
+StatusOr<Compiled> Compile(Graph&& model, CompileOptions options) {
   const Stopwatch stopwatch;
   Compiled result;
   Dump dump(options.dump_dir);
-  Status status = Pipeline(model.Clone(), std::move(options), dump, result);
+  Status status = Pipeline(std::move(model), std::move(options), dump, result);
   result.milliseconds = stopwatch.Milliseconds();
+  dump.AddSources(result.plan);
   status.Update(dump.Write());  // A failed compilation is the one most worth dumping.
   RETURN_IF_ERROR(status);
   return result;

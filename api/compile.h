@@ -1,7 +1,7 @@
 // The pipeline from a graph to a plan.
 #pragma once
 
-#include "codegen/cuda/build.h"
+#include "codegen/build.h"
 #include "passes/runner.h"
 
 namespace detfuse {
@@ -10,6 +10,7 @@ struct CompileOptions : PassOptions {
   int threads = 0;         // One a core.
   int driver_version = 0;  // Of the driver that will load the plan, if it is known.
   bool source_only = false;
+  bool assembly = false;                          // Whether the CPU's modules keep theirs.
   Path cache_dir = KernelCache::DefaultFolder();  // Empty for no cache.
   Path dump_dir;
 };
@@ -22,7 +23,11 @@ struct Compiled {
   double milliseconds = 0;
 };
 
-StatusOr<Compiled> Compile(const Graph& model, CompileOptions options);
+/// This one frees the model's weights as the plan takes them.
+StatusOr<Compiled> Compile(Graph&& model, CompileOptions options);
+inline StatusOr<Compiled> Compile(const Graph& model, CompileOptions options) {
+  return Compile(model.Clone(), std::move(options));
+}
 
 /// Runs passes on `graph`, with dumps. No names means the whole pipeline.
 Status Optimize(Graph& graph, const std::vector<std::string>& passes,

@@ -13,8 +13,13 @@ void Dump::AddGraph(const std::string& stage, const Graph& graph) {
 
 void Dump::AddSources(const Plan& plan) {
   if (folder_.empty()) return;
-  for (const Module& module : plan.modules)
-    files_.emplace_back(folder_ / (module.name + ".cu"), module.source);
+  for (const Module& module : plan.modules) {
+    if (module.source.empty()) continue;
+    const bool cpu = plan.arch == 0;
+    files_.emplace_back(folder_ / (module.name + (cpu ? ".ll" : ".cu")), module.source);
+    if (cpu && !module.assembly.empty())
+      files_.emplace_back(folder_ / (module.name + ".s"), module.assembly);
+  }
 }
 
 Status Dump::Write() {

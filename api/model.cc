@@ -13,11 +13,12 @@ bool IsText(const Path& path) { return path.extension() == ".dfir"; }
 
 StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options,
                           std::vector<Refusal>* refusals) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
   std::vector<Refusal> unwanted;
   if (!IsText(path))
-    return Annotate(ImportOnnx(bytes, path.parent_path(), options, refusals ? *refusals : unwanted),
-                    path.string());
+    return Annotate(
+        ImportOnnx(std::move(bytes), path.parent_path(), options, refusals ? *refusals : unwanted),
+        path.string());
   StatusOr<Graph> graph = Parse(bytes, Ops(), path.parent_path());
   if (!graph.ok()) return Invalid(path.string(), ":", graph.status().message());
   RETURN_IF_ERROR(Annotate(ApplyLoadOptions(*graph, options), path.string()));

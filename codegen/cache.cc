@@ -49,8 +49,8 @@ bool KernelCache::Load(const std::string& key, Module& module) const {
   const std::string_view body = std::string_view(entry).substr(entry.find('\n') + 1);
   if (log + ptx + cubin != body.size()) return false;
   module.log = body.substr(0, log);
-  module.ptx = body.substr(log, ptx);
-  module.cubin = body.substr(log + ptx);
+  module.assembly = body.substr(log, ptx);
+  module.binary = body.substr(log + ptx);
   std::error_code ignored;
   fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
   return true;
@@ -58,8 +58,9 @@ bool KernelCache::Load(const std::string& key, Module& module) const {
 
 Status KernelCache::Store(const std::string& key, const Module& module) const {
   if (folder_.empty()) return {};
-  const std::string rest = Cat(" ", module.log.size(), " ", module.ptx.size(), " ",
-                               module.cubin.size(), "\n", module.log, module.ptx, module.cubin);
+  const std::string rest =
+      Cat(" ", module.log.size(), " ", module.assembly.size(), " ", module.binary.size(), "\n",
+          module.log, module.assembly, module.binary);
   return WriteFiles({{EntryPath(key), Digest(key + rest) + rest}});
 }
 

@@ -43,9 +43,10 @@ Status TryImport(const OnnxFile& file, const LoadOptions& options, const Part& p
 
 }  // namespace
 
-StatusOr<Graph> ImportOnnx(std::string_view bytes, const Path& folder, const LoadOptions& options,
+StatusOr<Graph> ImportOnnx(std::string bytes, const Path& folder, const LoadOptions& options,
                            std::vector<Refusal>& refusals) {
   ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, folder));
+  std::string().swap(bytes);
   ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file.model.graph(), options.from, options.to));
   RETURN_IF_ERROR(CheckShapeNames(file, options, cut));
   Importer importer(file, options, InferCutTypes(file, options, cut));

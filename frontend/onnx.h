@@ -9,7 +9,7 @@ namespace detfuse {
 
 /// Imports the nodes that the outputs depend on. External tensor data is looked for in `folder`.
 /// A pooler that was not made one op is added to `refusals`.
-StatusOr<Graph> ImportOnnx(std::string_view bytes, const Path& folder, const LoadOptions& options,
+StatusOr<Graph> ImportOnnx(std::string bytes, const Path& folder, const LoadOptions& options,
                            std::vector<Refusal>& refusals);
 
 /// A connected piece of a model that holds only supported operators.

@@ -148,6 +148,7 @@ class LevelRule {
       Node scalar = *step;
       scalar.type.shape.clear();
       std::vector<Tensor> operands;
+      operands.reserve(step->operands.size());
       for (const Node* operand : step->operands) {
         operands.push_back(
             ScalarOf(*operand) ? Tensor{operand->type.dtype, {}, {}, operand->value.data} : value);

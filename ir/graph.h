@@ -27,6 +27,8 @@ enum class Family {
   kReduce,
   kSoftmax,
   kGroupNorm,
+  kConvPacked,
+  kConvWinograd,
 };
 
 inline constexpr std::string_view kFamilyNames[] = {
@@ -34,11 +36,12 @@ inline constexpr std::string_view kFamilyNames[] = {
     "conv_tiled", "conv_depthwise", "conv_general",
     "max_pool",   "roi_align",      "roi_align_handwritten",
     "avg_pool",   "reduce",         "softmax",
-    "group_norm"};
+    "group_norm", "conv_packed",    "conv_winograd"};
 
 inline std::string_view ToString(Family family) { return kFamilyNames[static_cast<int>(family)]; }
 
-inline constexpr int kMaxLanes = 8;
+/// The widest vectors, in elements, of a GPU and of a CPU.
+inline constexpr int kMaxLanes = 8, kMaxCpuLanes = 16;
 
 /// Shared by the consecutive nodes that run as one kernel.
 struct Group {

@@ -79,8 +79,8 @@ Status CheckGroups(const Graph& graph) {
       }
     }
     for (const int lanes : {first.group->load_lanes, first.group->epilogue_lanes}) {
-      if (lanes < 0 || lanes > kMaxLanes || std::popcount<unsigned>(lanes) > 1) {
-        return Invalid(first, ": its group has ", lanes, " lanes, not 1, 2, 4 or 8");
+      if (lanes < 0 || lanes > kMaxCpuLanes || std::popcount<unsigned>(lanes) > 1) {
+        return Invalid(first, ": its group has ", lanes, " lanes, not 1, 2, 4, 8 or 16");
       }
     }
   }

@@ -17,10 +17,10 @@ Kernel Prebuilt(const std::string& name, std::string entry, const Shape& shape, 
   const std::string path = Cat("ops/", name, ".cu");
   Module module{name, InlineIncludes(files.at(path), files)};
   // A cubin also runs on later minor versions.
-  for (int built = arch; built >= arch / 10 * 10 && module.cubin.empty(); --built) {
+  for (int built = arch; built >= arch / 10 * 10 && module.binary.empty(); --built) {
     if (const auto found = files.find(Cat(path, ".sm_", built)); found != files.end()) {
-      module.cubin = found->second;
-      module.ptx = files.at(path + ".ptx");
+      module.binary = found->second;
+      module.assembly = files.at(path + ".ptx");
     }
   }
   return {module, {0, std::move(entry), CeilDiv(Product(shape), kThreads), kThreads}};
@@ -59,7 +59,9 @@ std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOpe
       shape[0] = count;
       KernelOperand out = operands.back();
       out.address = out.address + first * out.strides[0] * SizeOf(out.dtype);
-      kernels.push_back(Prebuilt("roi_align_kernel", Cat("roi_align_", type.dtype), shape, arch));
+      kernels.push_back(
+          arch == 0 ? HandWritten("roi_align", count, {})
+                    : Prebuilt("roi_align_kernel", Cat("roi_align_", type.dtype), shape, arch));
       std::vector<Dim>& arguments = kernels.back().launch.arguments;
       for (const KernelOperand& operand :
            {operands[boxes], operands[boxes + 1], operands[map], out})

@@ -10,7 +10,14 @@ namespace detfuse {
 struct Kernel {
   Module module;  // With source alone if it has yet to be compiled for this architecture.
   Launch launch;
+  std::vector<Condition> guard = {};  // Beside that of its schedule.
+  std::string role = {};              // If it only prepares for its family's kernel.
 };
+
+/// A launch of one of the CPU's hand-written kernels, which are part of detfuse itself.
+inline Kernel HandWritten(const std::string& entry, const Dim& items, std::vector<Dim> arguments) {
+  return {{"handwritten"}, {.entry = entry, .blocks = items, .arguments = std::move(arguments)}};
+}
 
 struct KernelOperand {
   Dim address;
@@ -19,6 +26,7 @@ struct KernelOperand {
 };
 
 /// `operands` are the node's, and then its result. There is a launch for each list and level.
+/// An `arch` of 0 is the CPU.
 std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands,
                                    int arch);
 

@@ -13,6 +13,7 @@ struct PassContext {
   Choices choices;
   std::vector<Refusal> refusals = {};
   int64_t rewrites = 0;
+  bool quantises = false;  // Whether the model has a quantiser.
 
   /// A pass asks before each rewrite that it could do without. `rule` is one of `kRules`.
   bool MayRewrite(std::string_view rule, const Nodes& touched) {

@@ -4,6 +4,7 @@
 
 #include "ops/ops.h"
 #include "ops/roi_align.h"
+#include "passes/winograd.h"
 
 namespace detfuse {
 namespace {
@@ -19,22 +20,50 @@ bool WantsTensorCores(const Node& conv) {
   return conv.data().type.dtype != DType::kF32 || conv.get<bool>("tf32");
 }
 
-Decision CanRunGemm(const Node& conv) {
-  constexpr int64_t kFewestFilters = 4, kMaxDepth = 1 << 24;
-  const Type &map = conv.data().type, &filter = conv.operands[1]->type;
-  if (map.dtype != filter.dtype) {
-    return Decision::No("the map is ", map.dtype, " but the filter is ", filter.dtype);
-  }
+Decision CanTile(const Node& conv) {
+  constexpr int64_t kMaxDepth = 1 << 24;
+  const Type& filter = conv.operands[1]->type;
   if (!IsConstant(filter.shape)) {
     return Decision::No("the filter's shape ", Bracketed(filter.shape),
                         " is known only at run time");
   }
   const Ints extents = Evaluate(filter.shape, {});
-  const int64_t groups = conv.get<int64_t>("groups");
   const int64_t depth = Product({extents[1], extents[2], extents[3]}).Evaluate({});
   if (depth < 1 || depth > kMaxDepth || extents[0] > kMaxDepth) {
     return Decision::No("the filter ", Bracketed(extents), " is empty or too large to tile");
   }
+  return Decision::Yes();
+}
+
+Decision CanRunPacked(const Node& conv) {
+  constexpr int kMaxPhases = 256;  // Each has its own copy of the filter's panels.
+  Decision decision = CanTile(conv);
+  const Ints& strides = conv.get<Ints>("strides");
+  if (conv.is("conv_transpose")) {
+    decision.Require({"the product of the strides", strides[0] * strides[1],
+                      Condition::Relation::kAtMost, kMaxPhases});
+  }
+  return decision;
+}
+
+// The CPU's kernel unrolls the taps of a row.
+Decision CanUnrollDepthwise(const Node& conv) {
+  constexpr int kMaxTaps = 32;
+  Decision decision = CanTile(conv);
+  decision.Require({"the filter's width", conv.operands[1]->type.shape[3],
+                    Condition::Relation::kAtMost, kMaxTaps});
+  return decision;
+}
+
+Decision CanRunGemm(const Node& conv) {
+  constexpr int64_t kFewestFilters = 4;
+  const Type &map = conv.data().type, &filter = conv.operands[1]->type;
+  if (map.dtype != filter.dtype) {
+    return Decision::No("the map is ", map.dtype, " but the filter is ", filter.dtype);
+  }
+  if (Decision tiles = CanTile(conv); !tiles) return tiles;
+  const Ints extents = Evaluate(filter.shape, {});
+  const int64_t groups = conv.get<int64_t>("groups");
   if (groups > 1 && extents[0] / groups < kFewestFilters) {
     return Decision::No("a group has ", extents[0] / groups, " filters, too few to fill a tile");
   }
@@ -59,12 +88,18 @@ Decision CanRunMma(const Node& conv, int arch) {
   return CanRunGemm(conv);
 }
 
-Decision CanRunFusedRoiAlign(const Node& roi) {
+Decision CanRunFusedRoiAlign(const Node& roi, bool on_cpu) {
   constexpr int kMaxColumns = 64;  // The table of samples is in shared memory.
   constexpr int kMaxLevels = 16;   // Each adds to the kernel's arguments.
   for (const RoiLevel& level : LevelsOf(roi)) {
     if (roi.operands[level.operand]->type.dtype != roi.data().type.dtype)
       return Decision::No("its maps are of different types");
+  }
+  if (on_cpu) {
+    const bool averages = roi.get<std::string>("mode") == "avg";
+    if (averages && !roi.get<bool>("position_sensitive")) return Decision::Yes();
+    return Decision::No(averages ? "its bins read different channels"
+                                 : "a maximum is not separable");
   }
   const std::optional<int64_t> channels = roi.type.shape[1].constant();
   if (channels && *channels % 2 != 0 && !roi.get<bool>("position_sensitive")) {
@@ -86,14 +121,29 @@ std::vector<Family> Candidates(const Node& anchor, const PassOptions& options) {
   }
   if (!IsConv(anchor)) return {*FromName<Family>(kFamilyNames, anchor.op->name)};
   if (IsDepthwise(anchor)) return {kConvDepthwise, kConvGeneral};
+  if (options.cpu && ChooseWinograd(anchor, *options.cpu))
+    return {kConvWinograd, kConvPacked, kConvGeneral};
+  if (options.cpu) return {kConvPacked, kConvGeneral};
   if (!WantsTensorCores(anchor)) return {kConvTiled, kConvGeneral};
   if (!CanRunGemm(anchor)) return {kConvMma, kConvGeneral};
   return {kConvMma, kConvTiled, kConvGeneral};
 }
 
+Decision MayRun(Family family, const Node& anchor, const PassContext& context) {
+  if (context.choices.Disables(ToString(family))) return Decision::No("it is disabled");
+  if ((family == kRoiAlign || family == kConvWinograd) && context.choices.Excludes(anchor))
+    return Decision::No("it is excluded");
+  if (family == kConvWinograd && context.quantises)
+    return Decision::No("its rounding would break the ties of the model's quantisers");
+  return CanRun(family, anchor, context.options);
+}
+
 }  // namespace
 
-Decision CanRun(Family family, const Node& anchor, int arch) {
+Decision CanRun(Family family, const Node& anchor, const PassOptions& options) {
+  const bool cpu = options.cpu.has_value();
+  if (cpu ? IsGemm(family) : PacksFilter(family))
+    return Decision::No("it is not a kernel for ", cpu ? "the CPU" : "a GPU");
   const auto only = [&](bool applies) {
     return applies ? Decision::Yes() : Decision::No("it does not compute this ", anchor.op->name);
   };
@@ -103,11 +153,17 @@ Decision CanRun(Family family, const Node& anchor, int arch) {
     case kPointwise:
       break;
     case kConvMma:
-      return conv ? CanRunMma(anchor, arch) : only(false);
+      return conv ? CanRunMma(anchor, options.arch) : only(false);
     case kConvTiled:
       return conv ? CanRunGemm(anchor) : only(false);
     case kConvDepthwise:
-      return only(conv && IsDepthwise(anchor));
+      if (!conv || !IsDepthwise(anchor)) return only(false);
+      return cpu ? CanUnrollDepthwise(anchor) : Decision::Yes();
+    case kConvPacked:
+      return conv ? CanRunPacked(anchor) : only(false);
+    case kConvWinograd:
+      return conv && ChooseWinograd(anchor, *options.cpu) ? CheckWinogradFilter(anchor)
+                                                          : only(false);
     case kConvGeneral:
       return only(conv);
     case kMaxPool:
@@ -117,7 +173,7 @@ Decision CanRun(Family family, const Node& anchor, int arch) {
     case kGroupNorm:
       return only(anchor.is(ToString(family)));
     case kRoiAlign:
-      return roi ? CanRunFusedRoiAlign(anchor) : only(false);
+      return roi ? CanRunFusedRoiAlign(anchor, cpu) : only(false);
     case kRoiAlignHandWritten:
       return only(roi);
   }
@@ -128,11 +184,7 @@ Family ChooseFamily(const Node& anchor, const PassContext& context,
                     std::vector<Refusal>* refusals) {
   const std::vector<Family> candidates = Candidates(anchor, context.options);
   for (const Family family : candidates) {
-    const Decision decision = context.choices.Disables(ToString(family))
-                                  ? Decision::No("it is disabled")
-                              : family == kRoiAlign && context.choices.Excludes(anchor)
-                                  ? Decision::No("it is excluded")
-                                  : CanRun(family, anchor, context.options.arch);
+    const Decision decision = MayRun(family, anchor, context);
     if (decision) return family;
     if (refusals) refusals->emplace_back(Cat(family), std::vector{&anchor}, decision.reason());
   }
@@ -141,6 +193,11 @@ Family ChooseFamily(const Node& anchor, const PassContext& context,
 
 int CountMaps(const Node& anchor) {
   return IsConv(anchor) ? 2 : anchor.is("roi_align") ? CountLevels(anchor) : 1;
+}
+
+bool CpuNeedsChannelVectors(Family family, const Node& anchor, int map) {
+  return map == 0 && (family == kConvWinograd || family == kConvDepthwise || family == kMaxPool ||
+                      family == kAvgPool || (family == kConvPacked && anchor.is("deform_conv")));
 }
 
 bool NeedsChannelVectors(Family family, const Node& anchor) {

@@ -187,7 +187,7 @@ class Fuser {
       return false;
     }
     if (anchor.is("conv") &&
-        (!IsGemm(family) ||
+        (family == Family::kConvGeneral ||
          anchor.operands[1]->type.shape[2] * anchor.operands[1]->type.shape[3] != 1))
       return false;
     int outside_uses = 0;

@@ -21,7 +21,8 @@ GroupParts::GroupParts(const Nodes& nodes) {
 
 bool TakesPrologue(Family family, const Node& anchor) {
   return family == Family::kReduce ||
-         (anchor.is("conv") && (IsGemm(family) || family == Family::kConvGeneral));
+         (anchor.is("conv") &&
+          (IsGemm(family) || family == Family::kConvPacked || family == Family::kConvGeneral));
 }
 
 bool CanStartBranch(const Node& node) {

@@ -6,17 +6,22 @@ namespace detfuse {
 
 using enum Condition::Relation;
 
+Decision CheckContiguous(const View& view, int axis) {
+  Decision decision = Decision::Yes();
+  if (view.shape[axis] == 1) return decision;
+  if (view.usual.strides[axis] != 1)
+    return Decision::No("axis ", axis, " of ", view.label, " is not contiguous");
+  decision.Require({Cat("stride ", axis, " of ", view.label), view.map.strides[axis], kEquals, 1});
+  return decision;
+}
+
 Decision CheckLanes(const View& view, int axis, int lanes) {
   const auto stride_of = [&](size_t i) { return Cat("stride ", i, " of ", view.label); };
-  const bool steps = view.shape[axis] != 1;
-  if (steps && view.usual.strides[axis] != 1) {
-    return Decision::No("axis ", axis, " of ", view.label, " is not contiguous");
-  }
-  Decision decision = Decision::Yes();
+  const Decision contiguous = CheckContiguous(view, axis);
+  Decision decision = contiguous;
   // A guard that the usual layout would break is no use, so both maps are checked.
   for (const View::Map* map : {&view.usual, &view.map}) {
-    if (decision) decision = Decision::Yes();
-    if (steps) decision.Require({stride_of(axis), map->strides[axis], kEquals, 1});
+    if (decision) decision = contiguous;
     for (int i = 0; i < std::ssize(view.shape); ++i) {
       if (i == axis || view.shape[i] == 1) continue;
       decision.Require({stride_of(i), map->strides[i], kMultipleOf, lanes});
@@ -32,13 +37,21 @@ Decision CheckLanes(const View& view, int axis, int lanes) {
   return decision;
 }
 
-Lanes WidestLanes(const View& view, int axis, int limit, bool allow_guard) {
+Lanes WidestLanes(const View& view, int axis, int limit, const LaneLimits& limits) {
+  const auto allows = [&](const Decision& decision) {
+    return decision && (limits.allow_guard || decision.guard().empty());
+  };
+  if (limits.cpu_lanes > 0) {
+    const Decision decision = CheckContiguous(view, axis);
+    if (!allows(decision) || limit == 1 || view.shape[axis] == 1) return {};
+    return {limits.cpu_lanes, decision.guard()};
+  }
   Lanes lanes{std::min(limit, 16 / SizeOf(view.dtype))};
   const int64_t extent = view.shape[axis].constant().value_or(kMaxExtent);
   while (lanes.count > 1 && lanes.count / 2 >= extent) lanes.count /= 2;
   for (; lanes.count > 1; lanes.count /= 2) {
     const Decision decision = CheckLanes(view, axis, lanes.count);
-    if (decision && (allow_guard || decision.guard().empty())) {
+    if (allows(decision)) {
       lanes.guard = decision.guard();
       break;
     }

@@ -6,6 +6,9 @@
 
 namespace detfuse {
 
+/// Whether neighbours along `axis` are neighbours in memory. That is all that the CPU needs.
+Decision CheckContiguous(const View& view, int axis);
+
 /// Whether `lanes` elements along `axis`, starting at any multiple of `lanes`, are one aligned
 /// vector. The extent does not matter, since kernels mask a short last vector.
 Decision CheckLanes(const View& view, int axis, int lanes);
@@ -16,7 +19,15 @@ struct Lanes {
   std::string reason;  // Why not more, where the view is contiguous along the axis.
 };
 
-/// The most lanes, up to `limit` and 16 bytes, that pass the check.
-Lanes WidestLanes(const View& view, int axis, int limit, bool allow_guard);
+struct LaneLimits {
+  int load = kMaxLanes;
+  int epilogue = kMaxLanes;
+  bool allow_guard = true;
+  /// On the CPU, the lanes of a register. An access then has all of them, or one.
+  int cpu_lanes = 0;
+};
+
+/// The most lanes, up to `limit`, that pass the check. A GPU moves up to 16 bytes.
+Lanes WidestLanes(const View& view, int axis, int limit, const LaneLimits& limits);
 
 }  // namespace detfuse

@@ -11,7 +11,7 @@ Status CheckGroup(const Nodes& nodes, const ViewOf& view_of, PassContext& contex
   const GroupParts parts(nodes);
   const Node& lead = parts.lead();
   Group& group = *lead.group;
-  if (const Decision runs = CanRun(group.family, lead, context.options.arch); !runs) {
+  if (const Decision runs = CanRun(group.family, lead, context.options); !runs) {
     context.refusals.emplace_back(Cat(group.family), Nodes{&lead}, runs.reason());
     group = {lead.is(OpKind::kAnchor) ? ChooseFamily(lead, context) : Family::kPointwise};
   }
@@ -19,8 +19,9 @@ Status CheckGroup(const Nodes& nodes, const ViewOf& view_of, PassContext& contex
   return fits ? Status() : Invalid("the group of ", lead, " cannot be one kernel: ", fits.reason());
 }
 
-Status Settle(int& stated, int widest, const Node& first, std::string_view what) {
-  if (stated == 0) stated = widest;
+// A group may have had its lanes chosen for another kind of target.
+Status Settle(int& stated, int widest, const Node& first, std::string_view what, bool on_cpu) {
+  if (stated == 0 || stated > (on_cpu ? 1 : kMaxLanes)) stated = widest;
   if (stated <= widest) return {};
   return Invalid("the group of ", first, " has ", stated, " ", what,
                  " lanes, but its operands allow ", widest);
@@ -41,19 +42,22 @@ Status ChooseLanes(Graph& graph, PassContext& context) {
     LaneLimits limits;
     // A tiled conv has no scalar loads.
     if (context.choices.Disables("lanes")) limits = {IsGemm(group.family) ? kMaxLanes : 1, 1};
+    const std::optional<Cpu>& cpu = context.options.cpu;
+    limits.cpu_lanes = cpu ? cpu->lanes : 0;
     Schedule schedule = MakeSchedule(group.family, nodes, view_of, limits);
     if (!schedule.narrowed.empty()) {
       context.refusals.emplace_back("lanes", nodes, Join(schedule.narrowed, "; "));
     }
-    if (group.family == Family::kRoiAlign && NeedsChannelVectors(group.family, lead) &&
+    if (!cpu && group.family == Family::kRoiAlign && NeedsChannelVectors(group.family, lead) &&
         group.load_lanes == 0 && schedule.load_lanes == 1) {
       context.refusals.emplace_back(Cat(group.family), Nodes{&lead},
                                     "the map's channels cannot be read as vectors");
       group.family = Family::kRoiAlignHandWritten;
       schedule = MakeSchedule(group.family, nodes, view_of, limits);
     }
-    RETURN_IF_ERROR(Settle(group.load_lanes, schedule.load_lanes, lead, "load"));
-    RETURN_IF_ERROR(Settle(group.epilogue_lanes, schedule.epilogue_lanes, lead, "epilogue"));
+    RETURN_IF_ERROR(Settle(group.load_lanes, schedule.load_lanes, lead, "load", cpu.has_value()));
+    RETURN_IF_ERROR(
+        Settle(group.epilogue_lanes, schedule.epilogue_lanes, lead, "epilogue", cpu.has_value()));
   }
   return {};
 }

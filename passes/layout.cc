@@ -68,9 +68,10 @@ class Claims {
 };
 
 // Whether the channels of a value that the plan does not place can be read as vectors.
-bool HasChannelVectors(const Node& value) {
+bool HasChannelVectors(const Node& value, bool on_cpu) {
   if (value.is(OpKind::kConstant)) return value.type.layout == kChannelsLast;  // Packing pads it.
-  const Decision pairs = CheckLanes(UsualView(value), 1, 2);
+  const Decision pairs =
+      on_cpu ? CheckContiguous(UsualView(value), 1) : CheckLanes(UsualView(value), 1, 2);
   return pairs && pairs.guard().empty();
 }
 
@@ -107,10 +108,12 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
       const bool by_filter = family == Family::kConvDepthwise && i == 1;
       const Layout layout = by_filter ? Layout::kFiltersLast : kChannelsLast;
       // The other families read any layout, and a conversion would cost them more than it saves.
-      const bool insists = NeedsChannelVectors(family, *node);
+      const bool on_cpu = context.options.cpu.has_value();
+      const bool insists =
+          on_cpu ? CpuNeedsChannelVectors(family, *node, i) : NeedsChannelVectors(family, *node);
       if (IsPlaced(*operand)) {
         operand->type.layout = layout;
-      } else if (insists ? !HasChannelVectors(*operand)
+      } else if (insists ? !HasChannelVectors(*operand, on_cpu)
                          : by_filter && operand->is(OpKind::kConstant) &&
                                operand->type.layout != layout) {
         RETURN_IF_ERROR(conversions.Apply(node, operand, operand->type.dtype, layout));

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -17,9 +18,18 @@ enum class Precision { kFp32, kTf32, kFp16, kBf16 };
 
 inline constexpr std::string_view kPrecisionNames[] = {"fp32", "tf32", "fp16", "bf16"};
 
+/// An instruction set.
+struct Cpu {
+  std::string_view isa;
+  int lanes;      // Floats in a vector register.
+  int registers;  // Of those.
+};
+
 struct PassOptions {
   Precision precision = Precision::kFp32;
   int arch = 80;
+  /// The target, in place of `arch`. It computes in fp32, whatever `precision` says.
+  std::optional<Cpu> cpu = {};
   bool fuse = true;
   /// 4-D float inputs and outputs become channels-last and of the working type.
   bool native_edges = false;
@@ -31,6 +41,7 @@ struct PassOptions {
   std::set<std::string> disable = {};
 
   DType working_type() const {
+    if (cpu) return DType::kF32;
     return precision == Precision::kFp16   ? DType::kF16
            : precision == Precision::kBf16 ? DType::kBF16
                                            : DType::kF32;

@@ -64,7 +64,8 @@ Status AssignPrecision(Graph& graph, PassContext& context) {
   const DType working = options.working_type();
   if (working == DType::kF32) {
     for (Node& node : graph.nodes) {
-      if (options.precision == Precision::kTf32 && IsConv(node)) node.attributes["tf32"] = true;
+      if (options.precision == Precision::kTf32 && !options.cpu && IsConv(node))
+        node.attributes["tf32"] = true;
     }
     return {};
   }

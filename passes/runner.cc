@@ -54,6 +54,8 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
   PassReport report;
   PassContext context{options};
   ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, options));
+  context.quantises =
+      std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is("quantize"); });
   for (const std::string& name : names) {
     const Pass* pass = std::ranges::find(kPasses, name, &Pass::name);
     if (pass == std::end(kPasses)) {

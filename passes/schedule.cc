@@ -41,6 +41,19 @@ bool IsContiguous(const View& view, int axis) {
   return view.usual.strides[axis] == 1 && view.shape[axis] != 1;
 }
 
+// Returns the most lanes that it has.
+int ChooseAccessLanes(Schedule& schedule, Access& access, int axis, int limit,
+                      const LaneLimits& limits) {
+  const View& view = access.view;
+  access.lanes = Adopt(schedule, WidestLanes(view, axis, limit, limits));
+  // The CPU transposes blocks, rather than gather from each.
+  if (limits.cpu_lanes > 0 && access.lanes == 1 && !access.sampler && IsFloat(view.dtype) &&
+      schedule.second_axis != axis && view.map.strides[axis] != 0) {
+    access.second_lanes = Adopt(schedule, WidestLanes(view, schedule.second_axis, limit, limits));
+  }
+  return std::max(access.lanes, access.second_lanes);
+}
+
 // A reduction reads much more than it writes, so it runs along its operand's memory.
 void ChooseReductionLanes(Schedule& schedule, const LaneLimits& limits) {
   Access& map = schedule.anchor_loads[0];
@@ -48,11 +61,12 @@ void ChooseReductionLanes(Schedule& schedule, const LaneLimits& limits) {
   for (int i = axis; i >= 0; --i) {
     if (IsContiguous(map.view, i)) axis = i;
   }
-  const bool grouped =
-      axis == 1 && schedule.anchor->is("group_norm") && RowExtents(*schedule.anchor)[1] != 1;
+  schedule.second_axis = axis;
+  const bool grouped = limits.cpu_lanes == 0 && axis == 1 && schedule.anchor->is("group_norm") &&
+                       RowExtents(*schedule.anchor)[1] != 1;
   const int limit = WithinGroup(map.view.shape[axis],
                                 grouped ? schedule.anchor->get<int64_t>("groups") : 1, limits.load);
-  map.lanes = Adopt(schedule, WidestLanes(map.view, axis, limit, limits.allow_guard));
+  map.lanes = Adopt(schedule, WidestLanes(map.view, axis, limit, limits));
 }
 
 void ChooseAnchorLanes(Schedule& schedule, const LaneLimits& limits) {
@@ -60,11 +74,22 @@ void ChooseAnchorLanes(Schedule& schedule, const LaneLimits& limits) {
   const Family family = schedule.family;
   const auto maps =
       std::span(schedule.anchor_loads).subspan(anchor.op->data_operand, CountMaps(anchor));
+  if (limits.cpu_lanes > 0 && !IsReduction(anchor)) {
+    schedule.axis = 1;
+    schedule.second_axis = 3;
+    if (family == Family::kConvGeneral || family == Family::kRoiAlignHandWritten) return;
+    for (Access& map : maps.first(IsConv(anchor) ? 1 : maps.size())) {
+      schedule.load_lanes =
+          std::max(schedule.load_lanes, ChooseAccessLanes(schedule, map, 1, limits.load, limits));
+    }
+    if (family == Family::kConvDepthwise)
+      maps[1].lanes = Adopt(schedule, WidestLanes(maps[1].view, 0, limits.load, limits));
+    return;
+  }
   if (NeedsChannelVectors(family, anchor)) {  // One width for all.
     LaneLimits all = limits;
     const auto widest = [&](const View& view) {
-      return IsGemm(family) ? GemmLanes(anchor, view, all)
-                            : WidestLanes(view, 1, all.load, all.allow_guard);
+      return IsGemm(family) ? GemmLanes(anchor, view, all) : WidestLanes(view, 1, all.load, all);
     };
     for (const Access& access : maps) {
       const Lanes lanes = widest(access.view);
@@ -74,10 +99,9 @@ void ChooseAnchorLanes(Schedule& schedule, const LaneLimits& limits) {
   } else if (IsReduction(anchor)) {
     ChooseReductionLanes(schedule, limits);
   } else if (family != Family::kConvGeneral && !anchor.is("roi_align")) {
-    maps[0].lanes = Adopt(schedule, WidestLanes(maps[0].view, 1, limits.load, limits.allow_guard));
+    maps[0].lanes = Adopt(schedule, WidestLanes(maps[0].view, 1, limits.load, limits));
     if (family == Family::kConvDepthwise) {
-      maps[1].lanes =
-          Adopt(schedule, WidestLanes(maps[1].view, 0, maps[0].lanes, limits.allow_guard));
+      maps[1].lanes = Adopt(schedule, WidestLanes(maps[1].view, 0, maps[0].lanes, limits));
     }
   }
   schedule.load_lanes = maps[0].lanes;
@@ -113,11 +137,12 @@ void ChooseAxes(Schedule& schedule) {
 }
 
 // The anchor decides how long a run is.
-int EpilogueLimit(const Schedule& schedule) {
+int EpilogueLimit(const Schedule& schedule, bool on_cpu) {
   if (schedule.anchor == nullptr) return kMaxLanes;
   // A hand-written kernel has no lanes, and its epilogue is a kernel apart.
   if (schedule.family == Family::kRoiAlignHandWritten)
     return schedule.body.nodes.size() == 1 ? 1 : kMaxLanes;
+  if (on_cpu) return schedule.family == Family::kConvGeneral ? 1 : kMaxLanes;
   if (!IsGemm(schedule.family)) return schedule.load_lanes;
   const int64_t groups = schedule.anchor->get<int64_t>("groups");
   return WithinGroup(schedule.shape()[1], groups, kMaxLanes);
@@ -155,21 +180,28 @@ Stage MakeStage(Schedule& schedule, const Nodes& nodes, bool given, const ViewOf
 }
 
 // Returns the widest.
-int ChooseStageLanes(Schedule& schedule, Stage& stage, int limit, bool allow_guard) {
+int ChooseStageLanes(Schedule& schedule, Stage& stage, int limit, const LaneLimits& limits) {
   int widest = 1;
   for (std::vector<Access>* accesses : {&stage.loads, &stage.stores}) {
     for (Access& access : *accesses) {
       if (access.sampler &&
           SampledAxes(*access.sampler)[schedule.axis].rule != sampling::Rule::kKeep)
         continue;
-      access.lanes = Adopt(schedule, WidestLanes(access.view, schedule.axis, limit, allow_guard));
-      widest = std::max(widest, access.lanes);
+      widest = std::max(widest, ChooseAccessLanes(schedule, access, schedule.axis, limit, limits));
     }
   }
   return widest;
 }
 
 }  // namespace
+
+const Access* Stage::LoadOf(const Node& node, int operand) const {
+  const auto load = std::ranges::find_if(loads, [&](const Access& access) {
+    if (access.sampler || node.is(OpKind::kSampler)) return access.sampler == &node;
+    return access.value == node.operands[operand] && access.first_axis == FirstAxis(node, operand);
+  });
+  return load == loads.end() ? nullptr : &*load;
+}
 
 Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits) {
   // Copies to shared memory move at least 4 bytes, even for a single channel.
@@ -182,13 +214,14 @@ Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits) {
   int limit = WithinGroup(channels, conv.get<int64_t>("groups"), limits.load);
   if (conv.is("deform_conv"))
     limit = WithinGroup(channels, conv.get<int64_t>("offset_groups"), limit);
-  return WidestLanes(padded, 1, limit, limits.allow_guard);
+  return WidestLanes(padded, 1, limit, limits);
 }
 
 Schedule MakeSchedule(Family family, const Nodes& nodes, const ViewOf& view_of,
                       const LaneLimits& limits) {
   const GroupParts parts(nodes);
   Schedule schedule{family, parts.lead().is(OpKind::kAnchor) ? &parts.lead() : nullptr};
+  schedule.allows_guard = limits.allow_guard;
   schedule.prologue = MakeStage(schedule, parts.prologue, false, view_of);
   schedule.body = MakeStage(schedule, parts.body, schedule.anchor != nullptr, view_of);
   for (const Nodes& branch : parts.branches)
@@ -197,20 +230,21 @@ Schedule MakeSchedule(Family family, const Nodes& nodes, const ViewOf& view_of,
   if (schedule.anchor) {
     for (const Node* operand : schedule.anchor->operands) {
       Type type = operand->type;
-      if (IsGemm(family)) type.layout = Layout::kChannelsLast;
+      if (IsGemm(family) || PacksFilter(family)) type.layout = Layout::kChannelsLast;
       const View* view = view_of(operand);
       schedule.anchor_loads.push_back(
           {operand, 0, view ? *view : Storage().AddBuffer(type, Cat(*operand))});
     }
     ChooseAnchorLanes(schedule, limits);
   }
-  if (!IsReduction(parts.lead())) ChooseAxes(schedule);
-  ChooseStageLanes(schedule, schedule.prologue, schedule.load_lanes, limits.allow_guard);
-  const int limit = std::min(limits.epilogue, EpilogueLimit(schedule));
-  schedule.epilogue_lanes = ChooseStageLanes(schedule, schedule.body, limit, limits.allow_guard);
+  const bool on_cpu = limits.cpu_lanes > 0;
+  if (!schedule.anchor || (!on_cpu && !IsReduction(parts.lead()))) ChooseAxes(schedule);
+  ChooseStageLanes(schedule, schedule.prologue, schedule.load_lanes, limits);
+  const int limit = std::min(limits.epilogue, EpilogueLimit(schedule, on_cpu));
+  schedule.epilogue_lanes = ChooseStageLanes(schedule, schedule.body, limit, limits);
   for (Stage& branch : schedule.branches) {
-    schedule.epilogue_lanes = std::max(
-        schedule.epilogue_lanes, ChooseStageLanes(schedule, branch, limit, limits.allow_guard));
+    schedule.epilogue_lanes =
+        std::max(schedule.epilogue_lanes, ChooseStageLanes(schedule, branch, limit, limits));
   }
   return schedule;
 }

@@ -15,6 +15,8 @@ struct Access {
   int lanes = 1;
   /// The sampler that reads it, if any. The view then has the value's own shape.
   const Node* sampler = nullptr;
+  /// On the CPU, an access with one lane may have these along the schedule's second axis.
+  int second_lanes = 1;
 };
 
 /// One of `GroupParts`: nodes that are computed together for each run, and their traffic.
@@ -22,6 +24,9 @@ struct Stage {
   Nodes nodes;
   Shape shape;  // At least one axis.
   std::vector<Access> loads, stores;
+
+  /// Null if that operand of `node` is a literal or one of `nodes`.
+  const Access* LoadOf(const Node& node, int operand) const;
 };
 
 /// A thread computes a run of neighbouring elements along one axis.
@@ -40,17 +45,12 @@ struct Schedule {
   /// One for each operand of the anchor, with its own shape. A prologue's result has no address.
   std::vector<Access> anchor_loads;
 
+  bool allows_guard = true;
   std::vector<Condition> guard;
   std::vector<std::string> narrowed;  // Why some access has fewer lanes than it might.
 
   const Shape& shape() const { return body.shape; }
   const Access& map() const { return anchor_loads[anchor->op->data_operand]; }
-};
-
-struct LaneLimits {
-  int load = kMaxLanes;
-  int epilogue = kMaxLanes;
-  bool allow_guard = true;
 };
 
 /// The view of a value, or null if it stays in registers.

@@ -74,10 +74,11 @@ Status MergeSiblingConvs(Graph& graph, PassContext& context) {
   for (const Node& conv : graph.nodes) {
     if (!conv.is("conv") || conv.get<int64_t>("groups") != 1 ||
         !conv.operands[1]->is(OpKind::kConstant) || conv.operands[1]->value.size() == 0 ||
-        context.choices.Excludes(conv) || waiting.contains(&conv) ||
-        !IsGemm(ChooseFamily(conv, context))) {
+        context.choices.Excludes(conv) || waiting.contains(&conv)) {
       continue;
     }
+    if (const Family family = ChooseFamily(conv, context); !IsGemm(family) && !PacksFilter(family))
+      continue;
     Type filter = conv.operands[1]->type;
     filter.shape[0] = 0;
     Merger*& merger = open[{&conv.data(), Cat(filter, conv.type.dtype, PrintAttributes(conv))}];

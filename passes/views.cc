@@ -4,7 +4,9 @@
 #include <ranges>
 
 #include "absl/container/flat_hash_set.h"
+#include "ops/ops.h"
 #include "ops/view_builder.h"
+#include "passes/family.h"
 #include "runtime/plan.h"
 
 namespace detfuse {
@@ -189,7 +191,11 @@ StatusOr<Storage> AssignStorage(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (node.computed() && !node.group) return Invalid(node, " is in no group; run the fuse pass");
     for (const Node* operand : node.operands) {
-      if (operand->group != node.group) leaves_kernel.insert(operand);
+      const bool packed = IsConv(node) && PacksFilter(node.group->family) &&
+                          operand->is(OpKind::kConstant) && operand == node.operands[1] &&
+                          std::ranges::count(node.operands, operand) == 1;
+      if (operand->group != node.group && !packed) leaves_kernel.insert(operand);
+      if (node.is(OpKind::kView)) leaves_kernel.insert(operand);
     }
   }
   int inputs = 0;
@@ -200,6 +206,8 @@ StatusOr<Storage> AssignStorage(const Graph& graph) {
     } else if (node.is(OpKind::kConstant)) {
       const Dim base = Dim::Symbol(symbols::kConstants) + storage.constant_bytes;
       storage.views[&node] = OwnedView(node.type, base, Cat(node));
+      if (!leaves_kernel.contains(&node)) continue;
+      storage.constants.push_back(&node);
       storage.constant_bytes += RoundUp(BytesOf(node.type), kBufferAlignment).Evaluate({});
     } else if (node.is(OpKind::kView)) {
       storage.views.emplace(&node, Derive(node, storage.views.at(node.operands[0])));

@@ -42,6 +42,7 @@ struct Storage {
   /// Values that stay in the registers of one kernel have none.
   NodeMap<View> views;
   std::vector<Dim> buffer_bytes;
+  Nodes constants;  // All but those that are only ever packed as filters.
   int64_t constant_bytes = 0;
 
   /// A buffer for one value. Channels are padded so that each pixel starts a vector.

@@ -91,6 +91,19 @@ StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vecto
   return outputs;
 }
 
+Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound) {
+  Ints slots(plan.buffers.size());  // Each one's size at first, then its offset.
+  for (size_t i = 0; i < plan.buffers.size(); ++i) {
+    int64_t& size = slots[plan.buffers[i].slot];
+    size = std::max(size, bound.buffer_bytes[i]);
+  }
+  Workspace workspace;
+  for (int64_t& slot : slots)
+    workspace.bytes += *RoundUp(std::exchange(slot, workspace.bytes), kBufferAlignment).constant();
+  for (const Buffer& buffer : plan.buffers) workspace.offsets.push_back(slots[buffer.slot]);
+  return workspace;
+}
+
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
                          const std::vector<Tensor>& outputs) {
   BoundPlan bound;

@@ -26,6 +26,12 @@ StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Ten
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
                          const std::vector<Tensor>& outputs);
 
+struct Workspace {
+  Ints offsets;  // For each buffer.
+  int64_t bytes = 0;
+};
+Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound);
+
 /// Host tensors for the results, each in its port's layout.
 StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vector<Tensor>& inputs);
 

@@ -29,14 +29,7 @@ Status Execution::PlaceBuffers(BoundPlan& bound) {
     return {};
   }
 
-  Ints offsets(buffers.size());  // Each slot's size at first, then its offset.
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    offsets[buffers[i].slot] = std::max(offsets[buffers[i].slot], bound.buffer_bytes[i]);
-  }
-  int64_t total = 0;
-  for (int64_t& offset : offsets) {
-    total += *RoundUp(std::exchange(offset, total), kBufferAlignment).constant();
-  }
+  const auto [offsets, total] = LayOutWorkspace(loaded_->plan(), bound);
   memory_.resize(1);
   if (total > workspace_bytes_) {
     RETURN_IF_ERROR(gpu.Synchronize(options_.stream));
@@ -46,7 +39,7 @@ Status Execution::PlaceBuffers(BoundPlan& bound) {
     workspace_bytes_ = total;
   }
   for (size_t i = 0; i < buffers.size(); ++i) {
-    bound.bindings[symbols::Buffer(i)] = AddressOf(memory_[0].get()) + offsets[buffers[i].slot];
+    bound.bindings[symbols::Buffer(i)] = AddressOf(memory_[0].get()) + offsets[i];
   }
   return {};
 }

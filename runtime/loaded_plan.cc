@@ -25,8 +25,9 @@ Status LoadedPlan::LoadModule(const Module& module) {
   cu::Module handle = nullptr;
   // The cubin goes first: a driver older than the compiler refuses its PTX but runs its cubins.
   cu::Result result = cu::kNoBinaryForGpu;
-  if (!module.cubin.empty()) result = driver.cuModuleLoadData(&handle, module.cubin.data());
-  if (result == cu::kNoBinaryForGpu) result = driver.cuModuleLoadData(&handle, module.ptx.c_str());
+  if (!module.binary.empty()) result = driver.cuModuleLoadData(&handle, module.binary.data());
+  if (result == cu::kNoBinaryForGpu)
+    result = driver.cuModuleLoadData(&handle, module.assembly.c_str());
   if (result == 0) modules_.push_back(handle);
   return driver.Check(result, Cat("loading ", module.name, " (built for sm_", plan_.arch, ") on ",
                                   gpu_->info().name, " (sm_", gpu_->info().arch,
@@ -46,12 +47,12 @@ Status LoadedPlan::LoadFunction(const Launch& launch) {
 }
 
 Status LoadedPlan::UploadConstants() {
-  const std::string& bytes = plan_.constants;
-  if (bytes.empty()) return {};
-  ASSIGN_OR_RETURN(constants_, gpu_->Allocate(bytes.size()));
+  const int64_t bytes = plan_.constant_bytes;
+  if (bytes == 0) return {};
+  ASSIGN_OR_RETURN(constants_, gpu_->Allocate(bytes));
   const Driver& driver = gpu_->driver();
   RETURN_IF_ERROR(
-      driver.Check(driver.cuMemcpyHtoDAsync_v2(constants(), bytes.data(), bytes.size(), nullptr),
+      driver.Check(driver.cuMemcpyHtoDAsync_v2(constants(), plan_.constants.get(), bytes, nullptr),
                    "copying the weights to the GPU"));
   return gpu_->Synchronize(nullptr);
 }

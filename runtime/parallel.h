@@ -5,15 +5,16 @@
 #include <atomic>
 #include <cstdint>
 #include <future>
-#include <thread>
 #include <vector>
+
+#include "runtime/thread_pool.h"
 
 namespace detfuse {
 
 /// Calls `body(i)` for each i below `count`, on at most `threads` threads; 0 means one a core.
 template <class Body>
 void ParallelFor(int64_t count, int threads, const Body& body) {
-  if (threads <= 0) threads = std::thread::hardware_concurrency();
+  if (threads <= 0) threads = UsableCores();
   std::atomic<int64_t> next = 0;
   const auto work = [&] {
     for (int64_t i = next++; i < count; i = next++) body(i);

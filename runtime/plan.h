@@ -7,28 +7,35 @@
 #include <string>
 #include <vector>
 
+#include "runtime/host_memory.h"
 #include "runtime/port.h"
 
 namespace detfuse {
 
-/// One translation unit of device code. A cubin is tried first, then the PTX.
+/// One translation unit of kernels.
 struct Module {
   std::string name;
-  std::string source;
-  std::string ptx;
-  std::string cubin;
-  std::string log;  // The compiler's, with the registers and spills of each kernel.
+  std::string source;    // CUDA or LLVM IR. A hand-written CPU kernel has none.
+  std::string assembly;  // PTX, which a GPU loads if it cannot load the binary. Or the CPU's.
+  std::string binary;    // A cubin or an object file.
+  std::string log;       // The compiler's, with the registers and spills of each kernel.
 };
 
 /// A kernel has a one-dimensional grid and one parameter: an array of 64-bit integers.
 struct Launch {
   int module = 0;
   std::string entry;
-  Dim blocks;
+  Dim blocks;  // On the CPU, items.
   int threads = 0;
   int shared_bytes = 0;
   std::vector<Dim> arguments;
+  Dim scratch_bytes = 0;  // For each thread of the CPU.
 };
+
+/// A CPU kernel does one item. `scratch` is its thread's own, and lasts from item to item. The
+/// header at its start is zero before the thread's first item of a launch.
+using HostKernel = void (*)(const int64_t* arguments, int64_t item, std::byte* scratch);
+inline constexpr int kScratchHeaderBytes = 64;
 
 struct Variant {
   std::string description;
@@ -58,11 +65,12 @@ struct Buffer {
 };
 
 struct Plan {
-  int arch = 0;  // 80 for sm_80.
+  int arch = 0;  // 80 for sm_80, and 0 for the CPU.
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<Condition> requirements;  // A call that breaks one is refused.
-  std::string constants;                // Weights, in the form that the kernels read.
+  HostMemory constants;                 // Weights, in the form that the kernels read.
+  int64_t constant_bytes = 0;
   std::vector<Buffer> buffers;
   std::vector<Module> modules;
   std::vector<Step> steps;

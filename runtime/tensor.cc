@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "runtime/host_memory.h"
+
 namespace detfuse {
 namespace {
 
@@ -58,12 +60,12 @@ Ints Evaluate(const Shape& shape, const Bindings& bindings) {
 StatusOr<Tensor> Tensor::Allocate(DType dtype, const Ints& shape, Layout layout) {
   RETURN_IF_ERROR(CheckSize(shape));
   const int64_t bytes = CountElements(shape) * SizeOf(dtype);
-  const std::shared_ptr<void> memory(std::calloc(std::max<int64_t>(bytes, 1), 1), std::free);
-  if (!memory) {
+  const StatusOr<HostMemory> memory = AllocateHost(bytes);
+  if (!memory.ok()) {
     return Unavailable("out of host memory for ", dtype, Bracketed(shape), " (", bytes, " bytes)");
   }
-  return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), layout), {}),
-                static_cast<std::byte*>(memory.get()), memory};
+  return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), layout), {}), memory->get(),
+                *memory};
 }
 
 StatusOr<Tensor> Tensor::FromBytes(DType dtype, const Ints& shape, std::string_view bytes) {

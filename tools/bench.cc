@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <fstream>
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "codegen/cpu/backend.h"
 #include "ops/interpreter.h"
 #include "ops/roi_align.h"
 #include "runtime/execution.h"
@@ -19,6 +21,7 @@ constexpr int kRunsInSample = 10;  // On a GPU, where one run may be shorter tha
 struct Timing {
   std::vector<double> samples;
   double compile_ms = 0;
+  std::string measures;
 };
 
 // The Kx4 and Kx5 inputs that the boxes of `roi` are views of.
@@ -134,13 +137,24 @@ Status TimeWithEvents(Timing& timing, const Gpu& gpu, const Run& run) {
   });
 }
 
-Status TimePlan(Timing& timing, const Flags& flags, const Device& device, const Graph& model,
+Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Graph model,
                 std::vector<Tensor> inputs) {
-  ASSIGN_OR_RETURN(Compiled compiled,
-                   CompileFor(model, flags.options, device.gpu.arch, device.driver.version));
+  const CompileOptions options = OptionsFor(flags, device);
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), options));
   timing.compile_ms = compiled.milliseconds;
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, model, compiled.plan, inputs));
+  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, compiled.plan, inputs));
   ASSIGN_OR_RETURN(std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, inputs));
+  if (device.kind == "cpu") {
+    const Stopwatch linking;
+    ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(compiled.plan)));
+    timing.compile_ms += linking.Milliseconds();
+    CpuExecution execution(linked, {options.threads});
+    timing.measures =
+        Cat("wall time of ", TargetName(options), " kernels on ", execution.threads(), " threads");
+    const auto run = [&] { return execution.Run(inputs, outputs); };
+    RETURN_IF_ERROR(run());  // Allocates the workspace.
+    return TimeOnHost(timing, run);
+  }
   ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
   ASSIGN_OR_RETURN(const auto loaded, LoadedPlan::Load(gpu, std::move(compiled.plan)));
   ASSIGN_OR_RETURN(const std::vector<Tensor> staged, Stage(*gpu, inputs, nullptr));
@@ -156,26 +170,35 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, const 
   });
 }
 
+int64_t PeakResidentBytes() {
+  std::ifstream status("/proc/self/status");
+  int64_t kibibytes = 0;
+  for (std::string word; status >> word && word != "VmHWM:";) continue;
+  status >> kibibytes;
+  return kibibytes << 10;
+}
+
 }  // namespace
 
 Status BenchCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
-  ASSIGN_OR_RETURN(const Graph model, Load(flags, given));
+  ASSIGN_OR_RETURN(Graph model, Load(flags, given));
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, CompleteInputs(model, given));
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
   Timing timing;
   const auto interpret = [&] { return Interpret(model, inputs, flags.options.threads).status(); };
   RETURN_IF_ERROR(device.kind == "ref" ? TimeOnHost(timing, interpret)
-                                       : TimePlan(timing, flags, device, model, inputs));
+                                       : TimePlan(timing, flags, device, std::move(model), inputs));
 
   std::ranges::sort(timing.samples);
   const double median = timing.samples[timing.samples.size() / 2];
   const bool on_gpu =
       device.kind == "cuda" && device.gpu.name.find("imulator") == std::string::npos;
   const std::string measures =
-      on_gpu ? Cat("CUDA events on ", device.gpu.name)
-             : Cat("host time of the ", device.kind == "ref" ? "interpreter" : "simulator",
-                   ", which says nothing about GPU speed");
+      device.kind == "cpu" ? timing.measures
+      : on_gpu             ? Cat("CUDA events on ", device.gpu.name)
+               : Cat("host time of the ", device.kind == "ref" ? "interpreter" : "simulator",
+                     ", which says nothing about GPU speed");
   if (flags.json) {
     PrintJson({{"device", device.kind},
                {"gpu_time", on_gpu},
@@ -183,7 +206,8 @@ Status BenchCommand(const Flags& flags) {
                {"median_ms", median},
                {"min_ms", timing.samples[0]},
                {"samples", timing.samples.size()},
-               {"compile_ms", timing.compile_ms}});
+               {"compile_ms", timing.compile_ms},
+               {"peak_bytes", PeakResidentBytes()}});
   } else {
     std::cout << absl::StrFormat("%.4g ms, the median of %d samples: %s\n%.4g ms to compile\n",
                                  median, timing.samples.size(), measures, timing.compile_ms);

@@ -12,6 +12,7 @@ struct Flags {
   Path model;
   std::string device = "auto";
   std::vector<int> archs;
+  std::string isa = "avx512";
   CompileOptions options;
   LoadOptions load;
   std::map<std::string, Path> inputs;

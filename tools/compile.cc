@@ -1,28 +1,33 @@
 #include "absl/strings/str_format.h"
 #include "api/model.h"
+#include "codegen/cuda/nvrtc.h"
 #include "tools/job.h"
 
 namespace detfuse {
 
 Status CompileCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const Graph model, Load(flags));
-  ASSIGN_OR_RETURN(const std::vector<int> archs, ChooseArchs(flags));
+  ASSIGN_OR_RETURN(std::vector<CompileOptions> targets, ChooseTargets(flags));
   Files files;
   std::string summary;
-  for (const int arch : archs) {
-    ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(model, flags.options, arch));
+  for (CompileOptions& target : targets) {
+    target.assembly = true;
+    const bool cpu = target.cpu.has_value();
+    ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(model.Clone(), target));
     for (const Module& module : compiled.plan.modules) {
-      const std::string stem = Cat(module.name, ".sm_", arch);
-      files.insert(files.end(), {{flags.output / (stem + ".cu"), module.source},
-                                 {flags.output / (stem + ".ptx"), module.ptx},
-                                 {flags.output / (stem + ".cubin"), module.cubin}});
+      if (module.source.empty()) continue;
+      const std::string stem = Cat(module.name, ".", TargetName(target));
+      files.insert(files.end(), {{flags.output / (stem + (cpu ? ".ll" : ".cu")), module.source},
+                                 {flags.output / (stem + (cpu ? ".s" : ".ptx")), module.assembly},
+                                 {flags.output / (stem + (cpu ? ".o" : ".cubin")), module.binary}});
       const Resources used = ReadResources(module.log);
-      summary += module.log.empty() ? Cat(stem, ": prebuilt\n")
-                                    : Cat(stem, ": ", used.registers, " registers, ",
-                                          used.spill_bytes, " bytes spilled\n");
+      summary += cpu                  ? Cat(stem, ": ", module.binary.size(), " bytes\n")
+                 : module.log.empty() ? Cat(stem, ": prebuilt\n")
+                                      : Cat(stem, ": ", used.registers, " registers, ",
+                                            used.spill_bytes, " bytes spilled\n");
     }
     summary +=
-        absl::StrFormat("sm_%d: %d compiled and %d from the cache in %.0f ms\n", arch,
+        absl::StrFormat("%s: %d compiled and %d from the cache in %.0f ms\n", TargetName(target),
                         compiled.build.compiled, compiled.build.cached, compiled.milliseconds);
   }
   RETURN_IF_ERROR(WriteFiles(files));

@@ -2,6 +2,8 @@
 
 #include "api/compare.h"
 #include "api/device.h"
+#include "codegen/cpu/backend.h"
+#include "codegen/cuda/nvrtc.h"
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
@@ -21,20 +23,16 @@ graph @probe(%x: f16[1,16,8,8]) {
 })";
 
 // Compiles, runs and checks a small conv.
-Status Probe(const Driver& driver, const GpuInfo& info) {
+Status Probe(const Device& device) {
   ASSIGN_OR_RETURN(const Graph graph, Parse(kProbe, Ops()));
   ASSIGN_OR_RETURN(const Tensor x,
                    Tensor::Allocate(DType::kF16, Evaluate(graph.InputPorts()[0].type.shape, {})));
   FillRandom(x, 2, -1, 1);
-  CompileOptions options;
-  options.cache_dir.clear();
-  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(graph, options, info.arch, driver.version));
-  ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, {x}));
-  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(driver, info));
-  ASSIGN_OR_RETURN(const auto loaded, LoadedPlan::Load(gpu, std::move(compiled.plan)));
-  RETURN_IF_ERROR(Execution(loaded, {}).RunOnHost({x}, outputs));
+  Flags flags;
+  flags.options.cache_dir.clear();
+  ASSIGN_OR_RETURN(const Results results, RunOn(device, flags, graph.Clone(), {x}));
   ASSIGN_OR_RETURN(const Results expected, Interpret(graph, {x}));
-  ASSIGN_OR_RETURN(const double error, RelativeError(outputs[0], expected.outputs[0]));
+  ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[0], expected.outputs[0]));
   return error <= Tolerance(graph, Precision::kFp16) ? Status()
                                                      : absl::InternalError(Cat("off by ", error));
 }
@@ -56,7 +54,7 @@ Status Examine(const std::string& label, const StatusOr<Driver>& driver, size_t 
   Row(label, "driver for CUDA ", CudaVersionText(driver->version), " with ",
       Join(*gpus, ", ", [](const GpuInfo& gpu) { return Cat("sm_", gpu.arch); }));
   for (size_t i = 0; i < std::min(most, gpus->size()); ++i) {
-    const Status probe = Probe(*driver, (*gpus)[i]);
+    const Status probe = Probe({"cuda", *driver, (*gpus)[i]});
     Row("", (*gpus)[i].name, ": a test conv ", probe.ok() ? "passed" : "FAILED: ", probe.message());
     if (!probe.ok()) status.Update(Unavailable("the test conv failed on ", (*gpus)[i].name));
   }
@@ -78,6 +76,14 @@ Status DoctorCommand(const Flags&) {
   if (paths.empty()) Row("NVRTC", "none: ", Nvrtc::Find(PassOptions().arch).status().message());
   Status status = Examine("GPU", OpenCudaDriver(), SIZE_MAX);
   status.Update(Examine("simulator", OpenSimulator(), 1));
+  if (const Status llvm = cpu::FindLlvm(); !llvm.ok()) {
+    Row("CPU", "none: ", llvm.message());
+  } else {
+    const Status probe = Probe({"cpu"});
+    Row("CPU", cpu::HostCpu().isa, " on ", UsableCores(), " cores: a test conv ",
+        probe.ok() ? "passed" : "FAILED: ", probe.message());
+    if (!probe.ok()) status.Update(Unavailable("the test conv failed on the CPU"));
+  }
   const Path cache = KernelCache::DefaultFolder();
   Row("cache", cache.empty() ? "none; set DETFUSE_CACHE_DIR" : cache.string());
   return status;

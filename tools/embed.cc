@@ -35,8 +35,8 @@ Status Embed(const std::vector<std::string>& words) {
       if (arch / 10 == generation || arch < 60) continue;
       Module module{path, InlineIncludes(text, files)};
       RETURN_IF_ERROR(nvrtc.Compile(module, arch));
-      if (generation == 0) table += Entry(path + ".ptx", module.ptx);
-      table += Entry(Cat(path, ".sm_", arch), module.cubin);
+      if (generation == 0) table += Entry(path + ".ptx", module.assembly);
+      table += Entry(Cat(path, ".sm_", arch), module.binary);
       generation = arch / 10;
     }
   }

@@ -13,7 +13,8 @@ namespace {
 StatusOr<std::vector<Choice>> ChooseVariants(const Flags& flags, const Graph& model,
                                              const Plan& plan, const NamedTensors& named) {
   ASSIGN_OR_RETURN(std::vector<Tensor> inputs, OrderInputs(plan.inputs, named));
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, model, plan, inputs));
+  RETURN_IF_ERROR(BindShapes(model.InputPorts(), inputs).status());
+  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, plan, inputs));
   ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(plan, inputs));
   ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs));
   return bound.choices;
@@ -92,10 +93,10 @@ Status ExplainCommand(const Flags& flags) {
     return loaded.status();
   }
   const Graph& model = *loaded;
-  ASSIGN_OR_RETURN(const std::vector<int> archs, ChooseArchs(flags));
-  CompileOptions options = flags.options;
+  ASSIGN_OR_RETURN(const std::vector<CompileOptions> targets, ChooseTargets(flags));
+  CompileOptions options = targets[0];
   options.source_only = true;
-  ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(model, options, archs[0]));
+  ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(model.Clone(), options));
   const Plan& plan = compiled.plan;
   std::vector<Choice> choices;
   if (!flags.inputs.empty()) {
@@ -123,7 +124,7 @@ Status ExplainCommand(const Flags& flags) {
   }
   for (const auto& [name, milliseconds] : compiled.passes.milliseconds)
     passes.push_back({{"name", name}, {"ms", milliseconds}});
-  const Json report = {{"arch", Cat("sm_", plan.arch)},
+  const Json report = {{"arch", TargetName(options)},
                        {"kernels", kernels},
                        {"refusals", refusals},
                        {"requirements", Texts(plan.requirements)},

@@ -2,6 +2,8 @@
 
 #include "api/device.h"
 #include "api/model.h"
+#include "codegen/cpu/backend.h"
+#include "runtime/execution.h"
 #include "tools/npy.h"
 
 namespace detfuse {
@@ -10,8 +12,8 @@ namespace {
 StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<int>& archs) {
   if (kind == "ref") return Device{kind};
   if (kind == "cpu") {
-    return absl::UnimplementedError(
-        "this detfuse has no CPU back end; --device ref and --device sim need no GPU");
+    RETURN_IF_ERROR(cpu::FindLlvm());
+    return Device{kind};
   }
   Device device{kind};
   ASSIGN_OR_RETURN(device.driver, kind == "sim" ? OpenSimulator() : OpenCudaDriver());
@@ -26,27 +28,41 @@ StatusOr<Device> ChooseDevice(const Flags& flags) {
   if (flags.device != "auto") return OpenDevice(flags.device, flags.archs);
   const StatusOr<Device> gpu = OpenDevice("cuda", {});
   if (gpu.ok()) return OpenDevice("cuda", flags.archs);
-  Note("using --device ref, since no GPU was found (", gpu.status().message(),
+  const std::string kind = cpu::FindLlvm().ok() ? "cpu" : "ref";
+  Note("using --device ", kind, ", since no GPU was found (", gpu.status().message(),
        "); --device sim runs the CUDA kernels without one");
-  return Device{"ref"};
+  return Device{kind};
 }
 
-StatusOr<std::vector<int>> ChooseArchs(const Flags& flags) {
-  const int usual = PassOptions().arch;
-  if (!flags.archs.empty() && flags.device != "cpu") return flags.archs;
-  const bool automatic = flags.device == "auto";
-  const StatusOr<Device> device = OpenDevice(automatic ? "cuda" : flags.device, {});
-  if (device.ok()) return std::vector{device->kind == "ref" ? usual : device->gpu.arch};
-  if (!automatic) return device.status();
-  Note("no GPU was found, so the target is sm_", usual, "; --arch names another");
-  return std::vector{usual};
+CompileOptions OptionsFor(const Flags& flags, const Device& device) {
+  CompileOptions options = flags.options;
+  if (device.kind == "cpu") {
+    options.cpu = cpu::HostCpu(flags.isa);
+    if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
+      Note("the CPU computes in fp32, whatever --precision says");
+  } else if (device.kind != "ref") {
+    options.arch = device.gpu.arch;
+    options.driver_version = device.driver.version;
+  }
+  return options;
 }
 
-StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int arch,
-                              int driver_version) {
-  options.arch = arch;
-  options.driver_version = driver_version;
-  ASSIGN_OR_RETURN(Compiled compiled, Compile(model, std::move(options)));
+StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags) {
+  if (flags.archs.empty() || flags.device == "cpu") {
+    ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
+    return std::vector{OptionsFor(flags, device)};
+  }
+  std::vector<CompileOptions> targets(flags.archs.size(), flags.options);
+  for (size_t i = 0; i < targets.size(); ++i) targets[i].arch = flags.archs[i];
+  return targets;
+}
+
+std::string TargetName(const CompileOptions& options) {
+  return options.cpu ? Cat(options.cpu->isa) : Cat("sm_", options.arch);
+}
+
+StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options) {
+  ASSIGN_OR_RETURN(Compiled compiled, Compile(std::move(model), options));
   if (!compiled.nvrtc.ok()) Note("using prebuilt kernels, unfused: ", compiled.nvrtc.message());
   if (!compiled.build.cache.ok()) Note("kernels were not cached: ", compiled.build.cache.message());
   return compiled;
@@ -77,14 +93,35 @@ StatusOr<NamedTensors> ReadInputs(const Flags& flags) {
   return tensors;
 }
 
-StatusOr<std::vector<Tensor>> ToPlanInputs(const Flags& flags, const Graph& model, const Plan& plan,
+StatusOr<std::vector<Tensor>> ToPlanInputs(const Flags& flags, const Plan& plan,
                                            std::vector<Tensor> inputs) {
-  RETURN_IF_ERROR(BindShapes(model.InputPorts(), inputs).status());
   for (size_t i = 0; flags.options.native_edges && i < inputs.size(); ++i) {
     const Type& type = plan.inputs[i].type;
     ASSIGN_OR_RETURN(inputs[i], Convert(inputs[i], type.dtype, type.layout));
   }
   return inputs;
+}
+
+StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,
+                        std::vector<Tensor> inputs) {
+  if (device.kind == "ref") return Interpret(model, inputs, flags.options.threads);
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), OptionsFor(flags, device)));
+  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, compiled.plan, inputs));
+  Results results;
+  ASSIGN_OR_RETURN(results.outputs, AllocateOutputs(compiled.plan, inputs));
+  if (device.kind == "cpu") {
+    ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(compiled.plan)));
+    CpuExecution execution(linked, {flags.options.threads, flags.separate_buffers});
+    RETURN_IF_ERROR(execution.Run(inputs, results.outputs));
+    results.invalid_boxes = execution.invalid_boxes();
+    return results;
+  }
+  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
+  ASSIGN_OR_RETURN(const auto loaded, LoadedPlan::Load(gpu, std::move(compiled.plan)));
+  Execution execution(loaded, {.separate_buffers = flags.separate_buffers});
+  RETURN_IF_ERROR(execution.RunOnHost(inputs, results.outputs));
+  ASSIGN_OR_RETURN(results.invalid_boxes, execution.InvalidBoxes());
+  return results;
 }
 
 }  // namespace detfuse

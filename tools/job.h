@@ -3,6 +3,7 @@
 
 #include <iostream>
 
+#include "ops/interpreter.h"
 #include "runtime/gpu.h"
 #include "tools/commands.h"
 
@@ -15,20 +16,25 @@ void Note(const Parts&... parts) {
 }
 
 struct Device {
-  std::string kind;  // `cuda`, `sim` or `ref`.
-  Driver driver;     // These two are not set for `ref`.
+  std::string kind;  // `cuda`, `sim`, `cpu` or `ref`.
+  Driver driver;     // These two are set for the first two.
   GpuInfo gpu;
 };
 
-/// `auto` takes a GPU if there is one, else `ref`, and then says so.
+/// `auto` takes a GPU if there is one, else the CPU or, without LLVM, `ref`. It then says so.
 StatusOr<Device> ChooseDevice(const Flags& flags);
 
-/// For verbs that run nothing: `--arch`, else the device's, else sm_80.
-StatusOr<std::vector<int>> ChooseArchs(const Flags& flags);
+/// The flags' options, for a device.
+CompileOptions OptionsFor(const Flags& flags, const Device& device);
+
+/// For verbs that run nothing: the options for each `--arch`, else for the device, else for sm_80.
+StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags);
+
+/// `sm_80`, or the CPU's instruction set.
+std::string TargetName(const CompileOptions& options);
 
 /// Also notes a missing NVRTC or a cache that cannot be written.
-StatusOr<Compiled> CompileFor(const Graph& model, CompileOptions options, int arch,
-                              int driver_version = 0);
+StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options);
 
 /// What the flags ask of the model's file. `inputs` tell the types that the file does not.
 LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs = {});
@@ -38,8 +44,13 @@ StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs = {},
 
 StatusOr<NamedTensors> ReadInputs(const Flags& flags);
 
-/// `inputs` as the plan takes them. Under `--native-edges` the host converts the maps.
-StatusOr<std::vector<Tensor>> ToPlanInputs(const Flags& flags, const Graph& model, const Plan& plan,
+/// `inputs`, which suit the model, as the plan takes them. Under `--native-edges` the host converts
+/// the maps.
+StatusOr<std::vector<Tensor>> ToPlanInputs(const Flags& flags, const Plan& plan,
                                            std::vector<Tensor> inputs);
+
+/// Compiles the model, and runs it once.
+StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,
+                        std::vector<Tensor> inputs);
 
 }  // namespace detfuse

@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 
 #include "absl/strings/numbers.h"
+#include "codegen/cpu/backend.h"
 #include "ir/type_parser.h"
 #include "tools/job.h"
 
@@ -56,7 +57,8 @@ int ParseArch(const std::string& word) {
 void AddSharedFlags(CLI::App& app, Flags& flags) {
   CompileOptions& options = flags.options;
   app.add_option("MODEL", flags.model, "An ONNX or .dfir file")->required();
-  app.add_option("--device", flags.device, "Where to run; auto takes a GPU if there is one")
+  app.add_option("--device", flags.device,
+                 "Where to run; auto takes a GPU if there is one, else the CPU")
       ->check(CLI::IsMember({"auto", "cuda", "cpu", "sim", "ref"}));
   app.add_option_function<std::string>(
          "--precision",
@@ -78,7 +80,9 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       ->type_name("sm_NN")
       ->delimiter(',')
       ->allow_extra_args(false);
-  app.add_option("--threads", options.threads, "Host threads; one a core by default")
+  app.add_option("--isa", flags.isa, "The widest instruction set that the CPU may use")
+      ->check(CLI::IsMember(Words(std::begin(cpu::kIsaNames), std::end(cpu::kIsaNames))));
+  app.add_option("--threads", options.threads, "Host threads; by default, one for each usable core")
       ->check(CLI::Range(1, 1024));
   app.add_flag_callback("--no-fuse", [&] { options.fuse = false; }, "One kernel for each op");
   app.add_flag("--native-edges", options.native_edges,
@@ -100,7 +104,8 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Fuses the conv and RoI subgraphs of detectors into CUDA kernels.", "detfuse");
+  CLI::App app("Fuses the conv and RoI subgraphs of detectors into CUDA and CPU kernels.",
+               "detfuse");
   app.require_subcommand(1);
   Flags flags;
   Status (*command)(const Flags&) = nullptr;
@@ -115,9 +120,10 @@ int Main(int argc, char** argv) {
       verb("explain", ExplainCommand, "Show the kernels, and why anything did not fuse");
   CLI::App* bench = verb("bench", BenchCommand, "Time a model");
   CLI::App* opt = verb("opt", OptCommand, "Run passes and print the IR");
-  CLI::App* compile = verb("compile", CompileCommand, "Write each kernel's .cu, .ptx and .cubin");
+  CLI::App* compile =
+      verb("compile", CompileCommand, "Write each kernel's source, assembly and binary");
   verb("ops", OpsCommand, "List the ONNX operators and the IR's ops, with their limits");
-  verb("doctor", DoctorCommand, "Report on NVRTC, the driver and the GPUs");
+  verb("doctor", DoctorCommand, "Report on NVRTC, the driver, the GPUs and the CPU");
   for (CLI::App* sub : {run, explain, bench}) {
     AddAssignments(*sub, "--input", flags.inputs, "NAME=FILE.npy", "An input",
                    [](const std::string& path) { return Path(path); });

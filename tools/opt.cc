@@ -1,4 +1,5 @@
 #include "api/model.h"
+#include "codegen/cpu/backend.h"
 #include "ir/text.h"
 #include "tools/job.h"
 
@@ -8,6 +9,7 @@ Status OptCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(Graph graph, Load(flags));
   CompileOptions options = flags.options;
   if (!flags.archs.empty()) options.arch = flags.archs[0];
+  if (flags.device == "cpu") options.cpu = cpu::HostCpu(flags.isa);
   if (flags.passes != std::vector<std::string>{"none"})
     RETURN_IF_ERROR(Optimize(graph, flags.passes, options));
   if (!flags.output.empty()) {

@@ -1,27 +1,11 @@
 #include "absl/strings/str_format.h"
 #include "api/compare.h"
 #include "ops/interpreter.h"
-#include "runtime/execution.h"
 #include "tools/job.h"
 #include "tools/npy.h"
 
 namespace detfuse {
 namespace {
-
-StatusOr<Results> RunOnGpu(const Flags& flags, const Device& device, const Graph& model,
-                           std::vector<Tensor> inputs) {
-  ASSIGN_OR_RETURN(Compiled compiled,
-                   CompileFor(model, flags.options, device.gpu.arch, device.driver.version));
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, model, compiled.plan, inputs));
-  Results results;
-  ASSIGN_OR_RETURN(results.outputs, AllocateOutputs(compiled.plan, inputs));
-  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
-  ASSIGN_OR_RETURN(const auto loaded, LoadedPlan::Load(gpu, std::move(compiled.plan)));
-  Execution execution(loaded, {.separate_buffers = flags.separate_buffers});
-  RETURN_IF_ERROR(execution.RunOnHost(inputs, results.outputs));
-  ASSIGN_OR_RETURN(results.invalid_boxes, execution.InvalidBoxes());
-  return results;
-}
 
 Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& inputs,
              const Results& results) {
@@ -43,7 +27,7 @@ Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& 
 
 Status RunCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
-  ASSIGN_OR_RETURN(const Graph model, Load(flags, named));
+  ASSIGN_OR_RETURN(Graph model, Load(flags, named));
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(model.InputPorts(), named));
   RETURN_IF_ERROR(BindShapes(model.InputPorts(), inputs).status());
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
@@ -53,9 +37,10 @@ Status RunCommand(const Flags& flags) {
   if (device.kind == "ref" && !flags.options.dump_dir.empty()) {
     Note("ref runs no pass and no kernel, so there is nothing to dump");
   }
-  ASSIGN_OR_RETURN(const Results results, device.kind == "ref"
-                                              ? Interpret(model, inputs, flags.options.threads)
-                                              : RunOnGpu(flags, device, model, inputs));
+  const std::vector<Port> ports = model.OutputPorts();
+  ASSIGN_OR_RETURN(
+      const Results results,
+      RunOn(device, flags, flags.check ? model.Clone() : std::exchange(model, {}), inputs));
   if (results.invalid_boxes > 0) {
     Note("warning: ", results.invalid_boxes,
          " boxes were not finite or had a batch index out of range, and pooled to 0");
@@ -65,8 +50,8 @@ Status RunCommand(const Flags& flags) {
 
   Files files;
   for (size_t i = 0; i < results.outputs.size(); ++i) {
-    const auto& [name, value] = model.outputs[i];
-    ASSIGN_OR_RETURN(const Tensor output, Convert(results.outputs[i], value->type.dtype));
+    const auto& [name, type] = ports[i];
+    ASSIGN_OR_RETURN(const Tensor output, Convert(results.outputs[i], type.dtype));
     ASSIGN_OR_RETURN(std::string bytes, EncodeNpy(output));
     files.emplace_back(flags.output / (EscapeFileName(name) + ".npy"), std::move(bytes));
   }

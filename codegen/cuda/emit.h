@@ -15,12 +15,9 @@ Kernel EmitGemm(const Schedule& schedule, int arch);
 /// A team of threads for each row of a reduction. Long rows take two kernels, which share the
 /// memory that `scratch` gives for a number of floats.
 std::vector<Kernel> EmitRows(const Schedule& schedule,
-                             const std::function<View(const Dim&)>& scratch);
+                             const std::function<Dim(const Dim&)>& scratch);
 
 /// A block for each row of bins of each box.
 Kernel EmitRoiAlign(const Schedule& schedule);
-
-/// What `EmitRoiAlign` needs of the sizes, beside the schedule's guard.
-Decision CheckRoiAlignSize(const Node& anchor);
 
 }  // namespace detfuse

@@ -33,15 +33,6 @@ void ChooseBoxAndLevel(const Schedule& schedule, const std::vector<RoiLevel>& le
 
 }  // namespace
 
-Decision CheckRoiAlignSize(const Node& anchor) {
-  constexpr auto kAtMost = Condition::Relation::kAtMost;
-  const Shape& shape = anchor.type.shape;
-  Decision decision = Decision::Yes();
-  decision.Require({"the number of rows of bins", shape[0] * shape[2], kAtMost, kMaxExtent});
-  decision.Require({"the size of a row of bins", shape[1] * shape[3], kAtMost, kMaxExtent});
-  return decision;
-}
-
 Kernel EmitRoiAlign(const Schedule& schedule) {
   constexpr int64_t kMaxThreads = 256;
   const std::vector<RoiLevel> levels = LevelsOf(*schedule.anchor);

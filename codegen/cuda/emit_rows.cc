@@ -104,12 +104,11 @@ Kernel EmitLaunch(const Schedule& schedule, const Division& division, const Dim&
 }  // namespace
 
 std::vector<Kernel> EmitRows(const Schedule& schedule,
-                             const std::function<View(const Dim&)>& scratch) {
+                             const std::function<Dim(const Dim&)>& scratch) {
   const Division division(schedule);
   if (division.slices == 1) return {EmitLaunch(schedule, division, 0, true, true)};
   const Dim partials = scratch(division.rows * division.slices * division.statistics *
-                               StatisticOf(*schedule.anchor).floats)
-                           .address();
+                               StatisticOf(*schedule.anchor).floats);
   return {EmitLaunch(schedule, division, partials, true, false),
           EmitLaunch(schedule, division, partials, false, true)};
 }

@@ -119,8 +119,8 @@ Status Nvrtc::Compile(Module& module, int arch) const {
     return absl::InternalError(Cat("NVRTC ", CudaVersionText(version_), " failed on ", module.name,
                                    " for sm_", arch, " with error ", result, ":\n", module.log));
   }
-  module.ptx = get("PTX", true);
-  module.cubin = get("CUBIN", false);
+  module.assembly = get("PTX", true);
+  module.binary = get("CUBIN", false);
   return {};
 }
 

@@ -106,11 +106,8 @@ class StagePrinter {
 
   std::string Operand(const Node& node, int i) {
     const Node* operand = node.operands[i];
-    const auto load = std::ranges::find_if(stage_.loads, [&](const Access& access) {
-      if (access.sampler || node.is(OpKind::kSampler)) return access.sampler == &node;
-      return access.value == operand && access.first_axis == FirstAxis(node, i);
-    });
-    if (load != stage_.loads.end()) return Cat("in", load - stage_.loads.begin(), "[l]");
+    if (const Access* load = stage_.LoadOf(node, i))
+      return Cat("in", load - stage_.loads.data(), "[l]");
     return IsLiteral(*operand) ? Literal(*operand) : names_.at(operand);
   }
 

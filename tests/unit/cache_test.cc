@@ -29,8 +29,8 @@ TEST_F(Cache, IsKeyedOnSourceAndArchitecture) {
   const Compiled cold = Build(), warm = Build();
   EXPECT_EQ(cold.build.compiled, 1);
   EXPECT_EQ(warm.build.cached, 1);
-  EXPECT_EQ(warm.plan.modules[0].cubin, cold.plan.modules[0].cubin);
-  EXPECT_EQ(warm.plan.modules[0].ptx, cold.plan.modules[0].ptx);
+  EXPECT_EQ(warm.plan.modules[0].binary, cold.plan.modules[0].binary);
+  EXPECT_EQ(warm.plan.modules[0].assembly, cold.plan.modules[0].assembly);
   EXPECT_EQ(Build("tanh").build.compiled, 1);
   EXPECT_EQ(Build("relu", 86).build.compiled, 1);
 }
@@ -51,13 +51,13 @@ TEST_F(Cache, RecompilesAndReplacesADamagedEntry) {
 TEST_F(Cache, ThatCannotBeWrittenStopsNothing) {
   std::ofstream(folder_) << "a file where the folder should be";
   const Compiled compiled = Build();
-  EXPECT_FALSE(compiled.plan.modules[0].cubin.empty());
+  EXPECT_FALSE(compiled.plan.modules[0].binary.empty());
   EXPECT_THAT(ErrorOf(compiled.build.cache), testing::HasSubstr(folder_.string()));
 }
 
 TEST_F(Cache, NeverShowsAReaderPartOfAnEntry) {
   const KernelCache cache(folder_);
-  const Module module{.cubin = std::string(1 << 18, 'x')};
+  const Module module{.binary = std::string(1 << 18, 'x')};
   Must(cache.Store("key", module));
   ParallelFor(100, 4, [&](int64_t i) {
     Module loaded;
@@ -68,7 +68,7 @@ TEST_F(Cache, NeverShowsAReaderPartOfAnEntry) {
 
 TEST_F(Cache, DropsWhatWasUsedLongestAgoAndNothingOfOthers) {
   const KernelCache cache(folder_, 2500);
-  Module module{.cubin = std::string(1000, 'x')};
+  Module module{.binary = std::string(1000, 'x')};
   for (const char* key : {"a", "b", "c"}) Must(cache.Store(key, module));
   Must(WriteFiles({{folder_ / "notes.txt", std::string(9000, 'x')}}));
   for (const Path& entry : Entries(folder_))

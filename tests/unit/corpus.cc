@@ -253,11 +253,51 @@ std::vector<Case> Poolers() {
   };
 }
 
+// Sizes at which the CPU's tiles, panels, blocks and slices end.
+std::vector<Case> CpuEdges() {
+  const auto winograd = [](const char* name, std::string text, Bindings sizes = {}) {
+    return Case{name, "conv_", std::move(text), {}, std::move(sizes), "conv_winograd"};
+  };
+  const auto packed = [](const char* name, std::string text, Bindings sizes = {}) {
+    return Case{name, "conv_", std::move(text), {}, std::move(sizes), "conv_packed"};
+  };
+  const std::string same = "pads=[1,1,1,1]";
+  const std::string residual = R"(graph @g(%x: f32[2,32,h,w]) {
+    %w = random 1 0.1 : f32[32,32,3,3]  %v = random 2 0.1 : f32[32,32,1,1]
+    %0 = conv(%x, %w) {pads=[1,1,1,1]}  %1 = relu(%0)  %2 = conv(%1, %v)  %y = add(%2, %x)
+    return %y })";
+  return {
+      winograd("Winograd", Conv("[2,35,23,18]", {41, 35, 3, 3}, same)),
+      winograd("WinogradInRegisters", residual, {{"h", 9}, {"w", 37}}),
+      winograd("WinogradOnOnePixel", residual, {{"h", 1}, {"w", 1}}),
+      winograd("WinogradUnevenPadding", Conv("[1,48,h,w]", {48, 48, 3, 3}, "pads=[0,4,2,1]"),
+               {{"h", 6}, {"w", 5}}),
+      winograd("WinogradFiveByFive", Conv("[1,48,12,13]", {48, 48, 5, 5}, "pads=[2,2,2,2]")),
+      winograd("WinogradAlongRows", Conv("[1,96,9,17]", {96, 96, 1, 7}, "pads=[0,3,0,3]")),
+      winograd("WinogradDownColumns", Conv("[1,96,17,9]", {96, 96, 7, 1}, "pads=[3,0,3,0]")),
+      packed("DeepProduct", Conv("[5,301,3,4]", {70, 301, 3, 3})),
+      packed("ManyBlocks", Conv("[3,5,h,w]", {19, 5, 2, 2}, "strides=[1,2]"),
+             {{"h", 17}, {"w", 35}}),
+      packed("WideStrides", Conv("[1,3,9,90]", {16, 3, 3, 3}, "strides=[2,5], pads=[1,1,1,1]")),
+      packed("EmptyMapInItsPadding", Conv("[1,4,h,3]", {8, 4, 1, 1}, same), {{"h", 0}}),
+      {"DepthwiseInStretches",
+       "conv_depthwise",
+       Conv("[1,1030,2,19]", {1030, 1, 3, 3}, "groups=1030, pads=[1,1,1,1]"),
+       {},
+       {},
+       "conv_depthwise"},
+      {"Functions", "pointwise", R"(graph @g(%x: f32[700]) {
+         %wide = constant 100 : f32[]  %0 = mul(%x, %wide)  %e = exp(%0)  %l = log(%e)  %m = log(%x)
+         %t = tanh(%0)  %s = sigmoid(%0)  %r = round(%0)  %f = floor(%0)  %q = sqrt(%x)  %i = cast(%0) : i8[700]
+         return %e, %l, %m, %t, %s, %r, %f, %q, %i })"},
+  };
+}
+
 }  // namespace
 
 std::vector<Case> AllCases() {
   std::vector<Case> all;
-  for (const auto& cases : {Convs(), Others(), Products(), Rows(), Poolers()})
+  for (const auto& cases : {Convs(), Others(), Products(), Rows(), Poolers(), CpuEdges()})
     all.insert(all.end(), cases.begin(), cases.end());
   return all;
 }

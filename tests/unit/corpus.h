@@ -11,6 +11,7 @@ struct Case {
   std::string text;
   CompileOptions options = {};
   Bindings sizes = {};
+  std::string cpu_kind = {};  // A kernel that must run on the CPU, if that is the case's point.
 };
 
 inline void PrintTo(const Case& entry, std::ostream* out) { *out << entry.text; }

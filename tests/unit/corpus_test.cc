@@ -1,6 +1,8 @@
 // The corpus, and what reduced precision and NaN do to every kernel.
 #include "tests/unit/corpus.h"
 
+#include "codegen/cuda/nvrtc.h"
+
 namespace detfuse {
 namespace {
 
@@ -23,6 +25,23 @@ TEST_P(Corpus, MatchesTheInterpreter) {
 
 std::string NameOf(const testing::TestParamInfo<Case>& info) { return info.param.name; }
 INSTANTIATE_TEST_SUITE_P(All, Corpus, testing::ValuesIn(AllCases()), NameOf);
+
+class CpuCorpus : public testing::TestWithParam<std::tuple<Case, std::string_view>> {};
+
+TEST_P(CpuCorpus, MatchesTheInterpreter) {
+  const auto& [entry, isa] = GetParam();
+  SKIP_WITHOUT_CPU(isa);
+  Subject subject(entry.text, OnCpu(isa, entry.options));
+  subject.Check(subject.Inputs(entry.sizes));
+  EXPECT_THAT(subject.Launched(), HasSubstr(entry.cpu_kind));
+}
+
+INSTANTIATE_TEST_SUITE_P(All, CpuCorpus,
+                         testing::Combine(testing::ValuesIn(AllCases()),
+                                          testing::ValuesIn(cpu::kIsaNames)),
+                         [](const auto& info) {
+                           return Cat(std::get<0>(info.param).name, "_", std::get<1>(info.param));
+                         });
 
 TEST(Fp16, OnlyTheMapsNeedFitItsRange) {
   for (const bool fuse : {true, false}) {

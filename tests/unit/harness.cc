@@ -90,6 +90,18 @@ Tensor Relocate(const Tensor& tensor, const Ints& strides, int skew) {
   return moved;
 }
 
+// The same strides, in memory that ends at a page that faults.
+std::vector<Tensor> Fenced(std::vector<Tensor> tensors) {
+  for (Tensor& tensor : tensors) {
+    const auto [begin, end] = tensor.span();
+    const HostMemory memory = Must(AllocateFenced(end - begin));
+    std::copy(tensor.data + begin, tensor.data + end, memory.get());
+    tensor.data = memory.get() - begin;
+    tensor.owner = memory;
+  }
+  return tensors;
+}
+
 }  // namespace
 
 Tensor OffByOneElement(const Tensor& tensor) {
@@ -107,6 +119,12 @@ Tensor Spread(const Tensor& tensor, int axis, int factor) {
 
 Subject::Subject(Graph graph, CompileOptions options)
     : graph_(std::move(graph)), tolerance_(Tolerance(graph_, options.precision)) {
+  if (options.cpu) {
+    compiled_ = Must(Compile(graph_, options));
+    linked_ = Must(cpu::Link(compiled_.plan));
+    cpu_execution_ = std::make_unique<CpuExecution>(linked_, CpuExecution::Options{1, true});
+    return;
+  }
   const std::shared_ptr<Gpu> gpu = TestGpu(options.arch);
   options.arch = gpu->info().arch;
   options.driver_version = gpu->driver().version;
@@ -121,27 +139,46 @@ std::vector<Tensor> Subject::Check(const std::vector<Tensor>& inputs, std::vecto
     as_modelled.push_back(Must(Convert(inputs[as_modelled.size()], port.type.dtype)));
   const Results expected = Must(Interpret(graph_, as_modelled));
   if (outputs.empty()) outputs = Must(AllocateOutputs(plan(), inputs));
+  if (linked_) {
+    CheckOnCpu(inputs, outputs, expected.outputs);
+    return outputs;
+  }
 
   // First with exact allocations, which expose overruns, and then with slots that are reused.
   const std::shared_ptr<const LoadedPlan> loaded(std::shared_ptr<void>(), &execution_->loaded());
   Execution shared_workspace(loaded, {});
   for (Execution* execution : {execution_.get(), &shared_workspace}) {
     Must(execution->RunOnHost(inputs, outputs));
-
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      EXPECT_LE(Must(RelativeError(outputs[i], expected.outputs[i],
-                                   QuantiserStep(*graph_.outputs[i].value))),
-                tolerance_)
-          << "output " << plan().outputs[i].name << " of " << Launched();
-    }
+    Expect(outputs, expected.outputs);
   }
   return outputs;
+}
+
+void Subject::Expect(const std::vector<Tensor>& outputs,
+                     const std::vector<Tensor>& expected) const {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    EXPECT_LE(Must(RelativeError(outputs[i], expected[i], QuantiserStep(*graph_.outputs[i].value))),
+              tolerance_)
+        << "output " << plan().outputs[i].name << " of " << Launched();
+  }
+}
+
+// One thread with fenced memory, and then three with slots that are reused, must give the same
+// bits.
+void Subject::CheckOnCpu(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                         const std::vector<Tensor>& expected) {
+  const std::vector<Tensor> fenced = Fenced(outputs);
+  Must(cpu_execution_->Run(Fenced(inputs), fenced));
+  Expect(fenced, expected);
+  Must(CpuExecution(linked_, {3}).Run(inputs, outputs));
+  for (size_t i = 0; i < outputs.size(); ++i)
+    EXPECT_TRUE(Must(ToBytes(outputs[i])) == Must(ToBytes(fenced[i]))) << Launched();
 }
 
 std::string Subject::Launched() const {
   std::vector<std::string> steps;
   for (size_t i = 0; i < plan().steps.size(); ++i) {
-    if (const auto variant = execution_->choices()[i].variant)
+    if (const auto variant = choices()[i].variant)
       steps.push_back(plan().steps[i].variants[*variant].description);
   }
   return Join(steps, "; ");
@@ -149,7 +186,7 @@ std::string Subject::Launched() const {
 
 std::string Subject::GuardFailures() const {
   std::string reasons;
-  for (const Choice& choice : execution_->choices())
+  for (const Choice& choice : choices())
     reasons += choice.reason.empty() ? "" : choice.reason + "\n";
   return reasons;
 }

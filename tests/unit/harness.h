@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "api/compile.h"
+#include "codegen/cpu/backend.h"
 #include "runtime/execution.h"
 
 namespace detfuse {
@@ -70,6 +71,7 @@ class Subject {
 
   const Plan& plan() const { return compiled_.plan; }
   Execution& execution() { return *execution_; }
+  CpuExecution& cpu_execution() { return *cpu_execution_; }
   std::vector<Tensor> Inputs(const Bindings& sizes = {}) const {
     return RandomInputs(plan().inputs, sizes);
   }
@@ -85,12 +87,33 @@ class Subject {
   std::string Refusals() const;
 
  private:
+  void Expect(const std::vector<Tensor>& outputs, const std::vector<Tensor>& expected) const;
+  void CheckOnCpu(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                  const std::vector<Tensor>& expected);
+  const std::vector<Choice>& choices() const {
+    return execution_ ? execution_->choices() : cpu_execution_->choices();
+  }
+
   Graph graph_;
   double tolerance_;
   Compiled compiled_;
   std::unique_ptr<Execution> execution_;
+  std::shared_ptr<const LinkedPlan> linked_;
+  std::unique_ptr<CpuExecution> cpu_execution_;
 };
 
 inline CompileOptions At(Precision precision, int arch = 80) { return {{precision, arch}}; }
+
+/// `options`, in fp32 on the CPU.
+inline CompileOptions OnCpu(std::string_view isa = "avx512", CompileOptions options = {}) {
+  options.cpu = cpu::HostCpu(isa);
+  options.precision = Precision::kFp32;
+  return options;
+}
+
+/// Skips a test if LLVM was not built, as in the kit, or this machine lacks the instruction set.
+#define SKIP_WITHOUT_CPU(name)                                   \
+  if (!cpu::FindLlvm().ok() || cpu::HostCpu(name).isa != (name)) \
+  GTEST_SKIP() << "no LLVM, or no " << (name)
 
 }  // namespace detfuse

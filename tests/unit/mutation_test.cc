@@ -1,6 +1,7 @@
 // A pass on the simulator means something: it reports each of these faults, planted in the source
 // of detfuse's own kernels.
 #include "absl/strings/str_replace.h"
+#include "codegen/cuda/nvrtc.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {

@@ -65,13 +65,10 @@ TEST(AnyGraph, CompilesToTheSameSourceFromItsFusedText) {
   }
 }
 
-class RandomGraphs : public testing::TestWithParam<int> {};
-
-TEST_P(RandomGraphs, MatchTheInterpreterWhateverTheStrides) {
-  const int seed = GetParam();
+void CheckWhateverTheStrides(int seed, const CompileOptions& options) {
   auto [graph, sizes] = MakeRandomGraph(seed, 10);
   SCOPED_TRACE(Text(graph));
-  Subject subject(std::move(graph), OptionsFor(seed));
+  Subject subject(std::move(graph), options);
   std::vector<Tensor> inputs = subject.Inputs(sizes);
   std::vector<Tensor> outputs = subject.Check(inputs);
   int turn = seed;
@@ -88,7 +85,21 @@ TEST_P(RandomGraphs, MatchTheInterpreterWhateverTheStrides) {
     subject.Check(subject.Inputs(sizes));
 }
 
+class RandomGraphs : public testing::TestWithParam<int> {};
+class RandomGraphsOnCpu : public RandomGraphs {};
+
+TEST_P(RandomGraphs, MatchTheInterpreter) {
+  CheckWhateverTheStrides(GetParam(), OptionsFor(GetParam()));
+}
+
+TEST_P(RandomGraphsOnCpu, MatchTheInterpreter) {
+  const std::string_view isa = cpu::kIsaNames[GetParam() % std::size(cpu::kIsaNames)];
+  SKIP_WITHOUT_CPU(isa);
+  CheckWhateverTheStrides(GetParam(), OnCpu(isa, OptionsFor(GetParam())));
+}
+
 INSTANTIATE_TEST_SUITE_P(Seed, RandomGraphs, testing::Range(0, SeedCount(16)));
+INSTANTIATE_TEST_SUITE_P(Seed, RandomGraphsOnCpu, testing::Range(0, SeedCount(30)));
 
 }  // namespace
 }  // namespace detfuse

@@ -1,5 +1,6 @@
 // How plans load and launch.
 #include "api/device.h"
+#include "codegen/cuda/nvrtc.h"
 #include "runtime/parallel.h"
 #include "tests/unit/harness.h"
 
@@ -61,7 +62,7 @@ TEST_F(ScriptedDriver, LoadsTheCubinAndNeverThePtxIfTheCubinFits) {
   plan = Must(Compile(ParseGraph("graph @g(%x: f32[1]) { %y = relu(%x) return %y }"), {})).plan;
   driver_.cuModuleLoadData = [](cu::Module* module, const void* image) {
     images.emplace_back(static_cast<const char*>(image), 4);
-    return real.cuModuleLoadData(module, plan.modules[0].ptx.c_str());
+    return real.cuModuleLoadData(module, plan.modules[0].assembly.c_str());
   };
   Must(Load(plan));
   EXPECT_THAT(images, ElementsAre("\177ELF"));

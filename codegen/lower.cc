@@ -1,24 +1,31 @@
-#include "codegen/cuda/lower.h"
+#include "codegen/lower.h"
 
 #include <algorithm>
 
 #include "codegen/memory.h"
+#include "codegen/variants.h"
 #include "ir/verifier.h"
 #include "passes/group.h"
 
 namespace detfuse {
 namespace {
 
-std::string PackConstants(const Graph& graph, const Storage& storage) {
-  std::string bytes(storage.constant_bytes, '\0');
-  for (const Node& node : graph.nodes) {
-    if (!node.is(OpKind::kConstant) || node.value.size() == 0) continue;
-    const View& view = storage.views.at(&node);
-    char* data = bytes.data() + view.address().Evaluate({{symbols::kConstants, 0}});
-    CopyElements(node.value, {view.dtype, node.value.shape, Evaluate(view.map.strides, {}),
-                              reinterpret_cast<std::byte*>(data)});
+Status PackConstants(Graph graph, Lowering& lowering, int threads, Plan& plan) {
+  plan.constant_bytes = lowering.storage.constant_bytes;
+  ASSIGN_OR_RETURN(plan.constants, Annotate(AllocateHost(plan.constant_bytes), "the weights"));
+  for (const Node* node : lowering.storage.constants) {
+    if (node->value.size() == 0) continue;
+    const View& view = lowering.storage.views.at(node);
+    std::byte* data = plan.constants.get() + view.address().Evaluate({{symbols::kConstants, 0}});
+    CopyElements(node->value,
+                 {view.dtype, node->value.shape, Evaluate(view.map.strides, {}), data});
   }
-  return bytes;
+  graph = {};
+  std::map<int64_t, Provider::Fill> in_order;
+  for (auto& [owner, packed] : lowering.packed) in_order[packed.offset] = std::move(packed.fill);
+  for (auto& [offset, fill] : in_order)
+    std::exchange(fill, nullptr)(plan.constants.get() + offset, threads);
+  return {};
 }
 
 Step Describe(const std::vector<const Node*>& group, int index) {
@@ -59,22 +66,23 @@ BufferUse FindUse(const std::vector<const Node*>& group, const Step& step, const
 
 }  // namespace
 
-StatusOr<Plan> LowerToCuda(const Graph& graph, const Target& target) {
-  Plan plan{target.arch, graph.InputPorts(), graph.OutputPorts()};
+StatusOr<Plan> Lower(Graph graph, const Backend& backend, int threads) {
+  Plan plan{backend.arch, graph.InputPorts(), graph.OutputPorts()};
   ASSIGN_OR_RETURN(plan.requirements, Verify(graph));
-  ASSIGN_OR_RETURN(Storage storage, AssignStorage(graph));
-  plan.constants = PackConstants(graph, storage);
+  Lowering lowering{backend};
+  Storage& storage = lowering.storage;
+  ASSIGN_OR_RETURN(storage, AssignStorage(graph));
   const size_t first_scratch = storage.buffer_bytes.size();
 
-  ModuleSet modules;
   std::vector<BufferUse> uses;
   for (const std::vector<const Node*>& group : graph.Groups()) {
     Step& step = plan.steps.emplace_back(Describe(group, plan.steps.size()));
-    RETURN_IF_ERROR(AddVariants(group, target, storage, modules, step));
+    RETURN_IF_ERROR(AddVariants(group, lowering, step));
     uses.push_back(FindUse(group, step, storage));
     plan.counts_invalid_boxes |= group[0]->is("roi_align");
   }
-  plan.modules = std::move(modules).Take();
+  plan.modules = std::move(lowering.modules).Take();
+  RETURN_IF_ERROR(PackConstants(std::move(graph), lowering, threads, plan));
   for (const Dim& bytes : storage.buffer_bytes) {
     plan.buffers.push_back({bytes, 0, plan.buffers.size() >= first_scratch});
   }

@@ -1,16 +1,16 @@
-#include "codegen/cuda/build.h"
+#include "codegen/build.h"
 
 #include "runtime/parallel.h"
 
 namespace detfuse {
 
-StatusOr<BuildReport> BuildModules(Plan& plan, const Nvrtc& nvrtc, const KernelCache& cache,
+StatusOr<BuildReport> BuildModules(Plan& plan, const Backend& backend, const KernelCache& cache,
                                    int threads) {
-  const std::string prefix = Cat(nvrtc.version(), " ", Join(nvrtc.Options(plan.arch), " "), "\n");
+  const std::string prefix = backend.identity + "\n";
   BuildReport report;
   std::vector<Module*> missing;
   for (Module& module : plan.modules) {
-    if (!module.cubin.empty()) continue;
+    if (!module.binary.empty() || module.source.empty()) continue;
     if (cache.Load(prefix + module.source, module)) {
       ++report.cached;
     } else {
@@ -22,7 +22,7 @@ StatusOr<BuildReport> BuildModules(Plan& plan, const Nvrtc& nvrtc, const KernelC
                            [](const Module* module) { return module->source.size(); });
   std::vector<Status> statuses(missing.size());
   ParallelFor(missing.size(), threads,
-              [&](int64_t i) { statuses[i] = nvrtc.Compile(*missing[i], plan.arch); });
+              [&](int64_t i) { statuses[i] = backend.compile(*missing[i]); });
   for (size_t i = 0; i < missing.size(); ++i) {
     RETURN_IF_ERROR(statuses[i]);
     report.cache.Update(cache.Store(prefix + missing[i]->source, *missing[i]));

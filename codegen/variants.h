@@ -2,16 +2,9 @@
 // guard, a way that needs none.
 #pragma once
 
-#include "ops/prebuilt.h"
-#include "passes/views.h"
+#include "codegen/backend.h"
 
 namespace detfuse {
-
-struct Target {
-  int arch = 80;
-  /// Why nothing can be compiled, if so. Only prebuilt kernels are used then.
-  Status compiler;
-};
 
 /// Collects the modules of a plan. Kernels with the same source share one.
 class ModuleSet {
@@ -25,8 +18,19 @@ class ModuleSet {
   absl::flat_hash_map<std::string, int> by_source_, named_after_;
 };
 
-/// Fills in the variants and lanes of `step`. Adds scratch buffers to `storage`.
-Status AddVariants(const std::vector<const Node*>& group, const Target& target, Storage& storage,
-                   ModuleSet& modules, Step& step);
+/// What the steps of a plan share, and add to.
+struct Lowering {
+  struct Packed {
+    int64_t offset;  // In the constants.
+    Provider::Fill fill;
+  };
+  const Backend& backend;
+  Storage storage;
+  ModuleSet modules = {};
+  NodeMap<Packed> packed = {};
+};
+
+/// Fills in the variants and lanes of `step`.
+Status AddVariants(const Nodes& group, Lowering& lowering, Step& step);
 
 }  // namespace detfuse

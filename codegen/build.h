@@ -1,8 +1,8 @@
 // Compiles the modules of a plan.
 #pragma once
 
+#include "codegen/backend.h"
 #include "codegen/cache.h"
-#include "codegen/cuda/nvrtc.h"
 
 namespace detfuse {
 
@@ -12,8 +12,8 @@ struct BuildReport {
   Status cache;  // Why the cache could not be written, if it could not. The build goes on.
 };
 
-/// Compiles, on `threads` threads, every module that has no cubin and is not in the cache.
-StatusOr<BuildReport> BuildModules(Plan& plan, const Nvrtc& nvrtc, const KernelCache& cache,
+/// Compiles, on `threads` threads, every module that is not prebuilt and is not in the cache.
+StatusOr<BuildReport> BuildModules(Plan& plan, const Backend& backend, const KernelCache& cache,
                                    int threads);
 
 }  // namespace detfuse

@@ -1,11 +1,9 @@
-#include "codegen/cuda/variants.h"
+#include "codegen/variants.h"
 
 #include <algorithm>
 
 #include "absl/container/node_hash_map.h"
-#include "codegen/cuda/emit.h"
 #include "ops/ops.h"
-#include "ops/reductions.h"
 #include "passes/family.h"
 #include "passes/group.h"
 
@@ -14,18 +12,28 @@ namespace {
 
 KernelOperand OperandOf(const View& view) { return {view.address(), view.dtype, view.map.strides}; }
 
+// Fused kernels count these in 32 bits.
+Decision CheckRoiAlignSize(const Node& anchor) {
+  constexpr auto kAtMost = Condition::Relation::kAtMost;
+  const Shape& shape = anchor.type.shape;
+  Decision decision = Decision::Yes();
+  decision.Require({"the number of rows of bins", shape[0] * shape[2], kAtMost, kMaxExtent});
+  decision.Require({"the size of a row of bins", shape[1] * shape[3], kAtMost, kMaxExtent});
+  return decision;
+}
+
 class VariantBuilder {
  public:
-  VariantBuilder(const Nodes& group, const Target& target, Storage& storage, ModuleSet& modules,
-                 const std::string& step, bool guarded)
+  VariantBuilder(const Nodes& group, Lowering& lowering, const std::string& step, bool guarded)
       : group_(group),
-        target_(target),
-        storage_(storage),
-        modules_(modules),
+        lowering_(lowering),
+        target_(lowering.backend),
+        storage_(lowering.storage),
         step_(step),
         lead_(GroupParts(group).lead()),
         family_(group[0]->group->family),
-        limits_{group[0]->group->load_lanes, group[0]->group->epilogue_lanes, guarded} {}
+        limits_{group[0]->group->load_lanes, group[0]->group->epilogue_lanes, guarded,
+                target_.cpu_lanes} {}
 
   StatusOr<Variant> Build() {
     if (family_ == Family::kRoiAlign) {
@@ -117,11 +125,16 @@ class VariantBuilder {
   std::vector<Kernel> Generate(const Schedule& schedule) {
     variant_.guard.insert(variant_.guard.end(), schedule.guard.begin(), schedule.guard.end());
     if (schedule.anchor) load_lanes_ = schedule.load_lanes;
-    if (IsGemm(schedule.family)) return {EmitGemm(schedule, target_.arch)};
-    if (schedule.family == Family::kRoiAlign) return {EmitRoiAlign(schedule)};
-    if (!schedule.anchor || !IsReduction(*schedule.anchor)) return {EmitRuns(schedule)};
-    return EmitRows(schedule,
-                    [&](const Dim& floats) { return AddScratch({DType::kF32, {floats}}); });
+    const auto scratch = [&](const Dim& floats) {
+      return AddScratch({DType::kF32, {floats}}).address();
+    };
+    const auto constants = [&](const Node& owner, int64_t floats, const Provider::Fill& fill) {
+      const auto [entry, fresh] =
+          lowering_.packed.insert({&owner, {storage_.constant_bytes, fill}});
+      if (fresh) storage_.constant_bytes += *RoundUp(floats * 4, kBufferAlignment).constant();
+      return Dim::Symbol(symbols::kConstants) + entry->second.offset;
+    };
+    return target_.generate(schedule, {scratch, constants});
   }
 
   Status Emit(Family family, const Nodes& nodes, const LaneLimits& limits) {
@@ -133,19 +146,20 @@ class VariantBuilder {
     const ViewOf view_of = [this](const Node* value) { return ViewOfValue(value); };
     for (Kernel& kernel :
          prebuilt ? EmitPrebuilt(lead) : Generate(MakeSchedule(family, nodes, view_of, limits))) {
-      if (kernel.module.cubin.empty()) {
+      if (kernel.module.binary.empty()) {
         RETURN_IF_ERROR(Annotate(target_.compiler, Cat(lead, " needs NVRTC")));
       }
-      kernels_.push_back(Cat(family));
-      variant_.launches.push_back(modules_.Add(std::move(kernel), step_));
+      variant_.guard.insert(variant_.guard.end(), kernel.guard.begin(), kernel.guard.end());
+      kernels_.push_back(kernel.role.empty() ? Cat(family) : kernel.role);
+      variant_.launches.push_back(lowering_.modules.Add(std::move(kernel), step_));
     }
     return {};
   }
 
   const Nodes& group_;
-  const Target& target_;
+  Lowering& lowering_;
+  const Backend& target_;
   Storage& storage_;
-  ModuleSet& modules_;
   const std::string& step_;
   const Node& lead_;
   Family family_;
@@ -171,15 +185,14 @@ Launch ModuleSet::Add(Kernel kernel, const std::string& step) {
   return std::move(kernel.launch);
 }
 
-Status AddVariants(const Nodes& group, const Target& target, Storage& storage, ModuleSet& modules,
-                   Step& step) {
+Status AddVariants(const Nodes& group, Lowering& lowering, Step& step) {
   for (const bool guarded : {true, false}) {
-    VariantBuilder builder(group, target, storage, modules, step.name, guarded);
+    VariantBuilder builder(group, lowering, step.name, guarded);
     ASSIGN_OR_RETURN(step.variants.emplace_back(), builder.Build());
     if (guarded) step.load_lanes = builder.load_lanes();
     if (step.variants.back().guard.empty()) break;
   }
-  step.epilogue_lanes = target.compiler.ok() ? group[0]->group->epilogue_lanes : 1;
+  step.epilogue_lanes = lowering.backend.compiler.ok() ? group[0]->group->epilogue_lanes : 1;
   return {};
 }
 

@@ -1,11 +1,12 @@
 // From a fused graph to a plan.
 #pragma once
 
-#include "codegen/cuda/variants.h"
+#include "codegen/backend.h"
 
 namespace detfuse {
 
 /// The graph must have its lanes. Generated modules come back as source, yet to be compiled.
-StatusOr<Plan> LowerToCuda(const Graph& graph, const Target& target);
+/// Weights are packed on `threads` threads, and each is freed as soon as it has been.
+StatusOr<Plan> Lower(Graph graph, const Backend& backend, int threads);
 
 }  // namespace detfuse

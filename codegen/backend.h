@@ -1,0 +1,32 @@
+// What differs between the targets: how a schedule becomes kernels, and source a binary.
+#pragma once
+
+#include <functional>
+
+#include "ops/prebuilt.h"
+#include "passes/schedule.h"
+
+namespace detfuse {
+
+/// The memory that a kernel may ask of its plan. Each returns an address.
+struct Provider {
+  std::function<Dim(const Dim& floats)> scratch;
+  /// `fill(address, threads)` writes them as the plan is made, once for each `owner`.
+  using Fill = std::function<void(std::byte*, int)>;
+  std::function<Dim(const Node& owner, int64_t floats, Fill fill)> constants;
+};
+
+struct Backend {
+  int arch = 0;       // As in `Plan`.
+  int cpu_lanes = 0;  // As in `LaneLimits`.
+  std::function<std::vector<Kernel>(const Schedule&, const Provider&)> generate;
+
+  /// Why nothing can be compiled, if so. Only prebuilt kernels are used then.
+  Status compiler;
+  /// With a module's source, everything that decides its binary.
+  std::string identity;
+  /// Fills in a module from its source. Safe on several threads at once.
+  std::function<Status(Module&)> compile;
+};
+
+}  // namespace detfuse

@@ -1,0 +1,121 @@
+#include "codegen/cpu/backend.h"
+
+#include <dlfcn.h>
+
+#include "codegen/cpu/box_table.h"
+#include "codegen/cpu/emit.h"
+#include "codegen/cpu/filter.h"
+#include "codegen/cpu/llvm/interface.h"
+#include "ops/reductions.h"
+#include "runtime/file.h"
+
+namespace detfuse::cpu {
+namespace {
+
+struct Isa {
+  Cpu cpu;
+  const char* processor;  // As LLVM names one that has just these features.
+  bool present;
+};
+
+std::vector<Isa> Isas() {
+#ifdef __x86_64__
+  return {{{kIsaNames[0], 4, 16}, "x86-64", true},
+          {{kIsaNames[1], 8, 16}, "x86-64-v3", __builtin_cpu_supports("x86-64-v3") != 0},
+          {{kIsaNames[2], 16, 32}, "x86-64-v4", __builtin_cpu_supports("x86-64-v4") != 0}};
+#else
+  return {{{kIsaNames[0], 4, 32}, "generic", true}};
+#endif
+}
+
+StatusOr<const Llvm*> OpenLlvm() {
+  const std::string chosen = Environment("DETFUSE_LLVM");
+  const Path path = chosen.empty() ? ProgramFolder() / "libdetfuse_llvm.so" : Path(chosen);
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* open = library ? dlsym(library, "detfuse_llvm_1") : nullptr;
+  if (open) return reinterpret_cast<decltype(&detfuse_llvm_1)>(open)();
+  return Unavailable("the CPU back end needs LLVM: ", dlerror(),
+                     ". Install llvm-19-dev and build detfuse again");
+}
+
+std::vector<Kernel> Generate(const Cpu& cpu, const Schedule& schedule, const Provider& provider) {
+  switch (schedule.family) {
+    case Family::kConvPacked:
+      return EmitPacked(schedule, cpu, provider);
+    case Family::kConvWinograd:
+      return {EmitWinograd(schedule, cpu, provider)};
+    case Family::kConvDepthwise:
+      return {EmitDepthwise(schedule, cpu)};
+    case Family::kRoiAlign:
+      return EmitRoiAlign(schedule, cpu, provider);
+    default:
+      return {schedule.anchor && IsReduction(*schedule.anchor) ? EmitRows(schedule, cpu)
+                                                               : EmitRuns(schedule, cpu)};
+  }
+}
+
+}  // namespace
+
+Cpu HostCpu(std::string_view cap) {
+  Cpu widest = {};
+  for (const Isa& isa : Isas()) {
+    if (isa.present) widest = isa.cpu;
+    if (isa.cpu.isa == cap) break;
+  }
+  return widest;
+}
+
+Status FindLlvm() { return OpenLlvm().status(); }
+
+StatusOr<Backend> MakeBackend(const Cpu& cpu, bool with_assembly) {
+  ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
+  std::string processor;
+  for (const Isa& isa : Isas()) {
+    if (isa.cpu.isa == cpu.isa) processor = isa.processor;
+  }
+  const auto compile = [=](Module& module) {
+    const std::string fault = llvm->compile(module.source, processor, module.binary,
+                                            with_assembly ? &module.assembly : nullptr);
+    return fault.empty() ? Status()
+                         : absl::InternalError(Cat("LLVM failed on ", module.name, ": ", fault));
+  };
+  return Backend{.cpu_lanes = cpu.lanes,
+                 .generate = std::bind_front(Generate, cpu),
+                 .identity = Cat("LLVM ", llvm->version, " ", processor,
+                                 with_assembly ? " with assembly" : ""),
+                 .compile = compile};
+}
+
+StatusOr<std::shared_ptr<const LinkedPlan>> Link(Plan plan) {
+  static const std::map<std::string, HostKernel> kHandWritten = {{"order_boxes", OrderBoxes},
+                                                                 {"pack_filter", PackFilter},
+                                                                 {"roi_align", RoiAlignOnHost},
+                                                                 {"weigh_boxes", WeighBoxes}};
+  const auto linked = std::make_shared<LinkedPlan>(LinkedPlan{std::move(plan)});
+  std::vector<Llvm::Object> objects;
+  std::map<int, size_t> object_of;  // By module.
+  std::vector<const Launch*> generated;
+  for (const Step& step : linked->plan.steps) {
+    for (const Variant& variant : step.variants) {
+      for (const Launch& launch : variant.launches) {
+        const Module& module = linked->plan.modules[launch.module];
+        if (module.source.empty()) {
+          linked->kernels[&launch] = kHandWritten.at(launch.entry);
+          continue;
+        }
+        if (object_of.emplace(launch.module, objects.size()).second)
+          objects.push_back({module.binary, launch.entry});
+        generated.push_back(&launch);
+      }
+    }
+  }
+  ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
+  if (const std::string fault = llvm->link(objects, linked->code); !fault.empty())
+    return Unavailable("cannot link the kernels: ", fault);
+  for (const Launch* launch : generated)
+    linked->kernels[launch] =
+        reinterpret_cast<HostKernel>(objects[object_of[launch->module]].address);
+  return linked;
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,207 @@
+#include "codegen/cpu/code.h"
+
+#include "codegen/cpu/math.h"
+
+namespace detfuse::cpu {
+namespace {
+
+// A block has more rows than the CPU's own prefetcher follows.
+constexpr int kBlockLookahead = 64;
+
+std::vector<int> LaneOrder(int count, const std::function<int(int)>& source) {
+  std::vector<int> order(count);
+  for (int i = 0; i < count; ++i) order[i] = source(i);
+  return order;
+}
+
+}  // namespace
+
+Value AddressOf(const Memory& memory, const Values& at) {
+  Value offset = 0;
+  for (size_t axis = 0; axis < at.size(); ++axis) offset = offset + at[axis] * memory.strides[axis];
+  return memory.base + offset;
+}
+
+Code::Code(const Schedule& schedule, const Cpu& cpu, int lanes)
+    : Function(cpu.lanes == kMaxCpuLanes),
+      schedule(schedule),
+      cpu(cpu),
+      lanes(lanes > 0 ? lanes : cpu.lanes),
+      item(Named("%item", "i64")) {}
+
+Value Code::Size(const Dim& dim) {
+  if (dim.constant()) return Typed(*dim.constant(), "i64");
+  const auto [entry, fresh] = loaded_.try_emplace(Cat(dim));
+  if (fresh) {
+    entry->second =
+        AtEntry([&] { return Load(Named("%arguments", "ptr", "i64") + arguments_.size()); });
+    arguments_.push_back(dim);
+  }
+  return entry->second;
+}
+
+Values Code::Sizes(const Shape& dims) {
+  Values values;
+  for (const Dim& dim : dims) values.push_back(Size(dim));
+  return values;
+}
+
+Value Code::Lookup(const Shape& table, const Value& index) {
+  if (std::ranges::count(table, table[0]) == std::ssize(table)) return Size(table[0]);
+  const Value first = Named("%arguments", "ptr", "i64") + arguments_.size();
+  arguments_.insert(arguments_.end(), table.begin(), table.end());
+  return Load(first + index);
+}
+
+Value Code::Pointer(const Value& address, std::string_view element) {
+  return Named(Cast("inttoptr", address, "ptr").name, "ptr", element);
+}
+
+Value Code::TakeDigit(const Dim& extent) {
+  items_ = items_ * extent;
+  Value digit = Typed(item % Size(extent), "i64");
+  item = item / Size(extent);
+  return digit;
+}
+
+Value Code::Scratch(const Dim& count, std::string_view element) {
+  const Value start = Named("%scratch", "ptr", "i8") + Size(scratch_bytes_);
+  scratch_bytes_ = scratch_bytes_ + RoundUp(count * (element == "i64" ? 8 : 4), 64);
+  return Named(start.name, "ptr", element);
+}
+
+void Code::Once(const Value& key, const std::function<void()>& fill) {
+  If(Load(header()) != key + 1, [&] {
+    Store(header(), key + 1);
+    fill();
+  });
+}
+
+Memory Code::MemoryOf(const Access& access, int axis) {
+  Shape strides = access.view.map.strides;
+  if (access.lanes > 1 || access.view.shape[axis] == 1) strides[axis] = 1;
+  if (access.second_lanes > 1) strides[schedule.second_axis] = 1;
+  const DType type = access.view.dtype;
+  return {Pointer(Size(access.view.address()), StoredAs(type)), type, Sizes(strides)};
+}
+
+bool Code::Flattens() {
+  const int last = schedule.shape().size() - 1;
+  Decision decision = Decision::Yes();
+  std::vector<Stage> stages = schedule.branches;
+  stages.push_back(schedule.body);
+  for (Stage& stage : stages) {
+    const auto samples = [](const Node* node) {
+      return node->is(OpKind::kSampler) && !node->is("take_channels");
+    };
+    if (last == 0 || stage.shape[last] == 1 || stage.shape[last - 1] == 1 ||
+        std::ranges::any_of(stage.nodes, samples))
+      return false;
+    stage.loads.insert(stage.loads.end(), stage.stores.begin(), stage.stores.end());
+    for (const Access& access : stage.loads) {
+      const View& view = access.view;
+      if (access.sampler ||
+          view.usual.strides[last - 1] != view.usual.strides[last] * view.shape[last])
+        return false;
+      decision.Require({Cat("stride ", last - 1, " of ", view.label), view.map.strides[last - 1],
+                        Condition::Relation::kEquals, view.map.strides[last] * view.shape[last]});
+    }
+  }
+  if (!decision || (!schedule.allows_guard && !decision.guard().empty())) return false;
+  guard_ = decision.guard();
+  return true;
+}
+
+Value Code::Mask(const Value& count) {
+  if (count.known >= lanes) return true;
+  return Iota("i32", lanes) < Cast("trunc", Typed(Min(count, lanes), "i64"), "i32");
+}
+
+void Code::ForEachRun(const Span& span,
+                      const std::function<void(const Value&, const Value&)>& body) {
+  const bool whole = span.whole || span.count.known.value_or(1) % lanes == 0;
+  For(0, span.count, lanes,
+      [&](const Value& offset) { body(offset, whole ? true : Mask(span.count - offset)); });
+}
+
+std::pair<Value, Span> Code::Chunk(int axis, const Dim& extent, int64_t size, const Value& index) {
+  const Value first = index * size;
+  return {first,
+          {axis, extent.IsKnownMultipleOf(size) ? size : Min(Size(extent) - first, size),
+           extent.IsKnownMultipleOf(lanes) && size % lanes == 0}};
+}
+
+Value Code::Read(const Memory& memory, const Run& run, const Value& inside) {
+  constexpr int kMaxSkipped = 4;
+  const Value first = AddressOf(memory, run.at),
+              stride = lanes == 1 ? 1 : memory.strides[run.axis] * run.step;
+  const int64_t step = stride.known.value_or(-1);
+  if (step < 0 || step > kMaxSkipped)
+    return Widen(Load(first + Iota("i64", lanes) * stride, lanes, run.mask & inside), memory.dtype);
+  const Value from = Select(inside, first, Zeros(first.element));
+  if (step == 0) return Select(run.mask, Widen(Load(from), memory.dtype), 0);
+  if (step == 1) return Widen(Load(from, lanes, run.mask), memory.dtype);
+  // A few plain loads, of which every so many lanes are kept, beat a gather.
+  const Value mask =
+      Shuffle(Typed(run.mask, "i1", lanes), false,
+              LaneOrder(lanes * step, [&](int i) { return i % step == 0 ? i / step : lanes; }));
+  const Value all = Load(from, lanes * step, mask);
+  return Widen(Shuffle(all, all, LaneOrder(lanes, [&](int i) { return i * step; })), memory.dtype);
+}
+
+void Code::Write(const Memory& memory, const Run& run, const Value& wide) {
+  const Value first = AddressOf(memory, run.at),
+              stride = lanes == 1 ? 1 : memory.strides[run.axis] * run.step;
+  const Value stored = Narrow(Typed(wide, wide.scalar, lanes), memory.dtype);
+  Store(stride.is(1) ? first : first + Iota("i64", lanes) * stride, stored, run.mask);
+}
+
+// Each round swaps the off-diagonal corners of squares half as large.
+Values Code::Transpose(Values block) {
+  for (int size = lanes / 2; size > 0; size /= 2) {
+    for (int i = 0; i < lanes; ++i) {
+      if ((i & size) != 0) continue;
+      const Value a = Typed(block[i], "float", lanes), b = block[i + size];
+      block[i] =
+          Shuffle(a, b, LaneOrder(lanes, [&](int l) { return l & size ? lanes + l - size : l; }));
+      block[i + size] =
+          Shuffle(a, b, LaneOrder(lanes, [&](int l) { return l & size ? lanes + l : l + size; }));
+    }
+  }
+  return block;
+}
+
+Values Code::ReadBlock(const Memory& memory, const Values& at, const Span& first,
+                       const Span& second) {
+  const Value mask = second.whole ? true : Mask(second.count);
+  Values block;
+  for (int i = 0; i < lanes; ++i) {
+    Prefetch(AddressOf(memory, Moved(at, first.axis, i)) + kBlockLookahead);
+    block.push_back(Read(memory, {Moved(at, first.axis, i), second.axis, mask},
+                         first.whole ? true : i < first.count));
+  }
+  return Transpose(block);
+}
+
+void Code::WriteBlock(const Memory& memory, const Values& at, const Span& first, const Span& second,
+                      Values block) {
+  const Value mask = second.whole ? true : Mask(second.count);
+  block = Transpose(block);
+  for (int i = 0; i < lanes; ++i) {
+    If(first.whole ? true : i < first.count,
+       [&] { Write(memory, {Moved(at, first.axis, i), second.axis, mask}, block[i]); });
+  }
+}
+
+Kernel Code::Finish() {
+  const std::string entry = Cat(schedule.family);
+  const std::string header = Cat(
+      "@", entry, "(ptr noalias readonly %arguments, i64 %item, ptr noalias %scratch) nounwind ",
+      R"("min-legal-vector-width"=")", cpu.lanes * 32, R"(")");
+  return {
+      {entry, Text(header)},
+      {.entry = entry, .blocks = items_, .arguments = arguments_, .scratch_bytes = scratch_bytes_},
+      guard_};
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,103 @@
+// What every CPU kernel has: its arguments, its item, its thread's scratch memory, and loads and
+// stores of runs. Nothing that a user named goes into its text.
+#pragma once
+
+#include "codegen/backend.h"
+#include "codegen/cpu/function.h"
+#include "passes/options.h"
+
+namespace detfuse::cpu {
+
+/// A view's address and strides.
+struct Memory {
+  Value base;
+  DType dtype;
+  Values strides;
+};
+
+Value AddressOf(const Memory& memory, const Values& at);
+
+/// One vector of elements: those from `at` on, `step` apart along `axis`, that `mask` wants.
+struct Run {
+  Values at;
+  int axis;
+  Value mask = true;
+  int64_t step = 1;
+};
+
+/// A stretch of an axis. `whole` promises that `count` is a multiple of the lanes.
+struct Span {
+  int axis;
+  Value count;
+  bool whole = false;
+};
+
+class Code : public Function {
+ public:
+  /// `lanes` replaces those of the CPU's registers.
+  Code(const Schedule& schedule, const Cpu& cpu, int lanes = 0);
+
+  const Schedule& schedule;
+  const Cpu cpu;
+  const int lanes;
+
+  /// A constant, or an argument.
+  Value Size(const Dim& dim);
+  Values Sizes(const Shape& dims);
+  /// `table[index]`.
+  Value Lookup(const Shape& table, const Value& index);
+  Value Pointer(const Value& address, std::string_view element);
+
+  /// Takes the fastest-changing digit off the item's number, and leaves the rest in `item`.
+  Value TakeDigit(const Dim& extent);
+  Value item;
+
+  /// Memory of the thread's own.
+  Value Scratch(const Dim& count, std::string_view element = "float");
+  /// Runs `fill` unless the thread's last item in this launch had the same `key`.
+  void Once(const Value& key, const std::function<void()>& fill);
+  /// The `i64`s that start as 0 in each launch. `Once` uses the first.
+  Value header() { return Named("%scratch", "ptr", "i64"); }
+
+  /// The access's lanes, if it has any, run along `axis`.
+  Memory MemoryOf(const Access& access, int axis);
+  /// Whether the stages may treat their last two axes as one. If so, it adds what they need for
+  /// that to the guard.
+  bool Flattens();
+
+  /// Of the first `count` lanes.
+  Value Mask(const Value& count);
+  Value Splat(double value) { return Typed(value, "float", lanes); }
+  /// `body(offset, mask)` for each vector of `span`.
+  void ForEachRun(const Span& span, const std::function<void(const Value&, const Value&)>& body);
+  /// The span of chunk `index` of an axis, and where it starts.
+  std::pair<Value, Span> Chunk(int axis, const Dim& extent, int64_t size, const Value& index);
+
+  /// Zeros where the mask or `inside` is false.
+  Value Read(const Memory& memory, const Run& run, const Value& inside = true);
+  void Write(const Memory& memory, const Run& run, const Value& wide);
+  /// A square of vectors along `first`, one for each index of `second`, for floats that are
+  /// contiguous along `second`. Neither span is longer than a vector.
+  Values ReadBlock(const Memory& memory, const Values& at, const Span& first, const Span& second);
+  void WriteBlock(const Memory& memory, const Values& at, const Span& first, const Span& second,
+                  Values block);
+
+  /// The number of items is the product of the digits taken.
+  Kernel Finish();
+
+ private:
+  Values Transpose(Values block);
+
+  std::vector<Dim> arguments_;
+  absl::flat_hash_map<std::string, Value> loaded_;
+  Dim items_ = 1, scratch_bytes_ = kScratchHeaderBytes;
+  std::vector<Condition> guard_;
+};
+
+/// `at`, moved along one axis.
+inline Values Moved(Values at, int axis, const Value& by) {
+  at[axis] = at[axis] + by;
+  return at;
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,308 @@
+// Conv as a matrix product. A thread copies what lies under the taps of a block of pixels into its
+// own cache, and multiplies that by one panel of filters after another. The copy is the only part
+// that knows of strides, padding, types, prologues and deformation.
+#include <numeric>
+
+#include "codegen/cpu/emit.h"
+#include "codegen/cpu/filter.h"
+#include "codegen/cpu/product.h"
+#include "codegen/cpu/stage.h"
+#include "codegen/cpu/taps.h"
+#include "runtime/parallel.h"
+
+namespace detfuse::cpu {
+namespace {
+
+class PackedConv {
+ public:
+  PackedConv(const Schedule& schedule, const Cpu& cpu)
+      : code_(schedule, cpu),
+        conv_(*schedule.anchor),
+        window_(WindowOf(conv_)),
+        slides_{Slide(code_, window_[0]), Slide(code_, window_[1])},
+        filter_(Evaluate(conv_.operands[1]->type.shape, {})),
+        groups_(conv_.get<int64_t>("groups")),
+        filters_(filter_[0] / groups_),
+        by_pixel_(schedule.map().second_lanes > 1 && schedule.prologue.nodes.empty() &&
+                  !conv_.is("deform_conv")) {
+    constexpr int64_t kBlockFloats = 1 << 16, kFewestRows = 48, kMostRows = 192;
+    const bool transposed = conv_.is("conv_transpose");
+    pixels_ = schedule.shape()[0];
+    for (const int i : {0, 1}) {
+      const WindowAxis& axis = window_[i];
+      axes_[i] = {filter_[2 + i], transposed ? axis.stride : 1, axis.dilation,
+                  transposed ? axis.pad.Evaluate({}) : 0};
+      pixels_ = pixels_ * CeilDiv(axis.out, axes_[i].phases);
+    }
+    depth_ = axes_[0].MostTaps() * axes_[1].MostTaps() * filter_[1];
+    tiling_ = ChooseTiling(cpu, pixels_, filters_,
+                           std::clamp<int64_t>(kBlockFloats / depth_, kFewestRows, kMostRows));
+    pitch_ = Pitch(cpu, by_pixel_ ? tiling_.block : depth_);
+  }
+
+  std::vector<Kernel> Emit(const Provider& provider) {
+    std::vector<Kernel> kernels;
+    const Dim weights = PlaceFilter(provider, kernels);
+    const Value panel = code_.TakeDigit(tiling_.panels), key = code_.item;
+    for (const int i : {1, 0}) EnterPhase(i, code_.TakeDigit(axes_[i].phases));
+    group_ = code_.TakeDigit(groups_);
+    first_ = code_.TakeDigit(CeilDiv(pixels_, tiling_.block)) * tiling_.block;
+    count_ = Min(code_.Size(code_.schedule.shape()[0]) * slides_[0].out * slides_[1].out - first_,
+                 tiling_.block);
+    left_ = code_.Scratch(pitch_ * (by_pixel_ ? depth_ : tiling_.block));
+    places_ = code_.Scratch(3 * tiling_.block, "i64");
+    const Results results(code_, tiling_.block, tiling_.width);
+    code_.If(count_ > 0, [&] {
+      code_.Once(key, [&] { ForEachSegment([&](const Segment& segment) { Pack(segment); }); });
+      const Value index = ((group_ * axes_[0].phases + phases_[0]) * axes_[1].phases + phases_[1]) *
+                              tiling_.panels +
+                          panel;
+      MultiplyBlock(results, code_.Pointer(code_.Size(weights), "float"), index, panel);
+      Flush(results, panel);
+    });
+    kernels.push_back(code_.Finish());
+    return kernels;
+  }
+
+ private:
+  int64_t CountPanels() const {
+    return groups_ * axes_[0].phases * axes_[1].phases * tiling_.panels;
+  }
+
+  Dim PlaceFilter(const Provider& provider, std::vector<Kernel>& kernels) const {
+    const int64_t panels = CountPanels(), floats = panels * depth_ * tiling_.width;
+    const View& view = code_.schedule.anchor_loads[1].view;
+    const auto arguments = [&](const Dim& from, const Shape& strides, const Dim& to) {
+      Shape all = {from, static_cast<int>(view.dtype)};
+      all.insert(all.end(), strides.begin(), strides.end());
+      all.insert(all.end(), {to, tiling_.width, tiling_.panels, filters_, filter_[1]});
+      for (const FilterAxis& axis : axes_)
+        all.insert(all.end(), {axis.taps, axis.phases, axis.dilation, axis.pad});
+      return all;
+    };
+    if (const Node& filter = *conv_.operands[1]; filter.is(OpKind::kConstant)) {
+      const Shape all = arguments(reinterpret_cast<int64_t>(filter.value.data),
+                                  ToShape(filter.value.strides), Dim::Symbol("to"));
+      return provider.constants(
+          conv_, floats, [all, panels, keeps = filter.value.owner](std::byte* to, int threads) {
+            const Ints values = Evaluate(all, {{"to", reinterpret_cast<int64_t>(to)}});
+            ParallelFor(panels, threads, [&](int64_t i) { PackFilter(values.data(), i, nullptr); });
+          });
+    }
+    const Dim packed = provider.scratch(floats);
+    kernels.push_back(
+        HandWritten("pack_filter", panels, arguments(view.address(), view.map.strides, packed)));
+    kernels.back().role = "pack_filter";
+    return packed;
+  }
+
+  void EnterPhase(int i, const Value& phase) {
+    phases_[i] = phase;
+    if (!conv_.is("conv_transpose")) return;
+    const auto of_phase = [&](int64_t PhaseAxis::* field) {
+      Shape table;
+      for (int64_t p = 0; p < axes_[i].phases; ++p) table.emplace_back(axes_[i].Phase(p).*field);
+      return code_.Lookup(table, phase);
+    };
+    Slide& slide = slides_[i];
+    slide.out = (slide.out - phase + slide.stride - 1) / slide.stride;
+    slide.stride = 1;
+    slide.taps = of_phase(&PhaseAxis::taps);
+    slide.pad = of_phase(&PhaseAxis::pad);
+    slide.dilation = of_phase(&PhaseAxis::dilation);
+  }
+
+  void ForEachSegment(const std::function<void(const Segment&)>& visit) {
+    cpu::ForEachSegment(code_, first_, count_, slides_[0].out, slides_[1].out, visit);
+  }
+
+  // The result's coordinate along axis `2 + i`.
+  Value Placed(int i, const Value& output) const { return output * axes_[i].phases + phases_[i]; }
+
+  // `visit(tap, step)` for each, where `step` is the depth of its first channel.
+  void ForEachTap(const Segment& segment, const Value& x,
+                  const std::function<void(const Tap&, const Value&)>& visit) {
+    const int64_t columns = axes_[1].MostTaps();
+    code_.For(axes_[0].MostTaps(), [&](const Value& r) {
+      code_.For(columns, [&](const Value& s) {
+        const Value row = slides_[0].At(segment.y, r);
+        const Value exists =
+            conv_.is("conv_transpose") ? (r < slides_[0].taps) & (s < slides_[1].taps) : true;
+        visit({segment.n, segment.y, x, r, s, row, slides_[1].At(x, s),
+               exists & slides_[0].Inside(row)},
+              (r * columns + s) * filter_[1]);
+      });
+    });
+  }
+
+  // Each vector may spill over into what is written next.
+  void Pack(const Segment& segment) {
+    const Slide& x = slides_[1];
+    const Value first_channel = group_ * filter_[1];
+    code_.For(segment.count, [&](const Value& i) {
+      const Values place = {segment.n, Placed(0, segment.y), Placed(1, segment.x + i)};
+      for (int j = 0; j < 3; ++j) Store(places_ + ((segment.slot + i) * 3 + j), place[j]);
+      if (by_pixel_) return;
+      ForEachTap(segment, segment.x + i, [&](Tap tap, const Value& step) {
+        tap.inside = tap.inside & x.Inside(tap.column);
+        ReadUnderTap(code_, tap, first_channel, filter_[1],
+                     [&](const Value& c, const Value& vector) {
+                       Store(left_ + ((segment.slot + i) * pitch_ + step + c), vector);
+                     });
+      });
+    });
+    if (!by_pixel_) return;
+    ForEachTap(segment, segment.x, [&](const Tap& tap, const Value& step) {
+      // A few channels share the work of finding which pixels are inside.
+      const int64_t together = filter_[1] <= 4 ? filter_[1] : 1;
+      code_.For(0, filter_[1], together, [&](const Value& first) {
+        code_.ForEachRun({3, segment.count}, [&](const Value& i, const Value& mask) {
+          const Value column = tap.column + i * x.stride;
+          const Value wanted = mask & x.Inside(column + code_.Iota("i64", code_.lanes) * x.stride);
+          for (int64_t c = 0; c < together; ++c) {
+            const Run run{{tap.n, first_channel + first + c, tap.row, column}, 3, wanted, x.stride};
+            Store(left_ + ((step + first + c) * pitch_ + segment.slot + i),
+                  ReadMap(code_, run, tap.inside));
+          }
+        });
+      });
+    });
+  }
+
+  // What a pass should fetch: the memory of its epilogue and, for a 1x1 conv, its pixels in the
+  // next block. Pixels are taken to follow one another from row to row.
+  std::vector<Stream> Upcoming(const Value& panel, const Value& slot, const Value& step,
+                               int64_t slice) {
+    constexpr size_t kMaxAccesses = 3;
+    const Schedule& schedule = code_.schedule;
+    const Value place = places_ + slot * 3;
+    const Values pixel = {Load(place), 0, Load(place + 1), Load(place + 2)};
+    std::vector<Stream> streams;
+    const auto add = [&](const Access& access, const Values& at, int64_t channels) {
+      const Memory memory = code_.MemoryOf(access, 1);
+      const Value first = AddressOf(memory, at);
+      if (access.second_lanes > 1) return streams.push_back({first, memory.strides[1], channels});
+      if (access.view.shape[1].constant().value_or(kMaxExtent) <= channels)
+        return streams.push_back(
+            {first, kLineFloats,
+             *CeilDiv(access.view.shape[1] * tiling_.rows, kLineFloats).constant()});
+      for (int64_t c = 0; c < channels; c += kLineFloats)
+        streams.push_back({first + c, memory.strides[3] * axes_[1].phases, tiling_.rows});
+    };
+    std::vector<Access> accesses = schedule.body.stores;
+    accesses.insert(accesses.end(), schedule.body.loads.begin(), schedule.body.loads.end());
+    std::erase_if(accesses, [](const Access& access) {
+      return access.sampler || access.view.usual.strides[3] == 0 ||
+             access.lanes * access.second_lanes == 1;
+    });
+    for (size_t i = 0; i < std::min(accesses.size(), kMaxAccesses) && slice == depth_; ++i)
+      add(accesses[i], Moved(pixel, 1, group_ * filters_ + panel * tiling_.width), tiling_.width);
+    if (conv_.is("conv") &&
+        filter_[2] * filter_[3] * groups_ * slides_[0].stride * slides_[1].stride == 1 &&
+        schedule.prologue.nodes.empty() && schedule.load_lanes > 1) {
+      // Each panel fetches a part.
+      const Memory map = code_.MemoryOf(schedule.map(), 1);
+      const int64_t lines =
+          *CeilDiv(by_pixel_ ? slice : CeilDiv(slice * tiling_.rows, kLineFloats), tiling_.panels)
+               .constant();
+      const Value pitch = by_pixel_ ? map.strides[1] : kLineFloats;
+      const Value first = AddressOf(
+          map, Moved(Moved(pixel, 3, tiling_.block), 1, by_pixel_ ? step : step * tiling_.rows));
+      streams.push_back({first + panel * lines * pitch, pitch, lines});
+    }
+    return streams;
+  }
+
+  // A deep product goes in slices, so that a slice of the panel stays in the cache.
+  void MultiplyBlock(const Results& results, const Value& weights, const Value& index,
+                     const Value& panel) {
+    constexpr int64_t kSliceFloats = 1 << 15;
+    const int unroll = std::gcd(depth_, 4);
+    const int64_t slices = *CeilDiv(depth_ * tiling_.width, kSliceFloats).constant();
+    const int64_t slice = *RoundUp(CeilDiv(depth_, slices), unroll).constant();
+    const int64_t row_pitch = by_pixel_ ? 1 : pitch_, depth_pitch = by_pixel_ ? pitch_ : 1;
+    code_.For(0, depth_, slice, [&](const Value& step) {
+      const Value depth = depth_ % slice == 0 ? slice : Min(depth_ - step, slice),
+                  start = index * depth_ + step;
+      const Value next = (start + depth) % (CountPanels() * depth_);
+      code_.For((count_ + tiling_.rows - 1) / tiling_.rows, [&](const Value& pass) {
+        const Value slot = pass * tiling_.rows;
+        std::vector<Stream> streams = Upcoming(panel, slot, step, slice);
+        streams.push_back(ShareOfPanel(tiling_, weights + next * tiling_.width, slice, pass));
+        Values sums =
+            Multiply(code_, tiling_,
+                     {left_ + (slot * row_pitch + step * depth_pitch), row_pitch, depth_pitch,
+                      weights + start * tiling_.width, depth, slice, unroll, streams});
+        const auto place = [&](size_t i) {
+          return results.At(slot + i / tiling_.vectors, i % tiling_.vectors * code_.lanes);
+        };
+        for (size_t i = 0; i < sums.size() && !step.is(0); ++i)
+          sums[i] = sums[i] + Load(Select(step > 0, place(i), code_.Zeros("float")), code_.lanes);
+        code_.If(
+            results.direct() ? step + depth == depth_ : false,
+            [&] { Finish(results, panel, slot, sums); },
+            [&] {
+              for (size_t i = 0; i < sums.size(); ++i) Store(place(i), sums[i]);
+            });
+      });
+    });
+  }
+
+  void Finish(const Results& results, const Value& panel, const Value& first_slot,
+              const Values& sums) {
+    for (int i = 0; i < tiling_.rows; ++i) {
+      const Value slot = first_slot + i;
+      code_.If(i == 0 ? true : slot < count_, [&] {
+        const Value place = places_ + slot * 3;
+        const Values pixel = {Load(place), group_ * filters_, Load(place + 1), Load(place + 2)};
+        for (int j = 0; j < tiling_.vectors; ++j) {
+          const Value k = panel * tiling_.width + j * code_.lanes;
+          const int64_t in_last_panel =
+              filters_ - (tiling_.panels - 1) * tiling_.width - j * code_.lanes;
+          const Value mask = in_last_panel >= code_.lanes ? true : code_.Mask(filters_ - k);
+          code_.If(in_last_panel > 0 ? true : k < filters_, [&] {
+            results.Put({Moved(pixel, 1, k), 1, mask}, slot, j * code_.lanes,
+                        sums[i * tiling_.vectors + j]);
+          });
+        }
+      });
+    }
+  }
+
+  void Flush(const Results& results, const Value& panel) {
+    if (results.direct()) return;
+    const auto filters = code_.Chunk(1, filters_, tiling_.width, panel);
+    const auto flush = [&](const Segment& segment) {
+      const Values at = {segment.n, group_ * filters_ + filters.first, Placed(0, segment.y),
+                         Placed(1, segment.x)};
+      results.Flush({at, filters.second, {3, segment.count}, axes_[1].phases}, segment.slot);
+    };
+    if (axes_[0].phases * axes_[1].phases > 1 || !code_.Flattens()) return ForEachSegment(flush);
+    cpu::ForEachSegment(code_, first_, count_, 1, slides_[0].out * slides_[1].out, flush);
+  }
+
+  Code code_;
+  const Node& conv_;
+  const Window window_;
+  std::array<Slide, 2> slides_;  // Of the item's phase.
+  const Ints filter_;
+  const int64_t groups_, filters_;
+  // Whether the copy moves vectors of pixels, as suits an NCHW map, rather than of channels.
+  const bool by_pixel_;
+  std::array<FilterAxis, 2> axes_;
+  Dim pixels_;
+  int64_t depth_, pitch_;
+  Tiling tiling_;
+
+  Value phases_[2], group_;
+  Value first_, count_;  // Of the block's pixels.
+  Value left_, places_;  // What lies under their taps, and their coordinates.
+};
+
+}  // namespace
+
+std::vector<Kernel> EmitPacked(const Schedule& schedule, const Cpu& cpu, const Provider& provider) {
+  return PackedConv(schedule, cpu).Emit(provider);
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,220 @@
+// Fused RoIAlign, with vectors across channels. Boxes are visited down each map in turn.
+//
+// A channels-last fp32 map is read where it lies. Any other is never converted whole: a thread
+// takes one vector of channels through all its boxes, and copies the rows that they reach into its
+// own cache just before it needs them.
+#include "codegen/cpu/box_table.h"
+#include "codegen/cpu/emit.h"
+#include "codegen/cpu/math.h"
+#include "codegen/cpu/stage.h"
+#include "ops/roi_align.h"
+
+namespace detfuse::cpu {
+namespace {
+
+class Pooler {
+ public:
+  Pooler(const Schedule& schedule, const Cpu& cpu)
+      : code_(schedule, cpu), levels_(LevelsOf(*schedule.anchor)), settings_(levels_[0].settings) {
+    Dim longest = 0;
+    for (const RoiLevel& level : levels_) {
+      const Shape& shape = MapOf(level).view.shape;
+      longest = Max(longest, shape[2] + shape[3]);
+      most_pixels_ = Max(most_pixels_, shape[2] * shape[3]);
+    }
+    // Adaptive samples that share a pixel share a term, and only neighbouring bins can overlap.
+    const int64_t bins = int64_t{settings_.bins_y} + settings_.bins_x;
+    const Dim terms =
+        settings_.ratio > 0 ? Dim(2 * settings_.ratio * bins) : longest * 2 + 4 * bins;
+    record_words_ = terms * 2 + (kBoxFields + bins + 1);
+  }
+
+  std::vector<Kernel> Emit(const Provider& provider) {
+    constexpr int64_t kBoxes = 8, kSheetFloats = 1 << 16, kMostChannels = 256;
+    const Shape& shape = code_.schedule.shape();
+    const Dim records = provider.scratch(shape[0] * record_words_),
+              order = provider.scratch(shape[0]);
+    std::vector<Kernel> kernels = Prepare(records, order);
+
+    const bool in_place = code_.schedule.map().view.dtype == DType::kF32 && All(&Access::lanes);
+    const int64_t bins = int64_t{settings_.bins_y} * settings_.bins_x, lanes = code_.lanes;
+    const int64_t width =
+        !in_place
+            ? lanes
+            : std::clamp(kSheetFloats / bins / lanes * lanes, lanes,
+                         std::clamp(RoundUp(shape[1], lanes).constant().value_or(kMostChannels),
+                                    lanes, kMostChannels));
+    const auto boxes = code_.Chunk(0, shape[0], kBoxes, code_.TakeDigit(CeilDiv(shape[0], kBoxes)));
+    std::tie(first_channel_, channels_) =
+        code_.Chunk(1, shape[1], width, code_.TakeDigit(CeilDiv(shape[1], width)));
+    const Value plane = code_.Scratch(in_place ? 0 : most_pixels_ * lanes + lanes * lanes);
+    const Results results(code_, bins, width);
+    code_.For(boxes.second.count, [&](const Value& i) {
+      box_ = Word(code_.Pointer(code_.Size(order), "i32"), boxes.first + i);
+      record_ = code_.Pointer(code_.Size(records), "i32") + box_ * code_.Size(record_words_);
+      const Memory map = in_place ? LevelsMap() : CopyRows(plane);
+      for (const Access& store : code_.schedule.body.stores) {
+        if (in_place || store.second_lanes == 1) continue;
+        const Value first = AddressOf(code_.MemoryOf(store, 1), {box_, first_channel_, 0, 0});
+        code_.For(bins * lanes / kMaxCpuLanes,
+                  [&](const Value& line) { Prefetch(first + line * kMaxCpuLanes); });
+      }
+      code_.If(
+          settings_.ratio > 0 && settings_.ratio <= kMaxRegularRatio ? Word(record_, kRegular) != 0
+                                                                     : false,
+          [&] { PoolBins(map, 2 * settings_.ratio, results); }, [&] { PoolBins(map, 0, results); });
+      const bool flat = !results.direct() && code_.Flattens();
+      code_.For(flat ? 1 : settings_.bins_y, [&](const Value& y) {
+        results.Flush(
+            {{box_, first_channel_, y, 0}, channels_, {3, flat ? bins : settings_.bins_x}},
+            y * settings_.bins_x);
+      });
+    });
+    kernels.push_back(code_.Finish());
+    return kernels;
+  }
+
+ private:
+  const Access& MapOf(const RoiLevel& level) const {
+    return code_.schedule.anchor_loads[level.operand];
+  }
+  bool All(int Access::* lanes) const {
+    return std::ranges::all_of(levels_,
+                               [&](const RoiLevel& level) { return MapOf(level).*lanes > 1; });
+  }
+  static Value Word(const Value& words, BoxField field) { return Word(words, int{field}); }
+  static Value Word(const Value& words, const Value& index) {
+    return Widen(Load(words + index), DType::kI32);
+  }
+
+  std::vector<Kernel> Prepare(const Dim& records, const Dim& order) const {
+    const Schedule& schedule = code_.schedule;
+    const auto bits = [](float number) { return std::bit_cast<uint32_t>(number); };
+    std::vector<Kernel> kernels;
+    for (const BoxList& list : BoxListsOf(*schedule.anchor)) {
+      Shape all;
+      for (const int operand : {list.operand, list.operand + 1}) {
+        const View& view = schedule.anchor_loads[operand].view;
+        all.insert(all.end(), {view.address(), static_cast<int>(view.dtype)});
+        all.insert(all.end(), view.map.strides.begin(), view.map.strides.end());
+      }
+      all.insert(all.end(),
+                 {list.count, records + list.first * record_words_ * 4, record_words_,
+                  schedule.map().view.shape[0], settings_.bins_y, settings_.bins_x, settings_.ratio,
+                  settings_.aligned, Dim::Symbol(symbols::kInvalidBoxes), std::ssize(levels_)});
+      for (const RoiLevel& level : levels_) {
+        const Shape& shape = MapOf(level).view.shape;
+        all.insert(all.end(),
+                   {shape[2], shape[3], bits(level.settings.scale), bits(level.least_area)});
+      }
+      kernels.push_back(HandWritten("weigh_boxes", CeilDiv(list.count, kBoxesInItem), all));
+    }
+    kernels.push_back(
+        HandWritten("order_boxes", 1, {schedule.shape()[0], records, record_words_, order}));
+    for (Kernel& kernel : kernels) kernel.role = kernel.launch.entry;
+    return kernels;
+  }
+
+  Value OfLevel(const std::function<Dim(const View&)>& fact) {
+    Shape table;
+    for (const RoiLevel& level : levels_) table.push_back(fact(MapOf(level).view));
+    return code_.Lookup(table, Word(record_, kLevel));
+  }
+
+  // The box's map, from its image and the item's first channel on.
+  Memory LevelsMap() {
+    const DType type = code_.schedule.map().view.dtype;
+    Memory map{code_.Pointer(OfLevel(&View::address), StoredAs(type)), type};
+    for (int axis = 0; axis < 4; ++axis) {
+      const bool contiguous =
+          (axis == 1 && All(&Access::lanes)) || (axis == 3 && All(&Access::second_lanes));
+      map.strides.push_back(
+          contiguous ? 1 : OfLevel([&](const View& view) { return view.map.strides[axis]; }));
+    }
+    map.base =
+        map.base + (Word(record_, kImage) * map.strides[0] + first_channel_ * map.strides[1]);
+    return map;
+  }
+
+  // The scratch header tells whose rows `plane` holds, and which.
+  Memory CopyRows(const Value& plane) {
+    const int lanes = code_.lanes;
+    const Memory map = LevelsMap();
+    const Value width = OfLevel([](const View& view) { return view.shape[3]; });
+    const Value top = Word(record_, kTop), bottom = Word(record_, kBottom), held = code_.header();
+    const Values key = {first_channel_ + 1, Word(record_, kImage), Word(record_, kLevel)};
+    const Value from = held + key.size(), until = from + 1;
+    Value continues = (Load(from) <= top) & (top <= Load(until));
+    for (size_t i = 0; i < key.size(); ++i) {
+      continues = continues & (Load(held + i) == key[i]);
+      Store(held + i, key[i]);
+    }
+    const Value start = Select(continues, Load(until), top);
+    Store(from, Select(continues, Load(from), top));
+    Store(until, Max(start, bottom));
+    code_.For(start, bottom, 1, [&](const Value& y) {
+      const Value row = plane + y * width * lanes;
+      if (!All(&Access::second_lanes)) {
+        return code_.For(width, [&](const Value& x) {
+          const Value vector = code_.Read(map, {{0, 0, y, x}, 1, code_.Mask(channels_.count)});
+          Store(row + x * lanes, code_.Typed(vector, "float", lanes));
+        });
+      }
+      code_.For(0, width, lanes, [&](const Value& x) {
+        const Values block = code_.ReadBlock(map, {0, 0, y, x}, channels_, {3, width - x});
+        for (int l = 0; l < lanes; ++l) Store(row + (x + l) * lanes, block[l]);
+      });
+    });
+    return {plane, DType::kF32, {0, 1, width * lanes, lanes}};
+  }
+
+  // The sum over the terms of a row or column of bins. There are `count`, unless that is 0.
+  Value Weigh(const Value& bin, int count, const std::function<Value(const Value&)>& read) {
+    const Value starts = record_ + static_cast<int>(kBoxFields),
+                terms = starts + (settings_.bins_y + settings_.bins_x + 1);
+    const Variable sum(code_, code_.Splat(0));
+    const auto add = [&](const Value& term, bool first) {
+      const Value weight = Cast("bitcast", Load(terms + (term * 2 + 1)), "float"),
+                  value = read(Word(terms, term * 2));
+      sum.Set(first ? weight * value : MulAdd(weight, value, *sum));
+    };
+    for (int i = 0; i < count; ++i) add(bin * count + i, i == 0);
+    if (count == 0)
+      code_.For(Word(starts, bin), Word(starts, bin + 1), 1,
+                [&](const Value& term) { add(term, false); });
+    return *sum;
+  }
+
+  void PoolBins(const Memory& map, int count, const Results& results) {
+    code_.For(settings_.bins_y, [&](const Value& py) {
+      code_.For(settings_.bins_x, [&](const Value& px) {
+        code_.ForEachRun(channels_, [&](const Value& c, const Value& mask) {
+          const Value sum = Weigh(py, count, [&](const Value& y) {
+            return Weigh(px + settings_.bins_y, count,
+                         [&](const Value& x) { return code_.Read(map, {{0, c, y, x}, 1, mask}); });
+          });
+          results.Put({{box_, first_channel_ + c, py, px}, 1, mask}, py * settings_.bins_x + px, c,
+                      sum);
+        });
+      });
+    });
+  }
+
+  Code code_;
+  const std::vector<RoiLevel> levels_;
+  const roi::Settings settings_;
+  Dim most_pixels_, record_words_;
+
+  Value first_channel_;
+  Span channels_;
+  Value box_, record_;
+};
+
+}  // namespace
+
+std::vector<Kernel> EmitRoiAlign(const Schedule& schedule, const Cpu& cpu,
+                                 const Provider& provider) {
+  return Pooler(schedule, cpu).Emit(provider);
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,147 @@
+// Reductions, softmax and group norm. One thread takes each row, and sums in doubles.
+#include <cmath>
+#include <numeric>
+
+#include "codegen/cpu/emit.h"
+#include "codegen/cpu/math.h"
+#include "codegen/cpu/stage.h"
+#include "ops/reductions.h"
+
+namespace detfuse::cpu {
+namespace {
+
+class Rows {
+ public:
+  explicit Rows(Code& code)
+      : code_(code),
+        anchor_(*code.schedule.anchor),
+        axis_(code.schedule.axis),
+        extents_(RowExtents(anchor_)) {
+    const Shape& shape = anchor_.data().type.shape;
+    const bool norm = anchor_.is("group_norm");
+    // Whole rows may lie side by side in one vector.
+    const int64_t across = extents_[axis_].constant().value_or(0);
+    side_by_side_ = across == 1 || (norm && axis_ == 1 && across > 0 && code.lanes % across == 0);
+    shared_lanes_ = side_by_side_ ? across : code.lanes;
+    origin_.resize(shape.size());
+    const auto place = [&](int i) {
+      const Dim rows = extents_[i] == 1 ? shape[i]
+                       : norm && i == 1 ? anchor_.get<int64_t>("groups")
+                                        : 1;
+      origin_[i] = code.TakeDigit(rows) * code.Size(extents_[i]);
+    };
+    if (side_by_side_) {
+      const Dim& extent = shape[axis_];
+      std::tie(origin_[axis_], span_) =
+          code.Chunk(axis_, extent, code.lanes, code.TakeDigit(CeilDiv(extent, code.lanes)));
+    } else {
+      place(axis_);
+      span_ = {axis_, code.Size(extents_[axis_])};
+    }
+    for (int i = shape.size() - 1; i >= 0; --i) {
+      if (i != axis_) place(i);
+    }
+  }
+
+  void Emit() {
+    const Value count = Cast("sitofp", code_.Size(Product(extents_)), "double");
+    const auto narrow = [](const Value& x) { return Cast("fptrunc", x, "float"); };
+    if (anchor_.is("softmax")) {
+      const Value largest = Extreme(1);
+      const Value share =
+          narrow(1.0 / Sums([&](const Value& x) { return Values{Wide(Exp(x - largest))}; }, 1)[0]);
+      return Spread([&](const Value& x) { return Exp(x - largest) * share; });
+    }
+    if (anchor_.is("group_norm")) {
+      const Values sums =
+          Sums([](const Value& x) { return Values{Wide(x), Wide(x) * Wide(x)}; }, 2);
+      const Value mean = sums[0] / count, variance = Max(sums[1] / count - mean * mean, 0.0);
+      const Value centre = narrow(mean),
+                  scale = narrow(1.0 / Intrinsic("sqrt", variance + anchor_.get<float>("epsilon")));
+      return Spread([&](const Value& x) { return (x - centre) * scale; });
+    }
+    const std::string& mode = anchor_.get<std::string>("mode");
+    const auto sum = [&] { return Sums([](const Value& x) { return Values{Wide(x)}; }, 1)[0]; };
+    const Value result = mode == "sum"    ? narrow(sum())
+                         : mode == "mean" ? narrow(sum() / count)
+                                          : Extreme(mode == "max" ? 1 : -1);
+    EmitStage(code_, code_.schedule.body,
+              {origin_, axis_, code_.Mask(side_by_side_ ? span_.count : 1)}, result);
+  }
+
+ private:
+  using Visit = std::function<void(const Run&, const Value&)>;
+  using Combine = std::function<Value(const Value&, const Value&)>;
+
+  static Value Wide(const Value& x) { return Cast("fpext", x, "double"); }
+
+  void ForEach(const Visit& visit, size_t depth, const Values& at) {
+    if (depth == at.size()) {
+      return code_.ForEachRun(span_, [&](const Value& i, const Value& mask) {
+        const Run run{Moved(at, axis_, i), axis_, mask};
+        visit(run, ReadMap(code_, run));
+      });
+    }
+    code_.For(static_cast<int>(depth) == axis_ ? 1 : code_.Size(extents_[depth]),
+              [&](const Value& i) { ForEach(visit, depth + 1, Moved(at, depth, i)); });
+  }
+
+  // Folds `count` terms of each element over its row, and leaves the results in each of its lanes.
+  Values Fold(const std::function<Values(const Value&)>& terms, int count, const Value& none,
+              const Combine& combine) {
+    std::vector<Variable> totals;
+    totals.reserve(count);
+    for (int i = 0; i < count; ++i) totals.emplace_back(code_, none);
+    const Visit add = [&](const Run& run, const Value& x) {
+      const Values values = terms(x);
+      for (int i = 0; i < count; ++i)
+        totals[i].Set(combine(*totals[i], Select(run.mask, values[i], none)));
+    };
+    ForEach(add, 0, origin_);
+    Values results;
+    for (const Variable& total : totals) {
+      Value result = *total;
+      for (int apart = 1; apart < shared_lanes_; apart *= 2) {
+        std::vector<int> partners(code_.lanes);
+        for (int l = 0; l < code_.lanes; ++l) partners[l] = l ^ apart;
+        result = combine(result, Shuffle(result, result, partners));
+      }
+      results.push_back(result);
+    }
+    return results;
+  }
+
+  Values Sums(const std::function<Values(const Value&)>& terms, int count) {
+    return Fold(terms, count, code_.Typed(0, "double", code_.lanes), std::plus<Value>());
+  }
+
+  Value Extreme(int sign) {
+    return Fold([](const Value& x) { return Values{x}; }, 1, code_.Splat(-sign * INFINITY),
+                sign > 0 ? Max : Min)[0];
+  }
+
+  void Spread(const std::function<Value(const Value&)>& apply) {
+    ForEach([&](const Run& run,
+                const Value& x) { EmitStage(code_, code_.schedule.body, run, apply(x)); },
+            0, origin_);
+  }
+
+  Code& code_;
+  const Node& anchor_;
+  const int axis_;
+  const Shape extents_;
+  bool side_by_side_;
+  int shared_lanes_;  // By one row.
+  Values origin_;
+  Span span_;
+};
+
+}  // namespace
+
+Kernel EmitRows(const Schedule& schedule, const Cpu& cpu) {
+  Code code(schedule, cpu);
+  Rows(code).Emit();
+  return code.Finish();
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,102 @@
+#include <cmath>
+
+#include "codegen/cpu/emit.h"
+#include "codegen/cpu/math.h"
+#include "codegen/cpu/stage.h"
+#include "codegen/cpu/taps.h"
+#include "ops/ops.h"
+
+namespace detfuse::cpu {
+namespace {
+
+Value Pool(Code& code, const Run& run) {
+  const Node& pool = *code.schedule.anchor;
+  const Window window = WindowOf(pool);
+  const Slide y(code, window[0]), x(code, window[1]);
+  const Values& at = run.at;
+  const bool averages = pool.is("avg_pool");
+  const Variable result(code, code.Splat(averages ? 0 : -INFINITY));
+  code.For(y.TapsBefore(at[2], 0), y.TapsBefore(at[2], y.in), 1, [&](const Value& r) {
+    code.For(x.TapsBefore(at[3], 0), x.TapsBefore(at[3], x.in), 1, [&](const Value& s) {
+      const Value value =
+          ReadMap(code, {{at[0], at[1], y.At(at[2], r), x.At(at[3], s)}, 1, run.mask});
+      result.Set(averages ? *result + value : Max(*result, value));
+    });
+  });
+  if (!averages) return *result;
+  const auto counted = [&](const Slide& axis, const Value& output) {
+    return ToFloat(code.Typed(pool.get<bool>("count_pads")
+                                  ? axis.TapsBefore(output, axis.in + axis.far_pad)
+                                  : axis.TapsBefore(output, axis.in) - axis.TapsBefore(output, 0),
+                              "i64"));
+  };
+  return *result * (1.0 / Max(counted(y, at[2]) * counted(x, at[3]), 1.0));
+}
+
+// One element, whatever the filter's shape.
+Value GeneralConv(Code& code, const Run& run) {
+  const Node& conv = *code.schedule.anchor;
+  const Window window = WindowOf(conv);
+  const Slide y(code, window[0]), x(code, window[1]);
+  const Access& filter = code.schedule.anchor_loads[1];
+  const Values& at = run.at;
+  const Value depth = code.Size(filter.view.shape[1]);
+  const Value group = at[1] / code.Size(filter.view.shape[0] / conv.get<int64_t>("groups"));
+  // `visit(tap, position)`, for the taps that take part.
+  const auto for_each_tap = [&](const Slide& axis, const Value& output, const auto& visit) {
+    code.For(axis.taps, [&](const Value& tap) {
+      if (!conv.is("conv_transpose")) return visit(tap, axis.At(output, tap));
+      const Value spread = output - axis.At(0, tap);
+      code.If(spread % axis.stride == 0, [&] { visit(tap, spread / axis.stride); });
+    });
+  };
+  const Variable sum(code, code.Splat(0));
+  for_each_tap(y, at[2], [&](const Value& r, const Value& row) {
+    for_each_tap(x, at[3], [&](const Value& s, const Value& column) {
+      const Tap tap{at[0], at[2], at[3], r, s, row, column, y.Inside(row) & x.Inside(column)};
+      ReadUnderTap(code, tap, group * depth, depth, [&](const Value& c, const Value& value) {
+        sum.Set(MulAdd(value, code.Read(code.MemoryOf(filter, 1), {{at[1], c, r, s}, 1}), *sum));
+      });
+    });
+  });
+  return *sum;
+}
+
+}  // namespace
+
+Kernel EmitRuns(const Schedule& schedule, const Cpu& cpu) {
+  constexpr int64_t kItemSize = 8192, kTransposedWidth = 64;
+  const bool general = schedule.family == Family::kConvGeneral;
+  Code code(schedule, cpu, general ? 1 : 0);
+  Shape shape = schedule.shape();
+  const int last = shape.size() - 1, axis = schedule.axis;
+  int second = schedule.second_axis;
+  if (!schedule.anchor && axis != last - 1 && second != last - 1 && code.Flattens())
+    shape[last] = shape[last] * std::exchange(shape[last - 1], 1);
+  const bool transposes = second != axis && !schedule.anchor;
+  for (int i = last; i >= 0 && second == axis; --i) {
+    if (shape[i] != 1) second = i;
+  }
+
+  const int64_t width = std::min(RoundUp(shape[axis], code.lanes).constant().value_or(kItemSize),
+                                 transposes ? kTransposedWidth : kItemSize);
+  const int64_t height =
+      transposes ? 2 * kItemSize / kTransposedWidth : std::max<int64_t>(kItemSize / width, 1);
+  Region region{Values(shape.size(), 0), {axis, 1}, {second, 1}};
+  std::tie(region.at[axis], region.first) =
+      code.Chunk(axis, shape[axis], width, code.TakeDigit(CeilDiv(shape[axis], width)));
+  if (second != axis) {
+    std::tie(region.at[second], region.second) =
+        code.Chunk(second, shape[second], height, code.TakeDigit(CeilDiv(shape[second], height)));
+  }
+  for (int i = last; i >= 0; --i) {
+    if (i != axis && i != second) region.at[i] = code.TakeDigit(shape[i]);
+  }
+  const Given anchor = [&](const Run& run, const Value&, const Value&) {
+    return general ? GeneralConv(code, run) : Pool(code, run);
+  };
+  Cover(code, schedule.body, region, schedule.anchor ? anchor : nullptr);
+  return code.Finish();
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,180 @@
+// Winograd conv in one kernel. A thread transforms a block of tiles into its own cache. For one
+// panel of filters after another it then multiplies at each point, transforms back and runs the
+// epilogue.
+#include <numeric>
+
+#include "codegen/cpu/emit.h"
+#include "codegen/cpu/product.h"
+#include "codegen/cpu/stage.h"
+#include "codegen/cpu/taps.h"
+#include "codegen/cpu/transforms.h"
+
+namespace detfuse::cpu {
+namespace {
+
+class WinogradConv {
+ public:
+  WinogradConv(const Schedule& schedule, const Cpu& cpu)
+      : code_(schedule, cpu),
+        conv_(*schedule.anchor),
+        tile_(*ChooseWinograd(conv_, cpu)),
+        y_(code_, WindowOf(conv_)[0]),
+        x_(code_, WindowOf(conv_)[1]),
+        filters_(conv_.operands[1]->value.shape[0]),
+        channels_(conv_.operands[1]->value.shape[1]),
+        points_(tile_[0].points() * tile_[1].points()),
+        pitch_(Pitch(cpu, channels_)),
+        down_(CeilDiv(schedule.shape()[2], tile_[0].outputs)),
+        across_(CeilDiv(schedule.shape()[3], tile_[1].outputs)) {
+    constexpr int64_t kBlockFloats = 1 << 16, kFewestTiles = 48, kMostTiles = 96;
+    tiling_ = ChooseTiling(
+        cpu, schedule.shape()[0] * down_ * across_, filters_,
+        std::clamp<int64_t>(kBlockFloats / (points_ * pitch_), kFewestTiles, kMostTiles));
+    factor_plane_ = Pitch(cpu, tiling_.block * pitch_);
+    product_plane_ = Pitch(cpu, tiling_.block * tiling_.width);
+  }
+
+  Kernel Emit(const Provider& provider) {
+    const Dim weights = provider.constants(
+        conv_, tiling_.panels * points_ * channels_ * tiling_.width,
+        [filter = conv_.operands[1]->value, tile = tile_, width = tiling_.width](std::byte* to,
+                                                                                 int threads) {
+          TransformFilter(filter, tile, width, reinterpret_cast<float*>(to), threads);
+        });
+    const Dim tiles = code_.schedule.shape()[0] * down_ * across_;
+    const Value panel = code_.TakeDigit(tiling_.panels),
+                block = code_.TakeDigit(CeilDiv(tiles, tiling_.block));
+    const Value first = block * tiling_.block,
+                count = Min(code_.Size(tiles) - first, tiling_.block);
+    const auto for_each_segment = [&](const std::function<void(const Segment&)>& visit) {
+      ForEachSegment(code_, first, count, code_.Size(down_), code_.Size(across_), visit);
+    };
+    factors_ = code_.Scratch(points_ * factor_plane_);
+    products_ = code_.Scratch(points_ * product_plane_);
+    const Results results(code_, tiling_.block * tile_[0].outputs * tile_[1].outputs,
+                          tiling_.width);
+    code_.Once(block,
+               [&] { for_each_segment([&](const Segment& segment) { TransformMap(segment); }); });
+    MultiplyPoints(code_.Pointer(code_.Size(weights), "float"), panel, count);
+    for_each_segment([&](const Segment& segment) { Finish(results, panel, segment); });
+    return code_.Finish();
+  }
+
+ private:
+  using Transform = Values (*)(const WinogradAxis&, const Values&);
+
+  // Along both axes of a grid that `read(row, column)` gives. `write` gets each finished row.
+  void TransformGrid(Transform transform, const std::function<Value(int, int)>& read,
+                     const std::function<void(int, const Values&)>& write) {
+    std::vector<Values> columns;
+    for (int j = 0; j < tile_[1].points(); ++j) {
+      Values column;
+      for (int i = 0; i < tile_[0].points(); ++i) column.push_back(read(i, j));
+      columns.push_back(transform(tile_[0], column));
+    }
+    for (size_t i = 0; i < columns[0].size(); ++i) {
+      Values row;
+      for (const Values& column : columns) row.push_back(column[i]);
+      write(i, transform(tile_[1], row));
+    }
+  }
+
+  void TransformMap(const Segment& segment) {
+    const Memory map = code_.MemoryOf(code_.schedule.map(), 1);
+    const Value top = y_.At(segment.y * tile_[0].outputs, 0);
+    code_.For(segment.count, [&](const Value& t) {
+      const Value left = x_.At((segment.x + t) * tile_[1].outputs, 0);
+      code_.ForEachRun({1, channels_}, [&](const Value& c, const Value& mask) {
+        const Value to = factors_ + ((segment.slot + t) * pitch_ + c);
+        const auto read = [&](int i, int j) {
+          const Value row = top + i, column = left + j;
+          if (j >= tile_[1].taps - 1)
+            Prefetch(AddressOf(map, {segment.n, c, row, column + tile_[1].outputs}));
+          return ReadMap(code_, {{segment.n, c, row, column}, 1, mask},
+                         ((row >= 0) & (row < y_.in)) & ((column >= 0) & (column < x_.in)));
+        };
+        TransformGrid(TransformInput, read, [&](int i, const Values& row) {
+          for (size_t j = 0; j < row.size(); ++j)
+            Store(to + (i * row.size() + j) * factor_plane_, row[j]);
+        });
+      });
+    });
+  }
+
+  void MultiplyPoints(const Value& weights, const Value& panel, const Value& count) {
+    const int64_t size = channels_ * tiling_.width, rows = tiling_.rows;
+    code_.For(points_, [&](const Value& point) {
+      const Value index = panel * points_ + point, next = (index + 1) % (tiling_.panels * points_);
+      code_.For((count + rows - 1) / rows, [&](const Value& pass) {
+        const Value left = factors_ + (point * factor_plane_ + pass * (rows * pitch_));
+        const Stream next_rows{left + rows * pitch_, kLineFloats, rows * pitch_ / kLineFloats};
+        const Values sums =
+            Multiply(code_, tiling_,
+                     {left,
+                      pitch_,
+                      1,
+                      weights + index * size,
+                      channels_,
+                      channels_,
+                      std::gcd<int, int>(channels_, 4),
+                      {ShareOfPanel(tiling_, weights + next * size, channels_, pass), next_rows}});
+        const Value to = products_ + (point * product_plane_ + pass * (rows * tiling_.width));
+        for (size_t i = 0; i < sums.size(); ++i) Store(to + i * code_.lanes, sums[i]);
+      });
+    });
+  }
+
+  void Finish(const Results& results, const Value& panel, const Segment& segment) {
+    const int height = tile_[0].outputs, width = tile_[1].outputs;
+    const auto filters = code_.Chunk(1, filters_, tiling_.width, panel);
+    const Values corner = {segment.n, filters.first, segment.y * height, segment.x * width};
+    const auto exists = [&](int axis, const Value& offset) {
+      const Dim& extent = code_.schedule.shape()[axis];
+      return extent.IsKnownMultipleOf(tile_[axis - 2].outputs)
+                 ? true
+                 : corner[axis] + offset < code_.Size(extent);
+    };
+    code_.For(segment.count, [&](const Value& t) {
+      code_.ForEachRun(filters.second, [&](const Value& k, const Value& mask) {
+        const Value from = products_ + ((segment.slot + t) * tiling_.width + k);
+        const auto read = [&](int i, int j) {
+          return Load(from + (i * tile_[1].points() + j) * product_plane_, code_.lanes);
+        };
+        TransformGrid(TransformOutput, read, [&](int i, const Values& row) {
+          for (int j = 0; j < width; ++j) {
+            const Value x = t * width + j;
+            const Run run{{corner[0], corner[1] + k, corner[2] + i, corner[3] + x}, 1, mask};
+            code_.If(results.direct() ? exists(2, i) & exists(3, x) : true,
+                     [&] { results.Put(run, i * tiling_.block * width + x, k, row[j]); });
+          }
+        });
+      });
+    });
+    if (results.direct()) return;
+    code_.For(Min(y_.out - corner[2], height), [&](const Value& i) {
+      results.Flush({Moved(corner, 2, i),
+                     filters.second,
+                     {3, Min(x_.out - corner[3], segment.count * width)}},
+                    i * (tiling_.block * width));
+    });
+  }
+
+  Code code_;
+  const Node& conv_;
+  const WinogradTile tile_;
+  const Slide y_, x_;
+  const int64_t filters_, channels_, points_, pitch_;
+  const Dim down_, across_;  // The tiles of an image.
+  Tiling tiling_;
+  // For each point, a plane with a row for each tile of the block.
+  Value factors_, products_;
+  int64_t factor_plane_, product_plane_;
+};
+
+}  // namespace
+
+Kernel EmitWinograd(const Schedule& schedule, const Cpu& cpu, const Provider& provider) {
+  return WinogradConv(schedule, cpu).Emit(provider);
+}
+
+}  // namespace detfuse::cpu

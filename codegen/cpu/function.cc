@@ -1,0 +1,346 @@
+#include "codegen/cpu/function.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+
+namespace detfuse::cpu {
+namespace {
+
+std::string TypeOf(std::string_view scalar, int lanes) {
+  return lanes == 0 ? Cat(scalar) : Cat("<", lanes, " x ", scalar, ">");
+}
+std::string TypeOf(const Value& value) { return TypeOf(value.scalar, value.lanes); }
+
+// As in the name of an intrinsic: `v16f32`.
+std::string Suffix(const Value& value) {
+  const std::string& scalar = value.scalar;
+  return Cat(value.lanes == 0 ? "" : Cat("v", value.lanes), scalar == "float"    ? "f32"
+                                                            : scalar == "double" ? "f64"
+                                                            : scalar == "ptr"    ? "p0"
+                                                                                 : scalar);
+}
+
+// Floats are written as bit patterns, which LLVM takes as those of a double.
+std::string Name(const Value& value) {
+  if (!value.name.empty()) return value.name;
+  const double number = value.scalar == "float" ? static_cast<float>(value.number) : value.number;
+  const std::string text =
+      value.known ? Cat(*value.known) : absl::StrFormat("0x%016X", std::bit_cast<uint64_t>(number));
+  return value.lanes == 0 ? text : Cat("splat (", value.scalar, " ", text, ")");
+}
+std::string Operand(const Value& value) { return Cat(TypeOf(value), " ", Name(value)); }
+
+// Gives the values one type, and returns their function.
+Function& Unify(std::initializer_list<Value*> values, int lanes = 0) {
+  const Value typed = **std::ranges::find_if(values, &Value::function);
+  for (const Value* value : values) lanes = std::max(lanes, value->lanes);
+  for (Value* value : values) *value = typed.function->Typed(*value, typed.scalar, lanes);
+  return *typed.function;
+}
+
+// `fold` computes it for integers that are known.
+template <class Fold>
+Value Binary(std::string_view on_integers, std::string_view on_floats, Value a, Value b,
+             const Fold& fold) {
+  if (a.known && b.known) {
+    Value folded = fold(*a.known, *b.known);
+    folded.function = a.function ? a.function : b.function;
+    if (folded.scalar != "i1") folded.scalar = a.function ? a.scalar : b.scalar;
+    return folded;
+  }
+  Function& function = Unify({&a, &b});
+  return function.Define(
+      on_integers.starts_with("icmp") ? "i1" : a.scalar, a.lanes,
+      Cat(a.is_float() ? on_floats : on_integers, " ", Operand(a), ", ", Name(b)));
+}
+
+int SizeOf(std::string_view scalar) {
+  return scalar == "i8" ? 1 : scalar == "i16" ? 2 : scalar == "i32" || scalar == "float" ? 4 : 8;
+}
+Value Alignment(const Value& pointer) {
+  return pointer.function->Typed(SizeOf(pointer.element), "i32");
+}
+
+// Without cheap masks, a whole vector takes the plain way.
+void UnlessWhole(const Value& pointer, const Value& mask, const std::function<void()>& masked,
+                 const std::function<void()>& plain) {
+  Function& function = *pointer.function;
+  if (function.cheap_masks() || pointer.lanes > 0) return masked();
+  const std::string bits = Cat("i", mask.lanes);
+  function.If(function.Define(bits, 0, Cat("bitcast ", Operand(mask), " to ", bits)) == -1, plain,
+              masked);
+}
+
+}  // namespace
+
+Value operator+(const Value& a, const Value& b) {
+  if (b.is(0) && !a.is_float()) return a;
+  if (a.is(0) && !b.is_float()) return b;
+  if (a.scalar != "ptr") return Binary("add", "fadd", a, b, std::plus<uint64_t>());
+  Value moved = a.function->Define(
+      "ptr", b.lanes, Cat("getelementptr ", a.element, ", ", Operand(a), ", ", Operand(b)));
+  moved.element = a.element;
+  return moved;
+}
+Value operator-(const Value& a, const Value& b) {
+  return b.is(0) ? a : Binary("sub", "fsub", a, b, std::minus<uint64_t>());
+}
+Value operator*(const Value& a, const Value& b) {
+  if (b.is(1) || (a.is(0) && !b.is_float())) return a;
+  if (a.is(1) || (b.is(0) && !a.is_float())) return b;
+  return Binary("mul", "fmul", a, b, std::multiplies<uint64_t>());
+}
+// A divisor that is known to be 0 is in a branch that is never taken.
+Value operator/(const Value& a, const Value& b) {
+  return b.is(1) ? a : Binary("sdiv", "fdiv", a, b, [](int64_t x, int64_t y) {
+    return y == 0 ? 0 : x / y;
+  });
+}
+Value operator%(const Value& a, const Value& b) {
+  return b.is(1) ? 0 : Binary("srem", "frem", a, b, [](int64_t x, int64_t y) {
+    return y == 0 ? 0 : x % y;
+  });
+}
+Value operator&(const Value& a, const Value& b) {
+  if (a.scalar == "i1" && (a.known || b.known)) return a.is(1) || b.is(0) ? b : a;
+  return Binary("and", "", a, b, std::bit_and<>());
+}
+Value operator|(const Value& a, const Value& b) { return Binary("or", "", a, b, std::bit_or<>()); }
+Value operator<<(const Value& a, const Value& b) {
+  return Binary("shl", "", a, b, [](int64_t x, int64_t y) { return x << y; });
+}
+Value operator>>(const Value& a, const Value& b) {
+  return Binary("ashr", "", a, b, [](int64_t x, int64_t y) { return x >> y; });
+}
+Value operator<(const Value& a, const Value& b) {
+  return Binary("icmp slt", "fcmp olt", a, b, std::less<>());
+}
+Value operator<=(const Value& a, const Value& b) {
+  return Binary("icmp sle", "fcmp ole", a, b, std::less_equal<>());
+}
+Value operator==(const Value& a, const Value& b) {
+  return Binary("icmp eq", "fcmp oeq", a, b, std::equal_to<>());
+}
+Value operator!=(const Value& a, const Value& b) {
+  return Binary("icmp ne", "fcmp une", a, b, std::not_equal_to<>());
+}
+
+Value Select(const Value& condition, const Value& then, const Value& otherwise) {
+  Value a = then, b = otherwise;
+  if (condition.function && !a.function && !b.function) a = condition.function->Typed(a, a.scalar);
+  if (condition.known) {
+    if (a.function || b.function) Unify({&a, &b});
+    return condition.is(0) ? b : a;
+  }
+  Function& function = Unify({&a, &b}, condition.lanes);
+  Value chosen = function.Define(
+      a.scalar, a.lanes, Cat("select ", Operand(condition), ", ", Operand(a), ", ", Operand(b)));
+  chosen.element = a.element;
+  return chosen;
+}
+
+// Against a constant that is neither NaN nor a zero with its two signs, each is one instruction.
+Value Min(const Value& a, const Value& b) {
+  if (b.name.empty() && std::abs(b.number) > 0) return Select(b < a, b, a);
+  return Select(b.is_float() && b.function ? (b <= a) | (b != b) : b <= a, b, a);
+}
+Value Max(const Value& a, const Value& b) {
+  if (b.name.empty() && std::abs(b.number) > 0) return Select(a < b, b, a);
+  return Select(b.is_float() && b.function ? (a <= b) | (b != b) : a <= b, b, a);
+}
+
+Value MulAdd(const Value& a, const Value& b, const Value& c) {
+  Values x = {a, b, c};
+  Function& function = Unify({&x[0], &x[1], &x[2]});
+  return function.Define(x[0].scalar, x[0].lanes,
+                         function.Call(TypeOf(x[0]), "llvm.fmuladd." + Suffix(x[0]), x));
+}
+
+Value Intrinsic(std::string_view name, const Value& x) {
+  return x.function->Define(x.scalar, x.lanes,
+                            x.function->Call(TypeOf(x), Cat("llvm.", name, ".", Suffix(x)), {x}));
+}
+
+Value Cast(std::string_view conversion, const Value& x, std::string_view scalar) {
+  if (x.scalar == scalar) return x;
+  return x.function->Define(scalar, x.lanes,
+                            Cat(conversion, " ", Operand(x), " to ", TypeOf(scalar, x.lanes)));
+}
+
+Value Shuffle(const Value& a, const Value& b, const std::vector<int>& order) {
+  Value x = a, y = b;
+  Function& function = Unify({&x, &y});
+  return function.Define(x.scalar, order.size(),
+                         Cat("shufflevector ", Operand(x), ", ", Operand(y), ", ",
+                             TypeOf("i32", order.size()), " <i32 ", Join(order, ", i32 "), ">"));
+}
+
+Value Load(const Value& pointer, int lanes, const Value& mask) {
+  Function& function = *pointer.function;
+  const Value zero = function.Typed(0, pointer.element, std::max(lanes, pointer.lanes));
+  if (mask.is(1) && pointer.lanes == 0) {
+    return function.Define(
+        zero.scalar, lanes,
+        Cat("load ", TypeOf(zero), ", ", Operand(pointer), ", align ", SizeOf(pointer.element)));
+  }
+  const Value wanted = function.Typed(mask, "i1", zero.lanes);
+  const std::string callee =
+      Cat("llvm.masked.", pointer.lanes ? "gather." : "load.", Suffix(zero), ".", Suffix(pointer));
+  const Variable result(function, zero);
+  const auto masked = [&] {
+    result.Set(function.Define(
+        zero.scalar, zero.lanes,
+        function.Call(TypeOf(zero), callee, {pointer, Alignment(pointer), wanted, zero})));
+  };
+  UnlessWhole(pointer, wanted, masked, [&] { result.Set(Load(pointer, lanes)); });
+  return *result;
+}
+
+void Store(const Value& pointer, const Value& value, const Value& mask) {
+  Function& function = *pointer.function;
+  const Value whole =
+      function.Typed(value, pointer.element, std::max({value.lanes, pointer.lanes, mask.lanes}));
+  if (mask.is(1) && pointer.lanes == 0) {
+    return function.Append(
+        Cat("store ", Operand(whole), ", ", Operand(pointer), ", align ", SizeOf(pointer.element)));
+  }
+  const Value wanted = function.Typed(mask, "i1", whole.lanes);
+  const std::string callee = Cat("llvm.masked.", pointer.lanes ? "scatter." : "store.",
+                                 Suffix(whole), ".", Suffix(pointer));
+  const auto masked = [&] {
+    function.Append(function.Call("void", callee, {whole, pointer, Alignment(pointer), wanted}));
+  };
+  UnlessWhole(pointer, wanted, masked, [&] { Store(pointer, whole); });
+}
+
+void Prefetch(const Value& pointer) {
+  Function& function = *pointer.function;
+  const auto setting = [&](int value) { return function.Typed(value, "i32"); };
+  function.Append(
+      function.Call("void", "llvm.prefetch.p0", {pointer, setting(0), setting(2), setting(1)}));
+}
+
+Variable::Variable(Function& function, const Value& initial)
+    : slot_(function.Array(TypeOf(initial), 1)), lanes_(initial.lanes) {
+  slot_.element = initial.scalar;
+  Set(initial);
+}
+
+void Variable::Set(const Value& value) const {
+  Store(slot_, slot_.function->Typed(value, slot_.element, lanes_));
+}
+
+Value Function::Typed(Value value, std::string_view scalar, int lanes) {
+  if (value.function == nullptr) {
+    value.function = this;
+    value.scalar = scalar;
+    if (value.is_float() && value.known) value.number = *std::exchange(value.known, std::nullopt);
+  }
+  if (value.lanes == lanes || lanes == 0) return value;
+  if (value.name.empty()) {
+    value.lanes = lanes;
+    return value;
+  }
+  const Value one = Define(
+      value.scalar, 1,
+      Cat("insertelement ", TypeOf(value.scalar, 1), " poison, ", Operand(value), ", i32 0"));
+  return Shuffle(one, one, std::vector<int>(lanes));
+}
+
+Value Function::Iota(std::string_view scalar, int lanes) {
+  std::vector<std::string> elements(lanes);
+  for (int i = 0; i < lanes; ++i) elements[i] = Cat(scalar, " ", i);
+  Value iota = Named(Cat("<", Join(elements, ", "), ">"), scalar);
+  iota.lanes = lanes;
+  return iota;
+}
+
+Value Function::Array(std::string_view element, int64_t count) {
+  const Value array = AtEntry(
+      [&] { return Define("ptr", 0, Cat("alloca [", count, " x ", element, "], align 64")); });
+  return Named(array.name, "ptr", element);
+}
+
+Value Function::Zeros(std::string_view element) {
+  declarations_.insert("@zeros = private constant [64 x i64] zeroinitializer, align 64");
+  return Named("@zeros", "ptr", element);
+}
+
+void Function::For(const Value& begin, const Value& end, int64_t step,
+                   const std::function<void(const Value&)>& body) {
+  if (begin.known && end.known && *end.known - *begin.known <= step) {
+    if (*begin.known < *end.known) body(begin);
+    return;
+  }
+  const Variable counter(*this, begin);
+  If(begin < end, [&] {
+    const std::string top = NewLabel(), after = NewLabel();
+    Append("br label %" + top);
+    Start(top);
+    const Value i = *counter;
+    body(i);
+    const Value next = Define("i64", 0, Cat("add nsw ", Operand(i), ", ", step));
+    counter.Set(next);
+    Append(Cat("br ", Operand(next < end), ", label %", top, ", label %", after));
+    Start(after);
+  });
+}
+
+void Function::If(const Value& condition, const std::function<void()>& then,
+                  const std::function<void()>& otherwise) {
+  if (condition.known) {
+    if (const auto& taken = condition.is(0) ? otherwise : then) taken();
+    return;
+  }
+  const std::string first = NewLabel(), second = NewLabel(), after = NewLabel();
+  Append(
+      Cat("br ", Operand(condition), ", label %", first, ", label %", otherwise ? second : after));
+  for (const auto& [label, branch] : {std::pair(first, &then), std::pair(second, &otherwise)}) {
+    if (!*branch) continue;
+    Start(label);
+    (*branch)();
+    Append("br label %" + after);
+  }
+  Start(after);
+}
+
+Value Function::Define(std::string_view scalar, int lanes, std::string_view instruction) {
+  Value value = Named(Cat("%v", count_++), scalar);
+  value.lanes = lanes;
+  Append(Cat(value.name, " = ", instruction));
+  return value;
+}
+
+std::string Function::Call(std::string_view result, std::string_view callee,
+                           const Values& arguments) {
+  const auto type = [](const Value& value) { return TypeOf(value); };
+  declarations_.insert(
+      Cat("declare ", result, " @", callee, "(", Join(arguments, ", ", type), ")"));
+  return Cat("call ", result, " @", callee, "(", Join(arguments, ", ", Operand), ")");
+}
+
+Value Function::Named(std::string name, std::string_view scalar, std::string_view element) {
+  Value value;
+  value.function = this;
+  value.name = std::move(name);
+  value.scalar = scalar;
+  value.element = element;
+  return value;
+}
+
+Value Function::AtEntry(const std::function<Value()>& define) {
+  std::swap(entry_, body_);
+  Value value = define();
+  std::swap(entry_, body_);
+  return value;
+}
+
+std::string Function::Text(std::string_view header) const {
+  return Cat("define void ", header, " {\n", entry_, body_, "  ret void\n}\n\n",
+             Join(declarations_, "\n"), "\n");
+}
+
+}  // namespace detfuse::cpu

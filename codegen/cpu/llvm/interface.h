@@ -1,0 +1,28 @@
+// What `libdetfuse_llvm.so` offers. It is the only code that links LLVM, and is opened at run time.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace detfuse::cpu {
+
+/// Each function returns why it failed, or nothing. Both are safe on several threads at once.
+struct Llvm {
+  const char* version;
+  /// Optimises IR text for a processor as LLVM names it. `assembly` may be null.
+  std::string (*compile)(std::string_view source, const std::string& processor, std::string& object,
+                         std::string* assembly);
+
+  struct Object {
+    std::string_view bytes, entry;
+    void* address = nullptr;  // Filled in.
+  };
+  /// Links objects into this process, where they stay while `code` lives.
+  std::string (*link)(std::vector<Object>& objects, std::shared_ptr<void>& code);
+};
+
+}  // namespace detfuse::cpu
+
+extern "C" __attribute__((visibility("default"))) const detfuse::cpu::Llvm* detfuse_llvm_1();

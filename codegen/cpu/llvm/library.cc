@@ -1,0 +1,109 @@
+#include <llvm/AsmParser/Parser.h>
+#include <llvm/Config/llvm-config.h>
+#include <llvm/ExecutionEngine/Orc/LLJIT.h>
+#include <llvm/IR/LegacyPassManager.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/Passes/PassBuilder.h>
+#include <llvm/Support/SourceMgr.h>
+#include <llvm/Support/TargetSelect.h>
+#include <llvm/Target/TargetMachine.h>
+#include <llvm/TargetParser/Host.h>
+#include <llvm/Transforms/Utils/Cloning.h>
+
+#include "codegen/cpu/llvm/interface.h"
+
+namespace detfuse::cpu {
+namespace {
+
+// The emitters have already vectorised and unrolled.
+constexpr char kPipeline[] =
+    "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm),"
+    "early-cse,instcombine<no-verify-fixpoint>)";
+
+llvm::orc::JITTargetMachineBuilder Target(const std::string& processor) {
+  llvm::orc::JITTargetMachineBuilder target{llvm::Triple(llvm::sys::getProcessTriple())};
+  target.setCPU(processor)
+      .setRelocationModel(llvm::Reloc::PIC_)
+      .setCodeModel(llvm::CodeModel::Small);
+  return target;
+}
+
+llvm::Error Optimize(llvm::Module& module, llvm::TargetMachine& machine) {
+  llvm::LoopAnalysisManager loops;
+  llvm::FunctionAnalysisManager functions;
+  llvm::CGSCCAnalysisManager calls;
+  llvm::ModuleAnalysisManager modules;
+  llvm::PassBuilder builder(&machine);
+  builder.registerModuleAnalyses(modules);
+  builder.registerCGSCCAnalyses(calls);
+  builder.registerFunctionAnalyses(functions);
+  builder.registerLoopAnalyses(loops);
+  builder.crossRegisterProxies(loops, functions, calls, modules);
+  llvm::ModulePassManager passes;
+  if (llvm::Error error = builder.parsePassPipeline(passes, kPipeline)) return error;
+  passes.run(module, modules);
+  return llvm::Error::success();
+}
+
+std::string Emit(llvm::Module& module, llvm::TargetMachine& machine, llvm::CodeGenFileType type) {
+  llvm::SmallString<0> bytes;
+  llvm::raw_svector_ostream stream(bytes);
+  llvm::legacy::PassManager passes;
+  machine.addPassesToEmitFile(passes, stream, nullptr, type);
+  passes.run(module);
+  return std::string(bytes);
+}
+
+std::string Compile(std::string_view source, const std::string& processor, std::string& object,
+                    std::string* assembly) {
+  auto machine = Target(processor).createTargetMachine();
+  if (!machine) return toString(machine.takeError());
+  llvm::LLVMContext context;
+  llvm::SMDiagnostic diagnostic;
+  std::string fault;
+  llvm::raw_string_ostream faults(fault);
+  const auto module = llvm::parseAssemblyString(source, diagnostic, context);
+  if (!module) diagnostic.print(nullptr, faults, false);
+  if (!module || llvm::verifyModule(*module, &faults)) return fault;
+  module->setTargetTriple((*machine)->getTargetTriple().str());
+  module->setDataLayout((*machine)->createDataLayout());
+  if (llvm::Error error = Optimize(*module, **machine)) return toString(std::move(error));
+  if (assembly)
+    *assembly = Emit(*llvm::CloneModule(*module), **machine, llvm::CodeGenFileType::AssemblyFile);
+  object = Emit(*module, **machine, llvm::CodeGenFileType::ObjectFile);
+  return "";
+}
+
+std::string Link(std::vector<Llvm::Object>& objects, std::shared_ptr<void>& code) {
+  auto made = llvm::orc::LLJITBuilder()
+                  .setJITTargetMachineBuilder(Target(""))
+                  .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
+                  .create();
+  if (!made) return toString(made.takeError());
+  const std::shared_ptr<llvm::orc::LLJIT> jit = std::move(*made);
+  for (Llvm::Object& object : objects) {
+    auto library =
+        jit->createJITDylib(std::to_string(&object - objects.data()));  // Entries share names.
+    if (!library) return toString(library.takeError());
+    if (llvm::Error error =
+            jit->addObjectFile(*library, llvm::MemoryBuffer::getMemBufferCopy(object.bytes)))
+      return toString(std::move(error));
+    auto address = jit->lookup(*library, object.entry);
+    if (!address) return toString(address.takeError());
+    object.address = address->toPtr<void*>();
+  }
+  code = jit;
+  return "";
+}
+
+}  // namespace
+}  // namespace detfuse::cpu
+
+const detfuse::cpu::Llvm* detfuse_llvm_1() {
+  static const detfuse::cpu::Llvm llvm = [] {
+    llvm::InitializeNativeTarget();
+    llvm::InitializeNativeTargetAsmPrinter();
+    return detfuse::cpu::Llvm{LLVM_VERSION_STRING, detfuse::cpu::Compile, detfuse::cpu::Link};
+  }();
+  return &llvm;
+}

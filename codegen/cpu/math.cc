@@ -1,0 +1,140 @@
+#include "codegen/cpu/math.h"
+
+#include <cmath>
+#include <numbers>
+
+namespace detfuse::cpu {
+namespace {
+
+Value Bits(const Value& x) { return Cast("bitcast", x, "i32"); }
+Value FromBits(const Value& bits) { return Cast("bitcast", bits, "float"); }
+
+// The coefficients go from the highest power down.
+Value Polynomial(const Value& x, const std::vector<double>& coefficients) {
+  Value sum = coefficients[0];
+  for (size_t i = 1; i < coefficients.size(); ++i) sum = MulAdd(sum, x, coefficients[i]);
+  return sum;
+}
+
+// With x = m * 2^e and m near 1, log m = 2 atanh((m - 1) / (m + 1)).
+Value Log(const Value& x) {
+  const Value tiny = x < 0x1p-126, bits = Bits(Select(tiny, x * 0x1p24, x));
+  const Value e = (bits - 0x3f3504f3) >> 23, m = FromBits(bits - (e << 23));  // From sqrt(1/2).
+  const Value s = (m - 1.0) / (m + 1.0);
+  const Value log = MulAdd(ToFloat(e) - Select(tiny, 24.0, 0.0), std::numbers::ln2,
+                           s * Polynomial(s * s, {2. / 9, 2. / 7, 2. / 5, 2. / 3, 2}));
+  return Select(x == 0.0, -INFINITY, Select(x < 0.0, NAN, Select(x < INFINITY, log, x)));
+}
+
+Value Tanh(const Value& x) {
+  const Value series = x * Polynomial(x * x, {62. / 2835, -17. / 315, 2. / 15, -1. / 3, 1});
+  return Select(Intrinsic("fabs", x) < 0.3, series, 1.0 - 2.0 / (Exp(x + x) + 1.0));
+}
+
+// As in formula.cuh: a divisor of 0 or -1 never reaches the instruction.
+Value Divide(const Value& a, const Value& b, bool remainder) {
+  const Value trivial = (b == 0) | (b == -1), divisor = Select(trivial, 1, b);
+  if (!remainder) return Select(trivial, a * b, a / divisor);
+  const Value rest = a % divisor;
+  return Select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest);
+}
+
+}  // namespace
+
+std::string_view StoredAs(DType type) {
+  constexpr std::string_view kTypes[] = {"float", "i16", "i16", "i32", "i64", "i8", "i8", "i8"};
+  return kTypes[static_cast<int>(type)];
+}
+
+Value Widen(const Value& stored, DType type) {
+  if (type == DType::kF16) return Cast("fpext", Cast("bitcast", stored, "half"), "float");
+  if (type == DType::kBF16) return FromBits(Cast("zext", stored, "i32") << 16);
+  if (type == DType::kF32) return stored;
+  return Cast(type == DType::kU8 || type == DType::kBool ? "zext" : "sext", stored, "i64");
+}
+
+Value Narrow(const Value& wide, DType type) {
+  if (type == DType::kBool) return Cast("zext", wide != 0, "i8");
+  if (!IsFloat(type) && !wide.is_float()) return Cast("trunc", wide, StoredAs(type));
+  const Value x = ToFloat(wide);
+  if (type == DType::kF32) return x;
+  if (type == DType::kF16) return Cast("bitcast", Cast("fptrunc", x, "half"), "i16");
+  if (type == DType::kBF16) {
+    const Value rounded = (Bits(x) + 0x7fff + ((Bits(x) >> 16) & 1)) >> 16;
+    return Cast("trunc", Select(x != x, 0x7fc0, rounded), "i16");
+  }
+  const bool large = type == DType::kI64;
+  const Value whole =
+      Select(Intrinsic("fabs", x) < (large ? 0x1p63 : 0x1p31),
+             Cast("fptosi", x, large ? "i64" : "i32"), large ? INT64_MIN : INT32_MIN);
+  return Cast("trunc", whole, StoredAs(type));
+}
+
+Value ToFloat(const Value& x) {
+  return x.function ? Cast("sitofp", x, "float") : Value(static_cast<double>(*x.known));
+}
+
+// exp x = 2^n * exp r, with r near 0. The power is applied in two halves, each a normal float.
+Value Exp(const Value& x) {
+  constexpr double kRounder = 0x1.8p23, kLn2High = 0x1.62e4p-1;  // The latter times n is exact.
+  const Value clamped = Min(Max(x, -104.0), 89.0);
+  const Value shifted = MulAdd(clamped, std::numbers::log2e, kRounder), n = shifted - kRounder;
+  const Value r = MulAdd(n, kLn2High - std::numbers::ln2, MulAdd(n, -kLn2High, clamped));
+  const Value power = Bits(shifted) - 0x4b400000, half = power >> 1;
+  return Polynomial(r, {1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5, 1, 1}) *
+         FromBits((half + 127) << 23) * FromBits((power - half + 127) << 23);
+}
+
+Value Compute(const Formula& formula, const Values& operands) {
+  using enum FormulaKind;
+  const bool in_float = operands[0].is_float();
+  const auto number = [&](float value) {
+    return operands[0].function->Typed(in_float ? Value(value) : Value(CastElement<int64_t>(value)),
+                                       operands[0].scalar);
+  };
+  Values x;
+  for (const Formula& argument : formula.arguments) x.push_back(Compute(argument, operands));
+  switch (formula.kind) {
+    case kOperand:
+      return operands[formula.operand];
+    case kNumber:
+      return number(formula.number);
+    case kAdd:
+      return x[0] + x[1];
+    case kSub:
+      return x[0] - x[1];
+    case kMul:
+      return x[0] * x[1];
+    case kDiv:
+      return in_float ? x[0] / x[1] : Divide(x[0], x[1], false);
+    case kMod:
+      return Divide(x[0], x[1], true);
+    case kMin:
+      return Min(x[0], x[1]);
+    case kMax:
+      return Max(x[0], x[1]);
+    case kSqrt:
+      return Intrinsic("sqrt", x[0]);
+    case kSigmoid:
+      return 1.0 / (Exp(x[0] * -1.0) + 1.0);
+    case kTanh:
+      return Tanh(x[0]);
+    case kExp:
+      return Exp(x[0]);
+    case kLog:
+      return Log(x[0]);
+    case kFloor:
+      return Intrinsic("floor", x[0]);
+    case kRound:
+      return Intrinsic("rint", x[0]);
+    case kEqual:
+      return Select(x[0] == x[1], number(1), number(0));
+    case kLess:
+      return Select(x[0] < x[1], number(1), number(0));
+    case kSelect:
+      break;
+  }
+  return Select(x[0] != 0, x[1], x[2]);
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,98 @@
+// The steps are those of ops/device/axis_sampling.cuh, so the two agree on every tie.
+#include "codegen/cpu/sample.h"
+
+#include "codegen/cpu/math.h"
+#include "ops/samplers.h"
+
+namespace detfuse::cpu {
+namespace {
+
+using sampling::Coordinates;
+using sampling::Rule;
+
+struct Tap {
+  Value low, high, weight = 0.0, inside = true;
+};
+
+Value Position(Code& code, const SampledAxis& axis, const Value& at) {
+  const Value out = code.Size(axis.out), from = ToFloat(code.Size(axis.in)), to = ToFloat(out);
+  const Value factor = axis.scale != 0 ? axis.scale : to / from, centre = (at + 0.5) / factor;
+  switch (axis.coordinates) {
+    case Coordinates::kAsymmetric:
+      return at / factor;
+    case Coordinates::kAlignCorners:
+      return Select(out == 1, 0.0, at * (from - 1.0) / (to - 1.0));
+    case Coordinates::kPytorchHalfPixel:
+      return Select(out == 1, 0.0, centre - 0.5);
+    case Coordinates::kTfHalfPixel:
+      return centre;
+    case Coordinates::kHalfPixelSymmetric:
+      return from / 2.0 * (1.0 - to / (factor * from)) + centre - 0.5;
+    case Coordinates::kHalfPixel:
+      break;
+  }
+  return centre - 0.5;
+}
+
+Tap Shifted(Code& code, const SampledAxis& axis, const Value& at) {
+  const Value in = code.Size(axis.in), index = at - code.Size(axis.before);
+  if (axis.rule == Rule::kConstant) return {index, index, 0.0, (index >= 0) & (index < in)};
+  const Value period = Max(axis.rule == Rule::kWrap ? in : in * 2 - 2, 1);
+  const Value phase = (index % period + period) % period;
+  const Value source = axis.rule == Rule::kEdge ? Min(Max(index, 0), in - 1)
+                                                : Select(phase < in, phase, period - phase);
+  return {source, source};
+}
+
+Tap TapAt(Code& code, const SampledAxis& axis, const Value& at) {
+  if (axis.rule == Rule::kKeep) return {at, at};
+  if (axis.rule < Rule::kFloor) return Shifted(code, axis, at);
+  const Value exact = Position(code, axis, ToFloat(at)), position = Select(exact > 0.0, exact, 0.0);
+  const Value whole = axis.rule == Rule::kCeil               ? Intrinsic("ceil", position)
+                      : axis.rule == Rule::kRoundPreferFloor ? Intrinsic("ceil", position - 0.5)
+                      : axis.rule == Rule::kRoundPreferCeil  ? Intrinsic("floor", position + 0.5)
+                                                             : Intrinsic("floor", position);
+  const Value last = code.Size(axis.in) - 1, past = whole >= ToFloat(last);
+  const Value low = Select(past, last, Cast("fptosi", whole, "i64"));
+  return {low, Select(past, last, low + 1), Select(past, 0.0, position - whole)};
+}
+
+}  // namespace
+
+Value Sample(Code& code, const Access& load, const Run& run) {
+  const std::vector<SampledAxis> axes = SampledAxes(*load.sampler);
+  const bool gathers = axes[run.axis].rule != Rule::kKeep;
+  std::vector<Tap> taps;
+  std::vector<int> blended;
+  Value inside = true;
+  for (int i = 0; i < std::ssize(axes); ++i) {
+    const Value at = code.Typed(run.at[i], "i64");
+    taps.push_back(
+        TapAt(code, axes[i],
+              gathers && i == run.axis ? at + code.Iota("i64", code.lanes) * run.step : at));
+    inside = inside & taps[i].inside;
+    if (axes[i].rule == Rule::kLinear) blended.push_back(i);
+  }
+  const Memory memory = code.MemoryOf(load, run.axis);
+  Value sum;
+  for (int corner = 0; corner < 1 << blended.size(); ++corner) {
+    Run source = run;
+    Value weight = 1.0, offset = 0;
+    for (size_t i = 0; i < axes.size(); ++i) {
+      const auto bit = std::ranges::find(blended, i);
+      const bool high = bit != blended.end() && (corner >> (bit - blended.begin())) % 2 == 1;
+      source.at[i] = high ? taps[i].high : taps[i].low;
+      offset = offset + source.at[i] * memory.strides[i];
+      if (bit != blended.end()) weight = weight * (high ? taps[i].weight : 1.0 - taps[i].weight);
+    }
+    const Value value = gathers ? Widen(Load(memory.base + code.Typed(offset, "i64", code.lanes),
+                                             code.lanes, run.mask & inside),
+                                        memory.dtype)
+                                : code.Read(memory, source, inside);
+    sum = blended.empty() ? value : corner == 0 ? weight * value : MulAdd(weight, value, sum);
+  }
+  const Value fill = code.Typed(FillOf(*load.sampler), "float");
+  return Select(inside, sum, sum.is_float() ? fill : Narrow(fill, DType::kI64));
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,53 @@
+// Prologues and epilogues: the loads, arithmetic and stores of a stage.
+#pragma once
+
+#include "codegen/cpu/code.h"
+
+namespace detfuse::cpu {
+
+/// Computes one run, and returns its last value. A stage that follows an anchor is `given` its
+/// first.
+Value EmitStage(Code& code, const Stage& stage, const Run& run,
+                const std::optional<Value>& given = {});
+
+/// A run of the anchor's map, loaded or computed by the prologue. Zeros unless `inside`.
+Value ReadMap(Code& code, const Run& run, const Value& inside = true);
+
+/// A rectangle of a stage: vectors along `first`, at each of the indices along `second`.
+struct Region {
+  Values at;
+  Span first, second;
+  int64_t step = 1;  // Along `second`.
+};
+
+/// The anchor's value for a run, which lies this far along the region's two spans.
+using Given = std::function<Value(const Run& run, const Value& first, const Value& second)>;
+
+/// Computes a region. Operands that are contiguous along its second axis are transposed in blocks.
+void Cover(Code& code, const Stage& stage, const Region& region, const Given& given = {});
+
+/// Takes an anchor's vectors of channels to its epilogue. Where that reads and writes the same
+/// vectors it runs at once, in registers. Otherwise they wait on a sheet in the thread's cache
+/// until a row can be finished in blocks.
+class Results {
+ public:
+  /// The sheet has `width` channels for each of `slots` pixels.
+  Results(Code& code, const Dim& slots, int64_t width);
+
+  bool direct() const { return direct_; }
+  /// Where a vector waits. Until then, the anchor may use the sheet for partial sums.
+  Value At(const Value& slot, const Value& column) const {
+    return sheet_ + (slot * width_ + column);
+  }
+  void Put(const Run& run, const Value& slot, const Value& column, const Value& value) const;
+  /// Finishes the pixels from `slot` on, and the channels from column 0 on.
+  void Flush(const Region& region, const Value& slot) const;
+
+ private:
+  Code& code_;
+  int64_t width_;
+  bool direct_;
+  Value sheet_;
+};
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,11 @@
+// The CUDA back end.
+#pragma once
+
+#include "codegen/backend.h"
+
+namespace detfuse {
+
+/// `driver_version` is that of the driver that will load the plan, or 0 if it is not known.
+Backend CudaBackend(int arch, int driver_version);
+
+}  // namespace detfuse

@@ -1,0 +1,39 @@
+// The CPU's hand-written RoIAlign: any strides, types and channel count, and every mode.
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace detfuse {
+
+/// A tensor among a host kernel's arguments.
+template <int kRank>
+struct HostOperand {
+  int64_t address, dtype, stride[kRank];
+
+  /// Calls `visit` with a pointer to its first element.
+  decltype(auto) Visit(const auto& visit) const {
+    return VisitDType(static_cast<DType>(dtype), [&]<class T>(T) -> decltype(auto) {
+      return visit(reinterpret_cast<T*>(address));
+    });
+  }
+  template <class Wide>
+  Wide Load(int64_t offset) const {
+    return Visit([&](const auto* data) { return CastElement<Wide>(data[offset]); });
+  }
+};
+
+struct HostBoxes {
+  HostOperand<2> boxes;
+  HostOperand<1> batch;
+
+  /// Returns the box's image.
+  int64_t Load(int64_t r, float (&box)[4]) const;
+};
+
+inline float FromBits(int64_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits)); }
+void CountInvalidBox(int64_t counter_address);
+
+/// A `HostKernel` with the arguments of `LaunchRoiAlign`. An item is a box.
+void RoiAlignOnHost(const int64_t* arguments, int64_t r, std::byte* scratch);
+
+}  // namespace detfuse

@@ -1,0 +1,78 @@
+#include "passes/winograd.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/window.h"
+
+namespace detfuse {
+namespace {
+
+// Rounding errors grow with the number of points, and those of two axes multiply.
+std::vector<WinogradAxis> Choices(int64_t taps, bool alone) {
+  if (taps == 1) return {{1, 1}};
+  std::vector<WinogradAxis> choices;
+  for (int points = 4; points <= (alone ? std::min<int64_t>(taps + 5, 10) : 6); points += 2) {
+    if (taps < points)
+      choices.push_back({points + 1 - static_cast<int>(taps), static_cast<int>(taps)});
+  }
+  return choices;
+}
+
+// In the time of one vector's multiply-add. Sizes that only a call can tell are taken to be large.
+double Cost(const Node& conv, const Cpu& cpu, const std::optional<WinogradTile>& tile) {
+  constexpr double kCopy = 2, kTransform = 8, kWeightFromMemory = 8, kRowsInPass = 3;
+  const Shape& shape = conv.type.shape;
+  const Ints filter = conv.operands[1]->value.shape;
+  const auto vectors = [&](int64_t count) { return *CeilDiv(count, cpu.lanes).constant(); };
+  double rows = shape[0].constant().value_or(IsConstant({shape[2], shape[3]}) ? 16 : 1), planes = 1;
+  for (int i = 0; i < 2; ++i) {
+    rows *= CeilDiv(shape[2 + i], tile ? (*tile)[i].outputs : 1)
+                .constant()
+                .value_or(tile ? 64 / (*tile)[i].outputs : 64);
+    planes *= tile ? (*tile)[i].points() : filter[2 + i];
+  }
+  const double weights = planes * filter[1] * vectors(filter[0]);
+  const double moves =
+      tile ? kTransform * (vectors(filter[0]) + vectors(filter[1])) : kCopy * vectors(filter[1]);
+  return weights *
+             (std::ceil(rows / kRowsInPass) * kRowsInPass + kWeightFromMemory * cpu.lanes / 16) +
+         rows * planes * moves;
+}
+
+}  // namespace
+
+std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
+  constexpr int64_t kFewestChannels = 16, kMostChannels = 1 << 13;
+  constexpr double kLeastGain = 1.2;
+  if (!conv.is("conv") || !conv.operands[1]->is(OpKind::kConstant) ||
+      conv.get<int64_t>("groups") != 1 || conv.get<Ints>("strides") != Ints{1, 1} ||
+      conv.get<Ints>("dilations") != Ints{1, 1}) {
+    return std::nullopt;
+  }
+  const Ints& filter = conv.operands[1]->value.shape;
+  if (std::min(filter[0], filter[1]) < kFewestChannels || filter[1] > kMostChannels)
+    return std::nullopt;
+  std::optional<WinogradTile> best;
+  double least = Cost(conv, cpu, std::nullopt) / kLeastGain;
+  for (const WinogradAxis& y : Choices(filter[2], filter[3] == 1)) {
+    for (const WinogradAxis& x : Choices(filter[3], filter[2] == 1)) {
+      if (const double cost = Cost(conv, cpu, WinogradTile{y, x}); cost < least) {
+        least = cost;
+        best = {y, x};
+      }
+    }
+  }
+  return best;
+}
+
+Decision CheckWinogradFilter(const Node& conv) {
+  const StatusOr<Tensor> filter = Convert(conv.operands[1]->value, DType::kF32);
+  if (filter.ok() && std::all_of(filter->as<float>(), filter->as<float>() + filter->size(),
+                                 [](float weight) { return std::abs(weight) < 0x1p60f; })) {
+    return Decision::Yes();
+  }
+  return Decision::No("a weight is enormous or not finite");
+}
+
+}  // namespace detfuse

@@ -1,0 +1,25 @@
+// Whether Winograd's minimal filtering pays for a conv on the CPU, and with which tiles.
+#pragma once
+
+#include <array>
+
+#include "passes/decision.h"
+#include "passes/options.h"
+
+namespace detfuse {
+
+/// Along one axis, `outputs` results of `taps` taps take only `points()` products.
+struct WinogradAxis {
+  int outputs, taps;
+  int points() const { return outputs + taps - 1; }
+};
+/// Height, then width.
+using WinogradTile = std::array<WinogradAxis, 2>;
+
+/// The fastest tile, if it beats a direct conv and keeps the accuracy of fp32.
+std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu);
+
+/// The transforms mix the weights, so these must be finite, and far from overflow.
+Decision CheckWinogradFilter(const Node& conv);
+
+}  // namespace detfuse

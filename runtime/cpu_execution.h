@@ -1,0 +1,54 @@
+// Runs a plan on the CPU.
+#pragma once
+
+#include "runtime/bind.h"
+#include "runtime/thread_pool.h"
+
+namespace detfuse {
+
+/// A plan whose kernels are in this process. Immutable, so any number of executions may share one.
+struct LinkedPlan {
+  Plan plan;
+  absl::flat_hash_map<const Launch*, HostKernel> kernels;
+  std::shared_ptr<void> code;  // Keeps them alive.
+};
+
+/// Owns what changes from run to run: the threads, the workspace and the count of invalid boxes.
+/// Use it from one thread at a time.
+class CpuExecution {
+ public:
+  struct Options {
+    int threads = 0;  // One for each usable core.
+    /// Each buffer starts as NaN and ends at a page that faults.
+    bool separate_buffers = false;
+  };
+
+  CpuExecution(std::shared_ptr<const LinkedPlan> linked, const Options& options)
+      : linked_(std::move(linked)), options_(options), pool_(options.threads) {}
+
+  /// Allocates only when the workspace must grow.
+  Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+
+  /// The boxes of the last run that were not finite or named no image.
+  int64_t invalid_boxes() const { return invalid_boxes_; }
+  /// The variant that each step took in the last run.
+  const std::vector<Choice>& choices() const { return choices_; }
+  int threads() const { return pool_.size(); }
+
+ private:
+  struct Block {
+    HostMemory memory;
+    int64_t bytes = -1;
+  };
+  StatusOr<std::byte*> Reserve(Block& block, int64_t bytes) const;
+  Status PlaceBuffers(BoundPlan& bound);
+
+  std::shared_ptr<const LinkedPlan> linked_;
+  Options options_;
+  ThreadPool pool_;
+  std::vector<Block> workspace_, scratch_;
+  uint32_t invalid_boxes_ = 0;
+  std::vector<Choice> choices_;
+};
+
+}  // namespace detfuse

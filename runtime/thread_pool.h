@@ -1,0 +1,49 @@
+// The threads that run a plan on the CPU.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "runtime/plan.h"
+
+namespace detfuse {
+
+/// The cores that this process may use, by its affinity and its control group's quota.
+int UsableCores();
+
+/// One launch, with its numbers worked out.
+struct Task {
+  HostKernel kernel;
+  Ints arguments;
+  int64_t items;
+};
+
+/// Its threads are woken once for each run, and sleep between runs.
+class ThreadPool {
+ public:
+  /// The caller of `Run` is one of the `threads`. 0 means `UsableCores()`.
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+
+  int size() const { return workers_.size() + 1; }
+
+  /// Runs the tasks in order, each on all the threads. `scratch` has an entry for each thread.
+  void Run(std::vector<Task> tasks, std::vector<std::byte*> scratch);
+
+ private:
+  class Job;
+  void Serve(int thread);
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::shared_ptr<Job> job_;
+  bool stopping_ = false;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace detfuse
