@@ -1,5 +1,6 @@
-"""Times importing and fusing graphs of two lengths, ten times apart: `scaling.py DETFUSE`."""
+"""Times ten times the graph to fuse, and ten times the work for the CPU: `scaling.py DETFUSE`."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,20 @@ from onnx import helper, numpy_helper
 
 Nodes = list[onnx.NodeProto]
 BLOCKS = 300
+POOLER = """graph @g(%x: f32[1,256,h,w], %boxes: f32[r,4], %batch: i64[r]) {
+  %y = roi_align(%boxes, %batch, %x) {size=[7,7], ratio=2}  return %y }"""
+CONVS = """graph @g(%x: f32[1,128,h,w]) { %u = random 1 1 : f32[128,128,3,3]
+  %v = random 2 1 : f32[64,128,1,1]
+  %0 = conv(%x, %u) {pads=[1,1,1,1]}  %1 = relu(%0)  %y = conv(%1, %v)  return %y }"""
+# A graph, and its shapes at a size.
+RUNS: dict[str, tuple[str, Callable[[int], list[str]]]] = {
+    "RoIs of a pooler": (
+        POOLER,
+        lambda k: ["x=1,256,100,168", f"boxes={500 * k},4", f"batch={500 * k}"],
+    ),
+    "Pixels of a pooler": (POOLER, lambda k: [f"x=1,256,{40 * k},168", "boxes=500,4", "batch=500"]),
+    "Pixels of two convs": (CONVS, lambda k: [f"x=1,128,{40 * k},168"]),
+}
 
 
 def node(op: str, inputs: str, output: str, **attributes: Any) -> onnx.NodeProto:
@@ -67,16 +82,36 @@ def milliseconds(detfuse: str, block: Callable[[str, str], Nodes], count: int, p
     return min(times) * 1000
 
 
+def on_cpu(detfuse: str, path: Path, shapes: list[str]) -> float:
+    """The best run of three processes."""
+    command = [
+        detfuse,
+        "bench",
+        str(path),
+        "--device=cpu",
+        "--json",
+        *(f"--shape={x}" for x in shapes),
+    ]
+    reports = [subprocess.check_output(command, stderr=subprocess.DEVNULL) for _ in range(3)]
+    return min(float(json.loads(report)["min_ms"]) for report in reports)
+
+
+def print_row(what: str, once: float, tenfold: float) -> None:
+    print(f"| {what} | {once:.1f} | {tenfold:.1f} | {tenfold / once:.1f} |", flush=True)
+
+
+def main(detfuse: str, folder: Path) -> None:
+    print("| Ten times the | Once, ms | Tenfold, ms | Ratio |\n|---|---|---|---|")
+    for kind in (residual, branches, pointwise, shapes):
+        times = [milliseconds(detfuse, kind, BLOCKS * k, folder / "chain.onnx") for k in (1, 10)]
+        print_row(f"Blocks to fuse: {kind.__name__}", *times)
+    for what, (text, sizes) in RUNS.items():
+        (folder / "run.dfir").write_text(text, encoding="utf-8")
+        print_row(what, *(on_cpu(detfuse, folder / "run.dfir", sizes(k)) for k in (1, 10)))
+
+
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    print(f"| Block | {BLOCKS} blocks, ms | {10 * BLOCKS} blocks, ms | Ratio |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for kind in (residual, branches, pointwise, shapes):
-            short, long = (
-                milliseconds(sys.argv[1], kind, count, Path(folder, "chain.onnx"))
-                for count in (BLOCKS, 10 * BLOCKS)
-            )
-            print(
-                f"| {kind.__name__} | {short:.0f} | {long:.0f} | {long / short:.1f} |", flush=True
-            )
+    with tempfile.TemporaryDirectory() as temporary:
+        main(sys.argv[1], Path(temporary))

@@ -1,4 +1,4 @@
-"""Explains, runs and checks roi_head.dfir: `demo.py DETFUSE FOLDER`. Needs only Python."""
+"""Explains, checks and times roi_head.dfir: `demo.py DETFUSE FOLDER`. Needs only Python."""
 
 import math
 import shlex
@@ -19,6 +19,13 @@ def save_npy(path: Path, code: str, shape: tuple[int, ...], values: Sequence[flo
     path.write_bytes(b"\x93NUMPY\1\0\x76\0" + header.ljust(117).encode() + b"\n" + data)
 
 
+def show(*command: str) -> str:
+    print(f"\n$ {shlex.join(command)}", flush=True)
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    print(done.stdout, end="")
+    return done.stdout if done.returncode == 0 else sys.exit(1)
+
+
 def main(detfuse: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     image = [
@@ -32,16 +39,20 @@ def main(detfuse: str, folder: Path) -> None:
     save_npy(folder / "batch.npy", "q", (len(BOXES),), [0] * len(BOXES))
 
     model = Path(sys.argv[0]).with_name("roi_head.dfir")
-    shared = [str(model), "--precision", "fp16", "--device", "sim"]
     inputs = [f"--input={name}={folder / name}.npy" for name in ("image", "boxes", "batch")]
-    for command in (
-        [detfuse, "explain", *shared],
-        [detfuse, "run", *shared, *inputs, f"--output-dir={folder}", "--check"],
-    ):
-        print(f"\n$ {shlex.join(command)}", flush=True)
-        if subprocess.run(command).returncode != 0:
-            sys.exit(1)
-    print("\nThe kernels ran on the simulator. For a GPU, repeat these with --device cuda.")
+    on_sim = [str(model), "--precision", "fp16", "--device", "sim"]
+    on_cpu = [str(model), "--device", "cpu"]
+    checked = [f"--output-dir={folder}", "--check"]
+    show(detfuse, "explain", *on_sim)
+    show(detfuse, "run", *on_sim, *inputs, *checked)
+    print("Those kernels ran on the simulator. For a GPU, repeat these with --device cuda.")
+    show(detfuse, "run", *on_cpu, *inputs, *checked)
+    sizes = ["--shape=image=1,3,480,640", "--shape=boxes=100,4", "--shape=batch=100"]
+    fused, unfused = (
+        float(show(detfuse, "bench", *on_cpu, *sizes, *flags).split()[0])
+        for flags in ([], ["--no-fuse"])
+    )
+    print(f"\nOn this CPU, the fused kernels are {unfused / fused:.1f} times as fast.")
 
 
 if __name__ == "__main__":

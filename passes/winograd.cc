@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "ops/window.h"
 
@@ -68,11 +69,11 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
 
 Decision CheckWinogradFilter(const Node& conv) {
   const StatusOr<Tensor> filter = Convert(conv.operands[1]->value, DType::kF32);
-  if (filter.ok() && std::all_of(filter->as<float>(), filter->as<float>() + filter->size(),
-                                 [](float weight) { return std::abs(weight) < 0x1p60f; })) {
-    return Decision::Yes();
-  }
-  return Decision::No("a weight is enormous or not finite");
+  if (!filter.ok()) return Decision::No(filter.status().message());
+  const auto is_tame = [](float weight) { return std::abs(weight) < 0x1p60f; };
+  return std::ranges::all_of(std::span(filter->as<float>(), filter->size()), is_tame)
+             ? Decision::Yes()
+             : Decision::No("a weight is enormous or not finite");
 }
 
 }  // namespace detfuse

@@ -149,8 +149,8 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Graph 
     ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(compiled.plan)));
     timing.compile_ms += linking.Milliseconds();
     CpuExecution execution(linked, {options.threads});
-    timing.measures =
-        Cat("wall time of ", TargetName(options), " kernels on ", execution.threads(), " threads");
+    timing.measures = Cat("wall time of ", TargetName(options), " kernels on ", execution.threads(),
+                          execution.threads() == 1 ? " thread" : " threads");
     const auto run = [&] { return execution.Run(inputs, outputs); };
     RETURN_IF_ERROR(run());  // Allocates the workspace.
     return TimeOnHost(timing, run);

@@ -70,11 +70,11 @@ std::vector<Numbers> FilterMatrix(const WinogradAxis& axis) {
 
 // A cache line of filters at a time, so that the loops are vectorised.
 constexpr int kFilters = 16;
-using Weights = std::array<double, kFilters>;
+using Weights = std::array<float, kFilters>;
 
 Weights Combine(const Numbers& row, const Weights* weights, int step) {
   Weights sum = {};
-  for (const double factor : row) {
+  for (const float factor : row) {
 #pragma GCC unroll 16
     for (int k = 0; k < kFilters; ++k) sum[k] += factor * (*weights)[k];
     weights += step;
@@ -136,10 +136,8 @@ void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t wid
     for (const Numbers& row : rows) {
       for (int s = 0; s < tile[1].taps; ++s) half[s] = Combine(row, &taps[0][s], kMaxPoints);
       for (const Numbers& column : columns) {
-        const Weights sums = Combine(column, half, 1);
-        float line[kFilters];
-        for (int k = 0; k < kFilters; ++k) line[k] = sums[k];
-        std::copy_n(line, std::min<int64_t>(kFilters, width - first % width),
+        std::copy_n(Combine(column, half, 1).begin(),
+                    std::min<int64_t>(kFilters, width - first % width),
                     std::exchange(out, out + plane));
       }
     }

@@ -6,12 +6,16 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 from onnx import helper, numpy_helper
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("DETFUSE_BUILD", ROOT / "build")).resolve()
 EXPORTS = ROOT / "tests/exports/data"
 DEVICE = os.environ.get("DETFUSE_TEST_DEVICE", "sim")
+HAS_LLVM = (BUILD / "libdetfuse_llvm.so").exists()  # The kit has none.
+DEVICES = ["ref", DEVICE, *["cpu"] * HAS_LLVM]
+needs_llvm = pytest.mark.skipif(not HAS_LLVM, reason="built without LLVM")
 
 
 def noise(*shape, seed=0):

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from cli_harness import DEVICE, Case, detfuse, model, node, noise, small_conv
+from cli_harness import DEVICES, Case, detfuse, model, node, noise, small_conv
 
 X = {"x": noise(1, 4, 5, 5)}
 W = {"w": noise(4, 4, 3, 3)}
@@ -46,7 +46,7 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("device", ["ref", DEVICE])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", INPUTS)
 def test_input(name, device, tmp_path):
     inputs, words = INPUTS[name]

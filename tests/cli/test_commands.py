@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from cli_harness import BUILD, ROOT, Case, detfuse, model, node, noise, small_conv
+from cli_harness import BUILD, ROOT, Case, detfuse, model, needs_llvm, node, noise, small_conv
 
 NO_GPU = {"DETFUSE_CUDA_DRIVER": "no-such-driver.so"}
 
@@ -17,7 +17,9 @@ def case(tmp_path):
 
 
 def test_auto_says_which_device_it_took(case):
-    assert "using --device ref" in case.call(device="auto", env=NO_GPU).stderr
+    no_llvm = NO_GPU | {"DETFUSE_LLVM": "no-such-llvm.so"}
+    assert "using --device ref" in case.call(device="auto", env=no_llvm).stderr
+    assert "needs LLVM: no-such-llvm.so" in case.call(device="cpu", env=no_llvm, status=1).stderr
 
 
 def test_auto_never_passes_over_a_gpu(case):
@@ -75,7 +77,7 @@ def test_invalid_boxes_are_a_warning(tmp_path):
 def test_explain_lists_kernels_and_the_guards_that_these_inputs_break(tmp_path):
     inputs = {"x": np.asfortranarray(noise(8, 8))}
     case = Case(tmp_path, model([node("Relu", "x", "a"), node("Tanh", "a")], inputs), inputs)
-    report = json.loads(detfuse("explain", case.model, *case.inputs, "--json").stdout)
+    report = case.explain()
     (kernel,), (refusal,) = report["kernels"], report["refusals"]
     assert (kernel["kind"], kernel["ops"], kernel["lanes"]) == ("pointwise", ["relu", "tanh"], 4)
     assert (refusal["rule"], refusal["ops"]) == ("guard", ["relu", "tanh"])
@@ -115,7 +117,9 @@ def test_doctor_runs_a_kernel_and_reports_what_is_missing():
     assert "Install" in detfuse("doctor", status=1, env=NO_GPU | {"DETFUSE_NVRTC": "none"}).stdout
 
 
+@needs_llvm
 def test_demo(tmp_path):
     command = [sys.executable, ROOT / "examples/demo.py", BUILD / "detfuse", tmp_path]
     said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "conv, bias_add, add, relu" in said and said.count("check passed") == 2
+    assert "conv, bias_add, add, relu" in said and said.count("check passed") == 4
+    assert "times as fast" in said

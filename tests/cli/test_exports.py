@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cli_harness import DEVICE, EXPORTS, Case, assert_close, exported
+from cli_harness import DEVICES, EXPORTS, Case, assert_close, exported
 
 # The most kernels, layout conversions aside.
 KERNELS = {
@@ -32,7 +32,7 @@ KERNELS = {
 def test_matches_torch_in_few_kernels(name, tmp_path):
     path, inputs, expected = exported(name)
     case = Case(tmp_path, path, inputs)
-    for device in ("ref", DEVICE):
+    for device in DEVICES:
         got = case.run(device=device)
         for key, y in expected.items():
             assert_close(got[key], y)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from cli_harness import DEVICE, EXPORTS, Case, assert_close, exported, model, node, noise
+from cli_harness import DEVICES, EXPORTS, Case, assert_close, exported, model, node, noise
 
 X = {"x": noise(2, 6, 9, 8)}
 W = {"w": noise(4, 6, 3, 2), "b": noise(4)}
@@ -137,7 +137,7 @@ def test_matches_onnxruntime(name, tmp_path):
         proto.SerializeToString(), None, ["CPUExecutionProvider"]
     )
     (expected,) = session.run(None, inputs)
-    for device in ("ref", DEVICE):
+    for device in DEVICES:
         assert_close(Case(tmp_path, proto, inputs).run(device=device)["y"], expected)
 
 
@@ -145,7 +145,7 @@ def test_int64_is_never_truncated(tmp_path):
     inputs = {"x": np.int64([2**53 + 1, -(2**62) - 3, 5]), "z": np.int64([2, 2**40, 2**32 + 5])}
     nodes = [node("Add", "x,z", "a"), node("Max", "a,x"), node("Equal", "x,z", "e")]
     case = Case(tmp_path, model(nodes, inputs, outputs="ye"), inputs)
-    for device in ("ref", DEVICE):
+    for device in DEVICES:
         got = case.run(device=device)
         assert got["y"].tolist() == (inputs["x"] + inputs["z"]).tolist() and not got["e"].any()
 
