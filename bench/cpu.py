@@ -109,7 +109,8 @@ def report(results: dict[str, Result], peak: float, threads: int) -> str:
     )
     return "\n".join(
         [
-            f"{processor[0]}, {threads} threads, with an FMA peak of {peak:.0f} GFLOP/s; {versions}.\n",
+            f"{processor[0]}, {threads} threads, with an FMA peak of {peak:.0f} GFLOP/s.",
+            f"{versions}.\n",
             f"Times are in ms.{mean}\n",
             table(["Workload", "detfuse", *PEERS, "Over the fastest", "Of the FMA peak"], times),
             table(

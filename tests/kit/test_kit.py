@@ -32,6 +32,12 @@ def test_brings_its_own_abseil_and_protobuf(kit):
         assert needed and all(str(kit) in line for line in needed)
 
 
+def test_runs_without_llvm(kit):
+    said = subprocess.check_output([kit / "bin/detfuse", "doctor"], text=True)
+    assert "the CPU back end needs LLVM" in said
+    assert "LLVM" not in subprocess.check_output(["ldd", kit / "bin/detfuse"], text=True)
+
+
 def test_a_rehearsal_says_what_it_is(kit, tmp_path):
     status, report = run(kit, tmp_path, "--device=sim", "--step=doctor", "--step=memcheck")
     assert status == 0
