@@ -198,7 +198,7 @@ OnnxRules MathRules() {
       {"Log", SameAs("log")},
       {"MatMul",
        {2, 2, MatMul, "matmul",
-        "Of floats. A symbolic batch of right-hand matrices uses no tensor cores"}},
+        "Of floats. A symbolic batch of right-hand matrices is a much slower `reduce`"}},
       {"Max", Repeated("max")},
       {"Min", Repeated("min")},
       {"Mod", {2, 2, Mod, "mod", "Of integers, without `fmod`"}},

@@ -20,14 +20,16 @@ bool WantsTensorCores(const Node& conv) {
   return conv.data().type.dtype != DType::kF32 || conv.get<bool>("tf32");
 }
 
-Decision CanTile(const Node& conv) {
+Decision CanTile(const Node& conv, bool any_filter_count = false) {
   constexpr int64_t kMaxDepth = 1 << 24;
   const Type& filter = conv.operands[1]->type;
-  if (!IsConstant(filter.shape)) {
+  Shape shape = filter.shape;
+  if (any_filter_count && !shape[0].constant()) shape[0] = 1;
+  if (!IsConstant(shape)) {
     return Decision::No("the filter's shape ", Bracketed(filter.shape),
                         " is known only at run time");
   }
-  const Ints extents = Evaluate(filter.shape, {});
+  const Ints extents = Evaluate(shape, {});
   const int64_t depth = Product({extents[1], extents[2], extents[3]}).Evaluate({});
   if (depth < 1 || depth > kMaxDepth || extents[0] > kMaxDepth) {
     return Decision::No("the filter ", Bracketed(extents), " is empty or too large to tile");
@@ -37,7 +39,7 @@ Decision CanTile(const Node& conv) {
 
 Decision CanRunPacked(const Node& conv) {
   constexpr int kMaxPhases = 256;  // Each has its own copy of the filter's panels.
-  Decision decision = CanTile(conv);
+  Decision decision = CanTile(conv, true);
   const Ints& strides = conv.get<Ints>("strides");
   if (conv.is("conv_transpose")) {
     decision.Require({"the product of the strides", strides[0] * strides[1],
@@ -96,10 +98,8 @@ Decision CanRunFusedRoiAlign(const Node& roi, bool on_cpu) {
       return Decision::No("its maps are of different types");
   }
   if (on_cpu) {
-    const bool averages = roi.get<std::string>("mode") == "avg";
-    if (averages && !roi.get<bool>("position_sensitive")) return Decision::Yes();
-    return Decision::No(averages ? "its bins read different channels"
-                                 : "a maximum is not separable");
+    return roi.get<bool>("position_sensitive") ? Decision::No("its bins read different channels")
+                                               : Decision::Yes();
   }
   const std::optional<int64_t> channels = roi.type.shape[1].constant();
   if (channels && *channels % 2 != 0 && !roi.get<bool>("position_sensitive")) {

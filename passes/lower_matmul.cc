@@ -26,7 +26,7 @@ class Lowering {
       return map && context.MayRewrite("flatten-conv", {&node_}) ? OverWholeMap(map) : OverPixels();
     }
     if (Product(batch_).constant().value_or(0) > 0) return InGroups(*Product(batch_).constant());
-    context.refusals.emplace_back("conv_mma", Nodes{&node_},
+    context.refusals.emplace_back("lower-matmul", Nodes{&node_},
                                   Cat("its second operand has a batch of ", Product(batch_),
                                       " matrices, which is not a fixed number"));
     return AsSum();

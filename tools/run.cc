@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "absl/strings/str_format.h"
 #include "api/compare.h"
 #include "ops/interpreter.h"
@@ -8,7 +10,7 @@ namespace detfuse {
 namespace {
 
 Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& inputs,
-             const Results& results) {
+             const Results& results, bool on_cpu) {
   ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, flags.options.threads));
   const double tolerance = Tolerance(model, flags.options.precision);
   for (size_t i = 0; i < results.outputs.size(); ++i) {
@@ -17,6 +19,12 @@ Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& 
     const std::string verdict =
         Cat("output ", Quoted(model.outputs[i].name), " is off ref by ",
             absl::StrFormat("%.2g", error), " of its largest value; ", tolerance, " is allowed");
+    if (std::isinf(error)) {
+      return absl::InternalError(
+          Cat("check failed: output ", Quoted(model.outputs[i].name),
+              " differs from ref in a NaN, an infinity or an exact value",
+              on_cpu ? "; Winograd may spread a NaN, unless --disable conv_winograd" : ""));
+    }
     if (error > tolerance) return absl::InternalError(Cat("check failed: ", verdict));
     std::cout << "check passed: " << verdict << "\n";
   }
@@ -46,7 +54,8 @@ Status RunCommand(const Flags& flags) {
          " boxes were not finite or had a batch index out of range, and pooled to 0");
   }
   if (flags.check && device.kind == "ref") Note("--check compares with ref, which is the device");
-  if (flags.check && device.kind != "ref") RETURN_IF_ERROR(Check(flags, model, inputs, results));
+  if (flags.check && device.kind != "ref")
+    RETURN_IF_ERROR(Check(flags, model, inputs, results, device.kind == "cpu"));
 
   Files files;
   for (size_t i = 0; i < results.outputs.size(); ++i) {

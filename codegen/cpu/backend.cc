@@ -91,7 +91,7 @@ StatusOr<std::shared_ptr<const LinkedPlan>> Link(Plan plan) {
                                                                  {"pack_filter", PackFilter},
                                                                  {"roi_align", RoiAlignOnHost},
                                                                  {"weigh_boxes", WeighBoxes}};
-  const auto linked = std::make_shared<LinkedPlan>(LinkedPlan{std::move(plan)});
+  auto linked = std::make_shared<LinkedPlan>(LinkedPlan{std::move(plan)});
   std::vector<Llvm::Object> objects;
   std::map<int, size_t> object_of;  // By module.
   std::vector<const Launch*> generated;

@@ -4,8 +4,6 @@
 #include <numeric>
 #include <span>
 
-#include "ops/roi_align.h"
-
 namespace detfuse::cpu {
 namespace {
 
@@ -19,27 +17,31 @@ int WeighAxis(const roi::Axis& axis, int bins, bool merges, float scale, int32_t
               Term* terms, int end) {
   for (int p = 0; p < bins; ++p) {
     const int start = starts[p] = end;
+    // A weight of 0 stays apart, since it turns an infinity into NaN.
     const auto add = [&](int index, float weight) {
-      const std::span recent(terms + std::max(start, end - 2), terms + end);
-      const auto same = merges ? std::ranges::find(recent, index, &Term::index) : recent.end();
+      constexpr int kRecent = 6;
+      const std::span recent(terms + (merges ? std::max(start, end - kRecent) : end), terms + end);
+      const auto same = std::ranges::find_if(recent, [&](const Term& term) {
+        return term.index == index && (term.weight == 0) == (weight == 0);
+      });
       if (same == recent.end()) {
-        terms[end++] = {index, weight * scale};
+        terms[end++] = {index, weight};
       } else {
-        same->weight += weight * scale;
+        same->weight += weight;
       }
     };
     const roi::Range range = axis.Visited(p);
     for (int i = 0; i < range.count; ++i) {
       const roi::Sample sample = axis.At(p, range.first + i);
       if (sample.low < 0) continue;
-      add(sample.low, 1 - sample.weight);
-      add(sample.high, sample.weight);
+      add(sample.low, (1 - sample.weight) * scale);
+      add(sample.high, sample.weight * scale);
     }
   }
   return starts[bins] = end;
 }
 
-void WeighBox(const BoxWeighing& a, int64_t r) {
+void WeighBox(const BoxWeighing& a, const int64_t* levels, int64_t r) {
   int32_t* record = reinterpret_cast<int32_t*>(a.records) + r * a.record_words;
   int32_t* starts = record + kBoxFields;
   auto* terms = reinterpret_cast<Term*>(starts + a.bins_y + a.bins_x + 1);
@@ -48,18 +50,23 @@ void WeighBox(const BoxWeighing& a, int64_t r) {
   const int64_t image = a.list.Load(r, box);
   if (!roi::IsValid(box, image, a.images)) return CountInvalidBox(a.invalid_boxes);
 
-  const std::span levels(&a.levels[0], a.level_count);
-  size_t level = levels.size() - 1;
-  while (roi::Area(box) < FromBits(levels[level].least_area_bits)) --level;
-  const roi::Settings settings{static_cast<int>(a.bins_y), static_cast<int>(a.bins_x),
-                               FromBits(levels[level].scale_bits), static_cast<int>(a.ratio),
-                               a.aligned != 0};
-  const roi::Axis y(box[1], box[3], settings.bins_y, levels[level].height, settings);
-  const roi::Axis x(box[0], box[2], settings.bins_x, levels[level].width, settings);
-  const bool merges = a.ratio == 0 || a.ratio > kMaxRegularRatio;
-  const int rows = WeighAxis(
-      y, a.bins_y, merges, roi::Share(roi::Mode::kAverage, y.samples, x.samples), starts, terms, 0);
+  int64_t level = a.levels - 1;
+  while (roi::Area(box) < FromBits(levels[4 * level + 3])) --level;
+  const int64_t height = levels[4 * level], width = levels[4 * level + 1];
+  const roi::Settings settings{static_cast<int>(a.bins_y),
+                               static_cast<int>(a.bins_x),
+                               FromBits(levels[4 * level + 2]),
+                               static_cast<int>(a.ratio),
+                               a.aligned != 0,
+                               static_cast<roi::Mode>(a.mode)};
+  const roi::Axis y(box[1], box[3], settings.bins_y, height, settings);
+  const roi::Axis x(box[0], box[2], settings.bins_x, width, settings);
+  const bool merges = MergesTerms(a.ratio, settings.mode);
+  const int rows = WeighAxis(y, a.bins_y, merges, roi::Share(settings.mode, y.samples, x.samples),
+                             starts, terms, 0);
   const int all = WeighAxis(x, a.bins_x, merges, 1, starts + a.bins_y, terms, rows);
+  record[kRowTerms] = std::min<int64_t>(2LL * y.samples, INT32_MAX);
+  record[kColumnTerms] = std::min<int64_t>(2LL * x.samples, INT32_MAX);
   record[kLevel] = level;
   record[kImage] = image;
   record[kRegular] = !merges && all == 2 * a.ratio * (a.bins_y + a.bins_x);
@@ -74,7 +81,7 @@ void WeighBox(const BoxWeighing& a, int64_t r) {
 void WeighBoxes(const int64_t* arguments, int64_t item, std::byte*) {
   const auto& a = *reinterpret_cast<const BoxWeighing*>(arguments);
   for (int64_t r = item * kBoxesInItem; r < std::min(a.count, (item + 1) * kBoxesInItem); ++r)
-    WeighBox(a, r);
+    WeighBox(a, arguments + sizeof a / sizeof *arguments, r);
 }
 
 void OrderBoxes(const int64_t* arguments, int64_t, std::byte*) {

@@ -1,7 +1,8 @@
-// The average of a bin's samples is a sum over rows and columns of the map, whose weights are the
-// same for every channel. These hand-written kernels work them out once for each box.
+// A bin's samples weigh rows and columns of the map, and in the same way for every channel.
+// These hand-written kernels work them out once for each box.
 #pragma once
 
+#include "ops/roi_align.h"
 #include "ops/roi_align_host.h"
 
 namespace detfuse::cpu {
@@ -13,7 +14,9 @@ enum BoxField {
   kImage,
   kTop,  // The rows of the map that it reads.
   kBottom,
-  kRegular,  // Whether each bin has `2 * ratio` terms along each axis.
+  kRegular,   // Whether each bin has `2 * ratio` terms along each axis.
+  kRowTerms,  // Those of a bin whose samples are all on the map, unless they are merged.
+  kColumnTerms,
   kBoxFields,
 };
 
@@ -21,13 +24,16 @@ enum BoxField {
 inline constexpr int kMaxRegularRatio = 2;
 inline constexpr int kBoxesInItem = 32;
 
+/// Samples of an average that share a pixel then share a term.
+inline bool MergesTerms(int64_t ratio, roi::Mode mode) {
+  return mode == roi::Mode::kAverage && (ratio == 0 || ratio > kMaxRegularRatio);
+}
+
+/// Each level's height, width, and the bits of its scale and its least area follow.
 struct BoxWeighing {
   HostBoxes list;
-  int64_t count, records, record_words, images, bins_y, bins_x, ratio, aligned, invalid_boxes,
-      level_count;
-  struct {
-    int64_t height, width, scale_bits, least_area_bits;
-  } levels[1];  // And the rest.
+  int64_t count, records, record_words, images, bins_y, bins_x, ratio, aligned, mode, invalid_boxes,
+      levels;
 };
 
 struct BoxOrdering {

@@ -20,30 +20,32 @@ class PackedConv {
         conv_(*schedule.anchor),
         window_(WindowOf(conv_)),
         slides_{Slide(code_, window_[0]), Slide(code_, window_[1])},
-        filter_(Evaluate(conv_.operands[1]->type.shape, {})),
         groups_(conv_.get<int64_t>("groups")),
-        filters_(filter_[0] / groups_),
+        channels_(*conv_.operands[1]->type.shape[1].constant()),
+        filters_(schedule.shape()[1] / groups_),
         by_pixel_(schedule.map().second_lanes > 1 && schedule.prologue.nodes.empty() &&
                   !conv_.is("deform_conv")) {
-    constexpr int64_t kBlockFloats = 1 << 16, kFewestRows = 48, kMostRows = 192;
+    constexpr int64_t kBlockFloats = 1 << 16, kFewestRows = 48, kMostRows = 192,
+                      kManyFilters = 1024;
     const bool transposed = conv_.is("conv_transpose");
     pixels_ = schedule.shape()[0];
     for (const int i : {0, 1}) {
       const WindowAxis& axis = window_[i];
-      axes_[i] = {filter_[2 + i], transposed ? axis.stride : 1, axis.dilation,
+      axes_[i] = {*axis.taps.constant(), transposed ? axis.stride : 1, axis.dilation,
                   transposed ? axis.pad.Evaluate({}) : 0};
       pixels_ = pixels_ * CeilDiv(axis.out, axes_[i].phases);
     }
-    depth_ = axes_[0].MostTaps() * axes_[1].MostTaps() * filter_[1];
-    tiling_ = ChooseTiling(cpu, pixels_, filters_,
+    depth_ = axes_[0].MostTaps() * axes_[1].MostTaps() * channels_;
+    tiling_ = ChooseTiling(cpu, pixels_, filters_.constant().value_or(kManyFilters),
                            std::clamp<int64_t>(kBlockFloats / depth_, kFewestRows, kMostRows));
+    panels_ = CeilDiv(filters_, tiling_.width);
     pitch_ = Pitch(cpu, by_pixel_ ? tiling_.block : depth_);
   }
 
   std::vector<Kernel> Emit(const Provider& provider) {
     std::vector<Kernel> kernels;
     const Dim weights = PlaceFilter(provider, kernels);
-    const Value panel = code_.TakeDigit(tiling_.panels), key = code_.item;
+    const Value panel = code_.TakeDigit(panels_), key = code_.item;
     for (const int i : {1, 0}) EnterPhase(i, code_.TakeDigit(axes_[i].phases));
     group_ = code_.TakeDigit(groups_);
     first_ = code_.TakeDigit(CeilDiv(pixels_, tiling_.block)) * tiling_.block;
@@ -55,7 +57,7 @@ class PackedConv {
     code_.If(count_ > 0, [&] {
       code_.Once(key, [&] { ForEachSegment([&](const Segment& segment) { Pack(segment); }); });
       const Value index = ((group_ * axes_[0].phases + phases_[0]) * axes_[1].phases + phases_[1]) *
-                              tiling_.panels +
+                              code_.Size(panels_) +
                           panel;
       MultiplyBlock(results, code_.Pointer(code_.Size(weights), "float"), index, panel);
       Flush(results, panel);
@@ -65,17 +67,15 @@ class PackedConv {
   }
 
  private:
-  int64_t CountPanels() const {
-    return groups_ * axes_[0].phases * axes_[1].phases * tiling_.panels;
-  }
+  Dim CountPanels() const { return groups_ * axes_[0].phases * axes_[1].phases * panels_; }
 
   Dim PlaceFilter(const Provider& provider, std::vector<Kernel>& kernels) const {
-    const int64_t panels = CountPanels(), floats = panels * depth_ * tiling_.width;
+    const Dim panels = CountPanels(), floats = panels * depth_ * tiling_.width;
     const View& view = code_.schedule.anchor_loads[1].view;
     const auto arguments = [&](const Dim& from, const Shape& strides, const Dim& to) {
       Shape all = {from, static_cast<int>(view.dtype)};
       all.insert(all.end(), strides.begin(), strides.end());
-      all.insert(all.end(), {to, tiling_.width, tiling_.panels, filters_, filter_[1]});
+      all.insert(all.end(), {to, tiling_.width, panels_, filters_, channels_});
       for (const FilterAxis& axis : axes_)
         all.insert(all.end(), {axis.taps, axis.phases, axis.dilation, axis.pad});
       return all;
@@ -84,9 +84,11 @@ class PackedConv {
       const Shape all = arguments(reinterpret_cast<int64_t>(filter.value.data),
                                   ToShape(filter.value.strides), Dim::Symbol("to"));
       return provider.constants(
-          conv_, floats, [all, panels, keeps = filter.value.owner](std::byte* to, int threads) {
+          conv_, *floats.constant(),
+          [all, panels, keeps = filter.value.owner](std::byte* to, int threads) {
             const Ints values = Evaluate(all, {{"to", reinterpret_cast<int64_t>(to)}});
-            ParallelFor(panels, threads, [&](int64_t i) { PackFilter(values.data(), i, nullptr); });
+            ParallelFor(*panels.constant(), threads,
+                        [&](int64_t i) { PackFilter(values.data(), i, nullptr); });
           });
     }
     const Dim packed = provider.scratch(floats);
@@ -130,7 +132,7 @@ class PackedConv {
             conv_.is("conv_transpose") ? (r < slides_[0].taps) & (s < slides_[1].taps) : true;
         visit({segment.n, segment.y, x, r, s, row, slides_[1].At(x, s),
                exists & slides_[0].Inside(row)},
-              (r * columns + s) * filter_[1]);
+              (r * columns + s) * channels_);
       });
     });
   }
@@ -138,14 +140,14 @@ class PackedConv {
   // Each vector may spill over into what is written next.
   void Pack(const Segment& segment) {
     const Slide& x = slides_[1];
-    const Value first_channel = group_ * filter_[1];
+    const Value first_channel = group_ * channels_;
     code_.For(segment.count, [&](const Value& i) {
       const Values place = {segment.n, Placed(0, segment.y), Placed(1, segment.x + i)};
       for (int j = 0; j < 3; ++j) Store(places_ + ((segment.slot + i) * 3 + j), place[j]);
       if (by_pixel_) return;
       ForEachTap(segment, segment.x + i, [&](Tap tap, const Value& step) {
         tap.inside = tap.inside & x.Inside(tap.column);
-        ReadUnderTap(code_, tap, first_channel, filter_[1],
+        ReadUnderTap(code_, tap, first_channel, channels_,
                      [&](const Value& c, const Value& vector) {
                        Store(left_ + ((segment.slot + i) * pitch_ + step + c), vector);
                      });
@@ -154,8 +156,8 @@ class PackedConv {
     if (!by_pixel_) return;
     ForEachTap(segment, segment.x, [&](const Tap& tap, const Value& step) {
       // A few channels share the work of finding which pixels are inside.
-      const int64_t together = filter_[1] <= 4 ? filter_[1] : 1;
-      code_.For(0, filter_[1], together, [&](const Value& first) {
+      const int64_t together = channels_ <= 4 ? channels_ : 1;
+      code_.For(0, channels_, together, [&](const Value& first) {
         code_.ForEachRun({3, segment.count}, [&](const Value& i, const Value& mask) {
           const Value column = tap.column + i * x.stride;
           const Value wanted = mask & x.Inside(column + code_.Iota("i64", code_.lanes) * x.stride);
@@ -196,9 +198,10 @@ class PackedConv {
              access.lanes * access.second_lanes == 1;
     });
     for (size_t i = 0; i < std::min(accesses.size(), kMaxAccesses) && slice == depth_; ++i)
-      add(accesses[i], Moved(pixel, 1, group_ * filters_ + panel * tiling_.width), tiling_.width);
+      add(accesses[i], Moved(pixel, 1, group_ * code_.Size(filters_) + panel * tiling_.width),
+          tiling_.width);
     if (conv_.is("conv") &&
-        filter_[2] * filter_[3] * groups_ * slides_[0].stride * slides_[1].stride == 1 &&
+        axes_[0].taps * axes_[1].taps * groups_ * slides_[0].stride * slides_[1].stride == 1 &&
         schedule.prologue.nodes.empty() && schedule.load_lanes > 1) {
       // Each panel fetches a part.
       const Memory map = code_.MemoryOf(schedule.map(), 1);
@@ -224,7 +227,7 @@ class PackedConv {
     code_.For(0, depth_, slice, [&](const Value& step) {
       const Value depth = depth_ % slice == 0 ? slice : Min(depth_ - step, slice),
                   start = index * depth_ + step;
-      const Value next = (start + depth) % (CountPanels() * depth_);
+      const Value next = (start + depth) % code_.Size(CountPanels() * depth_);
       code_.For((count_ + tiling_.rows - 1) / tiling_.rows, [&](const Value& pass) {
         const Value slot = pass * tiling_.rows;
         std::vector<Stream> streams = Upcoming(panel, slot, step, slice);
@@ -254,13 +257,15 @@ class PackedConv {
       const Value slot = first_slot + i;
       code_.If(i == 0 ? true : slot < count_, [&] {
         const Value place = places_ + slot * 3;
-        const Values pixel = {Load(place), group_ * filters_, Load(place + 1), Load(place + 2)};
+        const Values pixel = {Load(place), group_ * code_.Size(filters_), Load(place + 1),
+                              Load(place + 2)};
         for (int j = 0; j < tiling_.vectors; ++j) {
           const Value k = panel * tiling_.width + j * code_.lanes;
           const int64_t in_last_panel =
-              filters_ - (tiling_.panels - 1) * tiling_.width - j * code_.lanes;
-          const Value mask = in_last_panel >= code_.lanes ? true : code_.Mask(filters_ - k);
-          code_.If(in_last_panel > 0 ? true : k < filters_, [&] {
+              (filters_ - (panels_ - 1) * tiling_.width - j * code_.lanes).constant().value_or(0);
+          const Value mask =
+              in_last_panel >= code_.lanes ? true : code_.Mask(code_.Size(filters_) - k);
+          code_.If(in_last_panel > 0 ? true : k < code_.Size(filters_), [&] {
             results.Put({Moved(pixel, 1, k), 1, mask}, slot, j * code_.lanes,
                         sums[i * tiling_.vectors + j]);
           });
@@ -273,8 +278,8 @@ class PackedConv {
     if (results.direct()) return;
     const auto filters = code_.Chunk(1, filters_, tiling_.width, panel);
     const auto flush = [&](const Segment& segment) {
-      const Values at = {segment.n, group_ * filters_ + filters.first, Placed(0, segment.y),
-                         Placed(1, segment.x)};
+      const Values at = {segment.n, group_ * code_.Size(filters_) + filters.first,
+                         Placed(0, segment.y), Placed(1, segment.x)};
       results.Flush({at, filters.second, {3, segment.count}, axes_[1].phases}, segment.slot);
     };
     if (axes_[0].phases * axes_[1].phases > 1 || !code_.Flattens()) return ForEachSegment(flush);
@@ -285,12 +290,12 @@ class PackedConv {
   const Node& conv_;
   const Window window_;
   std::array<Slide, 2> slides_;  // Of the item's phase.
-  const Ints filter_;
-  const int64_t groups_, filters_;
+  const int64_t groups_, channels_;
+  const Dim filters_;  // These and the channels are of one group.
   // Whether the copy moves vectors of pixels, as suits an NCHW map, rather than of channels.
   const bool by_pixel_;
   std::array<FilterAxis, 2> axes_;
-  Dim pixels_;
+  Dim pixels_, panels_;
   int64_t depth_, pitch_;
   Tiling tiling_;
 

@@ -3,6 +3,8 @@
 // A channels-last fp32 map is read where it lies. Any other is never converted whole: a thread
 // takes one vector of channels through all its boxes, and copies the rows that they reach into its
 // own cache just before it needs them.
+#include <cmath>
+
 #include "codegen/cpu/box_table.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
@@ -22,10 +24,11 @@ class Pooler {
       longest = Max(longest, shape[2] + shape[3]);
       most_pixels_ = Max(most_pixels_, shape[2] * shape[3]);
     }
-    // Adaptive samples that share a pixel share a term, and only neighbouring bins can overlap.
+    // Adaptive samples are at least half a pixel apart, and only neighbouring bins can overlap.
     const int64_t bins = int64_t{settings_.bins_y} + settings_.bins_x;
-    const Dim terms =
-        settings_.ratio > 0 ? Dim(2 * settings_.ratio * bins) : longest * 2 + 4 * bins;
+    const int for_pixel = MergesTerms(settings_.ratio, settings_.mode) ? 4 : 8;
+    const Dim terms = settings_.ratio > 0 ? Dim(2 * settings_.ratio * bins)
+                                          : longest * for_pixel + 8 * (bins + 4);
     record_words_ = terms * 2 + (kBoxFields + bins + 1);
   }
 
@@ -60,8 +63,8 @@ class Pooler {
                   [&](const Value& line) { Prefetch(first + line * kMaxCpuLanes); });
       }
       code_.If(
-          settings_.ratio > 0 && settings_.ratio <= kMaxRegularRatio ? Word(record_, kRegular) != 0
-                                                                     : false,
+          averages() && !MergesTerms(settings_.ratio, settings_.mode) ? Word(record_, kRegular) != 0
+                                                                      : false,
           [&] { PoolBins(map, 2 * settings_.ratio, results); }, [&] { PoolBins(map, 0, results); });
       const bool flat = !results.direct() && code_.Flattens();
       code_.For(flat ? 1 : settings_.bins_y, [&](const Value& y) {
@@ -98,10 +101,10 @@ class Pooler {
         all.insert(all.end(), {view.address(), static_cast<int>(view.dtype)});
         all.insert(all.end(), view.map.strides.begin(), view.map.strides.end());
       }
-      all.insert(all.end(),
-                 {list.count, records + list.first * record_words_ * 4, record_words_,
-                  schedule.map().view.shape[0], settings_.bins_y, settings_.bins_x, settings_.ratio,
-                  settings_.aligned, Dim::Symbol(symbols::kInvalidBoxes), std::ssize(levels_)});
+      all.insert(all.end(), {list.count, records + list.first * record_words_ * 4, record_words_,
+                             schedule.map().view.shape[0], settings_.bins_y, settings_.bins_x,
+                             settings_.ratio, settings_.aligned, static_cast<int>(settings_.mode),
+                             Dim::Symbol(symbols::kInvalidBoxes), std::ssize(levels_)});
       for (const RoiLevel& level : levels_) {
         const Shape& shape = MapOf(level).view.shape;
         all.insert(all.end(),
@@ -168,33 +171,65 @@ class Pooler {
     return {plane, DType::kF32, {0, 1, width * lanes, lanes}};
   }
 
+  bool averages() const { return settings_.mode == roi::Mode::kAverage; }
+  // Bins are numbered through the rows and then the columns.
+  Value Start(const Value& bin) const { return Word(record_, bin + static_cast<int>(kBoxFields)); }
+  Value Terms() const { return record_ + (kBoxFields + settings_.bins_y + settings_.bins_x + 1); }
+  Value Index(const Value& term) const { return Word(Terms(), term * 2); }
+  Value Weight(const Value& term) const {
+    return Cast("bitcast", Load(Terms() + (term * 2 + 1)), "float");
+  }
+
   // The sum over the terms of a row or column of bins. There are `count`, unless that is 0.
   Value Weigh(const Value& bin, int count, const std::function<Value(const Value&)>& read) {
-    const Value starts = record_ + static_cast<int>(kBoxFields),
-                terms = starts + (settings_.bins_y + settings_.bins_x + 1);
     const Variable sum(code_, code_.Splat(0));
     const auto add = [&](const Value& term, bool first) {
-      const Value weight = Cast("bitcast", Load(terms + (term * 2 + 1)), "float"),
-                  value = read(Word(terms, term * 2));
+      const Value weight = Weight(term), value = read(Index(term));
       sum.Set(first ? weight * value : MulAdd(weight, value, *sum));
     };
     for (int i = 0; i < count; ++i) add(bin * count + i, i == 0);
     if (count == 0)
-      code_.For(Word(starts, bin), Word(starts, bin + 1), 1,
-                [&](const Value& term) { add(term, false); });
+      code_.For(Start(bin), Start(bin + 1), 1, [&](const Value& term) { add(term, false); });
     return *sum;
+  }
+
+  // Each sample has two terms along each axis. One that is off the map has none, and counts as 0.
+  Value Largest(const Value& row, const Value& column,
+                const std::function<Value(const Value&, const Value&)>& read) {
+    const auto whole = [&](const Value& bin, BoxField terms) {
+      return (Start(bin + 1) - Start(bin) == Word(record_, terms)) & (Word(record_, terms) > 0);
+    };
+    const Variable best(code_, Select(whole(row, kRowTerms) & whole(column, kColumnTerms),
+                                      code_.Splat(-INFINITY), 0.0));
+    code_.For(Start(row), Start(row + 1), 2, [&](const Value& i) {
+      code_.For(Start(column), Start(column + 1), 2, [&](const Value& j) {
+        Value sample;
+        for (const int corner : {0, 1, 2, 3}) {
+          const Value y = i + corner / 2, x = j + corner % 2,
+                      term = Weight(y) * Weight(x) * read(Index(y), Index(x));
+          sample = corner == 0                               ? term
+                   : settings_.mode == roi::Mode::kMaxSample ? sample + term
+                                                             : Max(sample, term);
+        }
+        best.Set(Max(*best, sample));
+      });
+    });
+    return *best;
   }
 
   void PoolBins(const Memory& map, int count, const Results& results) {
     code_.For(settings_.bins_y, [&](const Value& py) {
       code_.For(settings_.bins_x, [&](const Value& px) {
         code_.ForEachRun(channels_, [&](const Value& c, const Value& mask) {
-          const Value sum = Weigh(py, count, [&](const Value& y) {
-            return Weigh(px + settings_.bins_y, count,
-                         [&](const Value& x) { return code_.Read(map, {{0, c, y, x}, 1, mask}); });
-          });
+          const Value column = px + settings_.bins_y;
+          const auto read = [&](const Value& y, const Value& x) {
+            return code_.Read(map, {{0, c, y, x}, 1, mask});
+          };
+          const auto along_row = [&](const Value& y) {
+            return Weigh(column, count, std::bind_front(read, y));
+          };
           results.Put({{box_, first_channel_ + c, py, px}, 1, mask}, py * settings_.bins_x + px, c,
-                      sum);
+                      averages() ? Weigh(py, count, along_row) : Largest(py, column, read));
         });
       });
     });

@@ -2,6 +2,7 @@
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
+#include "codegen/cpu/product.h"
 #include "codegen/cpu/stage.h"
 #include "codegen/cpu/taps.h"
 #include "ops/ops.h"
@@ -9,28 +10,48 @@
 namespace detfuse::cpu {
 namespace {
 
-Value Pool(Code& code, const Run& run) {
+// Folds the taps of one output that lie on the map.
+Value FoldTaps(Code& code, const Slide& axis, const Value& output,
+               const std::function<Value(const Value&)>& read) {
+  const bool averages = code.schedule.anchor->is("avg_pool");
+  const Variable result(code, code.Splat(averages ? 0 : -INFINITY));
+  code.For(axis.TapsBefore(output, 0), axis.TapsBefore(output, axis.in), 1, [&](const Value& tap) {
+    const Value value = read(axis.At(output, tap));
+    result.Set(averages ? *result + value : Max(*result, value));
+  });
+  return *result;
+}
+
+// Pools down the columns that the region's row needs, and returns what then pools along it.
+Given Pool(Code& code, const Region& region, int64_t width) {
   const Node& pool = *code.schedule.anchor;
   const Window window = WindowOf(pool);
   const Slide y(code, window[0]), x(code, window[1]);
-  const Values& at = run.at;
-  const bool averages = pool.is("avg_pool");
-  const Variable result(code, code.Splat(averages ? 0 : -INFINITY));
-  code.For(y.TapsBefore(at[2], 0), y.TapsBefore(at[2], y.in), 1, [&](const Value& r) {
-    code.For(x.TapsBefore(at[3], 0), x.TapsBefore(at[3], x.in), 1, [&](const Value& s) {
-      const Value value =
-          ReadMap(code, {{at[0], at[1], y.At(at[2], r), x.At(at[3], s)}, 1, run.mask});
-      result.Set(averages ? *result + value : Max(*result, value));
+  const Values& at = region.at;
+  const int64_t pitch = Pitch(code.cpu, width);
+  const Value columns = code.Scratch(window[1].in * pitch), left = Max(x.At(at[3], 0), 0);
+  code.For(left, Min(x.At(at[3] + region.second.count - 1, x.taps - 1) + 1, x.in), 1,
+           [&](const Value& column) {
+             code.ForEachRun(region.first, [&](const Value& c, const Value& mask) {
+               Store(columns + ((column - left) * pitch + c),
+                     FoldTaps(code, y, at[2], [&](const Value& row) {
+                       return ReadMap(code, {{at[0], at[1] + c, row, column}, 1, mask});
+                     }));
+             });
+           });
+  return [=, &code, &pool](const Run& run, const Value& c, const Value&) {
+    Value result = FoldTaps(code, x, run.at[3], [&](const Value& column) {
+      return Load(columns + ((column - left) * pitch + c), code.lanes);
     });
-  });
-  if (!averages) return *result;
-  const auto counted = [&](const Slide& axis, const Value& output) {
-    return ToFloat(code.Typed(pool.get<bool>("count_pads")
-                                  ? axis.TapsBefore(output, axis.in + axis.far_pad)
-                                  : axis.TapsBefore(output, axis.in) - axis.TapsBefore(output, 0),
-                              "i64"));
+    if (pool.is("max_pool")) return result;
+    const auto counted = [&](const Slide& axis, const Value& output) {
+      return ToFloat(code.Typed(pool.get<bool>("count_pads")
+                                    ? axis.TapsBefore(output, axis.in + axis.far_pad)
+                                    : axis.TapsBefore(output, axis.in) - axis.TapsBefore(output, 0),
+                                "i64"));
+    };
+    return result * (1.0 / Max(counted(y, run.at[2]) * counted(x, run.at[3]), 1.0));
   };
-  return *result * (1.0 / Max(counted(y, at[2]) * counted(x, at[3]), 1.0));
 }
 
 // One element, whatever the filter's shape.
@@ -65,7 +86,7 @@ Value GeneralConv(Code& code, const Run& run) {
 }  // namespace
 
 Kernel EmitRuns(const Schedule& schedule, const Cpu& cpu) {
-  constexpr int64_t kItemSize = 8192, kTransposedWidth = 64;
+  constexpr int64_t kItemSize = 8192, kTransposedWidth = 64, kAnchorWidth = 128;
   const bool general = schedule.family == Family::kConvGeneral;
   Code code(schedule, cpu, general ? 1 : 0);
   Shape shape = schedule.shape();
@@ -79,7 +100,9 @@ Kernel EmitRuns(const Schedule& schedule, const Cpu& cpu) {
   }
 
   const int64_t width = std::min(RoundUp(shape[axis], code.lanes).constant().value_or(kItemSize),
-                                 transposes ? kTransposedWidth : kItemSize);
+                                 transposes        ? kTransposedWidth
+                                 : schedule.anchor ? kAnchorWidth
+                                                   : kItemSize);
   const int64_t height =
       transposes ? 2 * kItemSize / kTransposedWidth : std::max<int64_t>(kItemSize / width, 1);
   Region region{Values(shape.size(), 0), {axis, 1}, {second, 1}};
@@ -92,10 +115,13 @@ Kernel EmitRuns(const Schedule& schedule, const Cpu& cpu) {
   for (int i = last; i >= 0; --i) {
     if (i != axis && i != second) region.at[i] = code.TakeDigit(shape[i]);
   }
-  const Given anchor = [&](const Run& run, const Value&, const Value&) {
-    return general ? GeneralConv(code, run) : Pool(code, run);
+  const Given conv = [&](const Run& run, const Value&, const Value&) {
+    return GeneralConv(code, run);
   };
-  Cover(code, schedule.body, region, schedule.anchor ? anchor : nullptr);
+  Cover(code, schedule.body, region,
+        general           ? conv
+        : schedule.anchor ? Pool(code, region, width)
+                          : nullptr);
   return code.Finish();
 }
 

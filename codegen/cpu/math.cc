@@ -56,7 +56,7 @@ Value Widen(const Value& stored, DType type) {
 Value Narrow(const Value& wide, DType type) {
   if (type == DType::kBool) return Cast("zext", wide != 0, "i8");
   if (!IsFloat(type) && !wide.is_float()) return Cast("trunc", wide, StoredAs(type));
-  const Value x = ToFloat(wide);
+  Value x = ToFloat(wide);
   if (type == DType::kF32) return x;
   if (type == DType::kF16) return Cast("bitcast", Cast("fptrunc", x, "half"), "i16");
   if (type == DType::kBF16) {

@@ -16,7 +16,8 @@ struct Tap {
 
 Value Position(Code& code, const SampledAxis& axis, const Value& at) {
   const Value out = code.Size(axis.out), from = ToFloat(code.Size(axis.in)), to = ToFloat(out);
-  const Value factor = axis.scale != 0 ? axis.scale : to / from, centre = (at + 0.5) / factor;
+  const Value factor = axis.scale != 0 ? axis.scale : to / from;
+  Value centre = (at + 0.5) / factor;
   switch (axis.coordinates) {
     case Coordinates::kAsymmetric:
       return at / factor;

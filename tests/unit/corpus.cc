@@ -275,6 +275,8 @@ std::vector<Case> CpuEdges() {
       winograd("WinogradFiveByFive", Conv("[1,48,12,13]", {48, 48, 5, 5}, "pads=[2,2,2,2]")),
       winograd("WinogradAlongRows", Conv("[1,96,9,17]", {96, 96, 1, 7}, "pads=[0,3,0,3]")),
       winograd("WinogradDownColumns", Conv("[1,96,17,9]", {96, 96, 7, 1}, "pads=[3,0,3,0]")),
+      packed("FilterCountAtRunTime", Then("%a: f32[9,150], %b: f32[150,p]", "%0 = matmul(%a, %b)"),
+             {{"p", 77}}),
       packed("DeepProduct", Conv("[5,301,3,4]", {70, 301, 3, 3})),
       packed("ManyBlocks", Conv("[3,5,h,w]", {19, 5, 2, 2}, "strides=[1,2]"),
              {{"h", 17}, {"w", 35}}),

@@ -32,7 +32,8 @@ std::string Conv(std::string_view filter = "random 1 0.1", int side = 3) {
 
 TEST_F(OnTheCpu, RoiAlignReadsEitherLayoutWithNoConversion) {
   for (const char* layout : {"", "channels_last"}) {
-    for (const char* ratio : {", ratio=0", ", ratio=2", ", ratio=3, aligned=true"}) {
+    for (const char* ratio : {", ratio=0", ", ratio=2", ", ratio=3, aligned=true",
+                              ", mode=max_sample, aligned=true", ", mode=max_corner, ratio=2"}) {
       Subject roi(Pooler(layout, ratio), OnCpu());
       for (const int rois : {70, 0, 1}) {
         std::vector<Tensor> inputs = roi.Inputs({{"rois", rois}});
@@ -45,7 +46,7 @@ TEST_F(OnTheCpu, RoiAlignReadsEitherLayoutWithNoConversion) {
   }
 }
 
-TEST_F(OnTheCpu, RoiAlignIsHandWrittenForAStridedMapOrAMaximum) {
+TEST_F(OnTheCpu, RoiAlignIsHandWrittenForAStridedMapOrPositionSensitiveBins) {
   Subject roi(Pooler(""), OnCpu());
   std::vector<Tensor> inputs = roi.Inputs({{"rois", 5}});
   inputs[0] = Spread(inputs[0], 3, 2);
@@ -53,21 +54,37 @@ TEST_F(OnTheCpu, RoiAlignIsHandWrittenForAStridedMapOrAMaximum) {
   EXPECT_EQ(roi.Launched(), "roi_align_handwritten + pointwise");
   EXPECT_EQ(roi.GuardFailures(), "stride 3 of input \"map\" is 2 but must be 1\n");
 
-  Subject largest(Pooler("", ", mode=max_sample"), OnCpu());
-  largest.Check(inputs);
-  EXPECT_EQ(largest.Refusals(), "roi_align: a maximum is not separable");
+  Subject sensitive(R"(graph @g(%map: f32[2,8,16,16], %boxes: f32[3,4], %batch: i64[3]) {
+    %y = roi_align(%boxes, %batch, %map) {size=[2,2], position_sensitive=true} return %y })",
+                    OnCpu());
+  EXPECT_EQ(sensitive.Refusals(), "roi_align: its bins read different channels");
+}
+
+TEST_F(OnTheCpu, AnInfinityUnderAWeightOfZeroIsNan) {
+  for (const char* mode : {", ratio=0", ", ratio=2", ", ratio=5", ", mode=max_sample"}) {
+    Subject roi(Pooler("", mode), OnCpu());
+    std::vector<Tensor> inputs = roi.Inputs({{"rois", 1}});
+    inputs[1] = Floats({1, 4}, {0.5, 0.5, 12.5, 9.5});
+    for (int i = 0; i < inputs[0].size(); i += 37) inputs[0].as<float>()[i] = INFINITY;
+    roi.Check(inputs);
+  }
 }
 
 TEST_F(OnTheCpu, InvalidAndEnormousBoxes) {
   for (const char* mode : {", mode=avg", ", mode=max_corner"}) {
-    Subject roi(Pooler("", mode), OnCpu());
-    std::vector<Tensor> inputs = roi.Inputs({{"rois", 6}});
-    inputs[1] = Floats({6, 4}, {NAN,   0,     4,    4,    0,    0,    4,   4,   0,   0,   4,  4,
-                                -3e38, -3e38, 3e38, 3e38, -1e6, -3e9, 2e6, 1e9, -40, -30, 50, 60});
-    inputs[2] = Indices({0, -1, int64_t{1} << 32, 0, 1, 1});
-    const std::vector<float> y = Elements(roi.Check(inputs)[0]);
-    EXPECT_THAT(std::vector(y.begin(), y.begin() + y.size() / 2), Each(0));
-    EXPECT_EQ(roi.cpu_execution().invalid_boxes(), 3);
+    for (const bool fuse : {true, false}) {
+      CompileOptions options = OnCpu();
+      options.fuse = fuse;
+      Subject roi(Pooler("", mode), options);
+      std::vector<Tensor> inputs = roi.Inputs({{"rois", 6}});
+      inputs[1] =
+          Floats({6, 4}, {NAN,   0,     4,    4,    0,    0,    4,   4,   0,   0,   4,  4,
+                          -3e38, -3e38, 3e38, 3e38, -1e6, -3e9, 2e6, 1e9, -40, -30, 50, 60});
+      inputs[2] = Indices({0, -1, int64_t{1} << 32, 0, 1, 1});
+      const std::vector<float> y = Elements(roi.Check(inputs)[0]);
+      EXPECT_THAT(std::vector(y.begin(), y.begin() + y.size() / 2), Each(0));
+      EXPECT_EQ(roi.cpu_execution().invalid_boxes(), 3);
+    }
   }
 }
 
