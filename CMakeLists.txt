@@ -73,6 +73,8 @@ detfuse_library(detfuse_compiler FOLDERS ir ops passes codegen codegen/cpu codeg
   frontend api
   EXCEPT ${embed_sources} USES detfuse_nvrtc detfuse_onnx nlohmann_json::nlohmann_json)
 target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
+# Their loops over weights are most of a compilation from the cache.
+set_source_files_properties(codegen/cpu/transforms.cc passes/winograd.cc PROPERTIES COMPILE_OPTIONS -O3)
 detfuse_library(detfuse_commands FOLDERS tools EXCEPT tools/embed.cc tools/main.cc
   USES detfuse_compiler)
 

@@ -70,10 +70,10 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
 Decision CheckWinogradFilter(const Node& conv) {
   const StatusOr<Tensor> filter = Convert(conv.operands[1]->value, DType::kF32);
   if (!filter.ok()) return Decision::No(filter.status().message());
-  const auto is_tame = [](float weight) { return std::abs(weight) < 0x1p60f; };
-  return std::ranges::all_of(std::span(filter->as<float>(), filter->size()), is_tame)
-             ? Decision::Yes()
-             : Decision::No("a weight is enormous or not finite");
+  int wild = 0;
+  for (const float weight : std::span(filter->as<float>(), filter->size()))
+    wild |= !(std::abs(weight) < 0x1p60f);
+  return wild ? Decision::No("a weight is enormous or not finite") : Decision::Yes();
 }
 
 }  // namespace detfuse

@@ -1,5 +1,7 @@
 #include "tools/job.h"
 
+#include <malloc.h>
+
 #include "api/device.h"
 #include "api/model.h"
 #include "codegen/cpu/backend.h"
@@ -63,6 +65,7 @@ std::string TargetName(const CompileOptions& options) {
 
 StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options) {
   ASSIGN_OR_RETURN(Compiled compiled, Compile(std::move(model), options));
+  malloc_trim(0);  // What the compilers used would otherwise stay resident through the run.
   if (!compiled.nvrtc.ok()) Note("using prebuilt kernels, unfused: ", compiled.nvrtc.message());
   if (!compiled.build.cache.ok()) Note("kernels were not cached: ", compiled.build.cache.message());
   return compiled;

@@ -7,7 +7,6 @@
 namespace detfuse::cpu {
 namespace {
 
-constexpr int kMaxPoints = 10;
 using Numbers = std::vector<double>;
 
 // 0, then pairs of opposite points. The last point, infinity, is not listed. Magnitudes near 1 keep
@@ -68,18 +67,13 @@ std::vector<Numbers> FilterMatrix(const WinogradAxis& axis) {
   return matrix;
 }
 
-// A cache line of filters at a time, so that the loops are vectorised.
-constexpr int kFilters = 16;
-using Weights = std::array<float, kFilters>;
-
-Weights Combine(const Numbers& row, const Weights* weights, int step) {
-  Weights sum = {};
-  for (const float factor : row) {
-#pragma GCC unroll 16
-    for (int k = 0; k < kFilters; ++k) sum[k] += factor * (*weights)[k];
+// The sum of the rows of `weights`, each of `count` floats and `step` apart, times their factors.
+void Combine(const Numbers& factors, const float* __restrict weights, int64_t step, int64_t count,
+             float* __restrict sum) {
+  for (const float factor : factors) {
+    for (int64_t i = 0; i < count && factor != 0; ++i) sum[i] += factor * weights[i];
     weights += step;
   }
-  return sum;
 }
 
 }  // namespace
@@ -120,36 +114,27 @@ void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t wid
   const auto rows = FilterMatrix(tile[0]), columns = FilterMatrix(tile[1]);
   const int64_t filters = filter.shape[0], channels = filter.shape[1], plane = channels * width;
   const int64_t chunks = (channels + kChannelsInItem - 1) / kChannelsInItem;
-  const auto transform = [&](const auto* weights, int64_t first, int64_t c) {
-    Weights taps[kMaxPoints][kMaxPoints], half[kMaxPoints];
-    for (int r = 0; r < tile[0].taps; ++r) {
-      for (int s = 0; s < tile[1].taps; ++s) {
-        const auto* from =
-            weights + c * filter.strides[1] + r * filter.strides[2] + s * filter.strides[3];
-        for (int k = 0; k < kFilters; ++k)
-          taps[r][s][k] =
-              first + k < filters ? CastElement<float>(from[(first + k) * filter.strides[0]]) : 0;
-      }
-    }
-    float* out =
-        to + first / width * rows.size() * columns.size() * plane + c * width + first % width;
-    for (const Numbers& row : rows) {
-      for (int s = 0; s < tile[1].taps; ++s) half[s] = Combine(row, &taps[0][s], kMaxPoints);
-      for (const Numbers& column : columns) {
-        std::copy_n(Combine(column, half, 1).begin(),
-                    std::min<int64_t>(kFilters, width - first % width),
-                    std::exchange(out, out + plane));
-      }
-    }
-  };
   ParallelFor((filters + width - 1) / width * chunks, threads, [&](int64_t item) {
-    const int64_t panel = item / chunks * width, chunk = item % chunks * kChannelsInItem;
-    VisitDType(filter.dtype, [&]<class T>(T) {
-      for (int64_t c = chunk; c < std::min(channels, chunk + kChannelsInItem); ++c) {
-        for (int64_t k = panel; k < std::min(filters, panel + width); k += kFilters)
-          transform(filter.as<T>(), k, c);
+    const int64_t panel = item / chunks, k = panel * width, c = item % chunks * kChannelsInItem;
+    Tensor part = filter;
+    part.shape[0] = std::min(width, filters - k);
+    part.shape[1] = std::min(kChannelsInItem, channels - c);
+    part.data += (k * filter.strides[0] + c * filter.strides[1]) * SizeOf(filter.dtype);
+    const int64_t size = part.shape[1] * width, line = tile[1].taps * size;
+    std::vector<float> taps(tile[0].taps * line), half;
+    CopyElements(part, {DType::kF32,
+                        part.shape,
+                        {1, width, line, size},
+                        reinterpret_cast<std::byte*>(taps.data())});
+    float* out = to + panel * rows.size() * columns.size() * plane + c * width;
+    for (const Numbers& row : rows) {
+      half.assign(line, 0);
+      Combine(row, taps.data(), line, line, half.data());
+      for (const Numbers& column : columns) {
+        std::fill_n(out, size, 0);
+        Combine(column, half.data(), size, size, std::exchange(out, out + plane));
       }
-    });
+    }
   });
 }
 

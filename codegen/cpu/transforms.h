@@ -12,8 +12,7 @@ Values TransformInput(const WinogradAxis& axis, const Values& inputs);
 /// `points()` products become `outputs` results.
 Values TransformOutput(const WinogradAxis& axis, const Values& products);
 
-/// Writes panels of `width` filters, each ordered by point and then by channel. `to` starts as
-/// zeros.
+/// Writes panels of `width` filters, each ordered by point and then by channel.
 void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t width, float* to,
                      int threads);
 
