@@ -151,7 +151,7 @@ def main() -> None:
     parser.add_argument("build", type=Path, help="the folder of detfuse and fma_peak")
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="all by default")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     torch.set_grad_enabled(False)
     peak = float(subprocess.check_output([options.build / "fma_peak", str(options.threads)]))
