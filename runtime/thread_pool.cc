@@ -35,7 +35,7 @@ class ThreadPool::Job {
   void Work(int thread) {
     for (int task = finished_; task < std::ssize(tasks_); task = finished_) {
       const int64_t done = Share(task, thread);
-      if (done > 0 && (done_[task].value += done) == tasks_[task].items) {
+      if (done > 0 && done_[task].value.fetch_add(done) + done == tasks_[task].items) {
         ++finished_;
         finished_.notify_all();
       }
