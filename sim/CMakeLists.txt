@@ -6,27 +6,34 @@ find_package(Threads REQUIRED)
 
 add_library(detfuse_sim SHARED
   driver/api_device.cc
+  driver/api_graph.cc
   driver/api_memory.cc
   driver/api_module.cc
   driver/api_stream.cc
+  driver/api_tensor_map.cc
   driver/context.cc
   driver/device.cc
   driver/stream.cc
   isa/async_copy.cc
   isa/bits.cc
+  isa/bulk_copy.cc
   isa/compare.cc
   isa/convert.cc
   isa/float.cc
   isa/integer.cc
   isa/load_store.cc
   isa/matrix.cc
+  isa/mbarrier.cc
   isa/sync.cc
   isa/system_call.cc
+  isa/warpgroup.cc
   machine/access.cc
   machine/block.cc
   machine/launch.cc
+  machine/mbarriers.cc
   machine/memory.cc
   machine/races.cc
+  machine/traffic.cc
   ptx/body.cc
   ptx/lexer.cc
   ptx/module.cc
@@ -38,7 +45,8 @@ target_compile_features(detfuse_sim PRIVATE cxx_std_20)
 target_compile_options(detfuse_sim PRIVATE
   -O3 -g1 -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra)
 # Tensor-core products are exact in f32, so fusing them with their sums changes nothing.
-set_source_files_properties(isa/matrix.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(isa/matrix.cc isa/warpgroup.cc
+  PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 target_link_libraries(detfuse_sim PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(detfuse_sim PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-Bsymbolic)

@@ -1,5 +1,5 @@
 // The Driver API: allocation, copies and fills.
-#include "sim/driver/context.h"
+#include "sim/driver/tasks.h"
 
 namespace sim {
 namespace {
@@ -36,17 +36,27 @@ Result Fill(uint64_t to, T value, size_t count, Handle stream) {
   return Call([&] {
     Context& context = CurrentContext();
     if (count == 0) return;
-    if (to % sizeof(T) != 0) Fail(kInvalidValue, Hex{to}, " is misaligned, needs ", sizeof(T));
-    if (count > kDeviceBytes) Fail(kInvalidValue, "cannot fill ", count, " elements");
-    Resolve(context, to, count * sizeof(T), kInvalidValue);
-    context.queue.Enqueue(context.FindStream(stream), [=, &context] {
-      std::byte* data = Resolve(context, to, count * sizeof(T));
-      for (size_t i = 0; i < count; ++i) Poke(data + i * sizeof(T), value);
-    });
+    context.queue.Enqueue(context.FindStream(stream),
+                          FillTask(context, to, value, sizeof(T), count));
   });
 }
 
 }  // namespace
+
+Task FillTask(Context& context, uint64_t to, uint32_t value, uint32_t element_bytes, size_t count) {
+  if (count == 0 || count > kDeviceBytes || element_bytes > 4 ||
+      !std::has_single_bit(element_bytes))
+    Fail(kInvalidValue, "cannot fill ", count, " elements of ", element_bytes, " bytes");
+  if (to % element_bytes != 0)
+    Fail(kInvalidValue, Hex{to}, " is misaligned, needs ", element_bytes);
+  const size_t bytes = count * element_bytes;
+  Resolve(context, to, bytes, kInvalidValue);
+  return [=, &context] {
+    std::byte* data = Resolve(context, to, bytes);
+    for (size_t i = 0; i < bytes; ++i)
+      Poke<uint8_t>(data + i, value >> 8 * (i & (element_bytes - 1)));
+  };
+}
 
 SIM_API cuMemAlloc_v2(uint64_t* address, size_t bytes) {
   return Call([&] {

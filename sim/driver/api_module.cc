@@ -1,7 +1,7 @@
 // The Driver API: modules, functions and launches.
 #include <fstream>
 
-#include "sim/driver/context.h"
+#include "sim/driver/tasks.h"
 #include "sim/machine/launch.h"
 
 namespace sim {
@@ -70,7 +70,39 @@ std::vector<std::byte> PackParameters(const Kernel& kernel, void** arguments, vo
   return packed;
 }
 
+void AppendTraffic(const std::string& path, const Kernel& kernel, const Traffic& traffic) {
+  std::ofstream file(path, std::ios::app);
+  for (const auto& [site, tally] : traffic) {
+    file << Cat(kernel.name, ' ', site.line, site.shared ? " shared" : " global",
+                site.writes ? " write " : " read ", tally.requests, ' ', tally.cost, ' ',
+                tally.least, '\n');
+  }
+  if (!file.flush()) Fail(kLaunchFailed, "DETFUSE_SIM_TRAFFIC: cannot write ", path);
+}
+
 }  // namespace
+
+Task KernelTask(Context& context, const KernelParameters& parameters) {
+  const Settings& settings = Driver::Get().settings;
+  const Function& function = context.functions[parameters.function];
+  const std::string traffic_file = Environment("DETFUSE_SIM_TRAFFIC");
+  const Launch launch{function.kernel,
+                      &context.memory,
+                      parameters.grid,
+                      parameters.block,
+                      parameters.shared_bytes,
+                      PackParameters(*function.kernel, parameters.arguments, parameters.extra),
+                      settings.max_steps,
+                      !traffic_file.empty()};
+  CheckShape(function, launch);
+  return [launch, traffic_file, handle = parameters.function, &context, &settings] {
+    if (!context.functions.items.contains(handle)) {
+      Fail(kLaunchFailed, "a graph launches ", launch.kernel->name, ", whose module is unloaded");
+    }
+    const Traffic traffic = RunGrid(launch, settings.host_threads);
+    if (launch.counts_traffic) AppendTraffic(traffic_file, *launch.kernel, traffic);
+  };
+}
 
 SIM_API cuModuleLoadData(Handle* module, const void* image) {
   return Call([&] {
@@ -168,22 +200,9 @@ SIM_API cuLaunchKernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned
                        Handle stream, void** arguments, void** extra) {
   return Call([&] {
     Context& context = CurrentContext();
-    const Settings& settings = Driver::Get().settings;
-    const Function& function = context.functions[handle];
-    const Launch launch{function.kernel,
-                        &context.memory,
-                        {grid_x, grid_y, grid_z},
-                        {block_x, block_y, block_z},
-                        shared_bytes,
-                        PackParameters(*function.kernel, arguments, extra),
-                        settings.max_steps};
-    CheckShape(function, launch);
-    context.queue.Enqueue(context.FindStream(stream), [launch, handle, &context, &settings] {
-      if (!context.functions.items.contains(handle)) {
-        Fail(kLaunchFailed, "a graph launches ", launch.kernel->name, ", whose module is unloaded");
-      }
-      RunGrid(launch, settings.host_threads);
-    });
+    const Dim3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
+    Task task = KernelTask(context, {handle, grid, block, shared_bytes, arguments, extra});
+    context.queue.Enqueue(context.FindStream(stream), std::move(task));
   });
 }
 

@@ -1,4 +1,4 @@
-// The Driver API: streams, events, capture and graphs.
+// The Driver API: streams, events and capture.
 #include "sim/driver/context.h"
 
 namespace sim {
@@ -159,44 +159,6 @@ SIM_API cuStreamIsCapturing(Handle stream, int* status) {
 SIM_API cuThreadExchangeStreamCaptureMode(int* mode) {
   return Call(
       [&] { *mode = std::exchange(ThreadState::Get().capture_mode, CheckMode(Out(mode))); });
-}
-
-SIM_API cuGraphInstantiateWithFlags(Handle* executable, Handle graph, uint64_t) {
-  return Call([&] {
-    Context& context = CurrentContext();
-    Out(executable) = context.executables.Add(
-        GraphExec{std::make_shared<const std::vector<Task>>(context.graphs[graph].Schedule())});
-  });
-}
-
-SIM_API cuGraphInstantiate_v2(Handle* executable, Handle graph, Handle*, char*, size_t) {
-  return cuGraphInstantiateWithFlags(executable, graph, 0);
-}
-
-/// Nodes can be counted, but not inspected.
-SIM_API cuGraphGetNodes(Handle graph, Handle* nodes, size_t* count) {
-  return Call([&] {
-    if (nodes != nullptr) Fail(kNotSupported, "graph nodes have no handles in the simulator");
-    Out(count) = CurrentContext().graphs[graph].nodes.size();
-  });
-}
-
-SIM_API cuGraphLaunch(Handle executable, Handle stream) {
-  return Call([&] {
-    Context& context = CurrentContext();
-    context.queue.Enqueue(context.FindStream(stream),
-                          [tasks = context.executables[executable].tasks] {
-                            for (const Task& task : *tasks) task();
-                          });
-  });
-}
-
-SIM_API cuGraphDestroy(Handle graph) {
-  return Call([&] { CurrentContext().graphs.Remove(graph); });
-}
-
-SIM_API cuGraphExecDestroy(Handle executable) {
-  return Call([&] { CurrentContext().executables.Remove(executable); });
 }
 
 }  // namespace sim

@@ -19,11 +19,6 @@ constexpr Device kDevices[] = {
     {60, 48 << 10, 56, 2048},   {87, 163 << 10, 16, 1536},  {103, 227 << 10, 148, 2048},
     {121, 99 << 10, 48, 1536}};
 
-std::string Environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
 uint64_t ParsePositive(const char* name, std::string_view text) {
   uint64_t value = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
@@ -39,6 +34,11 @@ uint64_t PositiveOr(const char* name, uint64_t fallback) {
 }
 
 }  // namespace
+
+std::string Environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
 
 int Device::Attribute(int attribute) const {
   constexpr int kLastAttribute = 147;

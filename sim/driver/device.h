@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace sim {
@@ -17,6 +18,9 @@ struct Device {
   int multiprocessors;
   int threads_per_multiprocessor;
 };
+
+/// "" if the variable is not set.
+std::string Environment(const char* name);
 
 struct Settings {
   static Settings FromEnvironment();

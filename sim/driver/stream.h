@@ -27,16 +27,19 @@ struct Graph {
   struct Node {
     Task task;
     std::set<size_t> after;  // Earlier nodes.
+    uintptr_t handle = 0;    // Captured nodes have none.
+    bool is_kernel = false;
   };
 
-  /// The tasks in a legal order that is as far as it can be from the order of capture.
+  /// The tasks in a legal order that is as far as it can be from the order of the nodes.
   std::vector<Task> Schedule() const;
 
   std::vector<Node> nodes;
 };
 
 struct GraphExec {
-  std::shared_ptr<const std::vector<Task>> tasks;
+  std::shared_ptr<Graph> graph;
+  uintptr_t origin;  // The handle of the graph that it is a copy of.
 };
 
 struct Stream;

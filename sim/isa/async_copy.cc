@@ -18,7 +18,7 @@ void Wait(Warp& warp, Mask mask, uint64_t keep) {
       std::byte* to = &block.shared()[copy->offset];
       if (copy->source_bytes != 0) std::memcpy(to, copy->source, copy->source_bytes);
       for (int i = copy->source_bytes; i < copy->bytes; ++i) Poke<uint8_t>(to + i, 0);
-      block.races().CompleteCopy(warp.index, copy->offset, copy->bytes);
+      block.races().CompleteCopy(block.races().now(warp.index), copy->offset, copy->bytes);
     }
     copies.erase(copies.begin(), copy);
   });
@@ -64,6 +64,7 @@ Action Start(Statement& s) {
 Action Copy(Statement& s) {
   s.TakeOne({"async"});
   s.RequireArch(80);
+  if (s.Take("bulk")) return BulkCopy(s);
   if (s.Take("commit_group")) return Commit;
   if (s.Take("wait_all")) return Then(Commit, [](Warp& warp, Mask mask) { Wait(warp, mask, 0); });
   if (s.Take("wait_group")) {

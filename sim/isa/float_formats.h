@@ -57,6 +57,15 @@ inline float FromHalfType(Type type, uint32_t bits, bool ftz = false) {
   return type.kind == Type::kBFloat ? FromBFloat(bits) : FromHalf(bits);
 }
 
+/// The `part`-th element in a register of a tensor core's operand.
+template <Type::Kind kKind>
+float MatrixElement(uint32_t word, int part) {
+  if constexpr (kKind == Type::kTf32) return std::bit_cast<float>(word & ~0x1fffU);
+  return kKind == Type::kBFloat ? FromBFloat(word >> 16 * part) : FromHalf(word >> 16 * part);
+}
+
+using Floats8 [[gnu::vector_size(32)]] = float;
+
 /// Applies .ftz to an f32, or nothing.
 class Flush {
  public:

@@ -21,7 +21,15 @@ Decoders FloatInstructions();
 Decoders IntegerInstructions();
 Decoders LoadStoreInstructions();
 Decoders MatrixInstructions();
+Decoders MbarrierInstructions();
 Decoders SyncInstructions();
+Decoders WarpgroupInstructions();
+
+/// The rest of a `cp.async.bulk`.
+Action BulkCopy(Statement& statement);
+
+/// Makes each instruction that names a register of a wgmma check that the wgmma is done with it.
+void WatchWgmmaRegisters(Kernel& kernel);
 
 /// A function that the driver supplies, given the generic addresses of its parameters and then
 /// its results. Null if there is none of that name.

@@ -102,6 +102,23 @@ Action Lanewise(Statement& s, F f) {
   return LaneFunction<decltype(&F::operator())>::Decode(s, f);
 }
 
+/// `act(warp, lane)` for one active lane after another.
+template <class F>
+Action EachLane(F act) {
+  return [act](Warp& warp, Mask mask) { ForLanes(mask, [&](int lane) { act(warp, lane); }); };
+}
+
+inline void TakeAligned(Statement& s) {
+  s.TakeOne({"sync"});
+  s.TakeOne({"aligned"});
+  s.Converge(Flow::kConverge);
+}
+
+inline void RequireWholeWarp(Mask mask, const char* opcode) {
+  if (mask == kAllLanes) return;
+  Fail(kIllegalInstruction, opcode, " needs all 32 lanes, but has only ", Hex{mask});
+}
+
 inline Action Then(Action first, Action second) {
   return [first = std::move(first), second = std::move(second)](Warp& warp, Mask mask) {
     first(warp, mask);

@@ -195,7 +195,7 @@ Action IsInSpace(Statement& s) {
 
 /// A hint, which never faults.
 Action Prefetch(Statement& s) {
-  s.Drop({"L1", "L2"});
+  s.Drop({"L1", "L2", "tensormap"});
   s.AddressAt(0, s.TakeSpace());
   return [](Warp&, Mask) {};
 }

@@ -1,4 +1,4 @@
-// Tensor cores: ldmatrix and mma.sync.
+// Tensor cores: ldmatrix, stmatrix and mma.sync.
 //
 // Every fragment is made of 8-row tiles, each one register: lane `4 * row + i` holds the i-th
 // 32 bits of that row. A's tiles go down and then across; B's rows are the product's columns.
@@ -6,17 +6,6 @@
 
 namespace sim {
 namespace {
-
-void TakeAligned(Statement& s) {
-  s.TakeOne({"sync"});
-  s.TakeOne({"aligned"});
-  s.Converge(Flow::kConverge);
-}
-
-void RequireWholeWarp(Mask mask, const char* opcode) {
-  if (mask == kAllLanes) return;
-  Fail(kIllegalInstruction, opcode, " needs all 32 lanes, but has only ", Hex{mask});
-}
 
 std::array<Reg, 4> Fragment(Statement& s, size_t index, size_t count, Type type = kB32) {
   std::array<Reg, 4> regs;
@@ -59,11 +48,25 @@ Action LoadMatrix(Statement& s) {
   });
 }
 
-/// The `part`-th element of a register.
-template <Type::Kind kKind>
-float Element(uint32_t word, int part) {
-  if constexpr (kKind == Type::kTf32) return std::bit_cast<float>(word & ~0x1fffU);
-  return kKind == Type::kBFloat ? FromBFloat(word >> 16 * part) : FromHalf(word >> 16 * part);
+Action StoreMatrix(Statement& s) {
+  s.RequireArch(90);
+  TakeAligned(s);
+  s.TakeOne({"m8n8"});
+  s.TakeOne({"b16"});
+  const int count = 1 << s.TakeOne({"x1", "x2", "x4"});
+  const bool transpose = s.Take("trans");
+  const Address address = s.AddressAt(0, s.TakeSpace());
+  return [=, from = Fragment(s, 1, count)](Warp& warp, Mask mask) {
+    RequireWholeWarp(mask, "stmatrix");
+    Accessor memory(warp, address.space, Use::kWrite, 16);
+    for (int lane = 0; lane < 8 * count; ++lane) {
+      uint16_t tile[8][8];
+      std::memcpy(tile, warp[from[lane / 8]].data(), sizeof(tile));
+      std::byte* row = memory.ForWholeWarp(lane, address.Generic(warp, lane), 16);
+      for (int i = 0; i < 8; ++i)
+        Poke(row + 2 * i, transpose ? tile[i][lane % 8] : tile[lane % 8][i]);
+    }
+  };
 }
 
 struct Mma {
@@ -71,8 +74,6 @@ struct Mma {
   int steps;  // Registers of B.
   bool half_sums;
 };
-
-using Floats8 [[gnu::vector_size(32)]] = float;
 
 /// Products are exact, and are summed in f32 with rounding to nearest.
 template <Type::Kind kKind>
@@ -87,12 +88,12 @@ void MultiplyAccumulate(const Mma& mma, Warp& warp) {
     for (int part = 0; part < kParts; ++part) {
       const int quad = step * kParts + part;
       for (int lane = 0; lane < kLanes; ++lane) {
-        a[0][quad][lane] = Element<kKind>(upper[lane], part);
-        a[1][quad][lane] = Element<kKind>(lower[lane], part);
+        a[0][quad][lane] = MatrixElement<kKind>(upper[lane], part);
+        a[1][quad][lane] = MatrixElement<kKind>(lower[lane], part);
       }
       for (int column = 0; column < 8; ++column) {
         for (int k = 0; k < 4; ++k)
-          b[quad][k][column] = Element<kKind>(right[4 * column + k], part);
+          b[quad][k][column] = MatrixElement<kKind>(right[4 * column + k], part);
       }
     }
   }
@@ -163,6 +164,8 @@ Action MatrixMultiply(Statement& s) {
 
 }  // namespace
 
-Decoders MatrixInstructions() { return {{"ldmatrix", LoadMatrix}, {"mma", MatrixMultiply}}; }
+Decoders MatrixInstructions() {
+  return {{"ldmatrix", LoadMatrix}, {"stmatrix", StoreMatrix}, {"mma", MatrixMultiply}};
+}
 
 }  // namespace sim

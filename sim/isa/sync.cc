@@ -143,9 +143,35 @@ Action ActiveMask(Statement& s) {
   };
 }
 
+Action Elect(Statement& s) {
+  s.RequireArch(90);
+  const Reg members = TakeMembers(s, 1);
+  const auto [leader, is_leader] = s.Either(0);
+  const Reg d = s.Destination(leader, kB32), p = s.Destination(is_leader, kPred);
+  return [=](Warp& warp, Mask mask) {
+    ForLanes(mask, [&](int lane) {
+      const int first = std::countr_zero(warp[members][lane] & mask);
+      warp[d][lane] = first;
+      Put(&warp[p], lane, lane == first);
+    });
+  };
+}
+
 Action Fence(Statement& s) {
+  if (s.Take("proxy")) {
+    s.RequireArch(90);
+    s.TakeOne({"async"});
+    return
+        [shared = s.TakeAny({"global", "shared::cta", "shared::cluster"}) != 0](Warp& warp, Mask) {
+          if (shared) warp.block->races().FenceProxy(warp.index);
+        };
+  }
   s.TakeAny({"sc", "acq_rel", "acquire", "release"});
-  s.TakeOne({"cta", "gl", "gpu", "sys"});
+  s.TakeOne({"cta", "cluster", "gl", "gpu", "sys"});
+  if (s.Take("mbarrier_init")) {
+    s.RequireArch(90);
+    return [](Warp& warp, Mask) { warp.block->mbarriers().FenceInits(warp.index); };
+  }
   return [](Warp&, Mask) { std::atomic_thread_fence(std::memory_order_seq_cst); };
 }
 
@@ -161,17 +187,9 @@ Action Trap(Statement&) {
 }  // namespace
 
 Decoders SyncInstructions() {
-  return {{"bar", Barrier},
-          {"barrier", Barrier},
-          {"shfl", Shuffle},
-          {"vote", Vote},
-          {"match", Match},
-          {"redux", Reduce},
-          {"activemask", ActiveMask},
-          {"membar", Fence},
-          {"fence", Fence},
-          {"nanosleep", Sleep},
-          {"trap", Trap},
+  return {{"bar", Barrier},  {"barrier", Barrier}, {"shfl", Shuffle},          {"vote", Vote},
+          {"match", Match},  {"redux", Reduce},    {"activemask", ActiveMask}, {"elect", Elect},
+          {"membar", Fence}, {"fence", Fence},     {"nanosleep", Sleep},       {"trap", Trap},
           {"brkpt", Trap}};
 }
 

@@ -5,15 +5,6 @@ namespace {
 
 bool InWindow(uint64_t address, uint64_t window) { return address - window < kWindowBytes; }
 
-RaceDetector::Access AccessBy(const Warp& warp, int lane, Use use) {
-  RaceDetector::Access access{};
-  access.line = warp.line;
-  access.warp = warp.index;
-  access.lane = lane;
-  access.use = use;
-  return access;
-}
-
 }  // namespace
 
 void Accessor::Refuse(int lane, Result code, uint64_t address, uint32_t bytes,
@@ -47,9 +38,10 @@ uint32_t Accessor::RequireShared(int lane, uint64_t address, uint32_t bytes) con
   return SharedOffset(lane, address, bytes);
 }
 
-const std::byte* Accessor::ForWholeWarp(int lane, uint64_t address, uint32_t bytes) {
+std::byte* Accessor::ForWholeWarp(int lane, uint64_t address, uint32_t bytes) {
   const uint32_t offset = RequireShared(lane, address, bytes);
-  warp_.block->races().Record(AccessBy(warp_, RaceDetector::kWholeWarp, use_), offset, bytes);
+  if (counting_) touches_[touched_++] = {address, bytes, lane};
+  warp_.block->races().Record(warp_.Now(RaceDetector::kWholeWarp, use_), offset, bytes);
   return &warp_.block->shared()[offset];
 }
 
@@ -66,7 +58,7 @@ std::byte* Accessor::Locate(int lane, uint64_t address, uint32_t bytes, const st
     const uint32_t offset = SharedOffset(lane, address, bytes);
     std::byte* data = &block.shared()[offset];
     const bool unchanged = stored && *data == *stored && std::memcmp(data, stored, bytes) == 0;
-    block.races().Record(AccessBy(warp_, lane, use_), offset, bytes, unchanged);
+    block.races().Record(warp_.Now(lane, use_), offset, bytes, unchanged);
     return data;
   }
   if (InWindow(address, kLocalWindow)) {

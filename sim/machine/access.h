@@ -30,18 +30,28 @@ struct Address {
 class Accessor {
  public:
   Accessor(Warp& warp, Space space, Use use, uint32_t alignment)
-      : warp_(warp), space_(space), use_(use), alignment_(alignment) {}
+      : warp_(warp),
+        space_(space),
+        use_(use),
+        alignment_(alignment),
+        counting_(warp.block->launch().counts_traffic) {}
+  Accessor(const Accessor&) = delete;
+  ~Accessor() {
+    if (touched_ > 0)
+      CountRequest({touches_.data(), touched_}, warp_.line, Writes(use_), warp_.block->traffic());
+  }
 
   /// The host memory behind a generic address. A store passes what it is about to write.
   std::byte* At(int lane, uint64_t address, uint32_t bytes, const std::byte* stored = nullptr) {
+    if (counting_) touches_[touched_++] = {address, bytes, lane};
     if ((address & (alignment_ - 1)) == 0 && recent_.Holds(address, bytes)) {
       return recent_.At(address);
     }
     return Locate(lane, address, bytes, stored);
   }
 
-  /// The same for shared memory alone, read by the warp as one at the address that `lane` gave.
-  const std::byte* ForWholeWarp(int lane, uint64_t address, uint32_t bytes);
+  /// The same for shared memory alone, used by the warp as one at the address that `lane` gave.
+  std::byte* ForWholeWarp(int lane, uint64_t address, uint32_t bytes);
 
   /// Checks a shared address without using it, and gives its offset.
   uint32_t RequireShared(int lane, uint64_t address, uint32_t bytes) const;
@@ -57,6 +67,14 @@ class Accessor {
   Use use_;
   uint32_t alignment_;
   Allocation recent_;
+  bool counting_;
+  size_t touched_ = 0;
+  std::array<Touch, kLanes> touches_;
 };
+
+inline uint32_t MbarrierOffset(Warp& warp, int lane, const Address& address) {
+  return Accessor(warp, address.space, Use::kWrite, 8)
+      .RequireShared(lane, address.Generic(warp, lane), 8);
+}
 
 }  // namespace sim

@@ -9,6 +9,9 @@ namespace {
 // A warp's turn ends after this many instructions, so that one that spins lets the others run.
 constexpr uint64_t kTurnSteps = 1 << 15;
 constexpr uint32_t kPoison = ~0U;
+// Rounds in which every warp polls and no mbarrier changes, after which none ever will.
+constexpr int kIdleRounds = 1000;
+constexpr int kWarpgroupBarrier = 16;  // Past the named ones.
 
 void AddPath(Warp& warp, Warp::Path path) {
   if (path.lanes == 0) return;
@@ -77,6 +80,9 @@ void Block::Start(Warp& warp) {
   warp.turns_cut_short = 0;
   warp.local.assign(size_t{kernel_.local_bytes} * kLanes, {});
   for (auto& copies : warp.copies) copies.clear();
+  warp.bulk_stores.clear();
+  warp.products = {};
+  warp.products.registers.resize(kernel_.hopper ? kernel_.rows : 0);
 
   for (const Kernel::Special& special : kernel_.specials) {
     if (special.of_block) warp[special.reg].fill(special.value(place_));
@@ -86,26 +92,38 @@ void Block::Start(Warp& warp) {
 void Block::Run(uint64_t index) {
   place_.block_id = launch_.grid.At(index);
   steps_ = 0;
-  barriers_ = {};
+  for (Barrier& barrier : barriers_) {
+    if (barrier.warps + barrier.voters > 0) barrier = {};
+  }
+  mbarriers_.Reset();
   std::ranges::fill(shared_, std::byte{});
   races_.Reset(shared_.size(), warps_.size(), launch_.block);
   for (Warp& warp : warps_) Start(warp);
 
   const Warp* current = nullptr;
   try {
-    for (bool running = true; running;) {
-      running = false;
+    for (int idle = 0; idle < kIdleRounds; ++idle) {
+      bool running = false;
+      const uint64_t changes = mbarriers_.changes();
       for (Warp& warp : warps_) {
         if (warp.live == 0 || warp.barrier >= 0) continue;
         running = true;
         current = &warp;
         TakeTurn(warp);
+        if (!warp.polling || mbarriers_.changes() != changes) idle = 0;
       }
+      if (!running) break;
     }
     for (const Warp& warp : warps_) {
       current = &warp;
       if (warp.live != 0) ReportDeadlock(warp);
+      for (const auto& [lane, stores] : warp.bulk_stores) {
+        if (stores.pending.empty()) continue;
+        FailLane(lane, kLaunchFailed, "the block ends with no wait for the bulk store at PTX line ",
+                 stores.pending[0].second.line);
+      }
     }
+    mbarriers_.RequireNoCopies();
   } catch (const Error& error) {
     const uint32_t first = current->index * kLanes;
     Fail(error.code, "kernel ", kernel_.name, ", PTX line ", current->line, ", block ",
@@ -125,10 +143,11 @@ void Block::TakeTurn(Warp& warp) {
   const uint64_t deadline = steps_ + kTurnSteps;
   // After a turn that ran out, each path gets to go first in turn: it may hold a lock.
   bool rotate = warp.turns_cut_short > 0;
+  warp.polling = false;
   while (warp.live != 0) {
     Unpark(warp);
     if (warp.barrier >= 0) break;
-    if (steps_ >= deadline) {
+    if (steps_ >= deadline || warp.polling) {
       ++warp.turns_cut_short;
       return;
     }
@@ -164,6 +183,11 @@ void Block::RunPath(Warp& warp, Warp::Path path, int rejoin, uint64_t deadline) 
     if (instruction.flow == Flow::kNext) {
       instruction.run(warp, active);
       continue;
+    }
+    if (instruction.flow == Flow::kPoll) {
+      instruction.run(warp, active);
+      if (!warp.polling) continue;
+      break;
     }
     if (instruction.flow == Flow::kBranch) {
       if (active == lanes && steps_ < deadline) {
@@ -232,6 +256,22 @@ void Block::Arrive(Warp& warp, Mask lanes, const Arrival& arrival) {
   ReleaseIfComplete(arrival.barrier);
 }
 
+std::span<Warp> Block::GatherWarpgroup(Warp& warp) {
+  const size_t first = warp.index / 4 * 4;
+  if (first + 4 > warps_.size()) Fail(kIllegalInstruction, "the warpgroup has fewer than 4 warps");
+  const std::span<Warp> group(&warps_[first], 4);
+  warp.barrier = kWarpgroupBarrier;
+  if (std::ranges::count(group, kWarpgroupBarrier, &Warp::barrier) < 4) return {};
+  for (Warp& member : group) {
+    if (member.line != warp.line) {
+      Fail(kIllegalInstruction, "warp ", member.index, " of the warpgroup is at PTX line ",
+           member.line);
+    }
+    member.barrier = -1;
+  }
+  return group;
+}
+
 void Block::ReleaseIfComplete(int id) {
   Barrier& barrier = barriers_[id];
   if (barrier.warps == 0) return;
@@ -256,17 +296,19 @@ void Block::ReleaseIfComplete(int id) {
 
 void Block::ReportDeadlock(const Warp& warp) const {
   std::string waits;
-  if (warp.barrier < 0) {
+  if (warp.barrier < 0 && !warp.polling) {
     for (const Warp::Path& path : warp.paths) {
       waits += Cat("; lanes ", Hex{path.lanes}, " wait at PTX line ", kernel_.code[path.pc].line);
     }
     Fail(kLaunchTimeout, "deadlock: the warp is divided among collective instructions", waits);
   }
   for (const Warp& other : warps_) {
-    waits += Cat("; warp ", other.index,
-                 other.live == 0
-                     ? " has exited"
-                     : Cat(" waits on barrier ", other.barrier, " at PTX line ", other.line));
+    const std::string what = other.barrier == kWarpgroupBarrier ? "for its warpgroup"
+                             : other.barrier < 0                ? "on an mbarrier"
+                                                                : Cat("on barrier ", other.barrier);
+    waits +=
+        Cat("; warp ", other.index,
+            other.live == 0 ? " has exited" : Cat(" waits ", what, " at PTX line ", other.line));
   }
   Fail(kLaunchTimeout, "deadlock: no barrier can complete", waits);
 }

@@ -5,6 +5,7 @@
 
 #include "sim/error.h"
 #include "sim/machine/launch.h"
+#include "sim/machine/mbarriers.h"
 #include "sim/machine/races.h"
 
 namespace sim {
@@ -40,7 +41,24 @@ struct Warp {
     uint16_t bytes, source_bytes;
   };
 
+  /// Asynchronous work is committed in groups, which are numbered from 1.
+  struct BulkStores {
+    uint32_t open_group = 1;
+    std::vector<std::pair<uint32_t, BulkTransfer>> pending;
+  };
+  struct Products {
+    struct Register {
+      uint32_t group = 0;    // Of the last wgmma that used it.
+      uint32_t touched = 0;  // One more than `fences`, when another instruction last did.
+    };
+    uint32_t open_group = 1, first_pending = 1, fences = 0;
+    std::vector<Register> registers;
+  };
+
   Row& operator[](Reg reg) { return registers[reg.row]; }
+
+  /// An access by the running instruction.
+  RaceDetector::Access Now(int lane, Use use) const;
 
   /// Writes the `mask` lanes of one row.
   void Set(Reg reg, const Row& value, Mask mask) {
@@ -63,6 +81,7 @@ struct Warp {
   std::vector<std::byte> local;
   std::vector<Path> paths;
   size_t turns_cut_short = 0;
+  bool polling = false;  // Whether its turn ended at an mbarrier that was not ready.
 
   Mask arrived = 0;  // At a block barrier, ahead of the warp's other lanes.
   int barrier = -1;  // The one that the warp is blocked on.
@@ -70,6 +89,8 @@ struct Warp {
 
   std::array<std::vector<Copy>, kLanes> copies;
   std::array<uint32_t, kLanes> open_group{};
+  std::map<int, BulkStores> bulk_stores;  // By lane.
+  Products products;
 };
 
 /// The state of a block, used for one block of the grid after another.
@@ -87,16 +108,21 @@ class Block {
 
   void Run(uint64_t index);
   void Arrive(Warp& warp, Mask lanes, const Arrival& arrival);
+  /// Holds the warp until its whole warpgroup is at this instruction, which orders no memory. The
+  /// last to come gets the four warps, and the others none.
+  std::span<Warp> GatherWarpgroup(Warp& warp);
 
   const Launch& launch() const { return launch_; }
   std::vector<std::byte>& shared() { return shared_; }
   RaceDetector& races() { return races_; }
+  Mbarriers& mbarriers() { return mbarriers_; }
+  Traffic& traffic() { return traffic_; }
   uint64_t steps() const { return steps_; }
 
  private:
   struct Barrier {
     uint32_t expected = 0, warps = 0, votes = 0, voters = 0;
-    RaceDetector::Clock clock{};
+    RaceDetector::Clock clock;
   };
 
   void Start(Warp& warp);
@@ -114,6 +140,12 @@ class Block {
   std::vector<std::byte> shared_;
   std::array<Barrier, 16> barriers_;
   RaceDetector races_;
+  Mbarriers mbarriers_{races_, shared_};
+  Traffic traffic_;
 };
+
+inline RaceDetector::Access Warp::Now(int lane, Use use) const {
+  return block->races().By(index, lane, line, use);
+}
 
 }  // namespace sim

@@ -52,6 +52,7 @@ enum class Flow : uint8_t {
   kNext,
   kBranch,
   kExit,
+  kPoll,          // Gives the other warps a turn if it sets `Warp::polling`.
   kConverge,      // Waits until the member lanes are at this instruction.
   kWarpBarrier,   // Waits until they are at any instruction of this flow.
   kBlockBarrier,  // Likewise.
@@ -87,8 +88,16 @@ struct Kernel {
     bool of_block;  // Whether it depends on the block's index, and then on nothing else.
   };
 
+  /// The registers that an instruction names.
+  struct Uses {
+    enum Kind : uint8_t { kOrdinary, kMove, kWgmma } kind = kOrdinary;
+    std::vector<uint32_t> sources, destinations;
+  };
+
   std::string name;
+  bool hopper = false;  // Whether the target is sm_90a.
   std::vector<Instruction> code;
+  std::map<size_t, Uses> uses;  // By position in the code; kept only for that target.
   uint32_t rows = 0;
   std::map<uint64_t, Reg> constants;
   std::vector<Special> specials;

@@ -10,12 +10,13 @@
 
 namespace sim {
 
-void RunGrid(const Launch& launch, int host_threads) {
+Traffic RunGrid(const Launch& launch, int host_threads) {
   const uint64_t blocks = launch.grid.volume();
   std::atomic<uint64_t> next = 0;
   std::mutex mutex;
   uint64_t failed_block = blocks;
   std::exception_ptr failure;
+  Traffic traffic;
 
   const auto work = [&] {
     std::fesetenv(FE_DFL_ENV);  // The host program may have chosen to flush subnormals.
@@ -23,6 +24,11 @@ void RunGrid(const Launch& launch, int host_threads) {
     try {
       Block block(launch);
       while ((index = next++) < blocks) block.Run(index);
+      const std::lock_guard lock(mutex);
+      for (const auto& [site, tally] : block.traffic()) {
+        Tally& sum = traffic[site];
+        sum = {sum.requests + tally.requests, sum.cost + tally.cost, sum.least + tally.least};
+      }
     } catch (...) {
       next = blocks;
       const std::lock_guard lock(mutex);
@@ -37,6 +43,7 @@ void RunGrid(const Launch& launch, int host_threads) {
     for (std::jthread& worker : workers) worker = std::jthread(work);
   }
   if (failure) std::rethrow_exception(failure);
+  return traffic;
 }
 
 }  // namespace sim

@@ -5,6 +5,7 @@
 
 #include "sim/machine/kernel.h"
 #include "sim/machine/memory.h"
+#include "sim/machine/traffic.h"
 
 namespace sim {
 
@@ -15,9 +16,10 @@ struct Launch {
   uint32_t dynamic_shared_bytes = 0;
   std::vector<std::byte> parameters;  // Inverted, like all simulated memory.
   uint64_t max_steps = 0;             // Warp instructions that one block may run.
+  bool counts_traffic = false;
 };
 
 /// Throws the fault of the lowest block that has one.
-void RunGrid(const Launch& launch, int host_threads);
+Traffic RunGrid(const Launch& launch, int host_threads);
 
 }  // namespace sim

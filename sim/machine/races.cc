@@ -9,8 +9,18 @@ namespace {
 
 bool IsStrong(Use use) { return use == Use::kStrongRead || use == Use::kStrongWrite; }
 
+template <size_t kSize>
+void Join(std::array<uint32_t, kSize>& into, const std::array<uint32_t, kSize>& from) {
+  for (size_t i = 0; i < kSize; ++i) into[i] = std::max(into[i], from[i]);
+}
+
 void Join(RaceDetector::Clock& into, const RaceDetector::Clock& from) {
-  for (size_t i = 0; i < into.size(); ++i) into[i] = std::max(into[i], from[i]);
+  Join(into.seen, from.seen);
+  Join(into.fenced, from.fenced);
+}
+
+int LaneOf(RaceDetector::Access access) {
+  return access.lane == RaceDetector::kWholeWarp ? -1 : int(access.lane);
 }
 
 }  // namespace
@@ -19,19 +29,15 @@ void RaceDetector::Reset(uint32_t shared_bytes, int warps, Dim3 block) {
   block_ = block;
   cell_shift_ = 4;
   cells_.assign((shared_bytes + 15) / 16, {});
-  clocks_.resize(warps);
-  for (WarpClocks& clocks : clocks_) {
-    clocks.now = 1;
-    clocks.warps = {};
-    clocks.lanes.clear();
-  }
+  clocks_.assign(warps, {});
+  agents_.clear();
 }
 
-inline bool RaceDetector::Ordered(Access first, Access second) const {
+bool RaceDetector::Ordered(Access first, Access second) const {
   if (first.use == Use::kAsyncWrite) return false;
-  const WarpClocks& clocks = clocks_[second.warp];
-  if (first.time == 0 || first.time < clocks.warps[first.warp]) return true;
-  if (first.warp != second.warp) return false;
+  const WarpClocks& clocks = clocks_[second.agent];
+  if (first.time == 0 || first.time < clocks.known.seen[first.agent]) return true;
+  if (first.agent != second.agent) return false;
   if (first.lane == second.lane || first.lane == kWholeWarp) return true;
   if (second.lane == kWholeWarp || clocks.lanes.empty()) return false;
   return first.time < clocks.lanes[second.lane][first.lane];
@@ -42,19 +48,23 @@ inline void RaceDetector::Check(Access first, Access second, uint32_t offset) co
   Report(first, second, offset);
 }
 
+std::string RaceDetector::Who(Access access) const {
+  if (access.agent >= kWarps) return agents_[access.agent - kWarps].first;
+  if (access.lane == kWholeWarp) return Cat("warp ", int(access.agent));
+  return Cat("thread ", block_.At(access.agent * kLanes + access.lane).Text());
+}
+
 void RaceDetector::Report(Access first, Access second, uint32_t offset) const {
-  const int lane = second.lane == kWholeWarp ? -1 : int(second.lane);
-  const std::string other =
-      first.lane == kWholeWarp ? Cat("warp ", int(first.warp))
-                               : Cat("thread ", block_.At(first.warp * kLanes + first.lane).Text());
   const std::string access =
       Cat("shared-memory race: ", Writes(second.use) ? "write" : "read", " at offset ", offset);
-  if (first.use == Use::kAsyncWrite) {
-    FailLane(lane, kLaunchFailed, access, ", the destination of a cp.async that ", other,
-             " started at PTX line ", int(first.line), " and has not waited for");
+  if (first.use == Use::kAsyncWrite && first.agent < kWarps) {
+    FailLane(LaneOf(second), kLaunchFailed, access, ", the destination of a cp.async that ",
+             Who(first), " started at PTX line ", int(first.line), " and has not waited for");
   }
-  FailLane(lane, kLaunchFailed, access, " with no barrier after the ",
-           Writes(first.use) ? "write" : "read", " by ", other, " at PTX line ", int(first.line));
+  FailLane(LaneOf(second), kLaunchFailed, access,
+           first.agent < kWarps ? " with no barrier after the " : " with no wait for the ",
+           Writes(first.use) ? "write" : "read", " by ", Who(first), " at PTX line ",
+           int(first.line));
 }
 
 void RaceDetector::Refine(uint32_t bytes) {
@@ -64,9 +74,9 @@ void RaceDetector::Refine(uint32_t bytes) {
   cell_shift_ -= split;
 }
 
-void RaceDetector::Record(Access access, uint32_t offset, uint32_t bytes, bool unchanged) {
+[[gnu::flatten]] void RaceDetector::Record(Access access, uint32_t offset, uint32_t bytes,
+                                           bool unchanged) {
   if (bytes >> cell_shift_ == 0) Refine(bytes);
-  access.time = clocks_[access.warp].now;
   Cell* cell = &cells_[offset >> cell_shift_];
   for (const Cell* end = cell + (bytes >> cell_shift_); cell != end; ++cell) {
     if (!unchanged || cell->write.use == Use::kAsyncWrite) Check(cell->write, access, offset);
@@ -77,17 +87,53 @@ void RaceDetector::Record(Access access, uint32_t offset, uint32_t bytes, bool u
       continue;
     }
     if (!Ordered(cell->read, access) &&
-        (cell->read.warp != access.warp || Ordered(cell->other_read, access))) {
+        (cell->read.agent != access.agent || Ordered(cell->other_read, access))) {
       cell->other_read = cell->read;
     }
     cell->read = access;
   }
 }
 
-void RaceDetector::CompleteCopy(int warp, uint32_t offset, uint32_t bytes) {
+int RaceDetector::AsyncAgent(const char* name, uint32_t key) {
+  const size_t index = std::ranges::find(agents_, std::pair(name, key)) - agents_.begin();
+  if (index == kAgents - kWarps) {
+    Fail(kLaunchFailed, "the simulator follows at most ", index,
+         " warpgroups, mbarriers with copies, and threads with bulk stores");
+  }
+  if (index == agents_.size()) agents_.emplace_back(name, key);
+  return kWarps + index;
+}
+
+[[gnu::flatten]] void RaceDetector::RecordAsync(Access access, std::span<const Access> starters,
+                                                uint32_t offset, uint32_t bytes) {
+  Access checked{};  // Neighbouring cells mostly have one writer.
+  Cell* cell = &cells_[offset >> cell_shift_];
+  for (const Cell* end = cell + (bytes >> cell_shift_); cell != end; ++cell) {
+    const Access write = cell->write;
+    for (const Access starter : write == checked ? starters.first(0) : starters) {
+      Check(write, starter, offset);
+      if (write.time == 0 || write.agent >= kWarps || Fenced(write, starter)) continue;
+      FailLane(LaneOf(starter), kLaunchFailed, Who(access), " uses shared memory at offset ",
+               offset, " with no fence.proxy.async after the write by ", Who(write),
+               " at PTX line ", int(write.line));
+    }
+    checked = write;
+    if (Writes(access.use)) {
+      Check(cell->read, starters[0], offset);
+      Check(cell->other_read, starters[0], offset);
+      cell->write = access;
+      continue;
+    }
+    if (cell->read.agent != access.agent && !Ordered(cell->read, starters[0]))
+      cell->other_read = cell->read;
+    cell->read = access;
+  }
+}
+
+void RaceDetector::CompleteCopy(uint32_t time, uint32_t offset, uint32_t bytes) {
   for (uint32_t i = offset >> cell_shift_; i < (offset + bytes) >> cell_shift_; ++i) {
     cells_[i].write.use = Use::kWrite;
-    cells_[i].write.time = clocks_[warp].now;
+    cells_[i].write.time = time;
   }
 }
 
@@ -95,22 +141,32 @@ void RaceDetector::SyncLanes(int warp, Mask lanes, Mask live) {
   WarpClocks& clocks = clocks_[warp];
   ++clocks.now;
   if ((live & ~lanes) == 0) {
-    clocks.warps[warp] = clocks.now;
+    clocks.known.seen[warp] = clocks.now;
     return;
   }
   clocks.lanes.resize(kLanes);
-  Clock joined{};
+  LaneClock joined{};
   ForLanes(lanes, [&](int lane) { Join(joined, clocks.lanes[lane]); });
   ForLanes(lanes, [&](int lane) { joined[lane] = clocks.now; });
   ForLanes(lanes, [&](int lane) { clocks.lanes[lane] = joined; });
 }
 
-void RaceDetector::Release(int warp, Clock& barrier) {
-  WarpClocks& clocks = clocks_[warp];
-  clocks.warps[warp] = ++clocks.now;
-  Join(barrier, clocks.warps);
+void RaceDetector::FenceProxy(int warp) {
+  Clock& known = clocks_[warp].known;
+  std::copy_n(known.seen.begin(), kWarps, known.fenced.begin());
+  known.fenced[warp] = ++clocks_[warp].now;
 }
 
-void RaceDetector::Acquire(int warp, const Clock& barrier) { Join(clocks_[warp].warps, barrier); }
+void RaceDetector::Await(int warp, int agent, uint32_t time) {
+  uint32_t& seen = clocks_[warp].known.seen[agent];
+  seen = std::max(seen, time);
+}
+
+void RaceDetector::Release(int warp, Clock& barrier) {
+  Join(barrier, clocks_[warp].known);
+  barrier.seen[warp] = ++clocks_[warp].now;
+}
+
+void RaceDetector::Acquire(int warp, const Clock& barrier) { Join(clocks_[warp].known, barrier); }
 
 }  // namespace sim

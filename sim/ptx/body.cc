@@ -29,6 +29,10 @@ SpecialValue FindSpecial(std::string_view name) {
       SIM_SPECIAL("%lanemask_ge", ~0U << at.index % kLanes),
       SIM_SPECIAL("%lanemask_gt", ~1U << at.index % kLanes),
       SIM_SPECIAL("%dynamic_smem_size", at.dynamic_bytes),
+      SIM_SPECIAL("%cluster_ctaid.x", 0),
+      SIM_SPECIAL("%cluster_ctaid.y", 0),
+      SIM_SPECIAL("%cluster_ctaid.z", 0),
+      SIM_SPECIAL("%cluster_ctarank", 0),
       SIM_SPECIAL("%smid", 0),
       SIM_SPECIAL("%nsmid", 1),
       SIM_SPECIAL("WARP_SZ", kLanes)};
@@ -70,6 +74,7 @@ class BodyParser {
     Instruction exit;
     exit.flow = Flow::kExit;
     kernel_.code.push_back(exit);
+    WatchWgmmaRegisters(kernel_);
     kernel_.local_bytes = (kernel_.local_bytes + 15) / 16 * 16;
     if (kernel_.static_shared_bytes > kMaxStaticSharedBytes) {
       in_.Refuse(entry.name, " has ", kernel_.static_shared_bytes,
@@ -268,6 +273,10 @@ class BodyParser {
       operand = ReadScalar();
       operand.bracketed = true;
       while (in_.Accept("+") || in_.Peek() == "-") operand.offset += in_.ReadInteger();
+      if (in_.Accept(",")) {
+        in_.Expect("{");
+        operand.items = ReadList("}");
+      }
       in_.Expect("]");
     } else {
       operand = ReadScalar();

@@ -29,6 +29,7 @@ class ModuleParser {
     const std::string_view target = in_.Peek();
     if (target.starts_with("sm_")) std::from_chars(target.begin() + 3, target.end(), scope_.arch);
     if (scope_.arch <= 0) in_.Refuse("unknown target ", target);
+    hopper_ = target == "sm_90a";
     // sm_90a is for that architecture alone, and sm_100f for its family.
     if (scope_.arch > device_arch || (target.ends_with('a') && scope_.arch != device_arch) ||
         (target.ends_with('f') && scope_.arch / 10 != device_arch / 10)) {
@@ -127,6 +128,7 @@ class ModuleParser {
   void ReadFunction(bool entry) {
     FunctionText text;
     Kernel kernel;
+    kernel.hopper = hopper_;
     text.results = ReadParameters();
     kernel.name = text.name = in_.Next();
     text.parameters = ReadParameters();
@@ -160,6 +162,7 @@ class ModuleParser {
   GlobalMemory& memory_;
   Module& module_;
   ModuleScope scope_;
+  bool hopper_ = false;
   std::vector<std::pair<FunctionText, Kernel>> entries_;
 };
 

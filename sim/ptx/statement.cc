@@ -10,9 +10,9 @@ namespace {
 Decoder FindDecoder(const Statement& statement) {
   static const Decoders decoders = [] {
     Decoders all;
-    for (const auto family :
-         {AsyncCopyInstructions, BitInstructions, CompareInstructions, ConvertInstructions,
-          LoadStoreInstructions, MatrixInstructions, SyncInstructions}) {
+    for (const auto family : {AsyncCopyInstructions, BitInstructions, CompareInstructions,
+                              ConvertInstructions, LoadStoreInstructions, MatrixInstructions,
+                              MbarrierInstructions, SyncInstructions, WarpgroupInstructions}) {
       all.merge(family());
     }
     return all;
@@ -56,6 +56,14 @@ void Statement::Decode(Instruction instruction) {
   instruction_.run = FindDecoder(*this)(*this);
   if (!modifiers_.empty()) Refuse("unsupported modifier .", modifiers_[0]);
   if (operands_used_ < operands_.size()) Refuse("too many operands");
+  if (kernel_.hopper) {
+    const bool moves =
+        name_ == "mov" && uses_.destinations.size() == 1 && operands_[1].kind != Operand::kVector;
+    uses_.kind = name_ == "wgmma" ? Kernel::Uses::kWgmma
+                 : moves          ? Kernel::Uses::kMove
+                                  : Kernel::Uses::kOrdinary;
+    kernel_.uses[kernel_.code.size()] = uses_;
+  }
   kernel_.code.push_back(std::move(instruction_));
 }
 
@@ -107,7 +115,7 @@ Type Statement::TakeType() {
 
 Space Statement::TakeSpace() {
   if (TakeAny({"global", "const"}) >= 0) return Space::kGlobal;
-  if (TakeAny({"shared", "shared::cta"}) >= 0) return Space::kShared;
+  if (TakeAny({"shared", "shared::cta", "shared::cluster"}) >= 0) return Space::kShared;
   if (Take("local")) return Space::kLocal;
   TakeAny({"param", "param::entry", "param::func"});
   return Space::kGeneric;
@@ -115,6 +123,10 @@ Space Statement::TakeSpace() {
 
 void Statement::RequireArch(int arch) const {
   if (arch_ < arch) Refuse("needs sm_", arch, ", but the target is sm_", arch_);
+}
+
+void Statement::RequireHopper() const {
+  if (!kernel_.hopper) Refuse("needs the target sm_90a");
 }
 
 const Operand& Statement::operator[](size_t index) {
@@ -148,6 +160,7 @@ Reg Statement::Source(const Operand& operand, Type type, bool may_be_wider) {
   if (operand.bracketed || operand.kind > Operand::kLiteral) Refuse("expected a value");
   if (operand.kind == Operand::kLiteral) return Constant(operand.literal.As(type));
   CheckWidth(operand.reg, type, may_be_wider || operand.read_only);
+  if (operand.reg.bits == 32) uses_.sources.push_back(operand.reg.row);
   if (!operand.negated) return operand.reg;
   Instruction negate;
   negate.line = line_;
@@ -165,6 +178,7 @@ Reg Statement::Destination(const Operand& operand, Type type, bool may_be_wider)
     Refuse("the destination must be a register");
   }
   CheckWidth(operand.reg, type, may_be_wider);
+  if (operand.reg.bits == 32) uses_.destinations.push_back(operand.reg.row);
   return operand.reg;
 }
 
@@ -174,9 +188,11 @@ uint64_t Statement::Immediate(size_t index) {
   return operand.literal.bits;
 }
 
-Address Statement::AddressAt(size_t index, Space space) {
+Address Statement::AddressAt(size_t index, Space space, size_t coordinates) {
   const Operand& operand = (*this)[index];
   if (!operand.bracketed) Refuse("operand ", index + 1, " must be an address");
+  if (operand.items.size() != coordinates)
+    Refuse("the address needs ", coordinates, " coordinates");
   const Reg base =
       operand.kind == Operand::kRegister ? operand.reg : Constant(operand.literal.bits);
   return {base, operand.offset, space == Space::kGeneric ? operand.space : space};

@@ -21,7 +21,7 @@ struct Operand {
   bool negated = false;
   bool bracketed = false;
   int64_t offset = 0;
-  std::vector<Operand> items;  // Of `{a, b}` or `a|b`.
+  std::vector<Operand> items;  // Of `{a, b}`, `a|b` or `[map, {a, b}]`.
 };
 
 Reg NewRegister(Kernel& kernel, int bits);
@@ -53,6 +53,7 @@ class Statement {
 
   int arch() const { return arch_; }
   void RequireArch(int arch) const;
+  void RequireHopper() const;
 
   size_t size() const { return operands_.size(); }
   const Operand& operator[](size_t index);
@@ -65,7 +66,8 @@ class Statement {
   Reg Source(const Operand& operand, Type type, bool may_be_wider = false);
   Reg Destination(const Operand& operand, Type type, bool may_be_wider = false);
   uint64_t Immediate(size_t index);
-  Address AddressAt(size_t index, Space space);
+  /// `coordinates` follow the address of a tensor map, as the operand's items.
+  Address AddressAt(size_t index, Space space, size_t coordinates = 0);
 
   Reg Constant(uint64_t bits);
   Reg Temporary(int bits) { return NewRegister(kernel_, bits); }
@@ -91,6 +93,7 @@ class Statement {
   size_t operands_used_ = 0;
   Reg carry_;
   Instruction instruction_;
+  Kernel::Uses uses_;
 };
 
 }  // namespace sim

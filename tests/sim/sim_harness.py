@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def _nvrtc() -> ctypes.CDLL:
 
 
 @functools.cache
-def compile_cuda(source: str, arch: int = 80, *flags: str, product: str = "PTX") -> bytes:
+def compile_cuda(source: str, arch: int | str = 80, *flags: str, product: str = "PTX") -> bytes:
     """The PTX or CUBIN. The target is a real one, so ptxas vouches for any inline assembly."""
     nvrtc = _nvrtc()
     program = ctypes.c_void_p()
@@ -53,6 +54,40 @@ def compile_cuda(source: str, arch: int = 80, *flags: str, product: str = "PTX")
         return fetch(product)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def cuda_home() -> Path:
+    return Path(distribution("nvidia-cuda-cccl").locate_file("nvidia/cu13"))
+
+
+def cutlass_includes() -> list[str]:
+    cuda = cuda_home() / "include"
+    cutlass = distribution("nvidia-cutlass").locate_file("cutlass_library/source")
+    return [
+        f"-I{cuda}",
+        f"-I{cuda}/cccl",
+        f"-I{cutlass}/include",
+        f"-I{cutlass}/tools/util/include",
+    ]
+
+
+def compile_cutlass(name: str, arch: int | str) -> bytes:
+    source = Path(__file__).with_name(name).read_text()
+    return compile_cuda(source, arch, *cutlass_includes(), "-default-device")
+
+
+def operand(seed: int, *shape: int) -> Array:
+    """Small integers, so that every type holds them and every sum is exact."""
+    return np.random.default_rng(seed).integers(-7, 8, shape).astype(np.float32)
+
+
+def encode(values: Array, name: str) -> Array:
+    """In the type and order that a kernel's name says."""
+    if name.endswith("trans"):
+        values = np.ascontiguousarray(values.T)
+    if name.startswith("bf16"):
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(np.float16) if name.startswith("f16") else values
 
 
 class DriverError(Exception):
@@ -138,7 +173,7 @@ def launch(
 
 def run(
     ptx: bytes,
-    *arguments: Array | int,
+    *arguments: Array | int | bytes,
     name: str = "k",
     arch: int = 80,
     grid: Dim = 1,
@@ -155,7 +190,7 @@ def run(
         return download(values[0], first.size, first.dtype).reshape(first.shape)
 
 
-def kernel(body: str, arch: int = 80, *flags: str, prelude: str = "") -> bytes:
+def kernel(body: str, arch: int | str = 80, *flags: str, prelude: str = "") -> bytes:
     """A kernel `k(int* out, int n)` in which `t` is the thread's x index."""
     head = 'extern "C" __global__ void k(int* out, int n) { const int t = threadIdx.x;'
     return compile_cuda(f"{prelude}\n{head}\n{body}\n}}", arch, *flags)

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import signal
+import struct
 import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -312,6 +313,30 @@ def test_graph_replays_and_reverses_unordered_nodes() -> None:
     call("cuGraphLaunch", graph, stream)
     with fails(700, "was freed"):
         call("cuStreamSynchronize", stream)
+
+
+def test_graph_is_built_by_hand_and_an_update_spares_queued_launches() -> None:
+    function, memory, graph = load(kernel(APPEND)), upload(ints(1)), get("cuGraphCreate", 0)
+
+    def with_parameters(digit, use):
+        values = np.uint64([memory, digit])
+        pointers = np.uint64([values.ctypes.data, values.ctypes.data + 8])
+        fields = struct.pack("Q7I4Q", function, *[1] * 6, 0, pointers.ctypes.data, 0, 0, 0)
+        return use(fields)
+
+    def add(digit, *after):
+        edges = np.uint64(after), len(after)
+        return with_parameters(digit, lambda p: get("cuGraphAddKernelNode_v2", graph, *edges, p))
+
+    first = add(1)
+    last = add(4, add(2, first), add(3, first))
+    with fails(1, "given twice"):
+        add(5, last, last)
+    executable = get("cuGraphInstantiateWithFlags", graph, 0)
+    call("cuGraphLaunch", executable, 0)
+    with_parameters(9, lambda p: call("cuGraphExecKernelNodeSetParams_v2", executable, last, p))
+    call("cuGraphLaunch", executable, 0)
+    assert download(memory, 1) == 13241329
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,14 @@
 """mma.sync, ldmatrix and cp.async, held against kernels made from CuTe and CUTLASS."""
 
 import re
-from importlib.metadata import distribution
-from pathlib import Path
 
 import numpy as np
 import pytest
-from sim_harness import Array, compile_cuda, fails, run
+from sim_harness import compile_cutlass, encode, fails, operand, run
 
 
 def gemms() -> bytes:
-    cuda = distribution("nvidia-cuda-cccl").locate_file("nvidia/cu13/include")
-    cutlass = distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
-    source = Path(__file__).with_name("sim_cutlass_gemms.cu").read_text()
-    return compile_cuda(
-        source, 80, f"-I{cuda}", f"-I{cuda}/cccl", f"-I{cutlass}", "-default-device"
-    )
-
-
-def operand(seed: int, *shape: int) -> Array:
-    """Small integers, so that every type holds them and every sum is exact."""
-    return np.random.default_rng(seed).integers(-7, 8, shape).astype(np.float32)
-
-
-def encode(values: Array, name: str) -> Array:
-    if name.endswith("trans"):
-        values = np.ascontiguousarray(values.T)
-    if name.startswith("bf16"):
-        return (values.view(np.uint32) >> 16).astype(np.uint16)
-    return values.astype(np.float16) if name.startswith("f16") else values
+    return compile_cutlass("sim_cutlass_gemms.cu", 80)
 
 
 @pytest.mark.parametrize(
