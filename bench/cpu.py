@@ -20,7 +20,6 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 from peer import PEERS
-from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS, Workload, error_of
 
 TOLERANCE = 1e-4
@@ -53,9 +52,7 @@ def ask(worker: "subprocess.Popen[str]", line: str) -> Timing:
 def measure(name: str, options: argparse.Namespace, folder: Path) -> Result:
     workload = Workload.build(name)
     expected = workload.export(folder)
-    with FlopCounterMode(display=False) as counter:
-        workload.module(*workload.inputs.values())
-    result = Result(counter.get_total_flops() / 1e9)
+    result = Result(workload.flops() / 1e9)
 
     def detfuse(*words: str) -> str:
         flags = ["--device=cpu", f"--threads={options.threads}", *workload.arguments(folder)]

@@ -1,25 +1,27 @@
-"""Times detfuse beside PyTorch on one GPU, after checking its answers. Prints a Markdown table.
+"""Times detfuse beside PyTorch on one GPU, after checking its answers. Prints Markdown tables.
 
-With --device sim it rehearses: it checks the answers, runs the peer on the CPU and shows no time.
+With --device sim it rehearses: it checks the answers, runs the peers on the CPU and shows no time.
 """
 
 import argparse
 import json
-import statistics
+import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torchvision
+from gpu_peers import KINDS, microseconds, ways
+from torch import Tensor
 from workloads import WORKLOADS, Workload, error_of
 
-RUNS_IN_SAMPLE, SAMPLES = 10, 200  # As in `detfuse bench`.
-PEER_MILLISECONDS = 400
-LAYOUTS = torch.contiguous_format, torch.channels_last
+# What an H100 reaches, for each microsecond: in a large fp16 matrix product, and in a copy.
+FLOPS, BYTES = 800e6, 3e6
 
 
 @dataclass
@@ -35,88 +37,141 @@ MODES = {
 }
 
 
-def microseconds(run: Callable[[], object]) -> float:
-    """The median time of the workload, of which `run` queues one sample's worth."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    samples: list[float] = []
-    while len(samples) < SAMPLES and sum(samples) < PEER_MILLISECONDS:
-        start.record()
-        run()
-        end.record()
-        end.synchronize()
-        samples.append(start.elapsed_time(end))
-    return statistics.median(samples) * 1000 / RUNS_IN_SAMPLE
+@dataclass
+class Job:
+    name: str
+    mode: Mode
+    detfuse: Path
+    device: str
+    folder: Path
+
+    def call(self, verb: str, *words: str) -> bytes:
+        target = ["--device=cuda"] if self.device == "cuda" else ["--device=sim", "--arch=sm_90a"]
+        return subprocess.check_output([self.detfuse, verb, *words, *target, *self.mode.flags])
+
+    @property
+    def peer_device(self) -> str:
+        return "cuda" if self.device == "cuda" else "cpu"
 
 
-def time_peer(workload: Workload, dtype: torch.dtype) -> float:
-    """The fastest of both memory formats, called eagerly or replayed from a CUDA graph."""
-    times = []
-    for layout in LAYOUTS:
-        once = workload.peer(layout, "cuda", dtype)
-
-        def run(once: Callable[[], object] = once) -> None:
-            for _ in range(RUNS_IN_SAMPLE):
-                once()
-
-        run()  # cuDNN chooses its algorithms.
-        times.append(microseconds(run))
-        if "boxes" not in workload.inputs:  # The pooler waits for the size of each level.
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                run()
-            times.append(microseconds(graph.replay))
-    return min(times)
+def set_up() -> None:
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32 on both sides.
 
 
-def measure(name: str, detfuse: Path, device: str, folder: Path) -> bool:
-    """Prints a row for each mode, and returns whether every answer was right."""
-    workload = Workload.build(name)
-    expected = workload.export(folder)
-    right = True
-    for label, mode in MODES.items():
-        shared = [*workload.arguments(folder), f"--device={device}", *mode.flags]
-        subprocess.run([detfuse, "run", *shared, f"--output-dir={folder}"], check=True)
-        error = error_of(folder, expected)
-        within = error <= mode.tolerance
-        right &= within
-        times = ["not measured"] * 3
-        if device == "sim":
-            for layout in LAYOUTS:
-                workload.peer(layout)()
-        else:
-            timing = json.loads(subprocess.check_output([detfuse, "bench", *shared, "--json"]))
-            if timing["gpu_time"]:
-                ours, theirs = timing["median_ms"] * 1000, time_peer(workload, mode.dtype)
-                times = [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x"]
-        verdict = f"{error:.1e}" + ("" if within else " WRONG")
-        print("|", " | ".join([name, label, *times, verdict]), "|", flush=True)
+def prepare(job: Job) -> None:
+    """Exports, and fills both sides' kernel caches. Nothing is timed, so several run at once."""
+    set_up()
+    workload = Workload.build(job.name)
+    torch.save(workload.export(job.folder), job.folder / "expected.pt")
+    if job.device == "cuda":
+        job.call("compile", f"{job.folder}/model.onnx", "--all-candidates", f"-o{job.folder}/k")
+        time_peers(job, workload, None, ["torch.compile"])
+
+
+def time_peers(
+    job: Job, workload: Workload, expected: dict[str, Tensor] | None, kinds: list[str]
+) -> dict[str, list[float]]:
+    """Warm and cold times of each way that is right. With nothing `expected`, it only compiles."""
+    times = {}
+    # The CPU has few fp16 kernels.
+    dtype = job.mode.dtype if job.device == "cuda" else torch.float32
+    for kind in kinds:
+        try:
+            for way, run in ways(workload, kind, job.peer_device, dtype):
+                results = run()
+                if expected is None:
+                    break
+                results = results if isinstance(results, tuple) else [results]
+                for got, y in zip(results, expected.values(), strict=True):
+                    # torchvision rounds boxes to the maps' type, which moves them by half a pixel.
+                    if "boxes" not in workload.inputs or dtype == torch.float32:
+                        limit = 5 * job.mode.tolerance * y.abs().max().item()
+                        torch.testing.assert_close(got.float().cpu(), y, rtol=0, atol=limit)
+                timed = job.device == "cuda"
+                times[way] = [microseconds(run, cold) for cold in (False, True) if timed]
+        except Exception as error:  # A peer that fails is reported, and the others go on.
+            print(f"{job.name}: {kind} failed: {error}", file=sys.stderr, flush=True)
+    return times
+
+
+def floor_of(workload: Workload, expected: dict[str, Tensor]) -> float:
+    """The microseconds of the products or of the edges' bytes in fp16, whichever is longer."""
+    elements: int = sum(x.numel() for x in [*workload.inputs.values(), *expected.values()])
+    return max(workload.flops() / FLOPS, 2 * elements / BYTES)
+
+
+def row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def measure(job: Job, details: list[str]) -> bool:
+    """Prints a row for a warm and a cold L2, and returns whether the answer was right."""
+    workload, expected = Workload.build(job.name), torch.load(job.folder / "expected.pt")
+    files = workload.arguments(job.folder)
+    tune = ["--tune"] if job.device == "cuda" else []
+    job.call("run", *files, *tune, f"--output-dir={job.folder}")
+    error = error_of(job.folder, expected)
+    right = error <= job.mode.tolerance
+    verdict = f"{error:.1e}" + ("" if right else " WRONG")
+    peers = time_peers(job, workload, expected, list(KINDS))
+    floor = floor_of(workload, expected)
+    timing = json.loads(job.call("bench", *files, "--json")) if job.device == "cuda" else {}
+    if not timing.get("gpu_time") or not peers:
+        ran = "; ".join(peers) or "none ran"
+        print(
+            row(job.name, "", "not measured", ran, "", "", f"{floor:.0f}", "", verdict), flush=True
+        )
+        return right and bool(peers)
+    for i, (cache, key) in enumerate([("warm", "median_ms"), ("cold", "cold_l2_ms")]):
+        ours = timing[key] * 1000
+        theirs, best = min((times[i], way) for way, times in peers.items())
+        cells = f"{ours:.1f}", best, f"{theirs:.1f}", f"{theirs / ours:.2f}x"
+        print(
+            row(job.name, cache, *cells, f"{floor:.0f}", f"{floor / ours:.0%}", verdict), flush=True
+        )
+    details += [row(job.name, way, *(f"{t:.1f}" for t in times)) for way, times in peers.items()]
     return right
+
+
+def heading(*cells: str) -> str:
+    return row(*cells) + "\n" + row(*["---"] * len(cells))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("detfuse", type=Path)
     parser.add_argument("--device", choices=["cuda", "sim"], default="cuda")
+    parser.add_argument("--precision", choices=MODES, default="fp16")
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="all by default")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU; --device sim rehearses without one")
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32 on both sides.
+    set_up()
 
     where = torch.cuda.get_device_name() if options.device == "cuda" else "The simulator"
     versions = f"torch {torch.__version__}, torchvision {torchvision.__version__}"
-    print(f"{where}; {versions}, cuDNN {torch.backends.cudnn.version()}\n")
-    print(
-        "| Workload | Mode | detfuse, µs | PyTorch, µs | Speed-up | Error |\n" + "|---" * 6 + "|",
-        flush=True,
-    )
+    print(f"{where}, {options.precision}; {versions}, cuDNN {torch.backends.cudnn.version()}\n")
+    details: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
-        right = [
-            measure(name, options.detfuse.resolve(), options.device, Path(folder))
-            for name in options.workload or WORKLOADS
-        ]
+        shared = MODES[options.precision], options.detfuse.resolve(), options.device
+        jobs = [Job(name, *shared, Path(folder, name)) for name in options.workload or WORKLOADS]
+        workers = max(len(os.sched_getaffinity(0)) // 2, 1)
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(prepare, jobs))
+        columns = (
+            "detfuse, µs",
+            "Best peer",
+            "Its µs",
+            "Speed-up",
+            "H100 floor, µs",
+            "Floor's share",
+        )
+        print(heading("Workload", "L2", *columns, "Error"), flush=True)
+        right = [measure(job, details) for job in jobs]
+    if details:
+        print("", heading("Workload", "Peer", "Warm, µs", "Cold, µs"), *details, sep="\n")
     sys.exit(0 if all(right) else 1)
 
 

@@ -43,7 +43,8 @@ def pytorch(workload: str, threads: int, layout: str) -> Run:
 
     torch.set_grad_enabled(False)
     torch.set_num_threads(threads)
-    return Workload.build(workload).peer(getattr(torch, layout))
+    module, inputs = Workload.build(workload).deployed(getattr(torch, layout))
+    return lambda: module(*inputs)
 
 
 PEERS: dict[str, Callable[[str, Path, int], Run]] = {

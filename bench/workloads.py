@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torchvision
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.detection import backbone_utils, mask_rcnn
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d, MultiScaleRoIAlign
 
@@ -45,9 +46,12 @@ class RoiHead(nn.Module):
         self.pooler = MultiScaleRoIAlign(list("0123"), bins, sampling_ratio=2)
         self.layers = nn.Sequential(*layers)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def pool(self, *inputs: Tensor) -> Tensor:
         maps = {str(i): x for i, x in enumerate(inputs[:-1])}
-        return self.layers(self.pooler(maps, [inputs[-1]], [(HEIGHT, WIDTH)]))
+        return self.pooler(maps, [inputs[-1]], [(HEIGHT, WIDTH)])
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.layers(self.pool(*inputs))
 
 
 class Unnamed(nn.Module):
@@ -127,10 +131,15 @@ class Workload:
                 nn.init.normal_(layer.bias, std=0.1)
         return Workload(module.eval(), inputs)
 
-    def peer(
+    def flops(self) -> int:
+        with FlopCounterMode(display=False) as counter:
+            self.module(*self.inputs.values())
+        return int(counter.get_total_flops())
+
+    def deployed(
         self, layout: torch.memory_format, device: str = "cpu", dtype: torch.dtype = torch.float32
-    ) -> Callable[[], object]:
-        """One run as a careful PyTorch user would deploy it: with batch norm folded."""
+    ) -> tuple[nn.Module, list[Tensor]]:
+        """As a careful PyTorch user would have it: with batch norm folded."""
         module = copy.deepcopy(self.module)
         for parent in list(module.modules()):
             for (_, conv), (name, norm) in itertools.pairwise(list(parent.named_children())):
@@ -142,8 +151,7 @@ class Workload:
                     setattr(parent, name, nn.Identity())
         module.to(device, dtype, memory_format=layout)
         inputs = [x.to(device, dtype) for x in self.inputs.values()]
-        inputs = [x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs]
-        return lambda: module(*inputs)
+        return module, [x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs]
 
     def export(self, folder: Path) -> dict[str, Tensor]:
         """Writes model.onnx and the inputs. Returns PyTorch's results, in fp32 on the CPU."""

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +34,7 @@ class Outcome:
 def command_for(step: str, device: str) -> list[str]:
     detfuse, tests = str(KIT / "bin/detfuse"), [str(KIT / "bin/detfuse_tests"), "--gtest_brief=1"]
     if step in SANITIZERS:
-        kernels = "--gtest_filter=*Corpus*:*Fallback*"
+        kernels = "--gtest_filter=All/Corpus*_sm80:Candidate/*:*Fallback*"
         return ["compute-sanitizer", "--tool", step, "--error-exitcode", "1", *tests, kernels]
     return {
         "doctor": [detfuse, "doctor"],
@@ -64,13 +65,7 @@ def environment(device: str, cache: str) -> dict[str, str]:
     }
 
 
-def run_step(step: str, device: str, env: dict[str, str], seconds: float) -> Outcome:
-    if step in SANITIZERS and device == "sim":
-        return Outcome("not run: it needs a GPU")
-    command = command_for(step, device)
-    if not shutil.which(command[0], path=env["PATH"]):
-        return Outcome(f"FAILED: {command[0]} was not found")
-    start = time.monotonic()
+def run_process(command: list[str], env: dict[str, str], seconds: float) -> Outcome:
     process = subprocess.Popen(
         command,
         env=env,
@@ -81,12 +76,32 @@ def run_step(step: str, device: str, env: dict[str, str], seconds: float) -> Out
     )
     try:
         output = process.communicate(timeout=max(seconds, 0))[0]
-        verdict = (
-            "passed" if process.returncode == 0 else f"FAILED: exit status {process.returncode}"
-        )
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
-        output, verdict = process.communicate()[0], "FAILED: out of time"
+        return Outcome("FAILED: out of time", process.communicate()[0])
+    status = process.returncode
+    return Outcome("passed" if status == 0 else f"FAILED: exit status {status}", output)
+
+
+def run_step(step: str, device: str, env: dict[str, str], seconds: float) -> Outcome:
+    if step in SANITIZERS and device == "sim":
+        return Outcome("not run: it needs a GPU")
+    command = command_for(step, device)
+    if not shutil.which(command[0], path=env["PATH"]):
+        return Outcome(f"FAILED: {command[0]} was not found")
+    # The C++ tests spend their time in NVRTC, so several processes share them.
+    cores = len(os.sched_getaffinity(0))
+    shards = min(max(cores // 2, 1), 8) if step in ["tests", *SANITIZERS] else 1
+    start = time.monotonic()
+
+    def run_shard(index: int) -> Outcome:
+        shard = {"GTEST_TOTAL_SHARDS": str(shards), "GTEST_SHARD_INDEX": str(index)}
+        return run_process(command, env | shard, seconds)
+
+    with ThreadPoolExecutor(shards) as pool:
+        outcomes = list(pool.map(run_shard, range(shards)))
+    output = "".join(outcome.output for outcome in outcomes)
+    verdict = max(outcomes, key=lambda outcome: outcome.failed).verdict
     if step in SANITIZERS and "Device not supported" in output:  # As under gVisor.
         verdict = "not run: compute-sanitizer cannot attach to this GPU"
     return Outcome(verdict, output, time.monotonic() - start)
@@ -113,8 +128,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         env = environment(options.device, cache)
         for step in options.step or STEPS:
-            # No step may take more than half of what is left, so a hang spares the others.
-            outcomes[step] = run_step(step, options.device, env, (deadline - time.monotonic()) / 2)
+            # No step may take all that is left, so a hang spares the others.
+            seconds = (deadline - time.monotonic()) * (0.75 if step == "bench" else 0.5)
+            outcomes[step] = run_step(step, options.device, env, seconds)
             print(f"{step}: {outcomes[step].verdict}", flush=True)
             options.report.write_text(report(options.device, outcomes), encoding="utf-8")
     print(f"The report is {options.report}")
