@@ -20,13 +20,14 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
   ASSIGN_OR_RETURN(
       const Backend backend,
       options.cpu ? cpu::MakeBackend(*options.cpu, options.assembly || !options.dump_dir.empty())
-                  : CudaBackend(options.arch, options.driver_version));
+                  : CudaBackend(options, options.driver_version));
   // Without NVRTC nothing can fuse, but the prebuilt kernels still run RoIAlign and pointwise ops.
   result.nvrtc = backend.compiler;
   options.fuse = options.fuse && backend.compiler.ok();
 
   ASSIGN_OR_RETURN(result.passes, RunAndDump(graph, {}, options, dump));
-  ASSIGN_OR_RETURN(result.plan, Lower(std::move(graph), backend, options.threads));
+  ASSIGN_OR_RETURN(result.plan,
+                   Lower(std::move(graph), backend, result.passes, options, options.threads));
   if (options.source_only || !backend.compiler.ok()) return {};
   ASSIGN_OR_RETURN(result.build, BuildModules(result.plan, backend, KernelCache(options.cache_dir),
                                               options.threads));

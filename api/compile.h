@@ -2,11 +2,12 @@
 #pragma once
 
 #include "codegen/build.h"
+#include "codegen/steps.h"
 #include "passes/runner.h"
 
 namespace detfuse {
 
-struct CompileOptions : PassOptions {
+struct CompileOptions : PassOptions, CandidateOptions {
   int threads = 0;         // One a core.
   int driver_version = 0;  // Of the driver that will load the plan, if it is known.
   bool source_only = false;

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "ops/prebuilt.h"
+#include "passes/context.h"
 #include "passes/schedule.h"
 
 namespace detfuse {
@@ -16,10 +17,29 @@ struct Provider {
   std::function<Dim(const Node& owner, int64_t floats, Fill fill)> constants;
 };
 
+/// One of several ways to compute a conv.
+struct Candidate {
+  std::string name;
+  double microseconds = 0;  // By the cost model, which only ranks them.
+  bool unproven = false;    // As in `Variant`.
+  std::function<std::vector<Kernel>(const Provider&)> generate;
+};
+
+/// What candidates are wanted for. They refer to its schedules.
+struct Problem {
+  const Schedule& schedule;
+  const Schedule* chained;  // A 1x1 conv on a result of the first, for the same kernel.
+  const Bindings& typical;  // The sizes that the cost model assumes.
+  const Choices& choices;
+  std::vector<Refusal>& refusals;
+};
+
 struct Backend {
   int arch = 0;       // As in `Plan`.
   int cpu_lanes = 0;  // As in `LaneLimits`.
   std::function<std::vector<Kernel>(const Schedule&, const Provider&)> generate;
+  /// Where this gives any, one of them takes the place of `generate`.
+  std::function<std::vector<Candidate>(const Problem&)> propose = nullptr;
 
   /// Why nothing can be compiled, if so. Only prebuilt kernels are used then.
   Status compiler;

@@ -7,12 +7,14 @@
 
 namespace detfuse {
 
-/// The buffers that a step reads and writes, its scratch included.
+/// The memory that a step uses: buffers, and the caller's tensors by their symbols.
 struct BufferUse {
-  std::vector<int> reads, writes;
+  std::vector<int> reads, writes, scratch;
+  std::vector<std::string> edge_reads, edge_writes;
 };
 
-/// Gives buffers whose lives do not overlap one slot, and tells each step which it must follow.
+/// Gives buffers whose lives do not overlap one slot, and tells each step which it must follow. On
+/// a GPU, a slot is not shared where that would order nearby steps that could run side by side.
 void PlanMemory(const std::vector<BufferUse>& uses, Plan& plan);
 
 }  // namespace detfuse

@@ -11,7 +11,7 @@ struct Kernel {
   Module module;  // With source alone if it has yet to be compiled for this architecture.
   Launch launch;
   std::vector<Condition> guard = {};  // Beside that of its schedule.
-  std::string role = {};              // If it only prepares for its family's kernel.
+  std::string role = {};              // If it is not simply its family's kernel.
 };
 
 /// A launch of one of the CPU's hand-written kernels, which are part of detfuse itself.

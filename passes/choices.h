@@ -7,12 +7,29 @@
 namespace detfuse {
 
 /// Every optional rewrite, and every kernel family that has a slower one behind it.
-inline constexpr std::string_view kRules[] = {
-    "pyramid",         "flatten-conv",  "fold-constants",  "cse",
-    "group-norm",      "fold-pad",      "box-lists",       "move-views",
-    "fold-batch-norm", "sibling-convs", "concat-in-place", "fuse",
-    "prologue",        "lanes",         "conv_mma",        "conv_tiled",
-    "conv_depthwise",  "conv_winograd", "conv_packed",     "roi_align"};
+inline constexpr std::string_view kRules[] = {"pyramid",
+                                              "flatten-conv",
+                                              "fold-constants",
+                                              "cse",
+                                              "group-norm",
+                                              "fold-pad",
+                                              "box-lists",
+                                              "move-views",
+                                              "fold-batch-norm",
+                                              "sibling-convs",
+                                              "concat-in-place",
+                                              "fuse",
+                                              "prologue",
+                                              "lanes",
+                                              "conv_mma",
+                                              "conv_tiled",
+                                              "conv_depthwise",
+                                              "conv_winograd",
+                                              "conv_packed",
+                                              "roi_align",
+                                              "conv_wgmma",
+                                              "split-k",
+                                              "chain"};
 
 class Choices {
  public:

@@ -36,6 +36,17 @@ class [[nodiscard]] Decision {
   std::vector<Condition> guard_;
 };
 
+/// Adds those that `guard` lacks.
+inline void AddConditions(std::vector<Condition>& guard, const std::vector<Condition>& conditions) {
+  for (const Condition& condition : conditions) {
+    const auto same = [&](const Condition& other) {
+      return other.value == condition.value && other.relation == condition.relation &&
+             other.bound == condition.bound;
+    };
+    if (std::ranges::none_of(guard, same)) guard.push_back(condition);
+  }
+}
+
 /// A no that cost speed.
 struct Refusal {
   std::string rule;

@@ -91,7 +91,7 @@ Decision CanRunMma(const Node& conv, int arch) {
 }
 
 Decision CanRunFusedRoiAlign(const Node& roi, bool on_cpu) {
-  constexpr int kMaxColumns = 64;  // The table of samples is in shared memory.
+  constexpr int kMaxColumns = 64;  // The table of taps is in shared memory.
   constexpr int kMaxLevels = 16;   // Each adds to the kernel's arguments.
   for (const RoiLevel& level : LevelsOf(roi)) {
     if (roi.operands[level.operand]->type.dtype != roi.data().type.dtype)

@@ -39,6 +39,10 @@ struct PassOptions {
   std::vector<std::string> exclude = {};
   /// Names from `kRules`.
   std::set<std::string> disable = {};
+  /// On sm_90, forgoes what only `sm_90a` has, so that the PTX also runs on later GPUs.
+  bool portable = false;
+
+  bool hopper() const { return !cpu && arch == 90 && !portable; }
 
   DType working_type() const {
     if (cpu) return DType::kF32;

@@ -51,8 +51,7 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
 StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,
                                const PassOptions& options, const PassObserver& observe) {
   RETURN_IF_ERROR(Verify(graph).status());
-  PassReport report;
-  PassContext context{options};
+  PassReport context{{options}};
   ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, options));
   context.quantises =
       std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is("quantize"); });
@@ -67,14 +66,13 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
     }
     const Stopwatch stopwatch;
     RETURN_IF_ERROR(Annotate(pass->run(graph, context), Cat("pass ", name)));
-    report.milliseconds.emplace_back(name, stopwatch.Milliseconds());
+    context.milliseconds.emplace_back(name, stopwatch.Milliseconds());
     if (observe) observe(name, graph);
     if (const Status status = Verify(graph).status(); !status.ok()) {
       return absl::InternalError(Cat("pass ", name, " broke the graph: ", status.message()));
     }
   }
-  report.refusals = std::move(context.refusals);
-  return report;
+  return context;
 }
 
 }  // namespace detfuse

@@ -9,9 +9,9 @@
 
 namespace detfuse {
 
-struct PassReport {
-  std::vector<Refusal> refusals;
-  std::vector<std::pair<std::string, double>> milliseconds;  // For each pass that ran.
+/// The context as the passes left it, with which lowering goes on.
+struct PassReport : PassContext {
+  std::vector<std::pair<std::string, double>> milliseconds = {};  // For each pass that ran.
 };
 
 /// Sees the graph after each pass, before it is verified.

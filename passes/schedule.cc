@@ -13,18 +13,8 @@
 namespace detfuse {
 namespace {
 
-void AddGuard(Schedule& schedule, const std::vector<Condition>& conditions) {
-  for (const Condition& condition : conditions) {
-    const auto same = [&](const Condition& other) {
-      return other.value == condition.value && other.relation == condition.relation &&
-             other.bound == condition.bound;
-    };
-    if (std::ranges::none_of(schedule.guard, same)) schedule.guard.push_back(condition);
-  }
-}
-
 int Adopt(Schedule& schedule, const Lanes& lanes) {
-  AddGuard(schedule, lanes.guard);
+  AddConditions(schedule.guard, lanes.guard);
   if (!lanes.reason.empty() && std::ranges::count(schedule.narrowed, lanes.reason) == 0) {
     schedule.narrowed.push_back(lanes.reason);
   }
@@ -154,7 +144,7 @@ Stage MakeStage(Schedule& schedule, const Nodes& nodes, bool given, const ViewOf
   const Shape& shape = nodes[0]->type.shape;
   Stage stage{nodes, shape.empty() ? Shape{1} : shape};
   for (const Node* node : nodes) {
-    AddGuard(schedule, CheckShape(shape, *node).guard());
+    AddConditions(schedule.guard, CheckShape(shape, *node).guard());
     if (const View* view = view_of(node)) {
       View whole = *view;
       whole.shape = shape;  // As the guard says.

@@ -7,7 +7,6 @@
 #include "ops/ops.h"
 #include "ops/view_builder.h"
 #include "passes/family.h"
-#include "runtime/plan.h"
 
 namespace detfuse {
 namespace {
@@ -187,9 +186,10 @@ View Storage::AddBuffer(const Type& type, std::string label) {
 StatusOr<Storage> AssignStorage(const Graph& graph) {
   Storage storage;
   RETURN_IF_ERROR(PlaceClaimed(graph, storage));
-  absl::flat_hash_set<const Node*> leaves_kernel;
+  absl::flat_hash_set<const Node*> leaves_kernel, filters;
   for (const Node& node : graph.nodes) {
     if (node.computed() && !node.group) return Invalid(node, " is in no group; run the fuse pass");
+    if (IsConv(node) && node.group->family == Family::kConvMma) filters.insert(node.operands[1]);
     for (const Node* operand : node.operands) {
       const bool packed = IsConv(node) && PacksFilter(node.group->family) &&
                           operand->is(OpKind::kConstant) && operand == node.operands[1] &&
@@ -208,7 +208,9 @@ StatusOr<Storage> AssignStorage(const Graph& graph) {
       storage.views[&node] = OwnedView(node.type, base, Cat(node));
       if (!leaves_kernel.contains(&node)) continue;
       storage.constants.push_back(&node);
-      storage.constant_bytes += RoundUp(BytesOf(node.type), kBufferAlignment).Evaluate({});
+      Type room = node.type;
+      if (filters.contains(&node)) room.shape[0] = RoundUp(room.shape[0], kFiltersInSet);
+      storage.constant_bytes += RoundUp(BytesOf(room), kBufferAlignment).Evaluate({});
     } else if (node.is(OpKind::kView)) {
       storage.views.emplace(&node, Derive(node, storage.views.at(node.operands[0])));
     } else if (leaves_kernel.contains(&node)) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ir/graph.h"
+#include "runtime/plan.h"
 
 namespace detfuse {
 
@@ -23,6 +24,7 @@ struct View {
   int buffer = -1;    // Or in this one of the plan's buffers.
 
   Dim address() const { return base + map.offset * SizeOf(dtype); }
+  Region region() const { return {dtype, base, map.offset, shape, map.strides}; }
 };
 
 /// `view` as an operand of a kernel over `shape`, with its axis 0 along `first_axis`.
@@ -37,6 +39,9 @@ bool IsInvertible(const Node& node);
 
 /// A value's view if it, or what it is a view of, lay in its own layout. It has no address.
 View UsualView(const Node& value);
+
+/// Hopper's conv loads filters in sets of this many, so a constant has room for a whole last set.
+inline constexpr int kFiltersInSet = 8;
 
 struct Storage {
   /// Values that stay in the registers of one kernel have none.

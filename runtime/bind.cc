@@ -54,18 +54,21 @@ Status BindMemory(const std::string& symbol, const Tensor& tensor, Bindings& bin
   return {};
 }
 
-Choice Choose(const Step& step, const Bindings& bindings) {
+Choice Choose(const Step& step, const Bindings& bindings, const Objection& objection) {
   Choice choice;
   if (step.elements.Evaluate(bindings) == 0) return choice;
   for (size_t i = 0; i < step.variants.size() && !choice.variant; ++i) {
     const std::vector<Condition>& guard = step.variants[i].guard;
     const auto broken =
         std::ranges::find_if(guard, [&](const Condition& test) { return !test.Holds(bindings); });
-    if (broken == guard.end()) {
-      choice.variant = i;
-    } else if (choice.reason.empty()) {
-      choice.reason = broken->Failure(bindings);
+    std::string reason;
+    if (broken != guard.end()) {
+      reason = broken->Failure(bindings);
+    } else if (step.variants[i].unproven && objection) {
+      reason = objection(step, step.variants[i], bindings);
     }
+    if (reason.empty()) choice.variant = i;
+    if (choice.reason.empty()) choice.reason = std::move(reason);
   }
   return choice;
 }
@@ -105,7 +108,7 @@ Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound) {
 }
 
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
-                         const std::vector<Tensor>& outputs) {
+                         const std::vector<Tensor>& outputs, const Objection& objection) {
   BoundPlan bound;
   ASSIGN_OR_RETURN(bound.bindings, CheckInputs(plan, inputs));
   if (outputs.size() != plan.outputs.size()) {
@@ -125,7 +128,7 @@ StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
     bound.buffer_bytes.push_back(buffer.scratch ? 0 : buffer.bytes.Evaluate(bound.bindings));
   }
   for (const Step& step : plan.steps) {
-    const Choice& choice = bound.choices.emplace_back(Choose(step, bound.bindings));
+    const Choice& choice = bound.choices.emplace_back(Choose(step, bound.bindings, objection));
     if (!choice.variant) continue;
     for (const int buffer : step.variants[*choice.variant].scratch) {
       bound.buffer_bytes[buffer] = plan.buffers[buffer].bytes.Evaluate(bound.bindings);

@@ -1,6 +1,7 @@
 // The host's half of a run: checks a call against a plan and decides what to launch.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -22,9 +23,12 @@ struct BoundPlan {
 /// Checks the inputs and the plan's requirements.
 StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Tensor>& inputs);
 
+/// Why an unproven variant whose guard holds may not run, or "".
+using Objection = std::function<std::string(const Step&, const Variant&, const Bindings&)>;
+
 /// Also checks the outputs and evaluates the guards. Reads no element of any tensor.
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
-                         const std::vector<Tensor>& outputs);
+                         const std::vector<Tensor>& outputs, const Objection& objection = nullptr);
 
 struct Workspace {
   Ints offsets;  // For each buffer.

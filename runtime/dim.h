@@ -4,6 +4,7 @@
 // nothing but expressions to evaluate once its symbols are known.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -100,6 +101,11 @@ struct Condition {
   /// The same, with the expressions unevaluated.
   std::string Failure() const;
 };
+
+inline bool AllHold(const std::vector<Condition>& conditions, const Bindings& bindings) {
+  return std::ranges::all_of(conditions,
+                             [&](const Condition& test) { return test.Holds(bindings); });
+}
 
 /// "the length of the bias is 8".
 std::string ToString(const Condition& condition);

@@ -3,6 +3,21 @@
 #include <algorithm>
 
 namespace detfuse {
+namespace {
+
+// Everything about the tensors but their elements.
+void Spell(const std::vector<Tensor>& tensors, Ints& words) {
+  words.push_back(std::ssize(tensors));
+  for (const Tensor& tensor : tensors) {
+    words.insert(words.end(),
+                 {reinterpret_cast<int64_t>(tensor.data), static_cast<int64_t>(tensor.dtype),
+                  tensor.rank(), std::ssize(tensor.strides)});
+    words.insert(words.end(), tensor.shape.begin(), tensor.shape.end());
+    words.insert(words.end(), tensor.strides.begin(), tensor.strides.end());
+  }
+}
+
+}  // namespace
 
 StatusOr<std::vector<Tensor>> Stage(const Gpu& gpu, const std::vector<Tensor>& host,
                                     cu::Stream stream) {
@@ -44,47 +59,61 @@ Status Execution::PlaceBuffers(BoundPlan& bound) {
   return {};
 }
 
-Status Execution::Start(const Launch& launch, const Bindings& bindings) const {
-  constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
-  const int64_t blocks = launch.blocks.Evaluate(bindings);
-  if (blocks == 0) return {};
-  if (blocks > kMaxBlocks)
-    return Invalid(blocks, " blocks are past the grid limit of ", kMaxBlocks);
-  Ints arguments = Evaluate(launch.arguments, bindings);
-  void* parameter = arguments.data();
-  const Driver& driver = loaded_->gpu().driver();
-  return driver.Check(
-      driver.cuLaunchKernel(loaded_->function(launch), blocks, 1, 1, launch.threads, 1, 1,
-                            launch.shared_bytes, options_.stream, &parameter, nullptr),
-      launch.entry);
+Status Execution::Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                          bool capturing) {
+  const Plan& plan = loaded_->plan();
+  const Gpu& gpu = loaded_->gpu();
+  const auto objection = [&](const Step& step, const Variant& variant, const Bindings& bindings) {
+    return loaded_->probation().Objection(*loaded_, step, variant, bindings, options_.stream,
+                                          capturing);
+  };
+  ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs, objection));
+  RETURN_IF_ERROR(PlaceBuffers(bound));
+  if (plan.counts_invalid_boxes && !invalid_boxes_) {
+    ASSIGN_OR_RETURN(invalid_boxes_, gpu.Allocate(sizeof(uint32_t)));
+  }
+  bound.bindings[symbols::kConstants] = loaded_->constants();
+  bound.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());
+  bound.bindings[symbols::kMultiprocessors] = gpu.info().multiprocessors;
+
+  choices_ = std::move(bound.choices);
+  calls_.clear();
+  std::vector<std::vector<int>> frontiers(plan.steps.size());
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const Step& step = plan.steps[i];
+    std::set<int> after;
+    for (const int earlier : step.after)
+      after.insert(frontiers[earlier].begin(), frontiers[earlier].end());
+    frontiers[i].assign(after.begin(), after.end());
+    if (!choices_[i].variant) continue;
+    RETURN_IF_ERROR(AppendCalls(*loaded_, step, step.variants[*choices_[i].variant], bound.bindings,
+                                frontiers[i], calls_));
+  }
+  return {};
 }
 
 Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
-  const Plan& plan = loaded_->plan();
-  const Gpu& gpu = loaded_->gpu();
-  const Gpu::Scope scope(gpu);
-  ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs));
-  RETURN_IF_ERROR(PlaceBuffers(bound));
-  bound.bindings[symbols::kConstants] = loaded_->constants();
-
-  if (plan.counts_invalid_boxes) {
-    if (!invalid_boxes_) {
-      ASSIGN_OR_RETURN(invalid_boxes_, gpu.Allocate(sizeof(uint32_t)));
-    }
-    const cu::Address count = AddressOf(invalid_boxes_.get());
-    bound.bindings[symbols::kInvalidBoxes] = count;
-    RETURN_IF_ERROR(gpu.driver().Check(gpu.driver().cuMemsetD32Async(count, 0, 1, options_.stream),
-                                       "clearing the count of invalid boxes"));
+  const Driver& driver = loaded_->gpu().driver();
+  const Gpu::Scope scope(loaded_->gpu());
+  int capture = 0;
+  RETURN_IF_ERROR(
+      driver.Check(driver.cuStreamIsCapturing(options_.stream, &capture), "the stream"));
+  Ints call = {capture};
+  Spell(inputs, call);
+  Spell(outputs, call);
+  if (call != prepared_for_ || options_.separate_buffers) {
+    prepared_for_.clear();
+    RETURN_IF_ERROR(Prepare(inputs, outputs, capture != 0));
+    prepared_for_ = std::move(call);
   }
 
-  choices_ = std::move(bound.choices);
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    if (!choices_[i].variant) continue;
-    for (const Launch& launch : plan.steps[i].variants[*choices_[i].variant].launches) {
-      RETURN_IF_ERROR(Annotate(Start(launch, bound.bindings), plan.steps[i].name));
-    }
+  const cu::Address counter = AddressOf(invalid_boxes_.get());
+  if (capture == 0 && calls_.size() > 1) return graph_.Launch(calls_, counter, options_.stream);
+  if (counter != 0) {
+    RETURN_IF_ERROR(driver.Check(driver.cuMemsetD32Async(counter, 0, 1, options_.stream),
+                                 "clearing the count of invalid boxes"));
   }
-  return {};
+  return StartCalls(driver, calls_, options_.stream);
 }
 
 Status Execution::RunOnHost(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {

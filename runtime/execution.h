@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "runtime/bind.h"
-#include "runtime/loaded_plan.h"
+#include "runtime/launch_graph.h"
 
 namespace detfuse {
 
-/// Owns what changes from run to run: the workspace and the count of invalid boxes.
+/// Owns what changes from run to run: the workspace, the CUDA graph and the count of invalid boxes.
 /// Use it from one thread at a time.
 class Execution {
  public:
@@ -20,13 +20,14 @@ class Execution {
   };
 
   Execution(std::shared_ptr<const LoadedPlan> loaded, const Options& options)
-      : loaded_(std::move(loaded)), options_(options) {}
+      : loaded_(std::move(loaded)), options_(options), graph_(loaded_->gpu()) {}
   /// Waits for queued runs, which still use the workspace.
   ~Execution();
   Execution(const Execution&) = delete;
   Execution& operator=(const Execution&) = delete;
 
-  /// Queues the plan on device tensors. Allocates and waits only when the workspace must grow.
+  /// Queues the plan on device tensors: as one graph or, under the caller's capture, kernel by
+  /// kernel. Allocates and waits only when the workspace must grow or a kernel must be checked.
   Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
 
   /// Stages host tensors with their strides and misalignment, runs, and waits for the results.
@@ -41,8 +42,9 @@ class Execution {
   cu::Stream stream() const { return options_.stream; }
 
  private:
+  Status Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                 bool capturing);
   Status PlaceBuffers(BoundPlan& bound);
-  Status Start(const Launch& launch, const Bindings& bindings) const;
 
   std::shared_ptr<const LoadedPlan> loaded_;
   Options options_;
@@ -50,6 +52,9 @@ class Execution {
   int64_t workspace_bytes_ = 0;
   DeviceMemory invalid_boxes_;
   std::vector<Choice> choices_;
+  std::vector<KernelCall> calls_;
+  Ints prepared_for_;  // The tensors that those two suit, spelled out. Empty for none.
+  LaunchGraph graph_;
 };
 
 /// Device copies of host tensors, queued on `stream`.

@@ -1,5 +1,7 @@
 #include "runtime/gpu.h"
 
+#include "absl/cleanup/cleanup.h"
+
 namespace detfuse {
 
 StatusOr<std::vector<GpuInfo>> ListGpus(const Driver& driver) {
@@ -7,16 +9,18 @@ StatusOr<std::vector<GpuInfo>> ListGpus(const Driver& driver) {
   RETURN_IF_ERROR(driver.Check(driver.cuDeviceGetCount(&count), "counting GPUs"));
   std::vector<GpuInfo> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
-    int device = 0, major = 0, minor = 0;
+    int device = 0, major = 0, minor = 0, multiprocessors = 0, l2_bytes = 0;
     char name[256] = {};
     for (const cu::Result result :
          {driver.cuDeviceGet(&device, ordinal),
           driver.cuDeviceGetName(name, sizeof(name) - 1, device),
           driver.cuDeviceGetAttribute(&major, cu::kComputeCapabilityMajor, device),
-          driver.cuDeviceGetAttribute(&minor, cu::kComputeCapabilityMinor, device)}) {
+          driver.cuDeviceGetAttribute(&minor, cu::kComputeCapabilityMinor, device),
+          driver.cuDeviceGetAttribute(&multiprocessors, cu::kMultiprocessorCount, device),
+          driver.cuDeviceGetAttribute(&l2_bytes, cu::kL2CacheBytes, device)}) {
       RETURN_IF_ERROR(driver.Check(result, Cat("querying GPU ", ordinal)));
     }
-    gpus.push_back({device, name, major * 10 + minor});
+    gpus.push_back({device, name, major * 10 + minor, multiprocessors, l2_bytes});
   }
   return gpus;
 }
@@ -81,6 +85,25 @@ Status Gpu::Download(const Tensor& device, const Tensor& host, cu::Stream stream
 Status Gpu::Synchronize(cu::Stream stream) const {
   const Scope scope(*this);
   return driver_.Check(driver_.cuStreamSynchronize(stream), "running on the GPU");
+}
+
+StatusOr<double> Gpu::Time(cu::Stream stream, const std::function<Status()>& queue) const {
+  const Scope scope(*this);
+  const auto check = [&](cu::Result result) { return driver_.Check(result, "timing"); };
+  cu::Event events[2] = {};
+  const absl::Cleanup destroy = [&] {
+    for (const cu::Event event : events) {
+      if (event != nullptr) driver_.cuEventDestroy_v2(event);
+    }
+  };
+  for (cu::Event& event : events) RETURN_IF_ERROR(check(driver_.cuEventCreate(&event, 0)));
+  RETURN_IF_ERROR(check(driver_.cuEventRecord(events[0], stream)));
+  RETURN_IF_ERROR(queue());
+  RETURN_IF_ERROR(check(driver_.cuEventRecord(events[1], stream)));
+  RETURN_IF_ERROR(check(driver_.cuEventSynchronize(events[1])));
+  float milliseconds = 0;
+  RETURN_IF_ERROR(check(driver_.cuEventElapsedTime(&milliseconds, events[0], events[1])));
+  return milliseconds;
 }
 
 }  // namespace detfuse

@@ -1,6 +1,7 @@
 // One GPU: its primary context and its memory.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -13,6 +14,11 @@ struct GpuInfo {
   int device = 0;
   std::string name;
   int arch = 0;  // 80 for sm_80.
+  int multiprocessors = 0;
+  int l2_bytes = 0;
+
+  /// The simulator's times say nothing about a GPU.
+  bool simulated() const { return name.starts_with("detfuse simulator"); }
 };
 
 StatusOr<std::vector<GpuInfo>> ListGpus(const Driver& driver);
@@ -29,6 +35,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
   const Driver& driver() const { return driver_; }
   const GpuInfo& info() const { return info_; }
+  cu::Context context() const { return context_; }
 
   /// Makes the context current on this thread, and restores the previous one at its end.
   class Scope {
@@ -54,6 +61,9 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   Status Download(const Tensor& device, const Tensor& host, cu::Stream stream) const;
 
   Status Synchronize(cu::Stream stream) const;
+
+  /// The milliseconds between events around what `queue` puts on the stream.
+  StatusOr<double> Time(cu::Stream stream, const std::function<Status()>& queue) const;
 
  private:
   Gpu(const Driver& driver, GpuInfo info, cu::Context context)

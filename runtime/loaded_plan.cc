@@ -2,8 +2,10 @@
 
 namespace detfuse {
 
-StatusOr<std::shared_ptr<const LoadedPlan>> LoadedPlan::Load(std::shared_ptr<Gpu> gpu, Plan plan) {
-  std::shared_ptr<LoadedPlan> loaded(new LoadedPlan(std::move(gpu), std::move(plan)));
+StatusOr<std::shared_ptr<const LoadedPlan>> LoadedPlan::Load(std::shared_ptr<Gpu> gpu, Plan plan,
+                                                             Probation::Options checks) {
+  std::shared_ptr<LoadedPlan> loaded(
+      new LoadedPlan(std::move(gpu), std::move(plan), std::move(checks)));
   const Gpu::Scope scope(loaded->gpu());
   for (const Module& module : loaded->plan_.modules) RETURN_IF_ERROR(loaded->LoadModule(module));
   for (const Step& step : loaded->plan_.steps) {

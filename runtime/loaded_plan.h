@@ -4,16 +4,16 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/gpu.h"
-#include "runtime/plan.h"
+#include "runtime/probation.h"
 
 namespace detfuse {
 
-/// Immutable, so any number of executions on any threads may share one.
+/// Any number of executions on any threads may share one.
 class LoadedPlan {
  public:
   /// Loads every variant, so that a run loads nothing.
-  static StatusOr<std::shared_ptr<const LoadedPlan>> Load(std::shared_ptr<Gpu> gpu, Plan plan);
+  static StatusOr<std::shared_ptr<const LoadedPlan>> Load(std::shared_ptr<Gpu> gpu, Plan plan,
+                                                          Probation::Options checks = {});
   ~LoadedPlan();
   LoadedPlan(const LoadedPlan&) = delete;
   LoadedPlan& operator=(const LoadedPlan&) = delete;
@@ -23,15 +23,18 @@ class LoadedPlan {
   cu::Address constants() const { return AddressOf(constants_.get()); }
   /// `launch` is one of the plan's own.
   cu::Function function(const Launch& launch) const { return functions_.at(&launch); }
+  Probation& probation() const { return probation_; }
 
  private:
-  LoadedPlan(std::shared_ptr<Gpu> gpu, Plan plan) : gpu_(std::move(gpu)), plan_(std::move(plan)) {}
+  LoadedPlan(std::shared_ptr<Gpu> gpu, Plan plan, Probation::Options checks)
+      : gpu_(std::move(gpu)), plan_(std::move(plan)), probation_(std::move(checks)) {}
   Status LoadModule(const Module& module);
   Status LoadFunction(const Launch& launch);
   Status UploadConstants();
 
   std::shared_ptr<Gpu> gpu_;
   Plan plan_;
+  mutable Probation probation_;
   DeviceMemory constants_;
   std::vector<cu::Module> modules_;
   absl::flat_hash_map<const Launch*, cu::Function> functions_;

@@ -21,7 +21,28 @@ struct Module {
   std::string log;       // The compiler's, with the registers and spills of each kernel.
 };
 
-/// A kernel has a one-dimensional grid and one parameter: an array of 64-bit integers.
+/// A tensor in the memory of a call or a plan.
+struct Region {
+  DType dtype = DType::kF32;
+  Dim base, offset;  // An address, and elements from there. `base` has one symbol.
+  Shape shape, strides;
+
+  Dim address() const { return base + offset * SizeOf(dtype); }
+};
+
+/// Tells Hopper's copy engine how to load boxes of a tensor of 16-bit floats. Axes go innermost
+/// first, and the rows of a box are swizzled over their own width.
+struct TensorMap {
+  Region tensor;
+  Ints box;  // For im2col, the channels and the pixels.
+  // For im2col alone, along the width and then the height: the window's strides, and how far its
+  // first and last positions lie from the map's first and last pixels.
+  Ints steps = {};
+  Shape lower = {}, upper = {};
+};
+
+/// A kernel has a one-dimensional grid. Its parameters are an array of 64-bit integers and, if it
+/// has any, an array of tensor maps.
 struct Launch {
   int module = 0;
   std::string entry;
@@ -30,6 +51,7 @@ struct Launch {
   int shared_bytes = 0;
   std::vector<Dim> arguments;
   Dim scratch_bytes = 0;  // For each thread of the CPU.
+  std::vector<TensorMap> maps = {};
 };
 
 /// A CPU kernel does one item. `scratch` is its thread's own, and lasts from item to item. The
@@ -42,9 +64,11 @@ struct Variant {
   std::vector<Condition> guard;  // All must hold.
   std::vector<Launch> launches;
   std::vector<int> scratch;  // Buffers that exist only when this variant runs.
+  std::string candidate;     // Its name to the tuner, if it is one of the step's candidates.
+  bool unproven = false;     // Whether it must pass a check on each machine before it is used.
 };
 
-/// One fused group.
+/// One fused group, or a conv and the one that is chained onto it.
 struct Step {
   std::string name;
   std::string kind;
@@ -55,6 +79,10 @@ struct Step {
   Dim elements;                   // Of each result. The step is skipped when this is 0.
   std::vector<int> after;         // The steps that must finish first.
   std::vector<Variant> variants;  // The first whose guard holds runs; the last has none.
+
+  // For a step that has candidates: its key in a tuning file, and what a trial fills and compares.
+  std::string shape;
+  std::vector<Region> reads, writes;
 };
 
 /// Workspace memory. Buffers that share a slot are never in use together.
@@ -92,6 +120,7 @@ inline std::string Buffer(int index) { return Cat("buffer.", index); }
 inline constexpr char kConstants[] = "plan.constants";
 /// The address of the 32-bit count of invalid boxes.
 inline constexpr char kInvalidBoxes[] = "plan.invalid_boxes";
+inline constexpr char kMultiprocessors[] = "gpu.multiprocessors";
 
 }  // namespace symbols
 

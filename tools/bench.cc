@@ -2,7 +2,6 @@
 #include <fstream>
 #include <set>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "codegen/cpu/backend.h"
 #include "ops/interpreter.h"
@@ -19,7 +18,7 @@ namespace {
 constexpr int kRunsInSample = 10;  // On a GPU, where one run may be shorter than an event resolves.
 
 struct Timing {
-  std::vector<double> samples;
+  std::vector<double> samples, cold_samples;  // Sorted.
   double compile_ms = 0;
   std::string measures;
 };
@@ -100,46 +99,49 @@ StatusOr<std::vector<Tensor>> CompleteInputs(const Graph& model, NamedTensors gi
 
 // Takes samples for about a second.
 template <class Sample>
-Status Collect(Timing& timing, const Sample& sample) {
+Status Collect(std::vector<double>& samples, const Sample& sample) {
   const Stopwatch total;
-  while (timing.samples.empty() || (timing.samples.size() < 200 && total.Milliseconds() < 1000)) {
-    ASSIGN_OR_RETURN(timing.samples.emplace_back(), sample());
+  while (samples.empty() || (samples.size() < 200 && total.Milliseconds() < 1000)) {
+    ASSIGN_OR_RETURN(samples.emplace_back(), sample());
   }
+  std::ranges::sort(samples);
   return {};
 }
 
 template <class Run>
 Status TimeOnHost(Timing& timing, const Run& run) {
-  return Collect(timing, [&]() -> StatusOr<double> {
+  return Collect(timing.samples, [&]() -> StatusOr<double> {
     const Stopwatch stopwatch;
     RETURN_IF_ERROR(run());
     return stopwatch.Milliseconds();
   });
 }
 
+// Back to back, and then each run after a fill that leaves none of its data in L2.
 template <class Run>
 Status TimeWithEvents(Timing& timing, const Gpu& gpu, const Run& run) {
   const Gpu::Scope scope(gpu);
-  const Driver& driver = gpu.driver();
-  const auto check = [&](cu::Result result) { return driver.Check(result, "timing"); };
-  cu::Event events[2] = {};
-  const absl::Cleanup destroy = [&] { std::ranges::for_each(events, driver.cuEventDestroy_v2); };
-  for (cu::Event& event : events) RETURN_IF_ERROR(check(driver.cuEventCreate(&event, 0)));
-  RETURN_IF_ERROR(run());  // Allocates the workspace.
-  return Collect(timing, [&]() -> StatusOr<double> {
-    RETURN_IF_ERROR(check(driver.cuEventRecord(events[0], nullptr)));
-    for (int i = 0; i < kRunsInSample; ++i) RETURN_IF_ERROR(run());
-    RETURN_IF_ERROR(check(driver.cuEventRecord(events[1], nullptr)));
-    RETURN_IF_ERROR(check(driver.cuEventSynchronize(events[1])));
-    float milliseconds = 0;
-    RETURN_IF_ERROR(check(driver.cuEventElapsedTime(&milliseconds, events[0], events[1])));
+  RETURN_IF_ERROR(run());  // Allocates the workspace and builds the graph.
+  RETURN_IF_ERROR(Collect(timing.samples, [&]() -> StatusOr<double> {
+    const auto runs = [&] {
+      for (int i = 0; i < kRunsInSample; ++i) RETURN_IF_ERROR(run());
+      return Status();
+    };
+    ASSIGN_OR_RETURN(const double milliseconds, gpu.Time(nullptr, runs));
     return milliseconds / kRunsInSample;
+  }));
+  const int64_t words = std::max(gpu.info().l2_bytes, 1);  // Four times the cache.
+  ASSIGN_OR_RETURN(const DeviceMemory other, gpu.Allocate(4 * words));
+  return Collect(timing.cold_samples, [&]() -> StatusOr<double> {
+    RETURN_IF_ERROR(gpu.driver().Check(
+        gpu.driver().cuMemsetD32Async(AddressOf(other.get()), 0, words, nullptr), "emptying L2"));
+    return gpu.Time(nullptr, run);
   });
 }
 
 Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Graph model,
                 std::vector<Tensor> inputs) {
-  const CompileOptions options = OptionsFor(flags, device);
+  ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
   ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), options));
   timing.compile_ms = compiled.milliseconds;
   ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, compiled.plan, inputs));
@@ -155,18 +157,18 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Graph 
     RETURN_IF_ERROR(run());  // Allocates the workspace.
     return TimeOnHost(timing, run);
   }
-  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
-  ASSIGN_OR_RETURN(const auto loaded, LoadedPlan::Load(gpu, std::move(compiled.plan)));
-  ASSIGN_OR_RETURN(const std::vector<Tensor> staged, Stage(*gpu, inputs, nullptr));
+  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
+  const Gpu& gpu = loaded->gpu();
+  ASSIGN_OR_RETURN(const std::vector<Tensor> staged, Stage(gpu, inputs, nullptr));
   for (Tensor& output : outputs) {
-    ASSIGN_OR_RETURN(output, gpu->AllocateLike(output));
+    ASSIGN_OR_RETURN(output, gpu.AllocateLike(output));
   }
   Execution execution(loaded, {});
   const auto run = [&] { return execution.Run(staged, outputs); };
-  if (device.kind == "cuda") return TimeWithEvents(timing, *gpu, run);
+  if (device.kind == "cuda") return TimeWithEvents(timing, gpu, run);
   return TimeOnHost(timing, [&] {
     RETURN_IF_ERROR(run());
-    return gpu->Synchronize(nullptr);
+    return gpu.Synchronize(nullptr);
   });
 }
 
@@ -190,20 +192,20 @@ Status BenchCommand(const Flags& flags) {
   RETURN_IF_ERROR(device.kind == "ref" ? TimeOnHost(timing, interpret)
                                        : TimePlan(timing, flags, device, std::move(model), inputs));
 
-  std::ranges::sort(timing.samples);
   const double median = timing.samples[timing.samples.size() / 2];
-  const bool on_gpu =
-      device.kind == "cuda" && device.gpu.name.find("imulator") == std::string::npos;
+  const bool on_gpu = device.kind == "cuda" && !device.gpu.simulated();
   const std::string measures =
       device.kind == "cpu" ? timing.measures
       : on_gpu             ? Cat("CUDA events on ", device.gpu.name)
                : Cat("host time of the ", device.kind == "ref" ? "interpreter" : "simulator",
                      ", which says nothing about GPU speed");
+  const double cold = on_gpu ? timing.cold_samples[timing.cold_samples.size() / 2] : 0;
   if (flags.json) {
     PrintJson({{"device", device.kind},
                {"gpu_time", on_gpu},
                {"measures", measures},
                {"median_ms", median},
+               {"cold_l2_ms", on_gpu ? Json(cold) : Json()},
                {"min_ms", timing.samples[0]},
                {"samples", timing.samples.size()},
                {"compile_ms", timing.compile_ms},
@@ -211,6 +213,7 @@ Status BenchCommand(const Flags& flags) {
   } else {
     std::cout << absl::StrFormat("%.4g ms, the median of %d samples: %s\n%.4g ms to compile\n",
                                  median, timing.samples.size(), measures, timing.compile_ms);
+    if (on_gpu) std::cout << absl::StrFormat("%.4g ms with a cold L2\n", cold);
   }
   return {};
 }

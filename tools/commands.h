@@ -8,10 +8,18 @@
 
 namespace detfuse {
 
+/// `sm_90` is portable, and `sm_90a` is not.
+struct Arch {
+  int number;
+  bool portable;
+
+  bool operator==(const Arch&) const = default;
+};
+
 struct Flags {
   Path model;
   std::string device = "auto";
-  std::vector<int> archs;
+  std::vector<Arch> archs;
   std::string isa = "avx512";
   CompileOptions options;
   LoadOptions load;
@@ -20,6 +28,8 @@ struct Flags {
   std::vector<std::string> passes;
   bool check = false;
   bool json = false;
+  bool tune = false;
+  Path tuning;  // Empty for the one in the cache folder.
   bool separate_buffers = false;
 };
 

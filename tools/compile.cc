@@ -4,6 +4,22 @@
 #include "tools/job.h"
 
 namespace detfuse {
+namespace {
+
+// " (name)" for each module that belongs to a candidate.
+std::vector<std::string> CandidatesOf(const Plan& plan) {
+  std::vector<std::string> names(plan.modules.size());
+  for (const Step& step : plan.steps) {
+    for (const Variant& variant : step.variants) {
+      for (const Launch& launch : variant.launches) {
+        if (!variant.candidate.empty()) names[launch.module] = Cat(" (", variant.candidate, ")");
+      }
+    }
+  }
+  return names;
+}
+
+}  // namespace
 
 Status CompileCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const Graph model, Load(flags));
@@ -14,6 +30,7 @@ Status CompileCommand(const Flags& flags) {
     target.assembly = true;
     const bool cpu = target.cpu.has_value();
     ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(model.Clone(), target));
+    const std::vector<std::string> candidates = CandidatesOf(compiled.plan);
     for (const Module& module : compiled.plan.modules) {
       if (module.source.empty()) continue;
       const std::string stem = Cat(module.name, ".", TargetName(target));
@@ -21,10 +38,13 @@ Status CompileCommand(const Flags& flags) {
                                  {flags.output / (stem + (cpu ? ".s" : ".ptx")), module.assembly},
                                  {flags.output / (stem + (cpu ? ".o" : ".cubin")), module.binary}});
       const Resources used = ReadResources(module.log);
-      summary += cpu                  ? Cat(stem, ": ", module.binary.size(), " bytes\n")
-                 : module.log.empty() ? Cat(stem, ": prebuilt\n")
-                                      : Cat(stem, ": ", used.registers, " registers, ",
-                                            used.spill_bytes, " bytes spilled\n");
+      summary +=
+          cpu ? Cat(stem, ": ", module.binary.size(), " bytes\n")
+          : module.log.empty()
+              ? Cat(stem, ": prebuilt\n")
+              : Cat(stem, ": ", used.registers, " registers, ", used.spill_bytes, " bytes spilled",
+                    candidates[&module - compiled.plan.modules.data()], "\n");
+      if (module.log.find("(C75") != std::string::npos) Note("warning: ", stem, ": ", module.log);
     }
     summary +=
         absl::StrFormat("%s: %d compiled and %d from the cache in %.0f ms\n", TargetName(target),

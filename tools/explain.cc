@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <span>
 
 #include "api/model.h"
 #include "runtime/bind.h"
@@ -41,7 +42,14 @@ Json Describe(const Step& step, const Choice* choice) {
       {"nodes", step.sources},
       {"launches", step.variants[0].launches.empty() ? "nothing" : step.variants[0].description},
       {"guard", Texts(step.variants[0].guard)}};
-  if (step.variants.size() > 1) kernel["fallback"] = step.variants.back().description;
+  if (!step.shape.empty()) {
+    kernel["candidate"] = step.variants[0].candidate;
+    kernel["shape"] = step.shape;
+  }
+  if (step.variants.size() > 1) {
+    kernel["fallback"] = Join(std::span(step.variants).subspan(1), ", or else ",
+                              [](const Variant& variant) { return variant.description; });
+  }
   if (choice)
     kernel["runs"] = !choice->variant ? "nothing" : *choice->variant == 0 ? "first" : "fallback";
   return kernel;
@@ -56,7 +64,8 @@ void PrintText(const Json& report) {
   std::cout << "Kernels for " << text(report["arch"]) << ":\n";
   for (const Json& kernel : report["kernels"]) {
     std::cout << "  " << text(kernel["name"]) << ": " << List(kernel["ops"]) << "  (lanes "
-              << kernel["lanes"] << ", epilogue " << kernel["epilogue_lanes"] << ")\n";
+              << kernel["lanes"] << ", epilogue " << kernel["epilogue_lanes"]
+              << (kernel.contains("candidate") ? ", " + text(kernel["candidate"]) : "") << ")\n";
     if (!kernel["nodes"].empty()) {
       std::cout << "    from "
                 << Join(kernel["nodes"].get<std::vector<std::string>>(), ", ", Quoted) << "\n";
@@ -64,7 +73,7 @@ void PrintText(const Json& report) {
     if (kernel["launches"] != kernel["kind"])
       std::cout << "    as " << text(kernel["launches"]) << "\n";
     for (const Json& guard : kernel["guard"]) std::cout << "    if " << text(guard) << "\n";
-    if (!kernel["guard"].empty()) std::cout << "    else " << text(kernel["fallback"]) << "\n";
+    if (kernel.contains("fallback")) std::cout << "    else " << text(kernel["fallback"]) << "\n";
     if (const std::string runs = kernel.value("runs", "first"); runs != "first") {
       std::cout << "    these inputs "
                 << (runs == "nothing" ? "leave it empty" : "take the fallback") << "\n";
@@ -96,6 +105,7 @@ Status ExplainCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const std::vector<CompileOptions> targets, ChooseTargets(flags));
   CompileOptions options = targets[0];
   options.source_only = true;
+  if (flags.tune) Note("explain runs nothing, so it shows the winners of earlier tuning, if any");
   ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(model.Clone(), options));
   const Plan& plan = compiled.plan;
   std::vector<Choice> choices;

@@ -4,6 +4,7 @@
 
 #include "api/device.h"
 #include "api/model.h"
+#include "api/tune.h"
 #include "codegen/cpu/backend.h"
 #include "runtime/execution.h"
 #include "tools/npy.h"
@@ -11,7 +12,7 @@
 namespace detfuse {
 namespace {
 
-StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<int>& archs) {
+StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<Arch>& archs) {
   if (kind == "ref") return Device{kind};
   if (kind == "cpu") {
     RETURN_IF_ERROR(cpu::FindLlvm());
@@ -19,9 +20,50 @@ StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<int>& arc
   }
   Device device{kind};
   ASSIGN_OR_RETURN(device.driver, kind == "sim" ? OpenSimulator() : OpenCudaDriver());
-  ASSIGN_OR_RETURN(device.gpu,
-                   FindGpu(device.driver, archs.empty() ? std::nullopt : std::optional(archs[0])));
+  ASSIGN_OR_RETURN(
+      device.gpu,
+      FindGpu(device.driver, archs.empty() ? std::nullopt : std::optional(archs[0].number)));
   return device;
+}
+
+Path TuningPath(const Flags& flags) {
+  const Path& folder = flags.options.cache_dir;
+  return !flags.tuning.empty() || folder.empty() ? flags.tuning : folder / "tuning.json";
+}
+
+// `gpu` is a name, or "" for any of the architecture.
+StatusOr<CompileOptions> OptionsFor(const Flags& flags, Arch arch, const std::string& gpu) {
+  CompileOptions options = flags.options;
+  options.arch = arch.number;
+  options.portable = arch.portable;
+  if (!flags.tuning.empty() && !flags.tune) RETURN_IF_ERROR(ReadFile(flags.tuning).status());
+  ASSIGN_OR_RETURN(const Tuning tuning, Tuning::Read(TuningPath(flags)));
+  options.winners = tuning.For(gpu, arch.number);
+  return options;
+}
+
+// Gives the winners, which it has also saved.
+StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& model,
+                         CompileOptions options, std::vector<Tensor> inputs) {
+  options.all_candidates = true;
+  options.dump_dir.clear();
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), options));
+  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, compiled.plan, inputs));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, inputs));
+  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
+  ASSIGN_OR_RETURN(TuneReport report, Tune(*loaded, inputs, outputs));
+  if (device.gpu.simulated()) {
+    if (!report.failures.empty())
+      return absl::InternalError(Cat("a candidate is wrong: ", Join(report.failures, "; ")));
+    Note("checked ", report.checked, " candidates; the simulator records no timing");
+    return Winners();
+  }
+  for (const std::string& failure : report.failures) Note("warning: ", failure);
+  const Path path = TuningPath(flags);
+  if (!path.empty()) RETURN_IF_ERROR(SaveWinners(path, device.gpu, report.winners));
+  Note("timed ", report.checked - std::ssize(report.failures), " candidates for ",
+       report.winners.size(), " shapes", path.empty() ? "" : ", kept in " + path.string());
+  return std::move(report.winners);
 }
 
 }  // namespace
@@ -36,31 +78,58 @@ StatusOr<Device> ChooseDevice(const Flags& flags) {
   return Device{kind};
 }
 
-CompileOptions OptionsFor(const Flags& flags, const Device& device) {
+StatusOr<CompileOptions> OptionsFor(const Flags& flags, const Device& device) {
   CompileOptions options = flags.options;
   if (device.kind == "cpu") {
     options.cpu = cpu::HostCpu(flags.isa);
     if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
       Note("the CPU computes in fp32, whatever --precision says");
   } else if (device.kind != "ref") {
-    options.arch = device.gpu.arch;
+    // The simulator follows a tuning file for its architecture, so that it can check those kernels.
+    const Arch arch = flags.archs.empty() ? Arch{device.gpu.arch, false} : flags.archs[0];
+    ASSIGN_OR_RETURN(options,
+                     OptionsFor(flags, arch, device.gpu.simulated() ? "" : device.gpu.name));
     options.driver_version = device.driver.version;
   }
   return options;
 }
 
 StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags) {
+  std::vector<CompileOptions> targets;
   if (flags.archs.empty() || flags.device == "cpu") {
     ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
-    return std::vector{OptionsFor(flags, device)};
+    ASSIGN_OR_RETURN(targets.emplace_back(), OptionsFor(flags, device));
+    return targets;
   }
-  std::vector<CompileOptions> targets(flags.archs.size(), flags.options);
-  for (size_t i = 0; i < targets.size(); ++i) targets[i].arch = flags.archs[i];
+  for (const Arch arch : flags.archs) {
+    ASSIGN_OR_RETURN(targets.emplace_back(), OptionsFor(flags, arch, ""));
+  }
   return targets;
 }
 
 std::string TargetName(const CompileOptions& options) {
-  return options.cpu ? Cat(options.cpu->isa) : Cat("sm_", options.arch);
+  return options.cpu ? Cat(options.cpu->isa)
+                     : Cat("sm_", options.arch, options.hopper() ? "a" : "");
+}
+
+StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,
+                                         const Graph& model, const std::vector<Tensor>& inputs) {
+  ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(flags, device));
+  if (flags.tune && options.cpu) Note("the CPU has no candidates to tune");
+  if (!flags.tune || options.cpu) return options;
+  ASSIGN_OR_RETURN(Winners winners, TuneOn(device, flags, model, options, inputs));
+  winners.merge(options.winners);
+  options.winners = std::move(winners);
+  return options;
+}
+
+StatusOr<std::shared_ptr<const LoadedPlan>> LoadOn(const Device& device, const Flags& flags,
+                                                   Plan plan) {
+  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
+  const Path& cache = flags.options.cache_dir;
+  return LoadedPlan::Load(gpu, std::move(plan),
+                          {cache.empty() ? cache : cache / "checks",
+                           [](const std::string& text) { Note("warning: ", text); }});
 }
 
 StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options) {
@@ -108,7 +177,8 @@ StatusOr<std::vector<Tensor>> ToPlanInputs(const Flags& flags, const Plan& plan,
 StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,
                         std::vector<Tensor> inputs) {
   if (device.kind == "ref") return Interpret(model, inputs, flags.options.threads);
-  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), OptionsFor(flags, device)));
+  ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), options));
   ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, compiled.plan, inputs));
   Results results;
   ASSIGN_OR_RETURN(results.outputs, AllocateOutputs(compiled.plan, inputs));
@@ -119,8 +189,7 @@ StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,
     results.invalid_boxes = execution.invalid_boxes();
     return results;
   }
-  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
-  ASSIGN_OR_RETURN(const auto loaded, LoadedPlan::Load(gpu, std::move(compiled.plan)));
+  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
   Execution execution(loaded, {.separate_buffers = flags.separate_buffers});
   RETURN_IF_ERROR(execution.RunOnHost(inputs, results.outputs));
   ASSIGN_OR_RETURN(results.invalid_boxes, execution.InvalidBoxes());

@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "ops/interpreter.h"
-#include "runtime/gpu.h"
+#include "runtime/loaded_plan.h"
 #include "tools/commands.h"
 
 namespace detfuse {
@@ -24,8 +24,15 @@ struct Device {
 /// `auto` takes a GPU if there is one, else the CPU or, without LLVM, `ref`. It then says so.
 StatusOr<Device> ChooseDevice(const Flags& flags);
 
-/// The flags' options, for a device.
-CompileOptions OptionsFor(const Flags& flags, const Device& device);
+/// The flags' options and the tuning file's winners, for a device.
+StatusOr<CompileOptions> OptionsFor(const Flags& flags, const Device& device);
+/// The same, after `--tune` has tried the model's candidates at the sizes of these inputs.
+StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,
+                                         const Graph& model, const std::vector<Tensor>& inputs);
+
+/// Checks of unproven kernels are recorded in the cache folder, and their warnings are noted.
+StatusOr<std::shared_ptr<const LoadedPlan>> LoadOn(const Device& device, const Flags& flags,
+                                                   Plan plan);
 
 /// For verbs that run nothing: the options for each `--arch`, else for the device, else for sm_80.
 StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags);

@@ -44,13 +44,13 @@ Shape ParseShapeFlag(const std::string& value) {
                              Cat(Quoted(value), " is not a list of numbers and symbols"));
 }
 
-// No kernel needs an `a` or `f` feature, so such a target gets the portable code.
-int ParseArch(const std::string& word) {
+// Only sm_90a has features that kernels use, so any other `a` or `f` target gets the portable code.
+Arch ParseArch(const std::string& word) {
   const std::string plain =
       word.substr(0, word.size() - (word.ends_with('a') || word.ends_with('f')));
   int arch = 0;
   if (plain.starts_with("sm_") && absl::SimpleAtoi(plain.substr(3), &arch) && arch >= 60)
-    return arch;
+    return {arch, word == "sm_90"};
   throw CLI::ValidationError("--arch", Cat(Quoted(word), " is not sm_60 or later"));
 }
 
@@ -99,6 +99,8 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   add_list("--to", flags.load.to, "TENSOR,...", "Cut the model, with these tensors as its outputs");
   add_list("--exclude", options.exclude, "PATTERN", "Leave the nodes whose names match unfused");
   add_list("--disable", options.disable, "RULE,...", "Turn off these rules")->delimiter(',');
+  app.add_option("--tuning", flags.tuning, "The tuning file; by default, one in the cache folder")
+      ->type_name("FILE");
   AddAssignments(app, "--shape", flags.load.shapes, "NAME=n,3,h,w", "Replace an input's shape",
                  ParseShapeFlag);
 }
@@ -128,6 +130,8 @@ int Main(int argc, char** argv) {
     AddAssignments(*sub, "--input", flags.inputs, "NAME=FILE.npy", "An input",
                    [](const std::string& path) { return Path(path); });
     if (sub != run) sub->add_flag("--json", flags.json, "Print JSON");
+    sub->add_flag("--tune", flags.tune,
+                  "First check each conv's candidates and, on a GPU, keep the fastest");
   }
   run->add_option("--output-dir", flags.output, "Where to write OUTPUT.npy")
       ->type_name("DIR")
@@ -142,6 +146,8 @@ int Main(int argc, char** argv) {
   opt->add_option("-o", flags.output, "Write here, with the weights beside it")
       ->type_name("FILE.dfir");
   compile->add_option("-o", flags.output, "Where to write")->type_name("DIR")->required();
+  compile->add_flag("--all-candidates", flags.options.all_candidates,
+                    "Write every kernel that --tune would try");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -8,7 +8,7 @@ namespace detfuse {
 Status OptCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(Graph graph, Load(flags));
   CompileOptions options = flags.options;
-  if (!flags.archs.empty()) options.arch = flags.archs[0];
+  if (!flags.archs.empty()) options.arch = flags.archs[0].number;
   if (flags.device == "cpu") options.cpu = cpu::HostCpu(flags.isa);
   if (flags.passes != std::vector<std::string>{"none"})
     RETURN_IF_ERROR(Optimize(graph, flags.passes, options));

@@ -6,6 +6,6 @@
 namespace detfuse {
 
 /// `driver_version` is that of the driver that will load the plan, or 0 if it is not known.
-Backend CudaBackend(int arch, int driver_version);
+Backend CudaBackend(const PassOptions& options, int driver_version);
 
 }  // namespace detfuse

@@ -1,16 +1,29 @@
 // One emitter for each way of mapping threads to elements.
 #pragma once
 
-#include "ops/prebuilt.h"
-#include "passes/schedule.h"
+#include "codegen/cuda/gemm.h"
+#include "codegen/cuda/source.h"
 
 namespace detfuse {
 
 /// A thread for each run: pointwise and layout kernels, depthwise and general conv, and pooling.
 Kernel EmitRuns(const Schedule& schedule);
 
-/// A block for each tile of a conv, on tensor cores or FMAs.
-Kernel EmitGemm(const Schedule& schedule, int arch);
+/// A thread for each run of a few neighbouring pixels of a depthwise conv.
+Kernel EmitDepthwiseRows(const Schedule& schedule, int pixels);
+
+/// A thread for each run of a conv, which adds its splits in order and runs the epilogue.
+Kernel EmitSplitSum(const Schedule& schedule, const Splits& splits);
+
+/// A block for each tile of a conv, on `mma.sync` or FMAs.
+Kernel EmitGemm(const Schedule& schedule, const WarpTiling& tiling, const Splits& splits);
+
+/// Whether the TMA can load a conv's operands, or the filter of one that is `chained`.
+Decision CheckWgmma(const Schedule& schedule, bool chained);
+
+/// A block for each multiprocessor, which takes tile after tile of a conv, on `wgmma`.
+Kernel EmitWgmma(const Schedule& schedule, const Schedule* chained, const WarpgroupTiling& tiling,
+                 const Splits& splits);
 
 /// A team of threads for each row of a reduction. Long rows take two kernels, which share the
 /// memory that `scratch` gives for a number of floats.

@@ -1,5 +1,4 @@
 #include "codegen/cuda/emit.h"
-#include "codegen/cuda/source.h"
 #include "ops/roi_align.h"
 
 namespace detfuse {
@@ -63,8 +62,16 @@ Kernel EmitRoiAlign(const Schedule& schedule) {
   const Dim vectors = RoundUp(CeilDiv(channels, lanes), std::max(patch, 1));
   const int64_t items = (vectors * settings.bins_x).constant().value_or(kMaxThreads);
   const int64_t rounds = *CeilDiv(items, kMaxThreads).constant();
-  return source.Finish("roi_align.cuh", schedule.shape()[0] * settings.bins_y,
-                       *RoundUp(CeilDiv(items, rounds), 32).constant());
+  Kernel kernel = source.Finish("roi_align.cuh", schedule.shape()[0] * settings.bins_y,
+                                *RoundUp(CeilDiv(items, rounds), 32).constant());
+  for (const RoiLevel& level : levels) {
+    const View& map = schedule.anchor_loads[level.operand].view;
+    const Condition near{Cat("the size of stride 3 of ", map.label),
+                         Max(map.map.strides[3], map.map.strides[3] * -1),
+                         Condition::Relation::kAtMost, kMaxExtent / SizeOf(map.dtype)};
+    if (near.Decide() != true) kernel.guard.push_back(near);
+  }
+  return kernel;
 }
 
 }  // namespace detfuse

@@ -1,5 +1,4 @@
 #include "codegen/cuda/emit.h"
-#include "codegen/cuda/source.h"
 #include "ops/reductions.h"
 
 namespace detfuse {

@@ -1,5 +1,4 @@
 #include "codegen/cuda/emit.h"
-#include "codegen/cuda/source.h"
 #include "ops/ops.h"
 
 namespace detfuse {
@@ -27,7 +26,7 @@ std::vector<Digit> Digits(const Schedule& schedule, int run) {
 void EmitAnchor(const Schedule& schedule, KernelSource& source) {
   const Node& anchor = *schedule.anchor;
   const Access& map = schedule.map();
-  source.Line("const auto window = ", source.WindowOfAnchor(), ";");
+  source.Line("const auto window = ", source.Print(WindowOf(anchor)), ";");
   const bool general = schedule.family == Family::kConvGeneral;
   source.Line("const auto map = ", general ? source.ConvSource() : source.MapOf(map), ";");
   if (!IsConv(anchor)) {
@@ -50,14 +49,10 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
               ", ", filters, ", i, run);");
 }
 
-}  // namespace
-
-Kernel EmitRuns(const Schedule& schedule) {
-  const int run = schedule.anchor ? schedule.load_lanes : schedule.epilogue_lanes;
-  KernelSource source(schedule, run);
-  const std::vector<Digit> digits = Digits(schedule, run);
+// Gives the thread its coordinate `i` and its `count`. Returns the number of blocks.
+Dim FindRun(const Schedule& schedule, const std::vector<Digit>& digits, int run,
+            KernelSource& source) {
   const Dim threads = CountIndices(digits);
-
   source.Line("u64 index = ThreadIndex();");
   source.Line("if (index >= ", source.Long(threads), ") return;");
   source.Line("int i[", schedule.shape().size(), "] = {};");
@@ -67,11 +62,51 @@ Kernel EmitRuns(const Schedule& schedule) {
   source.Line("if (left <= 0) return;");
   source.Line("const int count = ",
               extent.IsKnownMultipleOf(run) ? Cat(run) : Cat("min(left, ", run, ")"), ";");
+  return CeilDiv(threads, kThreads);
+}
+
+}  // namespace
+
+Kernel EmitRuns(const Schedule& schedule) {
+  const int run = schedule.anchor ? schedule.load_lanes : schedule.epilogue_lanes;
+  KernelSource source(schedule, run);
+  const Dim blocks = FindRun(schedule, Digits(schedule, run), run, source);
   source.Line("f32 run[", run, "] = {};");
   if (schedule.anchor) EmitAnchor(schedule, source);
   source.Line("epilogue(i, count, run);");
-  return source.Finish(schedule.anchor ? "window.cuh" : "access.cuh", CeilDiv(threads, kThreads),
-                       kThreads);
+  return source.Finish(schedule.anchor ? "window.cuh" : "access.cuh", blocks, kThreads);
+}
+
+Kernel EmitDepthwiseRows(const Schedule& schedule, int pixels) {
+  const int run = schedule.load_lanes;
+  const WindowAxis across = WindowOf(*schedule.anchor)[1];
+  const Access& filter = schedule.anchor_loads[1];
+  KernelSource source(schedule, run);
+  source.Define("kPixels", pixels);
+  source.Define("kTaps", across.taps.Evaluate({}));
+  source.Define("kStride", across.stride);
+  source.Define("kDilation", across.dilation);
+  source.Define("kLanes", run);
+  source.Define("kFilterLanes", filter.lanes);
+  std::vector<Digit> digits = Digits(schedule, run);
+  *std::ranges::find(digits, 3, &Digit::axis) = {3, CeilDiv(across.out, pixels), pixels};
+  const Dim blocks = FindRun(schedule, digits, run, source);
+  source.Line("const auto window = ", source.Print(WindowOf(*schedule.anchor)), ";");
+  source.Line("const auto map = ", source.MapOf(schedule.map()), ";");
+  source.Line("DepthwiseRow<P>(map, ", source.MapOf(filter, 0), ", window, i, count, epilogue);");
+  return source.Finish("depthwise_row.cuh", blocks, kThreads);
+}
+
+Kernel EmitSplitSum(const Schedule& schedule, const Splits& splits) {
+  constexpr int kRun = 4;
+  KernelSource source(schedule, kRun);
+  const Dim blocks = FindRun(schedule, Digits(schedule, kRun), kRun, source);
+  const std::string sums = source.MapOf(splits);
+  source.Line("f32 run[", kRun, "] = {};");
+  source.Line("AddSplits<", splits.count, ">(", sums, ", ", source.Int(schedule.shape()[0]),
+              ", i, run);");
+  source.Line("epilogue(i, count, run);");
+  return source.Finish("splits.cuh", blocks, kThreads, 0, "split_sum");
 }
 
 }  // namespace detfuse

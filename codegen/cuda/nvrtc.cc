@@ -86,22 +86,22 @@ StatusOr<Nvrtc> Nvrtc::Find(int arch, int driver_version) {
       "` and set DETFUSE_NVRTC to its libnvrtc");
 }
 
-std::vector<std::string> Nvrtc::Options(int arch) const {
-  std::vector<std::string> options = {Cat("--gpu-architecture=sm_", arch), "--std=c++17",
-                                      "--device-as-default-execution-space", "--ptxas-options=-v",
-                                      "--modify-stack-limit=false"};
+std::vector<std::string> Nvrtc::Options(int arch, bool specific) const {
+  std::vector<std::string> options = {Cat("--gpu-architecture=sm_", arch, specific ? "a" : ""),
+                                      "--std=c++17", "--device-as-default-execution-space",
+                                      "--ptxas-options=-v", "--modify-stack-limit=false"};
   // With its own cache, NVRTC opens the driver, and leaves the registers out of the log on a hit.
   if (version_ >= 12090) options.emplace_back("--no-cache");
   return options;
 }
 
-Status Nvrtc::Compile(Module& module, int arch) const {
+Status Nvrtc::Compile(Module& module, int arch, bool specific) const {
   void* program = nullptr;
   int result =
       Call("nvrtcCreateProgram", &program, module.source.c_str(), "kernel.cu", 0, nullptr, nullptr);
   if (result != 0) return Unavailable("NVRTC cannot create a program: error ", result);
   const absl::Cleanup destroy = [&] { Call("nvrtcDestroyProgram", &program); };
-  const std::vector<std::string> options = Options(arch);
+  const std::vector<std::string> options = Options(arch, specific);
   std::vector<const char*> words(options.size());
   std::ranges::transform(options, words.begin(), &std::string::c_str);
   result = Call("nvrtcCompileProgram", program, static_cast<int>(words.size()), words.data());

@@ -24,10 +24,11 @@ class Nvrtc {
   int version() const { return version_; }  // 13000 for 13.0.
   const std::string& path() const { return path_; }
   const std::vector<int>& archs() const { return archs_; }
-  std::vector<std::string> Options(int arch) const;
+  std::vector<std::string> Options(int arch, bool specific) const;
 
   /// Fills in the module's PTX, cubin and log from its source. Safe on several threads at once.
-  Status Compile(Module& module, int arch) const;
+  /// If it is `specific`, the target is `sm_NNa`.
+  Status Compile(Module& module, int arch, bool specific = false) const;
 
  private:
   template <class... Arguments>

@@ -2,7 +2,6 @@
 
 #include "codegen/cuda/stage.h"
 #include "ops/embedded.h"
-#include "ops/window.h"
 
 namespace detfuse {
 
@@ -17,13 +16,30 @@ std::string KernelSource::MapOf(const Access& access, int axis) {
   return Cat("Map<", access.view.dtype, ">{", pointer, ", ", Longs(StridesOf(access, axis)), "}");
 }
 
-std::string KernelSource::WindowOfAnchor() {
+std::string KernelSource::Print(const Window& window) {
   const auto print = [&](const WindowAxis& axis) {
     const Shape fields = {axis.in,      axis.out,    axis.taps,    axis.pad,
                           axis.far_pad, axis.stride, axis.dilation};
     return Cat("{", Join(fields, ", ", [&](const Dim& field) { return Int(field); }), "}");
   };
-  return Cat("Window{", Join(WindowOf(*schedule_.anchor), ", ", print), "}");
+  return Cat("Window{", Join(window, ", ", print), "}");
+}
+
+std::string KernelSource::MapOf(const Splits& splits) {
+  const std::string address = Long(splits.address);
+  return Cat("Map<f32>{Global<f32>(", address, "), ", Longs(Splits::Strides(schedule_.shape())),
+             "}");
+}
+
+void KernelSource::LeaveSumsIn(const Splits& splits) {
+  Define("kSplits", splits.count);
+  if (splits.count == 1) return;
+  store_sums_ = Cat("    StoreSums<", run_, ">(", MapOf(splits), ", i, run);\n");
+}
+
+std::string KernelSource::EpilogueBefore(const Schedule& before) {
+  functions_ += PrintStage(*this, before, before.body, 2, "Between", &schedule_.anchor->data());
+  return "[&](const int* i, int count, f32* run) { Between(a, i, count, run); }";
 }
 
 std::string KernelSource::ReadMap() {
@@ -32,7 +48,8 @@ std::string KernelSource::ReadMap() {
   if (schedule_.prologue.nodes.empty()) {
     call = PrintTransfer(*this, schedule_.map(), schedule_.axis, lanes, false, "run");
   } else {
-    functions_ += PrintStage(*this, schedule_, schedule_.prologue, lanes, "Prologue");
+    functions_ += PrintStage(*this, schedule_, schedule_.prologue, lanes, "Prologue",
+                             &schedule_.anchor->data());
   }
   return Cat("[&](const int* i, int count, f32 (&run)[", lanes, "]) { ", call, "; }");
 }
@@ -82,11 +99,11 @@ std::string KernelSource::Epilogue() {
 }
 
 Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int threads,
-                            int shared_bytes) {
-  const std::string calls = Epilogue();
+                            int shared_bytes, const std::string& role) {
+  const std::string calls = store_sums_.empty() ? Epilogue() : store_sums_;
   std::vector<Dim> arguments = values();
   if (arguments.empty()) arguments.emplace_back();
-  const std::string entry = Cat(schedule_.family);
+  const std::string entry = role.empty() ? Cat(schedule_.family) : role;
   const auto include = [](std::string_view name) {
     return Cat("#include \"codegen/cuda/device/", name, "\"\n");
   };
@@ -97,12 +114,15 @@ Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int thre
           "\n// What follows is generated for one group.\n\nusing namespace formula;\n\n",
           "struct Arguments {\n  i64 v[", arguments.size(), "];\n};\n\n",
           constants_.empty() ? "" : Cat("struct P {\n", constants_, "};\n\n"), functions_,
-          "extern \"C\" __global__ void __launch_bounds__(", threads, ") ", entry,
-          "(const Arguments a) {\n",
-          "  const auto epilogue = [&](const int* i, int count, const f32* run) {\n", calls,
-          "  };\n", body_, "}\n");
+          "extern \"C\" __global__ void __launch_bounds__(", threads,
+          resident_ == 0 ? "" : Cat(", ", resident_), ") ", entry, "(const Arguments a",
+          maps_.empty() ? "" : Cat(", const __grid_constant__ TensorMaps<", maps_.size(), "> maps"),
+          ") {\n", "  const auto epilogue = [&](const int* i, int count, const f32* run) {\n",
+          calls, "  };\n", body_, "}\n");
   return {{entry, InlineIncludes(source, EmbeddedFiles())},
-          {0, entry, blocks, threads, shared_bytes, std::move(arguments)}};
+          {0, entry, blocks, threads, shared_bytes, std::move(arguments), 0, std::move(maps_)},
+          {},
+          role};
 }
 
 }  // namespace detfuse

@@ -41,7 +41,7 @@ class StagePrinter {
   StagePrinter(Arguments& arguments, const Schedule& schedule, const Stage& stage, int run)
       : arguments_(arguments), schedule_(schedule), stage_(stage), run_(run) {}
 
-  std::string Run(std::string_view name) {
+  std::string Run(std::string_view name, const Node* kept) {
     for (size_t i = 0; i < stage_.loads.size(); ++i) {
       const Access& load = stage_.loads[i];
       Declare(*load.value, Cat("in", i));
@@ -59,9 +59,9 @@ class StagePrinter {
                         ? "run[l]"
                         : Cat("Round<", schedule_.anchor->type.dtype, ">(run[l])"));
     }
-    if (prologue) inside_ += Cat("    run[l] = ", names_.at(stage_.nodes.back()), ";\n");
+    if (kept) inside_ += Cat("    run[l] = ", names_.at(kept), ";\n");
     return Cat("DEVICE void ", name, "(const Arguments& a, const int* i, int count, ",
-               prologue ? "" : "const ", "f32* run) {\n", before_,
+               kept ? "" : "const ", "f32* run) {\n", before_,
                "#pragma unroll\n  for (int l = 0; l < ", run_, "; ++l) {\n", inside_, "  }\n",
                after_, "}\n\n");
   }
@@ -160,8 +160,8 @@ std::string PrintTransfer(Arguments& arguments, const Access& access, int axis, 
 }
 
 std::string PrintStage(Arguments& arguments, const Schedule& schedule, const Stage& stage, int run,
-                       std::string_view name) {
-  return StagePrinter(arguments, schedule, stage, run).Run(name);
+                       std::string_view name, const Node* kept) {
+  return StagePrinter(arguments, schedule, stage, run).Run(name, kept);
 }
 
 }  // namespace detfuse

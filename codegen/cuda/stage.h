@@ -9,9 +9,9 @@ namespace detfuse {
 std::string PrintTransfer(Arguments& arguments, const Access& access, int axis, int run,
                           bool writes, std::string_view array);
 
-/// The function `name(a, i, count, run)`, for runs of at most `run` elements. A prologue leaves its
-/// last value in `run`. Any other stage of a kernel with an anchor takes its first from there.
+/// The function `name(a, i, count, run)`, for runs of at most `run` elements. A stage that follows
+/// an anchor takes its first value from `run`. The value of `kept`, if given, is left there.
 std::string PrintStage(Arguments& arguments, const Schedule& schedule, const Stage& stage, int run,
-                       std::string_view name);
+                       std::string_view name, const Node* kept = nullptr);
 
 }  // namespace detfuse

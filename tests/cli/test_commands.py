@@ -101,8 +101,8 @@ def test_compile_writes_each_kernel_for_each_architecture(case, tmp_path):
     words = ["compile", case.model, "--precision=fp16", "--arch=sm_80,sm_90a", "-o", case.out]
     cache = {"DETFUSE_CACHE_DIR": str(tmp_path / "cache")}
     assert "0 from the cache" in detfuse(*words, env=cache).stdout
-    assert "sm_90: 0 compiled" in detfuse(*words, env=cache).stdout
-    for arch in ("sm_80", "sm_90"):
+    assert "sm_90a: 0 compiled" in detfuse(*words, env=cache).stdout
+    for arch in ("sm_80", "sm_90a"):
         stem = f"{case.out}/k1_conv_mma.{arch}"
         with open(f"{stem}.cu") as source, open(f"{stem}.ptx") as ptx:
             assert "#include <" not in source.read().replace("#include <math.h>", "")

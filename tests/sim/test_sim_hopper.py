@@ -147,7 +147,8 @@ __device__ void Drain() { PTX("cp.async.bulk.wait_group.read 0"); }
 # Each body leaves `out` as it was when n is 1, and is broken when n is 0.
 CASES = {
     "no wait for a copy": (
-        "Start(1); if (t == 0) { Arrive(128); Get(0, out); } if (n) Wait(); if (t < 32) out[t] = s[t];",
+        "Start(1); if (t == 0) { Arrive(128); Get(0, out); } if (n) Wait();"
+        "if (t < 32) out[t] = s[t];",
         719,
         "no wait for the write by a bulk copy",
     ),

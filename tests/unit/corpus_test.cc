@@ -1,7 +1,7 @@
 // The corpus, and what reduced precision and NaN do to every kernel.
 #include "tests/unit/corpus.h"
 
-#include "codegen/cuda/nvrtc.h"
+#include "api/tune.h"
 
 namespace detfuse {
 namespace {
@@ -9,22 +9,54 @@ namespace {
 using enum Precision;
 using testing::HasSubstr;
 
-class Corpus : public testing::TestWithParam<Case> {};
+class Corpus : public testing::TestWithParam<std::tuple<Case, int>> {};
 
 TEST_P(Corpus, MatchesTheInterpreter) {
-  const Case& entry = GetParam();
+  auto [entry, arch] = GetParam();
+  if (OnHardware() && arch != 80) GTEST_SKIP() << "a real GPU has one architecture";
+  entry.options.arch = arch;
   Subject subject(entry.text, entry.options);
   subject.Check(subject.Inputs(entry.sizes));
-  EXPECT_THAT(subject.Launched() + ";",
-              HasSubstr(entry.kind == "roi_align" ? "roi_align;" : entry.kind));
-  for (const Module& module : subject.plan().modules) {
-    EXPECT_EQ(ReadResources(module.log).spill_bytes, 0) << module.name;
-    EXPECT_THAT(module.log, Not(HasSubstr("warning"))) << module.name;
+  std::string kind = entry.kind == "roi_align" ? "roi_align;" : entry.kind;
+  if (kind == "conv_mma") {
+    kind = subject.plan().arch == 75 && entry.options.precision != kFp16 ? "conv_tiled" : "mma";
   }
+  EXPECT_THAT(subject.Launched() + ";", HasSubstr(kind));
+  EXPECT_THAT(subject.GuardFailures(), Not(HasSubstr("check")));
+  ExpectCleanCompilation(subject.plan());
 }
 
-std::string NameOf(const testing::TestParamInfo<Case>& info) { return info.param.name; }
-INSTANTIATE_TEST_SUITE_P(All, Corpus, testing::ValuesIn(AllCases()), NameOf);
+INSTANTIATE_TEST_SUITE_P(All, Corpus,
+                         testing::Combine(testing::ValuesIn(AllCases()),
+                                          testing::Values(75, 80, 89, 90, 120)),
+                         [](const auto& info) {
+                           return Cat(std::get<0>(info.param).name, "_sm", std::get<1>(info.param));
+                         });
+
+class EveryCandidate : public testing::TestWithParam<Case> {};
+
+TEST_P(EveryCandidate, AgreesWithTheOthers) {
+  Case entry = GetParam();
+  entry.options.arch = 90;
+  entry.options.all_candidates = true;
+  Subject subject(entry.text, entry.options);
+  const std::vector<Tensor> inputs = subject.Inputs(entry.sizes);
+  const TuneReport report = Must(Tune(subject.execution().loaded(), inputs, subject.Check(inputs)));
+  EXPECT_THAT(report.failures, testing::IsEmpty());
+  EXPECT_GT(report.checked, 0);
+  ExpectCleanCompilation(subject.plan());
+}
+
+std::vector<Case> CasesWithCandidates() {
+  std::vector<Case> cases = AllCases();
+  std::erase_if(cases, [](const Case& entry) {
+    return entry.kind != "conv_mma" && entry.kind != "conv_tiled" && entry.name != "Depthwise";
+  });
+  return cases;
+}
+
+INSTANTIATE_TEST_SUITE_P(All, EveryCandidate, testing::ValuesIn(CasesWithCandidates()),
+                         [](const auto& info) { return info.param.name; });
 
 class CpuCorpus : public testing::TestWithParam<std::tuple<Case, std::string_view>> {};
 

@@ -4,6 +4,7 @@
 
 #include "api/compare.h"
 #include "api/device.h"
+#include "codegen/cuda/nvrtc.h"
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
@@ -28,7 +29,9 @@ bool OnHardware() { return Environment("DETFUSE_TEST_DEVICE") == "cuda"; }
 
 std::shared_ptr<Gpu> SimulatedGpu(int arch) {
   const Driver driver = Must(OpenSimulator());
-  return Must(Gpu::Open(driver, Must(FindGpu(driver, arch))));
+  GpuInfo info = Must(FindGpu(driver, arch));
+  info.multiprocessors = 2;  // So that a block of a persistent kernel takes many tiles.
+  return Must(Gpu::Open(driver, info));
 }
 
 std::shared_ptr<Gpu> TestGpu(int arch) {
@@ -117,6 +120,31 @@ Tensor Spread(const Tensor& tensor, int axis, int factor) {
   return Relocate(tensor, strides, 0);
 }
 
+CompileOptions Forcing(std::string_view text, CompileOptions options, const std::string& name) {
+  CompileOptions all = options;
+  all.all_candidates = all.source_only = true;
+  const bool chain = name.starts_with("chain");
+  for (const Step& step : Must(Compile(ParseGraph(text), all)).plan.steps) {
+    const bool pair = step.shape.find('|') != std::string::npos;
+    options.winners[step.shape] = {pair == chain ? name : step.variants[0].candidate,
+                                   pair && !chain ? 9.0 : 1.0};
+  }
+  return options;
+}
+
+void ExpectCleanCompilation(const Plan& plan) {
+  for (const Module& module : plan.modules) {
+    // Where a kernel does not say how many blocks to fit, ptxas may trade one register for another.
+    const bool conv = module.name.find("conv") != std::string::npos;
+    EXPECT_LE(ReadResources(module.log).spill_bytes, conv ? 0 : 4) << module.name;
+    EXPECT_THAT(module.log, Not(testing::ContainsRegex("warning|C75[0-9][0-9]"))) << module.name;
+    // With fewer, the warpgroups would wait for ever for those that they borrow.
+    if (module.assembly.find("setmaxnreg") != std::string::npos) {
+      EXPECT_EQ(ReadResources(module.log).registers, 168) << module.name;
+    }
+  }
+}
+
 Subject::Subject(Graph graph, CompileOptions options)
     : graph_(std::move(graph)), tolerance_(Tolerance(graph_, options.precision)) {
   if (options.cpu) {
@@ -182,6 +210,16 @@ std::string Subject::Launched() const {
       steps.push_back(plan().steps[i].variants[*variant].description);
   }
   return Join(steps, "; ");
+}
+
+std::string Subject::Candidates() const {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < plan().steps.size(); ++i) {
+    const auto variant = choices()[i].variant;
+    if (variant && !plan().steps[i].variants[*variant].candidate.empty())
+      names.push_back(plan().steps[i].variants[*variant].candidate);
+  }
+  return Join(names, "; ");
 }
 
 std::string Subject::GuardFailures() const {

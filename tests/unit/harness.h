@@ -62,6 +62,12 @@ Tensor OffByOneElement(const Tensor& tensor);
 /// The same elements, with `axis` stepping `factor` times as far, which may be backwards.
 Tensor Spread(const Tensor& tensor, int axis, int factor);
 
+/// `options`, with winners that give the graph's convs the candidate of this name.
+CompileOptions Forcing(std::string_view text, CompileOptions options, const std::string& name);
+
+/// No spill in a conv, and no word from the compiler.
+void ExpectCleanCompilation(const Plan& plan);
+
 /// A graph, compiled and loaded.
 class Subject {
  public:
@@ -81,6 +87,8 @@ class Subject {
 
   /// The kernels that the last run launched: "layout + conv_mma; roi_align".
   std::string Launched() const;
+  /// Their names as candidates: "mma-64x64; row-2".
+  std::string Candidates() const;
   /// Why the last run's guards failed.
   std::string GuardFailures() const;
   /// "rule: reason" for each refusal of the passes.
@@ -110,6 +118,9 @@ inline CompileOptions OnCpu(std::string_view isa = "avx512", CompileOptions opti
   options.precision = Precision::kFp32;
   return options;
 }
+
+#define SKIP_WITHOUT_HOPPER() \
+  if (TestGpu(90)->info().arch != 90) GTEST_SKIP() << "the GPU is not a Hopper"
 
 /// Skips a test if LLVM was not built, as in the kit, or this machine lacks the instruction set.
 #define SKIP_WITHOUT_CPU(name)                                   \

@@ -13,9 +13,15 @@ constexpr char kConv[] = R"(graph @g(%x: f16[2,32,9,9] channels_last) {
 constexpr char kRoi[] =
     R"(graph @g(%x: f16[2,64,16,16] channels_last, %boxes: f32[2,4], %batch: i64[2]) {
   %y = roi_align(%boxes, %batch, %x) {size=[7,7], ratio=2} return %y })";
+constexpr char kDeep[] = R"(graph @g(%x: f16[4,64,9,9] channels_last) {
+  %w = random 1 0.1 : f16[32,64,3,3]  %v = random 2 0.1 : f16[8,32,1,1]
+  %0 = conv(%x, %w) {pads=[1,1,1,1]}  %y = conv(%0, %v)
+  return %y })";
+constexpr char kTurns[] = "wgmma-64x32-turns";
 
 struct Mutation {
   const char *name, *graph, *from, *to, *report;
+  const char* hopper = nullptr;  // A candidate.
 };
 
 void PrintTo(const Mutation& mutation, std::ostream* out) { *out << mutation.from; }
@@ -25,17 +31,20 @@ class Planted : public testing::TestWithParam<Mutation> {};
 TEST_P(Planted, IsReported) {
   const Mutation& mutation = GetParam();
   const Graph graph = ParseGraph(mutation.graph);
-  Plan plan = Must(Compile(graph, {})).plan;
+  const CompileOptions options =
+      mutation.hopper ? Forcing(mutation.graph, At(Precision::kFp16, 90), mutation.hopper)
+                      : CompileOptions();
+  Plan plan = Must(Compile(graph, options)).plan;
   const std::vector<Tensor> inputs = RandomInputs(plan.inputs, {}),
                             outputs = Must(AllocateOutputs(plan, inputs));
   const auto run = [&] {
-    return ErrorOf(
-        Execution(Must(LoadedPlan::Load(SimulatedGpu(), plan)), {}).RunOnHost(inputs, outputs));
+    return ErrorOf(Execution(Must(LoadedPlan::Load(SimulatedGpu(plan.arch), plan)), {})
+                       .RunOnHost(inputs, outputs));
   };
   ASSERT_EQ(run(), "OK");
   Module& module = plan.modules[0];
   ASSERT_EQ(absl::StrReplaceAll({{mutation.from, mutation.to}}, &module.source), 1);
-  Must(Must(Nvrtc::Find(plan.arch)).Compile(module, plan.arch));
+  Must(Must(Nvrtc::Find(plan.arch)).Compile(module, plan.arch, options.hopper()));
   EXPECT_THAT(run(), testing::HasSubstr(mutation.report));
 }
 
@@ -46,8 +55,26 @@ constexpr Mutation kMutations[] = {
     {"AsyncWaitOneShort", kConv, "\"n\"(kPending)", "\"n\"(kPending + 1)", "cp.async"},
     {"ReadOverrun", kConv, "inside ? count : 0", "count", "CUDA_ERROR_ILLEGAL_ADDRESS"},
     {"WriteOverrun", kConv, "if (pixel.n >= images || ", "if (", "CUDA_ERROR_ILLEGAL_ADDRESS"},
-    {"MisalignedLoad", kRoi, "::Load(from + i);", "::Load(from + i + 1);",
-     "CUDA_ERROR_MISALIGNED_ADDRESS"},
+    {"MisalignedLoad", kRoi, "return Vector<T, kLanes>::Load(from);",
+     "return Vector<T, kLanes>::Load(from + 1);", "CUDA_ERROR_MISALIGNED_ADDRESS"},
+    {"WgmmaWaitInTheLoop", kDeep, "AwaitProducts<1>();", "", "no wait for the read by a wgmma",
+     kTurns},
+    {"WgmmaWaitOneShort", kDeep, "AwaitProducts<1>();", "AwaitProducts<2>();", "read by a wgmma",
+     kTurns},
+    {"LastWgmmaWait", kDeep, "AwaitProducts<0>();\n  Pin(sums);", "", "no wgmma.wait_group",
+     kTurns},
+    {"ChainedWgmmaWait", kDeep, "AwaitProducts<0>();\n    Pin(results);", "", "no wgmma.wait_group",
+     "chain-128x32"},
+    {"WgmmaFence", kDeep, "wgmma.fence.sync.aligned;", "", "no wgmma.fence", kTurns},
+    {"WaitForAFullStage", kDeep, "ring.full().Wait(ring.parity);", "", "write by a bulk copy",
+     kTurns},
+    {"WaitForAnEmptyStage", kDeep, "ring.empty().Wait(ring.parity ^ 1);", "", "mbarrier", kTurns},
+    {"WaitForATurn", kDeep, "ring.Turn(group).Wait(turn);", ";", "LAUNCH_FAILED", kTurns},
+    {"WaitForChainedFilters", kDeep, "ring.chain_full().Wait(0);", "", "write by a bulk copy",
+     "chain-128x32"},
+    {"ProxyFence", kDeep, "fence.proxy.async;", "", "no fence.proxy.async", kTurns},
+    {"BarrierAfterInit", kDeep, "__syncthreads();", "", "no barrier after its mbarrier.init",
+     kTurns},
 };
 
 INSTANTIATE_TEST_SUITE_P(Fault, Planted, testing::ValuesIn(kMutations),

@@ -31,6 +31,12 @@ class ScriptedDriver : public testing::Test {
     Count<&Driver::cuDevicePrimaryCtxRetain, 1>(driver_.cuDevicePrimaryCtxRetain);
     Count<&Driver::cuDevicePrimaryCtxRelease_v2, -1>(driver_.cuDevicePrimaryCtxRelease_v2);
     Count<&Driver::cuLaunchKernel, 0>(driver_.cuLaunchKernel);
+    Count<&Driver::cuGraphCreate, 1>(driver_.cuGraphCreate);
+    Count<&Driver::cuGraphDestroy, -1>(driver_.cuGraphDestroy);
+    Count<&Driver::cuGraphAddKernelNode_v2, 0>(driver_.cuGraphAddKernelNode_v2);
+    Count<&Driver::cuGraphInstantiateWithFlags, 1>(driver_.cuGraphInstantiateWithFlags);
+    Count<&Driver::cuGraphExecDestroy, -1>(driver_.cuGraphExecDestroy);
+    Count<&Driver::cuGraphLaunch, 0>(driver_.cuGraphLaunch);
     Count<&Driver::cuMemcpyHtoDAsync_v2, 0>(driver_.cuMemcpyHtoDAsync_v2);
   }
 

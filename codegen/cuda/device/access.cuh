@@ -26,6 +26,20 @@ struct Word<16> {
   using Type = uint4;
 };
 
+// Left to itself, the compiler breaks some wide stores into narrow ones.
+template <class Bits>
+DEVICE void StoreBits(void* to, Bits bits) {
+  *static_cast<Bits*>(to) = bits;
+}
+DEVICE void StoreBits(void* to, uint2 bits) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)), "r"(bits.x),
+               "r"(bits.y));
+}
+DEVICE void StoreBits(void* to, uint4 bits) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+}
+
 // What one instruction moves.
 template <class T, int kLanes>
 union Vector {
@@ -34,6 +48,19 @@ union Vector {
   T lane[kLanes];
 
   static DEVICE Vector Load(const T* from) { return {__ldg(reinterpret_cast<const Bits*>(from))}; }
+
+  // Naming the halves of a register saves the shifts that `lane` would cost.
+  DEVICE auto Wide(int l) const {
+    if constexpr (sizeof(T) == 2 && kLanes > 1) {
+      T halves[2];
+      asm("mov.b32 {%0, %1}, %2;"
+          : "=h"(halves[0].bits), "=h"(halves[1].bits)
+          : "r"(reinterpret_cast<const u32*>(&bits)[l / 2]));
+      return Widen(halves[l % 2]);
+    } else {
+      return Widen(lane[l]);
+    }
+  }
 };
 
 // A 4-D operand. Strides are in elements.
@@ -47,6 +74,18 @@ struct Map {
   }
 };
 
+// The first `count` of `kLanes` neighbouring elements, as they are stored; the rest are 0.
+template <int kLanes, class T>
+DEVICE Vector<T, kLanes> LoadVector(const T* from, int count) {
+  if (count == kLanes) return Vector<T, kLanes>::Load(from);
+  Vector<T, kLanes> vector{};
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) vector.lane[i] = from[i];
+  }
+  return vector;
+}
+
 // Reads the first `count` elements of a run, `kLanes` at a time; the rest are 0. With more than one
 // lane, the lane check has proved that `step` is 1 and `from` is aligned.
 template <int kLanes, class T, class Wide, int kRun>
@@ -56,7 +95,7 @@ DEVICE void Load(const T* from, i64 step, int count, Wide (&run)[kRun]) {
     if (kLanes > 1 && i + kLanes <= count) {
       const auto vector = Vector<T, kLanes>::Load(from + i);
 #pragma unroll
-      for (int j = 0; j < kLanes; ++j) run[i + j] = Widen(vector.lane[j]);
+      for (int j = 0; j < kLanes; ++j) run[i + j] = vector.Wide(j);
     } else {
 #pragma unroll
       for (int j = i; j < i + kLanes; ++j) {
@@ -75,7 +114,7 @@ DEVICE void Store(T* to, i64 step, int count, const Wide (&run)[kRun]) {
       Vector<T, kLanes> vector;
 #pragma unroll
       for (int j = 0; j < kLanes; ++j) vector.lane[j] = Narrow<T>(run[i + j]);
-      *reinterpret_cast<decltype(vector.bits)*>(to + i) = vector.bits;
+      StoreBits(to + i, vector.bits);
     } else {
 #pragma unroll
       for (int j = i; j < i + kLanes; ++j) {
@@ -84,6 +123,8 @@ DEVICE void Store(T* to, i64 step, int count, const Wide (&run)[kRun]) {
     }
   }
 }
+
+DEVICE u32 SharedAddress(const char* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // The value that `x` would have after a trip through memory.
 template <class T, class Wide>

@@ -12,8 +12,10 @@
 //   kGroups, kDepth, kFilters        with the channels and filters of one group
 //   kTapsY, kTapsX                   the most that any block has
 //   kTransposed                      a block then takes the pixels of one phase
+//   kSplits                          of the depth, as in splits.cuh
 #pragma once
 
+#include "codegen/cuda/device/splits.cuh"
 #include "codegen/cuda/device/warp_product.cuh"
 #include "codegen/cuda/device/window.cuh"
 
@@ -105,21 +107,22 @@ struct StageLoader {
   static constexpr int kFilterRows = (P::kTileN + kRowStep - 1) / kRowStep;
   static constexpr int kCopiesInTap = (P::kDepth + P::kLanes - 1) / P::kLanes;
   static constexpr int kCopies = P::kTapsY * P::kTapsX * kCopiesInTap;
-  static constexpr int kSteps = (kCopies + kCopiesInRow - 1) / kCopiesInRow;
+  static constexpr int kSteps = (kCopies - 1) / (kCopiesInRow * P::kSplits) + 1;  // Of each split.
   static constexpr int kStageBytes = (P::kTileM + P::kTileN) * kRowBytes;
 
   PixelLoader<P, T, Source> pixels;
   const Map<T>& filter;
   const int row = threadIdx.x / kCopiesInRow, column = threadIdx.x % kCopiesInRow;
   const T* filters;
-  int filters_left;
+  int filters_left, first_step;
 
   DEVICE StageLoader(const Source& source, const Map<T>& filter, const Window& window, u32 images,
-                     Pixel first_pixel, int group, int first_filter)
+                     Pixel first_pixel, int group, int first_filter, int split)
       : pixels{source, window, images, group * P::kDepth},
         filter(filter),
         filters(filter.At(group * P::kFilters + first_filter, 0, 0, 0)),
-        filters_left(P::kFilters - first_filter) {
+        filters_left(P::kFilters - first_filter),
+        first_step(split * kSteps) {
 #pragma unroll
     for (int i = 0; i < Rows<P, T>::kPixels; ++i)
       pixels.Aim(i, first_pixel.Plus(row + i * kRowStep, window));
@@ -134,12 +137,12 @@ struct StageLoader {
 
   // Whatever lies past the map, the filters or the last step is filled with zeros.
   DEVICE void Start(int step, char* stage) const {
-    const u32 copy = step * kCopiesInRow + column;
+    const u32 copy = (first_step + step) * kCopiesInRow + column;
     const u32 tap = copy / kCopiesInTap;
     const int c = copy % kCopiesInTap * P::kLanes, r = tap / P::kTapsX, s = tap % P::kTapsX;
     const int whole = P::kDepth % P::kLanes == 0 ? P::kLanes : min(P::kLanes, P::kDepth - c);
     const bool in_phase = !P::kTransposed || (r < pixels.window.y.taps && s < pixels.window.x.taps);
-    const int count = copy < kCopies && in_phase ? whole : 0;
+    const int count = copy < kCopies && (P::kSplits == 1 || step < kSteps) && in_phase ? whole : 0;
     char* to = stage + TileOffset(row, column * P::kLanes * sizeof(T));
     pixels.Fill(to, c, r, s, count);
     const T* taps = filters + (filter.At(0, c, r, s) - filter.data);
@@ -167,6 +170,7 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
   u64 index = blockIdx.x;
   const int first_filter = Take(index, (P::kFilters + P::kTileN - 1) / P::kTileN) * P::kTileN;
   const int group = Take(index, P::kGroups);
+  const int split = Take(index, P::kSplits);
   Window window = whole;
   const int step_y = P::kTransposed ? whole.y.stride : 1, phase_y = Take(index, step_y);
   const int step_x = P::kTransposed ? whole.x.stride : 1, phase_x = Take(index, step_x);
@@ -180,7 +184,7 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
   first_pixel.y = Take(index, window.y.out);
   first_pixel.n = index;
 
-  const Loader loader(source, filter, window, images, first_pixel, group, first_filter);
+  const Loader loader(source, filter, window, images, first_pixel, group, first_filter, split);
 #pragma unroll(PixelLoader<P, T, Source>::kAsync ? P::kStages : 1)
   for (int step = 0; step < P::kStages - 1; ++step) loader.Start(step, stage(step));
 
@@ -228,7 +232,7 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
 #pragma unroll
       for (int l = 0; l < P::kRun; ++l)
         run[l] = sums[i / 2][(span * P::kRun + l) / 2][i % 2 * 2 + l % 2];
-      const int at[4] = {static_cast<int>(pixel.n), group * P::kFilters + k, y, x};
+      const int at[4] = {static_cast<int>(split * images + pixel.n), group * P::kFilters + k, y, x};
       epilogue(at, P::kFilters % P::kRun == 0 ? P::kRun : min(P::kRun, P::kFilters - k), run);
     }
   }

@@ -9,8 +9,6 @@ constexpr int kRowBytes = 64;
 
 DEVICE int TileOffset(int row, int byte) { return row * kRowBytes + (byte ^ (row >> 1 & 3) << 4); }
 
-DEVICE u32 SharedAddress(const char* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // Starts to copy `count` elements, and to fill the rest of the `kLanes` with zeros.
 template <int kLanes, class T>
 DEVICE void CopyAsync(char* to, const T* from, int count) {
@@ -27,16 +25,7 @@ DEVICE void CopyAsync(char* to, const T* from, int count) {
                  : "memory");
   }
 #else
-  Vector<T, kLanes> vector{};
-  if (count == kLanes) {
-    vector = Vector<T, kLanes>::Load(from);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      if (i < count) vector.lane[i] = from[i];
-    }
-  }
-  *reinterpret_cast<typename Word<kBytes>::Type*>(to) = vector.bits;
+  *reinterpret_cast<typename Word<kBytes>::Type*>(to) = LoadVector<kLanes>(from, count).bits;
 #endif
 }
 

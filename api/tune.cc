@@ -1,0 +1,54 @@
+#include "api/tune.h"
+
+#include "runtime/bind.h"
+#include "runtime/trial.h"
+
+namespace detfuse {
+namespace {
+
+Status TuneStep(const LoadedPlan& loaded, const Step& step, const Bindings& bindings,
+                TuneReport& report) {
+  ASSIGN_OR_RETURN(const Trial trial, Trial::Start(loaded, step, bindings, nullptr));
+  for (const Variant& variant : step.variants) {
+    if (variant.candidate.empty() || !AllHold(variant.guard, bindings)) continue;
+    ++report.checked;
+    if (const Status status = trial.Check(variant); !status.ok()) {
+      if (!loaded.gpu().Synchronize(nullptr).ok()) return Annotate(status, variant.candidate);
+      report.failures.push_back(Cat(step.name, ": ", variant.candidate, ": ", status.message()));
+      continue;
+    }
+    if (loaded.gpu().info().simulated()) continue;
+    ASSIGN_OR_RETURN(const double microseconds, trial.Microseconds(variant));
+    Winner& best = report.winners[step.shape];
+    if (best.kernel.empty() || microseconds < best.microseconds)
+      best = {variant.candidate, microseconds};
+  }
+  return {};
+}
+
+}  // namespace
+
+StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& inputs,
+                          const std::vector<Tensor>& outputs) {
+  const Plan& plan = loaded.plan();
+  const Gpu::Scope scope(loaded.gpu());
+  ASSIGN_OR_RETURN(const BoundPlan bound, Bind(plan, inputs, outputs));
+  TuneReport report;
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const Step& step = plan.steps[i];
+    if (step.shape.empty() || !bound.choices[i].variant) continue;
+    RETURN_IF_ERROR(
+        Annotate(TuneStep(loaded, step, bound.bindings, report), Cat("tuning ", step.name)));
+  }
+  return report;
+}
+
+Status SaveWinners(const Path& path, const GpuInfo& gpu, const Winners& winners) {
+  ASSIGN_OR_RETURN(Tuning tuning, Tuning::Read(path));
+  Tuning::Gpu& known = tuning.gpus[gpu.name];
+  known.arch = gpu.arch;
+  for (const auto& [shape, winner] : winners) known.winners[shape] = winner;
+  return tuning.Write(path);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,177 @@
+#include "codegen/cuda/candidates.h"
+
+#include "codegen/cuda/cost.h"
+#include "codegen/cuda/emit.h"
+#include "passes/family.h"
+
+namespace detfuse {
+namespace {
+
+class Proposer {
+ public:
+  Proposer(int arch, const Problem& problem)
+      : arch_(arch), problem_(problem), schedule_(problem.schedule), cost_(arch, problem) {}
+
+  std::vector<Candidate> Take() && { return std::move(candidates_); }
+
+  void Depthwise() {
+    constexpr int kMaxColumns = 12;  // They are held in registers.
+    const WindowAxis across = WindowOf(*schedule_.anchor)[1];
+    if (schedule_.load_lanes == 1 || !across.taps.constant()) return;
+    for (const int pixels : {1, 2, 4}) {
+      const int64_t reach = (across.taps.Evaluate({}) - 1) * across.dilation;
+      if (pixels > 1 && (pixels - 1) * across.stride + reach >= kMaxColumns) break;
+      const auto generate = [&schedule = schedule_, pixels](const Provider&) {
+        return std::vector{pixels == 1 ? EmitRuns(schedule) : EmitDepthwiseRows(schedule, pixels)};
+      };
+      candidates_.push_back({Cat("row-", pixels), cost_.OfDepthwise(pixels), false, generate});
+    }
+  }
+
+  void Warps() {
+    constexpr WarpTiling kTilings[] = {{128, 128, 64, 64}, {128, 64, 64, 32}, {64, 128, 32, 64},
+                                       {64, 64, 32, 32},   {128, 32, 32, 32}, {64, 32, 16, 32},
+                                       {128, 16, 32, 16}};
+    constexpr int kDeepRing = 8;
+    const Gemm gemm(schedule_);
+    for (WarpTiling tiling : kTilings) {
+      if (!Suits(tiling, gemm)) continue;
+      const int64_t steps = tiling.Steps(gemm, schedule_.load_lanes);
+      // Older GPUs have less shared memory and no `cp.async`.
+      tiling.stages = arch_ >= 80 ? 4 : 3;
+      // A block that has its multiprocessor to itself can only hide latency with its ring.
+      if (arch_ >= 80 && gemm.copies_pixels && tiling.m + tiling.n <= 128 && steps >= kDeepRing &&
+          cost_.Few(CeilDiv(tiling.Blocks(gemm), 2))) {
+        tiling.stages = kDeepRing;
+      }
+      for (const int splits : SplitsFor(gemm, tiling.Blocks(gemm), steps)) {
+        tiling.splits = splits;
+        Add(Cat(schedule_.family == Family::kConvMma ? "mma-" : "fma-", tiling.m, "x", tiling.n),
+            tiling, false, [&schedule = schedule_, tiling](const Splits& sums) {
+              return EmitGemm(schedule, tiling, sums);
+            });
+      }
+    }
+  }
+
+  void Warpgroups() {
+    if (!WgmmaApplies()) return;
+    const Gemm gemm(schedule_);
+    // Tiles of about equal width, each of which is the narrowest for its count.
+    std::set<int> widths;
+    for (const int limit : {256, 128, 64}) {
+      const int64_t across = Covering(gemm.filters, limit);
+      if (across == 1 || !problem_.chained)
+        widths.insert(Covering(Covering(gemm.filters, across), 32) * 32);
+    }
+    for (const int n : widths) {
+      for (const int group_m : {128, 64}) {
+        if (group_m * n > 64 * 256) continue;  // That is 128 sums for each thread.
+        // A wide row of a residual would not leave the registers that taking turns needs.
+        if (n <= 192 || !LoadsAMap()) AddWarpgroups({group_m, n, true}, gemm);
+        AddWarpgroups({group_m, n, false}, gemm);
+      }
+    }
+  }
+
+ private:
+  bool Suits(const WarpTiling& tiling, const Gemm& gemm) const {
+    // Narrow copies and computed pixels need registers for more rows, which leaves fewer for sums.
+    const int copy_bytes = schedule_.load_lanes * gemm.element_bytes;
+    if (tiling.n >= 2 * std::max<int64_t>(gemm.filters, 9)) return false;
+    if (tiling.n <= 32) return gemm.filters <= tiling.n || (tiling.m == 64 && gemm.copies_pixels);
+    if (tiling.n == 128 && copy_bytes < 16) return false;
+    if (tiling.m == 64) return true;
+    return gemm.copies_pixels && copy_bytes >= 8 &&
+           (tiling.n == 64 || schedule_.family == Family::kConvMma);
+  }
+
+  // 1, and while the GPU is half idle, each count that leaves a split enough steps.
+  std::vector<int> SplitsFor(const Gemm& gemm, const Dim& blocks, int64_t steps) const {
+    constexpr int kFewestSteps = 4;
+    std::vector<int> counts = {1};
+    if (problem_.chained || gemm.groups > 1 || !schedule_.allows_guard ||
+        problem_.choices.Disables("split-k") || problem_.choices.Excludes(*schedule_.anchor)) {
+      return counts;
+    }
+    for (const int count : {2, 3, 4, 6, 8, 9, 16}) {
+      if (steps >= int64_t{kFewestSteps} * count && cost_.Few(CeilDiv(blocks * count, 2)))
+        counts.push_back(count);
+    }
+    return counts;
+  }
+
+  bool LoadsAMap() const { return std::ranges::any_of(schedule_.body.loads, VariesByPixel); }
+
+  bool WgmmaApplies() const {
+    const bool disabled = problem_.choices.Disables("conv_wgmma");
+    Decision decision = disabled ? Decision::No("it is disabled") : CheckWgmma(schedule_, false);
+    if (decision && problem_.chained) decision = CheckWgmma(*problem_.chained, true);
+    if (!decision)
+      problem_.refusals.emplace_back("conv_wgmma", Nodes{schedule_.anchor}, decision.reason());
+    return static_cast<bool>(decision);
+  }
+
+  void AddWarpgroups(WarpgroupTiling tiling, const Gemm& gemm) {
+    constexpr int kFewestStages = 3, kMostStages = 8;
+    // Half rows, where whole ones would be mostly padding.
+    if (Covering(gemm.depth, 32) * 5 <= Covering(gemm.depth, 64) * 2 * 4) tiling.row_bytes = 64;
+    int64_t room = WarpgroupTiling::kSharedBytes - WarpgroupTiling::kBarrierBytes;
+    if (problem_.chained) {
+      const Gemm second(*problem_.chained);
+      const int64_t across = Covering(second.filters, 64 * 128 / tiling.group_m);
+      tiling.chain_n = Covering(Covering(second.filters, across), 32) * 32;
+      room -= tiling.ChainBytes(second);
+    }
+    tiling.stages = std::min<int64_t>(room / tiling.stage_bytes(), kMostStages);
+    if (tiling.stages < kFewestStages) return;
+    const int64_t steps = tiling.Steps(gemm);
+    for (const int splits : SplitsFor(gemm, tiling.Tiles(gemm), steps)) {
+      if (steps % splits != 0) continue;
+      tiling.splits = splits;
+      Add(Cat(problem_.chained ? "chain-" : "wgmma-", tiling.m(), "x", tiling.n,
+              tiling.take_turns ? "-turns" : ""),
+          tiling, true,
+          [&schedule = schedule_, chained = problem_.chained, tiling](const Splits& sums) {
+            return EmitWgmma(schedule, chained, tiling, sums);
+          });
+    }
+  }
+
+  template <class Tiling, class Emit>
+  void Add(const std::string& name, const Tiling& tiling, bool unproven, Emit emit) {
+    const auto generate = [&schedule = schedule_, emit,
+                           count = tiling.splits](const Provider& provider) {
+      if (count == 1) return std::vector{emit({})};
+      const Shape& shape = schedule.shape();
+      const Splits splits{count, provider.scratch(Splits::Strides(shape)[0] * shape[0] * count)};
+      std::vector kernels = {emit(splits), EmitSplitSum(schedule, splits)};
+      Decision fits = Decision::Yes();
+      fits.Require(
+          {"the number of images", shape[0], Condition::Relation::kAtMost, kMaxExtent / count});
+      kernels[1].guard = fits.guard();
+      return kernels;
+    };
+    candidates_.push_back({tiling.splits == 1 ? name : Cat(name, "-split", tiling.splits),
+                           cost_.Of(tiling), unproven, generate});
+  }
+
+  int arch_;
+  const Problem& problem_;
+  const Schedule& schedule_;
+  CostModel cost_;
+  std::vector<Candidate> candidates_;
+};
+
+}  // namespace
+
+std::vector<Candidate> ProposeCandidates(int arch, bool hopper, const Problem& problem) {
+  const Family family = problem.schedule.family;
+  Proposer proposer(arch, problem);
+  if (family == Family::kConvDepthwise) proposer.Depthwise();
+  if (IsGemm(family) && !problem.chained) proposer.Warps();
+  if (family == Family::kConvMma && hopper && problem.schedule.allows_guard) proposer.Warpgroups();
+  return std::move(proposer).Take();
+}
+
+}  // namespace detfuse

@@ -1,0 +1,175 @@
+#include "codegen/cuda/emit.h"
+
+namespace detfuse {
+namespace {
+
+using enum Condition::Relation;
+
+// The window over the map. Each phase of a transposed conv reads it as a 1x1 conv does.
+Window WindowOverMap(const Node& conv) {
+  Window window = WindowOf(conv);
+  if (!conv.is("conv_transpose")) return window;
+  for (WindowAxis& axis : window) axis = {axis.in, axis.in, 1, 0, 0};
+  return window;
+}
+
+Dim UpperCorner(const WindowAxis& axis) { return axis.far_pad - (axis.taps - 1) * axis.dilation; }
+
+void RequireTensor(Decision& decision, const View& view) {
+  constexpr int64_t kMaxStride = (int64_t{1} << 39) - 1;
+  const Decision aligned = CheckLanes(view, 1, kMaxLanes);
+  if (decision && !aligned) decision = aligned;
+  for (const Condition& condition : aligned.guard()) decision.Require(condition);
+  for (const int axis : {0, 2, 3}) {
+    const Dim& stride = view.map.strides[axis];
+    if (view.shape[axis] == 1 || (!view.edge && stride != 0 && stride.IsKnownNonNegative()))
+      continue;
+    const std::string name = Cat("stride ", axis, " of ", view.label);
+    decision.Require({name, stride, kAtLeast, Min(view.shape[axis] - 1, 1)});
+    decision.Require({name, stride, kAtMost, kMaxStride});
+  }
+}
+
+void RequireWindow(Decision& decision, const Node& conv) {
+  for (const WindowAxis& axis : WindowOf(conv)) {
+    if (conv.is("conv_transpose") && (axis.taps != axis.stride || axis.dilation != 1 ||
+                                      axis.pad != 0 || axis.out != axis.in * axis.stride)) {
+      decision = Decision::No("the windows of a transposed conv must tile its result exactly");
+    }
+  }
+  for (const WindowAxis& axis : WindowOverMap(conv)) {
+    decision.Require({"a side of the map", axis.in, kAtLeast, 1});
+    decision.Require({"the stride", axis.stride, kAtMost, 8});
+    decision.Require({"the window's reach", (axis.taps - 1) * axis.dilation, kAtMost, 255});
+    decision.Require({"the padding", axis.pad, kAtMost, 128});
+    decision.Require({"the far padding less the reach", UpperCorner(axis), kAtMost, 127});
+    decision.Require({"the reach less the far padding", UpperCorner(axis) * -1, kAtMost, 128});
+  }
+}
+
+TensorMap PixelMap(const Schedule& schedule, const WarpgroupTiling& tiling) {
+  const Region whole = schedule.map().view.region();
+  TensorMap map{{whole.dtype, whole.base, whole.offset}, {tiling.row_channels(), tiling.m()}};
+  for (const int axis : {1, 3, 2, 0}) {
+    map.tensor.shape.push_back(whole.shape[axis]);
+    map.tensor.strides.push_back(axis == 1 ? 1 : whole.strides[axis]);
+  }
+  const Window window = WindowOverMap(*schedule.anchor);
+  for (const WindowAxis& axis : {window[1], window[0]}) {
+    map.steps.push_back(axis.stride);
+    map.lower.push_back(axis.pad * -1);
+    map.upper.push_back(UpperCorner(axis));
+  }
+  return map;
+}
+
+// The axes are the channel, e, s, a and the tap of filter 8 s + 2 a + e, which gives the order of
+// `RunEpilogue`. If the filters keep their order, e alone counts through a set.
+TensorMap FilterMap(const View& view, int channels, int filters, bool keep_order) {
+  const Shape &shape = view.shape, &strides = view.map.strides;
+  const int in_pair = keep_order ? kFiltersInSet : 2, pairs = kFiltersInSet / in_pair;
+  return {{view.dtype,
+           view.base,
+           view.map.offset,
+           {shape[1], in_pair, CeilDiv(shape[0], kFiltersInSet), pairs, shape[2] * shape[3]},
+           {1, strides[0], strides[0] * kFiltersInSet, strides[0] * in_pair,
+            strides[shape[3] == 1 ? 2 : 3]}},
+          {channels, in_pair, filters / kFiltersInSet, pairs, 1}};
+}
+
+// The operands of an `asm` cannot come from a loop.
+std::string Wgmma(std::string_view name, DType type, int n, bool from_registers) {
+  std::string sums, outputs;
+  const int count = n / 2;
+  for (int i = 0; i < count; ++i) {
+    sums += Cat(i == 0 ? "%" : ", %", i);
+    outputs += Cat(i == 0 ? "" : ", ", "\"+f\"(d[", i, "])");
+  }
+  const std::string left = from_registers ? Cat("{%", count + 1, ", %", count + 2, ", %", count + 3,
+                                                ", %", count + 4, "}")
+                                          : Cat("%", count + 1);
+  return Cat("  static DEVICE void ", name, "(f32 (&d)[", count, "], ",
+             from_registers ? "const u32* a" : "u64 a", ", u64 b) {\n",
+             "    asm volatile(\"wgmma.mma_async.sync.aligned.m64n", n, "k16.f32.", type, ".", type,
+             " {", sums, "}, ", left, ", %", count, ", 1, 1, 1, 0", from_registers ? "" : ", 0",
+             ";\"\n      : ", outputs, "\n      : \"l\"(b), ",
+             from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))",
+             ");\n  }\n");
+}
+
+}  // namespace
+
+Decision CheckWgmma(const Schedule& schedule, bool chained) {
+  constexpr int64_t kMaxPixels = int64_t{1} << 30;  // The kernel counts in 32 bits.
+  const Gemm gemm(schedule);
+  const Access& filter = schedule.anchor_loads[1];
+  const Shape &shape = filter.view.shape, &strides = filter.view.map.strides;
+  if (gemm.element_bytes != 2) return Decision::No("it would truncate tf32, and not round it");
+  if (!gemm.copies_pixels)
+    return Decision::No("the TMA cannot compute a deformed map or a prologue");
+  if (gemm.groups != 1) return Decision::No("the conv has groups");
+  Decision decision = Decision::Yes();
+  if (!chained) {
+    RequireWindow(decision, *schedule.anchor);
+    RequireTensor(decision, schedule.map().view);
+    decision.Require({"the number of pixels", gemm.pixels, kAtMost, kMaxPixels});
+  }
+  RequireTensor(decision, filter.view);
+  if (shape[2] != 1 && shape[3] != 1) {
+    decision.Require(
+        {Cat("stride 2 of ", filter.view.label), strides[2], kEquals, strides[3] * shape[3]});
+  }
+  if (!filter.value->is(OpKind::kConstant))
+    decision.Require(
+        {"the number of filters given at run time", shape[0], kMultipleOf, kFiltersInSet});
+  return decision;
+}
+
+Kernel EmitWgmma(const Schedule& schedule, const Schedule* chained, const WarpgroupTiling& tiling,
+                 const Splits& splits) {
+  const Gemm gemm(schedule);
+  const Node& conv = *schedule.anchor;
+  const DType type = conv.data().type.dtype;
+  KernelSource source(chained ? *chained : schedule, kMaxLanes);
+  source.ExpectResident(1);
+  source.Define("kRowBytes", tiling.row_bytes);
+  source.Define("kStages", tiling.stages);
+  source.Define("kGroupM", tiling.group_m);
+  source.Define("kTileN", tiling.n);
+  source.Define("kTakeTurns", tiling.take_turns);
+  source.Define("kDepth", gemm.depth);
+  source.Define("kFilters", gemm.filters);
+  source.Define("kTapsY", gemm.taps_y);
+  source.Define("kTapsX", gemm.taps_x);
+  source.Define("kPhasesY", gemm.transposed ? WindowOf(conv)[0].stride : 1);
+  source.Define("kPhasesX", gemm.transposed ? WindowOf(conv)[1].stride : 1);
+  source.LeaveSumsIn(splits);
+  source.Define("kChainN", tiling.chain_n);
+  source.Define("kChainFilters", chained ? Gemm(*chained).filters : 0);
+  source.Declare(Wgmma("Multiply", type, tiling.n, false));
+  source.AddMap(PixelMap(schedule, tiling));
+  source.AddMap(FilterMap(schedule.anchor_loads[1].view, tiling.row_channels(), tiling.n,
+                          chained != nullptr));
+  std::vector<Condition> guard = CheckWgmma(schedule, false).guard();
+  int shared_bytes = tiling.stages * tiling.stage_bytes() + WarpgroupTiling::kBarrierBytes;
+  if (chained) {
+    const View& filter = chained->anchor_loads[1].view;
+    source.Declare(Wgmma("MultiplyChained", filter.dtype, tiling.chain_n, true));
+    source.AddMap(FilterMap(filter, tiling.row_channels(), tiling.chain_n, false));
+    AddConditions(guard, CheckWgmma(*chained, true).guard());
+    shared_bytes += tiling.ChainBytes(Gemm(*chained));
+  }
+  source.Line("const auto between = ", chained ? source.EpilogueBefore(schedule) : "0", ";");
+  source.Line("const auto window = ", source.Print(WindowOverMap(conv)), ";");
+  source.Line("const u32 images = ", source.Int(schedule.shape()[0]), ";");
+  source.Line("WgmmaConv<P, ", chained ? chained->map().view.dtype : type,
+              ">(maps.map, window, images, ", source.Int(tiling.Tiles(gemm)),
+              ", between, epilogue);");
+  Kernel kernel = source.Finish("wgmma_conv.cuh",
+                                Min(tiling.Tiles(gemm), Dim::Symbol(symbols::kMultiprocessors)),
+                                WarpgroupTiling::kThreads, shared_bytes, "conv_wgmma");
+  kernel.guard = std::move(guard);
+  return kernel;
+}
+
+}  // namespace detfuse

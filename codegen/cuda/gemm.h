@@ -1,0 +1,77 @@
+// A conv as a matrix product, and the ways in which kernels divide one.
+#pragma once
+
+#include "ops/window.h"
+#include "passes/schedule.h"
+
+namespace detfuse {
+
+/// A transposed conv is a plain one for each phase of its strides, with fewer pixels and taps.
+struct Gemm {
+  explicit Gemm(const Schedule& schedule);
+
+  int64_t taps() const { return taps_y * taps_x; }
+
+  Dim pixels;                                  // In one phase.
+  int64_t phases = 1, groups, filters, depth;  // The last two are a group's.
+  int64_t taps_y, taps_x;
+  int element_bytes;
+  bool transposed;
+  bool copies_pixels;  // Or else computes them.
+};
+
+/// Whether an operand of an epilogue is a map, and not a bias.
+inline bool VariesByPixel(const Access& access) {
+  const Shape& strides = access.view.usual.strides;
+  return strides[0] != 0 || strides[2] != 0 || strides[3] != 0;
+}
+
+inline int64_t Covering(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+
+/// For `implicit_gemm.cuh`: the pixels and filters of a block, and of each of its four warps.
+struct WarpTiling {
+  static constexpr int kThreads = 128, kRowBytes = 64;
+
+  int64_t Steps(const Gemm& gemm, int lanes) const {
+    return Covering(gemm.taps() * Covering(gemm.depth, lanes) * lanes * gemm.element_bytes,
+                    int64_t{kRowBytes} * splits);
+  }
+  Dim Blocks(const Gemm& gemm) const {
+    return CeilDiv(gemm.pixels, m) * Covering(gemm.filters, n) * gemm.groups * gemm.phases * splits;
+  }
+  /// The blocks that a multiprocessor has registers for.
+  int Resident(const Gemm& gemm, int lanes) const {
+    return m * n < 128 * 128 && gemm.copies_pixels && lanes * gemm.element_bytes == 16 ? 3 : 2;
+  }
+  int shared_bytes() const { return stages * (m + n) * kRowBytes; }
+
+  int m, n, warp_m, warp_n;
+  int stages = 4, splits = 1;
+};
+
+/// For `wgmma_conv.cuh`: the pixels and filters of each of two warpgroups.
+struct WarpgroupTiling {
+  static constexpr int kThreads = 384, kSharedBytes = 227 << 10, kBarrierBytes = 256;
+
+  int m() const { return take_turns ? group_m : 2 * group_m; }
+  int row_channels() const { return row_bytes / 2; }
+  int64_t Steps(const Gemm& gemm) const {
+    return gemm.taps() * Covering(gemm.depth, row_channels()) / splits;
+  }
+  Dim Tiles(const Gemm& gemm) const {
+    return CeilDiv(gemm.pixels, m()) * Covering(gemm.filters, n) * gemm.phases * splits;
+  }
+  int stage_bytes() const { return (m() + n) * row_bytes; }
+  /// The whole filter of the chained conv stays in shared memory.
+  int64_t ChainBytes(const Gemm& chained) const {
+    return Covering(chained.filters, chain_n) * chain_n * Covering(chained.depth, row_channels()) *
+           row_bytes;
+  }
+
+  int group_m, n;
+  bool take_turns;  // At tiles of their own. Otherwise they share one, and so its filters.
+  int row_bytes = 128, stages = 0, splits = 1;
+  int chain_n = 0;  // The filters of a chained conv that are multiplied at once.
+};
+
+}  // namespace detfuse

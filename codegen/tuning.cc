@@ -1,0 +1,60 @@
+#include "codegen/tuning.h"
+
+#include <nlohmann/json.hpp>
+
+namespace detfuse {
+namespace {
+
+using Json = nlohmann::json;
+constexpr char kFormat[] = "detfuse-tuning";
+constexpr int kVersion = 1;
+
+StatusOr<Tuning> Decode(const std::string& text) try {
+  const Json file = Json::parse(text);
+  if (file.at("format") != kFormat) return Invalid("its format is not ", Quoted(kFormat));
+  if (file.at("version") != kVersion) {
+    return Invalid("it has version ", file.at("version").dump(),
+                   ", and this detfuse reads version ", kVersion);
+  }
+  Tuning tuning;
+  for (const auto& [name, gpu] : file.at("gpus").get_ref<const Json::object_t&>()) {
+    Tuning::Gpu& known = tuning.gpus[name];
+    gpu.at("arch").get_to(known.arch);
+    for (const auto& [shape, winner] : gpu.at("winners").get_ref<const Json::object_t&>())
+      known.winners[shape] = {winner.at("kernel"), winner.at("microseconds")};
+  }
+  return tuning;
+} catch (const Json::exception& error) {
+  return Invalid("it is damaged: ", error.what());
+}
+
+}  // namespace
+
+StatusOr<Tuning> Tuning::Read(const Path& path) {
+  if (std::error_code error; !std::filesystem::exists(path, error)) return Tuning();
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  return Annotate(Decode(text), Cat("the tuning file ", path.string()));
+}
+
+Status Tuning::Write(const Path& path) const {
+  Json all = Json::object();
+  for (const auto& [name, gpu] : gpus) {
+    Json winners = Json::object();
+    for (const auto& [shape, winner] : gpu.winners)
+      winners[shape] = {{"kernel", winner.kernel}, {"microseconds", winner.microseconds}};
+    all[name] = {{"arch", gpu.arch}, {"winners", winners}};
+  }
+  const Json file = {{"format", kFormat}, {"version", kVersion}, {"gpus", all}};
+  return WriteFiles({{path, file.dump(1, ' ', false, Json::error_handler_t::replace) + "\n"}});
+}
+
+Winners Tuning::For(const std::string& name, int arch) const {
+  Winners winners;
+  for (const auto& [known, gpu] : gpus) {
+    if (name.empty() ? gpu.arch == arch : known == name)
+      winners.insert(gpu.winners.begin(), gpu.winners.end());
+  }
+  return winners;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,34 @@
+// The fastest candidate for each shape on each GPU, as measured, and the file that keeps them.
+#pragma once
+
+#include <map>
+
+#include "runtime/file.h"
+
+namespace detfuse {
+
+struct Winner {
+  std::string kernel;  // A candidate's name.
+  double microseconds = 0;
+};
+
+/// By `Step::shape`.
+using Winners = std::map<std::string, Winner>;
+
+struct Tuning {
+  struct Gpu {
+    int arch = 0;
+    Winners winners;
+  };
+
+  /// A missing file is an empty one.
+  static StatusOr<Tuning> Read(const Path& path);
+  Status Write(const Path& path) const;
+
+  /// Those of the GPU with this name or, with no name, of all GPUs of the architecture.
+  Winners For(const std::string& name, int arch) const;
+
+  std::map<std::string, Gpu> gpus;  // By name.
+};
+
+}  // namespace detfuse

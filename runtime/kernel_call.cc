@@ -1,0 +1,88 @@
+#include "runtime/kernel_call.h"
+
+#include <bit>
+
+namespace detfuse {
+namespace {
+
+StatusOr<cu::TensorMap> Encode(const Driver& driver, const TensorMap& map,
+                               const Bindings& bindings) {
+  constexpr int kUint16 = 1, kPromoteTo128Bytes = 2, kElementBytes = 2;
+  const Ints extents = Evaluate(map.tensor.shape, bindings);
+  Ints strides = Evaluate(map.tensor.strides, bindings);
+  int64_t reach = 0;
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    // A plan gives an axis of extent 1 the stride 0, which the driver does not document.
+    strides[axis] =
+        extents[axis] == 1 && axis > 0 ? (reach + 15) / 16 * 16 : strides[axis] * kElementBytes;
+    reach = std::max(reach, strides[axis] * extents[axis]);
+  }
+  const auto narrow = [](const Ints& values) {
+    return std::vector<int>(values.begin(), values.end());
+  };
+  const cu::Address address = map.tensor.address().Evaluate(bindings);
+  const int swizzle = std::countr_zero<uint64_t>(map.box[0] * kElementBytes / 16);
+  std::vector<int> steps(extents.size(), 1);
+  std::ranges::copy(map.steps, steps.begin() + 1);
+  cu::TensorMap encoded{};
+  const cu::Result result =
+      map.steps.empty()
+          ? driver.cuTensorMapEncodeTiled(&encoded, kUint16, extents.size(), address,
+                                          extents.data(), &strides[1], narrow(map.box).data(),
+                                          steps.data(), 0, swizzle, kPromoteTo128Bytes, 0)
+          : driver.cuTensorMapEncodeIm2col(
+                &encoded, kUint16, extents.size(), address, extents.data(), &strides[1],
+                narrow(Evaluate(map.lower, bindings)).data(),
+                narrow(Evaluate(map.upper, bindings)).data(), map.box[0], map.box[1], steps.data(),
+                0, swizzle, kPromoteTo128Bytes, 0);
+  RETURN_IF_ERROR(driver.Check(result, "encoding a tensor map"));
+  return encoded;
+}
+
+}  // namespace
+
+Status AppendCalls(const LoadedPlan& loaded, const Step& step, const Variant& variant,
+                   const Bindings& bindings, std::vector<int>& frontier,
+                   std::vector<KernelCall>& calls) {
+  constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
+  for (const Launch& launch : variant.launches) {
+    const int64_t blocks = launch.blocks.Evaluate(bindings);
+    if (blocks == 0) continue;
+    if (blocks > kMaxBlocks)
+      return Invalid(step.name, ": ", blocks, " blocks are past the grid limit of ", kMaxBlocks);
+    KernelCall& call = calls.emplace_back();
+    call.function = loaded.function(launch);
+    call.blocks = blocks;
+    call.threads = launch.threads;
+    call.shared_bytes = launch.shared_bytes;
+    call.arguments = Evaluate(launch.arguments, bindings);
+    for (const TensorMap& map : launch.maps) {
+      ASSIGN_OR_RETURN(call.maps.emplace_back(),
+                       Annotate(Encode(loaded.gpu().driver(), map, bindings), step.name));
+    }
+    call.after = std::exchange(frontier, {static_cast<int>(calls.size()) - 1});
+    call.step = step.name;
+  }
+  return {};
+}
+
+NodeParameters::NodeParameters(const KernelCall& call)
+    : KernelNodeParameters{call.function,
+                           {call.blocks, 1, 1},
+                           {call.threads, 1, 1},
+                           call.shared_bytes,
+                           pointers_},
+      pointers_{const_cast<int64_t*>(call.arguments.data()),
+                const_cast<cu::TensorMap*>(call.maps.data())} {}
+
+Status StartCalls(const Driver& driver, const std::vector<KernelCall>& calls, cu::Stream stream) {
+  for (const KernelCall& call : calls) {
+    RETURN_IF_ERROR(driver.Check(
+        driver.cuLaunchKernel(call.function, call.blocks, 1, 1, call.threads, 1, 1,
+                              call.shared_bytes, stream, NodeParameters(call).parameters, nullptr),
+        call.step));
+  }
+  return {};
+}
+
+}  // namespace detfuse

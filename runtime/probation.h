@@ -1,0 +1,40 @@
+// Keeps a kernel that has never run on this machine out of use until it has matched a proven one.
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "runtime/file.h"
+#include "runtime/gpu.h"
+#include "runtime/plan.h"
+
+namespace detfuse {
+
+class LoadedPlan;
+
+class Probation {
+ public:
+  struct Options {
+    Path records;  // A folder for the verdicts. Without one, each loaded plan reaches its own.
+    std::function<void(const std::string&)> warn = [](const std::string&) {};
+  };
+
+  explicit Probation(Options options) : options_(std::move(options)) {}
+
+  /// Why an unproven variant may not run, or "". The first call holds a trial on `stream`, unless
+  /// a verdict is on record. Under capture there can be no trial, and the question stays open.
+  std::string Objection(const LoadedPlan& loaded, const Step& step, const Variant& variant,
+                        const Bindings& bindings, cu::Stream stream, bool capturing);
+
+ private:
+  struct Case {
+    std::optional<std::string> verdict;
+    bool warned = false;
+  };
+
+  Options options_;
+  std::mutex mutex_;
+  absl::flat_hash_map<const Variant*, Case> cases_;
+};
+
+}  // namespace detfuse

@@ -1,0 +1,150 @@
+#include "runtime/trial.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <span>
+
+#include "runtime/launch_graph.h"
+#include "runtime/random.h"
+#include "runtime/relative_error.h"
+
+namespace detfuse {
+namespace {
+
+constexpr int64_t kPeriod = 262139;  // Of the data. A prime, so that no stride repeats it.
+constexpr double kTolerance = 1e-2;
+
+// `span` is a device tensor with one axis. Without a seed it is filled with NaN, or -1.
+Status Fill(const Gpu& gpu, const Tensor& span, std::optional<uint64_t> seed, cu::Stream stream) {
+  const int64_t period = std::min(span.size(), kPeriod), bytes = SizeOf(span.dtype);
+  ASSIGN_OR_RETURN(Tensor pattern, Tensor::Allocate(DType::kF32, {period}));
+  FillRandom(pattern, seed.value_or(0), -4, 5);
+  for (float& value : std::span(pattern.as<float>(), period))
+    value = IsFloat(span.dtype) ? std::floor(value) / 16 : static_cast<float>(value > 0);
+  ASSIGN_OR_RETURN(pattern, Convert(pattern, span.dtype));
+  if (!seed && period > 0) std::memset(pattern.data, 0xff, period * bytes);
+  for (int64_t done = 0; done < span.size(); done += period) {
+    Tensor part = span;
+    part.data += done * bytes;
+    pattern.shape[0] = std::min(period, span.size() - done);
+    RETURN_IF_ERROR(gpu.Upload(pattern, part, stream));
+  }
+  return {};
+}
+
+}  // namespace
+
+// A region's gaps are filled and compared too, which shows a stray write.
+Tensor Trial::SpanOf(const Region& region) const {
+  const Tensor strided{region.dtype, Evaluate(region.shape, bindings_),
+                       Evaluate(region.strides, bindings_)};
+  const auto [begin, end] = strided.span();
+  return {region.dtype,
+          {(end - begin) / SizeOf(region.dtype)},
+          {1},
+          reinterpret_cast<std::byte*>(region.address().Evaluate(bindings_) + begin)};
+}
+
+// Moves each symbol that the step's addresses start from to fresh memory of the same alignment.
+Status Trial::Allocate() {
+  std::vector<Region> regions = step_->reads;
+  regions.insert(regions.end(), step_->writes.begin(), step_->writes.end());
+  for (const Variant& variant : step_->variants) {
+    if (!AllHold(variant.guard, bindings_)) continue;
+    for (const int buffer : variant.scratch) {
+      regions.push_back({DType::kU8,
+                         Dim::Symbol(symbols::Buffer(buffer)),
+                         0,
+                         {loaded_->plan().buffers[buffer].bytes},
+                         {1}});
+    }
+    for (const Launch& launch : variant.launches) {
+      for (const TensorMap& map : launch.maps) regions.push_back(map.tensor);
+    }
+  }
+  std::map<std::string, Tensor::Span> spans;
+  for (const Region& region : regions) {
+    std::set<std::string> base;
+    region.base.CollectSymbols(base);
+    bindings_.try_emplace(*base.begin(), 0);
+    const Tensor span = SpanOf(region);
+    const int64_t begin = AddressOf(span.data), end = begin + span.span().end;
+    Tensor::Span& all = spans.try_emplace(*base.begin(), Tensor::Span{begin, end}).first->second;
+    all = {std::min(all.begin, begin), std::max(all.end, end)};
+  }
+  for (const auto& [symbol, span] : spans) {
+    const int64_t start = span.begin & -int64_t{kBufferAlignment};
+    ASSIGN_OR_RETURN(memory_.emplace_back(), loaded_->gpu().Allocate(span.end - start));
+    bindings_[symbol] += AddressOf(memory_.back().get()) - start;
+  }
+  return {};
+}
+
+StatusOr<std::vector<Tensor>> Trial::Run(const Variant& variant) const {
+  const Gpu& gpu = loaded_->gpu();
+  for (const Region& region : step_->writes)
+    RETURN_IF_ERROR(Fill(gpu, SpanOf(region), std::nullopt, stream_));
+  uint64_t seed = 0;
+  for (const Region& region : step_->reads)
+    RETURN_IF_ERROR(Fill(gpu, SpanOf(region), ++seed << 32, stream_));
+  std::vector<int> frontier;
+  std::vector<KernelCall> calls;
+  RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, bindings_, frontier, calls));
+  RETURN_IF_ERROR(StartCalls(gpu.driver(), calls, stream_));
+  std::vector<Tensor> results;
+  for (const Region& region : step_->writes) {
+    const Tensor span = SpanOf(region);
+    ASSIGN_OR_RETURN(results.emplace_back(), Tensor::Allocate(span.dtype, span.shape));
+    RETURN_IF_ERROR(gpu.Download(span, results.back(), stream_));
+    RETURN_IF_ERROR(gpu.Synchronize(stream_));
+  }
+  return results;
+}
+
+StatusOr<Trial> Trial::Start(const LoadedPlan& loaded, const Step& step, Bindings bindings,
+                             cu::Stream stream) {
+  Trial trial(loaded, step, std::move(bindings), stream);
+  trial.bindings_[symbols::kMultiprocessors] = loaded.gpu().info().multiprocessors;
+  trial.reference_ = &*std::ranges::find_if(step.variants, [&](const Variant& variant) {
+    return !variant.unproven && AllHold(variant.guard, trial.bindings_);
+  });
+  RETURN_IF_ERROR(trial.Allocate());
+  ASSIGN_OR_RETURN(trial.expected_, trial.Run(*trial.reference_));
+  return trial;
+}
+
+Status Trial::Check(const Variant& variant) const {
+  if (&variant == reference_) return {};
+  ASSIGN_OR_RETURN(const std::vector<Tensor> results, Run(variant));
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Tensor& got = results[i];
+    if (got.size() == 0 || std::memcmp(got.data, expected_[i].data, got.span().end) == 0) continue;
+    ASSIGN_OR_RETURN(const double error,
+                     RelativeError(got, expected_[i], IsFloat(got.dtype) ? 0 : 1));
+    if (error > kTolerance) {
+      return absl::DataLossError(Cat("its result is off that of ", reference_->description, " by ",
+                                     error, " of the largest value"));
+    }
+  }
+  return {};
+}
+
+StatusOr<double> Trial::Microseconds(const Variant& variant) const {
+  constexpr int kRunsInSample = 10, kSamples = 7;
+  std::vector<int> frontier;
+  std::vector<KernelCall> calls;
+  for (int i = 0; i < kRunsInSample; ++i)
+    RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, bindings_, frontier, calls));
+  LaunchGraph graph(loaded_->gpu());
+  const auto replay = [&] { return graph.Launch(calls, 0, stream_); };
+  std::vector<double> samples(kSamples);
+  for (double& sample : samples) {
+    RETURN_IF_ERROR(replay());  // Keeps the GPU busy while the host queues the timed one.
+    ASSIGN_OR_RETURN(sample, loaded_->gpu().Time(stream_, replay));
+  }
+  std::ranges::sort(samples);
+  return samples[kSamples / 2] * 1000 / kRunsInSample;
+}
+
+}  // namespace detfuse
