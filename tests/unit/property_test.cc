@@ -71,6 +71,7 @@ void CheckWhateverTheStrides(int seed, const CompileOptions& options) {
   Subject subject(std::move(graph), options);
   std::vector<Tensor> inputs = subject.Inputs(sizes);
   std::vector<Tensor> outputs = subject.Check(inputs);
+  EXPECT_THAT(subject.GuardFailures(), Not(testing::HasSubstr("check")));
   int turn = seed;
   for (std::vector<Tensor>* tensors : {&inputs, &outputs}) {
     for (Tensor& tensor : *tensors) {
@@ -90,6 +91,17 @@ class RandomGraphsOnCpu : public RandomGraphs {};
 
 TEST_P(RandomGraphs, MatchTheInterpreter) {
   CheckWhateverTheStrides(GetParam(), OptionsFor(GetParam()));
+}
+
+// Each conv gets one of its first candidates, which are those on wgmma, and every chain is taken.
+TEST_P(RandomGraphs, MatchTheInterpreterOnHopper) {
+  CompileOptions options = At(Precision::kFp16, 90), all = options;
+  all.all_candidates = all.source_only = true;
+  for (const Step& step : Must(Compile(MakeRandomGraph(GetParam(), 10).graph, all)).plan.steps) {
+    const size_t choice = GetParam() % std::min<size_t>(step.variants.size(), 3);
+    options.winners[step.shape] = {step.variants[choice].candidate, 1};
+  }
+  CheckWhateverTheStrides(GetParam(), options);
 }
 
 TEST_P(RandomGraphsOnCpu, MatchTheInterpreter) {
