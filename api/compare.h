@@ -1,11 +1,14 @@
-// How close to the reference a model's results must be.
+// The measure by which a result is held to the reference.
 #pragma once
 
 #include "ir/graph.h"
 #include "passes/options.h"
-#include "runtime/relative_error.h"
 
 namespace detfuse {
+
+/// The largest error, as a share of the largest finite magnitude in `expected`. Infinite if the
+/// shapes differ, or a NaN or an infinity is in one and not the other.
+StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step = 0);
 
 /// The distance between the neighbouring values of an output that a quantiser gives, or else 0.
 double QuantiserStep(const Node& output);

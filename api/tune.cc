@@ -9,6 +9,10 @@ namespace {
 Status TuneStep(const LoadedPlan& loaded, const Step& step, const Bindings& bindings,
                 TuneReport& report) {
   ASSIGN_OR_RETURN(const Trial trial, Trial::Start(loaded, step, bindings, nullptr));
+  if (!trial.telling()) {
+    report.skipped.push_back(Cat(step.name, ": its result varies too little to show a fault"));
+    return {};
+  }
   for (const Variant& variant : step.variants) {
     if (variant.candidate.empty() || !AllHold(variant.guard, bindings)) continue;
     ++report.checked;
@@ -36,7 +40,12 @@ StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& i
   TuneReport report;
   for (size_t i = 0; i < plan.steps.size(); ++i) {
     const Step& step = plan.steps[i];
-    if (step.shape.empty() || !bound.choices[i].variant) continue;
+    const auto& [variant, reason] = bound.choices[i];
+    if (step.shape.empty() || !variant) continue;
+    if (step.variants[*variant].candidate.empty()) {
+      report.skipped.push_back(Cat(step.name, ": these inputs take its fallback, since ", reason));
+      continue;
+    }
     RETURN_IF_ERROR(
         Annotate(TuneStep(loaded, step, bound.bindings, report), Cat("tuning ", step.name)));
   }

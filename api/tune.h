@@ -10,6 +10,7 @@ struct TuneReport {
   int checked = 0;
   Winners winners;                    // None on the simulator.
   std::vector<std::string> failures;  // Of candidates, which then cannot win.
+  std::vector<std::string> skipped;   // Steps that could not be tuned, each with the reason.
 };
 
 /// Tries, at the sizes of this call, every candidate whose guard holds. The plan must have been

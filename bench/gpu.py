@@ -22,6 +22,7 @@ from workloads import WORKLOADS, Workload, error_of
 
 # What an H100 reaches, for each microsecond: in a large fp16 matrix product, and in a copy.
 FLOPS, BYTES = 800e6, 3e6
+NETWORKS = "mobilenet_fpn", "inception_v3"
 
 
 @dataclass
@@ -158,8 +159,6 @@ def main() -> None:
         shared = MODES[options.precision], options.detfuse.resolve(), options.device
         jobs = [Job(name, *shared, Path(folder, name)) for name in options.workload or WORKLOADS]
         workers = max(len(os.sched_getaffinity(0)) // 2, 1)
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(prepare, jobs))
         columns = (
             "detfuse, µs",
             "Best peer",
@@ -169,7 +168,19 @@ def main() -> None:
             "Floor's share",
         )
         print(heading("Workload", "L2", *columns, "Error"), flush=True)
-        right = [measure(job, details) for job in jobs]
+        right = []
+        # Whole networks compile for longest. They go last, in case the time runs out.
+        for networks in (False, True):
+            wave = [job for job in jobs if (job.name in NETWORKS) == networks]
+            with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+                prepared = [pool.submit(prepare, job) for job in wave]
+            for job, outcome in zip(wave, prepared, strict=True):
+                try:
+                    outcome.result()
+                    right.append(measure(job, details))
+                except Exception as error:  # The other workloads still give their figures.
+                    print(row(job.name, "", f"FAILED: {error}"), flush=True)
+                    right.append(False)
     if details:
         print("", heading("Workload", "Peer", "Warm, µs", "Cold, µs"), *details, sep="\n")
     sys.exit(0 if all(right) else 1)

@@ -91,11 +91,13 @@ class StepMaker {
                                                 lowering_),
                Cat(first.shape, " | ", second.shape), typical_, options_.winners);
     if (both.candidates.empty() || second.candidates.empty()) return std::nullopt;
-    const bool timed = both.measured && first.measured && second.measured;
+    // What was measured outranks what was not.
+    const bool timed = both.measured || first.measured || second.measured;
     const auto time = [&](const Offer& offer) {
-      return timed ? offer.measured.value_or(0) : offer.candidates[0].microseconds;
+      return timed ? offer.measured.value_or(1e12) : offer.candidates[0].microseconds;
     };
-    if ((!options_.all_candidates && time(both) >= time(first) + time(second)) ||
+    const bool faster = (both.measured || !timed) && time(both) < time(first) + time(second);
+    if ((!faster && !options_.all_candidates) ||
         !context.MayRewrite("chain", {groups[0][0], groups[1][0]})) {
       return std::nullopt;
     }

@@ -29,8 +29,12 @@ class Probation {
  private:
   struct Case {
     std::optional<std::string> verdict;
+    int64_t tiles = 0;  // The most that it has passed with, if that left the verdict open.
     bool warned = false;
   };
+
+  void Try(const LoadedPlan& loaded, const Step& step, const Variant& variant,
+           const Bindings& bindings, cu::Stream stream, const Path& record, Case& known);
 
   Options options_;
   std::mutex mutex_;

@@ -67,6 +67,12 @@ Status Unavailable(const Parts&... parts) {
   return absl::UnavailableError(Cat(parts...));
 }
 
+/// Data are not what they should be: a damaged file, or a kernel's result.
+template <class... Parts>
+Status Mismatch(const Parts&... parts) {
+  return absl::DataLossError(Cat(parts...));
+}
+
 /// `status` with `where: ` before its message. OK stays OK.
 Status Annotate(const Status& status, std::string_view where);
 

@@ -7,21 +7,21 @@
 
 #include "runtime/launch_graph.h"
 #include "runtime/random.h"
-#include "runtime/relative_error.h"
 
 namespace detfuse {
 namespace {
 
 constexpr int64_t kPeriod = 262139;  // Of the data. A prime, so that no stride repeats it.
-constexpr double kTolerance = 1e-2;
+constexpr float kTolerance = 1e-2;
 
 // `span` is a device tensor with one axis. Without a seed it is filled with NaN, or -1.
-Status Fill(const Gpu& gpu, const Tensor& span, std::optional<uint64_t> seed, cu::Stream stream) {
+Status Fill(const Gpu& gpu, const Tensor& span, std::optional<uint64_t> seed, float unit,
+            cu::Stream stream) {
   const int64_t period = std::min(span.size(), kPeriod), bytes = SizeOf(span.dtype);
   ASSIGN_OR_RETURN(Tensor pattern, Tensor::Allocate(DType::kF32, {period}));
   FillRandom(pattern, seed.value_or(0), -4, 5);
   for (float& value : std::span(pattern.as<float>(), period))
-    value = IsFloat(span.dtype) ? std::floor(value) / 16 : static_cast<float>(value > 0);
+    value = IsFloat(span.dtype) ? std::floor(value) * unit : static_cast<float>(value > 0);
   ASSIGN_OR_RETURN(pattern, Convert(pattern, span.dtype));
   if (!seed && period > 0) std::memset(pattern.data, 0xff, period * bytes);
   for (int64_t done = 0; done < span.size(); done += period) {
@@ -33,7 +33,35 @@ Status Fill(const Gpu& gpu, const Tensor& span, std::optional<uint64_t> seed, cu
   return {};
 }
 
+// The distance to the next value of a type, as a share of a value.
+float Grain(DType type) {
+  return type == DType::kBF16 ? 0x1p-7f : type == DType::kF16 ? 0x1p-10f : 0x1p-20f;
+}
+
+// A chain's second sums may round otherwise, so a few integers may be one step off.
+Status Compare(const Tensor& got, const Tensor& expected, float spread) {
+  if (got.size() == 0 || std::memcmp(got.data, expected.data, got.span().end) == 0) return {};
+  ASSIGN_OR_RETURN(const std::vector<float> a, ToVector<float>(got));
+  ASSIGN_OR_RETURN(const std::vector<float> b, ToVector<float>(expected));
+  const bool floats = IsFloat(got.dtype);
+  size_t stepped = 0;
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
+    const float slack = floats ? kTolerance * spread + Grain(got.dtype) * std::abs(b[i]) : 1;
+    if (!std::isfinite(b[i]) || !(std::abs(a[i] - b[i]) <= slack) ||
+        (!floats && ++stepped > a.size() / 1000)) {
+      return Mismatch("it gives ", a[i], " for ", b[i]);
+    }
+  }
+  return {};
+}
+
 }  // namespace
+
+int64_t CountTiles(const Variant& variant, Bindings bindings) {
+  bindings[symbols::kMultiprocessors] = kMaxExtent;
+  return variant.launches.empty() ? 0 : variant.launches[0].blocks.Evaluate(bindings);
+}
 
 // A region's gaps are filled and compared too, which shows a stray write.
 Tensor Trial::SpanOf(const Region& region) const {
@@ -84,13 +112,16 @@ Status Trial::Allocate() {
 StatusOr<std::vector<Tensor>> Trial::Run(const Variant& variant) const {
   const Gpu& gpu = loaded_->gpu();
   for (const Region& region : step_->writes)
-    RETURN_IF_ERROR(Fill(gpu, SpanOf(region), std::nullopt, stream_));
+    RETURN_IF_ERROR(Fill(gpu, SpanOf(region), std::nullopt, 0, stream_));
   uint64_t seed = 0;
   for (const Region& region : step_->reads)
-    RETURN_IF_ERROR(Fill(gpu, SpanOf(region), ++seed << 32, stream_));
+    RETURN_IF_ERROR(Fill(gpu, SpanOf(region), ++seed << 32, unit_, stream_));
   std::vector<int> frontier;
   std::vector<KernelCall> calls;
-  RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, bindings_, frontier, calls));
+  Bindings narrow = bindings_;
+  int64_t& blocks = narrow[symbols::kMultiprocessors];
+  blocks = std::clamp<int64_t>(CountTiles(variant, bindings_) / kTilesForFullCheck, 1, blocks);
+  RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, narrow, frontier, calls));
   RETURN_IF_ERROR(StartCalls(gpu.driver(), calls, stream_));
   std::vector<Tensor> results;
   for (const Region& region : step_->writes) {
@@ -110,22 +141,41 @@ StatusOr<Trial> Trial::Start(const LoadedPlan& loaded, const Step& step, Binding
     return !variant.unproven && AllHold(variant.guard, trial.bindings_);
   });
   RETURN_IF_ERROR(trial.Allocate());
-  ASSIGN_OR_RETURN(trial.expected_, trial.Run(*trial.reference_));
+  // Larger data get past a coarse quantiser or a far threshold.
+  for (const float unit : {0x1p-4f, 0x1p-1f, 0x1p-7f}) {
+    trial.unit_ = unit;
+    ASSIGN_OR_RETURN(trial.expected_, trial.Run(*trial.reference_));
+    trial.spreads_.clear();
+    for (size_t i = 0; i < step.writes.size(); ++i) {
+      ASSIGN_OR_RETURN(std::vector<float> values, trial.Values(step.writes[i], trial.expected_[i]));
+      std::erase_if(values, [](float value) { return !std::isfinite(value); });
+      if (values.empty()) values.push_back(0);
+      const auto [low, high] = std::ranges::minmax(values);
+      trial.spreads_.push_back(high - low);
+      const auto usual =
+          std::max(std::ranges::count(values, low), std::ranges::count(values, high));
+      trial.telling_ |= low < high && usual <= std::ssize(values) * 19 / 20;
+    }
+    if (trial.telling_) break;
+  }
   return trial;
+}
+
+// The region's own elements, from a host copy of its span.
+StatusOr<std::vector<float>> Trial::Values(const Region& region, const Tensor& span) const {
+  Tensor strided{region.dtype, Evaluate(region.shape, bindings_),
+                 Evaluate(region.strides, bindings_)};
+  if (strided.size() == span.size()) return ToVector<float>(span);
+  strided.data = span.data - strided.span().begin;
+  return ToVector<float>(strided);
 }
 
 Status Trial::Check(const Variant& variant) const {
   if (&variant == reference_) return {};
   ASSIGN_OR_RETURN(const std::vector<Tensor> results, Run(variant));
   for (size_t i = 0; i < results.size(); ++i) {
-    const Tensor& got = results[i];
-    if (got.size() == 0 || std::memcmp(got.data, expected_[i].data, got.span().end) == 0) continue;
-    ASSIGN_OR_RETURN(const double error,
-                     RelativeError(got, expected_[i], IsFloat(got.dtype) ? 0 : 1));
-    if (error > kTolerance) {
-      return absl::DataLossError(Cat("its result is off that of ", reference_->description, " by ",
-                                     error, " of the largest value"));
-    }
+    RETURN_IF_ERROR(Annotate(Compare(results[i], expected_[i], spreads_[i]),
+                             Cat("its result is off that of ", reference_->description)));
   }
   return {};
 }

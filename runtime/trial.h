@@ -1,7 +1,7 @@
 // Runs the variants of one step side by side, at a call's sizes, on memory and data of its own.
 //
-// Operands and weights alike are small multiples of 1/16. A conv's sums are then exact in any
-// order, and neither a warm-up on zeros nor a model's own weights can hide a fault.
+// Operands and weights alike are small multiples of a power of two. A conv's sums are then exact in
+// any order, and neither a warm-up on zeros nor a model's own weights can hide a fault.
 #pragma once
 
 #include "runtime/kernel_call.h"
@@ -15,7 +15,11 @@ class Trial {
   static StatusOr<Trial> Start(const LoadedPlan& loaded, const Step& step, Bindings bindings,
                                cu::Stream stream);
 
-  /// Fails if the variant cannot run, or leaves other results than the reference.
+  /// Whether the reference's results vary. An epilogue that flattens them would hide any fault.
+  bool telling() const { return telling_; }
+
+  /// Fails if the variant cannot run, or with `kDataLoss` if it leaves other results than the
+  /// reference. A persistent kernel gets so few blocks that each takes several tiles.
   Status Check(const Variant& variant) const;
 
   /// The median of several replays, with a warm cache.
@@ -28,6 +32,7 @@ class Trial {
   Status Allocate();
   Tensor SpanOf(const Region& region) const;
   StatusOr<std::vector<Tensor>> Run(const Variant& variant) const;
+  StatusOr<std::vector<float>> Values(const Region& region, const Tensor& span) const;
 
   const LoadedPlan* loaded_;
   const Step* step_;
@@ -35,7 +40,16 @@ class Trial {
   cu::Stream stream_;
   std::vector<DeviceMemory> memory_;
   const Variant* reference_ = nullptr;
+  float unit_ = 0;  // Of the data.
   std::vector<Tensor> expected_;
+  std::vector<float> spreads_;  // Of each: the largest finite value less the smallest.
+  bool telling_ = false;
 };
+
+/// With this many, a block has passed every barrier of a persistent kernel in both parities.
+inline constexpr int kTilesForFullCheck = 4;
+
+/// The tiles of a variant's first kernel: its blocks on a GPU of any size.
+int64_t CountTiles(const Variant& variant, Bindings bindings);
 
 }  // namespace detfuse

@@ -52,6 +52,7 @@ StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& 
   ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, inputs));
   ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
   ASSIGN_OR_RETURN(TuneReport report, Tune(*loaded, inputs, outputs));
+  for (const std::string& step : report.skipped) Note("not tuning ", step);
   if (device.gpu.simulated()) {
     if (!report.failures.empty())
       return absl::InternalError(Cat("a candidate is wrong: ", Join(report.failures, "; ")));
@@ -59,10 +60,13 @@ StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& 
     return Winners();
   }
   for (const std::string& failure : report.failures) Note("warning: ", failure);
-  const Path path = TuningPath(flags);
+  // The winners of a smaller field must not replace those of the whole one.
+  const bool restricted = options.portable || !options.disable.empty() || !options.exclude.empty();
+  const Path path = restricted ? Path() : TuningPath(flags);
   if (!path.empty()) RETURN_IF_ERROR(SaveWinners(path, device.gpu, report.winners));
   Note("timed ", report.checked - std::ssize(report.failures), " candidates for ",
-       report.winners.size(), " shapes", path.empty() ? "" : ", kept in " + path.string());
+       report.winners.size(), " shapes",
+       path.empty() ? ", for this command alone" : ", kept in " + path.string());
   return std::move(report.winners);
 }
 

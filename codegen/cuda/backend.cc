@@ -8,8 +8,8 @@
 namespace detfuse {
 namespace {
 
-std::vector<Kernel> Generate(const Schedule& schedule, const Provider& provider) {
-  if (schedule.family == Family::kRoiAlign) return {EmitRoiAlign(schedule)};
+std::vector<Kernel> Generate(int arch, const Schedule& schedule, const Provider& provider) {
+  if (schedule.family == Family::kRoiAlign) return {EmitRoiAlign(schedule, arch)};
   if (schedule.anchor && IsReduction(*schedule.anchor)) return EmitRows(schedule, provider.scratch);
   return {EmitRuns(schedule)};
 }
@@ -19,7 +19,8 @@ std::vector<Kernel> Generate(const Schedule& schedule, const Provider& provider)
 Backend CudaBackend(const PassOptions& options, int driver_version) {
   const int arch = options.arch;
   const bool hopper = options.hopper();
-  Backend backend{arch, 0, Generate, std::bind_front(ProposeCandidates, arch, hopper)};
+  Backend backend{arch, 0, std::bind_front(Generate, arch),
+                  std::bind_front(ProposeCandidates, arch, hopper)};
   const StatusOr<Nvrtc> nvrtc = Nvrtc::Find(arch, driver_version);
   backend.compiler = nvrtc.status();
   if (!nvrtc.ok()) return backend;

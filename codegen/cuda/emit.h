@@ -31,6 +31,6 @@ std::vector<Kernel> EmitRows(const Schedule& schedule,
                              const std::function<Dim(const Dim&)>& scratch);
 
 /// A block for each row of bins of each box.
-Kernel EmitRoiAlign(const Schedule& schedule);
+Kernel EmitRoiAlign(const Schedule& schedule, int arch);
 
 }  // namespace detfuse

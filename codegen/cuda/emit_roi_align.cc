@@ -32,7 +32,7 @@ void ChooseBoxAndLevel(const Schedule& schedule, const std::vector<RoiLevel>& le
 
 }  // namespace
 
-Kernel EmitRoiAlign(const Schedule& schedule) {
+Kernel EmitRoiAlign(const Schedule& schedule, int arch) {
   constexpr int64_t kMaxThreads = 256;
   const std::vector<RoiLevel> levels = LevelsOf(*schedule.anchor);
   const roi::Settings& settings = levels[0].settings;
@@ -62,8 +62,13 @@ Kernel EmitRoiAlign(const Schedule& schedule) {
   const Dim vectors = RoundUp(CeilDiv(channels, lanes), std::max(patch, 1));
   const int64_t items = (vectors * settings.bins_x).constant().value_or(kMaxThreads);
   const int64_t rounds = *CeilDiv(items, kMaxThreads).constant();
-  Kernel kernel = source.Finish("roi_align.cuh", schedule.shape()[0] * settings.bins_y,
-                                *RoundUp(CeilDiv(items, rounds), 32).constant());
+  const int threads = *RoundUp(CeilDiv(items, rounds), 32).constant();
+  // The usual pooler fits in 56 registers, if it is told to. With fewer it spills.
+  if (settings.mode == roi::Mode::kAverage && settings.ratio > 0 && settings.ratio <= 2 &&
+      schedule.body.nodes.size() == 1 && channels.IsKnownMultipleOf(lanes) && threads >= 128) {
+    source.ExpectResident((arch == 75 ? 1024 : 1120) / threads);
+  }
+  Kernel kernel = source.Finish("roi_align.cuh", schedule.shape()[0] * settings.bins_y, threads);
   for (const RoiLevel& level : levels) {
     const View& map = schedule.anchor_loads[level.operand].view;
     const Condition near{Cat("the size of stride 3 of ", map.label),

@@ -37,8 +37,9 @@ void RequireWindow(Decision& decision, const Node& conv) {
       decision = Decision::No("the windows of a transposed conv must tile its result exactly");
     }
   }
+  const char* side = "the map's height";
   for (const WindowAxis& axis : WindowOverMap(conv)) {
-    decision.Require({"a side of the map", axis.in, kAtLeast, 1});
+    decision.Require({std::exchange(side, "the map's width"), axis.in, kAtLeast, 1});
     decision.Require({"the stride", axis.stride, kAtMost, 8});
     decision.Require({"the window's reach", (axis.taps - 1) * axis.dilation, kAtMost, 255});
     decision.Require({"the padding", axis.pad, kAtMost, 128});

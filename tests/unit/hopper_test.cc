@@ -98,10 +98,18 @@ TEST(HopperFallback, EachRefusalIsStated) {
 
 class FirstUse : public testing::Test {
  protected:
+  FirstUse() { Use(kConv, 7); }
+
   void Damage(const char* from, const char* to) {
-    Module& module = plan_.modules[0];
+    Module& module = plan_.modules[plan_.steps.back().variants[0].launches[0].module];
     ASSERT_EQ(absl::StrReplaceAll({{from, to}}, &module.source), 1);
     Must(Must(Nvrtc::Find(90)).Compile(module, 90, true));
+  }
+
+  void Use(std::string_view text, int images, bool compile = true) {
+    if (compile) plan_ = Must(Compile(ParseGraph(text), OnWgmma(text))).plan;
+    inputs_ = RandomInputs(plan_.inputs, {{"n", images}, {"h", 7}});
+    outputs_ = Must(AllocateOutputs(plan_, inputs_));
   }
 
   std::shared_ptr<const LoadedPlan> Load() {
@@ -116,12 +124,11 @@ class FirstUse : public testing::Test {
       if (const Status status = execution.RunOnHost(inputs_, outputs_); !status.ok())
         return ErrorOf(status);
     }
-    return plan_.steps[0].variants[execution.choices()[0].variant.value_or(0)].description;
+    return plan_.steps.back().variants[execution.choices().back().variant.value_or(0)].description;
   }
 
-  Plan plan_ = Must(Compile(ParseGraph(kConv), OnWgmma())).plan;
-  const std::vector<Tensor> inputs_ = RandomInputs(plan_.inputs, {{"n", 2}, {"h", 7}});
-  const std::vector<Tensor> outputs_ = Must(AllocateOutputs(plan_, inputs_));
+  Plan plan_;
+  std::vector<Tensor> inputs_, outputs_;
   TemporaryFolder folder_;
   std::vector<std::string> warnings_;
 };
@@ -138,6 +145,27 @@ TEST_F(FirstUse, AMismatchFallsBackWithOneWarningEvenOnInputsOfZero) {
 
 TEST_F(FirstUse, AResultThatIsNeverWrittenIsAMismatch) {
   Damage("exists[i] = image < images;", "exists[i] = image < images && pixel != 77;");
+  EXPECT_EQ(Run(), "conv_mma");
+}
+
+TEST_F(FirstUse, NoEpilogueHidesAMismatch) {
+  for (const char* epilogue : {"%k = constant 0.25 : f32[] %y = less(%0, %k)",
+                               "%k = constant 1000 : f32[] %y = add(%0, %k)",
+                               "%k = constant 16 : f32[] %1 = div(%0, %k) %y = round(%1)"}) {
+    const std::string text =
+        absl::StrReplaceAll(kConv, {{"f16", "f32"}, {"%y = relu(%0)", epilogue}});
+    Use(text, 2);
+    EXPECT_EQ(Run(), "conv_wgmma") << epilogue;
+    Damage(R"("h"(dx), "h"(dy))", R"("h"(dy), "h"(dx))");
+    EXPECT_EQ(Run(), "conv_mma") << epilogue;
+  }
+}
+
+TEST_F(FirstUse, APassOnOneTileSaysNothingAboutMany) {
+  Damage("first_pixel(index /", "first_pixel((index > 2 ? 2 : index) /");
+  Use(kConv, 1, false);
+  EXPECT_EQ(Run(), "conv_wgmma");
+  Use(kConv, 9, false);
   EXPECT_EQ(Run(), "conv_mma");
 }
 

@@ -7,9 +7,9 @@
 //   kRowBytes, kStages              of the ring
 //   kGroupM, kTileN, kTakeTurns     a warpgroup's pixels and filters
 //   kDepth, kFilters, kTapsY, kTapsX
-//   kPhasesY, kPhasesX              the strides of a transposed conv, each phase of which is one
-//   tap kSplits                         of the depth, as in splits.cuh kChainN, kChainFilters of a
-//   chained 1x1 conv: the filters taken at once, and in all
+//   kPhasesY, kPhasesX              of a transposed conv; each phase is one tap
+//   kSplits                         of the depth, as in splits.cuh
+//   kChainN, kChainFilters          a chained 1x1 conv's filters: at once, and in all
 // and the wgmmas: `Multiply(sums, a, b)`, and `MultiplyChained` with `a` in registers.
 #pragma once
 
