@@ -1,18 +1,21 @@
 cmake_minimum_required(VERSION 3.25)
-project(detfuse LANGUAGES CXX)
+project(detfuse VERSION 0.1.0 LANGUAGES CXX
+  DESCRIPTION "Compiles the conv and RoI subgraphs of object detectors")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 find_package(absl REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(Protobuf REQUIRED)
 find_package(Threads REQUIRED)
-find_file(ONNX_PROTO onnx/onnx.proto REQUIRED)
+find_file(DLPACK_HEADER dlpack/dlpack.h REQUIRED)
 find_file(DETFUSE_NVRTC NAMES libnvrtc.so.13 libnvrtc.so.12 REQUIRED
   PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES lib64 lib
   DOC "The NVRTC that compiles the hand-written kernels")
@@ -24,6 +27,7 @@ add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializ
 
 add_library(detfuse_base INTERFACE)
 target_include_directories(detfuse_base INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(detfuse_base INTERFACE DETFUSE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(detfuse_base INTERFACE absl::cleanup absl::flat_hash_map absl::node_hash_map
   absl::statusor absl::str_format absl::strings Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -41,6 +45,7 @@ endfunction()
 # The runtime stands alone.
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cc)
 add_library(detfuse_runtime STATIC ${runtime_sources})
+set_target_properties(detfuse_runtime PROPERTIES OUTPUT_NAME detfuse_core)
 target_link_libraries(detfuse_runtime PUBLIC detfuse_base)
 target_precompile_headers(detfuse_runtime PRIVATE <algorithm> <filesystem> <functional> <list> <map>
   <absl/container/flat_hash_map.h> <absl/status/statusor.h> <absl/strings/str_format.h>)
@@ -54,31 +59,46 @@ add_executable(embed tools/embed.cc)
 target_link_libraries(embed detfuse_nvrtc)
 file(GLOB device_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   ops/*.cu ops/device/*.cuh codegen/cuda/device/*.cuh ir/formula_kind.h runtime/dtype_enum.h)
-set(generated ${CMAKE_BINARY_DIR}/generated)
+set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(OUTPUT ${generated}/embedded.cc
   COMMAND embed ${generated}/embedded.cc ${DETFUSE_NVRTC} ${device_files}
   DEPENDS embed ${device_files} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
-# Debian's ONNX schema asks for protobuf's lite runtime, which cannot clash with a host's.
-cmake_path(GET ONNX_PROTO PARENT_PATH onnx_folder)
-file(MAKE_DIRECTORY ${generated})
-add_custom_command(OUTPUT ${generated}/onnx.pb.cc ${generated}/onnx.pb.h
-  COMMAND protobuf::protoc -I ${onnx_folder} --cpp_out=lite:${generated} ${ONNX_PROTO}
-  DEPENDS ${ONNX_PROTO})
-add_library(detfuse_onnx STATIC ${generated}/onnx.pb.cc)
-target_include_directories(detfuse_onnx SYSTEM PUBLIC ${generated})
-target_link_libraries(detfuse_onnx PUBLIC protobuf::libprotobuf-lite)
-
 detfuse_library(detfuse_compiler FOLDERS ir ops passes codegen codegen/cpu codegen/cuda
   frontend api
-  EXCEPT ${embed_sources} USES detfuse_nvrtc detfuse_onnx nlohmann_json::nlohmann_json)
+  EXCEPT ${embed_sources} USES detfuse_nvrtc nlohmann_json::nlohmann_json)
 target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
 # Their loops over weights are most of a compilation from the cache.
 set_source_files_properties(codegen/cpu/transforms.cc passes/winograd.cc PROPERTIES COMPILE_OPTIONS -O3)
 detfuse_library(detfuse_commands FOLDERS tools EXCEPT tools/embed.cc tools/main.cc
   USES detfuse_compiler)
 
+# The public libraries.
+function(detfuse_public target name alias)
+  add_library(detfuse::${alias} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} EXPORT_NAME ${alias} SOVERSION 1)
+  target_include_directories(${target} INTERFACE
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/api/include> $<INSTALL_INTERFACE:include>)
+  target_link_options(${target} PRIVATE
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/api/c/exports.map,--gc-sections,--as-needed,-z,nodelete)
+endfunction()
+
+set(c_runtime api/c/boundary.cc api/c/execution.cc api/c/plan.cc)
+add_library(detfuse_shared SHARED ${c_runtime} api/c/graph.cc)
+target_link_libraries(detfuse_shared PRIVATE detfuse_compiler)
+detfuse_public(detfuse_shared detfuse detfuse)
+
+add_library(detfuse_standalone SHARED ${c_runtime} ${runtime_sources})
+target_include_directories(detfuse_standalone PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(detfuse_standalone PRIVATE DETFUSE_STANDALONE DETFUSE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(detfuse_standalone PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(detfuse_standalone PRIVATE
+  <algorithm> <filesystem> <functional> <map> <mutex> <set> <unordered_map>)
+detfuse_public(detfuse_standalone detfuse_runtime runtime)
+
 add_executable(detfuse tools/main.cc)
+add_executable(detfuse::command ALIAS detfuse)
+set_target_properties(detfuse PROPERTIES EXPORT_NAME command)
 target_link_libraries(detfuse detfuse_commands CLI11::CLI11)
 add_dependencies(detfuse detfuse_sim)
 
@@ -95,7 +115,16 @@ add_executable(fma_peak EXCLUDE_FROM_ALL bench/fma_peak.cc)
 target_compile_options(fma_peak PRIVATE -march=native -ffp-contract=fast)
 target_link_libraries(fma_peak Threads::Threads)
 
-option(DETFUSE_TESTS "Build the C++ tests" ON)
+add_library(null_driver MODULE EXCLUDE_FROM_ALL bench/null_driver.cc)
+target_link_libraries(null_driver PRIVATE detfuse_base)
+add_executable(host_overhead EXCLUDE_FROM_ALL bench/host_overhead.cc)
+target_link_libraries(host_overhead detfuse::runtime)
+add_dependencies(host_overhead null_driver)
+
+include(cmake/detfuse-embed.cmake)
+include(cmake/package.cmake)
+
+option(DETFUSE_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 if(DETFUSE_TESTS)
   find_package(GTest REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cc)
@@ -104,4 +133,17 @@ if(DETFUSE_TESTS)
   target_link_libraries(detfuse_tests detfuse_commands GTest::gmock GTest::gtest_main)
   target_precompile_headers(detfuse_tests PRIVATE <gmock/gmock.h> <absl/container/flat_hash_map.h>)
   add_dependencies(detfuse_tests detfuse_sim)
+
+  # These see only the public headers, and call the simulator as a host calls the driver.
+  add_executable(detfuse_api_tests tests/api/guest_test.cc tests/api/interface_test.cc)
+  target_include_directories(detfuse_api_tests PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(detfuse_api_tests PRIVATE -O0)
+  target_link_libraries(detfuse_api_tests detfuse::detfuse detfuse_sim GTest::gmock GTest::gtest_main)
+
+  add_executable(detfuse_threads EXCLUDE_FROM_ALL tests/api/threads.cc ${c_runtime} ${runtime_sources})
+  target_include_directories(detfuse_threads PRIVATE ${PROJECT_SOURCE_DIR} api/include)
+  target_compile_definitions(detfuse_threads PRIVATE DETFUSE_STANDALONE DETFUSE_VERSION="${PROJECT_VERSION}")
+  target_compile_options(detfuse_threads PRIVATE -O0 -fsanitize=thread)
+  target_link_options(detfuse_threads PRIVATE -fsanitize=thread)
+  target_link_libraries(detfuse_threads detfuse_sim ${CMAKE_DL_LIBS})
 endif()

@@ -3,6 +3,7 @@
 #include "api/dump.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/backend.h"
+#include "codegen/cuda/nvrtc.h"
 #include "codegen/lower.h"
 #include "runtime/stopwatch.h"
 
@@ -16,21 +17,59 @@ StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
   return RunPasses(graph, passes, options, std::bind_front(&Dump::AddGraph, &dump));
 }
 
+// A GPU that is newer than every NVRTC gets the portable code for the newest that one knows.
+void SettleTarget(CompileOptions& options, Compiled& result) {
+  if (options.cpu || options.driver_version == 0) return;
+  const int nearest = Nvrtc::NearestTarget(options.arch, options.driver_version);
+  if (nearest == options.arch) return;
+  result.remarks.push_back(Cat("no NVRTC here knows sm_", options.arch,
+                               ", so the kernels are built for sm_", nearest,
+                               "; a newer NVRTC would suit this GPU better"));
+  options.arch = nearest;
+  options.portable = true;
+}
+
+// Prebuilt kernels that are newer than the compiler might not load where its own do.
+void SettlePrebuilt(const Backend& backend, Plan& plan) {
+  const bool rebuild = backend.compiler.ok() && backend.compiler_version < PrebuiltVersion();
+  plan.compiler_version = backend.compiler.ok() ? backend.compiler_version : PrebuiltVersion();
+  for (Module& module : plan.modules) {
+    if (rebuild) module.binary.clear();
+  }
+}
+
 Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& result) {
+  SettleTarget(options, result);
   ASSIGN_OR_RETURN(
       const Backend backend,
       options.cpu ? cpu::MakeBackend(*options.cpu, options.assembly || !options.dump_dir.empty())
                   : CudaBackend(options, options.driver_version));
   // Without NVRTC nothing can fuse, but the prebuilt kernels still run RoIAlign and pointwise ops.
-  result.nvrtc = backend.compiler;
+  const std::string unfused = options.fuse ? Cat(backend.compiler.message()) : "fusion is off";
+  if (!backend.compiler.ok())
+    result.remarks.push_back(Cat("using prebuilt kernels, unfused: ", backend.compiler.message()));
   options.fuse = options.fuse && backend.compiler.ok();
 
+  const std::vector<Port> inputs = graph.InputPorts(), outputs = graph.OutputPorts();
   ASSIGN_OR_RETURN(result.passes, RunAndDump(graph, {}, options, dump));
-  ASSIGN_OR_RETURN(result.plan,
-                   Lower(std::move(graph), backend, result.passes, options, options.threads));
+  Plan& plan = result.plan;
+  ASSIGN_OR_RETURN(plan, Lower(std::move(graph), backend, result.passes, options, options.threads));
+  plan.specific = options.hopper();
+  plan.model_inputs = inputs;
+  plan.model_outputs = outputs;
+  plan.refusals = options.import_refusals;
+  plan.refusals.insert(plan.refusals.end(), result.passes.refusals.begin(),
+                       result.passes.refusals.end());
+  for (const Step& step : plan.steps) {
+    if (step.ops[0] == "roi_align" && !options.fuse)
+      plan.refusals.push_back({"roi_align", step.ops, {step.name}, unfused});
+  }
+  if (!options.cpu) SettlePrebuilt(backend, plan);
   if (options.source_only || !backend.compiler.ok()) return {};
-  ASSIGN_OR_RETURN(result.build, BuildModules(result.plan, backend, KernelCache(options.cache_dir),
-                                              options.threads));
+  ASSIGN_OR_RETURN(result.build,
+                   BuildModules(plan, backend, KernelCache(options.cache_dir), options.threads));
+  if (!result.build.cache.ok())
+    result.remarks.push_back(Cat("kernels were not cached: ", result.build.cache.message()));
   return {};
 }
 

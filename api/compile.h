@@ -11,16 +11,17 @@ struct CompileOptions : PassOptions, CandidateOptions {
   int threads = 0;         // One a core.
   int driver_version = 0;  // Of the driver that will load the plan, if it is known.
   bool source_only = false;
-  bool assembly = false;                          // Whether the CPU's modules keep theirs.
-  Path cache_dir = KernelCache::DefaultFolder();  // Empty for no cache.
+  bool assembly = false;                  // Whether the CPU's modules keep theirs.
+  Path cache_dir = DefaultCacheFolder();  // Empty for no cache.
   Path dump_dir;
+  std::vector<Reason> import_refusals;  // They head the plan's own.
 };
 
 struct Compiled {
   Plan plan;
   PassReport passes;
   BuildReport build;
-  Status nvrtc;  // Why only prebuilt kernels were used, if so.
+  std::vector<std::string> remarks;  // On the toolchain and the cache, for the user.
   double milliseconds = 0;
 };
 

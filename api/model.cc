@@ -2,6 +2,7 @@
 
 #include "frontend/graph_cut.h"
 #include "ir/text.h"
+#include "ir/type_parser.h"
 #include "ops/ops.h"
 
 namespace detfuse {
@@ -11,18 +12,35 @@ bool IsText(const Path& path) { return path.extension() == ".dfir"; }
 
 }  // namespace
 
+StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& folder,
+                           const LoadOptions& options, std::vector<Refusal>& refusals) {
+  if (!is_text) return ImportOnnx(std::move(bytes), folder, options, refusals);
+  ASSIGN_OR_RETURN(Graph graph, Parse(bytes, Ops(), folder));
+  RETURN_IF_ERROR(ApplyLoadOptions(graph, options));
+  return graph;
+}
+
 StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options,
                           std::vector<Refusal>* refusals) {
+  if (path.extension() == ".dfa")
+    return Invalid(path.string(),
+                   " is an artifact, which holds no graph; give the model that it was built from");
   ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
   std::vector<Refusal> unwanted;
-  if (!IsText(path))
-    return Annotate(
-        ImportOnnx(std::move(bytes), path.parent_path(), options, refusals ? *refusals : unwanted),
-        path.string());
-  StatusOr<Graph> graph = Parse(bytes, Ops(), path.parent_path());
-  if (!graph.ok()) return Invalid(path.string(), ":", graph.status().message());
-  RETURN_IF_ERROR(Annotate(ApplyLoadOptions(*graph, options), path.string()));
-  return graph;
+  StatusOr<Graph> graph = ParseModel(std::move(bytes), IsText(path), path.parent_path(), options,
+                                     refusals ? *refusals : unwanted);
+  if (graph.ok()) return graph;
+  const std::string message = Cat(graph.status().message());
+  const bool at_line = IsText(path) && message.find_first_not_of("0123456789") == message.find(':');
+  return Status(graph.status().code(), Cat(path.string(), at_line ? ":" : ": ", message));
+}
+
+StatusOr<Shape> ParseShape(const std::string& extents) {
+  const std::string text = extents + "]";
+  Lexer lexer(text);
+  StatusOr<Shape> shape = ParseExtents(lexer);
+  if (shape.ok() && lexer.AtEnd()) return shape;
+  return Invalid(Quoted(extents), " is not a list of numbers and symbols");
 }
 
 StatusOr<std::vector<Part>> FindModelParts(const Path& path, const LoadOptions& options) {

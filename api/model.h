@@ -9,6 +9,13 @@ namespace detfuse {
 StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options = {},
                           std::vector<Refusal>* refusals = nullptr);
 
+/// The same from memory. `folder` holds the weights that the model names, if it names any.
+StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& folder,
+                           const LoadOptions& options, std::vector<Refusal>& refusals);
+
+/// `n,3,h,w`.
+StatusOr<Shape> ParseShape(const std::string& extents);
+
 /// The largest parts of an ONNX model that cannot be loaded whole.
 StatusOr<std::vector<Part>> FindModelParts(const Path& path, const LoadOptions& options);
 

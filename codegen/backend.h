@@ -43,6 +43,7 @@ struct Backend {
 
   /// Why nothing can be compiled, if so. Only prebuilt kernels are used then.
   Status compiler;
+  int compiler_version = 0;  // As in `Plan`.
   /// With a module's source, everything that decides its binary.
   std::string identity;
   /// Fills in a module from its source. Safe on several threads at once.

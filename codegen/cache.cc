@@ -24,13 +24,6 @@ std::string Digest(std::string_view bytes) {
 
 }  // namespace
 
-Path KernelCache::DefaultFolder() {
-  if (const Path chosen = Environment("DETFUSE_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const Path cache = Environment("XDG_CACHE_HOME"); !cache.empty()) return cache / "detfuse";
-  const Path home = Environment("HOME");
-  return home.empty() ? home : home / ".cache" / "detfuse";
-}
-
 Path KernelCache::EntryPath(const std::string& key) const {
   return folder_ / (Digest(key) + kExtension);
 }

@@ -8,9 +8,6 @@ namespace detfuse {
 
 class KernelCache {
  public:
-  /// `$DETFUSE_CACHE_DIR`, else `detfuse` in the user's cache folder.
-  static Path DefaultFolder();
-
   /// An empty `folder` turns the cache off.
   explicit KernelCache(Path folder, int64_t max_bytes = int64_t{1} << 30)
       : folder_(std::move(folder)), max_bytes_(max_bytes) {}

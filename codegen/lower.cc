@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/offer.h"
 #include "ir/verifier.h"
 
 namespace detfuse {
@@ -35,6 +36,9 @@ StatusOr<Plan> Lower(Graph graph, const Backend& backend, PassContext& context,
   ASSIGN_OR_RETURN(lowering.storage, AssignStorage(graph));
   ASSIGN_OR_RETURN(Steps made, MakeSteps(graph, lowering, options));
   plan.steps = std::move(made.steps);
+  const Bindings typical = TypicalSizes(plan.inputs);
+  plan.typical_sizes.assign(typical.begin(), typical.end());
+  std::ranges::sort(plan.typical_sizes);
   plan.counts_invalid_boxes =
       std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is("roi_align"); });
   plan.modules = std::move(lowering.modules).Take();

@@ -59,7 +59,7 @@ Status ApplyLoadOptions(Graph& graph, const LoadOptions& options) {
   }
 
   // Attributes follow the inputs' symbols.
-  absl::flat_hash_map<std::string, Dim> replaced;
+  std::unordered_map<std::string, Dim> replaced;
   const auto update = [&](Dim& dim) {
     dim = (renamed.contains(Cat(dim)) ? renamed[Cat(dim)] : dim).Substitute(replaced);
   };

@@ -21,17 +21,15 @@ StatusOr<int> FindOpset(const onnx::ModelProto& model) {
 }  // namespace
 
 StatusOr<OnnxFile> OnnxFile::Parse(std::string_view bytes, const Path& folder) {
-  OnnxFile file{{}, 0, folder};
   if (bytes.size() > INT_MAX) return Invalid("it is past ONNX's limit of 2 GiB");
-  if (!file.model.ParseFromArray(bytes.data(), bytes.size()) || !file.model.has_graph()) {
-    return Invalid("it is not an ONNX model, or is cut short");
-  }
+  OnnxFile file{onnx::DecodeModel(bytes).value_or(onnx::ModelProto()), 0, folder};
+  if (!file.model.has_graph()) return Invalid("it is not an ONNX model, or is cut short");
   ASSIGN_OR_RETURN(file.opset, FindOpset(file.model));
   return file;
 }
 
 std::string NameOf(const onnx::NodeProto& proto) {
-  return proto.name().empty() && proto.output_size() > 0 ? proto.output(0) : proto.name();
+  return proto.name().empty() && proto.output_size() > 0 ? proto.output()[0] : proto.name();
 }
 
 std::string Describe(const onnx::NodeProto& proto) {
@@ -61,14 +59,14 @@ StatusOr<Cut> Cut::Make(const onnx::GraphProto& graph, const std::vector<std::st
   }
   const bool cuts = !from.empty() || !to.empty();
   for (int i = 0; cuts && i < graph.node_size(); ++i)
-    defined.insert(graph.node(i).output().begin(), graph.node(i).output().end());
+    defined.insert(graph.node()[i].output().begin(), graph.node()[i].output().end());
   defined.insert(own_inputs.begin(), own_inputs.end());
 
   Cut cut;
   ASSIGN_OR_RETURN(const std::vector<std::string> starts, FindTensors(from, defined));
   ASSIGN_OR_RETURN(cut.outputs, FindTensors(to, defined));
   for (int i = 0; to.empty() && i < graph.output_size(); ++i)
-    cut.outputs.push_back(graph.output(i).name());
+    cut.outputs.push_back(graph.output()[i].name());
   cut.from = {starts.begin(), starts.end()};
   for (const std::string& name : own_inputs) cut.from.erase(name);
 

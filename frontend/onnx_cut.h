@@ -1,8 +1,8 @@
 // An ONNX file, and the nodes of it that lie between some tensors and others.
 #pragma once
 
+#include "frontend/onnx_proto.h"
 #include "frontend/options.h"
-#include "onnx.pb.h"
 #include "runtime/file.h"
 
 namespace detfuse {

@@ -136,8 +136,8 @@ StatusOr<std::vector<Node*>> Importer::Inline(const onnx::NodeProto& branching,
 Status Importer::Add(const onnx::NodeProto& proto, bool nested) {
   std::vector<Node*> inputs(proto.input_size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (proto.input(i).empty()) continue;
-    ASSIGN_OR_RETURN(inputs[i], Find(proto.input(i)));
+    if (proto.input()[i].empty()) continue;
+    ASSIGN_OR_RETURN(inputs[i], Find(proto.input()[i]));
   }
   state_.builder.set_source(NameOf(proto));
   graph_.sources.try_emplace(NameOf(proto), NameOf(proto));
@@ -145,7 +145,7 @@ Status Importer::Add(const onnx::NodeProto& proto, bool nested) {
                                                          ? Inline(proto, inputs)
                                                          : ImportNode(proto, inputs, state_));
   for (int i = 0; i < proto.output_size(); ++i) {
-    const std::string& name = proto.output(i);
+    const std::string& name = proto.output()[i];
     if (name.empty() || cut_at_.contains(name)) continue;
     if (!nested && (initializers_.contains(name) || values_.contains(name)))
       return Invalid(Quoted(name), " is defined twice");

@@ -70,7 +70,7 @@ StatusOr<Node*> Split(Import& node) {
 }
 
 Status RefuseIndices(const Import& node) {
-  return Invalid("its indices, ", Quoted(node.proto.input(1)), ", are not supported: they must ",
+  return Invalid("its indices, ", Quoted(node.proto.input()[1]), ", are not supported: they must ",
                  node.proto.op_type() == "Gather" ? "be known before the run, or " : "",
                  "be the rows that NonZero picks along axis 0");
 }

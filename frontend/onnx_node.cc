@@ -15,20 +15,20 @@ Import::Import(const onnx::NodeProto& proto, std::vector<Node*> inputs, ImportSt
 
 StatusOr<Shape> Import::Extents(size_t i) const {
   if (std::optional<Shape> values = KnownElements(*inputs[i])) return *std::move(values);
-  return Invalid("input ", i, ", ", Quoted(proto.input(i)),
+  return Invalid("input ", i, ", ", Quoted(proto.input()[i]),
                  ", must follow from constants and shapes, but is computed at run time");
 }
 
 StatusOr<Ints> Import::Integers(size_t i) const {
   if (const std::optional<Shape> values = KnownElements(*inputs[i]); values && IsConstant(*values))
     return Evaluate(*values, {});
-  return Invalid("input ", i, ", ", Quoted(proto.input(i)),
+  return Invalid("input ", i, ", ", Quoted(proto.input()[i]),
                  ", must be a short list of constant integers");
 }
 
 StatusOr<Numbers> Import::Floats(size_t i) const {
   if (inputs[i]->is(OpKind::kConstant)) return ToVector<float>(inputs[i]->value);
-  return Invalid("input ", i, ", ", Quoted(proto.input(i)), ", must be a constant");
+  return Invalid("input ", i, ", ", Quoted(proto.input()[i]), ", must be a constant");
 }
 
 StatusOr<Node*> Import::Add(std::string_view op, std::vector<Node*> operands, Attributes attributes,

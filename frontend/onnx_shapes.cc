@@ -18,16 +18,16 @@ StatusOr<Node*> Constant(Import& node) {
   } else if (const Proto* number = node.Read("value_float", Proto::FLOAT)) {
     return node.Scalar(number->f());
   } else if (const Proto* numbers = node.Read("value_floats", Proto::FLOATS)) {
-    made.set_data_type(onnx::TensorProto::FLOAT);
-    made.add_dims(numbers->floats_size());
-    *made.mutable_float_data() = numbers->floats();
+    made.data_type_ = onnx::TensorProto::FLOAT;
+    made.dims_ = {numbers->floats_size()};
+    made.float_data_ = numbers->floats();
   } else if (const Proto* integer = node.Read("value_int", Proto::INT)) {
-    made.set_data_type(onnx::TensorProto::INT64);
-    made.add_int64_data(integer->i());
+    made.data_type_ = onnx::TensorProto::INT64;
+    made.int64_data_ = {integer->i()};
   } else if (const Proto* integers = node.Read("value_ints", Proto::INTS)) {
-    made.set_data_type(onnx::TensorProto::INT64);
-    made.add_dims(integers->ints_size());
-    *made.mutable_int64_data() = integers->ints();
+    made.data_type_ = onnx::TensorProto::INT64;
+    made.dims_ = {integers->ints_size()};
+    made.int64_data_ = integers->ints();
   } else {
     return Invalid("it has no dense numeric value");
   }

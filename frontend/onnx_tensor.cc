@@ -33,10 +33,11 @@ StatusOr<DType> ImportDType(int onnx_type) {
     case onnx::TensorProto::BOOL:
       return DType::kBool;
     default:
+      static const std::map<int, std::string> kNames = {
+          {0, "UNDEFINED"}, {4, "UINT16"},  {5, "INT16"},      {8, "STRING"},     {11, "DOUBLE"},
+          {12, "UINT32"},   {13, "UINT64"}, {14, "COMPLEX64"}, {15, "COMPLEX128"}};
       return Invalid("element type ",
-                     onnx::TensorProto::DataType_IsValid(onnx_type)
-                         ? onnx::TensorProto::DataType_Name(onnx_type)
-                         : Cat(onnx_type),
+                     kNames.contains(onnx_type) ? kNames.at(onnx_type) : Cat(onnx_type),
                      " is not supported; these are: ", Join(kDTypeNames, ", "));
   }
 }

@@ -1,7 +1,7 @@
 // ONNX tensors and element types.
 #pragma once
 
-#include "onnx.pb.h"
+#include "frontend/onnx_proto.h"
 #include "runtime/file.h"
 #include "runtime/tensor.h"
 

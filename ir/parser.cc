@@ -35,6 +35,19 @@ StatusOr<Attribute> ParseAttribute(Lexer& lexer, const Attribute& like) {
   return ParseList(lexer, &Lexer::Integer);
 }
 
+Status NamedAttribute(Lexer& lexer, const OpDef& op, Attributes& attributes) {
+  const size_t mark = lexer.Mark();
+  ASSIGN_OR_RETURN(const std::string name, lexer.Identifier());
+  const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
+  if (def == op.attributes.end()) {
+    return lexer.At(mark, Invalid(op.name, " has no attribute ", name));
+  }
+  if (attributes.contains(name)) return lexer.At(mark, Invalid(name, " is given twice"));
+  RETURN_IF_ERROR(lexer.Expect("="));
+  ASSIGN_OR_RETURN(attributes[name], ParseAttribute(lexer, def->fallback));
+  return {};
+}
+
 // Reads a list of all the elements, or one number for them all.
 template <class T>
 Status ParseElements(Lexer& lexer, const Tensor& tensor) {
@@ -248,24 +261,12 @@ class Parser {
     }));
     Attributes attributes;
     if (lexer_.Accept("{")) {
-      RETURN_IF_ERROR(lexer_.List("}", [&] { return NamedAttribute(op->second, attributes); }));
+      RETURN_IF_ERROR(
+          lexer_.List("}", [&] { return NamedAttribute(lexer_, op->second, attributes); }));
     }
     const StatusOr<Node*> node = builder_.Add(op->second, operands, attributes);
     RETURN_IF_ERROR(lexer_.At(mark, node.status()));
     return WithStatedType(*node);
-  }
-
-  Status NamedAttribute(const OpDef& op, Attributes& attributes) {
-    const size_t mark = lexer_.Mark();
-    ASSIGN_OR_RETURN(const std::string name, lexer_.Identifier());
-    const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
-    if (def == op.attributes.end()) {
-      return lexer_.At(mark, Invalid(op.name, " has no attribute ", name));
-    }
-    if (attributes.contains(name)) return lexer_.At(mark, Invalid(name, " is given twice"));
-    RETURN_IF_ERROR(lexer_.Expect("="));
-    ASSIGN_OR_RETURN(attributes[name], ParseAttribute(lexer_, def->fallback));
-    return {};
   }
 
   Lexer lexer_;
@@ -277,6 +278,15 @@ class Parser {
 };
 
 }  // namespace
+
+StatusOr<Attributes> ParseAttributes(std::string_view text, const OpDef& op) {
+  const std::string closed = Cat(text, "}");
+  Lexer lexer(closed);
+  Attributes attributes;
+  RETURN_IF_ERROR(lexer.List("}", [&] { return NamedAttribute(lexer, op, attributes); }));
+  if (!lexer.AtEnd()) return lexer.Expected("the end");
+  return attributes;
+}
 
 StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder) {
   return Parser(text, ops).Run(folder);

@@ -16,6 +16,9 @@ std::string Print(const Attribute& value);
 /// ` {name=value}` for those that differ from their defaults.
 std::string PrintAttributes(const Node& node);
 
+/// `name=value, ...`, without the braces.
+StatusOr<Attributes> ParseAttributes(std::string_view text, const OpDef& op);
+
 /// Parses and verifies. The text's weight file is looked for in `folder`.
 StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder = {});
 

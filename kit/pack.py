@@ -4,10 +4,13 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARIES = ["detfuse", "detfuse_tests", "libdetfuse_sim.so"]
+HOSTS = ["jit", "capture", "ahead"]
 FOLDERS = ["bench", "docs", "examples", "tests/cli", "tests/exports", "tests/samples"]
 MAX_BYTES = 48 << 20
 # Every machine has these, and its driver may need its own.
@@ -23,19 +26,41 @@ def libraries_of(binary: Path) -> set[Path]:
     }
 
 
-def pack(build: Path, kit: Path) -> int:
+def build_hosts(build: Path, scratch: Path) -> list[Path]:
+    """Builds the examples against an installed package. The simulator stands in for libcuda."""
+    headers = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
+    driver = scratch / "libcuda.so"
+    driver.symlink_to(scratch / "lib/libdetfuse_sim.so")
+    found = [
+        f"-DCMAKE_PREFIX_PATH={scratch}",
+        f"-DCUDA_HEADERS={headers}",
+        f"-DCUDA_DRIVER={driver}",
+    ]
+    for words in (
+        ["--install", str(build), "--prefix", str(scratch)],
+        ["-GNinja", str(ROOT / "examples/hosts"), "-B", str(scratch / "hosts"), *found],
+        ["--build", str(scratch / "hosts")],
+    ):
+        subprocess.run(["cmake", *words], check=True, stdout=subprocess.DEVNULL)
+    return [scratch / "hosts" / name for name in HOSTS]
+
+
+def pack(build: Path, kit: Path, scratch: Path) -> int:
     """Returns the kit's size in bytes."""
     if (kit / "bin/detfuse_tests").exists():  # An earlier kit. Its reports stay.
         for folder in ["bin", "lib", *FOLDERS]:
             shutil.rmtree(kit / folder, ignore_errors=True)
-    binaries = [build / name for name in BINARIES]
-    libraries = set().union(*map(libraries_of, binaries))
-    for folder, files in (("bin", binaries), ("lib", sorted(libraries))):
+    binaries = [build / name for name in BINARIES] + build_hosts(build, scratch)
+    libraries = {file.name: file for binary in binaries for file in libraries_of(binary)}
+    libraries.pop("libdetfuse_sim.so")
+    for folder, files in (("bin", binaries), ("lib", list(libraries.values()))):
         (kit / folder).mkdir(parents=True)
         for file in files:
             copy = shutil.copy(file, kit / folder)
             subprocess.run(["strip", "--strip-unneeded", copy], check=True)
             subprocess.run(["patchelf", "--set-rpath", "$ORIGIN/../lib", copy], check=True)
+    real_driver = ["--replace-needed", "libdetfuse_sim.so", "libcuda.so.1"]
+    subprocess.run(["patchelf", *real_driver, kit / "bin/capture"], check=True)
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, kit / folder, ignore=shutil.ignore_patterns("__pycache__"))
     Path(shutil.copy(ROOT / "kit/run.py", kit / "run")).chmod(0o755)
@@ -45,7 +70,8 @@ def pack(build: Path, kit: Path) -> int:
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
-    size = pack(Path(sys.argv[1]), Path(sys.argv[2]))
+    with tempfile.TemporaryDirectory() as temporary:
+        size = pack(Path(sys.argv[1]), Path(sys.argv[2]), Path(temporary))
     print(f"{sys.argv[2]} holds {size / (1 << 20):.1f} MiB. Call its ./run on a GPU machine")
     if size > MAX_BYTES:
         sys.exit(f"That is past the limit of {MAX_BYTES >> 20} MiB")

@@ -15,7 +15,8 @@ from pathlib import Path
 
 KIT = Path(__file__).resolve().parent
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
-STEPS = ["doctor", "tests", "bench", "commands", *SANITIZERS]
+HOSTS = ["jit", "capture", "ahead"]
+STEPS = ["doctor", *HOSTS, "tests", "bench", "commands", *SANITIZERS]
 # Seconds for all the steps. The simulator is slower, and nobody pays for its time.
 BUDGET = {"cuda": 465, "sim": 7200}
 
@@ -36,6 +37,8 @@ def command_for(step: str, device: str) -> list[str]:
     if step in SANITIZERS:
         kernels = "--gtest_filter=All/Corpus*_sm80:Candidate/*:*Fallback*"
         return ["compute-sanitizer", "--tool", step, "--error-exitcode", "1", *tests, kernels]
+    if step in HOSTS:
+        return [str(KIT / "bin" / step), str(KIT / "examples/hosts/blur.dfir")]
     return {
         "doctor": [detfuse, "doctor"],
         "tests": tests,
@@ -83,12 +86,25 @@ def run_process(command: list[str], env: dict[str, str], seconds: float) -> Outc
     return Outcome("passed" if status == 0 else f"FAILED: exit status {status}", output)
 
 
+def run_host(command: list[str], device: str, env: dict[str, str], seconds: float) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        if device == "sim":
+            Path(folder, "libcuda.so.1").symlink_to(KIT / "bin/libdetfuse_sim.so")
+            env = env | {"LD_LIBRARY_PATH": folder, "DETFUSE_SIM_DEVICES": "90"}
+        outcome = run_process(command, env, seconds)
+    if not outcome.failed and "pooled 3.50" not in outcome.output:
+        outcome.verdict = "FAILED: a wrong result"
+    return outcome
+
+
 def run_step(step: str, device: str, env: dict[str, str], seconds: float) -> Outcome:
     if step in SANITIZERS and device == "sim":
         return Outcome("not run: it needs a GPU")
     command = command_for(step, device)
     if not shutil.which(command[0], path=env["PATH"]):
         return Outcome(f"FAILED: {command[0]} was not found")
+    if step in HOSTS:
+        return run_host(command, device, env, seconds)
     # The C++ tests spend their time in NVRTC, so several processes share them.
     cores = len(os.sched_getaffinity(0))
     shards = min(max(cores // 2, 1), 8) if step in ["tests", *SANITIZERS] else 1

@@ -47,6 +47,8 @@ void AppendPostfix(Shape& program, const Formula& formula) {
 
 }  // namespace
 
+int PrebuiltVersion() { return std::stoi(std::string(EmbeddedFiles().at("nvrtc"))); }
+
 std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands,
                                    int arch) {
   const auto bits = [](float number) { return std::bit_cast<uint32_t>(number); };

@@ -19,6 +19,9 @@ inline Kernel HandWritten(const std::string& entry, const Dim& items, std::vecto
   return {{"handwritten"}, {.entry = entry, .blocks = items, .arguments = std::move(arguments)}};
 }
 
+/// Of the NVRTC that built them: 13000 for 13.0.
+int PrebuiltVersion();
+
 struct KernelOperand {
   Dim address;
   DType dtype;

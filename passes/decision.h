@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "runtime/plan.h"
 
 namespace detfuse {
 
@@ -48,14 +49,9 @@ inline void AddConditions(std::vector<Condition>& guard, const std::vector<Condi
 }
 
 /// A no that cost speed.
-struct Refusal {
-  std::string rule;
-  std::vector<std::string> ops;
-  std::vector<std::string> nodes;  // The same ops, with their names.
-  std::string reason;
-
+struct Refusal : Reason {
   Refusal(std::string rule, const std::vector<const Node*>& about, std::string reason)
-      : rule(std::move(rule)), reason(std::move(reason)) {
+      : Reason{std::move(rule), {}, {}, std::move(reason)} {
     for (const Node* node : about) {
       ops.push_back(node->op->name);
       nodes.push_back(ToString(*node));

@@ -107,6 +107,28 @@ Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound) {
   return workspace;
 }
 
+StatusOr<int64_t> WorkspaceBytes(const Plan& plan, const std::vector<Tensor>& inputs) {
+  BoundPlan bound;
+  ASSIGN_OR_RETURN(bound.bindings, CheckInputs(plan, inputs));
+  for (const Buffer& buffer : plan.buffers)
+    bound.buffer_bytes.push_back(buffer.scratch ? 0 : buffer.bytes.Evaluate(bound.bindings));
+  for (const Step& step : plan.steps) {
+    for (const Variant& variant : step.variants) {
+      for (const int buffer : variant.scratch)
+        bound.buffer_bytes[buffer] = plan.buffers[buffer].bytes.Evaluate(bound.bindings);
+    }
+  }
+  return LayOutWorkspace(plan, bound).bytes;
+}
+
+Status LentWorkspace::Holds(int64_t needed) const {
+  if (reinterpret_cast<uintptr_t>(data) % kBufferAlignment != 0)
+    return Invalid("the workspace must be aligned to ", kBufferAlignment, " bytes");
+  if (bytes < needed)
+    return Invalid("the workspace has ", bytes, " bytes, and this call needs ", needed);
+  return {};
+}
+
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
                          const std::vector<Tensor>& outputs, const Objection& objection) {
   BoundPlan bound;

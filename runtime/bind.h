@@ -36,6 +36,17 @@ struct Workspace {
 };
 Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound);
 
+/// The most workspace that a call with inputs of these shapes can need, whatever its strides.
+StatusOr<int64_t> WorkspaceBytes(const Plan& plan, const std::vector<Tensor>& inputs);
+
+/// Memory that the caller lends for the workspace.
+struct LentWorkspace {
+  std::byte* data = nullptr;
+  int64_t bytes = 0;
+
+  Status Holds(int64_t needed) const;
+};
+
 /// Host tensors for the results, each in its port's layout.
 StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vector<Tensor>& inputs);
 

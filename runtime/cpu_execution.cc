@@ -17,9 +17,11 @@ Status CpuExecution::PlaceBuffers(BoundPlan& bound) {
   const Workspace layout = LayOutWorkspace(linked_->plan, bound);
   const bool apart = options_.separate_buffers;
   workspace_.resize(apart ? layout.offsets.size() : 1);
+  if (lent_.data) RETURN_IF_ERROR(lent_.Holds(layout.bytes));
   for (size_t i = 0; i < layout.offsets.size(); ++i) {
-    ASSIGN_OR_RETURN(const std::byte* base, apart ? Reserve(workspace_[i], bound.buffer_bytes[i])
-                                                  : Reserve(workspace_[0], layout.bytes));
+    ASSIGN_OR_RETURN(const std::byte* base, lent_.data ? lent_.data
+                                            : apart ? Reserve(workspace_[i], bound.buffer_bytes[i])
+                                                    : Reserve(workspace_[0], layout.bytes));
     bound.bindings[symbols::Buffer(i)] =
         reinterpret_cast<int64_t>(base) + (apart ? 0 : layout.offsets[i]);
   }

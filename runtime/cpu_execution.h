@@ -9,7 +9,7 @@ namespace detfuse {
 /// A plan whose kernels are in this process. Immutable, so any number of executions may share one.
 struct LinkedPlan {
   Plan plan;
-  absl::flat_hash_map<const Launch*, HostKernel> kernels;
+  std::unordered_map<const Launch*, HostKernel> kernels;
   std::shared_ptr<void> code;  // Keeps them alive.
 };
 
@@ -29,6 +29,9 @@ class CpuExecution {
   /// Allocates only when the workspace must grow.
   Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
 
+  /// Later runs use this memory or, if it is null, the execution's own.
+  void Lend(const LentWorkspace& workspace) { lent_ = workspace; }
+
   /// The boxes of the last run that were not finite or named no image.
   int64_t invalid_boxes() const { return invalid_boxes_; }
   /// The variant that each step took in the last run.
@@ -47,6 +50,7 @@ class CpuExecution {
   Options options_;
   ThreadPool pool_;
   std::vector<Block> workspace_, scratch_;
+  LentWorkspace lent_;
   uint32_t invalid_boxes_ = 0;
   std::vector<Choice> choices_;
 };

@@ -127,23 +127,46 @@ void Dim::CollectSymbols(std::set<std::string>& names) const {
   }
 }
 
-Dim Dim::Substitute(const absl::flat_hash_map<std::string, Dim>& values) const {
-  const auto replace = [&](const Atom& atom) {
-    if (atom.function == Function::kSymbol) {
-      return values.contains(atom.text) ? values.at(atom.text) : Symbol(atom.text);
-    }
-    const Dim a = atom.arguments[0].Substitute(values), b = atom.arguments[1].Substitute(values);
-    if (atom.function == Function::kDivide) return Quotient(a, b);
-    if (atom.function == Function::kBroadcast) return Broadcast(a, b);
-    return atom.function == Function::kMin ? Min(a, b) : Max(a, b);
-  };
-  Dim sum = constant_;
+Dim::Terms Dim::terms() const {
+  Terms all;
   for (const Term& term : terms_) {
-    Dim product = term.coefficient;
-    for (const auto& atom : term.factors) product = product * replace(*atom);
+    std::vector<Factor>& factors = all.emplace_back(term.coefficient, 0).second;
+    for (const auto& atom : term.factors) {
+      factors.push_back({static_cast<int>(atom->function),
+                         atom->arguments.empty() ? atom->text : "", atom->arguments});
+    }
+  }
+  return all;
+}
+
+Dim Dim::FromTerms(int64_t constant, const Terms& terms) {
+  const auto build = [](const Factor& factor) {
+    if (factor.arguments.empty()) return Symbol(factor.symbol);
+    const Dim &a = factor.arguments.front(), &b = factor.arguments.back();
+    const auto function = static_cast<Function>(factor.function);
+    if (function == Function::kSymbol) return a;
+    if (function == Function::kDivide) return Quotient(a, b);
+    if (function == Function::kBroadcast) return Broadcast(a, b);
+    return function == Function::kMin ? Min(a, b) : Max(a, b);
+  };
+  Dim sum = constant;
+  for (const auto& [coefficient, factors] : terms) {
+    Dim product = coefficient;
+    for (const Factor& factor : factors) product = product * build(factor);
     sum = sum + product;
   }
   return sum;
+}
+
+Dim Dim::Substitute(const std::unordered_map<std::string, Dim>& values) const {
+  Terms all = terms();
+  for (auto& [coefficient, factors] : all) {
+    for (Factor& factor : factors) {
+      for (Dim& argument : factor.arguments) argument = argument.Substitute(values);
+      if (values.contains(factor.symbol)) factor.arguments = {values.at(factor.symbol)};
+    }
+  }
+  return FromTerms(constant_, all);
 }
 
 int64_t Dim::Complexity() const {

@@ -10,13 +10,12 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <unordered_map>
 #include <vector>
-
-#include "absl/container/flat_hash_map.h"
 
 namespace detfuse {
 
-using Bindings = absl::flat_hash_map<std::string, int64_t>;
+using Bindings = std::unordered_map<std::string, int64_t>;
 
 /// Arithmetic that stops at the ends of the range, so that a limit check catches any overflow.
 int64_t SaturatingAdd(int64_t a, int64_t b);
@@ -38,9 +37,19 @@ class Dim {
   bool IsKnownNonNegative() const;
   void CollectSymbols(std::set<std::string>& names) const;
   /// With the symbols that `values` has replaced.
-  Dim Substitute(const absl::flat_hash_map<std::string, Dim>& values) const;
+  Dim Substitute(const std::unordered_map<std::string, Dim>& values) const;
   /// The number of terms, nested ones included.
   int64_t Complexity() const;
+
+  /// The expression taken apart, as a file stores it. A factor is a symbol or a function of two.
+  struct Factor {
+    int function;
+    std::string symbol;
+    std::vector<Dim> arguments;
+  };
+  using Terms = std::vector<std::pair<int64_t, std::vector<Factor>>>;
+  Terms terms() const;
+  static Dim FromTerms(int64_t constant, const Terms& terms);
 
   /// Every symbol must be bound.
   int64_t Evaluate(const Bindings& bindings) const;

@@ -6,11 +6,13 @@ namespace detfuse {
 
 StatusOr<Driver> Driver::Open(const std::string& library) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) return Unavailable("no CUDA driver: ", dlerror());
+  if (handle == nullptr)
+    return Unavailable("no CUDA driver: ", dlerror(), "; install NVIDIA's driver, 525 or later");
   Driver driver;
 #define DETFUSE_LOAD(name, ...)                                                \
   driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(handle, #name)); \
-  if (driver.name == nullptr) return Unavailable(library, " lacks " #name "; update the driver");
+  if (driver.name == nullptr)                                                  \
+    return Unavailable(library, " lacks " #name "; update NVIDIA's driver to 525 or later");
   DETFUSE_DRIVER_FUNCTIONS(DETFUSE_LOAD)
 #undef DETFUSE_LOAD
 

@@ -42,6 +42,7 @@ struct MemsetNodeParameters {
 
 inline constexpr Result kStubLibrary = 34;
 inline constexpr Result kNoBinaryForGpu = 209;
+inline constexpr Result kUnsupportedPtxVersion = 222;
 inline constexpr int kMultiprocessorCount = 16;  // Device attributes.
 inline constexpr int kL2CacheBytes = 38;
 inline constexpr int kComputeCapabilityMajor = 75;
@@ -65,6 +66,10 @@ inline constexpr int kMaxDynamicSharedBytes = 8;  // A function attribute.
   X(cuDevicePrimaryCtxRelease_v2, int)                                                          \
   X(cuCtxPushCurrent_v2, cu::Context)                                                           \
   X(cuCtxPopCurrent_v2, cu::Context*)                                                           \
+  X(cuCtxGetCurrent, cu::Context*)                                                              \
+  X(cuCtxGetDevice, int*)                                                                       \
+  X(cuStreamGetCtx, cu::Stream, cu::Context*)                                                   \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                    \
   X(cuMemAlloc_v2, cu::Address*, size_t)                                                        \
   X(cuMemFree_v2, cu::Address)                                                                  \
   X(cuMemcpyHtoDAsync_v2, cu::Address, const void*, size_t, cu::Stream)                         \

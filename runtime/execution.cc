@@ -45,32 +45,58 @@ Status Execution::PlaceBuffers(BoundPlan& bound) {
   }
 
   const auto [offsets, total] = LayOutWorkspace(loaded_->plan(), bound);
-  memory_.resize(1);
-  if (total > workspace_bytes_) {
-    RETURN_IF_ERROR(gpu.Synchronize(options_.stream));
-    memory_[0] = nullptr;
-    workspace_bytes_ = 0;
-    ASSIGN_OR_RETURN(memory_[0], Annotate(gpu.Allocate(total), "the workspace"));
-    workspace_bytes_ = total;
+  if (lent_.data) {
+    RETURN_IF_ERROR(lent_.Holds(total));
+  } else if (total > workspace_bytes_) {
+    const int64_t bytes = std::max(total, workspace_bytes_ + workspace_bytes_ / 2);
+    ASSIGN_OR_RETURN(DeviceMemory larger, Annotate(Allocate(bytes), "the workspace"));
+    memory_.push_back(std::move(larger));
+    workspace_bytes_ = bytes;
   }
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    bound.bindings[symbols::Buffer(i)] = AddressOf(memory_[0].get()) + offsets[i];
-  }
+  const cu::Address base =
+      AddressOf(lent_.data || memory_.empty() ? lent_.data : memory_.back().get());
+  for (size_t i = 0; i < buffers.size(); ++i)
+    bound.bindings[symbols::Buffer(i)] = base + offsets[i];
   return {};
+}
+
+StatusOr<DeviceMemory> Execution::Allocate(int64_t bytes) const {
+  return options_.allocate ? options_.allocate(bytes) : loaded_->gpu().Allocate(bytes);
+}
+
+Objection Execution::Objector(bool capturing) const {
+  return [this, capturing](const Step& step, const Variant& variant, const Bindings& bindings) {
+    return loaded_->probation().Objection(*loaded_, step, variant, bindings, options_.stream,
+                                          capturing);
+  };
+}
+
+// If the typical sizes break a requirement, the first run holds the checks.
+void Execution::CheckAhead() {
+  const Plan& plan = loaded_->plan();
+  const Bindings sizes(plan.typical_sizes.begin(), plan.typical_sizes.end());
+  const auto imagine = [&](const std::vector<Port>& ports) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(ports.size());
+    for (const auto& [name, type] : ports) {
+      tensors.push_back({type.dtype, Evaluate(type.shape, sizes),
+                         Evaluate(DenseStrides(type.shape, type.layout), sizes),
+                         reinterpret_cast<std::byte*>(kBufferAlignment)});
+    }
+    return tensors;
+  };
+  const Gpu::Scope scope(loaded_->gpu());
+  Bind(plan, imagine(plan.inputs), imagine(plan.outputs), Objector(false)).status().IgnoreError();
 }
 
 Status Execution::Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                           bool capturing) {
   const Plan& plan = loaded_->plan();
   const Gpu& gpu = loaded_->gpu();
-  const auto objection = [&](const Step& step, const Variant& variant, const Bindings& bindings) {
-    return loaded_->probation().Objection(*loaded_, step, variant, bindings, options_.stream,
-                                          capturing);
-  };
-  ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs, objection));
+  ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs, Objector(capturing)));
   RETURN_IF_ERROR(PlaceBuffers(bound));
   if (plan.counts_invalid_boxes && !invalid_boxes_) {
-    ASSIGN_OR_RETURN(invalid_boxes_, gpu.Allocate(sizeof(uint32_t)));
+    ASSIGN_OR_RETURN(invalid_boxes_, Allocate(sizeof(uint32_t)));
   }
   bound.bindings[symbols::kConstants] = loaded_->constants();
   bound.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());

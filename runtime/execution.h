@@ -17,6 +17,8 @@ class Execution {
     cu::Stream stream = nullptr;
     /// One exact allocation for each buffer, so that a memory checker sees every overrun.
     bool separate_buffers = false;
+    /// In place of the driver's, for the workspace and the count.
+    std::function<StatusOr<DeviceMemory>(int64_t bytes)> allocate = nullptr;
   };
 
   Execution(std::shared_ptr<const LoadedPlan> loaded, const Options& options)
@@ -27,8 +29,17 @@ class Execution {
   Execution& operator=(const Execution&) = delete;
 
   /// Queues the plan on device tensors: as one graph or, under the caller's capture, kernel by
-  /// kernel. Allocates and waits only when the workspace must grow or a kernel must be checked.
+  /// kernel. It allocates only when the workspace must grow, and waits only to check a kernel.
   Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+
+  /// Later runs use this memory or, if it is null, the execution's own.
+  void Lend(const LentWorkspace& workspace) {
+    lent_ = workspace;
+    prepared_for_.clear();
+  }
+
+  /// Holds the checks of unproven kernels now, at typical sizes, so that no run need wait for one.
+  void CheckAhead();
 
   /// Stages host tensors with their strides and misalignment, runs, and waits for the results.
   Status RunOnHost(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
@@ -45,10 +56,14 @@ class Execution {
   Status Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                  bool capturing);
   Status PlaceBuffers(BoundPlan& bound);
+  StatusOr<DeviceMemory> Allocate(int64_t bytes) const;
+  Objection Objector(bool capturing) const;
 
   std::shared_ptr<const LoadedPlan> loaded_;
   Options options_;
-  std::vector<DeviceMemory> memory_;  // The workspace, or each buffer.
+  // Each buffer, or each workspace so far: queued runs and captured graphs still use the old ones.
+  std::vector<DeviceMemory> memory_;
+  LentWorkspace lent_;
   int64_t workspace_bytes_ = 0;
   DeviceMemory invalid_boxes_;
   std::vector<Choice> choices_;

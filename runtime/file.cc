@@ -1,5 +1,7 @@
 #include "runtime/file.h"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -9,11 +11,20 @@
 #include <fstream>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_format.h"
 
 namespace detfuse {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+std::string Hex(const char* format, unsigned long long value) {
+  char text[24];
+  std::snprintf(text, sizeof(text), format, value);
+  return text;
+}
+
+}  // namespace
 
 StatusOr<std::string> ReadFile(const Path& path) {
   std::error_code error;
@@ -71,16 +82,32 @@ std::string EscapeFileName(std::string_view name) {
   uint64_t hash = 0xcbf29ce484222325;  // FNV-1a: the same on every machine.
   for (const unsigned char c : name) {
     const bool plain = c >= ' ' && c != 0x7f && c != '/' && c != '\\' && c != '%';
-    escaped += plain ? std::string(1, c) : absl::StrFormat("%%%02X", c);
+    escaped += plain ? std::string(1, c) : Hex("%%%02llX", c);
     hash = (hash ^ c) * 0x100000001b3;
   }
   if (escaped.size() <= kLongest) return escaped;
-  return absl::StrFormat("%s%%%%%016x", escaped.substr(0, kLongest - 18), hash);
+  return escaped.substr(0, kLongest - 18) + Hex("%%%%%016llx", hash);
 }
 
-Path ProgramFolder() {
+Path FindCompanion(const std::string& name) {
+  // The program itself has no name in its link map.
+  Dl_info info;
+  link_map* map = nullptr;
+  dladdr1(reinterpret_cast<void*>(&FindCompanion), &info, reinterpret_cast<void**>(&map),
+          RTLD_DL_LINKMAP);
   std::error_code error;
-  return fs::read_symlink("/proc/self/exe", error).parent_path();
+  const Path folder =
+      fs::canonical(map && *map->l_name ? map->l_name : "/proc/self/exe", error).parent_path();
+  const Path installed = folder.parent_path() / "lib" / name;
+  return !fs::exists(folder / name, error) && fs::exists(installed, error) ? installed
+                                                                           : folder / name;
+}
+
+Path DefaultCacheFolder() {
+  if (const Path chosen = Environment("DETFUSE_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const Path cache = Environment("XDG_CACHE_HOME"); !cache.empty()) return cache / "detfuse";
+  const Path home = Environment("HOME");
+  return home.empty() ? home : home / ".cache" / "detfuse";
 }
 
 std::string Environment(const char* name) {

@@ -28,8 +28,11 @@ Status WriteFiles(const Files& files);
 /// long for a file system is cut and ends in a hash.
 std::string EscapeFileName(std::string_view name);
 
-/// The folder of the running program.
-Path ProgramFolder();
+/// One of detfuse's own libraries: beside the program or library that is running, or in `../lib`.
+Path FindCompanion(const std::string& name);
+
+/// `$DETFUSE_CACHE_DIR`, else `detfuse` in the user's cache folder.
+Path DefaultCacheFolder();
 
 /// The value of an environment variable, or "" when it is not set.
 std::string Environment(const char* name);

@@ -29,10 +29,30 @@ StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, const GpuInfo& in
   cu::Context context = nullptr;
   RETURN_IF_ERROR(driver.Check(driver.cuDevicePrimaryCtxRetain(&context, info.device),
                                Cat("opening ", info.name)));
-  return std::shared_ptr<Gpu>(new Gpu(driver, info, context));
+  return std::shared_ptr<Gpu>(new Gpu(driver, info, context, true));
 }
 
-Gpu::~Gpu() { driver_.cuDevicePrimaryCtxRelease_v2(info_.device); }
+StatusOr<std::shared_ptr<Gpu>> Gpu::Borrow(const Driver& driver, cu::Context context) {
+  std::shared_ptr<Gpu> gpu(new Gpu(driver, {}, context, false));
+  ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus(driver));
+  const Scope scope(*gpu);
+  int device = 0;
+  RETURN_IF_ERROR(driver.Check(driver.cuCtxGetDevice(&device), "the caller's context"));
+  const auto found = std::ranges::find(gpus, device, &GpuInfo::device);
+  if (found == gpus.end())
+    return Invalid("the caller's context is on no GPU that the driver lists");
+  gpu->info_ = *found;
+  return gpu;
+}
+
+Gpu::~Gpu() {
+  if (retained_) driver_.cuDevicePrimaryCtxRelease_v2(info_.device);
+}
+
+std::string Gpu::Describe() const {
+  return Cat(info_.name, " (sm_", info_.arch, ", driver for CUDA ",
+             CudaVersionText(driver_.version), ")");
+}
 
 // If the push fails, so does the call that needed the context, and that one is reported.
 Gpu::Scope::Scope(const Gpu& gpu)
@@ -47,6 +67,9 @@ StatusOr<DeviceMemory> Gpu::Allocate(int64_t bytes) const {
   if (bytes == 0) return DeviceMemory();
   const Scope scope(*this);
   cu::Address address = 0;
+  int mode = 2;  // Relaxed.
+  driver_.cuThreadExchangeStreamCaptureMode(&mode);
+  const absl::Cleanup restore = [&] { driver_.cuThreadExchangeStreamCaptureMode(&mode); };
   RETURN_IF_ERROR(driver_.Check(driver_.cuMemAlloc_v2(&address, bytes),
                                 Cat("allocating ", bytes, " bytes on ", info_.name)));
   return DeviceMemory(reinterpret_cast<std::byte*>(address),

@@ -1,4 +1,4 @@
-// One GPU: its primary context and its memory.
+// One GPU: a context on it, and its memory.
 #pragma once
 
 #include <functional>
@@ -28,7 +28,10 @@ using DeviceMemory = std::shared_ptr<std::byte>;
 
 class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
+  /// Retains the primary context.
   static StatusOr<std::shared_ptr<Gpu>> Open(const Driver& driver, const GpuInfo& info);
+  /// Uses the caller's context, which must outlive it.
+  static StatusOr<std::shared_ptr<Gpu>> Borrow(const Driver& driver, cu::Context context);
   ~Gpu();
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
@@ -50,7 +53,10 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
     bool pushed_;
   };
 
-  /// Null for 0 bytes.
+  /// "NVIDIA H100 (sm_90, driver for CUDA 13.0)".
+  std::string Describe() const;
+
+  /// Null for 0 bytes. It does not disturb a capture.
   StatusOr<DeviceMemory> Allocate(int64_t bytes) const;
 
   /// Device memory for a tensor like this host one: the same strides and misalignment.
@@ -66,12 +72,13 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   StatusOr<double> Time(cu::Stream stream, const std::function<Status()>& queue) const;
 
  private:
-  Gpu(const Driver& driver, GpuInfo info, cu::Context context)
-      : driver_(driver), info_(std::move(info)), context_(context) {}
+  Gpu(const Driver& driver, GpuInfo info, cu::Context context, bool retained)
+      : driver_(driver), info_(std::move(info)), context_(context), retained_(retained) {}
 
   Driver driver_;
   GpuInfo info_;
   cu::Context context_;
+  bool retained_;
 };
 
 inline cu::Address AddressOf(const std::byte* pointer) {

@@ -3,7 +3,13 @@
 namespace detfuse {
 
 StatusOr<std::shared_ptr<const LoadedPlan>> LoadedPlan::Load(std::shared_ptr<Gpu> gpu, Plan plan,
-                                                             Probation::Options checks) {
+                                                             Probation::Options checks,
+                                                             cu::Stream stream) {
+  if (const int major = plan.compiler_version / 1000; major > gpu->driver().version / 1000) {
+    return Unavailable("the kernels were built by NVRTC ", CudaVersionText(plan.compiler_version),
+                       ", which is too new for ", gpu->Describe(), "; install a driver for CUDA ",
+                       major, ", or compile with NVRTC ", gpu->driver().version / 1000);
+  }
   std::shared_ptr<LoadedPlan> loaded(
       new LoadedPlan(std::move(gpu), std::move(plan), std::move(checks)));
   const Gpu::Scope scope(loaded->gpu());
@@ -13,7 +19,7 @@ StatusOr<std::shared_ptr<const LoadedPlan>> LoadedPlan::Load(std::shared_ptr<Gpu
       for (const Launch& launch : variant.launches) RETURN_IF_ERROR(loaded->LoadFunction(launch));
     }
   }
-  RETURN_IF_ERROR(loaded->UploadConstants());
+  RETURN_IF_ERROR(loaded->UploadConstants(stream));
   return loaded;
 }
 
@@ -31,9 +37,15 @@ Status LoadedPlan::LoadModule(const Module& module) {
   if (result == cu::kNoBinaryForGpu)
     result = driver.cuModuleLoadData(&handle, module.assembly.c_str());
   if (result == 0) modules_.push_back(handle);
-  return driver.Check(result, Cat("loading ", module.name, " (built for sm_", plan_.arch, ") on ",
-                                  gpu_->info().name, " (sm_", gpu_->info().arch,
-                                  ", driver for CUDA ", CudaVersionText(driver.version), ")"));
+  if (result == 0) return {};
+  const std::string nvrtc = CudaVersionText(plan_.compiler_version);
+  const Status status =
+      driver.Check(result, Cat("loading ", module.name, " (built for ", TargetOf(plan_),
+                               " by NVRTC ", nvrtc, ") on ", gpu_->Describe()));
+  if (result != cu::kUnsupportedPtxVersion) return status;
+  return Unavailable(status.message(),
+                     ". No cubin fits, and the PTX is newer than the driver: install a ",
+                     "driver for CUDA ", nvrtc, ", or compile with --arch sm_", gpu_->info().arch);
 }
 
 Status LoadedPlan::LoadFunction(const Launch& launch) {
@@ -48,15 +60,15 @@ Status LoadedPlan::LoadFunction(const Launch& launch) {
   return driver.Check(result, Cat("loading kernel ", launch.entry));
 }
 
-Status LoadedPlan::UploadConstants() {
+Status LoadedPlan::UploadConstants(cu::Stream stream) {
   const int64_t bytes = plan_.constant_bytes;
   if (bytes == 0) return {};
   ASSIGN_OR_RETURN(constants_, gpu_->Allocate(bytes));
   const Driver& driver = gpu_->driver();
   RETURN_IF_ERROR(
-      driver.Check(driver.cuMemcpyHtoDAsync_v2(constants(), plan_.constants.get(), bytes, nullptr),
+      driver.Check(driver.cuMemcpyHtoDAsync_v2(constants(), plan_.constants.get(), bytes, stream),
                    "copying the weights to the GPU"));
-  return gpu_->Synchronize(nullptr);
+  return gpu_->Synchronize(stream);
 }
 
 }  // namespace detfuse

@@ -11,9 +11,11 @@ namespace detfuse {
 /// Any number of executions on any threads may share one.
 class LoadedPlan {
  public:
-  /// Loads every variant, so that a run loads nothing.
+  /// Loads every variant, so that a run loads nothing. The weights go by `stream`, which it waits
+  /// for.
   static StatusOr<std::shared_ptr<const LoadedPlan>> Load(std::shared_ptr<Gpu> gpu, Plan plan,
-                                                          Probation::Options checks = {});
+                                                          Probation::Options checks = {},
+                                                          cu::Stream stream = nullptr);
   ~LoadedPlan();
   LoadedPlan(const LoadedPlan&) = delete;
   LoadedPlan& operator=(const LoadedPlan&) = delete;
@@ -30,14 +32,14 @@ class LoadedPlan {
       : gpu_(std::move(gpu)), plan_(std::move(plan)), probation_(std::move(checks)) {}
   Status LoadModule(const Module& module);
   Status LoadFunction(const Launch& launch);
-  Status UploadConstants();
+  Status UploadConstants(cu::Stream stream);
 
   std::shared_ptr<Gpu> gpu_;
   Plan plan_;
   mutable Probation probation_;
   DeviceMemory constants_;
   std::vector<cu::Module> modules_;
-  absl::flat_hash_map<const Launch*, cu::Function> functions_;
+  std::unordered_map<const Launch*, cu::Function> functions_;
 };
 
 }  // namespace detfuse

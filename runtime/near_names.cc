@@ -1,9 +1,9 @@
 #include "runtime/near_names.h"
 
 #include <algorithm>
+#include <locale>
 #include <set>
 
-#include "absl/strings/ascii.h"
 #include "runtime/status.h"
 
 namespace detfuse {
@@ -16,7 +16,8 @@ int Distance(std::string_view wanted, std::string_view name) {
     int diagonal = edits[0];
     edits[0] += c != '*';
     for (size_t i = 1; i < edits.size(); ++i) {
-      const bool same = absl::ascii_tolower(c) == absl::ascii_tolower(name[i - 1]);
+      const std::locale& classic = std::locale::classic();
+      const bool same = std::tolower(c, classic) == std::tolower(name[i - 1], classic);
       const int best = c == '*' ? std::min(edits[i], edits[i - 1])
                                 : std::min({diagonal + !same, edits[i] + 1, edits[i - 1] + 1});
       diagonal = std::exchange(edits[i], best);

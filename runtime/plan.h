@@ -92,6 +92,16 @@ struct Buffer {
   bool scratch = false;
 };
 
+/// Why a rule of the compiler did not apply, at a cost in speed.
+struct Reason {
+  std::string rule;
+  std::vector<std::string> ops;
+  std::vector<std::string> nodes;  // The same ops, with their names.
+  std::string reason;
+};
+
+/// An artifact stores every field of a plan for a GPU, so a change here is a new version of that
+/// file.
 struct Plan {
   int arch = 0;  // 80 for sm_80, and 0 for the CPU.
   std::vector<Port> inputs;
@@ -103,7 +113,19 @@ struct Plan {
   std::vector<Module> modules;
   std::vector<Step> steps;
   bool counts_invalid_boxes = false;
+
+  bool specific = false;     // Whether it is for `sm_NNa`, and so for that architecture alone.
+  int compiler_version = 0;  // NVRTC's: 13000 for 13.0.
+  /// These differ from the ports above only in type and layout, and only with native edges.
+  std::vector<Port> model_inputs = {}, model_outputs = {};
+  std::vector<std::pair<std::string, int64_t>> typical_sizes = {};  // Of the symbols.
+  std::vector<Reason> refusals = {};
 };
+
+/// `sm_90a`, or `the CPU`.
+inline std::string TargetOf(const Plan& plan) {
+  return plan.arch == 0 ? "the CPU" : Cat("sm_", plan.arch, plan.specific ? "a" : "");
+}
 
 /// The alignment of the constants and of every buffer.
 inline constexpr int kBufferAlignment = 256;

@@ -36,7 +36,7 @@ StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<
     return Invalid("the model has ", ports.size(), " inputs but was given ", inputs.size());
   }
   Bindings bindings;
-  absl::flat_hash_map<std::string, const Port*> bound_by;
+  std::unordered_map<std::string, const Port*> bound_by;
   for (size_t i = 0; i < ports.size(); ++i) {
     const Type& type = ports[i].type;
     const Tensor& tensor = inputs[i];

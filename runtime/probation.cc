@@ -69,7 +69,7 @@ void Probation::Try(const LoadedPlan& loaded, const Step& step, const Variant& v
   std::string text = "open\n";
   if (!status.ok()) {
     known.verdict = Cat("it failed its check: ", status.message());
-    if (status.code() == Mismatch("").code() || !loaded.gpu().Synchronize(stream).ok())
+    if (status.code() == StatusCode::kDataLoss || !loaded.gpu().Synchronize(stream).ok())
       text = Cat(kFailed, status.message(), "\n");
   } else if (tiles >= kTilesForFullCheck || symbols.empty()) {
     known.verdict = "";

@@ -38,7 +38,7 @@ class Probation {
 
   Options options_;
   std::mutex mutex_;
-  absl::flat_hash_map<const Variant*, Case> cases_;
+  std::unordered_map<const Variant*, Case> cases_;
 };
 
 }  // namespace detfuse

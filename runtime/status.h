@@ -1,30 +1,43 @@
 // Statuses and the text that goes into them.
 #pragma once
 
+#include <charconv>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 
+#ifdef DETFUSE_STANDALONE
+#include "runtime/plain_status.h"
+#else
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/str_cat.h"
+#endif
 
 namespace detfuse {
 
+#ifndef DETFUSE_STANDALONE
 using Status = absl::Status;
+using StatusCode = absl::StatusCode;
 template <class T>
 using StatusOr = absl::StatusOr<T>;
+#endif
 
 /// Concatenates strings, numbers and anything with a `ToString` overload. Ignores the locale.
 template <class... Parts>
 std::string Cat(const Parts&... parts) {
   std::string text;
   const auto append = [&text]<class T>(const T& part) {
+    [[maybe_unused]] char digits[24];
     if constexpr (std::is_convertible_v<T, std::string_view> || std::is_same_v<T, char>) {
       text += part;
-    } else if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, absl::string_view>) {
-      absl::StrAppend(&text, part);
+    } else if constexpr (std::is_integral_v<T>) {
+      text.append(digits, std::to_chars(digits, std::end(digits), +part).ptr);
+    } else if constexpr (std::is_floating_point_v<T>) {
+      text.append(digits,
+                  std::to_chars(digits, std::end(digits), part, std::chars_format::general, 6).ptr);
+    } else if constexpr (requires { part.substr(0); }) {
+      text.append(part.data(), part.size());
     } else {
       text += ToString(part);
     }
@@ -58,19 +71,19 @@ std::string Quoted(std::string_view text);
 /// The caller's model, tensors or options are at fault.
 template <class... Parts>
 Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(Cat(parts...));
+  return {StatusCode::kInvalidArgument, Cat(parts...)};
 }
 
 /// The machine lacks something: a driver, a compiler, memory, a writable folder.
 template <class... Parts>
 Status Unavailable(const Parts&... parts) {
-  return absl::UnavailableError(Cat(parts...));
+  return {StatusCode::kUnavailable, Cat(parts...)};
 }
 
 /// Data are not what they should be: a damaged file, or a kernel's result.
 template <class... Parts>
 Status Mismatch(const Parts&... parts) {
-  return absl::DataLossError(Cat(parts...));
+  return {StatusCode::kDataLoss, Cat(parts...)};
 }
 
 /// `status` with `where: ` before its message. OK stays OK.
@@ -84,9 +97,9 @@ StatusOr<T> Annotate(StatusOr<T> result, std::string_view where) {
 
 }  // namespace detfuse
 
-#define RETURN_IF_ERROR(expression)                                         \
-  do {                                                                      \
-    if (absl::Status status_ = (expression); !status_.ok()) return status_; \
+#define RETURN_IF_ERROR(expression)                                              \
+  do {                                                                           \
+    if (::detfuse::Status status_ = (expression); !status_.ok()) return status_; \
   } while (false)
 
 #define DETFUSE_PASTE_(a, b) a##b

@@ -51,6 +51,5 @@ target_link_libraries(detfuse_sim PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(detfuse_sim PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-Bsymbolic)
 set_target_properties(detfuse_sim PROPERTIES
-  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
   CXX_VISIBILITY_PRESET hidden)

@@ -17,6 +17,7 @@ namespace sim {
   X(kInvalidContext, 201, INVALID_CONTEXT)                 \
   X(kNoBinaryForGpu, 209, NO_BINARY_FOR_GPU)               \
   X(kInvalidPtx, 218, INVALID_PTX)                         \
+  X(kUnsupportedPtxVersion, 222, UNSUPPORTED_PTX_VERSION)  \
   X(kFileNotFound, 301, FILE_NOT_FOUND)                    \
   X(kInvalidHandle, 400, INVALID_HANDLE)                   \
   X(kIllegalState, 401, ILLEGAL_STATE)                     \

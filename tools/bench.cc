@@ -59,9 +59,10 @@ Status FillBoxes(const Node& roi, const Bindings& bindings, const std::string& n
   return {};
 }
 
-// Inputs that were not given are random, with sizes from the model or from the others.
-StatusOr<std::vector<Tensor>> CompleteInputs(const Graph& model, NamedTensors given) {
-  const std::vector<Port> ports = model.InputPorts();
+// Inputs that were not given are random, with sizes from the ports or from the others. The
+// graph tells which are boxes.
+StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, const Graph& model,
+                                             NamedTensors given) {
   Bindings bindings;
   for (const auto& [name, type] : ports) {
     if (!given.contains(name) || given[name].rank() != type.rank()) continue;
@@ -139,25 +140,22 @@ Status TimeWithEvents(Timing& timing, const Gpu& gpu, const Run& run) {
   });
 }
 
-Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Graph model,
+Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Plan plan,
                 std::vector<Tensor> inputs) {
-  ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
-  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), options));
-  timing.compile_ms = compiled.milliseconds;
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, compiled.plan, inputs));
-  ASSIGN_OR_RETURN(std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, inputs));
+  ASSIGN_OR_RETURN(inputs, ToPlanInputs(plan, inputs));
+  ASSIGN_OR_RETURN(std::vector<Tensor> outputs, AllocateOutputs(plan, inputs));
   if (device.kind == "cpu") {
     const Stopwatch linking;
-    ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(compiled.plan)));
+    ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(plan)));
     timing.compile_ms += linking.Milliseconds();
-    CpuExecution execution(linked, {options.threads});
-    timing.measures = Cat("wall time of ", TargetName(options), " kernels on ", execution.threads(),
-                          execution.threads() == 1 ? " thread" : " threads");
+    CpuExecution execution(linked, {flags.options.threads});
+    timing.measures = Cat("wall time of ", cpu::HostCpu(flags.isa).isa, " kernels on ",
+                          execution.threads(), execution.threads() == 1 ? " thread" : " threads");
     const auto run = [&] { return execution.Run(inputs, outputs); };
     RETURN_IF_ERROR(run());  // Allocates the workspace.
     return TimeOnHost(timing, run);
   }
-  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
+  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(plan)));
   const Gpu& gpu = loaded->gpu();
   ASSIGN_OR_RETURN(const std::vector<Tensor> staged, Stage(gpu, inputs, nullptr));
   for (Tensor& output : outputs) {
@@ -180,17 +178,40 @@ int64_t PeakResidentBytes() {
   return kibibytes << 10;
 }
 
+StatusOr<Device> TimeArtifact(Timing& timing, const Flags& flags, const NamedTensors& given) {
+  ASSIGN_OR_RETURN(const auto opened, OpenArtifact(flags));
+  const auto& [device, plan] = opened;
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, CompleteInputs(plan.model_inputs, {}, given));
+  if (plan.counts_invalid_boxes && given.size() < inputs.size())
+    Note("an artifact does not tell which inputs are boxes; give real ones for a meaningful time");
+  RETURN_IF_ERROR(TimePlan(timing, flags, device, plan, inputs));
+  return device;
+}
+
+StatusOr<Device> TimeModel(Timing& timing, const Flags& flags, const NamedTensors& given) {
+  ASSIGN_OR_RETURN(Graph model, Load(flags, given));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs,
+                   CompleteInputs(model.InputPorts(), model, given));
+  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
+  if (device.kind == "ref") {
+    RETURN_IF_ERROR(TimeOnHost(
+        timing, [&] { return Interpret(model, inputs, flags.options.threads).status(); }));
+    return device;
+  }
+  ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), options));
+  timing.compile_ms = compiled.milliseconds;
+  RETURN_IF_ERROR(TimePlan(timing, flags, device, std::move(compiled.plan), inputs));
+  return device;
+}
+
 }  // namespace
 
 Status BenchCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
-  ASSIGN_OR_RETURN(Graph model, Load(flags, given));
-  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, CompleteInputs(model, given));
-  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
   Timing timing;
-  const auto interpret = [&] { return Interpret(model, inputs, flags.options.threads).status(); };
-  RETURN_IF_ERROR(device.kind == "ref" ? TimeOnHost(timing, interpret)
-                                       : TimePlan(timing, flags, device, std::move(model), inputs));
+  ASSIGN_OR_RETURN(const Device device,
+                   (IsArtifact(flags) ? TimeArtifact : TimeModel)(timing, flags, given));
 
   const double median = timing.samples[timing.samples.size() / 2];
   const bool on_gpu = device.kind == "cuda" && !device.gpu.simulated();

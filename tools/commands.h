@@ -3,18 +3,10 @@
 
 #include <optional>
 
-#include "api/compile.h"
+#include "api/target.h"
 #include "frontend/onnx.h"
 
 namespace detfuse {
-
-/// `sm_90` is portable, and `sm_90a` is not.
-struct Arch {
-  int number;
-  bool portable;
-
-  bool operator==(const Arch&) const = default;
-};
 
 struct Flags {
   Path model;
@@ -25,6 +17,7 @@ struct Flags {
   LoadOptions load;
   std::map<std::string, Path> inputs;
   Path output;
+  std::string embed;  // A C identifier.
   std::vector<std::string> passes;
   bool check = false;
   bool json = false;

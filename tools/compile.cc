@@ -1,6 +1,7 @@
 #include "absl/strings/str_format.h"
 #include "api/model.h"
 #include "codegen/cuda/nvrtc.h"
+#include "runtime/artifact.h"
 #include "tools/job.h"
 
 namespace detfuse {
@@ -19,17 +20,43 @@ std::vector<std::string> CandidatesOf(const Plan& plan) {
   return names;
 }
 
+void AddEmbedding(const Flags& flags, std::string_view artifact, Files& files) {
+  constexpr size_t kBytesInLine = 32;
+  const std::string& name = flags.embed;
+  const std::string head = "/* Written by `detfuse compile`. */\n";
+  std::string source = Cat(head, "#include \"", name, ".h\"\n\nconst size_t ", name,
+                           "_size = ", artifact.size(), ";\nconst char ", name, "_bytes[] =");
+  for (size_t i = 0; i < artifact.size(); i += kBytesInLine) {
+    source += "\n\"";
+    for (const unsigned char byte : artifact.substr(i, kBytesInLine))
+      absl::StrAppendFormat(&source, "\\%o", byte);
+    source += '"';
+  }
+  files.emplace_back(flags.output / (name + ".c"), source + ";\n");
+  files.emplace_back(flags.output / (name + ".h"),
+                     Cat(head, "#pragma once\n\n#include <stddef.h>\n\n#ifdef __cplusplus\n",
+                         "extern \"C\" {\n#endif\n\n/* For detfuse_plan_load_memory. */\n",
+                         "extern const char ", name, "_bytes[];\nextern const size_t ", name,
+                         "_size;\n\n#ifdef __cplusplus\n}\n#endif\n"));
+}
+
 }  // namespace
 
 Status CompileCommand(const Flags& flags) {
-  ASSIGN_OR_RETURN(const Graph model, Load(flags));
+  std::vector<Refusal> refusals;
+  ASSIGN_OR_RETURN(const Graph model, Load(flags, {}, &refusals));
   ASSIGN_OR_RETURN(std::vector<CompileOptions> targets, ChooseTargets(flags));
+  const bool has_artifact = !targets[0].cpu && !flags.options.all_candidates;
+  if (!flags.embed.empty() && !has_artifact)
+    return Invalid("--embed needs an artifact: give --arch, and not --all-candidates");
+  std::vector<Plan> plans;
   Files files;
   std::string summary;
   for (CompileOptions& target : targets) {
     target.assembly = true;
+    target.import_refusals.assign(refusals.begin(), refusals.end());
     const bool cpu = target.cpu.has_value();
-    ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(model.Clone(), target));
+    ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), target));
     const std::vector<std::string> candidates = CandidatesOf(compiled.plan);
     for (const Module& module : compiled.plan.modules) {
       if (module.source.empty()) continue;
@@ -49,6 +76,16 @@ Status CompileCommand(const Flags& flags) {
     summary +=
         absl::StrFormat("%s: %d compiled and %d from the cache in %.0f ms\n", TargetName(target),
                         compiled.build.compiled, compiled.build.cached, compiled.milliseconds);
+    plans.push_back(std::move(compiled.plan));
+  }
+  if (has_artifact) {
+    const std::string artifact = EncodeArtifact(plans);
+    files.emplace_back(flags.output / "model.dfa", artifact);
+    if (!flags.embed.empty()) AddEmbedding(flags, artifact, files);
+    summary +=
+        Cat("model.dfa: ", artifact.size(), " bytes, for ", Join(plans, ", ", TargetOf), "\n");
+  } else {
+    Note("no model.dfa is written for the CPU or with --all-candidates");
   }
   RETURN_IF_ERROR(WriteFiles(files));
   std::cout << summary;

@@ -1,12 +1,12 @@
 #include <set>
 
 #include "api/compare.h"
-#include "api/device.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/nvrtc.h"
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
+#include "runtime/device.h"
 #include "runtime/execution.h"
 #include "runtime/random.h"
 #include "tools/job.h"
@@ -84,7 +84,7 @@ Status DoctorCommand(const Flags&) {
         probe.ok() ? "passed" : "FAILED: ", probe.message());
     if (!probe.ok()) status.Update(Unavailable("the test conv failed on the CPU"));
   }
-  const Path cache = KernelCache::DefaultFolder();
+  const Path cache = DefaultCacheFolder();
   Row("cache", cache.empty() ? "none; set DETFUSE_CACHE_DIR" : cache.string());
   return status;
 }

@@ -26,7 +26,7 @@ Status Embed(const std::vector<std::string>& words) {
     ASSIGN_OR_RETURN(texts.emplace_back(), ReadFile(words[i]));
     files[words[i]] = texts.back();
   }
-  std::string table;
+  std::string table = Entry("nvrtc", Cat(nvrtc.version()));
   for (const auto& [path, text] : files) {
     table += Entry(path, text);
     if (!path.ends_with(".cu")) continue;

@@ -2,10 +2,11 @@
 
 #include <malloc.h>
 
-#include "api/device.h"
 #include "api/model.h"
 #include "api/tune.h"
 #include "codegen/cpu/backend.h"
+#include "runtime/artifact.h"
+#include "runtime/device.h"
 #include "runtime/execution.h"
 #include "tools/npy.h"
 
@@ -26,20 +27,9 @@ StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<Arch>& ar
   return device;
 }
 
-Path TuningPath(const Flags& flags) {
-  const Path& folder = flags.options.cache_dir;
-  return !flags.tuning.empty() || folder.empty() ? flags.tuning : folder / "tuning.json";
-}
-
-// `gpu` is a name, or "" for any of the architecture.
-StatusOr<CompileOptions> OptionsFor(const Flags& flags, Arch arch, const std::string& gpu) {
-  CompileOptions options = flags.options;
-  options.arch = arch.number;
-  options.portable = arch.portable;
+StatusOr<CompileOptions> OptionsFor(const Flags& flags, Arch arch, const GpuInfo* gpu) {
   if (!flags.tuning.empty() && !flags.tune) RETURN_IF_ERROR(ReadFile(flags.tuning).status());
-  ASSIGN_OR_RETURN(const Tuning tuning, Tuning::Read(TuningPath(flags)));
-  options.winners = tuning.For(gpu, arch.number);
-  return options;
+  return Targeting(flags.options, arch, gpu, flags.tuning);
 }
 
 // Gives the winners, which it has also saved.
@@ -48,7 +38,7 @@ StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& 
   options.all_candidates = true;
   options.dump_dir.clear();
   ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), options));
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, compiled.plan, inputs));
+  ASSIGN_OR_RETURN(inputs, ToPlanInputs(compiled.plan, inputs));
   ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, inputs));
   ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
   ASSIGN_OR_RETURN(TuneReport report, Tune(*loaded, inputs, outputs));
@@ -62,7 +52,7 @@ StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& 
   for (const std::string& failure : report.failures) Note("warning: ", failure);
   // The winners of a smaller field must not replace those of the whole one.
   const bool restricted = options.portable || !options.disable.empty() || !options.exclude.empty();
-  const Path path = restricted ? Path() : TuningPath(flags);
+  const Path path = restricted ? Path() : TuningPath(flags.tuning, options);
   if (!path.empty()) RETURN_IF_ERROR(SaveWinners(path, device.gpu, report.winners));
   Note("timed ", report.checked - std::ssize(report.failures), " candidates for ",
        report.winners.size(), " shapes",
@@ -89,10 +79,8 @@ StatusOr<CompileOptions> OptionsFor(const Flags& flags, const Device& device) {
     if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
       Note("the CPU computes in fp32, whatever --precision says");
   } else if (device.kind != "ref") {
-    // The simulator follows a tuning file for its architecture, so that it can check those kernels.
     const Arch arch = flags.archs.empty() ? Arch{device.gpu.arch, false} : flags.archs[0];
-    ASSIGN_OR_RETURN(options,
-                     OptionsFor(flags, arch, device.gpu.simulated() ? "" : device.gpu.name));
+    ASSIGN_OR_RETURN(options, OptionsFor(flags, arch, &device.gpu));
     options.driver_version = device.driver.version;
   }
   return options;
@@ -106,7 +94,7 @@ StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags) {
     return targets;
   }
   for (const Arch arch : flags.archs) {
-    ASSIGN_OR_RETURN(targets.emplace_back(), OptionsFor(flags, arch, ""));
+    ASSIGN_OR_RETURN(targets.emplace_back(), OptionsFor(flags, arch, nullptr));
   }
   return targets;
 }
@@ -139,8 +127,7 @@ StatusOr<std::shared_ptr<const LoadedPlan>> LoadOn(const Device& device, const F
 StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options) {
   ASSIGN_OR_RETURN(Compiled compiled, Compile(std::move(model), options));
   malloc_trim(0);  // What the compilers used would otherwise stay resident through the run.
-  if (!compiled.nvrtc.ok()) Note("using prebuilt kernels, unfused: ", compiled.nvrtc.message());
-  if (!compiled.build.cache.ok()) Note("kernels were not cached: ", compiled.build.cache.message());
+  for (const std::string& remark : compiled.remarks) Note(remark);
   return compiled;
 }
 
@@ -169,13 +156,50 @@ StatusOr<NamedTensors> ReadInputs(const Flags& flags) {
   return tensors;
 }
 
-StatusOr<std::vector<Tensor>> ToPlanInputs(const Flags& flags, const Plan& plan,
-                                           std::vector<Tensor> inputs) {
-  for (size_t i = 0; flags.options.native_edges && i < inputs.size(); ++i) {
+StatusOr<std::vector<Tensor>> ToPlanInputs(const Plan& plan, std::vector<Tensor> inputs) {
+  RETURN_IF_ERROR(BindShapes(plan.model_inputs, inputs).status());
+  for (size_t i = 0; i < inputs.size(); ++i) {
     const Type& type = plan.inputs[i].type;
+    if (type == plan.model_inputs[i].type) continue;
     ASSIGN_OR_RETURN(inputs[i], Convert(inputs[i], type.dtype, type.layout));
   }
   return inputs;
+}
+
+StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(flags.model));
+  return Annotate(DecodeArtifact(bytes), flags.model.string());
+}
+
+StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags) {
+  ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
+  const std::string hint = "an artifact holds kernels for GPUs; --device sim runs them without one";
+  if (flags.device == "cpu" || flags.device == "ref") return Invalid(hint);
+  ASSIGN_OR_RETURN(const Device device,
+                   Annotate(OpenDevice(flags.device == "sim" ? "sim" : "cuda", flags.archs), hint));
+  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
+  ASSIGN_OR_RETURN(const Plan* plan, Annotate(ChoosePlan(plans, device.gpu.arch, gpu->Describe()),
+                                              flags.model.string()));
+  return std::pair(device, *plan);
+}
+
+StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
+                          std::vector<Tensor> inputs) {
+  ASSIGN_OR_RETURN(inputs, ToPlanInputs(plan, inputs));
+  Results results;
+  ASSIGN_OR_RETURN(results.outputs, AllocateOutputs(plan, inputs));
+  if (device.kind == "cpu") {
+    ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(plan)));
+    CpuExecution execution(linked, {flags.options.threads, flags.separate_buffers});
+    RETURN_IF_ERROR(execution.Run(inputs, results.outputs));
+    results.invalid_boxes = execution.invalid_boxes();
+    return results;
+  }
+  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(plan)));
+  Execution execution(loaded, {.separate_buffers = flags.separate_buffers});
+  RETURN_IF_ERROR(execution.RunOnHost(inputs, results.outputs));
+  ASSIGN_OR_RETURN(results.invalid_boxes, execution.InvalidBoxes());
+  return results;
 }
 
 StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,
@@ -183,21 +207,7 @@ StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,
   if (device.kind == "ref") return Interpret(model, inputs, flags.options.threads);
   ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
   ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), options));
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(flags, compiled.plan, inputs));
-  Results results;
-  ASSIGN_OR_RETURN(results.outputs, AllocateOutputs(compiled.plan, inputs));
-  if (device.kind == "cpu") {
-    ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(compiled.plan)));
-    CpuExecution execution(linked, {flags.options.threads, flags.separate_buffers});
-    RETURN_IF_ERROR(execution.Run(inputs, results.outputs));
-    results.invalid_boxes = execution.invalid_boxes();
-    return results;
-  }
-  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
-  Execution execution(loaded, {.separate_buffers = flags.separate_buffers});
-  RETURN_IF_ERROR(execution.RunOnHost(inputs, results.outputs));
-  ASSIGN_OR_RETURN(results.invalid_boxes, execution.InvalidBoxes());
-  return results;
+  return RunPlan(device, flags, std::move(compiled.plan), std::move(inputs));
 }
 
 }  // namespace detfuse

@@ -40,7 +40,7 @@ StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags);
 /// `sm_80`, or the CPU's instruction set.
 std::string TargetName(const CompileOptions& options);
 
-/// Also notes a missing NVRTC or a cache that cannot be written.
+/// Also notes the compiler's remarks.
 StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options);
 
 /// What the flags ask of the model's file. `inputs` tell the types that the file does not.
@@ -53,8 +53,16 @@ StatusOr<NamedTensors> ReadInputs(const Flags& flags);
 
 /// `inputs`, which suit the model, as the plan takes them. Under `--native-edges` the host converts
 /// the maps.
-StatusOr<std::vector<Tensor>> ToPlanInputs(const Flags& flags, const Plan& plan,
-                                           std::vector<Tensor> inputs);
+StatusOr<std::vector<Tensor>> ToPlanInputs(const Plan& plan, std::vector<Tensor> inputs);
+
+inline bool IsArtifact(const Flags& flags) { return flags.model.extension() == ".dfa"; }
+StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags);
+/// The GPU that the flags name, and the artifact's plan for it.
+StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags);
+
+/// Runs a plan once, on inputs that suit the model.
+StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
+                          std::vector<Tensor> inputs);
 
 /// Compiles the model, and runs it once.
 StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,

@@ -1,9 +1,9 @@
 // The `detfuse` command. Exit status: 0 done, 1 refused or failed, 2 wrong usage.
 #include <CLI/CLI.hpp>
 
-#include "absl/strings/numbers.h"
+#include "api/model.h"
 #include "codegen/cpu/backend.h"
-#include "ir/type_parser.h"
+#include "ir/lexer.h"
 #include "tools/job.h"
 
 namespace detfuse {
@@ -35,28 +35,17 @@ void AddAssignments(CLI::App& app, const std::string& flag, std::map<std::string
   app.add_option_function<Words>(flag, assign, help)->type_name(form)->allow_extra_args(false);
 }
 
-Shape ParseShapeFlag(const std::string& value) {
-  const std::string text = value + "]";
-  Lexer lexer(text);
-  const StatusOr<Shape> shape = ParseExtents(lexer);
-  if (shape.ok() && lexer.AtEnd()) return *shape;
-  throw CLI::ValidationError("--shape",
-                             Cat(Quoted(value), " is not a list of numbers and symbols"));
-}
-
-// Only sm_90a has features that kernels use, so any other `a` or `f` target gets the portable code.
-Arch ParseArch(const std::string& word) {
-  const std::string plain =
-      word.substr(0, word.size() - (word.ends_with('a') || word.ends_with('f')));
-  int arch = 0;
-  if (plain.starts_with("sm_") && absl::SimpleAtoi(plain.substr(3), &arch) && arch >= 60)
-    return {arch, word == "sm_90"};
-  throw CLI::ValidationError("--arch", Cat(Quoted(word), " is not sm_60 or later"));
+template <class T>
+T OrUsage(const char* flag, StatusOr<T> parsed) {
+  if (!parsed.ok()) throw CLI::ValidationError(flag, Cat(parsed.status().message()));
+  return *std::move(parsed);
 }
 
 void AddSharedFlags(CLI::App& app, Flags& flags) {
   CompileOptions& options = flags.options;
-  app.add_option("MODEL", flags.model, "An ONNX or .dfir file")->required();
+  app.add_option("MODEL", flags.model,
+                 "An ONNX or .dfir file or, for run, bench and explain, a .dfa")
+      ->required();
   app.add_option("--device", flags.device,
                  "Where to run; auto takes a GPU if there is one, else the CPU")
       ->check(CLI::IsMember({"auto", "cuda", "cpu", "sim", "ref"}));
@@ -69,8 +58,8 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember(Words(std::begin(kPrecisionNames), std::end(kPrecisionNames))));
   const auto set_archs = [&](const Words& words) {
     for (const std::string& word : words) {
-      if (std::ranges::count(flags.archs, ParseArch(word)) == 0)
-        flags.archs.push_back(ParseArch(word));
+      const Arch arch = OrUsage("--arch", ParseArch(word));
+      if (std::ranges::count(flags.archs, arch) == 0) flags.archs.push_back(arch);
     }
     if (flags.archs.size() > 1 && app.get_name() != "compile") {
       throw CLI::ValidationError("--arch", "only compile takes several");
@@ -102,7 +91,17 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_option("--tuning", flags.tuning, "The tuning file; by default, one in the cache folder")
       ->type_name("FILE");
   AddAssignments(app, "--shape", flags.load.shapes, "NAME=n,3,h,w", "Replace an input's shape",
-                 ParseShapeFlag);
+                 [](const std::string& value) { return OrUsage("--shape", ParseShape(value)); });
+}
+
+void NoteFlagsThatAnArtifactIgnores(const CLI::App& verb, const Flags& flags) {
+  static const std::set<std::string> kHeeded = {
+      "MODEL",  "--device",           "--arch",  "--input", "--output-dir",
+      "--json", "--separate-buffers", "--check", "-o"};
+  for (const CLI::Option* option : verb.get_options()) {
+    if (IsArtifact(flags) && option->count() > 0 && !kHeeded.contains(option->get_name()))
+      Note(option->get_name(), " has no effect on an artifact, which is compiled already");
+  }
 }
 
 int Main(int argc, char** argv) {
@@ -122,8 +121,8 @@ int Main(int argc, char** argv) {
       verb("explain", ExplainCommand, "Show the kernels, and why anything did not fuse");
   CLI::App* bench = verb("bench", BenchCommand, "Time a model");
   CLI::App* opt = verb("opt", OptCommand, "Run passes and print the IR");
-  CLI::App* compile =
-      verb("compile", CompileCommand, "Write each kernel's source, assembly and binary");
+  CLI::App* compile = verb("compile", CompileCommand,
+                           "Write model.dfa, and each kernel's source, assembly and binary");
   verb("ops", OpsCommand, "List the ONNX operators and the IR's ops, with their limits");
   verb("doctor", DoctorCommand, "Report on NVRTC, the driver, the GPUs and the CPU");
   for (CLI::App* sub : {run, explain, bench}) {
@@ -148,11 +147,19 @@ int Main(int argc, char** argv) {
   compile->add_option("-o", flags.output, "Where to write")->type_name("DIR")->required();
   compile->add_flag("--all-candidates", flags.options.all_candidates,
                     "Write every kernel that --tune would try");
+  compile
+      ->add_option("--embed", flags.embed, "Also write NAME.c and NAME.h, which hold the artifact")
+      ->type_name("NAME")
+      ->check([](const std::string& name) {
+        return IsIdentifier(name) ? "" : "it is not a C identifier";
+      });
+  app.set_version_flag("--version", DETFUSE_VERSION);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  NoteFlagsThatAnArtifactIgnores(*app.get_subcommands()[0], flags);
   Status status = command(flags);
   if (!std::cout.flush()) status.Update(Unavailable("cannot write to standard output"));
   if (!status.ok()) Note(status.message());

@@ -31,9 +31,35 @@ Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& 
   return {};
 }
 
+Status WriteResults(const Flags& flags, const std::vector<Port>& ports, const Results& results) {
+  if (results.invalid_boxes > 0) {
+    Note("warning: ", results.invalid_boxes,
+         " boxes were not finite or had a batch index out of range, and pooled to 0");
+  }
+  Files files;
+  for (size_t i = 0; i < results.outputs.size(); ++i) {
+    const auto& [name, type] = ports[i];
+    ASSIGN_OR_RETURN(const Tensor output, Convert(results.outputs[i], type.dtype));
+    ASSIGN_OR_RETURN(std::string bytes, EncodeNpy(output));
+    files.emplace_back(flags.output / (EscapeFileName(name) + ".npy"), std::move(bytes));
+  }
+  return WriteFiles(files);
+}
+
+Status RunArtifact(const Flags& flags) {
+  if (flags.check) return Invalid("--check needs the model, which an artifact does not hold");
+  ASSIGN_OR_RETURN(const auto opened, OpenArtifact(flags));
+  const auto& [device, plan] = opened;
+  ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(plan.model_inputs, named));
+  ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, plan, inputs));
+  return WriteResults(flags, plan.model_outputs, results);
+}
+
 }  // namespace
 
 Status RunCommand(const Flags& flags) {
+  if (IsArtifact(flags)) return RunArtifact(flags);
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
   ASSIGN_OR_RETURN(Graph model, Load(flags, named));
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(model.InputPorts(), named));
@@ -49,22 +75,10 @@ Status RunCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(
       const Results results,
       RunOn(device, flags, flags.check ? model.Clone() : std::exchange(model, {}), inputs));
-  if (results.invalid_boxes > 0) {
-    Note("warning: ", results.invalid_boxes,
-         " boxes were not finite or had a batch index out of range, and pooled to 0");
-  }
   if (flags.check && device.kind == "ref") Note("--check compares with ref, which is the device");
   if (flags.check && device.kind != "ref")
     RETURN_IF_ERROR(Check(flags, model, inputs, results, device.kind == "cpu"));
-
-  Files files;
-  for (size_t i = 0; i < results.outputs.size(); ++i) {
-    const auto& [name, type] = ports[i];
-    ASSIGN_OR_RETURN(const Tensor output, Convert(results.outputs[i], type.dtype));
-    ASSIGN_OR_RETURN(std::string bytes, EncodeNpy(output));
-    files.emplace_back(flags.output / (EscapeFileName(name) + ".npy"), std::move(bytes));
-  }
-  return WriteFiles(files);
+  return WriteResults(flags, ports, results);
 }
 
 }  // namespace detfuse

@@ -30,7 +30,7 @@ std::vector<Isa> Isas() {
 
 StatusOr<const Llvm*> OpenLlvm() {
   const std::string chosen = Environment("DETFUSE_LLVM");
-  const Path path = chosen.empty() ? ProgramFolder() / "libdetfuse_llvm.so" : Path(chosen);
+  const Path path = chosen.empty() ? FindCompanion("libdetfuse_llvm.so") : Path(chosen);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* open = library ? dlsym(library, "detfuse_llvm_1") : nullptr;
   if (open) return reinterpret_cast<decltype(&detfuse_llvm_1)>(open)();

@@ -24,6 +24,7 @@ Backend CudaBackend(const PassOptions& options, int driver_version) {
   const StatusOr<Nvrtc> nvrtc = Nvrtc::Find(arch, driver_version);
   backend.compiler = nvrtc.status();
   if (!nvrtc.ok()) return backend;
+  backend.compiler_version = nvrtc->version();
   backend.identity = Cat(nvrtc->version(), " ", Join(nvrtc->Options(arch, hopper), " "));
   backend.compile = [=](Module& module) { return nvrtc->Compile(module, arch, hopper); };
   return backend;

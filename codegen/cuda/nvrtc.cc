@@ -86,6 +86,17 @@ StatusOr<Nvrtc> Nvrtc::Find(int arch, int driver_version) {
       "` and set DETFUSE_NVRTC to its libnvrtc");
 }
 
+int Nvrtc::NearestTarget(int arch, int driver_version) {
+  int nearest = 0;
+  for (const std::string& library : Candidates()) {
+    const StatusOr<Nvrtc> nvrtc = Open(library);
+    if (!nvrtc.ok() || driver_version / 1000 < nvrtc->version_ / 1000) continue;
+    for (const int known : nvrtc->archs_) nearest = std::max(nearest, known <= arch ? known : 0);
+    if (nearest == arch) break;
+  }
+  return nearest == 0 ? arch : nearest;
+}
+
 std::vector<std::string> Nvrtc::Options(int arch, bool specific) const {
   std::vector<std::string> options = {Cat("--gpu-architecture=sm_", arch, specific ? "a" : ""),
                                       "--std=c++17", "--device-as-default-execution-space",

@@ -21,6 +21,10 @@ class Nvrtc {
   /// driver can load. The error says what was found and what to install.
   static StatusOr<Nvrtc> Find(int arch, int driver_version = 0);
 
+  /// The newest architecture up to `arch` that such a candidate targets, or `arch` if there is
+  /// none. The driver compiles PTX for it on a GPU that is newer than any NVRTC.
+  static int NearestTarget(int arch, int driver_version);
+
   int version() const { return version_; }  // 13000 for 13.0.
   const std::string& path() const { return path_; }
   const std::vector<int>& archs() const { return archs_; }

@@ -8,8 +8,6 @@
 namespace sim {
 namespace {
 
-constexpr int kDriverVersion = 13000;
-
 const char* NameOf(int result) {
   switch (result) {
     case kSuccess:
@@ -70,7 +68,7 @@ SIM_API cuInit(unsigned flags) {
 }
 
 SIM_API cuDriverGetVersion(int* version) {
-  return Call([&] { Out(version) = kDriverVersion; });
+  return Call([&] { Out(version) = Settings::FromEnvironment().driver_version; });
 }
 
 SIM_API cuGetExportTable(const void**, const void*) { return kNotSupported; }

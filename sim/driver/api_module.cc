@@ -70,6 +70,17 @@ std::vector<std::byte> PackParameters(const Kernel& kernel, void** arguments, vo
   return packed;
 }
 
+// The PTX of CUDA 12.4 has version 8.4. The default driver takes any.
+void RequireKnownPtx(std::string_view ptx) {
+  const int driver = Driver::Get().settings.driver_version;
+  const size_t at = ptx.find(".version ");
+  int major = 0, minor = 0;
+  if (driver >= 13000 || at == ptx.npos) return;
+  std::sscanf(std::string(ptx.substr(at, 16)).c_str(), ".version %d.%d", &major, &minor);
+  if ((major + 4) * 1000 + minor * 10 > driver)
+    Fail(kUnsupportedPtxVersion, "PTX ", major, ".", minor, " is newer than the driver");
+}
+
 void AppendTraffic(const std::string& path, const Kernel& kernel, const Traffic& traffic) {
   std::ofstream file(path, std::ios::app);
   for (const auto& [site, tally] : traffic) {
@@ -112,6 +123,7 @@ SIM_API cuModuleLoadData(Handle* module, const void* image) {
     if (text.starts_with("\177ELF") || text.starts_with("\x50\xed\x55\xba")) {
       Fail(kNoBinaryForGpu, "the simulator runs PTX, not cubins or fatbins");
     }
+    RequireKnownPtx(text);
     Handle& result = Out(module);
     result = context.modules.Add(text, context.device.arch, context.memory);
   });

@@ -77,6 +77,7 @@ Settings Settings::FromEnvironment() {
   Settings settings;
   settings.host_threads = std::clamp<uint64_t>(
       PositiveOr("DETFUSE_SIM_THREADS", std::thread::hardware_concurrency()), 1, 1024);
+  settings.driver_version = PositiveOr("DETFUSE_SIM_DRIVER", 13000);
   settings.max_steps = PositiveOr("DETFUSE_SIM_MAX_STEPS", uint64_t{1} << 30);
 
   std::istringstream list(Environment("DETFUSE_SIM_DEVICES"));

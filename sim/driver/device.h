@@ -26,6 +26,7 @@ struct Settings {
   static Settings FromEnvironment();
 
   std::vector<Device> devices;
+  int driver_version = 0;
   int host_threads = 1;
   uint64_t max_steps = 0;
 };

@@ -25,10 +25,10 @@ def run(kit, folder, *words, env=None):
     return done.returncode, (folder / "report.md").read_text()
 
 
-def test_brings_its_own_abseil_and_protobuf(kit):
+def test_brings_its_own_abseil(kit):
     for binary in ("detfuse", "detfuse_tests"):
         listing = subprocess.check_output(["ldd", kit / "bin" / binary], text=True).splitlines()
-        needed = [line for line in listing if "absl" in line or "protobuf" in line]
+        needed = [line for line in listing if "absl" in line]
         assert needed and all(str(kit) in line for line in needed)
 
 
@@ -43,6 +43,12 @@ def test_a_rehearsal_says_what_it_is(kit, tmp_path):
     assert status == 0
     assert "a test conv passed" in report and "no GPU times" in report
     assert "| memcheck | not run" in report
+
+
+def test_runs_the_examples(kit, tmp_path):
+    steps = [f"--step={host}" for host in ("jit", "capture", "ahead")]
+    status, report = run(kit, tmp_path, "--device=sim", *steps)
+    assert (status, report.count("pooled 3.50")) == (0, 3), report
 
 
 def test_fails_without_a_gpu(kit, tmp_path):

@@ -3,11 +3,11 @@
 #include <cstdlib>
 
 #include "api/compare.h"
-#include "api/device.h"
 #include "codegen/cuda/nvrtc.h"
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
+#include "runtime/device.h"
 #include "runtime/random.h"
 
 namespace detfuse {

@@ -176,7 +176,7 @@ TEST_F(FirstUse, AKernelThatFaultsCostsOneProcess) {
 }
 
 TEST_F(FirstUse, IsNeverCheckedUnderCaptureAndOnlyOnceOnAMachine) {
-  void* simulator = dlopen((ProgramFolder() / "libdetfuse_sim.so").c_str(), RTLD_NOW);
+  void* simulator = dlopen(FindCompanion("libdetfuse_sim.so").c_str(), RTLD_NOW);
   const auto call = [&]<class... Arguments>(const char* name, Arguments... arguments) {
     ASSERT_EQ(reinterpret_cast<int (*)(Arguments...)>(dlsym(simulator, name))(arguments...), 0)
         << name;

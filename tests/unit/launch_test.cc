@@ -1,8 +1,8 @@
 // A plan as one CUDA graph, and the tuner, on a driver whose calls are watched.
 #include "api/compare.h"
-#include "api/device.h"
 #include "api/tune.h"
 #include "ops/interpreter.h"
+#include "runtime/device.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {

@@ -1,6 +1,6 @@
 // How plans load and launch.
-#include "api/device.h"
 #include "codegen/cuda/nvrtc.h"
+#include "runtime/device.h"
 #include "runtime/parallel.h"
 #include "tests/unit/harness.h"
 

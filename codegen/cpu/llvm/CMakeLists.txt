@@ -12,4 +12,3 @@ target_include_directories(detfuse_llvm SYSTEM PRIVATE ${llvm_headers})
 target_link_libraries(detfuse_llvm PRIVATE ${llvm_archives} z zstd Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(detfuse_llvm PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,--gc-sections,--no-undefined,-s)
-set_target_properties(detfuse_llvm PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})

@@ -1,4 +1,4 @@
-#include "api/device.h"
+#include "runtime/device.h"
 
 #include "runtime/file.h"
 
@@ -17,7 +17,7 @@ StatusOr<Driver> OpenCudaDriver() {
 }
 
 StatusOr<Driver> OpenSimulator() {
-  return Annotate(OpenUnlessOverridden("DETFUSE_SIM", ProgramFolder() / "libdetfuse_sim.so"),
+  return Annotate(OpenUnlessOverridden("DETFUSE_SIM", FindCompanion("libdetfuse_sim.so")),
                   "the simulator");
 }
 

@@ -1,0 +1,97 @@
+#include "api/c/boundary.h"
+
+struct detfuse_status {
+  detfuse_code code;
+  std::string message;
+};
+
+namespace detfuse {
+namespace {
+
+constexpr uint8_t kDLBool = 6;  // Newer than some DLPack headers.
+constexpr DLDataType kTypes[] = {{kDLFloat, 32, 1}, {kDLFloat, 16, 1}, {kDLBfloat, 16, 1},
+                                 {kDLInt, 32, 1},   {kDLInt, 64, 1},   {kDLInt, 8, 1},
+                                 {kDLUInt, 8, 1},   {kDLBool, 8, 1}};
+
+// It needs no memory to return.
+detfuse_status out_of_memory{DETFUSE_UNAVAILABLE, "out of memory"};
+
+detfuse_code CodeOf(StatusCode code) {
+  return code == StatusCode::kInvalidArgument ? DETFUSE_INVALID
+         : code == StatusCode::kUnavailable   ? DETFUSE_UNAVAILABLE
+         : code == StatusCode::kDataLoss      ? DETFUSE_DAMAGED
+                                              : DETFUSE_INTERNAL;
+}
+
+}  // namespace
+
+detfuse_status* Guard(const char* function, std::initializer_list<const void*> required,
+                      const std::function<Status()>& body) noexcept try {
+  try {
+    const Status status = std::ranges::count(required, nullptr) > 0
+                              ? Invalid(function, " was given a null pointer")
+                              : body();
+    return status.ok() ? nullptr : new detfuse_status{CodeOf(status.code()), Cat(status.message())};
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    return new detfuse_status{DETFUSE_INTERNAL, Cat(function, ": ", error.what())};
+  } catch (...) {
+    return new detfuse_status{DETFUSE_INTERNAL, Cat(function, ": a callback threw")};
+  }
+} catch (const std::bad_alloc&) {
+  return &out_of_memory;
+}
+
+DLDataType ToDLPack(DType type) { return kTypes[static_cast<int>(type)]; }
+
+StatusOr<Tensor> FromDLPack(const DLTensor& tensor) {
+  const DLDataType type = tensor.dtype;
+  const auto known = std::ranges::find_if(kTypes, [&](DLDataType other) {
+    return other.code == type.code && other.bits == type.bits && type.lanes == 1;
+  });
+  if (known == std::end(kTypes)) {
+    return Invalid("its type (code ", type.code, ", ", type.bits, " bits, ", type.lanes,
+                   " lanes) is none of ", Join(kDTypeNames, ", "));
+  }
+  if (tensor.ndim < 0 || tensor.ndim > kMaxRank || (tensor.ndim > 0 && tensor.shape == nullptr))
+    return Invalid("it has no shape of at most ", kMaxRank, " axes");
+  Tensor result{static_cast<DType>(known - kTypes), {tensor.shape, tensor.shape + tensor.ndim}};
+  RETURN_IF_ERROR(CheckSize(result.shape));
+  result.strides.resize(tensor.ndim);
+  for (int64_t axis = tensor.ndim - 1, step = 1; axis >= 0; --axis) {
+    result.strides[axis] = tensor.strides ? tensor.strides[axis] : step;
+    step = SaturatingMul(step, tensor.shape[axis]);
+  }
+  if (tensor.data != nullptr)
+    result.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  return result;
+}
+
+StatusOr<std::vector<Tensor>> FromDLPack(const DLTensor* tensors, size_t count, const char* role) {
+  if (tensors == nullptr && count > 0) return Invalid("the ", role, "s are null");
+  std::vector<Tensor> all;
+  all.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    StatusOr<Tensor> tensor = FromDLPack(tensors[i]);
+    if (!tensor.ok()) return Annotate(tensor.status(), Cat(role, " ", i));
+    all.push_back(*std::move(tensor));
+  }
+  return all;
+}
+
+}  // namespace detfuse
+
+const char* detfuse_version() { return DETFUSE_VERSION; }
+
+detfuse_code detfuse_status_code(const detfuse_status* status) {
+  return status ? status->code : DETFUSE_OK;
+}
+
+const char* detfuse_status_message(const detfuse_status* status) {
+  return status ? status->message.c_str() : "";
+}
+
+void detfuse_status_release(detfuse_status* status) {
+  if (status != &detfuse::out_of_memory) delete status;
+}

@@ -1,0 +1,44 @@
+// What every function of the C interface does at its edge.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+
+#include "api/include/detfuse/detfuse.h"
+#include "runtime/tensor.h"
+
+namespace detfuse {
+
+/// Runs `body` unless one of `required` is null, and turns its failure or exception into a status.
+detfuse_status* Guard(const char* function, std::initializer_list<const void*> required,
+                      const std::function<Status()>& body) noexcept;
+
+/// The caller's struct, which may be older or newer than this library's, or null.
+template <class Options>
+StatusOr<Options> ReadOptions(const Options* given) {
+  constexpr size_t kLargest = 4096;
+  Options options{};
+  if (given == nullptr) return options;
+  if (given->size < sizeof(size_t) || given->size > kLargest)
+    return Invalid("the options' size is ", given->size, "; start them with DETFUSE_OPTIONS");
+  const size_t known = std::min(given->size, sizeof(Options));
+  const auto* bytes = reinterpret_cast<const char*>(given);
+  if (std::any_of(bytes + known, bytes + given->size, [](char byte) { return byte != 0; }))
+    return Invalid("the options set a field that this version of detfuse does not know");
+  std::memcpy(&options, given, known);
+  return options;
+}
+
+DLDataType ToDLPack(DType type);
+
+/// Whether the host can read the tensor. If not, it is on a GPU or is refused by `FromDLPack`.
+inline bool IsOnHost(const DLTensor& tensor) {
+  return tensor.device.device_type == kDLCPU || tensor.device.device_type == kDLCUDAHost;
+}
+
+StatusOr<Tensor> FromDLPack(const DLTensor& tensor);
+/// `role` is "input" or "output", for messages.
+StatusOr<std::vector<Tensor>> FromDLPack(const DLTensor* tensors, size_t count, const char* role);
+
+}  // namespace detfuse

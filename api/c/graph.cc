@@ -1,0 +1,256 @@
+// The C interface: graphs and the compiler. The runtime library leaves this file out.
+#include "absl/strings/str_split.h"
+#include "api/c/plan.h"
+#include "api/model.h"
+#include "api/target.h"
+#include "codegen/cpu/backend.h"
+#include "ir/builder.h"
+#include "ir/text.h"
+#include "ir/type_parser.h"
+#include "ops/ops.h"
+#include "runtime/device.h"
+#include "runtime/near_names.h"
+
+using namespace detfuse;
+
+struct detfuse_graph {
+  StatusOr<Node*> Find(detfuse_value value) const {
+    if (value < 0 || value >= std::ssize(values)) return Invalid("the graph has no value ", value);
+    return values[value];
+  }
+  Status Name(const StatusOr<Node*>& node, detfuse_value* value) {
+    RETURN_IF_ERROR(node.status());
+    *value = std::ssize(values);
+    values.push_back(*node);
+    return {};
+  }
+
+  Graph graph;
+  std::vector<Refusal> refusals;
+  std::vector<Node*> values;
+};
+
+namespace {
+
+std::vector<std::string> Strings(const char* const* list) {
+  std::vector<std::string> strings;
+  for (; list && *list; ++list) strings.emplace_back(*list);
+  return strings;
+}
+
+// `load(options, folder, refusals)` gives the graph.
+template <class Load>
+Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, const Load& load) {
+  ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
+  LoadOptions options{
+      .from = Strings(raw.from), .to = Strings(raw.to), .find_pyramids = !raw.no_pyramids};
+  for (const std::string& entry : Strings(raw.shapes)) {
+    const size_t at = entry.rfind('=');
+    if (at == std::string::npos)
+      return Invalid("the shape ", Quoted(entry), " is not NAME=n,3,h,w");
+    ASSIGN_OR_RETURN(options.shapes[entry.substr(0, at)], ParseShape(entry.substr(at + 1)));
+  }
+  auto made = std::make_unique<detfuse_graph>();
+  ASSIGN_OR_RETURN(made->graph, load(options, raw.folder ? raw.folder : "", made->refusals));
+  *graph = made.release();
+  return {};
+}
+
+// A GPU that cannot be served is left out, and remarked on, unless all are.
+StatusOr<std::vector<Plan>> CompileForMachine(const Driver& driver, const Path& tuning,
+                                              CompileOptions options, const auto& compile,
+                                              const auto& remark) {
+  ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus(driver));
+  options.driver_version = driver.version;
+  std::vector<Plan> plans;
+  Status failure = Unavailable("the driver lists no GPU");
+  std::set<int> archs;
+  for (const GpuInfo& gpu : gpus) {
+    if (!archs.insert(gpu.arch).second) continue;
+    ASSIGN_OR_RETURN(const CompileOptions target,
+                     Targeting(options, {gpu.arch, false}, &gpu, tuning));
+    StatusOr<Plan> plan = compile(target);
+    if (plan.ok()) {
+      plans.push_back(*std::move(plan));
+      continue;
+    }
+    failure = plan.status();
+    if (gpus.size() > 1)
+      remark(Cat("nothing was compiled for ", gpu.name, ": ", failure.message()));
+  }
+  if (plans.empty()) return failure;
+  return plans;
+}
+
+StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
+  constexpr int kMaxThreads = 1024;
+  if (raw.precision < DETFUSE_FP32 || raw.precision > DETFUSE_BF16)
+    return Invalid("there is no precision ", raw.precision);
+  if (raw.device < DETFUSE_AUTO || raw.device > DETFUSE_CPU)
+    return Invalid("there is no device ", raw.device);
+  if (raw.threads < 0 || raw.threads > kMaxThreads)
+    return Invalid("threads must be from 0 to ", kMaxThreads);
+  CompileOptions options;
+  options.precision = static_cast<Precision>(raw.precision);
+  options.native_edges = raw.native_edges != 0;
+  options.fuse = raw.no_fuse == 0;
+  options.threads = raw.threads;
+  options.exclude = Strings(raw.exclude);
+  for (const std::string& rule : Strings(raw.disable)) options.disable.insert(rule);
+  if (options.disable.contains("pyramid"))
+    return Invalid("the rule \"pyramid\" acts as a model is loaded; set no_pyramids there");
+  if (raw.cache_dir) options.cache_dir = raw.cache_dir;
+  if (raw.dump_dir) options.dump_dir = raw.dump_dir;
+  if (raw.tuning) RETURN_IF_ERROR(ReadFile(raw.tuning).status());
+  return options;
+}
+
+StatusOr<std::vector<Plan>> CompileAll(const Graph& graph, const detfuse_compile_options& raw,
+                                       CompileOptions options) {
+  const auto remark = [&](const std::string& text) {
+    if (raw.log.write) raw.log.write(raw.log.user, text.c_str());
+  };
+  const auto compile = [&](const CompileOptions& target) -> StatusOr<Plan> {
+    ASSIGN_OR_RETURN(Compiled compiled, Compile(graph, target));
+    std::ranges::for_each(compiled.remarks, remark);
+    return std::move(compiled.plan);
+  };
+  const Path tuning = raw.tuning ? raw.tuning : "";
+  std::vector<Plan> plans;
+  if (raw.device != DETFUSE_CPU && raw.archs) {
+    for (const std::string& word : std::vector<std::string>(absl::StrSplit(raw.archs, ','))) {
+      ASSIGN_OR_RETURN(const Arch arch, ParseArch(word));
+      ASSIGN_OR_RETURN(const CompileOptions target, Targeting(options, arch, nullptr, tuning));
+      ASSIGN_OR_RETURN(plans.emplace_back(), compile(target));
+    }
+    return plans;
+  }
+  if (raw.device != DETFUSE_CPU) {
+    const StatusOr<Driver> driver = OpenCudaDriver();
+    if (driver.ok()) return CompileForMachine(*driver, tuning, options, compile, remark);
+    if (raw.device == DETFUSE_CUDA) return driver.status();
+    remark(Cat("using the CPU, since no GPU was found (", driver.status().message(), ")"));
+  }
+  options.cpu = cpu::HostCpu(std::end(cpu::kIsaNames)[-1]);
+  if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
+    remark("the CPU computes in fp32, whatever the precision says");
+  ASSIGN_OR_RETURN(plans.emplace_back(), compile(options));
+  return plans;
+}
+
+}  // namespace
+
+detfuse_status* detfuse_graph_load_file(const char* path, const detfuse_graph_options* options,
+                                        detfuse_graph** graph) {
+  if (graph) *graph = nullptr;
+  return Guard(__func__, {path, graph}, [&] {
+    return MakeGraph(options, graph, [&](const LoadOptions& load, const Path&, auto& refusals) {
+      return LoadModel(path, load, &refusals);
+    });
+  });
+}
+
+detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, detfuse_format format,
+                                          const detfuse_graph_options* options,
+                                          detfuse_graph** graph) {
+  if (graph) *graph = nullptr;
+  return Guard(__func__, {bytes, graph}, [&] {
+    return MakeGraph(
+        options, graph, [&](const LoadOptions& load, const Path& folder, auto& refusals) {
+          // Without a folder, a model from memory may name no file.
+          return ParseModel({static_cast<const char*>(bytes), size}, format == DETFUSE_DFIR,
+                            folder.empty() ? "/dev/null/no folder was given" : folder, load,
+                            refusals);
+        });
+  });
+}
+
+detfuse_status* detfuse_graph_create(detfuse_graph** graph) {
+  if (graph) *graph = nullptr;
+  return Guard(__func__, {graph}, [&] {
+    *graph = new detfuse_graph;
+    return Status();
+  });
+}
+
+void detfuse_graph_release(detfuse_graph* graph) { delete graph; }
+
+detfuse_status* detfuse_graph_add_input(detfuse_graph* graph, const char* name, const char* type,
+                                        detfuse_value* value) {
+  return Guard(__func__, {graph, name, type, value}, [&]() -> Status {
+    Lexer lexer(type);
+    const std::string where = Cat("the type of input ", Quoted(name));
+    ASSIGN_OR_RETURN(const Type parsed, Annotate(ParseType(lexer), where));
+    if (!lexer.AtEnd()) return Annotate(lexer.Expected("the end"), where);
+    return graph->Name(Builder(graph->graph).Input(name, parsed), value);
+  });
+}
+
+detfuse_status* detfuse_graph_add_constant(detfuse_graph* graph, const DLTensor* tensor,
+                                           detfuse_value* value) {
+  return Guard(__func__, {graph, tensor, value}, [&]() -> Status {
+    ASSIGN_OR_RETURN(const Tensor given, Annotate(FromDLPack(*tensor), "the constant"));
+    const auto address = reinterpret_cast<uintptr_t>(given.data);
+    if (!IsOnHost(*tensor) ||
+        (given.size() > 0 && (address == 0 || address % SizeOf(given.dtype) != 0)))
+      return Invalid("a constant must be in the host's memory, and aligned to its elements");
+    ASSIGN_OR_RETURN(const Tensor copy, Tensor::Allocate(given.dtype, given.shape));
+    CopyElements(given, copy);
+    return graph->Name(Builder(graph->graph).Constant(copy), value);
+  });
+}
+
+detfuse_status* detfuse_graph_add_op(detfuse_graph* graph, const char* op,
+                                     const detfuse_value* operands, size_t operand_count,
+                                     const char* attributes, const char* dtype,
+                                     detfuse_value* value) {
+  return Guard(
+      __func__, {graph, op, operand_count == 0 ? "" : static_cast<const void*>(operands), value},
+      [&]() -> Status {
+        const auto def = Ops().find(op);
+        if (def == Ops().end()) {
+          std::vector<std::string> names;
+          for (const auto& [name, known] : Ops()) names.push_back(name);
+          return Invalid("there is no op ", Quoted(op), NearNames(op, std::move(names)));
+        }
+        std::vector<Node*> nodes(operand_count);
+        for (size_t i = 0; i < operand_count; ++i) {
+          ASSIGN_OR_RETURN(nodes[i], graph->Find(operands[i]));
+        }
+        ASSIGN_OR_RETURN(const Attributes parsed,
+                         Annotate(ParseAttributes(attributes ? attributes : "", def->second),
+                                  Cat("the attributes of ", op)));
+        const std::optional<DType> type =
+            dtype ? FromName<DType>(kDTypeNames, dtype) : std::nullopt;
+        if (dtype && !type) return Invalid(Quoted(dtype), " is none of ", Join(kDTypeNames, ", "));
+        Builder builder(graph->graph);
+        builder.set_source(Cat(op, ".", graph->values.size()));
+        return graph->Name(builder.Add(def->second, nodes, parsed, type), value);
+      });
+}
+
+detfuse_status* detfuse_graph_add_output(detfuse_graph* graph, const char* name,
+                                         detfuse_value value) {
+  return Guard(__func__, {graph, name}, [&]() -> Status {
+    ASSIGN_OR_RETURN(Node * node, graph->Find(value));
+    graph->graph.outputs.push_back({name, node});
+    return {};
+  });
+}
+
+detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compile_options* given,
+                                detfuse_plan** plan) {
+  if (plan) *plan = nullptr;
+  return Guard(__func__, {graph, plan}, [&]() -> Status {
+    ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
+    ASSIGN_OR_RETURN(CompileOptions options, Translate(raw));
+    options.import_refusals.assign(graph->refusals.begin(), graph->refusals.end());
+    ASSIGN_OR_RETURN(std::vector<Plan> plans, CompileAll(graph->graph, raw, options));
+    auto made = std::make_unique<detfuse_plan>(std::move(plans), raw.log, options.cache_dir);
+    if (made->plans[0].arch == 0) {
+      ASSIGN_OR_RETURN(made->cpu, cpu::Link(made->plans[0]));
+    }
+    *plan = made.release();
+    return {};
+  });
+}

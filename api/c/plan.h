@@ -1,0 +1,30 @@
+// What a `detfuse_plan` holds.
+#pragma once
+
+#include <list>
+
+#include "api/c/boundary.h"
+#include "runtime/cpu_execution.h"
+#include "runtime/loaded_plan.h"
+
+struct detfuse_plan {
+  /// `cache` is the folder whose `checks` hold verdicts, or empty.
+  detfuse_plan(std::vector<detfuse::Plan> targets, detfuse_log log, const detfuse::Path& cache);
+  detfuse_plan(const detfuse_plan&) = delete;
+  detfuse_plan& operator=(const detfuse_plan&) = delete;
+
+  /// Executions in one context share its kernels and weights, which go with the last of them.
+  detfuse::StatusOr<std::shared_ptr<const detfuse::LoadedPlan>> LoadOn(
+      std::shared_ptr<detfuse::Gpu> gpu, detfuse::cu::Stream stream) const;
+
+  const std::vector<detfuse::Plan> plans;          // One for the CPU, or any number for GPUs.
+  std::shared_ptr<const detfuse::LinkedPlan> cpu;  // Of that one.
+  detfuse::Probation::Options checks;
+  std::vector<detfuse_port> inputs, outputs;
+  std::string explanation;
+
+ private:
+  std::list<std::string> types_;
+  mutable std::mutex mutex_;
+  mutable std::map<detfuse::cu::Context, std::weak_ptr<const detfuse::LoadedPlan>> loaded_;
+};

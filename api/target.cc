@@ -1,0 +1,29 @@
+#include "api/target.h"
+
+#include "absl/strings/numbers.h"
+
+namespace detfuse {
+
+StatusOr<Arch> ParseArch(const std::string& word) {
+  const std::string plain =
+      word.substr(0, word.size() - (word.ends_with('a') || word.ends_with('f')));
+  int arch = 0;
+  if (plain.starts_with("sm_") && absl::SimpleAtoi(plain.substr(3), &arch) && arch >= 60)
+    return Arch{arch, word == "sm_90"};
+  return Invalid(Quoted(word), " is not sm_60 or later");
+}
+
+Path TuningPath(const Path& named, const CompileOptions& options) {
+  return !named.empty() || options.cache_dir.empty() ? named : options.cache_dir / "tuning.json";
+}
+
+StatusOr<CompileOptions> Targeting(CompileOptions options, Arch arch, const GpuInfo* gpu,
+                                   const Path& tuning) {
+  options.arch = arch.number;
+  options.portable = arch.portable;
+  ASSIGN_OR_RETURN(const Tuning file, Tuning::Read(TuningPath(tuning, options)));
+  options.winners = file.For(gpu && !gpu->simulated() ? gpu->name : "", arch.number);
+  return options;
+}
+
+}  // namespace detfuse

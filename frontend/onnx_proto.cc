@@ -1,0 +1,106 @@
+#include "frontend/onnx_proto.h"
+
+#include <protozero/pbf_reader.hpp>
+
+namespace detfuse::onnx {
+namespace {
+
+using Wire = protozero::pbf_wire_type;
+
+// Reads one message. As in any protocol buffer, a field of an unknown number or type is skipped.
+class Decoder {
+ public:
+  Decoder(protozero::data_view bytes, int depth) : in_(bytes), depth_(depth) {
+    constexpr int kMaxDepth = 100;
+    if (depth > kMaxDepth) throw protozero::exception();
+  }
+
+  template <class Message>
+  void Decode(Message& message) {
+    while (in_.next()) {
+      if (!Field(message)) in_.skip();
+    }
+  }
+
+ private:
+  bool Field(StringStringEntryProto& m) { return At(1, m.key_) || At(2, m.value_); }
+  bool Field(Dimension& m) { return At(1, m.dim_value_) || At(2, m.dim_param_); }
+  bool Field(TensorShapeProto& m) { return At(1, m.dim_); }
+  bool Field(TensorTypeProto& m) { return At(1, m.elem_type_) || At(2, m.shape_); }
+  bool Field(TypeProto& m) { return At(1, m.tensor_type_); }
+  bool Field(ValueInfoProto& m) { return At(1, m.name_) || At(2, m.type_); }
+  bool Field(OperatorSetIdProto& m) { return At(1, m.domain_) || At(2, m.version_); }
+  bool Field(ModelProto& m) { return At(7, m.graph_) || At(8, m.opset_import_); }
+  bool Field(TensorProto& m) {
+    return At(1, m.dims_) || At(2, m.data_type_) || At(4, m.float_data_) || At(5, m.int32_data_) ||
+           At(7, m.int64_data_) || At(8, m.name_) || At(9, m.raw_data_) ||
+           At(13, m.external_data_) || At(14, m.data_location_);
+  }
+  bool Field(NodeProto& m) {
+    return At(1, m.input_) || At(2, m.output_) || At(3, m.name_) || At(4, m.op_type_) ||
+           At(5, m.attribute_) || At(7, m.domain_);
+  }
+  bool Field(GraphProto& m) {
+    return At(1, m.node_) || At(2, m.name_) || At(5, m.initializer_) || At(11, m.input_) ||
+           At(12, m.output_) || At(13, m.value_info_);
+  }
+  bool Field(AttributeProto& m) {
+    return At(1, m.name_) || At(2, m.f_) || At(3, m.i_) || At(4, m.s_) || At(5, m.t_) ||
+           At(6, m.g_) || At(7, m.floats_) || At(8, m.ints_) || At(20, m.type_);
+  }
+
+  template <class T>
+  bool Holds() const {
+    return in_.has_wire_type(std::is_same_v<T, float> ? Wire::fixed32
+                             : std::is_integral_v<T>  ? Wire::varint
+                                                      : Wire::length_delimited);
+  }
+
+  template <class T>
+  bool At(uint32_t number, std::optional<T>& field) {
+    if (in_.tag() != number || !Holds<T>()) return false;
+    Read(field ? *field : field.emplace());
+    return true;
+  }
+
+  template <class T>
+  bool At(uint32_t number, std::vector<T>& list) {
+    if (in_.tag() != number) return false;
+    const auto append = [&](const auto& packed) {
+      for (const T value : packed) list.push_back(value);
+    };
+    if (Holds<T>()) {
+      Read(list.emplace_back());
+    } else if (!in_.has_wire_type(Wire::length_delimited)) {
+      return false;
+    } else if constexpr (std::is_same_v<T, float>) {
+      append(in_.get_packed_float());
+    } else if constexpr (std::is_integral_v<T>) {
+      append(in_.get_packed_int64());
+    }
+    return true;
+  }
+
+  void Read(int64_t& value) { value = in_.get_int64(); }
+  void Read(float& value) { value = in_.get_float(); }
+  void Read(std::string& value) { value = in_.get_string(); }
+  template <class Message>
+  void Read(Message& message) {
+    Decoder(in_.get_view(), depth_ + 1).Decode(message);
+  }
+
+  protozero::pbf_reader in_;
+  int depth_;
+};
+
+}  // namespace
+
+std::optional<ModelProto> DecodeModel(std::string_view bytes) try {
+  ModelProto model;
+  Decoder({bytes.data(), bytes.size()}, 0).Decode(model);
+  return model;
+} catch (const protozero::exception&) {
+  return std::nullopt;
+}
+
+}  // namespace detfuse::onnx

@@ -1,0 +1,275 @@
+#include "runtime/artifact.h"
+
+#include <cstring>
+#include <stdexcept>
+
+#include "runtime/driver.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace detfuse {
+namespace {
+
+constexpr std::string_view kMagic =
+    "\x89"
+    "DFA\r\n\x1a\n";
+
+struct Header {
+  char magic[8];
+  uint64_t version, payload_bytes, checksum;
+};
+
+// Each type lists its fields once, for the writer and the reader alike.
+void Fields(auto& a, Type& x) { a(x.dtype, x.shape, x.layout); }
+void Fields(auto& a, Port& x) { a(x.name, x.type); }
+void Fields(auto& a, Condition& x) { a(x.subject, x.value, x.relation, x.bound); }
+void Fields(auto& a, Dim::Factor& x) { a(x.function, x.symbol, x.arguments); }
+void Fields(auto& a, Region& x) { a(x.dtype, x.base, x.offset, x.shape, x.strides); }
+void Fields(auto& a, TensorMap& x) { a(x.tensor, x.box, x.steps, x.lower, x.upper); }
+void Fields(auto& a, Module& x) { a(x.name, x.assembly, x.binary); }
+void Fields(auto& a, Buffer& x) { a(x.bytes, x.slot, x.scratch); }
+void Fields(auto& a, Reason& x) { a(x.rule, x.ops, x.nodes, x.reason); }
+template <class First, class Second>
+void Fields(auto& a, std::pair<First, Second>& x) {
+  a(x.first, x.second);
+}
+void Fields(auto& a, Launch& x) {
+  a(x.module, x.entry, x.blocks, x.threads, x.shared_bytes, x.arguments, x.maps);
+}
+void Fields(auto& a, Variant& x) {
+  a(x.description, x.guard, x.launches, x.scratch, x.candidate, x.unproven);
+}
+void Fields(auto& a, Step& x) {
+  a(x.name, x.kind, x.ops, x.sources, x.load_lanes, x.epilogue_lanes, x.elements, x.after,
+    x.variants, x.shape, x.reads, x.writes);
+}
+void Fields(auto& a, Plan& x) {
+  a(x.arch, x.specific, x.compiler_version, x.inputs, x.outputs, x.model_inputs, x.model_outputs,
+    x.typical_sizes, x.requirements, x.buffers, x.modules, x.steps, x.counts_invalid_boxes,
+    x.refusals);
+  a.Weights(x);
+}
+
+template <class T>
+concept Scalar = std::is_integral_v<T> || std::is_enum_v<T>;
+
+// Strings and expressions are numbered as they first appear, and are spelled out only then.
+class Writer {
+ public:
+  void operator()(auto&... values) { (Put(values), ...); }
+  void Weights(const Plan& plan) {
+    PutText({reinterpret_cast<const char*>(plan.constants.get()), size_t(plan.constant_bytes)});
+  }
+
+  std::string bytes = std::string(sizeof(Header), '\0');
+
+ private:
+  template <Scalar T>
+  void Put(const T& value) {
+    const auto number = static_cast<int64_t>(value);
+    uint64_t bits = static_cast<uint64_t>(number) << 1 ^ number >> 63;
+    for (; bits >= 0x80; bits >>= 7) bytes += static_cast<char>(bits | 0x80);
+    bytes += static_cast<char>(bits);
+  }
+  void PutText(std::string_view text) {
+    const auto [entry, fresh] = texts_.try_emplace(std::string(text), texts_.size());
+    Put(entry->second);
+    if (!fresh) return;
+    Put(text.size());
+    bytes += text;
+  }
+  void Put(std::string& text) { PutText(text); }
+  void Put(Dim& dim) {
+    const auto [entry, fresh] = dims_.try_emplace(ToString(dim), dims_.size());
+    Put(entry->second);
+    if (!fresh) return;
+    Put(dim.constant_term());
+    Dim::Terms terms = dim.terms();
+    Put(terms);
+  }
+  template <class T>
+  void Put(std::vector<T>& list) {
+    Put(list.size());
+    for (T& item : list) Put(item);
+  }
+  template <class T>
+    requires(!Scalar<T>)
+  void Put(T& record) {
+    Fields(*this, record);
+  }
+
+  std::unordered_map<std::string, size_t> texts_, dims_;
+};
+
+void Require(bool holds) {
+  if (!holds) throw std::range_error("malformed");
+}
+
+class Reader {
+ public:
+  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+
+  void operator()(auto&... values) { (Get(values), ...); }
+  void Weights(Plan& plan) {
+    const std::string_view bytes = GetText();
+    HostMemory& copy = weights_[bytes.data()];
+    if (!copy) {
+      copy = AllocateHost(bytes.size()).value_or(nullptr);
+      if (!copy && !bytes.empty()) throw std::bad_alloc();
+      std::ranges::copy(bytes, reinterpret_cast<char*>(copy.get()));
+    }
+    plan.constants = copy;
+    plan.constant_bytes = bytes.size();
+  }
+  bool done() const { return rest_.empty(); }
+
+ private:
+  int64_t Number() {
+    uint64_t bits = 0;
+    for (int shift = 0, more = 1; more != 0; shift += 7, rest_.remove_prefix(1)) {
+      Require(!rest_.empty() && shift < 64);
+      bits |= static_cast<uint64_t>(rest_[0] & 0x7f) << shift;
+      more = rest_[0] & 0x80;
+    }
+    return static_cast<int64_t>(bits >> 1 ^ -(bits & 1));
+  }
+  size_t UpTo(size_t most) {
+    const size_t number = Number();
+    Require(number <= most);
+    return number;
+  }
+
+  template <std::integral T>
+  void Get(T& value) {
+    value = static_cast<T>(Number());
+  }
+  void Get(DType& type) { type = DType(UpTo(std::size(kDTypeNames) - 1)); }
+  void Get(Layout& layout) { layout = Layout(UpTo(std::size(kLayoutNames) - 1)); }
+  void Get(Condition::Relation& relation) {
+    relation = Condition::Relation(UpTo(size_t(Condition::Relation::kBroadcastsTo)));
+  }
+  std::string_view GetText() {
+    const size_t index = UpTo(texts_.size());
+    if (index == texts_.size()) {
+      const size_t size = Number();
+      Require(size <= rest_.size());
+      texts_.push_back(rest_.substr(0, size));
+      rest_.remove_prefix(size);
+    }
+    return texts_[index];
+  }
+  void Get(std::string& text) { text = GetText(); }
+  void Get(Dim& dim) {
+    constexpr int kMaxDepth = 512;
+    const size_t index = UpTo(dims_.size());
+    if (index == dims_.size()) {
+      dims_.emplace_back();
+      Require(++depth_ <= kMaxDepth);
+      const int64_t constant = Number();
+      Dim::Terms terms;
+      Get(terms);
+      --depth_;
+      dims_[index] = Dim::FromTerms(constant, terms);
+    }
+    dim = dims_[index];
+  }
+  template <class T>
+  void Get(std::vector<T>& list) {
+    for (size_t count = UpTo(rest_.size()); count > 0; --count) Get(list.emplace_back());
+  }
+  template <class T>
+    requires(!Scalar<T>)
+  void Get(T& record) {
+    Fields(*this, record);
+  }
+
+  std::string_view rest_;
+  std::vector<std::string_view> texts_;
+  std::vector<Dim> dims_;
+  std::unordered_map<const char*, HostMemory> weights_;
+  int depth_ = 0;
+};
+
+// The checksum is no signature, so what the host will index with is checked too.
+void CheckIndices(const Plan& plan) {
+  const auto below = [](int index, size_t count) { Require(static_cast<size_t>(index) < count); };
+  Require(plan.arch > 0 && plan.model_inputs.size() == plan.inputs.size() &&
+          plan.model_outputs.size() == plan.outputs.size());
+  for (const auto* ports : {&plan.inputs, &plan.outputs}) {
+    for (const Port& port : *ports) Require(port.type.rank() <= kMaxRank);
+  }
+  for (const Buffer& buffer : plan.buffers) below(buffer.slot, plan.buffers.size());
+  for (const Step& step : plan.steps) {
+    for (const int earlier : step.after) below(earlier, &step - plan.steps.data());
+    Require(!step.variants.empty() && step.variants.back().guard.empty() &&
+            !step.variants.back().unproven);
+    for (const Variant& variant : step.variants) {
+      for (const int buffer : variant.scratch) below(buffer, plan.buffers.size());
+      for (const Launch& launch : variant.launches) below(launch.module, plan.modules.size());
+    }
+  }
+}
+
+}  // namespace
+
+std::string EncodeArtifact(const std::vector<Plan>& plans) {
+  Writer writer;
+  writer(const_cast<std::vector<Plan>&>(plans));
+  const std::string_view payload = std::string_view(writer.bytes).substr(sizeof(Header));
+  Header header{{}, kArtifactVersion, payload.size(), XXH3_64bits(payload.data(), payload.size())};
+  kMagic.copy(header.magic, sizeof(header.magic));
+  std::memcpy(writer.bytes.data(), &header, sizeof(header));
+  return std::move(writer.bytes);
+}
+
+StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes) {
+  if (!kMagic.starts_with(bytes.substr(0, kMagic.size()))) {
+    return bytes.starts_with(kMagic.substr(0, 4))
+               ? Mismatch("the artifact was altered, as by a transfer in text mode")
+               : Invalid("it is not a detfuse artifact, or its first bytes were altered");
+  }
+  if (bytes.size() < sizeof(Header))
+    return Mismatch("the artifact is cut short, at ", bytes.size(), " bytes");
+  Header header;
+  std::memcpy(&header, bytes.data(), sizeof(header));
+  if (header.version > kArtifactVersion) {
+    return Invalid("the artifact has version ", header.version, ", which is newer than the ",
+                   kArtifactVersion, " that this detfuse reads; update detfuse");
+  }
+  const std::string_view payload = bytes.substr(sizeof(header));
+  const bool intact = XXH3_64bits(payload.data(), payload.size()) == header.checksum;
+  if (payload.size() < header.payload_bytes && !intact) {
+    return Mismatch("the artifact is cut short: it has ", bytes.size(), " of its ",
+                    sizeof(header) + header.payload_bytes, " bytes");
+  }
+  if (!intact || payload.size() != header.payload_bytes || header.version == 0)
+    return Mismatch("the artifact was altered: its checksum does not match");
+  std::vector<Plan> plans;
+  try {
+    Reader reader(payload);
+    reader(plans);
+    Require(reader.done() && !plans.empty());
+    std::ranges::for_each(plans, CheckIndices);
+  } catch (const std::range_error&) {
+    return Mismatch("the artifact was altered: its contents are malformed");
+  }
+  return plans;
+}
+
+StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const std::string& gpu) {
+  const Plan* best = nullptr;
+  for (const Plan& plan : plans) {
+    const bool runs = plan.specific ? plan.arch == arch : plan.arch <= arch;
+    if (runs &&
+        (!best || std::pair(plan.arch, plan.specific) > std::pair(best->arch, best->specific)))
+      best = &plan;
+  }
+  if (best) return best;
+  return Unavailable("the model was compiled for ", Join(plans, ", ", TargetOf), " by NVRTC ",
+                     CudaVersionText(plans[0].compiler_version),
+                     ", and no cubin or PTX of those runs on ", gpu, "; compile it with --arch sm_",
+                     arch, arch == 90 ? "a" : "", arch < 75 ? " and NVRTC 12" : "");
+}
+
+}  // namespace detfuse

@@ -1,0 +1,211 @@
+// The library as a guest: in the host's contexts, streams, captures and memory.
+#include <gmock/gmock.h>
+#include <malloc.h>
+
+#include <filesystem>
+#include <fstream>
+#include <set>
+#include <thread>
+
+#include "tests/api/host.h"
+
+namespace {
+
+using detfuse::Execution;
+using detfuse::Graph;
+using detfuse::Plan;
+using testing::HasSubstr;
+
+std::string ArtifactOf(const Plan& plan) {
+  const std::string path = testing::TempDir() + "/detfuse-" + std::to_string(getpid()) + ".dfa";
+  plan.Save(path);
+  std::ifstream file(path, std::ios::binary);
+  std::filesystem::remove(path);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+class Guest : public testing::Test {
+ protected:
+  static Plan Compile(const std::string& text = kModel, bool native_edges = false) {
+    UseSimulator();
+    detfuse::CompileOptions options;
+    options.native_edges = native_edges;
+    return Graph::FromBytes(text, DETFUSE_DFIR).Compile(options);
+  }
+  static void* Current() {
+    void* context = nullptr;
+    Cu(cuCtxGetCurrent(&context));
+    return context;
+  }
+
+  const Plan plan_ = Compile();
+};
+
+TEST_F(Guest, UsesTheCallersContextAndLeavesItCurrent) {
+  const Context mine;
+  Call call(6, 2);
+  call.Upload(0, nullptr);
+  Execution execution(plan_);
+  call.RunOn(execution);
+  EXPECT_EQ(Current(), mine.handle);
+  EXPECT_EQ(call.Download(nullptr), call.expected);
+  unsigned flags = 0;
+  int active = 1;
+  Cu(cuDevicePrimaryCtxGetState(0, &flags, &active));
+  EXPECT_EQ(active, 0);
+}
+
+TEST_F(Guest, LaunchesFromAFreshThreadWithNoContext) {
+  const Context mine;
+  Call call(6, 2), staged(5, 4);
+  call.Upload(0, mine.stream);
+  std::thread([&] {
+    Execution on_stream(plan_, mine.options), on_primary(plan_);
+    call.RunOn(on_stream);
+    staged.RunOn(on_primary);
+    EXPECT_EQ(Current(), nullptr);
+  }).join();
+  EXPECT_EQ(call.Download(mine.stream), call.expected);
+  EXPECT_EQ(staged.y, staged.expected);
+}
+
+TEST_F(Guest, OnePlanServesASecondDeviceOfAnotherArchitecture) {
+  void* second = nullptr;
+  Cu(cuDevicePrimaryCtxRetain(&second, 1));
+  Cu(cuCtxSetCurrent(second));
+  Call call(6, 2);
+  call.Upload(1, nullptr);
+  Cu(cuCtxSetCurrent(nullptr));
+  {
+    const Context first(0);
+    detfuse::ExecutionOptions options;
+    options.has_device = options.device = 1;
+    Execution here(plan_), there(plan_, options);
+    EXPECT_EQ(ErrorOf([&] { call.RunOn(here); }),
+              "input 0 is on GPU 1, but the execution is on GPU 0");
+    call.RunOn(there);
+    EXPECT_EQ(Current(), first.handle);
+    options.stream = first.stream;
+    EXPECT_THAT(ErrorOf([&] { Execution(plan_, options); }), HasSubstr("is on GPU 0, not 1"));
+  }
+  Cu(cuCtxSetCurrent(second));
+  EXPECT_EQ(call.Download(nullptr), call.expected);
+  Cu(cuCtxSetCurrent(nullptr));
+  Cu(cuDevicePrimaryCtxRelease_v2(1));
+}
+
+// The simulator runs a stream's work only when something waits for it.
+TEST_F(Guest, FollowsTheWorkQueuedAheadAndWaitsForNone) {
+  const Context mine;
+  Execution execution(plan_, mine.options);
+  Call small(5, 2), large(40, 4);
+  small.Upload(0, mine.stream);
+  large.Upload(0, mine.stream);
+  float canary = -1;
+  Cu(cuMemcpyDtoHAsync_v2(&canary, small.inputs[0].data, sizeof(float), mine.stream));
+  small.RunOn(execution);
+  large.RunOn(execution);  // The workspace grows.
+  EXPECT_EQ(canary, -1);
+  EXPECT_EQ(large.Download(mine.stream), large.expected);
+  EXPECT_EQ(small.Download(mine.stream), small.expected);
+  EXPECT_EQ(canary, 2);
+}
+
+TEST_F(Guest, AFirstRunCanBeCapturedAndOutlivesALargerOne) {
+  const Context mine;
+  Execution execution(plan_, mine.options);
+  Call call(6, 2), larger(30, 1);
+  call.Upload(0, mine.stream);
+  larger.Upload(0, mine.stream);
+  void *graph = nullptr, *replay = nullptr;
+  Cu(cuStreamBeginCapture_v2(mine.stream, 0));
+  call.RunOn(execution);
+  Cu(cuStreamEndCapture(mine.stream, &graph));
+  Cu(cuGraphInstantiateWithFlags(&replay, graph, 0));
+  larger.RunOn(execution);
+  EXPECT_THAT(call.Download(mine.stream), testing::Each(-1));
+  Cu(cuGraphLaunch(replay, mine.stream));
+  EXPECT_EQ(call.Download(mine.stream), call.expected);
+}
+
+TEST_F(Guest, TakesTheCallersWorkspaceOrAllocator) {
+  const Context mine;
+  std::set<void*> live;
+  detfuse::ExecutionOptions options = mine.options;
+  options.allocator = {
+      [](void* blocks, size_t bytes) {
+        void* memory = nullptr;
+        if (bytes > 1 << 16) return memory;
+        Cu(cuMemAlloc_v2(&memory, bytes));
+        return *static_cast<std::set<void*>*>(blocks)->insert(memory).first;
+      },
+      [](void* blocks, void* memory) { static_cast<std::set<void*>*>(blocks)->erase(memory); },
+      &live};
+  Call call(6, 2), huge(100, 1);
+  call.Upload(0, mine.stream);
+  huge.Upload(0, mine.stream);
+  {
+    Execution execution(plan_, options);
+    const size_t bytes = plan_.WorkspaceSize(call.inputs);
+    void* workspace = nullptr;
+    Cu(cuMemAlloc_v2(&workspace, bytes));
+    execution.SetWorkspace(workspace, bytes);
+    call.RunOn(execution);
+    EXPECT_EQ(call.Download(mine.stream), call.expected);
+    EXPECT_TRUE(live.empty());
+    EXPECT_THAT(ErrorOf([&] { huge.RunOn(execution); }), HasSubstr("and this call needs"));
+    EXPECT_THAT(ErrorOf([&] { execution.SetWorkspace(static_cast<char*>(workspace) + 8, 8); }),
+                HasSubstr("aligned"));
+
+    execution.SetWorkspace(nullptr, 0);
+    call.RunOn(execution);
+    EXPECT_EQ(live.size(), 1);
+    EXPECT_THAT(ErrorOf([&] { huge.RunOn(execution); }), HasSubstr("the allocator has no"));
+  }
+  EXPECT_TRUE(live.empty());
+}
+
+TEST_F(Guest, AnArtifactRunsOnAMisalignedViewWithinItsStatedWorkspace) {
+  const Plan plan = Plan::FromBytes(ArtifactOf(Compile(kModel, true)));
+  EXPECT_STREQ(plan.input(0)->type, "f32[1,8,h,w] channels_last");
+  const Context mine;
+  Execution execution(plan, mine.options);
+  for (const int skew : {0, 1}) {
+    Call call(6, 2);
+    std::vector<int64_t> x_strides = {288, 1, 48, 8}, y_strides = {128, 1, 32, 8};
+    call.inputs[0].strides = x_strides.data();
+    call.outputs[0].strides = y_strides.data();
+    call.Upload(0, mine.stream, skew);
+    void* workspace = nullptr;
+    Cu(cuMemAlloc_v2(&workspace, plan.WorkspaceSize(call.inputs)));
+    execution.SetWorkspace(workspace, plan.WorkspaceSize(call.inputs));
+    call.RunOn(execution);
+    EXPECT_EQ(call.Download(mine.stream), call.expected);
+  }
+}
+
+TEST_F(Guest, TenThousandCyclesGrowNeitherMemory) {
+  // It has weights, workspace and a graph, in kernels that the simulator loads quickly.
+  const std::string artifact = ArtifactOf(Compile(R"(graph @g(%x: f32[1,8,3,3]) {
+    %b = constant 4.5 : f32[8,1,1]  %0 = max_pool(%x) {kernel=[3,1]}  %1 = max_pool(%0) {kernel=[1,3]}
+    %y = mul(%1, %b) return %y })"));
+  const Context mine;
+  Call call(3, 2);
+  call.Upload(0, mine.stream);
+  const auto cycle = [&](int count) {
+    for (int i = 0; i < count; ++i) {
+      Execution execution(Plan::FromBytes(artifact), mine.options);
+      call.RunOn(execution);
+    }
+    size_t free = 0, total = 0;
+    Cu(cuMemGetInfo_v2(&free, &total));
+    return std::pair(mallinfo2().uordblks + mallinfo2().hblkhd, total - free);
+  };
+  const auto [host, device] = cycle(100);
+  const auto [host_after, device_after] = cycle(10000);
+  EXPECT_LT(host_after, host + 64000) << "a leak of one block a cycle would be 320,000 bytes";
+  EXPECT_EQ(device_after, device);
+  EXPECT_EQ(call.Download(mine.stream), call.expected);
+}
+
+}  // namespace

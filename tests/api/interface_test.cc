@@ -1,0 +1,174 @@
+// Graphs, options, tensors and statuses, through the public headers.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <optional>
+
+#include "tests/api/host.h"
+
+namespace {
+
+using detfuse::CompileOptions;
+using detfuse::Execution;
+using detfuse::Graph;
+using detfuse::Plan;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class Interface : public testing::Test {
+ protected:
+  Interface() { UseSimulator(); }
+  static Graph Model(const detfuse::GraphOptions& options = {}) {
+    return Graph::FromBytes(kModel, DETFUSE_DFIR, options);
+  }
+};
+
+DLTensor OnHost(void* data, std::vector<int64_t>& shape, DLDataType type = kF32) {
+  return {data, {kDLCPU, 0}, static_cast<int>(shape.size()), type, shape.data(), nullptr, 0};
+}
+
+TEST_F(Interface, AGraphBuiltOpByOpRunsOnEitherDevice) {
+  std::vector<float> bias = {1, 0, 2, 0}, map(32, 3), boxes = {0, 0, 2, 2, NAN, 0, 1, 1};
+  std::vector<int64_t> two = {2}, map_shape = {1, 2, 4, 4}, box_shape = {2, 4}, batch = {0, 0};
+  Graph graph;
+  const detfuse_value x = graph.Input("map", "f32[1,2,h,w]"),
+                      b = graph.Input("boxes", "f32[rois,4]");
+  const detfuse_value pooled =
+      graph.Op("roi_align", {b, graph.Input("batch", "i64[rois]"), x}, "size=[1,1], ratio=2");
+  DLTensor every_other = OnHost(bias.data(), two);
+  every_other.strides = two.data();
+  graph.Output("y", graph.Op("bias_add", {pooled, graph.Constant(every_other)}));
+  bias.assign(4, NAN);
+
+  for (const detfuse_device device : {DETFUSE_CUDA, DETFUSE_CPU}) {
+    CompileOptions options;
+    options.device = device;
+    if (ErrorOf([&] { graph.Compile(options); }).starts_with("the CPU back end needs LLVM"))
+      continue;
+    std::optional<Plan> plan = graph.Compile(options);
+    EXPECT_STREQ(plan->input(1)->name, "boxes");
+    EXPECT_THAT(plan->output(0)->shape, ElementsAre(-1, 2, 1, 1, 0, 0, 0, 0));
+    EXPECT_EQ(plan->input(3), nullptr);
+    EXPECT_THAT(plan->Explain(), HasSubstr("roi_align, bias_add"));
+    const detfuse::Tensors inputs = {OnHost(map.data(), map_shape), OnHost(boxes.data(), box_shape),
+                                     OnHost(batch.data(), two, {kDLInt, 64, 1})};
+    std::vector<int64_t> shape = plan->OutputShape(inputs, 0);
+    std::vector<float> y(4);
+    Execution execution(*plan);
+    plan.reset();
+    execution.Run(inputs, {OnHost(y.data(), shape)});
+    EXPECT_THAT(y, ElementsAre(4, 5, 1, 2));
+    EXPECT_EQ(execution.InvalidBoxes(), 1);
+  }
+}
+
+TEST_F(Interface, AFailedStepNamesItsCauseAndLeavesTheGraphUsable) {
+  Graph graph;
+  const detfuse_value x = graph.Input("x", "f32[1,4,8,8]");
+  const auto op = [&](const char* name, const std::vector<detfuse_value>& operands,
+                      const char* attributes = "") {
+    return ErrorOf([&] { graph.Op(name, operands, attributes); });
+  };
+  EXPECT_THAT(op("relo", {x}), HasSubstr("\"relu\""));
+  EXPECT_THAT(op("relu", {7}), HasSubstr("no value 7"));
+  EXPECT_THAT(op("conv", {}), HasSubstr("operands"));
+  EXPECT_THAT(op("max_pool", {x}, "kernal=[2,2]"), HasSubstr("no attribute kernal"));
+  EXPECT_THAT(op("max_pool", {x}, "kernel=[2,2]} more"), HasSubstr("expected the end"));
+  EXPECT_THAT(ErrorOf([&] { graph.Input("z", "f33[1]"); }), HasSubstr("the type of input \"z\""));
+  EXPECT_THAT(ErrorOf([&] { graph.Compile(); }), HasSubstr("no outputs"));
+  graph.Output("y", graph.Op("cast", {x}, "", "f16"));
+  EXPECT_STREQ(graph.Compile().output(0)->type, "f16[1,4,8,8]");
+}
+
+TEST_F(Interface, OptionsReachTheCompiler) {
+  const char *shapes[] = {"x=1,8,5,5", nullptr}, *rules[] = {"conv_mma", nullptr};
+  detfuse::GraphOptions load;
+  load.shapes = shapes;
+  CompileOptions options;
+  options.archs = "sm_75,sm_90a";
+  options.precision = DETFUSE_FP16;
+  options.native_edges = 1;
+  options.disable = rules;
+  options.cache_dir = "/dev/null/cache";
+  std::string log;
+  options.log = {[](void* to, const char* text) { *static_cast<std::string*>(to) += text; }, &log};
+  const Plan plan = Model(load).Compile(options);
+  EXPECT_STREQ(plan.output(0)->type, "f16[1,8,3,3] channels_last");
+  EXPECT_THAT(plan.Explain(), testing::ContainsRegex("sm_75:.*conv_tiled.*sm_90a:"));
+  EXPECT_THAT(log, HasSubstr("kernels were not cached"));
+  rules[0] = "conv_mam";
+  EXPECT_THAT(ErrorOf([&] { Model().Compile(options); }), HasSubstr("there is no rule"));
+  options.archs = "ampere";
+  EXPECT_THAT(ErrorOf([&] { Model().Compile(options); }), HasSubstr("is not sm_60 or later"));
+}
+
+TEST_F(Interface, OptionsMayBeOlderOrNewerThanTheLibrary) {
+  struct {
+    detfuse_compile_options known;
+    int64_t later;
+  } options = {{sizeof(options)}, 0};
+  const auto compile = [&] {
+    return ErrorOf([&] {
+      Plan(detfuse::internal::Get<detfuse_plan*>(detfuse_compile, Model().get(), &options.known));
+    });
+  };
+  EXPECT_EQ(compile(), "OK");
+  options.later = 1;
+  EXPECT_THAT(compile(), HasSubstr("does not know"));
+  options.known.archs = "not read";
+  options.known.size = offsetof(detfuse_compile_options, archs);
+  EXPECT_EQ(compile(), "OK");
+  options.known.size = 0;
+  EXPECT_THAT(compile(), HasSubstr("DETFUSE_OPTIONS"));
+}
+
+TEST_F(Interface, BadTensorsAreRefused) {
+  Execution execution(Model().Compile());
+  const auto error = [&](const std::function<void(Call&)>& spoil) {
+    Call call(5, 1);
+    spoil(call);
+    return ErrorOf([&] { call.RunOn(execution); });
+  };
+  EXPECT_EQ(error([](Call&) {}), "OK");
+  EXPECT_THAT(error([](Call& c) { c.inputs[0].dtype.bits = 64; }), HasSubstr("input 0: its type"));
+  EXPECT_THAT(error([](Call& c) { c.inputs[0].shape = nullptr; }), HasSubstr("no shape"));
+  EXPECT_THAT(error([](Call& c) { c.x_shape[2] = -5; }), HasSubstr("input 0"));
+  EXPECT_THAT(error([](Call& c) { c.inputs[0].data = nullptr; }), HasSubstr("null"));
+  EXPECT_THAT(error([](Call& c) { c.inputs.clear(); }), HasSubstr("1 inputs but was given 0"));
+  EXPECT_THAT(error([](Call& c) { c.y_shape[3] = 2; }), HasSubstr("but the result is"));
+  EXPECT_THAT(error([](Call& c) { c.inputs[0].device.device_type = kDLCUDA; }),
+              HasSubstr("output 0 is on the host"));
+  EXPECT_THAT(error([](Call& c) { c.inputs[0].device.device_type = kDLMetal; }),
+              HasSubstr("a device of type 8"));
+}
+
+TEST_F(Interface, AStatusHasItsCodeAndAFailureLeavesNothingToRelease) {
+  const auto code = [](detfuse_status* status) {
+    const detfuse_code result = detfuse_status_code(status);
+    EXPECT_STRNE(detfuse_status_message(status), "");
+    detfuse_status_release(status);
+    return result;
+  };
+  auto* plan = reinterpret_cast<detfuse_plan*>(1);
+  detfuse_graph* graph = nullptr;
+  EXPECT_EQ(code(detfuse_plan_load_memory("\x89"
+                                          "DFA",
+                                          4, nullptr, &plan)),
+            DETFUSE_DAMAGED);
+  EXPECT_EQ(plan, nullptr);
+  EXPECT_EQ(code(detfuse_compile(nullptr, nullptr, &plan)), DETFUSE_INVALID);
+  EXPECT_EQ(code(detfuse_graph_load_file("missing.onnx", nullptr, &graph)), DETFUSE_INVALID);
+  EXPECT_EQ(code(detfuse_graph_load_memory("junk", 4, DETFUSE_ONNX, nullptr, &graph)),
+            DETFUSE_INVALID);
+
+  CompileOptions options;
+  options.cache_dir = "/dev/null/cache";
+  options.log.write = [](void*, const char*) { throw 1; };
+  EXPECT_EQ(code(detfuse_compile(Model().get(), &options, &plan)), DETFUSE_INTERNAL);
+  options = {};
+  options.device = DETFUSE_CUDA;
+  setenv("DETFUSE_CUDA_DRIVER", "no-such-driver.so", 1);
+  EXPECT_EQ(code(detfuse_compile(Model().get(), &options, &plan)), DETFUSE_UNAVAILABLE);
+}
+
+}  // namespace
