@@ -4,6 +4,8 @@
 #include <ranges>
 #include <set>
 
+#include "absl/container/flat_hash_map.h"
+
 namespace detfuse {
 namespace {
 

@@ -67,7 +67,7 @@ class Decoder {
   bool At(uint32_t number, std::vector<T>& list) {
     if (in_.tag() != number) return false;
     const auto append = [&](const auto& packed) {
-      for (const T value : packed) list.push_back(value);
+      for (const auto& value : packed) list.push_back(value);
     };
     if (Holds<T>()) {
       Read(list.emplace_back());

@@ -18,9 +18,12 @@ namespace detfuse::onnx {
     static const Type absent{};                           \
     return name##_ ? *name##_ : absent;                   \
   }
-#define DETFUSE_LIST(Type, name)                     \
-  std::vector<Type> name##_;                         \
-  int name##_size() const { return name##_.size(); } \
+#define DETFUSE_LIST(Type, name)                                               \
+  std::vector<Type> name##_;                                                   \
+  template <class List = std::vector<Type>> /* Type may be incomplete here. */ \
+  int name##_size() const {                                                    \
+    return static_cast<const List&>(name##_).size();                           \
+  }                                                                            \
   const std::vector<Type>& name() const { return name##_; }
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -233,6 +233,8 @@ StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes) {
     return Mismatch("the artifact is cut short, at ", bytes.size(), " bytes");
   Header header;
   std::memcpy(&header, bytes.data(), sizeof(header));
+  if (header.version == 0 || header.version > UINT8_MAX)
+    return Mismatch("the artifact was altered: there is no version ", header.version);
   if (header.version > kArtifactVersion) {
     return Invalid("the artifact has version ", header.version, ", which is newer than the ",
                    kArtifactVersion, " that this detfuse reads; update detfuse");
@@ -243,7 +245,7 @@ StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes) {
     return Mismatch("the artifact is cut short: it has ", bytes.size(), " of its ",
                     sizeof(header) + header.payload_bytes, " bytes");
   }
-  if (!intact || payload.size() != header.payload_bytes || header.version == 0)
+  if (!intact || payload.size() != header.payload_bytes)
     return Mismatch("the artifact was altered: its checksum does not match");
   std::vector<Plan> plans;
   try {

@@ -41,6 +41,8 @@ struct MemsetNodeParameters {
 };
 
 inline constexpr Result kStubLibrary = 34;
+inline constexpr Result kInvalidImage = 200;
+inline constexpr Result kInvalidSource = 300;
 inline constexpr Result kNoBinaryForGpu = 209;
 inline constexpr Result kUnsupportedPtxVersion = 222;
 inline constexpr int kMultiprocessorCount = 16;  // Device attributes.

@@ -61,7 +61,41 @@ Status Execution::PlaceBuffers(BoundPlan& bound) {
 }
 
 StatusOr<DeviceMemory> Execution::Allocate(int64_t bytes) const {
-  return options_.allocate ? options_.allocate(bytes) : loaded_->gpu().Allocate(bytes);
+  if (!options_.allocate) return loaded_->gpu().Allocate(bytes);
+  ASSIGN_OR_RETURN(DeviceMemory memory, options_.allocate(bytes));
+  return DeviceMemory(memory.get(), [memory, loaded = loaded_](std::byte*) mutable {
+    const Gpu::Scope scope(loaded->gpu());
+    memory.reset();
+  });
+}
+
+Status Execution::ReserveCounter() {
+  if (!loaded_->plan().counts_invalid_boxes || invalid_boxes_) return {};
+  const Gpu::Scope scope(loaded_->gpu());
+  ASSIGN_OR_RETURN(invalid_boxes_, Allocate(sizeof(uint32_t)));
+  return ClearCounter();
+}
+
+Status Execution::ClearCounter() const {
+  if (!invalid_boxes_) return {};
+  const Driver& driver = loaded_->gpu().driver();
+  return driver.Check(
+      driver.cuMemsetD32Async(AddressOf(invalid_boxes_.get()), 0, 1, options_.stream),
+      "clearing the count of invalid boxes");
+}
+
+StatusOr<bool> Execution::IsCapturing() const {
+  const Driver& driver = loaded_->gpu().driver();
+  int capture = 0;
+  RETURN_IF_ERROR(
+      driver.Check(driver.cuStreamIsCapturing(options_.stream, &capture), "the stream"));
+  return capture != 0;
+}
+
+Status Execution::CanWait(std::string_view what) const {
+  const Gpu::Scope scope(loaded_->gpu());
+  ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
+  return capturing ? Invalid(what, " waits for the stream, which is being captured") : Status();
 }
 
 Objection Execution::Objector(bool capturing) const {
@@ -95,9 +129,7 @@ Status Execution::Prepare(const std::vector<Tensor>& inputs, const std::vector<T
   const Gpu& gpu = loaded_->gpu();
   ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs, Objector(capturing)));
   RETURN_IF_ERROR(PlaceBuffers(bound));
-  if (plan.counts_invalid_boxes && !invalid_boxes_) {
-    ASSIGN_OR_RETURN(invalid_boxes_, Allocate(sizeof(uint32_t)));
-  }
+  RETURN_IF_ERROR(ReserveCounter());
   bound.bindings[symbols::kConstants] = loaded_->constants();
   bound.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());
   bound.bindings[symbols::kMultiprocessors] = gpu.info().multiprocessors;
@@ -121,30 +153,26 @@ Status Execution::Prepare(const std::vector<Tensor>& inputs, const std::vector<T
 Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   const Driver& driver = loaded_->gpu().driver();
   const Gpu::Scope scope(loaded_->gpu());
-  int capture = 0;
-  RETURN_IF_ERROR(
-      driver.Check(driver.cuStreamIsCapturing(options_.stream, &capture), "the stream"));
-  Ints call = {capture};
+  ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
+  Ints call = {capturing};
   Spell(inputs, call);
   Spell(outputs, call);
   if (call != prepared_for_ || options_.separate_buffers) {
     prepared_for_.clear();
-    RETURN_IF_ERROR(Prepare(inputs, outputs, capture != 0));
+    RETURN_IF_ERROR(Prepare(inputs, outputs, capturing));
     prepared_for_ = std::move(call);
   }
 
   const cu::Address counter = AddressOf(invalid_boxes_.get());
-  if (capture == 0 && calls_.size() > 1) return graph_.Launch(calls_, counter, options_.stream);
-  if (counter != 0) {
-    RETURN_IF_ERROR(driver.Check(driver.cuMemsetD32Async(counter, 0, 1, options_.stream),
-                                 "clearing the count of invalid boxes"));
-  }
+  if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, options_.stream);
+  RETURN_IF_ERROR(ClearCounter());
   return StartCalls(driver, calls_, options_.stream);
 }
 
 Status Execution::RunOnHost(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   const Gpu& gpu = loaded_->gpu();
   RETURN_IF_ERROR(Bind(loaded_->plan(), inputs, outputs).status());  // Before reading any memory.
+  RETURN_IF_ERROR(CanWait("a run on host tensors"));
   ASSIGN_OR_RETURN(const std::vector<Tensor> device_inputs, Stage(gpu, inputs, options_.stream));
   std::vector<Tensor> device_outputs(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -170,6 +198,7 @@ Status Execution::RunOnHost(const std::vector<Tensor>& inputs, const std::vector
 
 StatusOr<int64_t> Execution::InvalidBoxes() const {
   if (!invalid_boxes_) return 0;
+  RETURN_IF_ERROR(CanWait("the count of invalid boxes"));
   uint32_t count = 0;
   const Tensor device{DType::kI32, {}, {}, invalid_boxes_.get(), nullptr};
   const Tensor host{DType::kI32, {}, {}, reinterpret_cast<std::byte*>(&count), nullptr};

@@ -38,6 +38,9 @@ class Execution {
     prepared_for_.clear();
   }
 
+  /// Allocates and clears the count of invalid boxes now, and not in the first run.
+  Status ReserveCounter();
+
   /// Holds the checks of unproven kernels now, at typical sizes, so that no run need wait for one.
   void CheckAhead();
 
@@ -57,6 +60,9 @@ class Execution {
                  bool capturing);
   Status PlaceBuffers(BoundPlan& bound);
   StatusOr<DeviceMemory> Allocate(int64_t bytes) const;
+  Status ClearCounter() const;
+  StatusOr<bool> IsCapturing() const;
+  Status CanWait(std::string_view what) const;
   Objection Objector(bool capturing) const;
 
   std::shared_ptr<const LoadedPlan> loaded_;

@@ -56,9 +56,12 @@ std::string Gpu::Describe() const {
 
 // If the push fails, so does the call that needed the context, and that one is reported.
 Gpu::Scope::Scope(const Gpu& gpu)
-    : driver_(gpu.driver_), pushed_(driver_.cuCtxPushCurrent_v2(gpu.context_) == 0) {}
+    : driver_(gpu.driver_), pushed_(driver_.cuCtxPushCurrent_v2(gpu.context_) == 0) {
+  relaxed_ = driver_.cuThreadExchangeStreamCaptureMode(&capture_mode_) == 0;
+}
 
 Gpu::Scope::~Scope() {
+  if (relaxed_) driver_.cuThreadExchangeStreamCaptureMode(&capture_mode_);
   cu::Context popped = nullptr;
   if (pushed_) driver_.cuCtxPopCurrent_v2(&popped);
 }
@@ -67,9 +70,6 @@ StatusOr<DeviceMemory> Gpu::Allocate(int64_t bytes) const {
   if (bytes == 0) return DeviceMemory();
   const Scope scope(*this);
   cu::Address address = 0;
-  int mode = 2;  // Relaxed.
-  driver_.cuThreadExchangeStreamCaptureMode(&mode);
-  const absl::Cleanup restore = [&] { driver_.cuThreadExchangeStreamCaptureMode(&mode); };
   RETURN_IF_ERROR(driver_.Check(driver_.cuMemAlloc_v2(&address, bytes),
                                 Cat("allocating ", bytes, " bytes on ", info_.name)));
   return DeviceMemory(reinterpret_cast<std::byte*>(address),

@@ -40,7 +40,9 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   const GpuInfo& info() const { return info_; }
   cu::Context context() const { return context_; }
 
-  /// Makes the context current on this thread, and restores the previous one at its end.
+  /// Makes the context current on this thread, and restores the previous one at its end. Meanwhile
+  /// the thread's capture mode is relaxed, so allocating or waiting breaks no other stream's
+  /// capture.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu);
@@ -50,13 +52,14 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 
    private:
     const Driver& driver_;
-    bool pushed_;
+    bool pushed_, relaxed_ = false;
+    int capture_mode_ = 2;  // Relaxed, until it is exchanged for the thread's.
   };
 
   /// "NVIDIA H100 (sm_90, driver for CUDA 13.0)".
   std::string Describe() const;
 
-  /// Null for 0 bytes. It does not disturb a capture.
+  /// Null for 0 bytes.
   StatusOr<DeviceMemory> Allocate(int64_t bytes) const;
 
   /// Device memory for a tensor like this host one: the same strides and misalignment.

@@ -34,14 +34,13 @@ Status LoadedPlan::LoadModule(const Module& module) {
   // The cubin goes first: a driver older than the compiler refuses its PTX but runs its cubins.
   cu::Result result = cu::kNoBinaryForGpu;
   if (!module.binary.empty()) result = driver.cuModuleLoadData(&handle, module.binary.data());
-  if (result == cu::kNoBinaryForGpu)
+  if (result == cu::kNoBinaryForGpu || result == cu::kInvalidImage || result == cu::kInvalidSource)
     result = driver.cuModuleLoadData(&handle, module.assembly.c_str());
   if (result == 0) modules_.push_back(handle);
   if (result == 0) return {};
   const std::string nvrtc = CudaVersionText(plan_.compiler_version);
-  const Status status =
-      driver.Check(result, Cat("loading ", module.name, " (built for ", TargetOf(plan_),
-                               " by NVRTC ", nvrtc, ") on ", gpu_->Describe()));
+  Status status = driver.Check(result, Cat("loading ", module.name, " (built for ", TargetOf(plan_),
+                                           " by NVRTC ", nvrtc, ") on ", gpu_->Describe()));
   if (result != cu::kUnsupportedPtxVersion) return status;
   return Unavailable(status.message(),
                      ". No cubin fits, and the PTX is newer than the driver: install a ",

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <locale>
 #include <set>
+#include <tuple>
 
 #include "runtime/status.h"
 

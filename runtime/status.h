@@ -29,8 +29,10 @@ std::string Cat(const Parts&... parts) {
   std::string text;
   const auto append = [&text]<class T>(const T& part) {
     [[maybe_unused]] char digits[24];
-    if constexpr (std::is_convertible_v<T, std::string_view> || std::is_same_v<T, char>) {
+    if constexpr (std::is_same_v<T, char>) {
       text += part;
+    } else if constexpr (std::is_convertible_v<T, std::string_view>) {
+      text += std::string_view(part);
     } else if constexpr (std::is_integral_v<T>) {
       text.append(digits, std::to_chars(digits, std::end(digits), +part).ptr);
     } else if constexpr (std::is_floating_point_v<T>) {

@@ -192,7 +192,7 @@ StatusOr<Device> TimeModel(Timing& timing, const Flags& flags, const NamedTensor
   ASSIGN_OR_RETURN(Graph model, Load(flags, given));
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs,
                    CompleteInputs(model.InputPorts(), model, given));
-  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
+  ASSIGN_OR_RETURN(Device device, ChooseDevice(flags));
   if (device.kind == "ref") {
     RETURN_IF_ERROR(TimeOnHost(
         timing, [&] { return Interpret(model, inputs, flags.options.threads).status(); }));

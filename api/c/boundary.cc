@@ -25,10 +25,10 @@ detfuse_code CodeOf(StatusCode code) {
 
 }  // namespace
 
-detfuse_status* Guard(const char* function, std::initializer_list<const void*> required,
+detfuse_status* Guard(const char* function, std::initializer_list<Given> required,
                       const std::function<Status()>& body) noexcept try {
   try {
-    const Status status = std::ranges::count(required, nullptr) > 0
+    const Status status = std::ranges::any_of(required, &Given::null)
                               ? Invalid(function, " was given a null pointer")
                               : body();
     return status.ok() ? nullptr : new detfuse_status{CodeOf(status.code()), Cat(status.message())};

@@ -10,8 +10,15 @@
 
 namespace detfuse {
 
+/// A pointer of any type, for `Guard`.
+struct Given {
+  template <class T>
+  Given(T* pointer) : null(pointer == nullptr) {}  // NOLINT(google-explicit-constructor)
+  bool null;
+};
+
 /// Runs `body` unless one of `required` is null, and turns its failure or exception into a status.
-detfuse_status* Guard(const char* function, std::initializer_list<const void*> required,
+detfuse_status* Guard(const char* function, std::initializer_list<Given> required,
                       const std::function<Status()>& body) noexcept;
 
 /// The caller's struct, which may be older or newer than this library's, or null.
@@ -29,6 +36,14 @@ StatusOr<Options> ReadOptions(const Options* given) {
   std::memcpy(&options, given, known);
   return options;
 }
+
+// A field added in a struct's tail padding would not change its size, so none may have any.
+#define DETFUSE_ENDS_WITH(type, last) \
+  static_assert(offsetof(type, last) + sizeof(type::last) == sizeof(type))
+DETFUSE_ENDS_WITH(detfuse_artifact_options, cache_dir);
+DETFUSE_ENDS_WITH(detfuse_compile_options, dump_dir);
+DETFUSE_ENDS_WITH(detfuse_execution_options, allocator);
+DETFUSE_ENDS_WITH(detfuse_graph_options, folder);
 
 DLDataType ToDLPack(DType type);
 

@@ -40,11 +40,13 @@ StatusOr<std::shared_ptr<Gpu>> FindContext(const detfuse_execution_options& opti
   return Gpu::Open(driver, gpus[ordinal]);
 }
 
-StatusOr<DeviceMemory> AllocateWith(const detfuse_allocator& allocator, int64_t bytes) {
-  void* memory = allocator.allocate(allocator.user, bytes);
+StatusOr<DeviceMemory> AllocateWith(const detfuse_allocator& allocator, void* stream,
+                                    int64_t bytes) {
+  void* memory = allocator.allocate(allocator.user, bytes, stream);
   if (memory == nullptr) return Unavailable("the allocator has no ", bytes, " bytes");
-  DeviceMemory owned(static_cast<std::byte*>(memory),
-                     [allocator](std::byte* block) { allocator.release(allocator.user, block); });
+  DeviceMemory owned(static_cast<std::byte*>(memory), [=](std::byte* block) {
+    allocator.release(allocator.user, block, bytes, stream);
+  });
   if (AddressOf(owned.get()) % kBufferAlignment != 0)
     return Invalid("the allocator's memory must be aligned to ", kBufferAlignment, " bytes");
   return owned;
@@ -86,18 +88,22 @@ detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
       return Invalid("threads must be from 0 to ", kMaxThreads);
     if (!options.allocator.allocate != !options.allocator.release)
       return Invalid("an allocator needs both of its functions");
+    if (options.device != 0 && !options.has_device)
+      return Invalid("the options name GPU ", options.device, " but do not set has_device");
     auto made = std::make_unique<detfuse_execution>();
     if (plan->cpu) {
       made->cpu = std::make_unique<CpuExecution>(plan->cpu, CpuExecution::Options{options.threads});
     } else {
       Execution::Options chosen{static_cast<cu::Stream>(options.stream)};
       if (options.allocator.allocate)
-        chosen.allocate = std::bind_front(AllocateWith, options.allocator);
+        chosen.allocate = std::bind_front(AllocateWith, options.allocator, options.stream);
       ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, FindContext(options));
       ASSIGN_OR_RETURN(auto loaded, plan->LoadOn(gpu, chosen.stream));
       made->gpu = std::make_unique<Execution>(std::move(loaded), chosen);
-      // Typical sizes may take the simulator minutes.
-      if (!gpu->info().simulated()) made->gpu->CheckAhead();
+      RETURN_IF_ERROR(made->gpu->ReserveCounter());
+      // The typical sizes of symbols may take the simulator minutes.
+      if (!gpu->info().simulated() || made->gpu->loaded().plan().typical_sizes.empty())
+        made->gpu->CheckAhead();
     }
     *execution = made.release();
     return {};

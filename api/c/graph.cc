@@ -1,4 +1,6 @@
 // The C interface: graphs and the compiler. The runtime library leaves this file out.
+#include <atomic>
+
 #include "absl/strings/str_split.h"
 #include "api/c/plan.h"
 #include "api/model.h"
@@ -15,12 +17,13 @@ using namespace detfuse;
 
 struct detfuse_graph {
   StatusOr<Node*> Find(detfuse_value value) const {
-    if (value < 0 || value >= std::ssize(values)) return Invalid("the graph has no value ", value);
-    return values[value];
+    const uint64_t index = static_cast<uint64_t>(value) - first;
+    if (index >= values.size()) return Invalid("the graph has no value ", value);
+    return values[index];
   }
   Status Name(const StatusOr<Node*>& node, detfuse_value* value) {
     RETURN_IF_ERROR(node.status());
-    *value = std::ssize(values);
+    *value = static_cast<detfuse_value>(first + values.size());
     values.push_back(*node);
     return {};
   }
@@ -28,6 +31,9 @@ struct detfuse_graph {
   Graph graph;
   std::vector<Refusal> refusals;
   std::vector<Node*> values;
+  // Each graph numbers its values in a range of its own, so that another graph's are refused.
+  static inline std::atomic<uint64_t> graphs = 0;
+  const uint64_t first = ++graphs << 32;
 };
 
 namespace {
@@ -90,6 +96,8 @@ StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
     return Invalid("there is no device ", raw.device);
   if (raw.threads < 0 || raw.threads > kMaxThreads)
     return Invalid("threads must be from 0 to ", kMaxThreads);
+  if (raw.device == DETFUSE_CPU && raw.archs)
+    return Invalid("archs names GPUs, but the device is the CPU");
   CompileOptions options;
   options.precision = static_cast<Precision>(raw.precision);
   options.native_edges = raw.native_edges != 0;
@@ -117,7 +125,7 @@ StatusOr<std::vector<Plan>> CompileAll(const Graph& graph, const detfuse_compile
   };
   const Path tuning = raw.tuning ? raw.tuning : "";
   std::vector<Plan> plans;
-  if (raw.device != DETFUSE_CPU && raw.archs) {
+  if (raw.archs) {
     for (const std::string& word : std::vector<std::string>(absl::StrSplit(raw.archs, ','))) {
       ASSIGN_OR_RETURN(const Arch arch, ParseArch(word));
       ASSIGN_OR_RETURN(const CompileOptions target, Targeting(options, arch, nullptr, tuning));
@@ -150,17 +158,19 @@ detfuse_status* detfuse_graph_load_file(const char* path, const detfuse_graph_op
   });
 }
 
-detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, detfuse_format format,
+detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, int32_t format,
                                           const detfuse_graph_options* options,
                                           detfuse_graph** graph) {
   if (graph) *graph = nullptr;
   return Guard(__func__, {bytes, graph}, [&] {
+    if (format != DETFUSE_ONNX && format != DETFUSE_DFIR)
+      return Invalid("there is no format ", format);
     return MakeGraph(
         options, graph, [&](const LoadOptions& load, const Path& folder, auto& refusals) {
           // Without a folder, a model from memory may name no file.
           return ParseModel({static_cast<const char*>(bytes), size}, format == DETFUSE_DFIR,
-                            folder.empty() ? "/dev/null/no folder was given" : folder, load,
-                            refusals);
+                            folder.empty() ? "/dev/null/(set the folder in the options)" : folder,
+                            load, refusals);
         });
   });
 }

@@ -97,11 +97,12 @@ const char* detfuse_plan_explain(const detfuse_plan* plan) {
 
 detfuse_status* detfuse_plan_output_shape(const detfuse_plan* plan, const DLTensor* inputs,
                                           size_t input_count, size_t output, int64_t* shape) {
-  return Guard(__func__, {plan, shape}, [&]() -> Status {
+  return Guard(__func__, {plan}, [&]() -> Status {
     ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, FromDLPack(inputs, input_count, "input"));
     ASSIGN_OR_RETURN(const std::vector<Ints> shapes, OutputShapes(plan->plans[0], tensors));
     if (output >= shapes.size())
       return Invalid("there is no output ", output, " among ", shapes.size());
+    if (shape == nullptr && !shapes[output].empty()) return Invalid("the shape is null");
     std::ranges::copy(shapes[output], shape);
     return {};
   });

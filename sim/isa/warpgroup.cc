@@ -134,7 +134,8 @@ Action Multiply(Statement& s) {
   }
   Product p{input.kind, 8, {}, {}, {}, {}, {}, 1};
   while (!s.Take(Cat("m64n", p.columns, "k", 256 / input.bits))) {
-    if ((p.columns += 8) > kMaxColumns) s.Refuse("unsupported shape");
+    p.columns += 8;
+    if (p.columns > kMaxColumns) s.Refuse("unsupported shape");
   }
   for (const Operand& item : s.Items(0, p.columns / 2)) p.sums.push_back(s.Destination(item, kF32));
   if (s[1].kind == Operand::kVector) {

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <set>
 #include <thread>
 
@@ -22,6 +23,21 @@ std::string ArtifactOf(const Plan& plan) {
   std::ifstream file(path, std::ios::binary);
   std::filesystem::remove(path);
   return {std::istreambuf_iterator<char>(file), {}};
+}
+
+// It gives up to 64 KiB, by calls that a global capture forbids.
+detfuse_allocator AllocatorOf(std::set<void*>& live) {
+  return {[](void* blocks, size_t bytes, void*) {
+            void* memory = nullptr;
+            if (bytes > 1 << 16) return memory;
+            Cu(cuMemAlloc_v2(&memory, bytes));
+            return *static_cast<std::set<void*>*>(blocks)->insert(memory).first;
+          },
+          [](void* blocks, void* memory, size_t, void*) {
+            static_cast<std::set<void*>*>(blocks)->erase(memory);
+            cuMemFree_v2(memory);
+          },
+          &live};
 }
 
 class Guest : public testing::Test {
@@ -128,19 +144,61 @@ TEST_F(Guest, AFirstRunCanBeCapturedAndOutlivesALargerOne) {
   EXPECT_EQ(call.Download(mine.stream), call.expected);
 }
 
+TEST_F(Guest, ACaptureSurvivesAllocationsReleasesAndRefusedWaits) {
+  const Context mine;
+  std::set<void*> live;
+  detfuse::ExecutionOptions options = mine.options;
+  options.allocator = AllocatorOf(live);
+  Execution execution(plan_, options);
+  Cu(cuStreamCreate(&options.stream, 1));
+  std::optional<Execution> other(std::in_place, Compile(), options);
+  Call call(6, 2), staged(5, 1);
+  staged.RunOn(*other);
+  call.Upload(0, mine.stream);
+  void *graph = nullptr, *replay = nullptr;
+  Cu(cuStreamBeginCapture_v2(mine.stream, 0));
+  call.RunOn(execution);
+  other.reset();
+  EXPECT_THAT(ErrorOf([&] { staged.RunOn(execution); }), HasSubstr("is being captured"));
+  Cu(cuStreamEndCapture(mine.stream, &graph));
+  Cu(cuGraphInstantiateWithFlags(&replay, graph, 0));
+  Cu(cuGraphLaunch(replay, mine.stream));
+  EXPECT_EQ(call.Download(mine.stream), call.expected);
+}
+
+TEST_F(Guest, AHopperKernelIsCheckedAtCreationSoACapturedFirstRunUsesIt) {
+  detfuse::CompileOptions how;
+  how.archs = "sm_90a";
+  how.precision = DETFUSE_FP16;
+  how.native_edges = 1;
+  how.cache_dir = "";
+  std::string log;
+  how.log = {[](void* to, const char* text) { *static_cast<std::string*>(to) += text; }, &log};
+  const Plan plan = Graph::FromBytes(R"(graph @g(%x: f32[1,64,100,100]) {
+    %w = random 1 0.1 : f32[128,64,3,3]  %y = conv(%x, %w) return %y })",
+                                     DETFUSE_DFIR)
+                        .Compile(how);
+  ASSERT_THAT(plan.Explain(), HasSubstr("wgmma-"));
+  const Context mine(1);
+  Execution execution(plan, mine.options);
+  int64_t x[] = {1, 64, 100, 100}, x_strides[] = {640000, 1, 6400, 64};
+  int64_t y[] = {1, 128, 98, 98}, y_strides[] = {1229312, 1, 12544, 128};
+  DLTensor input = {nullptr, {kDLCUDA, 1}, 4, {kDLFloat, 16, 1}, x, x_strides};
+  DLTensor output = {nullptr, {kDLCUDA, 1}, 4, {kDLFloat, 16, 1}, y, y_strides};
+  for (DLTensor* tensor : {&input, &output})
+    Cu(cuMemAlloc_v2(&tensor->data, 2 * tensor->strides[0]));
+  void* graph = nullptr;
+  Cu(cuStreamBeginCapture_v2(mine.stream, 0));
+  execution.Run({input}, {output});
+  Cu(cuStreamEndCapture(mine.stream, &graph));
+  EXPECT_EQ(log, "");
+}
+
 TEST_F(Guest, TakesTheCallersWorkspaceOrAllocator) {
   const Context mine;
   std::set<void*> live;
   detfuse::ExecutionOptions options = mine.options;
-  options.allocator = {
-      [](void* blocks, size_t bytes) {
-        void* memory = nullptr;
-        if (bytes > 1 << 16) return memory;
-        Cu(cuMemAlloc_v2(&memory, bytes));
-        return *static_cast<std::set<void*>*>(blocks)->insert(memory).first;
-      },
-      [](void* blocks, void* memory) { static_cast<std::set<void*>*>(blocks)->erase(memory); },
-      &live};
+  options.allocator = AllocatorOf(live);
   Call call(6, 2), huge(100, 1);
   call.Upload(0, mine.stream);
   huge.Upload(0, mine.stream);

@@ -56,6 +56,7 @@ TEST_F(Interface, AGraphBuiltOpByOpRunsOnEitherDevice) {
     std::vector<float> y(4);
     Execution execution(*plan);
     plan.reset();
+    EXPECT_EQ(execution.InvalidBoxes(), 0);
     execution.Run(inputs, {OnHost(y.data(), shape)});
     EXPECT_THAT(y, ElementsAre(4, 5, 1, 2));
     EXPECT_EQ(execution.InvalidBoxes(), 1);
@@ -71,6 +72,8 @@ TEST_F(Interface, AFailedStepNamesItsCauseAndLeavesTheGraphUsable) {
   };
   EXPECT_THAT(op("relo", {x}), HasSubstr("\"relu\""));
   EXPECT_THAT(op("relu", {7}), HasSubstr("no value 7"));
+  EXPECT_THAT(op("relu", {0}), HasSubstr("no value"));
+  EXPECT_THAT(op("relu", {Graph().Input("x", "f32[1]")}), HasSubstr("no value"));
   EXPECT_THAT(op("conv", {}), HasSubstr("operands"));
   EXPECT_THAT(op("max_pool", {x}, "kernal=[2,2]"), HasSubstr("no attribute kernal"));
   EXPECT_THAT(op("max_pool", {x}, "kernel=[2,2]} more"), HasSubstr("expected the end"));
@@ -100,6 +103,11 @@ TEST_F(Interface, OptionsReachTheCompiler) {
   EXPECT_THAT(ErrorOf([&] { Model().Compile(options); }), HasSubstr("there is no rule"));
   options.archs = "ampere";
   EXPECT_THAT(ErrorOf([&] { Model().Compile(options); }), HasSubstr("is not sm_60 or later"));
+  options.device = DETFUSE_CPU;
+  EXPECT_THAT(ErrorOf([&] { Model().Compile(options); }), HasSubstr("the device is the CPU"));
+  detfuse::ExecutionOptions where;
+  where.device = 1;
+  EXPECT_THAT(ErrorOf([&] { Execution(plan, where); }), HasSubstr("has_device"));
 }
 
 TEST_F(Interface, OptionsMayBeOlderOrNewerThanTheLibrary) {

@@ -66,6 +66,7 @@ DAMAGE = {
     "a byte short": (lambda data: data[:-1], "cut short"),
     "a byte long": (lambda data: data + b"\0", "altered"),
     "magic": (lambda data: flip(data, 1), "altered"),
+    "version": (lambda data: flip(data, 12), "altered"),
     "size": (lambda data: flip(data, 19), "altered"),
     "checksum": (lambda data: flip(data, 25), "altered"),
     "payload": (lambda data: flip(data, len(data) // 2), "altered"),

@@ -103,7 +103,17 @@ def test_pkg_config_links_a_host_that_holds_other_libraries(prefix, tmp_path):
     env = {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
     flags = call("pkgconf", "--cflags", "--libs", "detfuse", env=env).split()
     others = ["-Wl,--no-as-needed", "-l:libLLVM-15.so.1", "-l:libprotobuf.so.32"]
-    call("gcc", HOSTS / "jit.c", "-std=c99", "-Werror", *others, *flags, "-o", tmp_path / "jit")
+    call(
+        "gcc",
+        HOSTS / "jit.c",
+        "-std=c99",
+        "-Wextra",
+        "-Werror",
+        *others,
+        *flags,
+        "-o",
+        tmp_path / "jit",
+    )
     env = {"LD_LIBRARY_PATH": str(prefix / "lib"), "DETFUSE_CACHE_DIR": str(tmp_path)}
     env["LD_PRELOAD"] = str(next(WHEELS.glob("onnxruntime/capi/libonnxruntime.so.*")))
     for driver in ("none", str(prefix / "lib/libdetfuse_sim.so")):

@@ -12,7 +12,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Any version of DLPack serves. A host that keeps its own elsewhere includes that first. */
+#if __has_include(<dlpack/dlpack.h>)
+#include <dlpack/dlpack.h>
+#else
 #include "dlpack/dlpack.h"
+#endif
 
 #ifdef __cplusplus
 extern "C" {
@@ -23,7 +28,11 @@ extern "C" {
 #define DETFUSE_API __attribute__((visibility("default")))
 #define DETFUSE_MAX_RANK 8
 /* `detfuse_compile_options options = DETFUSE_OPTIONS(detfuse_compile_options);` */
+#ifdef __cplusplus
 #define DETFUSE_OPTIONS(type) {sizeof(type)}
+#else
+#define DETFUSE_OPTIONS(type) {.size = sizeof(type)}
+#endif
 
 /* ---- In libdetfuse and libdetfuse_runtime ---- */
 
@@ -34,19 +43,19 @@ typedef struct detfuse_status detfuse_status;
 
 typedef enum detfuse_code {
   DETFUSE_OK = 0,
-  DETFUSE_INVALID = 1, /* The model, a tensor or an option is at fault. */
-  DETFUSE_UNAVAILABLE =
-      2,               /* The machine lacks a driver, a compiler or memory, or the GPU failed. */
-  DETFUSE_DAMAGED = 3, /* An artifact is cut short or altered. */
-  DETFUSE_INTERNAL = 4 /* A fault in detfuse. */
+  DETFUSE_INVALID = 1,     /* The model, a tensor or an option is at fault. */
+  DETFUSE_UNAVAILABLE = 2, /* There is no driver, compiler or memory, or the GPU failed. */
+  DETFUSE_DAMAGED = 3,     /* An artifact is cut short or altered. */
+  DETFUSE_INTERNAL = 4     /* A fault in detfuse. */
 } detfuse_code;
 
 DETFUSE_API detfuse_code detfuse_status_code(const detfuse_status* status);
-/* It lasts as long as the status. */
+/* It lasts as long as the status. It may quote a model's names, which need not be UTF-8. */
 DETFUSE_API const char* detfuse_status_message(const detfuse_status* status);
 DETFUSE_API void detfuse_status_release(detfuse_status* status);
 
-/* Gets a plan's warnings, on whichever thread uses the plan. It must not call detfuse. */
+/* Gets a plan's warnings, on whichever thread uses the plan. It must not call detfuse. `user`
+ * must outlive the plan and its executions. */
 typedef struct detfuse_log {
   void (*write)(void* user, const char* message);
   void* user;
@@ -105,23 +114,24 @@ DETFUSE_API detfuse_status* detfuse_plan_workspace_size(const detfuse_plan* plan
 /* A plan on one stream of one GPU, or on the CPU. Use it from one thread at a time. */
 typedef struct detfuse_execution detfuse_execution;
 
-/* Device memory, aligned to 256 bytes. `allocate` returns null if there is none. */
+/* Device memory, aligned to 256 bytes. `allocate` returns null if there is none. Both are
+ * called in the execution's context, with its stream. */
 typedef struct detfuse_allocator {
-  void* (*allocate)(void* user, size_t bytes);
-  void (*release)(void* user, void* memory);
+  void* (*allocate)(void* user, size_t bytes, void* stream);
+  void (*release)(void* user, void* memory, size_t bytes, void* stream);
   void* user;
 } detfuse_allocator;
 
 typedef struct detfuse_execution_options {
   size_t size;
   /* The context is this CUcontext, else the stream's, else the calling thread's, else the GPU's
-   * primary one. Those of the caller must outlive the execution. */
+   * primary one. The caller's context, stream and allocator must outlive the execution. */
   void* context;
-  void* stream; /* A CUstream or cudaStream_t. */
+  void* stream; /* A CUstream or cudaStream_t. With cudaStreamPerThread, keep to one thread. */
   /* If `has_device` is set, the GPU, by ordinal. A thread's context on another is passed over. */
   int32_t has_device, device;
-  detfuse_allocator allocator; /* For the workspace and the count of invalid boxes, on a GPU. */
   int32_t threads;             /* On the CPU. By default, one for each usable core. */
+  detfuse_allocator allocator; /* For the workspace and the count of invalid boxes, on a GPU. */
 } detfuse_execution_options;
 
 /* Loads the kernels and weights, unless an execution in that context has them. It may wait for the
@@ -137,6 +147,7 @@ DETFUSE_API detfuse_status* detfuse_execution_set_workspace(detfuse_execution* e
                                                             void* memory, size_t bytes);
 
 /* Takes tensors in the order of the ports. Outputs must not overlap inputs or each other.
+ * Bools, of DLPack's type code 6, must be 0 or 1.
  * On device tensors it queues the work and returns. On host tensors it returns with the results. */
 DETFUSE_API detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs,
                                         size_t input_count, const DLTensor* outputs,
@@ -155,8 +166,8 @@ typedef struct detfuse_graph_options {
   const char* const* shapes; /* Each is "NAME=n,3,h,w". */
   const char* const* from;   /* Tensors at which to cut the model. */
   const char* const* to;
-  const char* folder;  /* Holds the weights that a model in memory names. */
   int32_t no_pyramids; /* Leaves a pyramid pooler as its separate nodes. */
+  const char* folder;  /* Holds the weights that a model in memory names. */
 } detfuse_graph_options;
 
 typedef enum detfuse_format { DETFUSE_ONNX = 0, DETFUSE_DFIR = 1 } detfuse_format;
@@ -166,14 +177,15 @@ DETFUSE_API detfuse_status* detfuse_graph_load_file(const char* path,
                                                     const detfuse_graph_options* options,
                                                     detfuse_graph** graph);
 DETFUSE_API detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size,
-                                                      detfuse_format format,
+                                                      int32_t format, /* A detfuse_format. */
                                                       const detfuse_graph_options* options,
                                                       detfuse_graph** graph);
 /* An empty graph, to build op by op. */
 DETFUSE_API detfuse_status* detfuse_graph_create(detfuse_graph** graph);
 DETFUSE_API void detfuse_graph_release(detfuse_graph* graph);
 
-/* Names a value that was added to one graph. Types and attributes are spelled as in .dfir text. */
+/* Names a value that was added to one graph, and is never 0. Types and attributes are spelled as in
+ * .dfir text. */
 typedef int64_t detfuse_value;
 
 /* `type` is as "f32[n,3,h,w]". */
