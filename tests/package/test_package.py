@@ -38,7 +38,8 @@ def prefix(packages):
 def gpu(prefix, tmp_path_factory):
     """The environment of a machine whose driver is the simulator."""
     folder = tmp_path_factory.mktemp("driver")
-    for name in ("libcuda.so", "libcuda.so.1"):
+    # Under its own name too: a host that found a second copy would have two drivers.
+    for name in ("libcuda.so", "libcuda.so.1", "libdetfuse_sim.so"):
         (folder / name).symlink_to(prefix / "lib/libdetfuse_sim.so")
     return {"LD_LIBRARY_PATH": str(folder), "DETFUSE_SIM_DEVICES": "80"}
 
