@@ -145,7 +145,7 @@ void ExpectCleanCompilation(const Plan& plan) {
   }
 }
 
-Subject::Subject(Graph graph, CompileOptions options)
+Subject::Subject(Graph graph, const CompileOptions& options)
     : graph_(std::move(graph)), tolerance_(Tolerance(graph_, options.precision)) {
   if (options.cpu) {
     compiled_ = Must(Compile(graph_, options));
@@ -154,9 +154,10 @@ Subject::Subject(Graph graph, CompileOptions options)
     return;
   }
   const std::shared_ptr<Gpu> gpu = TestGpu(options.arch);
-  options.arch = gpu->info().arch;
-  options.driver_version = gpu->driver().version;
-  compiled_ = Must(Compile(graph_, options));
+  CompileOptions target = options;
+  target.arch = gpu->info().arch;
+  target.driver_version = gpu->driver().version;
+  compiled_ = Must(Compile(graph_, target));
   execution_ = std::make_unique<Execution>(Must(LoadedPlan::Load(gpu, compiled_.plan)),
                                            Execution::Options{.separate_buffers = true});
 }

@@ -71,9 +71,9 @@ void ExpectCleanCompilation(const Plan& plan);
 /// A graph, compiled and loaded.
 class Subject {
  public:
-  explicit Subject(Graph graph, CompileOptions options = {});
-  explicit Subject(std::string_view text, CompileOptions options = {})
-      : Subject(ParseGraph(text), std::move(options)) {}
+  explicit Subject(Graph graph, const CompileOptions& options = {});
+  explicit Subject(std::string_view text, const CompileOptions& options = {})
+      : Subject(ParseGraph(text), options) {}
 
   const Plan& plan() const { return compiled_.plan; }
   Execution& execution() { return *execution_; }
