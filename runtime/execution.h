@@ -53,7 +53,6 @@ class Execution {
   /// The variant that each step took in the last run.
   const std::vector<Choice>& choices() const { return choices_; }
   const LoadedPlan& loaded() const { return *loaded_; }
-  cu::Stream stream() const { return options_.stream; }
 
  private:
   Status Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,

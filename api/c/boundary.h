@@ -45,6 +45,13 @@ DETFUSE_ENDS_WITH(detfuse_compile_options, dump_dir);
 DETFUSE_ENDS_WITH(detfuse_execution_options, allocator);
 DETFUSE_ENDS_WITH(detfuse_graph_options, folder);
 
+inline Status CheckThreads(int threads) {
+  constexpr int kMaxThreads = 1024;
+  if (threads < 0 || threads > kMaxThreads)
+    return Invalid("threads must be from 0 to ", kMaxThreads);
+  return {};
+}
+
 DLDataType ToDLPack(DType type);
 
 /// Whether the host can read the tensor. If not, it is on a GPU or is refused by `FromDLPack`.

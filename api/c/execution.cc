@@ -82,10 +82,8 @@ detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
                                          detfuse_execution** execution) {
   if (execution) *execution = nullptr;
   return Guard(__func__, {plan, execution}, [&]() -> Status {
-    constexpr int kMaxThreads = 1024;
     ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
-    if (options.threads < 0 || options.threads > kMaxThreads)
-      return Invalid("threads must be from 0 to ", kMaxThreads);
+    RETURN_IF_ERROR(CheckThreads(options.threads));
     if (!options.allocator.allocate != !options.allocator.release)
       return Invalid("an allocator needs both of its functions");
     if (options.device != 0 && !options.has_device)

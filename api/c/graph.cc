@@ -89,13 +89,11 @@ StatusOr<std::vector<Plan>> CompileForMachine(const Driver& driver, const Path& 
 }
 
 StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
-  constexpr int kMaxThreads = 1024;
   if (raw.precision < DETFUSE_FP32 || raw.precision > DETFUSE_BF16)
     return Invalid("there is no precision ", raw.precision);
   if (raw.device < DETFUSE_AUTO || raw.device > DETFUSE_CPU)
     return Invalid("there is no device ", raw.device);
-  if (raw.threads < 0 || raw.threads > kMaxThreads)
-    return Invalid("threads must be from 0 to ", kMaxThreads);
+  RETURN_IF_ERROR(CheckThreads(raw.threads));
   if (raw.device == DETFUSE_CPU && raw.archs)
     return Invalid("archs names GPUs, but the device is the CPU");
   CompileOptions options;
