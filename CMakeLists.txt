@@ -25,7 +25,7 @@ add_subdirectory(sim)
 # Box arithmetic and the reference semantics round at every step.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
 # GCC 12 takes a long string for one that overruns its inline buffer.
-add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds>)
+add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds;-Wno-stringop-overread>")
 
 add_library(detfuse_base INTERFACE)
 target_include_directories(detfuse_base INTERFACE ${PROJECT_SOURCE_DIR})
