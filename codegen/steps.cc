@@ -133,6 +133,8 @@ class StepMaker {
     step.load_lanes = offer.builder->load_lanes();
     step.epilogue_lanes =
         lowering_.backend.compiler.ok() ? groups.back()[0]->group->epilogue_lanes : 1;
+    if (const int widest = lowering_.backend.cpu_lanes)
+      step.epilogue_lanes = std::min(step.epilogue_lanes, widest);
     if (chosen[0]) step.shape = offer.shape;
     std::ranges::copy(offer.refusals, std::back_inserter(lowering_.context.refusals));
     NoteMemory(groups, step);

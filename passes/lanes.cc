@@ -19,8 +19,10 @@ Status CheckGroup(const Nodes& nodes, const ViewOf& view_of, PassContext& contex
   return fits ? Status() : Invalid("the group of ", lead, " cannot be one kernel: ", fits.reason());
 }
 
-// A group may have had its lanes chosen for another kind of target.
+// A group may have had its lanes chosen for another kind of target. A CPU's whole register is
+// written as the widest of any CPU, which no GPU can mistake for its own.
 Status Settle(int& stated, int widest, const Node& first, std::string_view what, bool on_cpu) {
+  if (on_cpu && widest > 1) widest = kMaxCpuLanes;
   if (stated == 0 || stated > (on_cpu ? 1 : kMaxLanes)) stated = widest;
   if (stated <= widest) return {};
   return Invalid("the group of ", first, " has ", stated, " ", what,

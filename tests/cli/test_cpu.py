@@ -47,10 +47,11 @@ def test_threads_default_to_the_cores_that_it_may_use(case):
     )
 
 
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
 @pytest.mark.parametrize("made_for, runs_on", [("cpu", "cpu"), ("cpu", "sim"), ("sim", "cpu")])
-def test_a_dump_runs_on_either_device(made_for, runs_on, tmp_path):
+def test_a_dump_runs_on_either_device(made_for, runs_on, isa, tmp_path):
     path, inputs, expected = exported("inverted_residual.traced")
-    Case(tmp_path, path, inputs).run("--dump-dir", tmp_path / "dump", device=made_for)
+    Case(tmp_path, path, inputs).run("--dump-dir", tmp_path / "dump", "--isa", isa, device=made_for)
     (dump,) = (tmp_path / "dump").glob("*-lanes.dfir")
     assert_close(Case(tmp_path, dump, inputs).run(device=runs_on)["out0"], expected["out0"])
 
