@@ -16,9 +16,9 @@ constexpr int kMaxBlendedAxes = 3;
 constexpr std::string_view kPadModes[] = {"constant", "edge", "reflect", "wrap"};
 constexpr std::string_view kResizeModes[] = {"floor", "ceil", "round_prefer_floor",
                                              "round_prefer_ceil", "linear"};
-constexpr std::string_view kCoordinates[] = {"asymmetric",           "half_pixel",
-                                             "pytorch_half_pixel",   "align_corners",
-                                             "half_pixel_symmetric", "tf_half_pixel_for_nn"};
+constexpr std::string_view kCoordinates[] = {
+    "asymmetric",           "half_pixel",           "pytorch_half_pixel", "align_corners",
+    "half_pixel_symmetric", "tf_half_pixel_for_nn", "pytorch_asymmetric"};
 
 template <size_t N>
 AttributeDef OneOf(std::string name, const std::string_view (&words)[N]) {

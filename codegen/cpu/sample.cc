@@ -21,6 +21,8 @@ Value Position(Code& code, const SampledAxis& axis, const Value& at) {
   switch (axis.coordinates) {
     case Coordinates::kAsymmetric:
       return at / factor;
+    case Coordinates::kPytorchAsymmetric:
+      return at * (axis.scale != 0 ? 1 / axis.scale : from / to);
     case Coordinates::kAlignCorners:
       return Select(out == 1, 0.0, at * (from - 1.0) / (to - 1.0));
     case Coordinates::kPytorchHalfPixel:

@@ -28,6 +28,7 @@ enum class Coordinates {
   kAlignCorners,
   kHalfPixelSymmetric,
   kTfHalfPixel,
+  kPytorchAsymmetric,  // It multiplies by the inverse, which breaks some ties the other way.
 };
 
 // Two neighbours, and the weight of the second. `low` is -1 where a constant pads.
@@ -45,6 +46,8 @@ struct Axis {
   PORTABLE float Position(float at) const {
     const float from = in, to = out, factor = scale != 0 ? scale : to / from;
     if (coordinates == Coordinates::kAsymmetric) return at / factor;
+    if (coordinates == Coordinates::kPytorchAsymmetric)
+      return Times(at, scale != 0 ? 1 / scale : from / to);
     if (coordinates == Coordinates::kAlignCorners)
       return out == 1 ? 0 : Times(at, from - 1) / (to - 1);
     if (coordinates == Coordinates::kPytorchHalfPixel && out == 1) return 0;
