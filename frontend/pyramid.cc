@@ -24,6 +24,8 @@ std::optional<float> ScalarOf(const Node& node) {
                     [&]<class T>(T) { return CastElement<float>(*node.value.as<T>()); });
 }
 
+bool SameElements(const Type& a, const Type& b) { return a.dtype == b.dtype && a.shape == b.shape; }
+
 // `where(level == id, roi, ...)`.
 struct Branch {
   const Node* level;
@@ -33,7 +35,7 @@ struct Branch {
 
 std::optional<Branch> BranchOf(const Node& node) {
   if (!node.is("where") || !node.operands[1]->is("roi_align") ||
-      node.operands[1]->type != node.type)
+      !SameElements(node.operands[1]->type, node.type))
     return std::nullopt;
   const Node& test = Squeezed(*node.operands[0]);
   if (!test.is("equal") || node.operands[0]->type.shape != Shape{node.type.shape[0], 1, 1, 1})
@@ -279,7 +281,8 @@ void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
                             Cat(pooler.status().message(), ", so each map pools every box"));
       return nullptr;
     }
-    if ((*pooler)->type != last.type) return nullptr;
+    if (!SameElements((*pooler)->type, last.type)) return nullptr;
+    (*pooler)->type.layout = last.type.layout;
     for (const Node* member : members) graph.sources[member->source] = (*pooler)->source;
     return *pooler;
   }).IgnoreError();

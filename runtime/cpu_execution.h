@@ -21,10 +21,11 @@ class CpuExecution {
     int threads = 0;  // One for each usable core.
     /// Each buffer starts as NaN and ends at a page that faults.
     bool separate_buffers = false;
+    ThreadPool::Team team = {};
   };
 
   CpuExecution(std::shared_ptr<const LinkedPlan> linked, const Options& options)
-      : linked_(std::move(linked)), options_(options), pool_(options.threads) {}
+      : linked_(std::move(linked)), options_(options), pool_(options.threads, options.team) {}
 
   /// Allocates only when the workspace must grow.
   Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);

@@ -43,6 +43,12 @@ class ThreadPool::Job {
     }
   }
 
+  // For a team's threads, which are numbered as they come.
+  static void Join(void* job) {
+    Job& self = *static_cast<Job*>(job);
+    if (const int thread = self.joined_++; thread < std::ssize(self.scratch_)) self.Work(thread);
+  }
+
  private:
   struct alignas(64) Counter {
     std::atomic<int64_t> value = 0;
@@ -76,13 +82,14 @@ class ThreadPool::Job {
   const std::vector<Task> tasks_;
   const std::vector<std::byte*> scratch_;
   std::vector<Counter> taken_, done_;
+  std::atomic<int> joined_ = 0;
   alignas(64) std::atomic<int> finished_ = 0;
 };
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads, Team team)
+    : wanted_(threads > 0 ? threads : UsableCores()), team_(std::move(team)) {
   try {
-    for (int i = (threads > 0 ? threads : UsableCores()) - 1; i > 0; --i)
-      workers_.emplace_back(&ThreadPool::Serve, this, size());
+    while (size() < wanted_) workers_.emplace_back(&ThreadPool::Serve, this, size());
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads will do.
   }
 }
@@ -109,6 +116,7 @@ void ThreadPool::Run(std::vector<Task> tasks, std::vector<std::byte*> scratch) {
   std::erase_if(tasks, [](const Task& task) { return task.items == 0; });
   const bool shared = std::ranges::any_of(tasks, [](const Task& task) { return task.items > 1; });
   const auto job = std::make_shared<Job>(std::move(tasks), std::move(scratch));
+  if (shared && team_) return team_(Job::Join, job.get(), size());
   if (shared) {
     {
       const std::lock_guard lock(mutex_);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -24,13 +25,17 @@ struct Task {
 /// Its threads are woken once for each run, and sleep between runs.
 class ThreadPool {
  public:
-  /// The caller of `Run` is one of the `threads`. 0 means `UsableCores()`.
-  explicit ThreadPool(int threads);
+  /// A host's threads. It calls `work(job)` on up to `threads` of them, and waits for those calls.
+  using Team = std::function<void(void (*work)(void* job), void* job, int threads)>;
+
+  /// The caller of `Run` is one of the `threads`. 0 means `UsableCores()`. With a team, the pool
+  /// starts none of its own.
+  explicit ThreadPool(int threads, Team team = {});
   ~ThreadPool();
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  int size() const { return workers_.size() + 1; }
+  int size() const { return team_ ? wanted_ : workers_.size() + 1; }
 
   /// Runs the tasks in order, each on all the threads. `scratch` has an entry for each thread.
   void Run(std::vector<Task> tasks, std::vector<std::byte*> scratch);
@@ -39,6 +44,8 @@ class ThreadPool {
   class Job;
   void Serve(int thread);
 
+  const int wanted_;
+  const Team team_;
   std::mutex mutex_;
   std::condition_variable posted_;
   std::shared_ptr<Job> job_;

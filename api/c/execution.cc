@@ -15,7 +15,14 @@ struct detfuse_execution {
 
 namespace {
 
-StatusOr<std::shared_ptr<Gpu>> FindContext(const detfuse_execution_options& options) {
+StatusOr<std::shared_ptr<Gpu>> FindContext(const detfuse_execution_options& options, int arch) {
+  if (options.simulated != 0) {
+    if (options.context || options.stream || options.has_device)
+      return Invalid("a simulated execution takes no context, stream or device");
+    ASSIGN_OR_RETURN(const Driver simulator, OpenSimulator());
+    ASSIGN_OR_RETURN(const GpuInfo gpu, FindGpu(simulator, arch));
+    return Gpu::Open(simulator, gpu);
+  }
   constexpr uintptr_t kLastSpecialStream = 2;  // The default streams belong to every context.
   ASSIGN_OR_RETURN(const Driver driver, OpenCudaDriver());
   auto context = static_cast<cu::Context>(options.context);
@@ -90,12 +97,14 @@ detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
       return Invalid("the options name GPU ", options.device, " but do not set has_device");
     auto made = std::make_unique<detfuse_execution>();
     if (plan->cpu) {
-      made->cpu = std::make_unique<CpuExecution>(plan->cpu, CpuExecution::Options{options.threads});
+      CpuExecution::Options chosen{options.threads};
+      if (options.team.run) chosen.team = std::bind_front(options.team.run, options.team.user);
+      made->cpu = std::make_unique<CpuExecution>(plan->cpu, chosen);
     } else {
       Execution::Options chosen{static_cast<cu::Stream>(options.stream)};
       if (options.allocator.allocate)
         chosen.allocate = std::bind_front(AllocateWith, options.allocator, options.stream);
-      ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, FindContext(options));
+      ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, FindContext(options, plan->plans[0].arch));
       ASSIGN_OR_RETURN(auto loaded, plan->LoadOn(gpu, chosen.stream));
       made->gpu = std::make_unique<Execution>(std::move(loaded), chosen);
       RETURN_IF_ERROR(made->gpu->ReserveCounter());

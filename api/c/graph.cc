@@ -6,10 +6,12 @@
 #include "api/model.h"
 #include "api/target.h"
 #include "codegen/cpu/backend.h"
+#include "frontend/pyramid.h"
 #include "ir/builder.h"
 #include "ir/text.h"
 #include "ir/type_parser.h"
 #include "ops/ops.h"
+#include "ops/view_builder.h"
 #include "runtime/device.h"
 #include "runtime/near_names.h"
 
@@ -31,6 +33,7 @@ struct detfuse_graph {
   Graph graph;
   std::vector<Refusal> refusals;
   std::vector<Node*> values;
+  std::string source, last_type;
   // Each graph numbers its values in a range of its own, so that another graph's are refused.
   static inline std::atomic<uint64_t> graphs = 0;
   const uint64_t first = ++graphs << 32;
@@ -103,8 +106,6 @@ StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
   options.threads = raw.threads;
   options.exclude = Strings(raw.exclude);
   for (const std::string& rule : Strings(raw.disable)) options.disable.insert(rule);
-  if (options.disable.contains("pyramid"))
-    return Invalid("the rule \"pyramid\" acts as a model is loaded; set no_pyramids there");
   if (raw.cache_dir) options.cache_dir = raw.cache_dir;
   if (raw.dump_dir) options.dump_dir = raw.dump_dir;
   if (raw.tuning) RETURN_IF_ERROR(ReadFile(raw.tuning).status());
@@ -232,8 +233,14 @@ detfuse_status* detfuse_graph_add_op(detfuse_graph* graph, const char* op,
             dtype ? FromName<DType>(kDTypeNames, dtype) : std::nullopt;
         if (dtype && !type) return Invalid(Quoted(dtype), " is none of ", Join(kDTypeNames, ", "));
         Builder builder(graph->graph);
-        builder.set_source(Cat(op, ".", graph->values.size()));
-        return graph->Name(builder.Add(def->second, nodes, parsed, type), value);
+        builder.set_source(graph->source.empty() ? Cat(op, ".", graph->values.size())
+                                                 : graph->source);
+        ASSIGN_OR_RETURN(Node * node, builder.Add(def->second, nodes, parsed, type));
+        // Poolers are recognised in their simplest form, which the importer also gives them.
+        ASSIGN_OR_RETURN(Node * folded, node->is(OpKind::kView) && !type
+                                            ? FoldView(builder, *node)
+                                            : StatusOr<Node*>(nullptr));
+        return graph->Name(folded ? folded : node, value);
       });
 }
 
@@ -246,14 +253,49 @@ detfuse_status* detfuse_graph_add_output(detfuse_graph* graph, const char* name,
   });
 }
 
+detfuse_status* detfuse_graph_set_source(detfuse_graph* graph, const char* name) {
+  return Guard(__func__, {graph, name}, [&] {
+    graph->source = name;
+    return Status();
+  });
+}
+
+detfuse_status* detfuse_graph_prefer_channels_last(detfuse_graph* graph, detfuse_value value) {
+  return Guard(__func__, {graph}, [&]() -> Status {
+    ASSIGN_OR_RETURN(Node * node, graph->Find(value));
+    if (node->type.rank() != 4) return Invalid(node->type, " is not a map");
+    if (node->computed() || node->is("concat")) node->type.layout = Layout::kChannelsLast;
+    return {};
+  });
+}
+
+detfuse_status* detfuse_graph_type_of(detfuse_graph* graph, detfuse_value value,
+                                      const char** type) {
+  return Guard(__func__, {graph, type}, [&]() -> Status {
+    ASSIGN_OR_RETURN(const Node* node, graph->Find(value));
+    graph->last_type = ToString(Type{node->type.dtype, node->type.shape});
+    *type = graph->last_type.c_str();
+    return {};
+  });
+}
+
 detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compile_options* given,
                                 detfuse_plan** plan) {
   if (plan) *plan = nullptr;
   return Guard(__func__, {graph, plan}, [&]() -> Status {
     ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
     ASSIGN_OR_RETURN(CompileOptions options, Translate(raw));
-    options.import_refusals.assign(graph->refusals.begin(), graph->refusals.end());
-    ASSIGN_OR_RETURN(std::vector<Plan> plans, CompileAll(graph->graph, raw, options));
+    Graph model = graph->graph.Clone();
+    std::vector<Refusal> refusals = graph->refusals;
+    const bool no_pyramids = options.disable.contains("pyramid");
+    if (graph->values.empty() && no_pyramids)
+      return Invalid("the rule \"pyramid\" acts as a model is loaded; set no_pyramids there");
+    if (!graph->values.empty() && !no_pyramids) {
+      model.RemoveDeadNodes();
+      FindPyramids(model, refusals);
+    }
+    options.import_refusals.assign(refusals.begin(), refusals.end());
+    ASSIGN_OR_RETURN(std::vector<Plan> plans, CompileAll(model, raw, options));
     auto made = std::make_unique<detfuse_plan>(std::move(plans), raw.log, options.cache_dir);
     if (made->plans[0].arch == 0) {
       ASSIGN_OR_RETURN(made->cpu, cpu::Link(made->plans[0]));

@@ -122,6 +122,13 @@ typedef struct detfuse_allocator {
   void* user;
 } detfuse_allocator;
 
+/* The host's own threads, in place of an execution's. `run` calls `work(job)` on up to `threads`
+ * of them, and at least once. It returns when every call has. */
+typedef struct detfuse_team {
+  void (*run)(void* user, void (*work)(void* job), void* job, int32_t threads);
+  void* user;
+} detfuse_team;
+
 typedef struct detfuse_execution_options {
   size_t size;
   /* The context is this CUcontext, else the stream's, else the calling thread's, else the GPU's
@@ -132,6 +139,8 @@ typedef struct detfuse_execution_options {
   int32_t has_device, device;
   int32_t threads;             /* On the CPU. By default, one for each usable core. */
   detfuse_allocator allocator; /* For the workspace and the count of invalid boxes, on a GPU. */
+  detfuse_team team;           /* On the CPU. */
+  int64_t simulated; /* Runs a plan for GPUs on the simulator, as the GPU of its first target. */
 } detfuse_execution_options;
 
 /* Loads the kernels and weights, unless an execution in that context has them. It may wait for the
@@ -202,6 +211,14 @@ DETFUSE_API detfuse_status* detfuse_graph_add_op(detfuse_graph* graph, const cha
                                                  const char* dtype, detfuse_value* value);
 DETFUSE_API detfuse_status* detfuse_graph_add_output(detfuse_graph* graph, const char* name,
                                                      detfuse_value value);
+/* The ops added from now on are said to come from `name`, in messages and explanations. */
+DETFUSE_API detfuse_status* detfuse_graph_set_source(detfuse_graph* graph, const char* name);
+/* Asks that an output's fast layout be channels-last. Its port tells whether it is. */
+DETFUSE_API detfuse_status* detfuse_graph_prefer_channels_last(detfuse_graph* graph,
+                                                               detfuse_value value);
+/* As "f32[n,8,(h+1)/2,w]". It lasts until the graph is next used. */
+DETFUSE_API detfuse_status* detfuse_graph_type_of(detfuse_graph* graph, detfuse_value value,
+                                                  const char** type);
 
 typedef enum detfuse_device {
   DETFUSE_AUTO = 0, /* CUDA if `archs` is given or there is a GPU, else the CPU. */

@@ -142,6 +142,15 @@ class Graph {
   void Output(const std::string& name, detfuse_value value) {
     internal::Check(detfuse_graph_add_output(get(), name.c_str(), value));
   }
+  void SetSource(const std::string& name) {
+    internal::Check(detfuse_graph_set_source(get(), name.c_str()));
+  }
+  void PreferChannelsLast(detfuse_value value) {
+    internal::Check(detfuse_graph_prefer_channels_last(get(), value));
+  }
+  std::string TypeOf(detfuse_value value) {
+    return internal::Get<const char*>(detfuse_graph_type_of, get(), value);
+  }
 
   Plan Compile(const CompileOptions& options = {}) const {
     return Plan(internal::Get<detfuse_plan*>(detfuse_compile, get(), &options));
