@@ -10,6 +10,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# A wheel brings its own Abseil. The older kind of run path also serves those libraries' own needs.
+set(CMAKE_INSTALL_RPATH $ORIGIN/../lib)
+add_link_options(LINKER:--disable-new-dtags)
 
 find_package(absl REQUIRED)
 find_package(CLI11 REQUIRED)
@@ -17,7 +20,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
 find_file(DLPACK_HEADER dlpack/dlpack.h REQUIRED)
 find_file(DETFUSE_NVRTC NAMES libnvrtc.so.13 libnvrtc.so.12 REQUIRED
-  PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES lib64 lib
+  PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES lib64 lib nvidia/cu13/lib
   DOC "The NVRTC that compiles the hand-written kernels")
 
 add_subdirectory(sim)
@@ -56,7 +59,9 @@ target_precompile_headers(detfuse_runtime PRIVATE <algorithm> <filesystem> <func
 set(embed_sources codegen/cuda/nvrtc.cc ops/inline_includes.cc)
 add_library(detfuse_nvrtc STATIC ${embed_sources})
 target_link_libraries(detfuse_nvrtc PUBLIC detfuse_runtime)
-target_compile_definitions(detfuse_nvrtc PRIVATE DETFUSE_BUILD_NVRTC="${DETFUSE_NVRTC}")
+if(NOT SKBUILD)  # pip's is gone after the build.
+  target_compile_definitions(detfuse_nvrtc PRIVATE DETFUSE_BUILD_NVRTC="${DETFUSE_NVRTC}")
+endif()
 add_executable(embed tools/embed.cc)
 target_link_libraries(embed detfuse_nvrtc)
 file(GLOB device_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
@@ -122,6 +127,11 @@ target_link_libraries(null_driver PRIVATE detfuse_base)
 add_executable(host_overhead EXCLUDE_FROM_ALL bench/host_overhead.cc)
 target_link_libraries(host_overhead detfuse::runtime)
 add_dependencies(host_overhead null_driver)
+
+option(DETFUSE_PYTHON "Build the Python package, with the nanobind of Python_EXECUTABLE" OFF)
+if(DETFUSE_PYTHON)
+  add_subdirectory(python)
+endif()
 
 include(cmake/detfuse-embed.cmake)
 include(cmake/package.cmake)

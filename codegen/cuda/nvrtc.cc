@@ -49,6 +49,9 @@ std::vector<std::string> Nvrtc::Candidates() {
   if (const std::string home = Environment("CUDA_HOME"); !home.empty())
     folders.push_back(home + "/lib64/");
   folders.emplace_back("/usr/local/cuda/lib64/");
+  // NVIDIA's wheels, from site-packages/detfuse/bin or lib.
+  for (const char* wheel : {"cu13", "cuda_nvrtc"})
+    folders.push_back(FindCompanion(Cat("../../nvidia/", wheel, "/lib/")));
   std::vector<std::string> libraries;
   for (const std::string& folder : folders) {
     for (const int major : {13, 12}) libraries.push_back(Cat(folder, "libnvrtc.so.", major));

@@ -1,0 +1,95 @@
+"""From a model file to a `Model`."""
+
+import codecs
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+from . import _native
+from ._model import Model
+from ._reports import InvalidError, progress
+
+Path = str | os.PathLike[str]
+Device = Literal["auto", "cuda", "cpu", "sim"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+
+# As the C interface numbers them.
+DEVICES = {"auto": 0, "cuda": 1, "cpu": 2, "sim": 1}
+PRECISIONS = {"fp32": 0, "tf32": 1, "fp16": 2, "bf16": 3}
+ONNX, DFIR = 0, 1
+ARTIFACT_START = b"\x89DFA"
+
+
+def choose(option: str, word: str, numbers: Mapping[str, int]) -> int:
+    if word not in numbers:
+        raise InvalidError(f"{option} is {word!r}, but must be one of {', '.join(numbers)}")
+    return numbers[word]
+
+
+def compile(
+    model: Path | bytes,
+    *,
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    arch: str | Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    inputs: str | Iterable[str] = (),
+    outputs: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    disable: str | Iterable[str] = (),
+    fuse: bool = True,
+    native_edges: bool = False,
+    threads: int = 0,
+    tuning: Path | None = None,
+    cache_dir: Path | None = None,
+    dump_dir: Path | None = None,
+) -> Model:
+    """Compiles an ONNX or `.dfir` model, or loads an artifact. `model` is a path, or its bytes.
+
+    The options mean what the command's flags do. `inputs` and `outputs` cut the model, as `--from`
+    and `--to` do, and a `cache_dir` of "" turns the cache off.
+    """
+    device_number = choose("device", device, DEVICES)
+    precision_number = choose("precision", precision, PRECISIONS)
+    archs, cut_from, cut_to, excluded, disabled = (
+        [names] if isinstance(names, str) else list(names)
+        for names in (arch, inputs, outputs, exclude, disable)
+    )
+    tuning, cache_dir, dump_dir = (
+        None if path is None else os.fspath(path) for path in (tuning, cache_dir, dump_dir)
+    )
+    if isinstance(model, bytes):
+        source = start = model
+        text = model.removeprefix(codecs.BOM_UTF8).lstrip()
+        kind = DFIR if text.startswith((b"dfir", b"weights", b"graph", b"//")) else ONNX
+    else:
+        source, kind = os.fsencode(model), None
+        with open(model, "rb") as file:
+            start = ARTIFACT_START if source.endswith(b".dfa") else file.read(len(ARTIFACT_START))
+
+    if start.startswith(ARTIFACT_START):
+        if device == "cpu":
+            raise InvalidError('an artifact holds kernels for GPUs; device="sim" needs none')
+        lists = archs, shapes, cut_from, cut_to, excluded, disabled
+        if any([*lists, precision_number, not fuse, native_edges, tuning, dump_dir]):
+            raise InvalidError("an artifact is compiled already, so only `device` applies to it")
+        plan = _native.Plan.load(source, kind is None, cache_dir)
+        return Model(plan, simulated=device == "sim")
+
+    extents = [f"{name}={','.join(map(str, shape))}" for name, shape in (shapes or {}).items()]
+    with progress("compiling the model"):
+        graph = _native.Graph.load(source, kind, extents, cut_from, cut_to, "pyramid" in disabled)
+        plan = graph.compile(
+            device_number,
+            precision_number,
+            archs=",".join(archs) or ("sm_80" if device == "sim" else None),
+            native_edges=native_edges,
+            fuse=fuse,
+            threads=threads,
+            exclude=excluded,
+            disable=[rule for rule in disabled if rule != "pyramid"],
+            tuning=tuning,
+            cache_dir=cache_dir,
+            dump_dir=dump_dir,
+        )
+    return Model(plan, threads, simulated=device == "sim")

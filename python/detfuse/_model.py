@@ -1,0 +1,192 @@
+"""A compiled model."""
+
+import ctypes
+import os
+import re
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+from ._arrays import DTYPES, Library, library_of
+from ._reports import InvalidError
+
+
+def parse_type(text: str) -> tuple[str, tuple[int | str, ...], str]:
+    """The element type, extents and layout of `f32[n,8,min(h,4),w] channels_last`."""
+    dtype, listed, layout = re.split(r"\[|\] ?", text)
+    extents: list[str] = []
+    for piece in listed.split(",") if listed else []:
+        if extents and extents[-1].count("(") > extents[-1].count(")"):
+            extents[-1] += f",{piece}"
+        else:
+            extents.append(piece)
+    return dtype, tuple(int(it) if it.isdigit() else it for it in extents), layout
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. An extent that only a call can tell is an expression of symbols."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    channels_last: bool  # Whether that layout is the fast one. Any strides work.
+
+    @staticmethod
+    def _parse(name: str, text: str) -> "Port":
+        dtype, shape, layout = parse_type(text)
+        return Port(name, DTYPES[dtype], shape, layout == "channels_last")
+
+    @property
+    def _order(self) -> list[int]:
+        axes = list(range(len(self.shape)))
+        return [*axes[:1], *axes[2:], *axes[1:2]] if self.channels_last else axes
+
+
+class Outputs(tuple[Any, ...]):
+    """A tuple that also takes the outputs' names as indices."""
+
+    names: tuple[str, ...]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return dict(zip(self.names, self, strict=True))[index]
+        return super().__getitem__(index)
+
+
+class _Executions:
+    """One thread's, by stream. They go with the thread."""
+
+    everyones: "weakref.WeakSet[_Executions]" = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self.by_place: dict[tuple[int | None, int, int, int], _native.Execution] = {}
+        self.last: _native.Execution | None = None
+
+
+class Model:
+    """What `compile` returns. Any number of threads may call it at once."""
+
+    def __init__(self, plan: _native.Plan, threads: int = 0, simulated: bool = False) -> None:
+        self._plan, self._threads, self._simulated = plan, threads, simulated
+        self.inputs = tuple(Port._parse(*port) for port in plan.ports(False))
+        self.outputs = tuple(Port._parse(*port) for port in plan.ports(True))
+        self._local = threading.local()
+
+    def __call__(self, /, *tensors: Any, **named: Any) -> Any:
+        """Takes the inputs in order or by name. Returns the one output, or `Outputs`."""
+        if len(tensors) == 1 and isinstance(tensors[0], Mapping):
+            tensors, named = (), {**tensors[0], **named}
+        names = [port.name for port in self.inputs[: len(tensors)]]
+        if twice := named.keys() & names:
+            raise InvalidError(f"input {min(twice)!r} was given twice")
+        outputs = self.run(dict(zip(names, tensors, strict=False)) | named if named else tensors)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def run(
+        self,
+        inputs: Sequence[Any] | Mapping[str, Any],
+        out: Sequence[Any] | Mapping[str, Any] | None = None,
+        stream: int | None = None,
+    ) -> Outputs:
+        """Like a call, but writes into `out` if that is given. `stream` is a `cudaStream_t`."""
+        tensors = _in_order(inputs, self.inputs, "input")
+        given = None if out is None else _in_order(out, self.outputs, "output")
+        library = library_of(next(iter(tensors + (given or [])), None), stream)
+        outputs = Outputs(self._run(library, tensors, given))
+        outputs.names = tuple(port.name for port in self.outputs)
+        return outputs
+
+    def explain(self) -> str:
+        """The kernels, their guards, and why a rule did not apply."""
+        return self._plan.explain()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an artifact, which `compile` and the runtime library load. It is for GPUs."""
+        self._plan.save(os.fsencode(path))
+
+    def invalid_boxes(self) -> int:
+        """How many boxes of this thread's last call were not finite or named no image."""
+        last = self._executions().last
+        return last.invalid_boxes() if last else 0
+
+    def __repr__(self) -> str:
+        def listed(ports: Sequence[Port]) -> str:
+            return ", ".join(f"{it.name}: {it.dtype}{list(it.shape)}" for it in ports)
+
+        return f"<detfuse.Model ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+
+    def _run(
+        self,
+        library: Library,
+        inputs: Sequence[Any],
+        outputs: list[Any] | None = None,
+        orders: Sequence[Sequence[int]] = (),
+    ) -> list[Any]:
+        """New outputs have their ports' layouts, unless `orders` has others."""
+        sources = _native.Arrays([library.export(tensor) for tensor in inputs], False)
+        if outputs is None:
+            shapes = self._plan.output_shapes(sources)
+            orders = orders or [port._order for port in self.outputs]
+            outputs = [
+                library.empty(shape, port.dtype, order)
+                for shape, port, order in zip(shapes, self.outputs, orders, strict=True)
+            ]
+        execution = self._execution(library)
+        if library.lends:
+            workspace = library.empty([self._plan.workspace_size(sources)], "uint8", [0])
+            execution.set_workspace(workspace.data_ptr(), workspace.numel())
+        elif library.gpu is not None:
+            execution.set_workspace(0, 0)
+        execution.run(sources, _native.Arrays([library.export(it) for it in outputs], True))
+        return outputs
+
+    def _executions(self) -> _Executions:
+        if not hasattr(self._local, "executions"):
+            self._local.executions = _Executions()
+            _Executions.everyones.add(self._local.executions)
+        executions: _Executions = self._local.executions
+        return executions
+
+    def _execution(self, library: Library) -> _native.Execution:
+        executions = self._executions()
+        place = library.gpu, library.stream, self._threads or library.threads, library.openmp
+        if place not in executions.by_place:
+            executions.by_place[place] = _native.Execution(self._plan, *place, self._simulated)
+        executions.last = executions.by_place[place]
+        return executions.last
+
+
+def _in_order(
+    tensors: Sequence[Any] | Mapping[str, Any], ports: Sequence[Port], role: str
+) -> list[Any]:
+    if isinstance(tensors, list | tuple):
+        return list(tensors)
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"the {role}s must be a list, a tuple or a dict")
+    names = [port.name for port in ports]
+    if unknown := tensors.keys() - names:
+        raise InvalidError(f"the model has no {role} {unknown.pop()!r}; it has {names}")
+    if missing := [name for name in names if name not in tensors]:
+        raise InvalidError(f"{role} {missing[0]!r} was not given")
+    return [tensors[name] for name in names]
+
+
+def _abandon_executions() -> None:
+    """A forked child has none of their threads, so it can neither use nor release them."""
+    for executions in _held_for_fork:
+        for execution in executions.by_place.values():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(execution))
+        executions.by_place.clear()
+    _held_for_fork.clear()
+
+
+_held_for_fork: list[_Executions] = []
+os.register_at_fork(
+    before=lambda: _held_for_fork.extend(_Executions.everyones),
+    after_in_parent=_held_for_fork.clear,
+    after_in_child=_abandon_executions,
+)

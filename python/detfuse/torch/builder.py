@@ -1,0 +1,211 @@
+"""Builds a graph of the IR, whose extents are expressions of its inputs' sizes."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._arrays import DTYPES
+from .._model import parse_type
+
+IR_TYPES = {getattr(torch, name): ir for ir, name in DTYPES.items()}
+TORCH_TYPES = {ir: dtype for dtype, ir in IR_TYPES.items()}
+SYMBOL = re.compile(r"\bs\d+\b")
+
+
+class Unsupported(Exception):
+    """The op stays with PyTorch, for this reason."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+def _infix(sign: str, reflected: bool = False) -> Callable[["Extent", Any], "Extent"]:
+    def method(self: "Extent", other: Any) -> "Extent":
+        require(type(other) in (int, Extent), "a size is not a whole number")
+        return Extent(f"({other}){sign}({self})" if reflected else f"({self}){sign}({other})")
+
+    return method
+
+
+@dataclass(frozen=True)
+class Extent:
+    """An expression of symbols, as the IR spells it."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    __add__, __radd__ = _infix("+"), _infix("+", True)
+    __sub__, __rsub__ = _infix("-"), _infix("-", True)
+    __mul__, __rmul__ = _infix("*"), _infix("*", True)
+    __floordiv__, __rfloordiv__ = _infix("/"), _infix("/", True)
+
+
+Dim = int | Extent
+
+
+def lesser(a: Dim, b: Dim) -> Dim:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else Extent(f"min({a},{b})")
+
+
+def greater(a: Dim, b: Dim) -> Dim:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else Extent(f"max({a},{b})")
+
+
+@functools.lru_cache(4096)
+def _as_python(text: str) -> Any:
+    """The IR divides before it negates. The text holds nothing of the user's."""
+    return compile(re.sub(r"(^|[(,])-", r"\g<1>0-", text).replace("/", "//"), "<extent>", "eval")
+
+
+_FUNCTIONS = {"broadcast": lambda a, b: b if a == 1 else a}
+
+
+def evaluate(dim: Dim, symbols: Mapping[str, int]) -> int:
+    return dim if isinstance(dim, int) else int(eval(_as_python(dim.text), _FUNCTIONS, symbols))
+
+
+@dataclass(eq=False)
+class Operand:
+    id: int
+    dtype: torch.dtype
+    shape: list[Dim]
+    constant: torch.Tensor | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_spell, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+class Builder:
+    """Ops may find that two extents must be equal, and the graph is then worth building again.
+
+    `facts` gives the value of each symbol that turned out not to be free, and is added to. In a
+    `trial`, constants are not copied and the graph only tells types.
+    """
+
+    def __init__(self, facts: dict[str, Dim], trial: bool = False) -> None:
+        self.graph, self.facts, self._trial = _native.Graph(), facts, trial
+        self.examples: dict[str, int] = {}  # Each symbol's value in the trace.
+        self.result = torch.float32  # The type that the op at hand must give.
+        self._inputs = 0
+
+    def _operand(self, value: int, constant: torch.Tensor | None = None) -> Operand:
+        dtype, shape, _ = parse_type(self.graph.type_of(value))
+        dims = [Extent(it) if isinstance(it, str) else it for it in shape]
+        return Operand(value, TORCH_TYPES[dtype], dims, constant)
+
+    def resolve(self, dim: Dim) -> Dim:
+        while isinstance(dim, Extent) and dim.text in self.facts:
+            dim = self.facts[dim.text]
+        return dim
+
+    def symbol(self, name: str, example: int) -> Extent:
+        self.examples[name] = example
+        return Extent(name)
+
+    def input(
+        self, dtype: torch.dtype, shape: Sequence[Dim], channels_last: bool = False
+    ) -> Operand:
+        require(dtype in IR_TYPES, f"{dtype} is not supported")
+        wanted = [self.resolve(dim) for dim in shape]
+        # An input's extents are numbers and bare symbols.
+        declared = [
+            dim if isinstance(known, Extent) and not SYMBOL.fullmatch(known.text) else known
+            for dim, known in zip(shape, wanted, strict=True)
+        ]
+        self._inputs += 1
+        text = IR_TYPES[dtype] + _spell(declared) + " channels_last" * channels_last
+        x = self._operand(self.graph.input(f"input{self._inputs - 1}", text))
+        return x if declared == wanted else self.reshape(x, wanted)
+
+    def constant(self, tensor: torch.Tensor) -> Operand:
+        if tensor.dtype == torch.float64 and tensor.dim() == 0:
+            tensor = tensor.float()
+        require(tensor.dtype in IR_TYPES, f"{tensor.dtype} is not supported")
+        if self._trial:
+            return self._operand(self.input(tensor.dtype, tensor.shape).id, tensor)
+        capsule = torch.utils.dlpack.to_dlpack(tensor.detach().resolve_neg().cpu())
+        return self._operand(self.graph.constant(_native.Arrays([capsule], False)), tensor)
+
+    def op(
+        self, name: str, *operands: Operand, dtype: torch.dtype | None = None, **attributes: Any
+    ) -> Operand:
+        require(dtype is None or dtype in IR_TYPES, f"{dtype} is not supported")
+        text = ",".join(f"{key}={_spell(value)}" for key, value in attributes.items())
+        ids = [operand.id for operand in operands]
+        return self._operand(self.graph.op(name, ids, text, dtype and IR_TYPES[dtype]))
+
+    def reshape(self, x: Operand, shape: Sequence[Dim]) -> Operand:
+        return self.op("reshape", x, shape=shape)
+
+    def slice(self, x: Operand, axis: int, start: Dim, count: Dim, step: int = 1) -> Operand:
+        return self.op("slice", x, axis=axis, start=start, count=count, step=step)
+
+    def cast(self, x: Operand, dtype: torch.dtype) -> Operand:
+        return x if x.dtype == dtype else self.op("cast", x, dtype=dtype)
+
+    def number(self, x: Operand | Dim | float, floating: bool = True) -> Operand:
+        """`x` as an operand of floats, or else of integers."""
+        if isinstance(x, Extent):
+            x = self.op("extents", values=[x], shape=[])
+        if not isinstance(x, Operand):
+            require(isinstance(x, int | float), "an operand is no number")
+            return self.constant(
+                torch.tensor(x, dtype=torch.float32 if floating else torch.int64, device="cpu")
+            )
+        if x.dtype.is_floating_point == floating:
+            return x
+        return self.cast(x, torch.float32 if floating else torch.int64)
+
+    def example(self, dim: Dim) -> int:
+        return evaluate(dim, self.examples)
+
+    def fix(self, dim: Dim) -> None:
+        """Makes constants of its symbols."""
+        for name in SYMBOL.findall(str(dim)):
+            if isinstance(known := self.resolve(Extent(name)), Extent) and SYMBOL.fullmatch(
+                known.text
+            ):
+                self.facts[known.text] = self.examples[known.text]
+
+    def equate(self, a: Dim, b: Dim, in_list: bool = False) -> None:
+        """Two extents that are equal here are taken to be equal always.
+
+        A symbol gives way to those with lower numbers. Only the rows of a list may stand for an
+        expression, since a map would have to be reshaped.
+        """
+        a, b = self.resolve(a), self.resolve(b)
+        if self.example(a) != self.example(b):
+            return
+        for free, other in ((a, b), (b, a)):
+            if not SYMBOL.fullmatch(str(free)):
+                continue
+            names = SYMBOL.findall(str(other))
+            earlier = all(int(name[1:]) < int(str(free)[1:]) for name in names)
+            if earlier and (in_list or isinstance(other, int) or names == [str(other)]):
+                self.facts[str(free)] = other
+
+    def broadcast(self, *operands: Operand) -> None:
+        """Kernels are faster for knowing which extents are 1 and which agree."""
+        for back in range(1, max(operand.rank for operand in operands) + 1):
+            dims = [it.shape[-back] for it in operands if it.rank >= back and it.shape[-back] != 1]
+            for a, b in zip(dims, dims[1:], strict=False):
+                if self.example(a) == self.example(b):
+                    self.equate(a, b)
+                else:
+                    self.equate(a if self.example(a) == 1 else b, 1)

@@ -1,0 +1,76 @@
+"""The back end of `torch.compile(model, backend="detfuse")`."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._reports import InvalidError, log
+from .dispatch import Dispatcher, Settings
+from .report import describe
+from .target import Target
+from .variant import NothingToCompile
+
+MAX_INSTANCES = 64  # Modules of one class share a graph, each with its own weights.
+
+
+def _is_weight(example: Any) -> bool:
+    return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+
+
+def _sizes_among(graph: torch.fx.Graph) -> dict[int, tuple[int, int]]:
+    """The arguments that are an extent of another, each with that one and its axis."""
+    examples = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
+    extents = {
+        str(extent): (i, axis)
+        for i, example in enumerate(examples)
+        if isinstance(example, torch.Tensor)
+        for axis, extent in enumerate(example.shape)
+    }
+    sizes = {i: str(it) for i, it in enumerate(examples) if isinstance(it, torch.SymInt)}
+    return {i: extents[size] for i, size in sizes.items() if size in extents}
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`options` may hold `precision` and `simulate`, as for `optimize`."""
+    if unknown := (options or {}).keys() - {"precision", "simulate"}:
+        raise InvalidError(f"there is no option {min(unknown)!r}, only 'precision' and 'simulate'")
+    settings, sizes = Settings(Target(**options or {})), _sizes_among(module.graph)
+    static = [i for i, example in enumerate(example_inputs) if _is_weight(example)]
+    varying = sorted(set(range(len(example_inputs))) - {*static, *sizes})
+    dispatchers: OrderedDict[tuple[int, ...], Dispatcher] = OrderedDict()
+
+    def run(weights: dict[int, torch.Tensor], *others: Any) -> Any:
+        args = weights | dict(zip(varying, others, strict=True))
+        args |= {i: args[tensor].shape[axis] for i, (tensor, axis) in sizes.items()}
+        return module.forward(*(args[i] for i in range(len(args))))
+
+    def call(*args: Any) -> Any:
+        key = tuple(id(args[i]) for i in static)
+        fresh = key not in dispatchers
+        if fresh:
+            function = functools.partial(run, {i: args[i] for i in static})
+            dispatchers[key] = Dispatcher(function, "a graph of torch.compile", settings)
+        dispatcher = dispatchers[key]
+        dispatchers.move_to_end(key)
+        if len(dispatchers) > MAX_INSTANCES:
+            dispatchers.popitem(last=False)
+        result = dispatcher.dispatch(tuple(args[i] for i in varying), {})
+        if fresh:
+            _report(dispatcher)
+        return result
+
+    return call
+
+
+def _report(dispatcher: Dispatcher) -> None:
+    for variant in dispatcher.variants:
+        log.info("compiled a graph: %s", "; ".join(describe(variant, False)))
+    if dispatcher.verdict and not isinstance(dispatcher.verdict, NothingToCompile):
+        log.warning("a graph of torch.compile is left to PyTorch: %s", dispatcher.verdict)

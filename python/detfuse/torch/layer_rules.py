@@ -1,0 +1,340 @@
+"""Convs, pools, norms, resizes and RoIAlign."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .builder import Builder, Dim, Operand, require
+from .rule_table import axis_of, pair, rule
+
+Ints = int | Sequence[int]
+
+
+def _window(stride: Ints, padding: Ints | str, dilation: Ints) -> dict[str, Any]:
+    window: dict[str, Any] = {"strides": pair(stride), "dilations": pair(dilation)}
+    if padding == "same":
+        return window | {"padding": "same_upper"}
+    return window | {"pads": pair(0 if isinstance(padding, str) else padding) * 2}
+
+
+def _add_bias(b: Builder, x: Operand, bias: Operand | None) -> Operand:
+    return b.op("bias_add", x, bias) if bias else x
+
+
+def _fix(b: Builder, *dims: Dim) -> None:
+    for dim in dims:
+        b.fix(dim)
+
+
+@rule("conv2d", heavy=True)
+def conv2d(
+    b: Builder,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Operand:
+    _fix(b, input.shape[1], *weight.shape)
+    window = _window(stride, padding, dilation)
+    return _add_bias(b, b.op("conv", input, weight, groups=groups, **window), bias)
+
+
+@rule("conv_transpose2d", heavy=True)
+def conv_transpose2d(
+    b: Builder,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Operand:
+    _fix(b, input.shape[1], *weight.shape)
+    channels, filters, *taps = weight.shape
+    grouped = b.reshape(weight, [groups, channels // groups, filters, *taps])
+    swapped = b.op("transpose", grouped, perm=[0, 2, 1, 3, 4])
+    weight = b.reshape(swapped, [filters * groups, channels // groups, *taps])
+    window = _window(stride, padding, dilation) | {"output_padding": pair(output_padding)}
+    return _add_bias(b, b.op("conv_transpose", input, weight, groups=groups, **window), bias)
+
+
+@rule("detfuse.deform_conv2d", heavy=True)
+def deform_conv2d(
+    b: Builder,
+    input: Operand,
+    weight: Operand,
+    offset: Operand,
+    mask: Operand | None,
+    bias: Operand | None,
+    window: Sequence[int],
+    groups: int,
+    offset_groups: int,
+) -> Operand:
+    _fix(b, input.shape[1], *weight.shape)
+    extra = [offset, mask] if mask else [offset]
+    for operand in extra:
+        b.fix(operand.shape[1])
+        b.equate(operand.shape[0], input.shape[0])
+    attributes = _window(window[:2], window[2:4], window[4:])
+    attributes |= {"groups": groups, "offset_groups": offset_groups}
+    return _add_bias(b, b.op("deform_conv", input, weight, *extra, **attributes), bias)
+
+
+@rule("torchvision.deform_conv2d", heavy=True)
+def torchvision_deform_conv2d(b: Builder, *args: Any) -> Operand:
+    input, weight, offset, mask, bias, *window, groups, offset_groups, masked = args
+    _fix(b, groups, offset_groups)
+    counts = b.example(groups), b.example(offset_groups)
+    return deform_conv2d(b, input, weight, offset, mask if masked else None, bias, window, *counts)
+
+
+@rule("F.linear", heavy=True)
+def linear(b: Builder, input: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
+    require(weight.constant is not None and weight.rank == 2, "its weight is not a fixed matrix")
+    b.fix(input.shape[-1])
+    rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])  # type: ignore[type-var]
+    y = _add_bias(b, b.op("matmul", rows, b.op("transpose", weight, perm=[1, 0])), bias)
+    return b.reshape(y, [*input.shape[:-1], weight.shape[0]])
+
+
+def _pool(
+    b: Builder,
+    op: str,
+    x: Operand,
+    kernel: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    dilation: Ints,
+    **rest: bool,
+) -> Operand:
+    return b.op(op, x, kernel=pair(kernel), **_window(stride or kernel, padding, dilation), **rest)  # type: ignore[arg-type]
+
+
+@rule("max_pool2d")
+def max_pool2d(
+    b: Builder,
+    input: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Operand:
+    return _pool(b, "max_pool", input, kernel_size, stride, padding, dilation, ceil=bool(ceil_mode))
+
+
+@rule("avg_pool2d")
+def avg_pool2d(
+    b: Builder,
+    input: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Operand:
+    require(divisor_override is None, "it has a divisor of its own")
+    flags = {"ceil": bool(ceil_mode), "count_pads": bool(count_include_pad)}
+    return _pool(b, "avg_pool", input, kernel_size, stride, padding, 1, **flags)
+
+
+def _reduce(
+    b: Builder,
+    mode: str,
+    input: Operand,
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    dtype: None = None,
+) -> Operand:
+    require(dtype is None, "it converts its operand")
+    dims = [dim] if isinstance(dim, int) else dim or range(input.rank)
+    axes = sorted(axis_of(input, it) for it in dims)
+    y = b.op("reduce", input, axes=axes, mode=mode)
+    return y if keepdim else b.reshape(y, [it for i, it in enumerate(y.shape) if i not in axes])
+
+
+for _name, _mode in {"mean": "mean", "sum": "sum", "amax": "max", "amin": "min"}.items():
+    rule(_name)(lambda b, *args, _mode=_mode, **kwargs: _reduce(b, _mode, *args, **kwargs))
+
+
+def _adaptive(
+    b: Builder, mode: str, input: Operand, output_size: Ints, return_indices: bool = False
+) -> Operand:
+    size = pair(output_size)
+    if size == [1, 1]:
+        return _reduce(b, mode, input, [-2, -1], True)
+    sides = input.shape[2:]
+    even = all(
+        isinstance(it, int) and it % count == 0 for it, count in zip(sides, size, strict=True)
+    )
+    require(even, "its windows vary")
+    kernel = [b.example(it) // count for it, count in zip(sides, size, strict=True)]
+    return _pool(b, "avg_pool" if mode == "mean" else "max_pool", input, kernel, None, 0, 1)
+
+
+rule("F.adaptive_avg_pool2d")(lambda b, *args, **kwargs: _adaptive(b, "mean", *args, **kwargs))
+rule("F.adaptive_max_pool2d")(lambda b, *args, **kwargs: _adaptive(b, "max", *args, **kwargs))
+
+
+@rule("softmax")
+def softmax(
+    b: Builder, input: Operand, dim: int, _stacklevel: int = 0, dtype: None = None
+) -> Operand:
+    require(dtype is None and type(_stacklevel) is int, "it converts its operand")
+    return b.op("softmax", input, axes=[axis_of(input, dim)])
+
+
+def _affine(
+    b: Builder, x: Operand, weight: Operand | None, bias: Operand | None, spare_axes: int
+) -> Operand:
+    for op, operand in (("mul", weight), ("add", bias)):
+        if operand:
+            x = b.op(op, x, b.reshape(operand, operand.shape + [1] * spare_axes))
+    return x
+
+
+@rule("F.batch_norm")
+def batch_norm(
+    b: Builder,
+    input: Operand,
+    running_mean: Operand,
+    running_var: Operand,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Operand:
+    require(not training, "it uses the batch's statistics")
+    b.fix(input.shape[1])
+    ones = torch.ones(b.example(input.shape[1]), device="cpu", dtype=torch.float32)
+    weight, bias = weight or b.constant(ones), bias or b.constant(ones * 0)
+    return b.op("batch_norm", input, weight, bias, running_mean, running_var, b.number(eps))
+
+
+@rule("F.group_norm")
+def group_norm(
+    b: Builder,
+    input: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Operand:
+    b.fix(input.shape[1])
+    y = b.op("group_norm", input, groups=num_groups, epsilon=eps)
+    return _affine(b, y, weight, bias, input.rank - 2)
+
+
+@rule("F.instance_norm")
+def instance_norm(
+    b: Builder,
+    input: Operand,
+    running_mean: Operand | None = None,
+    running_var: Operand | None = None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Operand:
+    require(use_input_stats and not running_mean, "it has running statistics")
+    return group_norm(b, input, 0, weight, bias, eps)
+
+
+@rule("F.interpolate")
+def interpolate(
+    b: Builder,
+    input: Operand,
+    size: Dim | Sequence[Dim] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Operand:
+    require(mode in ("nearest", "bilinear") and not antialias, f"it resizes by {mode!r}")
+    require(input.rank == 4 and input.dtype.is_floating_point, "its operand is no map of floats")
+    scales: list[float] = []
+    if scale_factor is None:
+        sides = list(size) if isinstance(size, Sequence) else [size, size]
+    else:
+        scales = list(scale_factor) if isinstance(scale_factor, Sequence) else [scale_factor] * 2
+        # With others, PyTorch's own kernels round in different ways.
+        require(all(isinstance(it, int | float) and it > 0 for it in scales), "its scale varies")
+        ratios = [float(scale).as_integer_ratio() for scale in scales]
+        require(
+            all(1 in ratio and max(ratio) <= 1024 for ratio in ratios), "its scale is not whole"
+        )
+        sides = [it * up // down for it, (up, down) in zip(input.shape[2:], ratios, strict=True)]
+    if mode == "nearest":
+        how = {"mode": "floor", "coordinates": "pytorch_asymmetric"}
+    else:
+        how = {"mode": "linear", "coordinates": "align_corners" if align_corners else "half_pixel"}
+    scales = [1, 1, *scales] if scales and not recompute_scale_factor else []
+    return b.op("resize", input, shape=[*input.shape[:2], *sides], scales=scales, **how)  # type: ignore[arg-type]
+
+
+def _pool_boxes(
+    b: Builder, maps: Sequence[Operand], rois: Operand, ratio: int, **rest: Any
+) -> Operand:
+    require(rois.rank == 2 and b.example(rois.shape[1]) == 5, "its boxes are not Kx5")
+    _fix(b, rois.shape[1], *(it.shape[1] for it in maps))
+    for other in maps[1:]:
+        b.equate(other.shape[0], maps[0].shape[0])
+    batch = b.reshape(b.slice(rois, 1, 0, 1), rois.shape[:1])
+    return b.op("roi_align", b.slice(rois, 1, 1, 4), batch, *maps, ratio=max(ratio, 0), **rest)
+
+
+@rule("torchvision.roi_align detfuse.roi_align", heavy=True)
+def roi_align(
+    b: Builder,
+    input: Operand,
+    rois: Operand,
+    scale: float,
+    height: int,
+    width: int,
+    ratio: int,
+    aligned: bool,
+    mode: str = "avg",
+) -> Operand:
+    how = {"aligned": bool(aligned), "mode": "max_sample" if mode == "max" else "avg"}
+    return _pool_boxes(b, [input], rois, ratio, size=pair([height, width]), scale=scale, **how)
+
+
+@rule("detfuse.ps_roi_align", heavy=True)
+def ps_roi_align(
+    b: Builder, input: Operand, rois: Operand, scale: float, height: int, width: int, ratio: int
+) -> Operand:
+    how = {"aligned": True, "position_sensitive": True}
+    return _pool_boxes(b, [input], rois, ratio, size=pair([height, width]), scale=scale, **how)
+
+
+# Its second result, the channel of each element, is for gradients.
+rule("torchvision.ps_roi_align", heavy=True)(lambda b, *args: [ps_roi_align(b, *args), None])
+
+
+@rule("detfuse.multiscale_roi_align", heavy=True)
+def multiscale_roi_align(
+    b: Builder,
+    maps: Sequence[Operand],
+    rois: Operand,
+    scales: Sequence[float],
+    size: Sequence[int],
+    ratio: int,
+    level_range: Sequence[int],
+    canonical_size: float,
+    canonical_level: int,
+) -> Operand:
+    levels = {"levels": "torchvision", "level_range": level_range}
+    canon = {"canonical_size": canonical_size, "canonical_level": canonical_level}
+    return _pool_boxes(b, maps, rois, ratio, size=size, scales=scales, **levels, **canon)

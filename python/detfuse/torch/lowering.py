@@ -1,0 +1,81 @@
+"""From the nodes of a trace to the IR."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from .._reports import Error
+from . import layer_rules, pointwise_rules, view_rules
+from .builder import Builder, Dim, Extent, Operand, Unsupported, require
+from .nodes import Kind, Node, Value
+from .rule_table import RULES
+
+__all__ = ["RULES", "Lowering", "layer_rules", "pointwise_rules", "view_rules"]
+
+EXACT = {operator.add, operator.sub, operator.mul}
+
+
+class Lowering:
+    """`outside` gives a symbol for a size that does not follow from the values lowered so far."""
+
+    def __init__(self, builder: Builder, outside: Callable[[Value], Dim]) -> None:
+        self.builder, self._outside = builder, outside
+        self.tensors: dict[Value, Operand] = {}
+        self.shapes: dict[Value, list[Dim]] = {}
+
+    def bind(self, value: Value, operand: Operand) -> None:
+        self.tensors[value], self.shapes[value] = operand, operand.shape
+
+    def number(self, value: Value) -> Any:
+        """A constant, or else an `Extent`."""
+        node = value.node
+        if node.kind is Kind.SIZE:
+            tensor, axis = node.arguments()[0]
+            return self.shapes[tensor][axis] if tensor in self.shapes else self._outside(value)
+        if node.kind is Kind.NUMBER:
+            try:
+                args = node.arguments([self.number(it) for it in node.operands])[0]
+                if not any(isinstance(it, Extent) for it in args):
+                    return value.example
+                if node.func in EXACT or node.func is operator.floordiv and _is_positive(args[1]):
+                    return node.func(*args)
+            except Unsupported:
+                pass
+        require(type(value.example) is int and value.example >= 0, "an argument depends on a size")
+        return self._outside(value)
+
+    def _operand(self, value: Value) -> Any:
+        if not value.is_tensor:
+            return self.number(value)
+        if value.node.kind is Kind.CONSTANT and value not in self.tensors:
+            self.bind(value, self.builder.constant(value.node.func))
+        require(value in self.tensors, "an operand's type is not supported")
+        return self.tensors[value]
+
+    def lower(self, node: Node) -> None:
+        """Binds the results that the IR can give. Raises `Unsupported`."""
+        b = self.builder
+        require(node.name in RULES, "detfuse has no such op")
+        require(list(node.mutated) in ([], [0]) and node.results, "it writes into another tensor")
+        b.graph.set_source(node.source or node.name)
+        b.result = node.results[0].example.dtype
+        try:
+            args, kwargs = node.arguments([self._operand(value) for value in node.operands])
+            made = RULES[node.name].lower(b, *args, **kwargs)
+        except Error as error:
+            raise Unsupported(str(error)) from error
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Unsupported("detfuse does not take these arguments") from error
+        operands = made if isinstance(made, list) else [made] * len(node.results)
+        pairs = [it for it in zip(node.results, operands, strict=True) if it[1]]
+        for value, operand in pairs:
+            same_shape = tuple(map(b.example, operand.shape)) == value.example.shape
+            require(
+                same_shape and operand.dtype == value.example.dtype, "its result's type differs"
+            )
+        for value, operand in pairs:
+            self.bind(value, operand)
+
+
+def _is_positive(divisor: Dim) -> bool:
+    return isinstance(divisor, int) and divisor > 0

@@ -1,0 +1,146 @@
+"""`optimize`: a dispatcher in place of each module's `forward`."""
+
+import difflib
+import fnmatch
+import inspect
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules import module as all_modules
+
+from .._compile import Precision
+from .._reports import InvalidError
+from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
+from .target import Target
+from .tracer import active_tracer
+
+M = TypeVar("M", bound=nn.Module)
+Exclusion = str | type[nn.Module]
+
+EVAL = "Call eval() on the optimized model."
+HOOKS = "The modules beside and inside it are still compiled."
+
+# The latest that was made of each model.
+optimized: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class Forward(Dispatcher):
+    """The outermost one that can be traced is compiled whole. The others run their own code."""
+
+    def __init__(self, module: nn.Module, own: Any, path: str, settings: Settings) -> None:
+        """`own` is a `forward` that was an attribute of the module itself, or None."""
+        super().__init__(own or type(module).forward.__get__(module), path, settings)
+        self.module, self.own = module, own
+        self.marks_maps = bool(path)
+
+    @property
+    def whole(self) -> bool:
+        return not self.module._modules
+
+    @property
+    def excluded(self) -> bool:
+        return any(self.module is it for it in self.settings.excluded)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def __reduce__(self) -> Any:
+        """A copy compiles again."""
+        return object.__new__, (Forward,), (self.module, self.own, self.path, self.settings)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Forward.__init__(self, *state)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.function(*args, **kwargs)
+        if tracer := active_tracer():
+            return tracer.call_module(self.path, self.excluded, self.function, args, kwargs)
+        return self.function(*args, **kwargs) if self.excluded else self.dispatch(args, kwargs)
+
+    def state(self) -> list[Any]:
+        hooks = all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks
+        return [self.module, self.function, *hooks]
+
+    def hindrance(self) -> Obstacle | None:
+        for path, module in self.module.named_modules(prefix=self.path):
+            if module.training:
+                return Obstacle(f"{path or 'the model'} is in training mode", EVAL)
+            if module._forward_hooks or module._forward_pre_hooks:
+                return Obstacle(f"{path or 'the model'} has forward hooks", HOOKS)
+        if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+            return Obstacle("every module has forward hooks", "Remove them to compile it.")
+        return GRADIENTS if needs_gradients(self.module.parameters()) else None
+
+
+def _twin(module: nn.Module, twins: dict[int, nn.Module]) -> nn.Module:
+    """It shares the module's parameters, buffers and hooks."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    if id(module) not in twins:
+        twin = twins[id(module)] = object.__new__(type(module))
+        vars(twin).update(vars(module))
+        if isinstance(forward := vars(twin).pop("forward", None), Forward):
+            forward = forward.own
+        if forward:
+            vars(twin)["forward"] = forward
+        children = module._modules.items()
+        twin._modules = {name: None if it is None else _twin(it, twins) for name, it in children}
+    return twins[id(module)]
+
+
+def _find(model: nn.Module, exclusion: Exclusion) -> list[nn.Module]:
+    named = list(model.named_modules(remove_duplicate=False))
+    if isinstance(exclusion, str):
+        word, names = exclusion, [path for path, _ in named]
+        found = [it for path, it in named if path == word or fnmatch.fnmatchcase(path, word)]
+    elif isinstance(exclusion, type):
+        word, names = exclusion.__name__, sorted({type(it).__name__ for _, it in named})
+        found = [it for _, it in named if isinstance(it, exclusion)]
+    else:
+        raise TypeError(
+            f"exclude takes paths, patterns and classes, not {type(exclusion).__name__}"
+        )
+    if not found:
+        holding = sorted((it for it in names if word.strip("*") in it), key=len)
+        near = dict.fromkeys(holding[:3] + difflib.get_close_matches(word, names, 5, 0))
+        listed = ", ".join(repr(name) for name in near if name)
+        raise InvalidError(f"no module to exclude matches {word!r}; near names are {listed}")
+    return found
+
+
+def optimize(
+    model: M,
+    exclude: Exclusion | Iterable[Exclusion] = (),
+    precision: Precision = "fp32",
+    *,
+    simulate: str | None = None,
+) -> M:
+    """Returns a model that is called as `model` is, and shares its weights. `model` stays as it was.
+
+    Each part is compiled when it is first called. `exclude` lists the modules that must run their
+    own code, as paths, `fnmatch` patterns of paths, or classes. `simulate="sm_80"` runs that GPU's
+    kernels on the simulator, for CPU tensors.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"optimize takes a Python nn.Module, not {type(model).__name__}")
+    settings = Settings(Target(precision, simulate))
+    twins: dict[int, nn.Module] = {}
+    twin: Any = _twin(model, twins)
+    for exclusion in [exclude] if isinstance(exclude, str | type) else exclude or ():
+        settings.excluded += _find(twin, exclusion)
+    hidden = {id(it) for top in settings.excluded for it in top.modules() if it is not top}
+    settings.excluded = list(
+        {id(it): it for it in settings.excluded if id(it) not in hidden}.values()
+    )
+    for path, module in twin.named_modules():
+        if id(module) not in hidden and not isinstance(module, torch.jit.ScriptModule):
+            vars(module)["forward"] = Forward(module, vars(module).get("forward"), path, settings)
+    optimized[model] = weakref.ref(twin)
+    return twin  # type: ignore[no-any-return]

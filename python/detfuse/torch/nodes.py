@@ -1,0 +1,134 @@
+"""What a trace is made of."""
+
+import enum
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .trees import flatten, unflatten
+
+
+class Kind(enum.Enum):
+    INPUT = enum.auto()
+    CONSTANT = enum.auto()
+    OP = enum.auto()  # A function of PyTorch's.
+    EXCLUDED = enum.auto()  # A module that runs its own code.
+    SIZE = enum.auto()  # Of a tensor, along an axis.
+    NUMBER = enum.auto()  # Arithmetic on sizes.
+    GUARD = enum.auto()  # A comparison of sizes, which must come out as it did.
+
+
+@dataclass(frozen=True)
+class Meta:
+    """A tensor as the trace saw it."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # Its axes, from the outermost in memory.
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Meta":
+        order = list(range(tensor.dim()))
+        if not tensor.is_contiguous():
+            if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
+                order = list(CHANNELS_LAST)
+            elif all(tensor.stride()):
+                order.sort(key=tensor.stride, reverse=True)
+        return Meta(tensor.dtype, tensor.device, tuple(tensor.shape), tuple(order))
+
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def usually_fixed(rank: int) -> set[int]:
+    """A map's channels and a list's columns."""
+    return {1} if rank in (2, 4) else set()
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    node: "Node"
+    example: Any  # A `Meta`, or a number.
+    data_dependent: bool = False  # Whether it, or its size, follows from a tensor's values.
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.example, Meta)
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    kind: Kind
+    func: Any = None  # For a constant, its tensor.
+    structure: Any = None  # Of `(args, kwargs)`.
+    operands: list[Value] = field(default_factory=list)
+    source: str = ""  # The path of the module that ran it. For a guard, the line.
+    results: list[Value] = field(default_factory=list)
+    mutated: Sequence[int] = ()  # Operands whose new values follow the results that it returns.
+    expected: Any = None  # The structure of what it returns. For a guard, the outcome.
+
+    @staticmethod
+    def call(kind: Kind, func: Any, args: Sequence[Any], example: Any, source: str = "") -> "Node":
+        """One with a single result."""
+        node = Node(kind, func, source=source)
+        node.structure = flatten((tuple(args), {}), _is_value, node.operands)
+        node.results.append(Value(node, example))
+        return node
+
+    def arguments(
+        self, operands: Iterable[Any] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With `operands` in the places of its own."""
+        args, kwargs = unflatten(self.structure, iter(operands or self.operands))
+        return args, kwargs
+
+    @property
+    def name(self) -> str:
+        """An op that works in place goes by the name of the one that does not."""
+        return re.sub(r"(?<!_)_$", "", name_of(self.func))
+
+    @property
+    def pins(self) -> bool:
+        """Whether this guard holds for one size alone. 0 and 1 are cases, not sizes."""
+        if self.func is operator.pos:  # Its value was taken.
+            return True
+        equal = self.func is (operator.eq if self.expected else operator.ne)
+        return equal and len(self.operands) == 1 and self.operands[0].example not in (0, 1)
+
+
+def _is_value(item: Any) -> bool:
+    return type(item) is Value
+
+
+def name_of(func: Callable[..., Any]) -> str:
+    """As `F.relu`, `Tensor.shape`, `torch.cat` or `torchvision.nms`."""
+    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(getattr(func, "overloadpacket", func))
+    name = getattr(func, "__name__", "?")
+    if name in ("__get__", "__set__"):
+        descriptor = func.__self__  # type: ignore[attr-defined]
+        name = getattr(descriptor, "fget", descriptor).__name__ + "=" * (name == "__set__")
+        return f"Tensor.{name}"
+    module = getattr(func, "__module__", None) or ""
+    if getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
+        return f"Tensor.{name}"
+    if module in ("torch.nn.functional", "torch._C._nn"):
+        return f"F.{name}"
+    return f"torch.{name}" if module.partition(".")[0] == "torch" else f"{module}.{name}"
+
+
+@dataclass
+class Trace:
+    nodes: list[Node]  # Each after its operands.
+    inputs: list[Value]
+    outputs: list[Value]
+    structure: Any  # Of the outputs.
+    written: dict[int, Value]  # The last values of the inputs that were changed in place.
+
+    def wanted(self) -> list[Value]:
+        return [*self.outputs, *self.written.values()]

@@ -1,0 +1,105 @@
+"""Divides a trace between plans and PyTorch.
+
+A node's stage is the number of plans that must have run before it. The plan of a stage holds its
+heavy ops and what follows from them there. Any other op that can be lowered is light: each plan
+that needs it repeats it, and PyTorch runs it only for its own needs.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from .lowering import RULES
+from .nodes import CHANNELS_LAST, Kind, Node, Trace, Value
+from .part import Part
+from .survey import Survey
+from .target import Target
+
+
+class Partition:
+    """`channels_last` has the inputs that are so, and the outputs that may be."""
+
+    def __init__(self, trace: Trace, survey: Survey, channels_last: Collection[Value]) -> None:
+        self._trace, self._survey, self._channels_last = trace, survey, channels_last
+        self._nodes = [*map(self._for_python, survey.nodes), *survey.fact_guards()]
+        self._makers = {value: node for node in self._nodes for value in node.results}
+        self._stages: dict[Node, int] = {}
+        self.inside: set[Node] = set()
+        last_excluded = 0  # They keep their order.
+        for node in self._nodes:
+            makers = [self._makers[value] for value in node.operands]
+            if self._lowers(node):
+                stage = max((self._stages[it] for it in makers), default=0)
+                follows = any(it in self.inside and self._stages[it] == stage for it in makers)
+                if follows or RULES[node.name].heavy:
+                    self.inside.add(node)
+            else:
+                stage = max((self._stages[it] + (it in self.inside) for it in makers), default=0)
+            if node.kind is Kind.EXCLUDED:
+                stage = last_excluded = max(stage, last_excluded)
+            self._stages[node] = stage
+        outside = [node for node in self._nodes if node not in self.inside]
+        self._read_by_python = {value for node in outside for value in node.operands}
+
+    def _lowers(self, node: Node) -> bool:
+        return node.kind is Kind.OP and node not in self._survey.left
+
+    def _for_python(self, node: Node) -> Node:
+        if node.kind is not Kind.SIZE:
+            return node
+        formula = self._survey.formula(self._survey.lowering.number(node.results[0]))
+        formula.results = node.results
+        return formula
+
+    def _order_of(self, value: Value) -> Sequence[int]:
+        meta = value.example
+        if value.node.kind is Kind.INPUT:
+            return CHANNELS_LAST if value in self._channels_last else meta.order
+        ours = value.node in self.inside and value not in self._read_by_python
+        ours &= value in self._channels_last or value not in self._trace.wanted()
+        is_map = meta.order == (0, 1, 2, 3) and meta.dtype.is_floating_point
+        return CHANNELS_LAST if ours and is_map else meta.order
+
+    def steps(self, target: Target) -> list[Node | Part]:
+        """Compiles the plans, and gives them in their order among the nodes that PyTorch runs."""
+        in_python: set[Node] = set()
+        exports: dict[int, dict[Value, None]] = defaultdict(dict)
+
+        def need(values: Iterable[Value]) -> None:
+            pending = list(values)
+            while pending:
+                node = self._makers[value := pending.pop(0)]
+                if node in self.inside:
+                    exports[self._stages[node]][value] = None
+                elif node not in in_python:
+                    in_python.add(node)
+                    pending += node.operands
+
+        always = [node for node in self._nodes if node.kind in (Kind.GUARD, Kind.EXCLUDED)]
+        in_python.update(always)
+        need([*self._trace.wanted(), *(value for node in always for value in node.operands)])
+        parts: dict[int, Part] = {}
+        for stage in range(max(self._stages.values(), default=0), -1, -1):
+            if outputs := list(exports[stage]):
+                nodes, inputs = self._gather(stage, outputs)
+                parts[stage] = Part(nodes, inputs, outputs, self._survey, self._order_of, target)
+                need(parts[stage].operands)
+        runs = [node for node in self._nodes if node in in_python and node.kind is not Kind.INPUT]
+        timed: list[tuple[int, Node | Part]] = [(2 * self._stages[it], it) for it in runs]
+        timed += [(2 * stage + 1, part) for stage, part in parts.items()]
+        return [step for _, step in sorted(timed, key=lambda it: it[0])]
+
+    def _gather(self, stage: int, outputs: list[Value]) -> tuple[list[Node], list[Value]]:
+        """The nodes of a stage's plan, and the tensors that it takes."""
+        needed, nodes, inputs = set(outputs), [], []
+        for node in reversed(self._nodes):
+            results = [value for value in node.results if value in needed and value.is_tensor]
+            if (
+                results
+                and self._lowers(node)
+                and (node not in self.inside or self._stages[node] == stage)
+            ):
+                nodes.append(node)
+                needed.update(node.operands)
+            elif node.kind is not Kind.CONSTANT:
+                inputs += reversed(results)
+        return nodes[::-1], inputs[::-1]

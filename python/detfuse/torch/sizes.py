@@ -1,0 +1,75 @@
+"""The sizes that traced code sees: numbers that record what is done with them."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from .nodes import Value
+
+
+class Recorder(Protocol):
+    def compute(self, func: Callable[..., Any], *operands: Any) -> Any: ...
+    def decide(self, func: Callable[..., Any], *operands: Any) -> Any: ...
+
+
+class Size:
+    def __init__(self, recorder: Recorder, value: Value) -> None:
+        self.recorder, self.value = recorder, value
+
+    def concrete(self) -> Any:
+        return self.recorder.decide(operator.pos, self)
+
+
+# PyTorch's argument parser lets its own symbolic types through to a mode, unread. To the traced
+# code they pass for plain numbers.
+class IntSize(Size, torch.SymInt):
+    __class__ = property(lambda self: int)  # type: ignore[assignment]
+
+
+class FloatSize(Size, torch.SymFloat):
+    __class__ = property(lambda self: float)  # type: ignore[assignment]
+
+
+def is_size(item: Any) -> bool:
+    return type(item) in (IntSize, FloatSize)
+
+
+def make_size(recorder: Recorder, value: Value) -> Any:
+    return (IntSize if type(value.example) is int else FloatSize)(recorder, value)
+
+
+def _binary(func: Callable[..., Any], how: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Size, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        return getattr(self.recorder, how)(func, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+def _define_methods() -> None:
+    methods: dict[str, Callable[..., Any]] = {}
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
+        func = getattr(operator, f"__{name}__")
+        methods[name], methods[f"r{name}"] = (
+            _binary(func, "compute"),
+            _binary(func, "compute", True),
+        )
+    for name in "eq ne lt le gt ge".split():
+        methods[name] = _binary(getattr(operator, name), "decide")
+    for func in (operator.neg, operator.pos, abs, round, math.ceil, math.floor, math.trunc):
+        methods[func.__name__] = lambda self, *rest, f=func: self.recorder.compute(f, self, *rest)
+    # Python insists on a plain result from these.
+    for func in (int, float, operator.index, hash, str, repr, format):
+        methods[func.__name__] = lambda self, *rest, f=func: f(self.concrete(), *rest)
+    methods["bool"] = lambda self: self != 0
+    methods["divmod"] = lambda self, other: (self // other, self % other)
+    methods["copy"] = methods["deepcopy"] = lambda self, *memo: self
+    for name, method in methods.items():
+        setattr(Size, f"__{name}__", method)
+
+
+_define_methods()

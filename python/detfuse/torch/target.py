@@ -1,0 +1,39 @@
+"""Where and how graphs are compiled."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .. import _native
+from .._compile import DEVICES, PRECISIONS, choose
+from .._model import Model
+
+
+@dataclass(frozen=True)
+class Target:
+    precision: str = "fp32"
+    simulate: str | None = None  # The architecture of a simulated GPU, which takes CPU tensors.
+
+    def __post_init__(self) -> None:
+        choose("precision", self.precision, PRECISIONS)
+
+    def on_gpu(self, device: torch.device) -> bool:
+        return device.type == "cuda" or self.simulate is not None
+
+    def compile(self, graph: _native.Graph, device: torch.device) -> Model:
+        on_gpu = self.on_gpu(device)
+        simulate = self.simulate if device.type == "cpu" else None
+        plan = graph.compile(
+            DEVICES["cuda" if on_gpu else "cpu"],
+            PRECISIONS[self.precision if on_gpu else "fp32"],
+            archs=simulate,
+            native_edges=False,
+            fuse=True,
+            threads=0,
+            exclude=[],
+            disable=[],
+            tuning=None,
+            cache_dir=None,
+            dump_dir=None,
+        )
+        return Model(plan, simulated=simulate is not None)

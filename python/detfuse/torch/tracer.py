@@ -1,0 +1,361 @@
+"""Runs a function once, on copies of its arguments, and records what it does with them.
+
+The run is real, so any Python may happen in it. A trace stands for the function only if nothing but
+tensor ops and sizes mattered, and whatever else is seen ends the trace with a reason.
+"""
+
+import builtins
+import contextlib
+import math
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .maps import METADATA, SIZES
+from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
+from .sizes import is_size, make_size
+from .trees import Untraceable, flatten, is_record, unflatten
+from .watch import Watch, is_trusted
+
+# The number of elements that these give depends on the values that they take.
+SELECTING = {
+    *("argwhere", "masked_select", "nms", "nonzero", "repeat_interleave"),
+    *("unique", "unique_consecutive"),
+}
+READS_LAYOUT = {"as_strided", "as_strided_", "resize_", "set_", "data="}
+PLAIN = torch.Tensor, torch.nn.Parameter
+_current = threading.local()
+
+
+def active_tracer() -> "Tracer | None":
+    return getattr(_current, "tracer", None)
+
+
+def is_tensor(item: Any) -> bool:
+    return isinstance(item, torch.Tensor)
+
+
+def is_traced(item: Any) -> bool:
+    return is_size(item) or is_tensor(item)
+
+
+def is_argument(item: Any) -> bool:
+    """Whether a trace takes it as an input. It holds only for the same values of the others."""
+    return type(item) is int or is_tensor(item)
+
+
+def _users_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and is_trusted(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"
+
+
+def _refuse(reason: str) -> Untraceable:
+    return Untraceable(f"{reason} ({_users_line()})")
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, watch: Watch, source: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.watch, self.source = watch, source
+        self.nodes: list[Node] = []
+        self.paused = True
+        # Each tensor's value, or None if it follows from the state alone, and its version then.
+        self._known = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Of the state's tensors.
+        self._overwritten: list[torch.UntypedStorage] = []  # Constants that are so no longer.
+
+    def run(
+        self, function: Callable[..., Any], structure: Any, arguments: list[Any]
+    ) -> tuple[Trace, list[Any]]:
+        """Returns the trace and its outputs. It may change `arguments`."""
+        inputs = [self._add_input(item) for item in arguments]
+        given = [
+            item if value.is_tensor else make_size(self, value)
+            for item, value in zip(arguments, inputs, strict=True)
+        ]
+        args, kwargs = unflatten(structure, iter(given))
+        with self._recording():
+            result = function(*args, **kwargs)
+        after: list[Any] = []
+        if flatten((args, kwargs), is_traced, after) != structure or any(
+            map(operator.is_not, after, given)
+        ):
+            raise Untraceable("it changes the lists or objects that it is given")
+        for original, copy in self._copies.values():
+            if copy._version > 0 or not bool(((copy == original) | (copy != copy)).all()):
+                raise Untraceable("it changes its own tensors")
+        leaves: list[Any] = []
+        structure = flatten(result, is_traced, leaves)
+        outputs = [self._value(leaf) for leaf in leaves]
+        last = {i: self._value(item) for i, item in enumerate(given)}
+        written = {i: value for i, value in last.items() if value is not inputs[i]}
+        return Trace(self.nodes, inputs, outputs, structure, written), [*map(self._real, leaves)]
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """`len` would make a plain number of a size, so it is replaced for the while."""
+        plain_len, profiler = builtins.len, sys.getprofile()
+
+        def traced_len(item: Any) -> Any:
+            sized = active_tracer() is self and not self.paused and hasattr(type(item), "__len__")
+            return type(item).__len__(item) if sized else plain_len(item)
+
+        _current.tracer, builtins.len = self, traced_len
+        try:
+            with self:
+                self.paused = False
+                sys.setprofile(self._observe)
+                try:
+                    yield
+                finally:
+                    self.paused = True
+        finally:
+            _current.tracer, builtins.len = None, plain_len
+            sys.setprofile(None)
+            if profiler:  # cProfile's is no function.
+                profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        was, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = was
+
+    def _observe(self, frame: FrameType, event: str, callee: Any) -> None:
+        if self.paused or is_trusted(frame.f_globals.get("__name__")):
+            return
+        if event == "call":
+            with self._pause():
+                self.watch.add_code(frame.f_code, frame.f_globals)
+        elif event == "c_call":
+            module = getattr(callee, "__module__", None)
+            if callee in (print, open) or module == "time" or (module and not is_trusted(module)):
+                raise _refuse(f"it calls {module}.{callee.__name__}, which cannot be traced")
+
+    # Values
+
+    def _add(self, node: Node) -> Value:
+        self.nodes.append(node)
+        return node.results[0]
+
+    def _add_input(self, item: Any) -> Value:
+        value = self._add(
+            Node.call(Kind.INPUT, None, (), Meta.of(item) if is_tensor(item) else item)
+        )
+        if value.is_tensor:
+            self._known[item] = value, item._version
+        return value
+
+    def _is_constant(self, item: Any) -> bool:
+        if is_size(item):
+            return False
+        if type(item) not in PLAIN or item.layout != torch.strided or item.is_quantized:
+            raise _refuse("it uses a sparse, quantised or subclassed tensor")
+        if item not in self._known:
+            if item not in self.watch:
+                raise _refuse("it uses a tensor from code that cannot be traced")
+            return True
+        value, version = self._known[item]
+        constant = value is None or value.node.kind is Kind.CONSTANT
+        storage = item.untyped_storage()
+        if any(storage is it for it in self._overwritten) if constant else version != item._version:
+            raise _refuse("it changes a tensor through a view")
+        return constant
+
+    def _value(self, item: Any) -> Value:
+        if is_size(item):
+            return item.value  # type: ignore[no-any-return]
+        constant = self._is_constant(item)
+        value, version = self._known.get(item, (None, 0))
+        if constant and (value is None or (item not in self.watch and version != item._version)):
+            kept = item if item in self.watch else item.clone()
+            value = self._add(Node.call(Kind.CONSTANT, kept, (), Meta.of(item)))
+            self._known[item] = value, 0 if item in self.watch else item._version
+        return value  # type: ignore[no-any-return]
+
+    def _real(self, item: Any) -> Any:
+        """What an op is run on. It gets a copy of a tensor of the state, in case it writes."""
+        if is_size(item):
+            return item.value.example
+        if item not in self.watch:
+            return item
+        if id(item) not in self._copies:
+            self._copies[id(item)] = item, item.clone()
+        return self._copies[id(item)][1]
+
+    # Sizes
+
+    def _number(self, kind: Kind, func: Callable[..., Any], operands: Sequence[Any]) -> Node:
+        example = func(*(it.value.example if is_size(it) else it for it in operands))
+        node = Node.call(kind, func, [it.value if is_size(it) else it for it in operands], example)
+        node.results[0].data_dependent = any(it.data_dependent for it in node.operands)
+        return node
+
+    def compute(self, func: Callable[..., Any], *operands: Any) -> Any:
+        with self._pause():
+            return make_size(self, self._add(self._number(Kind.NUMBER, func, operands)))
+
+    def decide(self, func: Callable[..., Any], *operands: Any) -> Any:
+        with self._pause():
+            node = self._number(Kind.GUARD, func, operands)
+            if node.results[0].data_dependent:
+                raise _refuse("it branches on how many elements were selected")
+            node.expected, node.source = self._add(node).example, _users_line()
+            return node.expected
+
+    def _measure(self, name: str, tensor: torch.Tensor, dim: int | None = None) -> Any:
+        value = self._value(tensor)
+
+        def size(axis: int) -> Any:
+            node = Node.call(Kind.SIZE, torch.Tensor.size, (value, axis), tensor.size(axis))
+            counted = axis == 0 or tensor.dim() != 4 and axis not in usually_fixed(tensor.dim())
+            node.results[0].data_dependent = value.data_dependent and counted
+            return make_size(self, self._add(node))
+
+        if dim is not None or name == "Tensor.__len__":
+            return size(range(tensor.dim())[dim or 0])
+        shape = [size(axis) for axis in range(tensor.dim())]
+        return torch.Size(shape) if name in ("Tensor.shape", "Tensor.size") else math.prod(shape)
+
+    # Ops
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.paused:
+            return func(*args, **kwargs)
+        with self._pause():
+            name = name_of(func)
+            if name in METADATA or name in ("Tensor.is_contiguous", "torch._set_grad_enabled"):
+                return func(*args, **kwargs)
+            if name in SIZES:
+                constant = self._is_constant(args[0])
+                return func(*args, **kwargs) if constant else self._measure(name, *args, **kwargs)
+            if name == "torch.fused_moving_avg_obs_fake_quant":
+                func, args, kwargs = _without_observer(*args, **kwargs)
+            elif name == "Tensor.data":  # Unlike this, it would hide writes.
+                func = torch.Tensor.detach
+            elif name.rpartition(".")[2] in READS_LAYOUT:
+                raise _refuse(f"it uses {name}, which depends on a tensor's layout")
+            return self._record(Kind.OP, func, tuple(args), kwargs)
+
+    def call_module(
+        self, path: str, excluded: bool, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        if self.paused:
+            return forward(*args, **kwargs)
+        outer, self.source = self.source, path
+        try:
+            if not excluded:
+                return forward(*args, **kwargs)
+            with self._pause():
+                return self._record(Kind.EXCLUDED, forward, args, kwargs)
+        finally:
+            self.source = outer
+
+    def _record(self, kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+            raise _refuse("it turns autocast on")
+        if any(isinstance(it, torch.Generator) for it in (*args, *kwargs.values())):
+            raise _refuse("it draws random numbers")
+        leaves: list[Any] = []
+        node = Node(kind, func, flatten((args, kwargs), is_traced, leaves), source=self.source)
+        constant = all([*map(self._is_constant, leaves)]) and kind is Kind.OP
+        node.operands = [] if constant else [self._value(leaf) for leaf in leaves]
+        real = [self._real(leaf) for leaf in leaves]
+        versions = {i: it._version for i, it in enumerate(real) if is_tensor(it)}
+        args, kwargs = unflatten(node.structure, iter(real))
+        given = flatten((args, kwargs), is_tensor, [])
+        result = func(*args, **kwargs)
+        if flatten((args, kwargs), is_tensor, []) != given:
+            raise _refuse(f"{self.source}, which is excluded, changes the lists that it is given")
+
+        returned: list[Any] = []
+        node.expected = flatten_results(result, returned)
+        changed = {id(real[i]): i for i, version in versions.items() if real[i]._version != version}
+        node.mutated = list(changed.values())
+        if not constant and (len(changed) > 1 or not all(map(is_tensor, returned))):
+            what = name_of(func) if kind is Kind.OP else f"the result of {self.source}"
+            raise _refuse(f"it reads a tensor's values, through {what}")
+        # An op may return its operand for these sizes and not for others.
+        operands = {id(it) for it in real} - changed.keys()
+        returned = [it.detach() if is_tensor(it) and id(it) in operands else it for it in returned]
+        results = [*filter(is_tensor, returned), *(real[i] for i in node.mutated)]
+        if constant:
+            self._known.update((tensor, (None, 0)) for tensor in results)
+            return unflatten(node.expected, iter(returned))
+
+        selects = _selects(node, args, kwargs)
+        for i in node.mutated:
+            selects = node.operands[i].data_dependent
+            if node.operands[i].node.kind is Kind.CONSTANT:
+                self._overwritten.append(real[i].untyped_storage())
+        for tensor in results:
+            if tensor in self.watch or tensor.is_inference():
+                raise _refuse(f"{self.source} returns a tensor that cannot be followed")
+            node.results.append(Value(node, Meta.of(tensor), selects))
+            self._known[tensor] = node.results[-1], tensor._version
+        self.nodes.append(node)
+        return unflatten(node.expected, iter(returned))
+
+
+def flatten_results(result: Any, leaves: list[Any]) -> Any:
+    """Its numbers are leaves too, since they may follow from a tensor's values."""
+
+    def is_leaf(item: Any) -> bool:
+        holds = isinstance(item, dict | list | tuple) or is_record(item)
+        return is_tensor(item) or not (holds or item is None)
+
+    return flatten(result, is_leaf, leaves)
+
+
+def _selects(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    verb = node.name.rpartition(".")[2]
+    by_mask = verb == "__getitem__" and any(
+        it.is_tensor and it.example.dtype == torch.bool for it in node.operands[1:]
+    )
+    lists = verb == "where" and len(args) + len(kwargs) == 1
+    counts = verb in SELECTING and (verb != "repeat_interleave" or len(node.operands) > 1)
+    return by_mask or lists or counts or any(it.data_dependent for it in node.operands)
+
+
+def _without_observer(
+    x: torch.Tensor,
+    observer_on: torch.Tensor,
+    quantiser_on: torch.Tensor,
+    least: torch.Tensor,
+    most: torch.Tensor,
+    scale: torch.Tensor,
+    zero: torch.Tensor,
+    averaging: float,
+    low: int,
+    high: int,
+    axis: int,
+    per_channel: bool = False,
+    symmetric: bool = False,
+) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
+    """The fused op writes its operands even when it observes nothing."""
+    if observer_on:
+        raise _refuse("its quantiser's observer is on")
+    if not quantiser_on:
+        return torch.clone, (x,), {}
+    if per_channel:
+        return torch.fake_quantize_per_channel_affine, (x, scale, zero, axis, low, high), {}
+    return torch.fake_quantize_per_tensor_affine, (x, scale, zero, low, high), {}

@@ -1,0 +1,193 @@
+"""Ops that rename, pad or repeat elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .builder import Builder, Dim, Extent, Operand, greater, lesser, require
+from .nodes import usually_fixed
+from .rule_table import axis_of, rule
+
+
+def _listed(sizes: Sequence[Any], named: dict[str, Any]) -> list[Dim]:
+    """From `f(1, 2)`, `f((1, 2))` or `f(size=(1, 2))`."""
+    sizes = [*sizes, *named.values()]
+    dims = list(sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes)
+    require(all(type(it) in (int, Extent) for it in dims), "its sizes are not numbers")
+    return dims
+
+
+def _product(dims: Sequence[Dim]) -> Dim:
+    return math.prod(dims)  # type: ignore[type-var]
+
+
+@rule("view reshape")
+def reshape(b: Builder, input: Operand, *sizes: Any, **named: Any) -> Operand:
+    shape = _listed(sizes, named)
+    rest = _product([it for it in shape if it != -1])
+    return b.reshape(input, [_product(input.shape) // rest if it == -1 else it for it in shape])
+
+
+rule("view_as reshape_as")(lambda b, input, other: b.reshape(input, other.shape))
+
+
+@rule("flatten")
+def flatten(b: Builder, input: Operand, start_dim: int = 0, end_dim: int = -1) -> Operand:
+    first, end, shape = axis_of(input, start_dim), axis_of(input, end_dim) + 1, input.shape
+    return b.reshape(input, [*shape[:first], _product(shape[first:end]), *shape[end:]])
+
+
+@rule("unsqueeze")
+def unsqueeze(b: Builder, input: Operand, dim: int) -> Operand:
+    axis = axis_of(input, dim, 1)
+    return b.reshape(input, [*input.shape[:axis], 1, *input.shape[axis:]])
+
+
+@rule("squeeze")
+def squeeze(b: Builder, input: Operand, dim: int | Sequence[int] | None = None) -> Operand:
+    dims = range(input.rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = {axis_of(input, it) for it in dims}
+    require(all(isinstance(input.shape[i], int) for i in axes), "its result's rank may vary")
+    return b.reshape(input, [it for i, it in enumerate(input.shape) if i not in axes or it != 1])
+
+
+@rule("permute")
+def permute(b: Builder, input: Operand, *dims: Any, **named: Any) -> Operand:
+    return b.op("transpose", input, perm=[axis_of(input, it) for it in _listed(dims, named)])  # type: ignore[arg-type]
+
+
+@rule("transpose")
+def transpose(b: Builder, input: Operand, dim0: int, dim1: int) -> Operand:
+    order = list(range(input.rank))
+    order[dim0], order[dim1] = order[dim1], order[dim0]
+    return permute(b, input, order)
+
+
+@rule("expand")
+def expand(b: Builder, input: Operand, *sizes: Any, **named: Any) -> Operand:
+    return b.op("expand", input, shape=[1 if it == -1 else it for it in _listed(sizes, named)])
+
+
+rule("expand_as")(lambda b, input, other: expand(b, input, other.shape))
+
+
+@rule("cat concat concatenate")
+def cat(b: Builder, tensors: Sequence[Operand], dim: int = 0) -> Operand:
+    first, axis = tensors[0], axis_of(tensors[0], dim)
+    require(all(it.rank == first.rank for it in tensors), "it joins tensors of two ranks")
+    for other in tensors[1:]:
+        for i in set(range(first.rank)) - {axis}:
+            b.equate(first.shape[i], other.shape[i], in_list=first.rank <= 2)
+    return b.op("concat", *(b.cast(it, b.result) for it in tensors), axis=axis)
+
+
+@rule("stack")
+def stack(b: Builder, tensors: Sequence[Operand], dim: int = 0) -> Operand:
+    return cat(b, [unsqueeze(b, it, dim) for it in tensors], dim)
+
+
+def _extent(b: Builder, input: Operand, dim: int) -> int:
+    """One that must be fixed, since the number of results follows from it."""
+    extent, usually = input.shape[dim], axis_of(input, dim) in usually_fixed(input.rank)
+    require(usually or isinstance(extent, int), "the extent that it divides may vary")
+    require(b.example(extent) > 0, "it divides nothing")
+    b.fix(extent)
+    return b.example(extent)
+
+
+@rule("split split_with_sizes")
+def split(b: Builder, tensor: Operand, sizes: int | Sequence[Dim], dim: int = 0) -> list[Operand]:
+    if not isinstance(sizes, Sequence):
+        extent = _extent(b, tensor, dim)
+        sizes = [min(sizes, extent - start) for start in range(0, extent, sizes)]
+    starts = [sum(sizes[:i]) for i in range(len(sizes))]
+    axis = axis_of(tensor, dim)
+    return [b.slice(tensor, axis, *piece) for piece in zip(starts, sizes, strict=True)]
+
+
+@rule("chunk")
+def chunk(b: Builder, input: Operand, chunks: int, dim: int = 0) -> list[Operand]:
+    return split(b, input, -(-_extent(b, input, dim) // chunks), dim)
+
+
+@rule("unbind")
+def unbind(b: Builder, input: Operand, dim: int = 0) -> list[Operand]:
+    return [squeeze(b, piece, dim) for piece in split(b, input, 1, dim)]
+
+
+def _bound(b: Builder, index: Dim | None, extent: Dim, default: Dim) -> Dim:
+    """A slice's end, counted from the start. One that is a size may have either sign."""
+    if index is None:
+        return default
+    require(type(index) in (int, Extent), "it slices at a tensor")
+    if isinstance(index, int):
+        return greater(extent + index, 0) if index < 0 else lesser(index, extent) if index else 0
+    negative = lesser(greater(0 - index, 0), 1)
+    return lesser(greater(index + negative * extent, 0), extent)
+
+
+@rule("Tensor.__getitem__")
+def getitem(b: Builder, x: Operand, index: Any) -> Operand:
+    items = list(index) if isinstance(index, tuple) else [index]
+    basic = all(it is None or it is ... or type(it) in (int, slice) for it in items)
+    require(basic, "it indexes with a tensor or a list")
+    spare = [slice(None)] * (x.rank - sum(type(it) in (int, slice) for it in items))
+    at = items.index(...) if ... in items else len(items)
+    axis, shape = 0, list[Dim]()
+    for item in (*items[:at], *spare, *items[at + 1 :]):
+        if item is None:
+            shape.append(1)
+            continue
+        extent = x.shape[axis]
+        if isinstance(item, int):
+            x = b.slice(x, axis, item if item >= 0 else extent + item, 1)
+        else:
+            if item != slice(None):
+                start, step = _bound(b, item.start, extent, 0), item.step or 1
+                span = greater(_bound(b, item.stop, extent, extent) - start, 0)
+                x = b.slice(x, axis, start, (span + step - 1) // step, step)
+            shape.append(x.shape[axis])
+        axis += 1
+    return b.reshape(x, shape)
+
+
+@rule("F.pad")
+def pad(
+    b: Builder, input: Operand, pad: Sequence[Dim], mode: str = "constant", value: float | None = 0
+) -> Operand:
+    modes = {"constant": "constant", "replicate": "edge", "reflect": "reflect", "circular": "wrap"}
+    amounts = _listed([pad], {})
+    cuts = any(b.example(it) < 0 for it in amounts)
+    require(input.dtype.is_floating_point and (mode == "constant" or not cuts), "it pads unusually")
+    amounts += [0] * (2 * input.rank - len(amounts))
+    before, after = amounts[-2::-2], amounts[::-2]
+    return b.op("pad", input, before=before, after=after, mode=modes[mode], value=value or 0)
+
+
+@rule("pixel_shuffle")
+def pixel_shuffle(b: Builder, input: Operand, upscale_factor: int) -> Operand:
+    (n, c, h, w), r = input.shape, upscale_factor
+    cells = permute(b, b.reshape(input, [n, c // r**2, r, r, h, w]), 0, 1, 4, 2, 5, 3)
+    return b.reshape(cells, [n, c // r**2, h * r, w * r])
+
+
+@rule("full")
+def full(b: Builder, size: Sequence[Dim], fill_value: Any, **options: Any) -> Operand:
+    require("out" not in options, "it writes into another tensor")
+    value = b.cast(b.number(fill_value, b.result.is_floating_point), b.result)
+    return b.op("expand", value, shape=_listed([size], {}))
+
+
+def _fillers(name: str, value: int) -> None:
+    def fill(b: Builder, *sizes: Any, size: Any = None, **options: Any) -> Operand:
+        return full(b, _listed(sizes or [size], {}), value, **options)
+
+    rule(name)(fill)
+    rule(f"new_{name}")(lambda b, input, *sizes, **options: fill(b, *sizes, **options))
+    rule(f"{name}_like")(lambda b, input, **options: fill(b, input.shape, **options))
+
+
+_fillers("zeros", 0)
+_fillers("ones", 1)
+rule("new_full")(lambda b, input, *args, **options: full(b, *args, **options))
+rule("full_like")(lambda b, input, *args, **options: full(b, input.shape, *args, **options))

@@ -1,0 +1,217 @@
+// The C interface as `detfuse._native`. Whatever can be said in Python is said there.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <detfuse/detfuse.hpp>
+
+namespace nb = nanobind;
+using namespace detfuse;
+
+namespace {
+
+using Strings = std::vector<std::string>;
+using Text = std::optional<std::string>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+// A model's names need not be UTF-8.
+nb::object Decode(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "backslashreplace"));
+}
+
+nb::object Reports() { return nb::module_::import_("detfuse._reports"); }
+
+void Log(void*, const char* message) {
+  const nb::gil_scoped_acquire lock;
+  Reports().attr("log").attr("warning")("%s", Decode(message));
+}
+
+void Translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type = Reports().attr("error_type")(static_cast<int>(error.code()));
+    PyErr_SetObject(type.ptr(), Decode(error.what()).ptr());
+  }
+}
+
+std::vector<const char*> Terminated(const Strings& strings) {
+  std::vector<const char*> list(strings.size() + 1);
+  for (size_t i = 0; i < strings.size(); ++i) list[i] = strings[i].c_str();
+  return list;
+}
+
+const char* OrNull(const Text& text) { return text ? text->c_str() : nullptr; }
+std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// Arrays or DLPack capsules, in place.
+class Arrays {
+ public:
+  Arrays(const nb::list& objects, bool writable) {
+    for (const nb::handle object : objects)
+      writable ? Add<nb::ndarray<>>(object, "output") : Add<nb::ndarray<nb::ro>>(object, "input");
+  }
+
+  Tensors tensors;
+
+ private:
+  template <class Array>
+  void Add(nb::handle object, const std::string& role) {
+    Array array;
+    if (!nb::try_cast(object, array, false)) {
+      throw nb::type_error((role + " " + std::to_string(tensors.size()) + " is not a " +
+                            (Array::ReadOnly ? "" : "writable ") +
+                            "tensor of numbers in the machine's byte order")
+                               .c_str());
+    }
+    tensors.push_back({const_cast<void*>(static_cast<const void*>(array.data())),
+                       {static_cast<DLDeviceType>(array.device_type()), array.device_id()},
+                       static_cast<int>(array.ndim()),
+                       {array.dtype().code, array.dtype().bits, array.dtype().lanes},
+                       const_cast<int64_t*>(array.shape_ptr()),
+                       const_cast<int64_t*>(array.stride_ptr()),
+                       0});
+    owners_.emplace_back(array);
+  }
+
+  std::vector<nb::ndarray<nb::ro>> owners_;
+};
+
+Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const Strings& shapes,
+                const Strings& from, const Strings& to, bool no_pyramids) {
+  const auto shape_list = Terminated(shapes), from_list = Terminated(from),
+             to_list = Terminated(to);
+  GraphOptions options;
+  options.shapes = shape_list.data();
+  options.from = from_list.data();
+  options.to = to_list.data();
+  options.no_pyramids = no_pyramids;
+  const std::string_view bytes = View(source);
+  const nb::gil_scoped_release unlock;
+  return format ? Graph::FromBytes(bytes, static_cast<detfuse_format>(*format), options)
+                : Graph::Load(std::string(bytes), options);
+}
+
+Plan Compile(const Graph& graph, int device, int precision, const Text& archs, bool native_edges,
+             bool fuse, int threads, const Strings& exclude, const Strings& disable,
+             const Text& tuning, const Text& cache_dir, const Text& dump_dir) {
+  const auto excluded = Terminated(exclude), disabled = Terminated(disable);
+  CompileOptions options;
+  options.log.write = Log;
+  options.device = device;
+  options.precision = precision;
+  options.archs = OrNull(archs);
+  options.native_edges = native_edges;
+  options.no_fuse = !fuse;
+  options.threads = threads;
+  options.exclude = excluded.data();
+  options.disable = disabled.data();
+  options.tuning = OrNull(tuning);
+  options.cache_dir = OrNull(cache_dir);
+  options.dump_dir = OrNull(dump_dir);
+  return graph.Compile(options);
+}
+
+Plan LoadPlan(const nb::bytes& source, bool is_path, const Text& cache_dir) {
+  ArtifactOptions options;
+  options.log.write = Log;
+  options.cache_dir = OrNull(cache_dir);
+  const std::string_view bytes = View(source);
+  const nb::gil_scoped_release unlock;
+  return is_path ? Plan::Load(std::string(bytes), options) : Plan::FromBytes(bytes, options);
+}
+
+nb::list Ports(const Plan& plan, bool outputs) {
+  nb::list ports;
+  const auto get = outputs ? &Plan::output : &Plan::input;
+  for (size_t i = 0; const detfuse_port* port = (plan.*get)(i); ++i)
+    ports.append(nb::make_tuple(Decode(port->name), Decode(port->type)));
+  return ports;
+}
+
+std::vector<std::vector<int64_t>> OutputShapes(const Plan& plan, const Arrays& inputs) {
+  std::vector<std::vector<int64_t>> shapes(plan.output_count());
+  for (size_t i = 0; i < shapes.size(); ++i) shapes[i] = plan.OutputShape(inputs.tensors, i);
+  return shapes;
+}
+
+// `parallel` is GOMP_parallel, which every OpenMP runtime exports.
+void RunOnOpenMp(void* parallel, void (*work)(void*), void* job, int32_t threads) {
+  reinterpret_cast<void (*)(void (*)(void*), void*, unsigned, unsigned)>(parallel)(work, job,
+                                                                                   threads, 0);
+}
+
+void StartExecution(Execution* self, const Plan& plan, std::optional<int> device, uintptr_t stream,
+                    int threads, uintptr_t openmp, bool simulated) {
+  ExecutionOptions options;
+  options.has_device = device.has_value();
+  options.device = device.value_or(0);
+  options.stream = reinterpret_cast<void*>(stream);
+  options.threads = threads;
+  if (openmp != 0) options.team = {RunOnOpenMp, reinterpret_cast<void*>(openmp)};
+  options.simulated = simulated;
+  new (self) Execution(plan, options);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace nb::literals;
+  nb::register_exception_translator(Translate);
+  module.attr("version") = detfuse_version();
+
+  nb::class_<Arrays>(module, "Arrays").def(nb::init<const nb::list&, bool>());
+
+  nb::class_<Plan>(module, "Plan")
+      .def_static("load", LoadPlan, "source"_a, "is_path"_a, "cache_dir"_a.none())
+      .def("save",
+           [](const Plan& plan, const nb::bytes& path) {
+             const std::string name(View(path));
+             const nb::gil_scoped_release unlock;
+             plan.Save(name);
+           })
+      .def("ports", Ports)
+      .def("explain", [](const Plan& plan) { return Decode(plan.Explain()); })
+      .def("output_shapes", OutputShapes)
+      .def("workspace_size", [](const Plan& plan, const Arrays& inputs) {
+        return plan.WorkspaceSize(inputs.tensors);
+      });
+
+  nb::class_<Execution>(module, "Execution")
+      .def("__init__", StartExecution, "plan"_a, "device"_a.none(), "stream"_a, "threads"_a,
+           "openmp"_a, "simulated"_a, Unlocked())
+      .def("set_workspace",
+           [](Execution& execution, uintptr_t memory, size_t bytes) {
+             execution.SetWorkspace(reinterpret_cast<void*>(memory), bytes);
+           })
+      .def(
+          "run",
+          [](Execution& execution, const Arrays& inputs, const Arrays& outputs) {
+            execution.Run(inputs.tensors, outputs.tensors);
+          },
+          Unlocked())
+      .def("invalid_boxes", &Execution::InvalidBoxes, Unlocked());
+
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def_static("load", LoadGraph, "source"_a, "format"_a.none(), "shapes"_a, "cut_from"_a,
+                  "cut_to"_a, "no_pyramids"_a)
+      .def("input", &Graph::Input)
+      .def("constant",
+           [](Graph& graph, const Arrays& one) { return graph.Constant(one.tensors.at(0)); })
+      .def(
+          "op",
+          [](Graph& graph, const std::string& op, const std::vector<detfuse_value>& operands,
+             const std::string& attributes,
+             const Text& dtype) { return graph.Op(op, operands, attributes, OrNull(dtype)); },
+          "op"_a, "operands"_a, "attributes"_a, "dtype"_a.none())
+      .def("output", &Graph::Output)
+      .def("set_source", &Graph::SetSource)
+      .def("prefer_channels_last", &Graph::PreferChannelsLast)
+      .def("type_of", &Graph::TypeOf)
+      .def("compile", Compile, "device"_a, "precision"_a, "archs"_a.none(), "native_edges"_a,
+           "fuse"_a, "threads"_a, "exclude"_a, "disable"_a, "tuning"_a.none(), "cache_dir"_a.none(),
+           "dump_dir"_a.none(), Unlocked());
+}
