@@ -159,6 +159,7 @@ void StartExecution(Execution* self, const Plan& plan, std::optional<int> device
 
 NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace nb::literals;
+  nb::set_leak_warnings(false);  // Programs may well hold a model as they exit.
   nb::register_exception_translator(Translate);
   module.attr("version") = detfuse_version();
 

@@ -10,14 +10,18 @@ import torch
 from torch import nn
 
 from .._reports import log, progress
-from .maps import Map
+from .maps import Map, settle
 from .target import Target
-from .tracer import PLAIN, is_argument, is_tensor
+from .tracer import PLAIN, CallsForeignCode, is_argument, is_tensor
 from .trees import Untraceable, flatten
 from .variant import Variant
 from .watch import Watch
 
-MAX_VARIANTS = 8  # Also the most traces in a row that may serve only one call each.
+MAX_VARIANTS = 32
+MAX_BRANCHES = 3  # Variants that differ only in their sizes. Each holds a copy of the weights.
+# Tracing stops after this many in a row that served one call each. One for the same kind of
+# arguments as an earlier one counts as four.
+MAX_WASTE = 32
 _tracing = threading.RLock()
 
 
@@ -51,9 +55,9 @@ class Dispatcher:
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
         self.function, self.path, self.settings = function, path, settings
         self.variants: list[Variant] = []
-        self.verdict: Untraceable | None = None  # Why it is left to PyTorch for good.
+        self.verdict: Untraceable | None = None  # Why it is not traced again.
         self.obstacle: Obstacle | None = None  # Why its last call was.
-        self._unused = 0
+        self._waste, self._fails_when_empty = 0, False
 
     @property
     def whole(self) -> bool:
@@ -69,13 +73,14 @@ class Dispatcher:
         return GRADIENTS if needs_gradients(weights) else None
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.verdict and not self.variants:
+            return self.run_original(args, kwargs)
         arguments: list[Any] = []
         try:
-            structure = self.verdict or flatten((args, kwargs), is_argument, arguments)
+            structure = flatten((args, kwargs), is_argument, arguments)
         except Untraceable as reason:
-            self.verdict = reason.with_traceback(None)
-        if self.verdict:
-            return self.function(*args, **kwargs)
+            self.verdict = Untraceable(*reason.args)
+            return self.run_original(args, kwargs)
         self.obstacle = _unsuitable([*filter(is_tensor, arguments)])
         for variant in () if self.obstacle else self.variants:
             if variant.fits(structure, arguments) and variant.watch.holds():
@@ -85,38 +90,52 @@ class Dispatcher:
                 try:
                     result = variant.run(arguments)
                 except Exception:  # If the arguments are at fault, the function will say how.
+                    log.debug("a variant of %s does not hold", self.path, exc_info=True)
                     continue
-                self._unused = 0
+                self._waste = 0
                 return result
         return self._miss(structure, arguments, args, kwargs)
+
+    def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(self.verdict, CallsForeignCode):  # It would not notice a `Map`.
+            flatten((args, kwargs), lambda it: settle([it]), [])
+        return self.function(*args, **kwargs)
 
     def _miss(
         self, structure: Any, arguments: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         self.obstacle = self.obstacle or self.hindrance()
-        if self.obstacle:
+        if self.obstacle and self.obstacle.advice:
             reason, advice = self.obstacle
-            if advice:
-                self.settings.say_once(advice, f"{reason}, so its original code runs. {advice}")
-            return self.function(*args, **kwargs)
-        variant, watch = self._compile(structure, arguments)
-        if isinstance(variant, Variant) and not needs_gradients(watch.tensors):
-            return variant.run(arguments)
-        # The function's own errors are the caller's to see, and are no verdict on it.
-        result = self.function(*args, **kwargs)
-        # A first call may fill a cache that later ones only read.
-        if not isinstance(variant, Variant) and not watch.holds():
-            variant = self._compile(structure, arguments)[0]
-        if not isinstance(variant, Variant):
-            self.verdict = variant
+            self.settings.say_once(advice, f"{reason}, so its original code runs. {advice}")
+        # Code often has a way of its own for empty tensors, which tells nothing about the others.
+        empty = any(is_tensor(it) and it.numel() == 0 for it in arguments)
+        if self.obstacle or self.verdict or (empty and self._fails_when_empty):
+            return self.run_original(args, kwargs)
+        outcome, watch = self._compile(structure, arguments)
+        if isinstance(outcome, Variant) and not needs_gradients(watch.tensors):
+            return outcome.run(arguments)
+        if isinstance(outcome, CallsForeignCode):
+            settle(arguments)
+        result = self.function(*args, **kwargs)  # If this raises, the arguments were at fault.
+        if isinstance(outcome, Untraceable) and not watch.holds():
+            outcome = self._compile(structure, arguments)[0]  # It may just have filled a cache.
+        if isinstance(outcome, Untraceable):
+            self._fails_when_empty |= empty
+            self.verdict = None if empty else outcome
         return result
 
     def _compile(self, structure: Any, arguments: list[Any]) -> tuple[Variant | Untraceable, Watch]:
         with _tracing, progress(f"compiling {self.path or 'the model'}"):
             watch = Watch([], self.settings.excluded)
+            known = any(it.fits(structure, arguments) for it in self.variants)
+            self.variants = [it for it in self.variants if it.watch.holds()]
+            rivals = [it for it in self.variants if it.fits(structure, arguments)]
             try:
-                if self._unused >= MAX_VARIANTS:
+                if self._waste >= MAX_WASTE:
                     raise Untraceable("its arguments or its state are of a new kind in each call")
+                if len(rivals) >= MAX_BRANCHES and not self.whole:
+                    raise Untraceable("its code takes many paths, according to the sizes")
                 watch.add(self.state())
                 variant = Variant(
                     self.function,
@@ -134,9 +153,8 @@ class Dispatcher:
             except Exception as error:
                 log.debug("tracing %s failed", self.path, exc_info=True)
                 return Untraceable(f"tracing it raised {error!r}"), watch
-            self._unused += 1
-            kept = [it for it in self.variants if it.watch.holds()]
-            self.variants = [variant, *kept][:MAX_VARIANTS]
+            self._waste += 4 if known else 1
+            self.variants = [variant, *self.variants][:MAX_VARIANTS]
         target = self.settings.target
         if target.precision != "fp32" and not target.on_gpu(variant.device):
             self.settings.say_once(

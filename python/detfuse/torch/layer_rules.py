@@ -251,6 +251,34 @@ def instance_norm(
     return group_norm(b, input, 0, weight, bias, eps)
 
 
+@rule("F.layer_norm")
+def layer_norm(
+    b: Builder,
+    input: Operand,
+    normalized_shape: Sequence[Dim],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Operand:
+    axes = range(-len(normalized_shape), 0)
+    _fix(b, *input.shape[axes[0] :])
+    x = b.cast(input, torch.float32)
+    centred = b.op("sub", x, _reduce(b, "mean", x, axes, True))
+    variance = _reduce(b, "mean", b.op("mul", centred, centred), axes, True)
+    scale = b.op("div", b.number(1), b.op("sqrt", b.op("add", variance, b.number(eps))))
+    return b.cast(_affine(b, b.op("mul", centred, scale), weight, bias, 0), b.result)
+
+
+@rule("F.normalize")
+def normalize(
+    b: Builder, input: Operand, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None
+) -> Operand:
+    require(p == 2 and out is None, "its norm is not the Euclidean one")
+    squares = b.op("mul", input, input, dtype=torch.float32)
+    norm = b.op("sqrt", _reduce(b, "sum", squares, dim, True))
+    return b.op("div", input, b.op("max", norm, b.number(eps)))
+
+
 @rule("F.interpolate")
 def interpolate(
     b: Builder,

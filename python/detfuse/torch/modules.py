@@ -14,6 +14,7 @@ from torch.nn.modules import module as all_modules
 from .._compile import Precision
 from .._reports import InvalidError
 from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
+from .maps import settle
 from .target import Target
 from .tracer import active_tracer
 
@@ -62,7 +63,10 @@ class Forward(Dispatcher):
             return self.function(*args, **kwargs)
         if tracer := active_tracer():
             return tracer.call_module(self.path, self.excluded, self.function, args, kwargs)
-        return self.function(*args, **kwargs) if self.excluded else self.dispatch(args, kwargs)
+        if not self.excluded:
+            return self.dispatch(args, kwargs)
+        settle([args, *kwargs.values()])
+        return self.function(*args, **kwargs)
 
     def state(self) -> list[Any]:
         hooks = all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks

@@ -45,6 +45,29 @@ def mish(b: Builder, input: Operand, inplace: bool = False) -> Operand:
     return b.cast(apply(b, "mul", input, apply(b, "div", n, apply(b, "add", n, 2))), result)
 
 
+# Abramowitz and Stegun's 7.1.26: erfc(z) is exp(-z^2) times this polynomial, to 1.5e-7.
+ERFC_SLOPE = 0.3275911
+ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+
+
+@rule("F.gelu")
+def gelu(b: Builder, input: Operand, approximate: str = "none") -> Operand:
+    result, b.result = b.result, torch.float32
+    square = apply(b, "mul", input, input)
+    if approximate == "tanh":
+        slope = apply(b, "add", apply(b, "mul", square, 0.044715), 1)
+        argument = apply(b, "mul", apply(b, "mul", input, math.sqrt(8 / math.pi)), slope)
+        return b.cast(apply(b, "mul", input, apply(b, "sigmoid", argument)), result)
+    magnitude = apply(b, "abs", input)
+    step = apply(b, "mul", magnitude, ERFC_SLOPE / math.sqrt(2))
+    t = apply(b, "div", 1, apply(b, "add", step, 1))
+    tail = apply(b, "mul", t, ERFC_TERMS[0] / 2)
+    for term in ERFC_TERMS[1:]:
+        tail = apply(b, "mul", apply(b, "add", tail, term / 2), t)
+    tail = apply(b, "mul", tail, apply(b, "exp", apply(b, "mul", square, -0.5)))
+    return b.cast(apply(b, "sub", apply(b, "relu", input), apply(b, "mul", magnitude, tail)), result)
+
+
 def _binary(op: str, reflected: bool = False) -> Callable[..., Operand]:
     def lower(
         b: Builder, input: Number, other: Number, *, alpha: float = 1, rounding_mode: None = None

@@ -57,7 +57,7 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
         if not isinstance(forward, Forward):
             continue
         name = f"  {forward.path or '(the model)'} [{type(forward.module).__name__}]"
-        if forward.variants and not forward.verdict:
+        if forward.variants:
             parts = [part for variant in forward.variants for part in variant.program.parts]
             compiled[forward.path] = [part.model.explain() for part in parts]
             above += [

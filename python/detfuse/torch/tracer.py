@@ -35,6 +35,10 @@ PLAIN = torch.Tensor, torch.nn.Parameter
 _current = threading.local()
 
 
+class CallsForeignCode(Untraceable):
+    pass
+
+
 def active_tracer() -> "Tracer | None":
     return getattr(_current, "tracer", None)
 
@@ -141,8 +145,10 @@ class Tracer(TorchFunctionMode):
                 self.watch.add_code(frame.f_code, frame.f_globals)
         elif event == "c_call":
             module = getattr(callee, "__module__", None)
-            if callee in (print, open) or module == "time" or (module and not is_trusted(module)):
-                raise _refuse(f"it calls {module}.{callee.__name__}, which cannot be traced")
+            foreign = module and not is_trusted(module)
+            if foreign or callee in (print, open) or module == "time":
+                reason = _refuse(f"it calls {module}.{callee.__name__}, which cannot be traced")
+                raise CallsForeignCode(*reason.args) if foreign else reason
 
     # Values
 
