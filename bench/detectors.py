@@ -18,7 +18,7 @@ HUB = {
 # timm's MobileNetV3 has torchvision's layers under other names. This is their order.
 LAYER_ORDER = "conv_stem conv_pw bn1 conv_dw bn2 conv_reduce conv_expand conv_pwl bn3 conv".split()
 # The spread of the results of the layers whose paths match. Any other's is 1.
-SPREADS = {r"bbox_pred|bbox_reg|regression_head\.module_list|offset": 0.3, r"cls_score": 2.0}
+SPREADS = {r"bbox_pred|bbox_reg|regression_head\.module_list|offset|conv3": 0.3, r"cls_score": 2.0}
 
 Detections = Mapping[str, torch.Tensor]
 
@@ -38,8 +38,9 @@ def calibrate(model: nn.Module, run: Callable[[], Any], keep: nn.Module | None =
         weight = getattr(layer, "weight", None)
         if layer not in kept and weight is not None and weight.dim() > 1:
             spread = next((it for key, it in SPREADS.items() if re.search(key, path)), 1.0)
+            # Uncentred filters lose the image, and wholly centred ones magnify every rounding.
             with torch.no_grad():
-                weight.normal_().sub_(weight.mean([*range(1, weight.dim())], keepdim=True))
+                weight.normal_().sub_(weight.mean([*range(1, weight.dim())], keepdim=True) * 0.6)
             handles[layer] = layer.register_forward_hook(functools.partial(scale, spread))
     with torch.no_grad():
         run()

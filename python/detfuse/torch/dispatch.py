@@ -1,19 +1,19 @@
 """Stands in for a function: runs a compiled variant of it, makes one, or runs the function."""
 
+import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from .._reports import log, progress
-from .maps import Map, settle
-from .target import Target
-from .tracer import PLAIN, CallsForeignCode, is_argument, is_tensor
-from .trees import Untraceable, flatten
+from .foreign import foreign_name, observed
+from .maps import Map, settle_all
+from .subject import Call, Settings, Subject
+from .tracer import PLAIN
+from .trees import Untraceable
 from .variant import Variant
 from .watch import Watch
 
@@ -23,6 +23,7 @@ MAX_BRANCHES = 3  # Variants that differ only in their sizes. Each holds a copy 
 # arguments as an earlier one counts as four.
 MAX_WASTE = 32
 _tracing = threading.RLock()
+_MISSED = object()
 
 
 class Obstacle(NamedTuple):
@@ -35,34 +36,13 @@ class Obstacle(NamedTuple):
 GRADIENTS = Obstacle("gradients are needed", "Call it under torch.no_grad() or inference_mode().")
 
 
-@dataclass
-class Settings:
-    """Shared by the dispatchers of one model."""
-
-    target: Target
-    excluded: list[nn.Module] = field(default_factory=list)
-    said: set[str] = field(default_factory=set)
-
-    def say_once(self, topic: str, message: str) -> None:
-        if topic not in self.said:
-            self.said.add(topic)
-            warnings.warn(f"detfuse: {message}", stacklevel=2)
-
-
-class Dispatcher:
-    marks_maps = False  # Whether its results may be `Map`s.
-
+class Dispatcher(Subject):
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
-        self.function, self.path, self.settings = function, path, settings
+        super().__init__(function, path, settings)
         self.variants: list[Variant] = []
         self.verdict: Untraceable | None = None  # Why it is not traced again.
-        self.obstacle: Obstacle | None = None  # Why its last call was.
-        self._waste, self._fails_when_empty = 0, False
-
-    @property
-    def whole(self) -> bool:
-        """Whether there is nothing smaller to compile."""
-        return True
+        self.obstacle: Obstacle | None = None  # Why its last call ran the function.
+        self._waste, self._fails_when_empty, self._has_run = 0, False, False
 
     def state(self) -> list[Any]:
         return [self.function]
@@ -73,83 +53,80 @@ class Dispatcher:
         return GRADIENTS if needs_gradients(weights) else None
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.verdict and not self.variants:
-            return self.run_original(args, kwargs)
-        arguments: list[Any] = []
-        try:
-            structure = flatten((args, kwargs), is_argument, arguments)
-        except Untraceable as reason:
-            self.verdict = Untraceable(*reason.args)
-            return self.run_original(args, kwargs)
-        self.obstacle = _unsuitable([*filter(is_tensor, arguments)])
-        for variant in () if self.obstacle else self.variants:
-            if variant.fits(structure, arguments) and variant.watch.holds():
+        variants = self.variants
+        if self.verdict and not variants:
+            return self.function(*args, **kwargs)
+        call = Call(args, kwargs)
+        self.obstacle = obstacle = _unsuitable(call)
+        if not obstacle and (result := self._run(variants, call)) is not _MISSED:
+            self._waste = 0
+            return result
+        self.obstacle = obstacle = obstacle or self.hindrance()
+        if obstacle and obstacle.advice:
+            message = f"{obstacle.reason}, so its original code runs. {obstacle.advice}"
+            self.settings.say_once(obstacle.advice, message)
+        if obstacle or self.verdict or (call.empty and self._fails_when_empty):
+            return self._run_original(call, first=not self._has_run)
+        return self._learn(call, variants)
+
+    def _run(self, variants: list[Variant], call: Call) -> Any:
+        for variant in variants:
+            if variant.fits(call) and variant.watch.holds():
                 if needs_gradients(variant.watch.tensors):
-                    self.obstacle = GRADIENTS
                     break
                 try:
-                    result = variant.run(arguments)
+                    result = variant.run(call)
                 except Exception:  # If the arguments are at fault, the function will say how.
                     log.debug("a variant of %s does not hold", self.path, exc_info=True)
                     continue
-                self._waste = 0
+                if self.settings.has_foreign_code:
+                    settle_all()
                 return result
-        return self._miss(structure, arguments, args, kwargs)
+        return _MISSED
 
-    def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(self.verdict, CallsForeignCode):  # It would not notice a `Map`.
-            flatten((args, kwargs), lambda it: settle([it]), [])
-        return self.function(*args, **kwargs)
+    def _run_original(self, call: Call, first: bool) -> Any:
+        """Foreign code would not notice a `Map`, so a first run is watched for it."""
 
-    def _miss(
-        self, structure: Any, arguments: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        self.obstacle = self.obstacle or self.hindrance()
-        if self.obstacle and self.obstacle.advice:
-            reason, advice = self.obstacle
-            self.settings.say_once(advice, f"{reason}, so its original code runs. {advice}")
+        def observe(frame: FrameType, event: str, callee: Any) -> None:
+            if foreign_name(frame, event, callee):
+                self.settings.has_foreign_code = True
+                settle_all()
+
+        self._has_run = True
+        with observed(observe) if first else contextlib.nullcontext():
+            return self.function(*call.args, **call.kwargs)
+
+    def _learn(self, call: Call, tried: list[Variant]) -> Any:
+        refusal, watch = self._compile(call, tried)
+        if not refusal and (result := self._run(self.variants, call)) is not _MISSED:
+            return result
+        result = self._run_original(call, True)  # If this raises, the arguments were at fault.
+        if refusal and not watch.holds():  # It may just have filled a cache.
+            refusal = self._compile(call, self.variants)[0]
         # Code often has a way of its own for empty tensors, which tells nothing about the others.
-        empty = any(is_tensor(it) and it.numel() == 0 for it in arguments)
-        if self.obstacle or self.verdict or (empty and self._fails_when_empty):
-            return self.run_original(args, kwargs)
-        outcome, watch = self._compile(structure, arguments)
-        if isinstance(outcome, Variant) and not needs_gradients(watch.tensors):
-            return outcome.run(arguments)
-        if isinstance(outcome, CallsForeignCode):
-            settle(arguments)
-        result = self.function(*args, **kwargs)  # If this raises, the arguments were at fault.
-        if isinstance(outcome, Untraceable) and not watch.holds():
-            outcome = self._compile(structure, arguments)[0]  # It may just have filled a cache.
-        if isinstance(outcome, Untraceable):
-            self._fails_when_empty |= empty
-            self.verdict = None if empty else outcome
+        if refusal and call.empty:
+            self._fails_when_empty = True
+        elif refusal:
+            self.verdict = refusal
         return result
 
-    def _compile(self, structure: Any, arguments: list[Any]) -> tuple[Variant | Untraceable, Watch]:
-        with _tracing, progress(f"compiling {self.path or 'the model'}"):
-            watch = Watch([], self.settings.excluded)
-            known = any(it.fits(structure, arguments) for it in self.variants)
+    def _compile(self, call: Call, tried: list[Variant]) -> tuple[Untraceable | None, Watch]:
+        """Adds a variant, or tells why not. Also gives the state as it was."""
+        watch = Watch([], self.settings.excluded)
+        with _tracing, observed(None), progress(f"compiling {self.path or 'the model'}"):
+            if any(it not in tried and it.fits(call) for it in self.variants):
+                return None, watch  # Another thread was first.
+            known = any(it.fits(call) for it in self.variants)
             self.variants = [it for it in self.variants if it.watch.holds()]
-            rivals = [it for it in self.variants if it.fits(structure, arguments)]
             try:
                 if self._waste >= MAX_WASTE:
                     raise Untraceable("its arguments or its state are of a new kind in each call")
-                if len(rivals) >= MAX_BRANCHES and not self.whole:
+                if sum(it.fits(call) for it in self.variants) >= MAX_BRANCHES and not self.whole:
                     raise Untraceable("its code takes many paths, according to the sizes")
                 watch.add(self.state())
-                variant = Variant(
-                    self.function,
-                    structure,
-                    arguments,
-                    watch=watch,
-                    path=self.path,
-                    excluded=self.settings.excluded,
-                    target=self.settings.target,
-                    marks_maps=self.marks_maps,
-                    whole=self.whole,
-                )
+                variant = Variant(self, call, watch)
             except Untraceable as reason:
-                return type(reason)(*reason.args), watch
+                return type(reason)(*reason.args), watch  # Without the frames, and their tensors.
             except Exception as error:
                 log.debug("tracing %s failed", self.path, exc_info=True)
                 return Untraceable(f"tracing it raised {error!r}"), watch
@@ -160,14 +137,15 @@ class Dispatcher:
             self.settings.say_once(
                 "precision", "the CPU computes in fp32, whatever `precision` says"
             )
-        return variant, watch
+        return None, watch
 
 
 def needs_gradients(tensors: Iterable[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _unsuitable(tensors: list[torch.Tensor]) -> Obstacle | None:
+def _unsuitable(call: Call) -> Obstacle | None:
+    tensors = call.tensors
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
         return Obstacle("another tool is tracing it")
     if not tensors or any(type(it) not in (*PLAIN, Map) for it in tensors):

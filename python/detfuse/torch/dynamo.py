@@ -8,16 +8,29 @@ from typing import Any
 import torch
 
 from .._reports import InvalidError, log
-from .dispatch import Dispatcher, Settings
+from .dispatch import Dispatcher
+from .lowering import RULES
+from .nodes import name_of
 from .report import describe
+from .subject import Settings
 from .target import Target
-from .variant import NothingToCompile
 
 MAX_INSTANCES = 64  # Modules of one class share a graph, each with its own weights.
 
 
 def _is_weight(example: Any) -> bool:
     return isinstance(example, torch.nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+
+
+def _is_float(example: Any) -> bool:
+    """With dynamic shapes, even a norm's epsilon comes as a tensor."""
+    scalar = isinstance(example, torch.Tensor) and example.dim() == 0 and example.is_cpu
+    return scalar and example.dtype == torch.float64
+
+
+def _is_heavy(node: torch.fx.Node) -> bool:
+    rule = RULES.get(name_of(node.target)) if callable(node.target) else None
+    return node.op == "call_module" or bool(rule and rule.heavy)
 
 
 def _sizes_among(graph: torch.fx.Graph) -> dict[int, tuple[int, int]]:
@@ -42,13 +55,17 @@ def backend(
     if unknown := (options or {}).keys() - {"precision", "simulate"}:
         raise InvalidError(f"there is no option {min(unknown)!r}, only 'precision' and 'simulate'")
     settings, sizes = Settings(Target(**options or {})), _sizes_among(module.graph)
+    if not any(map(_is_heavy, module.graph.nodes)):
+        return module.forward
     static = [i for i, example in enumerate(example_inputs) if _is_weight(example)]
     varying = sorted(set(range(len(example_inputs))) - {*static, *sizes})
+    floats = {i for i in varying if _is_float(example_inputs[i])}
     dispatchers: OrderedDict[tuple[int, ...], Dispatcher] = OrderedDict()
 
     def run(weights: dict[int, torch.Tensor], *others: Any) -> Any:
         args = weights | dict(zip(varying, others, strict=True))
         args |= {i: args[tensor].shape[axis] for i, (tensor, axis) in sizes.items()}
+        args |= {i: torch.tensor(args[i], dtype=torch.float64, device="cpu") for i in floats}
         return module.forward(*(args[i] for i in range(len(args))))
 
     def call(*args: Any) -> Any:
@@ -61,7 +78,9 @@ def backend(
         dispatchers.move_to_end(key)
         if len(dispatchers) > MAX_INSTANCES:
             dispatchers.popitem(last=False)
-        result = dispatcher.dispatch(tuple(args[i] for i in varying), {})
+        result = dispatcher.dispatch(
+            tuple(float(args[i]) if i in floats else args[i] for i in varying), {}
+        )
         if fresh:
             _report(dispatcher)
         return result
@@ -72,5 +91,5 @@ def backend(
 def _report(dispatcher: Dispatcher) -> None:
     for variant in dispatcher.variants:
         log.info("compiled a graph: %s", "; ".join(describe(variant, False)))
-    if dispatcher.verdict and not isinstance(dispatcher.verdict, NothingToCompile):
+    if dispatcher.verdict:
         log.warning("a graph of torch.compile is left to PyTorch: %s", dispatcher.verdict)

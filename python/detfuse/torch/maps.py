@@ -1,5 +1,7 @@
 """Feature maps on their way from one compiled module to another."""
 
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,6 +21,14 @@ SIZES.add("torch.numel")
 _KEEPS_LAYOUT = METADATA | SIZES | {"Tensor.is_contiguous", "Tensor.stride"}
 
 
+class _Live(threading.local):
+    def __init__(self) -> None:
+        self.maps: weakref.WeakValueDictionary[int, Map] = weakref.WeakValueDictionary()
+
+
+_live = _Live()
+
+
 class Map(torch.Tensor):
     """A channels-last tensor that PyTorch would have made contiguous.
 
@@ -31,6 +41,7 @@ class Map(torch.Tensor):
     @staticmethod
     def mark(tensor: Any, fixed_axes: set[int]) -> None:
         tensor.__class__, tensor.fixed_axes = Map, fixed_axes
+        _live.maps[id(tensor)] = tensor
 
     @classmethod
     def __torch_function__(
@@ -67,3 +78,9 @@ def settle(items: Iterable[Any]) -> bool:
             vars(item).pop("fixed_axes", None)
             found = True
     return found
+
+
+def settle_all() -> None:
+    """Those that this thread made."""
+    settle([*_live.maps.values()])
+    _live.maps.clear()

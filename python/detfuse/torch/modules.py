@@ -2,7 +2,6 @@
 
 import difflib
 import fnmatch
-import inspect
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -13,8 +12,9 @@ from torch.nn.modules import module as all_modules
 
 from .._compile import Precision
 from .._reports import InvalidError
-from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
+from .dispatch import GRADIENTS, Dispatcher, Obstacle, needs_gradients
 from .maps import settle
+from .subject import Settings
 from .target import Target
 from .tracer import active_tracer
 
@@ -47,9 +47,13 @@ class Forward(Dispatcher):
     def excluded(self) -> bool:
         return any(self.module is it for it in self.settings.excluded)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+    def __getattr__(self, name: str) -> Any:
+        """Other tools look into a `forward`."""
+        if name == "__wrapped__":
+            return self.function
+        if name in ("__code__", "__name__", "__qualname__"):
+            return getattr(self.function, name)
+        raise AttributeError(name)
 
     def __reduce__(self) -> Any:
         """A copy compiles again."""

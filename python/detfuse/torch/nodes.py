@@ -1,7 +1,6 @@
 """What a trace is made of."""
 
 import enum
-import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -93,12 +92,8 @@ class Node:
         return re.sub(r"(?<!_)_$", "", name_of(self.func))
 
     @property
-    def pins(self) -> bool:
-        """Whether this guard holds for one size alone. 0 and 1 are cases, not sizes."""
-        if self.func is operator.pos:  # Its value was taken.
-            return True
-        equal = self.func is (operator.eq if self.expected else operator.ne)
-        return equal and len(self.operands) == 1 and self.operands[0].example not in (0, 1)
+    def verb(self) -> str:
+        return self.name.rpartition(".")[2]
 
 
 def _is_value(item: Any) -> bool:

@@ -65,7 +65,9 @@ def gelu(b: Builder, input: Operand, approximate: str = "none") -> Operand:
     for term in ERFC_TERMS[1:]:
         tail = apply(b, "mul", apply(b, "add", tail, term / 2), t)
     tail = apply(b, "mul", tail, apply(b, "exp", apply(b, "mul", square, -0.5)))
-    return b.cast(apply(b, "sub", apply(b, "relu", input), apply(b, "mul", magnitude, tail)), result)
+    return b.cast(
+        apply(b, "sub", apply(b, "relu", input), apply(b, "mul", magnitude, tail)), result
+    )
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[..., Operand]:

@@ -8,7 +8,8 @@ import torch
 from .maps import Map
 from .nodes import CHANNELS_LAST, Kind, Node, Trace, Value
 from .part import Part
-from .tracer import flatten_results, is_tensor
+from .tracer import is_tensor
+from .trees import flatten_results
 
 
 class Miss(Exception):

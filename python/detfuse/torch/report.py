@@ -20,7 +20,7 @@ class Explanation(str):
 
 
 def _verb(node: Node) -> str:
-    return node.name.rpartition(".")[2].strip("_")
+    return node.verb.strip("_")
 
 
 def describe(variant: Variant, kernels: bool) -> list[str]:

@@ -18,7 +18,7 @@ RESHAPES = {"squeeze", "view", "reshape", "flatten", "unbind", "contiguous"}
 
 
 def _verb(node: Node) -> str:
-    return node.name.rpartition(".")[2] if node.kind is Kind.OP else ""
+    return node.verb if node.kind is Kind.OP else ""
 
 
 def _mask_of(index: object) -> Value | None:

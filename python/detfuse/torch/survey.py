@@ -1,6 +1,7 @@
 """Lowers a whole trace on trial, to learn what can be compiled and how each size comes about."""
 
 import contextlib
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -101,10 +102,18 @@ class Survey:
             guard.expected = 0
         return guards
 
-    def varies(self, number: Value) -> bool:
-        """Whether it follows from an image's size, a batch or a count of boxes."""
+    def pins(self, guard: Node) -> bool:
+        """Whether it holds for one size of image alone, or for one count of boxes."""
+        if guard.func is operator.pos:  # The size's value was taken.
+            return self._varies(guard.operands[0], 0)
+        # A test for 0 or 1, or of the batch against a list's length, has few outcomes.
+        equal = guard.func is (operator.eq if guard.expected else operator.ne)
+        size, *others = guard.operands
+        return equal and not others and size.example not in (0, 1) and self._varies(size, 1)
+
+    def _varies(self, number: Value, first_axis: int) -> bool:
         if number.node.kind is not Kind.SIZE:
-            return any(map(self.varies, number.node.operands))
+            return any(self._varies(it, first_axis) for it in number.node.operands)
         tensor, axis = number.node.arguments()[0]
-        fixed = axis in usually_fixed(len(tensor.example.shape))
+        fixed = axis < first_axis or axis in usually_fixed(len(tensor.example.shape))
         return not fixed and isinstance(self.lowering.shapes[tensor][axis], Extent)

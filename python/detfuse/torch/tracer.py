@@ -19,10 +19,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .aliases import Alias, Memory
+from .foreign import foreign_name, observed
 from .maps import METADATA, SIZES
 from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
 from .sizes import is_size, make_size
-from .trees import Untraceable, flatten, is_record, unflatten
+from .trees import Untraceable, flatten, flatten_results, unflatten
 from .watch import Watch, is_trusted
 
 # The number of elements that these give depends on the values that they take.
@@ -33,10 +35,6 @@ SELECTING = {
 READS_LAYOUT = {"as_strided", "as_strided_", "resize_", "set_", "data="}
 PLAIN = torch.Tensor, torch.nn.Parameter
 _current = threading.local()
-
-
-class CallsForeignCode(Untraceable):
-    pass
 
 
 def active_tracer() -> "Tracer | None":
@@ -51,11 +49,6 @@ def is_traced(item: Any) -> bool:
     return is_size(item) or is_tensor(item)
 
 
-def is_argument(item: Any) -> bool:
-    """Whether a trace takes it as an input. It holds only for the same values of the others."""
-    return type(item) is int or is_tensor(item)
-
-
 def _users_line() -> str:
     frame: FrameType | None = sys._getframe()
     while frame and is_trusted(frame.f_globals.get("__name__")):
@@ -68,14 +61,18 @@ def _refuse(reason: str) -> Untraceable:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, watch: Watch, source: str) -> None:
+    """`on_op` sees the nodes so far and the name of each op, before it runs."""
+
+    def __init__(self, watch: Watch, source: str, on_op: Callable[[list[Node], str], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.watch, self.source = watch, source
+        self.watch, self.source, self._on_op = watch, source, on_op
         self.nodes: list[Node] = []
         self.paused = True
         # Each tensor's value, or None if it follows from the state alone, and its version then.
         self._known = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Of the state's tensors.
+        self._aliases = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        # Each tensor of the state, its copy, and the copy's first version.
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
         self._overwritten: list[torch.UntypedStorage] = []  # Constants that are so no longer.
 
     def run(
@@ -95,8 +92,8 @@ class Tracer(TorchFunctionMode):
             map(operator.is_not, after, given)
         ):
             raise Untraceable("it changes the lists or objects that it is given")
-        for original, copy in self._copies.values():
-            if copy._version > 0 or not bool(((copy == original) | (copy != copy)).all()):
+        for original, copy, version in self._copies.values():
+            if copy._version != version or not bool(((copy == original) | (copy != copy)).all()):
                 raise Untraceable("it changes its own tensors")
         leaves: list[Any] = []
         structure = flatten(result, is_traced, leaves)
@@ -108,7 +105,7 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         """`len` would make a plain number of a size, so it is replaced for the while."""
-        plain_len, profiler = builtins.len, sys.getprofile()
+        plain_len = builtins.len
 
         def traced_len(item: Any) -> Any:
             sized = active_tracer() is self and not self.paused and hasattr(type(item), "__len__")
@@ -116,18 +113,14 @@ class Tracer(TorchFunctionMode):
 
         _current.tracer, builtins.len = self, traced_len
         try:
-            with self:
+            with self, observed(self._observe):
                 self.paused = False
-                sys.setprofile(self._observe)
                 try:
                     yield
                 finally:
                     self.paused = True
         finally:
             _current.tracer, builtins.len = None, plain_len
-            sys.setprofile(None)
-            if profiler:  # cProfile's is no function.
-                profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)
 
     @contextlib.contextmanager
     def _pause(self) -> Iterator[None]:
@@ -138,17 +131,17 @@ class Tracer(TorchFunctionMode):
             self.paused = was
 
     def _observe(self, frame: FrameType, event: str, callee: Any) -> None:
-        if self.paused or is_trusted(frame.f_globals.get("__name__")):
+        if self.paused:
+            return
+        if name := foreign_name(frame, event, callee):
+            raise _refuse(f"it calls {name}, which cannot be traced")
+        if is_trusted(frame.f_globals.get("__name__")):
             return
         if event == "call":
             with self._pause():
                 self.watch.add_code(frame.f_code, frame.f_globals)
-        elif event == "c_call":
-            module = getattr(callee, "__module__", None)
-            foreign = module and not is_trusted(module)
-            if foreign or callee in (print, open) or module == "time":
-                reason = _refuse(f"it calls {module}.{callee.__name__}, which cannot be traced")
-                raise CallsForeignCode(*reason.args) if foreign else reason
+        elif event == "c_call" and (callee in (print, open) or callee.__module__ == "time"):
+            raise _refuse(f"it calls {callee.__name__}, which a trace would not repeat")
 
     # Values
 
@@ -161,8 +154,12 @@ class Tracer(TorchFunctionMode):
             Node.call(Kind.INPUT, None, (), Meta.of(item) if is_tensor(item) else item)
         )
         if value.is_tensor:
-            self._known[item] = value, item._version
+            self._bind(item, value)
         return value
+
+    def _bind(self, tensor: torch.Tensor, value: Value, alias: Alias | None = None) -> None:
+        self._known[tensor] = value, tensor._version
+        self._aliases[tensor] = alias or Alias(Memory(value, tensor._version))
 
     def _is_constant(self, item: Any) -> bool:
         if is_size(item):
@@ -175,9 +172,15 @@ class Tracer(TorchFunctionMode):
             return True
         value, version = self._known[item]
         constant = value is None or value.node.kind is Kind.CONSTANT
-        storage = item.untyped_storage()
-        if any(storage is it for it in self._overwritten) if constant else version != item._version:
-            raise _refuse("it changes a tensor through a view")
+        if constant:
+            lost = any(item.untyped_storage() is it for it in self._overwritten)
+        else:
+            alias = self._aliases[item]
+            lost = alias.memory.version != item._version
+            if not lost and version != item._version:
+                self._bind(item, alias.read(self.nodes), alias)
+        if lost:
+            raise _refuse("it changes a tensor through a view that cannot be followed")
         return constant
 
     def _value(self, item: Any) -> Value:
@@ -198,7 +201,8 @@ class Tracer(TorchFunctionMode):
         if item not in self.watch:
             return item
         if id(item) not in self._copies:
-            self._copies[id(item)] = item, item.clone()
+            copy = item.clone()
+            self._copies[id(item)] = item, copy, copy._version
         return self._copies[id(item)][1]
 
     # Sizes
@@ -260,6 +264,7 @@ class Tracer(TorchFunctionMode):
                 func = torch.Tensor.detach
             elif name.rpartition(".")[2] in READS_LAYOUT:
                 raise _refuse(f"it uses {name}, which depends on a tensor's layout")
+            self._on_op(self.nodes, name)
             return self._record(Kind.OP, func, tuple(args), kwargs)
 
     def call_module(
@@ -296,6 +301,8 @@ class Tracer(TorchFunctionMode):
         returned: list[Any] = []
         node.expected = flatten_results(result, returned)
         changed = {id(real[i]): i for i, version in versions.items() if real[i]._version != version}
+        if changed and kind is Kind.OP and name_of(func).endswith("_"):
+            changed = {id(real[0]): 0}  # Another operand may be a view of it.
         node.mutated = list(changed.values())
         if not constant and (len(changed) > 1 or not all(map(is_tensor, returned))):
             what = name_of(func) if kind is Kind.OP else f"the result of {self.source}"
@@ -313,27 +320,23 @@ class Tracer(TorchFunctionMode):
             selects = node.operands[i].data_dependent
             if node.operands[i].node.kind is Kind.CONSTANT:
                 self._overwritten.append(real[i].untyped_storage())
-        for tensor in results:
+        first = self._aliases.get(real[0]) if real and is_tensor(real[0]) else None
+        self.nodes.append(node)
+        for index, tensor in enumerate(results):
             if tensor in self.watch or tensor.is_inference():
                 raise _refuse(f"{self.source} returns a tensor that cannot be followed")
-            node.results.append(Value(node, Meta.of(tensor), selects))
-            self._known[tensor] = node.results[-1], tensor._version
-        self.nodes.append(node)
+            node.results.append(value := Value(node, Meta.of(tensor), selects))
+            alias = self._aliases.get(tensor)
+            if alias and alias.memory.version != tensor._version:
+                alias.write(value, tensor._version, self.nodes)
+            elif first and tensor.untyped_storage() is real[0].untyped_storage():
+                alias = alias or first.through(node, index)
+            self._bind(tensor, value, alias)
         return unflatten(node.expected, iter(returned))
 
 
-def flatten_results(result: Any, leaves: list[Any]) -> Any:
-    """Its numbers are leaves too, since they may follow from a tensor's values."""
-
-    def is_leaf(item: Any) -> bool:
-        holds = isinstance(item, dict | list | tuple) or is_record(item)
-        return is_tensor(item) or not (holds or item is None)
-
-    return flatten(result, is_leaf, leaves)
-
-
 def _selects(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    verb = node.name.rpartition(".")[2]
+    verb = node.verb
     by_mask = verb == "__getitem__" and any(
         it.is_tensor and it.example.dtype == torch.bool for it in node.operands[1:]
     )

@@ -89,3 +89,13 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     if names:
         vars(tree).update(zip(names, values[len(items) :], strict=True))
     return tree
+
+
+def flatten_results(result: Any, leaves: list[Any]) -> Any:
+    """Its numbers are leaves too, since they may follow from a tensor's values."""
+
+    def is_leaf(item: Any) -> bool:
+        holds = isinstance(item, dict | list | tuple) or is_record(item)
+        return isinstance(item, torch.Tensor) or not (holds or item is None)
+
+    return flatten(result, is_leaf, leaves)

@@ -1,20 +1,20 @@
 """A function, traced and compiled for one kind of call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from .._reports import Error
 from .builder import Unsupported
+from .lowering import RULES
 from .maps import Map
-from .nodes import CHANNELS_LAST, Kind, Meta, Trace
+from .nodes import CHANNELS_LAST, Kind, Meta, Node, Trace
 from .partition import Partition
 from .program import Miss, Program
 from .selections import pool_all_rows
+from .subject import Call, Subject
 from .survey import Survey
-from .target import Target
 from .tracer import Tracer, is_tensor
 from .trees import Untraceable, unflatten
 from .watch import Generators, Watch, undone
@@ -55,88 +55,88 @@ def _is_far(got: Any, wanted: Any) -> bool:
 
 
 class Variant:
-    """A trace that holds for one size alone is refused, unless it is `whole`."""
+    """Raises `Untraceable` if it cannot be made."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        structure: Any,
-        arguments: list[Any],
-        *,
-        watch: Watch,
-        path: str,
-        excluded: list[nn.Module],
-        target: Target,
-        marks_maps: bool,
-        whole: bool,
-    ) -> None:
-        self.watch, self._structure, self._signature = watch, structure, _signature(arguments)
-        tensors = {i: it for i, it in enumerate(arguments) if is_tensor(it)}
-        self.device = next(iter(tensors.values())).device
+    def __init__(self, subject: Subject, call: Call, watch: Watch) -> None:
+        self.watch, self.device, self._structure = watch, call.tensors[0].device, call.structure
         with torch._C.DisableTorchFunctionSubclass():
-            last = {i for i, it in tensors.items() if Meta.of(it).order == CHANNELS_LAST}
-        last |= {i for i, it in tensors.items() if type(it) is Map}
-        self._channels_last = {i: i in last for i, it in tensors.items() if it.dim() == 4}
-        fixed = [getattr(it, "fixed_axes", ()) for it in arguments]
-
+            self._signature = _signature(call.arguments)
+            self._channels_last = {
+                i: type(it) is Map or Meta.of(it).order == CHANNELS_LAST
+                for i, it in enumerate(call.arguments)
+                if is_tensor(it) and it.dim() == 4
+            }
         with torch.inference_mode(False), torch.no_grad():
-            trace, expected = self._trace(function, arguments, path, excluded)
+            trace, expected = self._trace(subject, call)
             self._results = trace.structure
-            pool_all_rows(trace)
-            survey = Survey(trace, self.device, fixed)
-            marked = trace.outputs if marks_maps else []
-            partition = Partition(trace, survey, {*marked, *(trace.inputs[i] for i in last)})
-            if not partition.inside:
-                raise NothingToCompile(
-                    "it has no conv, linear layer or RoIAlign that can be compiled"
-                )
-            for node in survey.nodes:
-                if node.kind is Kind.GUARD and node.pins and not whole:
-                    if any(map(survey.varies, node.operands)):
-                        raise Untraceable(f"it needs one fixed size ({node.source})")
-            try:
-                self.program = Program(trace, partition.steps(target), marked)
-            except (Error, Unsupported) as error:
-                raise Untraceable(f"it does not compile: {error}") from error
-            self.left = survey.left
-            self._check(arguments, expected, excluded)
+            self._compile(subject, call, trace)
+            self._check(subject, call, expected)
 
-    def _trace(
-        self,
-        function: Callable[..., Any],
-        arguments: list[Any],
-        path: str,
-        excluded: list[nn.Module],
-    ) -> tuple[Trace, list[Any]]:
-        generators, tracer = Generators(), Tracer(self.watch, path)
+    def _trace(self, subject: Subject, call: Call) -> tuple[Trace, list[Any]]:
+        started = False
+
+        def before_heavy_work(nodes: list[Node], name: str) -> None:
+            """Code that resizes images is refused here, and not after a run of the backbone."""
+            nonlocal started
+            if not started and name in RULES and RULES[name].heavy:
+                started, inputs = True, [it.results[0] for it in nodes if it.kind is Kind.INPUT]
+                self._survey(subject, call, Trace(nodes, inputs, [], None, {}))
+
+        generators, tracer = Generators(), Tracer(self.watch, subject.path, before_heavy_work)
         try:
-            with undone(excluded):
-                traced = tracer.run(function, self._structure, _copies(arguments, False))
+            with undone(subject.settings.excluded):
+                traced = tracer.run(
+                    subject.function, call.structure, _copies(call.arguments, False)
+                )
         finally:
             changed, random = self.watch.restore(), generators.restore()
         if changed or random:
             raise Untraceable("it draws random numbers" if random else "it changes its own state")
         return traced
 
-    def _check(self, arguments: list[Any], expected: list[Any], excluded: list[nn.Module]) -> None:
+    def _survey(self, subject: Subject, call: Call, trace: Trace) -> Survey:
+        survey = Survey(
+            trace, self.device, [getattr(it, "fixed_axes", ()) for it in call.arguments]
+        )
+        for node in () if subject.whole else survey.nodes:
+            if node.kind is Kind.GUARD and survey.pins(node):
+                raise Untraceable(f"it needs one fixed size ({node.source})")
+        return survey
+
+    def _compile(self, subject: Subject, call: Call, trace: Trace) -> None:
+        pool_all_rows(trace)
+        survey = self._survey(subject, call, trace)
+        marked = trace.outputs if subject.marks_maps else []
+        given = [trace.inputs[i] for i, last in self._channels_last.items() if last]
+        partition = Partition(trace, survey, {*marked, *given})
+        if not partition.inside:
+            raise NothingToCompile("it has no conv, linear layer or RoIAlign that can be compiled")
         try:
-            with undone(excluded):
-                results = self.program.run(_copies(arguments, True))
+            self.program = Program(trace, partition.steps(subject.settings.target), marked)
+        except (Error, Unsupported) as error:
+            raise Untraceable(f"it does not compile: {error}") from error
+        self.left = survey.left
+
+    def _check(self, subject: Subject, call: Call, expected: list[Any]) -> None:
+        try:
+            with undone(subject.settings.excluded):
+                results = self.program.run(_copies(call.arguments, True))
         except (Error, Miss) as error:
             raise Untraceable(f"its compiled form does not run: {error}") from error
         if any(map(_is_far, results, expected)):
             raise Untraceable("its compiled form gave another result")
 
-    def fits(self, structure: Any, arguments: list[Any]) -> bool:
+    def fits(self, call: Call) -> bool:
         """A map in the other layout would take slow kernels."""
-        if self._structure != structure or self._signature != _signature(arguments):
-            return False
-        for i, channels_last in self._channels_last.items():
-            x = arguments[i]
-            layouts = x.is_contiguous(), x.is_contiguous(memory_format=torch.channels_last)
-            if layouts == (channels_last, not channels_last):
+        with torch._C.DisableTorchFunctionSubclass():
+            if self._structure != call.structure or self._signature != _signature(call.arguments):
                 return False
+            for i, channels_last in self._channels_last.items():
+                x = call.arguments[i]
+                layouts = x.is_contiguous(), x.is_contiguous(memory_format=torch.channels_last)
+                if layouts == (channels_last, not channels_last):
+                    return False
         return True
 
-    def run(self, arguments: list[Any]) -> Any:
-        return unflatten(self._results, iter(self.program.run(arguments)))
+    def run(self, call: Call) -> Any:
+        return unflatten(self._results, iter(self.program.run(call.arguments)))
