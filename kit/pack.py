@@ -1,5 +1,6 @@
 """Packs the GPU kit: `pack.py BUILD FOLDER`. The folder runs from anywhere, with no build tree."""
 
+import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -11,7 +12,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BINARIES = ["detfuse", "detfuse_tests", "libdetfuse_sim.so"]
 HOSTS = ["jit", "capture", "ahead"]
-FOLDERS = ["bench", "docs", "examples", "tests/cli", "tests/exports", "tests/samples"]
+FOLDERS = ["bench", "docs", "examples"]
+FOLDERS += [f"tests/{name}" for name in ("cli", "exports", "pytorch", "samples")]
+PYTHONS = ["3.11", "3.12", "3.13"]
 MAX_BYTES = 48 << 20
 # Every machine has these, and its driver may need its own.
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
@@ -45,10 +48,24 @@ def build_hosts(build: Path, scratch: Path) -> list[Path]:
     return [scratch / "hosts" / name for name in HOSTS]
 
 
+def pack_python(build: Path, folder: Path, scratch: Path) -> None:
+    """The package without LLVM or its own command, and nanobind's runtime for each Python."""
+    install = ["cmake", "--install", str(build), "--component", "python", "--strip", "--prefix"]
+    subprocess.run([*install, folder], check=True, stdout=subprocess.DEVNULL)
+    (folder / "detfuse/lib/libdetfuse_llvm.so").unlink(missing_ok=True)
+    shutil.rmtree(folder / "detfuse/bin")
+    runtime = f"nanobind-backend=={importlib.metadata.version('nanobind-backend')}"
+    for version in PYTHONS:
+        flags = ["-q", "--only-binary=:all:", f"--python-version={version}", f"--dest={scratch}"]
+        subprocess.run([sys.executable, "-m", "pip", "download", *flags, runtime], check=True)
+    for wheel in scratch.glob("*.whl"):
+        shutil.unpack_archive(wheel, folder, "zip")
+
+
 def pack(build: Path, kit: Path, scratch: Path) -> int:
     """Returns the kit's size in bytes."""
     if (kit / "bin/detfuse_tests").exists():  # An earlier kit. Its reports stay.
-        for folder in ["bin", "lib", *FOLDERS]:
+        for folder in ["bin", "lib", "python", *FOLDERS]:
             shutil.rmtree(kit / folder, ignore_errors=True)
     binaries = [build / name for name in BINARIES] + build_hosts(build, scratch)
     libraries = {file.name: file for binary in binaries for file in libraries_of(binary)}
@@ -61,6 +78,7 @@ def pack(build: Path, kit: Path, scratch: Path) -> int:
             subprocess.run(["patchelf", "--set-rpath", "$ORIGIN/../lib", copy], check=True)
     real_driver = ["--replace-needed", "libdetfuse_sim.so", "libcuda.so.1"]
     subprocess.run(["patchelf", *real_driver, kit / "bin/capture"], check=True)
+    pack_python(build, kit / "python", scratch)
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, kit / folder, ignore=shutil.ignore_patterns("__pycache__"))
     Path(shutil.copy(ROOT / "kit/run.py", kit / "run")).chmod(0o755)

@@ -16,9 +16,11 @@ from pathlib import Path
 KIT = Path(__file__).resolve().parent
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 HOSTS = ["jit", "capture", "ahead"]
-STEPS = ["doctor", *HOSTS, "tests", "bench", "commands", *SANITIZERS]
+STEPS = ["doctor", *HOSTS, "tests", "bench", "detectors", "commands", "pytorch", *SANITIZERS]
+EXTRA_STEPS = ["detectors-compiled"]  # torch.compile alone may take the whole budget.
 # Seconds for all the steps. The simulator is slower, and nobody pays for its time.
 BUDGET = {"cuda": 465, "sim": 7200}
+SHARES = {"bench": 0.75, "detectors-compiled": 1}  # Of the time left.
 
 
 @dataclass
@@ -39,19 +41,17 @@ def command_for(step: str, device: str) -> list[str]:
         return ["compute-sanitizer", "--tool", step, "--error-exitcode", "1", *tests, kernels]
     if step in HOSTS:
         return [str(KIT / "bin" / step), str(KIT / "examples/hosts/blur.dfir")]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    detectors = [sys.executable, str(KIT / "bench/whole.py"), "--device", device]
+    on_any_device = [KIT / f"tests/pytorch/test_{it}.py" for it in ("rules", "ops", "detectors")]
     return {
         "doctor": [detfuse, "doctor"],
         "tests": tests,
         "bench": [sys.executable, str(KIT / "bench/gpu.py"), detfuse, "--device", device],
-        "commands": [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-p",
-            "no:cacheprovider",
-            str(KIT / "tests/cli"),
-        ],
+        "detectors": [*detectors, "--no-compile"],
+        "detectors-compiled": detectors,
+        "commands": [*pytest, str(KIT / "tests/cli")],
+        "pytorch": [*pytest, *map(str, on_any_device)],
     }[step]
 
 
@@ -64,6 +64,7 @@ def environment(device: str, cache: str) -> dict[str, str]:
         "DETFUSE_BUILD": str(KIT / "bin"),
         "DETFUSE_CACHE_DIR": cache,
         "DETFUSE_TEST_DEVICE": device,
+        "PYTHONPATH": str(KIT / "python"),
         "PYTHONDONTWRITEBYTECODE": "1",
     }
 
@@ -98,7 +99,7 @@ def run_host(command: list[str], device: str, env: dict[str, str], seconds: floa
 
 
 def run_step(step: str, device: str, env: dict[str, str], seconds: float) -> Outcome:
-    if step in SANITIZERS and device == "sim":
+    if step in ["pytorch", *SANITIZERS] and device == "sim":
         return Outcome("not run: it needs a GPU")
     command = command_for(step, device)
     if not shutil.which(command[0], path=env["PATH"]):
@@ -136,7 +137,7 @@ def report(device: str, outcomes: dict[str, Outcome]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=BUDGET, default="cuda")
-    parser.add_argument("--step", choices=STEPS, action="append", help="all by default")
+    parser.add_argument("--step", choices=STEPS + EXTRA_STEPS, action="append")
     parser.add_argument("--report", type=Path, default=Path("report.md"))
     options = parser.parse_args()
     deadline = time.monotonic() + BUDGET[options.device]
@@ -145,7 +146,7 @@ def main() -> None:
         env = environment(options.device, cache)
         for step in options.step or STEPS:
             # No step may take all that is left, so a hang spares the others.
-            seconds = (deadline - time.monotonic()) * (0.75 if step == "bench" else 0.5)
+            seconds = (deadline - time.monotonic()) * SHARES.get(step, 0.5)
             outcomes[step] = run_step(step, options.device, env, seconds)
             print(f"{step}: {outcomes[step].verdict}", flush=True)
             options.report.write_text(report(options.device, outcomes), encoding="utf-8")

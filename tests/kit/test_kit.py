@@ -38,6 +38,15 @@ def test_runs_without_llvm(kit):
     assert "LLVM" not in subprocess.check_output(["ldd", kit / "bin/detfuse"], text=True)
 
 
+def test_brings_the_python_package_for_other_pythons(kit):
+    model = kit / "examples/hosts/blur.dfir"
+    use = f"import detfuse as it; print(it.__file__, it.compile({str(model)!r}, device='sim').explain())"
+    env = os.environ | {"PYTHONPATH": str(kit / "python")}
+    said = subprocess.check_output([sys.executable, "-c", use], env=env, text=True)
+    assert said.startswith(str(kit)) and "roi_align" in said
+    assert list(kit.glob("python/nanobind_backend/*312*.so"))
+
+
 def test_a_rehearsal_says_what_it_is(kit, tmp_path):
     status, report = run(kit, tmp_path, "--device=sim", "--step=doctor", "--step=memcheck")
     assert status == 0

@@ -47,6 +47,7 @@ class Block(nn.Module):
         self.shortcut = Conv(channels, filters, 1, stride) if channels != filters else None
         self.conv1, self.conv3 = Conv(channels, width, 1), Conv(width, filters, 1)
         self.conv2 = Conv(width, width, 3, stride)
+        nn.init.constant_(self.conv3.norm.weight, 0.2)  # A trained block adds little, too.
         if deform:
             self.offset = Conv(width, 27 if deform == "modulated" else 18, 3, stride, norm=False)
             self.conv2, self.norm2 = ops.DeformConv2d(width, width, 3, stride, 1), self.conv2.norm

@@ -1,0 +1,111 @@
+"""Times torchvision's detectors from image to detections: eager, torch.compile and detfuse.
+
+Prints a Markdown table, after checking each contender's detections against eager fp32's.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from detectors import detector, picture, unmatched
+
+import detfuse.torch
+
+Run = Callable[[], Any]
+SIZES = {"maskrcnn_resnet50_fpn": (800, 1333), "fasterrcnn_mobilenet_v3_large_320_fpn": (480, 640)}
+
+
+def contenders(
+    model: Any, images: list[torch.Tensor], options: argparse.Namespace
+) -> dict[str, Run]:
+    """On a GPU the peers are channels-last and under fp16 autocast, and detfuse takes fp16."""
+    on_gpu = options.device == "cuda"
+    peer = copy.deepcopy(model).to(memory_format=torch.channels_last) if on_gpu else model
+
+    def as_peer(module: Any) -> Run:
+        return lambda: torch.autocast("cuda", enabled=on_gpu)(module)(images)
+
+    simulate = "sm_90a" if options.device == "sim" else None
+    precision: Any = "fp32" if options.device == "cpu" else "fp16"
+    fast = detfuse.torch.optimize(model, precision=precision, simulate=simulate)
+    runs = {"detfuse": lambda: fast(images), "eager": as_peer(peer)}
+    if not options.no_compile:
+        runs["torch.compile"] = as_peer(torch.compile(copy.deepcopy(peer)))
+    return runs
+
+
+def seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(name: str, options: argparse.Namespace) -> list[str]:
+    device, rehearsal = "cuda" if options.device == "cuda" else "cpu", options.device == "sim"
+    small = {"min_size": 64, "max_size": 64, "rpn_post_nms_top_n_test": 8} if rehearsal else {}
+    model = detector(name, options.pretrained, **small).to(device)
+    images = [picture(*SIZES.get(name, (480, 640)), options.pretrained).to(device)]
+    (wanted,), runs = model(images), contenders(model, images, options)
+    first, strays, count = {}, {}, len(wanted["boxes"])
+    tolerance, allowed = (1e-3, count // 25) if options.device == "cpu" else (5e-2, count // 2)
+    for who, run in runs.items():
+        first[who] = seconds(run)
+        strays[who] = unmatched(run()[0], wanted, tolerance)
+    if strays["detfuse"] > max(allowed, strays["eager"]):
+        sys.exit(f"{name}: {strays['detfuse']} of detfuse's {count} detections differ")
+    if rehearsal:
+        return [f"`{name}`", *["-"] * 6, f"{strays['detfuse']} of {count}"]
+    rounds: dict[str, list[float]] = {who: [] for who in runs}
+    for _ in range(options.rounds):
+        for who, run in runs.items():
+            samples = [seconds(run)]
+            while sum(samples) < 0.5:
+                samples.append(seconds(run))
+            rounds[who].append(statistics.median(samples))
+    times = {who: statistics.median(samples) for who, samples in rounds.items()}
+    peers = ["eager", "torch.compile"]
+    cells = [f"{times[who] * 1e3:.1f}" if who in times else "-" for who in ["detfuse", *peers]]
+    cells += [f"{times[who] / times['detfuse']:.2f}x" if who in times else "-" for who in peers]
+    starts = " / ".join(f"{first[who]:.1f}" for who in runs if who != "eager")
+    return [f"`{name}`", *cells, starts, f"{strays['detfuse']} of {count}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("detectors", nargs="*", default=list(SIZES), help="torchvision's names")
+    parser.add_argument("--device", choices=["cpu", "cuda", "sim"], default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--pretrained", action="store_true", help="fetch the backbones' weights")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "(?!detfuse)")
+    torch.set_num_threads(options.threads)
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    where = torch.cuda.get_device_name() if options.device == "cuda" else options.device
+    print(f"PyTorch {torch.__version__} on {where}, {options.threads} threads. Times are in ms.\n")
+    heads = [
+        "Detector",
+        "detfuse",
+        "Eager",
+        "`torch.compile`",
+        "Over eager",
+        "Over `torch.compile`",
+    ]
+    heads += ["First call, s", "Unmatched"]
+    print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
+    with torch.no_grad():
+        for name in options.detectors:
+            print(f"| {' | '.join(measure(name, options))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

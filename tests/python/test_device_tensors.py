@@ -1,0 +1,75 @@
+"""Tensors on a GPU, with the simulator as the driver and this module as their library."""
+
+import ctypes
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import detfuse
+
+SIMULATOR = Path(detfuse.__file__).parent / "lib/libdetfuse_sim.so"
+cuda = ctypes.CDLL(str(SIMULATOR))
+CUDA, NON_BLOCKING = 2, 1
+
+
+def call(name, *args):
+    assert getattr(cuda, name)(*args) == 0, name
+
+
+class Head(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), ("device_type", ctypes.c_int)]
+
+
+class DeviceArray:
+    streams = []
+
+    def __init__(self, host):
+        self.host, self.address = host, ctypes.c_uint64()
+        call("cuMemAlloc_v2", ctypes.byref(self.address), ctypes.c_size_t(host.nbytes))
+        call("cuMemcpyHtoD_v2", self.address, host.ctypes, ctypes.c_size_t(host.nbytes))
+
+    def read(self):
+        call("cuMemcpyDtoH_v2", self.host.ctypes, self.address, ctypes.c_size_t(self.host.nbytes))
+        return self.host
+
+    def __dlpack_device__(self):
+        return CUDA, 0
+
+    def __dlpack__(self, stream):
+        self.streams.append(stream)
+        capsule, pointer = self.host.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+        pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+        head = Head.from_address(pointer(capsule, b"dltensor"))
+        head.data, head.device_type = self.address.value, CUDA
+        return capsule
+
+
+def empty(shape, dtype):
+    return DeviceArray(np.zeros(shape, dtype))
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    monkeypatch.setenv("DETFUSE_CUDA_DRIVER", str(SIMULATOR))
+    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+    call("cuInit", 0)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    call("cuCtxPushCurrent_v2", context)
+    call("cuStreamCreate", ctypes.byref(stream), NON_BLOCKING)
+    yield stream
+    call("cuCtxPopCurrent_v2", ctypes.byref(context))
+
+
+def test_work_is_queued_on_the_callers_stream(stream):
+    model = detfuse.compile(
+        b"graph @g(%x: f32[n,4]) {\n %y = relu(%x)\n return %y\n}", arch="sm_75"
+    )
+    x = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
+    (y,) = model.run([DeviceArray(x)], stream=stream.value)
+    assert set(DeviceArray.streams) == {stream.value} and not y.read().any()
+    call("cuStreamSynchronize", stream)
+    assert np.array_equal(y.read(), x.clip(0))
+    assert np.array_equal(model(DeviceArray(-x)).read(), (-x).clip(0))
+    with pytest.raises(ValueError, match="input 0 is on GPU 0"):
+        model.run([DeviceArray(x)], [np.empty_like(x)])
