@@ -25,7 +25,8 @@ Detections = Mapping[str, torch.Tensor]
 
 def calibrate(model: nn.Module, run: Callable[[], Any], keep: nn.Module | None = None) -> None:
     """Draws the weights of each layer outside `keep`, and scales them as `run` first reaches it."""
-    kept, handles = set(keep.modules() if keep else ()), {}
+    kept = set(keep.modules() if keep else ())
+    handles: dict[nn.Module, Any] = {}
 
     def scale(spread: float, layer: Any, args: Any, result: torch.Tensor) -> torch.Tensor:
         handles[layer].remove()

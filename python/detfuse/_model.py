@@ -79,7 +79,8 @@ class Model:
     def __call__(self, /, *tensors: Any, **named: Any) -> Any:
         """Takes the inputs in order or by name. Returns the one output, or `Outputs`."""
         if len(tensors) == 1 and isinstance(tensors[0], Mapping):
-            tensors, named = (), {**tensors[0], **named}
+            named = {**tensors[0], **named}
+            tensors = ()
         names = [port.name for port in self.inputs[: len(tensors)]]
         if twice := named.keys() & names:
             raise InvalidError(f"input {min(twice)!r} was given twice")

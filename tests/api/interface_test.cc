@@ -27,6 +27,43 @@ DLTensor OnHost(void* data, std::vector<int64_t>& shape, DLDataType type = kF32)
   return {data, {kDLCPU, 0}, static_cast<int>(shape.size()), type, shape.data(), nullptr, 0};
 }
 
+TEST_F(Interface, AFrontEndReadsTypesAndChoosesNamesAndLayouts) {
+  Graph graph;
+  const detfuse_value x = graph.Input("x", "f32[n,8,h,4]");
+  graph.SetSource("stem.pool");
+  const detfuse_value y = graph.Op("max_pool", {x}, "kernel=[1,1], strides=[2,2]");
+  EXPECT_EQ(graph.TypeOf(y), "f32[n,8,(h+1)/2,2]");
+  graph.PreferChannelsLast(y);
+  graph.Output("y", y);
+  const Plan plan = graph.Compile();
+  EXPECT_TRUE(plan.output(0)->channels_last);
+  EXPECT_THAT(plan.Explain(), HasSubstr("from \"stem.pool\""));
+  EXPECT_THAT(ErrorOf([&] { graph.PreferChannelsLast(graph.Input("v", "f32[4]")); }),
+              HasSubstr("not a map"));
+}
+
+TEST_F(Interface, AHostsTeamMayBringFewerThreadsThanItIsAskedFor) {
+  Graph graph;
+  graph.Output("y", graph.Op("neg", {graph.Input("x", "f32[n]")}));
+  CompileOptions how;
+  how.device = DETFUSE_CPU;
+  if (!ErrorOf([&] { graph.Compile(how); }).empty()) GTEST_SKIP() << "no LLVM";
+  int asked = 0;
+  detfuse::ExecutionOptions where;
+  where.threads = 5;
+  where.team = {[](void* user, void (*work)(void*), void* job, int32_t threads) {
+                  *static_cast<int*>(user) = threads;
+                  work(job);
+                  work(job);
+                },
+                &asked};
+  std::vector<int64_t> shape = {1 << 20};
+  std::vector<float> x(shape[0], 1), y(shape[0]);
+  Execution(graph.Compile(how), where).Run({OnHost(x.data(), shape)}, {OnHost(y.data(), shape)});
+  EXPECT_EQ(asked, 5);
+  EXPECT_EQ(y, std::vector<float>(shape[0], -1));
+}
+
 TEST_F(Interface, AGraphBuiltOpByOpRunsOnEitherDevice) {
   std::vector<float> bias = {1, 0, 2, 0}, map(32, 3), boxes = {0, 0, 2, 2, NAN, 0, 1, 1};
   std::vector<int64_t> two = {2}, map_shape = {1, 2, 4, 4}, box_shape = {2, 4}, batch = {0, 0};

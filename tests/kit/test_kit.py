@@ -40,7 +40,7 @@ def test_runs_without_llvm(kit):
 
 def test_brings_the_python_package_for_other_pythons(kit):
     model = kit / "examples/hosts/blur.dfir"
-    use = f"import detfuse as it; print(it.__file__, it.compile({str(model)!r}, device='sim').explain())"
+    use = f"import detfuse as d; print(d.__file__, d.compile('{model}', device='sim').explain())"
     env = os.environ | {"PYTHONPATH": str(kit / "python")}
     said = subprocess.check_output([sys.executable, "-c", use], env=env, text=True)
     assert said.startswith(str(kit)) and "roi_align" in said

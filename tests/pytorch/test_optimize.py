@@ -132,7 +132,8 @@ def test_autocast_runs_the_original_code():
 
 def test_precision_is_for_gpus():
     model = network()
-    assert "computes in fp32" in said(lambda fast=optimize(model, precision="fp16"): fast(X))[1]
+    on_cpu = optimize(model, precision="fp16")
+    assert "computes in fp32" in said(lambda: on_cpu(X))[1]
     fast = optimize(model, precision="fp16", simulate="sm_80")
     assert_close(fast(X), model(X), 1e-2)
     assert "conv_mma" in explain(fast, kernels=True)
@@ -155,6 +156,23 @@ def test_exclusions(exclude, paths):
         assert_close(fast(X), model(X))
     report = explain(fast)
     assert report.left == dict.fromkeys(paths, "it is excluded") and compiled(fast) == {""}
+
+
+@pytest.mark.parametrize("held_in", ["list", "closure"])
+def test_a_module_that_is_also_held_elsewhere_is_excluded_there_too(held_in):
+    class Stages(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = first, second = conv(), conv()
+            self.stages = [first, second if held_in == "list" else lambda x: second(x)]
+
+        def forward(self, x):
+            return self.stages[1](self.stages[0](x))
+
+    fast = optimize(model := Stages().eval(), "second")
+    assert_close(fast(X), model(X))
+    (plans,) = explain(fast).compiled.values()
+    assert len(plans) == 1 and plans[0].count("conv, bias_add") == 1
 
 
 def test_an_exclusion_that_matches_nothing_lists_near_names():

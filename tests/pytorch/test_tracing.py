@@ -309,6 +309,7 @@ def test_bad_input_raises_pytorchs_error_and_is_forgotten():
         lambda y: y.view(-1),
         lambda y: torch.cat([y, y]).view(-1),
         lambda y: y.relu_().view(2, -1) + y.view(2, -1),
+        lambda y: torch.tensor(y.stride()),
         lambda y: torch.from_numpy(y.numpy().ravel("K")),
         lambda y: (torch.save(y, file := io.BytesIO()), torch.load(io.BytesIO(file.getvalue())))[1],
     ],

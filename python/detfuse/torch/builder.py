@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._arrays import DTYPES
+from .._arrays import DTYPES, Torch
 from .._model import parse_type
 
 IR_TYPES = {getattr(torch, name): ir for ir, name in DTYPES.items()}
@@ -139,7 +139,7 @@ class Builder:
         require(tensor.dtype in IR_TYPES, f"{tensor.dtype} is not supported")
         if self._trial:
             return self._operand(self.input(tensor.dtype, tensor.shape).id, tensor)
-        capsule = torch.utils.dlpack.to_dlpack(tensor.detach().resolve_neg().cpu())
+        capsule = Torch(torch.device("cpu")).export(tensor.detach().cpu())
         return self._operand(self.graph.constant(_native.Arrays([capsule], False)), tensor)
 
     def op(
@@ -148,7 +148,7 @@ class Builder:
         require(dtype is None or dtype in IR_TYPES, f"{dtype} is not supported")
         text = ",".join(f"{key}={_spell(value)}" for key, value in attributes.items())
         ids = [operand.id for operand in operands]
-        return self._operand(self.graph.op(name, ids, text, dtype and IR_TYPES[dtype]))
+        return self._operand(self.graph.op(name, ids, text, IR_TYPES.get(dtype)))
 
     def reshape(self, x: Operand, shape: Sequence[Dim]) -> Operand:
         return self.op("reshape", x, shape=shape)

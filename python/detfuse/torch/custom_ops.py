@@ -44,7 +44,7 @@ def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Mod
 
 
 def _run(name: str, *args: Any, fixed: Sequence[Tensor | None] = ()) -> Tensor:
-    """Only the channels and columns of its tensors are fixed, and all extents of those in `fixed`."""
+    """A plan fixes its tensors' channels and columns, and all extents of those in `fixed`."""
     tensors: list[Tensor] = []
 
     def describe(item: Any) -> Any:
@@ -57,7 +57,7 @@ def _run(name: str, *args: Any, fixed: Sequence[Tensor | None] = ()) -> Tensor:
 
     described = describe(args)
     device = tensors[0].device
-    return _compile(name, device, described)._run(Torch(device), tensors)[0]  # type: ignore[no-any-return]
+    return _compile(name, device, described)._run(Torch(device), tensors)[0]
 
 
 @torch.library.custom_op("detfuse::roi_align", mutates_args=())

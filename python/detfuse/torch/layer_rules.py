@@ -99,7 +99,7 @@ def torchvision_deform_conv2d(b: Builder, *args: Any) -> Operand:
 def linear(b: Builder, input: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
     require(weight.constant is not None and weight.rank == 2, "its weight is not a fixed matrix")
     b.fix(input.shape[-1])
-    rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])  # type: ignore[type-var]
+    rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])
     y = _add_bias(b, b.op("matmul", rows, b.op("transpose", weight, perm=[1, 0])), bias)
     return b.reshape(y, [*input.shape[:-1], weight.shape[0]])
 
@@ -294,7 +294,7 @@ def interpolate(
     require(input.rank == 4 and input.dtype.is_floating_point, "its operand is no map of floats")
     scales: list[float] = []
     if scale_factor is None:
-        sides = list(size) if isinstance(size, Sequence) else [size, size]
+        sides: list[Any] = list(size) if isinstance(size, Sequence) else [size, size]
     else:
         scales = list(scale_factor) if isinstance(scale_factor, Sequence) else [scale_factor] * 2
         # With others, PyTorch's own kernels round in different ways.

@@ -18,7 +18,7 @@ METADATA = {
 } | {"torch.is_complex", "torch.is_floating_point", "torch.result_type"}
 SIZES = {f"Tensor.{name}" for name in ("shape", "size", "numel", "nelement", "__len__")}
 SIZES.add("torch.numel")
-_KEEPS_LAYOUT = METADATA | SIZES | {"Tensor.is_contiguous", "Tensor.stride"}
+_KEEPS_LAYOUT = METADATA | SIZES | {"Tensor.is_contiguous"}  # Strides would go stale.
 
 
 class _Live(threading.local):
@@ -56,7 +56,7 @@ class Map(torch.Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if not settle([args, *kwargs.values()]):
-            return torch._C._disabled_torch_function_impl(func, types, args, kwargs)
+            return torch._C._disabled_torch_function_impl(func, types, tuple(args), kwargs)
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -2,8 +2,11 @@
 
 import difflib
 import fnmatch
+import operator
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -87,20 +90,30 @@ class Forward(Dispatcher):
         return GRADIENTS if needs_gradients(self.module.parameters()) else None
 
 
-def _twin(module: nn.Module, twins: dict[int, nn.Module]) -> nn.Module:
-    """It shares the module's parameters, buffers and hooks."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return module
-    if id(module) not in twins:
-        twin = twins[id(module)] = object.__new__(type(module))
-        vars(twin).update(vars(module))
-        if isinstance(forward := vars(twin).pop("forward", None), Forward):
-            forward = forward.own
-        if forward:
-            vars(twin)["forward"] = forward
-        children = module._modules.items()
-        twin._modules = {name: None if it is None else _twin(it, twins) for name, it in children}
-    return twins[id(module)]
+def _twins(model: nn.Module) -> dict[int, nn.Module]:
+    """For each module, by its id, a copy that shares its parameters, buffers and hooks."""
+    originals = [it for it in model.modules() if not isinstance(it, torch.jit.ScriptModule)]
+    twins = {id(it): object.__new__(type(it)) for it in originals}
+
+    def redirected(item: Any, depth: int = 4) -> Any:
+        """Models also keep their submodules in plain lists, and their methods in attributes."""
+        if isinstance(item, Forward):
+            return redirected(item.own)
+        if isinstance(item, MethodType) and id(item.__self__) in twins:
+            return MethodType(item.__func__, twins[id(item.__self__)])
+        if depth > 0 and type(item) in (dict, OrderedDict, list, tuple):
+            old = list(item.values() if isinstance(item, dict) else item)
+            new = [redirected(it, depth - 1) for it in old]
+            if any(map(operator.is_not, old, new)):
+                return type(item)(zip(item, new, strict=True) if isinstance(item, dict) else new)
+        return twins.get(id(item), item)
+
+    for module in originals:
+        state = {
+            name: it if "_hooks" in name else redirected(it) for name, it in vars(module).items()
+        }
+        vars(twins[id(module)]).update(state, _modules=dict(state["_modules"]))
+    return twins
 
 
 def _find(model: nn.Module, exclusion: Exclusion) -> list[nn.Module]:
@@ -130,7 +143,7 @@ def optimize(
     *,
     simulate: str | None = None,
 ) -> M:
-    """Returns a model that is called as `model` is, and shares its weights. `model` stays as it was.
+    """Returns a model that is called as `model` is and shares its weights. `model` stays eager.
 
     Each part is compiled when it is first called. `exclude` lists the modules that must run their
     own code, as paths, `fnmatch` patterns of paths, or classes. `simulate="sm_80"` runs that GPU's
@@ -139,16 +152,19 @@ def optimize(
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"optimize takes a Python nn.Module, not {type(model).__name__}")
     settings = Settings(Target(precision, simulate))
-    twins: dict[int, nn.Module] = {}
-    twin: Any = _twin(model, twins)
+    twins = _twins(model)
+    twin: Any = twins[id(model)]
     for exclusion in [exclude] if isinstance(exclude, str | type) else exclude or ():
         settings.excluded += _find(twin, exclusion)
     hidden = {id(it) for top in settings.excluded for it in top.modules() if it is not top}
     settings.excluded = list(
         {id(it): it for it in settings.excluded if id(it) not in hidden}.values()
     )
+    settings.unguarded = {key for key, it in twins.items() if it in settings.excluded}
     for path, module in twin.named_modules():
         if id(module) not in hidden and not isinstance(module, torch.jit.ScriptModule):
             vars(module)["forward"] = Forward(module, vars(module).get("forward"), path, settings)
+        elif not vars(module).get("forward"):
+            vars(module).pop("forward", None)
     optimized[model] = weakref.ref(twin)
-    return twin  # type: ignore[no-any-return]
+    return twin

@@ -72,8 +72,8 @@ def _pool(
 ) -> Tensor:
     rois = _rois(boxes)
     if mode == "avg" and (theirs := _stand_in(input, rois)):
-        return theirs.roi_align(input, rois, size, scale, ratio, aligned)  # type: ignore[no-any-return]
-    return custom_ops.roi_align(input, rois, scale, *_pair(size), ratio, aligned, mode)  # type: ignore[no-any-return]
+        return theirs.roi_align(input, rois, size, scale, ratio, aligned)
+    return custom_ops.roi_align(input, rois, scale, *_pair(size), ratio, aligned, mode)
 
 
 def ps_roi_align(
@@ -86,8 +86,8 @@ def ps_roi_align(
     """As `torchvision.ops.ps_roi_align`."""
     rois = _rois(boxes)
     if theirs := _stand_in(input, rois):
-        return theirs.ps_roi_align(input, rois, output_size, spatial_scale, sampling_ratio)  # type: ignore[no-any-return]
-    return custom_ops.ps_roi_align(input, rois, spatial_scale, *_pair(output_size), sampling_ratio)  # type: ignore[no-any-return]
+        return theirs.ps_roi_align(input, rois, output_size, spatial_scale, sampling_ratio)
+    return custom_ops.ps_roi_align(input, rois, spatial_scale, *_pair(output_size), sampling_ratio)
 
 
 def deform_conv2d(
@@ -102,13 +102,13 @@ def deform_conv2d(
 ) -> Tensor:
     """As `torchvision.ops.deform_conv2d`."""
     if theirs := _stand_in(input, offset, weight, bias, mask):
-        return theirs.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)  # type: ignore[no-any-return]
+        return theirs.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
     window = _pair(stride) + _pair(padding) + _pair(dilation)
     groups = input.shape[1] // weight.shape[1]
     offset_groups = offset.shape[1] // (2 * weight.shape[2] * weight.shape[3])
     return custom_ops.deform_conv2d(
         input, weight, offset, mask, bias, window, groups, offset_groups
-    )  # type: ignore[no-any-return]
+    )
 
 
 class RoIAlign(nn.Module):
@@ -193,12 +193,12 @@ class MultiScaleRoIAlign(nn.Module):
                 self.scales,
                 theirs.poolers.LevelMapper(*levels, **canon),
             )
-            return pooler(x, boxes, image_shapes)  # type: ignore[no-any-return]
+            return pooler(x, boxes, image_shapes)
         rule = levels, self.canonical_scale, self.canonical_level
         size = list(self.output_size)
         return custom_ops.multiscale_roi_align(
             maps, rois, self.scales, size, self.sampling_ratio, *rule
-        )  # type: ignore[no-any-return]
+        )
 
     def extra_repr(self) -> str:
         names = "featmap_names", "output_size", "sampling_ratio"

@@ -90,7 +90,7 @@ class Partition:
 
     def _gather(self, stage: int, outputs: list[Value]) -> tuple[list[Node], list[Value]]:
         """The nodes of a stage's plan, and the tensors that it takes."""
-        needed, nodes, inputs = set(outputs), [], []
+        needed, nodes, inputs = set(outputs), list[Node](), list[Value]()
         for node in reversed(self._nodes):
             results = [value for value in node.results if value in needed and value.is_tensor]
             if (

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .maps import Map
+from .maps import Map, settle
 from .nodes import CHANNELS_LAST, Kind, Node, Trace, Value
 from .part import Part
 from .tracer import is_tensor
@@ -26,6 +26,8 @@ def _run_node(node: Node, operands: list[Any]) -> list[Any]:
             copy if it is node.operands[i] else x
             for it, x in zip(node.operands, operands, strict=True)
         ]
+    if node.kind is Kind.EXCLUDED:
+        settle(operands)
     args, kwargs = node.arguments(operands)
     result = node.func(*args, **kwargs)
     if node.kind is Kind.GUARD and result != node.expected:
@@ -59,8 +61,8 @@ class Program:
             for value, port in zip(part.results, part.model.outputs, strict=True)
             if value in marked and port.channels_last and value.example.order != CHANNELS_LAST
         }
-        for node in {*trace.nodes} - {*steps}:
-            if node.kind is Kind.CONSTANT:  # A plan has its own copy.
+        for node in trace.nodes:
+            if node.kind is Kind.CONSTANT and node not in self._spent:  # A plan has its own copy.
                 node.func = None
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:

@@ -66,7 +66,7 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
             ]
         if reason := _reason(forward):
             left[forward.path] = reason
-            # The model's own obstacle, again and again, or each lone activation would bury the rest.
+            # Echoes of the model's own obstacle, and lone activations, would bury the rest.
             repeats = (
                 forward.obstacle
                 and root.obstacle

@@ -26,11 +26,11 @@ class Size:
 # PyTorch's argument parser lets its own symbolic types through to a mode, unread. To the traced
 # code they pass for plain numbers.
 class IntSize(Size, torch.SymInt):
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+    __class__ = property(lambda self: int)
 
 
 class FloatSize(Size, torch.SymFloat):
-    __class__ = property(lambda self: float)  # type: ignore[assignment]
+    __class__ = property(lambda self: float)
 
 
 def is_size(item: Any) -> bool:

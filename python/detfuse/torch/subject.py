@@ -18,6 +18,7 @@ class Settings:
 
     target: Target
     excluded: list[nn.Module] = field(default_factory=list)
+    unguarded: set[int] = field(default_factory=set)  # The ids of those modules' originals.
     said: set[str] = field(default_factory=set)
     has_foreign_code: bool = False
 

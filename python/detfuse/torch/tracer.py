@@ -32,7 +32,7 @@ SELECTING = {
     *("argwhere", "masked_select", "nms", "nonzero", "repeat_interleave"),
     *("unique", "unique_consecutive"),
 }
-READS_LAYOUT = {"as_strided", "as_strided_", "resize_", "set_", "data="}
+READS_LAYOUT = {"as_strided", "as_strided_", "data_ptr", "stride", "resize_", "set_", "data="}
 PLAIN = torch.Tensor, torch.nn.Parameter
 _current = threading.local()
 
@@ -64,13 +64,13 @@ class Tracer(TorchFunctionMode):
     """`on_op` sees the nodes so far and the name of each op, before it runs."""
 
     def __init__(self, watch: Watch, source: str, on_op: Callable[[list[Node], str], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.watch, self.source, self._on_op = watch, source, on_op
         self.nodes: list[Node] = []
         self.paused = True
         # Each tensor's value, or None if it follows from the state alone, and its version then.
-        self._known = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._aliases = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._known = WeakIdKeyDictionary()
+        self._aliases = WeakIdKeyDictionary()
         # Each tensor of the state, its copy, and the copy's first version.
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
         self._overwritten: list[torch.UntypedStorage] = []  # Constants that are so no longer.
@@ -185,14 +185,14 @@ class Tracer(TorchFunctionMode):
 
     def _value(self, item: Any) -> Value:
         if is_size(item):
-            return item.value  # type: ignore[no-any-return]
+            return item.value
         constant = self._is_constant(item)
         value, version = self._known.get(item, (None, 0))
         if constant and (value is None or (item not in self.watch and version != item._version)):
             kept = item if item in self.watch else item.clone()
             value = self._add(Node.call(Kind.CONSTANT, kept, (), Meta.of(item)))
             self._known[item] = value, 0 if item in self.watch else item._version
-        return value  # type: ignore[no-any-return]
+        return value
 
     def _real(self, item: Any) -> Any:
         """What an op is run on. It gets a copy of a tensor of the state, in case it writes."""

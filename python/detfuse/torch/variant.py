@@ -8,7 +8,7 @@ import torch
 from .._reports import Error
 from .builder import Unsupported
 from .lowering import RULES
-from .maps import Map
+from .maps import Map, settle
 from .nodes import CHANNELS_LAST, Kind, Meta, Node, Trace
 from .partition import Partition
 from .program import Miss, Program
@@ -32,17 +32,17 @@ def _signature(arguments: Sequence[Any]) -> list[Any]:
     return [(it.dtype, it.device, it.dim()) if is_tensor(it) else None for it in arguments]
 
 
-def _copies(arguments: Sequence[Any], keep_layout: bool) -> list[Any]:
-    """Without `keep_layout`, a `Map` is copied as PyTorch would have made it."""
-
+def _copies(arguments: Sequence[Any], keep_maps: bool) -> list[Any]:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        plain = type(tensor) is Map and not keep_layout
-        return tensor.clone(
-            memory_format=torch.contiguous_format if plain else torch.preserve_format
-        )
+        clone = tensor.clone()
+        if type(tensor) is Map:
+            Map.mark(clone, tensor.fixed_axes)
+        return clone
 
     with torch._C.DisableTorchFunctionSubclass():
-        return [copy(it) if is_tensor(it) else it for it in arguments]
+        copies = [copy(it) if is_tensor(it) else it for it in arguments]
+    settle(() if keep_maps else copies)
+    return copies
 
 
 def _is_far(got: Any, wanted: Any) -> bool:
@@ -90,6 +90,8 @@ class Variant:
                 )
         finally:
             changed, random = self.watch.restore(), generators.restore()
+        if any(id(it) in subject.settings.unguarded for it in self.watch.modules()):
+            raise Untraceable("it holds an excluded module where optimize cannot replace it")
         if changed or random:
             raise Untraceable("it draws random numbers" if random else "it changes its own state")
         return traced

@@ -18,7 +18,7 @@ def _listed(sizes: Sequence[Any], named: dict[str, Any]) -> list[Dim]:
 
 
 def _product(dims: Sequence[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var]
+    return math.prod(dims)
 
 
 @rule("view reshape")

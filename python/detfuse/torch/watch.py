@@ -73,6 +73,9 @@ class Watch:
     def __contains__(self, item: Any) -> bool:
         return id(item) in self._seen
 
+    def modules(self) -> list[nn.Module]:
+        return [item for item in self._seen.values() if isinstance(item, nn.Module)]
+
     def add(self, items: Iterable[Any]) -> None:
         pending = list(items)
         while pending:
@@ -142,7 +145,7 @@ class Watch:
                 self._containers == self._copies
                 and list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
                 and [tensor._version for tensor in self._versioned] == self._versions
-                and self._samples == self._bytes  # type: ignore[comparison-overlap]
+                and self._samples == self._bytes
                 and all(vars(kind) == past for kind, past in self._classes)
                 and all(_content(cell) is past for cell, past in self._cells)
                 and all(
