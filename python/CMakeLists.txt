@@ -20,7 +20,7 @@ if(TARGET detfuse_llvm)
   list(APPEND companions detfuse_llvm)
 elseif(SKBUILD AND DETFUSE_LLVM)
   message(FATAL_ERROR "LLVM 19 was not found. Install llvm-19-dev or, for GPUs alone, give pip "
-    "-C cmake.define.DETFUSE_LLVM=OFF")
+    "--config-settings cmake.define.DETFUSE_LLVM=OFF")
 endif()
 install(DIRECTORY detfuse DESTINATION . ${python} PATTERN __pycache__ EXCLUDE)
 install(TARGETS detfuse_python DESTINATION detfuse ${python})
