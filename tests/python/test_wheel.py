@@ -26,7 +26,7 @@ def test_pip_installs_it(as_wheel, tmp_path):
         return subprocess.check_output(words, cwd=tmp_path, env=env, text=True)
 
     call(sys.executable, "-m", "venv", "clean")
-    source = f"detfuse[cuda] @ git+{ROOT.as_uri()}"
+    source = f"detfuse[cuda] @ git+file://localhost{ROOT}"
     if as_wheel:
         call("clean/bin/pip", "wheel", "--no-deps", source)
         source = f"{next(tmp_path.glob('detfuse-*.whl'))}[cuda]"
