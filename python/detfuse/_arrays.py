@@ -1,5 +1,6 @@
 """What a call needs of its tensors' library: a view of them, memory, a stream and threads."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -50,6 +51,7 @@ class OnGpu(Library):
 
     def __init__(self, sample: Any, stream: int | None) -> None:
         self.module = importlib.import_module(type(sample).__module__.partition(".")[0])
+        self.device: Any = getattr(sample, "device", None)
         self.gpu, self.stream = sample.__dlpack_device__()[1], stream or 0
 
     def export(self, tensor: Any) -> object:
@@ -60,7 +62,11 @@ class OnGpu(Library):
     def empty(self, shape: Sequence[int], dtype: str, order: Sequence[int]) -> Any:
         if not hasattr(self.module, "empty"):
             raise InvalidError(f"{self.module.__name__} has no `empty`; pass `out` to `run`")
-        return self.module.empty(tuple(shape), dtype=dtype)
+        with self.device if hasattr(self.device, "__enter__") else contextlib.nullcontext():
+            array = self.module.empty(tuple(shape[axis] for axis in order), dtype=dtype)
+        return (
+            array if list(order) == sorted(order) else array.transpose(*np.argsort(order).tolist())
+        )
 
 
 class Torch(Library):

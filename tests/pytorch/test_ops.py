@@ -92,6 +92,29 @@ def test_traced_poolers_choose_their_frameworks_levels_at_the_thresholds():
         assert explain(fast).compiled[""][0].count("roi_align: ") == 1
 
 
+@pytest.mark.parametrize("spelling", ["mask", "slices", "functions"])
+def test_other_spellings_of_a_pooler_are_one_kernel(spelling):
+    def pool(rois, *levels):
+        sides = ((rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])).sqrt()
+        chosen = torch.floor(torch.log2(sides / 8 + 1e-6)).clamp(min=0, max=1).long()
+        out = levels[0].new_zeros(len(rois), 4, 2, 2)
+        for i, level in enumerate(levels):
+            rows = chosen == i if spelling == "mask" else (chosen == i).nonzero().squeeze(1)
+            if spelling == "functions":
+                pooled = ops.roi_align(level, rois.index_select(0, rows), 2, 0.5**i)
+                out.index_copy_(0, rows, pooled)
+            else:
+                out[rows, ...] = ops.roi_align(level, rois[rows, :], 2, 0.5**i)
+        return out
+
+    fast = optimize(model := Function(pool))
+    for counts in [(20, 9), (1, 0)]:
+        args = as_rois(box_lists(*counts)), maps(2, 4, 60, 60), maps(2, 4, 30, 30)
+        assert_close(fast(*args), model(*args))
+    (plan,) = explain(fast).compiled[""]
+    assert plan.count("\n  k") == 1 and "PyTorch runs" not in explain(fast)
+
+
 @pytest.mark.filterwarnings("ignore:detfuse")
 def test_gradients_and_float64_go_to_torchvision():
     x, boxes = maps(1, 9, 8, 8), box_lists(3)

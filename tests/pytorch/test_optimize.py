@@ -17,7 +17,7 @@ from torchvision import ops
 
 import detfuse
 from detfuse._reports import progress
-from detfuse.torch import explain, optimize
+from detfuse.torch import explain, optimize, weights
 
 X = torch.randn(2, 8, 6, 7, generator=torch.Generator().manual_seed(0))
 
@@ -57,7 +57,28 @@ def test_new_weights_take_effect(load, into_original):
     assert list(fast.state_dict()) == list(model.state_dict()) and compiled(fast) == {""}
 
 
-def test_a_model_made_in_inference_mode():
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """There, no bytes of the weights can be looked at."""
+    monkeypatch.setattr(weights, "_sample", lambda tensor: memoryview(b""))
+
+
+def test_a_fused_optimizers_step_takes_effect(as_on_a_gpu):
+    fast = optimize(model := network())
+    fast(X)
+    with torch.enable_grad():
+        model(X).sum().backward()
+    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+    assert_close(fast(X), model(X))
+
+
+def test_a_replica_runs_on_its_own_weights():
+    replica = optimize(conv())._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.zeros(8, 8, 3, 3), None
+    assert not replica(X).any()
+
+
+def test_a_model_made_in_inference_mode(as_on_a_gpu):
     with torch.inference_mode():
         fast = optimize(model := network())
         for _ in range(2):
@@ -81,6 +102,7 @@ def said(call):
         warnings.simplefilter("always")
         results = [call() for _ in range(3)]
     (warning,) = caught
+    assert warning.filename == __file__
     return results[-1], str(warning.message)
 
 

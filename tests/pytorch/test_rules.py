@@ -113,16 +113,16 @@ CASES = {
     "pieces": lambda x: (
         torch.cat(x.chunk(3, 1)[::-1], 1),
         torch.stack(x.split([2, 2, 4], dim=1)[:2], -1),
-        x.split(5, 1),
-        x.unbind(1)[3],
+        [-it for it in x.split(5, 1)],
+        -x.unbind(1)[3],
         torch.cat([x, x[..., :1]], dim=-1),
     ),
     "indexing": lambda x: (
-        x[..., ::2, 1::2],
-        x[:, -1, None, -3:-1],
-        x[0, 2:100, :, :-20],
-        x[:, :, : x.size(3) - 12],
-        x[:, :, x.size(2) // 2 :],
+        -x[..., ::2, 1::2],
+        -x[:, -1, None, -3:-1],
+        -x[0, 2:100, :, :-20],
+        -x[:, :, : x.size(3) - 12],
+        -x[:, :, x.size(2) // 2 :],
     ),
     "pads": lambda x: (
         F.pad(x, (1, 2, 0, -1), value=0.5),

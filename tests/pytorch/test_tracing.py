@@ -1,11 +1,14 @@
 """Whatever Python a module runs, the optimized model gives the same result."""
 
 import collections
+import concurrent.futures
 import cProfile
 import dataclasses
 import io
+import itertools
 import random
 import threading
+import types
 import zlib
 
 import numpy as np
@@ -363,3 +366,108 @@ def test_a_profiler_survives_a_trace():
         zlib.adler32(b"")
     assert any("adler32" in str(entry.code) for entry in profile.getstats())
     assert compiled(fast) == {""} and len is plain_len
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1
+
+
+SETTINGS = types.ModuleType("settings")
+
+
+@pytest.mark.parametrize(
+    "holder, read, write",
+    [
+        (None, lambda _: SETTINGS.gain, lambda _, it: setattr(SETTINGS, "gain", it)),
+        (np.ones(2), lambda it: float(it[1]), np.ndarray.fill),
+        (Slotted(), lambda it: it.gain, lambda holder, it: setattr(holder, "gain", it)),
+        (collections.deque(maxlen=1), lambda it: it[0], collections.deque.append),
+    ],
+)
+def test_state_in_other_holders_takes_effect(holder, read, write):
+    fast = optimize(model := Function(lambda layer, x: layer(x) * read(holder), conv()))
+    for gain, x in enumerate(inputs(), 1):
+        write(holder, gain)
+        assert_close(fast(x), model(x))
+    assert compiled(fast) == {""}
+
+
+def test_an_iterator_is_not_frozen():
+    counter = itertools.count(1)
+    fast = optimize(model := Function(lambda layer, x: layer(x) * next(counter), conv()))
+    for count, x in enumerate(inputs(), 1):
+        assert_close(fast(x), model.layers[0](x) * count)
+
+
+def test_what_another_thread_does_during_a_trace_is_kept():
+    jobs, draws = {}, []
+
+    def elsewhere():
+        jobs[len(jobs)] = draws.append(random.random())
+
+    @torch.library.custom_op("tests::meanwhile", mutates_args=())
+    def meanwhile(x: torch.Tensor) -> torch.Tensor:
+        pool.submit(elsewhere).result()
+        return x.clone()
+
+    op, (x,) = torch.ops.tests.meanwhile, inputs(4)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(elsewhere).result()
+        sharing = optimize(Function(lambda layer, x: layer(op(x)) * (jobs is not None), conv()))
+        apart = optimize(Function(lambda layer, x: layer(op(x)), conv()))
+        sharing(x), apart(x)
+    assert len(jobs) == len(draws) == len(set(draws)) and compiled(apart) == {""}
+    assert "another thread" in explain(sharing).left[""]
+
+
+def test_tensors_that_share_memory_still_do():
+    def call(layer, a, b):
+        y = layer(a.mul_(2) + b)
+        return y, y.flatten(2)[:, 1:]
+
+    fast = optimize(model := Function(call, conv()))
+    for pair in (lambda x: (x, x + 1), lambda x: (x, x), lambda x: (x, x[:])):
+        (x,) = inputs(4)
+        got, wanted = fast(*pair(x.clone())), model(*pair(x.clone()))
+        got[0].relu_(), wanted[0].relu_()
+        assert_close(got, wanted)
+    assert "" in compiled(fast)
+
+
+def test_a_caught_error_is_a_branch():
+    def call(layer, x):
+        try:
+            return F.max_pool2d(layer(x), 8)
+        except RuntimeError:
+            return x
+
+    assert_left(Function(call, conv()), "raised")
+
+
+def test_a_map_that_escapes_unseen_does_not_break_a_view():
+    assert_left(
+        Function(lambda layer, x: torch.Tensor(layer(x * x.max().item())).view(-1), conv()),
+        "values",
+    )
+
+
+def test_attention_serves_every_length():
+    def call(project, x):
+        rows = x.flatten(2).transpose(1, 2)
+        heads = rows.view(len(x), -1, 2, 4).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return project(mixed.reshape(*rows.shape[:2], -1))
+
+    fast = optimize(model := Function(call, nn.Linear(8, 8)))
+    fast(inputs()[0])
+    with nothing_compiles():
+        for x in inputs():
+            assert_close(fast(x), model(x))
+
+
+def test_a_string_for_each_image_leads_to_the_submodules():
+    fast = optimize(Function(lambda layer, x, meta: layer(x), conv()))
+    for i in range(6):
+        fast(inputs()[0], {"path": f"{i}.jpg"})
+    assert [len(plans) for plans in explain(fast).compiled.values()] == [3, 1]

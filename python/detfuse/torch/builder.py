@@ -175,8 +175,13 @@ class Builder:
     def example(self, dim: Dim) -> int:
         return evaluate(dim, self.examples)
 
+    @staticmethod
+    def is_quotient(dim: Dim) -> bool:
+        return bool(re.search(r"/[^\d]", str(dim)))
+
     def fix(self, dim: Dim) -> None:
-        """Makes constants of its symbols."""
+        """Makes constants of its symbols. Those of a quotient may well vary and cancel."""
+        require(not self.is_quotient(dim), "an extent that must be fixed may vary")
         for name in SYMBOL.findall(str(dim)):
             if isinstance(known := self.resolve(Extent(name)), Extent) and SYMBOL.fullmatch(
                 known.text

@@ -18,7 +18,7 @@ from .variant import Variant
 from .watch import Watch
 
 MAX_VARIANTS = 32
-MAX_BRANCHES = 3  # Variants that differ only in their sizes. Each holds a copy of the weights.
+MAX_BRANCHES = 3  # Variants for the same kinds of tensors. Each holds a copy of the weights.
 # Tracing stops after this many in a row that served one call each. One for the same kind of
 # arguments as an earlier one counts as four.
 MAX_WASTE = 32
@@ -49,7 +49,7 @@ class Dispatcher(Subject):
 
     def hindrance(self) -> Obstacle | None:
         """One that lies in its state."""
-        weights = Watch(self.state()).tensors if torch.is_grad_enabled() else []
+        weights = Watch(self.state()).weights.tensors if torch.is_grad_enabled() else []
         return GRADIENTS if needs_gradients(weights) else None
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -72,7 +72,7 @@ class Dispatcher(Subject):
     def _run(self, variants: list[Variant], call: Call) -> Any:
         for variant in variants:
             if variant.fits(call) and variant.watch.holds():
-                if needs_gradients(variant.watch.tensors):
+                if needs_gradients(variant.watch.weights.tensors):
                     break
                 try:
                     result = variant.run(call)
@@ -93,8 +93,16 @@ class Dispatcher(Subject):
                 settle_all()
 
         self._has_run = True
-        with observed(observe) if first else contextlib.nullcontext():
-            return self.function(*call.args, **call.kwargs)
+        try:
+            with observed(observe) if first else contextlib.nullcontext():
+                return self.function(*call.args, **call.kwargs)
+        except RuntimeError as error:
+            # `torch.Tensor(x)` and its like give no sign at all.
+            if self.settings.has_foreign_code or "view size is not compatible" not in str(error):
+                raise
+        self.settings.has_foreign_code = True
+        settle_all()
+        return self.function(*call.args, **call.kwargs)
 
     def _learn(self, call: Call, tried: list[Variant]) -> Any:
         refusal, watch = self._compile(call, tried)
@@ -116,13 +124,14 @@ class Dispatcher(Subject):
         with _tracing, observed(None), progress(f"compiling {self.path or 'the model'}"):
             if any(it not in tried and it.fits(call) for it in self.variants):
                 return None, watch  # Another thread was first.
-            known = any(it.fits(call) for it in self.variants)
+            known = any(it.takes_tensors_of(call) for it in self.variants)
             self.variants = [it for it in self.variants if it.watch.holds()]
+            rivals = sum(it.takes_tensors_of(call) for it in self.variants)
             try:
                 if self._waste >= MAX_WASTE:
                     raise Untraceable("its arguments or its state are of a new kind in each call")
-                if sum(it.fits(call) for it in self.variants) >= MAX_BRANCHES and not self.whole:
-                    raise Untraceable("its code takes many paths, according to the sizes")
+                if rivals >= MAX_BRANCHES and not self.whole:
+                    raise Untraceable("it needs a new trace for many sizes, strings or floats")
                 watch.add(self.state())
                 variant = Variant(self, call, watch)
             except Untraceable as reason:

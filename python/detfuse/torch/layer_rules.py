@@ -98,7 +98,8 @@ def torchvision_deform_conv2d(b: Builder, *args: Any) -> Operand:
 @rule("F.linear", heavy=True)
 def linear(b: Builder, input: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
     require(weight.constant is not None and weight.rank == 2, "its weight is not a fixed matrix")
-    b.fix(input.shape[-1])
+    if not b.is_quotient(input.shape[-1]):
+        b.fix(input.shape[-1])
     rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])
     y = _add_bias(b, b.op("matmul", rows, b.op("transpose", weight, perm=[1, 0])), bias)
     return b.reshape(y, [*input.shape[:-1], weight.shape[0]])

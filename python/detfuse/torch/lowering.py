@@ -49,7 +49,7 @@ class Lowering:
             return self.number(value)
         if value.node.kind is Kind.CONSTANT and value not in self.tensors:
             self.bind(value, self.builder.constant(value.node.func))
-        require(value in self.tensors, "an operand's type is not supported")
+        require(value in self.tensors, f"an operand of {value.example.dtype} is not supported")
         return self.tensors[value]
 
     def lower(self, node: Node) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import functools
 import operator
 import weakref
 from collections import OrderedDict
@@ -101,6 +102,9 @@ def _twins(model: nn.Module) -> dict[int, nn.Module]:
             return redirected(item.own)
         if isinstance(item, MethodType) and id(item.__self__) in twins:
             return MethodType(item.__func__, twins[id(item.__self__)])
+        if isinstance(item, functools.partial):
+            func, args = redirected((item.func, item.args))
+            return functools.partial(func, *args, **item.keywords)
         if depth > 0 and type(item) in (dict, OrderedDict, list, tuple):
             old = list(item.values() if isinstance(item, dict) else item)
             new = [redirected(it, depth - 1) for it in old]
@@ -114,6 +118,13 @@ def _twins(model: nn.Module) -> dict[int, nn.Module]:
         }
         vars(twins[id(module)]).update(state, _modules=dict(state["_modules"]))
     return twins
+
+
+def _replica(module: nn.Module) -> nn.Module:
+    """`DataParallel` makes new ones in each call, so they run their own code."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    del vars(replica)["forward"], vars(replica)["_replicate_for_data_parallel"]
+    return replica
 
 
 def _find(model: nn.Module, exclusion: Exclusion) -> list[nn.Module]:
@@ -164,6 +175,7 @@ def optimize(
     for path, module in twin.named_modules():
         if id(module) not in hidden and not isinstance(module, torch.jit.ScriptModule):
             vars(module)["forward"] = Forward(module, vars(module).get("forward"), path, settings)
+            vars(module)["_replicate_for_data_parallel"] = functools.partial(_replica, module)
         elif not vars(module).get("forward"):
             vars(module).pop("forward", None)
     optimized[model] = weakref.ref(twin)

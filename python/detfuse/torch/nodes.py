@@ -69,6 +69,7 @@ class Node:
     source: str = ""  # The path of the module that ran it. For a guard, the line.
     results: list[Value] = field(default_factory=list)
     mutated: Sequence[int] = ()  # Operands whose new values follow the results that it returns.
+    views: bool = False  # Whether its results share its first operand's memory.
     expected: Any = None  # The structure of what it returns. For a guard, the outcome.
 
     @staticmethod
@@ -124,6 +125,7 @@ class Trace:
     outputs: list[Value]
     structure: Any  # Of the outputs.
     written: dict[int, Value]  # The last values of the inputs that were changed in place.
+    shared: Sequence[Value] = ()  # The inputs and outputs that share memory with another.
 
     def wanted(self) -> list[Value]:
         return [*self.outputs, *self.written.values()]

@@ -66,6 +66,10 @@ class Program:
                 node.func = None
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
+        if self._written:
+            tensors = {id(it): it for it in arguments if is_tensor(it)}.values()
+            if len({it.untyped_storage()._cdata for it in tensors}) < len(tensors):
+                raise Miss  # The write would have to show in another argument.
         values = dict(zip(self._inputs, arguments, strict=True))
         for step in self.steps:
             operands = [values[value] for value in step.operands]

@@ -6,6 +6,7 @@ one kernel.
 """
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -23,7 +24,11 @@ def _verb(node: Node) -> str:
 
 def _mask_of(index: object) -> Value | None:
     """The vector of bools whose true positions `index` lists, or which it is."""
-    if isinstance(index, tuple | list) and len(index) == 1:
+    if (
+        isinstance(index, tuple | list)
+        and index
+        and all(it in (..., slice(None)) for it in index[1:])
+    ):
         return _mask_of(index[0])
     if not isinstance(index, Value) or not index.is_tensor or len(index.example.shape) != 1:
         return None
@@ -42,6 +47,14 @@ def _takes_first_column(node: Node) -> bool:
     return _verb(node) == "__getitem__" and node.arguments()[0][1] == (slice(None), 0)
 
 
+def _rest(node: Node) -> tuple[Any, ...]:
+    """The index of an op that takes or puts rows, and then its other arguments."""
+    args, kwargs = node.arguments()
+    if kwargs or (node.verb in ("index_select", "index_copy") and args[1] != 0):
+        return (None,)
+    return args[2:] if node.verb in ("index_select", "index_copy") else args[1:]
+
+
 def _chain(rows: Value, mask: Value) -> list[tuple[Node, int]]:
     """The ops from the picking of boxes to `rows`, each with the operand that carries them."""
     chain: list[tuple[Node, int]] = []
@@ -49,18 +62,18 @@ def _chain(rows: Value, mask: Value) -> list[tuple[Node, int]]:
     while not node.mutated and (_verb(node) in CASTS or node.name in POOLS):
         chain.insert(0, (node, int(node.name in POOLS)))
         node = node.operands[chain[0][1]].node
-    picks = _verb(node) == "__getitem__" and _mask_of(node.arguments()[0][1]) is mask
+    picks = _verb(node) in ("__getitem__", "index_select") and _mask_of(_rest(node)[0]) is mask
     return [(node, 0), *chain] if picks and any(it.name in POOLS for it, _ in chain) else []
 
 
 def _assignment(node: Node) -> tuple[Value, Value, Value] | None:
     """The base, the mask and the rows."""
-    if _verb(node) not in ("__setitem__", "index_put"):
+    if _verb(node) not in ("__setitem__", "index_put", "index_copy"):
         return None
-    args, kwargs = node.arguments()
-    if len(args) != 3 or kwargs or not isinstance(args[2], Value) or not args[2].is_tensor:
+    index, *rest = _rest(node)
+    if len(rest) != 1 or not isinstance(rest[0], Value) or not rest[0].is_tensor:
         return None
-    base, mask, rows = args[0], _mask_of(args[1]), args[2]
+    base, mask, rows = node.operands[0], _mask_of(index), rest[0]
     if not mask or base.example.shape != mask.example.shape + rows.example.shape[1:]:
         return None
     return (base, mask, rows) if base.example.dtype == rows.example.dtype else None

@@ -1,5 +1,8 @@
 """What there is to compile: a function, its model's settings, and a call of it."""
 
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +13,7 @@ from torch import nn
 
 from .target import Target
 from .trees import Untraceable, flatten
+from .watch import is_trusted
 
 
 @dataclass
@@ -25,7 +29,9 @@ class Settings:
     def say_once(self, topic: str, message: str) -> None:
         if topic not in self.said:
             self.said.add(topic)
-            warnings.warn(f"detfuse: {message}", stacklevel=1)
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            inner = itertools.takewhile(lambda it: is_trusted(it.f_globals.get("__name__")), frames)
+            warnings.warn(f"detfuse: {message}", stacklevel=len(list(inner)) + 1)
 
 
 class Subject:

@@ -32,6 +32,10 @@ class Survey:
         self._places = {value: i for i, value in enumerate(values)}
         self._roots: dict[str, tuple[Value, int | None]] = {}
         self._used = {*trace.wanted(), *(it for node in self.nodes for it in node.operands)}
+        for value in trace.shared:
+            while value.node.views:
+                self.left[value.node] = "a result must share its memory"
+                value = value.node.operands[0]
         for value, axes in zip(trace.inputs, fixed, strict=True):
             self.facts |= {self._name(value, i): value.example.shape[i] for i in axes}
         while True:

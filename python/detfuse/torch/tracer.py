@@ -10,6 +10,7 @@ import math
 import operator
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
@@ -68,6 +69,7 @@ class Tracer(TorchFunctionMode):
         self.watch, self.source, self._on_op = watch, source, on_op
         self.nodes: list[Node] = []
         self.paused = True
+        self.settled = False  # Whether nothing of this run's is left to undo.
         # Each tensor's value, or None if it follows from the state alone, and its version then.
         self._known = WeakIdKeyDictionary()
         self._aliases = WeakIdKeyDictionary()
@@ -87,6 +89,9 @@ class Tracer(TorchFunctionMode):
         args, kwargs = unflatten(structure, iter(given))
         with self._recording():
             result = function(*args, **kwargs)
+        if self.watch.restore():
+            raise Untraceable("it changes its own state")
+        self.settled = True
         after: list[Any] = []
         if flatten((args, kwargs), is_traced, after) != structure or any(
             map(operator.is_not, after, given)
@@ -99,8 +104,13 @@ class Tracer(TorchFunctionMode):
         structure = flatten(result, is_traced, leaves)
         outputs = [self._value(leaf) for leaf in leaves]
         last = {i: self._value(item) for i, item in enumerate(given)}
-        written = {i: value for i, value in last.items() if value is not inputs[i]}
-        return Trace(self.nodes, inputs, outputs, structure, written), [*map(self._real, leaves)]
+        written = {i: value for i, value in last.items() if value.node.kind is not Kind.INPUT}
+        # The caller may write into one of these and read another.
+        tensors = {id(it): it for it in (*given, *leaves) if is_tensor(it)}.values()
+        users = Counter(it.untyped_storage()._cdata for it in tensors)
+        shared = [self._value(it) for it in tensors if users[it.untyped_storage()._cdata] > 1]
+        trace = Trace(self.nodes, inputs, outputs, structure, written, shared)
+        return trace, [*map(self._real, leaves)]
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
@@ -282,6 +292,19 @@ class Tracer(TorchFunctionMode):
             self.source = outer
 
     def _record(self, kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Other threads get to run during ops. What they change must not be undone."""
+        if not self.watch.objects_hold():
+            raise _refuse("it changes its own state")
+        try:
+            return self._run_op(kind, func, args, kwargs)
+        finally:
+            if kind is Kind.EXCLUDED:
+                self.watch.excuse()
+            elif not self.watch.objects_hold():
+                self.settled = True
+                raise Untraceable("another thread changes state that it can reach")
+
+    def _run_op(self, kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             raise _refuse("it turns autocast on")
         if any(isinstance(it, torch.Generator) for it in (*args, *kwargs.values())):
@@ -294,7 +317,10 @@ class Tracer(TorchFunctionMode):
         versions = {i: it._version for i, it in enumerate(real) if is_tensor(it)}
         args, kwargs = unflatten(node.structure, iter(real))
         given = flatten((args, kwargs), is_tensor, [])
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:  # Code that catches it would be branching on a size.
+            raise _refuse(f"tracing it raised {error!r}") from error
         if flatten((args, kwargs), is_tensor, []) != given:
             raise _refuse(f"{self.source}, which is excluded, changes the lists that it is given")
 
@@ -331,6 +357,7 @@ class Tracer(TorchFunctionMode):
                 alias.write(value, tensor._version, self.nodes)
             elif first and tensor.untyped_storage() is real[0].untyped_storage():
                 alias = alias or first.through(node, index)
+                node.views = not node.mutated
             self._bind(tensor, value, alias)
         return unflatten(node.expected, iter(returned))
 

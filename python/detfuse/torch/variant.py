@@ -1,5 +1,7 @@
 """A function, traced and compiled for one kind of call."""
 
+import itertools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +31,12 @@ class NothingToCompile(Untraceable):
 
 
 def _signature(arguments: Sequence[Any]) -> list[Any]:
-    return [(it.dtype, it.device, it.dim()) if is_tensor(it) else None for it in arguments]
+    """Each tensor's kind, and the first argument that is the same tensor."""
+    first: dict[int, int] = {}
+    return [
+        (it.dtype, it.device, it.dim(), first.setdefault(id(it), i)) if is_tensor(it) else None
+        for i, it in enumerate(arguments)
+    ]
 
 
 def _copies(arguments: Sequence[Any], keep_maps: bool) -> list[Any]:
@@ -40,18 +47,19 @@ def _copies(arguments: Sequence[Any], keep_maps: bool) -> list[Any]:
         return clone
 
     with torch._C.DisableTorchFunctionSubclass():
-        copies = [copy(it) if is_tensor(it) else it for it in arguments]
+        made = {id(it): copy(it) if is_tensor(it) else it for it in arguments}
+    copies = [made[id(it)] for it in arguments]
     settle(() if keep_maps else copies)
     return copies
 
 
-def _is_far(got: Any, wanted: Any) -> bool:
+def _is_far(got: Any, wanted: Any, error: float = GROSS_ERROR) -> bool:
     if not is_tensor(wanted):
         return bool(got != wanted)
     if got.shape != wanted.shape:
         return True
     got, wanted = (it.double().nan_to_num(0, 0, 0) for it in (got, wanted))
-    return bool((got - wanted).norm() > GROSS_ERROR * wanted.norm() + 1e-6)
+    return bool((got - wanted).norm() > error * (wanted.norm() + 1e-5))
 
 
 class Variant:
@@ -73,6 +81,20 @@ class Variant:
             self._check(subject, call, expected)
 
     def _trace(self, subject: Subject, call: Call) -> tuple[Trace, list[Any]]:
+        generators, random = Generators(), threading.active_count() == 1
+        try:
+            trace, results = self._trace_once(subject, call)
+            if generators.drawn():
+                # Another thread may have drawn them.
+                again = results if random else self._trace_once(subject, call)[1]
+                if random := random or any(map(_is_far, results, again, itertools.repeat(0))):
+                    raise Untraceable("it draws random numbers")
+            return trace, results
+        finally:
+            if random:
+                generators.restore()
+
+    def _trace_once(self, subject: Subject, call: Call) -> tuple[Trace, list[Any]]:
         started = False
 
         def before_heavy_work(nodes: list[Node], name: str) -> None:
@@ -82,18 +104,18 @@ class Variant:
                 started, inputs = True, [it.results[0] for it in nodes if it.kind is Kind.INPUT]
                 self._survey(subject, call, Trace(nodes, inputs, [], None, {}))
 
-        generators, tracer = Generators(), Tracer(self.watch, subject.path, before_heavy_work)
+        arguments = _copies(call.arguments, False)
+        if not self.watch.objects_hold():
+            raise Untraceable("another thread changes state that it can reach")
+        tracer = Tracer(self.watch, subject.path, before_heavy_work)
         try:
             with undone(subject.settings.excluded):
-                traced = tracer.run(
-                    subject.function, call.structure, _copies(call.arguments, False)
-                )
+                traced = tracer.run(subject.function, call.structure, arguments)
         finally:
-            changed, random = self.watch.restore(), generators.restore()
+            if not tracer.settled:
+                self.watch.restore()
         if any(id(it) in subject.settings.unguarded for it in self.watch.modules()):
             raise Untraceable("it holds an excluded module where optimize cannot replace it")
-        if changed or random:
-            raise Untraceable("it draws random numbers" if random else "it changes its own state")
         return traced
 
     def _survey(self, subject: Subject, call: Call, trace: Trace) -> Survey:
@@ -112,7 +134,10 @@ class Variant:
         given = [trace.inputs[i] for i, last in self._channels_last.items() if last]
         partition = Partition(trace, survey, {*marked, *given})
         if not partition.inside:
-            raise NothingToCompile("it has no conv, linear layer or RoIAlign that can be compiled")
+            for node, why in survey.left.items():
+                if node.name in RULES and RULES[node.name].heavy:
+                    raise Untraceable(f"its {node.verb} cannot be compiled: {why}")
+            raise NothingToCompile("it has no conv, linear layer or RoIAlign")
         try:
             self.program = Program(trace, partition.steps(subject.settings.target), marked)
         except (Error, Unsupported) as error:
@@ -129,9 +154,12 @@ class Variant:
             raise Untraceable("its compiled form gave another result")
 
     def fits(self, call: Call) -> bool:
+        return self._structure == call.structure and self.takes_tensors_of(call)
+
+    def takes_tensors_of(self, call: Call) -> bool:
         """A map in the other layout would take slow kernels."""
         with torch._C.DisableTorchFunctionSubclass():
-            if self._structure != call.structure or self._signature != _signature(call.arguments):
+            if self._signature != _signature(call.arguments):
                 return False
             for i, channels_last in self._channels_last.items():
                 x = call.arguments[i]
