@@ -130,7 +130,7 @@ add_dependencies(host_overhead null_driver)
 
 option(DETFUSE_PYTHON "Build the Python package, with the nanobind of Python_EXECUTABLE" OFF)
 if(DETFUSE_PYTHON)
-  add_subdirectory(python)
+  add_subdirectory(python binding)  # `python` there is the package itself.
 endif()
 
 include(cmake/detfuse-embed.cmake)

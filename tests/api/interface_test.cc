@@ -47,7 +47,7 @@ TEST_F(Interface, AHostsTeamMayBringFewerThreadsThanItIsAskedFor) {
   graph.Output("y", graph.Op("neg", {graph.Input("x", "f32[n]")}));
   CompileOptions how;
   how.device = DETFUSE_CPU;
-  if (!ErrorOf([&] { graph.Compile(how); }).empty()) GTEST_SKIP() << "no LLVM";
+  if (ErrorOf([&] { graph.Compile(how); }).find("LLVM") != std::string::npos) GTEST_SKIP();
   int asked = 0;
   detfuse::ExecutionOptions where;
   where.threads = 5;

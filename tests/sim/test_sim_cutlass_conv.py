@@ -13,7 +13,6 @@ from sim_harness import (
     cuda_home,
     cutlass_includes,
     download,
-    driver,
     fails,
     gpu,
     launch,
@@ -32,7 +31,10 @@ def conv(tmp_path_factory):
     subprocess.run([*nvcc, "-ptx", "-arch=sm_90a", "-o", folder / "conv.ptx"], check=True)
     host = ["-DHOST", "-shared", "-Xcompiler=-fPIC", f"-L{cuda_home()}/lib", f"-Xlinker={LIBRARY}"]
     subprocess.run([*nvcc, *host, "-o", folder / "conv.so"], check=True)
-    driver()  # The library finds it by name once it is open.
+    # By its name alone, it could get the Python package's copy of the simulator.
+    subprocess.run(
+        ["patchelf", "--replace-needed", LIBRARY.name, LIBRARY, folder / "conv.so"], check=True
+    )
     return (folder / "conv.ptx").read_bytes(), ctypes.CDLL(str(folder / "conv.so")).prepare
 
 
