@@ -30,6 +30,11 @@ add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializ
 # GCC 12 takes a long string for one that overruns its inline buffer.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds;-Wno-stringop-overread>")
 
+option(DETFUSE_LIBFUZZER "Build fuzz_parsers, with Clang" OFF)
+if(DETFUSE_LIBFUZZER)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
 add_library(detfuse_base INTERFACE)
 target_include_directories(detfuse_base INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(detfuse_base INTERFACE DETFUSE_VERSION="${PROJECT_VERSION}")
@@ -77,7 +82,7 @@ detfuse_library(detfuse_compiler FOLDERS ir ops passes codegen codegen/cpu codeg
 target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
 # Their loops over weights are most of a compilation from the cache.
 set_source_files_properties(codegen/cpu/transforms.cc passes/winograd.cc PROPERTIES COMPILE_OPTIONS -O3)
-detfuse_library(detfuse_commands FOLDERS tools EXCEPT tools/embed.cc tools/main.cc
+detfuse_library(detfuse_commands FOLDERS tools tools/debug EXCEPT tools/embed.cc tools/main.cc
   USES detfuse_compiler)
 
 # The public libraries.
@@ -103,10 +108,12 @@ target_precompile_headers(detfuse_standalone PRIVATE
   <algorithm> <filesystem> <functional> <map> <mutex> <set> <unordered_map>)
 detfuse_public(detfuse_standalone detfuse_runtime runtime)
 
-add_executable(detfuse tools/main.cc)
+add_library(detfuse_main OBJECT tools/main.cc)
+target_link_libraries(detfuse_main PUBLIC detfuse_commands CLI11::CLI11)
+add_executable(detfuse)
 add_executable(detfuse::command ALIAS detfuse)
 set_target_properties(detfuse PROPERTIES EXPORT_NAME command)
-target_link_libraries(detfuse detfuse_commands CLI11::CLI11)
+target_link_libraries(detfuse PRIVATE detfuse_main)
 add_dependencies(detfuse detfuse_sim)
 
 option(DETFUSE_LLVM "Build the CPU back end's compiler, if LLVM is found" ON)
@@ -138,24 +145,5 @@ include(cmake/package.cmake)
 
 option(DETFUSE_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 if(DETFUSE_TESTS)
-  find_package(GTest REQUIRED)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cc)
-  add_executable(detfuse_tests ${test_sources})
-  target_compile_options(detfuse_tests PRIVATE -O0)
-  target_link_libraries(detfuse_tests detfuse_commands GTest::gmock GTest::gtest_main)
-  target_precompile_headers(detfuse_tests PRIVATE <gmock/gmock.h> <absl/container/flat_hash_map.h>)
-  add_dependencies(detfuse_tests detfuse_sim)
-
-  # These see only the public headers, and call the simulator as a host calls the driver.
-  add_executable(detfuse_api_tests tests/api/guest_test.cc tests/api/interface_test.cc)
-  target_include_directories(detfuse_api_tests PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_options(detfuse_api_tests PRIVATE -O0)
-  target_link_libraries(detfuse_api_tests detfuse::detfuse detfuse_sim GTest::gmock GTest::gtest_main)
-
-  add_executable(detfuse_threads EXCLUDE_FROM_ALL tests/api/threads.cc ${c_runtime} ${runtime_sources})
-  target_include_directories(detfuse_threads PRIVATE ${PROJECT_SOURCE_DIR} api/include)
-  target_compile_definitions(detfuse_threads PRIVATE DETFUSE_STANDALONE DETFUSE_VERSION="${PROJECT_VERSION}")
-  target_compile_options(detfuse_threads PRIVATE -O0 -fsanitize=thread)
-  target_link_options(detfuse_threads PRIVATE -fsanitize=thread)
-  target_link_libraries(detfuse_threads detfuse_sim ${CMAKE_DL_LIBS})
+  include(tests/tests.cmake)
 endif()

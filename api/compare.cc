@@ -4,34 +4,52 @@
 #include <cmath>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_format.h"
 #include "ops/ops.h"
 
 namespace detfuse {
 
-StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step) {
-  if (got.shape != expected.shape || IsFloat(got.dtype) != IsFloat(expected.dtype)) return INFINITY;
-  const DType wide = IsFloat(got.dtype) ? DType::kF32 : DType::kI64;
-  ASSIGN_OR_RETURN(const Tensor a, Convert(got, wide));
-  ASSIGN_OR_RETURN(const Tensor b, Convert(expected, wide));
-  const int64_t count = a.size();
-  if (wide == DType::kI64) {
-    const auto near = [&](uint64_t x, uint64_t y) {
-      return static_cast<double>(std::min(x - y, y - x)) <= step;
-    };
-    return std::equal(a.as<int64_t>(), a.as<int64_t>() + count, b.as<int64_t>(), near) ? 0
-                                                                                       : INFINITY;
-  }
-  double error = 0, largest = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const double x = a.as<float>()[i], y = b.as<float>()[i];
-    if (std::isfinite(x) && std::isfinite(y)) {
-      error = std::max(error, std::abs(x - y) - step);
-      largest = std::max(largest, std::abs(y));
-    } else if (x != y && !(std::isnan(x) && std::isnan(y))) {
-      return INFINITY;
+std::string ToString(const Difference& difference) {
+  const std::string values =
+      absl::StrFormat("%s is %.8g and should be %.8g", Bracketed(difference.index), difference.got,
+                      difference.expected);
+  if (std::isinf(difference.error)) return values;
+  return values + absl::StrFormat(", off by %.2g of the largest value", difference.error);
+}
+
+StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double step,
+                             const Tensor* slack) {
+  if (got.shape != expected.shape || IsFloat(got.dtype) != IsFloat(expected.dtype))
+    return Difference{INFINITY};
+  const bool floats = IsFloat(got.dtype);
+  ASSIGN_OR_RETURN(const Tensor a, Convert(got, floats ? DType::kF32 : DType::kI64));
+  ASSIGN_OR_RETURN(const Tensor b, Convert(expected, a.dtype));
+  Difference worst;
+  double largest = 0;
+  int64_t at = 0;
+  for (int64_t i = 0, count = a.size(); i < count; ++i) {
+    const double x = floats ? a.as<float>()[i] : static_cast<double>(a.as<int64_t>()[i]);
+    const double y = floats ? b.as<float>()[i] : static_cast<double>(b.as<int64_t>()[i]);
+    const double allowed = step + (slack ? slack->as<float>()[i] : 0);
+    if (std::isfinite(y)) largest = std::max(largest, std::abs(y));
+    double error = 0;
+    if (!floats) {
+      const uint64_t gap = a.as<uint64_t>()[i] - b.as<uint64_t>()[i];
+      if (static_cast<double>(std::min(gap, -gap)) > allowed) error = INFINITY;
+    } else if (std::isfinite(x) && std::isfinite(y)) {
+      error = std::abs(x - y) - allowed;
+    } else if (x != y && !(std::isnan(x) && std::isnan(y)) && std::isfinite(allowed)) {
+      error = INFINITY;
     }
+    if (error <= worst.error) continue;
+    worst = {error, {}, x, y};
+    at = i;
   }
-  return error == 0 ? 0 : error / largest;
+  if (worst.error == 0) return worst;
+  worst.error /= largest;
+  for (int axis = 0; axis < a.rank(); ++axis)
+    worst.index.push_back(at / a.strides[axis] % a.shape[axis]);
+  return worst;
 }
 
 double QuantiserStep(const Node& output) {

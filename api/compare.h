@@ -6,9 +6,26 @@
 
 namespace detfuse {
 
-/// The largest error, as a share of the largest finite magnitude in `expected`. Infinite if the
-/// shapes differ, or a NaN or an infinity is in one and not the other.
-StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step = 0);
+/// The worst element of a result.
+struct Difference {
+  /// As a share of the largest finite magnitude that was expected. Infinite if the shapes or two
+  /// integers differ, or a NaN or an infinity is in one and not the other.
+  double error = 0;
+  Ints index = {};
+  double got = 0, expected = 0;
+};
+
+/// "[0,3] is 1.5 and should be 2, off by 0.25 of the largest value".
+std::string ToString(const Difference& difference);
+
+/// Each element may be off by `step`, and by its own entry in `slack`, which is row-major fp32.
+StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double step = 0,
+                             const Tensor* slack = nullptr);
+
+inline StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step = 0) {
+  ASSIGN_OR_RETURN(const Difference worst, Compare(got, expected, step));
+  return worst.error;
+}
 
 /// The distance between the neighbouring values of an output that a quantiser gives, or else 0.
 double QuantiserStep(const Node& output);

@@ -11,10 +11,18 @@ namespace detfuse {
 namespace {
 
 StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
-                                const PassOptions& options, Dump& dump) {
+                                const CompileOptions& options, Dump& dump) {
+  const auto observe = [&](const std::string& pass, const Graph& after) {
+    dump.AddGraph(pass, after);
+    if (options.observe) options.observe(pass, after);
+  };
+  observe("input", graph);
+  dump.AddReplay(graph, options, passes);
+  dump.Write();  // Now, in case the process dies.
   if (passes.empty()) passes = DefaultPipeline(graph, options);
-  dump.AddGraph("input", graph);
-  return RunPasses(graph, passes, options, std::bind_front(&Dump::AddGraph, &dump));
+  ASSIGN_OR_RETURN(PassReport report, RunPasses(graph, passes, options, observe));
+  dump.AddTimings(report);
+  return report;
 }
 
 // A GPU that is newer than every NVRTC gets the portable code for the newest that one knows.
@@ -40,10 +48,9 @@ void SettlePrebuilt(const Backend& backend, Plan& plan) {
 
 Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& result) {
   SettleTarget(options, result);
-  ASSIGN_OR_RETURN(
-      const Backend backend,
-      options.cpu ? cpu::MakeBackend(*options.cpu, options.assembly || !options.dump_dir.empty())
-                  : CudaBackend(options, options.driver_version));
+  ASSIGN_OR_RETURN(const Backend backend,
+                   options.cpu ? cpu::MakeBackend(*options.cpu, options.assembly || dump.wanted())
+                               : CudaBackend(options, options.driver_version));
   // Without NVRTC nothing can fuse, but the prebuilt kernels still run RoIAlign and pointwise ops.
   const std::string unfused = options.fuse ? Cat(backend.compiler.message()) : "fusion is off";
   if (!backend.compiler.ok())
@@ -78,21 +85,19 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
 StatusOr<Compiled> Compile(Graph&& model, CompileOptions options) {
   const Stopwatch stopwatch;
   Compiled result;
-  Dump dump(options.dump_dir);
-  Status status = Pipeline(std::move(model), std::move(options), dump, result);
+  Dump dump(options);
+  const Status status = Pipeline(std::move(model), std::move(options), dump, result);
   result.milliseconds = stopwatch.Milliseconds();
-  dump.AddSources(result.plan);
-  status.Update(dump.Write());  // A failed compilation is the one most worth dumping.
-  RETURN_IF_ERROR(status);
+  dump.AddPlan(result.plan);
+  RETURN_IF_ERROR(dump.Finish(status, result.remarks));
   return result;
 }
 
 Status Optimize(Graph& graph, const std::vector<std::string>& passes,
                 const CompileOptions& options) {
-  Dump dump(options.dump_dir);
-  Status status = RunAndDump(graph, passes, options, dump).status();
-  status.Update(dump.Write());
-  return status;
+  Dump dump(options);
+  std::vector<std::string> remarks;
+  return dump.Finish(RunAndDump(graph, passes, options, dump).status(), remarks);
 }
 
 }  // namespace detfuse

@@ -14,6 +14,12 @@ struct CompileOptions : PassOptions, CandidateOptions {
   bool assembly = false;                  // Whether the CPU's modules keep theirs.
   Path cache_dir = DefaultCacheFolder();  // Empty for no cache.
   Path dump_dir;
+  bool dumps = true;  // False for a trial, which not even the environment has dumped.
+  /// For the dump's command: the inputs of a run, and flags that the options do not tell.
+  NamedTensors replay_inputs;
+  std::vector<std::string> replay_flags;
+  bool replay_check = false;
+  PassObserver observe;                 // Also sees the "input".
   std::vector<Reason> import_refusals;  // They head the plan's own.
 };
 

@@ -1,33 +1,148 @@
 #include "api/dump.h"
 
+#include <sys/stat.h>
+
+#include <cstring>
+
 #include "absl/strings/str_format.h"
+#include "api/flags.h"
+#include "frontend/npy.h"
 #include "ir/text.h"
+#include "runtime/explanation.h"
 
 namespace detfuse {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kScript[] = "replay.sh";
+
+// What `explain` leaves out: every variant's launches, and the memory.
+std::string Details(const Plan& plan) {
+  std::string text = "Launches:\n";
+  for (const Step& step : plan.steps) {
+    text += Cat("  ", step.name, step.after.empty() ? "" : ", after ",
+                Join(step.after, ", ", [&](int i) { return plan.steps[i].name; }), "\n");
+    for (const Variant& variant : step.variants) {
+      text += Cat("    ", variant.description, "\n");
+      for (const Condition& condition : variant.guard) text += Cat("      if ", condition, "\n");
+      for (const Launch& launch : variant.launches) {
+        text += Cat("      ", plan.modules[launch.module].name, ": ", launch.blocks,
+                    plan.arch == 0 ? " items"
+                                   : Cat(" blocks of ", launch.threads, " threads, with ",
+                                         launch.shared_bytes, " dynamic shared bytes"),
+                    "\n        (", Join(launch.arguments, ", "), ")\n");
+      }
+    }
+  }
+  text += Cat("Memory:\n  ", symbols::kConstants, ": ", plan.constant_bytes, " bytes\n");
+  for (size_t i = 0; i < plan.buffers.size(); ++i) {
+    const auto& [bytes, slot, scratch] = plan.buffers[i];
+    text += Cat("  ", symbols::Buffer(i), ": ", bytes, " bytes in slot ", slot,
+                scratch ? ", if a variant needs it" : "", "\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+void Dump::Add(const std::string& name, StatusOr<std::string> contents) {
+  status_.Update(contents.status());
+  if (wanted() && contents.ok() && !contents->empty())
+    files_.emplace_back(folder_ / name, *std::move(contents));
+}
 
 void Dump::AddGraph(const std::string& stage, const Graph& graph) {
-  if (folder_.empty()) return;
-  files_.emplace_back(folder_ / absl::StrFormat("%02d-%s.dfir", files_.size(), stage),
-                      Print(graph, weights_));
+  if (!wanted()) return;
+  Graph named = graph.Clone();
+  NameNodes(named);
+  Add(absl::StrFormat("%02d-%s.dfir", graphs_++, stage), Print(named, weights_));
 }
 
-void Dump::AddSources(const Plan& plan) {
-  if (folder_.empty()) return;
+void Dump::AddReplay(const Graph& graph, const CompileOptions& options,
+                     const std::vector<std::string>& passes) {
+  if (!wanted()) return;
+  std::vector<std::string> words = options.replay_flags;
+  if (options.cpu) words.emplace_back("--device=cpu");
+  words.push_back(Cat(options.cpu ? "--isa=" : "--arch=", TargetName(options)));
+  std::ranges::move(FlagsOf(graph, options), std::back_inserter(words));
+  if (!options.winners.empty()) {
+    Add("tuning.json", Tuning{{{options.tuned_on, {options.arch, options.winners}}}}.Encode());
+    words.emplace_back("--tuning=tuning.json");
+  }
+  for (const auto& [name, tensor] : options.replay_inputs) {
+    const std::string file = Cat("inputs/", EscapeFileName(name), ".npy");
+    Add(file, EncodeNpy(tensor));
+    words.push_back(Cat("--input=", name, "=", file));
+  }
+  const std::string usual =
+      !passes.empty() ? Cat("opt 00-input.dfir --passes=", Join(passes, ","))
+      : options.replay_inputs.empty()
+          ? "compile 00-input.dfir -o replayed"
+          : Cat("run 00-input.dfir --output-dir replayed", options.replay_check ? " --check" : "");
+  std::error_code error;
+  const Path command = FindCompanion("detfuse");
+  Add(kScript,
+      Cat("#!/bin/sh\n",
+          "# Does it all again, in this folder. Arguments replace the verb and the model:\n",
+          "#   ./replay.sh bisect 00-input.dfir\n",
+          "cd \"$(dirname \"$0\")\" || exit\nunset DETFUSE_DUMP_DIR\n", "[ $# -gt 0 ] || set -- ",
+          usual, "\n[ -n \"$DETFUSE\" ] || DETFUSE=",
+          ShellCommand({fs::is_regular_file(command, error) ? command.string() : "detfuse"}),
+          "\nexec \"$DETFUSE\" \"$@\" ", ShellCommand(words), "\n"));
+}
+
+void Dump::AddTimings(const PassReport& report) {
+  std::string text;
+  for (size_t i = 0; i < report.milliseconds.size(); ++i) {
+    const auto& [pass, milliseconds] = report.milliseconds[i];
+    absl::StrAppendFormat(&text, "%02d-%-16s %9.3f ms\n", i + 1, pass, milliseconds);
+  }
+  Add("timings.txt", std::move(text));
+}
+
+void Dump::AddPlan(const Plan& plan) {
+  if (!wanted() || plan.outputs.empty()) return;
+  Add("plan.txt", Explain(plan, TargetOf(plan)) + Details(plan));
+  const bool cpu = plan.arch == 0;
   for (const Module& module : plan.modules) {
-    if (module.source.empty()) continue;
-    const bool cpu = plan.arch == 0;
-    files_.emplace_back(folder_ / (module.name + (cpu ? ".ll" : ".cu")), module.source);
-    if (cpu && !module.assembly.empty())
-      files_.emplace_back(folder_ / (module.name + ".s"), module.assembly);
+    Add(module.name + (cpu ? ".ll" : ".cu"), module.source);
+    Add(module.name + (cpu ? ".s" : ".ptx"), module.assembly);
+    Add(module.name + ".log", module.log);
   }
 }
 
-Status Dump::Write() {
-  if (!weights_.tensors().empty()) {
-    ASSIGN_OR_RETURN(std::string bytes, EncodeSafetensors(weights_.tensors()));
-    files_.emplace_back(folder_ / weights_.path(), std::move(bytes));
+void Dump::Write() {
+  if (!wanted()) return;
+  if (!weights_.tensors().empty()) Add(weights_.path(), EncodeSafetensors(weights_.tensors()));
+  status_.Update(WriteFiles(std::exchange(files_, {})));
+  std::error_code ignored;
+  fs::permissions(folder_ / kScript, fs::perms::owner_exec, fs::perm_options::add, ignored);
+}
+
+Dump::Dump(const CompileOptions& options)
+    : folder_(options.dumps ? options.dump_dir : Path()), asked_for_(wanted()) {
+  const Path root = Environment("DETFUSE_DUMP_DIR");
+  if (asked_for_ || !options.dumps || root.empty()) return;
+  std::error_code ignored;
+  fs::create_directories(root, ignored);
+  for (int number = 0; !wanted() && status_.ok(); ++number) {
+    const Path numbered = root / absl::StrFormat("%03d", number);
+    if (mkdir(numbered.c_str(), 0777) == 0) {
+      folder_ = numbered;
+    } else if (errno != EEXIST) {
+      status_ = Unavailable("cannot create ", numbered.string(), ": ", std::strerror(errno));
+    }
   }
-  return WriteFiles(files_);
+}
+
+Status Dump::Finish(Status outcome, std::vector<std::string>& remarks) {
+  if (!outcome.ok()) Add("error.txt", Cat(outcome.message(), "\n"));
+  Write();
+  if (asked_for_) outcome.Update(status_);
+  if (!asked_for_ && !status_.ok())
+    remarks.push_back(Cat("nothing was dumped: ", status_.message()));
+  return outcome;
 }
 
 }  // namespace detfuse

@@ -1,24 +1,40 @@
 // What `--dump-dir` writes.
 #pragma once
 
+#include "api/compile.h"
 #include "ir/weights.h"
-#include "runtime/file.h"
-#include "runtime/plan.h"
 
 namespace detfuse {
 
-/// Collects the IR after each pass and each kernel's source. With no folder it does nothing.
+/// Collects the files of one compilation.
 class Dump {
  public:
-  explicit Dump(Path folder) : folder_(std::move(folder)) {}
+  /// With no folder it takes a new one in `$DETFUSE_DUMP_DIR` or, without that, does nothing.
+  explicit Dump(const CompileOptions& options);
+
+  bool wanted() const { return !folder_.empty(); }
 
   void AddGraph(const std::string& stage, const Graph& graph);
-  void AddSources(const Plan& plan);
-  Status Write();
+  /// The script that does it all again, from the first graph. `passes` are those of `opt`, if any.
+  void AddReplay(const Graph& graph, const CompileOptions& options,
+                 const std::vector<std::string>& passes);
+  void AddTimings(const PassReport& report);
+  void AddPlan(const Plan& plan);
+
+  /// Writes what has been added since the last call.
+  void Write();
+  /// Writes the rest, and gives the compilation's `outcome` or its own failure. A host did not ask
+  /// for the environment's dump, so that one's failure is only a remark.
+  Status Finish(Status outcome, std::vector<std::string>& remarks);
 
  private:
+  void Add(const std::string& name, StatusOr<std::string> contents);
+
   Path folder_;
+  bool asked_for_;
   Files files_;
+  Status status_;
+  int graphs_ = 0;
   WeightFile weights_{"weights.safetensors"};
 };
 

@@ -22,7 +22,8 @@ StatusOr<CompileOptions> Targeting(CompileOptions options, Arch arch, const GpuI
   options.arch = arch.number;
   options.portable = arch.portable;
   ASSIGN_OR_RETURN(const Tuning file, Tuning::Read(TuningPath(tuning, options)));
-  options.winners = file.For(gpu && !gpu->simulated() ? gpu->name : "", arch.number);
+  options.tuned_on = gpu && !gpu->simulated() ? gpu->name : "";
+  options.winners = file.For(options.tuned_on, arch.number);
   return options;
 }
 

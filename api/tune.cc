@@ -57,7 +57,7 @@ Status SaveWinners(const Path& path, const GpuInfo& gpu, const Winners& winners)
   Tuning::Gpu& known = tuning.gpus[gpu.name];
   known.arch = gpu.arch;
   for (const auto& [shape, winner] : winners) known.winners[shape] = winner;
-  return tuning.Write(path);
+  return WriteFiles({{path, tuning.Encode()}});
 }
 
 }  // namespace detfuse

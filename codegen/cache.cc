@@ -62,6 +62,10 @@ void KernelCache::Trim() const {
   std::error_code error, gone;  // Another process may be trimming too.
   for (fs::directory_iterator file(folder_, error), end; !error && file != end;
        file.increment(error)) {
+    if (file->path().filename().string().starts_with(kDraftPrefix) &&
+        file->last_write_time(gone) < fs::file_time_type::clock::now() - std::chrono::hours(1)) {
+      fs::remove(file->path(), gone);  // Its writer was killed.
+    }
     if (file->path().extension() != kExtension) continue;
     const int64_t bytes = file->file_size(gone);
     if (!gone) entries.emplace_back(file->last_write_time(gone), bytes, file->path());

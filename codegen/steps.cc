@@ -50,7 +50,9 @@ class StepMaker {
         views_(lowering.storage.views),
         options_(options),
         typical_(TypicalSizes(graph.InputPorts())),
-        uses_(graph.CountUses()) {}
+        uses_(graph.CountUses()) {
+    for (const Node& node : graph.nodes) positions_.emplace(&node, positions_.size());
+  }
 
   StatusOr<Steps> Run(Groups groups) {
     while (!groups.empty()) {
@@ -155,6 +157,9 @@ class StepMaker {
     for (const Nodes& group : groups) {
       for (const Node* node : group) {
         for (const Node* operand : node->operands) note(operand, false);
+        Step::Computed& computed = step.computes.emplace_back(Step::Computed{positions_.at(node)});
+        if (views_.contains(node) && !seen.contains(node))
+          computed.region = views_.at(node).region();
         note(node, true);
       }
     }
@@ -167,6 +172,7 @@ class StepMaker {
   const CandidateOptions& options_;
   const Bindings typical_;
   const NodeMap<int> uses_;
+  NodeMap<int> positions_;
   Steps made_;
 };
 

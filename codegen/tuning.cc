@@ -9,12 +9,13 @@ using Json = nlohmann::json;
 constexpr char kFormat[] = "detfuse-tuning";
 constexpr int kVersion = 1;
 
-StatusOr<Tuning> Decode(const std::string& text) try {
+}  // namespace
+
+StatusOr<Tuning> Tuning::Decode(std::string_view text) try {
   const Json file = Json::parse(text);
   if (file.at("format") != kFormat) return Invalid("its format is not ", Quoted(kFormat));
-  if (file.at("version") != kVersion) {
-    return Invalid("it has version ", file.at("version").dump(),
-                   ", and this detfuse reads version ", kVersion);
+  if (const auto version = file.at("version").get<double>(); version != kVersion) {
+    return Invalid("it has version ", version, ", and this detfuse reads version ", kVersion);
   }
   Tuning tuning;
   for (const auto& [name, gpu] : file.at("gpus").get_ref<const Json::object_t&>()) {
@@ -28,15 +29,13 @@ StatusOr<Tuning> Decode(const std::string& text) try {
   return Invalid("it is damaged: ", error.what());
 }
 
-}  // namespace
-
 StatusOr<Tuning> Tuning::Read(const Path& path) {
   if (std::error_code error; !std::filesystem::exists(path, error)) return Tuning();
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
   return Annotate(Decode(text), Cat("the tuning file ", path.string()));
 }
 
-Status Tuning::Write(const Path& path) const {
+std::string Tuning::Encode() const {
   Json all = Json::object();
   for (const auto& [name, gpu] : gpus) {
     Json winners = Json::object();
@@ -45,7 +44,7 @@ Status Tuning::Write(const Path& path) const {
     all[name] = {{"arch", gpu.arch}, {"winners", winners}};
   }
   const Json file = {{"format", kFormat}, {"version", kVersion}, {"gpus", all}};
-  return WriteFiles({{path, file.dump(1, ' ', false, Json::error_handler_t::replace) + "\n"}});
+  return file.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 Winners Tuning::For(const std::string& name, int arch) const {

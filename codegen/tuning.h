@@ -23,7 +23,8 @@ struct Tuning {
 
   /// A missing file is an empty one.
   static StatusOr<Tuning> Read(const Path& path);
-  Status Write(const Path& path) const;
+  static StatusOr<Tuning> Decode(std::string_view text);
+  std::string Encode() const;
 
   /// Those of the GPU with this name or, with no name, of all GPUs of the architecture.
   Winners For(const std::string& name, int arch) const;

@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "ir/lexer.h"
+#include "ir/verifier.h"
 
 namespace detfuse {
 namespace {
@@ -24,6 +25,7 @@ StatusOr<OnnxFile> OnnxFile::Parse(std::string_view bytes, const Path& folder) {
   if (bytes.size() > INT_MAX) return Invalid("it is past ONNX's limit of 2 GiB");
   OnnxFile file{onnx::DecodeModel(bytes).value_or(onnx::ModelProto()), 0, folder};
   if (!file.model.has_graph()) return Invalid("it is not an ONNX model, or is cut short");
+  RETURN_IF_ERROR(CheckNodeCount(file.model.graph().node().size()));
   ASSIGN_OR_RETURN(file.opset, FindOpset(file.model));
   return file;
 }

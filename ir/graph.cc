@@ -12,6 +12,12 @@ const OpDef& ConstantOp() {
   return op;
 }
 
+const std::string& NearestLabel(const Node& node) {
+  const Node* at = &node;
+  while (LabelOf(*at).empty() && !at->operands.empty()) at = &at->data();
+  return LabelOf(*at);
+}
+
 std::string ToString(const Node& node) {
   const std::string& label = LabelOf(node);
   return label.empty() ? node.op->name : Cat(node.op->name, " ", Quoted(label));
@@ -38,12 +44,14 @@ Graph Graph::Clone() const {
   for (const Node& node : nodes) {
     Node& twin = clone.nodes.emplace_back(node);
     twins[&node] = &twin;
-    for (Node*& operand : twin.operands) operand = twins.at(operand);
     if (!node.group) continue;
     if (std::exchange(last_group, node.group.get()) != node.group.get()) {
       group = std::make_shared<Group>(*node.group);
     }
     twin.group = group;
+  }
+  for (Node& twin : clone.nodes) {
+    for (Node*& operand : twin.operands) operand = twins.at(operand);
   }
   for (const Output& output : outputs)
     clone.outputs.push_back({output.name, twins.at(output.value)});

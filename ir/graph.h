@@ -82,6 +82,9 @@ inline const std::string& LabelOf(const Node& node) {
   return node.source.empty() ? node.name : node.source;
 }
 
+/// Its label or, if a pass added it without one, that of the nearest value before it.
+const std::string& NearestLabel(const Node& node);
+
 /// `conv "stem"`, for messages.
 std::string ToString(const Node& node);
 

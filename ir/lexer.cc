@@ -16,6 +16,20 @@ std::string_view Prefix(std::string_view text, bool (*belongs)(char)) {
   return text.substr(0, std::ranges::find_if_not(text, belongs) - text.begin());
 }
 
+bool StartsCharacter(char c) { return (c & 0xc0) != 0x80; }
+
+// The line, or the stretch of it around `column`, over a caret.
+std::string Excerpt(std::string_view line, size_t column) {
+  constexpr size_t kReach = 70;
+  size_t begin = column - std::min(column, kReach), end = std::min(line.size(), column + kReach);
+  while (begin < column && !StartsCharacter(line[begin])) ++begin;
+  while (end > column && end < line.size() && !StartsCharacter(line[end])) --end;
+  std::string shown(line.substr(begin, end - begin));
+  std::ranges::replace_if(shown, absl::ascii_iscntrl, ' ');
+  const size_t indent = std::ranges::count_if(line.substr(begin, column - begin), StartsCharacter);
+  return Cat("\n  ", shown, "\n  ", std::string(indent, ' '), "^");
+}
+
 }  // namespace
 
 bool IsIdentifier(std::string_view text) {
@@ -26,7 +40,7 @@ std::string SpellName(std::string_view name) {
   return !name.empty() && std::ranges::all_of(name, InName) ? std::string(name) : Quoted(name);
 }
 
-Lexer::Lexer(std::string_view text) : text_(text) {
+Lexer::Lexer(std::string_view text, bool carets) : text_(text), carets_(carets) {
   if (text_.starts_with("\xEF\xBB\xBF")) text_.remove_prefix(3);
 }
 
@@ -98,8 +112,11 @@ StatusOr<float> Lexer::Float() { return Number<float>("a number that fits fp32")
 Status Lexer::At(size_t mark, const Status& status) const {
   if (status.ok()) return status;
   const std::string_view before = text_.substr(0, mark);
-  return Annotate(status,
-                  Cat(std::ranges::count(before, '\n') + 1, ":", mark - before.rfind('\n')));
+  const size_t start = before.rfind('\n') + 1;
+  const std::string_view line = text_.substr(start, text_.find_first_of("\r\n", mark) - start);
+  return {status.code(), Cat(std::ranges::count(before, '\n') + 1, ":",
+                             std::ranges::count_if(before.substr(start), StartsCharacter) + 1, ": ",
+                             status.message(), carets_ ? Excerpt(line, mark - start) : "")};
 }
 
 Status Lexer::Expected(std::string_view what) {

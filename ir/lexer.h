@@ -17,7 +17,8 @@ std::string SpellName(std::string_view name);
 /// A cursor that skips white space and `//` comments before each token.
 class Lexer {
  public:
-  explicit Lexer(std::string_view text);
+  /// With `carets`, an error also shows its line.
+  explicit Lexer(std::string_view text, bool carets = false);
 
   bool AtEnd();
   bool Peek(char c);
@@ -57,6 +58,7 @@ class Lexer {
   StatusOr<T> Number(std::string_view what);
 
   std::string_view text_;
+  bool carets_;
   size_t at_ = 0;
 };
 

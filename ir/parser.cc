@@ -9,6 +9,8 @@
 namespace detfuse {
 namespace {
 
+constexpr int64_t kMaxSpelledBytes = 1 << 30;  // A few words can ask for any amount.
+
 template <class T>
 StatusOr<Attribute> ParseList(Lexer& lexer, StatusOr<T> (Lexer::*item)()) {
   std::vector<T> values;
@@ -81,7 +83,7 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
 
 class Parser {
  public:
-  Parser(std::string_view text, const OpTable& ops) : lexer_(text), ops_(ops) {}
+  Parser(std::string_view text, const OpTable& ops) : lexer_(text, true), ops_(ops) {}
 
   StatusOr<Graph> Run(const Path& folder) && {
     RETURN_IF_ERROR(Header(folder));
@@ -96,7 +98,9 @@ class Parser {
     const size_t mark = lexer_.Mark();
     RETURN_IF_ERROR(lexer_.List("}", [&] { return Result(); }));
     if (!lexer_.AtEnd()) return lexer_.Expected("the end");
-    RETURN_IF_ERROR(lexer_.At(mark, Verify(graph_).status()));
+    const Node* culprit = nullptr;
+    const Status verdict = Verify(graph_, &culprit).status();
+    RETURN_IF_ERROR(lexer_.At(culprit ? marks_.at(culprit) : mark, verdict));
     return std::move(graph_);
   }
 
@@ -122,6 +126,8 @@ class Parser {
 
   Status Define(size_t mark, const std::string& name, Node* node) {
     node->name = name;
+    marks_[node] = mark;
+    RETURN_IF_ERROR(lexer_.At(mark, CheckNodeCount(marks_.size())));
     if (values_.try_emplace(name, node).second) return {};
     return lexer_.At(mark, Invalid("%", SpellName(name), " is defined twice"));
   }
@@ -204,6 +210,12 @@ class Parser {
     if (!IsConstant(type.shape)) {
       return lexer_.At(mark, Invalid("the shape of a constant cannot hold symbols"));
     }
+    const Dim bytes = Product(type.shape) * SizeOf(type.dtype);
+    spelled_bytes_ = SaturatingAdd(spelled_bytes_, std::max<int64_t>(*bytes.constant(), 0));
+    if (spelled_bytes_ > kMaxSpelledBytes && CheckSize(Evaluate(type.shape, {})).ok()) {
+      return lexer_.At(mark, Invalid("the text's own constants are past the limit of ",
+                                     kMaxSpelledBytes, " bytes; put them in a weight file"));
+    }
     const StatusOr<Tensor> value = Tensor::Allocate(type.dtype, Evaluate(type.shape, {}));
     RETURN_IF_ERROR(lexer_.At(mark, value.status()));
     Node* node = builder_.Constant(*value);
@@ -275,6 +287,8 @@ class Parser {
   Builder builder_{graph_};
   NamedTensors weights_;
   absl::flat_hash_map<std::string, Node*> values_;
+  NodeMap<size_t> marks_;
+  int64_t spelled_bytes_ = 0;  // Of the constants that are not in the weight file.
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <charconv>
 #include <cmath>
+#include <cstring>
 
 #include "absl/container/flat_hash_set.h"
 #include "ir/lexer.h"
@@ -8,7 +9,7 @@
 namespace detfuse {
 namespace {
 
-constexpr int kMaxPrintedElements = 32;
+constexpr int kMaxPrintedElements = 32, kMaxUniformElements = 4096;
 
 // The shortest text that reads back as the same value.
 template <class T>
@@ -46,6 +47,14 @@ NodeMap<std::string> ChooseNames(const Graph& graph) {
   return names;
 }
 
+// Whether it has one value throughout.
+bool IsUniform(const Tensor& tensor) {
+  const int size = SizeOf(tensor.dtype);
+  const auto [begin, end] = tensor.span();
+  const std::byte* first = tensor.data + begin;
+  return end > begin && std::memcmp(first, first + size, end - begin - size) == 0;
+}
+
 std::string PrintElements(const Tensor& tensor) {
   std::vector<std::string> elements;
   VisitDType(tensor.dtype, [&]<class T>(T) {
@@ -65,6 +74,20 @@ std::string PrintGroupHeader(const Group& group) {
 }
 
 }  // namespace
+
+void NameNodes(Graph& graph) {
+  absl::flat_hash_map<std::string, int> taken;
+  std::vector<std::pair<Node*, std::string>> unnamed;
+  for (Node& node : graph.nodes) {
+    if (!node.name.empty() && taken.try_emplace(node.name, 0).second) continue;
+    const std::string& label = NearestLabel(node);
+    unnamed.emplace_back(&node, Cat(label, label.empty() ? "" : ".", node.op->name));
+  }
+  for (const auto& [node, stem] : unnamed) {
+    for (node->name = stem; !taken.try_emplace(node->name, 0).second;)
+      node->name = Cat(stem, ".", ++taken[stem]);
+  }
+}
 
 std::string Print(const Attribute& value) {
   return std::visit([](const auto& held) { return Spell(held); }, value);
@@ -100,6 +123,8 @@ std::string Print(const Graph& graph, WeightFile& weights) {
       body += Cat(node.op->name, "(", Join(node.operands, ", ", use), ")", PrintAttributes(node));
     } else if (node.value.size() <= kMaxPrintedElements) {
       body += Cat("constant ", PrintElements(node.value));
+    } else if (node.value.size() <= kMaxUniformElements && IsUniform(node.value)) {
+      body += Cat("constant ", PrintElements({node.value.dtype, {}, {}, node.value.data}));
     } else {
       body += Cat("weight ", Quoted(weights.Add(node.value, names.at(&node))));
       stores_weights = true;

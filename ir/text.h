@@ -12,6 +12,10 @@ inline constexpr int kTextVersion = 1;
 /// Small constants are printed in place; the others go to `weights`.
 std::string Print(const Graph& graph, WeightFile& weights);
 
+/// Gives each node a name of its own. A new one follows from the node's op and label, and so,
+/// unlike a number, stays the same when other nodes come and go.
+void NameNodes(Graph& graph);
+
 std::string Print(const Attribute& value);
 /// ` {name=value}` for those that differ from their defaults.
 std::string PrintAttributes(const Node& node);

@@ -67,14 +67,15 @@ Status CheckNames(const std::vector<Port>& ports, std::string_view role) {
   return {};
 }
 
-Status CheckGroups(const Graph& graph) {
+Status CheckGroups(const Graph& graph, const Node*& at) {
   absl::flat_hash_set<const Group*> seen;
   for (const Nodes& nodes : graph.Groups()) {
-    const Node& first = *nodes[0];
+    const Node& first = *(at = nodes[0]);
     if (!seen.insert(first.group.get()).second) return Invalid(first, ": its group is split");
     int anchors = 0;
     for (const Node* node : nodes) {
       if (!node->elementwise() && !(node->is(OpKind::kAnchor) && ++anchors == 1)) {
+        at = node;
         return Invalid(*node, ": a group holds one anchor, pointwise ops and samplers");
       }
     }
@@ -108,18 +109,27 @@ Status CheckShapeLimits(const Shape& shape, Requirements& requirements) {
   return requirements.Add({"the number of elements", Product(shape), kAtMost, kMaxElements});
 }
 
+Status CheckNodeCount(size_t count) {
+  constexpr size_t kMaxNodes = 250'000;
+  if (count <= kMaxNodes) return {};
+  return Invalid("the model is past the limit of ", kMaxNodes, " nodes");
+}
+
 StatusOr<Shape> InferShape(const Node& node, Requirements& requirements) {
   StatusOr<Shape> shape = CheckNode(node, requirements);
   return shape.ok() ? shape : Annotate(shape.status(), ToString(node));
 }
 
-StatusOr<std::vector<Condition>> Verify(const Graph& graph) {
+StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit) {
+  const Node* unwanted = nullptr;
+  const Node*& at = culprit ? *culprit : unwanted;
   std::vector<Condition> conditions;
   absl::flat_hash_set<std::string> known;
   absl::flat_hash_set<const Node*> defined;
   std::set<std::string> symbols;
   bool past_inputs = false;
   for (const Node& node : graph.nodes) {
+    at = &node;
     if (node.is(OpKind::kInput) && past_inputs) return Invalid(node, " follows another op");
     past_inputs = !node.is(OpKind::kInput);
     for (const Node* operand : node.operands) {
@@ -144,13 +154,14 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph) {
       conditions.push_back(std::move(condition));
     }
   }
+  RETURN_IF_ERROR(CheckGroups(graph, at));
+  at = nullptr;
   if (graph.outputs.empty()) return Invalid("the graph has no outputs");
   for (const auto& [name, value] : graph.outputs) {
     if (!defined.contains(value)) return Invalid("output ", Quoted(name), " is not defined");
   }
   RETURN_IF_ERROR(CheckNames(graph.InputPorts(), "input"));
   RETURN_IF_ERROR(CheckNames(graph.OutputPorts(), "output"));
-  RETURN_IF_ERROR(CheckGroups(graph));
   return conditions;
 }
 

@@ -17,7 +17,11 @@ Status CheckShapeLimits(const Shape& shape, Requirements& requirements);
 /// Checks one node against its op. Errors name the node.
 StatusOr<Shape> InferShape(const Node& node, Requirements& requirements);
 
-/// Checks every invariant, and returns the conditions that only a call can check.
-StatusOr<std::vector<Condition>> Verify(const Graph& graph);
+/// Checks every invariant, and returns the conditions that only a call can check. A failure sets
+/// `culprit` to the node at fault, or to null if the outputs are.
+StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit = nullptr);
+
+/// For a model as it is read. Passes may add more.
+Status CheckNodeCount(size_t count);
 
 }  // namespace detfuse

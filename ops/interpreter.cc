@@ -28,7 +28,8 @@ StatusOr<Tensor> EvaluateNode(Evaluation& e) {
 
 }  // namespace
 
-StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads) {
+StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads,
+                            const Watcher& watcher) {
   ASSIGN_OR_RETURN(const std::vector<Condition> requirements, Verify(graph));
   ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(graph.InputPorts(), inputs));
   for (const Condition& requirement : requirements) {
@@ -48,7 +49,9 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
       e.operands.push_back(values.at(operand));
       if (--uses[operand] == 0) values.erase(operand);
     }
+    if (watcher.before) watcher.before(node, e.operands);
     ASSIGN_OR_RETURN(values[&node], Annotate(EvaluateNode(e), ToString(node)));
+    if (watcher.after) watcher.after(node, values[&node]);
     results.invalid_boxes += e.invalid_boxes;
   }
   for (const Output& output : graph.outputs) results.outputs.push_back(values.at(output.value));

@@ -1,6 +1,8 @@
 // Runs a graph on the host with plain loops and float64 sums: the answer that kernels are held to.
 #pragma once
 
+#include <functional>
+
 #include "ir/graph.h"
 
 namespace detfuse {
@@ -10,8 +12,15 @@ struct Results {
   int64_t invalid_boxes = 0;  // Boxes that were not finite or named no image.
 };
 
+/// Either may be null.
+struct Watcher {
+  std::function<void(const Node&, std::vector<Tensor>& operands)> before = nullptr;
+  std::function<void(const Node&, const Tensor& value)> after = nullptr;
+};
+
 /// Groups and layouts are ignored. `threads` of 0 means one a core.
-StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads = 0);
+StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads = 0,
+                            const Watcher& watcher = {});
 
 /// The value of one node, whose shape and attributes hold no symbols, for these operands.
 StatusOr<Tensor> EvaluateOn(const Node& node, std::vector<Tensor> operands);

@@ -8,15 +8,43 @@
 
 namespace detfuse {
 
-StatusOr<Choices> Choices::Resolve(const Graph& graph, const PassOptions& options) {
-  Choices choices;
-  choices.disabled_ = {options.disable.begin(), options.disable.end()};
-  for (const std::string& rule : options.disable) {
-    if (std::ranges::count(kRules, rule) > 0) continue;
+namespace {
+
+Status CheckDisabled(const Graph& graph, const std::string& entry) {
+  const std::string rule = entry.substr(0, entry.find('@'));
+  if (std::ranges::count(kRules, rule) == 0) {
     return Invalid("there is no rule ", Quoted(rule), " to disable",
                    NearNames(rule, {std::begin(kRules), std::end(kRules)}), ". The rules are ",
                    Join(kRules, ", "));
   }
+  if (rule == entry) return {};
+  if (rule == "pyramid") return Invalid("the rule \"pyramid\" can only be disabled everywhere");
+  const std::string label = entry.substr(rule.size() + 1);
+  std::set<std::string> labels;
+  for (const Node& node : graph.nodes) labels.insert(NearestLabel(node));
+  if (labels.contains(label)) return {};
+  return Invalid("there is no node ", Quoted(label), " at which to disable ", rule,
+                 NearNames(label, {labels.begin(), labels.end()}));
+}
+
+}  // namespace
+
+bool Choices::Allows(std::string_view rule, const Node& node) const {
+  const std::string rewrite = Cat(rule, "@", NearestLabel(node));
+  if (disabled_.contains(rule) || disabled_.contains(rewrite)) return false;
+  if (made_.contains(rewrite)) return true;
+  if (std::ssize(made_) >= budget_) return false;
+  made_.insert(rewrite);
+  if (on_rewrite_) on_rewrite_(rewrite);
+  return true;
+}
+
+StatusOr<Choices> Choices::Resolve(const Graph& graph, const PassOptions& options) {
+  Choices choices;
+  choices.disabled_ = {options.disable.begin(), options.disable.end()};
+  choices.budget_ = options.max_rewrites;
+  choices.on_rewrite_ = options.on_rewrite;
+  for (const std::string& entry : options.disable) RETURN_IF_ERROR(CheckDisabled(graph, entry));
   if (options.exclude.empty()) return choices;
 
   std::map<std::string, std::string> labels = graph.sources;

@@ -1,4 +1,4 @@
-// What the user has ruled out: rules by name, and nodes by pattern.
+// What the user has ruled out: rules by name, nodes by pattern, and rewrites past a count.
 #pragma once
 
 #include "ir/graph.h"
@@ -37,10 +37,18 @@ class Choices {
   static StatusOr<Choices> Resolve(const Graph& graph, const PassOptions& options);
 
   bool Excludes(const Node& node) const { return excluded_.contains(LabelOf(node)); }
-  bool Disables(std::string_view rule) const { return disabled_.contains(rule); }
+  const std::set<std::string>& excluded() const { return excluded_; }
+
+  /// Asked about a rewrite that is possible: one rule at one of the model's nodes. The first
+  /// question counts against the budget, and later ones get the same answer.
+  bool Allows(std::string_view rule, const Node& node) const;
 
  private:
-  std::set<std::string, std::less<>> excluded_, disabled_;
+  std::set<std::string> excluded_;
+  std::set<std::string, std::less<>> disabled_;
+  int64_t budget_ = 0;
+  std::function<void(const std::string&)> on_rewrite_;
+  mutable std::set<std::string> made_;
 };
 
 }  // namespace detfuse

@@ -12,14 +12,13 @@ struct PassContext {
   PassOptions options;
   Choices choices;
   std::vector<Refusal> refusals = {};
-  int64_t rewrites = 0;
   bool quantises = false;  // Whether the model has a quantiser.
 
-  /// A pass asks before each rewrite that it could do without. `rule` is one of `kRules`.
-  bool MayRewrite(std::string_view rule, const Nodes& touched) {
+  /// A pass asks before each rewrite that it could do without. `rule` is one of `kRules`, and the
+  /// last of `touched` names the rewrite.
+  bool MayRewrite(std::string_view rule, const Nodes& touched) const {
     const auto excluded = [&](const Node* node) { return choices.Excludes(*node); };
-    return !choices.Disables(rule) && std::ranges::none_of(touched, excluded) &&
-           rewrites++ < options.max_rewrites;
+    return std::ranges::none_of(touched, excluded) && choices.Allows(rule, *touched.back());
   }
 };
 

@@ -130,12 +130,15 @@ std::vector<Family> Candidates(const Node& anchor, const PassOptions& options) {
 }
 
 Decision MayRun(Family family, const Node& anchor, const PassContext& context) {
-  if (context.choices.Disables(ToString(family))) return Decision::No("it is disabled");
   if ((family == kRoiAlign || family == kConvWinograd) && context.choices.Excludes(anchor))
     return Decision::No("it is excluded");
   if (family == kConvWinograd && context.quantises)
     return Decision::No("its rounding would break the ties of the model's quantisers");
-  return CanRun(family, anchor, context.options);
+  Decision runs = CanRun(family, anchor, context.options);
+  const bool optional = std::ranges::count(kRules, ToString(family)) > 0;
+  if (runs && optional && !context.choices.Allows(ToString(family), anchor))
+    return Decision::No("it is disabled");
+  return runs;
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ Status ChooseLanes(Graph& graph, PassContext& context) {
     const Node& lead = GroupParts(nodes).lead();
     LaneLimits limits;
     // A tiled conv has no scalar loads.
-    if (context.choices.Disables("lanes")) limits = {IsGemm(group.family) ? kMaxLanes : 1, 1};
+    if (!context.choices.Allows("lanes", lead)) limits = {IsGemm(group.family) ? kMaxLanes : 1, 1};
     const std::optional<Cpu>& cpu = context.options.cpu;
     limits.cpu_lanes = cpu ? cpu->lanes : 0;
     Schedule schedule = MakeSchedule(group.family, nodes, view_of, limits);

@@ -50,9 +50,8 @@ class Claims {
     const bool taken = std::ranges::any_of(chain, [&](const Node* node) {
       return claimed_.contains(node) || (foreign && uses_.at(node) > 1);
     });
-    const bool forbidden =
-        user != graph_.nodes.end() && user->is("concat") &&
-        (context_.choices.Disables("concat-in-place") || context_.choices.Excludes(*user));
+    const bool forbidden = user != graph_.nodes.end() && user->is("concat") &&
+                           !context_.MayRewrite("concat-in-place", {&*user});
     if (taken || forbidden || !IsPlaced(*chain.back()) || use->type.dtype != dtype) {
       use = InsertCopy(graph_, user, use, dtype, use->type.layout);
       if (forbidden) use->source = LabelOf(*user);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <optional>
 #include <set>
@@ -37,11 +38,15 @@ struct PassOptions {
   int64_t max_rewrites = std::numeric_limits<int64_t>::max();
   /// Shell patterns for the names of nodes that no optional rule may touch.
   std::vector<std::string> exclude = {};
-  /// Names from `kRules`.
+  /// Names from `kRules`, or single rewrites as `RULE@NODE`.
   std::set<std::string> disable = {};
   /// On sm_90, forgoes what only `sm_90a` has, so that the PTX also runs on later GPUs.
   bool portable = false;
 
+  /// Hears of each rewrite, as `RULE@NODE`, before it is made.
+  std::function<void(const std::string&)> on_rewrite = nullptr;
+
+  bool limits_rewrites() const { return max_rewrites < std::numeric_limits<int64_t>::max(); }
   bool hopper() const { return !cpu && arch == 90 && !portable; }
 
   DType working_type() const {

@@ -37,7 +37,7 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
   const auto settled = [](const Node& node) { return node.group || !node.computed(); };
   if (std::ranges::any_of(graph.nodes, grouped) && std::ranges::all_of(graph.nodes, settled) &&
       options.fuse && options.precision == Precision::kFp32 && !options.native_edges &&
-      options.exclude.empty() && options.disable.empty()) {
+      options.exclude.empty() && options.disable.empty() && !options.limits_rewrites()) {
     return {"dce", "lanes"};
   }
   // Most passes count uses, so dead code goes before each. Moved views leave constants to fold.

@@ -17,6 +17,11 @@ struct PassReport : PassContext {
 /// Sees the graph after each pass, before it is verified.
 using PassObserver = std::function<void(const std::string& pass, const Graph& graph)>;
 
+/// An observer that leaves the last graph in `kept`.
+inline PassObserver KeepLast(Graph& kept) {
+  return [&kept](const std::string&, const Graph& graph) { kept = graph.Clone(); };
+}
+
 /// The passes that take `graph` to lanes. A graph that is already fused keeps its groups, unless
 /// the options ask for something else.
 std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& options);

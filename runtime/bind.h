@@ -30,6 +30,10 @@ using Objection = std::function<std::string(const Step&, const Variant&, const B
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
                          const std::vector<Tensor>& outputs, const Objection& objection = nullptr);
 
+/// Stands around each step that is not empty. `run` does the step, or on a GPU queues it.
+using StepHook = std::function<Status(const Step& step, const Bindings& bindings,
+                                      const std::function<Status()>& run)>;
+
 struct Workspace {
   Ints offsets;  // For each buffer.
   int64_t bytes = 0;

@@ -38,12 +38,14 @@ Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Te
   choices_ = std::move(bound.choices);
 
   std::vector<Task> tasks;
+  std::vector<const Step*> owners;  // Of each.
   int64_t scratch_bytes = kScratchHeaderBytes;
   for (size_t i = 0; i < plan.steps.size(); ++i) {
     if (!choices_[i].variant) continue;
     for (const Launch& launch : plan.steps[i].variants[*choices_[i].variant].launches) {
       tasks.push_back({linked_->kernels.at(&launch), Evaluate(launch.arguments, bound.bindings),
                        launch.blocks.Evaluate(bound.bindings)});
+      owners.push_back(&plan.steps[i]);
       scratch_bytes = std::max(scratch_bytes, launch.scratch_bytes.Evaluate(bound.bindings));
     }
   }
@@ -52,7 +54,17 @@ Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Te
   for (Block& block : scratch_) {
     ASSIGN_OR_RETURN(scratch.emplace_back(), Reserve(block, scratch_bytes));
   }
-  pool_.Run(std::move(tasks), std::move(scratch));
+  if (!options_.around_step) {
+    pool_.Run(std::move(tasks), std::move(scratch));
+    return {};
+  }
+  for (size_t first = 0, end = 0; first < tasks.size(); first = end) {
+    while (end < tasks.size() && owners[end] == owners[first]) ++end;
+    RETURN_IF_ERROR(options_.around_step(*owners[first], bound.bindings, [&] {
+      pool_.Run({tasks.begin() + first, tasks.begin() + end}, scratch);
+      return Status();
+    }));
+  }
   return {};
 }
 

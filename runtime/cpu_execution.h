@@ -22,6 +22,7 @@ class CpuExecution {
     /// Each buffer starts as NaN and ends at a page that faults.
     bool separate_buffers = false;
     ThreadPool::Team team = {};
+    StepHook around_step = nullptr;
   };
 
   CpuExecution(std::shared_ptr<const LinkedPlan> linked, const Options& options)

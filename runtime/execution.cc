@@ -147,6 +147,19 @@ Status Execution::Prepare(const std::vector<Tensor>& inputs, const std::vector<T
     RETURN_IF_ERROR(AppendCalls(*loaded_, step, step.variants[*choices_[i].variant], bound.bindings,
                                 frontiers[i], calls_));
   }
+  bindings_ = std::move(bound.bindings);
+  return {};
+}
+
+Status Execution::RunStepByStep() const {
+  RETURN_IF_ERROR(ClearCounter());
+  auto next = calls_.begin();
+  for (const Step& step : loaded_->plan().steps) {
+    std::vector<KernelCall> own;
+    while (next != calls_.end() && next->step == step.name) own.push_back(*next++);
+    const auto run = [&] { return StartCalls(loaded_->gpu().driver(), own, options_.stream); };
+    if (!own.empty()) RETURN_IF_ERROR(options_.around_step(step, bindings_, run));
+  }
   return {};
 }
 
@@ -163,6 +176,7 @@ Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tenso
     prepared_for_ = std::move(call);
   }
 
+  if (options_.around_step) return RunStepByStep();
   const cu::Address counter = AddressOf(invalid_boxes_.get());
   if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, options_.stream);
   RETURN_IF_ERROR(ClearCounter());

@@ -19,6 +19,8 @@ class Execution {
     bool separate_buffers = false;
     /// In place of the driver's, for the workspace and the count.
     std::function<StatusOr<DeviceMemory>(int64_t bytes)> allocate = nullptr;
+    /// With one, steps are launched one by one, and not as a graph.
+    StepHook around_step = nullptr;
   };
 
   Execution(std::shared_ptr<const LoadedPlan> loaded, const Options& options)
@@ -57,6 +59,7 @@ class Execution {
  private:
   Status Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                  bool capturing);
+  Status RunStepByStep() const;
   Status PlaceBuffers(BoundPlan& bound);
   StatusOr<DeviceMemory> Allocate(int64_t bytes) const;
   Status ClearCounter() const;
@@ -73,7 +76,8 @@ class Execution {
   DeviceMemory invalid_boxes_;
   std::vector<Choice> choices_;
   std::vector<KernelCall> calls_;
-  Ints prepared_for_;  // The tensors that those two suit, spelled out. Empty for none.
+  Bindings bindings_;
+  Ints prepared_for_;  // The tensors that those three suit, spelled out. Empty for none.
   LaunchGraph graph_;
 };
 

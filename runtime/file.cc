@@ -1,14 +1,15 @@
 #include "runtime/file.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <link.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <random>
 
 #include "absl/cleanup/cleanup.h"
 
@@ -24,12 +25,38 @@ std::string Hex(const char* format, unsigned long long value) {
   return text;
 }
 
+// Gives 0 or the `errno`. With `link_as`, the file gets that name once it is whole.
+int Fill(int file, std::string_view bytes, const char* link_as = nullptr) {
+  if (file < 0) return errno;
+  int error = 0;
+  for (ssize_t count = 0; !bytes.empty() && error == 0;
+       bytes.remove_prefix(std::max<ssize_t>(count, 0))) {
+    count = write(file, bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) error = errno;
+  }
+  if (error == 0 && link_as &&
+      linkat(AT_FDCWD, Cat("/proc/self/fd/", file).c_str(), AT_FDCWD, link_as, AT_SYMLINK_FOLLOW) !=
+          0)
+    error = errno;
+  return close(file) != 0 && error == 0 ? errno : error;
+}
+
+// A file with no name goes with a process that is killed. Not every file system has those.
+int WriteDraft(const Path& draft, std::string_view bytes) {
+  constexpr int kFlags = O_WRONLY | O_CLOEXEC, kMode = 0666;
+  if (Fill(open(draft.parent_path().c_str(), kFlags | O_TMPFILE, kMode), bytes, draft.c_str()) == 0)
+    return 0;
+  return Fill(open(draft.c_str(), kFlags | O_CREAT | O_EXCL, kMode), bytes);
+}
+
 }  // namespace
 
 StatusOr<std::string> ReadFile(const Path& path) {
   std::error_code error;
   const auto size = fs::file_size(path, error);
   if (error) return Invalid("cannot read ", path.string(), ": ", error.message());
+  if (size > kMaxFileBytes)
+    return Invalid(path.string(), " is past the limit of ", kMaxFileBytes, " bytes for a file");
   std::string bytes(size, '\0');
   if (!std::ifstream(path, std::ios::binary).read(bytes.data(), size)) {
     return Invalid("cannot read ", path.string(), ": ", std::strerror(errno));
@@ -50,7 +77,7 @@ StatusOr<std::string> ReadFileInside(const Path& folder, const Path& name) {
 }
 
 Status WriteFiles(const Files& files) {
-  static std::atomic<int> counter;
+  std::random_device random;
   std::error_code error;
   std::vector<Path> drafts;
   const absl::Cleanup remove_drafts = [&] {
@@ -63,11 +90,10 @@ Status WriteFiles(const Files& files) {
     const Path folder = path.has_parent_path() ? path.parent_path() : ".";
     fs::create_directories(folder, error);
     if (error) return Unavailable("cannot create ", folder.string(), ": ", error.message());
-    drafts.push_back(folder / Cat(".detfuse-", getpid(), "-", counter++));
-    std::ofstream stream(drafts.back(), std::ios::binary);
-    stream.write(bytes.data(), bytes.size());
-    stream.close();
-    if (!stream) return Unavailable("cannot write ", path.string(), ": ", std::strerror(errno));
+    // Processes in several containers may share both a folder and a number.
+    drafts.push_back(folder / Cat(kDraftPrefix, getpid(), "-", random(), "-", random()));
+    if (const int failure = WriteDraft(drafts.back(), bytes))
+      return Unavailable("cannot write ", path.string(), ": ", std::strerror(failure));
   }
   for (size_t i = 0; i < files.size(); ++i) {
     fs::rename(drafts[i], files[i].first, error);

@@ -15,6 +15,10 @@ using Path = std::filesystem::path;
 /// Paths and their contents.
 using Files = std::vector<std::pair<Path, std::string>>;
 
+inline constexpr uint64_t kMaxFileBytes = uint64_t{4} << 30;
+/// How the names of files that are being written begin.
+inline constexpr std::string_view kDraftPrefix = ".detfuse-";
+
 StatusOr<std::string> ReadFile(const Path& path);
 
 /// Reads a file that a model names. Neither the name nor a link may lead out of `folder`.

@@ -4,6 +4,7 @@
 // `rois`) and those named below, which stand for facts that only a call can tell.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -83,6 +84,13 @@ struct Step {
   // For a step that has candidates: its key in a tuning file, and what a trial fills and compares.
   std::string shape;
   std::vector<Region> reads, writes;
+
+  /// A node of the fused graph, by its position, and where it is stored if it is.
+  struct Computed {
+    int node;
+    std::optional<Region> region;
+  };
+  std::vector<Computed> computes;  // For the debugging tools. An artifact has none.
 };
 
 /// Workspace memory. Buffers that share a slot are never in use together.

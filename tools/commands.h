@@ -5,6 +5,7 @@
 
 #include "api/target.h"
 #include "frontend/onnx.h"
+#include "tools/placement.h"
 
 namespace detfuse {
 
@@ -24,6 +25,11 @@ struct Flags {
   bool tune = false;
   Path tuning;  // Empty for the one in the cache folder.
   bool separate_buffers = false;
+  Placements strides;
+  bool profile = false;
+  std::optional<Path> html, dot;  // Empty for standard output.
+  std::string test;               // A shell command.
+  int timeout = 600;              // Seconds for one trial.
 };
 
 Status RunCommand(const Flags& flags);
@@ -31,6 +37,8 @@ Status ExplainCommand(const Flags& flags);
 Status BenchCommand(const Flags& flags);
 Status OptCommand(const Flags& flags);
 Status CompileCommand(const Flags& flags);
+Status BisectCommand(const Flags& flags);
+Status ReduceCommand(const Flags& flags);
 Status OpsCommand(const Flags& flags);
 Status DoctorCommand(const Flags& flags);
 

@@ -54,6 +54,7 @@ Status CompileCommand(const Flags& flags) {
   std::string summary;
   for (CompileOptions& target : targets) {
     target.assembly = true;
+    if (!plans.empty() && !target.dump_dir.empty()) target.dump_dir /= TargetName(target);
     target.import_refusals.assign(refusals.begin(), refusals.end());
     const bool cpu = target.cpu.has_value();
     ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), target));

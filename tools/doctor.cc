@@ -23,14 +23,17 @@ graph @probe(%x: f16[1,16,8,8]) {
 })";
 
 // Compiles, runs and checks a small conv.
-Status Probe(const Device& device) {
+Status TrySmallConv(const Device& device) {
   ASSIGN_OR_RETURN(const Graph graph, Parse(kProbe, Ops()));
   ASSIGN_OR_RETURN(const Tensor x,
                    Tensor::Allocate(DType::kF16, Evaluate(graph.InputPorts()[0].type.shape, {})));
   FillRandom(x, 2, -1, 1);
   Flags flags;
   flags.options.cache_dir.clear();
-  ASSIGN_OR_RETURN(const Results results, RunOn(device, flags, graph.Clone(), {x}));
+  flags.options.dumps = false;
+  ASSIGN_OR_RETURN(const CompileOptions options, OptionsFor(flags, device));
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(graph.Clone(), options));
+  ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, std::move(compiled.plan), {x}));
   ASSIGN_OR_RETURN(const Results expected, Interpret(graph, {x}));
   ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[0], expected.outputs[0]));
   return error <= Tolerance(graph, Precision::kFp16) ? Status()
@@ -54,7 +57,7 @@ Status Examine(const std::string& label, const StatusOr<Driver>& driver, size_t 
   Row(label, "driver for CUDA ", CudaVersionText(driver->version), " with ",
       Join(*gpus, ", ", [](const GpuInfo& gpu) { return Cat("sm_", gpu.arch); }));
   for (size_t i = 0; i < std::min(most, gpus->size()); ++i) {
-    const Status probe = Probe({"cuda", *driver, (*gpus)[i]});
+    const Status probe = TrySmallConv({"cuda", *driver, (*gpus)[i]});
     Row("", (*gpus)[i].name, ": a test conv ", probe.ok() ? "passed" : "FAILED: ", probe.message());
     if (!probe.ok()) status.Update(Unavailable("the test conv failed on ", (*gpus)[i].name));
   }
@@ -79,7 +82,7 @@ Status DoctorCommand(const Flags&) {
   if (const Status llvm = cpu::FindLlvm(); !llvm.ok()) {
     Row("CPU", "none: ", llvm.message());
   } else {
-    const Status probe = Probe({"cpu"});
+    const Status probe = TrySmallConv({"cpu"});
     Row("CPU", cpu::HostCpu().isa, " on ", UsableCores(), " cores: a test conv ",
         probe.ok() ? "passed" : "FAILED: ", probe.message());
     if (!probe.ok()) status.Update(Unavailable("the test conv failed on the CPU"));

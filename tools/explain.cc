@@ -1,6 +1,8 @@
 #include "api/model.h"
 #include "runtime/artifact.h"
 #include "runtime/explanation.h"
+#include "tools/debug/diagram.h"
+#include "tools/debug/page.h"
 #include "tools/job.h"
 #include "tools/json.h"
 #include "tools/parts.h"
@@ -9,12 +11,12 @@ namespace detfuse {
 namespace {
 
 // What the plan would do with these inputs, and with outputs in their ports' layouts.
-StatusOr<std::vector<Choice>> ChooseVariants(const Plan& plan, const NamedTensors& named) {
+StatusOr<std::vector<Choice>> ChooseVariants(const Flags& flags, const Plan& plan,
+                                             const NamedTensors& named) {
   if (named.empty()) return std::vector<Choice>();
-  ASSIGN_OR_RETURN(std::vector<Tensor> inputs, OrderInputs(plan.model_inputs, named));
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(plan, inputs));
-  ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(plan, inputs));
-  ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(plan.model_inputs, named));
+  ASSIGN_OR_RETURN(const Call call, MakeCall(flags, plan, inputs));
+  ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, call.inputs, call.outputs));
   return bound.choices;
 }
 
@@ -40,7 +42,7 @@ Json Describe(const Step& step, const Choice* choice) {
 
 Status Print(const Flags& flags, const Plan& plan, const std::string& target,
              const NamedTensors& named, const PassReport& report = {}) {
-  ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(plan, named));
+  ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(flags, plan, named));
   if (!flags.json) {
     std::cout << Explain(plan, target, choices);
     return {};
@@ -60,8 +62,24 @@ Status Print(const Flags& flags, const Plan& plan, const std::string& target,
   return {};
 }
 
+Status Draw(const Flags& flags, const Compiled& compiled, const std::string& target,
+            const History& history, const NamedTensors& named) {
+  ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(flags, compiled.plan, named));
+  Files files;
+  const auto send = [&](const Path& path, std::string text) {
+    if (path.empty()) std::cout << text;
+    if (!path.empty()) files.emplace_back(path, std::move(text));
+  };
+  if (flags.html)
+    send(*flags.html, Page(flags.model.filename(), target, compiled, history, choices));
+  if (flags.dot) send(*flags.dot, ToDot(DiagramOfKernels(history.last, compiled.plan)));
+  return WriteFiles(files);
+}
+
 // The plan that `--arch` would get, or the first.
 Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
+  if (flags.html || flags.dot)
+    return Invalid("a picture needs the model, which an artifact does not hold");
   ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
   if (plans.size() > 1) Note("the artifact has plans for ", Join(plans, ", ", TargetOf));
   const Plan* plan = plans.data();
@@ -90,9 +108,12 @@ Status ExplainCommand(const Flags& flags) {
   options.source_only = true;
   options.import_refusals.assign(refusals.begin(), refusals.end());
   if (flags.tune) Note("explain runs nothing, so it shows the winners of earlier tuning, if any");
+  History history;
+  if (flags.html || flags.dot) options.observe = history.Recorder();
   ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(*std::move(model), options));
-  return Print(flags, compiled.plan, options.cpu ? TargetName(options) : TargetOf(compiled.plan),
-               named, compiled.passes);
+  const std::string target = options.cpu ? TargetName(options) : TargetOf(compiled.plan);
+  if (options.observe) return Draw(flags, compiled, target, history, named);
+  return Print(flags, compiled.plan, target, named, compiled.passes);
 }
 
 }  // namespace detfuse

@@ -5,10 +5,10 @@
 #include "api/model.h"
 #include "api/tune.h"
 #include "codegen/cpu/backend.h"
+#include "frontend/npy.h"
 #include "runtime/artifact.h"
 #include "runtime/device.h"
 #include "runtime/execution.h"
-#include "tools/npy.h"
 
 namespace detfuse {
 namespace {
@@ -36,12 +36,11 @@ StatusOr<CompileOptions> OptionsFor(const Flags& flags, Arch arch, const GpuInfo
 StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& model,
                          CompileOptions options, std::vector<Tensor> inputs) {
   options.all_candidates = true;
-  options.dump_dir.clear();
+  options.dumps = false;
   ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), options));
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(compiled.plan, inputs));
-  ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, AllocateOutputs(compiled.plan, inputs));
+  ASSIGN_OR_RETURN(const Call call, MakeCall(flags, compiled.plan, std::move(inputs)));
   ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
-  ASSIGN_OR_RETURN(TuneReport report, Tune(*loaded, inputs, outputs));
+  ASSIGN_OR_RETURN(TuneReport report, Tune(*loaded, call.inputs, call.outputs));
   for (const std::string& step : report.skipped) Note("not tuning ", step);
   if (device.gpu.simulated()) {
     if (!report.failures.empty())
@@ -99,14 +98,14 @@ StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags) {
   return targets;
 }
 
-std::string TargetName(const CompileOptions& options) {
-  return options.cpu ? Cat(options.cpu->isa)
-                     : Cat("sm_", options.arch, options.hopper() ? "a" : "");
-}
-
 StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,
                                          const Graph& model, const std::vector<Tensor>& inputs) {
   ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(flags, device));
+  options.replay_flags = RunFlags(flags);
+  if (!options.cpu) options.replay_flags.push_back("--device=" + device.kind);
+  options.replay_check = flags.check;
+  for (const Port& port : model.InputPorts())
+    options.replay_inputs.emplace(port.name, inputs[options.replay_inputs.size()]);
   if (flags.tune && options.cpu) Note("the CPU has no candidates to tune");
   if (!flags.tune || options.cpu) return options;
   ASSIGN_OR_RETURN(Winners winners, TuneOn(device, flags, model, options, inputs));
@@ -156,14 +155,19 @@ StatusOr<NamedTensors> ReadInputs(const Flags& flags) {
   return tensors;
 }
 
-StatusOr<std::vector<Tensor>> ToPlanInputs(const Plan& plan, std::vector<Tensor> inputs) {
+StatusOr<Call> MakeCall(const Flags& flags, const Plan& plan, std::vector<Tensor> inputs) {
   RETURN_IF_ERROR(BindShapes(plan.model_inputs, inputs).status());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Type& type = plan.inputs[i].type;
     if (type == plan.model_inputs[i].type) continue;
     ASSIGN_OR_RETURN(inputs[i], Convert(inputs[i], type.dtype, type.layout));
   }
-  return inputs;
+  ASSIGN_OR_RETURN(std::vector<Tensor> outputs, AllocateOutputs(plan, inputs));
+  RETURN_IF_ERROR(CheckNames(flags.strides, plan.inputs, plan.outputs));
+  const bool fenced = flags.separate_buffers;
+  RETURN_IF_ERROR(Place(inputs, plan.inputs, flags.strides, fenced, true));
+  RETURN_IF_ERROR(Place(outputs, plan.outputs, flags.strides, fenced, false));
+  return Call{std::move(inputs), std::move(outputs)};
 }
 
 StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags) {
@@ -184,30 +188,34 @@ StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags) {
 }
 
 StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
-                          std::vector<Tensor> inputs) {
-  ASSIGN_OR_RETURN(inputs, ToPlanInputs(plan, inputs));
-  Results results;
-  ASSIGN_OR_RETURN(results.outputs, AllocateOutputs(plan, inputs));
+                          std::vector<Tensor> inputs, Probe* probe) {
+  ASSIGN_OR_RETURN(const Call call, MakeCall(flags, plan, std::move(inputs)));
+  Probe none;
+  Probe& told = probe ? *probe : none;
   if (device.kind == "cpu") {
     ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(plan)));
-    CpuExecution execution(linked, {flags.options.threads, flags.separate_buffers});
-    RETURN_IF_ERROR(execution.Run(inputs, results.outputs));
-    results.invalid_boxes = execution.invalid_boxes();
-    return results;
+    CpuExecution execution(linked,
+                           {flags.options.threads, flags.separate_buffers, {}, told.hook(nullptr)});
+    RETURN_IF_ERROR(execution.Run(call.inputs, call.outputs));
+    told.choices = execution.choices();
+    return Results{call.outputs, execution.invalid_boxes()};
   }
   ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(plan)));
-  Execution execution(loaded, {.separate_buffers = flags.separate_buffers});
-  RETURN_IF_ERROR(execution.RunOnHost(inputs, results.outputs));
-  ASSIGN_OR_RETURN(results.invalid_boxes, execution.InvalidBoxes());
-  return results;
+  Execution execution(loaded, {.separate_buffers = flags.separate_buffers,
+                               .around_step = told.hook(&loaded->gpu())});
+  RETURN_IF_ERROR(execution.RunOnHost(call.inputs, call.outputs));
+  told.choices = execution.choices();
+  ASSIGN_OR_RETURN(const int64_t invalid_boxes, execution.InvalidBoxes());
+  return Results{call.outputs, invalid_boxes};
 }
 
-StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,
-                        std::vector<Tensor> inputs) {
-  if (device.kind == "ref") return Interpret(model, inputs, flags.options.threads);
-  ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
-  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(std::move(model), options));
-  return RunPlan(device, flags, std::move(compiled.plan), std::move(inputs));
+std::vector<std::string> RunFlags(const Flags& flags) {
+  std::vector<std::string> words;
+  if (flags.options.threads != 0) words.push_back(Cat("--threads=", flags.options.threads));
+  if (flags.separate_buffers) words.emplace_back("--separate-buffers");
+  for (const auto& [name, placement] : flags.strides)
+    words.push_back(Cat("--strides=", name, "=", placement));
+  return words;
 }
 
 }  // namespace detfuse

@@ -3,7 +3,9 @@
 
 #include <iostream>
 
+#include "api/flags.h"
 #include "ops/interpreter.h"
+#include "runtime/bind.h"
 #include "runtime/loaded_plan.h"
 #include "tools/commands.h"
 
@@ -26,7 +28,7 @@ StatusOr<Device> ChooseDevice(const Flags& flags);
 
 /// The flags' options and the tuning file's winners, for a device.
 StatusOr<CompileOptions> OptionsFor(const Flags& flags, const Device& device);
-/// The same, after `--tune` has tried the model's candidates at the sizes of these inputs.
+/// The same for a run on these inputs, after `--tune` has tried the model's candidates with them.
 StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,
                                          const Graph& model, const std::vector<Tensor>& inputs);
 
@@ -36,9 +38,6 @@ StatusOr<std::shared_ptr<const LoadedPlan>> LoadOn(const Device& device, const F
 
 /// For verbs that run nothing: the options for each `--arch`, else for the device, else for sm_80.
 StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags);
-
-/// `sm_80`, or the CPU's instruction set.
-std::string TargetName(const CompileOptions& options);
 
 /// Also notes the compiler's remarks.
 StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options);
@@ -51,21 +50,32 @@ StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs = {},
 
 StatusOr<NamedTensors> ReadInputs(const Flags& flags);
 
-/// `inputs`, which suit the model, as the plan takes them. Under `--native-edges` the host converts
-/// the maps.
-StatusOr<std::vector<Tensor>> ToPlanInputs(const Plan& plan, std::vector<Tensor> inputs);
+/// A call's tensors.
+struct Call {
+  std::vector<Tensor> inputs, outputs;
+};
+
+/// `inputs`, which suit the model, as the plan takes them, and room for the outputs. Under
+/// `--native-edges` the host converts the maps. Then `--strides` moves them.
+StatusOr<Call> MakeCall(const Flags& flags, const Plan& plan, std::vector<Tensor> inputs);
 
 inline bool IsArtifact(const Flags& flags) { return flags.model.extension() == ".dfa"; }
 StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags);
 /// The GPU that the flags name, and the artifact's plan for it.
 StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags);
 
+/// What a run may be asked to tell.
+struct Probe {
+  /// The GPU is null on the CPU.
+  std::function<StepHook(const Gpu*)> hook = [](const Gpu*) { return nullptr; };
+  std::vector<Choice> choices = {};
+};
+
 /// Runs a plan once, on inputs that suit the model.
 StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
-                          std::vector<Tensor> inputs);
+                          std::vector<Tensor> inputs, Probe* probe = nullptr);
 
-/// Compiles the model, and runs it once.
-StatusOr<Results> RunOn(const Device& device, const Flags& flags, Graph model,
-                        std::vector<Tensor> inputs);
+/// The flags that say where and how a plan runs.
+std::vector<std::string> RunFlags(const Flags& flags);
 
 }  // namespace detfuse

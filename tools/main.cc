@@ -1,6 +1,7 @@
 // The `detfuse` command. Exit status: 0 done, 1 refused or failed, 2 wrong usage.
 #include <CLI/CLI.hpp>
 
+#include "absl/strings/str_split.h"
 #include "api/model.h"
 #include "codegen/cpu/backend.h"
 #include "ir/lexer.h"
@@ -76,10 +77,10 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_flag_callback("--no-fuse", [&] { options.fuse = false; }, "One kernel for each op");
   app.add_flag("--native-edges", options.native_edges,
                "The plan's 4-D inputs and outputs are channels-last, in the working precision");
-  app.add_option("--max-rewrites", options.max_rewrites, "Skip folds and fusions after this many")
+  app.add_option("--max-rewrites", options.max_rewrites, "Skip the rewrites after this many")
       ->check(CLI::NonNegativeNumber);
   app.add_option("--dump-dir", options.dump_dir,
-                 "Write the IR after each pass, and each kernel's source")
+                 "Write the IR after each pass, the plan, the kernels and a script that replays it")
       ->type_name("DIR");
   const auto add_list = [&](const char* flag, auto& values, const char* form, const char* help) {
     return app.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
@@ -87,17 +88,48 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   add_list("--from", flags.load.from, "TENSOR,...", "Cut the model, with these tensors as inputs");
   add_list("--to", flags.load.to, "TENSOR,...", "Cut the model, with these tensors as its outputs");
   add_list("--exclude", options.exclude, "PATTERN", "Leave the nodes whose names match unfused");
-  add_list("--disable", options.disable, "RULE,...", "Turn off these rules")->delimiter(',');
+  const auto disable = [&](const Words& words) {
+    for (const std::string& word : words) {  // A node's name may hold commas.
+      const size_t node = std::min(word.find('@'), word.size());
+      Words rules = absl::StrSplit(word.substr(0, node), ',');
+      rules.back() += word.substr(node);
+      options.disable.insert(rules.begin(), rules.end());
+    }
+  };
+  app.add_option_function<Words>("--disable", disable, "Turn off these rules, or one at one node")
+      ->type_name("RULE,... or RULE@NODE")
+      ->allow_extra_args(false);
   app.add_option("--tuning", flags.tuning, "The tuning file; by default, one in the cache folder")
       ->type_name("FILE");
   AddAssignments(app, "--shape", flags.load.shapes, "NAME=n,3,h,w", "Replace an input's shape",
                  [](const std::string& value) { return OrUsage("--shape", ParseShape(value)); });
 }
 
+void AddPicture(CLI::App& explain, const char* flag, std::optional<Path>& file, const char* help) {
+  const auto set = [&file](const CLI::results_t& words) {
+    file = words.empty() || words[0] == "-" ? "" : words[0];
+    return true;
+  };
+  explain.add_option(flag, set, Cat(help, ", to FILE or to standard output"))
+      ->type_name("[FILE]")
+      ->expected(0, 1)
+      ->excludes("--json");
+}
+
 void NoteFlagsThatAnArtifactIgnores(const CLI::App& verb, const Flags& flags) {
-  static const std::set<std::string> kHeeded = {
-      "MODEL",  "--device",           "--arch",  "--input", "--output-dir",
-      "--json", "--separate-buffers", "--check", "-o"};
+  static const std::set<std::string> kHeeded = {"MODEL",
+                                                "--device",
+                                                "--arch",
+                                                "--input",
+                                                "--output-dir",
+                                                "--json",
+                                                "--separate-buffers",
+                                                "--check",
+                                                "-o",
+                                                "--strides",
+                                                "--profile",
+                                                "--html",
+                                                "--dot"};
   for (const CLI::Option* option : verb.get_options()) {
     if (IsArtifact(flags) && option->count() > 0 && !kHeeded.contains(option->get_name()))
       Note(option->get_name(), " has no effect on an artifact, which is compiled already");
@@ -123,21 +155,47 @@ int Main(int argc, char** argv) {
   CLI::App* opt = verb("opt", OptCommand, "Run passes and print the IR");
   CLI::App* compile = verb("compile", CompileCommand,
                            "Write model.dfa, and each kernel's source, assembly and binary");
+  CLI::App* bisect = verb("bisect", BisectCommand, "Find the rewrite that changes the answer");
+  CLI::App* reduce = verb("reduce", ReduceCommand, "Shrink a model while its fault remains");
   verb("ops", OpsCommand, "List the ONNX operators and the IR's ops, with their limits");
   verb("doctor", DoctorCommand, "Report on NVRTC, the driver, the GPUs and the CPU");
-  for (CLI::App* sub : {run, explain, bench}) {
+  for (CLI::App* sub : {run, explain, bench, bisect, reduce}) {
     AddAssignments(*sub, "--input", flags.inputs, "NAME=FILE.npy", "An input",
                    [](const std::string& path) { return Path(path); });
+    AddAssignments(
+        *sub, "--strides", flags.strides, "NAME=S,...[+OFFSET]",
+        "Lay out an input or output with these strides, in elements",
+        [](const std::string& text) { return OrUsage("--strides", ParsePlacement(text)); });
+  }
+  for (CLI::App* sub : {run, explain, bench}) {
     if (sub != run) sub->add_flag("--json", flags.json, "Print JSON");
     sub->add_flag("--tune", flags.tune,
                   "First check each conv's candidates and, on a GPU, keep the fastest");
   }
+  for (CLI::App* sub : {run, bisect, reduce}) {
+    sub->add_flag("--separate-buffers", flags.separate_buffers,
+                  "Allocate each buffer alone, for memory checkers");
+    if (sub == run) continue;
+    sub->add_option("--timeout", flags.timeout, "A trial that takes longer is a hang")
+        ->type_name("SECONDS")
+        ->check(CLI::PositiveNumber)
+        ->capture_default_str();
+  }
+  AddPicture(*explain, "--html", flags.html, "Write a page with the graphs, kernels and passes");
+  AddPicture(*explain, "--dot", flags.dot, "Write the kernels' graph for Graphviz");
+  bench->add_flag("--profile", flags.profile, "Also time each kernel");
+  reduce->add_option("--test", flags.test, "COMMAND FILE exits 0 while the fault remains")
+      ->type_name("COMMAND");
+  reduce->add_option("-o", flags.output, "Write here, with the inputs beside it")
+      ->type_name("FILE.dfir")
+      ->required()
+      ->check([](const std::string& name) {
+        return name.ends_with(".dfir") ? "" : "it must end in .dfir";
+      });
   run->add_option("--output-dir", flags.output, "Where to write OUTPUT.npy")
       ->type_name("DIR")
       ->required();
   run->add_flag("--check", flags.check, "Compare with --device ref");
-  run->add_flag("--separate-buffers", flags.separate_buffers,
-                "Allocate each buffer alone, for memory checkers");
   opt->add_option("--passes", flags.passes, "Passes to run, or none; all by default")
       ->type_name("a,b")
       ->delimiter(',')

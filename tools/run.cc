@@ -1,32 +1,24 @@
-#include <cmath>
-
 #include "absl/strings/str_format.h"
-#include "api/compare.h"
-#include "ops/interpreter.h"
-#include "tools/job.h"
-#include "tools/npy.h"
+#include "frontend/npy.h"
+#include "tools/debug/check.h"
 
 namespace detfuse {
 namespace {
 
-Status Check(const Flags& flags, const Graph& model, const std::vector<Tensor>& inputs,
-             const Results& results, bool on_cpu) {
+Status Check(const Flags& flags, const Device& device, const CompileOptions& options,
+             const Graph& model, const std::vector<Tensor>& inputs, const Results& results) {
   ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, flags.options.threads));
-  const double tolerance = Tolerance(model, flags.options.precision);
-  for (size_t i = 0; i < results.outputs.size(); ++i) {
-    ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[i], expected.outputs[i],
-                                                       QuantiserStep(*model.outputs[i].value)));
-    const std::string verdict =
-        Cat("output ", Quoted(model.outputs[i].name), " is off ref by ",
-            absl::StrFormat("%.2g", error), " of its largest value; ", tolerance, " is allowed");
-    if (std::isinf(error)) {
-      return absl::InternalError(
-          Cat("check failed: output ", Quoted(model.outputs[i].name),
-              " differs from ref in a NaN, an infinity or an exact value",
-              on_cpu ? "; Winograd may spread a NaN, unless --disable conv_winograd" : ""));
-    }
-    if (error > tolerance) return absl::InternalError(Cat("check failed: ", verdict));
-    std::cout << "check passed: " << verdict << "\n";
+  const double tolerance = Tolerance(model, options.precision);
+  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, results, expected));
+  if (const std::string wrong = DescribeWrong(model, worst, tolerance); !wrong.empty()) {
+    return absl::InternalError(
+        Cat("check failed: ", wrong,
+            Diagnose(flags, device, options, model, inputs, results, expected)));
+  }
+  for (size_t i = 0; i < worst.size(); ++i) {
+    std::cout << Cat("check passed: output ", Quoted(model.outputs[i].name), " is off ref by ",
+                     absl::StrFormat("%.2g", worst[i].error), " of its largest value; ", tolerance,
+                     " is allowed\n");
   }
   return {};
 }
@@ -72,12 +64,16 @@ Status RunCommand(const Flags& flags) {
     Note("ref runs no pass and no kernel, so there is nothing to dump");
   }
   const std::vector<Port> ports = model.OutputPorts();
-  ASSIGN_OR_RETURN(
-      const Results results,
-      RunOn(device, flags, flags.check ? model.Clone() : std::exchange(model, {}), inputs));
-  if (flags.check && device.kind == "ref") Note("--check compares with ref, which is the device");
-  if (flags.check && device.kind != "ref")
-    RETURN_IF_ERROR(Check(flags, model, inputs, results, device.kind == "cpu"));
+  if (device.kind == "ref") {
+    if (flags.check) Note("--check compares with ref, which is the device");
+    ASSIGN_OR_RETURN(const Results results, Interpret(model, inputs, flags.options.threads));
+    return WriteResults(flags, ports, results);
+  }
+  ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
+  ASSIGN_OR_RETURN(Compiled compiled,
+                   CompileFor(flags.check ? model.Clone() : std::exchange(model, {}), options));
+  ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, std::move(compiled.plan), inputs));
+  if (flags.check) RETURN_IF_ERROR(Check(flags, device, options, model, inputs, results));
   return WriteResults(flags, ports, results);
 }
 

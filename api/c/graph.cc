@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_split.h"
 #include "api/c/plan.h"
+#include "api/flags.h"
 #include "api/model.h"
 #include "api/target.h"
 #include "codegen/cpu/backend.h"
@@ -117,7 +118,9 @@ StatusOr<std::vector<Plan>> CompileAll(const Graph& graph, const detfuse_compile
   const auto remark = [&](const std::string& text) {
     if (raw.log.write) raw.log.write(raw.log.user, text.c_str());
   };
-  const auto compile = [&](const CompileOptions& target) -> StatusOr<Plan> {
+  int compilations = 0;
+  const auto compile = [&](CompileOptions target) -> StatusOr<Plan> {
+    if (compilations++ > 0 && !target.dump_dir.empty()) target.dump_dir /= TargetName(target);
     ASSIGN_OR_RETURN(Compiled compiled, Compile(graph, target));
     std::ranges::for_each(compiled.remarks, remark);
     return std::move(compiled.plan);

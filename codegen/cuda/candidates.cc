@@ -91,22 +91,24 @@ class Proposer {
     constexpr int kFewestSteps = 4;
     std::vector<int> counts = {1};
     if (problem_.chained || gemm.groups > 1 || !schedule_.allows_guard ||
-        problem_.choices.Disables("split-k") || problem_.choices.Excludes(*schedule_.anchor)) {
+        problem_.choices.Excludes(*schedule_.anchor)) {
       return counts;
     }
     for (const int count : {2, 3, 4, 6, 8, 9, 16}) {
       if (steps >= int64_t{kFewestSteps} * count && cost_.Few(CeilDiv(blocks * count, 2)))
         counts.push_back(count);
     }
+    if (counts.size() > 1 && !problem_.choices.Allows("split-k", *schedule_.anchor)) return {1};
     return counts;
   }
 
   bool LoadsAMap() const { return std::ranges::any_of(schedule_.body.loads, VariesByPixel); }
 
   bool WgmmaApplies() const {
-    const bool disabled = problem_.choices.Disables("conv_wgmma");
-    Decision decision = disabled ? Decision::No("it is disabled") : CheckWgmma(schedule_, false);
+    Decision decision = CheckWgmma(schedule_, false);
     if (decision && problem_.chained) decision = CheckWgmma(*problem_.chained, true);
+    if (decision && !problem_.choices.Allows("conv_wgmma", *schedule_.anchor))
+      decision = Decision::No("it is disabled");
     if (!decision)
       problem_.refusals.emplace_back("conv_wgmma", Nodes{schedule_.anchor}, decision.reason());
     return static_cast<bool>(decision);

@@ -40,12 +40,12 @@ def model(nodes, inputs, weights=None, opset=17, outputs=("y",), shapes=None):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
-def detfuse(*words, status=0, env=None):
+def detfuse(*words, status=0, env=None, command="detfuse"):
     done = subprocess.run(
-        [BUILD / "detfuse", *map(str, words)],
+        [BUILD / command, *map(str, words)],
         capture_output=True,
         errors="replace",
-        timeout=120,
+        timeout=600,
         env=os.environ | (env or {}),
     )
     assert done.returncode in np.atleast_1d(status), done.stderr

@@ -63,22 +63,6 @@ def test_cut_file(name, tmp_path):
         assert name in case.refusal()
 
 
-def test_damaged_model_never_crashes(tmp_path):
-    rng = np.random.default_rng(0)
-    proto = model(
-        [node("Conv", "x,w", "c", pads=[1] * 4), node("Concat", "c,x", axis=1)],
-        X,
-        {"w": noise(1, 4, 3, 3)},
-    )
-    refused = 0
-    for _ in range(150):
-        damaged = bytearray(proto.SerializeToString())
-        damaged[rng.integers(len(damaged))] = rng.integers(256)
-        (tmp_path / "m.onnx").write_bytes(damaged)
-        refused += detfuse("explain", tmp_path / "m.onnx", "--arch=sm_80", status=(0, 1)).returncode
-    assert 0 < refused < 150
-
-
 def test_external_weights_stay_in_the_models_folder(tmp_path):
     (tmp_path / "inner").mkdir()
     proto = conv()

@@ -29,7 +29,7 @@ CompileOptions Native(Precision precision) {
   return options;
 }
 
-std::vector<Case> Convs() {
+std::vector<CorpusCase> Convs() {
   const std::string same = "pads=[1,1,1,1]", plain = Conv("[2,16,9,11]", {24, 16, 3, 3}, same);
   return {
       {"Fp16", "conv_mma", plain, At(kFp16)},
@@ -77,7 +77,7 @@ std::vector<Case> Convs() {
   };
 }
 
-std::vector<Case> Others() {
+std::vector<CorpusCase> Others() {
   return {
       {"Pool", "max_pool",
        Pool("f16[2,12,9,8] channels_last", "kernel=[3,3], strides=[2,2], pads=[1,1,1,1]")},
@@ -140,7 +140,7 @@ std::string Deformable(int channels, int groups, int offset_groups, bool masked)
                   ", offset_groups=", offset_groups, "}"));
 }
 
-std::vector<Case> Products() {
+std::vector<CorpusCase> Products() {
   const std::string doubling = Transposed("[2,16,5,7]", {24, 16, 2, 2}, "strides=[2,2]");
   const std::string excite = R"(graph @g(%x: f32[2,24,5,6] channels_last) {
     %w = random 1 0.2 : f32[20,24,1,1]
@@ -190,7 +190,7 @@ std::vector<Case> Products() {
   };
 }
 
-std::vector<Case> Rows() {
+std::vector<CorpusCase> Rows() {
   const auto of = [](std::string_view type, std::string_view op) {
     return Then(Cat("%x: ", type), Cat("%0 = ", op));
   };
@@ -231,7 +231,7 @@ std::vector<Case> Rows() {
   };
 }
 
-std::vector<Case> Poolers() {
+std::vector<CorpusCase> Poolers() {
   const auto pyramid = [](int channels) {
     return Then(Cat("%p: f32[2,", channels, ",16,16], %q: f32[2,", channels, ",8,8], %r: f32[2,",
                     channels, ",4,4], %boxes: f32[rois,4], %batch: i64[rois]"),
@@ -250,12 +250,12 @@ std::vector<Case> Poolers() {
 }
 
 // Sizes at which the CPU's tiles, panels, blocks and slices end.
-std::vector<Case> CpuEdges() {
+std::vector<CorpusCase> CpuEdges() {
   const auto winograd = [](const char* name, std::string text, Bindings sizes = {}) {
-    return Case{name, "conv_", std::move(text), {}, std::move(sizes), "conv_winograd"};
+    return CorpusCase{name, "conv_", std::move(text), {}, std::move(sizes), "conv_winograd"};
   };
   const auto packed = [](const char* name, std::string text, Bindings sizes = {}) {
-    return Case{name, "conv_", std::move(text), {}, std::move(sizes), "conv_packed"};
+    return CorpusCase{name, "conv_", std::move(text), {}, std::move(sizes), "conv_packed"};
   };
   const std::string same = "pads=[1,1,1,1]";
   const std::string residual = R"(graph @g(%x: f32[2,32,h,w]) {
@@ -293,8 +293,8 @@ std::vector<Case> CpuEdges() {
 
 }  // namespace
 
-std::vector<Case> AllCases() {
-  std::vector<Case> all;
+std::vector<CorpusCase> AllCases() {
+  std::vector<CorpusCase> all;
   for (const auto& cases : {Convs(), Others(), Products(), Rows(), Poolers(), CpuEdges()})
     all.insert(all.end(), cases.begin(), cases.end());
   return all;

@@ -5,7 +5,7 @@
 
 namespace detfuse {
 
-struct Case {
+struct CorpusCase {
   std::string name;
   std::string kind;  // A kernel that must run.
   std::string text;
@@ -14,8 +14,8 @@ struct Case {
   std::string cpu_kind = {};  // A kernel that must run on the CPU, if that is the case's point.
 };
 
-inline void PrintTo(const Case& entry, std::ostream* out) { *out << entry.text; }
+inline void PrintTo(const CorpusCase& entry, std::ostream* out) { *out << entry.text; }
 
-std::vector<Case> AllCases();
+std::vector<CorpusCase> AllCases();
 
 }  // namespace detfuse

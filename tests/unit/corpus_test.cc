@@ -9,7 +9,7 @@ namespace {
 using enum Precision;
 using testing::HasSubstr;
 
-class Corpus : public testing::TestWithParam<std::tuple<Case, int>> {};
+class Corpus : public testing::TestWithParam<std::tuple<CorpusCase, int>> {};
 
 TEST_P(Corpus, MatchesTheInterpreter) {
   auto [entry, arch] = GetParam();
@@ -33,10 +33,10 @@ INSTANTIATE_TEST_SUITE_P(All, Corpus,
                            return Cat(std::get<0>(info.param).name, "_sm", std::get<1>(info.param));
                          });
 
-class EveryCandidate : public testing::TestWithParam<Case> {};
+class EveryCandidate : public testing::TestWithParam<CorpusCase> {};
 
 TEST_P(EveryCandidate, AgreesWithTheOthers) {
-  Case entry = GetParam();
+  CorpusCase entry = GetParam();
   entry.options.arch = 90;
   entry.options.all_candidates = true;
   Subject subject(entry.text, entry.options);
@@ -47,9 +47,9 @@ TEST_P(EveryCandidate, AgreesWithTheOthers) {
   ExpectCleanCompilation(subject.plan());
 }
 
-std::vector<Case> CasesWithCandidates() {
-  std::vector<Case> cases = AllCases();
-  std::erase_if(cases, [](const Case& entry) {
+std::vector<CorpusCase> CasesWithCandidates() {
+  std::vector<CorpusCase> cases = AllCases();
+  std::erase_if(cases, [](const CorpusCase& entry) {
     return entry.kind != "conv_mma" && entry.kind != "conv_tiled" && entry.name != "Depthwise";
   });
   return cases;
@@ -58,7 +58,7 @@ std::vector<Case> CasesWithCandidates() {
 INSTANTIATE_TEST_SUITE_P(All, EveryCandidate, testing::ValuesIn(CasesWithCandidates()),
                          [](const auto& info) { return info.param.name; });
 
-class CpuCorpus : public testing::TestWithParam<std::tuple<Case, std::string_view>> {};
+class CpuCorpus : public testing::TestWithParam<std::tuple<CorpusCase, std::string_view>> {};
 
 TEST_P(CpuCorpus, MatchesTheInterpreter) {
   const auto& [entry, isa] = GetParam();

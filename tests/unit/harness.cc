@@ -14,17 +14,6 @@ namespace detfuse {
 
 Graph ParseGraph(std::string_view text) { return Must(Parse(text, Ops())); }
 
-TemporaryFolder::TemporaryFolder() {
-  std::string pattern = std::filesystem::temp_directory_path() / "detfuse-XXXXXX";
-  if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot create " + pattern);
-  path_ = pattern;
-}
-
-TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
-
 bool OnHardware() { return Environment("DETFUSE_TEST_DEVICE") == "cuda"; }
 
 std::shared_ptr<Gpu> SimulatedGpu(int arch) {

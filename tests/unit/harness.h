@@ -8,6 +8,7 @@
 #include "api/compile.h"
 #include "codegen/cpu/backend.h"
 #include "runtime/execution.h"
+#include "tools/debug/scratch.h"
 
 namespace detfuse {
 
@@ -32,14 +33,8 @@ std::string ErrorOf(const StatusOr<T>& result) {
 Graph ParseGraph(std::string_view text);
 
 /// A fresh folder, removed at the end.
-class TemporaryFolder {
- public:
-  TemporaryFolder();
-  ~TemporaryFolder();
-  const Path& path() const { return path_; }
-
- private:
-  Path path_;
+struct TemporaryFolder : ScratchFolder {
+  TemporaryFolder() : ScratchFolder(Must(Create())) {}
 };
 
 /// Whether `DETFUSE_TEST_DEVICE=cuda` asks for a real GPU in place of the simulator.

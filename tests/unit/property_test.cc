@@ -1,10 +1,11 @@
-// What must hold for any graph.
-#include "api/compare.h"
+// What must hold for any graph. `./dev fuzz` tries many more.
 #include "ir/text.h"
-#include "ops/interpreter.h"
 #include "ops/ops.h"
+#include "tests/fuzz/coverage.h"
 #include "tests/unit/harness.h"
-#include "tests/unit/random_graph.h"
+#include "tools/debug/check.h"
+#include "tools/debug/fault.h"
+#include "tools/debug/rounding.h"
 
 namespace detfuse {
 namespace {
@@ -21,97 +22,100 @@ Graph ThroughFiles(const Graph& graph, const Path& folder) {
   return Must(Parse(text, Ops(), folder));
 }
 
-CompileOptions OptionsFor(int seed) {
-  CompileOptions options = At(seed % 2 == 0 ? Precision::kFp32 : Precision::kFp16);
-  options.fuse = seed % 7 != 6;
-  options.native_edges = seed % 4 == 2;
-  return options;
-}
+class AnyGraph : public testing::Test {
+ protected:
+  std::vector<Case> Cases(const RandomModel& model, const std::string& device = "sim") {
+    return MakeCases(model, device, folder_.path());
+  }
 
-TEST(AnyGraph, KeepsItsTextAndItsAnswerThroughEveryPass) {
-  const TemporaryFolder folder;
+  TemporaryFolder folder_;
+};
+
+TEST_F(AnyGraph, KeepsItsTextAndItsAnswerThroughEveryPass) {
   for (int seed = 0; seed < SeedCount(100); ++seed) {
-    auto [graph, sizes] = MakeRandomGraph(seed, 14);
-    SCOPED_TRACE(Cat("seed ", seed, "\n", Text(graph)));
-    const CompileOptions options = OptionsFor(seed);
-    const std::vector<Tensor> inputs = RandomInputs(graph.InputPorts(), sizes);
-    const Results expected = Must(Interpret(graph, inputs, 1));
-    const double tolerance = Tolerance(graph, options.precision);
+    const RandomModel model = MakeModel(seed);
+    Case subject = std::move(Cases(model)[0]);
+    SCOPED_TRACE(Cat("seed ", seed, "\n", Text(model.unmerged)));
+    CompileOptions options = Must(ChooseTargets(subject.flags))[0];
+    options.native_edges = false;
+    const std::vector<Tensor> inputs = Must(subject.OrderedInputs());
+    const Results expected = Must(Interpret(model.unmerged, inputs, 1));
+    const std::vector<Tensor> slack =
+        Must(RoundingSlack(model.unmerged, inputs, expected, options));
     const auto check = [&](const std::string& pass, const Graph& after) {
-      const Graph reread = ThroughFiles(after, folder.path());
+      const Graph reread = ThroughFiles(after, folder_.path());
       ASSERT_EQ(Text(reread), Text(after)) << pass;
-      const Results got = Must(Interpret(reread, inputs, 1));
-      for (size_t i = 0; i < got.outputs.size(); ++i) {
-        ASSERT_LE(Must(RelativeError(got.outputs[i], expected.outputs[i])), tolerance) << pass;
-      }
+      const auto worst =
+          Must(CompareOutputs(model.unmerged, Must(Interpret(reread, inputs, 1)), expected, slack));
+      ASSERT_EQ(DescribeWrong(model.unmerged, worst, Tolerance(model.unmerged, options.precision)),
+                "")
+          << pass;
     };
-    Must(RunPasses(graph, DefaultPipeline(graph, options), options, check));
+    Must(RunPasses(subject.model, DefaultPipeline(subject.model, options), options, check));
   }
 }
 
-TEST(AnyGraph, CompilesToTheSameSourceFromItsFusedText) {
-  const TemporaryFolder folder;
+TEST_F(AnyGraph, CompilesToTheSameSourceFromItsFusedText) {
   const auto sources = [](const Graph& graph, CompileOptions options) {
     options.source_only = true;
     return Join(Must(Compile(graph, options)).plan.modules, "",
                 [](const Module& module) { return module.source; });
   };
   for (int seed = 0; seed < SeedCount(100); ++seed) {
-    Graph graph = MakeRandomGraph(seed, 14).graph;
+    Graph graph = MakeModel(seed).graph;
     SCOPED_TRACE(Cat("seed ", seed, "\n", Text(graph)));
-    const std::string direct = sources(graph, OptionsFor(seed));
-    Must(Optimize(graph, {}, OptionsFor(seed)));
-    ASSERT_TRUE(sources(ThroughFiles(graph, folder.path()), {}) == direct);
+    const CompileOptions options = At(seed % 2 == 0 ? Precision::kFp32 : Precision::kFp16);
+    const std::string direct = sources(graph, options);
+    Must(Optimize(graph, {}, options));
+    ASSERT_TRUE(sources(ThroughFiles(graph, folder_.path()), {}) == direct);
   }
 }
 
-void CheckWhateverTheStrides(int seed, const CompileOptions& options) {
-  auto [graph, sizes] = MakeRandomGraph(seed, 10);
-  SCOPED_TRACE(Text(graph));
-  Subject subject(std::move(graph), options);
-  std::vector<Tensor> inputs = subject.Inputs(sizes);
-  std::vector<Tensor> outputs = subject.Check(inputs);
-  EXPECT_THAT(subject.GuardFailures(), Not(testing::HasSubstr("check")));
-  int turn = seed;
-  for (std::vector<Tensor>* tensors : {&inputs, &outputs}) {
-    for (Tensor& tensor : *tensors) {
-      ++turn;
-      tensor = turn % 3 == 0 ? OffByOneElement(tensor)
-                             : Spread(tensor, turn / 3 % tensor.rank(), turn % 3 == 1 ? 2 : -1);
+// Nothing is compiled or run here, so it can afford the seeds that the rarest refusals take.
+TEST_F(AnyGraph, TogetherTheyReachEveryOpRuleRefusalAndFallback) {
+  if (!cpu::FindLlvm().ok()) GTEST_SKIP() << "no LLVM";
+  Reached reached;
+  for (int seed = 0; seed < 6000 && (seed % 100 != 0 || !NotReached(reached, true, true).empty());
+       ++seed) {
+    const RandomModel model = MakeModel(seed);
+    NoteModel(model, reached);
+    for (const char* device : {"cpu", "sim"}) {
+      const std::vector<Case> cases = Cases(model, device);
+      const Case& subject = cases[seed % 8 == 0 ? cases.size() - 1 : seed % 3];
+      CompileOptions options = Must(ChooseTargets(subject.flags))[0];
+      options.source_only = true;
+      options.on_rewrite = [&](const std::string& rewrite) { NoteRewrite(rewrite, reached); };
+      const Plan plan = Must(Compile(subject.model, options)).plan;
+      const Call call = Must(MakeCall(subject.flags, plan, Must(subject.OrderedInputs())));
+      NotePlan(plan, Must(Bind(plan, call.inputs, call.outputs)).choices, reached);
     }
   }
-  subject.Check(inputs, outputs);
-  sizes["n"] = sizes["rois"] = 0;
-  if (OutputShapes(subject.plan(), subject.Inputs(sizes)).ok())
-    subject.Check(subject.Inputs(sizes));
+  EXPECT_THAT(NotReached(reached, true, true), testing::IsEmpty());
 }
 
-class RandomGraphs : public testing::TestWithParam<int> {};
+class RandomGraphs : public AnyGraph, public testing::WithParamInterface<int> {
+ protected:
+  void Check(const std::string& device) {
+    for (const Case& subject : Cases(MakeModel(GetParam()), device)) {
+      const Fault fault = Examine(subject, Must(Expect(subject)));
+      EXPECT_TRUE(!fault || fault.kind == Fault::kRounding)
+          << fault.text << "\n"
+          << RunCommandFor(subject, "case.dfir") << "\n"
+          << Text(subject.model);
+    }
+  }
+};
 class RandomGraphsOnCpu : public RandomGraphs {};
 
-TEST_P(RandomGraphs, MatchTheInterpreter) {
-  CheckWhateverTheStrides(GetParam(), OptionsFor(GetParam()));
-}
-
-// Each conv gets one of its first candidates, which are those on wgmma, and every chain is taken.
-TEST_P(RandomGraphs, MatchTheInterpreterOnHopper) {
-  CompileOptions options = At(Precision::kFp16, 90), all = options;
-  all.all_candidates = all.source_only = true;
-  for (const Step& step : Must(Compile(MakeRandomGraph(GetParam(), 10).graph, all)).plan.steps) {
-    const size_t choice = GetParam() % std::min<size_t>(step.variants.size(), 3);
-    options.winners[step.shape] = {step.variants[choice].candidate, 1};
-  }
-  CheckWhateverTheStrides(GetParam(), options);
-}
+TEST_P(RandomGraphs, MatchTheInterpreter) { Check(OnHardware() ? "cuda" : "sim"); }
 
 TEST_P(RandomGraphsOnCpu, MatchTheInterpreter) {
-  const std::string_view isa = cpu::kIsaNames[GetParam() % std::size(cpu::kIsaNames)];
-  SKIP_WITHOUT_CPU(isa);
-  CheckWhateverTheStrides(GetParam(), OnCpu(isa, OptionsFor(GetParam())));
+  if (!cpu::FindLlvm().ok()) GTEST_SKIP() << "no LLVM";
+  Check("cpu");
 }
 
-INSTANTIATE_TEST_SUITE_P(Seed, RandomGraphs, testing::Range(0, SeedCount(16)));
-INSTANTIATE_TEST_SUITE_P(Seed, RandomGraphsOnCpu, testing::Range(0, SeedCount(30)));
+INSTANTIATE_TEST_SUITE_P(Seed, RandomGraphs, testing::Range(0, SeedCount(24)));
+INSTANTIATE_TEST_SUITE_P(Seed, RandomGraphsOnCpu, testing::Range(0, SeedCount(100)));
 
 }  // namespace
 }  // namespace detfuse

@@ -1,4 +1,4 @@
-#include "tools/npy.h"
+#include "frontend/npy.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,0 +1,18 @@
+// Options as the words of the `detfuse` command.
+#pragma once
+
+#include "api/compile.h"
+
+namespace detfuse {
+
+/// `sm_80`, or the CPU's instruction set.
+std::string TargetName(const CompileOptions& options);
+
+/// The flags that ask the same of `graph`, the target aside. An exclusion is spelled as the labels
+/// that it matches, since a text keeps no other name of the model's.
+std::vector<std::string> FlagsOf(const Graph& graph, const PassOptions& options);
+
+/// The words as a shell must be given them.
+std::string ShellCommand(const std::vector<std::string>& words);
+
+}  // namespace detfuse

@@ -1,0 +1,186 @@
+// Convs, pools, matrix products and reductions.
+#include <cmath>
+
+#include "tests/fuzz/maker.h"
+
+namespace detfuse {
+namespace {
+
+Attributes Window(Maker& make, int64_t rows, int64_t columns) {
+  if (make.OneIn(2)) return {{"pads", Ints{rows / 2, columns / 2, rows / 2, columns / 2}}};
+  const auto pair = [&](const Ints& choices) {
+    return Ints{make.Pick(choices), make.Pick(choices)};
+  };
+  Attributes window = {{"strides", pair({1, 1, 1, 1, 2, 2, 2, 3, 9})},
+                       {"dilations", pair({1, 1, 1, 2})}};
+  if (make.OneIn(2)) {
+    window["padding"] = make.Pick<std::string>({"same_upper", "same_lower"});
+  } else {
+    window["pads"] = Ints{make.Below(rows + 1), make.Below(columns + 1), make.Below(rows + 1),
+                          make.Below(columns)};
+  }
+  return window;
+}
+
+struct Conv {
+  Conv(Maker& maker, Node* x)
+      : make(maker), channels(make.Value(x->type.shape[1])), dtype(x->type.dtype) {
+    groups = make.Pick({1, 1, 1, 1, 1, 2, 4, channels, channels});
+    if (groups == 0 || channels % groups != 0) groups = 1;
+    rows = make.Pick({1, 1, 1, 3, 3, 3, 2, 5, 7});
+    columns = make.OneIn(4) ? make.Pick({1, 1, 2, 3, 3, 7, groups == channels ? 33 : 5}) : rows;
+    attributes = Window(make, rows, columns);
+    attributes["groups"] = groups;
+    if (make.OneIn(30)) attributes["tf32"] = true;
+    filters = (groups == channels && !make.OneIn(4)) || make.OneIn(3) ? channels
+                                                                      : groups * make.Channels();
+  }
+
+  Node* Filter(int64_t count) const {
+    return make.Weight({count, channels / groups, rows, columns},
+                       channels / groups * rows * columns, dtype);
+  }
+  Node* Of(Node* x, int64_t count) const {
+    return make.Add("conv", {x, Filter(count)}, attributes);
+  }
+
+  Node* Transposed(Node* x) {
+    if (make.OneIn(2)) {  // Windows that tile the result.
+      rows = columns = make.Pick({2, 2, 2, 3, 17});
+      for (const int axis : {2, 3}) x = rows > 3 ? make.Slice(x, axis, 0, 1) : x;
+      attributes = {{"groups", groups}, {"strides", Ints{rows, columns}}};
+    } else if (!attributes.contains("padding")) {
+      attributes["output_padding"] = Ints{make.Below(2), make.Below(2)};
+    }
+    return make.Add("conv_transpose", {x, Filter(filters)}, attributes);
+  }
+
+  Node* Deformed(Node* x) {
+    const int64_t sets = make.Pick({1, 1, 2, channels});
+    Shape shape = Of(x, filters)->type.shape;
+    shape[1] = 2 * sets * rows * columns;
+    if (make.Value(Product(shape)) > 20'000) throw Misfit();
+    Node* offsets =
+        make.OneIn(3) ? Of(x, Maker::Fixed(shape[1])) : make.Input(shape, dtype, {.scale = 2});
+    std::vector<Node*> operands = {x, Filter(filters), offsets};
+    shape[1] = shape[1] / 2;
+    if (make.OneIn(2)) operands.push_back(make.Input(shape, dtype));
+    attributes["offset_groups"] = sets;
+    return make.Add("deform_conv", operands, attributes);
+  }
+
+  Maker& make;
+  int64_t channels, groups, rows, columns, filters;
+  DType dtype;
+  Attributes attributes;
+};
+
+// What follows a conv in a real model, now and then with a scale that no weight could take in.
+Node* Normalize(Maker& make, Node* x) {
+  const Ints channels = {make.Value(x->type.shape[1])};
+  if (make.OneIn(2)) x = make.Add("bias_add", {x, make.Constant(channels, -1, 1)});
+  if (make.OneIn(8)) make.Expose(x);
+  if (make.OneIn(12)) {
+    const float scale = make.wild() ? make.Pick<float>({1e-5, INFINITY}) : 1e-5;
+    return make.Add("mul", {x, make.Scalar(scale)}, {}, DType::kF32);
+  }
+  if (make.OneIn(2)) return x;
+  return make.Add("batch_norm", {x, make.Constant(channels, 0.5, 1), make.Constant(channels, -1, 1),
+                                 make.Constant(channels, -1, 1), make.Constant(channels, 0.5, 1),
+                                 make.Scalar(1e-3)});
+}
+
+Node* Flatten(Maker& make, Node* x) {
+  const Shape& shape = x->type.shape;
+  return make.Reshape(x, {shape[0], shape[1] * shape[2] * shape[3]});
+}
+
+}  // namespace
+
+Node* ConvStep(Maker& make, Node* x) {
+  Conv conv(make, x);
+  switch (make.Below(12)) {
+    case 0:
+      return Normalize(make, conv.Transposed(x));
+    case 1:
+      return conv.Deformed(x);
+    case 2: {  // Siblings.
+      Node* first = PointwiseStep(make, conv.Of(x, conv.filters));
+      Node* second = conv.Of(x, make.OneIn(2) ? conv.filters : conv.groups * make.Channels());
+      if (make.OneIn(2))
+        return make.Add(make.Pick<std::string>({"concat", "add"}), {first, second});
+      make.Expose(first);
+      return second;
+    }
+    case 3:
+      x = make.Add("pad", {x},
+                   {{"before", Shape{0, 0, make.Below(3), make.Below(2)}},
+                    {"after", Shape{0, 0, make.Below(2), make.Below(3)}}});
+      break;
+    case 4:
+    case 5: {  // A 1x1 conv, which may take a prologue or be chained.
+      x = make.OneIn(2) ? PointwiseStep(make, x) : make.Add("relu", {conv.Of(x, conv.filters)});
+      const int64_t depth = make.Value(x->type.shape[1]);
+      return make.Add("conv",
+                      {x, make.Weight({make.Channels(), depth, 1, 1}, depth, x->type.dtype)});
+    }
+    case 6: {  // One that is wide enough for Winograd and for tensor cores' whole tiles.
+      const int64_t depth = make.Pick({16, 17, 32, 64}), count = make.Pick({16, 17, 32, 33});
+      const Shape shape = {x->type.shape[0], depth, make.Extent(4 + make.Below(9)),
+                           make.Extent(4 + make.Below(9))};
+      x = make.Add("conv",
+                   {make.Input(shape, x->type.dtype),
+                    make.Weight({count, depth, 3, 3}, 9 * depth, x->type.dtype)},
+                   {{"pads", Ints(4, make.Below(2))}});
+      return Normalize(make, x);
+    }
+    default:
+      break;
+  }
+  return Normalize(make, conv.Of(x, conv.filters));
+}
+
+Node* PoolStep(Maker& make, Node* x) {
+  const Ints kernel = {1 + make.Below(3), 1 + make.Below(3)};
+  Attributes attributes =
+      Window(make, kernel[0] - 1 + (kernel[0] == 1), kernel[1] - 1 + (kernel[1] == 1));
+  attributes["kernel"] = kernel;
+  attributes["ceil"] = make.OneIn(3);
+  if (make.OneIn(2)) return make.Add("max_pool", {x}, attributes);
+  attributes["count_pads"] = make.OneIn(2);
+  return make.Add("avg_pool", {x}, attributes);
+}
+
+Node* MatMulStep(Maker& make, Node* x) {
+  const Shape shape = x->type.shape;
+  if (make.OneIn(3)) {
+    Node* product =
+        make.Add("matmul", {x, make.Add("transpose", {x}, {{"perm", Ints{0, 1, 3, 2}}})});
+    return make.Add("mul", {product, make.Constant({}, 0.1, 0.2)});
+  }
+  if (make.OneIn(2)) x = Flatten(make, x);
+  const int64_t depth = make.Value(x->type.shape.back()), columns = make.Channels();
+  Node* product = PointwiseStep(
+      make, make.Add("matmul", {x, make.Weight({depth, columns}, depth, x->type.dtype)}));
+  return product->type.rank() == 4 ? product : make.Reshape(product, {shape[0], columns, 1, 1});
+}
+
+Node* ReduceStep(Maker& make, Node* x) {
+  const Shape shape = x->type.shape;
+  const Ints axes = make.Pick<Ints>({{2, 3}, {2, 3}, {1}, {3}, {0}, {1, 2}, {0, 2}, {0, 1, 2, 3}});
+  const int64_t kind = make.Below(6);
+  if (kind == 0) return make.Add("softmax", {x}, {{"axes", axes}});
+  if (kind == 1) return make.Add("group_norm", {x}, {{"groups", make.Below(5)}, {"epsilon", 0.1f}});
+  if (kind == 2) {  // As exporters spell a group norm.
+    const int64_t groups = make.Pick({1, 2, 4});
+    Node* grouped = make.Reshape(x, {shape[0], groups, shape[1] / groups * shape[2] * shape[3]});
+    return make.Reshape(make.Add("group_norm", {grouped}, {{"epsilon", 0.1f}}), shape);
+  }
+  Node* reduced = make.Add(
+      "reduce", {make.OneIn(3) ? PointwiseStep(make, x) : x},
+      {{"axes", axes}, {"mode", make.Pick<std::string>({"mean", "mean", "sum", "max", "min"})}});
+  if (make.OneIn(6)) make.Expose(Flatten(make, reduced));
+  return kind == 3 ? reduced : make.Add("mul", {x, make.Add("sigmoid", {reduced})});
+}
+
+}  // namespace detfuse

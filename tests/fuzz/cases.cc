@@ -1,0 +1,189 @@
+// The flags and the calls for a random model.
+#include <cmath>
+#include <numeric>
+#include <span>
+
+#include "codegen/cpu/backend.h"
+#include "ir/verifier.h"
+#include "passes/winograd.h"
+#include "tests/fuzz/dice.h"
+#include "tests/fuzz/generator.h"
+#include "tools/job.h"
+
+namespace detfuse {
+namespace {
+
+void FillBox(Dice& dice, float* box, bool orderly) {
+  for (const int axis : {0, 1}) {
+    box[axis] =
+        dice.OneIn(3) ? dice.Pick<float>({0, 0, -1, -2, -4, 1, 8, 16}) : dice.Between(-3, 14);
+    box[axis + 2] =
+        dice.OneIn(4) ? box[axis] + dice.Pick<float>({0, 0.5, 2, 8, 16, 28}) : dice.Between(14, 30);
+  }
+  if (dice.OneIn(4)) {  // On a threshold, or a last place to either side.
+    const auto side = dice.Pick<float>({10, 20});
+    box[0] = box[1] = 0;
+    box[2] = side;
+    box[3] = std::nextafter(side, dice.Pick<float>({0, side, 100}));
+  } else if (!orderly && dice.OneIn(5)) {
+    const int64_t corner = dice.Below(4);
+    box[corner] = dice.Pick<float>({NAN, INFINITY, -INFINITY, 1e4, -1e4, 40, -20});
+  }
+}
+
+Tensor Fill(Dice& dice, const RandomModel& model, const Port& port, const Bindings& sizes,
+            int64_t images) {
+  const Tensor wide = Tensor::Allocate(DType::kF32, Evaluate(port.type.shape, sizes)).value();
+  const std::span values(wide.as<float>(), wide.size());
+  const auto [kind, scale] = model.fillings.at(port.name);
+  const auto image = [&] {
+    return dice.OneIn(12) ? dice.Pick({-1, images}) : dice.Below(std::max<int64_t>(images, 1));
+  };
+  const bool coarse = dice.OneIn(3);  // Rich in ties and zeros.
+  for (float& x : values) {
+    x = kind == Filling::kImages
+            ? image()
+            : scale * (coarse ? (dice.Below(17) - 8) / 8.0f : dice.Between(-1, 1));
+  }
+  if (kind == Filling::kBoxes || kind == Filling::kOrderlyBoxes) {
+    for (size_t width = wide.shape[1], row = 0; row < values.size(); row += width) {
+      values[row] = image();
+      FillBox(dice, &values[row + width - 4], kind == Filling::kOrderlyBoxes);
+    }
+  }
+  const bool spoils =
+      model.nans && kind == Filling::kValues && IsFloat(port.type.dtype) && !values.empty();
+  for (int64_t count = spoils ? dice.Below(3) : 0; count > 0; --count) {
+    const int64_t at = dice.Below(values.size());
+    values[at] = model.infinities ? dice.Pick<float>({NAN, INFINITY, -INFINITY}) : NAN;
+  }
+  return Convert(wide, port.type.dtype).value();
+}
+
+// Axes in any order, with gaps, backwards, or off a vector's boundary.
+Placement OddPlacement(Dice& dice, const Ints& shape, const Ints& usual) {
+  Ints order(shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  if (!dice.OneIn(3))
+    std::ranges::stable_sort(order, {}, [&](int64_t axis) { return usual[axis]; });
+  if (!order.empty() && dice.OneIn(4)) std::swap(order[0], order[dice.Below(order.size())]);
+  Placement placement{Ints(shape.size()), dice.Pick({0, 0, 0, 1, 1, 2, 4})};
+  for (int64_t step = dice.OneIn(6) ? 2 : 1; const int64_t axis : order) {
+    placement.strides[axis] = dice.OneIn(10) ? -step : step;
+    step =
+        step * std::max<int64_t>(shape[axis], 1) + (dice.OneIn(4) ? dice.Pick({1, 2, 8, step}) : 0);
+  }
+  return placement;
+}
+
+class CaseMaker {
+ public:
+  explicit CaseMaker(const RandomModel& model) : model_(model), dice_(~model.seed) {}
+
+  void ChooseFlags(const std::string& device, const Path& folder) {
+    flags_.device = device;
+    flags_.separate_buffers = dice_.OneIn(2);
+    CompileOptions& options = flags_.options;
+    options.cache_dir = folder;
+    options.dumps = false;
+    options.threads = device == "cpu" && dice_.OneIn(4) ? 3 : 1;
+    options.native_edges = dice_.OneIn(4);
+    flags_.isa = cpu::kIsaNames[dice_.Pick({0, 1, 2, 2})];
+    if (device != "cpu") options.precision = Precision(dice_.Pick({0, 0, 0, 1, 2, 2, 2, 2, 3}));
+    if (device == "sim")
+      flags_.archs = {{static_cast<int>(dice_.Pick({75, 80, 80, 89, 90, 90, 90, 120})), false}};
+    if (dice_.OneIn(8)) options.disable.emplace(kRules[1 + dice_.Below(std::size(kRules) - 1)]);
+    const Node& node =
+        *std::next(model_.graph.nodes.begin(), dice_.Below(model_.graph.nodes.size()));
+    if (dice_.OneIn(10) && node.computed() && !node.name.empty()) options.exclude = {node.name};
+    if (device == "cpu" && model_.nans) KeepWinogradFromNans();
+    if (device != "cpu" && dice_.OneIn(2)) PickCandidates(folder / "picked.json");
+  }
+
+  std::vector<Case> Run() && {
+    Add(model_.sizes, false);
+    Add(Resized(false), true);
+    if (const Bindings sizes = Resized(true); sizes != model_.sizes) Add(sizes, dice_.OneIn(2));
+    cases_.push_back(cases_[dice_.Below(2)].Clone());
+    cases_.back().flags.options.fuse = false;
+    return std::move(cases_);
+  }
+
+ private:
+  // The manual allows Winograd to spread one. It must turn down a filter that is not finite itself.
+  void KeepWinogradFromNans() {
+    for (const Node& node : model_.graph.nodes) {
+      if (node.is("conv") &&
+          !(node.operands[1]->is(OpKind::kConstant) && !CheckWinogradFilter(node)))
+        flags_.options.disable.insert("conv_winograd@" + NearestLabel(node));
+    }
+  }
+
+  void PickCandidates(const Path& file) {
+    CompileOptions all = ChooseTargets(flags_).value()[0];
+    all.all_candidates = all.source_only = true;
+    Tuning tuning;
+    Tuning::Gpu& gpu = tuning.gpus[all.tuned_on] = {all.arch};
+    const StatusOr<Compiled> compiled = Compile(model_.graph, all);
+    if (!compiled.ok()) return;  // The cases will tell.
+    for (const Step& step : compiled->plan.steps) {
+      const Variant& variant = step.variants[dice_.Below(step.variants.size())];
+      if (!variant.candidate.empty()) gpu.winners[step.shape] = {variant.candidate, 1};
+    }
+    if (WriteFiles({{file, tuning.Encode()}}).ok()) flags_.tuning = file;
+  }
+
+  // As many symbols changed as the model's requirements allow or, if `empty`, one made 0.
+  Bindings Resized(bool empty) {
+    const std::vector<Condition> requirements = Verify(model_.graph).value();
+    std::set<std::string> symbols;
+    for (const Port& port : model_.graph.InputPorts())
+      Product(port.type.shape).CollectSymbols(symbols);
+    Bindings sizes = model_.sizes;
+    for (const std::string& symbol : symbols) {
+      Bindings other = sizes;
+      other[symbol] =
+          empty ? 0 : dice_.Pick({1, sizes[symbol] + 1, std::max<int64_t>(sizes[symbol] - 1, 1)});
+      if (dice_.OneIn(2) || !AllHold(requirements, other)) continue;
+      sizes = std::move(other);
+      if (empty) break;
+    }
+    return sizes;
+  }
+
+  void Add(const Bindings& sizes, bool odd) {
+    Case& made = cases_.emplace_back(Case{flags_, model_.graph.Clone(), NamedTensors()});
+    const std::vector<Port> inputs = made.model.InputPorts(), outputs = made.model.OutputPorts();
+    const int64_t images = inputs[0].type.shape[0].Evaluate(sizes);
+    for (const Port& port : inputs)
+      (*made.inputs)[port.name] = Fill(dice_, model_, port, sizes, images);
+    for (const std::vector<Port>* ports : {&inputs, &outputs}) {
+      for (const auto& [name, type] : *ports) {
+        const bool native = flags_.options.native_edges && type.rank() == 4 && IsFloat(type.dtype);
+        const Ints usual =
+            Evaluate(DenseStrides(type.shape, native ? Layout::kChannelsLast : type.layout), sizes);
+        if (odd && !dice_.OneIn(3)) {
+          made.flags.strides[name] = OddPlacement(dice_, Evaluate(type.shape, sizes), usual);
+        } else if (type.layout != Layout::kRowMajor) {
+          made.flags.strides[name] = {usual};
+        }
+      }
+    }
+  }
+
+  const RandomModel& model_;
+  Dice dice_;
+  Flags flags_;
+  std::vector<Case> cases_;
+};
+
+}  // namespace
+
+std::vector<Case> MakeCases(const RandomModel& model, const std::string& device,
+                            const Path& folder) {
+  CaseMaker maker(model);
+  maker.ChooseFlags(device, folder);
+  return std::move(maker).Run();
+}
+
+}  // namespace detfuse

@@ -1,0 +1,121 @@
+#include "tests/fuzz/coverage.h"
+
+#include "ops/ops.h"
+#include "passes/family.h"
+#include "tools/debug/fault.h"
+
+namespace detfuse {
+namespace {
+
+using Phrases = std::vector<std::string>;
+
+// The rule, and some words of the reason.
+const Phrases kRefusals = {"pyramid: differ in more than their scales",
+                           "pyramid: pool different boxes",
+                           "pyramid: chosen by different levels",
+                           "pyramid: not a rising function",
+                           "pyramid: which no map takes",
+                           "pyramid: not simply assigned",
+                           "lower-matmul: not a fixed number",
+                           "fold-batch-norm: would not be finite",
+                           "fold-batch-norm: has another use",
+                           "fuse: no epilogue runs through a view",
+                           "fuse: it is excluded",
+                           "fuse: it must wait for",
+                           "fuse: takes at most",
+                           "fuse: broadcasts",
+                           "roi_align: different types",
+                           "roi_align: fusion is off",
+                           "roi_align: it is excluded",
+                           "roi_align: it is disabled"};
+const Phrases kCpuRefusals = {
+    "conv_packed: known only at run time", "conv_packed: empty or too large",
+    "conv_packed: product of the strides", "conv_depthwise: filters width",
+    "conv_winograd: not finite",           "conv_winograd: quantisers",
+    "roi_align: different channels"};
+const Phrases kGpuRefusals = {"fold-batch-norm: would not suit f",
+                              "conv_mma: but the filter is",
+                              "conv_mma: too few to fill a tile",
+                              "conv_mma: byte boundaries",
+                              "conv_mma: offset group",
+                              "conv_mma: tensor cores need",
+                              "conv_tiled: known only at run time",
+                              "conv_tiled: empty or too large",
+                              "roi_align: fills no vector",
+                              "roi_align: pooled width",
+                              "roi_align: number of levels",
+                              "roi_align: cannot be read as vectors",
+                              "lanes: stride",
+                              "lanes: offset",
+                              "conv_wgmma: truncate tf",
+                              "conv_wgmma: cannot compute",
+                              "conv_wgmma: has groups",
+                              "conv_wgmma: tile its result",
+                              "conv_wgmma: the stride is",
+                              "conv_wgmma: given at run time"};
+
+void NoteRefusal(const Reason& refusal, Reached& reached) {
+  reached.insert(Cat("refusal ", refusal.rule, ": ", Gist(refusal.reason)));
+}
+
+bool Has(const Reached& reached, const std::string& phrase) {
+  const size_t split = phrase.find(' ') + 1;
+  const std::string head = Cat("refusal ", phrase.substr(0, split));
+  return std::ranges::any_of(reached, [&](const std::string& entry) {
+    return entry.starts_with(head) && entry.find(phrase.substr(split)) != std::string::npos;
+  });
+}
+
+}  // namespace
+
+void NoteModel(const RandomModel& model, Reached& reached) {
+  for (const Node& node : model.graph.nodes)
+    reached.insert({"op " + node.op->name, Cat("type ", node.type.dtype)});
+  for (const Refusal& refusal : model.refusals) NoteRefusal(refusal, reached);
+  const auto is_where = [](const Node& node) { return node.is("where"); };
+  if (std::ranges::count_if(model.graph.nodes, is_where) <
+      std::ranges::count_if(model.unmerged.nodes, is_where))
+    reached.insert("rule pyramid");
+}
+
+void NoteRewrite(const std::string& rewrite, Reached& reached) {
+  reached.insert("rule " + rewrite.substr(0, rewrite.find('@')));
+}
+
+void NotePlan(const Plan& plan, const std::vector<Choice>& choices, Reached& reached) {
+  for (const Reason& refusal : plan.refusals) NoteRefusal(refusal, reached);
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const Step& step = plan.steps[i];
+    const std::optional<int> variant = choices[i].variant;
+    reached.insert(!variant ? "empty step"
+                            : Cat(*variant == 0 ? "kernel " : "fallback ", step.kind));
+  }
+}
+
+std::vector<std::string> NotReached(const Reached& reached, bool cpu, bool gpu) {
+  Phrases wanted = {"empty step"}, refusals = kRefusals, missing;
+  if (cpu) refusals.insert(refusals.end(), kCpuRefusals.begin(), kCpuRefusals.end());
+  if (gpu) refusals.insert(refusals.end(), kGpuRefusals.begin(), kGpuRefusals.end());
+  const auto applies = [&](std::string_view name) {
+    const std::optional<Family> family = FromName<Family>(kFamilyNames, name);
+    if (family && PacksFilter(*family)) return cpu;
+    return gpu || !((family && IsGemm(*family)) || name == "conv_wgmma" || name == "split-k" ||
+                    name == "chain");
+  };
+  for (const auto& [name, op] : Ops()) wanted.push_back("op " + name);
+  for (const std::string_view type : kDTypeNames) wanted.push_back(Cat("type ", type));
+  for (const std::string_view rule : kRules) {
+    if (applies(rule)) wanted.push_back(Cat("rule ", rule));
+  }
+  for (const std::string_view family : kFamilyNames) {
+    if (applies(family))
+      wanted.insert(wanted.end(), {Cat("kernel ", family), Cat("fallback ", family)});
+  }
+  std::ranges::remove_copy_if(wanted, std::back_inserter(missing),
+                              [&](const std::string& entry) { return reached.contains(entry); });
+  std::ranges::remove_copy_if(refusals, std::back_inserter(missing),
+                              std::bind_front(Has, std::cref(reached)));
+  return missing;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,117 @@
+"""Runs libFuzzer on each reader of files, from seeds of our own. `./dev parsers` builds it first."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+ROOT = Path(__file__).parents[2]
+WORK = ROOT / "build/parsers"
+COMMAND = ROOT / "build/detfuse"
+
+
+def texts():
+    for file in [*ROOT.glob("tests/lit/*.dfir"), *ROOT.glob("examples/**/*.dfir")]:
+        for part in re.split(r"//--- .*\n", file.read_text()):
+            if "graph @" in part:
+                yield re.sub(r" *//.*\n", "", part).encode()
+
+
+def models():
+    """The small exports, and one node of each kind that the tests of the operators build."""
+    yield from (it.read_bytes() for it in ROOT.glob("tests/exports/data/*.onnx"))
+    tests = [ROOT / "tests/cli/test_onnx_ops.py", "-k", "not sim and not cpu"]
+    run = [sys.executable, "-m", "pytest", "-q", *tests, f"--basetemp={WORK}/ops"]
+    subprocess.run(
+        run,
+        check=True,
+        stdout=subprocess.DEVNULL,
+        env=os.environ | {"DETFUSE_BUILD": str(COMMAND.parent), "DETFUSE_TEST_DEVICE": "ref"},
+    )
+    for file in WORK.glob("ops/*/model.onnx"):
+        yield onnx.load(file).SerializeToString()
+
+
+def arrays():
+    for dtype in ["<f4", ">f2", "<i8", ">i4", "i1", "u1", "?"]:
+        for shape in [(), (0, 3), (2, 3), (1, 2, 2, 2)]:
+            np.save(file := WORK / "seed.npy", np.asarray(np.ones(shape, dtype), order="F"))
+            yield file.read_bytes()
+
+
+def artifacts():
+    """With their kernels cut to a byte each, so that mutations land in the plan."""
+    for model, arch in [("hosts/blur", "sm_80"), ("roi_head", "sm_90a")]:
+        words = [ROOT / f"examples/{model}.dfir", "--precision=fp16", "--arch", arch]
+        subprocess.run(
+            [COMMAND, "compile", *words, "-o", WORK / arch], check=True, stdout=subprocess.DEVNULL
+        )
+        data = (WORK / arch / "model.dfa").read_bytes()
+        for kernel in [*WORK.glob(f"{arch}/*.ptx"), *WORK.glob(f"{arch}/*.cubin")]:
+            data = data.replace(counted(kernel.read_bytes()), counted(b"k"))
+        yield data
+
+
+def counted(data):
+    number, digits = 2 * len(data), []
+    while number >= 0x80:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*digits, number]) + data
+
+
+def samples(pattern):
+    return lambda: (it.read_bytes() for it in ROOT.glob(f"tests/samples/{pattern}"))
+
+
+SEEDS = {
+    "dfir": texts,
+    "onnx": models,
+    "npy": arrays,
+    "dfa": artifacts,
+    "tuning": samples("*/tuning.json"),
+    "safetensors": samples("*/*.safetensors"),
+}
+
+
+def fuzz(name, minutes):
+    corpus = WORK / name
+    corpus.mkdir(parents=True, exist_ok=True)
+    for i, seed in enumerate(SEEDS[name]()):
+        (corpus / f"seed-{i}").write_bytes(seed)
+    limits = [f"-max_total_time={minutes * 60:.0f}", "-timeout=20", "-rss_limit_mb=8192"]
+    with (WORK / f"{name}.log").open("w+", errors="replace") as log:
+        status = subprocess.call(
+            [
+                ROOT / "build-sanitize/fuzz_parsers",
+                corpus,
+                *limits,
+                "-max_len=65536",
+                f"-artifact_prefix={corpus}-",
+            ],
+            env=os.environ | {"DETFUSE_FUZZ_FORMAT": name},
+            stderr=log,
+        )
+        log.seek(0)
+        print(
+            f"{name}: {log.readlines()[-1].strip() if status == 0 else f'FAILED; see {log.name}'}",
+            flush=True,
+        )
+    return status == 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--format", action="append", choices=SEEDS, help="all by default")
+    parser.add_argument("--minutes", type=float, default=15, help="for each")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+    with ThreadPoolExecutor(options.jobs) as pool:
+        passed = list(pool.map(lambda name: fuzz(name, options.minutes), options.format or SEEDS))
+    sys.exit(not all(passed))

@@ -1,0 +1,121 @@
+// RoIAlign, with each form of boxes and of pyramid. Boxes lie in an image of about 32x32, and the
+// levels part at sides of 10 and 20.
+#include <cmath>
+
+#include "tests/fuzz/maker.h"
+
+namespace detfuse {
+namespace {
+
+constexpr DType kF32 = DType::kF32;
+
+Node* BoxList(Maker& make, Filling::Kind kind = Filling::kBoxes, int64_t width = 4) {
+  return make.Input({make.Extent(make.Pick({1, 2, 3, 5})), width},
+                    make.OneIn(12) ? DType::kF16 : kF32, {kind});
+}
+
+Node* Images(Maker& make, const Node& boxes) {
+  const auto type = make.Pick<DType>({DType::kI64, DType::kI64, DType::kI32, kF32});
+  Node* images = make.Input({boxes.type.shape[0]}, type, {Filling::kImages});
+  return type != DType::kI64 && make.OneIn(2) ? make.Cast(images, DType::kI64) : images;
+}
+
+// The boxes, and then their images.
+std::vector<Node*> Boxes(Maker& make) {
+  Node* boxes = nullptr;
+  if (make.OneIn(6)) {  // As torchvision has them.
+    Node* rois = BoxList(make, Filling::kBoxes, 5);
+    Node* images = make.Reshape(make.Slice(rois, 1, 0, 1), {rois->type.shape[0]});
+    return {make.Slice(rois, 1, 1, 4), make.Cast(images, DType::kI64)};
+  }
+  boxes = BoxList(make);
+  if (make.OneIn(5)) boxes = make.Add("concat", {boxes, BoxList(make)}, {{"axis", int64_t{0}}});
+  if (make.OneIn(6)) {  // Decoded.
+    Node* deltas = make.Input(boxes->type.shape, kF32);
+    boxes = make.Add("add", {make.Add("mul", {deltas, make.Constant({4}, 1, 3, kF32)}), boxes});
+    if (make.OneIn(2)) make.Expose(boxes);
+  }
+  return {boxes, Images(make, *boxes)};
+}
+
+Node* AnotherLevel(Maker& make, const Node& first) {
+  const Shape& shape = first.type.shape;
+  return make.Input(
+      {shape[0], shape[1], make.Extent(1 + make.Below(5)), make.Extent(1 + make.Below(5))},
+      make.OneIn(10) ? make.FloatType() : first.type.dtype);
+}
+
+void AddLevels(Maker& make, std::vector<Node*>& operands, Attributes& attributes) {
+  const int64_t count = make.OneIn(25) ? 17 : 2 + make.Below(2);
+  Numbers scales = {0.5}, areas;
+  for (int level = 1; level < count; ++level) {
+    operands.push_back(level > 2 ? operands.back() : AnotherLevel(make, *operands[2]));
+    scales.push_back(0.5f / (level + 1));
+    areas.push_back(100 * level * level);
+  }
+  attributes["scale"] = 1.0f;
+  attributes["scales"] = scales;
+  const auto rule = make.Pick<std::string>({"areas", "torchvision", "detectron2", "mmdet"});
+  attributes["levels"] = rule;
+  if (rule == "areas") attributes["areas"] = areas;
+  if (rule == "mmdet") attributes["finest_size"] = 5.0f;
+  if (rule == "areas" || rule == "mmdet") return;
+  attributes["canonical_size"] = 20.0f;
+  attributes["level_range"] = Ints{2, 1 + count};
+}
+
+// A pooler as exporters spell it, and now and then with a `flaw` that keeps its levels apart.
+Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
+  const int64_t flaw = make.Below(12);
+  const auto list = [&](const Dim& count) {
+    return make.Input({count, 4}, kF32, {Filling::kOrderlyBoxes});
+  };
+  Node* boxes = list(make.Extent(3));
+  Node* images = Images(make, *boxes);
+  const Dim count = boxes->type.shape[0];
+  const auto level = [&] {
+    const auto side = [&](int axis) {
+      return make.Add("sub", {make.Slice(boxes, 1, axis + 2, 1), make.Slice(boxes, 1, axis, 1)});
+    };
+    Node* width = side(0);
+    Node* size = make.Add("sqrt", {make.Add(flaw == 0 ? "add" : "mul", {width, side(1)})});
+    return make.Add("floor", {make.Add("min", {make.Add("div", {size, make.Scalar(10)}),
+                                               make.Scalar(flaw == 1 ? 2 : 1)})});
+  };
+  Node *first_level = level(), *result = make.Scalar(0, x->type.dtype);
+  for (const int id : {0, 1}) {
+    attributes["scale"] = std::ldexp(0.5f, -id);
+    if (id == 1 && flaw == 2) attributes["ratio"] = int64_t{4};
+    Node* pooled = make.Add(
+        "roi_align",
+        {id == 1 && flaw == 3 ? list(count) : boxes, images, id == 0 ? x : AnotherLevel(make, *x)},
+        attributes);
+    Node* chosen = make.Add(flaw == 4 ? "less_equal" : "equal",
+                            {id == 1 && flaw == 5 ? level() : first_level, make.Scalar(id)});
+    result = make.Add("where", {make.Reshape(chosen, {count, 1, 1, 1}), pooled, result});
+  }
+  return result;
+}
+
+}  // namespace
+
+Node* RoiStep(Maker& make, Node* x) {
+  Attributes attributes = {
+      {"size", Ints{make.Pick({1, 2, 3, 7}), make.OneIn(25) ? 65 : make.Pick({1, 2, 3, 4, 7})}},
+      {"scale", make.Pick<float>({0.25, 0.5, 0.3})},
+      {"ratio", make.Pick({0, 0, 1, 2, 2, 3})},
+      {"aligned", make.OneIn(2)},
+      {"mode", make.Pick<std::string>({"avg", "avg", "avg", "max_sample", "max_corner"})}};
+  if (make.OneIn(6)) return SpelledPyramid(make, x, attributes);
+  if (make.OneIn(6)) {
+    attributes["position_sensitive"] = true;
+    attributes["size"] = Ints{make.Pick({1, 2, 3}), make.Pick({1, 2})};
+  }
+  std::vector<Node*> operands = Boxes(make);
+  operands.push_back(x);
+  if (make.OneIn(3)) AddLevels(make, operands, attributes);
+  if (make.OneIn(10)) std::ranges::copy(Boxes(make), std::back_inserter(operands));
+  return make.Add("roi_align", operands, attributes);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,62 @@
+# The C++ tests and fuzzers. Paths are from the root.
+find_package(GTest REQUIRED)
+file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cc)
+add_executable(detfuse_tests ${test_sources})
+target_compile_options(detfuse_tests PRIVATE -O0)
+target_link_libraries(detfuse_tests detfuse_generator GTest::gmock GTest::gtest_main)
+target_precompile_headers(detfuse_tests PRIVATE <gmock/gmock.h> <absl/container/flat_hash_map.h>)
+add_dependencies(detfuse_tests detfuse_sim)
+
+# These see only the public headers, and call the simulator as a host calls the driver.
+add_executable(detfuse_api_tests tests/api/guest_test.cc tests/api/interface_test.cc)
+target_include_directories(detfuse_api_tests PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(detfuse_api_tests PRIVATE -O0)
+target_link_libraries(detfuse_api_tests detfuse::detfuse detfuse_sim GTest::gmock GTest::gtest_main)
+
+add_executable(detfuse_threads EXCLUDE_FROM_ALL tests/api/threads.cc ${c_runtime} ${runtime_sources})
+target_include_directories(detfuse_threads PRIVATE ${PROJECT_SOURCE_DIR} api/include)
+target_compile_definitions(detfuse_threads PRIVATE DETFUSE_STANDALONE DETFUSE_VERSION="${PROJECT_VERSION}")
+target_compile_options(detfuse_threads PRIVATE -O0 -fsanitize=thread)
+target_link_options(detfuse_threads PRIVATE -fsanitize=thread)
+target_link_libraries(detfuse_threads detfuse_sim ${CMAKE_DL_LIBS})
+
+detfuse_library(detfuse_generator FOLDERS tests/fuzz EXCEPT tests/fuzz/main.cc tests/fuzz/parsers.cc
+  USES detfuse_commands)
+add_executable(detfuse_fuzz tests/fuzz/main.cc)
+target_compile_options(detfuse_fuzz PRIVATE -O0)
+target_link_libraries(detfuse_fuzz detfuse_generator CLI11::CLI11)
+add_dependencies(detfuse_fuzz detfuse_sim)
+
+add_library(parser_entry OBJECT tests/fuzz/parsers.cc)
+target_link_libraries(parser_entry PUBLIC detfuse_compiler)
+if(DETFUSE_LIBFUZZER)
+  add_executable(fuzz_parsers)
+  target_link_libraries(fuzz_parsers parser_entry -fsanitize=fuzzer)
+endif()
+
+# The command with faults, of which `DETFUSE_PLANT` picks one. Each is a copy of a source file
+# with one expression changed, which the linker takes before the library's.
+add_executable(detfuse_planted $<TARGET_OBJECTS:detfuse_main>)
+target_link_libraries(detfuse_planted detfuse_commands)
+function(plant file right)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  set(choice "${right}")
+  while(ARGN)
+    list(POP_FRONT ARGN name wrong)
+    set(choice "(Environment(\"DETFUSE_PLANT\") == \"${name}\" ? ${wrong} : ${choice})")
+  endwhile()
+  file(READ ${file} text)
+  string(REPLACE "${right}" "${choice}" planted "${text}")
+  if(planted STREQUAL text)
+    message(FATAL_ERROR "${file} no longer holds ${right}")
+  endif()
+  file(GENERATE OUTPUT ${generated}/${file} CONTENT "#include \"runtime/file.h\"\n${planted}")
+  target_sources(detfuse_planted PRIVATE ${generated}/${file})
+endfunction()
+# A folded batch norm keeps its old weights, or the fold crashes.
+plant(passes/fold_batch_norm.cc "Convert(scaled, type)"
+  fold "Convert(filter.value, type)" crash "(std::abort(), scaled)")
+# A vector may straddle two groups of channels.
+plant(passes/schedule.cc "(channels / groups)" lanes "channels")
+# Winograd takes a strided conv, and drops its stride.
+plant(passes/winograd.cc "conv.get<Ints>(\"strides\")" stride "Ints(2, 1)")

@@ -1,0 +1,170 @@
+// `bisect`: halves the budget of rewrites until one rewrite parts a right answer from a fault.
+#include "absl/strings/str_split.h"
+#include "ir/lexer.h"
+#include "tools/debug/check.h"
+#include "tools/debug/fault.h"
+#include "tools/debug/history.h"
+
+namespace detfuse {
+namespace {
+
+class Bisection {
+ public:
+  Bisection(Case subject, Results expected)
+      : subject_(std::move(subject)), expected_(std::move(expected)) {}
+
+  Status Run() {
+    // Any limit makes a text's own groups give way, so the search starts under one too.
+    const int64_t budget = std::min(subject_.flags.options.max_rewrites, int64_t{1} << 40);
+    ASSIGN_OR_RETURN(const Outcome given, Attempt(subject_));
+    if (!given.fault) return ReportNoFault();
+    std::cout << "Fault: " << given.fault.text << "\n";
+    const auto grouped = [](const Node& node) { return node.group != nullptr; };
+    const bool own_groups = std::ranges::any_of(subject_.model.nodes, grouped);
+    ASSIGN_OR_RETURN(const Outcome all, own_groups ? Attempt(With(budget)) : given);
+    if (!all.fault) {
+      std::cout
+          << "It goes when the text is fused afresh, so its own groups or lanes are at fault.\n";
+      return {};
+    }
+    int64_t right = -1, wrong = all.rewrites.size();
+    while (wrong - right > 1) {
+      const int64_t middle = right + (wrong - right) / 2;
+      ASSIGN_OR_RETURN(const Outcome trial, Attempt(With(middle)));
+      Note("with ", middle, " of ", all.rewrites.size(), " rewrites it is ",
+           trial.fault ? "wrong" : "right");
+      (trial.fault ? wrong : right) = middle;
+    }
+    return wrong == 0 ? ReportNoRewrite() : Report(wrong, all.rewrites);
+  }
+
+ private:
+  StatusOr<Outcome> Attempt(const Case& subject) const { return Try(subject, expected_, {false}); }
+
+  Case With(int64_t budget) const {
+    Case limited = subject_.Clone();
+    limited.flags.options.max_rewrites = budget;
+    return limited;
+  }
+
+  // The pooler is found as the model is read, so `ref` shares it.
+  Status ReportNoFault() const {
+    Case apart = subject_.Clone();
+    apart.flags.options.disable.insert("pyramid");
+    ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(apart.flags));
+    StatusOr<Graph> model = Load(apart.flags, given);
+    if (model.ok() && model->nodes.size() != subject_.model.nodes.size()) {
+      apart.model = *std::move(model);
+      ASSIGN_OR_RETURN(const Results unmerged, Expect(apart));
+      ASSIGN_OR_RETURN(const auto worst, CompareOutputs(apart.model, expected_, unmerged));
+      const std::string wrong =
+          DescribeWrong(apart.model, worst, Tolerance(apart.model, Precision::kFp32));
+      if (!wrong.empty()) {
+        std::cout << "Fault: " << wrong
+                  << "\nThe rewrite at fault is pyramid, which makes one pooler of "
+                  << "the levels. It gives a box of negative area the finest one.\nTurn it off "
+                     "with: --disable=pyramid\n";
+        return {};
+      }
+    }
+    return Invalid("the result agrees with ref, so there is nothing to bisect");
+  }
+
+  Status ReportNoRewrite() const {
+    std::cout << "No rewrite is at fault: it remains with --max-rewrites=0.\n";
+    Case plain = With(0);
+    if (std::exchange(plain.flags.options.precision, Precision::kFp32) != Precision::kFp32) {
+      ASSIGN_OR_RETURN(const Outcome trial, Attempt(plain));
+      if (!trial.fault) std::cout << "The precision is. Turn it off with: --precision=fp32\n";
+    }
+    plain = With(0);
+    ASSIGN_OR_RETURN(const Ending ending, RunInChild(plain.flags.timeout, [&](const Send& send) {
+                       const auto find = [&]() -> StatusOr<std::string> {
+                         ASSIGN_OR_RETURN(const Device device, ChooseDevice(plain.flags));
+                         ASSIGN_OR_RETURN(const CompileOptions options,
+                                          OptionsFor(plain.flags, device));
+                         ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, plain.OrderedInputs());
+                         return FindWrongKernel(plain.flags, device, options, plain.model, inputs);
+                       };
+                       if (const StatusOr<std::string> kernel = find(); kernel.ok()) send(*kernel);
+                     }));
+    for (const std::string& message : ending.messages) std::cout << message << "\n";
+    return {};
+  }
+
+  // Each pass's name, and then its text, for as far as the passes get.
+  StatusOr<std::vector<std::string>> Texts(int64_t budget) const {
+    const Case limited = With(budget);
+    ASSIGN_OR_RETURN(const Ending ending, RunInChild(limited.flags.timeout, [&](const Send& send) {
+                       const StatusOr<Device> device = ChooseDevice(limited.flags);
+                       StatusOr<CompileOptions> options =
+                           device.ok() ? OptionsFor(limited.flags, *device) : device.status();
+                       if (!options.ok()) return;
+                       History history;
+                       options->source_only = true;
+                       options->observe = [&](const std::string& pass, const Graph& graph) {
+                         history.Recorder()(pass, graph);
+                         send(pass);
+                         send(history.texts.back().second);
+                       };
+                       Compile(limited.model, *options).status().IgnoreError();
+                     }));
+    return ending.messages;
+  }
+
+  Status PrintChange(int64_t number, const std::string& label) const {
+    ASSIGN_OR_RETURN(const std::vector<std::string> without, Texts(number - 1));
+    ASSIGN_OR_RETURN(const std::vector<std::string> with, Texts(number));
+    for (size_t i = 1; i < std::min(without.size(), with.size()); i += 2) {
+      if (without[i] == with[i]) continue;
+      std::cout << "\nThe IR after " << with[i - 1] << ", without it (-) and with it (+):\n"
+                << Join(Diff(without[i], with[i], 3), "\n") << "\n\n";
+      return {};
+    }
+    if (with.empty()) return {};
+    std::cout << "\nIt leaves the IR as it is. The node, after " << with.end()[-2] << ":\n";
+    const std::vector<std::string> lines = absl::StrSplit(with.back(), '\n');
+    for (const std::string& line : lines) {
+      if (line.ends_with(" from " + Quoted(label)) ||
+          line.find(Cat("%", SpellName(label), " = ")) != std::string::npos)
+        std::cout << line << "\n";
+    }
+    std::cout << "\n";
+    return {};
+  }
+
+  Status Report(int64_t number, const std::vector<std::string>& rewrites) const {
+    const std::string& rewrite = rewrites[number - 1];
+    const std::string rule = rewrite.substr(0, rewrite.find('@')),
+                      label = rewrite.substr(rule.size() + 1);
+    std::cout << Cat("Rewrite ", number, " of ", rewrites.size(), " is at fault: ", rule, " at ",
+                     Quoted(label), "\n");
+    RETURN_IF_ERROR(PrintChange(number, label));
+    // The same mistake may be made at other nodes.
+    for (const std::string& entry : {rewrite, rule}) {
+      Case cured = subject_.Clone();
+      cured.flags.options.disable.insert(entry);
+      ASSIGN_OR_RETURN(const Outcome trial, Attempt(cured));
+      std::cout << (entry == rewrite ? "Turn it off with: " : "Turn the rule off with: ")
+                << ShellCommand({"--disable=" + entry})
+                << (trial.fault ? "  (a fault remains)\n" : "  (the result is then right)\n");
+      if (!trial.fault) return {};
+    }
+    std::cout << Cat("Stop before it with: --max-rewrites=", number - 1,
+                     "  (the result is then right)\n");
+    return {};
+  }
+
+  const Case subject_;
+  const Results expected_;
+};
+
+}  // namespace
+
+Status BisectCommand(const Flags& flags) {
+  ASSIGN_OR_RETURN(Case subject, LoadCase(flags));
+  ASSIGN_OR_RETURN(Results expected, Expect(subject));
+  return Bisection(std::move(subject), std::move(expected)).Run();
+}
+
+}  // namespace detfuse

@@ -1,0 +1,79 @@
+#include "tools/debug/case.h"
+
+#include "api/model.h"
+#include "frontend/npy.h"
+#include "tools/inputs.h"
+#include "tools/job.h"
+
+namespace detfuse {
+namespace {
+
+Path InputPath(const Path& model, const std::string& name) {
+  return model.parent_path() / Cat(model.stem().string(), ".", EscapeFileName(name), ".npy");
+}
+
+}  // namespace
+
+StatusOr<std::vector<Tensor>> Case::OrderedInputs() const {
+  if (!inputs) return Invalid("there are no inputs");
+  return OrderInputs(model.InputPorts(), *inputs);
+}
+
+StatusOr<Case> LoadCase(const Flags& flags) {
+  ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
+  Case subject{flags};
+  subject.flags.options.dumps = false;
+  if (!flags.options.dump_dir.empty()) Note("trials are not dumped; give --dump-dir to run");
+  ASSIGN_OR_RETURN(subject.model, Load(flags, given));
+  const std::vector<Port> ports = subject.model.InputPorts();
+  RETURN_IF_ERROR(CheckNames(flags.strides, ports, subject.model.OutputPorts()));
+  const StatusOr<std::vector<Tensor>> inputs = CompleteInputs(ports, subject.model, given);
+  if (!inputs.ok() && !flags.test.empty() && given.empty()) return subject;
+  RETURN_IF_ERROR(inputs.status());
+  subject.inputs.emplace();
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const Tensor& tensor = (*inputs)[i];
+    ASSIGN_OR_RETURN(Tensor dense, Convert(tensor, tensor.dtype));
+    if (dense.strides != tensor.strides && !flags.options.native_edges)
+      subject.flags.strides.try_emplace(ports[i].name, Placement{tensor.strides});
+    (*subject.inputs)[ports[i].name] = std::move(dense);
+  }
+  return subject;
+}
+
+int CountOps(const Graph& model) {
+  return std::ranges::count_if(model.nodes, [](const Node& node) {
+    return !node.is(OpKind::kInput) && !node.is(OpKind::kConstant);
+  });
+}
+
+std::string RunCommandFor(const Case& subject, const Path& path) {
+  const Flags& flags = subject.flags;
+  std::vector<std::string> words = {"detfuse", "run", path, "--check", "--output-dir=out"};
+  if (flags.device != "auto") words.push_back("--device=" + flags.device);
+  for (const auto [number, portable] : flags.archs)
+    words.push_back(Cat("--arch=sm_", number, number == 90 && !portable ? "a" : ""));
+  if (flags.isa != Flags().isa) words.push_back("--isa=" + flags.isa);
+  if (!flags.tuning.empty()) words.push_back("--tuning=" + flags.tuning.string());
+  std::ranges::move(FlagsOf(subject.model, flags.options), std::back_inserter(words));
+  std::ranges::move(RunFlags(flags), std::back_inserter(words));
+  for (const auto& [name, tensor] : subject.inputs.value_or(NamedTensors()))
+    words.push_back(Cat("--input=", name, "=", InputPath(path, name).string()));
+  return ShellCommand(words);
+}
+
+Status SaveCase(const Case& subject, const Path& path) {
+  ASSIGN_OR_RETURN(Files files, SaveModel(subject.model, path));
+  if (subject.inputs && subject.flags.test.empty()) {
+    std::string command = RunCommandFor(subject, path.filename());
+    std::ranges::replace_if(command, [](char c) { return c == '\n' || c == '\r'; }, '?');
+    files[0].second.insert(0, Cat("// ", command, "\n"));
+  }
+  for (const auto& [name, tensor] : subject.inputs.value_or(NamedTensors())) {
+    ASSIGN_OR_RETURN(std::string bytes, EncodeNpy(tensor));
+    files.emplace_back(InputPath(path, name), std::move(bytes));
+  }
+  return WriteFiles(files);
+}
+
+}  // namespace detfuse

@@ -1,0 +1,31 @@
+// A model, one call of it and the flags: all that decides a result.
+#pragma once
+
+#include "tools/commands.h"
+
+namespace detfuse {
+
+struct Case {
+  Flags flags;
+  Graph model;
+  /// Row-major; `flags.strides` has their layouts. None if only the model matters.
+  std::optional<NamedTensors> inputs;
+
+  Case Clone() const { return {flags, model.Clone(), inputs}; }
+  StatusOr<std::vector<Tensor>> OrderedInputs() const;
+};
+
+/// The flags' model and inputs, of which the missing ones are random. Under `--test`, inputs whose
+/// sizes nothing tells are left out.
+StatusOr<Case> LoadCase(const Flags& flags);
+
+/// The ops that a model has, its inputs and constants aside.
+int CountOps(const Graph& model);
+
+/// The `run --check` command for a case that was saved at `path`.
+std::string RunCommandFor(const Case& subject, const Path& path);
+
+/// Writes the text to `path` and, beside it, `STEM.INPUT.npy` and any large weights.
+Status SaveCase(const Case& subject, const Path& path);
+
+}  // namespace detfuse

@@ -1,0 +1,134 @@
+#include "tools/debug/check.h"
+
+#include <cmath>
+#include <ranges>
+
+#include "ops/ops.h"
+#include "tools/debug/rounding.h"
+
+namespace detfuse {
+namespace {
+
+StatusOr<Tensor> Read(const Region& region, const Bindings& bindings, const Gpu* gpu) {
+  const Tensor stored{region.dtype, Evaluate(region.shape, bindings),
+                      Evaluate(region.strides, bindings),
+                      reinterpret_cast<std::byte*>(region.address().Evaluate(bindings))};
+  if (gpu == nullptr || stored.size() == 0) return stored;
+  const auto [begin, end] = stored.span();
+  ASSIGN_OR_RETURN(const HostMemory memory, AllocateHost(end - begin));
+  Tensor host{stored.dtype, stored.shape, stored.strides, memory.get() - begin, memory};
+  RETURN_IF_ERROR(gpu->Download(stored, host, nullptr));
+  RETURN_IF_ERROR(gpu->Synchronize(nullptr));
+  return host;
+}
+
+// What each node of the fused graph should hold. If the passes changed the answer, that is the
+// model's own value wherever a label tells which: the last node of a label has the label's value,
+// unless it is a conv, into which a later scale may have been folded.
+StatusOr<NodeMap<Tensor>> References(const Graph& model, const std::vector<Tensor>& inputs,
+                                     const Graph& fused, const std::vector<Tensor>& converted,
+                                     double tolerance) {
+  NodeMap<Tensor> values;
+  std::map<std::string, Tensor> labelled;
+  const auto by_node = [&](const Node& node, const Tensor& value) { values[&node] = value; };
+  const auto by_label = [&](const Node& node, const Tensor& value) {
+    labelled[LabelOf(node)] = value;
+  };
+  ASSIGN_OR_RETURN(const Results passed, Interpret(fused, converted, 0, {.after = by_node}));
+  ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, 0, {.after = by_label}));
+  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, passed, expected));
+  labelled.erase("");
+  if (DescribeWrong(model, worst, tolerance).empty()) labelled.clear();
+  for (const Node& node : std::views::reverse(fused.nodes)) {
+    const auto own =
+        node.computed() ? labelled.extract(LabelOf(node)) : decltype(labelled)::node_type();
+    if (own && !IsConv(node) && own.mapped().shape == values[&node].shape)
+      values[&node] = own.mapped();
+  }
+  for (size_t i = 0; i < fused.outputs.size(); ++i)
+    values[fused.outputs[i].value] = expected.outputs[i];
+  return values;
+}
+
+}  // namespace
+
+StatusOr<std::vector<Difference>> CompareOutputs(const Graph& model, const Results& got,
+                                                 const Results& expected,
+                                                 const std::vector<Tensor>& slack) {
+  std::vector<Difference> worst(got.outputs.size());
+  for (size_t i = 0; i < worst.size(); ++i) {
+    ASSIGN_OR_RETURN(worst[i], Compare(got.outputs[i], expected.outputs[i],
+                                       QuantiserStep(*model.outputs[i].value),
+                                       slack.empty() ? nullptr : &slack[i]));
+  }
+  return worst;
+}
+
+std::string DescribeWrong(const Graph& model, const std::vector<Difference>& worst,
+                          double tolerance) {
+  for (size_t i = 0; i < worst.size(); ++i) {
+    if (worst[i].error <= tolerance) continue;
+    return Cat("output ", Quoted(model.outputs[i].name), " leaves ref: its worst element ",
+               worst[i], std::isinf(worst[i].error) ? "" : Cat("; ", tolerance, " is allowed"));
+  }
+  return "";
+}
+
+StatusOr<std::string> FindWrongKernel(const Flags& flags, const Device& device,
+                                      CompileOptions options, const Graph& model,
+                                      const std::vector<Tensor>& inputs) {
+  Graph fused;
+  options.observe = KeepLast(fused);
+  options.dumps = false;
+  ASSIGN_OR_RETURN(Compiled compiled, Compile(model, options));
+  ASSIGN_OR_RETURN(const Call call, MakeCall(flags, compiled.plan, inputs));
+  const double tolerance = Tolerance(model, options.precision);
+  ASSIGN_OR_RETURN(const NodeMap<Tensor> references,
+                   References(model, inputs, fused, call.inputs, tolerance));
+  Nodes nodes;
+  for (const Node& node : fused.nodes) nodes.push_back(&node);
+  std::string found;
+  const auto inspect = [&](const Gpu* gpu, const Step& step, const Bindings& bindings,
+                           const std::function<Status()>& run) -> Status {
+    RETURN_IF_ERROR(run());
+    for (const auto& [position, region] : step.computes) {
+      if (!region || !found.empty()) continue;
+      const Node& node = *nodes[position];
+      ASSIGN_OR_RETURN(const Tensor stored, Read(*region, bindings, gpu));
+      ASSIGN_OR_RETURN(const Difference worst,
+                       Compare(stored, references.at(&node), QuantiserStep(node)));
+      if (worst.error <= tolerance) continue;
+      found = Cat("The first kernel to leave ref is ", step.name, " (", Join(step.ops, ", "), ")",
+                  step.sources.empty() ? "" : Cat(", from ", Join(step.sources, ", ", Quoted)),
+                  ":\n  in the result of ", node, ", the worst element ", worst);
+    }
+    return {};
+  };
+  Probe probe{[&](const Gpu* gpu) { return std::bind_front(inspect, gpu); }};
+  RETURN_IF_ERROR(RunPlan(device, flags, std::move(compiled.plan), inputs, &probe).status());
+  if (!found.empty()) return found;
+  return "No kernel leaves ref when they run one at a time, so look at their order and shared "
+         "memory.";
+}
+
+std::string Diagnose(const Flags& flags, const Device& device, const CompileOptions& options,
+                     const Graph& model, const std::vector<Tensor>& inputs, const Results& got,
+                     const Results& expected) {
+  constexpr int kRuns = 3;  // The model may be large.
+  const StatusOr<std::string> kernel = FindWrongKernel(flags, device, options, model, inputs);
+  std::string text = Cat(
+      "\n", kernel.ok() ? *kernel : Cat("No kernel could be named: ", kernel.status().message()),
+      "\n");
+  const auto slack =
+      RoundingSlack(model, inputs, expected, options, kRuns).value_or(std::vector<Tensor>());
+  const auto worst = CompareOutputs(model, got, expected, slack);
+  if (worst.ok() && DescribeWrong(model, *worst, Tolerance(model, options.precision)).empty())
+    return text + "Rounding at this precision can explain it: the model magnifies small errors.";
+  if (options.cpu && text.find("winograd") != std::string::npos &&
+      text.find("is nan") != std::string::npos)
+    text += "Winograd may spread a NaN, unless --disable conv_winograd.\n";
+  return text +
+         "`detfuse bisect` finds the rewrite at fault, and `detfuse reduce` shrinks the model.";
+}
+
+}  // namespace detfuse

@@ -1,0 +1,225 @@
+// The edits that keep the ops: smaller shapes, plainer attributes and values, and a plainer call.
+#include <cmath>
+#include <numeric>
+#include <span>
+
+#include "frontend/graph_cut.h"
+#include "tools/debug/edits.h"
+
+namespace detfuse {
+namespace {
+
+// The elements of a constant or an input, if they are known.
+template <class SomeCase, class SomeNode>
+auto* ElementsOf(SomeCase& subject, SomeNode& node) {
+  return node.is(OpKind::kConstant)                  ? &node.value
+         : node.is(OpKind::kInput) && subject.inputs ? &subject.inputs->at(node.name)
+                                                     : nullptr;
+}
+
+// A leaf's extents, with -1 for an unknown one. An op has none.
+Ints ExtentsOf(const Case& subject, const Node& node) {
+  if (const Tensor* elements = ElementsOf(subject, node)) return elements->shape;
+  Ints extents;
+  for (const Dim& extent : node.is(OpKind::kInput) ? node.type.shape : Shape())
+    extents.push_back(extent.constant().value_or(-1));
+  return extents;
+}
+
+// Cuts axes of extent `from` down to `to`, keeping their starts or their ends.
+struct Crop {
+  int64_t from, to;
+  bool keeps_end;
+  // With a name, only that leaf's axis or, if that is a symbol, the symbol's. Else every such axis.
+  std::string name = {};
+  int axis = 0;
+  bool attributes = true;  // Whether extents in attributes follow.
+
+  Status operator()(Case& subject) const {
+    std::optional<std::string> symbol;
+    for (const Node& node : subject.model.nodes) {
+      if (node.name == name) symbol = node.type.shape[axis].symbol();
+    }
+    for (Node& node : subject.model.nodes) {
+      const Ints extents = ExtentsOf(subject, node);
+      for (int i = 0; i < std::ssize(extents); ++i) {
+        const bool chosen = name.empty() || (node.name == name && i == axis) ||
+                            (symbol && node.type.shape[i].symbol() == symbol);
+        if (chosen && extents[i] == from) RETURN_IF_ERROR(Cut(subject, node, i));
+      }
+      if (attributes) Follow(node.attributes);
+    }
+    return {};
+  }
+
+  Status Cut(Case& subject, Node& leaf, int along) const {
+    if (leaf.type.shape[along].constant()) leaf.type.shape[along] = to;
+    Tensor* elements = ElementsOf(subject, leaf);
+    if (elements == nullptr) return {};
+    Tensor part = *elements;
+    part.shape[along] = to;
+    if (keeps_end) part.data += (from - to) * part.strides[along] * SizeOf(part.dtype);
+    ASSIGN_OR_RETURN(*elements, Convert(part, part.dtype));
+    return {};
+  }
+
+  void Follow(Attributes& all) const {
+    for (auto& [key, value] : all) {
+      if (auto* dim = std::get_if<Dim>(&value); dim && *dim == from) *dim = to;
+      if (auto* shape = std::get_if<Shape>(&value))
+        std::ranges::replace(*shape, Dim(from), Dim(to));
+      if (key == "groups" && value == Attribute(from)) value = to;
+    }
+  }
+};
+
+void AddCrops(Edits& edits, Crop crop) {
+  int64_t last = 0;
+  for (const int64_t to : {int64_t{1}, crop.from / 4, crop.from / 2, crop.from - 1}) {
+    constexpr int64_t kLongestToTrim = 12;
+    if (to <= last || to >= crop.from || (to == crop.from - 1 && to > kLongestToTrim)) continue;
+    crop.to = last = to;
+    for (const bool keeps_end : {false, true}) {
+      crop.keeps_end = keeps_end;
+      if (!keeps_end || to == crop.from / 2) edits.emplace_back(crop);
+    }
+  }
+}
+
+Status FixSymbols(Case& subject) {
+  LoadOptions options;
+  for (const auto& [name, tensor] : subject.inputs.value_or(NamedTensors()))
+    options.shapes[name] = ToShape(tensor.shape);
+  return ApplyLoadOptions(subject.model, options);
+}
+
+Edit SetAttribute(const Node& node, const std::string& key, const Attribute& value) {
+  return [name = node.name, key, value](Case& subject) {
+    std::ranges::find(subject.model.nodes, name, &Node::name)->attributes[key] = value;
+    return Status();
+  };
+}
+
+Edit MapElements(const Node& leaf, float (*plainer)(float)) {
+  return [name = leaf.name, plainer](Case& subject) -> Status {
+    Tensor& elements =
+        *ElementsOf(subject, *std::ranges::find(subject.model.nodes, name, &Node::name));
+    ASSIGN_OR_RETURN(const Tensor wide, Tensor::Allocate(DType::kF32, elements.shape));
+    CopyElements(elements, wide);
+    for (float& x : std::span(wide.as<float>(), wide.size())) x = plainer(x);
+    ASSIGN_OR_RETURN(elements, Convert(wide, elements.dtype));
+    return {};
+  };
+}
+
+// Without gaps, and with the axes in the same order.
+Ints Compact(const Ints& strides, const Ints& shape) {
+  Ints order(shape.size()), compact(shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::stable_sort(order, {}, [&](int64_t axis) { return std::abs(strides[axis]); });
+  for (int64_t step = 1; const int64_t axis : order)
+    compact[axis] = std::exchange(step, step * shape[axis]);
+  return compact;
+}
+
+}  // namespace
+
+Edits ShapeEdits(const Case& subject) {
+  Edits edits, single;
+  std::set<int64_t, std::greater<>> values;
+  for (const Node& node : subject.model.nodes) {
+    const Ints extents = ExtentsOf(subject, node);
+    values.insert(extents.begin(), extents.end());
+    for (int axis = 0; axis < std::ssize(extents); ++axis)
+      AddCrops(single,
+               {.from = extents[axis], .name = node.name, .axis = axis, .attributes = false});
+  }
+  for (const int64_t from : values) AddCrops(edits, {from});
+  std::ranges::move(single, std::back_inserter(edits));
+  return edits;
+}
+
+Edits AttributeEdits(const Case& subject) {
+  Edits edits;
+  for (const Node& node : subject.model.nodes) {
+    for (const AttributeDef& def : node.op->attributes) {
+      const Attribute& value = node.attributes.at(def.name);
+      if (value == def.fallback) continue;
+      edits.push_back(SetAttribute(node, def.name, def.fallback));
+      if (def.name != "size" && def.name != "kernel") continue;
+      for (const int axis : {0, 1}) {
+        Ints smaller = std::get<Ints>(value);
+        if ((smaller[axis] /= 2) > 0) edits.push_back(SetAttribute(node, def.name, smaller));
+      }
+    }
+  }
+  return edits;
+}
+
+Edits ValueEdits(const Case& subject) {
+  Edits edits;
+  for (const Node& node : subject.model.nodes) {
+    const Tensor* elements = ElementsOf(subject, node);
+    if (elements == nullptr) continue;
+    const Numbers values = ToVector<float>(*elements).value_or(Numbers());
+    // From the plainest on, and no further than what the values are already.
+    for (float (*plainer)(float) : {+[](float) { return 0.0f; }, +[](float) { return 1.0f; },
+                                    +[](float x) { return std::round(x * 2) / 2 + 0.0f; },
+                                    +[](float x) { return std::round(x * 16) / 16 + 0.0f; }}) {
+      if (std::ranges::all_of(values,
+                              [&](float x) { return std::isnan(plainer(x)) || plainer(x) == x; }))
+        break;
+      edits.push_back(MapElements(node, plainer));
+    }
+  }
+  return edits;
+}
+
+Edits CallEdits(const Case& subject) {
+  Edits edits = {FixSymbols};
+  for (const auto& [key, placement] : subject.flags.strides) {
+    const auto set = [&, name = key](const std::optional<Placement>& plainer) {
+      edits.emplace_back([=](Case& edited) {
+        if (plainer) edited.flags.strides[name] = *plainer;
+        if (!plainer) edited.flags.strides.erase(name);
+        return Status();
+      });
+    };
+    set(std::nullopt);
+    set(Placement{placement.strides});
+    if (subject.inputs && subject.inputs->contains(key) &&
+        subject.inputs->at(key).shape.size() == placement.strides.size())
+      set(Placement{Compact(placement.strides, subject.inputs->at(key).shape), placement.offset});
+  }
+  return edits;
+}
+
+Status Anonymize(Case& subject) {
+  subject.model.name = "reduced";
+  subject.model.sources.clear();
+  std::map<std::string, std::string> ports;
+  for (Node& node : subject.model.nodes) {
+    node.source.clear();
+    const std::string old = std::exchange(node.name, "");
+    if (node.is(OpKind::kInput)) node.name = ports[old] = Cat("x", ports.size());
+  }
+  NamedTensors inputs;
+  Placements strides;
+  const auto follow = [&](const std::string& old, const std::string& name) {
+    if (subject.flags.strides.contains(old)) strides[name] = subject.flags.strides[old];
+  };
+  for (const auto& [old, name] : ports) {
+    if (subject.inputs) inputs[name] = subject.inputs->at(old);
+    follow(old, name);
+  }
+  for (int count = 0; Output & output : subject.model.outputs) {
+    const std::string name = Cat("y", count++);
+    follow(std::exchange(output.name, name), name);
+    if (output.value->name.empty()) output.value->name = name;
+  }
+  if (subject.inputs) subject.inputs = std::move(inputs);
+  subject.flags.strides = std::move(strides);
+  return {};
+}
+
+}  // namespace detfuse

@@ -1,0 +1,129 @@
+#include "tools/debug/diagram.h"
+
+#include "absl/strings/str_replace.h"
+#include "runtime/explanation.h"
+#include "tools/json.h"
+
+namespace detfuse {
+namespace {
+
+// As valid UTF-8 with no control characters, and at most `limit` bytes of its end.
+std::string Shown(const std::string& name, size_t limit = 40) {
+  std::string text = Json::parse(Json(name).dump(-1, ' ', false, Json::error_handler_t::replace));
+  std::ranges::replace_if(text, [](unsigned char c) { return c < ' '; }, '?');
+  if (text.size() <= limit) return text;
+  size_t first = text.size() - limit + 1;
+  while ((text[first] & 0xc0) == 0x80) ++first;
+  return "…" + text.substr(first);
+}
+
+std::string TypeText(const Type& type) {
+  const std::string text = Cat(type);
+  return text.size() <= 40 ? text : text.substr(0, 39) + "…";
+}
+
+// Adds the boxes of a graph's ports around those that `box_of` gives its nodes. A node with none
+// passes on the boxes that it reads.
+template <class BoxOf>
+Diagram Connect(const Graph& graph, const BoxOf& box_of) {
+  Diagram diagram;
+  NodeMap<std::set<int>> makers;
+  int position = 0;
+  for (const Node& node : graph.nodes) {
+    std::set<int> read;
+    for (const Node* operand : node.operands)
+      read.insert(makers[operand].begin(), makers[operand].end());
+    if (node.is(OpKind::kInput))
+      diagram.push_back({Box::kPort,
+                         {Shown(node.name), TypeText(node.type)},
+                         Cat(Quoted(node.name), ": ", node.type)});
+    if (const bool drawn = box_of(node, position++, diagram); drawn || node.is(OpKind::kInput)) {
+      const int last = diagram.size() - 1;
+      read.erase(last);
+      diagram.back().sources.merge(read);
+      read = {last};
+    }
+    makers[&node] = std::move(read);
+  }
+  for (const auto& [name, value] : graph.outputs) {
+    diagram.push_back({Box::kPort,
+                       {Shown(name), TypeText(value->type)},
+                       Cat(Quoted(name), ": ", value->type),
+                       "",
+                       makers[value]});
+  }
+  return diagram;
+}
+
+Box BoxOfStep(const Step& step, const Node& lead) {
+  constexpr size_t kLongestLine = 32;
+  const bool simple = step.kind == "pointwise";
+  Box box{step.kind == "layout" ? Box::kMove
+          : simple              ? Box::kPointwise
+                                : Box::kAnchor,
+          {step.name, ""},
+          Cat(Join(step.sources, ", ", Quoted), "\n", lead.type),
+          step.name};
+  for (const std::string& op : step.ops) {
+    if (!box.lines.back().empty()) box.lines.back() += ", ";
+    if (box.lines.back().size() + op.size() > kLongestLine) box.lines.emplace_back();
+    box.lines.back() += op;
+  }
+  box.lines.push_back(Cat("lanes ", LanesOf(step), "/", step.epilogue_lanes,
+                          step.variants.size() > 1 ? ", guarded" : ""));
+  if (!step.sources.empty()) box.lines.push_back(Shown(step.sources[0], kLongestLine));
+  return box;
+}
+
+}  // namespace
+
+Diagram DiagramOfOps(const Graph& graph) {
+  return Connect(graph, [](const Node& node, int, Diagram& diagram) {
+    if (node.is(OpKind::kInput) || node.is(OpKind::kConstant)) return false;
+    const bool heavy = node.is(OpKind::kAnchor) || node.is(OpKind::kComposite);
+    Box& box = diagram.emplace_back(Box{heavy                    ? Box::kAnchor
+                                        : node.is(OpKind::kView) ? Box::kMove
+                                                                 : Box::kPointwise,
+                                        {node.op->name},
+                                        Cat(node, "\n", node.type)});
+    if (!LabelOf(node).empty()) box.lines.push_back(Shown(LabelOf(node), 32));
+    return true;
+  });
+}
+
+Diagram DiagramOfKernels(const Graph& fused, const Plan& plan) {
+  std::map<int, const Step*> steps;
+  for (const Step& step : plan.steps) {
+    for (const Step::Computed& computed : step.computes) steps[computed.node] = &step;
+  }
+  return Connect(fused, [&](const Node& node, int position, Diagram& diagram) {
+    const auto found = steps.find(position);
+    if (found == steps.end()) return false;
+    if (found->second->computes[0].node == position)
+      diagram.push_back(BoxOfStep(*found->second, node));
+    return true;
+  });
+}
+
+std::string ToDot(const Diagram& diagram) {
+  const auto escaped = [](const std::string& text) {
+    return absl::StrReplaceAll(text, {{"\\", "\\\\"}, {"\"", "\\\""}, {"&", "&amp;"}});
+  };
+  std::string text =
+      "digraph detfuse {\n  node [shape=box, style=\"filled,rounded\", fontname=monospace];\n";
+  for (size_t i = 0; i < diagram.size(); ++i) {
+    const Box& box = diagram[i];
+    text += Cat("  n", i, " [label=\"", Join(box.lines, "\\n", escaped), "\", fillcolor=\"",
+                kFills[box.look], "\"];\n");
+    for (const int source : box.sources) text += Cat("  n", source, " -> n", i, ";\n");
+  }
+  return text + "}\n";
+}
+
+std::string Escaped(std::string_view text) {
+  return absl::StrReplaceAll(
+      {text.data(), text.size()},
+      {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
+}
+
+}  // namespace detfuse

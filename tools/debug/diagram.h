@@ -1,0 +1,33 @@
+// A graph as boxes and arrows.
+#pragma once
+
+#include "ir/graph.h"
+#include "runtime/plan.h"
+
+namespace detfuse {
+
+struct Box {
+  enum Look { kPort, kAnchor, kPointwise, kMove } look;
+  std::vector<std::string> lines;  // The first is its title.
+  std::string tip = {};            // All of what the lines cut short.
+  std::string link = {};           // A step's name.
+  std::set<int> sources = {};      // Earlier boxes.
+};
+
+using Diagram = std::vector<Box>;
+
+/// A box for each op. Constants are left out.
+Diagram DiagramOfOps(const Graph& graph);
+/// A box for each of the steps that the fused graph became.
+Diagram DiagramOfKernels(const Graph& fused, const Plan& plan);
+
+std::string ToDot(const Diagram& diagram);
+/// Laid out in layers, from top to bottom.
+std::string ToSvg(const Diagram& diagram);
+
+/// For HTML and SVG, in an element or an attribute.
+std::string Escaped(std::string_view text);
+
+inline constexpr const char* kFills[] = {"#ffffff", "#cfe3fb", "#d8f0d5", "#ececec"};  // By `Look`.
+
+}  // namespace detfuse

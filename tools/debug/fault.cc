@@ -1,0 +1,106 @@
+#include "tools/debug/fault.h"
+
+#include "absl/strings/ascii.h"
+#include "tools/debug/check.h"
+#include "tools/debug/rounding.h"
+
+namespace detfuse {
+namespace {
+
+StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
+                              const Examination& how) {
+  const auto& [flags, model, named] = subject;
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, subject.OrderedInputs());
+  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
+  ASSIGN_OR_RETURN(const CompileOptions options, OptionsFor(flags, device));
+  ASSIGN_OR_RETURN(const Compiled compiled, Compile(model, options));
+  Probe probe;
+  ASSIGN_OR_RETURN(const Results got, RunPlan(device, flags, compiled.plan, inputs, &probe));
+  if (how.on_run) how.on_run(compiled.plan, probe.choices);
+
+  const double tolerance = Tolerance(model, options.precision);
+  ASSIGN_OR_RETURN(std::vector<Difference> worst, CompareOutputs(model, got, expected));
+  const std::string wrong = DescribeWrong(model, worst, tolerance);
+  if (wrong.empty()) return Fault();
+  if (!how.weigh_rounding) return Fault{Fault::kWrongAnswer, wrong};
+  ASSIGN_OR_RETURN(const std::vector<Tensor> slack,
+                   RoundingSlack(model, inputs, expected, options));
+  ASSIGN_OR_RETURN(worst, CompareOutputs(model, got, expected, slack));
+  const std::string unexplained = DescribeWrong(model, worst, tolerance);
+  return unexplained.empty() ? Fault{Fault::kRounding, wrong}
+                             : Fault{Fault::kWrongAnswer, unexplained};
+}
+
+// What is wrong here is no fault of the model's compilation.
+Status CheckMachine(const Flags& flags) {
+  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
+  if (device.kind == "ref") return Invalid("ref is the reference; choose another --device");
+  return OptionsFor(flags, device).status();
+}
+
+}  // namespace
+
+std::string Gist(std::string_view text) {
+  std::string gist;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size() && text[i] != '\n'; ++i) {
+    if (quoted && text[i] == '\\')
+      ++i;
+    else if (text[i] == '"')
+      quoted = !quoted;
+    else if (!quoted && (absl::ascii_isalpha(text[i]) || text[i] == '_'))
+      gist += text[i];
+    else if (!quoted && text[i] == ' ' && !gist.ends_with(' '))
+      gist += ' ';
+  }
+  return gist;
+}
+
+bool Fault::Resembles(const Fault& other) const {
+  if (kind == kError || kind == kCrash) return kind == other.kind && Gist(text) == Gist(other.text);
+  return kind == other.kind;
+}
+
+StatusOr<Results> Expect(const Case& subject) {
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, subject.OrderedInputs());
+  return Interpret(subject.model, inputs, subject.flags.options.threads);
+}
+
+Fault Examine(const Case& subject, const Results& expected, const Examination& how) {
+  const StatusOr<Fault> fault = RunAndCompare(subject, expected, how);
+  return fault.ok() ? *fault : Fault{Fault::kError, Cat("it fails: ", fault.status().message())};
+}
+
+Fault CrashOf(const Ending& ending) {
+  if (ending.death.empty()) return {};
+  const std::string output(absl::StripAsciiWhitespace(ending.output));
+  return {Fault::kCrash, Cat(ending.death == kHang ? "it hangs: " : "it crashes: ", ending.death,
+                             output.empty() ? "" : "\n", output)};
+}
+
+StatusOr<Outcome> Try(const Case& subject, const Results& expected, const Examination& how) {
+  // A message starts with its kind: `r` for a rewrite, `m` for the machine, or a fault's digit.
+  ASSIGN_OR_RETURN(const Ending ending, RunInChild(subject.flags.timeout, [&](const Send& send) {
+                     std::cerr.setstate(std::ios::failbit);  // No notes.
+                     if (const Status status = CheckMachine(subject.flags); !status.ok())
+                       return send(Cat("m", status.message()));
+                     Case watched = subject.Clone();
+                     watched.flags.options.on_rewrite = [&](const std::string& rewrite) {
+                       send("r" + rewrite);
+                     };
+                     const Fault fault = Examine(watched, expected, how);
+                     send(Cat(static_cast<int>(fault.kind), fault.text));
+                   }));
+  Outcome trial{CrashOf(ending)};
+  for (const std::string& message : ending.messages) {
+    if (message[0] == 'm') return Unavailable(message.substr(1));
+    if (message[0] == 'r') {
+      trial.rewrites.push_back(message.substr(1));
+    } else {
+      trial.fault = {static_cast<Fault::Kind>(message[0] - '0'), message.substr(1)};
+    }
+  }
+  return trial;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,48 @@
+// Whether a case goes wrong, and how.
+#pragma once
+
+#include "tools/debug/case.h"
+#include "tools/debug/child.h"
+#include "tools/job.h"
+
+namespace detfuse {
+
+struct Fault {
+  enum Kind { kNone, kRounding, kWrongAnswer, kError, kCrash, kTestHolds } kind = kNone;
+  std::string text = {};
+
+  explicit operator bool() const { return kind != kNone; }
+  /// Whether they are alike but for names and numbers.
+  bool Resembles(const Fault& other) const;
+};
+
+/// `text` without its quoted names and its numbers.
+std::string Gist(std::string_view text);
+
+struct Examination {
+  /// Whether to tell `kRounding`, which `RoundingSlack` explains, from a wrong answer. It costs
+  /// some runs of the interpreter.
+  bool weigh_rounding = true;
+  /// Sees the plan and the variants that ran.
+  std::function<void(const Plan&, const std::vector<Choice>&)> on_run = nullptr;
+};
+
+/// The interpreter's results.
+StatusOr<Results> Expect(const Case& subject);
+
+/// Compiles and runs it in this process.
+Fault Examine(const Case& subject, const Results& expected, const Examination& how = {});
+
+struct Outcome {
+  Fault fault;
+  std::vector<std::string> rewrites;  // Those that it reached, in order.
+};
+
+/// The same in a child, so that a crash or a hang is a fault like any other. A machine that lacks
+/// the device is an error.
+StatusOr<Outcome> Try(const Case& subject, const Results& expected, const Examination& how = {});
+
+/// The fault that an ending shows, if it is a death.
+Fault CrashOf(const Ending& ending);
+
+}  // namespace detfuse

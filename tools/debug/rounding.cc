@@ -1,0 +1,112 @@
+#include "tools/debug/rounding.h"
+
+#include <cmath>
+#include <random>
+#include <ranges>
+#include <span>
+
+#include "absl/container/flat_hash_set.h"
+#include "ops/ops.h"
+#include "passes/family.h"
+
+namespace detfuse {
+namespace {
+
+float UnitOf(DType type) {
+  return type == DType::kBF16 ? 0x1p-8f : type == DType::kF16 ? 0x1p-11f : 0x1p-23f;
+}
+
+bool IsMapOf(const Node& anchor, int operand) {
+  const int map = operand - anchor.op->data_operand;
+  return anchor.is(OpKind::kComposite) ||
+         (anchor.is(OpKind::kAnchor) && map >= 0 && map < CountMaps(anchor));
+}
+
+class Jitter {
+ public:
+  Jitter(const Graph& model, const PassOptions& options) : working_(options.working_type()) {
+    unit_ = UnitOf(options.precision == Precision::kTf32 ? DType::kF16 : working_);
+    for (const Node& node : model.nodes) {
+      const auto rounded = [&](const Node* operand) { return rounded_.contains(operand); };
+      if (node.computed() || std::ranges::any_of(node.operands, rounded) ||
+          (node.is(OpKind::kInput) && options.native_edges && node.type.rank() == 4)) {
+        rounded_.insert(&node);
+      }
+    }
+    for (const Node& node : std::views::reverse(model.nodes)) {
+      for (int i = 0; i < std::ssize(node.operands); ++i) {
+        if (!IsMapOf(node, i) && (node.is("roi_align") || exact_.contains(&node)) &&
+            !node.operands[i]->is(OpKind::kAnchor)) {
+          exact_.insert(node.operands[i]);
+        }
+      }
+    }
+  }
+
+  void Apply(const Node& user, std::vector<Tensor>& operands) {
+    for (int i = 0; i < std::ssize(operands); ++i) {
+      const Node& value = *user.operands[i];
+      const bool rounds = rounded_.contains(&value) && !exact_.contains(&value);
+      if (!IsFloat(value.type.dtype) || user.is(OpKind::kView) || !(rounds || IsMapOf(user, i)))
+        continue;
+      const bool tf32 = IsConv(user) && user.get<bool>("tf32");
+      const float unit =
+          std::max({unit_, UnitOf(value.type.dtype), tf32 ? UnitOf(DType::kF16) : 0});
+      // Sums in another order, Winograd and fast functions err by a share of the largest value.
+      operands[i] = Shaken(operands[i], 2 * unit, rounds ? 0x1p-19f : 0).value_or(operands[i]);
+    }
+  }
+
+ private:
+  StatusOr<Tensor> Shaken(const Tensor& tensor, float of_itself, float of_largest) {
+    ASSIGN_OR_RETURN(Tensor shaken, Tensor::Allocate(DType::kF32, tensor.shape));
+    CopyElements(tensor, shaken);
+    const std::span elements(shaken.as<float>(), shaken.size());
+    float largest = 0;
+    for (const float x : elements) largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
+    const bool half = working_ == DType::kF16 || tensor.dtype == DType::kF16;
+    std::uniform_real_distribution<float> share(-1, 1);
+    for (float& x : elements) {
+      if (!std::isfinite(x)) continue;
+      x +=
+          share(random_) * (std::abs(x) * of_itself + largest * of_largest + (half ? 0x1p-24f : 0));
+      if (half && std::abs(x) > 65504 && share(random_) > 0) x *= INFINITY;
+    }
+    return shaken;
+  }
+
+  DType working_;
+  float unit_;
+  absl::flat_hash_set<const Node*> rounded_, exact_;
+  std::mt19937 random_;
+};
+
+}  // namespace
+
+StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vector<Tensor>& inputs,
+                                            const Results& expected, const PassOptions& options,
+                                            int runs) {
+  constexpr float kMargin = 3;
+  std::vector<Tensor> slack;
+  for (const Tensor& output : expected.outputs) {
+    ASSIGN_OR_RETURN(slack.emplace_back(), Tensor::Allocate(DType::kF32, output.shape));
+  }
+  Jitter jitter(model, options);
+  for (int run = 0; run < runs; ++run) {
+    ASSIGN_OR_RETURN(const Results shaken,
+                     Interpret(model, inputs, 0, {std::bind_front(&Jitter::Apply, &jitter)}));
+    for (size_t i = 0; i < slack.size(); ++i) {
+      ASSIGN_OR_RETURN(const Numbers got, ToVector<float>(shaken.outputs[i]));
+      ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(expected.outputs[i]));
+      for (size_t at = 0; at < got.size(); ++at) {
+        if (got[at] == wanted[at] || (std::isnan(got[at]) && std::isnan(wanted[at]))) continue;
+        const float moved = std::abs(got[at] - wanted[at]);
+        float& allowed = slack[i].as<float>()[at];
+        allowed = std::isnan(moved) ? INFINITY : std::max(allowed, kMargin * moved);
+      }
+    }
+  }
+  return slack;
+}
+
+}  // namespace detfuse

@@ -1,0 +1,79 @@
+#include "tools/placement.h"
+
+#include "ir/lexer.h"
+#include "runtime/host_memory.h"
+#include "runtime/near_names.h"
+
+namespace detfuse {
+namespace {
+
+StatusOr<Tensor> Room(const Tensor& like, const Placement& placement) {
+  constexpr int64_t kAlignment = 16, kMaxBytes = int64_t{1} << 32;
+  if (std::ssize(placement.strides) != like.rank())
+    return Invalid("it has ", like.rank(), " axes but ", placement.strides.size(), " strides");
+  Tensor room{like.dtype, like.shape, placement.strides};
+  const auto [begin, end] = room.span();
+  if (begin < -kMaxBytes || end > kMaxBytes)
+    return Invalid("its strides reach past the limit of ", kMaxBytes, " bytes");
+  const auto round_up = [](int64_t bytes) { return *RoundUp(bytes, kAlignment).constant(); };
+  const int64_t first = round_up(-begin) + placement.offset * SizeOf(like.dtype) % kAlignment;
+  ASSIGN_OR_RETURN(const HostMemory memory, AllocateFenced(round_up(first + end)));
+  room.data = memory.get() + first;
+  room.owner = memory;
+  return room;
+}
+
+}  // namespace
+
+StatusOr<Placement> ParsePlacement(const std::string& text) {
+  Lexer lexer(text);
+  Placement placement;
+  for (bool more = !lexer.AtEnd() && !lexer.Peek('+'); more; more = lexer.Accept(",")) {
+    ASSIGN_OR_RETURN(placement.strides.emplace_back(), lexer.Integer());
+  }
+  if (lexer.Accept("+")) {
+    ASSIGN_OR_RETURN(placement.offset, lexer.Integer());
+  }
+  if (lexer.AtEnd() && placement.offset >= 0 && placement.offset <= kMaxExtent) return placement;
+  return Invalid(Quoted(text), " is not a list of strides, and then +OFFSET if there is one");
+}
+
+std::string ToString(const Placement& placement) {
+  return Cat(Join(placement.strides, ","), placement.offset == 0 ? "" : Cat("+", placement.offset));
+}
+
+Status CheckNames(const Placements& placements, const std::vector<Port>& inputs,
+                  const std::vector<Port>& outputs) {
+  std::vector<std::string> names;
+  for (const auto* ports : {&inputs, &outputs}) {
+    for (const Port& port : *ports) names.push_back(port.name);
+  }
+  for (const auto& [name, placement] : placements) {
+    if (std::ranges::count(names, name) == 0)
+      return Invalid("--strides: there is no input or output ", Quoted(name),
+                     NearNames(name, names));
+  }
+  return {};
+}
+
+Status Place(std::vector<Tensor>& tensors, const std::vector<Port>& ports,
+             const Placements& placements, bool fenced, bool keep_elements) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto found = placements.find(ports[i].name);
+    if (found == placements.end() && !fenced) continue;
+    const std::string where = Cat("--strides of ", Quoted(ports[i].name));
+    ASSIGN_OR_RETURN(Tensor room, Annotate(Room(tensors[i], found == placements.end()
+                                                                ? Placement{tensors[i].strides}
+                                                                : found->second),
+                                           where));
+    if (keep_elements) {
+      CopyElements(tensors[i], room);
+      if (found != placements.end() && ToBytes(room) != ToBytes(tensors[i]))
+        return Invalid(where, ": they put different elements in one place");
+    }
+    tensors[i] = std::move(room);
+  }
+  return {};
+}
+
+}  // namespace detfuse

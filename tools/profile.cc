@@ -1,0 +1,118 @@
+#include "tools/profile.h"
+
+#include "absl/strings/str_format.h"
+#include "ops/ops.h"
+#include "passes/schedule.h"
+#include "runtime/stopwatch.h"
+
+namespace detfuse {
+namespace {
+
+double Count(const Shape& shape, const Bindings& bindings) {
+  double count = 1;
+  for (const int64_t extent : Evaluate(shape, bindings)) count *= extent;
+  return count;
+}
+
+// Of the op as it is defined, whatever a kernel saves. A multiply and an add are two.
+double Flops(const Node& node, const Bindings& bindings) {
+  const double results = Count(node.type.shape, bindings);
+  if (IsConv(node)) {
+    const Shape& map = (node.is("conv_transpose") ? node.data() : node).type.shape;
+    return 2 * Count({map[0], map[2], map[3]}, bindings) *
+           Count(node.operands[1]->type.shape, bindings);
+  }
+  if (node.is("roi_align")) {
+    const int64_t ratio = node.get<int64_t>("ratio");
+    return results * 8 * (ratio > 0 ? ratio * ratio : 4);  // An adaptive one counts as 2.
+  }
+  if (node.attributes.contains("kernel"))
+    return results * Count(ToShape(node.get<Ints>("kernel")), bindings);
+  if (node.is(OpKind::kAnchor)) return Count(node.data().type.shape, bindings);
+  return node.is(OpKind::kPointwise) && !node.is("copy") ? results : 0;
+}
+
+StatusOr<double> Time(const Gpu* gpu, const std::function<Status()>& run) {
+  if (gpu && !gpu->info().simulated()) {
+    constexpr int kRuns = 10;  // One may be shorter than an event resolves.
+    ASSIGN_OR_RETURN(const double milliseconds, gpu->Time(nullptr, [&] {
+      for (int i = 0; i < kRuns; ++i) RETURN_IF_ERROR(run());
+      return Status();
+    }));
+    return milliseconds / kRuns;
+  }
+  const Stopwatch stopwatch;
+  RETURN_IF_ERROR(run());
+  if (gpu) RETURN_IF_ERROR(gpu->Synchronize(nullptr));
+  return stopwatch.Milliseconds();
+}
+
+}  // namespace
+
+Profile::Row Profile::Describe(const Step& step, const Bindings& bindings) const {
+  Row row{step.name, step.ops};
+  std::set<const Node*> seen;
+  const auto move = [&](const Node& value) {
+    row.bytes += Count(value.type.shape, bindings) * SizeOf(value.type.dtype);
+  };
+  for (const auto& [position, region] : step.computes) {
+    const Node& node = *std::next(fused.nodes.begin(), position);
+    row.flops += Flops(node, bindings);
+    for (const Node* operand : node.operands) {
+      if (!IsLiteral(*operand) && seen.insert(operand).second) move(*operand);
+    }
+    seen.insert(&node);
+    if (region) move(node);
+  }
+  return row;
+}
+
+StepHook Profile::Hook(const Gpu* gpu) {
+  return [this, gpu](const Step& step, const Bindings& bindings,
+                     const std::function<Status()>& run) -> Status {
+    if (!rows_.contains(&step)) rows_[&step] = Describe(step, bindings);
+    ASSIGN_OR_RETURN(rows_[&step].samples.emplace_back(), Time(gpu, run));
+    return {};
+  };
+}
+
+double Profile::Row::Median() const {
+  std::vector<double> sorted = samples;
+  std::ranges::sort(sorted);
+  return sorted[sorted.size() / 2];
+}
+
+Json Profile::ToJson() const {
+  Json kernels = Json::array();
+  for (const auto& [step, row] : rows_) {
+    const double ms = row.Median();
+    const auto known = [&](double value) { return fused.nodes.empty() ? Json() : Json(value); };
+    kernels.push_back({{"name", row.name},
+                       {"ops", row.ops},
+                       {"ms", ms},
+                       {"flops", known(row.flops)},
+                       {"bytes", known(row.bytes)},
+                       {"gflops", known(row.flops / ms / 1e6)},
+                       {"gbps", known(row.bytes / ms / 1e6)}});
+  }
+  return kernels;
+}
+
+std::string Profile::ToTable() const {
+  if (rows_.empty()) return "";
+  double total = 0;
+  for (const auto& [step, row] : rows_) total += row.Median();
+  std::string text = absl::StrFormat("\n%-26s %10s %6s %9s %9s  %s\n", "Kernel", "ms", "Share",
+                                     "GFLOP/s", "GB/s", "Ops");
+  for (const auto& [step, row] : rows_) {
+    const double ms = row.Median();
+    const auto rate = [&](double amount) {
+      return fused.nodes.empty() ? "-" : absl::StrFormat("%.4g", amount / ms / 1e6);
+    };
+    absl::StrAppendFormat(&text, "%-26s %10.4f %5.1f%% %9s %9s  %s\n", row.name, ms,
+                          100 * ms / total, rate(row.flops), rate(row.bytes), Join(row.ops, ", "));
+  }
+  return text;
+}
+
+}  // namespace detfuse
