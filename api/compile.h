@@ -7,6 +7,15 @@
 
 namespace detfuse {
 
+/// What a dump's script needs that the options do not tell.
+struct Replay {
+  Path command = "detfuse";
+  std::string device;
+  NamedTensors inputs;
+  std::vector<std::string> call_flags;  // For the verbs that take inputs.
+  bool check = false;
+};
+
 struct CompileOptions : PassOptions, CandidateOptions {
   int threads = 0;         // One a core.
   int driver_version = 0;  // Of the driver that will load the plan, if it is known.
@@ -15,10 +24,7 @@ struct CompileOptions : PassOptions, CandidateOptions {
   Path cache_dir = DefaultCacheFolder();  // Empty for no cache.
   Path dump_dir;
   bool dumps = true;  // False for a trial, which not even the environment has dumped.
-  /// For the dump's command: the inputs of a run, and flags that the options do not tell.
-  NamedTensors replay_inputs;
-  std::vector<std::string> replay_flags;
-  bool replay_check = false;
+  Replay replay;
   PassObserver observe;                 // Also sees the "input".
   std::vector<Reason> import_refusals;  // They head the plan's own.
 };

@@ -1,5 +1,6 @@
 #include "api/dump.h"
 
+#include <fnmatch.h>
 #include <sys/stat.h>
 
 #include <cstring>
@@ -16,6 +17,28 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kScript[] = "replay.sh";
+constexpr char kScriptHead[] = R"sh(#!/bin/sh
+# Does it all again, in this folder. Arguments replace the verb and the model, and add flags:
+#   ./replay.sh bisect 00-input.dfir
+cd "$(dirname "$0")" || exit
+unset DETFUSE_DUMP_DIR
+)sh";
+
+// Files of two compilations would mislead. Only a folder that holds a dump is touched.
+void RemoveEarlierDump(const Path& folder) {
+  constexpr const char* kPatterns[] = {"[0-9][0-9]-*.dfir", "k[0-9]*_*.cu", "k[0-9]*_*.ptx",
+                                       "k[0-9]*_*.log",     "k[0-9]*_*.ll", "k[0-9]*_*.s",
+                                       "error.txt",         "plan.txt",     "timings.txt"};
+  if (!ReadFile(folder / kScript).value_or("").starts_with(kScriptHead)) return;
+  std::error_code error, ignored;
+  for (fs::directory_iterator file(folder, error), end; !error && file != end;
+       file.increment(error)) {
+    const auto matches = [&](const char* pattern) {
+      return fnmatch(pattern, file->path().filename().c_str(), 0) == 0;
+    };
+    if (std::ranges::any_of(kPatterns, matches)) fs::remove(file->path(), ignored);
+  }
+}
 
 // What `explain` leaves out: every variant's launches, and the memory.
 std::string Details(const Plan& plan) {
@@ -62,34 +85,30 @@ void Dump::AddGraph(const std::string& stage, const Graph& graph) {
 void Dump::AddReplay(const Graph& graph, const CompileOptions& options,
                      const std::vector<std::string>& passes) {
   if (!wanted()) return;
-  std::vector<std::string> words = options.replay_flags;
-  if (options.cpu) words.emplace_back("--device=cpu");
+  const Replay& replay = options.replay;
+  std::vector<std::string> words, call = replay.call_flags;
+  if (options.cpu || !replay.device.empty())
+    words.push_back("--device=" + (options.cpu ? "cpu" : replay.device));
   words.push_back(Cat(options.cpu ? "--isa=" : "--arch=", TargetName(options)));
   std::ranges::move(FlagsOf(graph, options), std::back_inserter(words));
   if (!options.winners.empty()) {
     Add("tuning.json", Tuning{{{options.tuned_on, {options.arch, options.winners}}}}.Encode());
     words.emplace_back("--tuning=tuning.json");
   }
-  for (const auto& [name, tensor] : options.replay_inputs) {
+  for (const auto& [name, tensor] : replay.inputs) {
     const std::string file = Cat("inputs/", EscapeFileName(name), ".npy");
     Add(file, EncodeNpy(tensor));
-    words.push_back(Cat("--input=", name, "=", file));
+    call.push_back(Cat("--input=", name, "=", file));
   }
-  const std::string usual =
-      !passes.empty() ? Cat("opt 00-input.dfir --passes=", Join(passes, ","))
-      : options.replay_inputs.empty()
-          ? "compile 00-input.dfir -o replayed"
-          : Cat("run 00-input.dfir --output-dir replayed", options.replay_check ? " --check" : "");
-  std::error_code error;
-  const Path command = FindCompanion("detfuse");
+  const std::string usual = !passes.empty() ? Cat("opt 00-input.dfir --passes=", Join(passes, ","))
+                            : replay.inputs.empty() ? "compile 00-input.dfir -o replayed"
+                                                    : Cat("run 00-input.dfir --output-dir replayed",
+                                                          replay.check ? " --check" : "");
   Add(kScript,
-      Cat("#!/bin/sh\n",
-          "# Does it all again, in this folder. Arguments replace the verb and the model:\n",
-          "#   ./replay.sh bisect 00-input.dfir\n",
-          "cd \"$(dirname \"$0\")\" || exit\nunset DETFUSE_DUMP_DIR\n", "[ $# -gt 0 ] || set -- ",
-          usual, "\n[ -n \"$DETFUSE\" ] || DETFUSE=",
-          ShellCommand({fs::is_regular_file(command, error) ? command.string() : "detfuse"}),
-          "\nexec \"$DETFUSE\" \"$@\" ", ShellCommand(words), "\n"));
+      Cat(kScriptHead, "[ $# -gt 0 ] || set -- ", usual,
+          "\n[ -n \"$DETFUSE\" ] || DETFUSE=", ShellCommand({replay.command}),
+          "\nverb=$1\nshift\ncase $verb in opt | compile) ;; *) set -- ", ShellCommand(call),
+          " \"$@\" ;; esac\n", "exec \"$DETFUSE\" \"$verb\" ", ShellCommand(words), " \"$@\"\n"));
 }
 
 void Dump::AddTimings(const PassReport& report) {
@@ -122,6 +141,7 @@ void Dump::Write() {
 
 Dump::Dump(const CompileOptions& options)
     : folder_(options.dumps ? options.dump_dir : Path()), asked_for_(wanted()) {
+  if (asked_for_) RemoveEarlierDump(folder_);
   const Path root = Environment("DETFUSE_DUMP_DIR");
   if (asked_for_ || !options.dumps || root.empty()) return;
   std::error_code ignored;

@@ -64,10 +64,9 @@ struct Node {
 
   bool is(std::string_view op_name) const { return op->name == op_name; }
   bool is(OpKind kind) const { return op->kind == kind; }
+  bool leaf() const { return is(OpKind::kInput) || is(OpKind::kConstant); }
   /// Whether a kernel writes this value.
-  bool computed() const {
-    return !is(OpKind::kInput) && !is(OpKind::kConstant) && !is(OpKind::kView);
-  }
+  bool computed() const { return !leaf() && !is(OpKind::kView); }
   /// Whether any kernel of its shape can compute it, one element at a time.
   bool elementwise() const { return is(OpKind::kPointwise) || is(OpKind::kSampler); }
   const Node& data() const { return *operands[op->data_operand]; }
@@ -142,6 +141,10 @@ struct Graph {
     for (Output& output : outputs) update(output.value);
   }
 };
+
+inline int CountOps(const Graph& graph) {
+  return graph.nodes.size() - std::ranges::count_if(graph.nodes, &Node::leaf);
+}
 
 /// The two ops that the IR itself defines.
 const OpDef& InputOp();

@@ -1,6 +1,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstring>
+#include <ranges>
 
 #include "absl/container/flat_hash_set.h"
 #include "ir/lexer.h"
@@ -78,10 +79,20 @@ std::string PrintGroupHeader(const Group& group) {
 void NameNodes(Graph& graph) {
   absl::flat_hash_map<std::string, int> taken;
   std::vector<std::pair<Node*, std::string>> unnamed;
-  for (Node& node : graph.nodes) {
-    if (!node.name.empty() && taken.try_emplace(node.name, 0).second) continue;
-    const std::string& label = NearestLabel(node);
-    unnamed.emplace_back(&node, Cat(label, label.empty() ? "" : ".", node.op->name));
+  // Dead nodes choose last, so that their going renames no other.
+  absl::flat_hash_set<const Node*> live;
+  for (const Output& output : graph.outputs) live.insert(output.value);
+  std::vector<Node*> order;
+  for (Node& node : graph.nodes) order.push_back(&node);
+  for (const Node* node : std::views::reverse(order)) {
+    if (node->is(OpKind::kInput)) live.insert(node);
+    if (live.contains(node)) live.insert(node->operands.begin(), node->operands.end());
+  }
+  std::ranges::stable_partition(order, [&](const Node* node) { return live.contains(node); });
+  for (Node* node : order) {
+    if (!node->name.empty() && taken.try_emplace(node->name, 0).second) continue;
+    const std::string& label = NearestLabel(*node);
+    unnamed.emplace_back(node, Cat(label, label.empty() ? "" : ".", node->op->name));
   }
   for (const auto& [node, stem] : unnamed) {
     for (node->name = stem; !taken.try_emplace(node->name, 0).second;)

@@ -21,7 +21,9 @@ Status CheckDisabled(const Graph& graph, const std::string& entry) {
   if (rule == "pyramid") return Invalid("the rule \"pyramid\" can only be disabled everywhere");
   const std::string label = entry.substr(rule.size() + 1);
   std::set<std::string> labels;
-  for (const Node& node : graph.nodes) labels.insert(NearestLabel(node));
+  for (const Node& node : graph.nodes) {
+    if (!node.is(OpKind::kConstant) || !LabelOf(node).empty()) labels.insert(NearestLabel(node));
+  }
   if (labels.contains(label)) return {};
   return Invalid("there is no node ", Quoted(label), " at which to disable ", rule,
                  NearNames(label, {labels.begin(), labels.end()}));

@@ -161,7 +161,8 @@ class Reader {
   }
   void Get(std::string& text) { text = GetText(); }
   void Get(Dim& dim) {
-    constexpr int kMaxDepth = 512;
+    // Parts are shared, so without these a few bytes could spell an enormous expression.
+    constexpr int kMaxDepth = 512, kMaxTerms = 1 << 16;
     const size_t index = UpTo(dims_.size());
     if (index == dims_.size()) {
       dims_.emplace_back();
@@ -170,7 +171,12 @@ class Reader {
       Dim::Terms terms;
       Get(terms);
       --depth_;
+      for (const auto& [coefficient, factors] : terms) {
+        for (const Dim::Factor& factor : factors)
+          Require(factor.arguments.size() == (factor.function == 0 ? 0 : 2));
+      }
       dims_[index] = Dim::FromTerms(constant, terms);
+      Require(dims_[index].Complexity() <= kMaxTerms);
     }
     dim = dims_[index];
   }
@@ -191,13 +197,79 @@ class Reader {
   int depth_ = 0;
 };
 
+// A call binds the graph's symbols, then its own tensors', and last the plan's memory.
+void CheckExpressions(const Plan& plan) {
+  std::set<std::string> known;
+  const auto bound = [&](const Shape& dims) {
+    std::set<std::string> used;
+    for (const Dim& dim : dims) dim.CollectSymbols(used);
+    Require(
+        std::ranges::all_of(used, [&](const std::string& name) { return known.contains(name); }));
+  };
+  const auto sound = [&](const std::vector<Condition>& conditions) {
+    for (const auto& [subject, value, relation, limit] : conditions) {
+      bound({value, limit});
+      Require(relation != Condition::Relation::kMultipleOf || limit.constant().value_or(0) > 0);
+    }
+  };
+  const auto whole = [&](const Region& region) {
+    for (const Shape& dims : {Shape{region.base, region.offset}, region.shape, region.strides})
+      bound(dims);
+    Require(region.shape.size() == region.strides.size());
+  };
+  for (const Port& port : plan.inputs) {
+    for (const Dim& extent : port.type.shape) {
+      Require(extent.constant() || extent.symbol());
+      extent.CollectSymbols(known);
+    }
+  }
+  for (const std::string& symbol : known)
+    Require(std::ranges::count(plan.typical_sizes, symbol,
+                               [](const auto& entry) { return entry.first; }) > 0);
+  sound(plan.requirements);
+  for (const Port& port : plan.outputs) bound(port.type.shape);
+  for (const Buffer& buffer : plan.buffers) bound({buffer.bytes});
+  for (const auto& [ports, name] :
+       {std::pair(&plan.inputs, &symbols::Input), {&plan.outputs, &symbols::Output}}) {
+    for (size_t i = 0; i < ports->size(); ++i) {
+      known.insert(name(i));
+      for (int axis = 0; axis < (*ports)[i].type.rank(); ++axis)
+        known.insert(symbols::Stride(name(i), axis));
+    }
+  }
+  for (const Step& step : plan.steps) {
+    bound({step.elements});
+    for (const Variant& variant : step.variants) sound(variant.guard);
+  }
+  known.insert({symbols::kConstants, symbols::kInvalidBoxes, symbols::kMultiprocessors});
+  for (size_t i = 0; i < plan.buffers.size(); ++i) known.insert(symbols::Buffer(i));
+  for (const Step& step : plan.steps) {
+    for (const auto* regions : {&step.reads, &step.writes}) std::ranges::for_each(*regions, whole);
+    for (const Variant& variant : step.variants) {
+      for (const Launch& launch : variant.launches) {
+        bound({launch.blocks});
+        bound(launch.arguments);
+        for (const auto& [tensor, box, steps, lower, upper] : launch.maps) {
+          whole(tensor);
+          for (const Shape& corner : {lower, upper}) bound(corner);
+          const size_t rank = tensor.shape.size();
+          Require(rank >= 2 && box.size() == (steps.empty() ? rank : 2) &&
+                  lower.size() == steps.size() && upper.size() == steps.size() &&
+                  (steps.empty() || steps.size() == rank - 2));
+        }
+      }
+    }
+  }
+}
+
 // The checksum is no signature, so what the host will index with is checked too.
 void CheckIndices(const Plan& plan) {
   const auto below = [](int index, size_t count) { Require(static_cast<size_t>(index) < count); };
   Require(plan.arch > 0 && plan.model_inputs.size() == plan.inputs.size() &&
           plan.model_outputs.size() == plan.outputs.size());
-  for (const auto* ports : {&plan.inputs, &plan.outputs}) {
-    for (const Port& port : *ports) Require(port.type.rank() <= kMaxRank);
+  for (const auto* ports : {&plan.inputs, &plan.outputs, &plan.model_inputs, &plan.model_outputs}) {
+    for (const auto& [name, type] : *ports)
+      Require(type.layout == Layout::kRowMajor ? type.rank() <= kMaxRank : type.rank() == 4);
   }
   for (const Buffer& buffer : plan.buffers) below(buffer.slot, plan.buffers.size());
   for (const Step& step : plan.steps) {
@@ -253,6 +325,7 @@ StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes) {
     reader(plans);
     Require(reader.done() && !plans.empty());
     std::ranges::for_each(plans, CheckIndices);
+    std::ranges::for_each(plans, CheckExpressions);
   } catch (const std::range_error&) {
     return Mismatch("the artifact was altered: its contents are malformed");
   }

@@ -101,8 +101,10 @@ Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound) {
     size = std::max(size, bound.buffer_bytes[i]);
   }
   Workspace workspace;
-  for (int64_t& slot : slots)
-    workspace.bytes += *RoundUp(std::exchange(slot, workspace.bytes), kBufferAlignment).constant();
+  for (int64_t& slot : slots) {
+    const Dim size = RoundUp(std::exchange(slot, workspace.bytes), kBufferAlignment);
+    workspace.bytes = SaturatingAdd(workspace.bytes, *size.constant());
+  }
   for (const Buffer& buffer : plan.buffers) workspace.offsets.push_back(slots[buffer.slot]);
   return workspace;
 }

@@ -101,11 +101,12 @@ StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags) {
 StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,
                                          const Graph& model, const std::vector<Tensor>& inputs) {
   ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(flags, device));
-  options.replay_flags = RunFlags(flags);
-  if (!options.cpu) options.replay_flags.push_back("--device=" + device.kind);
-  options.replay_check = flags.check;
-  for (const Port& port : model.InputPorts())
-    options.replay_inputs.emplace(port.name, inputs[options.replay_inputs.size()]);
+  Replay& replay = options.replay;
+  const std::vector<Port> ports = model.InputPorts();
+  replay.call_flags = CallFlags(WithStridesOf(ports, inputs, flags));
+  replay.device = device.kind;
+  replay.check = flags.check;
+  for (size_t i = 0; i < ports.size(); ++i) replay.inputs[ports[i].name] = inputs[i];
   if (flags.tune && options.cpu) Note("the CPU has no candidates to tune");
   if (!flags.tune || options.cpu) return options;
   ASSIGN_OR_RETURN(Winners winners, TuneOn(device, flags, model, options, inputs));
@@ -142,6 +143,11 @@ StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs,
                      std::vector<Refusal>* refusals) {
   ASSIGN_OR_RETURN(Graph model, LoadModel(flags.model, LoadOptionsOf(flags, inputs), refusals));
   RETURN_IF_ERROR(Choices::Resolve(model, flags.options).status());
+  RETURN_IF_ERROR(CheckPlacements(flags.strides, model.InputPorts(), model.OutputPorts()));
+  if (std::error_code error;
+      std::filesystem::equivalent(flags.model.parent_path() / ".", flags.options.dump_dir, error) &&
+      flags.model.extension() == ".dfir")
+    return Invalid("a dump in the model's own folder could overwrite it; give another --dump-dir");
   return model;
 }
 
@@ -163,7 +169,7 @@ StatusOr<Call> MakeCall(const Flags& flags, const Plan& plan, std::vector<Tensor
     ASSIGN_OR_RETURN(inputs[i], Convert(inputs[i], type.dtype, type.layout));
   }
   ASSIGN_OR_RETURN(std::vector<Tensor> outputs, AllocateOutputs(plan, inputs));
-  RETURN_IF_ERROR(CheckNames(flags.strides, plan.inputs, plan.outputs));
+  RETURN_IF_ERROR(CheckPlacements(flags.strides, plan.inputs, plan.outputs));
   const bool fenced = flags.separate_buffers;
   RETURN_IF_ERROR(Place(inputs, plan.inputs, flags.strides, fenced, true));
   RETURN_IF_ERROR(Place(outputs, plan.outputs, flags.strides, fenced, false));
@@ -209,7 +215,17 @@ StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
   return Results{call.outputs, invalid_boxes};
 }
 
-std::vector<std::string> RunFlags(const Flags& flags) {
+Flags WithStridesOf(const std::vector<Port>& ports, const std::vector<Tensor>& inputs,
+                    Flags flags) {
+  for (size_t i = 0; i < ports.size() && !flags.options.native_edges; ++i) {
+    const Ints dense = Evaluate(DenseStrides(ToShape(inputs[i].shape), Layout::kRowMajor), {});
+    if (inputs[i].strides != dense)
+      flags.strides.try_emplace(ports[i].name, Placement{inputs[i].strides});
+  }
+  return flags;
+}
+
+std::vector<std::string> CallFlags(const Flags& flags) {
   std::vector<std::string> words;
   if (flags.options.threads != 0) words.push_back(Cat("--threads=", flags.options.threads));
   if (flags.separate_buffers) words.emplace_back("--separate-buffers");

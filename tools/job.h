@@ -75,7 +75,10 @@ struct Probe {
 StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
                           std::vector<Tensor> inputs, Probe* probe = nullptr);
 
-/// The flags that say where and how a plan runs.
-std::vector<std::string> RunFlags(const Flags& flags);
+/// `flags`, with `--strides` for each input that a row-major file would lay out differently.
+Flags WithStridesOf(const std::vector<Port>& ports, const std::vector<Tensor>& inputs, Flags flags);
+
+/// The flags that say how a call is made.
+std::vector<std::string> CallFlags(const Flags& flags);
 
 }  // namespace detfuse

@@ -49,14 +49,16 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       ->required();
   app.add_option("--device", flags.device,
                  "Where to run; auto takes a GPU if there is one, else the CPU")
-      ->check(CLI::IsMember({"auto", "cuda", "cpu", "sim", "ref"}));
+      ->check(CLI::IsMember({"auto", "cuda", "cpu", "sim", "ref"}))
+      ->take_last();
   app.add_option_function<std::string>(
          "--precision",
          [&](const std::string& word) {
            options.precision = *FromName<Precision>(kPrecisionNames, word);
          },
          "How to compute an fp32 model")
-      ->check(CLI::IsMember(Words(std::begin(kPrecisionNames), std::end(kPrecisionNames))));
+      ->check(CLI::IsMember(Words(std::begin(kPrecisionNames), std::end(kPrecisionNames))))
+      ->take_last();
   const auto set_archs = [&](const Words& words) {
     for (const std::string& word : words) {
       const Arch arch = OrUsage("--arch", ParseArch(word));
@@ -73,7 +75,8 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_option("--isa", flags.isa, "The widest instruction set that the CPU may use")
       ->check(CLI::IsMember(Words(std::begin(cpu::kIsaNames), std::end(cpu::kIsaNames))));
   app.add_option("--threads", options.threads, "Host threads; by default, one for each usable core")
-      ->check(CLI::Range(1, 1024));
+      ->check(CLI::Range(1, 1024))
+      ->take_last();
   app.add_flag_callback("--no-fuse", [&] { options.fuse = false; }, "One kernel for each op");
   app.add_flag("--native-edges", options.native_edges,
                "The plan's 4-D inputs and outputs are channels-last, in the working precision");
@@ -141,6 +144,7 @@ int Main(int argc, char** argv) {
                "detfuse");
   app.require_subcommand(1);
   Flags flags;
+  flags.options.replay.command = std::filesystem::read_symlink("/proc/self/exe");
   Status (*command)(const Flags&) = nullptr;
   const auto verb = [&](const char* name, Status (*function)(const Flags&), const char* help) {
     CLI::App* sub =
@@ -160,6 +164,8 @@ int Main(int argc, char** argv) {
   verb("ops", OpsCommand, "List the ONNX operators and the IR's ops, with their limits");
   verb("doctor", DoctorCommand, "Report on NVRTC, the driver, the GPUs and the CPU");
   for (CLI::App* sub : {run, explain, bench, bisect, reduce}) {
+    sub->add_flag("--separate-buffers", flags.separate_buffers,
+                  "Allocate each tensor alone, for memory checkers");
     AddAssignments(*sub, "--input", flags.inputs, "NAME=FILE.npy", "An input",
                    [](const std::string& path) { return Path(path); });
     AddAssignments(
@@ -172,10 +178,7 @@ int Main(int argc, char** argv) {
     sub->add_flag("--tune", flags.tune,
                   "First check each conv's candidates and, on a GPU, keep the fastest");
   }
-  for (CLI::App* sub : {run, bisect, reduce}) {
-    sub->add_flag("--separate-buffers", flags.separate_buffers,
-                  "Allocate each buffer alone, for memory checkers");
-    if (sub == run) continue;
+  for (CLI::App* sub : {bisect, reduce}) {
     sub->add_option("--timeout", flags.timeout, "A trial that takes longer is a hang")
         ->type_name("SECONDS")
         ->check(CLI::PositiveNumber)

@@ -9,8 +9,7 @@ namespace {
 
 StatusOr<Tensor> Room(const Tensor& like, const Placement& placement) {
   constexpr int64_t kAlignment = 16, kMaxBytes = int64_t{1} << 32;
-  if (std::ssize(placement.strides) != like.rank())
-    return Invalid("it has ", like.rank(), " axes but ", placement.strides.size(), " strides");
+
   Tensor room{like.dtype, like.shape, placement.strides};
   const auto [begin, end] = room.span();
   if (begin < -kMaxBytes || end > kMaxBytes)
@@ -28,13 +27,17 @@ StatusOr<Tensor> Room(const Tensor& like, const Placement& placement) {
 StatusOr<Placement> ParsePlacement(const std::string& text) {
   Lexer lexer(text);
   Placement placement;
-  for (bool more = !lexer.AtEnd() && !lexer.Peek('+'); more; more = lexer.Accept(",")) {
-    ASSIGN_OR_RETURN(placement.strides.emplace_back(), lexer.Integer());
-  }
-  if (lexer.Accept("+")) {
-    ASSIGN_OR_RETURN(placement.offset, lexer.Integer());
-  }
-  if (lexer.AtEnd() && placement.offset >= 0 && placement.offset <= kMaxExtent) return placement;
+  bool numbers = true;
+  const auto number = [&] {
+    const StatusOr<int64_t> next = lexer.Integer();
+    numbers &= next.ok();
+    return next.value_or(0);
+  };
+  for (bool more = !lexer.AtEnd() && !lexer.Peek('+'); more; more = lexer.Accept(","))
+    placement.strides.push_back(number());
+  if (lexer.Accept("+")) placement.offset = number();
+  if (numbers && lexer.AtEnd() && placement.offset >= 0 && placement.offset <= kMaxExtent)
+    return placement;
   return Invalid(Quoted(text), " is not a list of strides, and then +OFFSET if there is one");
 }
 
@@ -42,11 +45,17 @@ std::string ToString(const Placement& placement) {
   return Cat(Join(placement.strides, ","), placement.offset == 0 ? "" : Cat("+", placement.offset));
 }
 
-Status CheckNames(const Placements& placements, const std::vector<Port>& inputs,
-                  const std::vector<Port>& outputs) {
+Status CheckPlacements(const Placements& placements, const std::vector<Port>& inputs,
+                       const std::vector<Port>& outputs) {
   std::vector<std::string> names;
   for (const auto* ports : {&inputs, &outputs}) {
-    for (const Port& port : *ports) names.push_back(port.name);
+    for (const auto& [name, type] : *ports) {
+      names.push_back(name);
+      const auto given = placements.find(name);
+      if (given == placements.end() || std::ssize(given->second.strides) == type.rank()) continue;
+      return Invalid("--strides of ", Quoted(name), ": it has ", type.rank(), " axes but ",
+                     given->second.strides.size(), " strides");
+    }
   }
   for (const auto& [name, placement] : placements) {
     if (std::ranges::count(names, name) == 0)

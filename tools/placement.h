@@ -20,8 +20,9 @@ using Placements = std::map<std::string, Placement>;
 StatusOr<Placement> ParsePlacement(const std::string& text);
 std::string ToString(const Placement& placement);
 
-Status CheckNames(const Placements& placements, const std::vector<Port>& inputs,
-                  const std::vector<Port>& outputs);
+/// Each must name a port, and have a stride for each of its axes.
+Status CheckPlacements(const Placements& placements, const std::vector<Port>& inputs,
+                       const std::vector<Port>& outputs);
 
 /// Moves the tensors that have a placement into memory that starts as NaN. If `fenced`, it moves
 /// the others too, and each ends as near a page that faults as its alignment allows.

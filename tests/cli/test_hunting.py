@@ -151,3 +151,31 @@ def test_one_rewrite_can_be_turned_off(tmp_path):
     ]
     assert "batch_norm" in ops
     assert '"block/norm"' in case.refusal("--disable=fuse@block/nrm")
+
+
+@needs_plants
+@pytest.mark.parametrize("flag", ["--exclude=head/*", "--disable=lanes@head/predict"])
+def test_what_was_ruled_out_goes_with_its_node(flag, tmp_path, monkeypatch):
+    monkeypatch.setenv("DETFUSE_PLANT", "fold")
+    case, planted = Case(tmp_path, *detector()), {"command": "detfuse_planted"}
+    said = detfuse(
+        "reduce", case.model, "--device", CPU, flag, "-o", tmp_path / "r.dfir", **planted
+    ).stdout
+    assert " ops to 2 in " in said
+    replay = shlex.split(said.split("Replay: ")[1])[1:]
+    assert "check failed" in detfuse(*replay, status=1, **planted).stderr
+
+
+def test_a_mistake_in_the_flags_is_not_hunted(tmp_path):
+    case = Case(tmp_path, *small_conv())
+    assert (
+        "4 axes" in detfuse("bisect", case.model, *case.inputs, "--strides=x=1,2", status=1).stderr
+    )
+
+
+def test_an_interrupted_search_keeps_its_best(tmp_path):
+    case, count = Case(tmp_path, *detector()), tmp_path / "count"
+    test = f"echo >> {count}; [ $(wc -l < {count}) -lt 3 ] || kill -INT $PPID; true"
+    done = detfuse("reduce", case.model, "--test", test, "-o", tmp_path / "r.dfir")
+    assert "interrupted" in done.stderr and "Reduced 16 ops to 8 " in done.stdout
+    assert (tmp_path / "r.dfir").exists()

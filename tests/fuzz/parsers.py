@@ -13,7 +13,10 @@ import onnx
 
 ROOT = Path(__file__).parents[2]
 WORK = ROOT / "build/parsers"
+LONGEST = 1 << 16
 COMMAND = ROOT / "build/detfuse"
+SMALL = """graph @g(%x: f16[n,32,h,w] channels_last) {
+  %w = random 1 0.1 : f16[8,32,1,1]  %0 = conv(%x, %w)  %y = softmax(%0) {axes=[1]}  return %y }"""
 
 
 def texts():
@@ -47,14 +50,14 @@ def arrays():
 
 def artifacts():
     """With their kernels cut to a byte each, so that mutations land in the plan."""
-    for model, arch in [("hosts/blur", "sm_80"), ("roi_head", "sm_90a")]:
-        words = [ROOT / f"examples/{model}.dfir", "--precision=fp16", "--arch", arch]
-        subprocess.run(
-            [COMMAND, "compile", *words, "-o", WORK / arch], check=True, stdout=subprocess.DEVNULL
-        )
+    (small := WORK / "small.dfir").write_text(SMALL)
+    for model, arch in [(ROOT / "examples/hosts/blur.dfir", "sm_80"), (small, "sm_90a")]:
+        words = [COMMAND, "compile", model, "--precision=fp16", "--arch", arch, "-o", WORK / arch]
+        subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
         data = (WORK / arch / "model.dfa").read_bytes()
         for kernel in [*WORK.glob(f"{arch}/*.ptx"), *WORK.glob(f"{arch}/*.cubin")]:
             data = data.replace(counted(kernel.read_bytes()), counted(b"k"))
+        assert len(data) <= LONGEST, "libFuzzer would cut it short"
         yield data
 
 
@@ -92,7 +95,7 @@ def fuzz(name, minutes):
                 ROOT / "build-sanitize/fuzz_parsers",
                 corpus,
                 *limits,
-                "-max_len=65536",
+                f"-max_len={LONGEST}",
                 f"-artifact_prefix={corpus}-",
             ],
             env=os.environ | {"DETFUSE_FUZZ_FORMAT": name},

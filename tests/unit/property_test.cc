@@ -5,6 +5,7 @@
 #include "tests/unit/harness.h"
 #include "tools/debug/check.h"
 #include "tools/debug/fault.h"
+#include "tools/debug/history.h"
 #include "tools/debug/rounding.h"
 
 namespace detfuse {
@@ -67,7 +68,7 @@ TEST_F(AnyGraph, CompilesToTheSameSourceFromItsFusedText) {
     const CompileOptions options = At(seed % 2 == 0 ? Precision::kFp32 : Precision::kFp16);
     const std::string direct = sources(graph, options);
     Must(Optimize(graph, {}, options));
-    ASSERT_TRUE(sources(ThroughFiles(graph, folder_.path()), {}) == direct);
+    ASSERT_EQ(Join(Diff(direct, sources(ThroughFiles(graph, folder_.path()), {})), "\n"), "");
   }
 }
 

@@ -8,6 +8,13 @@
 namespace detfuse {
 namespace {
 
+// A constant's elements would drown the ops.
+std::string Shortened(const std::string& line) {
+  const size_t list = line.find(" = constant ["), comma = line.find(',', list),
+               end = line.find(']', list);
+  return comma < end ? Cat(line.substr(0, comma), ", ...", line.substr(end)) : line;
+}
+
 class Bisection {
  public:
   Bisection(Case subject, Results expected)
@@ -17,7 +24,7 @@ class Bisection {
     // Any limit makes a text's own groups give way, so the search starts under one too.
     const int64_t budget = std::min(subject_.flags.options.max_rewrites, int64_t{1} << 40);
     ASSIGN_OR_RETURN(const Outcome given, Attempt(subject_));
-    if (!given.fault) return ReportNoFault();
+    if (!given.fault) return ReportNoFault(given.fault);
     std::cout << "Fault: " << given.fault.text << "\n";
     const auto grouped = [](const Node& node) { return node.group != nullptr; };
     const bool own_groups = std::ranges::any_of(subject_.model.nodes, grouped);
@@ -31,9 +38,12 @@ class Bisection {
     while (wrong - right > 1) {
       const int64_t middle = right + (wrong - right) / 2;
       ASSIGN_OR_RETURN(const Outcome trial, Attempt(With(middle)));
-      Note("with ", middle, " of ", all.rewrites.size(), " rewrites it is ",
-           trial.fault ? "wrong" : "right");
-      (trial.fault ? wrong : right) = middle;
+      const bool same = trial.fault.kind == all.fault.kind;
+      Note("with the first ", middle, " rewrites it is ",
+           same          ? "wrong"
+           : trial.fault ? "wrong in another way"
+                         : "right");
+      (same ? wrong : right) = middle;
     }
     return wrong == 0 ? ReportNoRewrite() : Report(wrong, all.rewrites);
   }
@@ -48,7 +58,7 @@ class Bisection {
   }
 
   // The pooler is found as the model is read, so `ref` shares it.
-  Status ReportNoFault() const {
+  Status ReportNoFault(const Fault& none) const {
     Case apart = subject_.Clone();
     apart.flags.options.disable.insert("pyramid");
     ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(apart.flags));
@@ -67,7 +77,7 @@ class Bisection {
         return {};
       }
     }
-    return Invalid("the result agrees with ref, so there is nothing to bisect");
+    return Invalid(none.text, ", so there is nothing to bisect");
   }
 
   Status ReportNoRewrite() const {
@@ -103,7 +113,9 @@ class Bisection {
                        History history;
                        options->source_only = true;
                        options->observe = [&](const std::string& pass, const Graph& graph) {
-                         history.Recorder()(pass, graph);
+                         Graph live = graph.Clone();
+                         live.RemoveDeadNodes();
+                         history.Recorder()(pass, live);
                          send(pass);
                          send(history.texts.back().second);
                        };
@@ -118,11 +130,13 @@ class Bisection {
     for (size_t i = 1; i < std::min(without.size(), with.size()); i += 2) {
       if (without[i] == with[i]) continue;
       std::cout << "\nThe IR after " << with[i - 1] << ", without it (-) and with it (+):\n"
-                << Join(Diff(without[i], with[i], 3), "\n") << "\n\n";
+                << Join(Diff(without[i], with[i]), "\n", Shortened) << "\n\n";
       return {};
     }
     if (with.empty()) return {};
-    std::cout << "\nIt leaves the IR as it is. The node, after " << with.end()[-2] << ":\n";
+    std::cout << (with.size() < without.size() ? "\nThe passes stop at it."
+                                               : "\nIt leaves the IR as it is.")
+              << " The node, after " << with.end()[-2] << ":\n";
     const std::vector<std::string> lines = absl::StrSplit(with.back(), '\n');
     for (const std::string& line : lines) {
       if (line.ends_with(" from " + Quoted(label)) ||
@@ -137,8 +151,7 @@ class Bisection {
     const std::string& rewrite = rewrites[number - 1];
     const std::string rule = rewrite.substr(0, rewrite.find('@')),
                       label = rewrite.substr(rule.size() + 1);
-    std::cout << Cat("Rewrite ", number, " of ", rewrites.size(), " is at fault: ", rule, " at ",
-                     Quoted(label), "\n");
+    std::cout << Cat("Rewrite ", number, " is at fault: ", rule, " at ", Quoted(label), "\n");
     RETURN_IF_ERROR(PrintChange(number, label));
     // The same mistake may be made at other nodes.
     for (const std::string& entry : {rewrite, rule}) {

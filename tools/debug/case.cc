@@ -26,25 +26,17 @@ StatusOr<Case> LoadCase(const Flags& flags) {
   if (!flags.options.dump_dir.empty()) Note("trials are not dumped; give --dump-dir to run");
   ASSIGN_OR_RETURN(subject.model, Load(flags, given));
   const std::vector<Port> ports = subject.model.InputPorts();
-  RETURN_IF_ERROR(CheckNames(flags.strides, ports, subject.model.OutputPorts()));
   const StatusOr<std::vector<Tensor>> inputs = CompleteInputs(ports, subject.model, given);
   if (!inputs.ok() && !flags.test.empty() && given.empty()) return subject;
   RETURN_IF_ERROR(inputs.status());
+  subject.flags = WithStridesOf(ports, *inputs, subject.flags);
+  std::vector<Tensor> placed = *inputs;  // A mistake in the flags is no fault to hunt.
+  RETURN_IF_ERROR(Place(placed, ports, flags.strides, false, true));
   subject.inputs.emplace();
   for (size_t i = 0; i < ports.size(); ++i) {
-    const Tensor& tensor = (*inputs)[i];
-    ASSIGN_OR_RETURN(Tensor dense, Convert(tensor, tensor.dtype));
-    if (dense.strides != tensor.strides && !flags.options.native_edges)
-      subject.flags.strides.try_emplace(ports[i].name, Placement{tensor.strides});
-    (*subject.inputs)[ports[i].name] = std::move(dense);
+    ASSIGN_OR_RETURN((*subject.inputs)[ports[i].name], Convert((*inputs)[i], (*inputs)[i].dtype));
   }
   return subject;
-}
-
-int CountOps(const Graph& model) {
-  return std::ranges::count_if(model.nodes, [](const Node& node) {
-    return !node.is(OpKind::kInput) && !node.is(OpKind::kConstant);
-  });
 }
 
 std::string RunCommandFor(const Case& subject, const Path& path) {
@@ -56,7 +48,7 @@ std::string RunCommandFor(const Case& subject, const Path& path) {
   if (flags.isa != Flags().isa) words.push_back("--isa=" + flags.isa);
   if (!flags.tuning.empty()) words.push_back("--tuning=" + flags.tuning.string());
   std::ranges::move(FlagsOf(subject.model, flags.options), std::back_inserter(words));
-  std::ranges::move(RunFlags(flags), std::back_inserter(words));
+  std::ranges::move(CallFlags(flags), std::back_inserter(words));
   for (const auto& [name, tensor] : subject.inputs.value_or(NamedTensors()))
     words.push_back(Cat("--input=", name, "=", InputPath(path, name).string()));
   return ShellCommand(words);

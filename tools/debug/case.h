@@ -19,9 +19,6 @@ struct Case {
 /// sizes nothing tells are left out.
 StatusOr<Case> LoadCase(const Flags& flags);
 
-/// The ops that a model has, its inputs and constants aside.
-int CountOps(const Graph& model);
-
 /// The `run --check` command for a case that was saved at `path`.
 std::string RunCommandFor(const Case& subject, const Path& path);
 

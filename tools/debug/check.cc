@@ -27,15 +27,15 @@ StatusOr<Tensor> Read(const Region& region, const Bindings& bindings, const Gpu*
 // unless it is a conv, into which a later scale may have been folded.
 StatusOr<NodeMap<Tensor>> References(const Graph& model, const std::vector<Tensor>& inputs,
                                      const Graph& fused, const std::vector<Tensor>& converted,
-                                     double tolerance) {
+                                     double tolerance, int threads) {
   NodeMap<Tensor> values;
   std::map<std::string, Tensor> labelled;
   const auto by_node = [&](const Node& node, const Tensor& value) { values[&node] = value; };
   const auto by_label = [&](const Node& node, const Tensor& value) {
     labelled[LabelOf(node)] = value;
   };
-  ASSIGN_OR_RETURN(const Results passed, Interpret(fused, converted, 0, {.after = by_node}));
-  ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, 0, {.after = by_label}));
+  ASSIGN_OR_RETURN(const Results passed, Interpret(fused, converted, threads, {.after = by_node}));
+  ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, threads, {.after = by_label}));
   ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, passed, expected));
   labelled.erase("");
   if (DescribeWrong(model, worst, tolerance).empty()) labelled.clear();
@@ -84,7 +84,7 @@ StatusOr<std::string> FindWrongKernel(const Flags& flags, const Device& device,
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, compiled.plan, inputs));
   const double tolerance = Tolerance(model, options.precision);
   ASSIGN_OR_RETURN(const NodeMap<Tensor> references,
-                   References(model, inputs, fused, call.inputs, tolerance));
+                   References(model, inputs, fused, call.inputs, tolerance, options.threads));
   Nodes nodes;
   for (const Node& node : fused.nodes) nodes.push_back(&node);
   std::string found;

@@ -17,6 +17,8 @@
 namespace detfuse {
 namespace {
 
+volatile sig_atomic_t interrupted = 0, running = 0;
+
 // At most its last `limit` bytes.
 std::string Contents(int file, off_t limit) {
   const off_t size = lseek(file, 0, SEEK_END);
@@ -42,6 +44,16 @@ std::string Contents(int file, off_t limit) {
 
 }  // namespace
 
+void CatchInterrupts() {
+  struct sigaction action = {};
+  action.sa_flags = SA_RESETHAND;
+  action.sa_handler = [](int) {
+    interrupted = 1;
+    if (running > 0) kill(running, SIGKILL);
+  };
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+}
+
 StatusOr<Ending> RunInChild(int seconds, const std::function<void(const Send&)>& body) {
   constexpr off_t kOutputBytes = 2000, kMessageBytes = 1 << 30;
   std::cout.flush();
@@ -53,10 +65,14 @@ StatusOr<Ending> RunInChild(int seconds, const std::function<void(const Send&)>&
   };
   const pid_t child = messages < 0 || output < 0 ? -1 : fork();
   if (child == 0) BeChild(seconds, messages, output, body);
+  running = child;
+  if (child > 0 && interrupted) kill(child, SIGKILL);
   int status = 0;
   if (child < 0 || TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) < 0)
     return Unavailable("cannot run a trial: ", std::strerror(errno));
   kill(-child, SIGKILL);  // Whatever it started.
+  running = 0;
+  if (interrupted) return Unavailable("interrupted");
 
   Ending ending{.output = Contents(output, kOutputBytes)};
   if (WIFSIGNALED(status)) {

@@ -16,7 +16,11 @@ struct Ending {
 
 using Send = std::function<void(const std::string&)>;
 
-inline constexpr std::string_view kHang = "no end in sight";
+inline constexpr std::string_view kHang = "no result within --timeout";
+
+/// From now on, Ctrl-C and SIGTERM kill the child and make `RunInChild` fail, but spare this
+/// process. A second one does not.
+void CatchInterrupts();
 
 /// Forks, so the caller must have no other thread, and must not have opened a GPU's driver. Past
 /// `seconds` the child dies of `kHang`.

@@ -1,9 +1,7 @@
-// The edits that keep the ops: smaller shapes, plainer attributes and values, and a plainer call.
+// The edits that keep the ops: smaller shapes, and plainer attributes and values.
 #include <cmath>
-#include <numeric>
 #include <span>
 
-#include "frontend/graph_cut.h"
 #include "tools/debug/edits.h"
 
 namespace detfuse {
@@ -86,13 +84,6 @@ void AddCrops(Edits& edits, Crop crop) {
   }
 }
 
-Status FixSymbols(Case& subject) {
-  LoadOptions options;
-  for (const auto& [name, tensor] : subject.inputs.value_or(NamedTensors()))
-    options.shapes[name] = ToShape(tensor.shape);
-  return ApplyLoadOptions(subject.model, options);
-}
-
 Edit SetAttribute(const Node& node, const std::string& key, const Attribute& value) {
   return [name = node.name, key, value](Case& subject) {
     std::ranges::find(subject.model.nodes, name, &Node::name)->attributes[key] = value;
@@ -110,16 +101,6 @@ Edit MapElements(const Node& leaf, float (*plainer)(float)) {
     ASSIGN_OR_RETURN(elements, Convert(wide, elements.dtype));
     return {};
   };
-}
-
-// Without gaps, and with the axes in the same order.
-Ints Compact(const Ints& strides, const Ints& shape) {
-  Ints order(shape.size()), compact(shape.size());
-  std::iota(order.rbegin(), order.rend(), 0);
-  std::ranges::stable_sort(order, {}, [&](int64_t axis) { return std::abs(strides[axis]); });
-  for (int64_t step = 1; const int64_t axis : order)
-    compact[axis] = std::exchange(step, step * shape[axis]);
-  return compact;
 }
 
 }  // namespace
@@ -173,53 +154,6 @@ Edits ValueEdits(const Case& subject) {
     }
   }
   return edits;
-}
-
-Edits CallEdits(const Case& subject) {
-  Edits edits = {FixSymbols};
-  for (const auto& [key, placement] : subject.flags.strides) {
-    const auto set = [&, name = key](const std::optional<Placement>& plainer) {
-      edits.emplace_back([=](Case& edited) {
-        if (plainer) edited.flags.strides[name] = *plainer;
-        if (!plainer) edited.flags.strides.erase(name);
-        return Status();
-      });
-    };
-    set(std::nullopt);
-    set(Placement{placement.strides});
-    if (subject.inputs && subject.inputs->contains(key) &&
-        subject.inputs->at(key).shape.size() == placement.strides.size())
-      set(Placement{Compact(placement.strides, subject.inputs->at(key).shape), placement.offset});
-  }
-  return edits;
-}
-
-Status Anonymize(Case& subject) {
-  subject.model.name = "reduced";
-  subject.model.sources.clear();
-  std::map<std::string, std::string> ports;
-  for (Node& node : subject.model.nodes) {
-    node.source.clear();
-    const std::string old = std::exchange(node.name, "");
-    if (node.is(OpKind::kInput)) node.name = ports[old] = Cat("x", ports.size());
-  }
-  NamedTensors inputs;
-  Placements strides;
-  const auto follow = [&](const std::string& old, const std::string& name) {
-    if (subject.flags.strides.contains(old)) strides[name] = subject.flags.strides[old];
-  };
-  for (const auto& [old, name] : ports) {
-    if (subject.inputs) inputs[name] = subject.inputs->at(old);
-    follow(old, name);
-  }
-  for (int count = 0; Output & output : subject.model.outputs) {
-    const std::string name = Cat("y", count++);
-    follow(std::exchange(output.name, name), name);
-    if (output.value->name.empty()) output.value->name = name;
-  }
-  if (subject.inputs) subject.inputs = std::move(inputs);
-  subject.flags.strides = std::move(strides);
-  return {};
 }
 
 }  // namespace detfuse

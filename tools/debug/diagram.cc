@@ -79,7 +79,7 @@ Box BoxOfStep(const Step& step, const Node& lead) {
 
 Diagram DiagramOfOps(const Graph& graph) {
   return Connect(graph, [](const Node& node, int, Diagram& diagram) {
-    if (node.is(OpKind::kInput) || node.is(OpKind::kConstant)) return false;
+    if (node.leaf()) return false;
     const bool heavy = node.is(OpKind::kAnchor) || node.is(OpKind::kComposite);
     Box& box = diagram.emplace_back(Box{heavy                    ? Box::kAnchor
                                         : node.is(OpKind::kView) ? Box::kMove
@@ -98,7 +98,8 @@ Diagram DiagramOfKernels(const Graph& fused, const Plan& plan) {
   }
   return Connect(fused, [&](const Node& node, int position, Diagram& diagram) {
     const auto found = steps.find(position);
-    if (found == steps.end()) return false;
+    if (node.is("concat")) diagram.push_back({Box::kMove, {"concat", "no kernel"}, Cat(node)});
+    if (found == steps.end()) return node.is("concat");
     if (found->second->computes[0].node == position)
       diagram.push_back(BoxOfStep(*found->second, node));
     return true;

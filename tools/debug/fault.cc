@@ -21,14 +21,16 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
   const double tolerance = Tolerance(model, options.precision);
   ASSIGN_OR_RETURN(std::vector<Difference> worst, CompareOutputs(model, got, expected));
   const std::string wrong = DescribeWrong(model, worst, tolerance);
-  if (wrong.empty()) return Fault();
-  if (!how.weigh_rounding) return Fault{Fault::kWrongAnswer, wrong};
+  const std::string where = Cat("with --device ", device.kind, " (", TargetName(options), ", ",
+                                kPrecisionNames[static_cast<int>(options.precision)], ")");
+  if (wrong.empty()) return Fault{Fault::kNone, Cat(where, " the result agrees with ref")};
+  if (!how.weigh_rounding) return Fault{Fault::kWrongAnswer, Cat(where, ", ", wrong)};
   ASSIGN_OR_RETURN(const std::vector<Tensor> slack,
                    RoundingSlack(model, inputs, expected, options));
   ASSIGN_OR_RETURN(worst, CompareOutputs(model, got, expected, slack));
   const std::string unexplained = DescribeWrong(model, worst, tolerance);
-  return unexplained.empty() ? Fault{Fault::kRounding, wrong}
-                             : Fault{Fault::kWrongAnswer, unexplained};
+  return unexplained.empty() ? Fault{Fault::kRounding, Cat(where, ", ", wrong)}
+                             : Fault{Fault::kWrongAnswer, Cat(where, ", ", unexplained)};
 }
 
 // What is wrong here is no fault of the model's compilation.

@@ -10,8 +10,6 @@
 namespace detfuse {
 namespace {
 
-bool IsOp(const Node& node) { return !node.is(OpKind::kInput) && !node.is(OpKind::kConstant); }
-
 Node& Named(Graph& model, const std::string& name) {
   return *std::ranges::find(model.nodes, name, &Node::name);
 }
@@ -19,13 +17,13 @@ Node& Named(Graph& model, const std::string& name) {
 std::vector<Node*> OpsOf(Graph& model) {
   std::vector<Node*> ops;
   for (Node& node : model.nodes) {
-    if (IsOp(node)) ops.push_back(&node);
+    if (!node.leaf()) ops.push_back(&node);
   }
   return ops;
 }
 
 void AddOutput(Graph& model, Node* value) {
-  if (!IsOp(*value) || std::ranges::count(model.outputs, value, &Output::value) > 0) return;
+  if (value->leaf() || std::ranges::count(model.outputs, value, &Output::value) > 0) return;
   std::string name = value->name;
   while (std::ranges::count(model.outputs, name, &Output::name) > 0) name += "_";
   model.outputs.push_back({name, value});
@@ -40,7 +38,7 @@ StatusOr<NamedTensors> ValuesOf(const Case& subject, const std::vector<std::stri
   for (const std::string& name : names) part.outputs.push_back({name, &Named(part, name)});
   part.RemoveDeadNodes();
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, subject.OrderedInputs());
-  ASSIGN_OR_RETURN(const Results results, Interpret(part, inputs));
+  ASSIGN_OR_RETURN(const Results results, Interpret(part, inputs, subject.flags.options.threads));
   for (size_t i = 0; i < names.size(); ++i) {
     ASSIGN_OR_RETURN(values[names[i]], Convert(results.outputs[i], results.outputs[i].dtype));
   }
@@ -107,7 +105,14 @@ Status Settle(Case& subject) {
   std::erase_if(subject.flags.strides,
                 [&](const auto& entry) { return lacks(inputs, entry) && lacks(outputs, entry); });
   RETURN_IF_ERROR(Verify(model).status());
-  return Choices::Resolve(model, subject.flags.options).status();
+  // What was ruled out at a node goes with it.
+  CompileOptions& options = subject.flags.options;
+  const auto dangles = [&](const PassOptions& one) { return !Choices::Resolve(model, one).ok(); };
+  std::erase_if(options.exclude,
+                [&](const std::string& label) { return dangles({.exclude = {label}}); });
+  std::erase_if(options.disable,
+                [&](const std::string& entry) { return dangles({.disable = {entry}}); });
+  return CheckPlacements(subject.flags.strides, inputs, outputs);
 }
 
 Edit DropLastOps(int count) {
@@ -162,7 +167,7 @@ Edits OutputEdits(const Case& subject) {
 Edits OpEdits(const Case& subject) {
   Edits edits;
   for (const Node& node : std::views::reverse(subject.model.nodes)) {
-    if (!IsOp(node)) continue;
+    if (node.leaf()) continue;
     const std::string& name = node.name;
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const Type& type = node.operands[i]->type;

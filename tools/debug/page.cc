@@ -2,7 +2,6 @@
 
 #include "absl/strings/str_format.h"
 #include "runtime/explanation.h"
-#include "tools/debug/case.h"
 #include "tools/debug/diagram.h"
 
 namespace detfuse {

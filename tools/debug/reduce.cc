@@ -35,7 +35,7 @@ StatusOr<Fault> FaultOf(const Case& subject) {
 
 size_t Fingerprint(const Case& subject) {
   WeightFile weights("");
-  std::string all = Print(subject.model, weights) + Join(RunFlags(subject.flags), " ");
+  std::string all = Print(subject.model, weights) + Join(CallFlags(subject.flags), " ");
   for (const NamedTensors& tensors : {weights.tensors(), subject.inputs.value_or(NamedTensors())}) {
     for (const auto& [name, tensor] : tensors)
       all += Bracketed(tensor.shape) + ToBytes(tensor).value_or("");
@@ -66,15 +66,18 @@ class Reducer {
 
  private:
   bool Accepts(const Edit& edit) {
+    if (!best_.stopped.ok()) return false;
     Case candidate = best_.subject.Clone();
     if (!edit(candidate).ok() || !Settle(candidate).ok() ||
         !seen_.insert(Fingerprint(candidate)).second)
       return false;
     ++best_.trials;
-    const Fault fault = FaultOf(candidate).value_or(Fault());
-    if (!fault.Resembles(best_.fault)) return false;
+    const StatusOr<Fault> fault = FaultOf(candidate);
+    if (!fault.ok() && fault.status().code() != StatusCode::kInvalidArgument)
+      best_.stopped = fault.status();
+    if (!fault.ok() || !fault->Resembles(best_.fault)) return false;
     best_.subject = std::move(candidate);
-    best_.fault = fault;
+    best_.fault = *fault;
     ++accepted_;
     if (progress_) progress_(best_.subject);
     return true;
@@ -108,11 +111,14 @@ class Reducer {
 }  // namespace
 
 StatusOr<Reduced> Reduce(Case subject, const std::function<void(const Case&)>& progress) {
+  ASSIGN_OR_RETURN(const Choices choices, Choices::Resolve(subject.model, subject.flags.options));
+  subject.flags.options.exclude.assign(choices.excluded().begin(), choices.excluded().end());
+  subject.model.sources.clear();
   NameNodes(subject.model);
   const Stopwatch stopwatch;
   ASSIGN_OR_RETURN(const Fault fault, FaultOf(subject));
   if (!fault && subject.flags.test.empty())
-    return Invalid("the result agrees with ref, so there is nothing to reduce");
+    return Invalid(fault.text, ", so there is nothing to reduce");
   if (!fault)
     return Invalid("the test must exit 0 on the whole model, but it ends with ", fault.text);
   // A smaller case that takes much longer has another fault.
@@ -125,12 +131,18 @@ Status ReduceCommand(const Flags& flags) {
   if (std::error_code error; std::filesystem::equivalent(flags.model, flags.output, error))
     return Invalid("-o would overwrite the model");
   ASSIGN_OR_RETURN(Case subject, LoadCase(flags));
+  const Path folder = flags.output.parent_path() / ".";
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  if (access(folder.c_str(), W_OK) != 0) return Unavailable("cannot write ", flags.output.string());
+  CatchInterrupts();
   const int given = CountOps(subject.model);
   int ops = given;
   ASSIGN_OR_RETURN(const Reduced reduced, Reduce(std::move(subject), [&](const Case& smaller) {
                      if (CountOps(smaller.model) < ops)
                        Note("ops left: ", ops = CountOps(smaller.model));
                    }));
+  if (!reduced.stopped.ok()) Note("stopping early: ", reduced.stopped.message());
   RETURN_IF_ERROR(SaveCase(reduced.subject, flags.output));
   WeightFile weights(flags.output.filename().string() + ".safetensors");
   std::cout << Cat("Reduced ", given, " ops to ", CountOps(reduced.subject.model), " in ",

@@ -9,6 +9,7 @@ struct Reduced {
   Case subject;
   Fault fault;
   int trials = 0;
+  Status stopped = {};  // What ended the search early, if anything.
 };
 
 /// The fault is that of `--test`, or else whatever the case shows. It is an error if there is none.

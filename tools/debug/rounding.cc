@@ -24,7 +24,7 @@ bool IsMapOf(const Node& anchor, int operand) {
 
 class Jitter {
  public:
-  Jitter(const Graph& model, const PassOptions& options) : working_(options.working_type()) {
+  Jitter(const Graph& model, const CompileOptions& options) : working_(options.working_type()) {
     unit_ = UnitOf(options.precision == Precision::kTf32 ? DType::kF16 : working_);
     for (const Node& node : model.nodes) {
       const auto rounded = [&](const Node* operand) { return rounded_.contains(operand); };
@@ -84,7 +84,7 @@ class Jitter {
 }  // namespace
 
 StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vector<Tensor>& inputs,
-                                            const Results& expected, const PassOptions& options,
+                                            const Results& expected, const CompileOptions& options,
                                             int runs) {
   constexpr float kMargin = 3;
   std::vector<Tensor> slack;
@@ -93,8 +93,8 @@ StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vecto
   }
   Jitter jitter(model, options);
   for (int run = 0; run < runs; ++run) {
-    ASSIGN_OR_RETURN(const Results shaken,
-                     Interpret(model, inputs, 0, {std::bind_front(&Jitter::Apply, &jitter)}));
+    ASSIGN_OR_RETURN(const Results shaken, Interpret(model, inputs, options.threads,
+                                                     {std::bind_front(&Jitter::Apply, &jitter)}));
     for (size_t i = 0; i < slack.size(); ++i) {
       ASSIGN_OR_RETURN(const Numbers got, ToVector<float>(shaken.outputs[i]));
       ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(expected.outputs[i]));

@@ -1,8 +1,8 @@
 // Tells a wrong kernel from a model that magnifies honest rounding.
 #pragma once
 
+#include "api/compile.h"
 #include "ops/interpreter.h"
-#include "passes/options.h"
 
 namespace detfuse {
 
@@ -10,7 +10,7 @@ namespace detfuse {
 /// moves when the interpreter's values are jittered at the working precision. It is infinite for an
 /// element that comes and goes as a NaN or an infinity. Boxes are exact, so they are not jittered.
 StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vector<Tensor>& inputs,
-                                            const Results& expected, const PassOptions& options,
+                                            const Results& expected, const CompileOptions& options,
                                             int runs = 24);
 
 }  // namespace detfuse

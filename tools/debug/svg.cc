@@ -1,5 +1,6 @@
 // Lays out a diagram in layers. An arrow that crosses layers gets a waypoint in each, so that it
 // passes between the boxes.
+#include <climits>
 #include <ranges>
 
 #include "tools/debug/diagram.h"
@@ -8,6 +9,8 @@ namespace detfuse {
 namespace {
 
 constexpr int kCharacter = 7, kLine = 14, kPad = 6, kGap = 14, kLayerGap = 24;
+
+constexpr double kPull = 0.7;  // Toward the middle, so that a long graph does not drift sideways.
 
 struct Spot {
   int layer, width = 0, height = 0;
@@ -73,15 +76,17 @@ class Drawing {
   }
 
  private:
-  // What hangs on inputs alone moves down to just above its first reader.
+  // What follows from one input or constant alone moves down to just above its first reader.
   void Sink() {
-    std::vector<int> lowest(diagram_.size(), -1);
+    std::vector<bool> alone;
+    for (const Box& box : diagram_)
+      alone.push_back(box.sources.empty() ||
+                      (box.sources.size() == 1 && alone[*box.sources.begin()]));
+    std::vector<int> lowest(diagram_.size(), INT_MAX);
     for (int i = std::ssize(diagram_) - 1; i >= 0; --i) {
-      if (lowest[i] >= 0 && diagram_[i].sources.size() <= 1 && spots_[i].layer <= 1)
-        spots_[i].layer = lowest[i];
+      if (alone[i] && lowest[i] != INT_MAX) spots_[i].layer = lowest[i];
       for (const int source : diagram_[i].sources)
-        lowest[source] = lowest[source] < 0 ? spots_[i].layer - 1
-                                            : std::min(lowest[source], spots_[i].layer - 1);
+        lowest[source] = std::min(lowest[source], spots_[i].layer - 1);
     }
   }
 
@@ -112,7 +117,7 @@ class Drawing {
     for (const int i : layer) {
       const std::vector<int>& others = spots_[i].*neighbours;
       if (!others.empty()) spots_[i].x = 0;
-      for (const int other : others) spots_[i].x += spots_[other].x / others.size();
+      for (const int other : others) spots_[i].x += kPull * spots_[other].x / others.size();
     }
     std::ranges::stable_sort(layer, {}, [&](int i) { return spots_[i].x; });
     struct Row {

@@ -12,3 +12,6 @@ target_include_directories(detfuse_llvm SYSTEM PRIVATE ${llvm_headers})
 target_link_libraries(detfuse_llvm PRIVATE ${llvm_archives} z zstd Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(detfuse_llvm PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,--gc-sections,--no-undefined,-s)
+# LLVM's own archives have no sanitizer, and its containers must agree with them.
+target_compile_options(detfuse_llvm PRIVATE -fno-sanitize=all)
+target_link_options(detfuse_llvm PRIVATE -fno-sanitize=all)
