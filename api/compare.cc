@@ -10,9 +10,8 @@
 namespace detfuse {
 
 std::string ToString(const Difference& difference) {
-  const std::string values =
-      absl::StrFormat("%s is %.8g and should be %.8g", Bracketed(difference.index), difference.got,
-                      difference.expected);
+  std::string values = absl::StrFormat("%s is %.8g and should be %.8g", Bracketed(difference.index),
+                                       difference.got, difference.expected);
   if (std::isinf(difference.error)) return values;
   return values + absl::StrFormat(", off by %.2g of the largest value", difference.error);
 }

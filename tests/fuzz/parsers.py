@@ -1,4 +1,4 @@
-"""Runs libFuzzer on each reader of files, from seeds of our own. `./dev parsers` builds it first."""
+"""Runs libFuzzer on each reader of files, from our own seeds. `./dev parsers` builds it first."""
 
 import argparse
 import os

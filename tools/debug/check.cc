@@ -10,9 +10,8 @@ namespace detfuse {
 namespace {
 
 StatusOr<Tensor> Read(const Region& region, const Bindings& bindings, const Gpu* gpu) {
-  const Tensor stored{region.dtype, Evaluate(region.shape, bindings),
-                      Evaluate(region.strides, bindings),
-                      reinterpret_cast<std::byte*>(region.address().Evaluate(bindings))};
+  Tensor stored{region.dtype, Evaluate(region.shape, bindings), Evaluate(region.strides, bindings),
+                reinterpret_cast<std::byte*>(region.address().Evaluate(bindings))};
   if (gpu == nullptr || stored.size() == 0) return stored;
   const auto [begin, end] = stored.span();
   ASSIGN_OR_RETURN(const HostMemory memory, AllocateHost(end - begin));

@@ -130,7 +130,8 @@ Edits AttributeEdits(const Case& subject) {
       if (def.name != "size" && def.name != "kernel") continue;
       for (const int axis : {0, 1}) {
         Ints smaller = std::get<Ints>(value);
-        if ((smaller[axis] /= 2) > 0) edits.push_back(SetAttribute(node, def.name, smaller));
+        smaller[axis] /= 2;
+        if (smaller[axis] > 0) edits.push_back(SetAttribute(node, def.name, smaller));
       }
     }
   }
