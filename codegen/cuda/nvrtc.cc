@@ -104,6 +104,7 @@ std::vector<std::string> Nvrtc::Options(int arch, bool specific) const {
   std::vector<std::string> options = {Cat("--gpu-architecture=sm_", arch, specific ? "a" : ""),
                                       "--std=c++17", "--device-as-default-execution-space",
                                       "--ptxas-options=-v", "--modify-stack-limit=false"};
+  if (version_ >= 12040) options.emplace_back("--minimal");  // No textures, and sooner.
   // With its own cache, NVRTC opens the driver, and leaves the registers out of the log on a hit.
   if (version_ >= 12090) options.emplace_back("--no-cache");
   return options;
