@@ -1,4 +1,5 @@
 // Each failed check or guard gives a slower kernel, a reason and the right result.
+#include <cmath>
 #include <cstdlib>
 
 #include "absl/cleanup/cleanup.h"
@@ -111,6 +112,19 @@ TEST(RoiFallback, InvalidBoxesPoolToZeroAndAreCountedByBothKernels) {
       EXPECT_THAT(Elements(roi.Check(inputs)[0]), Each(0));
       EXPECT_EQ(Must(roi.execution().InvalidBoxes()), 5);
     }
+  }
+}
+
+TEST(RoiFallback, BothKernelsMakeNanOfAnInfinityUnderAWeightOfZero) {
+  for (const bool fuse : {true, false}) {
+    CompileOptions options;
+    options.fuse = fuse;
+    Subject roi(R"(graph @g(%map: f32[1,4,1,1], %boxes: f32[1,4], %batch: i64[1]) {
+      %y = roi_align(%boxes, %batch, %map) {size=[1,1], ratio=2} return %y })",
+                options);
+    const Tensor map = Floats({1, 4, 1, 1}, {INFINITY, -INFINITY, INFINITY, -INFINITY});
+    EXPECT_THAT(Elements(roi.Check({map, Floats({1, 4}, {0, 0, 1, 1}), Indices({0})})[0]),
+                Each(testing::IsNan()));
   }
 }
 

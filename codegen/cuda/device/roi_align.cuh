@@ -24,10 +24,11 @@ struct Taps {
   Tap taps[kMost];
   int count;  // Past kMost if they do not fit.
 
-  // Samples move one way, so a pixel that they share is one of the last two.
+  // Samples move one way, so a pixel that they share is one of the last two. A weight of 0 stays
+  // apart from others, since it makes NaN of an infinity.
   DEVICE void Add(int at, f32 weight) {
     for (int i = count - 1; i >= 0 && i >= count - 2; --i) {
-      if (taps[i].at != at) continue;
+      if (taps[i].at != at || (taps[i].weight == 0) != (weight == 0)) continue;
       taps[i].weight += weight;
       return;
     }
