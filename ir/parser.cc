@@ -9,8 +9,6 @@
 namespace detfuse {
 namespace {
 
-constexpr int64_t kMaxSpelledBytes = 1 << 30;  // A few words can ask for any amount.
-
 template <class T>
 StatusOr<Attribute> ParseList(Lexer& lexer, StatusOr<T> (Lexer::*item)()) {
   std::vector<T> values;
@@ -83,7 +81,8 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
 
 class Parser {
  public:
-  Parser(std::string_view text, const OpTable& ops) : lexer_(text, true), ops_(ops) {}
+  Parser(std::string_view text, const OpTable& ops, int64_t max_spelled_bytes)
+      : lexer_(text, true), ops_(ops), max_spelled_bytes_(max_spelled_bytes) {}
 
   StatusOr<Graph> Run(const Path& folder) && {
     RETURN_IF_ERROR(Header(folder));
@@ -212,9 +211,9 @@ class Parser {
     }
     const Dim bytes = Product(type.shape) * SizeOf(type.dtype);
     spelled_bytes_ = SaturatingAdd(spelled_bytes_, std::max<int64_t>(*bytes.constant(), 0));
-    if (spelled_bytes_ > kMaxSpelledBytes && CheckSize(Evaluate(type.shape, {})).ok()) {
+    if (spelled_bytes_ > max_spelled_bytes_ && CheckSize(Evaluate(type.shape, {})).ok()) {
       return lexer_.At(mark, Invalid("the text's own constants are past the limit of ",
-                                     kMaxSpelledBytes, " bytes; put them in a weight file"));
+                                     max_spelled_bytes_, " bytes; put them in a weight file"));
     }
     const StatusOr<Tensor> value = Tensor::Allocate(type.dtype, Evaluate(type.shape, {}));
     RETURN_IF_ERROR(lexer_.At(mark, value.status()));
@@ -283,6 +282,7 @@ class Parser {
 
   Lexer lexer_;
   const OpTable& ops_;
+  const int64_t max_spelled_bytes_;
   Graph graph_;
   Builder builder_{graph_};
   NamedTensors weights_;
@@ -302,8 +302,9 @@ StatusOr<Attributes> ParseAttributes(std::string_view text, const OpDef& op) {
   return attributes;
 }
 
-StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder) {
-  return Parser(text, ops).Run(folder);
+StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder,
+                      int64_t max_spelled_bytes) {
+  return Parser(text, ops, max_spelled_bytes).Run(folder);
 }
 
 }  // namespace detfuse

@@ -1,9 +1,9 @@
 // libFuzzer's entry to each reader of files. `DETFUSE_FUZZ_FORMAT` picks one.
 #include <cstring>
 
-#include "api/model.h"
 #include "codegen/tuning.h"
 #include "frontend/npy.h"
+#include "frontend/onnx.h"
 #include "ir/text.h"
 #include "ops/ops.h"
 #include "runtime/artifact.h"
@@ -20,10 +20,7 @@ void Require(bool holds) {
 }
 
 // What is read must print as a text that reads back the same.
-void ReadModel(std::string_view bytes, bool is_text) {
-  std::vector<Refusal> refusals;
-  const StatusOr<Graph> graph = ParseModel(std::string(bytes), is_text, "/dev/null", {}, refusals);
-  if (!graph.ok() && !is_text) FindParts(bytes, "/dev/null", {}).status().IgnoreError();
+void CheckPrints(const StatusOr<Graph>& graph) {
   if (!graph.ok()) return;
   WeightFile weights("weights");
   const std::string text = Print(*graph, weights);
@@ -31,6 +28,16 @@ void ReadModel(std::string_view bytes, bool is_text) {
   const StatusOr<Graph> again = Parse(text, Ops());
   if (!again.ok()) std::fputs(Cat(text, again.status().message(), "\n").c_str(), stderr);
   Require(again.ok() && Print(*again, weights) == text);
+}
+
+// Under the sanitizers, filling the usual limit would pass for a hang.
+void ReadText(std::string_view bytes) { CheckPrints(Parse(bytes, Ops(), "/dev/null", 1 << 20)); }
+
+void ReadOnnx(std::string_view bytes) {
+  std::vector<Refusal> refusals;
+  const StatusOr<Graph> graph = ImportOnnx(std::string(bytes), "/dev/null", {}, refusals);
+  if (!graph.ok()) FindParts(bytes, "/dev/null", {}).status().IgnoreError();
+  CheckPrints(graph);
 }
 
 void ReadNpy(std::string_view bytes) {
@@ -74,8 +81,8 @@ void ReadTuning(std::string_view bytes) {
 }
 
 const std::map<std::string, void (*)(std::string_view)> kReaders = {
-    {"dfir", [](std::string_view bytes) { ReadModel(bytes, true); }},
-    {"onnx", [](std::string_view bytes) { ReadModel(bytes, false); }},
+    {"dfir", ReadText},
+    {"onnx", ReadOnnx},
     {"npy", ReadNpy},
     {"dfa", ReadArtifact},
     {"tuning", ReadTuning},
