@@ -96,7 +96,7 @@ function(detfuse_public target name alias)
 endfunction()
 
 set(c_runtime api/c/boundary.cc api/c/execution.cc api/c/plan.cc)
-add_library(detfuse_shared SHARED ${c_runtime} api/c/graph.cc)
+add_library(detfuse_shared SHARED ${c_runtime} api/c/division.cc api/c/graph.cc)
 target_link_libraries(detfuse_shared PRIVATE detfuse_compiler)
 detfuse_public(detfuse_shared detfuse detfuse)
 
@@ -134,6 +134,16 @@ target_link_libraries(null_driver PRIVATE detfuse_base)
 add_executable(host_overhead EXCLUDE_FROM_ALL bench/host_overhead.cc)
 target_link_libraries(host_overhead detfuse::runtime)
 add_dependencies(host_overhead null_driver)
+
+find_path(DETFUSE_ORT_HEADERS onnxruntime_ep_c_api.h
+  HINTS ${PROJECT_SOURCE_DIR}/.venv-ort ENV CONDA_PREFIX
+  PATH_SUFFIXES onnxruntime onnxruntime/core/session include/onnxruntime/core/session
+  DOC "The headers of ONNX Runtime 1.23 or later, for libdetfuse_ort.so")
+add_custom_target(detfuse_libraries DEPENDS detfuse_shared detfuse_standalone)
+if(DETFUSE_ORT_HEADERS)
+  add_subdirectory(ort)
+  add_dependencies(detfuse_libraries detfuse_ort)
+endif()
 
 option(DETFUSE_PYTHON "Build the Python package, with the nanobind of Python_EXECUTABLE" OFF)
 if(DETFUSE_PYTHON)

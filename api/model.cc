@@ -43,12 +43,6 @@ StatusOr<Shape> ParseShape(const std::string& extents) {
   return Invalid(Quoted(extents), " is not a list of numbers and symbols");
 }
 
-StatusOr<std::vector<Part>> FindModelParts(const Path& path, const LoadOptions& options) {
-  if (IsText(path)) return std::vector<Part>();
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  return FindParts(bytes, path.parent_path(), options);
-}
-
 StatusOr<Files> SaveModel(const Graph& graph, const Path& path) {
   const Path beside = path.string() + ".safetensors";
   WeightFile weights(beside.filename());

@@ -16,9 +16,6 @@ StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& folder,
 /// `n,3,h,w`.
 StatusOr<Shape> ParseShape(const std::string& extents);
 
-/// The largest parts of an ONNX model that cannot be loaded whole.
-StatusOr<std::vector<Part>> FindModelParts(const Path& path, const LoadOptions& options);
-
 /// The text for `path` and, if the graph has large constants, a safetensors file beside it.
 StatusOr<Files> SaveModel(const Graph& graph, const Path& path);
 

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -108,6 +109,32 @@ def detector(name: str, pretrained: bool = False, **options: Any) -> nn.Module:
         model.eval(), lambda: model([picture(400, 600, pretrained)]), body if source else None
     )
     return model
+
+
+def export(model: nn.Module, path: Path, photograph: bool = False) -> Path:
+    """As one ONNX file, for images of any size."""
+    image = picture(400, 600, photograph)
+    with torch.no_grad():
+        names = list(model([image])[0])
+        axes = {"image": {1: "height", 2: "width"}, **{name: {0: "found"} for name in names}}
+        torch.onnx.export(
+            model,
+            ([image],),
+            path,
+            input_names=["image"],
+            output_names=names,
+            dynamic_axes=axes,
+            opset_version=17,
+            dynamo=False,
+        )
+    return path
+
+
+def detect(session: Any, image: torch.Tensor) -> Detections:
+    """With one of ONNX Runtime's sessions."""
+    results = session.run(None, {"image": image.numpy()})
+    ports = session.get_outputs()
+    return {port.name: torch.from_numpy(it) for port, it in zip(ports, results, strict=True)}
 
 
 def unmatched(got: Detections, wanted: Detections, tolerance: float) -> int:

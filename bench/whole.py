@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -48,6 +48,18 @@ def seconds(run: Run) -> float:
     return time.perf_counter() - start
 
 
+def take_turns(runs: Mapping[str, Run], count: int) -> dict[str, float]:
+    """The median of the rounds, each the median of half a second's runs."""
+    rounds: dict[str, list[float]] = {who: [] for who in runs}
+    for _ in range(count):
+        for who, run in runs.items():
+            samples = [seconds(run)]
+            while sum(samples) < 0.5:
+                samples.append(seconds(run))
+            rounds[who].append(statistics.median(samples))
+    return {who: statistics.median(samples) for who, samples in rounds.items()}
+
+
 def measure(name: str, options: argparse.Namespace) -> list[str]:
     device, rehearsal = "cuda" if options.device == "cuda" else "cpu", options.device == "sim"
     small = {"min_size": 64, "max_size": 64, "rpn_post_nms_top_n_test": 8} if rehearsal else {}
@@ -63,14 +75,7 @@ def measure(name: str, options: argparse.Namespace) -> list[str]:
         sys.exit(f"{name}: {strays['detfuse']} of detfuse's {count} detections differ")
     if rehearsal:
         return [f"`{name}`", *["-"] * 6, f"{strays['detfuse']} of {count}"]
-    rounds: dict[str, list[float]] = {who: [] for who in runs}
-    for _ in range(options.rounds):
-        for who, run in runs.items():
-            samples = [seconds(run)]
-            while sum(samples) < 0.5:
-                samples.append(seconds(run))
-            rounds[who].append(statistics.median(samples))
-    times = {who: statistics.median(samples) for who, samples in rounds.items()}
+    times = take_turns(runs, options.rounds)
     peers = ["eager", "torch.compile"]
     cells = [f"{times[who] * 1e3:.1f}" if who in times else "-" for who in ["detfuse", *peers]]
     cells += [f"{times[who] / times['detfuse']:.2f}x" if who in times else "-" for who in peers]

@@ -7,14 +7,24 @@
 #include "frontend/pyramid.h"
 #include "ir/lexer.h"
 #include "ir/verifier.h"
+#include "ops/interpreter.h"
 
 namespace detfuse {
 
-Importer::Importer(const OnnxFile& file, const LoadOptions& options,
-                   std::map<std::string, Type> inferred)
+InferredTensors InferCut(const OnnxFile& file, const LoadOptions& options, const Cut& cut) {
+  if (cut.from.empty()) return {};
+  const std::vector<std::string> names(cut.from.begin(), cut.from.end());
+  const StatusOr<Cut> before = Cut::Make(file.model.graph(), {}, names);
+  Importer importer(file, options);
+  return before.ok() && importer.Run(*before).ok() ? importer.Infer(names) : InferredTensors();
+}
+
+Importer::Importer(const OnnxFile& file, const LoadOptions& options, InferredTensors inferred,
+                   Bindings pins)
     : file_(file),
       options_(options),
       inferred_(std::move(inferred)),
+      pins_(std::move(pins)),
       state_(graph_, file.folder, file.opset) {
   for (const auto& [name, shape] : options.shapes) {
     for (const Dim& extent : shape) {
@@ -34,7 +44,7 @@ Dim Importer::FreshSymbol(std::string name) {
   std::ranges::replace_if(name, [](char c) { return !absl::ascii_isalnum(c); }, '_');
   if (!IsIdentifier(name)) name = Cat("_", name);
   while (!taken_.insert(name).second) name += "_";
-  return Dim::Symbol(name);
+  return pins_.contains(name) ? pins_.at(name) : Dim::Symbol(name);
 }
 
 Dim Importer::Symbol(const std::string& name) {
@@ -65,8 +75,8 @@ StatusOr<Type> Importer::InputType(const std::string& name) {
   bool has_shape = true;
   Type type;
   if (inferred_.contains(name)) {
-    type = {inferred_[name].dtype};
-    for (const Dim& extent : inferred_[name].shape) {
+    type = {inferred_[name].type.dtype};
+    for (const Dim& extent : inferred_[name].type.shape) {
       // What was an expression of other extents is now one of its own.
       if (!extent.constant() && !extent.symbol() && !symbols_.contains(Cat(extent))) {
         symbols_[Cat(extent)] = FreshSymbol(Cat(name, "_", type.rank()));
@@ -87,6 +97,34 @@ StatusOr<Type> Importer::InputType(const std::string& name) {
   if (!has_shape)
     return Invalid("the file does not tell its rank; give it with --shape or --input");
   return type;
+}
+
+Status Importer::AddInput(const std::string& name) {
+  const StatusOr<Type> type = Annotate(InputType(name), Cat("input ", Quoted(name)));
+  const StatusOr<Node*> input = type.ok() ? state_.builder.Input(name, *type) : type.status();
+  if (input.ok()) values_[name] = *input;
+  if (!input.ok()) lost_.insert(name);
+  return input.status();
+}
+
+// The elements of a list of sizes at which the model is cut, if the inputs' extents tell them.
+std::optional<Shape> Importer::SizesIn(const std::string& name) {
+  std::set<std::string> bound;
+  for (const Port& port : graph_.InputPorts()) {
+    for (const Dim& extent : port.type.shape) extent.CollectSymbols(bound);
+  }
+  const std::unordered_map<std::string, Dim> renamed(symbols_.begin(), symbols_.end());
+  Shape sizes = inferred_.at(name).elements.value_or(Shape());
+  for (Dim& size : sizes) {
+    std::set<std::string> before, after;
+    if (!symbols_.contains(Cat(size))) size.CollectSymbols(before);
+    if (!std::ranges::all_of(before, [&](const auto& symbol) { return symbols_.contains(symbol); }))
+      return std::nullopt;
+    size = symbols_.contains(Cat(size)) ? symbols_[Cat(size)] : size.Substitute(renamed);
+    size.CollectSymbols(after);
+    if (!std::ranges::includes(bound, after)) return std::nullopt;
+  }
+  return sizes;
 }
 
 StatusOr<Node*> Importer::Find(const std::string& name) {
@@ -159,20 +197,68 @@ Status Importer::Add(const onnx::NodeProto& proto, bool nested) {
   return {};
 }
 
-// An output whose type the file tells stands in as an input, so that the nodes after it are tried.
-void Importer::Lose(const onnx::NodeProto& proto) {
-  for (const std::string& name : proto.output()) {
+// It leaves no name or failure behind.
+std::vector<Outline> Importer::OutlineBranch(const onnx::GraphProto& branch) {
+  const size_t failures = failures_.size();
+  const auto outer = std::tuple(values_, lost_, initializers_);
+  for (const auto& tensor : branch.initializer()) initializers_[tensor.name()] = &tensor;
+  for (const onnx::NodeProto& node : branch.node()) Try(node);
+  std::vector<Outline> outlines;
+  for (const auto& output : branch.output()) {
+    const StatusOr<Node*> value = Find(output.name());
+    if (!value.ok()) break;
+    outlines.push_back(Outline::Of((*value)->type));
+  }
+  failures_.resize(failures);
+  std::tie(values_, lost_, initializers_) = outer;
+  return outlines;
+}
+
+// Of an `If`, what its branches have in common.
+std::vector<Outline> Importer::OutlineOf(const onnx::NodeProto& proto) {
+  if (OperatorOf(proto) != "If" || proto.attribute_size() != 2) {
+    std::vector<Node*> inputs;
+    for (const std::string& name : proto.input()) inputs.push_back(Find(name).value_or(nullptr));
+    return OutlineResults(proto, inputs);
+  }
+  std::vector<Outline> common = OutlineBranch(proto.attribute()[0].g());
+  const std::vector<Outline> other = OutlineBranch(proto.attribute()[1].g());
+  const auto alike = [](const Outline& a, const Outline& b) {
+    return a.dtype == b.dtype && a.shape.size() == b.shape.size();
+  };
+  common.erase(std::ranges::mismatch(common, other, alike).in1, common.end());
+  for (size_t i = 0; i < common.size(); ++i) {
+    for (size_t axis = 0; axis < common[i].shape.size(); ++axis) {
+      if (common[i].shape[axis] != other[i].shape[axis]) common[i].shape[axis].reset();
+    }
+  }
+  return common;
+}
+
+// The operator's definition is trusted before the file, in which a trace may have left one run's
+// sizes.
+void Importer::PassOver(const onnx::NodeProto& proto) {
+  const std::vector<Outline> outlines = OutlineOf(proto);
+  for (size_t i = 0; i < proto.output().size(); ++i) {
+    const std::string& name = proto.output()[i];
     if (name.empty() || values_.contains(name)) continue;
     const auto declared = declared_.find(name);
-    const bool told =
-        declared != declared_.end() && declared->second->type().tensor_type().has_shape();
-    const StatusOr<Type> type = told ? DeclaredType(*declared->second) : Invalid("");
-    if (const StatusOr<Node*> input = type.ok() ? state_.builder.Input(name, *type) : type.status();
-        input.ok()) {
-      values_[name] = *input;
-    } else {
-      lost_.insert(name);
+    StatusOr<Type> type = Invalid("");
+    if (i < outlines.size()) {
+      type = Type{outlines[i].dtype};
+      for (const std::optional<Dim>& extent : outlines[i].shape)
+        type->shape.push_back(extent ? *extent : FreshSymbol(Cat("s", taken_.size())));
+    } else if (declared != declared_.end() && declared->second->type().tensor_type().has_shape()) {
+      type = DeclaredType(*declared->second);
     }
+    Requirements unchecked;
+    if (!type.ok() || !CheckShapeLimits(type->shape, unchecked).ok()) {
+      lost_.insert(name);
+      continue;
+    }
+    // No real input has such extents, but a graph with a failure is never finished.
+    values_[name] =
+        &graph_.nodes.emplace_front(Node{.op = &InputOp(), .type = *type, .name = name});
   }
 }
 
@@ -187,47 +273,83 @@ void Importer::FindUnsupportedInside(const onnx::NodeProto& proto,
   }
 }
 
-Status Importer::Run(const Cut& cut) {
+Status Importer::Start(const Cut& cut) {
   cut_at_ = cut.from;
+  Status status;
+  std::vector<std::string> lists;
   for (const std::string& name : cut.inputs) {
-    ASSIGN_OR_RETURN(const Type type, Annotate(InputType(name), Cat("input ", Quoted(name))));
-    ASSIGN_OR_RETURN(values_[name], state_.builder.Input(name, type));
-  }
-  for (const onnx::NodeProto* node : cut.nodes) {
-    if (!AllOnnxRules().contains(OperatorOf(*node))) {
-      failures_.push_back({node, ""});
-    } else if (std::ranges::none_of(NamesRead(*node), [&](const std::string& name) {
-                 return lost_.contains(name);
-               })) {
-      const Status status = Add(*node, false);
-      if (status.ok()) continue;
-      // The builder's errors name the op that the node became.
-      const std::string_view message(status.message().data(), status.message().size());
-      const std::string mention = Cat(" ", Quoted(NameOf(*node)), ": ");
-      const size_t at = message.find(mention);
-      failures_.push_back({node, Cat(Describe(*node), ": ",
-                                     at != std::string_view::npos && at == message.find(' ')
-                                         ? message.substr(at + mention.size())
-                                         : message)});
+    const bool given = initializers_.contains(name) || options_.samples.contains(name) ||
+                       options_.shapes.contains(name);
+    if (!given && inferred_.contains(name) && inferred_[name].elements) {
+      lists.push_back(name);
+    } else {
+      status.Update(AddInput(name));
     }
-    FindUnsupportedInside(*node, *node);
-    Lose(*node);
   }
+  for (const std::string& name : lists) {
+    const Type& type = inferred_[name].type;
+    if (const std::optional<Shape> sizes = SizesIn(name)) {
+      ASSIGN_OR_RETURN(values_[name], state_.extents.Make(*sizes, type.shape, type.dtype));
+    } else {
+      status.Update(AddInput(name));
+    }
+  }
+  return status;
+}
+
+std::optional<std::string> Importer::FindUntyped(const onnx::NodeProto& proto) const {
+  for (const std::string& name : NamesRead(proto)) {
+    if (lost_.contains(name)) return name;
+  }
+  return std::nullopt;
+}
+
+bool Importer::Try(const onnx::NodeProto& proto) {
+  if (!AllOnnxRules().contains(OperatorOf(proto))) {
+    failures_.push_back({&proto, ""});
+  } else if (!FindUntyped(proto)) {
+    const Status status = Add(proto, false);
+    if (status.ok()) return true;
+    // The builder's errors name the op that the node became.
+    const std::string message = Cat(status.message());
+    const std::string mention = Cat(" ", Quoted(NameOf(proto)), ": ");
+    const size_t at = message.find(mention);
+    const bool mentions = at != std::string::npos && at == message.find(' ');
+    failures_.push_back({&proto, message.substr(mentions ? at + mention.size() : 0)});
+  }
+  FindUnsupportedInside(proto, proto);
+  PassOver(proto);
+  return false;
+}
+
+Status Importer::Run(const Cut& cut) {
+  RETURN_IF_ERROR(Start(cut));
+  for (const onnx::NodeProto* node : cut.nodes) Try(*node);
   return {};
 }
 
-std::map<std::string, Type> Importer::TypesOf(const std::set<std::string>& names) {
-  std::map<std::string, Type> types;
+bool Importer::IsWeight(const std::string& name) {
+  const StatusOr<Node*> value = Find(name);
+  return value.ok() && ((*value)->is(OpKind::kConstant) || IsConstantExpression(**value));
+}
+
+InferredTensors Importer::Infer(const std::vector<std::string>& names) {
+  InferredTensors inferred;
   for (const std::string& name : names) {
-    if (const StatusOr<Node*> value = Find(name); value.ok()) types[name] = (*value)->type;
+    if (const StatusOr<Node*> value = Find(name); value.ok())
+      inferred[name] = {(*value)->type, KnownElements(**value)};
   }
-  return types;
+  return inferred;
 }
 
 // A line for each operator.
 Status Importer::DescribeFailures() const {
   constexpr size_t kNamed = 3;
-  if (failures_.size() == 1 && !failures_[0].message.empty()) return Invalid(failures_[0].message);
+  const auto describe = [](const Failure& failure) {
+    return Cat(Describe(*failure.node), ": ", failure.message);
+  };
+  if (failures_.size() == 1 && !failures_[0].message.empty())
+    return Invalid(describe(failures_[0]));
   std::map<std::string, std::vector<const Failure*>> by_operator;
   for (const Failure& failure : failures_)
     by_operator[OperatorOf(*failure.node)].push_back(&failure);
@@ -241,7 +363,7 @@ Status Importer::DescribeFailures() const {
     lines += Cat("\n  ",
                  all[0]->message.empty()
                      ? Cat(quoted.substr(1, quoted.size() - 2), " is not supported: ", names)
-                     : all[0]->message,
+                     : describe(*all[0]),
                  count > shown ? Cat(" (and ", count - shown, " more)") : "");
   }
   return Invalid(failures_.size(), " of its nodes cannot be imported:", lines,
@@ -249,7 +371,7 @@ Status Importer::DescribeFailures() const {
                  "and --to could cut out");
 }
 
-StatusOr<Graph> Importer::Finish(const Cut& cut, std::vector<Refusal>& refusals) && {
+StatusOr<Graph> Importer::Finish(const Cut& cut, std::vector<Refusal>& refusals) {
   if (!failures_.empty()) return DescribeFailures();
   for (const std::string& name : cut.outputs) {
     ASSIGN_OR_RETURN(Node * value, Annotate(Find(name), "an output"));
@@ -257,7 +379,8 @@ StatusOr<Graph> Importer::Finish(const Cut& cut, std::vector<Refusal>& refusals)
   }
   graph_.RemoveDeadNodes();
   if (const auto stray = state_.selections.FindStray(graph_)) {
-    return Invalid("NonZero node ", Quoted(stray->first),
+    stray_ = stray->first;
+    return Invalid(stray->first,
                    ": the rows that it picks are supported only until a scatter puts them back, ",
                    "since their number depends on the data, but node ",
                    Quoted(stray->second->source), " keeps them apart");

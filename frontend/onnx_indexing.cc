@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "frontend/onnx_cut.h"
 #include "frontend/onnx_node.h"
 
 namespace detfuse {
@@ -120,7 +121,8 @@ StatusOr<Node*> Scatter(Import& node, bool by_element) {
 }
 
 StatusOr<Node*> NonZero(Import& node) {
-  ASSIGN_OR_RETURN(Node * coordinates, node.state.selections.NonZero(node.inputs[0]));
+  ASSIGN_OR_RETURN(Node * coordinates,
+                   node.state.selections.NonZero(node.inputs[0], Describe(node.proto)));
   return node.Transpose(coordinates, {1, 0});
 }
 

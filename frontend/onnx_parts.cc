@@ -1,176 +1,252 @@
 #include "frontend/onnx_parts.h"
 
-#include <algorithm>
+#include <ranges>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
+#include "frontend/onnx_survey.h"
+#include "ir/verifier.h"
 
 namespace detfuse {
 namespace {
 
-class Partitioner {
+// One attempt. A part that fails to import bars the nodes at fault from the next.
+class Divider {
  public:
-  Partitioner(const Cut& cut, std::set<const onnx::NodeProto*> failed)
-      : cut_(cut), blocked_(std::move(failed)), facts_(cut.nodes.size()) {
-    for (const std::string& name : cut.inputs) producers_[name] = kInput;
-    for (size_t i = 0; i < facts_.size(); ++i) {
-      Learn(i);
-      for (const std::string& name : cut.nodes[i]->output()) producers_.try_emplace(name, i);
-    }
-    BlockIndexing();
-    if (!blocked_.empty()) Connect();
+  Divider(const OnnxFile& file, const LoadOptions& load, const Cut& cut, Reasons& barred,
+          bool greedy)
+      : file_(file),
+        cut_(cut),
+        barred_(barred),
+        greedy_(greedy),
+        options_{.find_pyramids = load.find_pyramids},
+        survey_(file, load, cut, barred, greedy),
+        findings_(survey_.findings()),
+        wanted_(cut.outputs.begin(), cut.outputs.end()) {
+    Connect();
+    AssignStages(vertices_);
+    Claim();
   }
 
-  std::vector<Part> Largest(size_t count) {
-    std::map<int, std::vector<int>> by_root;
-    for (size_t i = 0; i < facts_.size() && !blocked_.empty(); ++i) {
-      if (!facts_[i].free && !blocked_.contains(cut_.nodes[i])) by_root[Root(i)].push_back(i);
+  bool settled() const { return settled_; }
+
+  Division Run() {
+    Division division;
+    for (const auto& [stage, members] : Members()) {
+      if (StatusOr<Part> part = Import(members); part.ok()) {
+        division.parts.push_back(*std::move(part));
+      } else {
+        division.left.push_back(Cat("the part that starts at ", Describe(*cut_.nodes[members[0]]),
+                                    ": ", part.status().message()));
+      }
     }
-    std::vector<std::vector<int>> members;
-    members.reserve(by_root.size());
-    for (auto& [root, nodes] : by_root) members.push_back(std::move(nodes));
-    std::ranges::stable_sort(members, std::greater(), &std::vector<int>::size);
-    members.resize(std::min(members.size(), count));
-    std::vector<Part> parts;
-    parts.reserve(members.size());
-    for (const std::vector<int>& nodes : members) parts.push_back(Describe(nodes));
-    return parts;
+    AddReasons(division.left);
+    return division;
   }
 
  private:
-  static constexpr int kInput = -1, kWeight = -2;
-
-  struct Facts {
-    std::vector<std::pair<std::string, int>> reads;  // Each name, with its producer.
-    bool free = false;  // It follows from constants and shapes, so any part may repeat it.
-    int picker = -1;    // The NonZero whose result it rearranges.
-    int stage = 0;      // The most blocked nodes on a path to it.
-    int parent = 0;
-  };
-
-  int ProducerOf(const std::string& name) const {
-    return producers_.contains(name) ? producers_.at(name) : kWeight;
-  }
-  bool IsFree(int producer) const {
-    return producer == kWeight || (producer >= 0 && facts_[producer].free);
-  }
-
-  void Learn(int i) {
-    static const std::set<std::string> kRearranging = {"Cast",      "Expand",   "Gather", "Max",
-                                                       "Reshape",   "Slice",    "Split",  "Squeeze",
-                                                       "Transpose", "Unsqueeze"};
-    const onnx::NodeProto& node = *cut_.nodes[i];
-    Facts& facts = facts_[i];
-    facts.parent = i;
-    for (const std::string& name : NamesRead(node))
-      facts.reads.emplace_back(name, ProducerOf(name));
-    facts.free =
-        !blocked_.contains(&node) &&
-        (node.op_type() == "Shape" || node.op_type() == "Size" ||
-         std::ranges::all_of(facts.reads, [&](const auto& read) { return IsFree(read.second); }));
-    const int first = facts.reads.empty() ? kWeight : facts.reads[0].second;
-    facts.picker = node.op_type() == "NonZero"                           ? i
-                   : first >= 0 && kRearranging.contains(node.op_type()) ? facts_[first].picker
-                                                                         : -1;
-  }
-
-  // Behind a node that failed nothing could be tried, so indices are judged by where they come
-  // from.
-  void BlockIndexing() {
-    const auto picker_of = [&](const Facts& facts) {
-      return facts.reads.size() > 1 && facts.reads[1].second >= 0
-                 ? facts_[facts.reads[1].second].picker
-                 : -1;
-    };
-    std::set<int> put_back;
-    for (size_t i = 0; i < facts_.size(); ++i) {
-      if (cut_.nodes[i]->op_type().starts_with("Scatter")) put_back.insert(picker_of(facts_[i]));
-    }
-    put_back.erase(-1);
-    for (int i = 0; i < std::ssize(facts_); ++i) {
-      const std::string& op = cut_.nodes[i]->op_type();
-      const bool known =
-          op == "Gather" && facts_[i].reads.size() > 1 && IsFree(facts_[i].reads[1].second);
-      const bool indexes = (op.starts_with("Gather") || op.starts_with("Scatter")) && !known;
-      if (op == "NonZero" ? !put_back.contains(i)
-                          : indexes && !put_back.contains(picker_of(facts_[i]))) {
-        blocked_.insert(cut_.nodes[i]);
-        facts_[i].free = false;
-      }
-    }
-  }
-
-  int Root(int i) {
-    while (facts_[i].parent != i) i = facts_[i].parent = facts_[facts_[i].parent].parent;
-    return i;
-  }
+  static constexpr int kHost = -1;
 
   void Connect() {
-    for (int i = 0; i < std::ssize(facts_); ++i) {
-      Facts& facts = facts_[i];
-      for (const auto& [name, producer] : facts.reads) {
-        if (producer >= 0)
-          facts.stage = std::max(
-              facts.stage, facts_[producer].stage + int{blocked_.contains(cut_.nodes[producer])});
+    for (size_t i = 0; i < cut_.nodes.size(); ++i) {
+      Vertex& vertex = vertices_.emplace_back(findings_[i].role);
+      for (const std::string& name : reads_.emplace_back(NamesRead(*cut_.nodes[i]))) {
+        readers_[name].push_back(i);
+        if (makers_.contains(name)) vertex.operands.push_back(makers_[name]);
       }
-      if (facts.free || blocked_.contains(cut_.nodes[i])) continue;
-      for (const auto& [name, producer] : facts.reads) {
-        if (producer >= 0 && !IsFree(producer) && facts_[producer].stage == facts.stage)
-          facts_[Root(producer)].parent = Root(i);
+      for (const std::string& name : cut_.nodes[i]->output()) {
+        if (!cut_.from.contains(name)) makers_.try_emplace(name, i);
       }
     }
   }
 
-  Part Describe(const std::vector<int>& members) {
-    Part part{.nodes = static_cast<int>(members.size())};
-    const std::set<int> inside(members.begin(), members.end());
-    std::set<int> reached = inside;
-    std::set<std::string> listed, wanted(cut_.outputs.begin(), cut_.outputs.end());
-    std::vector<int> pending = members;
-    const auto at_hand = [&](const auto& read) {
-      return IsFree(read.second) || listed.contains(read.first);
+  // A host gives each node to one runner. So a light node goes to the part of all its readers, and
+  // sizes that no node of their part reads are left to the host, which mostly needs them itself.
+  void Claim() {
+    owners_.assign(vertices_.size(), kHost);
+    for (size_t i = vertices_.size(); i-- > 0;) {
+      const auto& [role, operands, stage, inside] = vertices_[i];
+      std::set<int> readers;
+      for (const std::string& name : cut_.nodes[i]->output()) {
+        for (const size_t reader : readers_[name]) readers.insert(owners_[reader]);
+      }
+      const bool spare = role == Role::kLight && findings_[i].gives_sizes &&
+                         cut_.nodes[i]->op_type() != "Shape" && !readers.contains(stage);
+      if (inside && !spare) {
+        owners_[i] = stage;
+      } else if (role == Role::kLight && readers.size() == 1) {
+        owners_[i] = *readers.begin();
+      }
+    }
+  }
+
+  std::map<int, std::vector<size_t>> Members() const {
+    std::map<int, std::vector<size_t>> members;
+    for (size_t i = 0; i < owners_.size(); ++i) {
+      if (owners_[i] != kHost) members[owners_[i]].push_back(i);
+    }
+    return members;
+  }
+
+  // What the part's nodes read from outside, less what light nodes make of the rest. Repeating
+  // those shows how the tensors are related, as a pooler's boxes are to their areas.
+  std::vector<std::string> FindInputs(const std::vector<size_t>& members) {
+    const int part = owners_[members[0]];
+    std::set<std::string> given, derived;
+    std::vector<std::string> inputs;
+    const auto is_weight = [&](const std::string& name) {
+      return !makers_.contains(name) && std::ranges::count(cut_.inputs, name) == 0;
     };
-    for (size_t next = 0; next < pending.size(); ++next) {
-      for (const auto& [name, producer] : facts_[pending[next]].reads) {
-        // What is read for its shape alone need not be an input, if it follows from the others.
-        const bool repeats = next >= members.size() && producer >= 0 && !listed.contains(name) &&
-                             !blocked_.contains(cut_.nodes[producer]) &&
-                             std::ranges::all_of(facts_[producer].reads, at_hand);
-        if (producer >= 0 && (IsFree(producer) || repeats)) {
-          if (reached.insert(producer).second) pending.push_back(producer);
-        } else if ((producer >= 0 ? !inside.contains(producer) : cut_.from.contains(name)) &&
-                   listed.insert(name).second) {
-          part.from.push_back(name);
-        }
+    for (const size_t i : members) {
+      for (const std::string& name : reads_[i]) {
+        const bool own = makers_.contains(name) && owners_[makers_[name]] == part;
+        if (!own && !is_weight(name) && given.insert(name).second) inputs.push_back(name);
       }
     }
-    std::set<std::string> read_inside;
-    for (int i = 0; i < std::ssize(facts_); ++i) {
-      if (facts_[i].free && !reached.contains(i)) continue;
-      for (const auto& [name, producer] : facts_[i].reads)
-        (reached.contains(i) ? read_inside : wanted).insert(name);
+    const auto at_hand = [&](const std::string& name) {
+      return given.contains(name) || derived.contains(name) || is_weight(name);
+    };
+    for (size_t i = 0; i < members.back(); ++i) {
+      if (vertices_[i].role == Role::kLight && std::ranges::all_of(reads_[i], at_hand))
+        derived.insert(cut_.nodes[i]->output().begin(), cut_.nodes[i]->output().end());
     }
-    for (const int i : members) {
+    std::erase_if(inputs, [&](const std::string& name) { return derived.contains(name); });
+    return inputs;
+  }
+
+  bool StaysAmongParts(const std::string& name) {
+    return !wanted_.contains(name) && std::ranges::all_of(readers_[name], [&](size_t reader) {
+      return owners_[reader] != kHost || cut_.nodes[reader]->op_type() == "Shape";
+    });
+  }
+
+  Status CheckWorth(const std::vector<size_t>& members) const {
+    constexpr int64_t kLeastWork = 4096;
+    constexpr int kMaxParts = 512;
+    if (owners_[members[0]] >= kMaxParts)
+      return Invalid("a model has at most ", kMaxParts, " parts");
+    int64_t work = 0;
+    for (const size_t i : members) work = SaturatingAdd(work, findings_[i].work);
+    if (greedy_ || work >= kLeastWork) return {};
+    return Invalid("its ", work, " multiply-adds would not repay the hand-over");
+  }
+
+  StatusOr<Part> Import(const std::vector<size_t>& members) {
+    RETURN_IF_ERROR(CheckWorth(members));
+    Part part{.from = FindInputs(members)};
+    const auto is_outside = [&](size_t reader) { return owners_[reader] != owners_[members[0]]; };
+    for (const size_t i : members) {
       const onnx::NodeProto& node = *cut_.nodes[i];
+      part.nodes.push_back(&node - file_.model.graph().node().data());
       ++part.operators[node.op_type()];
-      for (const std::string& name : node.output()) {
-        // A result of which only the shape is wanted still ends the part.
-        if (wanted.contains(name) || (node.output_size() == 1 && !read_inside.contains(name)))
-          part.to.push_back(name);
-      }
+      std::ranges::copy_if(
+          node.output(), std::back_inserter(part.to), [&](const std::string& name) {
+            return wanted_.contains(name) || std::ranges::any_of(readers_[name], is_outside);
+          });
     }
+    ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file_.model.graph(), part.from, part.to));
+    ASSIGN_OR_RETURN(part.graph, ImportPinned(cut, members, part.refusals));
+    ChooseLayouts(part.graph);
     return part;
   }
 
+  void ChooseLayouts(Graph& graph) {
+    for (Node& node : graph.nodes) {
+      if (node.is(OpKind::kInput) && channels_last_.contains(node.name))
+        node.type.layout = Layout::kChannelsLast;
+    }
+    for (const auto& [name, value] : graph.outputs) {
+      if ((value->computed() || value->is("concat")) && value->type.rank() == 4 &&
+          IsFloat(value->type.dtype) && StaysAmongParts(name)) {
+        value->type.layout = Layout::kChannelsLast;
+        channels_last_.insert(name);
+      }
+    }
+  }
+
+  // An extent that the part needs to be one number, such as a conv's channels, is made that number.
+  StatusOr<Graph> ImportPinned(const Cut& cut, const std::vector<size_t>& members,
+                               std::vector<Refusal>& refusals) {
+    for (Bindings pins;;) {
+      Importer importer(file_, options_, survey_.Infer(cut.inputs), pins);
+      const Status started = importer.Run(cut);
+      refusals.clear();
+      StatusOr<Graph> graph = started.ok() ? importer.Finish(cut, refusals) : started;
+      if (!graph.ok()) {
+        Bar(importer, members);
+        return graph;
+      }
+      const size_t known = pins.size();
+      ASSIGN_OR_RETURN(const std::vector<Condition> requirements, Verify(*graph));
+      for (const auto& [subject, value, relation, bound] : requirements) {
+        if (relation != Condition::Relation::kEquals) continue;
+        if (value.symbol() && bound.constant()) pins.emplace(*value.symbol(), *bound.constant());
+        if (bound.symbol() && value.constant()) pins.emplace(*bound.symbol(), *value.constant());
+      }
+      if (pins.size() == known) return graph;
+    }
+  }
+
+  void Bar(const Importer& importer, const std::vector<size_t>& members) {
+    const size_t known = barred_.size();
+    for (const Importer::Failure& failure : importer.failures()) {
+      barred_.emplace(failure.holder ? failure.holder : failure.node, failure.Reason());
+    }
+    for (const size_t i : members) {
+      if (Describe(*cut_.nodes[i]) == importer.stray())
+        barred_.emplace(cut_.nodes[i], "its rows are used before they are put back");
+    }
+    settled_ &= barred_.size() == known;
+  }
+
+  // A line for each operator and reason, whatever names that quotes.
+  void AddReasons(std::vector<std::string>& lines) const {
+    std::map<std::string, std::vector<size_t>> kinds;
+    for (size_t i = 0; i < findings_.size(); ++i) {
+      const std::string& reason = findings_[i].reason;
+      const std::string op = reason.starts_with(kUntyped) ? "" : cut_.nodes[i]->op_type();
+      if (!reason.empty()) kinds[Cat(op, " ", reason.substr(0, reason.find('"')))].push_back(i);
+    }
+    std::vector<std::vector<size_t>> groups;
+    std::ranges::move(std::views::values(kinds), std::back_inserter(groups));
+    std::ranges::sort(groups);
+    for (const std::vector<size_t>& group : groups) {
+      lines.push_back(Cat(Describe(*cut_.nodes[group[0]]),
+                          group.size() > 1 ? Cat(" (and ", group.size() - 1, " more)") : "", ": ",
+                          findings_[group[0]].reason));
+    }
+  }
+
+  const OnnxFile& file_;
   const Cut& cut_;
-  std::set<const onnx::NodeProto*> blocked_;
-  std::vector<Facts> facts_;
-  absl::flat_hash_map<std::string, int> producers_;
+  Reasons& barred_;
+  const bool greedy_;
+  const LoadOptions options_;
+  Survey survey_;
+  const std::vector<Survey::Finding>& findings_;
+  const std::set<std::string> wanted_;
+  std::vector<Vertex> vertices_;
+  std::vector<std::vector<std::string>> reads_;
+  absl::flat_hash_map<std::string, size_t> makers_;
+  absl::node_hash_map<std::string, std::vector<size_t>> readers_;
+  std::vector<int> owners_;  // The stage of the part that has each node.
+  std::set<std::string> channels_last_;
+  bool settled_ = true;
 };
 
 }  // namespace
 
-std::vector<Part> Partition(const Cut& cut, std::set<const onnx::NodeProto*> failed, size_t count) {
-  return Partitioner(cut, std::move(failed)).Largest(count);
+StatusOr<Division> Divide(std::string_view bytes, const Path& folder, const LoadOptions& load,
+                          const DivisionOptions& options) {
+  constexpr int kMaxAttempts = 8;
+  ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, folder));
+  ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file.model.graph(), load.from, load.to));
+  Reasons barred;
+  RETURN_IF_ERROR(Exclude(cut, options.exclude, barred));
+  for (int attempt = 1;; ++attempt) {
+    Divider divider(file, load, cut, barred, options.greedy);
+    Division division = divider.Run();
+    if (divider.settled() || attempt == kMaxAttempts) return division;
+  }
 }
 
 }  // namespace detfuse

@@ -1,13 +1,32 @@
-// Divides a model at the nodes that cannot be imported.
+// Divides a whole ONNX model into parts that compile, and the rest.
 #pragma once
 
-#include "frontend/onnx.h"
 #include "frontend/onnx_cut.h"
+#include "passes/decision.h"
 
 namespace detfuse {
 
-/// The `count` largest parts between the nodes that `failed` and those that index by data. No part
-/// needs, by way of another node, a result of its own.
-std::vector<Part> Partition(const Cut& cut, std::set<const onnx::NodeProto*> failed, size_t count);
+struct Part {
+  std::vector<size_t> nodes;             // Their places in the file.
+  std::map<std::string, int> operators;  // How many of each.
+  std::vector<std::string> from, to;     // As in `LoadOptions`.
+  /// Its ports have the tensors' names. It may need fewer inputs than its nodes read. A map that
+  /// passes only between parts is channels-last.
+  Graph graph;
+  std::vector<Refusal> refusals;
+};
+
+struct Division {
+  std::vector<Part> parts;        // In an order in which they can run.
+  std::vector<std::string> left;  // Why the other nodes are in none.
+};
+
+struct DivisionOptions {
+  std::vector<std::string> exclude = {};  // Patterns of nodes' names.
+  bool greedy = false;                    // Whether to take even what does not repay a hand-over.
+};
+
+StatusOr<Division> Divide(std::string_view bytes, const Path& folder, const LoadOptions& load,
+                          const DivisionOptions& options = {});
 
 }  // namespace detfuse

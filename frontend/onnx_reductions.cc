@@ -1,6 +1,7 @@
 // Reductions, Softmax and the norms.
 #include <algorithm>
 
+#include "frontend/onnx_cut.h"
 #include "frontend/onnx_node.h"
 
 namespace detfuse {
@@ -10,7 +11,7 @@ namespace {
 std::optional<Dim> ReduceKnown(const Import& node, const std::string& mode) {
   const Node& x = *node.inputs[0];
   if (mode == "sum" && x.is("cast") && !IsFloat(x.type.dtype))
-    return node.state.selections.Count(x.data());
+    return node.state.selections.Count(x.data(), Describe(node.proto));
   const bool rounds = IsFloat(x.type.dtype) && mode != "max" && mode != "min";
   const std::optional<Shape> values = rounds ? std::nullopt : KnownElements(x);
   if (!values || values->empty() || mode == "mean") return std::nullopt;

@@ -85,27 +85,27 @@ bool IsRowWise(const Node& node, int operand) {
 
 }  // namespace
 
-StatusOr<Node*> Selections::NonZero(Node* mask) {
+Dim Selections::CountOf(const Node& rows, const std::string& asker) {
+  const Dim& count =
+      counts_.try_emplace(KeyOf(rows), Dim::Symbol(Cat("picked.", counts_.size()))).first->second;
+  askers_.emplace(Cat(count), asker);
+  return count;
+}
+
+StatusOr<Node*> Selections::NonZero(Node* mask, const std::string& asker) {
   const Shape shape = mask->type.shape;
   Node* rows = const_cast<Node*>(&BehindRowViews(*mask));
   if (shape.empty() || Product(RowOf(rows->type.shape)) != 1) {
     return Invalid("it is supported only on a mask of whole rows, and its input is ", mask->type);
   }
-  const Dim count =
-      counts_.try_emplace(KeyOf(*rows), Dim::Symbol(Cat("picked.", counts_.size()))).first->second;
+  const Dim count = CountOf(*rows, asker);
   ASSIGN_OR_RETURN(rows, Reshape(builder_, rows, {shape[0]}));
-  ASSIGN_OR_RETURN(
-      Node * nonzero,
-      builder_.Add(NonZeroOp(), {rows}, {{"count", count}, {"row", RowOf(shape)}}, DType::kI64));
-  sources_.try_emplace(*count.symbol(), nonzero->source);
-  return nonzero;
+  return builder_.Add(NonZeroOp(), {rows}, {{"count", count}, {"row", RowOf(shape)}}, DType::kI64);
 }
 
-std::optional<Dim> Selections::Count(const Node& mask) const {
-  const auto found = counts_.find(KeyOf(BehindRowViews(mask)));
-  if (found == counts_.end() || mask.type.rank() != 1 || mask.type.dtype != DType::kBool)
-    return std::nullopt;
-  return found->second;
+std::optional<Dim> Selections::Count(const Node& mask, const std::string& asker) {
+  if (mask.type.rank() != 1 || mask.type.dtype != DType::kBool) return std::nullopt;
+  return CountOf(BehindRowViews(mask), asker);
 }
 
 bool Selections::Picks(const Node& indices) { return BehindRowViews(indices).op == &NonZeroOp(); }
@@ -186,16 +186,25 @@ StatusOr<Node*> Selections::PutRows(Node* base, Node* indices, Node* rows, bool 
   Shape column(shape.size(), 1);
   column[0] = mask->type.shape[0];
   ASSIGN_OR_RETURN(mask, Reshape(builder_, mask, column));
+  put_back_.insert(Cat(shape[0]));
   return builder_.Add(Op("where"), {mask, rows, base});
 }
 
+std::set<std::string> Selections::NeverPutBack() const {
+  std::set<std::string> open;
+  for (const auto& [count, asker] : askers_) {
+    if (!put_back_.contains(count)) open.insert(asker);
+  }
+  return open;
+}
+
 std::optional<std::pair<std::string, const Node*>> Selections::FindStray(const Graph& graph) const {
-  if (sources_.empty()) return std::nullopt;
+  if (askers_.empty()) return std::nullopt;
   for (const Node& node : std::views::reverse(graph.nodes)) {
     std::set<std::string> symbols = AttributeSymbols(node);
     for (const Dim& extent : node.type.shape) extent.CollectSymbols(symbols);
     for (const std::string& symbol : symbols) {
-      if (sources_.contains(symbol)) return std::pair(sources_.at(symbol), &node);
+      if (askers_.contains(symbol)) return std::pair(askers_.lower_bound(symbol)->second, &node);
     }
   }
   return std::nullopt;

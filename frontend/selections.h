@@ -14,9 +14,10 @@ class Selections {
   explicit Selections(Builder& builder) : builder_(builder) {}
 
   /// The coordinates of the true elements, one in each row. `mask` may vary along axis 0 alone.
-  StatusOr<Node*> NonZero(Node* mask);
-  /// How many elements of `mask` are true, if `NonZero` has seen it.
-  std::optional<Dim> Count(const Node& mask) const;
+  /// `asker` describes the model's node.
+  StatusOr<Node*> NonZero(Node* mask, const std::string& asker);
+  /// How many elements of a vector of bools are true.
+  std::optional<Dim> Count(const Node& mask, const std::string& asker);
 
   /// Whether `indices` is a result of `NonZero` in some shape.
   static bool Picks(const Node& indices);
@@ -24,16 +25,20 @@ class Selections {
   /// `by_element` is for ScatterElements along axis 0; otherwise `indices` are as for ScatterND.
   StatusOr<Node*> PutRows(Node* base, Node* indices, Node* rows, bool by_element);
 
-  /// The source of a `NonZero` whose rows `graph` still uses apart, and the last node that does.
+  /// An asker whose rows `graph` still uses apart, and the last node that does.
   std::optional<std::pair<std::string, const Node*>> FindStray(const Graph& graph) const;
+  /// The askers whose rows no scatter has put back.
+  std::set<std::string> NeverPutBack() const;
 
  private:
+  Dim CountOf(const Node& rows, const std::string& asker);
   StatusOr<Node*> WithRows(Node* value, const Dim& count);
   StatusOr<Node*> ForAllRows(Node* value, const Node& nonzero, NodeMap<Node*>& made, int depth);
 
   Builder& builder_;
-  std::map<std::string, Dim> counts_;           // By what the mask computes.
-  std::map<std::string, std::string> sources_;  // By the symbol of the count.
+  std::map<std::string, Dim> counts_;               // By what the mask computes.
+  std::multimap<std::string, std::string> askers_;  // By the symbol of the count.
+  std::set<std::string> put_back_;                  // Those symbols.
 };
 
 }  // namespace detfuse

@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BINARIES = ["detfuse", "detfuse_tests", "libdetfuse_sim.so"]
 HOSTS = ["jit", "capture", "ahead"]
 FOLDERS = ["bench", "docs", "examples"]
-FOLDERS += [f"tests/{name}" for name in ("cli", "exports", "pytorch", "samples")]
+FOLDERS += [f"tests/{name}" for name in ("cli", "exports", "provider", "pytorch", "samples")]
 PYTHONS = ["3.11", "3.12", "3.13"]
 MAX_BYTES = 48 << 20
 # Every machine has these, and its driver may need its own.

@@ -16,11 +16,12 @@ from pathlib import Path
 KIT = Path(__file__).resolve().parent
 SANITIZERS = ["memcheck", "racecheck", "synccheck"]
 HOSTS = ["jit", "capture", "ahead"]
-STEPS = ["doctor", *HOSTS, "tests", "bench", "detectors", "commands", "pytorch", *SANITIZERS]
-EXTRA_STEPS = ["detectors-compiled"]  # torch.compile alone may take the whole budget.
+STEPS = ["doctor", *HOSTS, "tests", "bench", "detectors", "commands", "pytorch", "provider"]
+STEPS += SANITIZERS
+EXTRA_STEPS = ["detectors-compiled", "provider-bench"]  # Either may take the whole budget.
 # Seconds for all the steps. The simulator is slower, and nobody pays for its time.
 BUDGET = {"cuda": 465, "sim": 7200}
-SHARES = {"bench": 0.75, "detectors-compiled": 1}  # Of the time left.
+SHARES = {"bench": 0.75, "detectors-compiled": 1, "provider-bench": 1}  # Of the time left.
 
 
 @dataclass
@@ -51,6 +52,8 @@ def command_for(step: str, device: str) -> list[str]:
         "detectors": [*detectors, "--no-compile"],
         "detectors-compiled": detectors,
         "commands": [*pytest, str(KIT / "tests/cli")],
+        "provider": [*pytest, str(KIT / "tests/provider/test_on_gpu.py")],
+        "provider-bench": [sys.executable, str(KIT / "bench/provider.py"), "--device", device],
         "pytorch": [*pytest, *map(str, on_any_device)],
     }[step]
 
@@ -99,7 +102,7 @@ def run_host(command: list[str], device: str, env: dict[str, str], seconds: floa
 
 
 def run_step(step: str, device: str, env: dict[str, str], seconds: float) -> Outcome:
-    if step in ["pytorch", *SANITIZERS] and device == "sim":
+    if step in ["pytorch", "provider-bench", *SANITIZERS] and device == "sim":
         return Outcome("not run: it needs a GPU")
     command = command_for(step, device)
     if not shutil.which(command[0], path=env["PATH"]):

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -137,6 +138,21 @@ std::vector<std::vector<int64_t>> OutputShapes(const Plan& plan, const Arrays& i
   return shapes;
 }
 
+// Takes each vertex's role and operands, and gives its stage and whether it is inside.
+std::vector<std::pair<int, bool>> AssignStages(
+    const std::vector<std::pair<int, std::vector<size_t>>>& given) {
+  std::vector<detfuse_vertex> vertices;
+  vertices.reserve(given.size());
+  for (const auto& [role, operands] : given)
+    vertices.push_back({operands.data(), operands.size(), role});
+  internal::Check(detfuse_assign_stages(vertices.data(), vertices.size()));
+  std::vector<std::pair<int, bool>> places;
+  places.reserve(vertices.size());
+  for (const detfuse_vertex& vertex : vertices)
+    places.emplace_back(vertex.stage, vertex.inside != 0);
+  return places;
+}
+
 // `parallel` is GOMP_parallel, which every OpenMP runtime exports.
 void RunOnOpenMp(void* parallel, void (*work)(void*), void* job, int32_t threads) {
   reinterpret_cast<void (*)(void (*)(void*), void*, unsigned, unsigned)>(parallel)(work, job,
@@ -162,6 +178,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // Programs may well hold a model as they exit.
   nb::register_exception_translator(Translate);
   module.attr("version") = detfuse_version();
+  module.def("assign_stages", AssignStages);
 
   nb::class_<Arrays>(module, "Arrays").def(nb::init<const nb::list&, bool>());
 

@@ -76,6 +76,7 @@ inline constexpr int kMaxDynamicSharedBytes = 8;  // A function attribute.
   X(cuMemFree_v2, cu::Address)                                                                  \
   X(cuMemcpyHtoDAsync_v2, cu::Address, const void*, size_t, cu::Stream)                         \
   X(cuMemcpyDtoHAsync_v2, void*, cu::Address, size_t, cu::Stream)                               \
+  X(cuMemcpyDtoDAsync_v2, cu::Address, cu::Address, size_t, cu::Stream)                         \
   X(cuMemsetD32Async, cu::Address, unsigned, size_t, cu::Stream)                                \
   X(cuModuleLoadData, cu::Module*, const void*)                                                 \
   X(cuModuleUnload, cu::Module)                                                                 \

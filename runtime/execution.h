@@ -40,6 +40,8 @@ class Execution {
     prepared_for_.clear();
   }
 
+  void set_stream(cu::Stream stream) { options_.stream = stream; }
+
   /// Allocates and clears the count of invalid boxes now, and not in the first run.
   Status ReserveCounter();
 

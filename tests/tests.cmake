@@ -20,6 +20,13 @@ target_compile_options(detfuse_threads PRIVATE -O0 -fsanitize=thread)
 target_link_options(detfuse_threads PRIVATE -fsanitize=thread)
 target_link_libraries(detfuse_threads detfuse_sim ${CMAKE_DL_LIBS})
 
+if(TARGET detfuse_ort)
+  add_library(stream_provider MODULE tests/provider/stream_provider.cc ort/gpu_memory.cc)
+  target_include_directories(stream_provider SYSTEM PRIVATE ${DETFUSE_ORT_HEADERS})
+  target_compile_options(stream_provider PRIVATE -O0)
+  target_link_libraries(stream_provider PRIVATE detfuse_runtime detfuse_sim)
+endif()
+
 detfuse_library(detfuse_generator FOLDERS tests/fuzz EXCEPT tests/fuzz/main.cc tests/fuzz/parsers.cc
   USES detfuse_commands)
 add_executable(detfuse_fuzz tests/fuzz/main.cc)

@@ -98,9 +98,7 @@ Status ExplainCommand(const Flags& flags) {
   std::vector<Refusal> refusals;
   StatusOr<Graph> model = Load(flags, named, &refusals);
   if (!model.ok()) {
-    const StatusOr<std::vector<Part>> parts =
-        FindModelParts(flags.model, LoadOptionsOf(flags, named));
-    if (parts.ok() && !parts->empty()) PrintParts(*parts, flags.json);
+    PrintParts(flags.model, LoadOptionsOf(flags, named), flags.json);
     return model.status();
   }
   ASSIGN_OR_RETURN(const std::vector<CompileOptions> targets, ChooseTargets(flags));

@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
+#include "frontend/onnx_parts.h"
 #include "tools/json.h"
 
 namespace detfuse {
@@ -30,36 +31,33 @@ void PrintPart(const Part& part) {
   std::ranges::stable_sort(counts, std::greater(), &std::pair<std::string, int>::second);
   counts.resize(std::min(counts.size(), kShown));
   std::cout << Cat(
-      "  ", part.nodes, part.nodes == 1 ? " node: " : " nodes: ",
+      "  ", part.nodes.size(), part.nodes.size() == 1 ? " node: " : " nodes: ",
       Join(counts, ", ", [](const auto& count) { return Cat(count.second, " ", count.first); }),
       part.operators.size() > kShown ? ", ..." : "", "\n   ", Flags("--from", part.from),
       Flags("--to", part.to), "\n");
-  if (!part.unshaped.empty())
-    std::cout << "    not tried: it needs --shape or --input for "
-              << Join(part.unshaped, ", ", Quoted) << "\n";
-  if (!part.trial.ok())
-    std::cout << "    refused: " << absl::StrReplaceAll(part.trial.message(), {{"\n", "\n    "}})
-              << "\n";
 }
 
 }  // namespace
 
-void PrintParts(const std::vector<Part>& parts, bool json) {
+void PrintParts(const Path& model, const LoadOptions& options, bool json) {
+  const StatusOr<Division> division =
+      Divide(ReadFile(model).value_or(""), model.parent_path(), options);
+  if (!division.ok() || division->parts.empty()) return;
   if (!json) {
-    std::cout << "The largest parts that would compile:\n";
-    std::ranges::for_each(parts, PrintPart);
+    std::cout << "The parts that would compile:\n";
+    std::ranges::for_each(division->parts, PrintPart);
+    std::cout << "Left to the host:\n";
+    for (const std::string& line : division->left) std::cout << "  " << line << "\n";
     return;
   }
   Json list = Json::array();
-  for (const Part& part : parts) {
-    list.push_back({{"nodes", part.nodes},
+  for (const Part& part : division->parts) {
+    list.push_back({{"nodes", part.nodes.size()},
                     {"operators", part.operators},
                     {"from", part.from},
-                    {"to", part.to},
-                    {"needs_shapes", part.unshaped},
-                    {"refused", Cat(part.trial.message())}});
+                    {"to", part.to}});
   }
-  PrintJson({{"parts", list}});
+  PrintJson({{"parts", list}, {"left", division->left}});
 }
 
 }  // namespace detfuse

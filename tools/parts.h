@@ -1,10 +1,12 @@
-// What `explain` shows of a model that cannot be imported whole.
+// How `explain` shows a model that cannot be imported whole.
 #pragma once
 
-#include "frontend/onnx.h"
+#include "frontend/options.h"
+#include "runtime/file.h"
 
 namespace detfuse {
 
-void PrintParts(const std::vector<Part>& parts, bool json);
+/// Prints nothing unless it is an ONNX model with a part that would compile.
+void PrintParts(const Path& model, const LoadOptions& options, bool json);
 
 }  // namespace detfuse

@@ -130,6 +130,13 @@ detfuse_status* detfuse_execution_set_workspace(detfuse_execution* execution, vo
   });
 }
 
+detfuse_status* detfuse_execution_set_stream(detfuse_execution* execution, void* stream) {
+  return Guard(__func__, {execution}, [&] {
+    if (execution->gpu) execution->gpu->set_stream(static_cast<cu::Stream>(stream));
+    return Status();
+  });
+}
+
 detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs,
                             size_t input_count, const DLTensor* outputs, size_t output_count) {
   return Guard(__func__, {execution, outputs}, [&]() -> Status {

@@ -1,5 +1,5 @@
 // The C interface: graphs and the compiler. The runtime library leaves this file out.
-#include <atomic>
+#include "api/c/graph.h"
 
 #include "absl/strings/str_split.h"
 #include "api/c/plan.h"
@@ -18,35 +18,7 @@
 
 using namespace detfuse;
 
-struct detfuse_graph {
-  StatusOr<Node*> Find(detfuse_value value) const {
-    const uint64_t index = static_cast<uint64_t>(value) - first;
-    if (index >= values.size()) return Invalid("the graph has no value ", value);
-    return values[index];
-  }
-  Status Name(const StatusOr<Node*>& node, detfuse_value* value) {
-    RETURN_IF_ERROR(node.status());
-    *value = static_cast<detfuse_value>(first + values.size());
-    values.push_back(*node);
-    return {};
-  }
-
-  Graph graph;
-  std::vector<Refusal> refusals;
-  std::vector<Node*> values;
-  std::string source, last_type;
-  // Each graph numbers its values in a range of its own, so that another graph's are refused.
-  static inline std::atomic<uint64_t> graphs = 0;
-  const uint64_t first = ++graphs << 32;
-};
-
 namespace {
-
-std::vector<std::string> Strings(const char* const* list) {
-  std::vector<std::string> strings;
-  for (; list && *list; ++list) strings.emplace_back(*list);
-  return strings;
-}
 
 // `load(options, folder, refusals)` gives the graph.
 template <class Load>
@@ -61,7 +33,7 @@ Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, cons
     ASSIGN_OR_RETURN(options.shapes[entry.substr(0, at)], ParseShape(entry.substr(at + 1)));
   }
   auto made = std::make_unique<detfuse_graph>();
-  ASSIGN_OR_RETURN(made->graph, load(options, raw.folder ? raw.folder : "", made->refusals));
+  ASSIGN_OR_RETURN(made->graph, load(options, FolderOrNone(raw.folder), made->refusals));
   *graph = made.release();
   return {};
 }
@@ -167,13 +139,11 @@ detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, int32_
   return Guard(__func__, {bytes, graph}, [&] {
     if (format != DETFUSE_ONNX && format != DETFUSE_DFIR)
       return Invalid("there is no format ", format);
-    return MakeGraph(
-        options, graph, [&](const LoadOptions& load, const Path& folder, auto& refusals) {
-          // Without a folder, a model from memory may name no file.
-          return ParseModel({static_cast<const char*>(bytes), size}, format == DETFUSE_DFIR,
-                            folder.empty() ? "/dev/null/(set the folder in the options)" : folder,
-                            load, refusals);
-        });
+    return MakeGraph(options, graph,
+                     [&](const LoadOptions& load, const Path& folder, auto& refusals) {
+                       return ParseModel({static_cast<const char*>(bytes), size},
+                                         format == DETFUSE_DFIR, folder, load, refusals);
+                     });
   });
 }
 

@@ -1,10 +1,12 @@
 """Compiles the conv and RoI subgraphs of object detectors, for NVIDIA GPUs and CPUs.
 
-`compile` takes a model file. `detfuse.torch` speeds up PyTorch modules.
+`compile` takes a model file. `detfuse.torch` speeds up PyTorch modules, and `detfuse.ort`
+ONNX Runtime's sessions.
 """
 
 import importlib
 
+from . import ort
 from ._compile import compile
 from ._model import Model, Outputs, Port
 from ._native import version as __version__
@@ -20,6 +22,7 @@ __all__ = [
     "UnavailableError",
     "__version__",
     "compile",
+    "ort",
 ]
 
 

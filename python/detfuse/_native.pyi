@@ -2,6 +2,8 @@ from collections.abc import Sequence
 
 version: str
 
+def assign_stages(vertices: Sequence[tuple[int, Sequence[int]]], /) -> list[tuple[int, bool]]: ...
+
 class Arrays:
     def __init__(self, objects: list[object], writable: bool, /) -> None: ...
 

@@ -42,6 +42,24 @@ TEST_F(Interface, AFrontEndReadsTypesAndChoosesNamesAndLayouts) {
               HasSubstr("not a map"));
 }
 
+TEST_F(Interface, StagesKeepAPlanFromNeedingItsOwnResult) {
+  const size_t first[] = {0}, second[] = {1}, third[] = {2}, both[] = {2, 3}, fifth[] = {4};
+  std::vector<detfuse_vertex> vertices = {{nullptr, 0, DETFUSE_LIGHT}, {first, 1, DETFUSE_HEAVY},
+                                          {second, 1, DETFUSE_LIGHT},  {third, 1, DETFUSE_HOST},
+                                          {both, 2, DETFUSE_LIGHT},    {fifth, 1, DETFUSE_HEAVY}};
+  const auto assign = [&] {
+    detfuse::internal::Check(detfuse_assign_stages(vertices.data(), vertices.size()));
+  };
+  assign();
+  std::string places;
+  for (const detfuse_vertex& vertex : vertices)
+    places += std::to_string(vertex.stage) + (vertex.inside ? "+" : "-");
+  EXPECT_EQ(places, "0-0+0+1-1-1+");
+  vertices[1].operands = second;
+  EXPECT_THAT(ErrorOf(assign), HasSubstr("vertex 1: an operand is no earlier vertex"));
+  EXPECT_THAT(ErrorOf([] { detfuse::Division("junk"); }), HasSubstr("not an ONNX model"));
+}
+
 TEST_F(Interface, AHostsTeamMayBringFewerThreadsThanItIsAskedFor) {
   Graph graph;
   graph.Output("y", graph.Op("neg", {graph.Input("x", "f32[n]")}));

@@ -89,11 +89,9 @@ def test_those_inside_a_branch_too(tmp_path):
 
 
 def test_explain_shows_parts_that_do_compile(detector, tmp_path):
-    parts = json.loads(detfuse("explain", detector.model, "--json", status=1).stdout)["parts"]
-    assert [(it["nodes"], it["from"], it["to"]) for it in parts] == [
-        (4, ["x"], ["y"]),
-        (1, ["e"], ["r"]),
-    ]
+    told = json.loads(detfuse("explain", detector.model, "--json", status=1).stdout)
+    assert [(it["nodes"], it["from"], it["to"]) for it in told["parts"]] == [(4, ["x"], ["y"])]
+    assert 'Erf node "second" (and 1 more): it is not supported' in told["left"]
     assert "--from=x --to=y" in detfuse("explain", detector.model, status=1).stdout
     y = Case(tmp_path, detector.model, X).run("--from=x", "--to=y")["y"]
     mix = W["w"][..., 0, 0]

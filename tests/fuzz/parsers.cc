@@ -4,6 +4,7 @@
 #include "codegen/tuning.h"
 #include "frontend/npy.h"
 #include "frontend/onnx.h"
+#include "frontend/onnx_parts.h"
 #include "ir/text.h"
 #include "ops/ops.h"
 #include "runtime/artifact.h"
@@ -36,7 +37,7 @@ void ReadText(std::string_view bytes) { CheckPrints(Parse(bytes, Ops(), "/dev/nu
 void ReadOnnx(std::string_view bytes) {
   std::vector<Refusal> refusals;
   const StatusOr<Graph> graph = ImportOnnx(std::string(bytes), "/dev/null", {}, refusals);
-  if (!graph.ok()) FindParts(bytes, "/dev/null", {}).status().IgnoreError();
+  if (!graph.ok()) Divide(bytes, "/dev/null", {}).status().IgnoreError();
   CheckPrints(graph);
 }
 

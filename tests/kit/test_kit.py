@@ -60,6 +60,12 @@ def test_runs_the_examples(kit, tmp_path):
     assert (status, report.count("pooled 3.50")) == (0, 3), report
 
 
+def test_runs_the_provider(kit, tmp_path):
+    status, report = run(kit, tmp_path, "--device=sim", "--step=provider")
+    built = (kit / "python/detfuse/lib/libdetfuse_ort.so").exists()
+    assert status == 0 and ("3 passed" in report) == built, report
+
+
 def test_fails_without_a_gpu(kit, tmp_path):
     env = {"DETFUSE_CUDA_DRIVER": "no-such-driver.so", "GTEST_FILTER": "RoiFallback.FusionOff"}
     status, report = run(kit, tmp_path, "--step=tests", env=env)

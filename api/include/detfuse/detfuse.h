@@ -155,6 +155,11 @@ DETFUSE_API void detfuse_execution_release(detfuse_execution* execution);
 DETFUSE_API detfuse_status* detfuse_execution_set_workspace(detfuse_execution* execution,
                                                             void* memory, size_t bytes);
 
+/* Later runs use this stream of the same context, which the caller has made wait for earlier ones.
+ */
+DETFUSE_API detfuse_status* detfuse_execution_set_stream(detfuse_execution* execution,
+                                                         void* stream);
+
 /* Takes tensors in the order of the ports. Outputs must not overlap inputs or each other.
  * Bools, of DLPack's type code 6, must be 0 or 1.
  * On device tensors it queues the work and returns. On host tensors it returns with the results. */
@@ -252,6 +257,53 @@ typedef struct detfuse_compile_options {
 DETFUSE_API detfuse_status* detfuse_compile(const detfuse_graph* graph,
                                             const detfuse_compile_options* options,
                                             detfuse_plan** plan);
+
+/* A whole ONNX model, divided into parts that compile and the rest, which is the host's to run. */
+typedef struct detfuse_division detfuse_division;
+
+typedef struct detfuse_division_options {
+  size_t size;
+  const char* const* exclude; /* Patterns of the names of nodes to leave. */
+  const char* folder;         /* Holds the weights that the model names. */
+  int64_t greedy;             /* Takes even what does not repay a hand-over. */
+} detfuse_division_options;
+
+/* Its pointers last as long as the division. */
+typedef struct detfuse_part {
+  /* Its ports have the tensors' names. It may need fewer inputs than its nodes read. A map that
+   * passes only between parts is fastest channels-last. */
+  const detfuse_graph* graph;
+  const size_t* nodes; /* Their places in the model. No node is in two parts. */
+  size_t node_count;
+} detfuse_part;
+
+DETFUSE_API detfuse_status* detfuse_divide(const void* bytes, size_t size,
+                                           const detfuse_division_options* options,
+                                           detfuse_division** division);
+/* In an order in which they can run. Null past the last. */
+DETFUSE_API const detfuse_part* detfuse_division_part(const detfuse_division* division,
+                                                      size_t index);
+/* Why nodes are in no part. Null past the last. */
+DETFUSE_API const char* detfuse_division_reason(const detfuse_division* division, size_t index);
+DETFUSE_API void detfuse_division_release(detfuse_division* division);
+
+/* The same division, for a host with graphs of another kind. */
+typedef enum detfuse_role {
+  DETFUSE_HOST = 0,  /* Only the host can run it. */
+  DETFUSE_LIGHT = 1, /* A plan can, and does when that costs no hand-over. */
+  DETFUSE_HEAVY = 2  /* It is worth a plan by itself. */
+} detfuse_role;
+
+typedef struct detfuse_vertex {
+  const size_t* operands; /* The places of earlier vertices. */
+  size_t operand_count;
+  int32_t role;   /* A detfuse_role. */
+  int32_t stage;  /* Set to how many plans must have run before it. */
+  int32_t inside; /* Set to whether the plan of its stage holds it. Any other light vertex may run
+                     on either side. */
+} detfuse_vertex;
+
+DETFUSE_API detfuse_status* detfuse_assign_stages(detfuse_vertex* vertices, size_t count);
 
 /* NOLINTEND(modernize-use-using) */
 

@@ -54,6 +54,7 @@ struct Options : T {
 
 using ArtifactOptions = internal::Options<detfuse_artifact_options>;
 using CompileOptions = internal::Options<detfuse_compile_options>;
+using DivisionOptions = internal::Options<detfuse_division_options>;
 using ExecutionOptions = internal::Options<detfuse_execution_options>;
 using GraphOptions = internal::Options<detfuse_graph_options>;
 using Tensors = std::vector<DLTensor>;
@@ -102,6 +103,7 @@ class Execution {
   void SetWorkspace(void* memory, size_t bytes) {
     internal::Check(detfuse_execution_set_workspace(get(), memory, bytes));
   }
+  void SetStream(void* stream) { internal::Check(detfuse_execution_set_stream(get(), stream)); }
   void Run(const Tensors& inputs, const Tensors& outputs) {
     internal::Check(
         detfuse_run(get(), inputs.data(), inputs.size(), outputs.data(), outputs.size()));
@@ -160,6 +162,26 @@ class Graph {
 
  private:
   std::unique_ptr<detfuse_graph, internal::Releaser<detfuse_graph_release>> handle_;
+};
+
+/// Not in the runtime library.
+class Division {
+ public:
+  explicit Division(std::string_view onnx, const DivisionOptions& options = {})
+      : handle_(
+            internal::Get<detfuse_division*>(detfuse_divide, onnx.data(), onnx.size(), &options)) {}
+
+  /// These two are null past the last.
+  const detfuse_part* part(size_t index) const { return detfuse_division_part(get(), index); }
+  const char* reason(size_t index) const { return detfuse_division_reason(get(), index); }
+  static Plan Compile(const detfuse_part& part, const CompileOptions& options = {}) {
+    return Plan(internal::Get<detfuse_plan*>(detfuse_compile, part.graph, &options));
+  }
+
+  detfuse_division* get() const { return handle_.get(); }
+
+ private:
+  std::unique_ptr<detfuse_division, internal::Releaser<detfuse_division_release>> handle_;
 };
 
 }  // namespace v1

@@ -1,18 +1,20 @@
 """Divides a trace between plans and PyTorch.
 
-A node's stage is the number of plans that must have run before it. The plan of a stage holds its
-heavy ops and what follows from them there. Any other op that can be lowered is light: each plan
-that needs it repeats it, and PyTorch runs it only for its own needs.
+`detfuse_assign_stages` tells which plan holds which node. A light op that is inside none is
+repeated by each plan that needs it, and PyTorch runs it only for its own needs.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+from .._native import assign_stages
 from .lowering import RULES
 from .nodes import CHANNELS_LAST, Kind, Node, Trace, Value
 from .part import Part
 from .survey import Survey
 from .target import Target
+
+HOST, LIGHT, HEAVY = range(3)
 
 
 class Partition:
@@ -22,23 +24,22 @@ class Partition:
         self._trace, self._survey, self._channels_last = trace, survey, channels_last
         self._nodes = [*map(self._for_python, survey.nodes), *survey.fact_guards()]
         self._makers = {value: node for node in self._nodes for value in node.results}
-        self._stages: dict[Node, int] = {}
-        self.inside: set[Node] = set()
-        last_excluded = 0  # They keep their order.
-        for node in self._nodes:
-            makers = [self._makers[value] for value in node.operands]
-            if self._lowers(node):
-                stage = max((self._stages[it] for it in makers), default=0)
-                follows = any(it in self.inside and self._stages[it] == stage for it in makers)
-                if follows or RULES[node.name].heavy:
-                    self.inside.add(node)
-            else:
-                stage = max((self._stages[it] + (it in self.inside) for it in makers), default=0)
-            if node.kind is Kind.EXCLUDED:
-                stage = last_excluded = max(stage, last_excluded)
-            self._stages[node] = stage
+        places = dict(zip(self._nodes, assign_stages(self._vertices()), strict=True))
+        self._stages = {node: stage for node, (stage, _) in places.items()}
+        self.inside = {node for node, (_, inside) in places.items() if inside}
         outside = [node for node in self._nodes if node not in self.inside]
         self._read_by_python = {value for node in outside for value in node.operands}
+
+    def _vertices(self) -> list[tuple[int, list[int]]]:
+        numbers = {node: i for i, node in enumerate(self._nodes)}
+        vertices, last_excluded = [], list[int]()
+        for node in self._nodes:
+            operands = [numbers[self._makers[value]] for value in node.operands]
+            if node.kind is Kind.EXCLUDED:  # They keep their order.
+                operands, last_excluded = operands + last_excluded, [numbers[node]]
+            role = HOST if not self._lowers(node) else HEAVY if RULES[node.name].heavy else LIGHT
+            vertices.append((role, operands))
+        return vertices
 
     def _lowers(self, node: Node) -> bool:
         return node.kind is Kind.OP and node not in self._survey.left

@@ -1,0 +1,69 @@
+// The C interface: dividing a whole model. The runtime library leaves this file out.
+#include <deque>
+#include <span>
+
+#include "api/c/graph.h"
+#include "frontend/onnx_parts.h"
+#include "frontend/stages.h"
+
+using namespace detfuse;
+
+struct detfuse_division {
+  Division division;
+  std::deque<detfuse_graph> graphs;
+  std::vector<detfuse_part> parts;
+};
+
+detfuse_status* detfuse_divide(const void* bytes, size_t size,
+                               const detfuse_division_options* given, detfuse_division** division) {
+  if (division) *division = nullptr;
+  return Guard(__func__, {bytes, division}, [&]() -> Status {
+    ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
+    auto made = std::make_unique<detfuse_division>();
+    ASSIGN_OR_RETURN(made->division,
+                     Divide({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder),
+                            {}, {Strings(options.exclude), options.greedy != 0}));
+    for (Part& part : made->division.parts) {
+      detfuse_graph& graph = made->graphs.emplace_back();
+      graph.graph = std::move(part.graph);
+      graph.refusals = std::move(part.refusals);
+      made->parts.push_back({&graph, part.nodes.data(), part.nodes.size()});
+    }
+    *division = made.release();
+    return {};
+  });
+}
+
+const detfuse_part* detfuse_division_part(const detfuse_division* division, size_t index) {
+  return division && index < division->parts.size() ? &division->parts[index] : nullptr;
+}
+
+const char* detfuse_division_reason(const detfuse_division* division, size_t index) {
+  return division && index < division->division.left.size() ? division->division.left[index].c_str()
+                                                            : nullptr;
+}
+
+void detfuse_division_release(detfuse_division* division) { delete division; }
+
+detfuse_status* detfuse_assign_stages(detfuse_vertex* given, size_t count) {
+  return Guard(__func__, {count == 0 ? "" : static_cast<const void*>(given)}, [&]() -> Status {
+    std::vector<Vertex> vertices;
+    for (const detfuse_vertex& vertex : std::span(given, count)) {
+      const size_t place = vertices.size();
+      if (vertex.role < DETFUSE_HOST || vertex.role > DETFUSE_HEAVY)
+        return Invalid("vertex ", place, ": there is no role ", vertex.role);
+      if (vertex.operand_count > 0 && vertex.operands == nullptr)
+        return Invalid("vertex ", place, ": its operands are null");
+      std::vector<size_t> operands(vertex.operands, vertex.operands + vertex.operand_count);
+      if (std::ranges::any_of(operands, [&](size_t operand) { return operand >= place; }))
+        return Invalid("vertex ", place, ": an operand is no earlier vertex");
+      vertices.push_back({static_cast<Role>(vertex.role), std::move(operands)});
+    }
+    AssignStages(vertices);
+    for (size_t i = 0; i < count; ++i) {
+      given[i].stage = vertices[i].stage;
+      given[i].inside = vertices[i].inside;
+    }
+    return {};
+  });
+}

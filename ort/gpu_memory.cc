@@ -1,0 +1,204 @@
+#include "ort/gpu_memory.h"
+
+#include <map>
+#include <mutex>
+
+#include "runtime/device.h"
+
+namespace detfuse::ort {
+
+struct GpuMemory::State {
+  std::shared_ptr<Gpu> Open(int ordinal) {
+    const std::lock_guard lock(mutex);
+    std::shared_ptr<Gpu>& gpu = opened[ordinal];
+    if (!gpu) gpu = OrThrow(Gpu::Open(driver, gpus.at(ordinal)));
+    return gpu;
+  }
+
+  Driver driver;
+  std::vector<GpuInfo> gpus;
+  std::vector<Ort::MemoryInfo> infos;
+  std::mutex mutex;
+  std::map<int, std::shared_ptr<Gpu>> opened;
+  std::vector<std::shared_ptr<OrtAllocator>> staging;
+};
+
+namespace {
+
+void* HandleOf(OrtSyncStream* stream) {
+  return stream ? Ort::GetApi().SyncStream_GetHandle(stream) : nullptr;
+}
+
+bool IsHost(const OrtMemoryDevice* device) {
+  const OrtEpApi& api = Ort::GetEpApi();
+  return api.MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_CPU ||
+         api.MemoryDevice_GetMemoryType(device) == OrtDeviceMemoryType_HOST_ACCESSIBLE;
+}
+
+std::optional<int> GpuOf(const OrtMemoryDevice* device) {
+  const OrtEpApi& api = Ort::GetEpApi();
+  if (IsHost(device) || api.MemoryDevice_GetVendorId(device) != kNvidia) return std::nullopt;
+  return api.MemoryDevice_GetDeviceId(device);
+}
+
+// It waits unless it stays on a GPU's stream, since the host's memory may be reused at once.
+void CopyBytes(const Gpu& gpu, Ort::ConstValue from, void* to, bool to_gpu, void* handle) {
+  const size_t bytes = from.GetTensorSizeInBytes();
+  if (bytes == 0) return;
+  const Gpu::Scope scope(gpu);
+  const Driver& driver = gpu.driver();
+  const auto stream = static_cast<cu::Stream>(handle);
+  const auto* read = static_cast<const std::byte*>(from.GetTensorRawData());
+  const cu::Address written = AddressOf(static_cast<std::byte*>(to));
+  const bool from_gpu = IsOnGpu(from);
+  OrThrow(driver.Check(!from_gpu ? driver.cuMemcpyHtoDAsync_v2(written, read, bytes, stream)
+                       : !to_gpu
+                           ? driver.cuMemcpyDtoHAsync_v2(to, AddressOf(read), bytes, stream)
+                           : driver.cuMemcpyDtoDAsync_v2(written, AddressOf(read), bytes, stream),
+                       "copying a tensor"));
+  if (!from_gpu || !to_gpu || !stream) OrThrow(gpu.Synchronize(stream));
+}
+
+// Freeing waits for the GPU, so blocks are kept for reuse. ONNX Runtime frees a tensor while its
+// readers are still queued, so a block serves only the stream that it served before.
+class Allocator : public OrtAllocator {
+ public:
+  Allocator(GpuMemory::State& state, int ordinal)
+      : OrtAllocator{kApiVersion}, state_(state), ordinal_(ordinal) {
+    Alloc = Reserve = [](OrtAllocator* self, size_t bytes) {
+      return static_cast<Allocator*>(self)->Take(bytes, nullptr);
+    };
+    AllocOnStream = [](OrtAllocator* self, size_t bytes, OrtSyncStream* stream) {
+      return static_cast<Allocator*>(self)->Take(bytes, HandleOf(stream));
+    };
+    Free = [](OrtAllocator* self, void* memory) { static_cast<Allocator*>(self)->Keep(memory); };
+    Info = [](const OrtAllocator* self) -> const OrtMemoryInfo* {
+      const auto& allocator = *static_cast<const Allocator*>(self);
+      return allocator.state_.infos[allocator.ordinal_];
+    };
+  }
+
+  // Null if there is no memory.
+  void* Take(size_t bytes, void* handle) noexcept try {
+    if (bytes == 0) return nullptr;
+    const auto stream = reinterpret_cast<uintptr_t>(handle);
+    const std::lock_guard lock(mutex_);
+    auto found = idle_.lower_bound({stream, bytes});
+    if (found == idle_.end() || found->first.first != stream || found->first.second / 2 > bytes)
+      found = idle_.emplace(std::pair(stream, bytes), Allocate(bytes));
+    void* memory = found->second.get();
+    used_ += found->first.second;
+    peak_ = std::max(peak_, used_);
+    lent_.emplace(memory, idle_.extract(found));
+    return memory;
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+
+ private:
+  using Blocks = std::multimap<std::pair<uintptr_t, size_t>, DeviceMemory>;  // By stream and size.
+
+  // Sizes vary from image to image, so blocks that no longer fit must not pile up.
+  DeviceMemory Allocate(size_t bytes) {
+    const std::shared_ptr<Gpu> gpu = state_.Open(ordinal_);
+    size_t kept = 0;
+    for (const auto& [key, block] : idle_) kept += key.second;
+    if (kept <= 2 * peak_) {
+      if (StatusOr<DeviceMemory> block = gpu->Allocate(bytes); block.ok()) return *block;
+    }
+    idle_.clear();
+    return OrThrow(gpu->Allocate(bytes));
+  }
+
+  void Keep(void* memory) {
+    const std::lock_guard lock(mutex_);
+    if (auto entry = lent_.extract(memory)) {
+      used_ -= entry.mapped().key().second;
+      idle_.insert(std::move(entry.mapped()));
+    }
+  }
+
+  GpuMemory::State& state_;
+  const int ordinal_;
+  std::mutex mutex_;
+  Blocks idle_;
+  std::map<void*, Blocks::node_type> lent_;
+  size_t used_ = 0, peak_ = 0;
+};
+
+class Copier : public OrtDataTransferImpl {
+ public:
+  explicit Copier(GpuMemory::State& state) : OrtDataTransferImpl{kApiVersion}, state_(state) {
+    Release = [](OrtDataTransferImpl* self) noexcept { delete static_cast<Copier*>(self); };
+    CanCopy = [](const OrtDataTransferImpl*, const OrtMemoryDevice* from,
+                 const OrtMemoryDevice* to) noexcept {
+      return GpuOf(from) ? GpuOf(to) == GpuOf(from) || IsHost(to) : IsHost(from) && GpuOf(to);
+    };
+    CopyTensors = [](OrtDataTransferImpl* self, const OrtValue** from, OrtValue** to,
+                     OrtSyncStream** streams, size_t count) noexcept {
+      return Catch([&] {
+        for (size_t i = 0; i < count; ++i) {
+          static_cast<Copier*>(self)->Copy(Ort::ConstValue(from[i]), Ort::UnownedValue(to[i]),
+                                           HandleOf(streams ? streams[i] : nullptr));
+        }
+      });
+    };
+  }
+
+ private:
+  void Copy(Ort::ConstValue from, Ort::UnownedValue to, void* stream) const {
+    const std::optional<int> source = GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(from)),
+                             target = GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(to));
+    CopyBytes(*state_.Open(source.value_or(target.value_or(0))), from, to.GetTensorMutableRawData(),
+              target.has_value(), stream);
+  }
+
+  GpuMemory::State& state_;
+};
+
+}  // namespace
+
+bool IsOnGpu(Ort::ConstValue value) {
+  return GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(value)).has_value();
+}
+
+GpuMemory::GpuMemory() : state_(std::make_unique<State>()) {
+  const StatusOr<Driver> driver = OpenCudaDriver();
+  if (!driver.ok()) return;
+  state_->driver = *driver;
+  state_->gpus = ListGpus(*driver).value_or(std::vector<GpuInfo>());
+  for (int ordinal = 0; ordinal < count(); ++ordinal) {
+    state_->infos.emplace_back("Cuda", OrtMemoryInfoDeviceType_GPU, kNvidia, ordinal,
+                               OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator);
+    state_->staging.push_back(std::make_shared<Allocator>(*state_, ordinal));
+  }
+}
+
+GpuMemory::~GpuMemory() = default;
+
+int GpuMemory::count() const { return state_->gpus.size(); }
+std::string GpuMemory::NameOf(int gpu) const { return state_->gpus[gpu].name; }
+const OrtMemoryInfo* GpuMemory::InfoOf(int gpu) const { return state_->infos[gpu]; }
+
+OrtAllocator* GpuMemory::NewAllocator(const OrtMemoryInfo* info) {
+  return new Allocator(*state_, Ort::ConstMemoryInfo(info).GetDeviceId());
+}
+
+void GpuMemory::DeleteAllocator(OrtAllocator* allocator) {
+  delete static_cast<Allocator*>(allocator);
+}
+
+std::shared_ptr<void> GpuMemory::Upload(Ort::ConstValue value, int gpu, void* stream) {
+  auto* allocator = static_cast<Allocator*>(state_->staging[gpu].get());
+  const size_t bytes = value.GetTensorSizeInBytes();
+  std::shared_ptr<void> copy(allocator->Take(bytes, stream),
+                             [=](void* memory) { allocator->Free(allocator, memory); });
+  if (!copy && bytes > 0)
+    throw std::runtime_error(Cat(NameOf(gpu), " has no ", bytes, " bytes free"));
+  CopyBytes(*state_->Open(gpu), value, copy.get(), true, stream);
+  return copy;
+}
+
+OrtDataTransferImpl* GpuMemory::NewCopier() { return count() == 0 ? nullptr : new Copier(*state_); }
+
+}  // namespace detfuse::ort

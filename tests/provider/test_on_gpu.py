@@ -1,0 +1,69 @@
+"""On the simulator or, with DETFUSE_TEST_DEVICE=cuda, on a GPU."""
+
+import ctypes
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import onnxruntime
+import pytest
+from cli_harness import BUILD, DEVICE, assert_close, exported
+from provider_harness import Pair, image, needs_provider, settings, two_stages
+
+import detfuse.ort
+
+pytestmark = needs_provider
+STREAMS = BUILD / "libstream_provider.so"
+
+
+@pytest.fixture
+def apart(monkeypatch):
+    """Runs a function in a process of its own, since the GPUs are listed once."""
+    if DEVICE != "cuda":
+        monkeypatch.setenv("DETFUSE_CUDA_DRIVER", str(BUILD / "libdetfuse_sim.so"))
+        monkeypatch.setenv("DETFUSE_SIM_DEVICES", "80,80")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+def run_two_stages(precision):
+    last = list(detfuse.ort.devices())[-1]
+    pair = Pair(two_stages(), last, precision=precision)
+    for size in [(9, 11), (20, 17), (9, 11)]:
+        pair.check(image(*size), 1e-4 if precision == "fp32" else 1e-2)
+    return pair.ran()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_map_stays_on_the_device_between_parts(apart, precision):
+    ran = apart(run_two_stages, precision)
+    assert ran["Erf"] == 1 and ran["Conv"] == 0 and ran["MemcpyToHost"] <= 1
+
+
+def run_pooler():
+    path, inputs, _ = exported("torchvision_pooler.traced")
+    pair = Pair(path, "cuda", settings(disable_cpu_ep_fallback="1"))
+    return pair.check(inputs).check(inputs | {"boxes0": inputs["boxes0"][:0]}).ran()
+
+
+def test_a_pooler_with_and_without_boxes(apart):
+    assert apart(run_pooler) == {"detfuse": 1}
+
+
+def run_on_the_sessions_streams():
+    onnxruntime.register_execution_provider_library("streams", str(STREAMS))
+    options, proto = settings(), two_stages()
+    options.add_provider_for_devices([detfuse.ort.devices()["cuda:0"]], {})
+    lender = [it for it in onnxruntime.get_ep_devices() if it.ep_name == "streams"]
+    options.add_provider_for_devices(lender, {})
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options, enable_fallback=0)
+    alone, images = Pair(proto).alone, [image(5 + i % 3, 7) for i in range(12)]
+    with ThreadPoolExecutor(3) as pool:
+        for it, got in zip(images, pool.map(lambda x: session.run(None, x), images), strict=True):
+            assert_close(got[0], alone.run(None, it)[0])
+    return ctypes.c_int.in_dll(ctypes.CDLL(STREAMS), "streams_made").value
+
+
+@pytest.mark.skipif(DEVICE == "cuda" or not STREAMS.exists(), reason="it needs the stand-in")
+def test_work_goes_to_the_streams_of_another_provider(apart):
+    """Those do not wait for the default stream, so a kernel there would miss its inputs."""
+    assert apart(run_on_the_sessions_streams) >= 1
