@@ -9,14 +9,19 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 from detectors import detect, detector, export, picture, unmatched
-from whole import SIZES, take_turns
+from whole import SIZES as DETECTORS
+from whole import take_turns
 
 import detfuse.ort
+
+# Each model resizes its image. Mask R-CNN then pastes every mask into one of this size.
+SIZES = [(400, 600), (480, 640), (800, 1333)]
 
 
 def open_session(who: str, model: Path, options: argparse.Namespace) -> Any:
@@ -31,29 +36,31 @@ def open_session(who: str, model: Path, options: argparse.Namespace) -> Any:
     return onnxruntime.InferenceSession(model, settings, providers=[provider])
 
 
-def measure(name: str, folder: Path, options: argparse.Namespace) -> list[str]:
+def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[list[str]]:
     model = export(detector(name, options.pretrained), folder / "model.onnx", options.pretrained)
-    image = picture(*SIZES.get(name, (480, 640)), options.pretrained)
-    runs, opening = {}, {}
+    sessions, opening = {}, []
     for who in ("detfuse", "peer"):
         start = time.perf_counter()
-        runs[who] = functools.partial(detect, open_session(who, model, options), image)
-        opening[who] = time.perf_counter() - start
-    count = len((wanted := runs["peer"]())["boxes"])
-    tolerance, allowed = (1e-3, count // 25) if options.device == "cpu" else (5e-2, count // 2)
-    if (strays := unmatched(runs["detfuse"](), wanted, tolerance)) > allowed:
-        sys.exit(f"{name}: {strays} of detfuse's {count} detections differ")
-    times = take_turns(runs, options.rounds)
-    cells = [f"{seconds * 1e3:.1f}" for seconds in times.values()]
-    cells += [f"{times['peer'] / times['detfuse']:.2f}x"]
-    cells += [" / ".join(f"{seconds:.1f}" for seconds in opening.values())]
-    return [f"`{name}`", *cells, f"{strays} of {count}"]
+        sessions[who] = open_session(who, model, options)
+        opening.append(f"{time.perf_counter() - start:.1f}")
+    for height, width in options.size or SIZES:
+        image = picture(height, width, options.pretrained)
+        runs = {who: functools.partial(detect, it, image) for who, it in sessions.items()}
+        count = len((wanted := runs["peer"]())["boxes"])
+        tolerance, allowed = (1e-3, count // 25) if options.device == "cpu" else (5e-2, count // 2)
+        if (strays := unmatched(runs["detfuse"](), wanted, tolerance)) > allowed:
+            sys.exit(f"{name}: {strays} of detfuse's {count} detections differ")
+        times = take_turns(runs, options.rounds)
+        cells = [f"`{name}`", f"{height}x{width}", *(f"{it * 1e3:.1f}" for it in times.values())]
+        gain = times["peer"] / times["detfuse"]
+        yield [*cells, f"{gain:.2f}x", " / ".join(opening), f"{strays} of {count}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("detectors", nargs="*", default=list(SIZES), help="torchvision's names")
+    parser.add_argument("detectors", nargs="*", default=list(DETECTORS), help="torchvision's names")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--size", type=int, nargs=2, action="append", metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--pretrained", action="store_true", help="fetch the backbones' weights")
@@ -63,11 +70,12 @@ def main() -> None:
         sys.exit("the peer needs the package onnxruntime-gpu")
     where = f"{options.device}, {options.threads} threads"
     print(f"ONNX Runtime {onnxruntime.__version__} on {where}. Times are in ms.\n")
-    heads = ["Detector", "With detfuse", "Without", "Gain", "Session, s", "Unmatched"]
+    heads = ["Detector", "Image", "With detfuse", "Without", "Gain", "Session, s", "Unmatched"]
     print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
     for name in options.detectors:
         with tempfile.TemporaryDirectory() as folder:
-            print(f"| {' | '.join(measure(name, Path(folder), options))} |", flush=True)
+            for cells in measure(name, Path(folder), options):
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,18 @@ namespace {
 
 constexpr char kStreams[] = "streams";
 
+struct Current {
+  Current() {
+    cuDevicePrimaryCtxRetain(&context, 0);
+    cuCtxPushCurrent_v2(context);
+  }
+  ~Current() { cuCtxPopCurrent_v2(&context); }
+  void* context = nullptr;
+};
+
 OrtStatus* Wait(void* stream) noexcept {
   const char* failure = nullptr;
+  const Current current;
   const int result = cuStreamSynchronize(stream);
   cuGetErrorString(result, &failure);
   return result == 0 ? nullptr : Ort::GetApi().CreateStatus(ORT_FAIL, failure);
@@ -46,11 +56,8 @@ struct Notification : OrtSyncNotificationImpl {
 
 struct Stream : OrtSyncStreamImpl {
   Stream() : OrtSyncStreamImpl{kApiVersion} {
-    void* context = nullptr;
-    cuDevicePrimaryCtxRetain(&context, 0);
-    cuCtxPushCurrent_v2(context);
+    const Current current;
     cuStreamCreate(&handle, 1);
-    cuCtxPopCurrent_v2(&context);
     ++streams_made;
     GetHandle = [](OrtSyncStreamImpl* self) noexcept { return static_cast<Stream*>(self)->handle; };
     Flush = OnSessionRunEnd = [](OrtSyncStreamImpl* self) noexcept {
@@ -60,6 +67,7 @@ struct Stream : OrtSyncStreamImpl {
       return Catch([&] { *made = new Notification(self->GetHandle(self)); });
     };
     Release = [](OrtSyncStreamImpl* self) noexcept {
+      const Current current;
       cuStreamDestroy_v2(self->GetHandle(self));
       delete static_cast<Stream*>(self);
     };

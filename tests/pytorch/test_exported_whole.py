@@ -54,7 +54,7 @@ def test_the_detections_are_the_same(exported, capfd):
     assert said.count("took part") == 1 + heads and said.count("_roi_align: ") == heads
     assert not re.search("left (Conv|Gemm|RoiAlign|part|the part)", said)
     for image in (picture(400, 600, FULL), picture(333, 250, FULL)):
-        wanted = detect(alone, image)
+        wanted = detect(alone, image := image * 4 - 1.5)  # More contrast raises more scores.
         assert len(wanted["boxes"]) >= 5
         assert unmatched(detect(ours, image), wanted, 1e-3) <= len(wanted["boxes"]) // 25
     got, wanted = detect(ours, BLANK), detect(alone, BLANK)
