@@ -6,6 +6,8 @@
 namespace detfuse::ort {
 namespace {
 
+using Shapes = std::vector<std::vector<int64_t>>;
+
 // Dense tensors, and the shapes and strides that they point to.
 class Batch {
  public:
@@ -63,6 +65,19 @@ struct Kernel::Runner {
       work(job);
   }
 
+  // Working them out costs as much as a small kernel, and most runs repeat the sizes of the last.
+  const Shapes& OutputShapes(const Plan& plan, const Tensors& inputs) {
+    Shapes shapes;
+    for (const DLTensor& input : inputs) shapes.emplace_back(input.shape, input.shape + input.ndim);
+    if (shapes == input_shapes && !output_shapes.empty()) return output_shapes;
+    output_shapes.clear();
+    for (size_t i = 0; i < plan.output_count(); ++i)
+      output_shapes.push_back(plan.OutputShape(inputs, i));
+    input_shapes = std::move(shapes);
+    return output_shapes;
+  }
+
+  Shapes input_shapes, output_shapes;
   Execution execution;
   OrtKernelContext* context = nullptr;
 };
@@ -118,12 +133,13 @@ void Kernel::Run(Ort::KernelContext context) {
     inputs.Add(data, plan_.input(i)->dtype, value.GetTensorTypeAndShapeInfo().GetShape(),
                inputs_[i].channels_last);
   }
+  std::unique_ptr<Runner> runner = Take(stream);
+  const Shapes& shapes = runner->OutputShapes(plan_, inputs.tensors);
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    const std::vector<int64_t> shape = plan_.OutputShape(inputs.tensors, i);
+    const std::vector<int64_t>& shape = shapes[i];
     outputs.Add(context.GetOutput(outputs_[i].index, shape).GetTensorMutableRawData(),
                 plan_.output(i)->dtype, shape, outputs_[i].channels_last);
   }
-  std::unique_ptr<Runner> runner = Take(stream);
   runner->context = context.GetOrtKernelContext();
   runner->execution.SetStream(stream);
   runner->execution.Run(inputs.tensors, outputs.tensors);
