@@ -115,8 +115,7 @@ using Rule = Outlines (*)(Site&);
 std::map<std::string, Rule> MakeRules() {
   const std::pair<const char*, Rule> rows[] = {
       {"Celu Cos CumSum Elu Erf Gelu Hardmax LRN LayerNormalization LogSoftmax LpNormalization "
-       "Mish "
-       "Scatter ScatterElements ScatterND Selu Sign Sin Softplus Softsign",
+       "Mish Scatter ScatterElements ScatterND Selu Sign Sin Softplus Softsign",
        Alike},
       {"Pad Resize Tile", SameRank},
       {"ArgMax ArgMin ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum",

@@ -68,7 +68,8 @@ Survey::Finding Survey::Examine(const onnx::NodeProto& node, const Reasons& barr
   const std::optional<std::string> untyped = importer_->FindUntyped(node);
   const bool imported = importer_->Try(node);
   if (bar != barred.end()) return {.reason = bar->second};
-  if (!AllOnnxRules().contains(OperatorOf(node))) return {.reason = "it is not supported"};
+  if (const std::string op = OperatorOf(node); !AllOnnxRules().contains(op))
+    return {.reason = Cat(op == node.op_type() ? "it" : Quoted(op), " is not supported")};
   if (untyped) return {.reason = Cat(kUntyped, Quoted(*untyped))};
   if (!imported) return {.reason = importer_->failures()[failures].Reason()};
   if (node.op_type() == "MatMul" && !greedy && !importer_->IsWeight(node.input()[1]))

@@ -2,6 +2,7 @@
 #include "ort/model_writer.h"
 
 #include <algorithm>
+#include <map>
 #include <protozero/pbf_writer.hpp>
 
 namespace detfuse::ort {
@@ -9,7 +10,7 @@ namespace {
 
 using Writer = protozero::pbf_writer;
 
-void WriteGraph(Writer out, Ort::ConstGraph graph);
+void WriteGraph(Writer out, Ort::ConstGraph graph, bool outermost);
 
 void WriteTensor(Writer out, const std::string& name, Ort::ConstValue value) {
   const auto type = value.GetTensorTypeAndShapeInfo();
@@ -21,8 +22,9 @@ void WriteTensor(Writer out, const std::string& name, Ort::ConstValue value) {
                   value.GetTensorSizeInBytes());
 }
 
-// ONNX Runtime 1.23 does not tell a scalar from a tensor of unknown rank, so neither gets a shape.
-// The extents of a model's outputs are only a hint to it, and often those of one traced run.
+// The interface of 1.23 does not tell a scalar from a tensor of unknown rank, so neither gets a
+// shape. A run is held only to the extents of the inputs. The others are hints, often from one
+// traced run.
 void WriteValue(Writer out, Ort::ConstValueInfo value) {
   out.add_string(1, value.GetName());
   const OrtTypeInfo* raw = nullptr;
@@ -33,9 +35,8 @@ void WriteValue(Writer out, Ort::ConstValueInfo value) {
   Writer type(out, 2), tensor(type, 1);
   tensor.add_int32(1, info.GetTensorTypeAndShapeInfo().GetElementType());
   Writer shape(tensor, 2);  // An empty message is not written.
-  const bool hint = value.IsGraphOutput() && !value.IsRequiredGraphInput();
   for (const int64_t extent : info.GetTensorTypeAndShapeInfo().GetShape())
-    Writer(shape, 1).add_int64(1, hint ? -1 : extent);
+    Writer(shape, 1).add_int64(1, value.IsRequiredGraphInput() ? extent : -1);
 }
 
 template <class T>
@@ -82,7 +83,44 @@ void WriteAttribute(Writer out, Ort::ConstOpAttr attribute) {
   }
 }
 
-void WriteNode(Writer out, Ort::ConstNode node) {
+// ONNX Runtime runs even a node whose results nothing reads, but a fused node would not give them.
+bool IsUnread(Ort::ConstNode node) {
+  return std::ranges::none_of(node.GetOutputs(), [](const auto& value) {
+    return value && (value.IsGraphOutput() || !value.GetConsumers().empty());
+  });
+}
+
+// Whether ONNX Runtime pads or averages this window in a way of its own, which must not change.
+bool HasOwnWindow(Ort::ConstNode node) {
+  std::map<std::string, int64_t> most;  // The largest of each attribute's numbers.
+  int64_t narrowest = 1;
+  bool same = false;
+  for (const Ort::ConstOpAttr& attribute : node.GetAttributes()) {
+    const std::string name = attribute.GetName();
+    if (name == "auto_pad" && attribute.GetType() == ORT_OP_ATTR_STRING)
+      same = ValueOf<std::string>(attribute).starts_with("SAME");
+    if (attribute.GetType() == ORT_OP_ATTR_INT) most[name] = ValueOf<int64_t>(attribute);
+    if (attribute.GetType() != ORT_OP_ATTR_INTS) continue;
+    const std::vector<int64_t> values = ListOf<int64_t>(attribute);
+    if (!values.empty()) most[name] = std::ranges::max(values);
+    if (!values.empty() && name == "kernel_shape") narrowest = std::ranges::min(values);
+  }
+  const std::string op = node.GetOperatorType();
+  return (same &&
+          (most["strides"] >= narrowest + 3 || (op.ends_with("Pool") && most["dilations"] > 1))) ||
+         (op == "AveragePool" && node.GetSinceVersion() < 19 && most["ceil_mode"] != 0 &&
+          most["count_include_pad"] != 0);
+}
+
+// A node that must stay goes in a domain that says why, where no operator is known.
+std::string DomainOf(Ort::ConstNode node, bool outermost) {
+  return !node.GetEpName().empty()     ? node.GetEpName()
+         : outermost && IsUnread(node) ? "unread"
+         : HasOwnWindow(node)          ? "onnxruntime"
+                                       : node.GetDomain();
+}
+
+void WriteNode(Writer out, Ort::ConstNode node, bool outermost) {
   for (const auto& value : node.GetInputs()) out.add_string(1, value ? value.GetName() : "");
   for (const auto& value : node.GetOutputs()) out.add_string(2, value ? value.GetName() : "");
   out.add_string(3, node.GetName());
@@ -93,25 +131,19 @@ void WriteNode(Writer out, Ort::ConstNode node) {
   for (const auto& [name, subgraph] : node.GetSubgraphs()) {
     Writer attribute(out, 5);
     attribute.add_string(1, name);
-    WriteGraph({attribute, 6}, Ort::ConstGraph(subgraph));
+    WriteGraph({attribute, 6}, Ort::ConstGraph(subgraph), false);
     attribute.add_int32(20, 5);
   }
-  // A node that an earlier provider took is in that one's domain, and so unknown.
-  out.add_string(7, node.GetEpName().empty() ? node.GetDomain() : node.GetEpName());
+  out.add_string(7, DomainOf(node, outermost));
 }
 
-void WriteGraph(Writer out, Ort::ConstGraph graph) {
+void WriteGraph(Writer out, Ort::ConstGraph graph, bool outermost) {
   out.add_string(2, graph.GetName());
-  const bool outermost = graph.GetParentNode() == nullptr;
   for (const Ort::ConstNode& node : graph.GetNodes()) {
-    WriteNode({out, 1}, node);
+    WriteNode({out, 1}, node, outermost);
     for (const Ort::ConstValueInfo& value : node.GetOutputs()) {
-      if (!outermost || !value || value.IsGraphOutput()) continue;
-      // ONNX Runtime runs even a node whose results nothing reads.
-      const auto is_read = [](auto result) {
-        return result && (result.IsGraphOutput() || !result.GetConsumers().empty());
-      };
-      WriteValue({out, std::ranges::any_of(node.GetOutputs(), is_read) ? 13u : 12u}, value);
+      if (outermost && value && !value.IsGraphOutput())
+        WriteValue({out, IsUnread(node) ? 12u : 13u}, value);
     }
   }
   for (const Ort::ConstValueInfo& weight : graph.GetInitializers()) {
@@ -129,7 +161,7 @@ void WriteGraph(Writer out, Ort::ConstGraph graph) {
 std::string WriteModel(Ort::ConstGraph graph) {
   std::string bytes;
   Writer out(bytes);
-  WriteGraph({out, 7}, graph);
+  WriteGraph({out, 7}, graph, true);
   for (const auto& [domain, version] : graph.GetOperatorSets()) {
     Writer opset(out, 8);
     opset.add_string(1, domain);

@@ -21,8 +21,12 @@ const char* OrNull(const std::optional<std::string>& text) {
   return text ? text->c_str() : nullptr;
 }
 
-// A subgraph has no parent yet when it is offered. A branch has no inputs, the body of a loop
-// starts with a count and a condition, and most read from outside.
+std::string NameOf(Ort::ConstNode node) {
+  return node.GetName().empty() ? node.GetOutputs()[0].GetName() : node.GetName();
+}
+
+// In 1.23 a subgraph has no parent yet when it is offered. But a branch has no inputs, the body of
+// a loop takes a count and a condition and gives a condition, and most read from outside.
 bool IsNested(Ort::ConstGraph graph) {
   const auto has_type = [](const Ort::ConstValueInfo& value, ONNXTensorElementDataType type) {
     const Ort::ConstTypeInfo info = value.TypeInfo();
@@ -33,10 +37,12 @@ bool IsNested(Ort::ConstGraph graph) {
     return std::ranges::any_of(node.GetInputs(),
                                [](const auto& value) { return value && value.IsFromOuterScope(); });
   };
-  const std::vector<Ort::ConstValueInfo> inputs = graph.GetInputs();
-  return inputs.empty() || std::ranges::any_of(graph.GetNodes(), reads_outside) ||
+  const std::vector<Ort::ConstValueInfo> inputs = graph.GetInputs(), outputs = graph.GetOutputs();
+  return graph.GetParentNode() != nullptr || inputs.empty() || outputs.empty() ||
+         std::ranges::any_of(graph.GetNodes(), reads_outside) ||
          (inputs.size() >= 2 && has_type(inputs[0], ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64) &&
-          has_type(inputs[1], ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL));
+          has_type(inputs[1], ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL) &&
+          has_type(outputs[0], ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL));
 }
 
 class Provider : public OrtEp {
@@ -88,7 +94,7 @@ class Provider : public OrtEp {
       for (const size_t place : std::span(part->nodes, part->node_count))
         nodes.push_back(all[place]);
       const std::string title = Cat("part ", i, ", of ", nodes.size(), " nodes from ",
-                                    Quoted(all[part->nodes[0]].GetName()));
+                                    Quoted(NameOf(all[part->nodes[0]])));
       try {
         const Kernel& kernel =
             kernels_.emplace_back(CompilePart(*part, i, nodes), gpu_, memory_, settings_.threads);
@@ -140,7 +146,8 @@ class Provider : public OrtEp {
     }
   }
 
-  // ONNX Runtime carries a map from part to part as mere bytes, so those may be channels-last.
+  // ONNX Runtime carries a map from part to part as mere bytes, so those may be channels-last as
+  // the plans prefer. Not so one that is read by a part which then failed to compile.
   void ChooseLayouts(const std::vector<Ort::ConstNode>& all, const std::set<size_t>& taken) {
     channels_last_.clear();
     for (const Kernel& kernel : kernels_) {

@@ -12,3 +12,5 @@ target_compile_features(detect PRIVATE cxx_std_17)
 target_compile_definitions(detect PRIVATE PROVIDER="$<TARGET_FILE:detfuse::ort>")
 target_include_directories(detect SYSTEM PRIVATE ${ORT_HEADERS})
 target_link_libraries(detect ${ORT_LIBRARY} ${STB_LIBRARY})
+# conda-forge's library needs the newer C++ runtime that lies beside it, and finds it at run time.
+target_link_options(detect PRIVATE LINKER:--allow-shlib-undefined)

@@ -4,7 +4,6 @@
 #include <stb/stb_image_write.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <memory>
 
@@ -31,11 +30,12 @@ struct Image {
 
 Ort::Session Open(Ort::Env& env, const char* model) {
   env.RegisterExecutionProviderLibrary("detfuse", PROVIDER);
+  const std::unordered_map<std::string, std::string> settings = {{"precision", "fp32"}};
   Ort::SessionOptions options;
   for (const Ort::ConstEpDevice& device : env.GetEpDevices()) {
     if (device.EpName() == std::string("detfuse") &&
         device.EpMetadata().GetValue("device") == std::string("cpu"))
-      options.AppendExecutionProvider_V2(env, {device}, {{"precision", "fp32"}});
+      options.AppendExecutionProvider_V2(env, {device}, settings);
   }
   return {env, model, options};
 }

@@ -115,11 +115,37 @@ def test_a_weight_that_a_run_replaces():
     assert pair.ran() == {"detfuse": 1}
 
 
-def test_a_node_that_nothing_reads():
-    nodes = [conv("x", "a"), node("Erf", "a", "unread"), node("Relu", "a")]
+@pytest.mark.parametrize("op", ["Erf", "Relu", "Shape"])
+def test_a_node_that_nothing_reads(op):
+    nodes = [conv("x", "a"), node(op, "a", "unread"), conv("x", "idle"), node("Tanh", "a")]
     options = settings()
     options.graph_optimization_level = LEVELS.ORT_DISABLE_ALL
     assert Pair(on_images(nodes), session_options=options).check(image()).ran()["detfuse"] == 1
+
+
+def test_extents_inside_the_file_are_only_hints():
+    proto = on_images([node("Tan", "x", "a"), conv("a", "y")])
+    proto.graph.value_info.append(
+        helper.make_tensor_value_info("a", TensorProto.FLOAT, [1, 8, 9, 11])
+    )
+    assert Pair(proto).check(image(4, 5)).ran()["detfuse"] == 1
+
+
+@pytest.mark.parametrize(
+    "op,attributes",
+    [
+        ("MaxPool", {"kernel_shape": [3, 3], "dilations": [2, 2], "auto_pad": "SAME_UPPER"}),
+        ("Conv", {"kernel_shape": [1, 1], "strides": [4, 4], "auto_pad": "SAME_UPPER"}),
+        (
+            "AveragePool",
+            {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
+        ),
+    ],
+)
+def test_a_window_that_onnx_runtime_treats_its_own_way_stays(op, attributes):
+    odd = node(op, "a,v" if op == "Conv" else "a", "b", **attributes)
+    proto = on_images([conv("x", "a"), odd, conv("b", "y")], {"v": noise(8, 8, 1, 1)})
+    assert Pair(proto).check(image(8, 8)).ran()["detfuse"] == 2
 
 
 def test_subgraphs_stay_and_do_not_hide_the_main_graph():
