@@ -53,3 +53,8 @@ target_link_options(detfuse_sim PRIVATE
 set_target_properties(detfuse_sim PROPERTIES
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
   CXX_VISIBILITY_PRESET hidden)
+
+# As with the real driver, callers declare these C functions with handle types of their own.
+file(GLOB entries driver/api_*.cc)
+set_source_files_properties(${entries} PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)

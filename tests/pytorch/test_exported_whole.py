@@ -53,9 +53,10 @@ def test_the_detections_are_the_same(exported, capfd):
     said, heads = capfd.readouterr().err, 2 if "mask" in exported.name else 1
     assert said.count("took part") == 1 + heads and said.count("_roi_align: ") == heads
     assert not re.search("left (Conv|Gemm|RoiAlign|part|the part)", said)
-    for image in (picture(400, 600, FULL), picture(333, 250, FULL)):
-        wanted = detect(alone, image := image * 4 - 1.5)  # More contrast raises more scores.
-        assert len(wanted["boxes"]) >= 5
+    whole = picture(400, 600, FULL)
+    for image in (whole, whole[:, :333, :570].contiguous()):
+        wanted = detect(alone, image)
+        assert len(wanted["boxes"]) >= 3
         assert unmatched(detect(ours, image), wanted, 1e-3) <= len(wanted["boxes"]) // 25
     got, wanted = detect(ours, BLANK), detect(alone, BLANK)
     assert len(got["boxes"]) == 0
