@@ -30,13 +30,13 @@ void* HandleOf(OrtSyncStream* stream) {
 }
 
 bool IsHost(const OrtMemoryDevice* device) {
-  const OrtEpApi& api = Ort::GetEpApi();
+  const OrtEpApi& api = *Ort::GetApi().GetEpApi();
   return api.MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_CPU ||
          api.MemoryDevice_GetMemoryType(device) == OrtDeviceMemoryType_HOST_ACCESSIBLE;
 }
 
 std::optional<int> GpuOf(const OrtMemoryDevice* device) {
-  const OrtEpApi& api = Ort::GetEpApi();
+  const OrtEpApi& api = *Ort::GetApi().GetEpApi();
   if (IsHost(device) || api.MemoryDevice_GetVendorId(device) != kNvidia) return std::nullopt;
   return api.MemoryDevice_GetDeviceId(device);
 }

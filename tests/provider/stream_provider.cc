@@ -64,7 +64,7 @@ struct Stream : OrtSyncStreamImpl {
       return Wait(self->GetHandle(self));
     };
     CreateNotification = [](OrtSyncStreamImpl* self, OrtSyncNotificationImpl** made) noexcept {
-      return Catch([&] { *made = new Notification(self->GetHandle(self)); });
+      return Catch([&] { *made = new (std::nothrow) Notification(self->GetHandle(self)); });
     };
     Release = [](OrtSyncStreamImpl* self) noexcept {
       const Current current;
@@ -119,9 +119,11 @@ OrtEpFactory* Factory() {
     return Catch([&] { *made = nullptr; });
   };
   factory.IsStreamAware = [](const OrtEpFactory*) noexcept { return true; };
-  factory.CreateSyncStreamForDevice =
-      [](OrtEpFactory*, const OrtMemoryDevice*, const OrtKeyValuePairs*,
-         OrtSyncStreamImpl** made) noexcept { return Catch([&] { *made = new Stream; }); };
+  factory.CreateSyncStreamForDevice = [](OrtEpFactory*, const OrtMemoryDevice*,
+                                         const OrtKeyValuePairs*,
+                                         OrtSyncStreamImpl** made) noexcept {
+    return Catch([&] { *made = new (std::nothrow) Stream; });
+  };
   return &factory;
 }
 
