@@ -204,7 +204,6 @@ Status Execution::RunOnHost(const std::vector<Tensor>& inputs, const std::vector
     Tensor landing = outputs[i];
     if (gaps) landing.data = copy.data() - begin;
     RETURN_IF_ERROR(gpu.Download(device_outputs[i], landing, options_.stream));
-    RETURN_IF_ERROR(gpu.Synchronize(options_.stream));
     if (gaps) CopyElements(landing, outputs[i]);
   }
   return {};
@@ -217,7 +216,6 @@ StatusOr<int64_t> Execution::InvalidBoxes() const {
   const Tensor device{DType::kI32, {}, {}, invalid_boxes_.get(), nullptr};
   const Tensor host{DType::kI32, {}, {}, reinterpret_cast<std::byte*>(&count), nullptr};
   RETURN_IF_ERROR(loaded_->gpu().Download(device, host, options_.stream));
-  RETURN_IF_ERROR(loaded_->gpu().Synchronize(options_.stream));
   return count;
 }
 

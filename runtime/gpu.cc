@@ -100,9 +100,12 @@ Status Gpu::Download(const Tensor& device, const Tensor& host, cu::Stream stream
   const auto [begin, end] = host.span();
   if (begin == end) return {};
   const Scope scope(*this);
-  return driver_.Check(driver_.cuMemcpyDtoHAsync_v2(
-                           host.data + begin, AddressOf(device.data) + begin, end - begin, stream),
-                       "copying from the GPU");
+  RETURN_IF_ERROR(
+      driver_.Check(driver_.cuMemcpyDtoHAsync_v2(host.data + begin, AddressOf(device.data) + begin,
+                                                 end - begin, stream),
+                    "copying from the GPU"));
+  // In the same scope, so that no failure can leave the copy to land in freed memory.
+  return Synchronize(stream);
 }
 
 Status Gpu::Synchronize(cu::Stream stream) const {

@@ -65,7 +65,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   /// Device memory for a tensor like this host one: the same strides and misalignment.
   StatusOr<Tensor> AllocateLike(const Tensor& host) const;
 
-  /// Both queue a copy of the tensors' whole span, gaps included.
+  /// Both copy the tensors' whole span, gaps included. An upload is queued, and a download waits.
   Status Upload(const Tensor& host, const Tensor& device, cu::Stream stream) const;
   Status Download(const Tensor& device, const Tensor& host, cu::Stream stream) const;
 

@@ -128,7 +128,6 @@ StatusOr<std::vector<Tensor>> Trial::Run(const Variant& variant) const {
     const Tensor span = SpanOf(region);
     ASSIGN_OR_RETURN(results.emplace_back(), Tensor::Allocate(span.dtype, span.shape));
     RETURN_IF_ERROR(gpu.Download(span, results.back(), stream_));
-    RETURN_IF_ERROR(gpu.Synchronize(stream_));
   }
   return results;
 }

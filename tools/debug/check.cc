@@ -17,7 +17,6 @@ StatusOr<Tensor> Read(const Region& region, const Bindings& bindings, const Gpu*
   ASSIGN_OR_RETURN(const HostMemory memory, AllocateHost(end - begin));
   Tensor host{stored.dtype, stored.shape, stored.strides, memory.get() - begin, memory};
   RETURN_IF_ERROR(gpu->Download(stored, host, nullptr));
-  RETURN_IF_ERROR(gpu->Synchronize(nullptr));
   return host;
 }
 
