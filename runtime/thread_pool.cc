@@ -54,6 +54,10 @@ class ThreadPool::Job {
     std::atomic<int64_t> value = 0;
   };
 
+#ifdef __clang__
+  // UBSan would look for a type before a kernel's code, which may start its page.
+  [[clang::no_sanitize("function")]]
+#endif
   int64_t Share(int index, int thread) {
     const Task& task = tasks_[index];
     const int64_t threads = scratch_.size();
