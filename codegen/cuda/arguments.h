@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "passes/schedule.h"
@@ -11,7 +12,9 @@ namespace detfuse {
 
 class Arguments {
  public:
+  /// The IR's text has one NaN, so the source has one too.
   static std::string Float(float value) {
+    if (std::isnan(value)) value = NAN;
     return absl::StrFormat("__uint_as_float(0x%08x)", std::bit_cast<uint32_t>(value));
   }
   std::string Long(const Dim& dim) {

@@ -23,10 +23,23 @@ Graph ThroughFiles(const Graph& graph, const Path& folder) {
   return Must(Parse(text, Ops(), folder));
 }
 
+std::string Sources(const Graph& graph, CompileOptions options) {
+  options.source_only = true;
+  return Join(Must(Compile(graph, options)).plan.modules, "",
+              [](const Module& module) { return module.source; });
+}
+
 class AnyGraph : public testing::Test {
  protected:
   std::vector<Case> Cases(const RandomModel& model, const std::string& device = "sim") {
     return MakeCases(model, device, folder_.path());
+  }
+
+  void ExpectSameSourceFromText(Graph graph, const CompileOptions& options) {
+    SCOPED_TRACE(Text(graph));
+    const std::string direct = Sources(graph, options);
+    Must(Optimize(graph, {}, options));
+    EXPECT_EQ(Join(Diff(direct, Sources(ThroughFiles(graph, folder_.path()), {})), "\n"), "");
   }
 
   TemporaryFolder folder_;
@@ -57,19 +70,18 @@ TEST_F(AnyGraph, KeepsItsTextAndItsAnswerThroughEveryPass) {
 }
 
 TEST_F(AnyGraph, CompilesToTheSameSourceFromItsFusedText) {
-  const auto sources = [](const Graph& graph, CompileOptions options) {
-    options.source_only = true;
-    return Join(Must(Compile(graph, options)).plan.modules, "",
-                [](const Module& module) { return module.source; });
-  };
-  for (int seed = 0; seed < SeedCount(100); ++seed) {
-    Graph graph = MakeModel(seed).graph;
-    SCOPED_TRACE(Cat("seed ", seed, "\n", Text(graph)));
-    const CompileOptions options = At(seed % 2 == 0 ? Precision::kFp32 : Precision::kFp16);
-    const std::string direct = sources(graph, options);
-    Must(Optimize(graph, {}, options));
-    ASSERT_EQ(Join(Diff(direct, sources(ThroughFiles(graph, folder_.path()), {})), "\n"), "");
+  for (int seed = 0; seed < SeedCount(100) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(Cat("seed ", seed));
+    ExpectSameSourceFromText(MakeModel(seed).graph,
+                             At(seed % 2 == 0 ? Precision::kFp32 : Precision::kFp16));
   }
+}
+
+TEST_F(AnyGraph, CompilesToTheSameSourceWhateverTheSignOfAFoldedNan) {
+  const std::string text = R"(graph @g(%x: f32[n]) {
+    %zero = constant 0 : f32[]  %nan = div(%zero, %zero)  %other = neg(%nan)
+    %y = mul(%x, %nan)  %z = add(%x, %other)  return %y, %z })";
+  ExpectSameSourceFromText(Must(Parse(text, Ops(), folder_.path())), {});
 }
 
 // Nothing is compiled or run here, so it can afford the seeds that the rarest refusals take.
