@@ -77,7 +77,8 @@ void UnlessWhole(const Value& pointer, const Value& mask, const std::function<vo
 }  // namespace
 
 Value operator+(const Value& a, const Value& b) {
-  if (b.is(0) && !a.is_float()) return a;
+  // A pointer plus a vector of zeros is a gather's: one pointer would mean consecutive elements.
+  if (b.is(0) && !a.is_float() && (a.scalar != "ptr" || b.lanes == 0)) return a;
   if (a.is(0) && !b.is_float()) return b;
   if (a.scalar != "ptr") return Binary("add", "fadd", a, b, std::plus<uint64_t>());
   Value moved = a.function->Define(

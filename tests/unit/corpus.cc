@@ -218,6 +218,9 @@ std::vector<CorpusCase> Rows() {
       {"NearestAlongTheRun", "pointwise", of("f32[2,7]", "resize(%x) {shape=[2,16]}")},
       {"PadAndCrop", "pointwise",
        of("f32[3,4,6]", "pad(%x) {before=[0,5,-1], after=[1,2,3], mode=reflect}")},
+      {"ReflectOneElement", "pointwise",
+       of("f32[1]", "pad(%x) {before=[0], after=[9], mode=reflect}")},
+      {"WrapOneElement", "pointwise", of("f32[1]", "pad(%x) {before=[4], after=[5], mode=wrap}")},
       {"Integers", "pointwise", R"(graph @g(%x: i64[9], %z: i32[9]) {
          %large = constant 9007199254740993 : i64[]  %odd = constant -7 : i64[]
          %0 = add(%x, %large)  %1 = mod(%0, %odd)  %2 = div(%0, %z)  %3 = less(%z, %x)
