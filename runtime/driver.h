@@ -50,6 +50,7 @@ inline constexpr int kL2CacheBytes = 38;
 inline constexpr int kComputeCapabilityMajor = 75;
 inline constexpr int kComputeCapabilityMinor = 76;
 inline constexpr int kMaxDynamicSharedBytes = 8;  // A function attribute.
+inline constexpr unsigned kEventWithoutTiming = 2;
 
 }  // namespace cu
 

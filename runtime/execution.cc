@@ -29,7 +29,15 @@ StatusOr<std::vector<Tensor>> Stage(const Gpu& gpu, const std::vector<Tensor>& h
   return device;
 }
 
-Execution::~Execution() { loaded_->gpu().Synchronize(options_.stream).IgnoreError(); }
+// The stream may also hold replays of a captured run. But waiting for it would end a capture.
+Execution::~Execution() {
+  const Gpu& gpu = loaded_->gpu();
+  const Gpu::Scope scope(gpu);
+  if (!IsCapturing().value_or(true)) gpu.Synchronize(options_.stream).IgnoreError();
+  if (!last_run_) return;
+  gpu.driver().cuEventSynchronize(last_run_);
+  gpu.driver().cuEventDestroy_v2(last_run_);
+}
 
 Status Execution::PlaceBuffers(BoundPlan& bound) {
   const Gpu& gpu = loaded_->gpu();
@@ -163,8 +171,22 @@ Status Execution::RunStepByStep() const {
   return {};
 }
 
-Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
+Status Execution::Launch(bool capturing) {
+  if (options_.around_step) return RunStepByStep();
+  const cu::Address counter = AddressOf(invalid_boxes_.get());
+  if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, options_.stream);
+  RETURN_IF_ERROR(ClearCounter());
+  return StartCalls(loaded_->gpu().driver(), calls_, options_.stream);
+}
+
+Status Execution::MarkLastRun() {
   const Driver& driver = loaded_->gpu().driver();
+  cu::Result result = last_run_ ? 0 : driver.cuEventCreate(&last_run_, cu::kEventWithoutTiming);
+  if (result == 0) result = driver.cuEventRecord(last_run_, options_.stream);
+  return driver.Check(result, "marking the end of the run");
+}
+
+Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   const Gpu::Scope scope(loaded_->gpu());
   ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
   Ints call = {capturing};
@@ -175,12 +197,9 @@ Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tenso
     RETURN_IF_ERROR(Prepare(inputs, outputs, capturing));
     prepared_for_ = std::move(call);
   }
-
-  if (options_.around_step) return RunStepByStep();
-  const cu::Address counter = AddressOf(invalid_boxes_.get());
-  if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, options_.stream);
-  RETURN_IF_ERROR(ClearCounter());
-  return StartCalls(driver, calls_, options_.stream);
+  Status status = Launch(capturing);
+  if (!capturing) status.Update(MarkLastRun());
+  return status;
 }
 
 Status Execution::RunOnHost(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {

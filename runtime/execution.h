@@ -25,7 +25,7 @@ class Execution {
 
   Execution(std::shared_ptr<const LoadedPlan> loaded, const Options& options)
       : loaded_(std::move(loaded)), options_(options), graph_(loaded_->gpu()) {}
-  /// Waits for queued runs, which still use the workspace.
+  /// Waits for queued runs, which still use the workspace. A capture of the stream goes on.
   ~Execution();
   Execution(const Execution&) = delete;
   Execution& operator=(const Execution&) = delete;
@@ -61,7 +61,9 @@ class Execution {
  private:
   Status Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                  bool capturing);
+  Status Launch(bool capturing);
   Status RunStepByStep() const;
+  Status MarkLastRun();
   Status PlaceBuffers(BoundPlan& bound);
   StatusOr<DeviceMemory> Allocate(int64_t bytes) const;
   Status ClearCounter() const;
@@ -81,6 +83,7 @@ class Execution {
   Bindings bindings_;
   Ints prepared_for_;  // The tensors that those three suit, spelled out. Empty for none.
   LaunchGraph graph_;
+  cu::Event last_run_ = nullptr;  // The end of the last one outside a capture.
 };
 
 /// Device copies of host tensors, queued on `stream`.

@@ -151,7 +151,11 @@ SIM_API cuStreamEndCapture(Handle stream, Handle* graph) {
 SIM_API cuStreamIsCapturing(Handle stream, int* status) {
   return Call([&] {
     enum { kNone, kActive, kInvalidated };
-    const Capture* capture = CurrentContext().FindStream(stream).capture.get();
+    Context& context = CurrentContext();
+    const Stream& asked = context.FindStream(stream);
+    if (&asked == &context.queue.legacy() && context.queue.CapturesABlockingStream())
+      Fail(kCaptureImplicit, "asking the legacy stream while a blocking stream is being captured");
+    const Capture* capture = asked.capture.get();
     Out(status) = !capture ? kNone : capture->broken_by.empty() ? kActive : kInvalidated;
   });
 }

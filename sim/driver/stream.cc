@@ -195,6 +195,11 @@ Graph Streams::EndCapture(Stream& stream) {
   return std::move(capture->graph);
 }
 
+bool Streams::CapturesABlockingStream() const {
+  return std::ranges::any_of(streams_,
+                             [](const Stream* it) { return it->blocking && it->capture; });
+}
+
 std::vector<Capture*> Streams::captures() const {
   std::vector<Capture*> captures;
   for (const Stream* stream : streams_) {

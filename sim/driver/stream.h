@@ -98,6 +98,7 @@ class Streams {
   void BeginCapture(Stream& stream, CaptureMode mode);
   Graph EndCapture(Stream& stream);
   std::vector<Capture*> captures() const;
+  bool CapturesABlockingStream() const;
 
   /// The first fault of a kernel, which the context keeps for good.
   const std::optional<Error>& fault() const { return fault_; }

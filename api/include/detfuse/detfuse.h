@@ -148,7 +148,8 @@ typedef struct detfuse_execution_options {
 DETFUSE_API detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
                                                      const detfuse_execution_options* options,
                                                      detfuse_execution** execution);
-/* Waits for the stream. Graphs that captured its runs must not be launched afterwards. */
+/* Waits for the stream or, while that is being captured, for its own earlier runs alone. Graphs
+ * that captured its runs must not be launched afterwards. */
 DETFUSE_API void detfuse_execution_release(detfuse_execution* execution);
 
 /* Later runs use this memory, aligned to 256 bytes. With null they use the execution's own. */
