@@ -115,8 +115,10 @@ SIM_API cuDeviceGet(int* device, int ordinal) {
 SIM_API cuDeviceGetName(char* name, int length, int device) {
   return Call([&] {
     if (length <= 0) Fail(kInvalidValue, "no room for the name");
-    std::snprintf(&Out(name), length, "detfuse simulator (sm_%d)",
-                  Driver::Get().FindDevice(device).arch);
+    const std::string own =
+        Cat("detfuse simulator (sm_", Driver::Get().FindDevice(device).arch, ")");
+    const std::string& given = Driver::Get().settings.name;
+    std::snprintf(&Out(name), length, "%s", (given.empty() ? own : given).c_str());
   });
 }
 

@@ -1,4 +1,6 @@
 // The Driver API: modules, functions and launches.
+#include <unistd.h>
+
 #include <fstream>
 
 #include "sim/driver/tasks.h"
@@ -110,6 +112,10 @@ Task KernelTask(Context& context, const KernelParameters& parameters) {
     if (!context.functions.items.contains(handle)) {
       Fail(kLaunchFailed, "a graph launches ", launch.kernel->name, ", whose module is unloaded");
     }
+    const Handle module = context.functions[handle].module;
+    if (context.faulting.contains(module))
+      Fail(kIllegalAddress, launch.kernel->name, " faults, as DETFUSE_SIM_FAULT asks");
+    while (context.hanging.contains(module)) pause();
     const Traffic traffic = RunGrid(launch, settings.host_threads);
     if (launch.counts_traffic) AppendTraffic(traffic_file, *launch.kernel, traffic);
   };
@@ -126,6 +132,11 @@ SIM_API cuModuleLoadData(Handle* module, const void* image) {
     RequireKnownPtx(text);
     Handle& result = Out(module);
     result = context.modules.Add(text, context.device.arch, context.memory);
+    const auto holds = [&](const std::string& part) {
+      return !part.empty() && text.find(part) != text.npos;
+    };
+    if (holds(Driver::Get().settings.fault)) context.faulting.insert(result);
+    if (holds(Driver::Get().settings.hang)) context.hanging.insert(result);
   });
 }
 

@@ -63,6 +63,7 @@ struct Context {
   GlobalMemory memory;
   std::map<const std::byte*, std::vector<std::byte>, std::greater<>> pinned;
   Table<Module> modules{"module"};
+  std::set<Handle> faulting, hanging;  // Modules, by `Settings::fault` and `hang`.
   Table<Function> functions{"function"};
   Table<Stream> streams{"stream"};
   Table<Event> events{"event"};

@@ -79,6 +79,9 @@ Settings Settings::FromEnvironment() {
       PositiveOr("DETFUSE_SIM_THREADS", std::thread::hardware_concurrency()), 1, 1024);
   settings.driver_version = PositiveOr("DETFUSE_SIM_DRIVER", 13000);
   settings.max_steps = PositiveOr("DETFUSE_SIM_MAX_STEPS", uint64_t{1} << 30);
+  settings.name = Environment("DETFUSE_SIM_NAME");
+  settings.fault = Environment("DETFUSE_SIM_FAULT");
+  settings.hang = Environment("DETFUSE_SIM_HANG");
 
   std::istringstream list(Environment("DETFUSE_SIM_DEVICES"));
   for (std::string item; std::getline(list, item, ',');) {

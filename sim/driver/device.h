@@ -29,6 +29,8 @@ struct Settings {
   int driver_version = 0;
   int host_threads = 1;
   uint64_t max_steps = 0;
+  std::string name;
+  std::string fault, hang;  // The kernels of a module whose PTX holds this text do so.
 };
 
 }  // namespace sim
