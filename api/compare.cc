@@ -75,7 +75,8 @@ double QuantiserStep(const Node& output) {
 double Tolerance(const Graph& model, Precision precision) {
   bool reduced = precision != Precision::kFp32, coarse = precision == Precision::kBf16;
   for (const Node& node : model.nodes) {
-    reduced |= node.type.dtype == DType::kF16 || (IsConv(node) && node.get<bool>("tf32"));
+    reduced |= node.type.dtype == DType::kF16 ||
+               ((IsConv(node) || node.is("matmul")) && node.get<bool>("tf32"));
     reduced |= node.is("quantize");  // A value near a tie may round either way.
     coarse |= node.type.dtype == DType::kBF16;
   }

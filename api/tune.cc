@@ -7,22 +7,30 @@ namespace detfuse {
 namespace {
 
 Status TuneStep(const LoadedPlan& loaded, const Step& step, const Bindings& bindings,
-                TuneReport& report) {
+                const TuneObserver& observe, TuneReport& report) {
   ASSIGN_OR_RETURN(const Trial trial, Trial::Start(loaded, step, bindings, nullptr));
   if (!trial.telling()) {
     report.skipped.push_back(Cat(step.name, ": its result varies too little to show a fault"));
     return {};
   }
+  const bool timed = !loaded.gpu().info().simulated();
   for (const Variant& variant : step.variants) {
     if (variant.candidate.empty() || !AllHold(variant.guard, bindings)) continue;
     ++report.checked;
-    if (const Status status = trial.Check(variant); !status.ok()) {
+    if (observe) RETURN_IF_ERROR(observe(step, variant, bindings, std::nullopt));
+    double microseconds = 0;
+    const Status status = loaded.probation().Examine(trial, variant, [&]() -> Status {
+      if (!timed) return {};
+      ASSIGN_OR_RETURN(microseconds, trial.Microseconds(variant));
+      return {};
+    });
+    const auto outcome = status.ok() ? StatusOr<double>(microseconds) : status;
+    if (observe) RETURN_IF_ERROR(observe(step, variant, bindings, outcome));
+    if (!status.ok()) {
       if (!loaded.gpu().Synchronize(nullptr).ok()) return Annotate(status, variant.candidate);
       report.failures.push_back(Cat(step.name, ": ", variant.candidate, ": ", status.message()));
-      continue;
     }
-    if (loaded.gpu().info().simulated()) continue;
-    ASSIGN_OR_RETURN(const double microseconds, trial.Microseconds(variant));
+    if (!status.ok() || !timed) continue;
     Winner& best = report.winners[step.shape];
     if (best.kernel.empty() || microseconds < best.microseconds)
       best = {variant.candidate, microseconds};
@@ -33,7 +41,7 @@ Status TuneStep(const LoadedPlan& loaded, const Step& step, const Bindings& bind
 }  // namespace
 
 StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& inputs,
-                          const std::vector<Tensor>& outputs) {
+                          const std::vector<Tensor>& outputs, const TuneObserver& observe) {
   const Plan& plan = loaded.plan();
   const Gpu::Scope scope(loaded.gpu());
   ASSIGN_OR_RETURN(const BoundPlan bound, Bind(plan, inputs, outputs));
@@ -46,8 +54,8 @@ StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& i
       report.skipped.push_back(Cat(step.name, ": these inputs take its fallback, since ", reason));
       continue;
     }
-    RETURN_IF_ERROR(
-        Annotate(TuneStep(loaded, step, bound.bindings, report), Cat("tuning ", step.name)));
+    RETURN_IF_ERROR(Annotate(TuneStep(loaded, step, bound.bindings, observe, report),
+                             Cat("tuning ", step.name)));
   }
   return report;
 }

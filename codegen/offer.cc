@@ -53,11 +53,10 @@ const Candidate* Offer::BestProven() const {
   return best == candidates.end() ? nullptr : &*best;
 }
 
-std::vector<const Candidate*> Offer::Shortlist() const {
-  constexpr int kOfEachKind = 4;
+std::vector<const Candidate*> Offer::Shortlist(int count) const {
   std::vector<const Candidate*> list;
   for (const bool unproven : {true, false}) {
-    int room = kOfEachKind;
+    int64_t room = count == 0 ? std::ssize(candidates) : count;
     for (const Candidate& candidate : candidates) {
       if (candidate.unproven == unproven && room-- > 0) list.push_back(&candidate);
     }

@@ -20,8 +20,8 @@ struct Offer {
 
   /// The first that needs no check, or null if there is no choice.
   const Candidate* BestProven() const;
-  /// The few that are worth timing, the unproven ones first.
-  std::vector<const Candidate*> Shortlist() const;
+  /// The first `count` unproven ones, and then as many proven ones. 0 stands for all.
+  std::vector<const Candidate*> Shortlist(int count) const;
 
   std::unique_ptr<VariantBuilder> builder;
   std::string shape;

@@ -123,7 +123,7 @@ class StepMaker {
     std::vector<Variant>& variants = step.variants;
     std::vector<const Candidate*> chosen = {offer.candidates.empty() ? nullptr
                                                                      : &offer.candidates[0]};
-    if (options_.all_candidates && chosen[0]) chosen = offer.Shortlist();
+    if (options_.all_candidates && chosen[0]) chosen = offer.Shortlist(options_.shortlist);
     for (const Candidate* candidate : chosen) {
       ASSIGN_OR_RETURN(variants.emplace_back(), offer.builder->Build(candidate, step.name));
     }

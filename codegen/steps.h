@@ -13,6 +13,7 @@ struct CandidateOptions {
   /// Gives each step all the candidates that are worth timing. Convs that could be chained then
   /// have their own steps and also a common one.
   bool all_candidates = false;
+  int shortlist = 4;  // How many that is, of the proven and of the unproven. 0 for all.
 };
 
 struct Steps {

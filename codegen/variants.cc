@@ -191,6 +191,7 @@ StatusOr<Variant> VariantBuilder::Build(const Candidate* candidate, const std::s
   if (candidate) {
     variant.candidate = candidate->name;
     variant.unproven = candidate->unproven;
+    variant.predicted_microseconds = candidate->microseconds;
   }
   const Provider provider = ProviderFor(variant);
   std::vector<std::string> names;

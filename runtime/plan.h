@@ -67,6 +67,7 @@ struct Variant {
   std::vector<int> scratch;  // Buffers that exist only when this variant runs.
   std::string candidate;     // Its name to the tuner, if it is one of the step's candidates.
   bool unproven = false;     // Whether it must pass a check on each machine before it is used.
+  double predicted_microseconds = 0;  // A candidate's, by the cost model. An artifact has none.
 };
 
 /// One fused group, or a conv and the one that is chained onto it.

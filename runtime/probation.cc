@@ -1,7 +1,6 @@
 #include "runtime/probation.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include "runtime/trial.h"
@@ -13,6 +12,7 @@ constexpr std::string_view kPassed = "passed\n", kFailed = "failed: ";
 
 // The name stands for the kernels, the GPU and the driver.
 Path RecordOf(const LoadedPlan& loaded, const Variant& variant, const Path& folder) {
+  if (folder.empty()) return {};
   std::string key = Cat(loaded.gpu().info().name, "\n", loaded.gpu().driver().version);
   for (const Launch& launch : variant.launches) key += loaded.plan().modules[launch.module].binary;
   return folder / Cat(std::hash<std::string>()(key), ".txt");
@@ -30,53 +30,73 @@ void WriteVerdict(const Path& record, const std::string& text) {
   if (!record.empty()) WriteFiles({{record, text}}).IgnoreError();
 }
 
-// Makes processes take turns, so that none mistakes a check under way for one that never ended.
-class FolderLock {
+// Makes processes take turns at a record, so that none mistakes a check under way for one that
+// never ended. Each record has a byte of one file, so a kernel that hangs holds up no other.
+class Turn {
  public:
-  explicit FolderLock(const Path& folder) {
+  explicit Turn(const Path& record) {
+    if (record.empty()) return;
     std::error_code ignored;
-    std::filesystem::create_directories(folder, ignored);
-    file_ = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
-    if (file_ >= 0) flock(file_, LOCK_EX);
+    std::filesystem::create_directories(record.parent_path(), ignored);
+    file_ = open((record.parent_path() / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    const auto byte = static_cast<off_t>(std::hash<std::string>()(record.filename()) >> 2);
+    flock range{.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+    while (fcntl(file_, F_OFD_SETLKW, &range) != 0 && errno == EINTR) continue;
   }
-  ~FolderLock() {
+  ~Turn() {
     if (file_ >= 0) close(file_);
   }
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
 
  private:
-  int file_;
+  int file_ = -1;
 };
 
-}  // namespace
-
-void Probation::Try(const LoadedPlan& loaded, const Step& step, const Variant& variant,
-                    const Bindings& bindings, cu::Stream stream, const Path& record, Case& known) {
-  const StatusOr<Trial> trial = Trial::Start(loaded, step, bindings, stream);
-  if (!trial.ok() || !trial->telling()) {
-    known.verdict = Cat("it could not be checked: ",
-                        trial.ok() ? "its result hardly varies" : Cat(trial.status().message()));
-    return;
-  }
-  // A real GPU may hang. The simulator reports that, and is slow enough to be interrupted.
-  if (!loaded.gpu().info().simulated()) WriteVerdict(record, Cat(kFailed, "it did not end\n"));
-  const Status status = trial->Check(variant);
-  const int64_t tiles = CountTiles(variant, bindings);
+// Whether a pass at these sizes holds for all.
+bool IsFullCheck(const Variant& variant, const Bindings& bindings) {
   std::set<std::string> symbols;
   variant.launches[0].blocks.CollectSymbols(symbols);
   symbols.erase(symbols::kMultiprocessors);
-  std::string text = "open\n";
-  if (!status.ok()) {
-    known.verdict = Cat("it failed its check: ", status.message());
-    if (status.code() == StatusCode::kDataLoss || !loaded.gpu().Synchronize(stream).ok())
-      text = Cat(kFailed, status.message(), "\n");
-  } else if (tiles >= kTilesForFullCheck || symbols.empty()) {
-    known.verdict = "";
-    text = kPassed;
-  }
-  known.tiles = tiles;
-  WriteVerdict(record, text);
+  return CountTiles(variant, bindings) >= kTilesForFullCheck || symbols.empty();
+}
+
+// The caller has the record's turn, and has found no failure in it.
+Status CheckOnRecord(const Trial& trial, const Variant& variant, const Path& record,
+                     const std::function<Status()>& more) {
+  const Gpu& gpu = trial.loaded().gpu();
+  const bool passed_before = ReadVerdict(record).has_value();
+  const std::string failed = Cat(kFailed, variant.candidate, " for ", trial.step().shape, ": ");
+  // A real GPU may hang. The simulator reports that, and is slow enough to be interrupted.
+  if (!gpu.info().simulated()) WriteVerdict(record, Cat(failed, "it did not end\n"));
+  Status status = trial.Check(variant);
+  if (status.ok()) status = more();
+  const bool passed = passed_before || (status.ok() && IsFullCheck(variant, trial.bindings()));
+  // A lack of memory, say, is no fault of the kernel's.
+  const bool at_fault = !status.ok() && (status.code() == StatusCode::kDataLoss ||
+                                         !gpu.Synchronize(trial.stream()).ok());
+  WriteVerdict(record,
+               at_fault ? Cat(failed, status.message(), "\n") : Cat(passed ? kPassed : "open\n"));
+  return status;
+}
+
+// The objection, which is "" after a pass.
+std::string FirstCheck(const StatusOr<Trial>& trial, const Variant& variant, const Path& record) {
+  if (!trial.ok()) return Cat("it could not be checked: ", trial.status().message());
+  if (!trial->telling()) return "it could not be checked: its result hardly varies";
+  const Status status = CheckOnRecord(*trial, variant, record, [] { return Status(); });
+  return status.ok() ? "" : Cat("it failed its check: ", status.message());
+}
+
+}  // namespace
+
+Status Probation::Examine(const Trial& trial, const Variant& variant,
+                          const std::function<Status()>& more) const {
+  const Path record = RecordOf(trial.loaded(), variant, options_.records);
+  const Turn turn(record);
+  if (const std::string verdict = ReadVerdict(record).value_or(""); !verdict.empty())
+    return Unavailable(verdict);
+  return CheckOnRecord(trial, variant, record, more);
 }
 
 std::string Probation::Objection(const LoadedPlan& loaded, const Step& step, const Variant& variant,
@@ -85,8 +105,7 @@ std::string Probation::Objection(const LoadedPlan& loaded, const Step& step, con
   Case& known = cases_[&variant];
   if (known.verdict) return *known.verdict;
   if (CountTiles(variant, bindings) <= known.tiles) return "";
-  const Path record =
-      options_.records.empty() ? Path() : RecordOf(loaded, variant, options_.records);
+  const Path record = RecordOf(loaded, variant, options_.records);
   if (ReadVerdict(record) == "") return known.verdict.emplace();
   if (capturing) {
     const std::string reason = "it has yet to pass a check; run the plan once outside a capture";
@@ -94,9 +113,13 @@ std::string Probation::Objection(const LoadedPlan& loaded, const Step& step, con
       options_.warn(Cat(step.name, " is captured without ", variant.description, ": ", reason));
     return reason;
   }
-  const FolderLock turn(options_.records);
+  const Turn turn(record);
   known.verdict = ReadVerdict(record);
-  if (!known.verdict) Try(loaded, step, variant, bindings, stream, record, known);
+  if (!known.verdict) {
+    std::string found = FirstCheck(Trial::Start(loaded, step, bindings, stream), variant, record);
+    if (!found.empty() || IsFullCheck(variant, bindings)) known.verdict = std::move(found);
+    known.tiles = CountTiles(variant, bindings);
+  }
   const std::string verdict = known.verdict.value_or("");
   if (!verdict.empty())
     options_.warn(Cat(step.name, " falls back from ", variant.description, ": ", verdict));

@@ -11,6 +11,7 @@
 namespace detfuse {
 
 class LoadedPlan;
+class Trial;
 
 class Probation {
  public:
@@ -26,15 +27,18 @@ class Probation {
   std::string Objection(const LoadedPlan& loaded, const Step& step, const Variant& variant,
                         const Bindings& bindings, cu::Stream stream, bool capturing);
 
+  /// Checks any variant in `trial` and, if it passes, calls `more`, which may launch it too. One
+  /// that has failed before is refused unlaunched, and one that faults or hangs now is from then
+  /// on.
+  Status Examine(const Trial& trial, const Variant& variant,
+                 const std::function<Status()>& more) const;
+
  private:
   struct Case {
     std::optional<std::string> verdict;
     int64_t tiles = 0;  // The most that it has passed with, if that left the verdict open.
     bool warned = false;
   };
-
-  void Try(const LoadedPlan& loaded, const Step& step, const Variant& variant,
-           const Bindings& bindings, cu::Stream stream, const Path& record, Case& known);
 
   Options options_;
   std::mutex mutex_;

@@ -181,16 +181,25 @@ Status Trial::Check(const Variant& variant) const {
 
 StatusOr<double> Trial::Microseconds(const Variant& variant) const {
   constexpr int kRunsInSample = 10, kSamples = 7;
+  constexpr double kLongRunMilliseconds = 5;  // Beside which a launch costs nothing.
+  const Gpu& gpu = loaded_->gpu();
   std::vector<int> frontier;
   std::vector<KernelCall> calls;
-  for (int i = 0; i < kRunsInSample; ++i)
+  RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, bindings_, frontier, calls));
+  const auto once = [&] { return StartCalls(gpu.driver(), calls, stream_); };
+  ASSIGN_OR_RETURN(double single, gpu.Time(stream_, once));
+  if (single > kLongRunMilliseconds) {  // Unless the host was held up.
+    ASSIGN_OR_RETURN(single, gpu.Time(stream_, once));
+    if (single > kLongRunMilliseconds) return single * 1000;
+  }
+  for (int i = 1; i < kRunsInSample; ++i)
     RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, bindings_, frontier, calls));
-  LaunchGraph graph(loaded_->gpu());
+  LaunchGraph graph(gpu);
   const auto replay = [&] { return graph.Launch(calls, 0, stream_); };
   std::vector<double> samples(kSamples);
   for (double& sample : samples) {
     RETURN_IF_ERROR(replay());  // Keeps the GPU busy while the host queues the timed one.
-    ASSIGN_OR_RETURN(sample, loaded_->gpu().Time(stream_, replay));
+    ASSIGN_OR_RETURN(sample, gpu.Time(stream_, replay));
   }
   std::ranges::sort(samples);
   return samples[kSamples / 2] * 1000 / kRunsInSample;

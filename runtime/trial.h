@@ -15,6 +15,11 @@ class Trial {
   static StatusOr<Trial> Start(const LoadedPlan& loaded, const Step& step, Bindings bindings,
                                cu::Stream stream);
 
+  const LoadedPlan& loaded() const { return *loaded_; }
+  const Step& step() const { return *step_; }
+  const Bindings& bindings() const { return bindings_; }
+  cu::Stream stream() const { return stream_; }
+
   /// Whether the reference's results vary. An epilogue that flattens them would hide any fault.
   bool telling() const { return telling_; }
 
@@ -22,7 +27,7 @@ class Trial {
   /// reference. A persistent kernel gets so few blocks that each takes several tiles.
   Status Check(const Variant& variant) const;
 
-  /// The median of several replays, with a warm cache.
+  /// The median of several replays, with a warm cache. A slow kernel is timed in one run.
   StatusOr<double> Microseconds(const Variant& variant) const;
 
  private:

@@ -24,6 +24,7 @@ struct Flags {
   bool json = false;
   bool tune = false;
   Path tuning;  // Empty for the one in the cache folder.
+  Path candidate_log;
   bool separate_buffers = false;
   Placements strides;
   bool profile = false;

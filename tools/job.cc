@@ -9,6 +9,7 @@
 #include "runtime/artifact.h"
 #include "runtime/device.h"
 #include "runtime/execution.h"
+#include "tools/candidate_log.h"
 
 namespace detfuse {
 namespace {
@@ -40,7 +41,8 @@ StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& 
   ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), options));
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, compiled.plan, std::move(inputs)));
   ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
-  ASSIGN_OR_RETURN(TuneReport report, Tune(*loaded, call.inputs, call.outputs));
+  ASSIGN_OR_RETURN(const TuneObserver log, OpenCandidateLog(flags.candidate_log, *loaded));
+  ASSIGN_OR_RETURN(TuneReport report, Tune(*loaded, call.inputs, call.outputs, log));
   for (const std::string& step : report.skipped) Note("not tuning ", step);
   if (device.gpu.simulated()) {
     if (!report.failures.empty())

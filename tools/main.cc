@@ -119,6 +119,15 @@ void AddPicture(CLI::App& explain, const char* flag, std::optional<Path>& file, 
       ->excludes("--json");
 }
 
+CLI::Option* AddShortlist(CLI::App& verb, Flags& flags) {
+  return verb
+      .add_option("--shortlist", flags.options.shortlist,
+                  "Take a conv's N likeliest wgmma candidates and N others; 0 takes all")
+      ->type_name("N")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
+}
+
 void NoteFlagsThatAnArtifactIgnores(const CLI::App& verb, const Flags& flags) {
   static const std::set<std::string> kHeeded = {"MODEL",
                                                 "--device",
@@ -175,8 +184,13 @@ int Main(int argc, char** argv) {
   }
   for (CLI::App* sub : {run, explain, bench}) {
     if (sub != run) sub->add_flag("--json", flags.json, "Print JSON");
-    sub->add_flag("--tune", flags.tune,
-                  "First check each conv's candidates and, on a GPU, keep the fastest");
+    CLI::Option* tune = sub->add_flag(
+        "--tune", flags.tune, "First check each conv's candidates and, on a GPU, keep the fastest");
+    AddShortlist(*sub, flags)->needs(tune);
+    sub->add_option("--candidate-log", flags.candidate_log,
+                    "Append each candidate's predicted and measured time, as lines of JSON")
+        ->type_name("FILE")
+        ->needs(tune);
   }
   for (CLI::App* sub : {bisect, reduce}) {
     sub->add_option("--timeout", flags.timeout, "A trial that takes longer is a hang")
@@ -206,8 +220,9 @@ int Main(int argc, char** argv) {
   opt->add_option("-o", flags.output, "Write here, with the weights beside it")
       ->type_name("FILE.dfir");
   compile->add_option("-o", flags.output, "Where to write")->type_name("DIR")->required();
-  compile->add_flag("--all-candidates", flags.options.all_candidates,
-                    "Write every kernel that --tune would try");
+  CLI::Option* all = compile->add_flag("--all-candidates", flags.options.all_candidates,
+                                       "Write every kernel that --tune would try");
+  AddShortlist(*compile, flags)->needs(all);
   compile
       ->add_option("--embed", flags.embed, "Also write NAME.c and NAME.h, which hold the artifact")
       ->type_name("NAME")

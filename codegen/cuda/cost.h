@@ -1,5 +1,6 @@
 // Estimates a kernel's time from counts and a GPU's nominal rates. The estimates rank candidates
-// where nothing has been measured. They have not been fitted to hardware, and are never shown.
+// where nothing has been measured. They have not been fitted to hardware, and only the candidate
+// log shows them.
 #pragma once
 
 #include "codegen/backend.h"

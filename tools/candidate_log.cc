@@ -1,0 +1,45 @@
+#include "tools/candidate_log.h"
+
+#include <cstring>
+#include <fstream>
+
+#include "tools/json.h"
+
+namespace detfuse {
+namespace {
+
+Json Line(const LoadedPlan& loaded, const Step& step, const Variant& variant,
+          const Bindings& bindings) {
+  Json line = {{"version", 1},
+               {"gpu", loaded.gpu().info().name},
+               {"step", step.name},
+               {"shape", step.shape},
+               {"candidate", variant.candidate},
+               {"predicted_us", variant.predicted_microseconds}};
+  for (const auto& [symbol, assumed] : loaded.plan().typical_sizes)
+    line["sizes"][symbol] = {{"predicted", assumed}, {"measured", bindings.at(symbol)}};
+  return line;
+}
+
+}  // namespace
+
+StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const LoadedPlan& loaded) {
+  if (path.empty()) return TuneObserver();
+  const auto file = std::make_shared<std::ofstream>(path, std::ios::app);
+  const auto flush = [file, path] {
+    return file->flush() ? Status()
+                         : Unavailable("cannot write ", path.string(), ": ", std::strerror(errno));
+  };
+  RETURN_IF_ERROR(flush());
+  return [file, flush, &loaded](const Step& step, const Variant& variant, const Bindings& bindings,
+                                const std::optional<StatusOr<double>>& outcome) {
+    Json line = Line(loaded, step, variant, bindings);
+    line["event"] = !outcome ? "launch" : outcome->ok() ? "pass" : "fail";
+    if (outcome && !outcome->ok()) line["error"] = Cat(outcome->status().message());
+    if (outcome && outcome->ok() && **outcome > 0) line["measured_us"] = **outcome;
+    *file << line.dump(-1, ' ', false, Json::error_handler_t::replace) << "\n";
+    return flush();
+  };
+}
+
+}  // namespace detfuse
