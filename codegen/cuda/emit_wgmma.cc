@@ -48,6 +48,16 @@ void RequireWindow(Decision& decision, const Node& conv) {
   }
 }
 
+// If not, the stage may as well run on the rows of a tile that lie past the last pixel.
+bool NeedsPixel(const Stage& stage) {
+  const auto varies = [](const Access& load) {
+    const Shape& strides = load.view.map.strides;
+    return load.sampler || strides[0] != 0 || strides[2] != 0 || strides[3] != 0;
+  };
+  return !stage.stores.empty() || std::ranges::any_of(stage.loads, varies) ||
+         std::ranges::any_of(stage.nodes, [](const Node* node) { return node->is("extents"); });
+}
+
 TensorMap PixelMap(const Schedule& schedule, const WarpgroupTiling& tiling) {
   const Region whole = schedule.map().view.region();
   TensorMap map{{whole.dtype, whole.base, whole.offset}, {tiling.row_channels(), tiling.m()}};
@@ -147,6 +157,7 @@ Kernel EmitWgmma(const Schedule& schedule, const Schedule* chained, const Warpgr
   source.LeaveSumsIn(splits);
   source.Define("kChainN", tiling.chain_n);
   source.Define("kChainFilters", chained ? Gemm(*chained).filters : 0);
+  source.Define("kBetweenNeedsPixel", chained && NeedsPixel(schedule.body));
   source.Declare(Wgmma("Multiply", type, tiling.n, false));
   source.AddMap(PixelMap(schedule, tiling));
   source.AddMap(FilterMap(schedule.anchor_loads[1].view, tiling.row_channels(), tiling.n,

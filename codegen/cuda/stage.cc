@@ -54,12 +54,13 @@ class StagePrinter {
     const bool prologue = &stage_ == &schedule_.prologue;
     for (const Node* node : stage_.nodes) {
       const bool given = schedule_.anchor && !prologue && node == stage_.nodes[0];
-      Define(*node, !given ? Value(*node)
+      const std::string value = !given ? Value(*node)
                     : node == schedule_.anchor
                         ? "run[l]"
-                        : Cat("Round<", schedule_.anchor->type.dtype, ">(run[l])"));
+                        : Cat("Round<", schedule_.anchor->type.dtype, ">(run[l])");
+      Define(*node, node == kept && !prologue ? Cat("run[l] = ", value) : value);
     }
-    if (kept) inside_ += Cat("    run[l] = ", names_.at(kept), ";\n");
+    if (kept && prologue) inside_ += Cat("    run[l] = ", names_.at(kept), ";\n");
     return Cat("DEVICE void ", name, "(const Arguments& a, const int* i, int count, ",
                kept ? "" : "const ", "f32* run) {\n", before_,
                "#pragma unroll\n  for (int l = 0; l < ", run_, "; ++l) {\n", inside_, "  }\n",

@@ -91,7 +91,7 @@ bool Mbarriers::Test(Access by, uint32_t offset, uint32_t parity, bool acquires)
 void Mbarriers::StartLoad(Access by, uint32_t offset, BulkTransfer load) {
   Mbarrier& barrier = Find(by, offset);
   if (!barrier.init_fenced && !races_.Fenced(barrier.init, by)) {
-    Refuse(by, offset, "is given to a bulk copy with no fence.proxy.async after its mbarrier.init",
+    Refuse(by, offset, "is given to a bulk copy with no fence after its mbarrier.init",
            " at PTX line ", int(barrier.init.line));
   }
   Access write = by;

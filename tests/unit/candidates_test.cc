@@ -37,7 +37,8 @@ struct Forced {
   Bindings sizes = {};
 };
 
-void PrintTo(const Forced& entry, std::ostream* out) { *out << entry.text; }
+// The GPU kit reads this from the list of tests.
+void PrintTo(const Forced& entry, std::ostream* out) { *out << entry.candidate; }
 
 std::vector<Forced> AllForced() {
   const std::string same = "pads=[1,1,1,1]", map = "%x: f32[3,64,13,15]";

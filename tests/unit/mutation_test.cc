@@ -72,7 +72,7 @@ constexpr Mutation kMutations[] = {
     {"WaitForATurn", kDeep, "ring.Turn(group).Wait(turn);", ";", "LAUNCH_FAILED", kTurns},
     {"WaitForChainedFilters", kDeep, "ring.chain_full().Wait(0);", "", "write by a bulk copy",
      "chain-128x32"},
-    {"ProxyFence", kDeep, "fence.proxy.async;", "", "no fence.proxy.async", kTurns},
+    {"MbarrierFence", kDeep, "fence.mbarrier_init.release.cluster;", "", "with no fence", kTurns},
     {"BarrierAfterInit", kDeep, "__syncthreads();", "", "no barrier after its mbarrier.init",
      kTurns},
 };

@@ -126,6 +126,16 @@ DEVICE void Store(T* to, i64 step, int count, const Wide (&run)[kRun]) {
 
 DEVICE u32 SharedAddress(const char* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Hides these registers' values from the compiler, which then moves no work on them across a fence
+// or a wait.
+DEVICE void Pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void Pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class T, int kCount>
+DEVICE void Pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) Pin(value);
+}
+
 // The value that `x` would have after a trip through memory.
 template <class T, class Wide>
 DEVICE auto Round(Wide x) {

@@ -41,8 +41,9 @@ struct Mbarrier {
   }
 };
 
-// Lets the TMA see the mbarriers that this thread has initialised.
-DEVICE void FenceProxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+// Lets the TMA see the mbarriers that this thread has initialised. A bare `fence.proxy.async` would
+// also wait for global memory.
+DEVICE void FenceMbarriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // True in one lane of the warp. Unlike a test of the lane, this tells ptxas that it is only one.
 DEVICE bool Elected() {
@@ -81,15 +82,6 @@ template <int kRowBytes>
 DEVICE u64 Descriptor(u32 address) {
   constexpr u64 kSwizzle = kRowBytes == 128 ? 1 : 2, kEightRows = 8 * kRowBytes / 16;
   return kSwizzle << 62 | kEightRows << 32 | 1 << 16 | (address & 0x3ffff) >> 4;
-}
-
-// Keeps the compiler from moving work on these registers across a fence or a wait.
-DEVICE void Pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void Pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-template <class T, int kCount>
-DEVICE void Pin(T (&values)[kCount]) {
-#pragma unroll
-  for (T& value : values) Pin(value);
 }
 
 DEVICE void StartProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -194,24 +194,28 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
   const int rows = warp_m * kRowBytes, columns = (P::kTileM + warp_n) * kRowBytes;
   f32 sums[P::kWarpM / 16][P::kWarpN / 8][4] = {};
 
+  // Given the count, NVRTC unrolls these loops whatever the pragma says.
+  u32 steps = Loader::kSteps;
+  if constexpr (Loader::kSteps > 2) Pin(steps);
+
   // Each step refills the stage of the step before, which every warp has read by the last barrier.
   if constexpr (P::kTensorCores) {
-    // One half's fragments load while the other half multiplies.
-    Fragments<T, P::kWarpM, P::kWarpN> first, second;
-    AwaitCopies<P::kStages - 2>();
-    first.Load(stage(0) + rows, stage(0) + columns, 0);
+    // One half's fragments load while the other half multiplies. The barrier starts the loop, since
+    // ptxas would move products from behind it to before it. `second` starts as zeros.
+    Fragments<T, P::kWarpM, P::kWarpN> first, second = {};
 #pragma unroll 1
-    for (int step = 0; step < Loader::kSteps; ++step) {
+    for (int step = 0; step < steps; ++step) {
+      AwaitCopies<P::kStages - 2>();
+      first.Load(stage(step) + rows, stage(step) + columns, 0);
+      second.MultiplyInto(sums);
       second.Load(stage(step) + rows, stage(step) + columns, 1);
       loader.Start(step + P::kStages - 1, stage(step + P::kStages - 1));
       first.MultiplyInto(sums);
-      AwaitCopies<P::kStages - 2>();
-      first.Load(stage(step + 1) + rows, stage(step + 1) + columns, 0);
-      second.MultiplyInto(sums);
     }
+    second.MultiplyInto(sums);
   } else {
 #pragma unroll 1
-    for (int step = 0; step < Loader::kSteps; ++step) {
+    for (int step = 0; step < steps; ++step) {
       AwaitCopies<P::kStages - 2>();
       loader.Start(step + P::kStages - 1, stage(step + P::kStages - 1));
       MultiplyWithFma<T, P::kWarpM, P::kWarpN>(stage(step) + rows, stage(step) + columns, sums);

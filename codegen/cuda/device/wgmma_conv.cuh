@@ -10,6 +10,7 @@
 //   kPhasesY, kPhasesX              of a transposed conv; each phase is one tap
 //   kSplits                         of the depth, as in splits.cuh
 //   kChainN, kChainFilters          a chained 1x1 conv's filters: at once, and in all
+//   kBetweenNeedsPixel              whether what leads to its map reads or writes at a pixel's place
 // and the wgmmas: `Multiply(sums, a, b)`, and `MultiplyChained` with `a` in registers.
 #pragma once
 
@@ -164,7 +165,7 @@ DEVICE void RunChain(const f32 (&sums)[P::kGroupM / 64][P::kTileN / 2], const Ri
       const int at[4] = {pixels.n[i], 8 * j + 2 * quarter, pixels.y[i], pixels.x[i]};
       const int count = 8 * j + 8 <= P::kFilters ? 2 : min(2, P::kFilters - at[1]);
       f32 run[2] = {sums[i / 2][4 * j + i % 2 * 2], sums[i / 2][4 * j + i % 2 * 2 + 1]};
-      if (count > 0 && pixels.exists[i]) between(at, count, run);
+      if (count > 0 && (!P::kBetweenNeedsPixel || pixels.exists[i])) between(at, count, run);
       Vector<T, 2> pair;
 #pragma unroll
       for (int l = 0; l < 2; ++l) pair.lane[l] = Narrow<T>(l < count ? run[l] : 0);
@@ -239,7 +240,7 @@ DEVICE void WgmmaConv(const TensorMap* maps, const Window& window, u32 images, u
       each.full().Init(1);
       each.empty().Init(P::kTakeTurns ? 4 : 8);
     }
-    FenceProxy();
+    FenceMbarriers();
   }
   __syncthreads();
 
