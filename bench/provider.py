@@ -5,6 +5,7 @@ Prints a Markdown table, after checking that the two find the same detections.
 
 import argparse
 import functools
+import json
 import sys
 import tempfile
 import time
@@ -30,10 +31,21 @@ def open_session(who: str, model: Path, options: argparse.Namespace) -> Any:
     settings.intra_op_num_threads, settings.log_severity_level = options.threads, 3
     on_gpu = options.device == "cuda"
     if who == "detfuse":
+        settings.enable_profiling, settings.profile_file_prefix = True, str(model.with_suffix(""))
         precision = "fp16" if on_gpu else "fp32"
         return detfuse.ort.session(model, options.device, settings, precision=precision)
     provider = "CUDAExecutionProvider" if on_gpu else "CPUExecutionProvider"
     return onnxruntime.InferenceSession(model, settings, providers=[provider])
+
+
+def require_compiled(name: str, session: Any) -> None:
+    """Or else ONNX Runtime's own time would pass for detfuse's. This ends the session's profile."""
+    events = json.loads(Path(session.end_profiling()).read_text())
+    nodes = [it["args"] for it in events if it["name"].endswith("kernel_time")]
+    left = {it["op_name"] for it in nodes if it["provider"] != "detfuse"}
+    heavy = sorted(it for it in left if "Conv" in it or "Gemm" in it or it == "RoiAlign")
+    if heavy or not any(it["provider"] == "detfuse" for it in nodes):
+        sys.exit(f"{name}: detfuse left {', '.join(heavy) or 'everything'} to ONNX Runtime")
 
 
 def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[list[str]]:
@@ -43,6 +55,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[li
         start = time.perf_counter()
         sessions[who] = open_session(who, model, options)
         opening.append(f"{time.perf_counter() - start:.1f}")
+    detect(sessions["detfuse"], picture(*SIZES[0], options.pretrained))
+    require_compiled(name, sessions["detfuse"])
     for height, width in options.size or SIZES:
         image = picture(height, width, options.pretrained)
         runs = {who: functools.partial(detect, it, image) for who, it in sessions.items()}

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 from detectors import detector, picture, unmatched
+from torch import nn
+from torchvision.ops import MultiScaleRoIAlign
 
 import detfuse.torch
 
@@ -23,8 +25,11 @@ SIZES = {"maskrcnn_resnet50_fpn": (800, 1333), "fasterrcnn_mobilenet_v3_large_32
 
 def contenders(
     model: Any, images: list[torch.Tensor], options: argparse.Namespace
-) -> dict[str, Run]:
-    """On a GPU the peers are channels-last and under fp16 autocast, and detfuse takes fp16."""
+) -> tuple[dict[str, Run], Any]:
+    """On a GPU the peers are channels-last and under fp16 autocast, and detfuse takes fp16.
+
+    The optimized model comes second.
+    """
     on_gpu = options.device == "cuda"
     peer = copy.deepcopy(model).to(memory_format=torch.channels_last) if on_gpu else model
 
@@ -37,7 +42,17 @@ def contenders(
     runs = {"detfuse": lambda: fast(images), "eager": as_peer(peer)}
     if not options.no_compile:
         runs["torch.compile"] = as_peer(torch.compile(copy.deepcopy(peer)))
-    return runs
+    return runs, fast
+
+
+def require_compiled(name: str, fast: Any) -> None:
+    """Or else eager PyTorch's time would pass for detfuse's."""
+    explanation = detfuse.torch.explain(fast)
+    heavy = nn.Conv2d | nn.ConvTranspose2d | nn.Linear | MultiScaleRoIAlign
+    left = [it for it in explanation.left if isinstance(fast.get_submodule(it), heavy)]
+    if left or not explanation.compiled:
+        what = f"{left[0]}: {explanation.left[left[0]]}" if left else explanation
+        sys.exit(f"{name}: detfuse did not compile {what}")
 
 
 def seconds(run: Run) -> float:
@@ -65,12 +80,13 @@ def measure(name: str, options: argparse.Namespace) -> list[str]:
     small = {"min_size": 64, "max_size": 64, "rpn_post_nms_top_n_test": 8} if rehearsal else {}
     model = detector(name, options.pretrained, **small).to(device)
     images = [picture(*SIZES.get(name, (480, 640)), options.pretrained).to(device)]
-    (wanted,), runs = model(images), contenders(model, images, options)
+    (wanted,), (runs, fast) = model(images), contenders(model, images, options)
     first, strays, count = {}, {}, len(wanted["boxes"])
     tolerance, allowed = (1e-3, count // 25) if options.device == "cpu" else (5e-2, count // 2)
     for who, run in runs.items():
         first[who] = seconds(run)
         strays[who] = unmatched(run()[0], wanted, tolerance)
+    require_compiled(name, fast)
     if strays["detfuse"] > max(allowed, strays["eager"]):
         sys.exit(f"{name}: {strays['detfuse']} of detfuse's {count} detections differ")
     if rehearsal:
@@ -93,6 +109,7 @@ def main() -> None:
     parser.add_argument("--pretrained", action="store_true", help="fetch the backbones' weights")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "(?!detfuse)")
+    warnings.filterwarnings("error", "detfuse")  # It says so when its original code runs.
     torch.set_num_threads(options.threads)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     where = torch.cuda.get_device_name() if options.device == "cuda" else options.device

@@ -56,7 +56,7 @@ std::vector<OpDef> MatMulOps() {
            "Of rank 2 or more; the leading axes broadcast. It runs as a conv",
            2,
            2,
-           {},
+           {{"tf32", false}},
            MatMulShape,
            EvaluateMatMul}};
 }

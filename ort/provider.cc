@@ -122,7 +122,7 @@ class Provider : public OrtEp {
                    },
                    this};
     options.device = gpu_ ? DETFUSE_CUDA : DETFUSE_CPU;
-    options.precision = settings_.precision;
+    options.precision = settings_.PrecisionOn(gpu_.has_value());
     options.threads = settings_.threads;
     options.disable = disable.data();
     options.tuning = OrNull(settings_.tuning);

@@ -4,6 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "detfuse/detfuse.h"
 #include "runtime/file.h"
 
 namespace detfuse::ort {
@@ -49,6 +50,13 @@ StatusOr<Settings> Settings::Read(const OrtSessionOptions* session) {
     RETURN_IF_ERROR(Annotate(Set(settings, name, value), Cat("option ", Quoted(name))));
   }
   return settings;
+}
+
+// The CUDA provider's `use_tf32` is on by default. cuDNN and cuBLAS obey the variable over it.
+int Settings::PrecisionOn(bool gpu) const {
+  const char* forced = std::getenv("NVIDIA_TF32_OVERRIDE");
+  const bool tf32 = gpu && !(forced && std::string_view(forced) == "0");
+  return precision.value_or(tf32 ? DETFUSE_TF32 : DETFUSE_FP32);
 }
 
 }  // namespace detfuse::ort

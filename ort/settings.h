@@ -11,7 +11,10 @@ struct Settings {
   /// An unknown option or value is an error.
   static StatusOr<Settings> Read(const OrtSessionOptions* session);
 
-  int precision = 0;  // A `detfuse_precision`.
+  /// The one that was given, or else that of ONNX Runtime's own provider for the device.
+  int PrecisionOn(bool gpu) const;
+
+  std::optional<int> precision;  // A `detfuse_precision`.
   int threads = 0;
   std::vector<std::string> exclude, disable;
   std::optional<std::string> cache_dir, dump_dir, tuning;

@@ -52,7 +52,8 @@ class Lowering {
   StatusOr<Node*> Conv(Node* map, const Shape& filter_shape, int64_t groups) {
     ASSIGN_OR_RETURN(Node * filter,
                      Rearrange(b_, {groups, depth_, columns_}, {0, 2, 1}, filter_shape));
-    return builder_.Add(Op("conv"), {map, filter}, {{"groups", groups}}, node_.type.dtype);
+    return builder_.Add(Op("conv"), {map, filter},
+                        {{"groups", groups}, {"tf32", node_.get<bool>("tf32")}}, node_.type.dtype);
   }
 
   StatusOr<Node*> OverWholeMap(Node* map) {

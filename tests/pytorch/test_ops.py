@@ -78,17 +78,22 @@ def test_the_pyramid_has_torchvisions_scales(size, strides):
 def test_traced_poolers_choose_their_frameworks_levels_at_the_thresholds():
     steps = torch.arange(-40, 40, dtype=torch.int32)
     sides = (torch.tensor([[112.0], [224], [448]]).view(torch.int32) + steps).view(torch.float32)
-    boxes = (sides.reshape(-1, 1) * torch.tensor([0, 0, 1, 1])).to(DEVICE)
-    levels = [torch.full((1, 4, 128 >> i, 128 >> i), float(i), device=DEVICE) for i in range(4)]
+    boxes = sides.reshape(-1, 1) * torch.tensor([0, 0, 1, 1])
+    levels = [torch.full((1, 4, 128 >> i, 128 >> i), float(i)) for i in range(4)]
     named = dict(zip("0123", levels, strict=True)), [boxes], [(512, 512)]
     for pooler, args in [
         (torchvision.ops.MultiScaleRoIAlign(list("0123"), 1, 1), named),
         (ops.MultiScaleRoIAlign(list("0123"), 1, 1), named),
-        (Pooler(1), (levels, [Boxes(boxes)])),
+        (Pooler(1), (levels, [boxes])),
     ]:
-        fast = optimize(pooler.eval())
-        fast(*args)
-        assert_close(fast(*args), pooler(*args))
+
+        def call(module, given):
+            return module(given[0], [Boxes(*given[1])]) if len(given) == 2 else module(*given)
+
+        # On a GPU PyTorch multiplies by a divisor's inverse, which moves the thresholds.
+        fast, wanted = optimize(pooler.eval()), placed(call(pooler, args))
+        call(fast, placed(args))
+        assert_close(call(fast, placed(args)), wanted)
         assert explain(fast).compiled[""][0].count("roi_align: ") == 1
 
 

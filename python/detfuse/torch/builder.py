@@ -11,6 +11,7 @@ import torch
 from .. import _native
 from .._arrays import DTYPES, Torch
 from .._model import parse_type
+from .numerics import Numerics
 
 IR_TYPES = {getattr(torch, name): ir for ir, name in DTYPES.items()}
 TORCH_TYPES = {ir: dtype for dtype, ir in IR_TYPES.items()}
@@ -98,8 +99,9 @@ class Builder:
     `trial`, constants are not copied and the graph only tells types.
     """
 
-    def __init__(self, facts: dict[str, Dim], trial: bool = False) -> None:
+    def __init__(self, facts: dict[str, Dim], numerics: Numerics, trial: bool = False) -> None:
         self.graph, self.facts, self._trial = _native.Graph(), facts, trial
+        self.numerics = numerics
         self.examples: dict[str, int] = {}  # Each symbol's value in the trace.
         self.result = torch.float32  # The type that the op at hand must give.
         self._inputs = 0

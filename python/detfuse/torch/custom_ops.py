@@ -13,6 +13,7 @@ from .._reports import InvalidError
 from .builder import Builder, Dim, Unsupported
 from .lowering import RULES
 from .nodes import CHANNELS_LAST, Meta
+from .numerics import Numerics
 from .target import Target
 
 
@@ -34,7 +35,7 @@ def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Mod
         return b.input(dtype, dims, channels_last)
 
     for _ in range(2):  # The first finds which extents must agree.
-        b = Builder(facts)
+        b = Builder(facts, Numerics())
         b.graph.set_source(name)
         try:
             b.graph.output("result", RULES[f"detfuse.{name}"].lower(b, *build(b, described)).id)

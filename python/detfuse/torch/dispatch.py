@@ -11,10 +11,12 @@ import torch
 from .._reports import log, progress
 from .foreign import foreign_name, observed
 from .maps import Map, settle_all
+from .program import Miss
 from .subject import Call, Settings, Subject
+from .target import Target
 from .tracer import PLAIN
 from .trees import Untraceable
-from .variant import Variant
+from .variant import Failure, Variant
 from .watch import Watch
 
 MAX_VARIANTS = 32
@@ -57,7 +59,7 @@ class Dispatcher(Subject):
         if self.verdict and not variants:
             return self.function(*args, **kwargs)
         call = Call(args, kwargs)
-        self.obstacle = obstacle = _unsuitable(call)
+        self.obstacle = obstacle = _unsuitable(call, self.settings.target)
         if not obstacle and (result := self._run(variants, call)) is not _MISSED:
             self._waste = 0
             return result
@@ -66,7 +68,9 @@ class Dispatcher(Subject):
             message = f"{obstacle.reason}, so its original code runs. {obstacle.advice}"
             self.settings.say_once(obstacle.advice, message)
         if obstacle or self.verdict or (call.empty and self._fails_when_empty):
-            return self._run_original(call, first=not self._has_run)
+            result = self._run_original(call, first=not self._has_run)
+            self._warn_of(call)
+            return result
         return self._learn(call, variants)
 
     def _run(self, variants: list[Variant], call: Call) -> Any:
@@ -76,8 +80,10 @@ class Dispatcher(Subject):
                     break
                 try:
                     result = variant.run(call)
-                except Exception:  # If the arguments are at fault, the function will say how.
+                except Exception as error:
                     log.debug("a variant of %s does not hold", self.path, exc_info=True)
+                    if not isinstance(error, Miss):
+                        call.error = repr(error)
                     continue
                 if self.settings.has_foreign_code:
                     settle_all()
@@ -111,12 +117,27 @@ class Dispatcher(Subject):
         result = self._run_original(call, True)  # If this raises, the arguments were at fault.
         if refusal and not watch.holds():  # It may just have filled a cache.
             refusal = self._compile(call, self.variants)[0]
+        self._warn_of(call, refusal)
         # Code often has a way of its own for empty tensors, which tells nothing about the others.
         if refusal and call.empty:
             self._fails_when_empty = True
         elif refusal:
             self.verdict = refusal
         return result
+
+    def _warn_of(self, call: Call, refusal: Untraceable | None = None) -> None:
+        """For a call that the original code has served, so that its arguments were not at fault."""
+        if isinstance(refusal, Failure):
+            cause = str(refusal)
+        elif call.error:
+            cause = f"its compiled form raised {call.error}"
+        else:
+            return
+        self.settings.say_once(
+            "failure",
+            f"{self.path or 'the model'} runs its original code, since {cause.rstrip('.')}. "
+            "detfuse.torch.explain tells what else does.",
+        )
 
     def _compile(self, call: Call, tried: list[Variant]) -> tuple[Untraceable | None, Watch]:
         """Adds a variant, or tells why not. Also gives the state as it was."""
@@ -138,11 +159,11 @@ class Dispatcher(Subject):
                 return type(reason)(*reason.args), watch  # Without the frames, and their tensors.
             except Exception as error:
                 log.debug("tracing %s failed", self.path, exc_info=True)
-                return Untraceable(f"tracing it raised {error!r}"), watch
+                return Failure(f"tracing it raised {error!r}"), watch
             self._waste += 4 if known else 1
             self.variants = [variant, *self.variants][:MAX_VARIANTS]
         target = self.settings.target
-        if target.precision != "fp32" and not target.on_gpu(variant.device):
+        if target.precision not in (None, "fp32") and not target.on_gpu(variant.device):
             self.settings.say_once(
                 "precision", "the CPU computes in fp32, whatever `precision` says"
             )
@@ -153,7 +174,7 @@ def needs_gradients(tensors: Iterable[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _unsuitable(call: Call) -> Obstacle | None:
+def _unsuitable(call: Call, target: Target) -> Obstacle | None:
     tensors = call.tensors
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
         return Obstacle("another tool is tracing it")
@@ -162,6 +183,8 @@ def _unsuitable(call: Call) -> Obstacle | None:
     with torch._C.DisableTorchFunctionSubclass():
         if not all(it.is_cpu or it.is_cuda for it in tensors):
             return Obstacle("it is on neither a CPU nor an NVIDIA GPU")
-        if torch.is_autocast_enabled(tensors[0].device.type):
-            return Obstacle("autocast is on", "Give `precision` to optimize instead.")
+        if target.precision and torch.is_autocast_enabled(tensors[0].device.type):
+            return Obstacle(
+                "autocast is on", "Leave out `precision`, and detfuse follows autocast."
+            )
         return GRADIENTS if needs_gradients(tensors) else None

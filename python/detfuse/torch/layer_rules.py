@@ -23,6 +23,19 @@ def _add_bias(b: Builder, x: Operand, bias: Operand | None) -> Operand:
     return b.op("bias_add", x, bias) if bias else x
 
 
+def _product(b: Builder, op: str, x: Operand, *rest: Operand, **attributes: Any) -> Operand:
+    """A conv or a matrix product, as exact as PyTorch's. cuDNN has no deformable conv.
+
+    Under autocast the result's type is the one that PyTorch multiplies in. The compiler rounds
+    weights to their map's type by itself, once it has folded what it can into them.
+    """
+    by_cudnn = op in ("conv", "conv_transpose")
+    tf32 = b.numerics.tf32_convs if by_cudnn else b.numerics.tf32_products
+    return b.op(
+        op, b.cast(x, b.result), *rest, tf32=tf32 and b.result == torch.float32, **attributes
+    )
+
+
 def _fix(b: Builder, *dims: Dim) -> None:
     for dim in dims:
         b.fix(dim)
@@ -41,7 +54,7 @@ def conv2d(
 ) -> Operand:
     _fix(b, input.shape[1], *weight.shape)
     window = _window(stride, padding, dilation)
-    return _add_bias(b, b.op("conv", input, weight, groups=groups, **window), bias)
+    return _add_bias(b, _product(b, "conv", input, weight, groups=groups, **window), bias)
 
 
 @rule("conv_transpose2d", heavy=True)
@@ -62,7 +75,7 @@ def conv_transpose2d(
     swapped = b.op("transpose", grouped, perm=[0, 2, 1, 3, 4])
     weight = b.reshape(swapped, [filters * groups, channels // groups, *taps])
     window = _window(stride, padding, dilation) | {"output_padding": pair(output_padding)}
-    return _add_bias(b, b.op("conv_transpose", input, weight, groups=groups, **window), bias)
+    return _add_bias(b, _product(b, "conv_transpose", input, weight, groups=groups, **window), bias)
 
 
 @rule("detfuse.deform_conv2d", heavy=True)
@@ -84,7 +97,7 @@ def deform_conv2d(
         b.equate(operand.shape[0], input.shape[0])
     attributes = _window(window[:2], window[2:4], window[4:])
     attributes |= {"groups": groups, "offset_groups": offset_groups}
-    return _add_bias(b, b.op("deform_conv", input, weight, *extra, **attributes), bias)
+    return _add_bias(b, _product(b, "deform_conv", input, weight, *extra, **attributes), bias)
 
 
 @rule("torchvision.deform_conv2d", heavy=True)
@@ -101,7 +114,7 @@ def linear(b: Builder, input: Operand, weight: Operand, bias: Operand | None = N
     if not b.is_quotient(input.shape[-1]):
         b.fix(input.shape[-1])
     rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])
-    y = _add_bias(b, b.op("matmul", rows, b.op("transpose", weight, perm=[1, 0])), bias)
+    y = _add_bias(b, _product(b, "matmul", rows, b.op("transpose", weight, perm=[1, 0])), bias)
     return b.reshape(y, [*input.shape[:-1], weight.shape[0]])
 
 

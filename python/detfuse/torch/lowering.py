@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .._reports import Error
 from . import layer_rules, pointwise_rules, view_rules
 from .builder import Builder, Dim, Extent, Operand, Unsupported, require
@@ -52,6 +54,12 @@ class Lowering:
         require(value in self.tensors, f"an operand of {value.example.dtype} is not supported")
         return self.tensors[value]
 
+    def _widened(self, operand: Any) -> Any:
+        """Autocast has some ops, such as softmax, take 16-bit floats as fp32."""
+        b = self.builder
+        narrow = isinstance(operand, Operand) and operand.dtype in b.numerics.autocast
+        return b.cast(operand, b.result) if narrow and b.result == torch.float32 else operand
+
     def lower(self, node: Node) -> None:
         """Binds the results that the IR can give. Raises `Unsupported`."""
         b = self.builder
@@ -60,7 +68,9 @@ class Lowering:
         b.graph.set_source(node.source or node.name)
         b.result = node.results[0].example.dtype
         try:
-            args, kwargs = node.arguments([self._operand(value) for value in node.operands])
+            args, kwargs = node.arguments(
+                [self._widened(self._operand(it)) for it in node.operands]
+            )
             made = RULES[node.name].lower(b, *args, **kwargs)
         except Error as error:
             raise Unsupported(str(error)) from error

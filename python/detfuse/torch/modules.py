@@ -150,15 +150,16 @@ def _find(model: nn.Module, exclusion: Exclusion) -> list[nn.Module]:
 def optimize(
     model: M,
     exclude: Exclusion | Iterable[Exclusion] = (),
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
     *,
     simulate: str | None = None,
 ) -> M:
     """Returns a model that is called as `model` is and shares its weights. `model` stays eager.
 
     Each part is compiled when it is first called. `exclude` lists the modules that must run their
-    own code, as paths, `fnmatch` patterns of paths, or classes. `simulate="sm_80"` runs that GPU's
-    kernels on the simulator, for CPU tensors.
+    own code, as paths, `fnmatch` patterns of paths, or classes. Without a `precision`, each call
+    follows PyTorch's tf32 settings and autocast. `simulate="sm_80"` runs that GPU's kernels on the
+    simulator, for CPU tensors.
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"optimize takes a Python nn.Module, not {type(model).__name__}")

@@ -29,7 +29,7 @@ class Part:
         facts: dict[str, Dim] = {}
         while True:
             known = len(facts)
-            b = self._build(Builder(facts), inputs, survey, order_of)
+            b = self._build(Builder(facts, survey.numerics), inputs, survey, order_of)
             if len(facts) == known:
                 break
         self.model = target.compile(b.graph, self.device)

@@ -55,6 +55,7 @@ class Call:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
+        self.error = ""  # What a compiled variant raised for it.
         self.arguments: list[Any] = []
         try:
             self.structure = flatten((args, kwargs), _is_argument, self.arguments)

@@ -11,6 +11,7 @@ from .._reports import Error
 from .builder import SYMBOL, Builder, Dim, Extent, Unsupported, evaluate, require
 from .lowering import Lowering
 from .nodes import Kind, Node, Trace, Value, usually_fixed
+from .numerics import Numerics
 
 
 def _live_nodes(trace: Trace) -> list[Node]:
@@ -24,8 +25,10 @@ def _live_nodes(trace: Trace) -> list[Node]:
 class Survey:
     """Its symbols are the sizes of the inputs and of what PyTorch computes: the roots."""
 
-    def __init__(self, trace: Trace, device: torch.device, fixed: Sequence[Iterable[int]]) -> None:
-        self.nodes, self.device = _live_nodes(trace), device
+    def __init__(
+        self, trace: Trace, device: torch.device, numerics: Numerics, fixed: Sequence[Iterable[int]]
+    ) -> None:
+        self.nodes, self.device, self.numerics = _live_nodes(trace), device, numerics
         self.left: dict[Node, str] = {}  # What stays with PyTorch, and why.
         self.facts: dict[str, Dim] = {}
         values = (value for node in self.nodes for value in node.results)
@@ -51,7 +54,7 @@ class Survey:
         return name
 
     def _try_all(self) -> None:
-        b = Builder(self.facts, trial=True)
+        b = Builder(self.facts, self.numerics, trial=True)
 
         def outside(value: Value) -> Dim:
             return b.resolve(b.symbol(self._name(value, None), value.example))

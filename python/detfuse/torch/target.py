@@ -7,25 +7,31 @@ import torch
 from .. import _native
 from .._compile import DEVICES, PRECISIONS, choose
 from .._model import Model
+from .numerics import Numerics
 
 
 @dataclass(frozen=True)
 class Target:
-    precision: str = "fp32"
+    precision: str | None = None  # None follows PyTorch's own settings.
     simulate: str | None = None  # The architecture of a simulated GPU, which takes CPU tensors.
 
     def __post_init__(self) -> None:
-        choose("precision", self.precision, PRECISIONS)
+        if self.precision is not None:
+            choose("precision", self.precision, PRECISIONS)
 
     def on_gpu(self, device: torch.device) -> bool:
         return device.type == "cuda" or self.simulate is not None
+
+    def numerics(self, device: torch.device) -> Numerics:
+        """Those of PyTorch's settings that matter here, as they are now."""
+        return Numerics.current(with_tf32=self.precision is None and self.on_gpu(device))
 
     def compile(self, graph: _native.Graph, device: torch.device) -> Model:
         on_gpu = self.on_gpu(device)
         simulate = self.simulate if device.type == "cpu" else None
         plan = graph.compile(
             DEVICES["cuda" if on_gpu else "cpu"],
-            PRECISIONS[self.precision if on_gpu else "fp32"],
+            PRECISIONS[(on_gpu and self.precision) or "fp32"],
             archs=simulate,
             native_edges=False,
             fuse=True,

@@ -24,6 +24,7 @@ from .aliases import Alias, Memory
 from .foreign import foreign_name, observed
 from .maps import METADATA, SIZES
 from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
+from .numerics import Numerics
 from .sizes import is_size, make_size
 from .trees import Untraceable, flatten, flatten_results, unflatten
 from .watch import Watch, is_trusted
@@ -62,11 +63,19 @@ def _refuse(reason: str) -> Untraceable:
 
 
 class Tracer(TorchFunctionMode):
-    """`on_op` sees the nodes so far and the name of each op, before it runs."""
+    """`on_op` sees the nodes so far and the name of each op, before it runs. `numerics` reads the
+    settings that must stay as they are."""
 
-    def __init__(self, watch: Watch, source: str, on_op: Callable[[list[Node], str], None]) -> None:
+    def __init__(
+        self,
+        watch: Watch,
+        source: str,
+        on_op: Callable[[list[Node], str], None],
+        numerics: Callable[[], Numerics],
+    ) -> None:
         super().__init__()
         self.watch, self.source, self._on_op = watch, source, on_op
+        self._numerics, self._first_numerics = numerics, numerics()
         self.nodes: list[Node] = []
         self.paused = True
         self.settled = False  # Whether nothing of this run's is left to undo.
@@ -305,8 +314,8 @@ class Tracer(TorchFunctionMode):
                 raise Untraceable("another thread changes state that it can reach")
 
     def _run_op(self, kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
-            raise _refuse("it turns autocast on")
+        if self._numerics() != self._first_numerics:
+            raise _refuse("it turns autocast or tf32 on or off")
         if any(isinstance(it, torch.Generator) for it in (*args, *kwargs.values())):
             raise _refuse("it draws random numbers")
         leaves: list[Any] = []

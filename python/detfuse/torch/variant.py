@@ -1,5 +1,6 @@
 """A function, traced and compiled for one kind of call."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Sequence
@@ -28,6 +29,10 @@ GROSS_ERROR = 0.25
 
 class NothingToCompile(Untraceable):
     pass
+
+
+class Failure(Untraceable):
+    """What went wrong, as against what the function does that no trace can stand for."""
 
 
 def _signature(arguments: Sequence[Any]) -> list[Any]:
@@ -67,6 +72,8 @@ class Variant:
 
     def __init__(self, subject: Subject, call: Call, watch: Watch) -> None:
         self.watch, self.device, self._structure = watch, call.tensors[0].device, call.structure
+        self._read_numerics = functools.partial(subject.settings.target.numerics, self.device)
+        self._numerics = self._read_numerics()
         with torch._C.DisableTorchFunctionSubclass():
             self._signature = _signature(call.arguments)
             self._channels_last = {
@@ -107,7 +114,7 @@ class Variant:
         arguments = _copies(call.arguments, False)
         if not self.watch.objects_hold():
             raise Untraceable("another thread changes state that it can reach")
-        tracer = Tracer(self.watch, subject.path, before_heavy_work)
+        tracer = Tracer(self.watch, subject.path, before_heavy_work, self._read_numerics)
         try:
             with undone(subject.settings.excluded):
                 traced = tracer.run(subject.function, call.structure, arguments)
@@ -119,9 +126,8 @@ class Variant:
         return traced
 
     def _survey(self, subject: Subject, call: Call, trace: Trace) -> Survey:
-        survey = Survey(
-            trace, self.device, [getattr(it, "fixed_axes", ()) for it in call.arguments]
-        )
+        fixed = [getattr(it, "fixed_axes", ()) for it in call.arguments]
+        survey = Survey(trace, self.device, self._numerics, fixed)
         for node in () if subject.whole else survey.nodes:
             if node.kind is Kind.GUARD and survey.pins(node):
                 raise Untraceable(f"it needs one fixed size ({node.source})")
@@ -141,7 +147,7 @@ class Variant:
         try:
             self.program = Program(trace, partition.steps(subject.settings.target), marked)
         except (Error, Unsupported) as error:
-            raise Untraceable(f"it does not compile: {error}") from error
+            raise Failure(f"it does not compile: {error}") from error
         self.left = survey.left
 
     def _check(self, subject: Subject, call: Call, expected: list[Any]) -> None:
@@ -149,15 +155,17 @@ class Variant:
             with undone(subject.settings.excluded):
                 results = self.program.run(_copies(call.arguments, True))
         except (Error, Miss) as error:
-            raise Untraceable(f"its compiled form does not run: {error}") from error
+            raise Failure(f"its compiled form does not run: {error}") from error
         if any(map(_is_far, results, expected)):
-            raise Untraceable("its compiled form gave another result")
+            raise Failure("its compiled form gave another result")
 
     def fits(self, call: Call) -> bool:
         return self._structure == call.structure and self.takes_tensors_of(call)
 
     def takes_tensors_of(self, call: Call) -> bool:
         """A map in the other layout would take slow kernels."""
+        if self._numerics != self._read_numerics():
+            return False
         with torch._C.DisableTorchFunctionSubclass():
             if self._signature != _signature(call.arguments):
                 return False
