@@ -5,139 +5,222 @@ With --device sim it rehearses: it checks the answers, runs the peers on the CPU
 
 import argparse
 import json
-import multiprocessing
 import os
-import subprocess
+import shutil
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import cost_model
+import processes
 import torch
-import torchvision
-from gpu_peers import KINDS, microseconds, ways
-from torch import Tensor
+from gpu_command import Command
+from gpu_peers import COMPILED, EXPECTED, KINDS, MODES, SHAPES
+from gpu_tables import PORTABLE, TUNED, UNTUNED, Figure, Row, ours_table, peers_table
+from processes import Ended, time_until
 from workloads import WORKLOADS, Workload, error_of
 
 # What an H100 reaches, for each microsecond: in a large fp16 matrix product, and in a copy.
 FLOPS, BYTES = 800e6, 3e6
 NETWORKS = "mobilenet_fpn", "inception_v3"
+PEERS = Path(__file__).with_name("gpu_peers.py")
+COUNTERS = ["SpeedOfLight", "LaunchStats", "Occupancy", "WarpStateStats"]
+COUNTERS += ["ComputeWorkloadAnalysis", "MemoryWorkloadAnalysis"]
 
 
-@dataclass
-class Mode:
-    flags: list[str]
-    dtype: torch.dtype
-    tolerance: float
+def last_words(ended: Ended) -> str:
+    return ": ".join([ended.failure, *ended.output.strip().splitlines()[-1:]])[:300]
 
 
-MODES = {
-    "fp16": Mode(["--precision=fp16", "--native-edges"], torch.float16, 1e-2),
-    "fp32": Mode([], torch.float32, 1e-4),
-}
+class Bench:
+    """Each part takes a deadline, and keeps what it has in `out` as it goes."""
 
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.scratch, self.out = options, scratch, options.out or scratch
+        self.mode, self.timed = MODES[options.precision], options.device == "cuda"
+        target = ["--device=cuda"] if self.timed else ["--device=sim", "--arch=sm_90a"]
+        flags, limit = [*target, *self.mode.flags], 900 if options.small else 75
+        self.out.mkdir(parents=True, exist_ok=True)
+        self.command = Command(options.detfuse.resolve(), flags, self.out / "commands.log", limit)
+        self.rows = {name: Row() for name in options.workload or WORKLOADS}
+        self.files: dict[str, list[str]] = {}  # The command's words for each exported workload.
+        self.final: dict[str, list[str]] = {}  # Those for its best kernels that need no tuning.
+        self.where: set[str] = set()
+        self.notes: dict[str, list[str]] = {}  # Each with the figures that it is about.
+        self.failed = False
+        for tuning in (scratch / "untuned.json", self.out / "tuning.json"):
+            if not tuning.exists():
+                tuning.write_text('{"format": "detfuse-tuning", "version": 1, "gpus": {}}')
 
-@dataclass
-class Job:
-    name: str
-    mode: Mode
-    detfuse: Path
-    device: str
-    folder: Path
+    def note(self, about: str, text: str, failed: bool = False) -> None:
+        self.notes.setdefault(text, []).append(about)
+        self.failed |= failed
+        self.save()
 
-    def call(self, verb: str, *words: str) -> bytes:
-        target = ["--device=cuda"] if self.device == "cuda" else ["--device=sim", "--arch=sm_90a"]
-        return subprocess.check_output([self.detfuse, verb, *words, *target, *self.mode.flags])
+    def missed(self, about: str, ended: Ended, deadline: float) -> bool:
+        """Notes why a process failed, if it did."""
+        if ended.failure and not time_until(deadline):
+            self.note(about, "No time was left")
+        elif ended.failure:
+            self.note(about, f"FAILED: {last_words(ended)}", True)
+        return bool(ended.failure)
 
-    @property
-    def peer_device(self) -> str:
-        return "cuda" if self.device == "cuda" else "cpu"
+    def export(self, name: str) -> None:
+        workload, folder = Workload.build(name, self.options.small), self.scratch / name
+        torch.save(expected := workload.export(folder), folder / EXPECTED)
+        elements = sum(x.numel() for x in [*workload.inputs.values(), *expected.values()])
+        self.rows[name].floor = max(workload.flops() / FLOPS, 2 * elements / BYTES)
+        self.files[name] = workload.arguments(folder)
 
+    def time_ours(self, deadline: float) -> None:
+        """Whole networks compile for longest, so they go last."""
+        for networks in (False, True):
+            wave = [name for name in self.rows if (name in NETWORKS) == networks]
+            for way in (PORTABLE, UNTUNED, TUNED):
+                for name in wave:
+                    self.time_one(name, way, deadline)
 
-def set_up() -> None:
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32 on both sides.
+    def time_one(self, name: str, way: str, deadline: float) -> None:
+        about, folder = f"{name} {way}", self.scratch / name
+        if not time_until(deadline):
+            return self.note(about, "No time was left")
+        if name not in self.files:
+            self.export(name)
+        words = [*self.files[name], f"--tuning={self.scratch}/untuned.json"]
+        disable, tune = ("conv_wgmma",) * (way == PORTABLE), []
+        if way == TUNED:
+            few = 1 if self.options.small else 4
+            shortlist = f"--shortlist={few if name in NETWORKS else 0}"
+            build = ["compile", self.files[name][0], "--all-candidates", shortlist, f"-o{folder}/k"]
+            if self.missed(about, self.command.call(build, deadline), deadline):
+                return
+            words[-1] = f"--tuning={self.out}/tuning.json"
+            tune = ["--tune", shortlist, f"--candidate-log={self.out / cost_model.LOG}"]
+        ran = self.command.call(["run", *words, *tune, f"--output-dir={folder}"], deadline, disable)
+        if self.missed(about, ran, deadline):
+            return
+        if way != PORTABLE and self.command.disabled:
+            self.note(about, f"With --disable {','.join(self.command.disabled)}, after failures")
+        else:
+            tune = []  # The winners are in the file.
+        if "falls back from" in ran.output or "earlier check" in ran.output:
+            self.note(about, "Without the kernels that failed")
+        if wrong := [it for it in ran.output.splitlines() if "is off that of" in it]:
+            self.note(about, f"FAILED, {len(wrong)} in all: {wrong[0][:300]}", True)
+        figure = Figure([], error_of(folder, torch.load(folder / EXPECTED)))
+        if not figure.error <= self.mode.tolerance:
+            return self.note(about, f"FAILED: the result is off by {figure.error:.1e}", True)
+        if self.timed:
+            bench = ["bench", *words, *tune, "--json", "--profile"]
+            if self.missed(about, said := self.command.call(bench, deadline, disable), deadline):
+                return
+            timing = json.JSONDecoder().raw_decode(said.output, said.output.index("{\n"))[0]
+            self.where.add(f"detfuse: {timing['measures']}")
+            if timing["gpu_time"]:
+                figure.times = [timing[key] * 1000 for key in ("median_ms", "cold_l2_ms")]
+            file = self.out / f"profile-{about.replace(' ', '-')}.json"
+            file.write_text(json.dumps(timing, indent=1))
+        self.rows[name].ours[way] = figure
+        if not tune:
+            self.final[name] = [*words, *(f"--disable={it}" for it in disable)]
+        self.save()
 
+    def peers(self, names: list[str], kinds: list[str]) -> list[str | Path]:
+        options = self.options
+        flags = [f"--precision={options.precision}", *(f"--kind={it}" for it in kinds)]
+        flags += ["--small"] * options.small + ["--untimed"] * (not self.timed)
+        return processes.python(PEERS, self.scratch, *names, *flags)
 
-def prepare(job: Job) -> None:
-    """Exports, and fills both sides' kernel caches. Nothing is timed, so several run at once."""
-    set_up()
-    workload = Workload.build(job.name)
-    torch.save(workload.export(job.folder), job.folder / "expected.pt")
-    if job.device == "cuda":
-        job.call("compile", f"{job.folder}/model.onnx", "--all-candidates", f"-o{job.folder}/k")
-        time_peers(job, workload, None, ["torch.compile"])
+    def time_peers(self, kinds: list[str], deadline: float) -> None:
+        """PyTorch is slow to start, so one process takes all the workloads that it can."""
+        left = list(self.files)
+        while left:
+            current, seen = left[0], 0
 
+            def take(output: str) -> str:
+                nonlocal current, seen
+                lines = output.split("\n")[:-1]
+                for entry in (
+                    json.loads(it) for it in lines[seen:] if it.startswith('{"workload"')
+                ):
+                    self.add_peer(current := entry["workload"], entry)
+                seen = len(lines)
+                return ""
 
-def time_peers(
-    job: Job, workload: Workload, expected: dict[str, Tensor] | None, kinds: list[str]
-) -> dict[str, list[float]]:
-    """Warm and cold times of each way that is right. With nothing `expected`, it only compiles."""
-    times = {}
-    # The CPU has few fp16 kernels.
-    dtype = job.mode.dtype if job.device == "cuda" else torch.float32
-    for kind in kinds:
-        try:
-            for way, run in ways(workload, kind, job.peer_device, dtype):
-                results = run()
-                if expected is None:
-                    break
-                results = results if isinstance(results, tuple) else [results]
-                for got, y in zip(results, expected.values(), strict=True):
-                    # torchvision rounds boxes to the maps' type, which moves them by half a pixel.
-                    if "boxes" not in workload.inputs or dtype == torch.float32:
-                        limit = 5 * job.mode.tolerance * y.abs().max().item()
-                        torch.testing.assert_close(got.float().cpu(), y, rtol=0, atol=limit)
-                timed = job.device == "cuda"
-                times[way] = [microseconds(run, cold) for cold in (False, True) if timed]
-        except Exception as error:  # A peer that fails is reported, and the others go on.
-            print(f"{job.name}: {kind} failed: {error}", file=sys.stderr, flush=True)
-    return times
+            ended = processes.run(self.peers(left, kinds), time_until(deadline), watch=take)
+            take(ended.output)
+            with (self.out / "peers.log").open("a", encoding="utf-8") as log:
+                print(ended.output, ended.failure, file=log)
+            if not self.missed(f"{current} {kinds[0]}", ended, deadline):
+                return
+            left = left[left.index(current) + 1 :]
 
+    def add_peer(self, name: str, entry: dict[str, Any]) -> None:
+        if "where" in entry:
+            self.where.add(f"Peers: {entry['where']}")
+        elif "error" in entry:
+            self.note(f"{name} {entry['way']}", f"The peer failed: {entry['error'][:200]}")
+        elif entry["way"] == SHAPES:
+            with (self.out / "conv-shapes.jsonl").open("a") as file:
+                print(json.dumps(entry), file=file)
+        else:
+            self.rows[name].peers[entry["way"]] = Figure(entry["times"])
+            self.save()
 
-def floor_of(workload: Workload, expected: dict[str, Tensor]) -> float:
-    """The microseconds of the products or of the edges' bytes in fp16, whichever is longer."""
-    elements: int = sum(x.numel() for x in [*workload.inputs.values(), *expected.values()])
-    return max(workload.flops() / FLOPS, 2 * elements / BYTES)
+    def time_compiled_peers(self, deadline: float) -> None:
+        """They compile side by side, for most of the time left, and are then timed in turn."""
+        seconds, names = time_until(deadline) * 0.7, list(self.files)
+        with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2, 1)) as pool:
+            until = time.monotonic() + seconds
+            commands = [self.peers([name], [COMPILED]) + ["--untimed"] for name in names]
+            list(pool.map(lambda it: processes.run(it, time_until(until)), commands))
+        self.time_peers([COMPILED], deadline)
 
+    def count(self, deadline: float) -> None:
+        """Nsight Compute's counters. It is told to leave the GPU's clocks alone."""
+        if not self.timed or not shutil.which("ncu"):
+            return self.note("ncu", "Not run: it needs a GPU and Nsight Compute")
+        for name in (it for it in self.final if it not in NETWORKS):
+            file = self.out / f"ncu-{name}.csv"
+            ncu = ["ncu", "--clock-control=none", "--kernel-name=regex:conv|roi", "--csv"]
+            ncu += ["--page=raw", f"--log-file={file}", *(f"--section={it}" for it in COUNTERS)]
+            run = [
+                "run",
+                *self.final[name],
+                *self.command.flags,
+                f"--output-dir={self.scratch}/ncu",
+            ]
+            limit = min(self.command.limit, time_until(deadline))
+            ended = processes.run([*ncu, self.command.program, *run], limit)
+            said = file.read_text(errors="replace") if file.exists() else ""
+            # A container, or a driver's setting, may withhold the counters.
+            refusals = [it for it in said.splitlines() if it.startswith("==ERROR==")]
+            if refusals and '"ID"' not in said:
+                return self.note("ncu", f"Not run: {refusals[0][:200]}")
+            self.missed(f"{name} ncu", ended, deadline)
 
-def row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
+    def tables(self) -> str:
+        parts = [f"Precision: {self.options.precision}", *sorted(self.where)]
+        parts = [". ".join(parts + ["Small sizes, for a rehearsal"] * self.options.small) + "."]
+        lines = [f"- FAILED: {it[:400]}" for it in self.command.casualties]
+        lines += [f"- {text} ({', '.join(about)})" for text, about in self.notes.items()]
+        parts.append("\n".join(lines))
+        if (log := self.out / cost_model.LOG).exists():
+            with log.open(encoding="utf-8") as file:
+                rankings = cost_model.read(file)
+            parts += [cost_model.summary(rankings)] * bool(rankings)
+        parts += [peers_table(self.rows), ours_table(self.rows, self.timed)]
+        return "\n\n".join(filter(None, parts))
 
-
-def measure(job: Job, details: list[str]) -> bool:
-    """Prints a row for a warm and a cold L2, and returns whether the answer was right."""
-    workload, expected = Workload.build(job.name), torch.load(job.folder / "expected.pt")
-    files = workload.arguments(job.folder)
-    tune = ["--tune"] if job.device == "cuda" else []
-    job.call("run", *files, *tune, f"--output-dir={job.folder}")
-    error = error_of(job.folder, expected)
-    right = error <= job.mode.tolerance
-    verdict = f"{error:.1e}" + ("" if right else " WRONG")
-    peers = time_peers(job, workload, expected, list(KINDS))
-    floor = floor_of(workload, expected)
-    timing = json.loads(job.call("bench", *files, "--json")) if job.device == "cuda" else {}
-    if not timing.get("gpu_time") or not peers:
-        ran = "; ".join(peers) or "none ran"
-        print(
-            row(job.name, "", "not measured", ran, "", "", f"{floor:.0f}", "", verdict), flush=True
-        )
-        return right and bool(peers)
-    for i, (cache, key) in enumerate([("warm", "median_ms"), ("cold", "cold_l2_ms")]):
-        ours = timing[key] * 1000
-        theirs, best = min((times[i], way) for way, times in peers.items())
-        cells = f"{ours:.1f}", best, f"{theirs:.1f}", f"{theirs / ours:.2f}x"
-        print(
-            row(job.name, cache, *cells, f"{floor:.0f}", f"{floor / ours:.0%}", verdict), flush=True
-        )
-    details += [row(job.name, way, *(f"{t:.1f}" for t in times)) for way, times in peers.items()]
-    return right
-
-
-def heading(*cells: str) -> str:
-    return row(*cells) + "\n" + row(*["---"] * len(cells))
+    def save(self) -> None:
+        figures = {name: asdict(row) for name, row in self.rows.items()}
+        for name, text in [("figures.json", json.dumps(figures)), ("tables.md", self.tables())]:
+            (draft := self.out / f"{name}.part").write_text(text + "\n", encoding="utf-8")
+            draft.replace(self.out / name)
 
 
 def main() -> None:
@@ -146,44 +229,25 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "sim"], default="cuda")
     parser.add_argument("--precision", choices=MODES, default="fp16")
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="all by default")
+    parser.add_argument("--small", action="store_true", help="take sizes that suit the simulator")
+    parser.add_argument("--seconds", type=float, default=1e5, help="end by then")
+    parser.add_argument("--out", type=Path, help="keep the logs, profiles and counters here")
     options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("PyTorch sees no GPU; --device sim rehearses without one")
-    set_up()
-
-    where = torch.cuda.get_device_name() if options.device == "cuda" else "The simulator"
-    versions = f"torch {torch.__version__}, torchvision {torchvision.__version__}"
-    print(f"{where}, {options.precision}; {versions}, cuDNN {torch.backends.cudnn.version()}\n")
-    details: list[str] = []
-    with tempfile.TemporaryDirectory() as folder:
-        shared = MODES[options.precision], options.detfuse.resolve(), options.device
-        jobs = [Job(name, *shared, Path(folder, name)) for name in options.workload or WORKLOADS]
-        workers = max(len(os.sched_getaffinity(0)) // 2, 1)
-        columns = (
-            "detfuse, µs",
-            "Best peer",
-            "Its µs",
-            "Speed-up",
-            "H100 floor, µs",
-            "Floor's share",
-        )
-        print(heading("Workload", "L2", *columns, "Error"), flush=True)
-        right = []
-        # Whole networks compile for longest. They go last, in case the time runs out.
-        for networks in (False, True):
-            wave = [job for job in jobs if (job.name in NETWORKS) == networks]
-            with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-                prepared = [pool.submit(prepare, job) for job in wave]
-            for job, outcome in zip(wave, prepared, strict=True):
-                try:
-                    outcome.result()
-                    right.append(measure(job, details))
-                except Exception as error:  # The other workloads still give their figures.
-                    print(row(job.name, "", f"FAILED: {error}"), flush=True)
-                    right.append(False)
-    if details:
-        print("", heading("Workload", "Peer", "Warm, µs", "Cold, µs"), *details, sep="\n")
-    sys.exit(0 if all(right) else 1)
+    start = time.monotonic()
+    processes.stop_on_signals()
+    torch.set_grad_enabled(False)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["DETFUSE_CACHE_DIR"] = os.environ.get("DETFUSE_CACHE_DIR") or f"{scratch}/cache"
+        bench = Bench(options, Path(scratch))
+        bench.time_ours(start + 0.62 * options.seconds)
+        uncompiled = [it for it in KINDS if it != COMPILED]
+        bench.time_peers([*uncompiled, SHAPES], start + 0.82 * options.seconds)
+        bench.count(start + 0.92 * options.seconds)
+        bench.time_compiled_peers(start + options.seconds)
+        bench.save()
+        print(bench.tables())
+    measured = any(row.ours for row in bench.rows.values())
+    sys.exit(bench.failed or bool(bench.command.casualties) or not measured)
 
 
 if __name__ == "__main__":

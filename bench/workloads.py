@@ -18,12 +18,22 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.detection import backbone_utils, mask_rcnn
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d, MultiScaleRoIAlign
 
-HEIGHT, WIDTH = 800, 1344
 Parts = tuple[nn.Module, dict[str, Tensor]]
 
 
-def feature_map(channels: int, level: int) -> Tensor:
-    return torch.randn(1, channels, HEIGHT >> level, WIDTH >> level)
+@dataclass
+class Sizes:
+    image: tuple[int, int] = 800, 1344
+    boxes: int = 1000
+    masks: int = 100
+    mobilenet: tuple[int, int] = 320, 448
+    inception: tuple[int, int] = 299, 299
+
+    def feature_map(self, channels: int, level: int) -> Tensor:
+        return torch.randn(1, channels, *(side >> level for side in self.image))
+
+
+SMALL = Sizes((32, 64), 6, 1, (32, 64), (75, 75))  # For rehearsals on the simulator.
 
 
 class RpnHead(nn.Module):
@@ -41,14 +51,15 @@ class RpnHead(nn.Module):
 class RoiHead(nn.Module):
     """torchvision's four-level pooler, and then `layers`."""
 
-    def __init__(self, bins: int, *layers: nn.Module) -> None:
+    def __init__(self, sizes: Sizes, bins: int, *layers: nn.Module) -> None:
         super().__init__()
+        self.image = sizes.image
         self.pooler = MultiScaleRoIAlign(list("0123"), bins, sampling_ratio=2)
         self.layers = nn.Sequential(*layers)
 
     def pool(self, *inputs: Tensor) -> Tensor:
         maps = {str(i): x for i, x in enumerate(inputs[:-1])}
-        return self.pooler(maps, [inputs[-1]], [(HEIGHT, WIDTH)])
+        return self.pooler(maps, [inputs[-1]], [self.image])
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.layers(self.pool(*inputs))
@@ -66,47 +77,47 @@ class Unnamed(nn.Module):
         return tuple(self.named(given if len(maps) > 1 else maps[0]).values())
 
 
-def pyramid_and_boxes(count: int) -> dict[str, Tensor]:
+def pyramid_and_boxes(sizes: Sizes, count: int) -> dict[str, Tensor]:
     """Sides are log-uniform from 16 to 700 pixels, so that every level has boxes."""
-    image = torch.tensor([WIDTH, HEIGHT])
+    image = torch.tensor(sizes.image[::-1])
     side = torch.empty(count, 1).uniform_(math.log(16), math.log(700))
     slant = torch.empty(count, 1).uniform_(-0.35, 0.35) * torch.tensor([1, -1])
     sides = (side + slant).exp().minimum(image)
     corners = torch.rand(count, 2) * (image - sides)
-    maps = {f"p{level}": feature_map(256, level) for level in range(2, 6)}
+    maps = {f"p{level}": sizes.feature_map(256, level) for level in range(2, 6)}
     return maps | {"boxes": torch.cat([corners, corners + sides], 1)}
 
 
-def bottleneck() -> Parts:
+def bottleneck(sizes: Sizes) -> Parts:
     block = torchvision.models.resnet.Bottleneck(512, 128, norm_layer=FrozenBatchNorm2d)
-    return block, {"x": feature_map(512, 3)}
+    return block, {"x": sizes.feature_map(512, 3)}
 
 
-def mask_head() -> Parts:
+def mask_head(sizes: Sizes) -> Parts:
     layers = mask_rcnn.MaskRCNNHeads(256, (256,) * 4, 1), mask_rcnn.MaskRCNNPredictor(256, 256, 91)
-    return RoiHead(14, *layers, nn.Sigmoid()), pyramid_and_boxes(100)
+    return RoiHead(sizes, 14, *layers, nn.Sigmoid()), pyramid_and_boxes(sizes, sizes.masks)
 
 
-def fpn() -> Parts:
-    maps = {f"c{level}": feature_map(64 << level, level) for level in range(2, 6)}
+def fpn(sizes: Sizes) -> Parts:
+    maps = {f"c{level}": sizes.feature_map(64 << level, level) for level in range(2, 6)}
     return Unnamed(FeaturePyramidNetwork([x.shape[1] for x in maps.values()], 256)), maps
 
 
-def mobilenet_fpn() -> Parts:
+def mobilenet_fpn(sizes: Sizes) -> Parts:
     body = torchvision.models.mobilenet_v3_large(norm_layer=FrozenBatchNorm2d)
     backbone = backbone_utils._mobilenet_extractor(body, True, 0)
-    return Unnamed(backbone), {"image": torch.randn(1, 3, 320, 448)}
+    return Unnamed(backbone), {"image": torch.randn(1, 3, *sizes.mobilenet)}
 
 
-def inception_v3() -> Parts:
+def inception_v3(sizes: Sizes) -> Parts:
     network = torchvision.models.inception_v3(init_weights=False, aux_logits=False)
-    return network, {"image": torch.randn(1, 3, 299, 299)}
+    return network, {"image": torch.randn(1, 3, *sizes.inception)}
 
 
-WORKLOADS: dict[str, Callable[[], Parts]] = {
-    "rpn_head": lambda: (RpnHead(), {"p3": feature_map(256, 3)}),
+WORKLOADS: dict[str, Callable[[Sizes], Parts]] = {
+    "rpn_head": lambda sizes: (RpnHead(), {"p3": sizes.feature_map(256, 3)}),
     "bottleneck": bottleneck,
-    "box_pooler": lambda: (RoiHead(7), pyramid_and_boxes(1000)),
+    "box_pooler": lambda sizes: (RoiHead(sizes, 7), pyramid_and_boxes(sizes, sizes.boxes)),
     "mask_head": mask_head,
     "fpn": fpn,
     "mobilenet_fpn": mobilenet_fpn,
@@ -120,10 +131,10 @@ class Workload:
     inputs: dict[str, Tensor]
 
     @staticmethod
-    def build(name: str) -> "Workload":
+    def build(name: str, small: bool = False) -> "Workload":
         """Activations stay near 1 at every depth."""
         torch.manual_seed(0)
-        module, inputs = WORKLOADS[name]()
+        module, inputs = WORKLOADS[name](SMALL if small else Sizes())
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 nn.init.kaiming_normal_(layer.weight, a=0.3)

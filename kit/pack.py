@@ -11,11 +11,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARIES = ["detfuse", "detfuse_tests", "libdetfuse_sim.so"]
+MODULES = ["markers.py", "report.py", "steps.py", "suites.py"]  # Of `run`.
 HOSTS = ["jit", "capture", "ahead"]
 FOLDERS = ["bench", "docs", "examples"]
 FOLDERS += [f"tests/{name}" for name in ("cli", "exports", "provider", "pytorch", "samples")]
 PYTHONS = ["3.11", "3.12", "3.13"]
-MAX_BYTES = 48 << 20
+MAX_BYTES = 56 << 20
 # Every machine has these, and its driver may need its own.
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 
@@ -81,6 +82,8 @@ def pack(build: Path, kit: Path, scratch: Path) -> int:
     pack_python(build, kit / "python", scratch)
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, kit / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for module in MODULES:
+        shutil.copy(ROOT / "kit" / module, kit)
     Path(shutil.copy(ROOT / "kit/run.py", kit / "run")).chmod(0o755)
     return sum(file.stat().st_size for file in kit.rglob("*") if file.is_file())
 
