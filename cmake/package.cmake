@@ -15,7 +15,7 @@ endif()
 install(DIRECTORY api/include/detfuse DESTINATION include)
 install(FILES ${DLPACK_HEADER} DESTINATION include/detfuse/dlpack)
 install(DIRECTORY docs examples DESTINATION share/doc/detfuse PATTERN __pycache__ EXCLUDE)
-install(FILES README.md DESTINATION share/doc/detfuse)
+install(FILES CHANGELOG.md README.md DESTINATION share/doc/detfuse)
 
 set(config ${PROJECT_BINARY_DIR}/detfuse-config-version.cmake)
 write_basic_package_version_file(${config} COMPATIBILITY AnyNewerVersion)

@@ -166,6 +166,35 @@ TEST_F(Guest, ACaptureSurvivesAllocationsReleasesAndRefusedWaits) {
   EXPECT_EQ(call.Download(mine.stream), call.expected);
 }
 
+// As when a garbage collector runs during a capture. The legacy stream waits for blocking ones.
+TEST_F(Guest, ReleasingAnExecutionWaitsForItsRunAndSparesACaptureOfItsStream) {
+  for (const bool on_legacy_stream : {false, true}) {
+    const Context mine;
+    std::set<void*> live;
+    detfuse::ExecutionOptions options;
+    Cu(cuStreamCreate(&options.stream, 0));
+    void* const stream = options.stream;
+    Execution kept(plan_, options);
+    options.allocator = AllocatorOf(live);
+    if (on_legacy_stream) options.stream = nullptr;
+    std::optional<Execution> released(std::in_place, Compile(), options);
+    Call earlier(5, 4), captured(6, 2);
+    earlier.Upload(0, stream);
+    captured.Upload(0, stream);
+    earlier.RunOn(*released);
+    void *graph = nullptr, *replay = nullptr;
+    Cu(cuStreamBeginCapture_v2(stream, 0));
+    captured.RunOn(kept);
+    released.reset();
+    EXPECT_TRUE(live.empty());
+    Cu(cuStreamEndCapture(stream, &graph));
+    Cu(cuGraphInstantiateWithFlags(&replay, graph, 0));
+    Cu(cuGraphLaunch(replay, stream));
+    EXPECT_EQ(earlier.Download(stream), earlier.expected);
+    EXPECT_EQ(captured.Download(stream), captured.expected);
+  }
+}
+
 TEST_F(Guest, AHopperKernelIsCheckedAtCreationSoACapturedFirstRunUsesIt) {
   detfuse::CompileOptions how;
   how.archs = "sm_90a";

@@ -1,8 +1,9 @@
 """--tune, tuning files, and the sm_90a target."""
 
 import json
-import shutil
 import subprocess
+import sys
+import tarfile
 
 import pytest
 from cli_harness import BUILD, DEVICE, ROOT, Case, assert_close, detfuse, model, node, noise
@@ -22,6 +23,21 @@ def head(tmp_path):
     weights = {"w": noise(64, 64, 3, 3) / 24, "b": noise(64), "v": noise(12, 64, 1, 1)}
     inputs = {"x": noise(1, 64, 9, 11)}
     return Case(tmp_path, model(nodes, inputs, weights), inputs)
+
+
+def posing_as_a_gpu(arch, **more):
+    """The simulator under another name takes a GPU's branches. Its times are arbitrary."""
+    driver = {"DETFUSE_CUDA_DRIVER": str(BUILD / "libdetfuse_sim.so")}
+    return driver | {"DETFUSE_SIM_NAME": "X", "DETFUSE_SIM_DEVICES": str(arch)} | more
+
+
+def lines_of(log):
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def cost_model(path):
+    command = [sys.executable, ROOT / "bench/cost_model.py", path]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def candidates(case, *flags):
@@ -96,24 +112,15 @@ def test_only_sm_90a_has_hopper_kernels(head, tmp_path):
 def test_a_failed_check_on_record_falls_back_with_a_warning(head, tmp_path):
     env, flags = {"DETFUSE_CACHE_DIR": str(tmp_path)}, [*HOPPER, "--tuning", SAMPLE, "--check"]
     assert "warning" not in head.call(*flags, env=env).stderr
-    [record] = (tmp_path / "checks").iterdir()
+    [record] = (tmp_path / "checks").glob("*.txt")
     record.write_text("failed: a reason")
     said = head.call(*flags, env=env).stderr
     assert "warning" in said and "falls back from conv_wgmma" in said and str(record) in said
 
 
 @on_sim
-@pytest.mark.skipif(not shutil.which("g++"), reason="builds a driver")
 def test_on_a_gpu_winners_are_kept_and_later_commands_use_them(head, tmp_path):
-    """The simulator under another name stands for the GPU, so the times are arbitrary."""
-    source = (
-        '#include <cstring>\nextern "C" int cuDeviceGetName(char* s) { strcpy(s, "X"); return 0; }'
-    )
-    link = [f"-L{BUILD}", f"-Wl,-rpath,{BUILD},--no-as-needed", "-ldetfuse_sim"]
-    driver = tmp_path / "driver.so"
-    build = ["g++", "-shared", "-fPIC", "-xc++", "-", *link, "-o", driver]
-    subprocess.run(build, input=source, text=True, check=True)
-    env, path = {"DETFUSE_CUDA_DRIVER": str(driver)}, tmp_path / "tuning.json"
+    env, path = posing_as_a_gpu(80), tmp_path / "tuning.json"
     path.write_text(SAMPLE.read_text())
     flags = ["--precision=fp16", "--device=cuda", "--tuning", path, "--json"]
 
@@ -126,3 +133,71 @@ def test_on_a_gpu_winners_are_kept_and_later_commands_use_them(head, tmp_path):
     chosen = {kernel["shape"]: kernel["candidate"] for kernel in kernels if "shape" in kernel}
     assert chosen == {shape: winner["kernel"] for shape, winner in ours["winners"].items()}
     assert ours["arch"] == 80 and len(chosen) == 2
+
+
+@on_sim
+def test_a_kernel_that_faults_ends_one_tuning_and_is_left_out_of_the_next(head, tmp_path):
+    env = posing_as_a_gpu(90, DETFUSE_SIM_FAULT="m64n64k16", DETFUSE_CACHE_DIR=str(tmp_path))
+    log = tmp_path / "log.jsonl"
+    flags = ["--precision=fp16", "--disable=chain", "--tune", "--shortlist=1", "--check"]
+    said = head.refusal(*flags, f"--candidate-log={log}", device="cuda", env=env)
+    launched, failed = lines_of(log)[-2:]
+    assert (launched["event"], failed["event"]) == ("launch", "fail")
+    assert launched["candidate"].startswith("wgmma-") and launched["candidate"] in said
+    assert "ILLEGAL_ADDRESS" in failed["error"]
+
+    assert "failed an earlier check" in head.call(*flags, device="cuda", env=env).stderr
+    winners = json.loads((tmp_path / "tuning.json").read_text())["gpus"]["X"]["winners"]
+    assert winners[launched["shape"]]["kernel"].startswith("mma-")
+
+
+@on_sim
+def test_the_log_has_each_candidate_and_tells_how_good_the_cost_model_is(head, tmp_path):
+    def tune(count):
+        log, tuning = tmp_path / f"{count}.jsonl", tmp_path / f"{count}.json"
+        flags = ["--tune", f"--shortlist={count}", f"--candidate-log={log}", f"--tuning={tuning}"]
+        head.call("--precision=fp16", *flags, device="cuda", env=posing_as_a_gpu(80))
+        return log, json.loads(tuning.read_text())["gpus"]["X"]["winners"]
+
+    assert [it["event"] for it in lines_of(tune(1)[0])] == ["launch", "pass"] * 2
+    log, winners = tune(0)
+    lines, rows = lines_of(log), cost_model(log).stdout.splitlines()
+    assert [it["candidate"] for it in lines[::2]] == [it["candidate"] for it in lines[1::2]]
+    assert len(lines) > 2 * 2 * 4, "more than the usual four for each conv"
+    for shape, winner in winners.items():
+        timed = [it for it in lines[1::2] if it["shape"] == shape]
+        choice = min(timed, key=lambda it: it["predicted_us"])
+        best = min(timed, key=lambda it: it["measured_us"])
+        assert best["candidate"] == winner["kernel"]
+        [row] = [it for it in rows if shape in it]
+        ratio = choice["measured_us"] / best["measured_us"]
+        assert row.startswith(f"| {ratio:.2f}x | {choice['candidate']} |")
+
+
+def test_the_cost_model_is_judged_from_an_archive_with_failures_and_a_cut_line(tmp_path):
+    def line(shape, candidate, predicted, **outcome):
+        named = {"version": 1, "gpu": "G", "shape": shape, "candidate": candidate}
+        return json.dumps(named | {"predicted_us": predicted} | outcome) + "\r\n"
+
+    text = line("a", "a1", 1, measured_us=30) + line("a", "a2", 2, measured_us=20)
+    text += line("b", "b1", 1, measured_us=10)
+    text += line("a | b", "chain", 1.5, measured_us=60)
+    text += line("c", "c1", 1) + line("c", "c2", 2, measured_us=5)
+    (log := tmp_path / "candidates.jsonl").write_text(text + '{"version": 1, "gp')
+    with tarfile.open(archive := tmp_path / "kit.tar.gz", "w:gz") as file:
+        file.add(log, "bench/candidates.jsonl")
+    said = cost_model(archive).stdout
+    assert said == cost_model(log).stdout
+    assert "| 1.50x | a1 | 1.0 | 30.0 | a2 | 20.0 | 2 |" in said
+    assert "| 2.00x | chain | 1.5 | 60.0 | a2 + b1 | 30.0 | 3 |" in said
+    assert "| - | c1 | 1.0 | failed | c2 | 5.0 | 2 |" in said
+    assert "1 of 4 shapes" in said and "1.44 times" in said and "For 1 its choice failed" in said
+
+    for text, words in [("[]\n", "line 1 is not"), (line("a", "a1", 1), "holds no time")]:
+        log.write_text(text)
+        assert (done := cost_model(log)).returncode == 1 and words in done.stderr
+
+
+def test_a_log_that_cannot_be_written_is_named(head, tmp_path):
+    log = tmp_path / "missing/log.jsonl"
+    assert str(log) in head.refusal("--tune", f"--candidate-log={log}")

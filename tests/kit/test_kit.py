@@ -1,8 +1,11 @@
 """The packed kit works from another folder and reports honestly."""
 
 import os
+import signal
 import subprocess
 import sys
+import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -23,6 +26,12 @@ def run(kit, folder, *words, env=None):
     command = [sys.executable, kit / "run", *words]
     done = subprocess.run(command, cwd=folder, env=os.environ | (env or {}), timeout=120)
     return done.returncode, (folder / "report.md").read_text()
+
+
+def posing_as_the_driver(kit, folder, **more):
+    (folder / "libcuda.so.1").symlink_to(kit / "bin/libdetfuse_sim.so")
+    simulator = {"DETFUSE_SIM_NAME": "A renamed simulator", "DETFUSE_SIM_DEVICES": "90"}
+    return {"LD_LIBRARY_PATH": str(folder), "DETFUSE_CACHE_DIR": str(folder)} | simulator | more
 
 
 def test_brings_its_own_abseil(kit):
@@ -63,11 +72,35 @@ def test_runs_the_examples(kit, tmp_path):
 def test_runs_the_provider(kit, tmp_path):
     status, report = run(kit, tmp_path, "--device=sim", "--step=provider")
     built = (kit / "python/detfuse/lib/libdetfuse_ort.so").exists()
-    assert status == 0 and ("3 passed" in report) == built, report
+    assert status == 0 and ("| provider | passed: 5 passed" in report) == built, report
 
 
 def test_fails_without_a_gpu(kit, tmp_path):
-    env = {"DETFUSE_CUDA_DRIVER": "no-such-driver.so", "GTEST_FILTER": "RoiFallback.FusionOff"}
-    status, report = run(kit, tmp_path, "--step=tests", env=env)
+    status, report = run(kit, tmp_path, "smoke", env={"DETFUSE_CUDA_DRIVER": "no-such-driver.so"})
     assert status == 1
-    assert "| tests | FAILED" in report and "no-such-driver.so" in report
+    assert "| tests | FAILED: there is no GPU" in report and "no-such-driver.so" in report
+
+
+def test_a_kernel_that_faults_is_named_and_the_other_steps_run(kit, tmp_path):
+    env = posing_as_the_driver(kit, tmp_path, DETFUSE_SIM_FAULT="m64n16k16")  # The chain's alone.
+    status, report = run(kit, tmp_path, "--step=wgmma", "--step=jit", env=env)
+    assert status == 1 and "| wgmma | FAILED: 2 passed, 1 failed" in report, report
+    assert "(chain-128x256): FAILED" in report and "ILLEGAL_ADDRESS" in report
+    assert "| jit | passed" in report and "a rehearsal" in report
+
+
+def test_a_run_that_is_stopped_leaves_its_two_files_and_prints_its_table_last(kit, tmp_path):
+    env = os.environ | posing_as_the_driver(kit, tmp_path, DETFUSE_SIM_HANG="wgmma")
+    out = tmp_path / "new/folder"
+    command = [sys.executable, kit / "run", "smoke", "--out", out]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "doctor: passed\n"
+        while "| doctor | passed" not in (out / "report.md").read_text():
+            time.sleep(0.1)
+        process.send_signal(signal.SIGTERM)
+        said = process.stdout.read()
+    assert process.returncode == 1 and said.endswith("| tests | not reached | 0 |\n")
+    assert sorted(it.name for it in out.iterdir()) == ["detfuse-smoke.tar.gz", "report.md"]
+    with tarfile.open(out / "detfuse-smoke.tar.gz") as archive:
+        assert archive.extractfile("report.md").read() == (out / "report.md").read_bytes()
+        assert b"a test conv passed" in archive.extractfile("doctor/output.log").read()

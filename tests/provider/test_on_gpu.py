@@ -39,6 +39,21 @@ def test_a_map_stays_on_the_device_between_parts(apart, precision):
     assert ran["Erf"] == 1 and ran["Conv"] == 0 and ran["MemcpyToHost"] <= 1
 
 
+def error_at(precision):
+    pair = Pair(two_stages(), "cuda", **({"precision": precision} if precision else {}))
+    got, expected = (it.run(None, image())[0] for it in (pair.ours, pair.alone))
+    return abs(got - expected).max() / abs(expected).max()
+
+
+def test_the_default_is_tf32_as_for_the_cuda_provider(apart):
+    assert apart(error_at, "fp32") < 1e-5 < apart(error_at, None) == apart(error_at, "tf32") < 1e-2
+
+
+def test_the_variable_that_turns_tf32_off_in_cudnn_does_so_here(apart, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert apart(error_at, None) < 1e-5 < apart(error_at, "tf32")
+
+
 def run_pooler():
     path, inputs, _ = exported("torchvision_pooler.traced")
     pair = Pair(path, "cuda", settings(disable_cpu_ep_fallback="1"))
@@ -52,7 +67,7 @@ def test_a_pooler_with_and_without_boxes(apart):
 def run_on_the_sessions_streams():
     onnxruntime.register_execution_provider_library("streams", str(STREAMS))
     options, proto = settings(), two_stages()
-    options.add_provider_for_devices([detfuse.ort.devices()["cuda:0"]], {})
+    options.add_provider_for_devices([detfuse.ort.devices()["cuda:0"]], {"precision": "fp32"})
     lender = [it for it in onnxruntime.get_ep_devices() if it.ep_name == "streams"]
     options.add_provider_for_devices(lender, {})
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options, enable_fallback=0)

@@ -81,15 +81,15 @@ def test_traced_poolers_choose_their_frameworks_levels_at_the_thresholds():
     boxes = sides.reshape(-1, 1) * torch.tensor([0, 0, 1, 1])
     levels = [torch.full((1, 4, 128 >> i, 128 >> i), float(i)) for i in range(4)]
     named = dict(zip("0123", levels, strict=True)), [boxes], [(512, 512)]
+
+    def call(module, given):
+        return module(given[0], [Boxes(*given[1])]) if len(given) == 2 else module(*given)
+
     for pooler, args in [
         (torchvision.ops.MultiScaleRoIAlign(list("0123"), 1, 1), named),
         (ops.MultiScaleRoIAlign(list("0123"), 1, 1), named),
         (Pooler(1), (levels, [boxes])),
     ]:
-
-        def call(module, given):
-            return module(given[0], [Boxes(*given[1])]) if len(given) == 2 else module(*given)
-
         # On a GPU PyTorch multiplies by a divisor's inverse, which moves the thresholds.
         fast, wanted = optimize(pooler.eval()), placed(call(pooler, args))
         call(fast, placed(args))

@@ -8,6 +8,7 @@ import pty
 import sys
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from torchvision import ops
 import detfuse
 from detfuse._reports import progress
 from detfuse.torch import explain, optimize, weights
+from detfuse.torch.program import Program
+from detfuse.torch.target import Target
 
 X = torch.randn(2, 8, 6, 7, generator=torch.Generator().manual_seed(0))
 
@@ -143,8 +146,28 @@ def test_hooks_run_once_in_each_call(early):
     assert len(seen) == 4 and "" in compiled(fast)
 
 
-def test_autocast_runs_the_original_code():
+@pytest.mark.parametrize("fault", ["compile", "run"])
+def test_a_failure_is_told_once_with_its_cause(fault):
     fast = optimize(model := network())
+    if fault == "run":
+        fast(X)
+    owner = Target if fault == "compile" else Program
+    with mock.patch.object(owner, fault, side_effect=detfuse.Error("out of luck")):
+        result, message = said(lambda: fast(X))
+    assert_close(result, model(X), 0)
+    assert "runs its original code" in message and "out of luck" in message
+
+
+def test_bad_arguments_raise_as_they_would_with_no_warning():
+    fast = optimize(network())
+    fast(X)
+    with warnings.catch_warnings(), pytest.raises(RuntimeError, match="channels"):
+        warnings.simplefilter("error")
+        fast(X[:, :5])
+
+
+def test_autocast_beside_a_precision_runs_the_original_code():
+    fast = optimize(model := network(), precision="fp32")
     fast(X)
     with torch.autocast("cpu"):
         result, message = said(lambda: fast(X))

@@ -66,6 +66,27 @@ def test_environment_chooses_devices() -> None:
     assert "no simulated sm_12" in python(script, DETFUSE_SIM_DEVICES="12").stderr
 
 
+def test_environment_names_the_devices() -> None:
+    script = """call('cuInit', 0)
+call('cuDeviceGetName', name := ctypes.create_string_buffer(64), 64, 0)
+print(name.value.decode())"""
+    assert python(script, DETFUSE_SIM_NAME="Some GPU").stdout == "Some GPU\n"
+
+
+def test_environment_makes_some_kernels_fault_or_hang() -> None:
+    script = """import signal
+with gpu():
+    modules = [load(kernel(it)) for it in ("*out = n;", "if (t == 0) atomicAdd(out, n);")]
+    signal.alarm(2)
+    for module in modules:
+        launch(module, [memory := upload(ints(1)), 7])
+        print(download(memory, 1)[0], flush=True)"""
+    assert python(script).stdout == "7\n7\n"
+    faulted, hung = (python(script, **{f"DETFUSE_SIM_{it}": ".add.u32"}) for it in ("FAULT", "HANG"))
+    assert faulted.stdout == hung.stdout == "7\n"
+    assert "as DETFUSE_SIM_FAULT asks" in faulted.stderr and hung.returncode == -signal.SIGALRM
+
+
 def test_exports_only_the_driver_api() -> None:
     listing = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True)
     assert all(re.match("cu[A-Z]", line.split()[-1]) for line in listing.splitlines())
@@ -358,6 +379,14 @@ def test_capture_violation(violate: Callable[[int], object], code: int, report: 
     with fails(901, report):
         end_capture(stream)
     call("cuStreamSynchronize", stream)
+
+
+def test_asking_the_legacy_stream_fails_during_a_capture_and_spares_it() -> None:
+    stream = begin_capture()
+    with fails(906, "the legacy stream"):
+        get("cuStreamIsCapturing", 0)
+    end_capture(stream)
+    assert get("cuStreamIsCapturing", 0) == 0
 
 
 def test_capture_must_join_its_forks() -> None:

@@ -2,6 +2,7 @@
 #include <fstream>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_split.h"
 #include "codegen/cuda/nvrtc.h"
 #include "tests/unit/harness.h"
 
@@ -65,6 +66,12 @@ std::vector<Forced> AllForced() {
        Chain(map + ", %r: f32[3,512,13,15]", Wide(128), 128, 512, "%y = add(%d, %r) return %y")},
       {"ChainThatKeepsItsMap", "chain-64x32-turns",
        Chain(map, Wide(24), 24, 72, "%y = tanh(%d) return %y, %m")},
+      {"ChainThatReadsAMapBetween", "chain-128x64",
+       Chain(map + ", %r: f32[3,64,13,15]",
+             "%w = random 1 0.1 : f32[64,64,1,1] %k = conv(%x, %w) %c = add(%k, %r)", 64, 20)},
+      {"ChainThatReadsAGateBetween", "chain-64x64-turns",
+       Chain(map + ", %r: f32[3,64,1,1]",
+             "%w = random 1 0.1 : f32[64,64,1,1] %k = conv(%x, %w) %c = mul(%k, %r)", 64, 20)},
       {"ChainAfterATransposedConv",
        "chain-64x64-turns",
        Chain("%x: f32[rois,64,7,7]",
@@ -155,6 +162,48 @@ TEST(Chain, IsRefusedWhereTheSecondConvNeedsMoreThanItsOwnPixel) {
     options.all_candidates = true;
     EXPECT_THAT(Chosen(text, options), Not(HasSubstr("chain"))) << text;
   }
+}
+
+std::string PtxOf(const std::string& text, const std::string& candidate) {
+  CompileOptions options = Forcing(text, Native(kFp16), candidate);
+  options.source_only = true;
+  Plan plan = Must(Compile(ParseGraph(text), options)).plan;
+  const Variant& variant = plan.steps[0].variants[0];
+  EXPECT_EQ(variant.candidate, candidate);
+  Module& module = plan.modules[variant.launches[0].module];
+  Must(Must(Nvrtc::Find(90)).Compile(module, 90, true));
+  return module.assembly;
+}
+
+int Count(std::string_view text, std::string_view word) {
+  const std::vector<std::string_view> pieces = absl::StrSplit(text, absl::ByString(word));
+  return static_cast<int>(pieces.size()) - 1;
+}
+
+// ptxas makes MEMBAR.ALL.GPU of any fence that is not for mbarriers or for shared memory alone.
+TEST(Instructions, WarpgroupsNeverWaitForGlobalMemory) {
+  const std::string text = Chain("%x: f32[3,64,13,15]", Wide(256), 256, 15);
+  for (const char* candidate : {"wgmma-128x256", "wgmma-64x256-turns", "chain-128x256"}) {
+    const std::string ptx = PtxOf(text, candidate);
+    EXPECT_EQ(Count(ptx, "fence.mbarrier_init"), 1) << candidate;
+    EXPECT_EQ(Count(ptx, "fence."), 1 + Count(ptx, "wgmma.fence.")) << candidate;
+    EXPECT_EQ(Count(ptx, "membar"), 0) << candidate;
+  }
+}
+
+TEST(Instructions, AChainRoundsTheMapBetweenItsConvsOnce) {
+  const std::string text = Cat("graph @g(%x: f32[3,64,13,15]) { ", Wide(256),
+                               " %v = random 3 0.1 : f32[16,256,1,1] %m = relu(%c) ",
+                               "%y = conv(%m, %v) return %y }");
+  EXPECT_EQ(Count(PtxOf(text, "chain-128x256"), "cvt.f32.f16"), 0);
+}
+
+TEST(Instructions, TheLoopOverTheDepthIsNeverUnrolled) {
+  const auto products = [](int channels) {
+    return Count(PtxOf(Conv({1, channels, 9, 9}, {32, channels, 1, 1}), "mma-64x32"), "mma.sync");
+  };
+  EXPECT_GT(products(128), 0);
+  EXPECT_EQ(products(768), products(128));
 }
 
 struct Traffic {

@@ -1,0 +1,57 @@
+"""The benchmarks give no false figure, and keep the others when a kernel fails."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import whole
+from torch import nn
+from torch_harness import conv
+
+import detfuse.torch
+from detfuse.torch.target import Target
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("DETFUSE_BUILD", ROOT / "build")).resolve()
+
+
+def test_a_model_that_did_not_compile_gets_no_time():
+    model, x = nn.Sequential(conv(), nn.ReLU()).eval(), torch.randn(1, 8, 5, 5)
+    good, bad = detfuse.torch.optimize(model), detfuse.torch.optimize(model)
+    good(x)
+    whole.require_compiled("good", good)
+    refusing = mock.patch.object(Target, "compile", side_effect=detfuse.Error("no NVRTC"))
+    with refusing, pytest.warns(match="no NVRTC"):
+        bad(x)
+    with pytest.raises(SystemExit, match="did not compile 0: .*no NVRTC"):
+        whole.require_compiled("bad", bad)
+
+
+def test_kernels_that_fault_are_named_and_every_figure_is_kept(tmp_path):
+    simulator = {"NAME": "A renamed simulator", "DEVICES": "90", "FAULT": "wgmma"}
+    env = {f"DETFUSE_SIM_{name}": value for name, value in simulator.items()}
+    env["DETFUSE_CUDA_DRIVER"] = str(BUILD / "libdetfuse_sim.so")
+    env["DETFUSE_CACHE_DIR"] = str(tmp_path / "cache")
+    script = """
+import gpu
+gpu.Bench.time_compiled_peers = lambda *_: None  # torch.compile takes minutes.
+gpu.main()"""
+    flags = [BUILD / "detfuse", "--small", "--workload=rpn_head", f"--out={tmp_path}"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *flags],
+        cwd=ROOT / "bench",
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "- FAILED: wgmma-" in done.stdout, done
+    row = json.loads((tmp_path / "figures.json").read_text())["rpn_head"]
+    assert set(row["ours"]) == {"tuned", "untuned", "without wgmma"} and len(row["peers"]) == 2
+    assert all(len(it["times"]) == 2 for it in [*row["ours"].values(), *row["peers"].values()])
+    assert len((tmp_path / "conv-shapes.jsonl").read_text().splitlines()) == 3
+    assert "mma-" in (tmp_path / "tuning.json").read_text()
