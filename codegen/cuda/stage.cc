@@ -55,9 +55,9 @@ class StagePrinter {
     for (const Node* node : stage_.nodes) {
       const bool given = schedule_.anchor && !prologue && node == stage_.nodes[0];
       const std::string value = !given ? Value(*node)
-                    : node == schedule_.anchor
-                        ? "run[l]"
-                        : Cat("Round<", schedule_.anchor->type.dtype, ">(run[l])");
+                                : node == schedule_.anchor
+                                    ? "run[l]"
+                                    : Cat("Round<", schedule_.anchor->type.dtype, ">(run[l])");
       Define(*node, node == kept && !prologue ? Cat("run[l] = ", value) : value);
     }
     if (kept && prologue) inside_ += Cat("    run[l] = ", names_.at(kept), ";\n");

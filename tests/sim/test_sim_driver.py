@@ -82,7 +82,9 @@ with gpu():
         launch(module, [memory := upload(ints(1)), 7])
         print(download(memory, 1)[0], flush=True)"""
     assert python(script).stdout == "7\n7\n"
-    faulted, hung = (python(script, **{f"DETFUSE_SIM_{it}": ".add.u32"}) for it in ("FAULT", "HANG"))
+    faulted, hung = (
+        python(script, **{f"DETFUSE_SIM_{it}": ".add.u32"}) for it in ("FAULT", "HANG")
+    )
     assert faulted.stdout == hung.stdout == "7\n"
     assert "as DETFUSE_SIM_FAULT asks" in faulted.stderr and hung.returncode == -signal.SIGALRM
 

@@ -175,8 +175,8 @@ std::string PtxOf(const std::string& text, const std::string& candidate) {
   return module.assembly;
 }
 
-int Count(std::string_view text, std::string_view word) {
-  const std::vector<std::string_view> pieces = absl::StrSplit(text, absl::ByString(word));
+int Count(const std::string& text, const char* word) {
+  const std::vector<std::string> pieces = absl::StrSplit(text, word);
   return static_cast<int>(pieces.size()) - 1;
 }
 
@@ -192,9 +192,9 @@ TEST(Instructions, WarpgroupsNeverWaitForGlobalMemory) {
 }
 
 TEST(Instructions, AChainRoundsTheMapBetweenItsConvsOnce) {
-  const std::string text = Cat("graph @g(%x: f32[3,64,13,15]) { ", Wide(256),
-                               " %v = random 3 0.1 : f32[16,256,1,1] %m = relu(%c) ",
-                               "%y = conv(%m, %v) return %y }");
+  const std::string text =
+      Cat("graph @g(%x: f32[3,64,13,15]) { ", Wide(256),
+          " %v = random 3 0.1 : f32[16,256,1,1] %m = relu(%c) ", "%y = conv(%m, %v) return %y }");
   EXPECT_EQ(Count(PtxOf(text, "chain-128x256"), "cvt.f32.f16"), 0);
 }
 

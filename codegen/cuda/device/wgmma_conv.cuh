@@ -10,7 +10,7 @@
 //   kPhasesY, kPhasesX              of a transposed conv; each phase is one tap
 //   kSplits                         of the depth, as in splits.cuh
 //   kChainN, kChainFilters          a chained 1x1 conv's filters: at once, and in all
-//   kBetweenNeedsPixel              whether what leads to its map reads or writes at a pixel's place
+//   kBetweenNeedsPixel              whether the ops between the two convs touch a pixel's memory
 // and the wgmmas: `Multiply(sums, a, b)`, and `MultiplyChained` with `a` in registers.
 #pragma once
 
