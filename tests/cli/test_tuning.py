@@ -140,15 +140,17 @@ def test_a_kernel_that_faults_ends_one_tuning_and_is_left_out_of_the_next(head, 
     env = posing_as_a_gpu(90, DETFUSE_SIM_FAULT="m64n64k16", DETFUSE_CACHE_DIR=str(tmp_path))
     log = tmp_path / "log.jsonl"
     flags = ["--precision=fp16", "--disable=chain", "--tune", "--shortlist=1", "--check"]
-    said = head.refusal(*flags, f"--candidate-log={log}", device="cuda", env=env)
+    flags.append(f"--candidate-log={log}")
+    said = head.refusal(*flags, device="cuda", env=env)
     launched, failed = lines_of(log)[-2:]
     assert (launched["event"], failed["event"]) == ("launch", "fail")
     assert launched["candidate"].startswith("wgmma-") and launched["candidate"] in said
     assert "ILLEGAL_ADDRESS" in failed["error"]
 
-    assert "failed an earlier check" in head.call(*flags, device="cuda", env=env).stderr
-    winners = json.loads((tmp_path / "tuning.json").read_text())["gpus"]["X"]["winners"]
-    assert winners[launched["shape"]]["kernel"].startswith("mma-")
+    said = head.call(*flags, device="cuda", env=env).stderr
+    assert "failed an earlier check" in said
+    passed = {(it["shape"], it["candidate"][:4]) for it in lines_of(log) if it["event"] == "pass"}
+    assert (launched["shape"], "mma-") in passed and (launched["shape"], "wgmm") not in passed
 
 
 @on_sim

@@ -102,7 +102,8 @@ class Detector(nn.Module):
             "joined": torch.cat([y, x], 1),
             "resized": nn.functional.interpolate(y, scale_factor=2.0),
             "masks": self.up(y).sigmoid(),
-            "deformed": self.deformed(y, self.offsets(y) / 8),
+            # torchvision's op fails under the CPU's autocast.
+            "deformed": self.deformed(y, self.offsets(y) / 8) if y.is_cuda else y,
             "pooled": pooled,
             "scores": self.fc(pooled.flatten(1)).softmax(1),
             "exp": y.exp(),

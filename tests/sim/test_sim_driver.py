@@ -384,11 +384,12 @@ def test_capture_violation(violate: Callable[[int], object], code: int, report: 
 
 
 def test_asking_the_legacy_stream_fails_during_a_capture_and_spares_it() -> None:
-    stream = begin_capture()
+    stream, status = begin_capture(), ctypes.c_int(-1)
     with fails(906, "the legacy stream"):
-        get("cuStreamIsCapturing", 0)
+        call("cuStreamIsCapturing", 0, ctypes.byref(status))
     end_capture(stream)
-    assert get("cuStreamIsCapturing", 0) == 0
+    call("cuStreamIsCapturing", 0, ctypes.byref(status))
+    assert status.value == 0
 
 
 def test_capture_must_join_its_forks() -> None:

@@ -182,9 +182,10 @@ int Count(const std::string& text, const char* word) {
 
 // ptxas makes MEMBAR.ALL.GPU of any fence that is not for mbarriers or for shared memory alone.
 TEST(Instructions, WarpgroupsNeverWaitForGlobalMemory) {
-  const std::string text = Chain("%x: f32[3,64,13,15]", Wide(256), 256, 15);
-  for (const char* candidate : {"wgmma-128x256", "wgmma-64x256-turns", "chain-128x256"}) {
-    const std::string ptx = PtxOf(text, candidate);
+  const std::string conv = Conv({3, 64, 13, 15}, {256, 64, 3, 3});
+  const std::string chain = Chain("%x: f32[3,64,13,15]", Wide(256), 256, 15);
+  for (const std::string candidate : {"wgmma-128x256", "wgmma-64x256-turns", "chain-128x256"}) {
+    const std::string ptx = PtxOf(candidate.starts_with("chain") ? chain : conv, candidate);
     EXPECT_EQ(Count(ptx, "fence.mbarrier_init"), 1) << candidate;
     EXPECT_EQ(Count(ptx, "fence."), 1 + Count(ptx, "wgmma.fence.")) << candidate;
     EXPECT_EQ(Count(ptx, "membar"), 0) << candidate;

@@ -23,17 +23,15 @@ def _add_bias(b: Builder, x: Operand, bias: Operand | None) -> Operand:
     return b.op("bias_add", x, bias) if bias else x
 
 
-def _product(b: Builder, op: str, x: Operand, *rest: Operand, **attributes: Any) -> Operand:
+def _product(b: Builder, op: str, *operands: Operand, **attributes: Any) -> Operand:
     """A conv or a matrix product, as exact as PyTorch's. cuDNN has no deformable conv.
 
-    Under autocast the result's type is the one that PyTorch multiplies in. The compiler rounds
-    weights to their map's type by itself, once it has folded what it can into them.
+    Under autocast the result's type is the one that PyTorch multiplies in.
     """
     by_cudnn = op in ("conv", "conv_transpose")
     tf32 = b.numerics.tf32_convs if by_cudnn else b.numerics.tf32_products
-    return b.op(
-        op, b.cast(x, b.result), *rest, tf32=tf32 and b.result == torch.float32, **attributes
-    )
+    factors = [b.cast(it, b.result) for it in operands[:2]]
+    return b.op(op, *factors, *operands[2:], tf32=tf32 and b.result == torch.float32, **attributes)
 
 
 def _fix(b: Builder, *dims: Dim) -> None:
