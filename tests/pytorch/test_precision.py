@@ -106,6 +106,7 @@ class Detector(nn.Module):
             "deformed": self.deformed(y, self.offsets(y) / 8) if y.is_cuda else y,
             "pooled": pooled,
             "scores": self.fc(pooled.flatten(1)).softmax(1),
+            "padded": nn.functional.pad(y, (1, 1, 1, 1), "reflect"),
             "exp": y.exp(),
             "mean": y.mean((2, 3)),
             "dynamic": nn.functional.conv2d(y, x[:, :, :1, :1]),
