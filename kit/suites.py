@@ -163,7 +163,8 @@ class Suite:
         self.section.details += f"{test}: {cause}\n{output.strip()[-2000:]}\n\n"
 
     def _publish(self, done: bool) -> None:
-        kinds = Counter(it.partition(":")[0].lower() for it in self.results.values())
+        kinds = Counter(passed=0, failed=0)  # These come first.
+        kinds.update(it.partition(":")[0].lower() for it in self.results.values())
         kinds["not reached"] = len(self.tests) - len(self.results)
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
         verdict = "FAILED" if kinds["failed"] or kinds["not reached"] else "passed"

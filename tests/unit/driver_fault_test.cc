@@ -52,7 +52,7 @@ cu::Result Intercept(const std::string& name, const Call& call) {
 }
 
 Driver FailingDriver() {
-  Driver driver = script.real = Must(OpenSimulator());
+  Driver driver = script.real = SimulatorOrSkip();
 #define DETFUSE_INTERCEPT(name, ...)                                         \
   driver.name = [](auto... arguments) {                                      \
     return Intercept(#name, [&] { return script.real.name(arguments...); }); \

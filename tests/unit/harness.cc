@@ -16,8 +16,15 @@ Graph ParseGraph(std::string_view text) { return Must(Parse(text, Ops())); }
 
 bool OnHardware() { return Environment("DETFUSE_TEST_DEVICE") == "cuda"; }
 
+Driver SimulatorOrSkip() {
+  if (!OnHardware()) return Must(OpenSimulator());
+  [] { GTEST_SKIP() << "it uses the simulator, and would waste a GPU machine's time"; }();
+  // GoogleTest takes this one for the end of a test whose result is on record.
+  throw testing::AssertionException({testing::TestPartResult::kSkip, __FILE__, __LINE__, ""});
+}
+
 std::shared_ptr<Gpu> SimulatedGpu(int arch) {
-  const Driver driver = Must(OpenSimulator());
+  const Driver driver = SimulatorOrSkip();
   GpuInfo info = Must(FindGpu(driver, arch));
   info.multiprocessors = 2;  // So that a block of a persistent kernel takes many tiles.
   return Must(Gpu::Open(driver, info));

@@ -39,6 +39,8 @@ struct TemporaryFolder : ScratchFolder {
 
 /// Whether `DETFUSE_TEST_DEVICE=cuda` asks for a real GPU in place of the simulator.
 bool OnHardware();
+/// The simulator's driver. On hardware this ends the test as skipped.
+Driver SimulatorOrSkip();
 /// The real GPU if the tests run on one, else the simulator's of this architecture.
 std::shared_ptr<Gpu> TestGpu(int arch = 80);
 std::shared_ptr<Gpu> SimulatedGpu(int arch = 80);

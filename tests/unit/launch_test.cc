@@ -14,7 +14,7 @@ using testing::HasSubstr;
 class Watched : public testing::Test {
  protected:
   Watched() {
-    driver_ = real = Must(OpenSimulator());
+    driver_ = real = SimulatorOrSkip();
     calls.clear();
     Watch<&Driver::cuLaunchKernel, 'k'>(driver_.cuLaunchKernel);
     Watch<&Driver::cuGraphInstantiateWithFlags, 'B'>(driver_.cuGraphInstantiateWithFlags);

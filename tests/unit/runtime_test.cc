@@ -17,7 +17,7 @@ constexpr char kRelu[] = "graph @g(%x: f32[n,c]) { %y = relu(%x) return %y }";
 class ScriptedDriver : public testing::Test {
  protected:
   ScriptedDriver() {
-    driver_ = real = Must(OpenSimulator());
+    driver_ = real = SimulatorOrSkip();
     images.clear();
   }
 
