@@ -116,14 +116,16 @@ def sanitize(tool: str, machine: Machine, section: Section, deadline: float) -> 
     Suite(runner, section, machine.limit(45), deadline).run(ordered, 1)
 
 
-def pytest(*paths: str) -> Step:
-    return partial(suite, Pytest(KIT, [KIT / "tests" / it for it in paths]), 120)
+def pytest(*paths: str, **env: str) -> Step:
+    return partial(suite, Pytest(KIT, [KIT / "tests" / it for it in paths], env), 120)
 
 
 def pytorch(machine: Machine, section: Section, deadline: float) -> None:
     """PyTorch cannot use the simulator, so a rehearsal has only the tests that can."""
     topics = ["precision", *["rules", "ops", "detectors"] * machine.real]
-    pytest(*(f"pytorch/test_{it}.py" for it in topics))(machine, section, deadline)
+    files = [f"pytorch/test_{it}.py" for it in topics]
+    step = pytest(*files, DETFUSE_TEST_DEVICE="cuda" if machine.real else "sim")
+    step(machine, section, deadline)
 
 
 def bench(machine: Machine, section: Section, deadline: float) -> None:

@@ -37,8 +37,10 @@ class Runner(Protocol):
         """A batch holds tests of one group."""
 
 
-def _listing(command: Sequence[str | Path], seconds: float) -> str:
-    ended = processes.run(command, seconds)
+def _listing(
+    command: Sequence[str | Path], seconds: float, env: dict[str, str] | None = None
+) -> str:
+    ended = processes.run(command, seconds, env)
     if ended.failure:
         raise OSError(f"listing the tests: {ended.failure}\n{ended.output}")
     return ended.output
@@ -73,13 +75,14 @@ class GoogleTest:
 class Pytest:
     root: Path
     paths: list[Path]
+    env: dict[str, str] = field(default_factory=dict)
 
     def _command(self, *words: str | Path) -> list[str | Path]:
         plugins = ["-p", "no:cacheprovider", "-p", "markers", f"--rootdir={self.root}"]
         return [sys.executable, "-m", "pytest", "-qq", "--tb=short", *plugins, *words]
 
     def tests(self, seconds: float) -> dict[str, str]:
-        said = _listing(self._command("--collect-only", *self.paths), seconds)
+        said = _listing(self._command("--collect-only", *self.paths), seconds, self.env)
         return dict.fromkeys(re.findall(r"^\[ LISTED +\] (.*)", said, re.MULTILINE), "")
 
     def run(self, tests: list[str], seconds: float, watch: Watch) -> Ended:
@@ -87,7 +90,7 @@ class Pytest:
             (wanted := Path(folder, "tests")).write_text("\n".join(tests))
             file = self.root / self.group(tests[0])
             command = self._command("-x", f"--basetemp={folder}/scratch", file)
-            env = {"DETFUSE_KIT_TESTS": str(wanted), "OMP_NUM_THREADS": "2"}
+            env = self.env | {"DETFUSE_KIT_TESTS": str(wanted), "OMP_NUM_THREADS": "2"}
             return processes.run(command, seconds, env, watch)
 
     def group(self, test: str) -> str:

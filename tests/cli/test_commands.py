@@ -85,7 +85,7 @@ def test_explain_lists_kernels_and_the_guards_that_these_inputs_break(tmp_path):
 
 
 def test_bench_on_the_simulator_is_not_a_gpu_time(case):
-    as_driver = {"DETFUSE_CUDA_DRIVER": str(BUILD / "libdetfuse_sim.so")}
+    as_driver = {"DETFUSE_CUDA_DRIVER": str(BUILD / "libdetfuse_sim.so"), "DETFUSE_SIM_NAME": ""}
     for device in ("sim", "cuda"):
         words = ["bench", case.model, "--shape=x=1,8,4,4", "--device", device, "--json"]
         report = json.loads(detfuse(*words, env=as_driver).stdout)

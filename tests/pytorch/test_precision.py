@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:detfuse")
 
 
 def on_gpu(model, **options):
-    return optimize(placed(model), simulate=None if DEVICE == "cuda" else "sm_80", **options)
+    return optimize(placed(model), simulate=None if DEVICE == "cuda" else "sm_90", **options)
 
 
 def maps(*shape):
