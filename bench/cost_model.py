@@ -1,4 +1,4 @@
-"""Tells, for each shape in a candidate log, how much slower the cost model's choice is than the best.
+"""For each shape in a candidate log, compares the cost model's choice with the fastest.
 
 The log is what `--candidate-log` writes, or the archive of the kit's `measure`. It needs no GPU.
 """
@@ -49,6 +49,10 @@ class Ranking:
         return chosen / best if chosen and best else None
 
 
+def _size(symbol: str, predicted: int, measured: int) -> str:
+    return f"{symbol}={measured}" + f" (predicted at {predicted})" * (predicted != measured)
+
+
 def read(lines: Iterable[str]) -> list[Ranking]:
     """Of the shapes that have a time. A candidate that was timed again gets the median."""
     predicted: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)
@@ -58,8 +62,7 @@ def read(lines: Iterable[str]) -> list[Ranking]:
             entry = json.loads(line)
             if entry["version"] != 1:
                 raise ValueError(f"it has version {entry['version']}, and this script reads 1")
-            sizes = entry.get("sizes", {}).items()
-            at = ", ".join(f"{symbol}={it['measured']}" for symbol, it in sizes)
+            at = ", ".join(_size(symbol, **it) for symbol, it in entry.get("sizes", {}).items())
             key = entry["gpu"], entry["shape"], at
             predicted[key][entry["candidate"]] = float(entry["predicted_us"])
             if "measured_us" in entry:

@@ -20,7 +20,7 @@ import processes
 import torch
 from gpu_command import Command
 from gpu_peers import COMPILED, EXPECTED, KINDS, MODES, SHAPES
-from gpu_tables import PORTABLE, TUNED, UNTUNED, Figure, Row, ours_table, peers_table
+from gpu_tables import PORTABLE, TUNED, UNTUNED, WAYS, Figure, Row, ours_table, peers_table
 from processes import Ended, time_until
 from workloads import WORKLOADS, Workload, error_of
 
@@ -51,14 +51,14 @@ class Bench:
         self.final: dict[str, list[str]] = {}  # Those for its best kernels that need no tuning.
         self.where: set[str] = set()
         self.notes: dict[str, list[str]] = {}  # Each with the figures that it is about.
-        self.failed = False
+        self.failures = 0
         for tuning in (scratch / "untuned.json", self.out / "tuning.json"):
             if not tuning.exists():
                 tuning.write_text('{"format": "detfuse-tuning", "version": 1, "gpus": {}}')
 
     def note(self, about: str, text: str, failed: bool = False) -> None:
         self.notes.setdefault(text, []).append(about)
-        self.failed |= failed
+        self.failures += failed
         self.save()
 
     def missed(self, about: str, ended: Ended, deadline: float) -> bool:
@@ -77,12 +77,10 @@ class Bench:
         self.files[name] = workload.arguments(folder)
 
     def time_ours(self, deadline: float) -> None:
-        """Whole networks compile for longest, so they go last."""
-        for networks in (False, True):
-            wave = [name for name in self.rows if (name in NETWORKS) == networks]
-            for way in (PORTABLE, UNTUNED, TUNED):
-                for name in wave:
-                    self.time_one(name, way, deadline)
+        """Tuning takes longest, and most of all for whole networks, so that goes last."""
+        for way in (PORTABLE, UNTUNED, TUNED):
+            for name in sorted(self.rows, key=lambda it: it in NETWORKS):
+                self.time_one(name, way, deadline)
 
     def time_one(self, name: str, way: str, deadline: float) -> None:
         about, folder = f"{name} {way}", self.scratch / name
@@ -243,11 +241,13 @@ def main() -> None:
         uncompiled = [it for it in KINDS if it != COMPILED]
         bench.time_peers([*uncompiled, SHAPES], start + 0.82 * options.seconds)
         bench.count(start + 0.92 * options.seconds)
-        bench.time_compiled_peers(start + options.seconds)
+        # It would take all that it is given, and the kit has whole detectors still to time.
+        bench.time_compiled_peers(start + 0.8 * options.seconds)
         bench.save()
         print(bench.tables())
-    measured = any(row.ours for row in bench.rows.values())
-    sys.exit(bench.failed or bool(bench.command.casualties) or not measured)
+    missing = sum(len(WAYS) - len(row.ours) for row in bench.rows.values())
+    if (failures := bench.failures + len(bench.command.casualties)) or missing:
+        sys.exit(f"{failures} kernels or runs failed; {missing} of detfuse's figures are missing")
 
 
 if __name__ == "__main__":

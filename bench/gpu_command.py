@@ -19,7 +19,7 @@ class Command:
     program: Path
     flags: list[str]  # For the device and the precision.
     log: Path
-    limit: float  # Seconds for one process.
+    limit: float  # Seconds for which a process may go on without finishing a kernel's check.
     casualties: list[str] = field(default_factory=list)  # "candidate for shape: cause"
 
     @property
@@ -51,12 +51,13 @@ class Command:
             return [text.removeprefix(FAILED)] if text.startswith(FAILED) else []
 
         def hung(_: str) -> str:
-            quiet = time.time() - checks.stat().st_mtime > HANG
-            stuck = quiet and any(it.endswith(UNENDED) for it in newest_failure())
-            return "a kernel hung" if stuck else ""
+            quiet = time.time() - checks.stat().st_mtime
+            if quiet > HANG and any(it.endswith(UNENDED) for it in newest_failure()):
+                return "a kernel hung"
+            stalled = quiet > self.limit and words[0] != "compile"
+            return f"it made no progress for {self.limit:.0f} s" * stalled
 
-        limit = time_until(deadline) if words[0] == "compile" else self.limit
-        ended = processes.run([self.program, *words], min(limit, time_until(deadline)), watch=hung)
+        ended = processes.run([self.program, *words], time_until(deadline), watch=hung)
         with self.log.open("a", encoding="utf-8") as log:
             print("$ detfuse", *words, file=log)
             print(ended.output * bool(ended.failure or words[0] == "run"), ended.failure, file=log)

@@ -91,9 +91,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--step", choices=STEPS, action="append", help="run only these")
     parser.add_argument("--workload", action="append", default=[], help="for bench; all by default")
     parser.add_argument("--seconds", type=float, help=f"for each stage; {SECONDS} on a GPU")
-    parser.add_argument(
-        "--small", action="store_true", help="as on the simulator, whatever its name"
-    )
+    parser.add_argument("--rehearsal", action="store_true", help="take the GPU for the simulator")
     return parser.parse_args()
 
 
@@ -103,13 +101,14 @@ def main() -> None:
     if picked := list(dict.fromkeys(options.step or [])):
         # No step but the last may take all that is left, so a hang spares the others.
         stages = [[([it], 1 if it == picked[-1] else 0.5) for it in picked]]
+    name = "steps" if picked else options.stage or "kit"
     out = options.out or (options.report.parent if options.report else Path())
     path = options.report or out / "report.md"
     processes.stop_on_signals()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         set_environment(options.device, Path(scratch))
         (work := Path(scratch, "work")).mkdir()
-        report = Report(path, out / f"detfuse-{options.stage or 'kit'}.tar.gz", work)
+        report = Report(path, out / f"detfuse-{name}.tar.gz", work)
         for step in (step for turns in stages for steps, _ in turns for step in steps):
             report.add(step)
         try:
@@ -120,9 +119,8 @@ def main() -> None:
             sys.exit(f"cannot write the report: {error}")
 
         gpu, why_none = find_gpu() if options.device == "cuda" else ("the simulator", "")
-        machine = Machine(
-            options.device, gpu, options.small or "simulator" in gpu, options.workload
-        )
+        simulated = "simulator" in gpu or gpu == os.environ.get("DETFUSE_SIM_NAME")
+        machine = Machine(options.device, not (simulated or options.rehearsal), options.workload)
         report.title = f"detfuse on {gpu or 'no GPU'}"
         report.title += ": a rehearsal, with no GPU times" * (not machine.real)
         if not gpu:
@@ -133,7 +131,7 @@ def main() -> None:
         finished = threading.Event()
         saver = threading.Thread(target=keep_saving, args=(report, finished), daemon=True)
         saver.start()
-        seconds = options.seconds or (REHEARSAL_SECONDS if machine.small else SECONDS)
+        seconds = options.seconds or (SECONDS if machine.real else REHEARSAL_SECONDS)
         for turns in stages:
             run_stage(turns, machine, report, start + seconds)
             start = time.monotonic()

@@ -18,7 +18,7 @@ DETFUSE, TESTS, SIMULATOR = (
     KIT / "bin" / it for it in ("detfuse", "detfuse_tests", "libdetfuse_sim.so")
 )
 # The corpus has a case for each kernel family. A GPU runs those named sm80, for its own target.
-FAMILIES = "All/Corpus*_sm80:Candidate/*:*Fallback*"
+FAMILIES = "All/Corpus*_sm80:Candidate/*:*Fallback.*"
 # A kernel whose two warpgroups share a tile, one in which they take turns, and a chain.
 WGMMA_KINDS = r"wgmma-\d+x\d+", r"wgmma-\d+x\d+-turns", r"chain-\d+x\d+"
 
@@ -26,16 +26,11 @@ WGMMA_KINDS = r"wgmma-\d+x\d+", r"wgmma-\d+x\d+-turns", r"chain-\d+x\d+"
 @dataclass
 class Machine:
     device: str  # As `--device` gave it.
-    gpu: str  # The driver's name for it, or "" if there is none.
-    small: bool  # Whether it gets small workloads and long limits, as the simulator needs.
+    real: bool  # If not, it is the simulator, and gets small workloads and long limits.
     workloads: list[str]
 
-    @property
-    def real(self) -> bool:
-        return self.device == "cuda" and "simulator" not in self.gpu
-
     def limit(self, seconds: float) -> float:
-        return seconds * (5 if self.small else 1)
+        return seconds * (1 if self.real else 5)
 
 
 Step = Callable[[Machine, Section, float], None]
@@ -102,6 +97,7 @@ def sanitize(tool: str, machine: Machine, section: Section, deadline: float) -> 
         section.verdict = "not run: it needs a GPU"
         return
     wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+    wrapper += ["--require-cuda-init=no"]  # A test may skip itself first.
     if not shutil.which(wrapper[0]):
         section.verdict = f"{'FAILED' if machine.real else 'not run'}: there is no {wrapper[0]}"
         return
@@ -132,9 +128,11 @@ def bench(machine: Machine, section: Section, deadline: float) -> None:
     """It is told to end a little early, so that it does so by itself."""
     seconds = time_until(deadline)
     flags = [f"--device={machine.device}", f"--out={section.folder}", f"--seconds={seconds - 15}"]
-    flags += [f"--workload={it}" for it in machine.workloads] + ["--small"] * machine.small
+    flags += [f"--workload={it}" for it in machine.workloads] + ["--small"] * (not machine.real)
     ended = processes.run(processes.python(KIT / "bench/gpu.py", DETFUSE, *flags), seconds)
     _conclude(section, ended)
+    if ended.failure == "exit status 1":  # Its last line says why.
+        section.verdict = f"FAILED: {ended.output.strip().splitlines()[-1]:.200}"
     section.details *= not section.tables() or "Traceback" in ended.output
 
 

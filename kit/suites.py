@@ -173,7 +173,7 @@ class Suite:
         verdict = "FAILED" if kinds["failed"] or kinds["not reached"] else "passed"
         self.section.verdict = f"{verdict if done else 'running'}: {counts or 'no tests'}"
         lines = {
-            test: f"- `{test}`{f' ({label})' * bool(label)}: {self.results.get(test, 'not reached')}"
+            test: f"- `{test}`{label and f' ({label})'}: {self.results.get(test, 'not reached')}"
             for test, label in self.tests.items()
         }
         (self.section.folder / "results.md").write_text("\n".join(lines.values()) + "\n")

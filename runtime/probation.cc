@@ -3,6 +3,9 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <future>
+#include <thread>
+
 #include "runtime/trial.h"
 
 namespace detfuse {
@@ -61,16 +64,39 @@ bool IsFullCheck(const Variant& variant, const Bindings& bindings) {
   return CountTiles(variant, bindings) >= kTilesForFullCheck || symbols.empty();
 }
 
+// Writes a verdict if it lives for longer than a sound check takes. A process that hangs in a
+// kernel then leaves that, and one that is merely interrupted leaves none.
+class Watchdog {
+ public:
+  Watchdog(const Path& record, const std::string& verdict)
+      : thread_([record, verdict, ended = end_.get_future()] {
+          if (ended.wait_for(std::chrono::seconds(2)) == std::future_status::timeout)
+            WriteVerdict(record, verdict);
+        }) {}
+  ~Watchdog() {
+    end_.set_value();
+    thread_.join();
+  }
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+
+ private:
+  std::promise<void> end_;
+  std::thread thread_;
+};
+
 // The caller has the record's turn, and has found no failure in it.
 Status CheckOnRecord(const Trial& trial, const Variant& variant, const Path& record,
                      const std::function<Status()>& more) {
   const Gpu& gpu = trial.loaded().gpu();
   const bool passed_before = ReadVerdict(record).has_value();
   const std::string failed = Cat(kFailed, variant.candidate, " for ", trial.step().shape, ": ");
-  // A real GPU may hang. The simulator reports that, and is slow enough to be interrupted.
-  if (!gpu.info().simulated()) WriteVerdict(record, Cat(failed, "it did not end\n"));
+  // A real GPU may hang. The simulator reports that, and its sound checks take long.
+  std::optional<Watchdog> watchdog;
+  if (!gpu.info().simulated()) watchdog.emplace(record, Cat(failed, "it did not end\n"));
   Status status = trial.Check(variant);
   if (status.ok()) status = more();
+  watchdog.reset();
   const bool passed = passed_before || (status.ok() && IsFullCheck(variant, trial.bindings()));
   // A lack of memory, say, is no fault of the kernel's.
   const bool at_fault = !status.ok() && (status.code() == StatusCode::kDataLoss ||

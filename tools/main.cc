@@ -124,7 +124,7 @@ CLI::Option* AddShortlist(CLI::App& verb, Flags& flags) {
       .add_option("--shortlist", flags.options.shortlist,
                   "Take a conv's N likeliest wgmma candidates and N others; 0 takes all")
       ->type_name("N")
-      ->check(CLI::NonNegativeNumber)
+      ->check(CLI::Range(0, 1000))
       ->capture_default_str();
 }
 

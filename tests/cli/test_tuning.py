@@ -1,9 +1,11 @@
 """--tune, tuning files, and the sm_90a target."""
 
 import json
+import os
 import subprocess
 import sys
 import tarfile
+import time
 
 import pytest
 from cli_harness import BUILD, DEVICE, ROOT, Case, assert_close, detfuse, model, node, noise
@@ -151,6 +153,25 @@ def test_a_kernel_that_faults_ends_one_tuning_and_is_left_out_of_the_next(head, 
     assert "failed an earlier check" in said
     passed = {(it["shape"], it["candidate"][:4]) for it in lines_of(log) if it["event"] == "pass"}
     assert (launched["shape"], "mma-") in passed and (launched["shape"], "wgmm") not in passed
+
+
+@on_sim
+@pytest.mark.parametrize("hangs", [True, False])
+def test_a_kill_leaves_a_verdict_only_on_a_kernel_that_hung(head, tmp_path, hangs):
+    env = posing_as_a_gpu(90, DETFUSE_CACHE_DIR=str(tmp_path))
+    (log := tmp_path / "log.jsonl").touch()
+    flags = ["--precision=fp16", "--disable=chain", "--tune", "--shortlist=1"]
+    command = [BUILD / "detfuse", "bench", head.model, "--device=cuda", f"--candidate-log={log}"]
+    hanging = os.environ | env | {"DETFUSE_SIM_HANG": "m64n64k16"}
+    with subprocess.Popen([*command, *flags], env=hanging) as process:
+        while process.poll() is None and not (
+            list(tmp_path.glob("checks/*.txt")) if hangs else log.read_text()
+        ):
+            time.sleep(0.05)
+        time.sleep(0.1)
+        process.kill()
+    assert lines_of(log)[-1]["event"] == "launch"
+    assert ("an earlier check" in head.call(*flags, device="cuda", env=env).stderr) == hangs
 
 
 @on_sim

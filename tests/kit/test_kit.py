@@ -82,7 +82,7 @@ def test_fails_without_a_gpu(kit, tmp_path):
 
 
 def test_a_kernel_that_faults_is_named_and_the_other_steps_run(kit, tmp_path):
-    env = posing_as_the_driver(kit, tmp_path, DETFUSE_SIM_FAULT="m64n16k16")  # The chain's alone.
+    env = posing_as_the_driver(kit, tmp_path, DETFUSE_SIM_FAULT="m64n32k16")  # The chain's alone.
     status, report = run(kit, tmp_path, "--step=wgmma", "--step=jit", env=env)
     assert status == 1 and "| wgmma | FAILED: 2 passed, 1 failed" in report, report
     assert "(chain-128x256): FAILED" in report and "ILLEGAL_ADDRESS" in report

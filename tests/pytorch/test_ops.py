@@ -53,6 +53,13 @@ def test_deform_conv_is_torchvisions(masked):
         assert_close(ops.deform_conv2d(x, offset, weight, **extra), wanted)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_deform_conv_keeps_a_narrow_type(dtype):
+    operands = [it.to(dtype) for it in (maps(1, 8, 6, 7), maps(1, 18, 4, 5), maps(8, 8, 3, 3))]
+    wanted = torchvision.ops.deform_conv2d(*(it.float() for it in operands))
+    assert_close(ops.deform_conv2d(*operands), wanted.to(dtype), 2e-2)
+
+
 def test_the_modules_of_mmcv_and_detectron2():
     x, rois = maps(2, 5, 12, 12), as_rois(box_lists(3, 2))
     wanted = torchvision.ops.roi_align(x, rois, 4, 0.25, 0, aligned=True)

@@ -156,6 +156,9 @@ def test_a_failure_is_told_once_with_its_cause(fault):
         result, message = said(lambda: fast(X))
     assert_close(result, model(X), 0)
     assert "runs its original code" in message and "out of luck" in message
+    with mock.patch.object(owner, fault, side_effect=detfuse.Error("out of luck")):
+        again = copy.deepcopy(fast)
+        assert said(lambda: again(X))[1].startswith('detfuse: the module "0.0" runs')
 
 
 def test_bad_arguments_raise_as_they_would_with_no_warning():

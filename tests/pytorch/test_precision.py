@@ -145,3 +145,6 @@ def test_code_that_switches_autocast_gets_its_own_types(inside):
         for _ in range(3):
             assert_close(fast(x), model(x), 1e-2)
     assert compiled(fast) == {"layers.0", "layers.1"}
+    with torch.autocast(DEVICE, torch.float16, enabled=inside):  # Now it switches nothing.
+        assert_close(fast(x), model(x), 1e-2)
+    assert "" in compiled(fast)

@@ -38,7 +38,9 @@ def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Mod
         b = Builder(facts, Numerics())
         b.graph.set_source(name)
         try:
-            b.graph.output("result", RULES[f"detfuse.{name}"].lower(b, *build(b, described)).id)
+            maps, *rest = build(b, described)
+            b.result = (maps[0] if isinstance(maps, list) else maps).dtype
+            b.graph.output("result", RULES[f"detfuse.{name}"].lower(b, maps, *rest).id)
         except Unsupported as reason:
             raise InvalidError(f"{name}: {reason}") from None
     return Target().compile(b.graph, device)

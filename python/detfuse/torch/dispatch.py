@@ -11,6 +11,7 @@ import torch
 from .._reports import log, progress
 from .foreign import foreign_name, observed
 from .maps import Map, settle_all
+from .numerics import Numerics
 from .program import Miss
 from .subject import Call, Settings, Subject
 from .target import Target
@@ -42,7 +43,9 @@ class Dispatcher(Subject):
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
         super().__init__(function, path, settings)
         self.variants: list[Variant] = []
-        self.verdict: Untraceable | None = None  # Why it is not traced again.
+        # Why it is not traced again: under each state of autocast, and the latest of those.
+        self._verdicts: dict[Numerics, Untraceable] = {}
+        self.verdict: Untraceable | None = None
         self.obstacle: Obstacle | None = None  # Why its last call ran the function.
         self._waste, self._fails_when_empty, self._has_run = 0, False, False
 
@@ -56,7 +59,8 @@ class Dispatcher(Subject):
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         variants = self.variants
-        if self.verdict and not variants:
+        verdict = self.verdict and self._verdicts.get(Numerics.current(with_tf32=False))
+        if verdict and not variants:
             return self.function(*args, **kwargs)
         call = Call(args, kwargs)
         self.obstacle = obstacle = _unsuitable(call, self.settings.target)
@@ -67,7 +71,7 @@ class Dispatcher(Subject):
         if obstacle and obstacle.advice:
             message = f"{obstacle.reason}, so its original code runs. {obstacle.advice}"
             self.settings.say_once(obstacle.advice, message)
-        if obstacle or self.verdict or (call.empty and self._fails_when_empty):
+        if obstacle or verdict or (call.empty and self._fails_when_empty):
             result = self._run_original(call, first=not self._has_run)
             self._warn_of(call)
             return result
@@ -122,7 +126,7 @@ class Dispatcher(Subject):
         if refusal and call.empty:
             self._fails_when_empty = True
         elif refusal:
-            self.verdict = refusal
+            self.verdict = self._verdicts[Numerics.current(with_tf32=False)] = refusal
         return result
 
     def _warn_of(self, call: Call, refusal: Untraceable | None = None) -> None:
@@ -135,8 +139,8 @@ class Dispatcher(Subject):
             return
         self.settings.say_once(
             "failure",
-            f"{self.path or 'the model'} runs its original code, since {cause.rstrip('.')}. "
-            "detfuse.torch.explain tells what else does.",
+            f"{self.name} runs its original code, since {cause.rstrip('.')}. Other parts may fail "
+            "too, with no further warning: detfuse.torch.explain lists them.",
         )
 
     def _compile(self, call: Call, tried: list[Variant]) -> tuple[Untraceable | None, Watch]:

@@ -14,6 +14,7 @@ from .nodes import name_of
 from .report import describe
 from .subject import Settings
 from .target import Target
+from .variant import Failure
 
 MAX_INSTANCES = 64  # Modules of one class share a graph, each with its own weights.
 
@@ -91,5 +92,5 @@ def backend(
 def _report(dispatcher: Dispatcher) -> None:
     for variant in dispatcher.variants:
         log.info("compiled a graph: %s", "; ".join(describe(variant, False)))
-    if dispatcher.verdict:
+    if dispatcher.verdict and not isinstance(dispatcher.verdict, Failure):  # That has its warning.
         log.warning("a graph of torch.compile is left to PyTorch: %s", dispatcher.verdict)

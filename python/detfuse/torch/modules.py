@@ -44,6 +44,10 @@ class Forward(Dispatcher):
         self.marks_maps = bool(path)
 
     @property
+    def name(self) -> str:
+        return f'the module "{self.path}"' if self.path else "the model"
+
+    @property
     def whole(self) -> bool:
         return not self.module._modules
 

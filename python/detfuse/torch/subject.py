@@ -26,6 +26,10 @@ class Settings:
     said: set[str] = field(default_factory=set)
     has_foreign_code: bool = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles again, and so warns again."""
+        return vars(self) | {"said": set()}
+
     def say_once(self, topic: str, message: str) -> None:
         if topic not in self.said:
             self.said.add(topic)
@@ -39,6 +43,11 @@ class Subject:
 
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
         self.function, self.path, self.settings = function, path, settings
+
+    @property
+    def name(self) -> str:
+        """For a message."""
+        return self.path
 
     @property
     def whole(self) -> bool:
