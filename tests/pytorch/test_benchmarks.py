@@ -54,4 +54,7 @@ gpu.main()"""
     assert set(row["ours"]) == {"tuned", "untuned", "without wgmma"} and len(row["peers"]) == 2
     assert all(len(it["times"]) == 2 for it in [*row["ours"].values(), *row["peers"].values()])
     assert len((tmp_path / "conv-shapes.jsonl").read_text().splitlines()) == 3
-    assert "mma-" in (tmp_path / "tuning.json").read_text()
+    log = [json.loads(it) for it in (tmp_path / "candidates.jsonl").read_text().splitlines()]
+    assert {it["candidate"].partition("-")[0] for it in log if "measured_us" in it} == {"mma"}
+    # They were tuned with `--disable conv_wgmma`, and the winners of part of a field are not kept.
+    assert json.loads((tmp_path / "tuning.json").read_text())["gpus"] == {}
