@@ -8,6 +8,7 @@ import pty
 import sys
 import time
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -189,6 +190,16 @@ def test_precision_is_for_gpus():
         optimize(model, precision="half")
 
 
+def test_a_rule_can_be_turned_off():
+    model = network()
+    for rules in ("conv_mma", iter(["cse", "conv_mma"])):
+        fast = optimize(model, precision="fp16", simulate="sm_80", disable=rules)
+        assert_close(fast(X), model(X), 1e-2)
+        assert compiled(fast) == {""} and "_conv_mma" not in explain(fast, kernels=True)
+    fast = optimize(model, disable="no-such-rule")
+    assert "no-such-rule" in said(lambda: fast(X))[1]
+
+
 @pytest.mark.parametrize(
     "exclude, paths",
     [
@@ -267,6 +278,16 @@ def test_roi_ops_with_both_forms_of_boxes_and_one_part_excluded():
     (plan,) = report.compiled[""]
     assert "2 roi_align" in report and "2 ps_roi_align" in report and '"aside' not in plan
     assert "PyTorch runs aside: it is excluded" in report and list(report.left) == ["aside"]
+
+
+def test_a_model_that_a_release_saved_still_runs():
+    saved = torch.load(
+        Path(__file__).parents[1] / "samples/torch-save-1/model.pt", weights_only=False
+    )
+    fast = saved["model"]
+    assert_close(fast(saved["input"]), saved["output"])
+    assert compiled(fast) == {""} and list(explain(fast).left) == ["1"]
+    assert fast.forward.settings.target.precision == "fp32"
 
 
 def through_a_file(model):

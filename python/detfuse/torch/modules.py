@@ -157,17 +157,19 @@ def optimize(
     precision: Precision | None = None,
     *,
     simulate: str | None = None,
+    disable: str | Iterable[str] = (),
 ) -> M:
     """Returns a model that is called as `model` is and shares its weights. `model` stays eager.
 
     Each part is compiled when it is first called. `exclude` lists the modules that must run their
     own code, as paths, `fnmatch` patterns of paths, or classes. Without a `precision`, each call
     follows PyTorch's tf32 settings and autocast. `simulate="sm_80"` runs that GPU's kernels on the
-    simulator, for CPU tensors.
+    simulator, for CPU tensors. `disable` turns off rules of the compiler, such as "conv_wgmma".
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"optimize takes a Python nn.Module, not {type(model).__name__}")
-    settings = Settings(Target(precision, simulate))
+    rules = disable if isinstance(disable, str) else tuple(disable)
+    settings = Settings(Target(precision, simulate, rules))
     twins = _twins(model)
     twin: Any = twins[id(model)]
     for exclusion in [exclude] if isinstance(exclude, str | type) else exclude or ():

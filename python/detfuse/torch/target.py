@@ -1,5 +1,6 @@
 """Where and how graphs are compiled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from .numerics import Numerics
 class Target:
     precision: str | None = None  # None follows PyTorch's own settings.
     simulate: str | None = None  # The architecture of a simulated GPU, which takes CPU tensors.
+    disable: str | Sequence[str] = ()  # Rules of the compiler.
 
     def __post_init__(self) -> None:
         if self.precision is not None:
@@ -37,7 +39,7 @@ class Target:
             fuse=True,
             threads=0,
             exclude=[],
-            disable=[],
+            disable=[self.disable] if isinstance(self.disable, str) else list(self.disable),
             tuning=None,
             cache_dir=None,
             dump_dir=None,
