@@ -45,7 +45,7 @@ class Bench:
         target = ["--device=cuda"] if self.timed else ["--device=sim", "--arch=sm_90a"]
         flags, limit = [*target, *self.mode.flags], 900 if options.small else 75
         self.out.mkdir(parents=True, exist_ok=True)
-        self.command = Command(options.detfuse.resolve(), flags, self.out / "commands.log", limit)
+        self.command = Command([options.detfuse.resolve()], flags, self.out / "commands.log", limit)
         self.rows = {name: Row() for name in options.workload or WORKLOADS}
         self.files: dict[str, list[str]] = {}  # The command's words for each exported workload.
         self.final: dict[str, list[str]] = {}  # Those for its best kernels that need no tuning.
@@ -193,7 +193,7 @@ class Bench:
                 f"--output-dir={self.scratch}/ncu",
             ]
             limit = min(self.command.limit, time_until(deadline))
-            ended = processes.run([*ncu, self.command.program, *run], limit)
+            ended = processes.run([*ncu, *self.command.program, *run], limit)
             said = file.read_text(errors="replace") if file.exists() else ""
             # A container, or a driver's setting, may withhold the counters.
             refusals = [it for it in said.splitlines() if it.startswith("==ERROR==")]

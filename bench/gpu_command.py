@@ -1,7 +1,9 @@
-"""Calls the command on a GPU, and gets past the kernels that fault or hang there."""
+"""Calls the command or a benchmark on a GPU, and gets past the kernels that fault or hang there."""
 
+import json
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,11 +14,12 @@ FAILED, UNENDED = "failed: ", ": it did not end"  # As a record of a check has t
 HANG = 10  # Seconds. The check and timing of a kernel take a fraction of one.
 # Each kernel that kills a process costs a restart. This many rule out the others of their kind.
 PATIENCE = {"chain": ("chain-", 3), "conv_wgmma": ("wgmma-", 6)}
+CASUALTIES = "casualties.json"  # Beside the log, for a later program to start from.
 
 
 @dataclass
 class Command:
-    program: Path
+    program: Sequence[str | Path]
     flags: list[str]  # For the device and the precision.
     log: Path
     limit: float  # Seconds for which a process may go on without finishing a kernel's check.
@@ -38,6 +41,7 @@ class Command:
             if not ended.failure or not culprits:
                 return ended
             self.casualties += culprits
+            self.log.with_name(CASUALTIES).write_text(json.dumps(self.casualties), encoding="utf-8")
 
     def _once(self, words: list[str], deadline: float) -> tuple[Ended, list[str]]:
         checks = Path(os.environ["DETFUSE_CACHE_DIR"], "checks")
@@ -57,9 +61,9 @@ class Command:
             stalled = quiet > self.limit and words[0] != "compile"
             return f"it made no progress for {self.limit:.0f} s" * stalled
 
-        ended = processes.run([self.program, *words], time_until(deadline), watch=hung)
+        ended = processes.run([*self.program, *words], time_until(deadline), watch=hung)
         with self.log.open("a", encoding="utf-8") as log:
-            print("$ detfuse", *words, file=log)
+            print("$", Path(self.program[-1]).name, *words, file=log)
             print(ended.output * bool(ended.failure or words[0] == "run"), ended.failure, file=log)
         # The deadline may fall in the middle of a sound kernel's check.
         return ended, newest_failure() if ended.failure and time_until(deadline) else []

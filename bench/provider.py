@@ -33,7 +33,8 @@ def open_session(who: str, model: Path, options: argparse.Namespace) -> Any:
     if who == "detfuse":
         settings.enable_profiling, settings.profile_file_prefix = True, str(model.with_suffix(""))
         precision = "fp16" if on_gpu else "fp32"
-        return detfuse.ort.session(model, options.device, settings, precision=precision)
+        choices = {"precision": precision, "disable": options.disable}
+        return detfuse.ort.session(model, options.device, settings, **choices)
     provider = "CUDAExecutionProvider" if on_gpu else "CPUExecutionProvider"
     return onnxruntime.InferenceSession(model, settings, providers=[provider])
 
@@ -77,6 +78,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, nargs=2, action="append", metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--disable", action="append", metavar="RULE")
     parser.add_argument("--pretrained", action="store_true", help="fetch the backbones' weights")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -38,7 +38,7 @@ def contenders(
 
     simulate = "sm_90a" if options.device == "sim" else None
     precision: Any = "fp32" if options.device == "cpu" else "fp16"
-    fast = detfuse.torch.optimize(model, precision=precision, simulate=simulate)
+    fast = detfuse.torch.optimize(model, (), precision, simulate=simulate, disable=options.disable)
     runs = {"detfuse": lambda: fast(images), "eager": as_peer(peer)}
     if not options.no_compile:
         runs["torch.compile"] = as_peer(torch.compile(copy.deepcopy(peer)))
@@ -106,6 +106,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--disable", action="append", default=[], metavar="RULE")
     parser.add_argument("--pretrained", action="store_true", help="fetch the backbones' weights")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "(?!detfuse)")

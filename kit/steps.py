@@ -1,5 +1,7 @@
 """The kit's steps. Each fills in its section of the report, and ends by its deadline."""
 
+import json
+import math
 import re
 import shutil
 import tempfile
@@ -9,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import processes
+from gpu_command import CASUALTIES, Command
 from processes import Ended, time_until
 from report import Section
 from suites import WORKERS, GoogleTest, Pytest, Runner, Suite
@@ -136,6 +139,24 @@ def bench(machine: Machine, section: Section, deadline: float) -> None:
     section.details *= not section.tables() or "Traceback" in ended.output
 
 
+def time_past_failures(script: Path, flags: list[str], section: Section, deadline: float) -> None:
+    """A restart is slow here, so the kernels that `bench` lost count towards leaving a kind out."""
+    earlier = section.folder.with_name("bench") / CASUALTIES
+    known = json.loads(earlier.read_text(encoding="utf-8")) if earlier.exists() else []
+    log = section.folder / "commands.log"
+    command = Command(processes.python(script), [], log, math.inf, list(known))
+    _conclude(section, ended := command.call(flags, deadline))
+    lost = command.casualties[len(known) :]
+    notes = [f"- FAILED: {it[:400]}" for it in lost]
+    notes += [f"- With --disable {rule}, after failures" for rule in command.disabled]
+    rows = [it for it in ended.output.splitlines() if it.startswith("|")]
+    section.summary = "\n\n".join("\n".join(it) for it in (notes, rows) if it)
+    if lost:
+        section.verdict = f"FAILED: {len(lost)} kernels faulted or hung"
+    elif ended.failure and not time_until(deadline):
+        section.verdict = "not run to its end: no time was left"
+
+
 def whole_models(words: list[str], machine: Machine, section: Section, deadline: float) -> None:
     script, *flags = words
     if not machine.real and script == "provider.py":
@@ -144,13 +165,7 @@ def whole_models(words: list[str], machine: Machine, section: Section, deadline:
         section.verdict = "not run: no time was left"
     else:
         flags += ["--device=cuda" if machine.real else "--device=sim"]
-        ended = processes.run(
-            processes.python(KIT / "bench" / script, *flags), time_until(deadline)
-        )
-        _conclude(section, ended)
-        section.summary = "\n".join(it for it in ended.output.splitlines() if it.startswith("|"))
-        if ended.failure and not time_until(deadline):
-            section.verdict = "not run to its end: no time was left"
+        time_past_failures(KIT / "bench" / script, flags, section, deadline)
 
 
 STEPS: dict[str, Step] = {

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -58,3 +59,34 @@ gpu.main()"""
     assert {it["candidate"].partition("-")[0] for it in log if "measured_us" in it} == {"mma"}
     # They were tuned with `--disable conv_wgmma`, and the winners of part of a field are not kept.
     assert json.loads((tmp_path / "tuning.json").read_text())["gpus"] == {}
+
+
+TWO_CONVS = """
+import sys, torch, warnings, detfuse.torch
+warnings.filterwarnings("error", "detfuse")
+model = torch.nn.Sequential(*(torch.nn.Conv2d(64 * n, 64 * n + 64, 3) for n in (1, 2))).eval()
+rules = [it.removeprefix("--disable=") for it in sys.argv[2:]]
+fast = detfuse.torch.optimize(model, precision="fp16", simulate="sm_90a", disable=rules)
+x = torch.randn(1, 64, 12, 12)
+with torch.no_grad():
+    torch.testing.assert_close(fast(x), model(x), atol=1e-2, rtol=0)
+print("| a figure |")
+"""
+
+
+@pytest.mark.parametrize(("earlier", "lost"), [(0, 2), (5, 1), (6, 0)])
+def test_a_whole_model_keeps_its_figure_when_kernels_fault(tmp_path, monkeypatch, earlier, lost):
+    monkeypatch.syspath_prepend(ROOT / "kit")
+    import steps
+
+    monkeypatch.setenv("DETFUSE_SIM_FAULT", "wgmma")
+    monkeypatch.setenv("DETFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    for step in ("bench", "detectors"):
+        (tmp_path / step).mkdir()
+    (tmp_path / "bench" / steps.CASUALTIES).write_text(json.dumps(["wgmma-64x64"] * earlier))
+    (script := tmp_path / "script.py").write_text(TWO_CONVS)
+    section = steps.Section(tmp_path / "detectors")
+    steps.time_past_failures(script, ["--device=sim"], section, time.monotonic() + 300)
+    assert section.summary.endswith("| a figure |"), section.details
+    assert (section.summary.count("- FAILED: wgmma-"), section.failed) == (lost, lost > 0)
+    assert ("With --disable conv_wgmma" in section.summary) == (earlier > 0)
