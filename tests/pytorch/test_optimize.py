@@ -185,7 +185,7 @@ def test_precision_is_for_gpus():
     assert "computes in fp32" in said(lambda: on_cpu(X))[1]
     fast = optimize(model, precision="fp16", simulate="sm_80")
     assert_close(fast(X), model(X), 1e-2)
-    assert "conv_mma" in explain(fast, kernels=True)
+    assert "_conv_mma" in explain(fast, kernels=True)
     with pytest.raises(ValueError, match="must be one of fp32, tf32, fp16, bf16"):
         optimize(model, precision="half")
 

@@ -168,8 +168,7 @@ def optimize(
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"optimize takes a Python nn.Module, not {type(model).__name__}")
-    rules = disable if isinstance(disable, str) else tuple(disable)
-    settings = Settings(Target(precision, simulate, rules))
+    settings = Settings(Target(precision, simulate, disable))
     twins = _twins(model)
     twin: Any = twins[id(model)]
     for exclusion in [exclude] if isinstance(exclude, str | type) else exclude or ():

@@ -1,6 +1,6 @@
 """Where and how graphs are compiled."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +15,11 @@ from .numerics import Numerics
 class Target:
     precision: str | None = None  # None follows PyTorch's own settings.
     simulate: str | None = None  # The architecture of a simulated GPU, which takes CPU tensors.
-    disable: str | Sequence[str] = ()  # Rules of the compiler.
+    disable: Iterable[str] = ()  # The compiler's rules to turn off. One may come as a string.
 
     def __post_init__(self) -> None:
+        rules = [self.disable] if isinstance(self.disable, str) else self.disable
+        object.__setattr__(self, "disable", tuple(rules))
         if self.precision is not None:
             choose("precision", self.precision, PRECISIONS)
 
@@ -39,7 +41,7 @@ class Target:
             fuse=True,
             threads=0,
             exclude=[],
-            disable=[self.disable] if isinstance(self.disable, str) else list(self.disable),
+            disable=list(self.disable),
             tuning=None,
             cache_dir=None,
             dump_dir=None,
