@@ -8,6 +8,9 @@
 
 #include <detfuse/detfuse.hpp>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 namespace nb = nanobind;
 using namespace detfuse;
 
@@ -179,6 +182,12 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(Translate);
   module.attr("version") = detfuse_version();
   module.def("assign_stages", AssignStages);
+  module.def(
+      "digest",
+      [](uintptr_t memory, size_t bytes) {
+        return XXH3_64bits(reinterpret_cast<const void*>(memory), bytes);
+      },
+      Unlocked());
 
   nb::class_<Arrays>(module, "Arrays").def(nb::init<const nb::list&, bool>());
 
