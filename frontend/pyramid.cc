@@ -173,9 +173,9 @@ class LevelRule {
 
  private:
   static const Node* VariableOf(const Node& node) {
-    static const std::set<std::string> kRising = {"add", "sub",   "mul",  "div",   "sqrt",
-                                                  "log", "floor", "ceil", "round", "min",
-                                                  "max", "clip",  "relu", "cast"};
+    static const std::set<std::string> kRising = {"add", "sub",  "mul",   "div",  "sqrt",
+                                                  "log", "log2", "floor", "ceil", "round",
+                                                  "min", "max",  "clip",  "relu", "cast"};
     const auto varies = [](const Node* operand) { return !ScalarOf(*operand); };
     if (!kRising.contains(node.op->name) || std::ranges::count_if(node.operands, varies) != 1 ||
         SizeOf(node.type.dtype) == 1)

@@ -23,6 +23,7 @@ enum class FormulaKind {
   kEqual,  // 1 or 0; likewise kLess.
   kLess,
   kSelect,  // The second argument unless the first is 0, else the third.
+  kLog2,    // Exact at powers of two.
 };
 
 }  // namespace detfuse

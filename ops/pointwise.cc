@@ -156,6 +156,7 @@ std::vector<OpDef> PointwiseOps() {
       Row("abs(x)", Formula(kMax, {x, x * -1.0f}) + 0.0f, "The magnitude", kEither),
       Row("exp(x)", {kExp, {x}}, "e to the power `x`"),
       Row("log(x)", {kLog, {x}}, "The natural logarithm"),
+      Row("log2(x)", {kLog2, {x}}, "The logarithm to base 2, exact at powers of two"),
       Row("sqrt(x)", {kSqrt, {x}}, "The square root"),
       Row("floor(x)", {kFloor, {x}}, "Rounds down"),
       Row("ceil(x)", Formula(kFloor, {x * -1.0f}) * -1.0f, "Rounds up"),

@@ -16,13 +16,16 @@ Value Polynomial(const Value& x, const std::vector<double>& coefficients) {
   return sum;
 }
 
-// With x = m * 2^e and m near 1, log m = 2 atanh((m - 1) / (m + 1)).
-Value Log(const Value& x) {
+// With x = m * 2^e and m near 1, log m = 2 atanh((m - 1) / (m + 1)). The result is
+// e * of_two + log m * of_e, where those are the logarithms of 2 and of Euler's number.
+Value Log(const Value& x, double of_two, double of_e) {
   const Value tiny = x < 0x1p-126, bits = Bits(Select(tiny, x * 0x1p24, x));
   const Value e = (bits - 0x3f3504f3) >> 23, m = FromBits(bits - (e << 23));  // From sqrt(1/2).
   const Value s = (m - 1.0) / (m + 1.0);
-  const Value log = MulAdd(ToFloat(e) - Select(tiny, 24.0, 0.0), std::numbers::ln2,
-                           s * Polynomial(s * s, {2. / 9, 2. / 7, 2. / 5, 2. / 3, 2}));
+  std::vector<double> series = {2. / 9, 2. / 7, 2. / 5, 2. / 3, 2};
+  for (double& coefficient : series) coefficient *= of_e;
+  const Value log =
+      MulAdd(ToFloat(e) - Select(tiny, 24.0, 0.0), of_two, s * Polynomial(s * s, series));
   return Select(x == 0.0, -INFINITY, Select(x < 0.0, NAN, Select(x < INFINITY, log, x)));
 }
 
@@ -122,7 +125,9 @@ Value Compute(const Formula& formula, const Values& operands) {
     case kExp:
       return Exp(x[0]);
     case kLog:
-      return Log(x[0]);
+      return Log(x[0], std::numbers::ln2, 1);
+    case kLog2:
+      return Log(x[0], 1, std::numbers::log2e);
     case kFloor:
       return Intrinsic("floor", x[0]);
     case kRound:

@@ -23,8 +23,8 @@ std::string Literal(const Node& constant) {
 std::string Print(const Formula& formula, const std::vector<std::string>& operands, bool in_float) {
   // The functions of formula.cuh, by `Formula::Kind`.
   constexpr std::string_view kFunctions[] = {
-      "",     "",    "Add", "Sub",   "Mul",         "Div", "Min",   "Max",  "Sqrt",  "Sigmoid",
-      "Tanh", "Exp", "Log", "Floor", "RoundToEven", "Mod", "Equal", "Less", "Select"};
+      "",     "",    "Add", "Sub",   "Mul",         "Div", "Min",   "Max",  "Sqrt",   "Sigmoid",
+      "Tanh", "Exp", "Log", "Floor", "RoundToEven", "Mod", "Equal", "Less", "Select", "Log2"};
   if (formula.kind == Formula::Kind::kOperand) return operands[formula.operand];
   if (formula.kind == Formula::Kind::kNumber) {
     return in_float ? Arguments::Float(formula.number)

@@ -15,6 +15,7 @@ PORTABLE float Sqrt(float x) { return __fsqrt_rn(x); }
 PORTABLE float Sigmoid(float x) { return __fdividef(1, __fadd_rn(1, __expf(-x))); }
 PORTABLE float Exp(float x) { return expf(x); }
 PORTABLE float Log(float x) { return logf(x); }
+PORTABLE float Log2(float x) { return log2f(x); }
 #else
 PORTABLE float Add(float a, float b) { return a + b; }
 PORTABLE float Sub(float a, float b) { return a - b; }
@@ -23,6 +24,7 @@ PORTABLE float Sqrt(float x) { return sqrtf(x); }
 PORTABLE float Sigmoid(float x) { return 1 / (1 + exp(-static_cast<double>(x))); }
 PORTABLE float Exp(float x) { return exp(static_cast<double>(x)); }
 PORTABLE float Log(float x) { return log(static_cast<double>(x)); }
+PORTABLE float Log2(float x) { return log2(static_cast<double>(x)); }
 #endif
 PORTABLE float Mul(float a, float b) { return Times(a, b); }
 PORTABLE float Tanh(float x) { return tanhf(x); }
@@ -96,6 +98,7 @@ PORTABLE T Apply(detfuse::FormulaKind kind, const T* x) {
     if (kind == Kind::kTanh) return Tanh(a);
     if (kind == Kind::kExp) return Exp(a);
     if (kind == Kind::kLog) return Log(a);
+    if (kind == Kind::kLog2) return Log2(a);
     return kind == Kind::kFloor ? Floor(a) : RoundToEven(a);
   }
 }

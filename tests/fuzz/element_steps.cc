@@ -61,7 +61,7 @@ Node* PointwiseStep(Maker& make, Node* x) {
       return make.Add("hard_sigmoid", {x, make.Scalar(0.2), make.Scalar(0.5)});
     case 7:
       if (!make.wild()) x = make.Add("add", {make.Add("abs", {x}), make.Scalar(0.25)});
-      return make.Add(any({"log", "sqrt"}), {x});
+      return make.Add(any({"log", "log2", "sqrt"}), {x});
     case 8:
       if (make.OneIn(2))
         return make.Add("exp", {make.wild() ? x : make.Add("min", {x, make.Scalar(2)})});

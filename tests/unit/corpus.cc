@@ -288,9 +288,9 @@ std::vector<CorpusCase> CpuEdges() {
        {},
        "conv_depthwise"},
       {"Functions", "pointwise", R"(graph @g(%x: f32[700]) {
-         %wide = constant 100 : f32[]  %0 = mul(%x, %wide)  %e = exp(%0)  %l = log(%e)  %m = log(%x)
+         %wide = constant 100 : f32[]  %0 = mul(%x, %wide)  %e = exp(%0)  %l = log(%e)  %m = log(%x)  %b = log2(%x)
          %t = tanh(%0)  %s = sigmoid(%0)  %r = round(%0)  %f = floor(%0)  %q = sqrt(%x)  %i = cast(%0) : i8[700]
-         return %e, %l, %m, %t, %s, %r, %f, %q, %i })"},
+         return %e, %l, %m, %b, %t, %s, %r, %f, %q, %i })"},
   };
 }
 

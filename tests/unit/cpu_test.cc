@@ -125,7 +125,7 @@ TEST_F(OnTheCpu, ElementaryFunctionsAreAccurateAtEveryMagnitude) {
   std::vector<float> x = {0, -0.0f, INFINITY, -INFINITY, NAN, 88.7f, -87.3f};
   for (int i = -1490; i < 1280; i += 7)
     x.insert(x.end(), {std::exp2(i / 10.0f), -std::exp2(i / 200.0f)});
-  for (const char* op : {"exp", "log", "tanh", "sigmoid"}) {
+  for (const char* op : {"exp", "log", "log2", "tanh", "sigmoid"}) {
     const std::string text = Cat("graph @g(%x: f32[n]) { %y = ", op, "(%x) return %y }");
     const std::vector<Tensor> inputs = {Floats({std::ssize(x)}, x)};
     const std::vector<float> expected =
