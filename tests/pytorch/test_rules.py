@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from test_opinfo import Sample, outcome
+from test_opinfo import check as agree
 from torch import nn
 from torch_harness import DEVICE, Function, assert_close, conv, nothing_compiles, placed
 
@@ -183,6 +185,111 @@ def test_a_nearest_resize_breaks_ties_as_pytorch_does():
         for size in range(1, 100):
             assert_close(fast(x, size), model(x, size))
     assert len(explain(fast).compiled[""]) == 1
+
+
+def values(*numbers, dtype=torch.float32):
+    return torch.tensor(numbers, dtype=dtype, device=DEVICE)
+
+
+ODD = values(0, -0.0, math.inf, -math.inf, math.nan, 1e-40, -30, 30, 3, -3, 0.3, -0.3)
+BYTES = values(0, 1, 7, 44, 200, 255, dtype=torch.uint8)
+LONGS = values(0, -1, 2049, 2051, 2**24 + 1, 2**32 + 7, -(2**62), dtype=torch.int64)
+HALVES = values(0, 0.1, -0.1, 1e-3, 2, -6e4, 6e4, dtype=torch.float16)
+POWERS = values(*(2.0**it for it in range(-149, 128)))
+WHOLE = torch.arange(1.0, 200, device=DEVICE)
+# Each has a function and its inputs. Rounding to whole numbers shows an error in the last place.
+VALUES = {
+    "alpha": (lambda x: (torch.rsub(x, 1, alpha=0.9), torch.rsub(x, x * 3, alpha=2)), ODD),
+    "log2": (lambda x: (x.log2().floor(), x.log2().ceil()), POWERS),
+    "reflected_division": (lambda x: (x / x * 0 + (41 / x)).floor(), WHOLE),
+    "means": (lambda x: x.view(1, 1, -1, 1).expand(1, 1, -1, 41).mean(-1).floor(), WHOLE),
+    "activations": (lambda x: (F.silu(x), F.mish(x), F.gelu(x, approximate="tanh")), ODD),
+    "slopes": (lambda x: [F.leaky_relu(x, it) for it in (0.1, 0, -0.5, math.inf)], ODD),
+    "filled_zero": (lambda x: F.pad(x, (1, 1), value=-0.0), ODD),
+    "quantiser": (lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 7), ODD),
+    "zero_norm": (lambda x: F.normalize(x[:, None]), HALVES),
+    "wrapped_scalars": (lambda x: (x == -1, x < 300, x + 300, x * -1, x > 6.5), BYTES),
+    "wrapped_tensor": (lambda x, y: (torch.maximum(x, y), x == y), BYTES, LONGS[5]),
+    "rounded_integers": (lambda x: (x + (x * 0 + 1).half() - 2048, x == 2.0**24), LONGS),
+    "narrow_scalars": (lambda x: ((x + 0.1) * 6e4, x * 1e5, x / 1e5, x == 0.1), HALVES),
+    "wider_operand": (lambda x, y: x.add_(y), HALVES, HALVES.float() * -1.5),
+    "stored_comparison": (lambda x: x.lt_(7.5), BYTES),
+    "bool_fill": (lambda x: x + torch.full_like(x, 0.5, dtype=torch.bool), ODD),
+    "large_size": (lambda x: x + x.size(0) * 10**9, LONGS),
+}
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_rule_keeps_pytorchs_types_and_special_values(name):
+    function, *inputs = VALUES[name]
+    assert agree(name, Sample(function), inputs, []) == ["lowered"]
+
+
+TENTH = torch.tensor(0.1, dtype=torch.float64)
+REFUSED = {
+    "compared_as_doubles": (lambda x: x == TENTH, ODD[10] / 3),
+    "nan_bound": (lambda x: x.clamp(min=math.nan), ODD),
+    "checked_fill": (lambda x: torch.full_like(x, x[0]), BYTES),
+    "root_of_fp16": (lambda x: x**0.5, ODD.half()),
+}
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="they follow PyTorch's kernels for the CPU")
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_rule_refuses_what_it_would_get_wrong(name):
+    function, *inputs = REFUSED[name]
+    assert agree(name, Sample(function), inputs, []) == ["left"]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it has run on the GPU")
+@pytest.mark.parametrize("name", ["log2", "slopes", "quantiser", "wrapped_scalars"])
+def test_special_values_on_the_simulator(name):
+    function, *inputs = VALUES[name]
+    assert agree(name, Sample(function), inputs, [], simulate="sm_80") == ["lowered"]
+
+
+def test_gelu_keeps_infinity():
+    """oneDNN's kernel, which PyTorch takes for some CPU tensors, gives NaN."""
+    fast = optimize(Sample(F.gelu))
+    got = outcome(fast, [values(math.inf, -math.inf, 1e30, -1e30)])[0]
+    torch.testing.assert_close(got, values(math.inf, math.nan, 1e30, 0), equal_nan=True)
+    assert explain(fast).compiled and "PyTorch runs" not in explain(fast)
+
+
+MAP = 2, 8, 4, 4
+# Each has a function, the shapes that are traced, and others for which PyTorch does something else.
+CHANGES = {
+    "circular_cut": (lambda x: F.pad(x, (4 - x.size(2), 2), "circular"), [(1, 1, 3)], [(1, 1, 6)]),
+    "reflected_cut": (lambda x: F.pad(x, (4 - x.size(2), 2), "reflect"), [(1, 1, 3)], [(1, 1, 6)]),
+    "two_turns": (lambda x: F.pad(x, (3, 0), "circular"), [(1, 1, 3)], [(1, 1, 2)]),
+    "two_reflections": (lambda x: F.pad(x, (0, 3), "reflect"), [(1, 1, 4)], [(1, 1, 3)]),
+    "long_cut": (lambda x: F.pad(x, (-3, 5)), [(4,)], [(2,)]),
+    "short_split": (lambda x: x.split([1, 2]), [(3,)], [(5,)]),
+    "unused_piece": (lambda x: x.split([2, x.size(0) - 2])[1][:0], [(3,)], [(1,)]),
+    "index": (lambda x: x[2][:0], [(3, 2)], [(2, 2)]),
+    "expand": (lambda x: x.expand(1, 3), [(1, 3)], [(2, 3)]),
+    "expand_as": (lambda x, y: x.expand_as(y), [(3,), (3,)], [(3,), (1,)]),
+    "open_size": (lambda x: x.view(x.size(0), -1), [(2, 3)], [(0, 3)]),
+    "two_reshapes": (lambda x: x.view(-1, 2).view(-1), [(4,)], [(3,)]),
+    "growth_in_place": (lambda x, y: x[1:].clone().add_(y[1:]), [(3,), (3,)], [(2,), (3,)]),
+    "no_maximum": (lambda x: x.amax(1), [(2, 3)], [(2, 0)]),
+    "no_rows": (lambda x: F.conv2d(x, EIGHT.view(1, 8, 1, 1), padding=1), [MAP], [(2, 8, 0, 4)]),
+    "no_channels": (lambda x: F.max_pool2d(x, 2), [MAP], [(2, 0, 4, 4)]),
+    "resized_away": (lambda x: F.interpolate(x, scale_factor=0.5), [MAP], [(2, 8, 1, 4)]),
+    "lone_value": (F.instance_norm, [MAP], [(2, 8, 1, 1)]),
+    "lone_group": (lambda x: F.group_norm(x, 8), [MAP], [(1, 8, 1, 1)]),
+    "short_weight": (lambda x, w: F.group_norm(x, 2, w), [MAP, (8,)], [MAP, (1,)]),
+    "many_slopes": (lambda x: F.prelu(x[:, 1:], EIGHT), [(2, 9)], [(2, 2)]),
+    "large_fill": (lambda x: x.new_full((2,), len(x), dtype=torch.uint8), [(3,)], [(300,)]),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_plan_does_not_serve_sizes_that_its_rule_does_not_hold_for(name):
+    function, *calls = CHANGES[name]
+    traced, later = ([torch.randn(it, device=DEVICE) for it in shapes] for shapes in calls)
+    first, second = agree(name, Sample(function), traced, [later])
+    assert first == "lowered" and second != "other sizes with no new trace"
 
 
 LEFT = {

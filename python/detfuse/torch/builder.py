@@ -44,6 +44,9 @@ class Extent:
     def __str__(self) -> str:
         return self.text
 
+    def __bool__(self) -> bool:
+        raise Unsupported("an argument depends on a size")
+
     __add__, __radd__ = _infix("+"), _infix("+", True)
     __sub__, __rsub__ = _infix("-"), _infix("-", True)
     __mul__, __rmul__ = _infix("*"), _infix("*", True)
@@ -86,6 +89,20 @@ class Operand:
         return len(self.shape)
 
 
+def promoted(*operands: Operand | Dim | float) -> torch.dtype:
+    """The type in which PyTorch combines them. The first is a tensor."""
+
+    def stand_in(x: Operand | Dim | float) -> Any:
+        if not isinstance(x, Operand):
+            return 0 if isinstance(x, Extent) else x
+        dtype = x.dtype if x.constant is None else x.constant.dtype
+        return torch.empty([1] * x.rank, dtype=dtype, device="meta")
+
+    first, *others = map(stand_in, operands)
+    types = [torch.result_type(first, it) for it in others or [first]]
+    return functools.reduce(torch.promote_types, types)
+
+
 def _spell(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_spell, value))}]"
@@ -96,14 +113,17 @@ class Builder:
     """Ops may find that two extents must be equal, and the graph is then worth building again.
 
     `facts` gives the value of each symbol that turned out not to be free, and is added to. In a
-    `trial`, constants are not copied and the graph only tells types.
+    `trial`, constants are not copied and the graph only tells types. The graph stands for PyTorch's
+    ops only in calls in which none of the `margins` is negative.
     """
 
     def __init__(self, facts: dict[str, Dim], numerics: Numerics, trial: bool = False) -> None:
         self.graph, self.facts, self._trial = _native.Graph(), facts, trial
         self.numerics = numerics
+        self.margins: list[Extent] = []
         self.examples: dict[str, int] = {}  # Each symbol's value in the trace.
         self.result = torch.float32  # The type that the op at hand must give.
+        self.on_cpu = True  # Whether PyTorch would run it on the CPU.
         self._inputs = 0
 
     def _operand(self, value: int, constant: torch.Tensor | None = None) -> Operand:
@@ -136,12 +156,11 @@ class Builder:
         return x if declared == wanted else self.reshape(x, wanted)
 
     def constant(self, tensor: torch.Tensor) -> Operand:
-        if tensor.dtype == torch.float64 and tensor.dim() == 0:
-            tensor = tensor.float()
-        require(tensor.dtype in IR_TYPES, f"{tensor.dtype} is not supported")
+        kept = tensor.float() if tensor.dtype == torch.float64 and tensor.dim() == 0 else tensor
+        require(kept.dtype in IR_TYPES, f"{kept.dtype} is not supported")
         if self._trial:
-            return self._operand(self.input(tensor.dtype, tensor.shape).id, tensor)
-        capsule = Torch(torch.device("cpu")).export(tensor.detach().cpu())
+            return self._operand(self.input(kept.dtype, kept.shape).id, tensor)
+        capsule = Torch(torch.device("cpu")).export(kept.detach().cpu())
         return self._operand(self.graph.constant(_native.Arrays([capsule], False)), tensor)
 
     def op(
@@ -161,18 +180,35 @@ class Builder:
     def cast(self, x: Operand, dtype: torch.dtype) -> Operand:
         return x if x.dtype == dtype else self.op("cast", x, dtype=dtype)
 
-    def number(self, x: Operand | Dim | float, floating: bool = True) -> Operand:
-        """`x` as an operand of floats, or else of integers."""
+    def number(self, x: Operand | Dim | float, dtype: torch.dtype = torch.float32) -> Operand:
+        """`x` as an operand of that type, rounded or wrapped as PyTorch would."""
         if isinstance(x, Extent):
+            # PyTorch checks the range of some arguments, and a size may be any of them.
+            require(dtype != torch.bool, "it takes a size for a bool")
+            limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+            if limits.max < 2**31:
+                self.at_least(int(limits.min), x)
+                self.at_least(x, int(limits.max))
             x = self.op("extents", values=[x], shape=[])
-        if not isinstance(x, Operand):
-            require(isinstance(x, int | float), "an operand is no number")
-            return self.constant(
-                torch.tensor(x, dtype=torch.float32 if floating else torch.int64, device="cpu")
-            )
-        if x.dtype.is_floating_point == floating:
-            return x
-        return self.cast(x, torch.float32 if floating else torch.int64)
+        if isinstance(x, Operand):
+            return self.cast(x, dtype)
+        require(isinstance(x, float) or isinstance(x, int) and abs(x) < 2**63, "it takes no number")
+        require(dtype in IR_TYPES, f"{dtype} is not supported")
+        exact = torch.float64 if isinstance(x, float) else torch.int64
+        return self.constant(torch.tensor(x, dtype=exact, device="cpu").to(dtype))
+
+    def at_least(self, least: Dim, *dims: Dim) -> None:
+        """What PyTorch or a rule needs of the sizes, in the trace and in every later call."""
+        for margin in (dim - least for dim in dims if dim != least):
+            require(self.example(margin) >= 0, "its rule does not hold for these sizes")
+            if isinstance(margin, Extent):
+                self.margins.append(margin)
+
+    def same(self, these: Sequence[Dim], those: Sequence[Dim]) -> None:
+        """Unlike `equate`, it holds a later call to this whatever the expressions are."""
+        for a, b in zip(these, those, strict=True):
+            self.at_least(a, b)
+            self.at_least(b, a)
 
     def example(self, dim: Dim) -> int:
         return evaluate(dim, self.examples)
@@ -181,10 +217,10 @@ class Builder:
     def is_quotient(dim: Dim) -> bool:
         return bool(re.search(r"/[^\d]", str(dim)))
 
-    def fix(self, dim: Dim) -> None:
-        """Makes constants of its symbols. Those of a quotient may well vary and cancel."""
-        require(not self.is_quotient(dim), "an extent that must be fixed may vary")
-        for name in SYMBOL.findall(str(dim)):
+    def fix(self, *dims: Dim) -> None:
+        """Makes constants of their symbols. Those of a quotient may well vary and cancel."""
+        require(not any(map(self.is_quotient, dims)), "an extent that must be fixed may vary")
+        for name in SYMBOL.findall(_spell(dims)):
             if isinstance(known := self.resolve(Extent(name)), Extent) and SYMBOL.fullmatch(
                 known.text
             ):

@@ -34,11 +34,6 @@ def _product(b: Builder, op: str, *operands: Operand, **attributes: Any) -> Oper
     return b.op(op, *factors, *operands[2:], tf32=tf32 and b.result == torch.float32, **attributes)
 
 
-def _fix(b: Builder, *dims: Dim) -> None:
-    for dim in dims:
-        b.fix(dim)
-
-
 @rule("conv2d", heavy=True)
 def conv2d(
     b: Builder,
@@ -50,7 +45,8 @@ def conv2d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Operand:
-    _fix(b, input.shape[1], *weight.shape)
+    b.fix(input.shape[1], *weight.shape)
+    b.at_least(1, *input.shape[1:])
     window = _window(stride, padding, dilation)
     return _add_bias(b, _product(b, "conv", input, weight, groups=groups, **window), bias)
 
@@ -67,7 +63,8 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Operand:
-    _fix(b, input.shape[1], *weight.shape)
+    b.fix(input.shape[1], *weight.shape)
+    b.at_least(1, *input.shape[1:])
     channels, filters, *taps = weight.shape
     grouped = b.reshape(weight, [groups, channels // groups, filters, *taps])
     swapped = b.op("transpose", grouped, perm=[0, 2, 1, 3, 4])
@@ -88,7 +85,7 @@ def deform_conv2d(
     groups: int,
     offset_groups: int,
 ) -> Operand:
-    _fix(b, input.shape[1], *weight.shape)
+    b.fix(input.shape[1], *weight.shape)
     extra = [offset, mask] if mask else [offset]
     for operand in extra:
         b.fix(operand.shape[1])
@@ -101,7 +98,8 @@ def deform_conv2d(
 @rule("torchvision.deform_conv2d", heavy=True)
 def torchvision_deform_conv2d(b: Builder, *args: Any) -> Operand:
     input, weight, offset, mask, bias, *window, groups, offset_groups, masked = args
-    _fix(b, groups, offset_groups)
+    b.fix(groups, offset_groups)
+    b.at_least(1, *input.shape[1:])
     counts = b.example(groups), b.example(offset_groups)
     return deform_conv2d(b, input, weight, offset, mask if masked else None, bias, window, *counts)
 
@@ -111,6 +109,7 @@ def linear(b: Builder, input: Operand, weight: Operand, bias: Operand | None = N
     require(weight.constant is not None and weight.rank == 2, "its weight is not a fixed matrix")
     if not b.is_quotient(input.shape[-1]):
         b.fix(input.shape[-1])
+    b.same(input.shape[-1:], weight.shape[1:])
     rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])
     y = _add_bias(b, _product(b, "matmul", rows, b.op("transpose", weight, perm=[1, 0])), bias)
     return b.reshape(y, [*input.shape[:-1], weight.shape[0]])
@@ -126,6 +125,7 @@ def _pool(
     dilation: Ints,
     **rest: bool,
 ) -> Operand:
+    b.at_least(1, *x.shape[1:])
     return b.op(op, x, kernel=pair(kernel), **_window(stride or kernel, padding, dilation), **rest)  # type: ignore[arg-type]
 
 
@@ -170,6 +170,8 @@ def _reduce(
     require(dtype is None, "it converts its operand")
     dims = [dim] if isinstance(dim, int) else dim or range(input.rank)
     axes = sorted(axis_of(input, it) for it in dims)
+    if mode in ("max", "min"):
+        b.at_least(1, *(input.shape[it] for it in axes))
     y = b.op("reduce", input, axes=axes, mode=mode)
     return y if keepdim else b.reshape(y, [it for i, it in enumerate(y.shape) if i not in axes])
 
@@ -182,6 +184,7 @@ def _adaptive(
     b: Builder, mode: str, input: Operand, output_size: Ints, return_indices: bool = False
 ) -> Operand:
     size = pair(output_size)
+    b.at_least(1, *input.shape[1:])
     if size == [1, 1]:
         return _reduce(b, mode, input, [-2, -1], True)
     sides = input.shape[2:]
@@ -210,6 +213,7 @@ def _affine(
 ) -> Operand:
     for op, operand in (("mul", weight), ("add", bias)):
         if operand:
+            b.fix(*operand.shape)
             x = b.op(op, x, b.reshape(operand, operand.shape + [1] * spare_axes))
     return x
 
@@ -243,6 +247,8 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Operand:
     b.fix(input.shape[1])
+    if num_groups and b.example(input.shape[1]) == num_groups:  # PyTorch refuses a lone value.
+        b.at_least(2, math.prod([input.shape[0], *input.shape[2:]]))
     y = b.op("group_norm", input, groups=num_groups, epsilon=eps)
     return _affine(b, y, weight, bias, input.rank - 2)
 
@@ -259,7 +265,9 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Operand:
-    require(use_input_stats and not running_mean, "it has running statistics")
+    require(use_input_stats and not (running_mean or running_var), "it has running statistics")
+    b.at_least(1, *input.shape[:2])
+    b.at_least(2, math.prod(input.shape[2:]))
     return group_norm(b, input, 0, weight, bias, eps)
 
 
@@ -273,7 +281,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Operand:
     axes = range(-len(normalized_shape), 0)
-    _fix(b, *input.shape[axes[0] :])
+    b.fix(*input.shape[axes[0] :])
+    b.same(normalized_shape, input.shape[axes[0] :])
     x = b.cast(input, torch.float32)
     centred = b.op("sub", x, _reduce(b, "mean", x, axes, True))
     variance = _reduce(b, "mean", b.op("mul", centred, centred), axes, True)
@@ -287,8 +296,8 @@ def normalize(
 ) -> Operand:
     require(p == 2 and out is None, "its norm is not the Euclidean one")
     squares = b.op("mul", input, input, dtype=torch.float32)
-    norm = b.op("sqrt", _reduce(b, "sum", squares, dim, True))
-    return b.op("div", input, b.op("max", norm, b.number(eps)))
+    norm = b.op("sqrt", _reduce(b, "sum", squares, dim, True), dtype=b.result)
+    return b.op("div", input, b.op("max", norm, b.number(eps, b.result)))
 
 
 @rule("F.interpolate")
@@ -316,6 +325,7 @@ def interpolate(
             all(1 in ratio and max(ratio) <= 1024 for ratio in ratios), "its scale is not whole"
         )
         sides = [it * up // down for it, (up, down) in zip(input.shape[2:], ratios, strict=True)]
+    b.at_least(1, *input.shape[1:], *sides)
     if mode == "nearest":
         how = {"mode": "floor", "coordinates": "pytorch_asymmetric"}
     else:
@@ -328,7 +338,7 @@ def _pool_boxes(
     b: Builder, maps: Sequence[Operand], rois: Operand, ratio: int, **rest: Any
 ) -> Operand:
     require(rois.rank == 2 and b.example(rois.shape[1]) == 5, "its boxes are not Kx5")
-    _fix(b, rois.shape[1], *(it.shape[1] for it in maps))
+    b.fix(rois.shape[1], *(it.shape[1] for it in maps))
     for other in maps[1:]:
         b.equate(other.shape[0], maps[0].shape[0])
     batch = b.reshape(b.slice(rois, 1, 0, 1), rois.shape[:1])

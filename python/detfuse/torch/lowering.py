@@ -8,7 +8,7 @@ import torch
 
 from .._reports import Error
 from . import layer_rules, pointwise_rules, view_rules
-from .builder import Builder, Dim, Extent, Operand, Unsupported, require
+from .builder import Builder, Dim, Extent, Operand, Unsupported, promoted, require
 from .nodes import Kind, Node, Value
 from .rule_table import RULES
 
@@ -66,15 +66,20 @@ class Lowering:
         require(node.name in RULES, "detfuse has no such op")
         require(list(node.mutated) in ([], [0]) and node.results, "it writes into another tensor")
         b.graph.set_source(node.source or node.name)
-        b.result = node.results[0].example.dtype
+        first = node.results[0].example
+        b.result, b.on_cpu = first.dtype, first.device.type == "cpu"
         try:
-            args, kwargs = node.arguments(
-                [self._widened(self._operand(it)) for it in node.operands]
-            )
+            operands = [self._widened(self._operand(it)) for it in node.operands]
+            if node.mutated:  # It computes as it otherwise would, and then stores.
+                b.result = promoted(*(it for it in operands if isinstance(it, Operand)))
+            args, kwargs = node.arguments(operands)
             made = RULES[node.name].lower(b, *args, **kwargs)
+            if node.mutated:
+                b.same(made.shape, operands[0].shape)
+                made = b.cast(made, first.dtype)
         except Error as error:
             raise Unsupported(str(error)) from error
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise Unsupported("detfuse does not take these arguments") from error
         operands = made if isinstance(made, list) else [made] * len(node.results)
         pairs = [it for it in zip(node.results, operands, strict=True) if it[1]]

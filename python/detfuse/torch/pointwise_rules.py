@@ -1,48 +1,56 @@
 """Arithmetic, activations, conversions and quantisers."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .builder import Builder, Dim, Operand, require
+from .builder import Builder, Dim, Extent, Operand, promoted, require
 from .rule_table import axis_of, rule
 
 Number = Operand | Dim | float
 
 
 def apply(b: Builder, op: str, *operands: Number) -> Operand:
-    """Computes in the type that PyTorch gave the result."""
+    """Converts the operands to the result's type first, as PyTorch does."""
+    return _finish(b, op, *(b.number(it, b.result) for it in operands))
+
+
+def _finish(b: Builder, op: str, *operands: Operand) -> Operand:
     require(b.result != torch.bool, "it computes on bools")
-    converted = [b.number(operand, b.result.is_floating_point) for operand in operands]
-    b.broadcast(*converted)
-    return b.op(op, *converted, dtype=b.result)
+    b.broadcast(*operands)
+    return b.op(op, *operands, dtype=b.result)
+
+
+def _wide(b: Builder, op: str, *operands: Number) -> Operand:
+    """A step inside one of PyTorch's ops, which rounds to 16 bits only at its end."""
+    converted = [it if isinstance(it, Operand) else b.number(it) for it in operands]
+    return b.op(op, *converted, dtype=torch.float32)
 
 
 def _unary(names: str, lower: Callable[[Builder, Operand], Operand]) -> None:
     rule(names)(lambda b, input, inplace=False: lower(b, input))
 
 
-for _op in "abs ceil exp floor log neg relu round sigmoid sqrt tanh".split():
+for _op in "abs ceil exp floor log log2 neg relu round sigmoid sqrt tanh".split():
     _unary(_op, lambda b, x, op=_op: apply(b, op, x))  # type: ignore[misc]
-_unary("log2", lambda b, x: apply(b, "div", apply(b, "log", x), math.log(2)))
-_unary("rsqrt", lambda b, x: apply(b, "div", 1, apply(b, "sqrt", x)))
+_unary("rsqrt", lambda b, x: _finish(b, "div", b.number(1), _wide(b, "sqrt", b.cast(x, b.result))))
 _unary("reciprocal", lambda b, x: apply(b, "div", 1, x))
 _unary("square", lambda b, x: apply(b, "mul", x, x))
 _unary("relu6", lambda b, x: apply(b, "clip", x, 0, 6))
-_unary("silu", lambda b, x: apply(b, "mul", x, apply(b, "sigmoid", x)))
+_unary("silu", lambda b, x: _finish(b, "mul", x, _wide(b, "sigmoid", x)))
 _unary("hardswish", lambda b, x: apply(b, "hard_swish", x))
-_unary("hardsigmoid", lambda b, x: apply(b, "hard_sigmoid", x, 1 / 6, 0.5))
+_unary("hardsigmoid", lambda b, x: _finish(b, "hard_sigmoid", x, *map(b.number, (1 / 6, 0.5))))
 
 
 @rule("mish")
 def mish(b: Builder, input: Operand, inplace: bool = False) -> Operand:
     """tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2), which keeps a small e's digits."""
-    result, b.result = b.result, torch.float32
-    e = apply(b, "exp", apply(b, "min", input, 20))
-    n = apply(b, "mul", e, apply(b, "add", e, 2))
-    return b.cast(apply(b, "mul", input, apply(b, "div", n, apply(b, "add", n, 2))), result)
+    e = _wide(b, "exp", _wide(b, "min", input, 20))
+    n = _wide(b, "mul", e, _wide(b, "add", e, 2))
+    return _finish(b, "mul", input, _wide(b, "div", n, _wide(b, "add", n, 2)))
 
 
 # Abramowitz and Stegun's 7.1.26: erfc(z) is exp(-z^2) times this polynomial, to 1.5e-7.
@@ -52,55 +60,79 @@ ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 
 @rule("F.gelu")
 def gelu(b: Builder, input: Operand, approximate: str = "none") -> Operand:
-    result, b.result = b.result, torch.float32
-    square = apply(b, "mul", input, input)
+    square = _wide(b, "mul", input, input)
     if approximate == "tanh":
-        slope = apply(b, "add", apply(b, "mul", square, 0.044715), 1)
-        argument = apply(b, "mul", apply(b, "mul", input, math.sqrt(8 / math.pi)), slope)
-        return b.cast(apply(b, "mul", input, apply(b, "sigmoid", argument)), result)
-    magnitude = apply(b, "abs", input)
-    step = apply(b, "mul", magnitude, ERFC_SLOPE / math.sqrt(2))
-    t = apply(b, "div", 1, apply(b, "add", step, 1))
-    tail = apply(b, "mul", t, ERFC_TERMS[0] / 2)
+        slope = _wide(b, "add", _wide(b, "mul", square, 0.044715), 1)
+        argument = _wide(b, "mul", _wide(b, "mul", input, math.sqrt(8 / math.pi)), slope)
+        return _finish(b, "mul", input, _wide(b, "sigmoid", argument))
+    step = _wide(b, "mul", _wide(b, "abs", input), ERFC_SLOPE / math.sqrt(2))
+    t = _wide(b, "div", 1, _wide(b, "add", step, 1))
+    tail = _wide(b, "mul", t, ERFC_TERMS[0] / 2)
     for term in ERFC_TERMS[1:]:
-        tail = apply(b, "mul", apply(b, "add", tail, term / 2), t)
-    tail = apply(b, "mul", tail, apply(b, "exp", apply(b, "mul", square, -0.5)))
-    return b.cast(
-        apply(b, "sub", apply(b, "relu", input), apply(b, "mul", magnitude, tail)), result
-    )
+        tail = _wide(b, "mul", _wide(b, "add", tail, term / 2), t)
+    tail = _wide(b, "mul", tail, _wide(b, "exp", _wide(b, "mul", square, -0.5)))
+    negative = b.op("less", input, b.number(0))
+    return _finish(b, "mul", input, _wide(b, "where", negative, tail, _wide(b, "sub", 1, tail)))
 
 
-def _binary(op: str, reflected: bool = False) -> Callable[..., Operand]:
-    def lower(
-        b: Builder, input: Number, other: Number, *, alpha: float = 1, rounding_mode: None = None
-    ) -> Operand:
-        require(rounding_mode is None, "it rounds its quotient")
-        require(b.result.is_floating_point or op != "div", "it divides integers")
-        other = other if alpha == 1 else apply(b, "mul", other, alpha)
-        return apply(b, op, *((other, input) if reflected else (input, other)))
-
-    return lower
+def _term(b: Builder, x: Number, scales: bool) -> Operand:
+    """Beside 16-bit floats, a GPU keeps a scalar from the host in fp32. The CPU does so only for
+    one that `scales`: a second factor or a divisor."""
+    scalar = not isinstance(x, Operand) or x.rank == 0 and (b.on_cpu or _is_on_host(x))
+    wide = scalar and b.result.is_floating_point and (scales or not b.on_cpu)
+    return b.number(x, torch.float32 if wide else b.result)
 
 
-rule("add __add__ __radd__ __iadd__")(_binary("add"))
-rule("sub subtract __sub__ __isub__")(_binary("sub"))
-rule("rsub __rsub__")(_binary("sub", True))
-rule("mul multiply __mul__ __rmul__ __imul__")(_binary("mul"))
-rule("div divide true_divide __truediv__ __itruediv__ __idiv__")(_binary("div"))
-rule("__rdiv__ __rtruediv__")(_binary("div", True))
-rule("maximum")(_binary("max"))
-rule("minimum")(_binary("min"))
+def _is_on_host(x: Operand) -> bool:
+    return x.constant is not None and x.constant.is_cpu
+
+
+def _sum(b: Builder, op: str, x: Number, y: Number, alpha: Dim | float) -> Operand:
+    x, y = _term(b, x, False), _term(b, y, False)
+    if alpha != 1:
+        wide = torch.float32 if b.result.is_floating_point else torch.int64
+        y = b.op("mul", y, _term(b, alpha, False), dtype=wide)
+    return _finish(b, op, x, y)
+
+
+@rule("add __add__ __radd__ __iadd__")
+def add(b: Builder, input: Number, other: Number, *, alpha: Dim | float = 1) -> Operand:
+    return _sum(b, "add", input, other, alpha)
+
+
+@rule("sub subtract __sub__ __isub__")
+def sub(b: Builder, input: Number, other: Number, *, alpha: Dim | float = 1) -> Operand:
+    return _sum(b, "sub", input, other, alpha)
+
+
+rule("rsub __rsub__")(lambda b, input, other, *, alpha=1: sub(b, other, input, alpha=alpha))
+
+
+@rule("mul multiply __mul__ __rmul__ __imul__")
+def mul(b: Builder, input: Number, other: Number) -> Operand:
+    return _finish(b, "mul", _term(b, input, False), _term(b, other, True))
+
+
+@rule("div divide true_divide __truediv__ __itruediv__ __idiv__")
+def div(b: Builder, input: Number, other: Number, *, rounding_mode: None = None) -> Operand:
+    require(rounding_mode is None, "it rounds its quotient")
+    return _finish(b, "div", _term(b, input, False), _term(b, other, True))
+
+
+@rule("__rdiv__ __rtruediv__")
+def reflected_div(b: Builder, input: Operand, other: Number) -> Operand:
+    """PyTorch multiplies by the reciprocal, which has a type and a rounding of its own."""
+    x = b.cast(input, promoted(input, 1.0))
+    return mul(b, b.op("div", b.number(1), x, dtype=x.dtype), other)
+
+
+rule("maximum")(lambda b, input, other: apply(b, "max", input, other))
+rule("minimum")(lambda b, input, other: apply(b, "min", input, other))
 
 
 def _comparison(op: str, swapped: bool) -> Callable[..., Operand]:
     def lower(b: Builder, input: Operand, other: Number) -> Operand:
-        floating = input.dtype.is_floating_point
-        if isinstance(other, Operand):
-            require(other.dtype == input.dtype, "it compares two types")
-        else:
-            require(floating or not isinstance(other, float), "it compares two types")
-        x, y = input, b.number(other, floating)
-        y = b.cast(y, x.dtype) if floating else y
+        x, y = (b.number(it, promoted(input, other)) for it in (input, other))
         b.broadcast(x, y)
         return b.op(op, *((y, x) if swapped else (x, y)))
 
@@ -115,7 +147,7 @@ for _name, _op in {"gt": "less", "ge": "less_equal"}.items():
 
 @rule("torch.where")
 def where(b: Builder, condition: Operand, input: Number, other: Number) -> Operand:
-    x, y = (b.number(it, b.result.is_floating_point) for it in (input, other))
+    x, y = (b.number(it, b.result) for it in (input, other))
     b.broadcast(condition, x, y)
     return b.op("where", condition, x, y, dtype=b.result)
 
@@ -131,6 +163,7 @@ def put_rows(b: Builder, base: Operand, mask: Operand, rows: Operand) -> Operand
 def clamp(
     b: Builder, input: Operand, min: Number | None = None, max: Number | None = None
 ) -> Operand:
+    require(min == min and max == max, "a bound is NaN")
     if min is not None and max is not None:
         return apply(b, "clip", input, min, max)
     return apply(b, "max", input, min) if min is not None else apply(b, "min", input, max)  # type: ignore[arg-type]
@@ -144,28 +177,44 @@ rule("clamp_max")(lambda b, input, max: clamp(b, input, max=max))
 def hardtanh(
     b: Builder, input: Operand, min_val: float = -1, max_val: float = 1, inplace: bool = False
 ) -> Operand:
+    require(min_val <= max_val, "its bounds are out of order")
     return clamp(b, input, min_val, max_val)
+
+
+def _leak(b: Builder, x: Operand, slope: Operand) -> Operand:
+    """PyTorch multiplies a zero too, which shows unless the slope is positive and finite."""
+    known = slope.constant
+    if known is not None and bool((known.isfinite() & ~known.signbit()).all()):
+        return _finish(b, "prelu", x, slope)
+    return where(b, b.op("less", b.number(0), x), x, _finish(b, "mul", x, slope))
 
 
 @rule("leaky_relu")
 def leaky_relu(
     b: Builder, input: Operand, negative_slope: float = 0.01, inplace: bool = False
 ) -> Operand:
-    return apply(b, "prelu", input, negative_slope)
+    return _leak(b, input, b.number(negative_slope))
 
 
 def _along(b: Builder, vector: Operand, x: Operand, axis: int) -> Operand:
-    return b.reshape(vector, vector.shape + [1] * (x.rank - axis - 1))
+    """One value, or one for each index of that axis."""
+    b.fix(*vector.shape)
+    if b.example(math.prod(vector.shape)) != 1:
+        b.same(vector.shape, [x.shape[axis]])
+    shaped = b.reshape(vector, vector.shape + [1] * (x.rank - axis - 1))
+    return dataclasses.replace(shaped, constant=vector.constant)
 
 
 @rule("prelu")
 def prelu(b: Builder, input: Operand, weight: Operand) -> Operand:
-    return apply(b, "prelu", input, _along(b, weight, input, 1))
+    return _leak(b, b.cast(input, b.result), _along(b, weight, input, 1))
 
 
 @rule("pow __pow__")
 def power(b: Builder, input: Operand, exponent: float) -> Operand:
     require(exponent in (0.5, 2), "its exponent is not 2 or a half")
+    # There it is C's pow, which differs from the root at minus infinity and minus zero.
+    require(exponent == 2 or b.result != torch.float16 or not b.on_cpu, "it is a power of fp16")
     return apply(b, "mul", input, input) if exponent == 2 else apply(b, "sqrt", input)
 
 
@@ -187,10 +236,13 @@ def dropout(
 def fake_quantize(
     b: Builder, input: Operand, scale: Number, zero_point: Number, quant_min: int, quant_max: int
 ) -> Operand:
-    """PyTorch multiplies by the scale's inverse, which breaks ties its own way."""
+    """PyTorch multiplies by the scale's inverse, which breaks ties its own way. It takes NaN for
+    the least step."""
+    require(Extent not in map(type, (zero_point, quant_min, quant_max)), "its range varies")
     scale, zero = b.number(scale), b.number(zero_point)
-    inverse = b.op("div", b.number(1), b.cast(scale, torch.float32))
-    scaled = b.op("mul", input, inverse, dtype=torch.float32)
+    b.fix(*scale.shape, *zero.shape)
+    scaled = _wide(b, "mul", input, _wide(b, "div", 1, scale))
+    scaled = _wide(b, "where", b.op("equal", scaled, scaled), scaled, -math.inf)
     steps = b.op("quantize", scaled, b.number(1), zero, b.number(quant_min), b.number(quant_max))
     return b.op("dequantize", steps, scale, zero, dtype=b.result)
 
@@ -206,6 +258,7 @@ def fake_quantize_channels(
     quant_max: int,
 ) -> Operand:
     require(not zero_point.dtype.is_floating_point, "its zero points are not whole")
+    require(zero_point.constant is not None, "PyTorch checks its zero points in each call")
     axis = axis_of(input, axis)
     b.fix(input.shape[axis])
     scale, zero_point = (_along(b, it, input, axis) for it in (scale, zero_point))

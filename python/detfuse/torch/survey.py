@@ -70,7 +70,8 @@ class Survey:
                     self._add_root(value)
 
     def _try(self, node: Node) -> None:
-        before = dict(self.facts)
+        before, margins = dict(self.facts), self.lowering.builder.margins
+        count = len(margins)
         tensors = [it for it in (*node.operands, *node.results) if it.is_tensor]
         devices = {it.example.device for it in tensors if it.node.kind is not Kind.CONSTANT}
         try:
@@ -82,6 +83,7 @@ class Survey:
             self.left[node] = str(reason)
             self.facts.clear()
             self.facts.update(before)
+            del margins[count:]
 
     def _add_root(self, value: Value) -> None:
         b, meta = self.lowering.builder, value.example
@@ -105,6 +107,8 @@ class Survey:
 
     def fact_guards(self) -> list[Node]:
         guards = [self.formula(Extent(name) - dim, Kind.GUARD) for name, dim in self.facts.items()]
+        if margins := ",".join(map(str, dict.fromkeys(self.lowering.builder.margins))):
+            guards.append(self.formula(Extent(f"min(0,{margins})"), Kind.GUARD))
         for guard in guards:
             guard.expected = 0
         return guards

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from .builder import Builder, Dim, Extent, Operand, greater, lesser, require
 from .nodes import usually_fixed
 from .rule_table import axis_of, rule
@@ -25,6 +27,8 @@ def _product(dims: Sequence[Dim]) -> Dim:
 def reshape(b: Builder, input: Operand, *sizes: Any, **named: Any) -> Operand:
     shape = _listed(sizes, named)
     rest = _product([it for it in shape if it != -1])
+    if -1 in shape:
+        b.at_least(1, rest)
     return b.reshape(input, [_product(input.shape) // rest if it == -1 else it for it in shape])
 
 
@@ -65,7 +69,11 @@ def transpose(b: Builder, input: Operand, dim0: int, dim1: int) -> Operand:
 
 @rule("expand")
 def expand(b: Builder, input: Operand, *sizes: Any, **named: Any) -> Operand:
-    return b.op("expand", input, shape=[1 if it == -1 else it for it in _listed(sizes, named)])
+    shape = _listed(sizes, named)
+    y = b.op("expand", input, shape=[1 if it == -1 else it for it in shape])
+    # The IR would also broadcast the sizes to the operand.
+    b.same([got if it == -1 else it for it, got in zip(shape, y.shape, strict=True)], y.shape)
+    return y
 
 
 rule("expand_as")(lambda b, input, other: expand(b, input, other.shape))
@@ -102,6 +110,8 @@ def split(b: Builder, tensor: Operand, sizes: int | Sequence[Dim], dim: int = 0)
         sizes = [min(sizes, extent - start) for start in range(0, extent, sizes)]
     starts = [sum(sizes[:i]) for i in range(len(sizes))]
     axis = axis_of(tensor, dim)
+    b.at_least(0, *sizes)
+    b.same([sum(sizes)], [tensor.shape[axis]])
     return [b.slice(tensor, axis, *piece) for piece in zip(starts, sizes, strict=True)]
 
 
@@ -140,6 +150,7 @@ def getitem(b: Builder, x: Operand, index: Any) -> Operand:
             continue
         extent = x.shape[axis]
         if isinstance(item, int):
+            b.at_least(item + 1 if item >= 0 else -item, extent)
             x = b.slice(x, axis, item if item >= 0 else extent + item, 1)
         else:
             if item != slice(None):
@@ -157,24 +168,35 @@ def pad(
 ) -> Operand:
     modes = {"constant": "constant", "replicate": "edge", "reflect": "reflect", "circular": "wrap"}
     amounts = _listed([pad], {})
-    cuts = any(b.example(it) < 0 for it in amounts)
-    require(input.dtype.is_floating_point and (mode == "constant" or not cuts), "it pads unusually")
+    require(input.dtype.is_floating_point, "it pads integers")
+    for extent, *ends in zip(input.shape[::-1], amounts[::2], amounts[1::2], strict=False):
+        if mode != "constant":
+            b.at_least(0, *ends)
+        elif any(lesser(it, 0) != 0 for it in ends):  # PyTorch cuts both ends before it pads.
+            b.at_least(0, extent + lesser(ends[0], 0) + lesser(ends[1], 0))
+        if mode in ("reflect", "circular"):
+            b.at_least(greater(*ends) + int(mode == "reflect"), extent)
+    if mode != "constant":
+        b.at_least(1, *input.shape[-1 - len(amounts) // 2 :])
     amounts += [0] * (2 * input.rank - len(amounts))
-    before, after = amounts[-2::-2], amounts[::-2]
-    return b.op("pad", input, before=before, after=after, mode=modes[mode], value=value or 0)
+    before, after, fill = amounts[-2::-2], amounts[::-2], 0 if value is None else value
+    return b.op("pad", input, before=before, after=after, mode=modes[mode], value=fill)
 
 
 @rule("pixel_shuffle")
 def pixel_shuffle(b: Builder, input: Operand, upscale_factor: int) -> Operand:
     (n, c, h, w), r = input.shape, upscale_factor
+    b.same([c // r**2 * r**2], [c])
     cells = permute(b, b.reshape(input, [n, c // r**2, r, r, h, w]), 0, 1, 4, 2, 5, 3)
     return b.reshape(cells, [n, c // r**2, h * r, w * r])
 
 
 @rule("full")
 def full(b: Builder, size: Sequence[Dim], fill_value: Any, **options: Any) -> Operand:
-    require("out" not in options, "it writes into another tensor")
-    value = b.cast(b.number(fill_value, b.result.is_floating_point), b.result)
+    asked = {name for name, value in options.items() if value not in (None, False, torch.strided)}
+    require(asked <= {"dtype", "device", "memory_format"}, "it makes no plain new tensor")
+    require(not isinstance(fill_value, Operand), "PyTorch checks its value in each call")
+    value = b.number(fill_value, b.result)
     return b.op("expand", value, shape=_listed([size], {}))
 
 
