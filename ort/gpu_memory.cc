@@ -15,10 +15,16 @@ struct GpuMemory::State {
     return gpu;
   }
 
+  RunClock ReadClock() {
+    const std::lock_guard lock(mutex);
+    return clock;
+  }
+
   Driver driver;
   std::vector<GpuInfo> gpus;
   std::vector<Ort::MemoryInfo> infos;
   std::mutex mutex;
+  RunClock clock;
   std::map<int, std::shared_ptr<Gpu>> opened;
   std::vector<std::shared_ptr<OrtAllocator>> staging;
 };
@@ -83,10 +89,14 @@ class Allocator : public OrtAllocator {
     if (bytes == 0) return nullptr;
     const auto stream = reinterpret_cast<uintptr_t>(handle);
     const std::lock_guard lock(mutex_);
+    const RunClock clock = state_.ReadClock();
+    if (std::exchange(horizon_, clock.horizon()) != clock.horizon())
+      std::erase_if(idle_, [&](const auto& entry) { return entry.second.needed_at < horizon_; });
     auto found = idle_.lower_bound({stream, bytes});
     if (found == idle_.end() || found->first.first != stream || found->first.second / 2 > bytes)
-      found = idle_.emplace(std::pair(stream, bytes), Allocate(bytes));
-    void* memory = found->second.get();
+      found = idle_.emplace(std::pair(stream, bytes), Block{Allocate(bytes)});
+    found->second.needed_at = clock.now();
+    void* memory = found->second.memory.get();
     used_ += found->first.second;
     peak_ = std::max(peak_, used_);
     lent_.emplace(memory, idle_.extract(found));
@@ -96,7 +106,11 @@ class Allocator : public OrtAllocator {
   }
 
  private:
-  using Blocks = std::multimap<std::pair<uintptr_t, size_t>, DeviceMemory>;  // By stream and size.
+  struct Block {
+    DeviceMemory memory;
+    int64_t needed_at = 0;
+  };
+  using Blocks = std::multimap<std::pair<uintptr_t, size_t>, Block>;  // By stream and size.
 
   // Sizes vary from image to image, so blocks that no longer fit must not pile up.
   DeviceMemory Allocate(size_t bytes) {
@@ -124,6 +138,7 @@ class Allocator : public OrtAllocator {
   Blocks idle_;
   std::map<void*, Blocks::node_type> lent_;
   size_t used_ = 0, peak_ = 0;
+  int64_t horizon_ = 0;  // When stale blocks were last freed.
 };
 
 class Copier : public OrtDataTransferImpl {
@@ -197,6 +212,11 @@ std::shared_ptr<void> GpuMemory::Upload(Ort::ConstValue value, int gpu, void* st
     throw std::runtime_error(Cat(NameOf(gpu), " has no ", bytes, " bytes free"));
   CopyBytes(*state_->Open(gpu), value, copy.get(), true, stream);
   return copy;
+}
+
+void GpuMemory::CountRun(RunClock::Hand& part) {
+  const std::lock_guard lock(state_->mutex);
+  state_->clock.CountRun(part);
 }
 
 OrtDataTransferImpl* GpuMemory::NewCopier() { return count() == 0 ? nullptr : new Copier(*state_); }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ort/api.h"
+#include "runtime/run_clock.h"
 
 namespace detfuse::ort {
 
@@ -32,6 +33,9 @@ class GpuMemory {
 
   /// A copy of a host tensor, for work on `stream`. It may be dropped once that work is queued.
   std::shared_ptr<void> Upload(Ort::ConstValue value, int gpu, void* stream);
+
+  /// By these counts, the allocators free the blocks that runs no longer need.
+  void CountRun(RunClock::Hand& part);
 
   struct State;
 

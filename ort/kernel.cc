@@ -109,7 +109,7 @@ void Kernel::Attach(Ort::ConstNode fused, const std::set<std::string>& channels_
         {IndexOf(fused.GetOutputs(), port->name), channels_last.contains(port->name)});
 }
 
-// Work that is queued on one stream may still use the workspace, so a runner keeps to that stream.
+// Work that is queued on one stream may still use the execution, so a runner keeps to that stream.
 std::unique_ptr<Kernel::Runner> Kernel::Take(void* stream) {
   {
     const std::lock_guard lock(mutex_);
@@ -122,6 +122,7 @@ std::unique_ptr<Kernel::Runner> Kernel::Take(void* stream) {
 
 void Kernel::Run(Ort::KernelContext context) {
   void* stream = gpu_ ? context.GetGPUComputeStream() : nullptr;
+  if (gpu_) memory_.CountRun(hand_);
   Batch inputs(gpu_), outputs(gpu_);
   std::vector<std::shared_ptr<void>> uploads;
   for (size_t i = 0; i < inputs_.size(); ++i) {

@@ -39,6 +39,7 @@ class Kernel : public OrtNodeComputeInfo {
   GpuMemory& memory_;
   const int threads_;
   std::vector<Slot> inputs_, outputs_;
+  RunClock::Hand hand_;
   std::mutex mutex_;
   // By the stream on which each last ran. Null for one that never has.
   std::multimap<std::optional<void*>, std::unique_ptr<Runner>> idle_;

@@ -3,6 +3,7 @@
 
 #include "runtime/bind.h"
 #include "runtime/thread_pool.h"
+#include "runtime/workspace_pool.h"
 
 namespace detfuse {
 
@@ -11,10 +12,11 @@ struct LinkedPlan {
   Plan plan;
   std::unordered_map<const Launch*, HostKernel> kernels;
   std::shared_ptr<void> code;  // Keeps them alive.
+  std::unique_ptr<WorkspacePool> workspaces = std::make_unique<WorkspacePool>();
 };
 
-/// Owns what changes from run to run: the threads, the workspace and the count of invalid boxes.
-/// Use it from one thread at a time.
+/// Owns what changes from run to run: the threads and the count of invalid boxes. Each run
+/// borrows its memory from the host's pool. Use it from one thread at a time.
 class CpuExecution {
  public:
   struct Options {
@@ -28,10 +30,9 @@ class CpuExecution {
   CpuExecution(std::shared_ptr<const LinkedPlan> linked, const Options& options)
       : linked_(std::move(linked)), options_(options), pool_(options.threads, options.team) {}
 
-  /// Allocates only when the workspace must grow.
   Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
 
-  /// Later runs use this memory or, if it is null, the execution's own.
+  /// Later runs use this memory or, if it is null, the pool's.
   void Lend(const LentWorkspace& workspace) { lent_ = workspace; }
 
   /// The boxes of the last run that were not finite or named no image.
@@ -41,17 +42,12 @@ class CpuExecution {
   int threads() const { return pool_.size(); }
 
  private:
-  struct Block {
-    HostMemory memory;
-    int64_t bytes = -1;
-  };
-  StatusOr<std::byte*> Reserve(Block& block, int64_t bytes) const;
-  Status PlaceBuffers(BoundPlan& bound);
+  struct Memory;
+  Status Reserve(BoundPlan& bound, int64_t scratch_bytes, Memory& memory) const;
 
   std::shared_ptr<const LinkedPlan> linked_;
   Options options_;
   ThreadPool pool_;
-  std::vector<Block> workspace_, scratch_;
   LentWorkspace lent_;
   uint32_t invalid_boxes_ = 0;
   std::vector<Choice> choices_;

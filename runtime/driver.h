@@ -102,8 +102,10 @@ inline constexpr unsigned kEventWithoutTiming = 2;
   X(cuGraphLaunch, cu::GraphExec, cu::Stream)                                                   \
   X(cuStreamIsCapturing, cu::Stream, int*)                                                      \
   X(cuStreamSynchronize, cu::Stream)                                                            \
+  X(cuStreamWaitEvent, cu::Stream, cu::Event, unsigned)                                         \
   X(cuEventCreate, cu::Event*, unsigned)                                                        \
   X(cuEventRecord, cu::Event, cu::Stream)                                                       \
+  X(cuEventQuery, cu::Event)                                                                    \
   X(cuEventSynchronize, cu::Event)                                                              \
   X(cuEventElapsedTime, float*, cu::Event, cu::Event)                                           \
   X(cuEventDestroy_v2, cu::Event)

@@ -34,37 +34,61 @@ Execution::~Execution() {
   const Gpu& gpu = loaded_->gpu();
   const Gpu::Scope scope(gpu);
   if (!IsCapturing().value_or(true)) gpu.Synchronize(options_.stream).IgnoreError();
-  if (!last_run_) return;
-  gpu.driver().cuEventSynchronize(last_run_);
-  gpu.driver().cuEventDestroy_v2(last_run_);
 }
 
-Status Execution::PlaceBuffers(BoundPlan& bound) {
+// `loan` is set if the memory is to go back to the pool.
+StatusOr<cu::Address> Execution::FindWorkspace(bool capturing, WorkspacePool::Loan& loan) {
+  const int64_t needed = options_.separate_buffers ? 0 : layout_.bytes;
+  const int64_t kept = captured_.empty() ? 0 : captured_.back()->bytes;
+  if (lent_.data) RETURN_IF_ERROR(lent_.Holds(needed));
+  const int64_t lacking = lent_.data || needed <= kept ? 0 : needed;
+  if (!capturing) {
+    ASSIGN_OR_RETURN(loan, pool().Take(lacking, {this, options_.stream},
+                                       std::bind_front(&Execution::Allocate, this)));
+  } else if (lacking > 0) {
+    // A capture can follow no work outside it, so no other execution's block will do.
+    WorkspacePool::Loan block = pool().Withdraw(lacking, this);
+    if (!block) {
+      const int64_t bytes = std::max(lacking, kept + kept / 2);
+      ASSIGN_OR_RETURN(DeviceMemory memory, Annotate(Allocate(bytes), "the workspace"));
+      block = std::make_unique<WorkspacePool::Block>(std::move(memory), bytes);
+    }
+    captured_.push_back(std::move(block));
+  }
+  if (!loan)
+    return AddressOf(lent_.data || captured_.empty() ? lent_.data : captured_.back()->memory.get());
+  // Even an equal handle may be another stream: each thread's default one has the same.
+  if (loan->end && loan->last.execution != this)
+    RETURN_IF_ERROR(loan->end->Precede(options_.stream));
+  return AddressOf(loan->memory.get());
+}
+
+Status Execution::Return(WorkspacePool::Loan loan) {
+  if (!loan->end) loan->end = std::make_unique<StreamMark>(loaded_->gpu());
+  loan->last = {this, options_.stream};
+  Status status = loan->end->Set(options_.stream);
+  if (status.ok()) {
+    pool().Return(std::move(loan));
+  } else {
+    loaded_->gpu().Synchronize(options_.stream).IgnoreError();  // Before it is freed.
+  }
+  return status;
+}
+
+Status Execution::PlaceBuffers(cu::Address workspace) {
   const Gpu& gpu = loaded_->gpu();
-  const std::vector<Buffer>& buffers = loaded_->plan().buffers;
   if (options_.separate_buffers) {
     RETURN_IF_ERROR(gpu.Synchronize(options_.stream));
-    memory_.assign(buffers.size(), nullptr);
-    for (size_t i = 0; i < buffers.size(); ++i) {
-      ASSIGN_OR_RETURN(memory_[i], gpu.Allocate(bound.buffer_bytes[i]));
-      bound.bindings[symbols::Buffer(i)] = AddressOf(memory_[i].get());
+    separate_.clear();
+  }
+  for (size_t i = 0; i < layout_.offsets.size(); ++i) {
+    cu::Address address = workspace + layout_.offsets[i];
+    if (options_.separate_buffers) {
+      ASSIGN_OR_RETURN(separate_.emplace_back(), gpu.Allocate(bound_.buffer_bytes[i]));
+      address = AddressOf(separate_.back().get());
     }
-    return {};
+    bound_.bindings[symbols::Buffer(i)] = address;
   }
-
-  const auto [offsets, total] = LayOutWorkspace(loaded_->plan(), bound);
-  if (lent_.data) {
-    RETURN_IF_ERROR(lent_.Holds(total));
-  } else if (total > workspace_bytes_) {
-    const int64_t bytes = std::max(total, workspace_bytes_ + workspace_bytes_ / 2);
-    ASSIGN_OR_RETURN(DeviceMemory larger, Annotate(Allocate(bytes), "the workspace"));
-    memory_.push_back(std::move(larger));
-    workspace_bytes_ = bytes;
-  }
-  const cu::Address base =
-      AddressOf(lent_.data || memory_.empty() ? lent_.data : memory_.back().get());
-  for (size_t i = 0; i < buffers.size(); ++i)
-    bound.bindings[symbols::Buffer(i)] = base + offsets[i];
   return {};
 }
 
@@ -131,18 +155,14 @@ void Execution::CheckAhead() {
   Bind(plan, imagine(plan.inputs), imagine(plan.outputs), Objector(false)).status().IgnoreError();
 }
 
-Status Execution::Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
-                          bool capturing) {
+Status Execution::Prepare(cu::Address workspace) {
   const Plan& plan = loaded_->plan();
-  const Gpu& gpu = loaded_->gpu();
-  ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs, Objector(capturing)));
-  RETURN_IF_ERROR(PlaceBuffers(bound));
+  RETURN_IF_ERROR(PlaceBuffers(workspace));
   RETURN_IF_ERROR(ReserveCounter());
-  bound.bindings[symbols::kConstants] = loaded_->constants();
-  bound.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());
-  bound.bindings[symbols::kMultiprocessors] = gpu.info().multiprocessors;
+  bound_.bindings[symbols::kConstants] = loaded_->constants();
+  bound_.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());
+  bound_.bindings[symbols::kMultiprocessors] = loaded_->gpu().info().multiprocessors;
 
-  choices_ = std::move(bound.choices);
   calls_.clear();
   std::vector<std::vector<int>> frontiers(plan.steps.size());
   for (size_t i = 0; i < plan.steps.size(); ++i) {
@@ -151,11 +171,11 @@ Status Execution::Prepare(const std::vector<Tensor>& inputs, const std::vector<T
     for (const int earlier : step.after)
       after.insert(frontiers[earlier].begin(), frontiers[earlier].end());
     frontiers[i].assign(after.begin(), after.end());
-    if (!choices_[i].variant) continue;
-    RETURN_IF_ERROR(AppendCalls(*loaded_, step, step.variants[*choices_[i].variant], bound.bindings,
+    const std::optional<int> variant = bound_.choices[i].variant;
+    if (!variant) continue;
+    RETURN_IF_ERROR(AppendCalls(*loaded_, step, step.variants[*variant], bound_.bindings,
                                 frontiers[i], calls_));
   }
-  bindings_ = std::move(bound.bindings);
   return {};
 }
 
@@ -166,7 +186,7 @@ Status Execution::RunStepByStep() const {
     std::vector<KernelCall> own;
     while (next != calls_.end() && next->step == step.name) own.push_back(*next++);
     const auto run = [&] { return StartCalls(loaded_->gpu().driver(), own, options_.stream); };
-    if (!own.empty()) RETURN_IF_ERROR(options_.around_step(step, bindings_, run));
+    if (!own.empty()) RETURN_IF_ERROR(options_.around_step(step, bound_.bindings, run));
   }
   return {};
 }
@@ -179,13 +199,6 @@ Status Execution::Launch(bool capturing) {
   return StartCalls(loaded_->gpu().driver(), calls_, options_.stream);
 }
 
-Status Execution::MarkLastRun() {
-  const Driver& driver = loaded_->gpu().driver();
-  cu::Result result = last_run_ ? 0 : driver.cuEventCreate(&last_run_, cu::kEventWithoutTiming);
-  if (result == 0) result = driver.cuEventRecord(last_run_, options_.stream);
-  return driver.Check(result, "marking the end of the run");
-}
-
 Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   const Gpu::Scope scope(loaded_->gpu());
   ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
@@ -194,11 +207,20 @@ Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tenso
   Spell(outputs, call);
   if (call != prepared_for_ || options_.separate_buffers) {
     prepared_for_.clear();
-    RETURN_IF_ERROR(Prepare(inputs, outputs, capturing));
+    ASSIGN_OR_RETURN(bound_, Bind(loaded_->plan(), inputs, outputs, Objector(capturing)));
+    layout_ = LayOutWorkspace(loaded_->plan(), bound_);
+  }
+  WorkspacePool::Loan loan;
+  ASSIGN_OR_RETURN(const cu::Address workspace, FindWorkspace(capturing, loan));
+  if (prepared_for_.empty() || workspace != prepared_workspace_) {
+    prepared_for_.clear();
+    RETURN_IF_ERROR(Prepare(workspace));
     prepared_for_ = std::move(call);
+    prepared_workspace_ = workspace;
   }
   Status status = Launch(capturing);
-  if (!capturing) status.Update(MarkLastRun());
+  if (loan) status.Update(Return(std::move(loan)));
+  if (!capturing) status.Update(last_run_.Set(options_.stream));
   return status;
 }
 

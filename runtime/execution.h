@@ -9,36 +9,39 @@
 
 namespace detfuse {
 
-/// Owns what changes from run to run: the workspace, the CUDA graph and the count of invalid boxes.
-/// Use it from one thread at a time.
+/// Owns what changes from run to run: the CUDA graph and the count of invalid boxes. Each run
+/// borrows its workspace from a pool, and a captured one keeps it. Use it from one thread at a
+/// time.
 class Execution {
  public:
   struct Options {
     cu::Stream stream = nullptr;
     /// One exact allocation for each buffer, so that a memory checker sees every overrun.
     bool separate_buffers = false;
-    /// In place of the driver's, for the workspace and the count.
+    /// In place of the driver's, for the workspace and the count. Their pool is then private.
     std::function<StatusOr<DeviceMemory>(int64_t bytes)> allocate = nullptr;
     /// With one, steps are launched one by one, and not as a graph.
     StepHook around_step = nullptr;
   };
 
   Execution(std::shared_ptr<const LoadedPlan> loaded, const Options& options)
-      : loaded_(std::move(loaded)), options_(options), graph_(loaded_->gpu()) {}
+      : loaded_(std::move(loaded)),
+        options_(options),
+        graph_(loaded_->gpu()),
+        last_run_(loaded_->gpu()) {
+    if (options.allocate) private_pool_.emplace(WorkspacePool::Key(this, nullptr));
+  }
   /// Waits for queued runs, which still use the workspace. A capture of the stream goes on.
   ~Execution();
   Execution(const Execution&) = delete;
   Execution& operator=(const Execution&) = delete;
 
   /// Queues the plan on device tensors: as one graph or, under the caller's capture, kernel by
-  /// kernel. It allocates only when the workspace must grow, and waits only to check a kernel.
+  /// kernel. It waits only to check a kernel, or if the driver does so as the pool shrinks.
   Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
 
-  /// Later runs use this memory or, if it is null, the execution's own.
-  void Lend(const LentWorkspace& workspace) {
-    lent_ = workspace;
-    prepared_for_.clear();
-  }
+  /// Later runs use this memory or, if it is null, the pool's.
+  void Lend(const LentWorkspace& workspace) { lent_ = workspace; }
 
   void set_stream(cu::Stream stream) { options_.stream = stream; }
 
@@ -55,16 +58,17 @@ class Execution {
   StatusOr<int64_t> InvalidBoxes() const;
 
   /// The variant that each step took in the last run.
-  const std::vector<Choice>& choices() const { return choices_; }
+  const std::vector<Choice>& choices() const { return bound_.choices; }
   const LoadedPlan& loaded() const { return *loaded_; }
 
  private:
-  Status Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
-                 bool capturing);
+  WorkspacePool& pool() { return private_pool_ ? *private_pool_ : loaded_->workspaces(); }
+  StatusOr<cu::Address> FindWorkspace(bool capturing, WorkspacePool::Loan& loan);
+  Status Return(WorkspacePool::Loan loan);
+  Status Prepare(cu::Address workspace);
   Status Launch(bool capturing);
   Status RunStepByStep() const;
-  Status MarkLastRun();
-  Status PlaceBuffers(BoundPlan& bound);
+  Status PlaceBuffers(cu::Address workspace);
   StatusOr<DeviceMemory> Allocate(int64_t bytes) const;
   Status ClearCounter() const;
   StatusOr<bool> IsCapturing() const;
@@ -73,17 +77,18 @@ class Execution {
 
   std::shared_ptr<const LoadedPlan> loaded_;
   Options options_;
-  // Each buffer, or each workspace so far: queued runs and captured graphs still use the old ones.
-  std::vector<DeviceMemory> memory_;
+  std::optional<WorkspacePool> private_pool_;
+  std::vector<WorkspacePool::Loan> captured_;  // The caller's graphs use them. From the smallest.
+  std::vector<DeviceMemory> separate_;
   LentWorkspace lent_;
-  int64_t workspace_bytes_ = 0;
   DeviceMemory invalid_boxes_;
-  std::vector<Choice> choices_;
+  BoundPlan bound_;
+  Workspace layout_;
   std::vector<KernelCall> calls_;
-  Bindings bindings_;
   Ints prepared_for_;  // The tensors that those three suit, spelled out. Empty for none.
+  cu::Address prepared_workspace_ = 0;
   LaunchGraph graph_;
-  cu::Event last_run_ = nullptr;  // The end of the last one outside a capture.
+  StreamMark last_run_;  // Outside a capture. It is last, so that it waits before anything goes.
 };
 
 /// Device copies of host tensors, queued on `stream`.

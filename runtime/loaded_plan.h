@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/probation.h"
+#include "runtime/workspace_pool.h"
 
 namespace detfuse {
 
@@ -26,10 +27,15 @@ class LoadedPlan {
   /// `launch` is one of the plan's own.
   cu::Function function(const Launch& launch) const { return functions_.at(&launch); }
   Probation& probation() const { return probation_; }
+  /// The pool of its context.
+  WorkspacePool& workspaces() const { return workspaces_; }
 
  private:
   LoadedPlan(std::shared_ptr<Gpu> gpu, Plan plan, Probation::Options checks)
-      : gpu_(std::move(gpu)), plan_(std::move(plan)), probation_(std::move(checks)) {}
+      : gpu_(std::move(gpu)),
+        plan_(std::move(plan)),
+        probation_(std::move(checks)),
+        workspaces_({reinterpret_cast<const void*>(gpu_->driver().cuInit), gpu_->context()}) {}
   Status LoadModule(const Module& module);
   Status LoadFunction(const Launch& launch);
   Status UploadConstants(cu::Stream stream);
@@ -37,6 +43,7 @@ class LoadedPlan {
   std::shared_ptr<Gpu> gpu_;
   Plan plan_;
   mutable Probation probation_;
+  mutable WorkspacePool workspaces_;
   DeviceMemory constants_;
   std::vector<cu::Module> modules_;
   std::unordered_map<const Launch*, cu::Function> functions_;

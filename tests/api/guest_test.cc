@@ -252,6 +252,79 @@ TEST_F(Guest, TakesTheCallersWorkspaceOrAllocator) {
   EXPECT_TRUE(live.empty());
 }
 
+int64_t DeviceBytes() {
+  size_t free = 0, total = 0;
+  Cu(cuMemGetInfo_v2(&free, &total));
+  return static_cast<int64_t>(total - free);
+}
+
+constexpr int kLongRun = 130;  // Of small calls, after which a pool has shrunk.
+
+TEST_F(Guest, PlansAndStreamsShareAWorkspaceOnlyWhenItIsSafe) {
+  const Context mine;
+  detfuse::ExecutionOptions elsewhere;
+  Cu(cuStreamCreate(&elsewhere.stream, 1));
+  Execution first(plan_, mine.options), second(Compile(), mine.options), third(plan_, elsewhere);
+  Call a(12, 2), b(12, 4), c(12, 6);
+  for (Call* call : {&a, &b}) call->Upload(0, mine.stream);
+  c.Upload(0, elsewhere.stream);
+  a.RunOn(first);
+  const int64_t with_one = DeviceBytes();
+  b.RunOn(second);
+  EXPECT_EQ(b.Download(mine.stream), b.expected);
+  c.RunOn(third);
+  EXPECT_EQ(DeviceBytes(), with_one);
+  a.RunOn(first);  // The other stream has yet to run.
+  EXPECT_GT(DeviceBytes(), with_one);
+  EXPECT_EQ(a.Download(mine.stream), a.expected);
+  EXPECT_EQ(c.Download(elsewhere.stream), c.expected);
+}
+
+TEST_F(Guest, AWorkspaceShrinksAfterSmallRunsButNotBetweenLargeOnes) {
+  const Context mine;
+  std::set<void*> live;
+  for (const detfuse_allocator allocator : {detfuse_allocator(), AllocatorOf(live)}) {
+    detfuse::ExecutionOptions options = mine.options;
+    options.allocator = allocator;
+    Execution execution(plan_, options);
+    Call small(3, 2), large(20, 4);
+    for (Call* call : {&small, &large}) call->Upload(0, mine.stream);
+    small.RunOn(execution);
+    const int64_t before = DeviceBytes();
+    large.RunOn(execution);
+    const int64_t peak = DeviceBytes();
+    EXPECT_GT(peak, before);
+    for (int i = 1; i <= 200; ++i) {
+      (i % 50 == 0 ? large : small).RunOn(execution);
+      ASSERT_EQ(DeviceBytes(), peak);
+    }
+    for (int i = 0; i < kLongRun; ++i) small.RunOn(execution);
+    EXPECT_EQ(DeviceBytes(), before);
+    for (Call* call : {&small, &large}) EXPECT_EQ(call->Download(mine.stream), call->expected);
+  }
+  EXPECT_TRUE(live.empty());
+}
+
+TEST_F(Guest, ACapturedWorkspaceIsNeitherFreedNorLentToAnother) {
+  const Context mine;
+  Execution execution(plan_, mine.options), other(plan_, mine.options);
+  Call call(20, 2), small(3, 1);
+  for (Call* each : {&call, &small}) each->Upload(0, mine.stream);
+  call.RunOn(execution);
+  const int64_t warm = DeviceBytes();
+  void *graph = nullptr, *replay = nullptr;
+  Cu(cuStreamBeginCapture_v2(mine.stream, 0));
+  call.RunOn(execution);
+  Cu(cuStreamEndCapture(mine.stream, &graph));
+  Cu(cuGraphInstantiateWithFlags(&replay, graph, 0));
+  EXPECT_EQ(DeviceBytes(), warm);
+  small.RunOn(other);
+  EXPECT_GT(DeviceBytes(), warm);
+  for (int i = 0; i < 2 * kLongRun; ++i) small.RunOn(i % 2 == 0 ? execution : other);
+  Cu(cuGraphLaunch(replay, mine.stream));
+  EXPECT_EQ(call.Download(mine.stream), call.expected);
+}
+
 TEST_F(Guest, AnArtifactRunsOnAMisalignedViewWithinItsStatedWorkspace) {
   const Plan plan = Plan::FromBytes(ArtifactOf(Compile(kModel, true)));
   EXPECT_STREQ(plan.input(0)->type, "f32[1,8,h,w] channels_last");
@@ -284,9 +357,7 @@ TEST_F(Guest, TenThousandCyclesGrowNeitherMemory) {
       Execution execution(Plan::FromBytes(artifact), mine.options);
       call.RunOn(execution);
     }
-    size_t free = 0, total = 0;
-    Cu(cuMemGetInfo_v2(&free, &total));
-    return std::pair(mallinfo2().uordblks + mallinfo2().hblkhd, total - free);
+    return std::pair(mallinfo2().uordblks + mallinfo2().hblkhd, DeviceBytes());
   };
   const auto [host, device] = cycle(100);
   const auto [host_after, device_after] = cycle(10000);

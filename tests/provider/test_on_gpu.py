@@ -39,6 +39,29 @@ def test_a_map_stays_on_the_device_between_parts(apart, precision):
     assert ran["Erf"] == 1 and ran["Conv"] == 0 and ran["MemcpyToHost"] <= 1
 
 
+def device_bytes_in_turn():
+    session = detfuse.ort.session(two_stages().SerializeToString(), "cuda:0", settings())
+    driver, context = ctypes.CDLL(BUILD / "libdetfuse_sim.so"), ctypes.c_void_p()
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    driver.cuCtxSetCurrent(context)
+
+    def after(*images):
+        for it in images:
+            session.run(None, it)
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        assert driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+        return total.value - free.value
+
+    small, large = image(2, 2), image(48, 48)
+    return after(small), after(large), after(*[small] * 60), after(*[small] * 70)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it asks the simulator")
+def test_a_large_images_memory_goes_back_after_a_run_of_small_ones(apart):
+    first, peak, soon, later = apart(device_bytes_in_turn)
+    assert later < 2 * first < peak == soon
+
+
 def error_at(precision):
     pair = Pair(two_stages(), "cuda", **({"precision": precision} if precision else {}))
     got, expected = (it.run(None, image())[0] for it in (pair.ours, pair.alone))

@@ -4,11 +4,12 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import onnxruntime
 import pytest
-from cli_harness import assert_close
-from provider_harness import Pair, image, needs_provider, settings, two_stages
+from cli_harness import assert_close, node
+from provider_harness import Pair, conv, image, needs_provider, on_images, settings, two_stages
 
 import detfuse.ort
 
@@ -24,6 +25,23 @@ def test_the_library_registers_by_its_path():
     env = os.environ | {"DETFUSE_CUDA_DRIVER": "none"}
     said = subprocess.check_output([sys.executable, "-c", use], env=env, text=True)
     assert "'detfuse'] ['cpu']" in said
+
+
+def test_a_large_image_pins_no_workspace():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    pool = node("MaxPool", "b", "y", kernel_shape=[8, 8], strides=[8, 8])
+    proto = on_images([conv("x", "a"), conv("a", "b"), pool])
+    session = detfuse.ort.session(proto.SerializeToString(), "cpu", settings())
+    small, large = image(), image(1500, 1500)
+    session.run(None, small)
+    before = resident()
+    session.run(None, large)
+    assert resident() > before + 60e6
+    for _ in range(130):
+        session.run(None, small)
+    assert resident() < before + 30e6
 
 
 def test_it_exports_its_two_entries_alone():
