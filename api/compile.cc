@@ -10,6 +10,22 @@
 namespace detfuse {
 namespace {
 
+// Leaves a cancelled compilation, through hooks that return no status. `Compile` catches it.
+struct Unwind {};
+
+void StopIf(const Cancelled& cancelled) {
+  if (cancelled()) throw Unwind();
+}
+
+// Makes a hook, which may be null, first stop a cancelled compilation.
+template <class Result, class... Arguments>
+void Interpose(const Cancelled& cancelled, std::function<Result(Arguments...)>& hook) {
+  hook = [cancelled, hook](Arguments... arguments) {
+    StopIf(cancelled);
+    return hook ? hook(arguments...) : Result();
+  };
+}
+
 StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
                                 const CompileOptions& options, Dump& dump) {
   const auto observe = [&](const std::string& pass, const Graph& after) {
@@ -48,9 +64,13 @@ void SettlePrebuilt(const Backend& backend, Plan& plan) {
 
 Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& result) {
   SettleTarget(options, result);
-  ASSIGN_OR_RETURN(const Backend backend,
+  ASSIGN_OR_RETURN(Backend backend,
                    options.cpu ? cpu::MakeBackend(*options.cpu, options.assembly || dump.wanted())
                                : CudaBackend(options, options.driver_version));
+  Interpose(options.cancelled, options.observe);
+  Interpose(options.cancelled, options.on_rewrite);
+  Interpose(options.cancelled, backend.generate);
+  if (backend.propose) Interpose(options.cancelled, backend.propose);
   // Without NVRTC nothing can fuse, but the prebuilt kernels still run RoIAlign and pointwise ops.
   const std::string unfused = options.fuse ? Cat(backend.compiler.message()) : "fusion is off";
   if (!backend.compiler.ok())
@@ -73,8 +93,8 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
   }
   if (!options.cpu) SettlePrebuilt(backend, plan);
   if (options.source_only || !backend.compiler.ok()) return {};
-  ASSIGN_OR_RETURN(result.build,
-                   BuildModules(plan, backend, KernelCache(options.cache_dir), options.threads));
+  ASSIGN_OR_RETURN(result.build, BuildModules(plan, backend, KernelCache(options.cache_dir),
+                                              options.threads, options.cancelled));
   if (!result.build.cache.ok())
     result.remarks.push_back(Cat("kernels were not cached: ", result.build.cache.message()));
   return {};
@@ -82,15 +102,19 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
 
 }  // namespace
 
-StatusOr<Compiled> Compile(Graph&& model, CompileOptions options) {
+StatusOr<Compiled> Compile(Graph&& model, CompileOptions options) try {
   const Stopwatch stopwatch;
   Compiled result;
   Dump dump(options);
+  const Cancelled cancelled = options.cancelled;
   const Status status = Pipeline(std::move(model), std::move(options), dump, result);
+  StopIf(cancelled);
   result.milliseconds = stopwatch.Milliseconds();
   dump.AddPlan(result.plan);
   RETURN_IF_ERROR(dump.Finish(status, result.remarks));
   return result;
+} catch (const Unwind&) {
+  return absl::CancelledError("the compilation was cancelled");
 }
 
 Status Optimize(Graph& graph, const std::vector<std::string>& passes,

@@ -27,6 +27,7 @@ struct CompileOptions : PassOptions, CandidateOptions {
   Replay replay;
   PassObserver observe;                 // Also sees the "input".
   std::vector<Reason> import_refusals;  // They head the plan's own.
+  Cancelled cancelled = [] { return false; };
 };
 
 struct Compiled {

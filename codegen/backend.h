@@ -9,6 +9,9 @@
 
 namespace detfuse {
 
+/// Whether to give up. It is safe on several threads at once, and stays true once it is.
+using Cancelled = std::function<bool()>;
+
 /// The memory that a kernel may ask of its plan. Each returns an address.
 struct Provider {
   std::function<Dim(const Dim& floats)> scratch;
@@ -46,8 +49,9 @@ struct Backend {
   int compiler_version = 0;  // As in `Plan`.
   /// With a module's source, everything that decides its binary.
   std::string identity;
-  /// Fills in a module from its source. Safe on several threads at once.
-  std::function<Status(Module&)> compile;
+  /// Fills in a module from its source. Safe on several threads at once. Once cancelled, it
+  /// ends early and may leave anything in the module.
+  std::function<Status(Module&, const Cancelled&)> compile;
 };
 
 }  // namespace detfuse

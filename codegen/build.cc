@@ -5,7 +5,7 @@
 namespace detfuse {
 
 StatusOr<BuildReport> BuildModules(Plan& plan, const Backend& backend, const KernelCache& cache,
-                                   int threads) {
+                                   int threads, const Cancelled& cancelled) {
   const std::string prefix = backend.identity + "\n";
   BuildReport report;
   std::vector<Module*> missing;
@@ -21,14 +21,17 @@ StatusOr<BuildReport> BuildModules(Plan& plan, const Backend& backend, const Ker
   std::ranges::stable_sort(missing, std::greater(),
                            [](const Module* module) { return module->source.size(); });
   std::vector<Status> statuses(missing.size());
-  ParallelFor(missing.size(), threads,
-              [&](int64_t i) { statuses[i] = backend.compile(*missing[i]); });
+  ParallelFor(missing.size(), threads, [&](int64_t i) {
+    if (!cancelled()) statuses[i] = backend.compile(*missing[i], cancelled);
+    if (cancelled()) statuses[i] = absl::CancelledError();
+  });
   for (size_t i = 0; i < missing.size(); ++i) {
-    RETURN_IF_ERROR(statuses[i]);
+    if (!statuses[i].ok()) continue;
     report.cache.Update(cache.Store(prefix + missing[i]->source, *missing[i]));
+    ++report.compiled;
   }
-  report.compiled = missing.size();
   if (report.compiled > 0) cache.Trim();
+  for (const Status& status : statuses) RETURN_IF_ERROR(status);
   return report;
 }
 

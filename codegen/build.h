@@ -13,7 +13,8 @@ struct BuildReport {
 };
 
 /// Compiles, on `threads` threads, every module that is not prebuilt and is not in the cache.
+/// Those that it finishes are cached, even if another fails or it is cancelled.
 StatusOr<BuildReport> BuildModules(Plan& plan, const Backend& backend, const KernelCache& cache,
-                                   int threads);
+                                   int threads, const Cancelled& cancelled);
 
 }  // namespace detfuse

@@ -11,6 +11,7 @@ namespace detfuse {
 
 enum class StatusCode {
   kOk = 0,
+  kCancelled = 1,
   kInvalidArgument = 3,
   kInternal = 13,
   kUnavailable = 14,

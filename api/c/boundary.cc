@@ -20,6 +20,7 @@ detfuse_code CodeOf(StatusCode code) {
   return code == StatusCode::kInvalidArgument ? DETFUSE_INVALID
          : code == StatusCode::kUnavailable   ? DETFUSE_UNAVAILABLE
          : code == StatusCode::kDataLoss      ? DETFUSE_DAMAGED
+         : code == StatusCode::kCancelled     ? DETFUSE_CANCELLED
                                               : DETFUSE_INTERNAL;
 }
 

@@ -81,6 +81,8 @@ StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
   for (const std::string& rule : Strings(raw.disable)) options.disable.insert(rule);
   if (raw.cache_dir) options.cache_dir = raw.cache_dir;
   if (raw.dump_dir) options.dump_dir = raw.dump_dir;
+  if (raw.cancel.requested)
+    options.cancelled = std::bind_front(raw.cancel.requested, raw.cancel.user);
   if (raw.tuning) RETURN_IF_ERROR(ReadFile(raw.tuning).status());
   return options;
 }

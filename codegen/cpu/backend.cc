@@ -32,8 +32,8 @@ StatusOr<const Llvm*> OpenLlvm() {
   const std::string chosen = Environment("DETFUSE_LLVM");
   const Path path = chosen.empty() ? FindCompanion("libdetfuse_llvm.so") : Path(chosen);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* open = library ? dlsym(library, "detfuse_llvm_1") : nullptr;
-  if (open) return reinterpret_cast<decltype(&detfuse_llvm_1)>(open)();
+  void* open = library ? dlsym(library, "detfuse_llvm_2") : nullptr;
+  if (open) return reinterpret_cast<decltype(&detfuse_llvm_2)>(open)();
   return Unavailable("the CPU back end needs LLVM: ", dlerror(),
                      ". Install llvm-19-dev and build detfuse again");
 }
@@ -73,9 +73,9 @@ StatusOr<Backend> MakeBackend(const Cpu& cpu, bool with_assembly) {
   for (const Isa& isa : Isas()) {
     if (isa.cpu.isa == cpu.isa) processor = isa.processor;
   }
-  const auto compile = [=](Module& module) {
+  const auto compile = [=](Module& module, const Cancelled& cancelled) {
     const std::string fault = llvm->compile(module.source, processor, module.binary,
-                                            with_assembly ? &module.assembly : nullptr);
+                                            with_assembly ? &module.assembly : nullptr, cancelled);
     return fault.empty() ? Status()
                          : absl::InternalError(Cat("LLVM failed on ", module.name, ": ", fault));
   };

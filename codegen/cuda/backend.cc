@@ -26,7 +26,9 @@ Backend CudaBackend(const PassOptions& options, int driver_version) {
   if (!nvrtc.ok()) return backend;
   backend.compiler_version = nvrtc->version();
   backend.identity = Cat(nvrtc->version(), " ", Join(nvrtc->Options(arch, hopper), " "));
-  backend.compile = [=](Module& module) { return nvrtc->Compile(module, arch, hopper); };
+  backend.compile = [=](Module& module, const Cancelled& cancelled) {
+    return nvrtc->Compile(module, arch, hopper, cancelled);
+  };
   return backend;
 }
 

@@ -110,12 +110,17 @@ std::vector<std::string> Nvrtc::Options(int arch, bool specific) const {
   return options;
 }
 
-Status Nvrtc::Compile(Module& module, int arch, bool specific) const {
+Status Nvrtc::Compile(Module& module, int arch, bool specific,
+                      std::function<bool()> cancelled) const {
   void* program = nullptr;
   int result =
       Call("nvrtcCreateProgram", &program, module.source.c_str(), "kernel.cu", 0, nullptr, nullptr);
   if (result != 0) return Unavailable("NVRTC cannot create a program: error ", result);
   const absl::Cleanup destroy = [&] { Call("nvrtcDestroyProgram", &program); };
+  const auto ask = [](void* function, void*) -> int {
+    return (*static_cast<std::function<bool()>*>(function))();
+  };
+  if (cancelled) Call("nvrtcSetFlowCallback", program, +ask, static_cast<void*>(&cancelled));
   const std::vector<std::string> options = Options(arch, specific);
   std::vector<const char*> words(options.size());
   std::ranges::transform(options, words.begin(), &std::string::c_str);

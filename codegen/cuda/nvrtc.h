@@ -1,6 +1,7 @@
 // NVRTC, opened at run time.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -31,8 +32,9 @@ class Nvrtc {
   std::vector<std::string> Options(int arch, bool specific) const;
 
   /// Fills in the module's PTX, cubin and log from its source. Safe on several threads at once.
-  /// If it is `specific`, the target is `sm_NNa`.
-  Status Compile(Module& module, int arch, bool specific = false) const;
+  /// If it is `specific`, the target is `sm_NNa`. A recent NVRTC fails early once `cancelled`.
+  Status Compile(Module& module, int arch, bool specific = false,
+                 std::function<bool()> cancelled = nullptr) const;
 
  private:
   template <class... Arguments>

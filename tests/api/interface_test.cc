@@ -1,7 +1,9 @@
 // Graphs, options, tensors and statuses, through the public headers.
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <cmath>
+#include <filesystem>
 #include <optional>
 
 #include "tests/api/host.h"
@@ -25,6 +27,35 @@ class Interface : public testing::Test {
 
 DLTensor OnHost(void* data, std::vector<int64_t>& shape, DLDataType type = kF32) {
   return {data, {kDLCPU, 0}, static_cast<int>(shape.size()), type, shape.data(), nullptr, 0};
+}
+
+// Each compilation is cancelled later than the last, until one is not. They share a cache.
+TEST_F(Interface, ACompilationCanBeCancelledAnywhereAndSpoilsNothing) {
+  const std::string cache = testing::TempDir() + "/detfuse-cancel-" + std::to_string(getpid());
+  for (const detfuse_device device : {DETFUSE_CPU, DETFUSE_CUDA}) {
+    std::atomic<int> left;
+    CompileOptions options;
+    options.device = device;
+    options.archs = device == DETFUSE_CUDA ? "sm_80" : nullptr;
+    options.cache_dir = cache.c_str();
+    options.cancel = {[](void* n) -> int32_t { return --*static_cast<std::atomic<int>*>(n) < 0; },
+                      &left};
+    std::optional<Plan> plan;
+    for (int questions = 0; !plan; questions += 1 + questions / 3) {
+      left = questions;
+      try {
+        plan = Model().Compile(options);
+        EXPECT_GT(questions, 10);
+      } catch (const detfuse::Error& error) {
+        ASSERT_EQ(error.code(), DETFUSE_CANCELLED) << error.what();
+      }
+    }
+    Execution execution(*plan);
+    Call call(6, 2);
+    call.RunOn(execution);
+    EXPECT_THAT(call.y, testing::Each(testing::FloatNear(9, 1e-4)));
+  }
+  std::filesystem::remove_all(cache);
 }
 
 TEST_F(Interface, AFrontEndReadsTypesAndChoosesNamesAndLayouts) {

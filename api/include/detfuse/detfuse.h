@@ -46,7 +46,8 @@ typedef enum detfuse_code {
   DETFUSE_INVALID = 1,     /* The model, a tensor or an option is at fault. */
   DETFUSE_UNAVAILABLE = 2, /* There is no driver, compiler or memory, or the GPU failed. */
   DETFUSE_DAMAGED = 3,     /* An artifact is cut short or altered. */
-  DETFUSE_INTERNAL = 4     /* A fault in detfuse. */
+  DETFUSE_INTERNAL = 4,    /* A fault in detfuse. */
+  DETFUSE_CANCELLED = 5    /* The caller's detfuse_cancel asked for it. */
 } detfuse_code;
 
 DETFUSE_API detfuse_code detfuse_status_code(const detfuse_status* status);
@@ -152,7 +153,9 @@ DETFUSE_API detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
  * that captured its runs must not be launched afterwards. */
 DETFUSE_API void detfuse_execution_release(detfuse_execution* execution);
 
-/* Later runs use this memory, aligned to 256 bytes. With null they use the execution's own. */
+/* Later runs use this memory, aligned to 256 bytes. With null, as at first, each borrows from a
+ * pool that all plans on the CPU, or in one context, share. An execution with an allocator has a
+ * pool to itself. A pool shrinks after about a hundred small runs. */
 DETFUSE_API detfuse_status* detfuse_execution_set_workspace(detfuse_execution* execution,
                                                             void* memory, size_t bytes);
 
@@ -239,6 +242,13 @@ typedef enum detfuse_precision {
   DETFUSE_BF16 = 3
 } detfuse_precision;
 
+/* A compilation asks often, on any of its threads, whether to stop. Once `requested` has returned
+ * other than 0, it must go on doing so. It must not call detfuse. */
+typedef struct detfuse_cancel {
+  int32_t (*requested)(void* user);
+  void* user;
+} detfuse_cancel;
+
 /* The fields mean what the command's flags of these names do. */
 typedef struct detfuse_compile_options {
   size_t size;
@@ -252,6 +262,7 @@ typedef struct detfuse_compile_options {
   const char* tuning;
   const char* cache_dir; /* "" for none. */
   const char* dump_dir;
+  detfuse_cancel cancel;
 } detfuse_compile_options;
 
 /* Leaves the graph as it was, and does not need it afterwards. */

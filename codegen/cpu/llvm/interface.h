@@ -1,6 +1,7 @@
 // What `libdetfuse_llvm.so` offers. It is the only code that links LLVM, and is opened at run time.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -11,9 +12,10 @@ namespace detfuse::cpu {
 /// Each function returns why it failed, or nothing. Both are safe on several threads at once.
 struct Llvm {
   const char* version;
-  /// Optimises IR text for a processor as LLVM names it. `assembly` may be null.
+  /// Optimises IR text for a processor as LLVM names it. `assembly` may be null. Once
+  /// `cancelled`, it skips every pass that it can, and its results are of no use.
   std::string (*compile)(std::string_view source, const std::string& processor, std::string& object,
-                         std::string* assembly);
+                         std::string* assembly, const std::function<bool()>& cancelled);
 
   struct Object {
     std::string_view bytes, entry;
@@ -25,4 +27,4 @@ struct Llvm {
 
 }  // namespace detfuse::cpu
 
-extern "C" __attribute__((visibility("default"))) const detfuse::cpu::Llvm* detfuse_llvm_1();
+extern "C" __attribute__((visibility("default"))) const detfuse::cpu::Llvm* detfuse_llvm_2();

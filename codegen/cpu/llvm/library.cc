@@ -2,6 +2,7 @@
 #include <llvm/Config/llvm-config.h>
 #include <llvm/ExecutionEngine/Orc/LLJIT.h>
 #include <llvm/IR/LegacyPassManager.h>
+#include <llvm/IR/OptBisect.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Passes/PassBuilder.h>
 #include <llvm/Support/SourceMgr.h>
@@ -28,12 +29,26 @@ llvm::orc::JITTargetMachineBuilder Target(const std::string& processor) {
   return target;
 }
 
-llvm::Error Optimize(llvm::Module& module, llvm::TargetMachine& machine) {
+// LLVM cannot be stopped, but it asks this before each pass that it can do without.
+class Gate : public llvm::OptPassGate {
+ public:
+  explicit Gate(const std::function<bool()>& cancelled) : cancelled_(cancelled) {}
+  bool shouldRunPass(llvm::StringRef, llvm::StringRef) override { return !cancelled_(); }
+  bool isEnabled() const override { return cancelled_(); }
+
+ private:
+  const std::function<bool()>& cancelled_;
+};
+
+llvm::Error Optimize(llvm::Module& module, llvm::TargetMachine& machine, const Gate& gate) {
+  llvm::PassInstrumentationCallbacks callbacks;
+  callbacks.registerShouldRunOptionalPassCallback(
+      [&](llvm::StringRef, const llvm::Any&) { return !gate.isEnabled(); });
   llvm::LoopAnalysisManager loops;
   llvm::FunctionAnalysisManager functions;
   llvm::CGSCCAnalysisManager calls;
   llvm::ModuleAnalysisManager modules;
-  llvm::PassBuilder builder(&machine);
+  llvm::PassBuilder builder(&machine, {}, {}, &callbacks);
   builder.registerModuleAnalyses(modules);
   builder.registerCGSCCAnalyses(calls);
   builder.registerFunctionAnalyses(functions);
@@ -55,10 +70,12 @@ std::string Emit(llvm::Module& module, llvm::TargetMachine& machine, llvm::CodeG
 }
 
 std::string Compile(std::string_view source, const std::string& processor, std::string& object,
-                    std::string* assembly) {
+                    std::string* assembly, const std::function<bool()>& cancelled) {
   auto machine = Target(processor).createTargetMachine();
   if (!machine) return toString(machine.takeError());
+  Gate gate(cancelled);
   llvm::LLVMContext context;
+  context.setOptPassGate(gate);
   llvm::SMDiagnostic diagnostic;
   std::string fault;
   llvm::raw_string_ostream faults(fault);
@@ -67,10 +84,10 @@ std::string Compile(std::string_view source, const std::string& processor, std::
   if (!module || llvm::verifyModule(*module, &faults)) return fault;
   module->setTargetTriple((*machine)->getTargetTriple().str());
   module->setDataLayout((*machine)->createDataLayout());
-  if (llvm::Error error = Optimize(*module, **machine)) return toString(std::move(error));
-  if (assembly)
+  if (llvm::Error error = Optimize(*module, **machine, gate)) return toString(std::move(error));
+  if (assembly && !cancelled())
     *assembly = Emit(*llvm::CloneModule(*module), **machine, llvm::CodeGenFileType::AssemblyFile);
-  object = Emit(*module, **machine, llvm::CodeGenFileType::ObjectFile);
+  if (!cancelled()) object = Emit(*module, **machine, llvm::CodeGenFileType::ObjectFile);
   return "";
 }
 
@@ -99,7 +116,7 @@ std::string Link(std::vector<Llvm::Object>& objects, std::shared_ptr<void>& code
 }  // namespace
 }  // namespace detfuse::cpu
 
-const detfuse::cpu::Llvm* detfuse_llvm_1() {
+const detfuse::cpu::Llvm* detfuse_llvm_2() {
   static const detfuse::cpu::Llvm llvm = [] {
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
