@@ -11,6 +11,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "interruptible.h"
+
 namespace nb = nanobind;
 using namespace detfuse;
 
@@ -27,7 +29,11 @@ nb::object Decode(std::string_view text) {
 
 nb::object Reports() { return nb::module_::import_("detfuse._reports"); }
 
+// A compilation's thread may outlive the interpreter, so it leaves its warnings here.
+thread_local Strings* held_warnings = nullptr;
+
 void Log(void*, const char* message) {
+  if (held_warnings) return held_warnings->push_back(message);
   const nb::gil_scoped_acquire lock;
   Reports().attr("log").attr("warning")("%s", Decode(message));
 }
@@ -50,6 +56,27 @@ std::vector<const char*> Terminated(const Strings& strings) {
 const char* OrNull(const Text& text) { return text ? text->c_str() : nullptr; }
 std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// The start of DLPack's DLManagedTensorVersioned, which its header may predate.
+struct VersionedHead {
+  static constexpr uint64_t kIsCopied = 2;
+  uint32_t major, minor;
+  void *manager, *deleter;
+  uint64_t flags;
+};
+
+// What nanobind does not check.
+void CheckCapsule(nb::handle object, bool writable, const std::string& name) {
+  constexpr char kName[] = "dltensor_versioned";
+  if (!PyCapsule_IsValid(object.ptr(), kName)) return;
+  const auto* head = static_cast<const VersionedHead*>(PyCapsule_GetPointer(object.ptr(), kName));
+  if (head->major > 1) {
+    throw nb::type_error(
+        (name + " is of DLPack " + std::to_string(head->major) + ", and detfuse reads 1").c_str());
+  }
+  if (writable && (head->flags & VersionedHead::kIsCopied))
+    throw nb::type_error((name + " was exported as a copy, so it cannot be written").c_str());
+}
+
 // Arrays or DLPack capsules, in place.
 class Arrays {
  public:
@@ -63,10 +90,11 @@ class Arrays {
  private:
   template <class Array>
   void Add(nb::handle object, const std::string& role) {
+    const std::string name = role + " " + std::to_string(tensors.size());
+    CheckCapsule(object, !Array::ReadOnly, name);
     Array array;
     if (!nb::try_cast(object, array, false)) {
-      throw nb::type_error((role + " " + std::to_string(tensors.size()) + " is not a " +
-                            (Array::ReadOnly ? "" : "writable ") +
+      throw nb::type_error((name + " is not a " + (Array::ReadOnly ? "" : "writable ") +
                             "tensor of numbers in the machine's byte order")
                                .c_str());
     }
@@ -83,39 +111,65 @@ class Arrays {
   std::vector<nb::ndarray<nb::ro>> owners_;
 };
 
+// Runs `make(cancel)` so that a signal can interrupt it. It may refer to `borrowed` alone.
+template <class Make>
+auto MakeInterruptibly(nb::handle borrowed, const Make& make) {
+  struct Outcome {
+    std::optional<decltype(make(detfuse_cancel()))> made;
+    std::exception_ptr failure;
+    Strings warnings;
+  };
+  const auto outcome = std::make_shared<Outcome>();
+  python::RunInterruptibly(borrowed, [outcome, make](const detfuse_cancel& cancel) {
+    held_warnings = &outcome->warnings;
+    try {
+      outcome->made = make(cancel);
+    } catch (...) {
+      outcome->failure = std::current_exception();
+    }
+    held_warnings = nullptr;
+  });
+  for (const std::string& warning : outcome->warnings) Log(nullptr, warning.c_str());
+  if (!outcome->made) std::rethrow_exception(outcome->failure);
+  return *std::move(outcome->made);
+}
+
 Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const Strings& shapes,
                 const Strings& from, const Strings& to, bool no_pyramids) {
-  const auto shape_list = Terminated(shapes), from_list = Terminated(from),
-             to_list = Terminated(to);
-  GraphOptions options;
-  options.shapes = shape_list.data();
-  options.from = from_list.data();
-  options.to = to_list.data();
-  options.no_pyramids = no_pyramids;
-  const std::string_view bytes = View(source);
-  const nb::gil_scoped_release unlock;
-  return format ? Graph::FromBytes(bytes, static_cast<detfuse_format>(*format), options)
-                : Graph::Load(std::string(bytes), options);
+  return MakeInterruptibly(source, [=, bytes = View(source)](const detfuse_cancel&) {
+    const auto shape_list = Terminated(shapes), from_list = Terminated(from),
+               to_list = Terminated(to);
+    GraphOptions options;
+    options.shapes = shape_list.data();
+    options.from = from_list.data();
+    options.to = to_list.data();
+    options.no_pyramids = no_pyramids;
+    return format ? Graph::FromBytes(bytes, static_cast<detfuse_format>(*format), options)
+                  : Graph::Load(std::string(bytes), options);
+  });
 }
 
 Plan Compile(const Graph& graph, int device, int precision, const Text& archs, bool native_edges,
              bool fuse, int threads, const Strings& exclude, const Strings& disable,
              const Text& tuning, const Text& cache_dir, const Text& dump_dir) {
-  const auto excluded = Terminated(exclude), disabled = Terminated(disable);
-  CompileOptions options;
-  options.log.write = Log;
-  options.device = device;
-  options.precision = precision;
-  options.archs = OrNull(archs);
-  options.native_edges = native_edges;
-  options.no_fuse = !fuse;
-  options.threads = threads;
-  options.exclude = excluded.data();
-  options.disable = disabled.data();
-  options.tuning = OrNull(tuning);
-  options.cache_dir = OrNull(cache_dir);
-  options.dump_dir = OrNull(dump_dir);
-  return graph.Compile(options);
+  return MakeInterruptibly(nb::find(graph), [=, &graph](const detfuse_cancel& cancel) {
+    const auto excluded = Terminated(exclude), disabled = Terminated(disable);
+    CompileOptions options;
+    options.log.write = Log;
+    options.device = device;
+    options.precision = precision;
+    options.archs = OrNull(archs);
+    options.native_edges = native_edges;
+    options.no_fuse = !fuse;
+    options.threads = threads;
+    options.exclude = excluded.data();
+    options.disable = disabled.data();
+    options.tuning = OrNull(tuning);
+    options.cache_dir = OrNull(cache_dir);
+    options.dump_dir = OrNull(dump_dir);
+    options.cancel = cancel;
+    return graph.Compile(options);
+  });
 }
 
 Plan LoadPlan(const nb::bytes& source, bool is_path, const Text& cache_dir) {
@@ -181,6 +235,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // Programs may well hold a model as they exit.
   nb::register_exception_translator(Translate);
   module.attr("version") = detfuse_version();
+  python::WatchExitAndFork();
   module.def("assign_stages", AssignStages);
   module.def(
       "digest",
@@ -240,5 +295,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("type_of", &Graph::TypeOf)
       .def("compile", Compile, "device"_a, "precision"_a, "archs"_a.none(), "native_edges"_a,
            "fuse"_a, "threads"_a, "exclude"_a, "disable"_a, "tuning"_a.none(), "cache_dir"_a.none(),
-           "dump_dir"_a.none(), Unlocked());
+           "dump_dir"_a.none());
 }

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from . import _native
 from ._reports import InvalidError
 
 # The IR's element types, as array libraries name them.
@@ -25,6 +26,7 @@ DTYPES = {
 }
 CUDA_DEVICES = (2, 13)  # DLPack's codes for device and managed memory.
 LEGACY_STREAM = 1
+DLPACK_VERSION = (1, 0)
 
 
 class Library:
@@ -36,8 +38,53 @@ class Library:
     openmp = 0
     lends = False  # Whether the workspace should come from `empty`.
 
-    def export(self, tensor: Any) -> object:
-        return tensor if hasattr(tensor, "__dlpack__") else np.asarray(tensor)
+    def view(self, tensors: Sequence[Any], writable: bool) -> _native.Arrays:
+        """A call's inputs or outputs, which may be of several libraries."""
+        exported: list[object] = []
+        try:
+            for tensor in tensors:
+                exported.append(self.export(tensor, writable))
+        except BufferError as error:
+            role, use = ("output", "written") if writable else ("input", "read")
+            raise TypeError(f"{role} {len(exported)} cannot be {use} in place: {error}") from error
+        return _native.Arrays(exported, writable)
+
+    def export(self, tensor: Any, writable: bool = False) -> object:
+        """What `_native.Arrays` takes. If `writable`, it is the tensor's own memory."""
+        if type(tensor) is np.ndarray:
+            return tensor
+        torch = sys.modules.get("torch")
+        if torch and isinstance(tensor, torch.Tensor):
+            return self._export_torch(torch, tensor, writable)
+        if not hasattr(tensor, "__dlpack__"):
+            array = np.asarray(tensor)
+            # A copy would be made anew. NumPy 1 has no other way to forbid one.
+            if writable and array.size and not np.may_share_memory(array, np.asarray(tensor)):
+                raise BufferError(f"NumPy copies a {type(tensor).__name__}")
+            return array
+        if self.gpu is not None and _is_on_gpu(tensor):
+            return _capsule(tensor, writable, stream=self.stream or LEGACY_STREAM)
+        return _capsule(tensor, writable) if writable else tensor
+
+    def _export_torch(self, torch: Any, tensor: Any, writable: bool) -> object:
+        on_gpu = self.gpu is not None and tensor.is_cuda
+        if tensor.is_neg() or tensor.is_conj():  # DLPack has neither bit.
+            if writable:
+                raise BufferError("it has PyTorch's negative or conjugate bit set")
+            with self._as_torchs_stream(torch, tensor) if on_gpu else contextlib.nullcontext():
+                tensor = tensor.resolve_conj().resolve_neg()
+        elif on_gpu and not isinstance(self, Torch):
+            return _capsule(tensor.detach(), writable, stream=self.stream or LEGACY_STREAM)
+        return torch.utils.dlpack.to_dlpack(tensor)
+
+    def _as_torchs_stream(self, torch: Any, tensor: Any) -> Any:
+        """A copy that is made on the call's stream may be freed while the call is queued."""
+        cuda, device = torch.cuda, tensor.device
+        default = self.stream in (0, LEGACY_STREAM)
+        ours = cuda.default_stream(device) if default else cuda.ExternalStream(self.stream, device)
+        if ours.cuda_stream != cuda.current_stream(device).cuda_stream:
+            ours.wait_stream(cuda.current_stream(device))
+        return cuda.stream(ours)
 
     def empty(self, shape: Sequence[int], dtype: str, order: Sequence[int]) -> Any:
         """`order` lists the axes from the outermost in memory."""
@@ -53,11 +100,6 @@ class OnGpu(Library):
         self.module = importlib.import_module(type(sample).__module__.partition(".")[0])
         self.device: Any = getattr(sample, "device", None)
         self.gpu, self.stream = sample.__dlpack_device__()[1], stream or 0
-
-    def export(self, tensor: Any) -> object:
-        if not _is_on_gpu(tensor):
-            return super().export(tensor)
-        return tensor.__dlpack__(stream=self.stream or LEGACY_STREAM)
 
     def empty(self, shape: Sequence[int], dtype: str, order: Sequence[int]) -> Any:
         if not hasattr(self.module, "empty"):
@@ -84,11 +126,6 @@ class Torch(Library):
         else:
             raise InvalidError(f"tensors on {device} are not supported")
 
-    def export(self, tensor: Any) -> object:
-        if not isinstance(tensor, self.torch.Tensor):
-            return super().export(tensor)
-        return self.torch.utils.dlpack.to_dlpack(tensor.resolve_neg())
-
     def empty(self, shape: Sequence[int], dtype: str, order: Sequence[int]) -> Any:
         element = getattr(self.torch, dtype)
         return self.torch.empty_permuted(shape, order, dtype=element, device=self.device)
@@ -99,6 +136,16 @@ def _openmp() -> int:
     """Two pools on the same cores would spin against each other."""
     parallel = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
     return ctypes.cast(parallel or 0, ctypes.c_void_p).value or 0
+
+
+def _capsule(tensor: Any, writable: bool, **options: int) -> object:
+    """A producer that predates a keyword raises TypeError, and is asked again without it."""
+    if writable:
+        with contextlib.suppress(TypeError):
+            return tensor.__dlpack__(**options, max_version=DLPACK_VERSION, copy=False)
+    with contextlib.suppress(TypeError):
+        return tensor.__dlpack__(**options, max_version=DLPACK_VERSION)
+    return tensor.__dlpack__(**options)
 
 
 def _is_on_gpu(tensor: Any) -> bool:

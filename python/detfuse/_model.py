@@ -128,7 +128,7 @@ class Model:
         orders: Sequence[Sequence[int]] = (),
     ) -> list[Any]:
         """New outputs have their ports' layouts, unless `orders` has others."""
-        sources = _native.Arrays([library.export(tensor) for tensor in inputs], False)
+        sources = library.view(inputs, writable=False)
         if outputs is None:
             shapes = self._plan.output_shapes(sources)
             orders = orders or [port._order for port in self.outputs]
@@ -142,7 +142,7 @@ class Model:
             execution.set_workspace(workspace.data_ptr(), workspace.numel())
         elif library.gpu is not None:
             execution.set_workspace(0, 0)
-        execution.run(sources, _native.Arrays([library.export(it) for it in outputs], True))
+        execution.run(sources, library.view(outputs, writable=True))
         return outputs
 
     def _executions(self) -> _Executions:

@@ -38,11 +38,23 @@ class DeviceArray:
 
     def __dlpack__(self, stream):
         self.streams.append(stream)
-        capsule, pointer = self.host.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+        return self.moved(self.host.__dlpack__(), b"dltensor", 0)
+
+    def moved(self, capsule, name, offset):
+        pointer = ctypes.pythonapi.PyCapsule_GetPointer
         pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
-        head = Head.from_address(pointer(capsule, b"dltensor"))
+        head = Head.from_address(pointer(capsule, name) + offset)
         head.data, head.device_type = self.address.value, CUDA
         return capsule
+
+
+class Versioned(DeviceArray):
+    copy = None  # What it does, whatever it is asked.
+
+    def __dlpack__(self, *, stream, max_version, copy=None):
+        self.asked = stream, copy
+        capsule = self.host.__dlpack__(max_version=max_version, copy=self.copy)
+        return self.moved(capsule, b"dltensor_versioned", 32)
 
 
 def empty(shape, dtype):
@@ -73,3 +85,17 @@ def test_work_is_queued_on_the_callers_stream(stream):
     assert np.array_equal(model(DeviceArray(-x)).read(), (-x).clip(0))
     with pytest.raises(ValueError, match="input 0 is on GPU 0"):
         model.run([DeviceArray(x)], [np.empty_like(x)])
+
+
+def test_versioned_capsules_are_asked_for_and_their_flags_heeded(stream):
+    model = detfuse.compile(b"graph @g(%x: f32[3]) { %y = neg(%x) return %y }", arch="sm_75")
+    x, y = Versioned(np.broadcast_to(np.ones(3, np.float32), 3)), Versioned(np.zeros(3, np.float32))
+    model.run([x], [y], stream.value)
+    call("cuStreamSynchronize", stream)
+    assert y.read().tolist() == [-1] * 3
+    assert x.asked == (stream.value, None) and y.asked == (stream.value, False)
+    with pytest.raises(TypeError, match="output 0 is not a writable"):
+        model.run([y], [x])
+    y.copy = True
+    with pytest.raises(TypeError, match="output 0 was exported as a copy"):
+        model.run([x], [y])
