@@ -184,6 +184,8 @@ def assert_same(verb, got, wanted):
         tolerance, scale = FLOATS.get(b.dtype, 0), 0.05
         if verb in SUMS and b.isfinite().any():
             scale = max(float(b[b.isfinite()].abs().max()), 1)
+        if verb == "interpolate" and b.dtype == torch.float32:  # Positions are rounded too.
+            scale *= max(b.shape[-1] / 32, 1)
         torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
         if tolerance and verb not in SUMS | EITHER_ZERO:
             zeros = (a == 0) & (b == 0)
