@@ -200,7 +200,7 @@ int CountMaps(const Node& anchor) {
 
 bool CpuNeedsChannelVectors(Family family, const Node& anchor, int map) {
   return map == 0 && (family == kConvWinograd || family == kConvDepthwise || family == kMaxPool ||
-                      family == kAvgPool || (family == kConvPacked && anchor.is("deform_conv")));
+                      family == kAvgPool || (family == kConvPacked && !anchor.is("conv")));
 }
 
 bool NeedsChannelVectors(Family family, const Node& anchor) {

@@ -22,7 +22,7 @@ class Lowering {
   StatusOr<Node*> Run(PassContext& context) {
     const Shape& b = b_->type.shape;
     if (Product({b.begin(), b.end() - 2}) == 1) {
-      Node* map = FlattenedMap();
+      Node* map = FlattenedMap(context);
       return map && context.MayRewrite("flatten-conv", {&node_}) ? OverWholeMap(map) : OverPixels();
     }
     if (Product(batch_).constant().value_or(0) > 0) return InGroups(*Product(batch_).constant());
@@ -33,8 +33,12 @@ class Lowering {
   }
 
  private:
-  Node* FlattenedMap() const {
+  // An input in the default layout is a matrix already, and would be slow to read as a map.
+  Node* FlattenedMap(const PassContext& context) const {
     if (!a_->is("reshape") || a_->type.rank() != 2 || a_->operands[0]->type.rank() != 4)
+      return nullptr;
+    if (a_->operands[0]->is(OpKind::kInput) && !context.options.native_edges &&
+        a_->operands[0]->type.layout != Layout::kChannelsLast)
       return nullptr;
     const Shape& map = a_->operands[0]->type.shape;
     const Shape window(map.begin() + 1, map.end());
