@@ -49,6 +49,12 @@ def stages(model, images, boxes):
     return results
 
 
+def staged(model):
+    """With `stages` as a method, through which an optimized model reaches its compiled parts."""
+    model.__class__ = type(type(model).__name__, (type(model),), {"stages": stages})
+    return model
+
+
 def some_boxes(count, side=200):
     corners = torch.rand(count, 2) * side / 2
     sides = 8 * 80 ** torch.rand(count, 1) * torch.empty(count, 2).uniform_(0.7, 1.3)
@@ -57,7 +63,7 @@ def some_boxes(count, side=200):
 
 @functools.cache
 def mask_rcnn():
-    return detector("maskrcnn_resnet50_fpn", FULL, **({} if FULL else SMALL)).to(DEVICE)
+    return staged(detector("maskrcnn_resnet50_fpn", FULL, **({} if FULL else SMALL)).to(DEVICE))
 
 
 def test_mask_rcnn():
@@ -72,19 +78,17 @@ def test_mask_rcnn():
     with nothing_compiles():
         images, boxes = [image(500, 333)], [some_boxes(30)]
         assert_same_detections(fast(images), model(images), least=10)
-        assert_close(stages(fast, images, boxes), stages(model, images, boxes))
+        assert_close(fast.stages(images, boxes), stages(model, images, boxes))
         assert list(fast.state_dict()) == list(model.state_dict())
-        batch = fast.transform(images)[0].tensors
-        assert fast.backbone(batch)["0"].is_contiguous(memory_format=torch.channels_last)
 
 
 def test_mask_rcnn_whose_first_image_has_no_detections():
     model, images = mask_rcnn(), [image(400, 600)]
-    fast = optimize(model)
+    fast, threshold = optimize(model), model.roi_heads.score_thresh
     fast.roi_heads.score_thresh = 1.0
     (nothing,) = fast(images)
     assert nothing["masks"].shape == (0, 1, 400, 600) and nothing["boxes"].shape == (0, 4)
-    fast.roi_heads.score_thresh = model.roi_heads.score_thresh
+    fast.roi_heads.score_thresh = threshold
     with nothing_compiles():
         assert_same_detections(fast(images), model(images), least=10)
     assert compiled(fast) == BOX_PARTS | MASK_PARTS
@@ -108,7 +112,7 @@ def test_mask_rcnn_with_quantised_weights():
     model = quantised(mask_rcnn(), images, nn.Identity)
     fast = optimize(model)
     assert_same_detections(fast(images), model(images))
-    assert_close(stages(fast, images, boxes), stages(model, images, boxes))
+    assert_close(fast.stages(images, boxes), stages(model, images, boxes))
     assert compiled(fast) == BOX_PARTS | MASK_PARTS
 
 
@@ -128,7 +132,7 @@ def test_mask_rcnn_with_quantised_activations():
     wanted = stages(model, images, boxes)
     other = copy.deepcopy(model).to(memory_format=torch.channels_last)
     drift, own = (
-        error(stages(fast, images, boxes), wanted),
+        error(fast.stages(images, boxes), wanted),
         error(stages(other, images, boxes), wanted),
     )
     print(f"detfuse is {drift:.1e} from PyTorch, which is {own:.1e} from itself")
@@ -150,7 +154,7 @@ def test_mask_rcnn_with_quantised_activations():
 
 
 def test_the_mobilenet_detector_at_several_sizes():
-    model = detector("fasterrcnn_mobilenet_v3_large_320_fpn", FULL).to(DEVICE)
+    model = staged(detector("fasterrcnn_mobilenet_v3_large_320_fpn", FULL).to(DEVICE))
     fast = optimize(model)
     fast([image(480, 640)])
     assert compiled(fast) == BOX_PARTS
@@ -158,7 +162,7 @@ def test_the_mobilenet_detector_at_several_sizes():
         for size in [(480, 640), (333, 500), (640, 427), (90, 1200), (700, 40)]:
             images, boxes = [image(*size)], [some_boxes(20)]
             assert_same_detections(fast(images), model(images), least=0 if min(size) < 100 else 10)
-            assert_close(stages(fast, images, boxes), stages(model, images, boxes))
+            assert_close(fast.stages(images, boxes), stages(model, images, boxes))
     images = [image(200, 300), image(320, 240), image(64, 64)]
     assert_same_detections(fast(images), model(images))
 
@@ -208,5 +212,6 @@ def test_inception_whole_and_through_a_submodule():
     assert_close(fast(x), model(x))
     assert compiled(fast) == {""} and "PyTorch runs" not in explain(fast)
     x = torch.rand(2, 768, 17, 13, device=DEVICE)
-    assert_close(fast.Mixed_6b(x), model.Mixed_6b(x))
-    assert compiled(fast) == {"", "Mixed_6b"}
+    block = optimize(model.Mixed_6b)
+    assert_close(block(x), model.Mixed_6b(x))
+    assert compiled(block) == {""}

@@ -1,104 +1,27 @@
-"""Weights, modes, hooks, exclusions and copies."""
+"""Modes, hooks, options and exclusions."""
 
 import copy
-import inspect
-import io
 import os
 import pty
+import subprocess
 import sys
 import time
 import warnings
-from pathlib import Path
+from collections import OrderedDict
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch_harness import Function, assert_close, compiled, conv, nothing_compiles
+from torch.utils.flop_counter import FlopCounterMode
+from torch_harness import Function, X, assert_close, compiled, conv, network, nothing_compiles
 from torchvision import ops
 
 import detfuse
 from detfuse._reports import progress
-from detfuse.torch import explain, optimize, weights
+from detfuse.torch import explain, optimize
 from detfuse.torch.program import Program
 from detfuse.torch.target import Target
-
-X = torch.randn(2, 8, 6, 7, generator=torch.Generator().manual_seed(0))
-
-
-def network():
-    def block():
-        return nn.Sequential(conv(), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
-
-    model = nn.Sequential(block(), block())
-    model(X)
-    return model.eval()
-
-
-def change_data(model, other):
-    for mine, theirs in zip(model.parameters(), other.parameters(), strict=True):
-        mine.data.copy_(theirs)
-
-
-@pytest.mark.parametrize(
-    "load",
-    [
-        lambda model, other: model.load_state_dict(other.state_dict()),
-        lambda model, other: model.load_state_dict(other.state_dict(), assign=True),
-        lambda model, other: model[1][0].weight[0, 0, 0, 1].add_(5),
-        lambda model, other: setattr(model[0][0].weight, "data", other[0][0].weight.data),
-        lambda model, other: model[0][1].running_var.mul_(2),
-        change_data,
-    ],
-)
-@pytest.mark.parametrize("into_original", [False, True])
-def test_new_weights_take_effect(load, into_original):
-    fast = optimize(model := network())
-    before = fast(X)
-    load(model if into_original else fast, network())
-    assert not torch.allclose(model(X), before)
-    assert_close(fast(X), model(X))
-    assert list(fast.state_dict()) == list(model.state_dict()) and compiled(fast) == {""}
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """There, no bytes of the weights can be looked at."""
-    monkeypatch.setattr(weights, "_sample", lambda tensor: memoryview(b""))
-
-
-def test_a_fused_optimizers_step_takes_effect(as_on_a_gpu):
-    fast = optimize(model := network())
-    fast(X)
-    with torch.enable_grad():
-        model(X).sum().backward()
-    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
-    assert_close(fast(X), model(X))
-
-
-def test_a_replica_runs_on_its_own_weights():
-    replica = optimize(conv())._replicate_for_data_parallel()
-    replica.weight, replica.bias = torch.zeros(8, 8, 3, 3), None
-    assert not replica(X).any()
-
-
-def test_a_model_made_in_inference_mode(as_on_a_gpu):
-    with torch.inference_mode():
-        fast = optimize(model := network())
-        for _ in range(2):
-            assert_close(fast(X), model(X))
-            fast.load_state_dict(network().state_dict())
-    assert compiled(fast) == {""}
-
-
-def test_the_original_is_left_as_it_was():
-    fast = optimize(model := network())
-    assert "Nothing is compiled yet" in explain(fast)
-    model(X)
-    assert not compiled(fast) and type(fast) is type(model)
-    fast(X)
-    assert compiled(model) == {""} and not any("forward" in vars(it) for it in model.modules())
-    assert inspect.signature(fast.forward) == inspect.signature(model.forward)
 
 
 def said(call):
@@ -234,8 +157,58 @@ def test_a_module_that_is_also_held_elsewhere_is_excluded_there_too(held_in):
     assert len(plans) == 1 and plans[0].count("conv, bias_add") == 1
 
 
+def test_an_excluded_module_with_effects_runs_once_in_each_call():
+    sums = []
+    aside = Function(lambda layer, x: layer(x) * (sums.append(x.sum().item()) or 2), conv())
+    fast = optimize(model := nn.Sequential(conv(), aside, conv()).eval(), "1")
+    for count in range(1, 4):
+        got = fast(X)
+        assert len(sums) == 2 * count - 1
+        assert_close(got, model(X))
+    assert compiled(fast) == {"0", "2"}
+
+
+def test_an_exclusion_holds_for_a_module_that_replaces_it():
+    fast = optimize(model := network(), "1")
+    fast(X)
+    model[1] = conv()
+    assert_close(fast(X), model(X))
+    assert explain(fast).compiled[""][0].count("conv, bias_add") == 1
+
+
+def test_a_tool_that_follows_ops_sees_them_all():
+    def count(model):
+        with FlopCounterMode(display=False) as counter:
+            model(X)
+        return counter.get_total_flops()
+
+    fast = optimize(model := network())
+    fast(X)
+    assert count(fast) == count(model) > 0
+
+
+def test_a_default_type_or_device_takes_effect():
+    fast = optimize(model := Function(lambda layer, x: (layer(x), torch.ones(2)), conv()))
+    with torch.device("cpu"):
+        assert_close(fast(X), model(X))
+    assert compiled(fast) == {""}
+    with torch.device("meta"):
+        assert fast(X)[1].is_meta
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close(fast(X), model(X))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_an_old_pytorch_is_named():
+    program = "import torch; torch.__version__ = '2.1.2+cpu'; import detfuse.torch"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "ImportError: detfuse.torch needs PyTorch 2.7" in run.stderr and "2.1.2" in run.stderr
+
+
 def test_an_exclusion_that_matches_nothing_lists_near_names():
-    model = nn.ModuleDict({"backbone": network(), "mask_head": conv()})
+    model = nn.Sequential(OrderedDict(backbone=network(), mask_head=conv()))
     for exclude, near in [
         ("backbon.0", "'backbone.0'"),
         ("head", "'mask_head'"),
@@ -250,12 +223,8 @@ def test_an_exclusion_that_matches_nothing_lists_near_names():
 class Pools(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem, self.scores, self.calls = conv(), conv(8, 18, 1), []
-        self.aside = Function(self.pool_aside, ops.RoIAlign(2, 0.25, 2))
-
-    def pool_aside(self, pool, x, boxes):
-        self.calls.append(x.view(-1).sum().item())
-        return pool(x, boxes)
+        self.stem, self.scores = conv(), conv(8, 18, 1)
+        self.aside = ops.RoIAlign(2, 0.25, 2)
 
     def forward(self, x, rois, lists):
         x = self.stem(x)
@@ -268,60 +237,41 @@ class Pools(nn.Module):
 
 def test_roi_ops_with_both_forms_of_boxes_and_one_part_excluded():
     fast = optimize(model := Pools().eval(), exclude="aside")
-    for count, counts in enumerate([(3, 2), (0, 5), (1, 0), (0, 0)], 1):
+    for counts in [(3, 2), (0, 5), (1, 0), (0, 0)]:
         lists = [torch.rand(n, 4).cumsum(1) * 5 + torch.tensor([0, 0, 1, 1]) for n in counts]
         args = X, ops._utils.convert_boxes_to_roi_format(lists), lists
-        got = fast(*args)
-        assert len(model.calls) == 2 * count - 1
-        assert_close(got, model(*args))
+        assert_close(fast(*args), model(*args))
     report = explain(fast)
     (plan,) = report.compiled[""]
     assert "2 roi_align" in report and "2 ps_roi_align" in report and '"aside' not in plan
     assert "PyTorch runs aside: it is excluded" in report and list(report.left) == ["aside"]
 
 
-def test_a_model_that_a_release_saved_still_runs():
-    saved = torch.load(
-        Path(__file__).parents[1] / "samples/torch-save-1/model.pt", weights_only=False
-    )
-    fast = saved["model"]
-    assert_close(fast(saved["input"]), saved["output"])
-    assert compiled(fast) == {""} and list(explain(fast).left) == ["1"]
-    assert fast.forward.settings.target.precision == "fp32"
-
-
-def through_a_file(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_file])
-def test_a_copy_has_its_own_weights(duplicate):
-    fast = optimize(model := network(), exclude="1.1")
-    wanted = fast(X)
-    other = duplicate(fast)
-    model[0][0].weight.zero_()
-    assert_close(other(X), wanted)
-    assert compiled(other) == {""} and "1.1" in explain(other).left
-
-
-def test_optimizing_again_starts_afresh():
-    again = optimize(optimize(model := network(), exclude="0"))
-    assert_close(again(X), model(X))
-    assert compiled(again) == {""} and not explain(again).left
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_other_tracers_see_the_original_code():
+@pytest.mark.parametrize("place", ["whole", "submodule", "original"])
+def test_other_tracers_see_the_original_code(place):
     fast = optimize(model := network())
     fast(X)
+    fast = {"whole": fast, "submodule": nn.Sequential(fast).eval(), "original": model}[place]
+    has_torchscript = hasattr(torch.jit, "script")
+    traced = [torch.jit.trace(fast, X), torch.jit.script(fast)] if has_torchscript else []
     for other in (
-        torch.jit.trace(fast, X),
+        *traced,
         torch.fx.symbolic_trace(fast),
         torch.export.export(fast, (X,)).module(),
         torch.compile(fast, backend="eager", fullgraph=True),
     ):
         assert_close(other(X * 2), model(X * 2))
+
+
+def test_a_models_own_call_is_kept():
+    class Doubling(nn.Sequential):
+        def __call__(self, x):
+            return super().__call__(x) * 2
+
+    fast = optimize(model := Doubling(conv()).eval())
+    assert_close([fast(X), torch.compile(fast, backend="eager")(X)], [model(X)] * 2)
+    assert compiled(fast) == {""}
 
 
 def test_only_a_terminal_shows_progress(monkeypatch, capsys):

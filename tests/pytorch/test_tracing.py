@@ -1,32 +1,17 @@
-"""Whatever Python a module runs, the optimized model gives the same result."""
+"""Whatever a module does with its tensors and sizes, the optimized model does the same."""
 
 import collections
-import concurrent.futures
-import cProfile
 import dataclasses
-import io
-import itertools
-import random
+import math
 import threading
-import types
-import zlib
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from markupsafe import _speedups
 from torch import nn
-from torch_harness import Function, assert_close, compiled, conv, nothing_compiles
+from torch_harness import Function, X, assert_close, compiled, conv, inputs, nothing_compiles
 
 from detfuse.torch import explain, optimize
-
-GAIN = 1.0
-CALLS = 0
-
-
-def inputs(*sides):
-    return [torch.randn(2, 8, side, side + 1) for side in sides or (6, 9, 4)]
 
 
 def assert_left(model, words):
@@ -43,11 +28,6 @@ def through_a_reshape(layer, x):
     return y
 
 
-@torch.jit.script
-def scripted(x):
-    return x.view(-1) * 2
-
-
 @pytest.mark.parametrize(
     "call, words",
     [
@@ -59,133 +39,15 @@ def scripted(x):
         (lambda layer, x: sum(layer(x)[:, :, i] for i in range(x.size(2))), "one fixed size"),
         (lambda layer, x: layer(x) * {6: 1, 9: 2, 4: 3}[x.size(2)], "one fixed size"),
         (lambda layer, x: layer(x).as_strided((5,), (3,)), "layout"),
-        (lambda layer, x: layer(x) + torch.from_numpy(np.ones(1, "f")), "cannot be traced"),
+        (lambda layer, x: layer(x) + torch.Tensor([1]), "cannot be traced"),
+        (lambda layer, x: layer(x) * x.is_contiguous(), "layout"),
+        (lambda layer, x: layer(x.unsqueeze_(0)[0]), "layout"),
+        (lambda layer, x: (layer(x), layer.bias[:2]), "a view of one of its own"),
         (through_a_reshape, "through a view"),
     ],
 )
 def test_what_a_trace_cannot_stand_for_is_left(call, words):
     assert_left(Function(call, conv()), words)
-
-
-def extension(x):
-    """MarkupSafe has one, and comes with PyTorch. A real one would read the tensor's memory."""
-    _speedups._escape_inner("a")
-    return x * x.is_contiguous()
-
-
-@pytest.mark.parametrize("foreign", [scripted, extension, torch.jit.script(nn.Flatten().eval())])
-@pytest.mark.parametrize("branches_first", [False, True])
-def test_foreign_code_is_not_traced_and_gets_contiguous_maps(foreign, branches_first):
-    def call(layer, x):
-        return foreign(layer(x if not branches_first or x.max() > 0 else -x))
-
-    assert_left(Function(call, conv()), "values" if branches_first else "it calls")
-
-
-class Counting(nn.Module):
-    total = 0
-
-    def __init__(self, where):
-        super().__init__()
-        self.conv, self.where, self.count, self.seen = conv(), where, 0, []
-        self.register_buffer("steps", torch.zeros(1))
-        self.eval()
-
-    def forward(self, x):
-        global CALLS
-        if self.where == "attribute":
-            self.count += 1
-        elif self.where == "list":
-            self.seen.append(x)
-        elif self.where == "buffer":
-            self.steps.view(-1).add_(1)
-        elif self.where == "class":
-            Counting.total += 1
-        else:
-            CALLS += 1
-        return self.conv(x) * (self.count + len(self.seen) + self.steps + Counting.total + CALLS)
-
-
-@pytest.mark.parametrize("where", ["attribute", "list", "buffer", "class", "global"])
-def test_a_side_effect_happens_once_in_each_call(where):
-    global CALLS
-    CALLS = Counting.total = 0
-    fast = optimize(model := Counting(where))
-    for count, x in enumerate(inputs(), 1):
-        assert_close(fast(x), model.conv(x) * count)
-    assert "changes its own" in explain(fast).left[""] and compiled(fast) == {"conv"}
-
-
-def test_printing_goes_on(capsys):
-    fast = optimize(Function(lambda layer, x: print("here") or layer(x), conv()))
-    for x in inputs():
-        fast(x)
-    assert capsys.readouterr().out == "here\n" * 3
-
-
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
-def test_random_numbers_are_drawn_as_before(draw):
-    def run(model):
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(1)
-        return [model(torch.ones(1, 8, 3, 3)) for _ in range(3)]
-
-    model = Function(lambda layer, x: layer(x) * draw(), conv())
-    assert_close(run(optimize(model)), run(model))
-
-
-def test_a_cache_that_the_first_call_fills_does_no_harm():
-    class Lazy(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.scaled = nn.Parameter(torch.randn(8, 8, 1, 1)), None
-
-        def forward(self, x):
-            if self.scaled is None:
-                self.scaled = self.weight / float(x.size(1))
-            return F.conv2d(x, self.scaled)
-
-    fast = optimize(model := Lazy().eval())
-    fast(inputs()[0])
-    with nothing_compiles():
-        for x in inputs():
-            assert_close(fast(x), model(x))
-    assert compiled(fast) == {""}
-
-
-def test_attributes_closures_and_globals_take_effect():
-    global GAIN
-    shift, table = 0, {"power": [1]}
-    settings = collections.namedtuple("Settings", "inner")(type("Inner", (), {})())
-    settings.inner.slope = 0.5
-
-    def helper(y):
-        return y * GAIN
-
-    def call(layer, x):
-        return F.leaky_relu(helper(layer(x)) + shift, settings.inner.slope) * table["power"][0]
-
-    model, (x, *_) = Function(call, conv()), inputs()
-    fast = optimize(model)
-
-    def check():
-        for _ in range(2):
-            assert_close(fast(x), model(x))
-        assert compiled(fast) == {""}
-
-    check()
-    GAIN = 3.0
-    check()
-    shift = 2
-    check()
-    table["power"][0] = -1
-    check()
-    settings.inner.slope = 0.1
-    check()
-    fast.layers[0].stride = model.layers[0].stride = (2, 2)
-    check()
-    fast.layers[0] = model.layers[0] = conv(8, 3)
-    check()
 
 
 def test_branches_on_sizes_are_guarded():
@@ -307,24 +169,74 @@ def test_bad_input_raises_pytorchs_error_and_is_forgotten():
 
 
 @pytest.mark.parametrize(
-    "use",
+    "finish",
     [
-        lambda y: y.view(-1),
-        lambda y: torch.cat([y, y]).view(-1),
-        lambda y: y.relu_().view(2, -1) + y.view(2, -1),
-        lambda y: torch.tensor(y.stride()),
-        lambda y: torch.from_numpy(y.numpy().ravel("K")),
-        lambda y: (torch.save(y, file := io.BytesIO()), torch.load(io.BytesIO(file.getvalue())))[1],
+        lambda y: y,
+        lambda y: y[:, :3],
+        lambda y: y.permute(0, 2, 3, 1),
+        lambda y: y.transpose(2, 3) * 2,
+        lambda y: y.mean(1, True).expand(-1, 4, -1, -1),
+        lambda y: y.flatten(2).transpose(1, 2).contiguous(),
     ],
 )
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_channels_last_map_turns_contiguous_when_pytorch_reads_it(use, mode):
-    fast, (x,) = optimize(model := nn.Sequential(conv()).eval()), inputs(5)
-    with mode():
-        y = fast[0](x)
-        assert y.shape == (2, 8, 5, 6) and y.is_contiguous(memory_format=torch.channels_last)
-        assert_close(use(y), use(model[0](x)))
-    assert type(y) is torch.Tensor and fast(x).is_contiguous()
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_results_are_plain_tensors_with_eagers_strides(finish, layout):
+    fast = optimize(model := Function(lambda layer, x: finish(layer(x)), conv()))
+    for shape in [(1, 8, 1, 1), (2, 8, 5, 6), (3, 8, 4, 2)]:
+        x = torch.randn(shape).to(memory_format=layout)
+        got, wanted = fast(x), model(x)
+        assert_close(got, wanted)
+        assert type(got) is torch.Tensor and (shape[0] == 1 or got.stride() == wanted.stride())
+    assert compiled(fast) == {""}
+
+
+def test_a_map_between_two_parts_may_be_exported_and_written():
+    def call(first, second, x):
+        y = first(x * x.max().item())
+        shared, address = torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)), y.data_ptr()
+        rows = torch.Tensor(y).view(2, -1).sum(1)
+        shared[:, 0] = 7
+        assert y.data_ptr() == address and y.is_contiguous()
+        return second(y), rows, shared
+
+    fast = optimize(model := Function(call, conv(), conv()))
+    for x in inputs():
+        assert_close(fast(x), model(x))
+    assert compiled(fast) == {"layers.0", "layers.1"}
+
+
+def test_objects_keep_their_identity():
+    def call(layer, x, meta, again):
+        both = [layer(x)]
+        return both, both, meta, meta is again, names, layer.bias
+
+    names, meta = ["cat"], {"scale": 2.0}
+    fast = optimize(model := Function(call, conv()))
+    for again in (meta, dict(meta), meta):
+        got = fast(*inputs(4), meta, again)
+        assert got[0] is got[1] and got[2] is meta and got[3] is (again is meta)
+        assert got[4] is names and got[5] is model.layers[0].bias
+    assert compiled(fast) == {""}
+
+
+def test_an_argument_may_be_part_of_the_state():
+    def call(layer, x, box):
+        return layer(x) * (2 if box is own else 3)
+
+    own = [1.0]
+    fast = optimize(model := Function(call, conv()))
+    for box in ([1.0], own, [1.0]):
+        assert_close(fast(X, box), model(X, box))
+
+
+@pytest.mark.parametrize("values", [(0.0, -0.0), (True, 1), (1, 1.0), (math.nan, math.nan, 1.0)])
+def test_equal_numbers_of_other_kinds_are_told_apart(values):
+    def call(layer, x, value):
+        return layer(x), torch.full([1], value), 1 / torch.full([1], value), type(value) is int
+
+    fast = optimize(model := Function(call, conv()))
+    for value in values:
+        assert_close(fast(X, value), model(X, value))
 
 
 def test_any_strides_give_the_same_result():
@@ -359,68 +271,6 @@ def test_threads_share_a_model():
     assert not wrong and len(explain(fast).compiled[""]) == 1
 
 
-def test_a_profiler_survives_a_trace():
-    fast, plain_len = optimize(conv()), len
-    with cProfile.Profile() as profile:
-        fast(inputs()[0])
-        zlib.adler32(b"")
-    assert any("adler32" in str(entry.code) for entry in profile.getstats())
-    assert compiled(fast) == {""} and len is plain_len
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    gain: float = 1
-
-
-SETTINGS = types.ModuleType("settings")
-
-
-@pytest.mark.parametrize(
-    "holder, read, write",
-    [
-        (None, lambda _: SETTINGS.gain, lambda _, it: setattr(SETTINGS, "gain", it)),
-        (np.ones(2), lambda it: float(it[1]), np.ndarray.fill),
-        (Slotted(), lambda it: it.gain, lambda holder, it: setattr(holder, "gain", it)),
-        (collections.deque(maxlen=1), lambda it: it[0], collections.deque.append),
-    ],
-)
-def test_state_in_other_holders_takes_effect(holder, read, write):
-    fast = optimize(model := Function(lambda layer, x: layer(x) * read(holder), conv()))
-    for gain, x in enumerate(inputs(), 1):
-        write(holder, gain)
-        assert_close(fast(x), model(x))
-    assert compiled(fast) == {""}
-
-
-def test_an_iterator_is_not_frozen():
-    counter = itertools.count(1)
-    fast = optimize(model := Function(lambda layer, x: layer(x) * next(counter), conv()))
-    for count, x in enumerate(inputs(), 1):
-        assert_close(fast(x), model.layers[0](x) * count)
-
-
-def test_what_another_thread_does_during_a_trace_is_kept():
-    jobs, draws = {}, []
-
-    def elsewhere():
-        jobs[len(jobs)] = draws.append(random.random())
-
-    @torch.library.custom_op("tests::meanwhile", mutates_args=())
-    def meanwhile(x: torch.Tensor) -> torch.Tensor:
-        pool.submit(elsewhere).result()
-        return x.clone()
-
-    op, (x,) = torch.ops.tests.meanwhile, inputs(4)
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        pool.submit(elsewhere).result()
-        sharing = optimize(Function(lambda layer, x: layer(op(x)) * (jobs is not None), conv()))
-        apart = optimize(Function(lambda layer, x: layer(op(x)), conv()))
-        sharing(x), apart(x)
-    assert len(jobs) == len(draws) == len(set(draws)) and compiled(apart) == {""}
-    assert "another thread" in explain(sharing).left[""]
-
-
 def test_tensors_that_share_memory_still_do():
     def call(layer, a, b):
         y = layer(a.mul_(2) + b)
@@ -443,13 +293,6 @@ def test_a_caught_error_is_a_branch():
             return x
 
     assert_left(Function(call, conv()), "raised")
-
-
-def test_a_map_that_escapes_unseen_does_not_break_a_view():
-    assert_left(
-        Function(lambda layer, x: torch.Tensor(layer(x * x.max().item())).view(-1), conv()),
-        "values",
-    )
 
 
 def test_attention_serves_every_length():

@@ -15,6 +15,7 @@ from detfuse.torch.tracer import Tracer
 
 DEVICE = "cuda" if os.environ.get("DETFUSE_TEST_DEVICE") == "cuda" else "cpu"
 FULL = "DETFUSE_TEST_FULL" in os.environ
+X = torch.randn(2, 8, 6, 7, generator=torch.Generator().manual_seed(0))
 torch.backends.cudnn.allow_tf32 = False
 
 
@@ -32,6 +33,19 @@ class Function(nn.Module):
 
 def conv(channels=8, filters=8, size=3, **options):
     return nn.Conv2d(channels, filters, size, padding=size // 2, **options).eval()
+
+
+def network():
+    def block():
+        return nn.Sequential(conv(), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+
+    model = nn.Sequential(block(), block())
+    model(X)
+    return model.eval()
+
+
+def inputs(*sides):
+    return [torch.randn(2, 8, side, side + 1) for side in sides or (6, 9, 4)]
 
 
 def placed(tree):

@@ -1,10 +1,16 @@
 """detfuse for PyTorch: `model = detfuse.torch.optimize(model)`."""
 
+# ruff: noqa: E402
+import torch as _torch
+
+if _torch.torch_version.TorchVersion(_torch.__version__) < (2, 7):  # type: ignore[operator]
+    raise ImportError(f"detfuse.torch needs PyTorch 2.7 or later, and this is {_torch.__version__}")
+
 from . import ops
 from .dynamo import backend
-from .modules import optimize
 from .ops import MultiScaleRoIAlign, ROIAlign, RoIAlign, deform_conv2d, ps_roi_align, roi_align
 from .report import Explanation, explain
+from .twin import optimize
 
 __all__ = [
     "Explanation",

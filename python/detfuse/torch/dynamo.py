@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from .._reports import InvalidError, log
-from .dispatch import Dispatcher
+from .dispatch import Dispatcher, needs_gradients
 from .lowering import RULES
 from .nodes import name_of
 from .report import describe
@@ -58,6 +59,7 @@ def backend(
     settings, sizes = Settings(Target(**options or {})), _sizes_among(module.graph)
     if not any(map(_is_heavy, module.graph.nodes)):
         return module.forward
+    _LazyGraphModule.force_recompile(module)  # Or its first call would change it.
     static = [i for i, example in enumerate(example_inputs) if _is_weight(example)]
     varying = sorted(set(range(len(example_inputs))) - {*static, *sizes})
     floats = {i for i in varying if _is_float(example_inputs[i])}
@@ -79,6 +81,8 @@ def backend(
         dispatchers.move_to_end(key)
         if len(dispatchers) > MAX_INSTANCES:
             dispatchers.popitem(last=False)
+        if needs_gradients(args[i] for i in static):
+            return module.forward(*args)
         result = dispatcher.dispatch(
             tuple(float(args[i]) if i in floats else args[i] for i in varying), {}
         )

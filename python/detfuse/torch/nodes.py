@@ -15,7 +15,6 @@ class Kind(enum.Enum):
     INPUT = enum.auto()
     CONSTANT = enum.auto()
     OP = enum.auto()  # A function of PyTorch's.
-    EXCLUDED = enum.auto()  # A module that runs its own code.
     SIZE = enum.auto()  # Of a tensor, along an axis.
     NUMBER = enum.auto()  # Arithmetic on sizes.
     GUARD = enum.auto()  # A comparison of sizes, which must come out as it did.
@@ -33,11 +32,12 @@ class Meta:
     @staticmethod
     def of(tensor: torch.Tensor) -> "Meta":
         order = list(range(tensor.dim()))
-        if not tensor.is_contiguous():
-            if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
+        # A map of one pixel has both layouts, and only its strides tell which it was given.
+        if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
+            if not tensor.is_contiguous() or tensor.stride(1) < tensor.stride(3):
                 order = list(CHANNELS_LAST)
-            elif all(tensor.stride()):
-                order.sort(key=tensor.stride, reverse=True)
+        elif not tensor.is_contiguous() and all(tensor.stride()):
+            order.sort(key=tensor.stride, reverse=True)
         return Meta(tensor.dtype, tensor.device, tuple(tensor.shape), tuple(order))
 
 
@@ -59,6 +59,11 @@ class Value:
     def is_tensor(self) -> bool:
         return isinstance(self.example, Meta)
 
+    @property
+    def base(self) -> "Value":
+        """What it is a view of, or else itself."""
+        return self.node.operands[0].base if self.node.views else self
+
 
 @dataclass(eq=False, repr=False)
 class Node:
@@ -70,6 +75,7 @@ class Node:
     results: list[Value] = field(default_factory=list)
     mutated: Sequence[int] = ()  # Operands whose new values follow the results that it returns.
     views: bool = False  # Whether its results share its first operand's memory.
+    excluded: bool = False  # Whether the module that ran it is to stay with PyTorch.
     expected: Any = None  # The structure of what it returns. For a guard, the outcome.
 
     @staticmethod
@@ -125,7 +131,7 @@ class Trace:
     outputs: list[Value]
     structure: Any  # Of the outputs.
     written: dict[int, Value]  # The last values of the inputs that were changed in place.
-    shared: Sequence[Value] = ()  # The inputs and outputs that share memory with another.
+    warnings: Sequence[Callable[[], None]] = ()  # Each issues one.
 
     def wanted(self) -> list[Value]:
         return [*self.outputs, *self.written.values()]

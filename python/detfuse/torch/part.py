@@ -83,5 +83,4 @@ class Part:
         tensors = [
             library.empty([0, it], "uint8", [0, 1]) if type(it) is int else it for it in operands
         ]
-        with torch._C.DisableTorchFunctionSubclass():
-            return self.model._run(library, tensors, orders=self.orders)
+        return self.model._run(library, tensors, orders=self.orders)

@@ -5,7 +5,7 @@ repeated by each plan that needs it, and PyTorch runs it only for its own needs.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from .._native import assign_stages
 from .lowering import RULES
@@ -18,10 +18,8 @@ HOST, LIGHT, HEAVY = range(3)
 
 
 class Partition:
-    """`channels_last` has the inputs that are so, and the outputs that may be."""
-
-    def __init__(self, trace: Trace, survey: Survey, channels_last: Collection[Value]) -> None:
-        self._trace, self._survey, self._channels_last = trace, survey, channels_last
+    def __init__(self, trace: Trace, survey: Survey) -> None:
+        self._trace, self._survey = trace, survey
         self._nodes = [*map(self._for_python, survey.nodes), *survey.fact_guards()]
         self._makers = {value: node for node in self._nodes for value in node.results}
         places = dict(zip(self._nodes, assign_stages(self._vertices()), strict=True))
@@ -32,11 +30,9 @@ class Partition:
 
     def _vertices(self) -> list[tuple[int, list[int]]]:
         numbers = {node: i for i, node in enumerate(self._nodes)}
-        vertices, last_excluded = [], list[int]()
+        vertices = []
         for node in self._nodes:
             operands = [numbers[self._makers[value]] for value in node.operands]
-            if node.kind is Kind.EXCLUDED:  # They keep their order.
-                operands, last_excluded = operands + last_excluded, [numbers[node]]
             role = HOST if not self._lowers(node) else HEAVY if RULES[node.name].heavy else LIGHT
             vertices.append((role, operands))
         return vertices
@@ -52,11 +48,10 @@ class Partition:
         return formula
 
     def _order_of(self, value: Value) -> Sequence[int]:
+        """A map is channels-last between two plans, and elsewhere as eager code has it."""
         meta = value.example
-        if value.node.kind is Kind.INPUT:
-            return CHANNELS_LAST if value in self._channels_last else meta.order
         ours = value.node in self.inside and value not in self._read_by_python
-        ours &= value in self._channels_last or value not in self._trace.wanted()
+        ours &= value not in self._trace.wanted()
         is_map = meta.order == (0, 1, 2, 3) and meta.dtype.is_floating_point
         return CHANNELS_LAST if ours and is_map else meta.order
 
@@ -75,7 +70,7 @@ class Partition:
                     in_python.add(node)
                     pending += node.operands
 
-        always = [node for node in self._nodes if node.kind in (Kind.GUARD, Kind.EXCLUDED)]
+        always = [node for node in self._nodes if node.kind is Kind.GUARD]
         in_python.update(always)
         need([*self._trace.wanted(), *(value for node in always for value in node.operands)])
         parts: dict[int, Part] = {}

@@ -6,8 +6,10 @@ from collections import Counter
 from torch import nn
 
 from .._reports import InvalidError
-from .modules import Forward, optimized
 from .nodes import Kind, Node
+from .session import ModuleDispatcher
+from .survey import VIEWED
+from .twin import original_of, sessions
 from .variant import NothingToCompile, Variant
 
 
@@ -34,10 +36,24 @@ def describe(variant: Variant, kernels: bool) -> list[str]:
         lines += textwrap.indent(text, "  ").splitlines() if kernels else []
     nodes = [step for step in variant.program.steps if isinstance(step, Node)]
     light = "it is too little work to compile by itself"
-    left = Counter((_verb(it), variant.left.get(it, light)) for it in nodes if it.kind is Kind.OP)
+    kept = [it for it in nodes if it.kind is Kind.OP and not it.excluded]
+    kept = [it for it in kept if variant.left.get(it) != VIEWED]  # They cost nothing.
+    left = Counter((_verb(it), variant.left.get(it, light)) for it in kept)
     lines += [f"PyTorch runs {count} {verb}: {why}" for (verb, why), count in left.items()]
-    excluded = dict.fromkeys(it.source for it in nodes if it.kind is Kind.EXCLUDED)
+    excluded = dict.fromkeys(it.source for it in nodes if it.excluded)
     return lines + [f"PyTorch runs {path}: it is excluded" for path in excluded]
+
+
+def _dispatchers(model: nn.Module) -> list[ModuleDispatcher]:
+    """Those of a twin's own session or, for a plain module, of the latest that has it."""
+    for session in [sessions[id(model)]] if id(model) in sessions else [*sessions.values()][::-1]:
+        session.list_modules()
+        known, module = session.dispatchers, original_of(model)
+        if module is session.model:
+            return list(known.values())
+        if id(module) in known:
+            return [known[id(it)] for it in module.modules()]
+    raise InvalidError("explain takes a model that detfuse.torch.optimize returned")
 
 
 def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
@@ -45,45 +61,46 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
 
     With `kernels`, each plan's kernels, guards and refusals follow it.
     """
-    if not isinstance(vars(model).get("forward"), Forward) and model in optimized:
-        model = optimized[model]() or model
-    root = vars(model).get("forward")
-    if not isinstance(root, Forward):
-        raise InvalidError("explain takes a model that detfuse.torch.optimize returned")
+    dispatchers = _dispatchers(model)
+    root = dispatchers[0]
+    excluded = [it.module for it in dispatchers if it.excluded]
+    hidden = {id(it) for top in excluded for it in top.modules() if it is not top}
     compiled: dict[str, list[str]] = {}
     left: dict[str, str] = {}
     above, below = ["Compiled:"], ["Left to PyTorch:"]
-    for forward in (vars(module).get("forward") for module in model.modules()):
-        if not isinstance(forward, Forward):
+    for dispatcher in dispatchers:
+        if id(dispatcher.module) in hidden:
             continue
-        name = f"  {forward.path or '(the model)'} [{type(forward.module).__name__}]"
-        if forward.variants:
-            parts = [part for variant in forward.variants for part in variant.program.parts]
-            compiled[forward.path] = [part.model.explain() for part in parts]
+        name = f"  {dispatcher.path or '(the model)'} [{type(dispatcher.module).__name__}]"
+        if dispatcher.variants:
+            parts = [part for variant in dispatcher.variants for part in variant.program.parts]
+            compiled[dispatcher.path] = [part.model.explain() for part in parts]
             above += [
                 name,
-                *(f"    {line}" for it in forward.variants for line in describe(it, kernels)),
+                *(f"    {line}" for it in dispatcher.variants for line in describe(it, kernels)),
             ]
-        if reason := _reason(forward):
-            left[forward.path] = reason
+        if reason := _reason(dispatcher):
+            left[dispatcher.path] = reason
             # Echoes of the model's own obstacle, and lone activations, would bury the rest.
             repeats = (
-                forward.obstacle
+                dispatcher.obstacle
                 and root.obstacle
-                and forward.obstacle.advice == root.obstacle.advice
+                and dispatcher.obstacle.advice == root.obstacle.advice
             )
-            trivial = isinstance(forward.verdict, NothingToCompile) and forward.whole
-            if forward is root or not (repeats or trivial):
+            trivial = isinstance(dispatcher.verdict, NothingToCompile) and dispatcher.whole
+            if dispatcher is root or not (repeats or trivial):
                 below.append(f"{name}: {reason}")
     lines = [line for section in (above, below) if section[1:] for line in section]
     if not (compiled or _reason(root)):
-        lines.insert(0, "Nothing is compiled yet: each part is compiled when it is first called.")
+        lines.insert(
+            0, "Nothing is compiled yet: a call of the optimized model compiles its parts."
+        )
     explanation = Explanation("\n".join(lines))
     explanation.compiled, explanation.left = compiled, left
     return explanation
 
 
-def _reason(forward: Forward) -> str:
-    if forward.excluded:
+def _reason(dispatcher: ModuleDispatcher) -> str:
+    if dispatcher.excluded:
         return "it is excluded"
-    return str(forward.verdict or (forward.obstacle.reason if forward.obstacle else ""))
+    return str(dispatcher.verdict or (dispatcher.obstacle.reason if dispatcher.obstacle else ""))

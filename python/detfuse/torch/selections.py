@@ -19,7 +19,7 @@ RESHAPES = {"squeeze", "view", "reshape", "flatten", "unbind", "contiguous"}
 
 
 def _verb(node: Node) -> str:
-    return node.verb if node.kind is Kind.OP else ""
+    return node.verb if node.kind is Kind.OP and not node.excluded else ""
 
 
 def _mask_of(index: object) -> Value | None:
@@ -59,7 +59,7 @@ def _chain(rows: Value, mask: Value) -> list[tuple[Node, int]]:
     """The ops from the picking of boxes to `rows`, each with the operand that carries them."""
     chain: list[tuple[Node, int]] = []
     node = rows.node
-    while not node.mutated and (_verb(node) in CASTS or node.name in POOLS):
+    while not node.mutated and _verb(node) and (node.verb in CASTS or node.name in POOLS):
         chain.insert(0, (node, int(node.name in POOLS)))
         node = node.operands[chain[0][1]].node
     picks = _verb(node) in ("__getitem__", "index_select") and _mask_of(_rest(node)[0]) is mask

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 
+from .purity import is_library
 from .target import Target
-from .trees import Untraceable, flatten
-from .watch import is_trusted
+from .trees import Objects, Untraceable, flatten
 
 
 @dataclass
@@ -21,26 +20,17 @@ class Settings:
     """Shared by all the modules of one model."""
 
     target: Target
-    excluded: list[nn.Module] = field(default_factory=list)
-    unguarded: set[int] = field(default_factory=set)  # The ids of those modules' originals.
     said: set[str] = field(default_factory=set)
-    has_foreign_code: bool = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy compiles again, and so warns again."""
-        return vars(self) | {"said": set()}
 
     def say_once(self, topic: str, message: str) -> None:
         if topic not in self.said:
             self.said.add(topic)
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-            inner = itertools.takewhile(lambda it: is_trusted(it.f_globals.get("__name__")), frames)
+            inner = itertools.takewhile(lambda it: is_library(it.f_globals.get("__name__")), frames)
             warnings.warn(f"detfuse: {message}", stacklevel=len(list(inner)) + 1)
 
 
 class Subject:
-    marks_maps = False  # Whether its results may be `Map`s.
-
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
         self.function, self.path, self.settings = function, path, settings
 
@@ -54,9 +44,13 @@ class Subject:
         """Whether there is nothing smaller to compile, so that a trace for one size will do."""
         return True
 
+    def locate(self, module: object) -> tuple[str, bool] | None:
+        """The path of a module that it calls, and whether that is excluded."""
+        return None
+
 
 def _is_argument(item: Any) -> bool:
-    return type(item) is int or isinstance(item, torch.Tensor)
+    return type(item) is int or issubclass(type(item), torch.Tensor)
 
 
 class Call:
@@ -65,12 +59,18 @@ class Call:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.error = ""  # What a compiled variant raised for it.
+        self.first_run: tuple[object, list[Any]] | None = None  # A new variant, and its results.
         self.arguments: list[Any] = []
+        objects = Objects()
         try:
-            self.structure = flatten((args, kwargs), _is_argument, self.arguments)
+            self.structure = flatten((args, kwargs), _is_argument, self.arguments, objects)
         except Untraceable:
             self.structure, self.arguments = None, []
+        self.objects = objects.items
         self.tensors = [it for it in self.arguments if type(it) is not int]
+
+    def identities(self) -> list[int]:
+        return [*map(id, self.objects + self.tensors)]
 
     @property
     def empty(self) -> bool:

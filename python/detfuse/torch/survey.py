@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +12,13 @@ from .lowering import Lowering
 from .nodes import Kind, Node, Trace, Value, usually_fixed
 from .numerics import Numerics
 
+VIEWED = "a result is a view, as it is in eager code"
+
 
 def _live_nodes(trace: Trace) -> list[Node]:
     live = {value.node for value in trace.wanted()}
     for node in reversed(trace.nodes):
-        if node in live or node.kind in (Kind.INPUT, Kind.GUARD, Kind.EXCLUDED):
+        if node in live or node.kind in (Kind.INPUT, Kind.GUARD):
             live.update([node, *(value.node for value in node.operands)])
     return [node for node in trace.nodes if node in live]
 
@@ -25,9 +26,7 @@ def _live_nodes(trace: Trace) -> list[Node]:
 class Survey:
     """Its symbols are the sizes of the inputs and of what PyTorch computes: the roots."""
 
-    def __init__(
-        self, trace: Trace, device: torch.device, numerics: Numerics, fixed: Sequence[Iterable[int]]
-    ) -> None:
+    def __init__(self, trace: Trace, device: torch.device, numerics: Numerics) -> None:
         self.nodes, self.device, self.numerics = _live_nodes(trace), device, numerics
         self.left: dict[Node, str] = {}  # What stays with PyTorch, and why.
         self.facts: dict[str, Dim] = {}
@@ -35,12 +34,11 @@ class Survey:
         self._places = {value: i for i, value in enumerate(values)}
         self._roots: dict[str, tuple[Value, int | None]] = {}
         self._used = {*trace.wanted(), *(it for node in self.nodes for it in node.operands)}
-        for value in trace.shared:
+        for value in trace.wanted():
             while value.node.views:
-                self.left[value.node] = "a result must share its memory"
+                self.left[value.node] = VIEWED
                 value = value.node.operands[0]
-        for value, axes in zip(trace.inputs, fixed, strict=True):
-            self.facts |= {self._name(value, i): value.example.shape[i] for i in axes}
+        self.left |= {node: "it is excluded" for node in self.nodes if node.excluded}
         while True:
             known = len(self.facts)
             self._try_all()
@@ -65,7 +63,7 @@ class Survey:
         for node in self.nodes:
             if node.kind is Kind.OP and node not in self.left:
                 self._try(node)
-            if node.kind in (Kind.INPUT, Kind.EXCLUDED) or node in self.left:
+            if node.kind is Kind.INPUT or node in self.left:
                 for value in filter(lambda it: it.is_tensor, node.results):
                     self._add_root(value)
 
@@ -127,4 +125,7 @@ class Survey:
             return any(self._varies(it, first_axis) for it in number.node.operands)
         tensor, axis = number.node.arguments()[0]
         fixed = axis < first_axis or axis in usually_fixed(len(tensor.example.shape))
+        # What PyTorch computes, such as a product, tends to keep its operands' fixed extents.
+        for operand in tensor.node.operands if tensor.node in self.left else ():
+            fixed |= number.example in self.lowering.shapes.get(operand, ())
         return not fixed and isinstance(self.lowering.shapes[tensor][axis], Extent)

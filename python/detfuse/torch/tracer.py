@@ -1,166 +1,178 @@
-"""Runs a function once, on copies of its arguments, and records what it does with them.
+"""Runs a function in a sandbox, on copies of its arguments, and records what it does with them.
 
-The run is real, so any Python may happen in it. A trace stands for the function only if nothing but
-tensor ops and sizes mattered, and whatever else is seen ends the trace with a reason.
+A trace stands for the function only if nothing but tensor ops, sizes and guarded state mattered.
+Whatever else is met ends the trace with a reason, before it has any effect.
 """
 
-import builtins
 import contextlib
 import math
-import operator
-import sys
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from . import purity
 from .aliases import Alias, Memory
-from .foreign import foreign_name, observed
-from .maps import METADATA, SIZES
+from .guards import Guards
 from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
-from .numerics import Numerics
+from .sandbox import users_line
 from .sizes import is_size, make_size
-from .trees import Untraceable, flatten, flatten_results, unflatten
-from .watch import Watch, is_trusted
+from .stand_ins import StandIns
+from .subject import Call, Subject
+from .trees import (
+    Fixed,
+    Objects,
+    Untraceable,
+    flatten,
+    flatten_results,
+    translate,
+    unflatten,
+)
 
+# What follows from a tensor's type, device and rank, which every call of a trace shares.
+METADATA = {
+    f"Tensor.{name}"
+    for name in """device dim dtype element_size get_device is_complex is_cpu is_cuda
+    is_floating_point is_meta is_mkldnn is_mps is_nested is_quantized is_sparse is_xpu itemsize
+    layout ndim ndimension __hash__""".split()
+} | {
+    f"torch.{name}"
+    for name in "can_cast device is_complex is_floating_point promote_types result_type".split()
+}
+SIZES = {f"Tensor.{name}" for name in ("shape", "size", "numel", "nelement", "__len__")}
+SIZES.add("torch.numel")
 # The number of elements that these give depends on the values that they take.
 SELECTING = {
     *("argwhere", "masked_select", "nms", "nonzero", "repeat_interleave"),
     *("unique", "unique_consecutive"),
 }
-READS_LAYOUT = {"as_strided", "as_strided_", "data_ptr", "stride", "resize_", "set_", "data="}
-PLAIN = torch.Tensor, torch.nn.Parameter
-_current = threading.local()
-
-
-def active_tracer() -> "Tracer | None":
-    return getattr(_current, "tracer", None)
+READS_LAYOUT = {
+    *("as_strided", "as_strided_", "data_ptr", "is_contiguous", "resize_", "resize_as_", "set_"),
+    *("storage", "storage_offset", "stride", "untyped_storage"),
+}
+# These change or read a tensor's part in autograd, or its memory, which a copy does not share.
+ADMINISTERS = {"_base", "backward", "detach_", "grad", "requires_grad_", "share_memory_"}
+RESHAPES_IN_PLACE = {"squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"}
+# The ops that may give something other than tensors, for tensors that follow from the state alone.
+READS_VALUES = {
+    *("__array__", "__bool__", "__contains__", "__float__", "__format__", "__index__", "__int__"),
+    *("allclose", "equal", "is_nonzero", "item", "numpy", "tolist"),
+}
 
 
 def is_tensor(item: Any) -> bool:
-    return isinstance(item, torch.Tensor)
+    return issubclass(type(item), torch.Tensor)
 
 
 def is_traced(item: Any) -> bool:
     return is_size(item) or is_tensor(item)
 
 
-def _users_line() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame and is_trusted(frame.f_globals.get("__name__")):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"
-
-
-def _refuse(reason: str) -> Untraceable:
-    return Untraceable(f"{reason} ({_users_line()})")
-
-
 class Tracer(TorchFunctionMode):
-    """`on_op` sees the nodes so far and the name of each op, before it runs. `numerics` reads the
-    settings that must stay as they are."""
+    """Make it in the caller's own modes. `on_op` sees the nodes so far and the name of each op,
+    before it runs."""
 
     def __init__(
-        self,
-        watch: Watch,
-        source: str,
-        on_op: Callable[[list[Node], str], None],
-        numerics: Callable[[], Numerics],
+        self, subject: Subject, guards: Guards, on_op: Callable[[list[Node], str], None]
     ) -> None:
         super().__init__()
-        self.watch, self.source, self._on_op = watch, source, on_op
-        self._numerics, self._first_numerics = numerics, numerics()
+        self._subject, self._guards, self._on_op = subject, guards, on_op
+        self._stand_ins = StandIns(guards, self._call_module)
+        self._sandbox = self._stand_ins.sandbox
+        self._source, self._excluded, self._paused = subject.path, False, True
         self.nodes: list[Node] = []
-        self.paused = True
-        self.settled = False  # Whether nothing of this run's is left to undo.
         # Each tensor's value, or None if it follows from the state alone, and its version then.
         self._known = WeakIdKeyDictionary()
         self._aliases = WeakIdKeyDictionary()
-        # Each tensor of the state, its copy, and the copy's first version.
-        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
         self._overwritten: list[torch.UntypedStorage] = []  # Constants that are so no longer.
 
-    def run(
-        self, function: Callable[..., Any], structure: Any, arguments: list[Any]
-    ) -> tuple[Trace, list[Any]]:
-        """Returns the trace and its outputs. It may change `arguments`."""
-        inputs = [self._add_input(item) for item in arguments]
+    def run(self, call: Call, arguments: list[Any]) -> tuple[Trace, list[Any]]:
+        """Returns the trace and its outputs. It may change `arguments`, which are the call's."""
+        self._arguments, inputs = arguments, [self._add_input(item) for item in arguments]
         given = [
             item if value.is_tensor else make_size(self, value)
             for item, value in zip(arguments, inputs, strict=True)
         ]
-        args, kwargs = unflatten(structure, iter(given))
-        with self._recording():
-            result = function(*args, **kwargs)
-        if self.watch.restore():
-            raise Untraceable("it changes its own state")
-        self.settled = True
-        after: list[Any] = []
-        if flatten((args, kwargs), is_traced, after) != structure or any(
-            map(operator.is_not, after, given)
-        ):
-            raise Untraceable("it changes the lists or objects that it is given")
-        for original, copy, version in self._copies.values():
-            if copy._version != version or not bool(((copy == original) | (copy != copy)).all()):
-                raise Untraceable("it changes its own tensors")
-        leaves: list[Any] = []
-        structure = flatten(result, is_traced, leaves)
-        outputs = [self._value(leaf) for leaf in leaves]
-        last = {i: self._value(item) for i, item in enumerate(given)}
+        with torch.inference_mode(False), torch.no_grad(), self._sandbox as sandbox:
+            try:
+                structure, leaves = self._call(call, given)
+                sandbox.check()
+            except Exception as error:  # Code that catches it would be branching on a size.
+                raise sandbox.refusal or Untraceable(f"tracing it raised {error!r}") from error
+            if self._stand_ins.changed_settings():
+                raise Untraceable("it changes PyTorch's settings")
+            if not self._guards.objects.keys().isdisjoint(call.identities()):
+                raise Untraceable("an argument is also part of its state")
+            outputs = [self._output(leaf) for leaf in leaves]
+            last = {i: self._value(item) for i, item in enumerate(given)}
         written = {i: value for i, value in last.items() if value.node.kind is not Kind.INPUT}
-        # The caller may write into one of these and read another.
-        tensors = {id(it): it for it in (*given, *leaves) if is_tensor(it)}.values()
-        users = Counter(it.untyped_storage()._cdata for it in tensors)
-        shared = [self._value(it) for it in tensors if users[it.untyped_storage()._cdata] > 1]
-        trace = Trace(self.nodes, inputs, outputs, structure, written, shared)
-        return trace, [*map(self._real, leaves)]
+        if written and self._stand_ins.warnings:  # One that raised would come after the write.
+            raise Untraceable("it both warns and writes into its arguments")
+        trace = Trace(self.nodes, inputs, outputs, structure, written, self._stand_ins.warnings)
+        return trace, [*map(_real, leaves)]
 
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        """`len` would make a plain number of a size, so it is replaced for the while."""
-        plain_len = builtins.len
+    def _call(self, call: Call, given: list[Any]) -> tuple[Any, list[Any]]:
+        """Returns the structure of the function's result, and its leaves."""
+        sandbox = self._sandbox
+        args, kwargs = unflatten(translate(call.structure, sandbox.shadow), iter(given))
 
-        def traced_len(item: Any) -> Any:
-            sized = active_tracer() is self and not self.paused and hasattr(type(item), "__len__")
-            return type(item).__len__(item) if sized else plain_len(item)
+        def take_apart() -> tuple[Any, list[Any], Objects]:
+            leaves, objects = list[Any](), Objects()
+            structure = flatten((args, kwargs), self._is_new, leaves, objects)
+            return structure, [*map(id, leaves + objects.items)], objects
 
-        _current.tracer, builtins.len = self, traced_len
-        try:
-            with self, observed(self._observe):
-                self.paused = False
-                try:
-                    yield
-                finally:
-                    self.paused = True
-        finally:
-            _current.tracer, builtins.len = None, plain_len
+        before, function = take_apart(), sandbox.shadow(self._subject.function)
+        with self:
+            self._modes, self._paused = torch._C._len_torch_function_stack(), False
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                self._paused = True
+        *after, objects = take_apart()
+        if after != [*before[:2]]:
+            raise Untraceable("it changes the lists or objects that it is given")
+        leaves: list[Any] = []
+        objects.structures |= {id(it): Fixed(it) for it in sandbox.state()}
+        structure = translate(flatten(result, self._is_new, leaves, objects), sandbox.original)
+        if any(vars(it) for it in (*given, *leaves) if is_tensor(it)):
+            raise Untraceable("it gives a tensor an attribute")
+        return structure, leaves
+
+    def _is_state(self, item: Any) -> bool:
+        return id(item) in self._sandbox.originals
+
+    def _is_new(self, item: Any) -> bool:
+        return is_traced(item) and not self._is_state(item)
+
+    def _output(self, item: Any) -> Value:
+        value = self._value(item)
+        if value.base.node.kind is Kind.CONSTANT:
+            if any(item.untyped_storage() is it.untyped_storage() for it in self._sandbox.tensors):
+                raise Untraceable("it returns a view of one of its own tensors")
+        return value
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self._sandbox.refuse(reason)
 
     @contextlib.contextmanager
     def _pause(self) -> Iterator[None]:
-        was, self.paused = self.paused, True
+        was, self._paused = self._paused, True
         try:
             yield
         finally:
-            self.paused = was
+            self._paused = was
 
-    def _observe(self, frame: FrameType, event: str, callee: Any) -> None:
-        if self.paused:
-            return
-        if name := foreign_name(frame, event, callee):
-            raise _refuse(f"it calls {name}, which cannot be traced")
-        if is_trusted(frame.f_globals.get("__name__")):
-            return
-        if event == "call":
-            with self._pause():
-                self.watch.add_code(frame.f_code, frame.f_globals)
-        elif event == "c_call" and (callee in (print, open) or callee.__module__ == "time"):
-            raise _refuse(f"it calls {callee.__name__}, which a trace would not repeat")
+    def _call_module(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._source, self._excluded
+        if place := self._subject.locate(self._sandbox.originals.get(id(module))):
+            self._source, self._excluded = (self._source, True) if self._excluded else place
+        try:
+            return module._call_impl(*args, **kwargs)
+        finally:
+            self._source, self._excluded = outer
 
     # Values
 
@@ -183,11 +195,11 @@ class Tracer(TorchFunctionMode):
     def _is_constant(self, item: Any) -> bool:
         if is_size(item):
             return False
-        if type(item) not in PLAIN or item.layout != torch.strided or item.is_quantized:
-            raise _refuse("it uses a sparse, quantised or subclassed tensor")
+        if type(item) not in purity.TENSORS or item.layout != torch.strided or item.is_quantized:
+            self._refuse("it uses a sparse, quantised or subclassed tensor")
         if item not in self._known:
-            if item not in self.watch:
-                raise _refuse("it uses a tensor from code that cannot be traced")
+            if not self._is_state(item):
+                self._refuse("it uses a tensor from code that cannot be traced")
             return True
         value, version = self._known[item]
         constant = value is None or value.node.kind is Kind.CONSTANT
@@ -199,7 +211,7 @@ class Tracer(TorchFunctionMode):
             if not lost and version != item._version:
                 self._bind(item, alias.read(self.nodes), alias)
         if lost:
-            raise _refuse("it changes a tensor through a view that cannot be followed")
+            self._refuse("it changes a tensor through a view that cannot be followed")
         return constant
 
     def _value(self, item: Any) -> Value:
@@ -207,22 +219,11 @@ class Tracer(TorchFunctionMode):
             return item.value
         constant = self._is_constant(item)
         value, version = self._known.get(item, (None, 0))
-        if constant and (value is None or (item not in self.watch and version != item._version)):
-            kept = item if item in self.watch else item.clone()
+        if constant and (value is None or version != item._version):
+            kept = item.detach() if self._is_state(item) else item.clone()
             value = self._add(Node.call(Kind.CONSTANT, kept, (), Meta.of(item)))
-            self._known[item] = value, 0 if item in self.watch else item._version
+            self._known[item] = value, item._version
         return value
-
-    def _real(self, item: Any) -> Any:
-        """What an op is run on. It gets a copy of a tensor of the state, in case it writes."""
-        if is_size(item):
-            return item.value.example
-        if item not in self.watch:
-            return item
-        if id(item) not in self._copies:
-            copy = item.clone()
-            self._copies[id(item)] = item, copy, copy._version
-        return self._copies[id(item)][1]
 
     # Sizes
 
@@ -240,8 +241,8 @@ class Tracer(TorchFunctionMode):
         with self._pause():
             node = self._number(Kind.GUARD, func, operands)
             if node.results[0].data_dependent:
-                raise _refuse("it branches on how many elements were selected")
-            node.expected, node.source = self._add(node).example, _users_line()
+                self._refuse("it branches on how many elements were selected")
+            node.expected, node.source = self._add(node).example, users_line()
             return node.expected
 
     def _measure(self, name: str, tensor: torch.Tensor, dim: int | None = None) -> Any:
@@ -268,88 +269,96 @@ class Tracer(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if self.paused:
+        if self._paused:
             return func(*args, **kwargs)
         with self._pause():
-            name = name_of(func)
-            if name in METADATA or name in ("Tensor.is_contiguous", "torch._set_grad_enabled"):
-                return func(*args, **kwargs)
-            if name in SIZES:
-                constant = self._is_constant(args[0])
-                return func(*args, **kwargs) if constant else self._measure(name, *args, **kwargs)
-            if name == "torch.fused_moving_avg_obs_fake_quant":
-                func, args, kwargs = _without_observer(*args, **kwargs)
-            elif name == "Tensor.data":  # Unlike this, it would hide writes.
-                func = torch.Tensor.detach
-            elif name.rpartition(".")[2] in READS_LAYOUT:
-                raise _refuse(f"it uses {name}, which depends on a tensor's layout")
-            self._on_op(self.nodes, name)
-            return self._record(Kind.OP, func, tuple(args), kwargs)
+            try:
+                return self._op(func, tuple(args), kwargs)
+            except Untraceable as refusal:
+                self._sandbox.refusal = self._sandbox.refusal or refusal
+                raise
+            except Exception as error:  # Code that catches it would be branching on a size.
+                self._refuse(f"tracing it raised {error!r}")
 
-    def call_module(
-        self, path: str, excluded: bool, forward: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        if self.paused:
-            return forward(*args, **kwargs)
-        outer, self.source = self.source, path
-        try:
-            if not excluded:
-                return forward(*args, **kwargs)
-            with self._pause():
-                return self._record(Kind.EXCLUDED, forward, args, kwargs)
-        finally:
-            self.source = outer
+    def _op(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
+        verb = name.rpartition(".")[2]
+        if name == "Tensor.requires_grad":
+            for tensor in self._guards.weights.tensors:
+                self._guards.read(getattr, tensor, verb)
+        asks_type = name == "Tensor.type" and len(args) + len(kwargs) == 1
+        if name in METADATA or name == "Tensor.requires_grad" or asks_type:
+            return func(*args, **kwargs)
+        if name in SIZES:
+            constant = self._is_constant(args[0])
+            return func(*args, **kwargs) if constant else self._measure(name, *args, **kwargs)
+        if name == "torch.fused_moving_avg_obs_fake_quant":
+            func, args, kwargs = _without_observer(*args, **kwargs)
+        elif name == "Tensor.data":  # Unlike this, it would hide writes.
+            func = torch.Tensor.detach
+        elif verb in READS_LAYOUT or (verb in RESHAPES_IN_PLACE and self._is_argument(args[0])):
+            self._refuse(f"it uses {name}, which depends on a tensor's layout")
+        elif verb in ADMINISTERS or verb.endswith("="):
+            self._refuse(f"it uses {name}, which a trace would not repeat")
+        changed = self._stand_ins.changed_settings()
+        if changed.pop(torch.is_grad_enabled, False):
+            self._refuse("it turns gradients on")
+        if changed or torch._C._len_torch_function_stack() != self._modes - 1:
+            self._refuse("it changes PyTorch's settings, such as autocast")
+        self._on_op(self.nodes, name)
+        return self._record(func, args, kwargs)
 
-    def _record(self, kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Other threads get to run during ops. What they change must not be undone."""
-        if not self.watch.objects_hold():
-            raise _refuse("it changes its own state")
-        try:
-            return self._run_op(kind, func, args, kwargs)
-        finally:
-            if kind is Kind.EXCLUDED:
-                self.watch.excuse()
-            elif not self.watch.objects_hold():
-                self.settled = True
-                raise Untraceable("another thread changes state that it can reach")
+    def _is_argument(self, tensor: torch.Tensor) -> bool:
+        return any(tensor is it for it in self._arguments)
 
-    def _run_op(self, kind: Kind, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._numerics() != self._first_numerics:
-            raise _refuse("it turns autocast or tf32 on or off")
-        if any(isinstance(it, torch.Generator) for it in (*args, *kwargs.values())):
-            raise _refuse("it draws random numbers")
+    def _fixed(self, item: Any) -> Any:
+        """An op's argument that is no tensor. A constant may share an array's memory."""
+        if type(item) is np.ndarray and not item.dtype.hasobject:
+            copy, item.flags.writeable = item.copy("K"), False
+            return copy
+        item = self._sandbox.original(item)
+        if not (purity.is_immutable(item) or isinstance(item, type | int | float | str)):
+            self._refuse(f"it hands a {type(item).__name__} to an op")
+        return item
+
+    def _record(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         leaves: list[Any] = []
-        node = Node(kind, func, flatten((args, kwargs), is_traced, leaves), source=self.source)
-        constant = all([*map(self._is_constant, leaves)]) and kind is Kind.OP
+        structure = translate(flatten((args, kwargs), is_traced, leaves), self._fixed)
+        node = Node(Kind.OP, func, structure, source=self._source, excluded=self._excluded)
+        constant = all([*map(self._is_constant, leaves)])
         node.operands = [] if constant else [self._value(leaf) for leaf in leaves]
-        real = [self._real(leaf) for leaf in leaves]
+        real = [*map(_real, leaves)]
         versions = {i: it._version for i, it in enumerate(real) if is_tensor(it)}
         args, kwargs = unflatten(node.structure, iter(real))
-        given = flatten((args, kwargs), is_tensor, [])
-        try:
-            result = func(*args, **kwargs)
-        except Exception as error:  # Code that catches it would be branching on a size.
-            raise _refuse(f"tracing it raised {error!r}") from error
-        if flatten((args, kwargs), is_tensor, []) != given:
-            raise _refuse(f"{self.source}, which is excluded, changes the lists that it is given")
+        name = name_of(func)
+        verb = name.rpartition(".")[2]
+        if purity.draws(func, verb, args, kwargs):
+            self._refuse("it draws random numbers")
+        result = func(*args, **kwargs)
 
         returned: list[Any] = []
         node.expected = flatten_results(result, returned)
         changed = {id(real[i]): i for i, version in versions.items() if real[i]._version != version}
-        if changed and kind is Kind.OP and name_of(func).endswith("_"):
+        if changed and name.endswith("_"):
             changed = {id(real[0]): 0}  # Another operand may be a view of it.
         node.mutated = list(changed.values())
-        if not constant and (len(changed) > 1 or not all(map(is_tensor, returned))):
-            what = name_of(func) if kind is Kind.OP else f"the result of {self.source}"
-            raise _refuse(f"it reads a tensor's values, through {what}")
+        if not (constant and verb in READS_VALUES):
+            if len(changed) > 1 or not all(map(is_tensor, returned)):
+                self._refuse(f"it reads a tensor's values, through {name}")
+            if result is None and not changed:
+                self._refuse(f"it uses {name}, which a trace would not repeat")
+        if constant:
+            for it in returned:
+                if is_tensor(it) and not self._is_state(it) and it not in self._known:
+                    self._known[it] = None, 0
+                elif type(it) is np.ndarray:
+                    it.flags.writeable = False
+            return result
+
         # An op may return its operand for these sizes and not for others.
         operands = {id(it) for it in real} - changed.keys()
-        returned = [it.detach() if is_tensor(it) and id(it) in operands else it for it in returned]
-        results = [*filter(is_tensor, returned), *(real[i] for i in node.mutated)]
-        if constant:
-            self._known.update((tensor, (None, 0)) for tensor in results)
-            return unflatten(node.expected, iter(returned))
-
+        returned = [it.detach() if id(it) in operands else it for it in returned]
+        results = [*returned, *(real[i] for i in node.mutated)]
         selects = _selects(node, args, kwargs)
         for i in node.mutated:
             selects = node.operands[i].data_dependent
@@ -358,17 +367,21 @@ class Tracer(TorchFunctionMode):
         first = self._aliases.get(real[0]) if real and is_tensor(real[0]) else None
         self.nodes.append(node)
         for index, tensor in enumerate(results):
-            if tensor in self.watch or tensor.is_inference():
-                raise _refuse(f"{self.source} returns a tensor that cannot be followed")
+            if self._is_state(tensor):
+                self._refuse("it changes its own tensors")
             node.results.append(value := Value(node, Meta.of(tensor), selects))
             alias = self._aliases.get(tensor)
             if alias and alias.memory.version != tensor._version:
                 alias.write(value, tensor._version, self.nodes)
-            elif first and tensor.untyped_storage() is real[0].untyped_storage():
-                alias = alias or first.through(node, index)
+            elif is_tensor(real[0]) and tensor.untyped_storage() is real[0].untyped_storage():
+                alias = alias or (first and first.through(node, index))
                 node.views = not node.mutated
             self._bind(tensor, value, alias)
         return unflatten(node.expected, iter(returned))
+
+
+def _real(item: Any) -> Any:
+    return item.value.example if is_size(item) else item
 
 
 def _selects(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -395,10 +408,10 @@ def _without_observer(
     axis: int,
     per_channel: bool = False,
     symmetric: bool = False,
-) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
     """The fused op writes its operands even when it observes nothing."""
     if observer_on:
-        raise _refuse("its quantiser's observer is on")
+        raise Untraceable("its quantiser's observer is on")
     if not quantiser_on:
         return torch.clone, (x,), {}
     if per_channel:

@@ -1,78 +1,159 @@
-"""Notices that tensors were written. No one sign shows every kind of write."""
+"""Notices every write to the tensors that a trace has read.
 
-import ctypes
+PyTorch takes a storage's copy-on-write mark off whenever it hands out a pointer to write through.
+So a storage that keeps its mark is unchanged, and any other is hashed whole.
+"""
+
+import functools
+import operator
+import threading
 import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import Tensor
 
-SAMPLED_BYTES = 32
+from .._native import digest
+
+GPU_WORDS = 1 << 20  # A GPU hashes this many at a time.
 
 
-def _sample(tensor: torch.Tensor) -> memoryview:
-    """Some of its bytes, in place. A write through `.data` leaves the version as it was."""
+@dataclass(eq=False)
+class _Mark:
+    version: int | None  # The tensor's, when it was marked.
+    current: bool = True  # Whether it is still the storage's own. A storage may be marked again.
+
+
+# None stands for a storage that cannot be marked, or that someone may have a bare pointer to.
+_marks: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Mark | None]" = (
+    weakref.WeakKeyDictionary()
+)
+_marking = threading.Lock()
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def _holders(tensor: Tensor) -> tuple[int, int]:
+    """A view, a NumPy array, a DLPack capsule and an op that is under way each add to these."""
     storage = tensor.untyped_storage()
-    size = min(tensor.nbytes, storage.data_ptr() + storage.nbytes() - tensor.data_ptr())
-    if not tensor.is_cpu or size <= 0:
-        return memoryview(b"")
-    memory = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
-    memory.owner = storage  # type: ignore[attr-defined]
-    return memoryview(memory).cast("B")[:: size // SAMPLED_BYTES | 1]
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _sole_holder() -> tuple[int, int] | None:
+    """What `_holders` gives for a tensor that no one else holds. None if marks do not work."""
+    tensor = torch.zeros(1, device="cpu")
+    try:
+        torch._lazy_clone(tensor.detach())
+        was_marked, holders = _is_marked(tensor), _holders(tensor)
+        tensor.data.add_(1)
+        return holders if was_marked and not _is_marked(tensor) else None
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def _mark(tensor: Tensor) -> _Mark | None:
+    """The storage's mark, which is new if it has lost the last. None if no mark would be proof."""
+    if not _sole_holder():
+        return None
+    storage, version = tensor.untyped_storage(), None if tensor.is_inference() else tensor._version
+    with _marking:
+        if storage in _marks:
+            last = _marks[storage]
+            if not last or _is_marked(tensor):
+                return last
+            last.current = False
+            if last.version == version:  # No op of PyTorch's accounts for the loss.
+                _marks[storage] = None
+                return None
+        if _holders(tensor) != _sole_holder():
+            return None
+        try:
+            torch._lazy_clone(tensor.detach())
+            _marks[storage] = _Mark(version)
+        except RuntimeError:  # The memory is a file's, another library's or shared.
+            _marks[storage] = None
+        return _marks[storage]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    dense = tensor.detach().resolve_conj().resolve_neg().permute(order).contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+
+
+@functools.cache
+def _coefficients(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(-(2**63), 2**63 - 1, [GPU_WORDS], generator=generator, device="cpu").to(
+        device
+    )
+
+
+def _weighted_sums(data: Tensor) -> list[Tensor]:
+    """A multilinear hash, modulo 2^64, that leaves the data on its device."""
+    whole = len(data) % 4 == data.storage_offset() % 4 == 0
+    pieces = (data.view(torch.int32) if whole else data).split(GPU_WORDS)
+    return [(it * _coefficients(data.device)[: len(it)]).sum() for it in pieces]
+
+
+def digests(tensors: Sequence[Tensor]) -> list[Any]:
+    """The host waits once for all those on a GPU."""
+    results: list[Any] = []
+    for data in map(_bytes, tensors):
+        results.append(digest(data.data_ptr(), len(data)) if data.is_cpu else _weighted_sums(data))
+    sums = [it for result in results if type(result) is list for it in result]
+    numbers = iter(torch.stack([it.to(sums[0].device) for it in sums]).tolist() if sums else ())
+    return [[next(numbers) for _ in it] if type(it) is list else it for it in results]
+
+
+_LAYOUT: tuple[Any, ...] = (
+    *(Tensor.untyped_storage, Tensor.storage_offset, Tensor.size, Tensor.stride),
+    operator.attrgetter("dtype"),
+)
 
 
 class Weights:
-    everyones: "weakref.WeakSet[Weights]" = weakref.WeakSet()
-
     def __init__(self) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self.stepped = False
-        self._addresses: list[int] = []
-        self._samples: list[memoryview] = []
-        self._bytes: list[bytes] = []
-        self._versioned: list[torch.Tensor] = []
-        self._versions: list[int] = []
-        # Those of inference mode have no version. On a GPU they cost a wait in each call.
-        self._measured: list[torch.Tensor] = []
-        self._norms: list[float] = []
-        Weights.everyones.add(self)
+        self.tensors: list[Tensor] = []
+        self._layouts: list[list[Any]] = [[] for _ in _LAYOUT]
+        self._digests: list[Any] = []
+        self._marks: list[_Mark | None] = []
 
-    def add(self, tensor: torch.Tensor) -> None:
-        with torch._C.DisableTorchFunction():
-            if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
-                return
-            self.tensors.append(tensor)
-            self._addresses.append(tensor.data_ptr())
-            self._samples.append(_sample(tensor))
-            self._bytes.append(bytes(self._samples[-1]))
-            if not tensor.is_inference():
-                self._versioned.append(tensor)
-                self._versions.append(tensor._version)
-            elif tensor.is_floating_point() and tensor.numel() and not self._bytes[-1]:
-                self._measured.append(tensor)
-                self._norms += _norms([tensor])
+    def add(self, tensor: Tensor) -> Tensor:
+        """Returns a copy of what the tensor holds now."""
+        for reader, column in zip(_LAYOUT, self._layouts, strict=True):
+            column.append(reader(tensor))
+        self.tensors.append(tensor)
+        self._marks.append(_mark(tensor))
+        copy = tensor.detach().clone()
+        self._digests += digests([copy])
+        return copy
+
+    def match(self, copies: Sequence[Tensor]) -> bool:
+        """Whether the copies that `add` gave are as they were."""
+        return digests(copies) == self._digests
 
     def hold(self) -> bool:
-        return (
-            not self.stepped
-            and list(map(torch.Tensor.data_ptr, self.tensors)) == self._addresses
-            and [tensor._version for tensor in self._versioned] == self._versions
-            and self._samples == self._bytes
-            and (not self._measured or _norms(self._measured) == self._norms)
-        )
-
-
-def _norms(tensors: list[torch.Tensor]) -> list[float]:
-    return torch.stack(torch._foreach_norm(tensors, 1, torch.float64)).tolist()
-
-
-def _after_step(optimizer: torch.optim.Optimizer, *rest: Any) -> None:
-    """A fused optimizer leaves the versions as they were."""
-    if Weights.everyones:
-        groups = (group for group in optimizer.param_groups if group.get("fused"))
-        stepped = {id(tensor) for group in groups for tensor in group["params"]}
-        for weights in list(Weights.everyones) if stepped else ():
-            weights.stepped |= not stepped.isdisjoint(map(id, weights.tensors))
-
-
-register_optimizer_step_post_hook(_after_step)
+        with torch._C.DisableTorchFunction():
+            for reader, column in zip(_LAYOUT, self._layouts, strict=True):
+                if list(map(reader, self.tensors)) != column:
+                    return False
+            marks = list(self._marks)
+            doubted = [
+                i
+                for i, (tensor, mark) in enumerate(zip(self.tensors, marks, strict=True))
+                if not (mark and _is_marked(tensor) and mark.current)
+            ]
+            for i in doubted:
+                marks[i] = _mark(self.tensors[i])
+            # Hashing takes a pointer, which would cost a tensor its mark.
+            now = [self.tensors[i].clone() if marks[i] else self.tensors[i] for i in doubted]
+            if digests(now) != [self._digests[i] for i in doubted]:
+                return False
+        self._marks = marks
+        return True

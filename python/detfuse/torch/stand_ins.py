@@ -1,0 +1,169 @@
+"""What traced code gets in place of native functions that are safe to use only with care."""
+
+import builtins
+import contextvars
+import functools
+import importlib.util
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from types import BuiltinMethodType, MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+
+from . import purity
+from .gate import Gate
+from .guards import Guards
+from .sandbox import Sandbox
+from .shadows import Namespace, View
+from .sizes import is_size
+from .trees import flatten, unflatten
+
+Call = Callable[..., Any]
+_MEMOIZED = type(functools.lru_cache(int))
+_APPLY = vars(torch.autograd.Function)["apply"]
+MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled  # A trace turns these off.
+
+
+def _plain(tree: Any) -> Any:
+    """With numbers in place of its sizes, which fixes them."""
+    sizes: list[Any] = []
+    structure = flatten(tree, is_size, sizes)
+    return unflatten(structure, (it.concrete() for it in sizes)) if sizes else tree
+
+
+def _length(item: Any) -> Any:
+    """`len` would make a plain number of a size."""
+    return type(item).__len__(item) if hasattr(type(item), "__len__") else len(item)
+
+
+class _Context(SimpleNamespace):
+    """An autograd function's, when there will be no backward pass."""
+
+    save_for_backward = mark_dirty = staticmethod(lambda *args: None)
+    mark_non_differentiable = set_materialize_grads = save_for_backward
+
+
+class StandIns:
+    """Make it in the caller's modes. `call_module` takes a module's shadow and its arguments."""
+
+    def __init__(self, guards: Guards, call_module: Call) -> None:
+        self.sandbox, self._guards = Sandbox(guards, self._find), guards
+        self._call_module = call_module
+        self._modes = {reader: reader() for reader in MODES}
+        self._settings: dict[tuple[Any, ...], Any] = {}  # What the code has set, by reader.
+        self.warnings: list[Callable[[], None]] = []  # Each issues one that the code has asked for.
+        self._calls: dict[int, Call] = {
+            id(len): _length,
+            id(callable): lambda it: callable(self.sandbox.originals.get(id(it), it)),
+            id(id): self._id,
+            id(warnings.warn): self._warn,
+            id(builtins.__import__): self._import,
+            id(torch.from_numpy): lambda array: torch.as_tensor(array, device="cpu"),
+        }
+
+    def _find(self, item: Any) -> Any:
+        kind = type(item)
+        if kind is Gate:
+            return property(lambda module: functools.partial(self._call_module, module))
+        if item is _APPLY:
+            return classmethod(self._apply)
+        owner = item.__self__ if kind in (MethodType, BuiltinMethodType) else None
+        if type(owner) is type(torch.autograd.Function) and item == _APPLY.__get__(None, owner):
+            return View(item, functools.partial(self._apply, self.sandbox.shadow(owner)))
+        if kind in (torch._ops.OpOverloadPacket, torch._ops.OpOverload, CustomOpDef):
+            op = item._opoverload if kind is CustomOpDef else item
+            return View(item, op if str(op).partition(".")[0] in purity.OPERATOR_SPACES else None)
+        if call := self._call_for(item):
+            return View(item, call)
+        return None
+
+    def _call_for(self, item: Any) -> Call | None:
+        if id(item) in purity.IDLE:
+            return lambda *args: False
+        if id(item) in purity.NUMPY_FUNCTIONS:
+            return lambda *args, **kwargs: item(*_plain(args), **_plain(kwargs))
+        if id(item) in purity.WRITERS:
+            return functools.partial(self._write, purity.WRITERS[id(item)])
+        # A memoized function runs at most once for its arguments, whoever asks first.
+        memoized = type(item) is _MEMOIZED and item.cache_parameters()["maxsize"] != 0
+        variable = type(item) is BuiltinMethodType and type(item.__self__) is contextvars.ContextVar
+        reads = memoized or (variable and item.__name__ == "get")
+        if reads or id(item) in purity.READERS:
+            return functools.partial(self._read, item)
+        return self._calls.get(id(item))
+
+    # Hidden state
+
+    def _outside(self, reader: Call, *args: Any) -> Any:
+        if reader in self._modes:
+            return self._guards.expect(self._modes[reader], reader)
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._guards.read(reader, *args)
+        except Exception as error:
+            self.sandbox.refuse(f"tracing it raised {error!r}")
+
+    def _read(self, reader: Call, /, *args: Any, **kwargs: Any) -> Any:
+        args = self.sandbox.original(_plain(args))
+        if kwargs:
+            named = {name: self.sandbox.original(it) for name, it in _plain(kwargs).items()}
+            reader = functools.partial(reader, **named)
+        if self._settings and (key := (reader, *args)) in self._settings:
+            return self._settings[key]
+        return self.sandbox.shadow(self._outside(reader, *args))
+
+    def _write(self, reader: Call, *args: Any) -> None:
+        """The setting stays as it is. Only the code's own reads see the new one."""
+        self._settings[(reader, *args[:-1])] = args[-1]
+
+    def changed_settings(self) -> dict[Call, Any]:
+        """Those that the code has set otherwise than its caller, by their readers."""
+        return {
+            key[0]: value for key, value in self._settings.items() if value != self._outside(*key)
+        }
+
+    # Others
+
+    def _id(self, item: Any) -> int:
+        if id(item) not in self.sandbox.originals:
+            self.sandbox.refuse("it takes the id of an object that is new in each call")
+        return id(self.sandbox.originals[id(item)])
+
+    def _warn(self, message: Any, category: Any = None, stacklevel: int = 1) -> None:
+        """Deprecated calls are common in detectors, so each run repeats this one effect."""
+        traced = [
+            it for it, _ in traceback.walk_stack(sys._getframe()) if type(it.f_globals) is Namespace
+        ]
+        frame = traced[min(max(stacklevel, 1), len(traced)) - 1]
+        scope, place = frame.f_globals.original, (frame.f_code.co_filename, frame.f_lineno)  # type: ignore[attr-defined]
+        message, category = map(self.sandbox.original, (message, category or UserWarning))
+
+        def issue() -> None:
+            registry = scope.setdefault("__warningregistry__", {})
+            warnings.warn_explicit(message, category, *place, scope.get("__name__"), registry)
+
+        self.warnings.append(issue)
+
+    def _import(
+        self, name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0
+    ) -> Any:
+        if type(names) is list:  # Native code asks, as an op of NumPy's or PyTorch's may.
+            return builtins.__import__(name)
+        whole = importlib.util.resolve_name(
+            "." * level + name, scope["__package__"] if level else ""
+        )
+        for it in (whole, whole if names else name.partition(".")[0]):
+            if (module := self._guards.read(dict.get, sys.modules, it)) is None:
+                self.sandbox.refuse(f"it imports {whole}")
+        return self.sandbox.shadow(module)
+
+    def _apply(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """An autograd function's, which with no gradients is its `forward`."""
+        if kind.setup_context is self.sandbox.shadow(torch.autograd.Function).setup_context:
+            args = _Context(), *args
+        with self.sandbox.shadow(torch.no_grad)():
+            return kind.forward(*args, **kwargs)

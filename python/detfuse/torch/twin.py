@@ -1,0 +1,159 @@
+"""`optimize`, and the twin that it returns: a second way to call the very same model."""
+
+import abc
+import copy
+import functools
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .._compile import Precision
+from .session import Exclusion, Session, require_match
+from .target import Target
+
+M = TypeVar("M", bound=nn.Module)
+
+# By their twins' ids, since a twin has no attributes of its own.
+sessions: dict[int, Session] = {}
+# The methods of `nn.Module` that would keep a reference to the twin.
+KEEP_SELF = {"_register_load_state_dict_pre_hook", "compile"}
+
+
+def original_of(item: Any) -> Any:
+    """Of a twin, or of its method."""
+    if type(item) is MethodType and id(item.__self__) in sessions:
+        function = getattr(item.__func__, "__wrapped__", item.__func__)
+        return MethodType(function, original_of(item.__self__))
+    return sessions[id(item)].model if id(item) in sessions else item
+
+
+class Twin:
+    """Comes before the model's class among a twin's bases. A twin has the model's own `__dict__`,
+    and its methods run on the model itself, inside the session."""
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the twin's class out of the registries of the model's."""
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """Whoever asks a twin's class for another instance gets a plain one."""
+        return object.__new__(cls.__bases__[1])
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(original_of(self))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # A tracer must find the twin where its parent has it. That of `torch.fx` patches calls.
+        if torch.compiler.is_compiling() or nn.Module.__call__ is not nn.Module._wrapped_call_impl:
+            return self._call_eagerly(*args, **kwargs)
+        session = sessions[id(self)]
+        return session.run(session.model, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sessions[id(self)].model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        mine = type(value) is MethodType and value.__self__ is self
+        setattr(original_of(self), name, original_of(value) if mine else value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(original_of(self), name)
+
+    def __copy__(self) -> Any:
+        return _like(self, copy.copy(original_of(self)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _like(self, copy.deepcopy(original_of(self), memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It loads as the model itself, also where the same file holds that."""
+        return operator.getitem, ((original_of(self),), 0)
+
+
+_set_class = vars(object)["__class__"].__set__
+
+
+def _method(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(self, *args, **kwargs)
+        session = sessions[id(self)]
+        model = session.model
+        if name == "forward" and name not in vars(model):
+            return session.forward(*args, **kwargs)
+        result = session.run(getattr(type(model), name), model, *args, **kwargs)
+        return self if result is model else result
+
+    return method
+
+
+def _twin_class(kind: type) -> type:
+    members = {name: it for base in reversed(kind.__mro__) for name, it in vars(base).items()}
+    methods: dict[str, Any] = {
+        name: _method(name, it)
+        for name, it in members.items()
+        if type(it) is FunctionType
+        and (
+            name in ("forward", *KEEP_SELF)
+            or (it is not vars(nn.Module).get(name) and name[:2] != "__")
+        )
+    }
+    methods |= {name: getattr(kind, name) for name in ("__doc__", "__module__", "__qualname__")}
+    own_call = members["__call__"] is not nn.Module.__call__
+    methods["_call_eagerly"] = members["__call__" if own_call else "_call_impl"]
+    construct = {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)}
+    meta = type("TwinType", (type(kind),), construct)
+    maker: Any = abc.ABCMeta if isinstance(kind, abc.ABCMeta) else type
+    return maker.__new__(meta, kind.__name__, (Twin, kind), methods)
+
+
+def become_twin(twin: Any, session: Session) -> Any:
+    """Of an object of the model's class."""
+    object.__setattr__(twin, "__dict__", vars(session.model))
+    _set_class(twin, _twin_class(type(twin)))
+    sessions[id(twin)] = session
+    weakref.finalize(twin, sessions.pop, id(twin))
+    return twin
+
+
+def _like(twin: Any, model: nn.Module) -> Any:
+    session = sessions[id(twin)]
+    new = Session(model, session.settings.target, session.exclusions)
+    return become_twin(object.__new__(type(model)), new)
+
+
+def optimize(
+    model: M,
+    exclude: Exclusion | Iterable[Exclusion] = (),
+    precision: Precision | None = None,
+    *,
+    simulate: str | None = None,
+    disable: str | Iterable[str] = (),
+) -> M:
+    """Returns a model that is called as `model` is and shares all its state. `model` stays eager.
+
+    Each part is compiled when it is first called. `exclude` lists the modules that must stay with
+    PyTorch, as paths, `fnmatch` patterns of paths, or classes. Without a `precision`, each call
+    follows PyTorch's tf32 settings and autocast. `simulate="sm_80"` runs that GPU's kernels on the
+    simulator, for CPU tensors. `disable` turns off rules of the compiler, such as "conv_wgmma".
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"optimize takes a Python nn.Module, not {type(model).__name__}")
+    if type(model) in (nn.ModuleDict, nn.ModuleList):
+        warnings.warn(
+            f"detfuse: a {type(model).__name__} is never called, so nothing will be compiled. "
+            "Optimize each of its modules.",
+            stacklevel=2,
+        )
+    model, target = original_of(model), Target(precision, simulate, disable)
+    exclusions = [exclude] if isinstance(exclude, str | type) else list(exclude or ())
+    for exclusion in exclusions:
+        require_match(model, exclusion)
+    return become_twin(object.__new__(type(model)), Session(model, target, exclusions))
