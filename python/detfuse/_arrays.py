@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import mmap
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,8 @@ DTYPES = {
 CUDA_DEVICES = (2, 13)  # DLPack's codes for device and managed memory.
 LEGACY_STREAM = 1
 DLPACK_VERSION = (1, 0)
+LEAST_IN_HUGE_PAGES = 32 << 20  # malloc maps such a block afresh, and keeps none of it afterwards.
+_libc = ctypes.CDLL(None)
 
 
 class Library:
@@ -128,7 +131,18 @@ class Torch(Library):
 
     def empty(self, shape: Sequence[int], dtype: str, order: Sequence[int]) -> Any:
         element = getattr(self.torch, dtype)
-        return self.torch.empty_permuted(shape, order, dtype=element, device=self.device)
+        tensor = self.torch.empty_permuted(shape, order, dtype=element, device=self.device)
+        if self.gpu is None and tensor.nbytes >= LEAST_IN_HUGE_PAGES:
+            _ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    """The first touch of small pages can cost a sixth of a conv's time."""
+    skipped = -address % mmap.PAGESIZE
+    _libc.madvise(
+        ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE
+    )
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .trees import same
@@ -16,15 +16,27 @@ class _Reads:
     """Calls of one function. They are repeated in bulk, with no loop in Python."""
 
     def __init__(self) -> None:
-        self.arguments: list[tuple[Any, ...]] = []
+        self.columns: list[list[Any]] = []  # One for each argument.
         self.results: list[Any] = []
+
+    def add(self, arguments: Sequence[Any], results: Iterable[Any]) -> None:
+        self.columns = self.columns or [[] for _ in arguments]
+        for column, argument in zip(self.columns, arguments, strict=True):
+            column.append(argument)
+        self.results += results
 
     def match(self, results: Iterable[Any]) -> bool:
         now, past = list(results), self.results
         if len(now) != len(past):
             return False
+        if all(map(operator.is_, now, past)):
+            return True
         changed = itertools.compress(zip(now, past, strict=True), map(operator.is_not, now, past))
         return all(itertools.starmap(same, changed))
+
+
+def _call(reader: Reader) -> Any:
+    return reader()
 
 
 class Guards:
@@ -33,8 +45,9 @@ class Guards:
     def __init__(self) -> None:
         self.weights = Weights()
         self.objects: dict[int, Any] = {}  # Those of the state that the trace met, by their ids.
-        self._values: dict[Reader, _Reads] = defaultdict(_Reads)
+        self._values: dict[tuple[Reader, int], _Reads] = defaultdict(_Reads)
         self._lists: dict[Reader, _Reads] = defaultdict(_Reads)
+        self._empty: list[Any] = []  # Most containers are, such as those of hooks.
         self._answers: dict[tuple[Any, ...], Any] = {}
 
     def read(self, reader: Reader, *arguments: Any) -> Any:
@@ -44,25 +57,31 @@ class Guards:
         return self._answers[key]
 
     def expect(self, result: Any, reader: Reader, *arguments: Any) -> Any:
-        self._values[reader].arguments.append(arguments)
-        self._values[reader].results.append(result)
+        reader, arguments = (reader, arguments) if arguments else (_call, (reader,))
+        self._values[reader, len(arguments)].add(arguments, [result])
         return result
 
-    def read_all(self, reader: Reader, container: Any, length: Reader) -> list[Any]:
-        """`reader` iterates over a container, whose `length` tells where it ends."""
-        items = list(reader(container))
-        if self.expect(len(items), length, container):
-            self._lists[reader].arguments.append((container,))
-            self._lists[reader].results += items
-        return items
+    def read_all(self, base: Any, container: Any) -> list[Any]:
+        """The items of a container whose built-in type is `base`. Keys and values take turns."""
+        readers = [base.keys, base.values] if hasattr(base, "keys") else [base.__iter__]
+        columns = [list(reader(container)) for reader in readers]
+        if not columns[0] and type(container) is base:
+            self._empty.append(container)
+            return []
+        self.expect(len(columns[0]), base.__len__, container)
+        for reader, items in zip(readers, columns, strict=True):
+            self._lists[reader].add([container], items)
+        return [*itertools.chain(*zip(*columns, strict=True))]
 
     def objects_hold(self) -> bool:
+        if any(self._empty):
+            return False
         try:
             return all(
-                reads.match(itertools.starmap(reader, reads.arguments))
-                for reader, reads in self._values.items()
+                reads.match(map(reader, *reads.columns))
+                for (reader, _), reads in self._values.items()
             ) and all(
-                reads.match(itertools.chain(*itertools.starmap(reader, reads.arguments)))
+                reads.match(itertools.chain.from_iterable(map(reader, *reads.columns)))
                 for reader, reads in self._lists.items()
             )
         except Exception:  # What was there to read is gone, or another thread is changing it.

@@ -101,8 +101,8 @@ class Sandbox:
     def __enter__(self) -> "Sandbox":
         self._outer, shadows.current.sandbox = getattr(shadows.current, "sandbox", self), self
         for kind in purity.TENSORS:  # They have no shadows, and other code may have added to them.
-            members = self.guards.read_all(types.MappingProxyType.values, vars(kind), len)
-            for name, it in zip(vars(kind), members, strict=True):
+            members = self.guards.read_all(types.MappingProxyType, vars(kind))
+            for name, it in zip(members[::2], members[1::2], strict=True):
                 plain = type(it) is types.FunctionType
                 home = it.__globals__["__name__"] if plain else type(it).__module__
                 if not purity.is_library(home):
@@ -217,9 +217,7 @@ class Sandbox:
         self._budget -= base.__len__(container)
         if self._budget < 0:
             self.refuse(f"it reads containers of more than {MAX_ITEMS} items")
-        readers = [base.keys, base.values] if issubclass(base, dict) else [base.__iter__]
-        columns = [self.guards.read_all(it, container, base.__len__) for it in readers]
-        return [*itertools.chain(*zip(*columns, strict=True))]
+        return self.guards.read_all(base, container)
 
     def _fill(self, base: Any, copy: Any, container: Any) -> None:
         items = [*map(self.shadow, self.items_of(base, container))]
@@ -237,8 +235,7 @@ class Sandbox:
         """For an object that would not ask a `Namespace` for them."""
         copy = self._keep(item, copy)
         if type(item).__dictoffset__:
-            attributes = self.guards.read(object.__getattribute__, item, "__dict__")
-            self._fill(dict, object.__getattribute__(copy, "__dict__"), attributes)
+            self._fill(dict, *(object.__getattribute__(it, "__dict__") for it in (copy, item)))
         return copy
 
     def _namespace(self, original: dict[str, Any]) -> Namespace:

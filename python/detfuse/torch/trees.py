@@ -134,6 +134,8 @@ def unflatten(structure: Any, leaves: Iterator[Any], objects: list[Any] | None =
         return objects[structure.place]
     kind, keys, names, children = structure
     values = [unflatten(child, leaves, objects) for child in children]
+    if kind is tuple:  # Each op that PyTorch runs takes this path.
+        return tuple(values)
     items, base = values[: len(values) - len(names)], base_of(kind)
     if base is slice:
         return slice(*items)
@@ -149,7 +151,8 @@ def unflatten(structure: Any, leaves: Iterator[Any], objects: list[Any] | None =
             list.extend(tree, items)
         for key, item in zip(keys, items, strict=False):
             base.__setitem__(tree, key.value, item)
-    _attributes(tree).update(zip(names, values[len(items) :], strict=True))
+    if names:
+        _attributes(tree).update(zip(names, values[len(items) :], strict=True))
     return tree
 
 

@@ -33,8 +33,8 @@ _marks: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Mark | None]" = (
 _marking = threading.Lock()
 
 
-def _is_marked(tensor: Tensor) -> bool:
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+_is_marked: Any = getattr(torch._C, "_is_cow_tensor", None)
+_is_current: Any = operator.attrgetter("current")
 
 
 def _holders(tensor: Tensor) -> tuple[int, int]:
@@ -52,7 +52,7 @@ def _sole_holder() -> tuple[int, int] | None:
         was_marked, holders = _is_marked(tensor), _holders(tensor)
         tensor.data.add_(1)
         return holders if was_marked and not _is_marked(tensor) else None
-    except (AttributeError, RuntimeError):
+    except (AttributeError, RuntimeError, TypeError):
         return None
 
 
@@ -144,6 +144,8 @@ class Weights:
                 if list(map(reader, self.tensors)) != column:
                     return False
             marks = list(self._marks)
+            if all(marks) and all(map(_is_marked, self.tensors)) and all(map(_is_current, marks)):
+                return True
             doubted = [
                 i
                 for i, (tensor, mark) in enumerate(zip(self.tensors, marks, strict=True))
