@@ -83,6 +83,7 @@ std::optional<Match> MatchAt(const Node& node, int x) {
 }
 
 StatusOr<Tensor> ScaleFilter(const Tensor& filter, const std::vector<double>& scale) {
+  if (std::ranges::count(scale, 1) == std::ssize(scale)) return Convert(filter, DType::kF32);
   ASSIGN_OR_RETURN(Tensor scaled, Tensor::Allocate(DType::kF32, filter.shape));
   CopyElements(filter, scaled);
   float* weight = scaled.as<float>();
@@ -100,9 +101,10 @@ Decision CheckRange(const Tensor& filter, const std::vector<double>& shift, DTyp
       !std::ranges::all_of(shift, finite)) {
     return Decision::No("a folded weight or bias would not be finite");
   }
+  if (stored != DType::kF16) return Decision::Yes();
   const auto [low, high] = std::minmax_element(weights, weights + filter.size());
   const float largest = std::max(-*low, *high);
-  if (stored == DType::kF16 && largest != 0 && (largest > 65504 || largest < 0x1p-12f)) {
+  if (largest != 0 && (largest > 65504 || largest < 0x1p-12f)) {
     return Decision::No("the largest folded weight, ", largest, ", would not suit f16");
   }
   return Decision::Yes();

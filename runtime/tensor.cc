@@ -105,6 +105,12 @@ Tensor::Span Tensor::span() const {
 }
 
 void CopyElements(const Tensor& from, const Tensor& to) {
+  // Most copies are of whole weights, for which a strided loop is several times slower.
+  if (from.dtype == to.dtype && from.strides == to.strides && from.size() > 0 &&
+      from.strides == Evaluate(DenseStrides(ToShape(from.shape), Layout::kRowMajor), {})) {
+    std::memmove(to.as<char>(), from.as<char>(), from.size() * SizeOf(from.dtype));
+    return;
+  }
   VisitDType(from.dtype, [&]<class From>(From) {
     VisitDType(to.dtype, [&]<class To>(To) { CopyAs<From, To>(from, to); });
   });
