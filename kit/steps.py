@@ -121,7 +121,7 @@ def pytest(*paths: str, **env: str) -> Step:
 
 def pytorch(machine: Machine, section: Section, deadline: float) -> None:
     """PyTorch cannot use the simulator, so a rehearsal has only the tests that can."""
-    topics = ["precision", *["rules", "ops", "detectors"] * machine.real]
+    topics = ["precision", *["rules", "ops", "weights", "detectors"] * machine.real]
     files = [f"pytorch/test_{it}.py" for it in topics]
     step = pytest(*files, DETFUSE_TEST_DEVICE="cuda" if machine.real else "sim")
     step(machine, section, deadline)
