@@ -19,6 +19,7 @@ import threading
 import time
 import types
 import warnings
+import weakref
 import zlib
 from unittest import mock
 
@@ -226,6 +227,42 @@ def test_what_is_never_read_is_neither_refused_nor_guarded():
     assert compiled(fast) == {""}
 
 
+def test_a_proxy_and_a_pattern_see_the_real_class():
+    def by_pattern(layer, x):
+        match options:
+            case {"gain": gain}:
+                return layer(x) * gain
+        return layer(x)
+
+    options, target = collections.UserDict(gain=3), conv()
+    proxy = weakref.proxy(target)
+    for call in (by_pattern, lambda layer, x: layer(x) * (1 + isinstance(proxy, nn.Conv2d))):
+        model = Function(call, conv())
+        assert_close(optimize(model)(X), model(X))
+
+
+@pytest.mark.parametrize("size", [None, 1])
+def test_a_memoized_function_runs_as_often_and_under_the_same_settings(size):
+    def run(prepare):
+        @functools.lru_cache(size)
+        def table(key):
+            runs.append((key, torch.is_autocast_enabled("cpu"), torch.is_inference_mode_enabled()))
+            return key
+
+        def call(layer, x):
+            y = layer(x) * table(1) * table(2)
+            with torch.autocast("cpu", enabled=False):
+                return y * table(3)
+
+        runs, model = [], prepare(Function(call, conv()))
+        with torch.autocast("cpu"), torch.inference_mode():
+            for _ in range(3):
+                model(X)
+        return runs
+
+    assert run(optimize) == run(lambda model: model)
+
+
 def test_a_set_keeps_its_order():
     order = set(range(64))
     order -= set(range(64)) - {3, 9, 17, 33}
@@ -310,6 +347,8 @@ class Counting(nn.Module):
             self.slotted.gain += 1
         elif self.where == "array":
             self.array[0] += 1
+        elif self.where == "shared":
+            torch.from_numpy(self.array).add_(1)
         elif self.where == "buffer":
             self.steps.view(-1).add_(1)
         elif self.where == "class":
@@ -320,7 +359,9 @@ class Counting(nn.Module):
         return y * (own + self.steps + Counting.total + CALLS)
 
 
-@pytest.mark.parametrize("where", "attribute vars list slot array buffer class global".split())
+@pytest.mark.parametrize(
+    "where", "attribute vars list slot array shared buffer class global".split()
+)
 def test_a_write_happens_once_in_each_call(where):
     global CALLS
     CALLS = Counting.total = 0

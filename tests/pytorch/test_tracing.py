@@ -147,6 +147,43 @@ def test_writes_through_views_reach_every_other_view():
     assert compiled(fast) == {""}
 
 
+def written_copy(layer, x):
+    y = layer(x)
+    rows = y.permute(0, 2, 3, 1).reshape(-1, 8)
+    rows[:, :2] = rows[:, :2].sigmoid()
+    return rows, y * 1
+
+
+@pytest.mark.parametrize(
+    "call, whole",
+    [
+        (written_copy, False),
+        (lambda layer, x: layer(x) + x[:, :2].contiguous().sigmoid_().sum(), False),
+        (lambda layer, x: (y := layer(x), z := y[:, :2].flatten(), y.relu_(), z * 1)[3], False),
+        (lambda layer, x: layer(x)[:, :2].contiguous().sigmoid_(), True),
+    ],
+)
+def test_a_copy_that_is_a_view_at_another_size_may_be_written(call, whole):
+    fast = optimize(model := Function(call, conv()))
+    for count in (2, 1):
+        ours = torch.randn(count, 8, 3, 4)
+        theirs = ours.clone()
+        assert_close((fast(ours), ours), (model(theirs), theirs))
+    assert ("" in compiled(fast)) == whole
+
+
+def test_a_caught_division_by_zero_is_a_branch():
+    def call(layer, x, count):
+        try:
+            return layer(x) * (1 / count)
+        except ZeroDivisionError:
+            return layer(x)
+
+    fast = optimize(model := Function(call, conv()))
+    for count in (0, 2):
+        assert_close(fast(X, count), model(X, count))
+
+
 def test_selections_without_branches_stay_in_the_trace():
     def call(first, second, x):
         y = first(x)

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
@@ -63,7 +65,13 @@ def fold_into_parameters(model):
     model.conv.weight, model.conv.bias, model.norm = fused.weight, fused.bias, nn.Identity().eval()
 
 
+def patch_forward(model):
+    inner = model.forward.__func__
+    model.forward = MethodType(functools.wraps(inner)(lambda self, x: inner(self, x) + 1), model)
+
+
 EDITS = {
+    "patched": patch_forward,
     "fuse": lambda model: model.fuse(),
     "fold": fold_into_parameters,
     "head": lambda model: setattr(model, "norm", conv(8, 3)),
@@ -167,6 +175,37 @@ def test_a_copy_is_optimized_and_follows_its_own_state(duplicate):
     assert compiled(other) == {""} and list(explain(other).left) == ["norm"]
     model.conv.weight.zero_()
     assert_close(other(X), wanted * 2 if duplicate is copy.deepcopy else model(X) * 2)
+
+
+@pytest.mark.parametrize("start", ["twin", "original"])
+def test_a_model_that_leads_back_to_its_twin_can_be_copied(start):
+    fast = optimize(model := Detector())
+    model.helpers = [fast]
+    other = copy.deepcopy(fast if start == "twin" else model).helpers[0]
+    assert_close(other(X), model(X))
+    assert other.helpers[0] is other and compiled(other) == {""} and other.conv is not model.conv
+
+
+@pytest.mark.filterwarnings("ignore:detfuse")
+def test_a_hook_finds_its_module_in_a_table_of_the_twins():
+    fast, seen = optimize(Detector()), []
+    names = {module: name for name, module in fast.named_modules()}
+    for module in names:
+        module.register_forward_hook(lambda module, *_: seen.append(names[module]))
+    fast(X)
+    assert seen == ["conv", "norm", ""]
+
+
+def test_the_twins_class_has_no_state_and_no_finalizer_of_its_own():
+    class Closing(Detector):
+        def __del__(self):
+            self.gain = 0
+
+    fast = optimize(model := Closing())
+    type(fast).limit = 3
+    del fast
+    gc.collect()
+    assert (Closing.limit, model.gain) == (3, 1)
 
 
 def test_a_saved_model_loads_without_detfuse(tmp_path):

@@ -4,13 +4,24 @@ import copy
 import ctypes
 import io
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_harness import X, assert_close, compiled, conv, network, nothing_compiles, placed
+from torch.nn.utils import parametrizations
+from torch_harness import (
+    Function,
+    X,
+    assert_close,
+    compiled,
+    conv,
+    network,
+    nothing_compiles,
+    placed,
+)
 
 from detfuse.torch import optimize, weights
 
@@ -114,6 +125,24 @@ def test_unchanged_weights_are_neither_hashed_nor_compiled_again(assign):
         torch.save(model, io.BytesIO())
         model.load_state_dict(copy.deepcopy(model.state_dict()))
         assert_close(fast(X), model(X))
+
+
+@pytest.mark.parametrize("other", [nn.LSTM(7, 7), parametrizations.weight_norm(nn.Linear(7, 7))])
+def test_eager_code_takes_no_mark_off(other):
+    """Two threads that did so at once would corrupt the storage."""
+    model = Function(lambda layer, other, x: other(layer(x)[0]), conv(), other)
+    optimize(model)(X)
+    marked = [it for it in model.parameters() if weights._is_marked(it)]
+    model(X)
+    assert marked and all(map(weights._is_marked, marked))
+
+
+def test_weights_that_are_replaced_are_freed():
+    fast = optimize(conv())
+    fast(X)
+    storage = weakref.ref(fast.weight.untyped_storage())
+    fast.half()
+    assert storage() is None
 
 
 def test_a_write_by_another_thread_during_a_trace_takes_effect():

@@ -15,14 +15,23 @@ VIEWS = {
     *("__getitem__", "chunk", "detach", "narrow", "permute", "select", "split", "squeeze"),
     *("transpose", "unbind", "unsqueeze", "view"),
 }
+# These copy or not, as the sizes and strides have it.
+MAY_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as", "unflatten"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Memory:
     """What a tensor and its views hold now, and their shared version when it was last written."""
 
     value: Value
     version: int
+    # Those that are this same memory at other sizes, and whether one of them has been written.
+    kin: list["Memory"] = dataclasses.field(default_factory=list)
+    doubtful: bool = False
+
+    def adopt(self, other: "Memory") -> None:
+        self.kin += [other] if self.kin else [self, other]
+        other.kin = self.kin
 
 
 @dataclass
@@ -58,6 +67,8 @@ class Alias:
             update = nodes[-1].results[0]
             update.data_dependent = base.data_dependent
         self.memory.value, self.memory.version = update, version
+        for other in self.memory.kin:
+            other.doubtful |= other is not self.memory
 
     def read(self, nodes: list[Node]) -> Value:
         value = self.memory.value

@@ -102,7 +102,7 @@ class Dispatcher(Subject):
                 if (result := self._run(variant, call)) is not _MISSED:
                     return result
         result = self.function(*call.args, **call.kwargs)  # It raises if they were at fault.
-        if refusal and not guards.hold():  # It may just have filled a cache.
+        if refusal and not guards.objects_hold():  # It may just have filled a cache.
             refusal = self._compile(Call(call.args, call.kwargs), self.variants)[0]
         self._warn_of(call, refusal)
         # Code often has a way of its own for empty tensors, which tells nothing about the others.

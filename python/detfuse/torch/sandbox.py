@@ -128,7 +128,7 @@ class Sandbox:
         written = any(it.is_written() for it in list(self._namespaces.values()))
         if written or not all(same(read(), first) for read, first in self._copies):
             raise Untraceable(WRITES)
-        if any(it._version for it in self.tensors) or not self.guards.weights.match(self.tensors):
+        if any(it._version for it in self.tensors) or not self.guards.weights.settle(self.tensors):
             raise Untraceable("it changes its own tensors")
 
     def state(self) -> list[Any]:
@@ -194,7 +194,7 @@ class Sandbox:
         if kind is np.ndarray and not item.dtype.hasobject and item.nbytes <= MAX_ARRAY_BYTES:
             copy = item.copy("K")
             self.guards.expect(_array(copy), _array, item)
-            return self._watch(copy, functools.partial(_array, copy))
+            return self.freeze(copy)
         return self._instance(item)
 
     def _native(self, item: Any) -> Any:
@@ -204,6 +204,10 @@ class Sandbox:
         if owner is None or not known or type(owner) is types.BuiltinFunctionType:
             return View(item)
         return getattr(self.shadow(owner), item.__name__)
+
+    def freeze(self, array: np.ndarray[Any, Any]) -> Any:
+        """A later write ends the trace. A tensor that shares its memory would show no sign."""
+        return self._watch(array, functools.partial(_array, array))
 
     def _watch(self, copy: Any, read: Callable[[], Any]) -> Any:
         """A copy may be written with no sign, so it is read again at the end."""
@@ -353,6 +357,12 @@ class Sandbox:
         ]
         if not any(id(it) in self.originals for it in bases):
             bases.append(Object)
+        bases += [
+            marker
+            for flag, marker in shadows.PATTERNS.items()
+            if kind.__flags__ & flag
+            and not any(type.__getattribute__(it, "__flags__") & flag for it in bases)
+        ]
         members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
         for name, value in list(vars(kind).items()) if kind is not abc.ABCMeta else ():
             slot = type(value) is types.MemberDescriptorType and "__slots__" in vars(kind)

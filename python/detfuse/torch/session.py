@@ -105,7 +105,6 @@ class Session:
         self.dispatchers: dict[int, ModuleDispatcher] = {}  # By their modules' ids.
         self._strangers = weakref.WeakValueDictionary[int, nn.Module]()
         self._calls = 1
-        self.list_modules()
 
     def list_modules(self) -> None:
         """Takes the model's modules as they are now."""

@@ -1,7 +1,7 @@
 """The objects that a sandbox is built of. Each reads its original when traced code first asks."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any, NoReturn, Protocol
 
@@ -85,7 +85,10 @@ items keys popitem update values""".split():
 
 class _Meta(type):
     def __instancecheck__(cls, item: Any) -> bool:
-        return current.sandbox.is_subclass(current.sandbox.class_of(item), cls)
+        sandbox = current.sandbox
+        return sandbox.is_subclass(sandbox.class_of(item), cls) or sandbox.is_subclass(
+            item.__class__, cls
+        )
 
     def __subclasscheck__(cls, kind: Any) -> bool:
         return current.sandbox.is_subclass(kind, cls)
@@ -134,6 +137,12 @@ Object = make_class(
 )
 namespace_of = vars(Object)["__dict__"].__get__
 set_namespace = vars(Object)["__dict__"].__set__
+
+# Bases that let `match` take a class for a sequence or a mapping, by the flag that they pass on.
+PATTERNS: dict[int, type] = {
+    flag: kind.register(type(kind.__name__, (), {"__slots__": ()}))
+    for flag, kind in ((1 << 5, Sequence), (1 << 6, Mapping))
+}
 
 
 class Member:

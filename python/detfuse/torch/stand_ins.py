@@ -40,6 +40,11 @@ def _length(item: Any) -> Any:
     return type(item).__len__(item) if hasattr(type(item), "__len__") else len(item)
 
 
+def _has_room(function: Any) -> bool:
+    info = function.cache_info()
+    return info.maxsize is None or info.currsize < info.maxsize
+
+
 class _Context(SimpleNamespace):
     """An autograd function's, when there will be no backward pass."""
 
@@ -88,11 +93,10 @@ class StandIns:
             return lambda *args, **kwargs: item(*_plain(args), **_plain(kwargs))
         if id(item) in purity.WRITERS:
             return functools.partial(self._write, purity.WRITERS[id(item)])
-        # A memoized function runs at most once for its arguments, whoever asks first.
-        memoized = type(item) is _MEMOIZED and item.cache_parameters()["maxsize"] != 0
+        if type(item) is _MEMOIZED:
+            return functools.partial(self._recall, item)
         variable = type(item) is BuiltinMethodType and type(item.__self__) is contextvars.ContextVar
-        reads = memoized or (variable and item.__name__ == "get")
-        if reads or id(item) in purity.READERS:
+        if id(item) in purity.READERS or (variable and item.__name__ == "get"):
             return functools.partial(self._read, item)
         return self._calls.get(id(item))
 
@@ -107,14 +111,34 @@ class StandIns:
         except Exception as error:
             self.sandbox.refuse(f"tracing it raised {error!r}")
 
+    def _request(self, reader: Call, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The reader and its arguments, as they are outside."""
+        named = {name: self.sandbox.original(it) for name, it in _plain(kwargs).items()}
+        reader = functools.partial(reader, **named) if named else reader
+        return reader, *self.sandbox.original(_plain(args))
+
     def _read(self, reader: Call, /, *args: Any, **kwargs: Any) -> Any:
-        args = self.sandbox.original(_plain(args))
-        if kwargs:
-            named = {name: self.sandbox.original(it) for name, it in _plain(kwargs).items()}
-            reader = functools.partial(reader, **named)
-        if self._settings and (key := (reader, *args)) in self._settings:
+        key = self._request(reader, args, kwargs)
+        if reader in purity.WRITERS.values() and key in self._settings:
             return self._settings[key]
-        return self.sandbox.shadow(self._outside(reader, *args))
+        return self.sandbox.shadow(self._outside(*key))
+
+    def _recall(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Until its cache is full, a memoized function runs once for its arguments, whoever asks
+        first. So it may run for real, if the settings are those that it would have had."""
+        pure = purity.is_library(function.__module__)
+        if not (pure or self._guards.expect(_has_room(function), _has_room, function)):
+            self.sandbox.refuse(f"it calls {function.__name__}, whose cache is full")
+        if self.changed_settings():
+            self.sandbox.refuse(f"it calls {function.__name__} under settings of its own")
+        gradients, inference = self._modes.values()
+        with (
+            torch._C.DisableTorchFunction(),
+            torch.inference_mode(inference),
+            torch.set_grad_enabled(gradients),
+        ):
+            result = self._outside(*self._request(function, args, kwargs))
+        return self.sandbox.shadow(result)
 
     def _write(self, reader: Call, *args: Any) -> None:
         """The setting stays as it is. Only the code's own reads see the new one."""

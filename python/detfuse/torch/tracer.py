@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import purity
-from .aliases import Alias, Memory
+from .aliases import MAY_COPY, Alias, Memory
 from .guards import Guards
 from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
 from .sandbox import users_line
@@ -207,7 +207,7 @@ class Tracer(TorchFunctionMode):
             lost = any(item.untyped_storage() is it for it in self._overwritten)
         else:
             alias = self._aliases[item]
-            lost = alias.memory.version != item._version
+            lost = alias.memory.doubtful or alias.memory.version != item._version
             if not lost and version != item._version:
                 self._bind(item, alias.read(self.nodes), alias)
         if lost:
@@ -228,7 +228,10 @@ class Tracer(TorchFunctionMode):
     # Sizes
 
     def _number(self, kind: Kind, func: Callable[..., Any], operands: Sequence[Any]) -> Node:
-        example = func(*(it.value.example if is_size(it) else it for it in operands))
+        try:
+            example = func(*map(_real, operands))
+        except Exception as error:  # Code that catches it would be branching on a size.
+            self._refuse(f"tracing it raised {error!r}")
         node = Node.call(kind, func, [it.value if is_size(it) else it for it in operands], example)
         node.results[0].data_dependent = any(it.data_dependent for it in node.operands)
         return node
@@ -312,10 +315,9 @@ class Tracer(TorchFunctionMode):
         return any(tensor is it for it in self._arguments)
 
     def _fixed(self, item: Any) -> Any:
-        """An op's argument that is no tensor. A constant may share an array's memory."""
+        """An op's argument that is no tensor."""
         if type(item) is np.ndarray and not item.dtype.hasobject:
-            copy, item.flags.writeable = item.copy("K"), False
-            return copy
+            return self._sandbox.freeze(item)
         item = self._sandbox.original(item)
         if not (purity.is_immutable(item) or isinstance(item, type | int | float | str)):
             self._refuse(f"it hands a {type(item).__name__} to an op")
@@ -352,7 +354,7 @@ class Tracer(TorchFunctionMode):
                 if is_tensor(it) and not self._is_state(it) and it not in self._known:
                     self._known[it] = None, 0
                 elif type(it) is np.ndarray:
-                    it.flags.writeable = False
+                    self._sandbox.freeze(it)
             return result
 
         # An op may return its operand for these sizes and not for others.
@@ -363,6 +365,8 @@ class Tracer(TorchFunctionMode):
         for i in node.mutated:
             selects = node.operands[i].data_dependent
             if node.operands[i].node.kind is Kind.CONSTANT:
+                if not real[i].untyped_storage().resizable():
+                    self._refuse("it writes into a NumPy array")
                 self._overwritten.append(real[i].untyped_storage())
         first = self._aliases.get(real[0]) if real and is_tensor(real[0]) else None
         self.nodes.append(node)
@@ -377,6 +381,9 @@ class Tracer(TorchFunctionMode):
                 alias = alias or (first and first.through(node, index))
                 node.views = not node.mutated
             self._bind(tensor, value, alias)
+            may_share = node.views or node.verb in MAY_COPY or "memory_format" in kwargs
+            if first and not alias and may_share and node.verb != "clone":
+                first.memory.adopt(self._aliases[tensor].memory)
         return unflatten(node.expected, iter(returned))
 
 

@@ -28,7 +28,9 @@ KEEP_SELF = {"_register_load_state_dict_pre_hook", "compile"}
 def original_of(item: Any) -> Any:
     """Of a twin, or of its method."""
     if type(item) is MethodType and id(item.__self__) in sessions:
-        function = getattr(item.__func__, "__wrapped__", item.__func__)
+        function: Any = item.__func__
+        if getattr(function, "__code__", None) is _METHOD:
+            function = function.__wrapped__
         return MethodType(function, original_of(item.__self__))
     return sessions[id(item)].model if id(item) in sessions else item
 
@@ -65,11 +67,23 @@ class Twin:
     def __delattr__(self, name: str) -> None:
         delattr(original_of(self), name)
 
+    def __del__(self) -> None:
+        """The model's own would act on the state that they share."""
+
+    def __eq__(self, other: object) -> bool:
+        """A table that was made from the twin's modules must also find the model."""
+        return original_of(self) == original_of(other)
+
+    def __hash__(self) -> int:
+        return hash(original_of(self))
+
     def __copy__(self) -> Any:
-        return _like(self, copy.copy(original_of(self)))
+        return _like(self, object.__new__(self.__class__), copy.copy(original_of(self)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _like(self, copy.deepcopy(original_of(self), memo))
+        twin: Any = object.__new__(self.__class__)
+        memo[id(self)] = twin  # The model may lead back to it.
+        return _like(self, twin, copy.deepcopy(original_of(self), memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It loads as the model itself, also where the same file holds that."""
@@ -82,7 +96,7 @@ _set_class = vars(object)["__class__"].__set__
 def _method(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or id(self) not in sessions:
             return function(self, *args, **kwargs)
         session = sessions[id(self)]
         model = session.model
@@ -92,6 +106,9 @@ def _method(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return self if result is model else result
 
     return method
+
+
+_METHOD = _method("", len).__code__
 
 
 def _twin_class(kind: type) -> type:
@@ -109,9 +126,11 @@ def _twin_class(kind: type) -> type:
     own_call = members["__call__"] is not nn.Module.__call__
     methods["_call_eagerly"] = members["__call__" if own_call else "_call_impl"]
     construct = {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)}
-    meta = type("TwinType", (type(kind),), construct)
+    meta: Any = type("TwinType", (type(kind),), construct)
     maker: Any = abc.ABCMeta if isinstance(kind, abc.ABCMeta) else type
-    return maker.__new__(meta, kind.__name__, (Twin, kind), methods)
+    made = maker.__new__(meta, kind.__name__, (Twin, kind), methods)
+    meta.__setattr__ = lambda _, name, value: setattr(kind, name, value)
+    return made
 
 
 def become_twin(twin: Any, session: Session) -> Any:
@@ -123,10 +142,9 @@ def become_twin(twin: Any, session: Session) -> Any:
     return twin
 
 
-def _like(twin: Any, model: nn.Module) -> Any:
-    session = sessions[id(twin)]
-    new = Session(model, session.settings.target, session.exclusions)
-    return become_twin(object.__new__(type(model)), new)
+def _like(example: Any, twin: Any, model: nn.Module) -> Any:
+    session = sessions[id(example)]
+    return become_twin(twin, Session(model, session.settings.target, session.exclusions))
 
 
 def optimize(

@@ -8,7 +8,7 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,7 +101,7 @@ def _weighted_sums(data: Tensor) -> list[Tensor]:
     return [(it * _coefficients(data.device)[: len(it)]).sum() for it in pieces]
 
 
-def digests(tensors: Sequence[Tensor]) -> list[Any]:
+def digests(tensors: Iterable[Tensor]) -> list[Any]:
     """The host waits once for all those on a GPU."""
     results: list[Any] = []
     for data in map(_bytes, tensors):
@@ -112,7 +112,8 @@ def digests(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 _LAYOUT: tuple[Any, ...] = (
-    *(Tensor.untyped_storage, Tensor.storage_offset, Tensor.size, Tensor.stride),
+    lambda tensor: weakref.ref(tensor.untyped_storage()),  # One that is replaced must be freed.
+    *(Tensor.storage_offset, Tensor.size, Tensor.stride),
     operator.attrgetter("dtype"),
 )
 
@@ -129,16 +130,27 @@ class Weights:
         for reader, column in zip(_LAYOUT, self._layouts, strict=True):
             column.append(reader(tensor))
         self.tensors.append(tensor)
-        self._marks.append(_mark(tensor))
+        self._marks.append(None)
         copy = tensor.detach().clone()
         self._digests += digests([copy])
+        if _sole_holder():
+            torch._lazy_clone(copy)
         return copy
 
-    def match(self, copies: Sequence[Tensor]) -> bool:
-        """Whether the copies that `add` gave are as they were."""
+    def settle(self, copies: Sequence[Tensor]) -> bool:
+        """Whether the copies that `add` gave are as they were, now that the trace's ops have run.
+
+        Some ops take a mark off though they only read, and PyTorch does that without a lock. Two
+        threads of eager code would race, so what such an op reads is never marked.
+        """
+        for tensor, copy in zip(self.tensors, copies, strict=True):
+            if _sole_holder() and not _is_marked(copy):
+                with _marking:
+                    _marks.setdefault(tensor.untyped_storage(), None)
         return digests(copies) == self._digests
 
     def hold(self) -> bool:
+        """It also marks them, so ask only for a trace that stands."""
         with torch._C.DisableTorchFunction():
             for reader, column in zip(_LAYOUT, self._layouts, strict=True):
                 if list(map(reader, self.tensors)) != column:
@@ -154,7 +166,9 @@ class Weights:
             for i in doubted:
                 marks[i] = _mark(self.tensors[i])
             # Hashing takes a pointer, which would cost a tensor its mark.
-            now = [self.tensors[i].clone() if marks[i] else self.tensors[i] for i in doubted]
+            now = (
+                self.tensors[i].detach().clone() if marks[i] else self.tensors[i] for i in doubted
+            )
             if digests(now) != [self._digests[i] for i in doubted]:
                 return False
         self._marks = marks
