@@ -5,6 +5,7 @@ import dataclasses
 import math
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ from torch import nn
 from torch_harness import Function, X, assert_close, compiled, conv, inputs, nothing_compiles
 
 from detfuse.torch import explain, optimize
+
+TABLE = np.ones(3)
 
 
 def assert_left(model, words):
@@ -43,6 +46,8 @@ def through_a_reshape(layer, x):
         (lambda layer, x: layer(x) * x.is_contiguous(), "layout"),
         (lambda layer, x: layer(x.unsqueeze_(0)[0]), "layout"),
         (lambda layer, x: (layer(x), layer.bias[:2]), "a view of one of its own"),
+        (lambda layer, x: (layer(x), torch.from_numpy(TABLE)), "a view of one of its own"),
+        (lambda layer, x: layer(x) * (x.size(2) / 2).is_integer(), "one fixed size"),
         (through_a_reshape, "through a view"),
     ],
 )
@@ -245,7 +250,7 @@ def test_a_map_between_two_parts_may_be_exported_and_written():
 def test_objects_keep_their_identity():
     def call(layer, x, meta, again):
         both = [layer(x)]
-        return both, both, meta, meta is again, names, layer.bias
+        return both, both, meta, meta is again and x.float() is x, names, layer.bias
 
     names, meta = ["cat"], {"scale": 2.0}
     fast = optimize(model := Function(call, conv()))

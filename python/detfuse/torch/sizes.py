@@ -70,6 +70,8 @@ def _define_methods() -> None:
     methods["copy"] = methods["deepcopy"] = lambda self, *memo: self
     for name, method in methods.items():
         setattr(Size, f"__{name}__", method)
+    for name in "as_integer_ratio bit_length is_integer real".split():
+        setattr(Size, name, property(lambda self, name=name: getattr(self.concrete(), name)))
 
 
 _define_methods()

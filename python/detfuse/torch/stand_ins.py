@@ -18,7 +18,7 @@ from . import purity
 from .gate import Gate
 from .guards import Guards
 from .sandbox import Sandbox
-from .shadows import Namespace, View
+from .shadows import Namespace, View, current
 from .sizes import is_size
 from .trees import flatten, unflatten
 
@@ -50,6 +50,10 @@ class _Context(SimpleNamespace):
 
     save_for_backward = mark_dirty = staticmethod(lambda *args: None)
     mark_non_differentiable = set_materialize_grads = save_for_backward
+
+    @property
+    def needs_input_grad(self) -> None:
+        current.sandbox.refuse("it asks which inputs need gradients")
 
 
 class StandIns:

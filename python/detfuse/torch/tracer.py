@@ -55,6 +55,8 @@ READS_LAYOUT = {
 }
 # These change or read a tensor's part in autograd, or its memory, which a copy does not share.
 ADMINISTERS = {"_base", "backward", "detach_", "grad", "requires_grad_", "share_memory_"}
+# If one of these returns its operand, it does so at every size.
+CONVERTS = {"bfloat16", "cpu", "cuda", "dropout", "float", "half", "long", "to", "type", "type_as"}
 RESHAPES_IN_PLACE = {"squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"}
 # The ops that may give something other than tensors, for tensors that follow from the state alone.
 READS_VALUES = {
@@ -150,8 +152,10 @@ class Tracer(TorchFunctionMode):
     def _output(self, item: Any) -> Value:
         value = self._value(item)
         if value.base.node.kind is Kind.CONSTANT:
-            if any(item.untyped_storage() is it.untyped_storage() for it in self._sandbox.tensors):
-                raise Untraceable("it returns a view of one of its own tensors")
+            storage = item.untyped_storage()  # That of a NumPy array cannot be resized.
+            states = (it.untyped_storage() for it in self._sandbox.tensors)
+            if item.requires_grad or not storage.resizable() or any(it is storage for it in states):
+                raise Untraceable("it returns a view of one of its own tensors or arrays")
         return value
 
     def _refuse(self, reason: str) -> NoReturn:
@@ -357,6 +361,8 @@ class Tracer(TorchFunctionMode):
                     self._sandbox.freeze(it)
             return result
 
+        if verb in CONVERTS and result is real[0] and "memory_format" not in kwargs:
+            return result
         # An op may return its operand for these sizes and not for others.
         operands = {id(it) for it in real} - changed.keys()
         returned = [it.detach() if id(it) in operands else it for it in returned]
