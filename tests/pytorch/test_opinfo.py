@@ -83,7 +83,8 @@ def opinfos(verb):
 def spellings(verb):
     """Every function that the rule stands for, in place or not."""
     spaces = [space for name, space in SPACES.items() if f"{name}.{verb}" in RULES]
-    found = [getattr(it, name, None) for it in spaces for name in (verb, f"{verb}_")]
+    names = {verb, f"{verb}_"} - {"detach_"}  # That one ends a trace.
+    found = [getattr(it, name, None) for it in spaces for name in sorted(names)]
     return [it for it in found if callable(it) and getattr(it, "__objclass__", None) is not object]
 
 

@@ -1,5 +1,6 @@
 """The sizes that traced code sees: numbers that record what is done with them."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -50,6 +51,10 @@ def _binary(func: Callable[..., Any], how: str, reflected: bool = False) -> Call
     return method
 
 
+def _of_number(name: str, size: Size) -> Any:
+    return getattr(size.concrete(), name)
+
+
 def _define_methods() -> None:
     methods: dict[str, Callable[..., Any]] = {}
     for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
@@ -71,7 +76,7 @@ def _define_methods() -> None:
     for name, method in methods.items():
         setattr(Size, f"__{name}__", method)
     for name in "as_integer_ratio bit_length is_integer real".split():
-        setattr(Size, name, property(lambda self, name=name: getattr(self.concrete(), name)))
+        setattr(Size, name, property(functools.partial(_of_number, name)))
 
 
 _define_methods()
