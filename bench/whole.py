@@ -41,6 +41,7 @@ def contenders(
     fast = detfuse.torch.optimize(model, (), precision, simulate=simulate, disable=options.disable)
     runs = {"detfuse": lambda: fast(images), "eager": as_peer(peer)}
     if not options.no_compile:
+        torch.compiler.reset()  # The detectors share code, and would share its compiled forms.
         runs["torch.compile"] = as_peer(torch.compile(copy.deepcopy(peer)))
     return runs, fast
 
@@ -89,6 +90,9 @@ def measure(name: str, options: argparse.Namespace) -> list[str]:
     require_compiled(name, fast)
     if strays["detfuse"] > max(allowed, strays["eager"]):
         sys.exit(f"{name}: {strays['detfuse']} of detfuse's {count} detections differ")
+    if strays.get("torch.compile", 0) > max(allowed, strays["eager"]):
+        print(f"{name}: torch.compile's detections differ, so it is not timed", file=sys.stderr)
+        del runs["torch.compile"]
     if rehearsal:
         return [f"`{name}`", *["-"] * 6, f"{strays['detfuse']} of {count}"]
     times = take_turns(runs, options.rounds)
