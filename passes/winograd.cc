@@ -41,6 +41,9 @@ double Cost(const Node& conv, const Cpu& cpu, const std::optional<WinogradTile>&
          rows * planes * moves;
 }
 
+// A multiple of 1/256, such as a whole number or a binomial weight.
+bool IsRound(float weight) { return weight * 256 == std::trunc(weight * 256); }
+
 }  // namespace
 
 std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
@@ -70,10 +73,22 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
 Decision CheckWinogradFilter(const Node& conv) {
   const StatusOr<Tensor> filter = Convert(conv.operands[1]->value, DType::kF32);
   if (!filter.ok()) return Decision::No(filter.status().message());
-  int wild = 0;
-  for (const float weight : std::span(filter->as<float>(), filter->size()))
-    wild |= !(std::abs(weight) < 0x1p60f);
-  return wild ? Decision::No("a weight is enormous or not finite") : Decision::Yes();
+  const int64_t size = filter->strides[0];
+  int wild = 0, sparse = 0, round = 0;
+  for (int64_t k = 0; k < filter->shape[0]; ++k) {
+    const std::span weights(filter->as<float>() + k * size, size);
+    int used = 0;
+    for (const float weight : weights) {
+      wild |= !(std::abs(weight) < 0x1p40f);
+      used += weight != 0;
+    }
+    sparse |= used > 0 && used * 3 <= size;
+    round |= used > 0 && std::ranges::all_of(weights, IsRound);
+  }
+  if (wild) return Decision::No("a weight is enormous or not finite");
+  if (sparse) return Decision::No("a filter is mostly zeros, which a direct conv keeps exact");
+  return round ? Decision::No("a filter has only round weights, whose direct sums can be exact")
+               : Decision::Yes();
 }
 
 }  // namespace detfuse

@@ -19,7 +19,8 @@ using WinogradTile = std::array<WinogradAxis, 2>;
 /// The fastest tile, if it beats a direct conv and keeps the accuracy of fp32.
 std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu);
 
-/// The transforms mix the weights, so these must be finite, and far from overflow.
+/// The transforms mix the weights, so these must be finite, and far from overflow. They also blur
+/// the exact sums and the exact zeros for which a filter may have been made by hand.
 Decision CheckWinogradFilter(const Node& conv);
 
 }  // namespace detfuse

@@ -1,12 +1,13 @@
 // Winograd conv in one kernel. A thread transforms a block of tiles into its own cache. For one
 // panel of filters after another it then multiplies at each point, transforms back and runs the
-// epilogue.
+// epilogue. A tile that fails the `TileCheck` is copied as it is, and multiplied directly.
 #include <numeric>
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/product.h"
 #include "codegen/cpu/stage.h"
 #include "codegen/cpu/taps.h"
+#include "codegen/cpu/tile_check.h"
 #include "codegen/cpu/transforms.h"
 
 namespace detfuse::cpu {
@@ -23,6 +24,7 @@ class WinogradConv {
         filters_(conv_.operands[1]->value.shape[0]),
         channels_(conv_.operands[1]->value.shape[1]),
         points_(tile_[0].points() * tile_[1].points()),
+        taps_(tile_[0].taps * tile_[1].taps),
         pitch_(Pitch(cpu, channels_)),
         down_(CeilDiv(schedule.shape()[2], tile_[0].outputs)),
         across_(CeilDiv(schedule.shape()[3], tile_[1].outputs)) {
@@ -35,12 +37,18 @@ class WinogradConv {
   }
 
   Kernel Emit(const Provider& provider) {
-    const Dim weights = provider.constants(
-        conv_, tiling_.panels * points_ * channels_ * tiling_.width,
-        [filter = conv_.operands[1]->value, tile = tile_, width = tiling_.width](std::byte* to,
-                                                                                 int threads) {
-          TransformFilter(filter, tile, width, reinterpret_cast<float*>(to), threads);
+    // The constants are the transformed filter, the plain one, and the channels' scales.
+    const int64_t plane = channels_ * tiling_.width, plain = tiling_.panels * points_ * plane,
+                  scales = plain + tiling_.panels * taps_ * plane;
+    const Dim constants = provider.constants(
+        conv_, scales + channels_,
+        [=, filter = conv_.operands[1]->value, tile = tile_, width = tiling_.width,
+         planes = tiling_.panels * taps_](std::byte* bytes, int threads) {
+          auto* to = reinterpret_cast<float*>(bytes);
+          TransformFilter(filter, tile, width, to, to + plain, threads);
+          ScaleChannels(to + plain, planes, filter.shape[1], width, to + scales);
         });
+    const Value weights = code_.Pointer(code_.Size(constants), "float");
     const Dim tiles = code_.schedule.shape()[0] * down_ * across_;
     const Value panel = code_.TakeDigit(tiling_.panels),
                 block = code_.TakeDigit(CeilDiv(tiles, tiling_.block));
@@ -53,9 +61,16 @@ class WinogradConv {
     products_ = code_.Scratch(points_ * product_plane_);
     const Results results(code_, tiling_.block * tile_[0].outputs * tile_[1].outputs,
                           tiling_.width);
-    code_.Once(block,
-               [&] { for_each_segment([&](const Segment& segment) { TransformMap(segment); }); });
-    MultiplyPoints(code_.Pointer(code_.Size(weights), "float"), panel, count);
+    direct_ = code_.Scratch(tiling_.block, "i64");
+    const TileCheck check(code_, tile_, channels_, weights + scales, tiling_.block);
+    code_.Once(block, [&] {
+      for_each_segment([&](const Segment& segment) { TransformMap(segment, check); });
+    });
+    MultiplyPoints(weights, panel, count);
+    code_.For(count, [&](const Value& slot) {
+      code_.If(IsDirect(slot),
+               [&] { MultiplyDirectly(weights + (plain + panel * (taps_ * plane)), slot); });
+    });
     for_each_segment([&](const Segment& segment) { Finish(results, panel, segment); });
     return code_.Finish();
   }
@@ -79,24 +94,70 @@ class WinogradConv {
     }
   }
 
-  void TransformMap(const Segment& segment) {
+  Value IsDirect(const Value& slot) { return Load(direct_ + slot) != 0; }
+
+  void TransformMap(const Segment& segment, const TileCheck& check) {
     const Memory map = code_.MemoryOf(code_.schedule.map(), 1);
-    const Value top = y_.At(segment.y * tile_[0].outputs, 0);
+    const Value y = segment.y * tile_[0].outputs, top = y_.At(y, 0);
     code_.For(segment.count, [&](const Value& t) {
-      const Value left = x_.At((segment.x + t) * tile_[1].outputs, 0);
-      code_.ForEachRun({1, channels_}, [&](const Value& c, const Value& mask) {
-        const Value to = factors_ + ((segment.slot + t) * pitch_ + c);
-        const auto read = [&](int i, int j) {
-          const Value row = top + i, column = left + j;
+      const Value x = (segment.x + t) * tile_[1].outputs, left = x_.At(x, 0),
+                  slot = segment.slot + t;
+      const auto read = [&](const Value& i, const Value& j, const Value& c, const Value& mask) {
+        const Value row = top + i, column = left + j;
+        return ReadMap(code_, {{segment.n, c, row, column}, 1, mask},
+                       ((row >= 0) & (row < y_.in)) & ((column >= 0) & (column < x_.in)));
+      };
+      const auto transform = [&](const Value& c, const Value& mask) {
+        const Value to = factors_ + (slot * pitch_ + c);
+        const auto fetch = [&](int i, int j) {
           if (j >= tile_[1].taps - 1)
-            Prefetch(AddressOf(map, {segment.n, c, row, column + tile_[1].outputs}));
-          return ReadMap(code_, {{segment.n, c, row, column}, 1, mask},
-                         ((row >= 0) & (row < y_.in)) & ((column >= 0) & (column < x_.in)));
+            Prefetch(AddressOf(map, {segment.n, c, top + i, left + j + tile_[1].outputs}));
+          return read(i, j, c, mask);
         };
-        TransformGrid(TransformInput, read, [&](int i, const Values& row) {
+        TransformGrid(TransformInput, fetch, [&](int i, const Values& row) {
           for (size_t j = 0; j < row.size(); ++j)
             Store(to + (i * row.size() + j) * factor_plane_, row[j]);
         });
+      };
+      Store(direct_ + slot, 0);
+      code_.If(
+          check.Passes(t, read, y_.out - y, x_.out - x),
+          [&] { code_.ForEachRun({1, channels_}, transform); }, [&] { CopyTile(slot, read); });
+    });
+  }
+
+  // Each pixel takes the place of a point's factors. Zeros are their own transform, so a tile of
+  // nothing else needs no direct product.
+  void CopyTile(const Value& slot, const TileCheck::Reader& read) {
+    const Variable bits(code_, code_.Typed(0, "i32", code_.lanes));
+    code_.For(points_, [&](const Value& point) {
+      code_.ForEachRun({1, channels_}, [&](const Value& c, const Value& mask) {
+        const Value pixel = read(point / tile_[1].points(), point % tile_[1].points(), c, mask);
+        Store(factors_ + (point * factor_plane_ + slot * pitch_ + c), pixel);
+        bits.Set(*bits | Cast("bitcast", pixel, "i32") << 1);
+      });
+    });
+    Store(direct_ + slot, Cast("zext", Reduce("or", *bits), "i64"));
+  }
+
+  // Result (i, j) takes the place of the product at point (i, j). A pass has a line of the tile.
+  void MultiplyDirectly(const Value& weights, const Value& slot) {
+    const int64_t columns = tile_[1].points(), size = channels_ * tiling_.width;
+    Tiling line = tiling_;
+    line.rows = tile_[columns > 1 ? 1 : 0].outputs;
+    code_.For(tile_[0].outputs * tile_[1].outputs / line.rows, [&](const Value& i) {
+      const Value to = products_ + (i * columns * product_plane_ + slot * tiling_.width);
+      code_.For(taps_, [&](const Value& tap) {
+        const Value point = (i + tap / tile_[1].taps) * columns + tap % tile_[1].taps;
+        const Values sums =
+            Multiply(code_, line,
+                     {factors_ + (point * factor_plane_ + slot * pitch_), factor_plane_, 1,
+                      weights + tap * size, channels_, channels_, 1});
+        for (size_t k = 0; k < sums.size(); ++k) {
+          const Value at =
+              to + (k / line.vectors * product_plane_ + k % line.vectors * code_.lanes);
+          Store(at, sums[k] + Load(Select(tap > 0, at, code_.Zeros("float")), code_.lanes));
+        }
       });
     });
   }
@@ -135,17 +196,24 @@ class WinogradConv {
                  : corner[axis] + offset < code_.Size(extent);
     };
     code_.For(segment.count, [&](const Value& t) {
+      const Value direct = IsDirect(segment.slot + t);
       code_.ForEachRun(filters.second, [&](const Value& k, const Value& mask) {
         const Value from = products_ + ((segment.slot + t) * tiling_.width + k);
         const auto read = [&](int i, int j) {
           return Load(from + (i * tile_[1].points() + j) * product_plane_, code_.lanes);
         };
         TransformGrid(TransformOutput, read, [&](int i, const Values& row) {
+          std::vector<Variable> sums;
+          sums.reserve(width);
+          for (const Value& sum : row) sums.emplace_back(code_, sum);
+          code_.If(direct, [&] {
+            for (int j = 0; j < width; ++j) sums[j].Set(read(i, j));
+          });
           for (int j = 0; j < width; ++j) {
             const Value x = t * width + j;
             const Run run{{corner[0], corner[1] + k, corner[2] + i, corner[3] + x}, 1, mask};
             code_.If(results.direct() ? exists(2, i) & exists(3, x) : true,
-                     [&] { results.Put(run, i * tiling_.block * width + x, k, row[j]); });
+                     [&] { results.Put(run, i * tiling_.block * width + x, k, *sums[j]); });
           }
         });
       });
@@ -163,11 +231,12 @@ class WinogradConv {
   const Node& conv_;
   const WinogradTile tile_;
   const Slide y_, x_;
-  const int64_t filters_, channels_, points_, pitch_;
+  const int64_t filters_, channels_, points_, taps_, pitch_;
   const Dim down_, across_;  // The tiles of an image.
   Tiling tiling_;
   // For each point, a plane with a row for each tile of the block.
   Value factors_, products_;
+  Value direct_;  // For each tile, nonzero if it is multiplied directly.
   int64_t factor_plane_, product_plane_;
 };
 

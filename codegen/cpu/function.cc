@@ -165,6 +165,14 @@ Value Intrinsic(std::string_view name, const Value& x) {
                             x.function->Call(TypeOf(x), Cat("llvm.", name, ".", Suffix(x)), {x}));
 }
 
+Value Reduce(std::string_view instruction, const Value& x) {
+  Function& function = *x.function;
+  const std::string callee = Cat("llvm.vector.reduce.", instruction, ".", Suffix(x));
+  if (!x.is_float()) return function.Define(x.scalar, 0, function.Call(x.scalar, callee, {x}));
+  std::string call = function.Call(x.scalar, callee, {function.Typed(-0.0, x.scalar), x});
+  return function.Define(x.scalar, 0, call.insert(call.find(' '), " reassoc"));
+}
+
 Value Cast(std::string_view conversion, const Value& x, std::string_view scalar) {
   if (x.scalar == scalar) return x;
   return x.function->Define(scalar, x.lanes,

@@ -62,6 +62,9 @@ Value Max(const Value& a, const Value& b);
 Value MulAdd(const Value& a, const Value& b, const Value& c);
 /// `llvm.NAME` of one float.
 Value Intrinsic(std::string_view name, const Value& x);
+/// Joins the lanes by `fadd`, in an order of LLVM's, or by an instruction on integers, such as
+/// `or`.
+Value Reduce(std::string_view instruction, const Value& x);
 /// `conversion` is the instruction: `sitofp`, `bitcast`.
 Value Cast(std::string_view conversion, const Value& x, std::string_view scalar);
 /// Lane i is lane `order[i]` of `a` and `b` laid end to end.

@@ -109,7 +109,7 @@ Values TransformOutput(const WinogradAxis& axis, const Values& products) {
 }
 
 void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t width, float* to,
-                     int threads) {
+                     float* plain, int threads) {
   constexpr int64_t kChannelsInItem = 32;
   const auto rows = FilterMatrix(tile[0]), columns = FilterMatrix(tile[1]);
   const int64_t filters = filter.shape[0], channels = filter.shape[1], plane = channels * width;
@@ -126,6 +126,9 @@ void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t wid
                         part.shape,
                         {1, width, line, size},
                         reinterpret_cast<std::byte*>(taps.data())});
+    const int count = tile[0].taps * tile[1].taps;
+    for (int tap = 0; tap < count; ++tap)
+      std::copy_n(&taps[tap * size], size, plain + (panel * count + tap) * plane + c * width);
     float* out = to + panel * rows.size() * columns.size() * plane + c * width;
     for (const Numbers& row : rows) {
       half.assign(line, 0);

@@ -12,8 +12,9 @@ Values TransformInput(const WinogradAxis& axis, const Values& inputs);
 /// `points()` products become `outputs` results.
 Values TransformOutput(const WinogradAxis& axis, const Values& products);
 
-/// Writes panels of `width` filters, each ordered by point and then by channel.
+/// Writes panels of `width` filters, each ordered by point and then by channel. `plain` gets the
+/// weights as they are, likewise but by tap.
 void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t width, float* to,
-                     int threads);
+                     float* plain, int threads);
 
 }  // namespace detfuse::cpu

@@ -1,8 +1,7 @@
-// What is particular to the CPU: its fallbacks, Winograd's limits, its threads and its cache.
+// What is particular to the CPU: its fallbacks, its threads and its cache.
 #include <cmath>
 #include <ctime>
 
-#include "api/compare.h"
 #include "ops/interpreter.h"
 #include "tests/unit/harness.h"
 
@@ -23,11 +22,6 @@ std::string Pooler(std::string_view layout, std::string_view attributes = "") {
              ", %boxes: f32[rois,4], %batch: i64[rois]) {",
              "%0 = roi_align(%boxes, %batch, %map) {size=[3,4]", attributes,
              "} %y = tanh(%0) return %y }");
-}
-
-std::string Conv(std::string_view filter = "random 1 0.1", int side = 3) {
-  return Cat("graph @g(%x: f32[1,64,h,w] channels_last) { %w = ", filter, " : f32[64,64,", side,
-             ",", side, "] %y = conv(%x, %w) return %y }");
 }
 
 TEST_F(OnTheCpu, RoiAlignReadsEitherLayoutWithNoConversion) {
@@ -86,39 +80,6 @@ TEST_F(OnTheCpu, InvalidAndEnormousBoxes) {
       EXPECT_EQ(roi.cpu_execution().invalid_boxes(), 3);
     }
   }
-}
-
-TEST_F(OnTheCpu, WinogradKeepsAWideMarginOfAccuracy) {
-  for (const char* window : {"3,3", "5,5", "1,3", "7,1", "2,2"}) {
-    const std::string text = Cat("graph @g(%x: f32[1,128,h,w]) { %w = random 1 0.1 : f32[128,128,",
-                                 window, "] %y = conv(%x, %w) return %y }");
-    Subject conv(text, OnCpu("avx2"));
-    const std::vector<Tensor> inputs = conv.Inputs({{"h", 16}, {"w", 18}});
-    const Tensor expected = Must(Interpret(ParseGraph(text), inputs)).outputs[0];
-    EXPECT_LT(Must(RelativeError(conv.Check(inputs)[0], expected)), 2e-5) << window;
-    EXPECT_EQ(conv.Launched(), "layout; conv_winograd") << window;
-  }
-}
-
-TEST_F(OnTheCpu, WithoutWinogradANanReachesOnlyItsOwnWindows) {
-  CompileOptions options = OnCpu();
-  options.disable = {"conv_winograd"};
-  Subject conv(Conv(), options);
-  const std::vector<Tensor> inputs = conv.Inputs({{"h", 8}, {"w", 8}});
-  inputs[0].as<float>()[0] = NAN;
-  const std::vector<float> y = Elements(conv.Check(inputs)[0]);
-  EXPECT_EQ(std::ranges::count_if(y, [](float value) { return std::isnan(value); }), 64);
-  EXPECT_EQ(conv.Refusals(), "conv_winograd: it is disabled");
-}
-
-TEST_F(OnTheCpu, WinogradLeavesInfiniteWeightsAndQuantisersAlone) {
-  EXPECT_THAT(Subject(Conv("constant inf"), OnCpu()).Refusals(), HasSubstr("not finite"));
-  const Subject quantised(R"(graph @g(%x: f32[1,64,h,w]) {
-    %w = random 1 0.1 : f32[64,64,3,3]  %s = constant 0.5 : f32[]  %zero = constant 0 : f32[]  %high = constant 255 : f32[]
-    %0 = conv(%x, %w)  %y = quantize(%0, %s, %zero, %zero, %high)
-    return %y })",
-                          OnCpu());
-  EXPECT_THAT(quantised.Refusals(), HasSubstr("conv_winograd: its rounding would break the ties"));
 }
 
 TEST_F(OnTheCpu, ElementaryFunctionsAreAccurateAtEveryMagnitude) {

@@ -1,0 +1,39 @@
+// Tells whether Winograd may compute a tile. Its transforms mix all of a tile's pixels, so each
+// result errs by a share of the whole tile's norm. That is harmless only if the norm of the
+// result's own window is not much less.
+#pragma once
+
+#include "codegen/cpu/code.h"
+#include "passes/winograd.h"
+
+namespace detfuse::cpu {
+
+/// Writes a scale for each channel, which says how much its values count towards a norm: its
+/// largest weight, beside the other channels'. `filter` has `planes` of `channels` by `width`.
+void ScaleChannels(const float* filter, int64_t planes, int64_t channels, int64_t width,
+                   float* scales);
+
+/// For the tiles of one row, which are taken from left to right.
+class TileCheck {
+ public:
+  /// `read(i, j, c, mask)` gives channels from `c` on, of the tile's pixel in row i and column j.
+  using Reader = std::function<Value(const Value&, const Value&, const Value&, const Value&)>;
+
+  TileCheck(Code& code, const WinogradTile& tile, int64_t channels, Value scales,
+            int64_t most_tiles);
+
+  /// Whether tile `t` passes. Only `rows` by `columns` of its results exist. One that is not
+  /// finite fails, as does one whose norm is 0 or too near to the ends of fp32's range.
+  Value Passes(const Value& t, const Reader& read, const Value& rows, const Value& columns) const;
+
+ private:
+  void MeasureColumn(const Value& to, const Value& j, const Reader& read) const;
+
+  Code& code_;
+  WinogradTile tile_;
+  int64_t channels_, pitch_;
+  Value scales_;
+  Value energies_;  // The squared norm of each pixel in the row of tiles.
+};
+
+}  // namespace detfuse::cpu
