@@ -20,6 +20,7 @@ std::vector<std::string> FlagsOf(const Graph& graph, const PassOptions& options)
   for (const std::string& rule : options.disable) flags.push_back("--disable=" + rule);
   const Choices choices = Choices::Resolve(graph, options).value_or(Choices());
   for (const std::string& label : choices.excluded()) flags.push_back("--exclude=" + label);
+  for (const std::string& label : choices.kept()) flags.push_back("--keep-fp32=" + label);
   return flags;
 }
 

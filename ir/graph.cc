@@ -38,6 +38,7 @@ Graph Graph::Clone() const {
   Graph clone;
   clone.name = name;
   clone.sources = sources;
+  clone.excess_precision = excess_precision;
   NodeMap<Node*> twins;
   const Group* last_group = nullptr;
   std::shared_ptr<Group> group;

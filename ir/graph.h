@@ -69,6 +69,8 @@ struct Node {
   bool computed() const { return !leaf() && !is(OpKind::kView); }
   /// Whether any kernel of its shape can compute it, one element at a time.
   bool elementwise() const { return is(OpKind::kPointwise) || is(OpKind::kSampler); }
+  /// Whether its type is a 16-bit float.
+  bool narrow() const { return IsFloat(type.dtype) && type.dtype != DType::kF32; }
   const Node& data() const { return *operands[op->data_operand]; }
   template <class T>
   const T& get(const std::string& attribute) const {
@@ -108,6 +110,8 @@ struct Graph {
   std::vector<Output> outputs;
   /// For each node of the imported model, the source of the nodes that do its work.
   std::map<std::string, std::string> sources;
+  /// Whether only casts and outputs must round to a 16-bit type, so that other ops may keep fp32.
+  bool excess_precision = false;
 
   Graph() = default;
   Graph(Graph&&) = default;

@@ -149,7 +149,8 @@ std::string Print(const Graph& graph, WeightFile& weights) {
   });
   return Cat("dfir ", kTextVersion, "\n",
              stores_weights ? Cat("weights ", Quoted(weights.path()), "\n") : "", "graph @",
-             SpellName(graph.name), "(", Join(inputs, ", "), ") {\n", body, open ? "  }\n" : "",
+             SpellName(graph.name), "(", Join(inputs, ", "), ")",
+             graph.excess_precision ? " excess_precision" : "", " {\n", body, open ? "  }\n" : "",
              "  return ", outputs, "\n}\n");
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 DType Widened(DType type) { return IsFloat(type) ? DType::kF32 : DType::kI64; }
 
-StatusOr<Tensor> EvaluateNode(Evaluation& e) {
+StatusOr<Tensor> EvaluateNode(Evaluation& e, bool excess_precision = false) {
   // A pointwise op has one type for its operands and its result.
   const auto held_as = [&](DType type) {
     if (!e.node.is(OpKind::kPointwise)) return Widened(type);
@@ -23,7 +23,8 @@ StatusOr<Tensor> EvaluateNode(Evaluation& e) {
   ASSIGN_OR_RETURN(e.result,
                    Tensor::Allocate(held_as(type.dtype), Evaluate(type.shape, e.bindings)));
   if (e.result.size() > 0) e.node.op->evaluate(e);
-  return Convert(e.result, type.dtype);
+  const bool stays_wide = excess_precision && e.node.narrow() && !e.node.is("cast");
+  return Convert(e.result, stays_wide ? DType::kF32 : type.dtype);
 }
 
 }  // namespace
@@ -50,11 +51,16 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
       if (--uses[operand] == 0) values.erase(operand);
     }
     if (watcher.before) watcher.before(node, e.operands);
-    ASSIGN_OR_RETURN(values[&node], Annotate(EvaluateNode(e), ToString(node)));
+    ASSIGN_OR_RETURN(values[&node],
+                     Annotate(EvaluateNode(e, graph.excess_precision), ToString(node)));
     if (watcher.after) watcher.after(node, values[&node]);
     results.invalid_boxes += e.invalid_boxes;
   }
-  for (const Output& output : graph.outputs) results.outputs.push_back(values.at(output.value));
+  for (const Output& output : graph.outputs) {
+    Tensor& value = results.outputs.emplace_back(values.at(output.value));
+    if (output.value->leaf()) continue;
+    ASSIGN_OR_RETURN(value, Convert(value, output.value->type.dtype));
+  }
   return results;
 }
 

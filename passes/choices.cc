@@ -29,6 +29,37 @@ Status CheckDisabled(const Graph& graph, const std::string& entry) {
                  NearNames(label, {labels.begin(), labels.end()}));
 }
 
+// The labels of the ops that the patterns name. A node of the model may have left no op.
+StatusOr<std::set<std::string>> MatchLabels(const Graph& graph,
+                                            const std::vector<std::string>& patterns,
+                                            std::string_view purpose) {
+  std::set<std::string> matched, in_use;
+  if (patterns.empty()) return matched;
+  std::map<std::string, std::string> labels = graph.sources;
+  for (const Node& node : graph.nodes) {
+    if (node.leaf()) continue;
+    in_use.insert(LabelOf(node));
+    for (const std::string& name : {node.source, node.name})
+      labels.try_emplace(name, LabelOf(node));
+  }
+  labels.erase("");
+  for (const std::string& pattern : patterns) {
+    std::vector<std::string> others;
+    for (const auto& [name, label] : labels) {
+      if (name != pattern && fnmatch(pattern.c_str(), name.c_str(), 0) != 0) {
+        others.push_back(name);
+      } else if (in_use.contains(label)) {
+        matched.insert(label);
+      }
+    }
+    if (others.size() == labels.size()) {
+      return Invalid("no node to ", purpose, " matches ", Quoted(pattern),
+                     NearNames(pattern, std::move(others)));
+    }
+  }
+  return matched;
+}
+
 }  // namespace
 
 bool Choices::Allows(std::string_view rule, const Node& node) const {
@@ -47,29 +78,8 @@ StatusOr<Choices> Choices::Resolve(const Graph& graph, const PassOptions& option
   choices.budget_ = options.max_rewrites;
   choices.on_rewrite_ = options.on_rewrite;
   for (const std::string& entry : options.disable) RETURN_IF_ERROR(CheckDisabled(graph, entry));
-  if (options.exclude.empty()) return choices;
-
-  std::map<std::string, std::string> labels = graph.sources;
-  for (const Node& node : graph.nodes) {
-    if (node.is(OpKind::kInput) || node.is(OpKind::kConstant)) continue;
-    for (const std::string& name : {node.source, node.name})
-      labels.try_emplace(name, LabelOf(node));
-  }
-  labels.erase("");
-  for (const std::string& pattern : options.exclude) {
-    std::vector<std::string> others;
-    for (const auto& [name, label] : labels) {
-      if (name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0) {
-        choices.excluded_.insert(label);
-      } else {
-        others.push_back(name);
-      }
-    }
-    if (others.size() == labels.size()) {
-      return Invalid("no node to exclude matches ", Quoted(pattern),
-                     NearNames(pattern, std::move(others)));
-    }
-  }
+  ASSIGN_OR_RETURN(choices.excluded_, MatchLabels(graph, options.exclude, "exclude"));
+  ASSIGN_OR_RETURN(choices.kept_, MatchLabels(graph, options.keep_fp32, "keep in fp32"));
   return choices;
 }
 

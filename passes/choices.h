@@ -38,13 +38,15 @@ class Choices {
 
   bool Excludes(const Node& node) const { return excluded_.contains(LabelOf(node)); }
   const std::set<std::string>& excluded() const { return excluded_; }
+  bool KeepsFp32(const Node& node) const { return kept_.contains(LabelOf(node)); }
+  const std::set<std::string>& kept() const { return kept_; }
 
   /// Asked about a rewrite that is possible: one rule at one of the model's nodes. The first
   /// question counts against the budget, and later ones get the same answer.
   bool Allows(std::string_view rule, const Node& node) const;
 
  private:
-  std::set<std::string> excluded_;
+  std::set<std::string> excluded_, kept_;
   std::set<std::string, std::less<>> disabled_;
   int64_t budget_ = 0;
   std::function<void(const std::string&)> on_rewrite_;

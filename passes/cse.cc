@@ -19,13 +19,15 @@ std::string Identity(const Tensor& value) {
 }  // namespace
 
 Status EliminateCommonSubexpressions(Graph& graph, PassContext& context) {
-  using Key = std::tuple<const OpDef*, std::vector<Node*>, std::string, std::string, std::string>;
+  using Key =
+      std::tuple<const OpDef*, std::vector<Node*>, std::string, std::string, std::string, bool>;
   std::map<Key, Node*> seen;
   graph.Rewrite([&](Graph::Position node) -> Node* {
     if (node->is(OpKind::kInput)) return nullptr;
     const auto [first, fresh] =
         seen.try_emplace({node->op, node->operands, PrintAttributes(*node), ToString(node->type),
-                          node->is(OpKind::kConstant) ? Identity(node->value) : ""},
+                          node->is(OpKind::kConstant) ? Identity(node->value) : "",
+                          !node->leaf() && context.choices.KeepsFp32(*node)},
                          &*node);
     return !fresh && context.MayRewrite("cse", {first->second, &*node}) ? first->second : nullptr;
   });

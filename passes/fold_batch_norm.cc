@@ -4,6 +4,7 @@
 #include "ir/builder.h"
 #include "ops/ops.h"
 #include "passes/passes.h"
+#include "passes/ranges.h"
 
 namespace detfuse {
 namespace {
@@ -102,9 +103,7 @@ Decision CheckRange(const Tensor& filter, const std::vector<double>& shift, DTyp
     return Decision::No("a folded weight or bias would not be finite");
   }
   if (stored != DType::kF16) return Decision::Yes();
-  const auto [low, high] = std::minmax_element(weights, weights + filter.size());
-  const float largest = std::max(-*low, *high);
-  if (largest != 0 && (largest > 65504 || largest < 0x1p-12f)) {
+  if (const float largest = LargestMagnitude(filter); !SuitsHalf(largest)) {
     return Decision::No("the largest folded weight, ", largest, ", would not suit f16");
   }
   return Decision::Yes();

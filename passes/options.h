@@ -42,6 +42,8 @@ struct PassOptions {
   std::set<std::string> disable = {};
   /// On sm_90, forgoes what only `sm_90a` has, so that the PTX also runs on later GPUs.
   bool portable = false;
+  /// Shell patterns for the names of nodes that read and give fp32, whatever `precision` says.
+  std::vector<std::string> keep_fp32 = {};
 
   /// Hears of each rewrite, as `RULE@NODE`, before it is made.
   std::function<void(const std::string&)> on_rewrite = nullptr;

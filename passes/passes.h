@@ -5,6 +5,10 @@
 
 namespace detfuse {
 
+/// Settles the types of a graph with excess precision. On a GPU, the maps and filters that anchors
+/// read keep their 16-bit types where that is safe. Every other op but a cast gives fp32.
+Status Widen(Graph& graph, PassContext& context);
+
 /// Spells each `matmul` as a conv between views. One that reads a flattened map takes the whole map
 /// as its window, so that the map can stay channels-last.
 Status LowerMatMul(Graph& graph, PassContext& context);
@@ -34,8 +38,8 @@ Status EliminateCommonSubexpressions(Graph& graph, PassContext& context);
 /// Removes what no output depends on. Inputs stay.
 Status EliminateDeadCode(Graph& graph, PassContext& context);
 
-/// Narrows the fp32 maps and filters that anchors read to the working type. Boxes and edges keep
-/// theirs.
+/// Narrows the fp32 maps and filters that anchors read to the working type, where that is safe.
+/// Boxes and edges keep theirs.
 Status AssignPrecision(Graph& graph, PassContext& context);
 
 /// Makes the maps around anchors channels-last, and copies whatever a kernel cannot write straight

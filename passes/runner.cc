@@ -16,6 +16,7 @@ struct Pass {
 };
 
 constexpr Pass kPasses[] = {
+    {"widen", Widen},
     {"lower-matmul", LowerMatMul},
     {"fold-constants", FoldConstants},
     {"cse", EliminateCommonSubexpressions},
@@ -37,15 +38,17 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
   const auto settled = [](const Node& node) { return node.group || !node.computed(); };
   if (std::ranges::any_of(graph.nodes, grouped) && std::ranges::all_of(graph.nodes, settled) &&
       options.fuse && options.precision == Precision::kFp32 && !options.native_edges &&
-      options.exclude.empty() && options.disable.empty() && !options.limits_rewrites()) {
+      options.exclude.empty() && options.disable.empty() && options.keep_fp32.empty() &&
+      !options.limits_rewrites() && !graph.excess_precision) {
     return {"dce", "lanes"};
   }
   // Most passes count uses, so dead code goes before each. Moved views leave constants to fold.
   const std::string_view fusing =
       "absorb-operands move-views fold-constants cse dce fold-batch-norm dce sibling-convs ";
-  return absl::StrSplit(Cat("lower-matmul fold-constants cse dce ", options.fuse ? fusing : "",
-                            "precision dce layout dce fuse lanes"),
-                        ' ');
+  return absl::StrSplit(
+      Cat(graph.excess_precision ? "widen " : "", "lower-matmul fold-constants cse dce ",
+          options.fuse ? fusing : "", "precision dce layout dce fuse lanes"),
+      ' ');
 }
 
 StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,

@@ -5,6 +5,7 @@
 #include "ops/ops.h"
 #include "passes/family.h"
 #include "passes/passes.h"
+#include "passes/ranges.h"
 #include "passes/rewrite.h"
 
 namespace detfuse {
@@ -81,7 +82,13 @@ Status MergeSiblingConvs(Graph& graph, PassContext& context) {
       continue;
     Type filter = conv.operands[1]->type;
     filter.shape[0] = 0;
-    Merger*& merger = open[{&conv.data(), Cat(filter, conv.type.dtype, PrintAttributes(conv))}];
+    // A conv that must read fp32 would lose that in a merger.
+    const bool kept = context.choices.KeepsFp32(conv);
+    if (context.options.working_type() != DType::kF32 &&
+        !SuitsHalf(LargestMagnitude(conv.operands[1]->value)))
+      continue;
+    Merger*& merger = open[{
+        &conv.data(), Cat(filter, conv.type.dtype, kept ? "kept" : "", PrintAttributes(conv))}];
     if (merger == nullptr || merger->convs.size() == kMaxSiblings) {
       merger = &mergers.emplace_back();
     } else if (!context.MayRewrite("sibling-convs", {&conv})) {

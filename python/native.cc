@@ -151,9 +151,11 @@ Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const String
 
 Plan Compile(const Graph& graph, int device, int precision, const Text& archs, bool native_edges,
              bool fuse, int threads, const Strings& exclude, const Strings& disable,
-             const Text& tuning, const Text& cache_dir, const Text& dump_dir) {
+             const Text& tuning, const Text& cache_dir, const Text& dump_dir,
+             const Strings& keep_fp32) {
   return MakeInterruptibly(nb::find(graph), [=, &graph](const detfuse_cancel& cancel) {
-    const auto excluded = Terminated(exclude), disabled = Terminated(disable);
+    const auto excluded = Terminated(exclude), disabled = Terminated(disable),
+               kept = Terminated(keep_fp32);
     CompileOptions options;
     options.log.write = Log;
     options.device = device;
@@ -168,6 +170,7 @@ Plan Compile(const Graph& graph, int device, int precision, const Text& archs, b
     options.cache_dir = OrNull(cache_dir);
     options.dump_dir = OrNull(dump_dir);
     options.cancel = cancel;
+    options.keep_fp32 = kept.data();
     return graph.Compile(options);
   });
 }
@@ -295,5 +298,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("type_of", &Graph::TypeOf)
       .def("compile", Compile, "device"_a, "precision"_a, "archs"_a.none(), "native_edges"_a,
            "fuse"_a, "threads"_a, "exclude"_a, "disable"_a, "tuning"_a.none(), "cache_dir"_a.none(),
-           "dump_dir"_a.none());
+           "dump_dir"_a.none(), "keep_fp32"_a);
 }

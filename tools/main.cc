@@ -91,6 +91,8 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   add_list("--from", flags.load.from, "TENSOR,...", "Cut the model, with these tensors as inputs");
   add_list("--to", flags.load.to, "TENSOR,...", "Cut the model, with these tensors as its outputs");
   add_list("--exclude", options.exclude, "PATTERN", "Leave the nodes whose names match unfused");
+  add_list("--keep-fp32", options.keep_fp32, "PATTERN",
+           "Compute the nodes whose names match in fp32, whatever the precision");
   const auto disable = [&](const Words& words) {
     for (const std::string& word : words) {  // A node's name may hold commas.
       const size_t node = std::min(word.find('@'), word.size());

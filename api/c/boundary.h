@@ -41,7 +41,7 @@ StatusOr<Options> ReadOptions(const Options* given) {
 #define DETFUSE_ENDS_WITH(type, last) \
   static_assert(offsetof(type, last) + sizeof(type::last) == sizeof(type))
 DETFUSE_ENDS_WITH(detfuse_artifact_options, cache_dir);
-DETFUSE_ENDS_WITH(detfuse_compile_options, cancel);
+DETFUSE_ENDS_WITH(detfuse_compile_options, keep_fp32);
 DETFUSE_ENDS_WITH(detfuse_division_options, greedy);
 DETFUSE_ENDS_WITH(detfuse_execution_options, simulated);
 DETFUSE_ENDS_WITH(detfuse_graph_options, folder);

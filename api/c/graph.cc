@@ -78,6 +78,7 @@ StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
   options.fuse = raw.no_fuse == 0;
   options.threads = raw.threads;
   options.exclude = Strings(raw.exclude);
+  options.keep_fp32 = Strings(raw.keep_fp32);
   for (const std::string& rule : Strings(raw.disable)) options.disable.insert(rule);
   if (raw.cache_dir) options.cache_dir = raw.cache_dir;
   if (raw.dump_dir) options.dump_dir = raw.dump_dir;
@@ -231,6 +232,7 @@ detfuse_status* detfuse_graph_add_output(detfuse_graph* graph, const char* name,
 detfuse_status* detfuse_graph_set_source(detfuse_graph* graph, const char* name) {
   return Guard(__func__, {graph, name}, [&] {
     graph->source = name;
+    graph->graph.sources.try_emplace(name, name);
     return Status();
   });
 }

@@ -31,6 +31,7 @@ def compile(
     *,
     device: Device = "auto",
     precision: Precision = "fp32",
+    keep_fp32: str | Iterable[str] = (),
     arch: str | Iterable[str] = (),
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     inputs: str | Iterable[str] = (),
@@ -51,9 +52,9 @@ def compile(
     """
     device_number = choose("device", device, DEVICES)
     precision_number = choose("precision", precision, PRECISIONS)
-    archs, cut_from, cut_to, excluded, disabled = (
+    archs, cut_from, cut_to, excluded, disabled, kept = (
         [names] if isinstance(names, str) else list(names)
-        for names in (arch, inputs, outputs, exclude, disable)
+        for names in (arch, inputs, outputs, exclude, disable, keep_fp32)
     )
     tuning, cache_dir, dump_dir = (
         None if path is None else os.fspath(path) for path in (tuning, cache_dir, dump_dir)
@@ -70,7 +71,7 @@ def compile(
     if start.startswith(ARTIFACT_START):
         if device == "cpu":
             raise InvalidError('an artifact holds kernels for GPUs; device="sim" needs none')
-        lists = archs, shapes, cut_from, cut_to, excluded, disabled
+        lists = archs, shapes, cut_from, cut_to, excluded, disabled, kept
         if any([*lists, precision_number, not fuse, native_edges, tuning, dump_dir]):
             raise InvalidError("an artifact is compiled already, so only `device` applies to it")
         plan = _native.Plan.load(source, kind is None, cache_dir)
@@ -91,5 +92,6 @@ def compile(
             tuning=tuning,
             cache_dir=cache_dir,
             dump_dir=dump_dir,
+            keep_fp32=kept,
         )
     return Model(plan, threads, simulated=device == "sim")

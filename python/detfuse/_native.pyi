@@ -62,4 +62,5 @@ class Graph:
         tuning: str | None,
         cache_dir: str | None,
         dump_dir: str | None,
+        keep_fp32: Sequence[str],
     ) -> Plan: ...

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "ops/ops.h"
+#include "tools/debug/precision_check.h"
 #include "tools/debug/rounding.h"
 
 namespace detfuse {
@@ -117,14 +118,15 @@ std::string Diagnose(const Flags& flags, const Device& device, const CompileOpti
   std::string text = Cat(
       "\n", kernel.ok() ? *kernel : Cat("No kernel could be named: ", kernel.status().message()),
       "\n");
+  const PrecisionReport precision =
+      CheckPrecision(flags, device, options, model, inputs, expected).value_or(PrecisionReport());
+  text += precision.text;
+  if (precision.left_range) return text.substr(0, text.size() - 1);
   const auto slack =
       RoundingSlack(model, inputs, expected, options, kRuns).value_or(std::vector<Tensor>());
   const auto worst = CompareOutputs(model, got, expected, slack);
   if (worst.ok() && DescribeWrong(model, *worst, Tolerance(model, options.precision)).empty())
     return text + "Rounding at this precision can explain it: the model magnifies small errors.";
-  if (options.cpu && text.find("winograd") != std::string::npos &&
-      text.find("is nan") != std::string::npos)
-    text += "Winograd may spread a NaN, unless --disable conv_winograd.\n";
   return text +
          "`detfuse bisect` finds the rewrite at fault, and `detfuse reduce` shrinks the model.";
 }

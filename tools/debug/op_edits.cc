@@ -110,6 +110,8 @@ Status Settle(Case& subject) {
   const auto dangles = [&](const PassOptions& one) { return !Choices::Resolve(model, one).ok(); };
   std::erase_if(options.exclude,
                 [&](const std::string& label) { return dangles({.exclude = {label}}); });
+  std::erase_if(options.keep_fp32,
+                [&](const std::string& label) { return dangles({.keep_fp32 = {label}}); });
   std::erase_if(options.disable,
                 [&](const std::string& entry) { return dangles({.disable = {entry}}); });
   return CheckPlacements(subject.flags.strides, inputs, outputs);

@@ -263,6 +263,7 @@ typedef struct detfuse_compile_options {
   const char* cache_dir; /* "" for none. */
   const char* dump_dir;
   detfuse_cancel cancel;
+  const char* const* keep_fp32;
 } detfuse_compile_options;
 
 /* Leaves the graph as it was, and does not need it afterwards. */

@@ -32,7 +32,8 @@ class Part:
             b = self._build(Builder(facts, survey.numerics), inputs, survey, order_of)
             if len(facts) == known:
                 break
-        self.model = target.compile(b.graph, self.device)
+        kept = [it.source or it.name for it in nodes if target.keeps_fp32(it.source)]
+        self.model = target.compile(b.graph, self.device, kept)
         # A result that cannot be made channels-last for free is made as PyTorch makes it.
         self.orders = [
             CHANNELS_LAST if port.channels_last else value.example.order

@@ -47,10 +47,7 @@ def _matches(exclusion: Exclusion, path: str, module: nn.Module) -> bool:
     return isinstance(module, exclusion)
 
 
-def require_match(model: nn.Module, exclusion: Exclusion) -> None:
-    if not isinstance(exclusion, str | type):
-        kind = type(exclusion).__name__
-        raise TypeError(f"exclude takes paths, patterns and classes, not {kind}")
+def require_match(model: nn.Module, exclusion: Exclusion, purpose: str) -> None:
     named = list(model.named_modules(remove_duplicate=False))
     if any(_matches(exclusion, *it) for it in named):
         return
@@ -61,7 +58,7 @@ def require_match(model: nn.Module, exclusion: Exclusion) -> None:
     holding = sorted((it for it in names if word.strip("*") in it), key=len)
     near = dict.fromkeys(holding[:3] + difflib.get_close_matches(word, names, 5, 0))
     listed = ", ".join(repr(name) for name in near if name)
-    raise InvalidError(f"no module to exclude matches {word!r}; near names are {listed}")
+    raise InvalidError(f"no module to {purpose} matches {word!r}; near names are {listed}")
 
 
 class ModuleDispatcher(Dispatcher):

@@ -152,6 +152,7 @@ def optimize(
     exclude: Exclusion | Iterable[Exclusion] = (),
     precision: Precision | None = None,
     *,
+    keep_fp32: str | Iterable[str] = (),
     simulate: str | None = None,
     disable: str | Iterable[str] = (),
 ) -> M:
@@ -159,8 +160,10 @@ def optimize(
 
     Each part is compiled when it is first called. `exclude` lists the modules that must stay with
     PyTorch, as paths, `fnmatch` patterns of paths, or classes. Without a `precision`, each call
-    follows PyTorch's tf32 settings and autocast. `simulate="sm_80"` runs that GPU's kernels on the
-    simulator, for CPU tensors. `disable` turns off rules of the compiler, such as "conv_wgmma".
+    follows PyTorch's tf32 settings and autocast. The modules whose paths match `keep_fp32` compute
+    in fp32, whatever `precision` or the tf32 settings say. `simulate="sm_80"` runs that GPU's
+    kernels on the simulator, for CPU tensors. `disable` turns off rules of the compiler, such as
+    "conv_wgmma".
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"optimize takes a Python nn.Module, not {type(model).__name__}")
@@ -170,8 +173,15 @@ def optimize(
             "Optimize each of its modules.",
             stacklevel=2,
         )
-    model, target = original_of(model), Target(precision, simulate, disable)
+    model, target = original_of(model), Target(precision, simulate, disable, keep_fp32)
     exclusions = [exclude] if isinstance(exclude, str | type) else list(exclude or ())
     for exclusion in exclusions:
-        require_match(model, exclusion)
+        if not isinstance(exclusion, str | type):
+            kind = type(exclusion).__name__
+            raise TypeError(f"exclude takes paths, patterns and classes, not {kind}")
+        require_match(model, exclusion, "exclude")
+    for pattern in target.keep_fp32:
+        if not isinstance(pattern, str):
+            raise TypeError(f"keep_fp32 takes paths and patterns, not {type(pattern).__name__}")
+        require_match(model, pattern, "keep in fp32")
     return become_twin(object.__new__(type(model)), Session(model, target, exclusions))

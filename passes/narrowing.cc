@@ -1,0 +1,80 @@
+#include "passes/narrowing.h"
+
+#include <ranges>
+
+#include "ops/ops.h"
+#include "passes/family.h"
+
+namespace detfuse {
+namespace {
+
+int CountFactorsOrMaps(const Node& node) {
+  return Multiplies(node) ? 2 : node.is(OpKind::kAnchor) ? CountMaps(node) : 0;
+}
+
+// Sums of logits or of coordinates gain little from a narrow operand, and lose much.
+bool ToleratesNarrowMap(const Node& anchor) {
+  if (anchor.is("reduce"))
+    return anchor.type.rank() == 4 && anchor.get<std::string>("mode") != "sum";
+  return !anchor.is("softmax");
+}
+
+NodeSet FindWide(const Graph& graph, const Choices& choices) {
+  const NodeSet out_of_range = FindOutOfRange(graph);
+  NodeSet wide;
+  const auto is_wide = [&](const Node* node) { return wide.contains(node); };
+  for (const Node& node : graph.nodes) {
+    const bool may_widen = graph.excess_precision && !node.leaf() && !node.is("cast");
+    if (node.narrow() && !may_widen) continue;
+    if (out_of_range.contains(&node) || (!node.leaf() && choices.KeepsFp32(node)) ||
+        (node.is(OpKind::kView) && std::ranges::any_of(node.operands, is_wide)))
+      wide.insert(&node);
+  }
+  return wide;
+}
+
+}  // namespace
+
+std::span<Node*> MapsOf(Node& node) {
+  return std::span(node.operands).subspan(node.op->data_operand, CountFactorsOrMaps(node));
+}
+
+Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_edges) {
+  const NodeSet wide = FindWide(graph, choices);
+  Narrowing narrowing;
+  NodeSet &narrow = narrowing.values, outputs, in_full;
+  for (const Output& output : graph.outputs) {
+    (native_edges && output.value->type.rank() == 4 ? narrow : outputs).insert(output.value);
+  }
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    const bool is_in_full = in_full.contains(&node);
+    const bool kept = choices.KeepsFp32(node) && wide.contains(&node);
+    const auto maps =
+        std::span(node.operands).subspan(node.op->data_operand, CountFactorsOrMaps(node));
+    const bool reads_wide =
+        kept || std::ranges::any_of(maps, [&](const Node* map) { return wide.contains(map); });
+    if (reads_wide && !maps.empty()) narrowing.wide_anchors.insert(&node);
+    for (int i = 0; i < std::ssize(node.operands); ++i) {
+      const Node* operand = node.operands[i];
+      const int map = i - node.op->data_operand;
+      if (kept || (maps.empty() ? is_in_full : map < 0 || map >= std::ssize(maps))) {
+        in_full.insert(operand);
+      } else if (!maps.empty()) {
+        if (!reads_wide && ToleratesNarrowMap(node) && !(IsConv(node) && i == 1))
+          narrow.insert(operand);
+      } else if (KeepsType(node) && outputs.contains(&node)) {
+        outputs.insert(operand);
+      } else if ((node.is(OpKind::kView) || node.is("pad")) && narrow.contains(&node)) {
+        narrow.insert(operand);
+      }
+    }
+    if (node.is(OpKind::kInput)) {
+      narrow.erase(&node);
+      if (native_edges && node.type.rank() == 4) narrow.insert(&node);
+    }
+    if (is_in_full || outputs.contains(&node) || node.is(OpKind::kConstant)) narrow.erase(&node);
+  }
+  return narrowing;
+}
+
+}  // namespace detfuse

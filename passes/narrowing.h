@@ -1,0 +1,32 @@
+// Which values a GPU's kernels may hold in 16 bits.
+#pragma once
+
+#include <span>
+
+#include "ops/ops.h"
+#include "passes/choices.h"
+#include "passes/ranges.h"
+
+namespace detfuse {
+
+struct Narrowing {
+  /// The maps that anchors read, less those that are out of range, that the user keeps in fp32, or
+  /// that boxes, offsets or outputs need in full. The steps that lead to a map mostly stay in
+  /// registers, where narrowing would cost range and two conversions each.
+  NodeSet values;
+  /// The anchors that must read fp32: those that are kept, or that read such a value.
+  NodeSet wide_anchors;
+};
+
+/// With `native_edges`, 4-D inputs and outputs are among the values.
+Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_edges);
+
+/// Whether a node has the type of its operand.
+inline bool KeepsType(const Node& node) { return node.is(OpKind::kView) && !node.is("concat"); }
+
+/// The maps and filter of an anchor, or the factors of a `matmul`. Any other node has none.
+std::span<Node*> MapsOf(Node& node);
+
+inline bool Multiplies(const Node& node) { return IsConv(node) || node.is("matmul"); }
+
+}  // namespace detfuse

@@ -1,0 +1,203 @@
+// No op is named as unsafe, since what matters is how ops combine: `x * sigmoid(x)` and `x /
+// norm(x)` are as small as a map, and `x * x` is not. So each tensor is stood in for by a few
+// samples, and the ops' own formulas are evaluated on those: once for usual maps, and once for maps
+// that barely fit.
+#include "passes/ranges.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <span>
+
+#include "ops/interpreter.h"
+#include "ops/ops.h"
+#include "ops/reductions.h"
+#include "passes/family.h"
+#include "runtime/random.h"
+
+namespace detfuse {
+namespace {
+
+constexpr int kCount = 128;                     // Of samples of each kind.
+constexpr float kUsual = 16, kLarge = 0x1p15f;  // The largest magnitudes of the two kinds of map.
+constexpr float kSlack = 8;                     // Sums of a few maps may outgrow one by this much.
+constexpr float kUnknownExtent = 1024;
+
+// First those for usual maps, and then those for large ones.
+using Samples = std::array<float, 2 * kCount>;
+
+template <class Make>
+Samples Generate(const Make& make) {
+  Samples samples;
+  for (int i = 0; i < std::ssize(samples); ++i) samples[i] = make(i);
+  return samples;
+}
+
+bool IsLarge(int i) { return i >= kCount; }
+int Next(int i, int step = 1) { return i - i % kCount + (i + step) % kCount; }
+
+Tensor AsTensor(Samples& samples) {
+  return {DType::kF32, {std::ssize(samples)}, {1}, reinterpret_cast<std::byte*>(samples.data())};
+}
+
+float Largest(std::span<const float> values) {
+  float largest = 0;
+  for (const float x : values) largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
+  return largest;
+}
+
+// A constant gain may be anything that usual maps can bear, since the model was made with it.
+bool Fits(const Samples& samples) {
+  const float usual = Largest(std::span(samples).first(kCount));
+  const float large = Largest(std::span(samples).last(kCount));
+  return usual <= kLargestHalf &&
+         large <= std::max(kLargestHalf, usual * (kLarge / kUsual) * kSlack) &&
+         (usual == 0 || std::min(usual, large) >= kLeastHalf);
+}
+
+// Of both signs. Many are near the largest, and some are near 0.
+Samples RandomMap(uint64_t seed, float gain = 1) {
+  Samples uniform;
+  FillRandom(AsTensor(uniform), seed, -1, 1);
+  return Generate([&](int i) {
+    const float u = uniform[i % kCount];
+    return std::copysign(std::exp2(-24 * std::abs(u * u * u)), u) * gain *
+           (IsLarge(i) ? kLarge : kUsual);
+  });
+}
+
+Samples OfConstant(const Tensor& value) {
+  if (value.size() == 0) return {};
+  return Generate([&](int i) {
+    int64_t offset = 0, place = i % kCount * value.size() / kCount;
+    for (int axis = value.rank() - 1; axis >= 0; place /= value.shape[axis--])
+      offset += place % value.shape[axis] * value.strides[axis];
+    return VisitDType(value.dtype,
+                      [&]<class T>(T) { return static_cast<float>(value.as<T>()[offset]); });
+  });
+}
+
+// A window holds its own sample, so that a value divided by its norm stays bounded.
+Samples Averaged(const Samples& x) {
+  return Generate([&](int i) { return x[i] / 2 + x[Next(i)] / 2; });
+}
+
+float Larger(float a, float b) { return std::abs(b) > std::abs(a) ? b : a; }
+
+float RowLength(const Node& node) {
+  const std::optional<int64_t> length = Product(RowExtents(node)).constant();
+  return length ? std::max<int64_t>(*length, 1) : kUnknownExtent;
+}
+
+const Node& BehindViews(const Node& node) {
+  const Node* at = &node;
+  while (at->is(OpKind::kView) && !at->is("concat")) at = &at->data();
+  return *at;
+}
+
+class Prober {
+ public:
+  explicit Prober(const Graph& graph) : graph_(graph) {}
+
+  NodeSet Run() && {
+    NodeMap<int> uses = graph_.CountUses();
+    for (const Node& node : graph_.nodes) {
+      ++seed_;
+      const Samples samples = Sample(node);
+      if (node.is(OpKind::kConstant) ? !SuitsHalf(LargestMagnitude(node.value))
+                                     : node.computed() && !Fits(samples))
+        outside_.insert(&node);
+      samples_[&node] = samples;
+      for (const Node* operand : node.operands) {
+        if (--uses[operand] == 0) samples_.erase(operand);
+      }
+    }
+    return std::move(outside_);
+  }
+
+ private:
+  Samples Sample(const Node& node) {
+    if (node.is(OpKind::kConstant)) return OfConstant(node.value);
+    if (node.is(OpKind::kInput)) {
+      const Samples map = RandomMap(seed_);
+      if (IsFloat(node.type.dtype)) return map;
+      if (node.type.dtype == DType::kBool) return Generate([&](int i) { return map[i] > 0; });
+      return Generate([&](int i) { return std::ceil(std::abs(map[i % kCount]) * 255 / kUsual); });
+    }
+    if (node.operands.empty()) return Generate([](int) { return kUnknownExtent; });
+    if (node.is(OpKind::kPointwise)) return OfFormula(node);
+    if (IsConv(node) || node.is("matmul")) return OfProduct(node);
+
+    Samples x = samples_.at(&node.data());
+    const std::string mode = node.is("reduce") ? node.get<std::string>("mode") : "";
+    if (node.is("avg_pool") || mode == "mean") return Averaged(x);
+    if (mode == "sum") {
+      const float length = RowLength(node);
+      return Generate(
+          [&, mean = Averaged(x)](int i) { return mean[i] * (IsLarge(i) ? length : 1); });
+    }
+    if (node.is("max_pool") || node.is("reduce"))
+      return Generate([&](int i) { return Larger(x[i], x[Next(i)]); });
+    if (node.is("softmax"))
+      return Generate([length = RowLength(node)](int i) { return IsLarge(i) ? 1 / length : 1; });
+    if (node.is("group_norm")) {
+      return Generate([map = RandomMap(seed_)](int i) { return map[i % kCount] / 4; });
+    }
+    if (node.is("slice") || node.is("take_channels"))  // Two parts of one map differ.
+      return Generate([&](int i) { return x[Next(i, seed_ % (kCount - 1) + 1)]; });
+    for (const Node* other : std::span(node.operands).subspan(node.op->data_operand + 1)) {
+      if (node.is("concat") || other->type.rank() == 4)
+        std::ranges::transform(x, samples_.at(other), x.begin(), Larger);
+    }
+    return x;
+  }
+
+  Samples OfFormula(const Node& node) {
+    Node vector{.type = {DType::kF32, {2 * kCount}}};
+    Node row{.op = node.op, .type = {DType::kF32, {1, 2 * kCount}}};
+    Samples ones =
+        Generate([](int) { return 1; });  // For a norm's weights, if they are no constants.
+    std::vector<Tensor> operands;
+    for (const Node* operand : node.operands) {
+      const bool unknown = IsPerChannel(node, operands.size()) && !operand->is(OpKind::kConstant);
+      operands.push_back(AsTensor(unknown ? ones : samples_.at(operand)));
+      row.operands.push_back(&vector);
+    }
+    if (node.op->formula->kind == Formula::Kind::kOperand) return samples_.at(node.operands[0]);
+    const StatusOr<Tensor> result = EvaluateOn(row, std::move(operands));
+    return Generate([&](int i) { return result.ok() ? result->as<float>()[i] : 0; });
+  }
+
+  // Weights make a new map of one that fits. Of one that does not, they may well take an average.
+  Samples OfProduct(const Node& node) {
+    const Node &map = *node.operands[0], &filter = *node.operands[1];
+    const Samples &x = samples_.at(&map), &y = samples_.at(&filter);
+    const Node& weights = BehindViews(filter);
+    if (GrowsWithMaps(y) && !weights.is(OpKind::kInput) && GrowsWithMaps(x))
+      return Averaged(Generate([&](int i) { return x[i] * y[i]; }));
+    const bool scales = weights.is(OpKind::kConstant) && outside_.contains(&weights);
+    const float gain = scales ? LargestMagnitude(weights.value) : 1;
+    if (Fits(x)) return RandomMap(seed_, gain);
+    return Generate([&, mean = Averaged(x)](int i) { return mean[i] * gain; });
+  }
+
+  static bool GrowsWithMaps(const Samples& samples) {
+    return !std::equal(samples.begin(), samples.begin() + kCount, samples.begin() + kCount);
+  }
+
+  const Graph& graph_;
+  NodeMap<Samples> samples_;
+  NodeSet outside_;
+  uint64_t seed_ = 0;
+};
+
+}  // namespace
+
+float LargestMagnitude(const Tensor& tensor) {
+  const StatusOr<Tensor> floats = Convert(tensor, DType::kF32);
+  return floats.ok() ? Largest(std::span(floats->as<float>(), floats->size())) : 0;
+}
+
+NodeSet FindOutOfRange(const Graph& graph) { return Prober(graph).Run(); }
+
+}  // namespace detfuse

@@ -1,0 +1,61 @@
+#include "passes/copies.h"
+#include "passes/narrowing.h"
+#include "passes/passes.h"
+
+namespace detfuse {
+namespace {
+
+// An op that only moves 16-bit elements gains nothing from fp32.
+bool MovesNarrowElements(const Node& node) {
+  return (node.is("concat") || node.is("pad")) && std::ranges::all_of(node.operands, &Node::narrow);
+}
+
+}  // namespace
+
+Status Widen(Graph& graph, PassContext& context) {
+  if (!graph.excess_precision) return {};
+  const bool cpu = context.options.cpu.has_value();
+  const Narrowing narrowing = cpu ? Narrowing() : FindNarrowing(graph, context.choices, false);
+  graph.excess_precision = false;
+  NodeMap<DType> stated;
+  Conversions conversions(graph);
+  for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
+    stated[&*node] = node->type.dtype;
+    const bool stays = !node->narrow() || narrowing.values.contains(&*node) || node->is("cast") ||
+                       (cpu ? node->is(OpKind::kInput) : node->leaf()) ||
+                       MovesNarrowElements(*node);
+    if (KeepsType(*node)) {
+      node->type.dtype = node->operands[0]->type.dtype;
+    } else if (!stays) {
+      node->type.dtype = DType::kF32;
+    }
+    if (node->is(OpKind::kConstant) && !stays) {
+      ASSIGN_OR_RETURN(node->value, Convert(node->value, DType::kF32));
+    }
+    // A GPU's kernel takes its maps and filter in one type.
+    const std::span<Node*> maps = MapsOf(*node);
+    if (cpu || maps.size() < 2) continue;
+    const bool wide = narrowing.wide_anchors.contains(&*node);
+    if (wide && Multiplies(*node) && stated.at(maps[0]) != DType::kF32)
+      node->attributes["tf32"] = true;
+    for (Node*& map : maps) {
+      const DType wanted = wide ? DType::kF32 : stated.at(map);
+      if (map->type.dtype == wanted) continue;
+      RETURN_IF_ERROR(conversions.Apply(node, map, wanted, Layout::kRowMajor));
+    }
+  }
+
+  const NodeMap<int> uses = graph.CountUses();
+  for (auto& [name, value] : graph.outputs) {
+    const DType wanted = stated.at(value);
+    if (value->type.dtype == wanted) continue;
+    if (uses.at(value) == 1 && !value->leaf() && !KeepsType(*value)) {
+      value->type.dtype = wanted;
+    } else {
+      value = InsertCopy(graph, graph.nodes.end(), value, wanted, value->type.layout);
+    }
+  }
+  return {};
+}
+
+}  // namespace detfuse
