@@ -26,11 +26,19 @@ std::optional<float> ScalarOf(const Node& node) {
 
 bool SameElements(const Type& a, const Type& b) { return a.dtype == b.dtype && a.shape == b.shape; }
 
+bool IsZeros(const Node* node) {
+  while (node->operands.size() == 1 && (node->is(OpKind::kView) || node->is("cast")))
+    node = &node->data();
+  if (!node->is(OpKind::kConstant)) return false;
+  const StatusOr<Numbers> values = ToVector<float>(node->value);
+  return values.ok() && std::ranges::count(*values, 0.0f) == std::ssize(*values);
+}
+
 // `where(level == id, roi, ...)`.
 struct Branch {
   const Node* level;
   float id;
-  Node* roi;
+  Node *mask, *roi;
 };
 
 std::optional<Branch> BranchOf(const Node& node) {
@@ -42,7 +50,7 @@ std::optional<Branch> BranchOf(const Node& node) {
     return std::nullopt;
   for (const int side : {0, 1}) {
     if (const auto id = ScalarOf(*test.operands[side]))
-      return Branch{&Squeezed(*test.operands[1 - side]), *id, node.operands[1]};
+      return Branch{&Squeezed(*test.operands[1 - side]), *id, node.operands[0], node.operands[1]};
   }
   return std::nullopt;
 }
@@ -221,9 +229,38 @@ Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
   return {};
 }
 
+// What the chain does with boxes of negative area. The frameworks take its square root, so that
+// their level is NaN, or the integer that NaN becomes.
+enum class Negatives { kNoMap, kFirstMap, kEither };
+
+StatusOr<Negatives> FollowNegativeAreas(const LevelRule& rule,
+                                        const std::vector<Branch>& branches) {
+  const float first = rule.Trace(0).back();
+  int in_first = 0;
+  bool in_other = false;
+  for (const float area : {-FLT_TRUE_MIN, -FLT_MAX}) {
+    const float id = rule.Trace(area).back();
+    in_first += id == first;
+    in_other |= id != first && std::ranges::count(branches, id, &Branch::id) > 0;
+  }
+  if (in_first == 2) return Negatives::kFirstMap;
+  if (in_other || std::ranges::min(branches, {}, &Branch::id).id < first)
+    return Invalid("a box of negative area may get another map than the least boxes do");
+  return in_first == 0 ? Negatives::kNoMap : Negatives::kEither;
+}
+
+// Rows that no branch takes keep those of `base`.
+StatusOr<Node*> KeepBase(Builder& builder, const std::vector<Branch>& branches, Node* pooler,
+                         Node* base) {
+  Node* taken = branches[0].mask;
+  for (size_t i = 1; i < branches.size(); ++i) {
+    ASSIGN_OR_RETURN(taken, builder.Add(Op("max"), {taken, branches[i].mask}));
+  }
+  return builder.Add(Op("where"), {taken, pooler, base});
+}
+
 // `branches` has the last assignment first, which is the one that counts. They overwrite `base`.
-StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branches,
-                            const Node& base) {
+StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branches, Node& base) {
   RETURN_IF_ERROR(CheckAlike(builder, branches));
   const Node& first = *branches.back().roi;
   const LevelRule rule(*branches[0].level);
@@ -246,12 +283,17 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
     if (next <= least) return Invalid("the level does not rise with the area");
     least = next;
   }
+  ASSIGN_OR_RETURN(const Negatives negatives, FollowNegativeAreas(rule, branches));
+  const bool zeros = negatives == Negatives::kNoMap && scales.size() > 1 && IsZeros(&base);
   Attributes attributes = first.attributes;
+  attributes["negative_area"] = zeros ? "zeros" : "first_map";
   attributes["scale"] = 1.0f;
   attributes["scales"] = scales;
   attributes["areas"] = areas;
   builder.set_source(first.source);
   ASSIGN_OR_RETURN(Node * pooler, builder.Add(*first.op, operands, attributes));
+  if (!zeros && negatives != Negatives::kFirstMap)
+    return KeepBase(builder, branches, pooler, &base);
   if (!base.is("reshape") || Product(base.type.shape) == Product(base.data().type.shape))
     return pooler;
   // Each call must still show that the base has one row for each box.
@@ -262,20 +304,21 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
 }  // namespace
 
 void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
-  absl::flat_hash_set<const Node*> inner;
+  absl::flat_hash_set<const Node*> inner, poolers;
   for (const Node& node : graph.nodes) {
     if (BranchOf(node)) inner.insert(node.operands[2]);
   }
   RewriteEach(graph, [&](Builder& builder, const Node& last) -> Node* {
     std::vector<Branch> branches;
     Nodes members;
-    const Node* node = &last;
-    for (; !inner.contains(&last) && BranchOf(*node); node = node->operands[2]) {
+    Node* base = nullptr;
+    for (const Node* node = &last; !inner.contains(&last) && BranchOf(*node); node = base) {
+      base = node->operands[2];
       branches.push_back(*BranchOf(*node));
       members.insert(members.begin(), {branches.back().roi, node});
     }
     if (branches.empty()) return nullptr;
-    const StatusOr<Node*> pooler = BuildPooler(builder, branches, *node);
+    const StatusOr<Node*> pooler = BuildPooler(builder, branches, *base);
     if (!pooler.ok()) {
       refusals.emplace_back("pyramid", members,
                             Cat(pooler.status().message(), ", so each map pools every box"));
@@ -284,11 +327,12 @@ void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
     if (!SameElements((*pooler)->type, last.type)) return nullptr;
     (*pooler)->type.layout = last.type.layout;
     for (const Node* member : members) graph.sources[member->source] = (*pooler)->source;
+    poolers.insert(*pooler);
     return *pooler;
   }).IgnoreError();
   graph.RemoveDeadNodes();
   for (const Node& node : graph.nodes) {
-    if (!node.is("where") || BranchOf(node)) continue;
+    if (!node.is("where") || BranchOf(node) || poolers.contains(&node)) continue;
     Nodes near = {node.operands[1]};
     near.insert(near.end(), node.operands[1]->operands.begin(), node.operands[1]->operands.end());
     for (const Node* roi : near) {

@@ -91,6 +91,7 @@ bool PoolBox(const Evaluation& e, const std::vector<RoiLevel>& levels, int list,
   const roi::Settings& settings = level.settings;
   const Tensor& map = e.operands[level.operand];
   if (!roi::IsValid(box, image, map.shape[0])) return false;
+  if (roi::HasNegativeArea(box) && DropsNegativeAreas(e.node)) return true;
   const roi::Axis y(box[1], box[3], settings.bins_y, map.shape[2], settings);
   const roi::Axis x(box[0], box[2], settings.bins_x, map.shape[3], settings);
   const bool spreads = e.node.get<bool>("position_sensitive");
@@ -136,6 +137,10 @@ float PositionByRule(const Node& node, float area) {
 }  // namespace
 
 int CountLevels(const Node& node) { return std::max<int>(node.get<Numbers>("scales").size(), 1); }
+
+bool DropsNegativeAreas(const Node& node) {
+  return CountLevels(node) > 1 && node.get<std::string>("negative_area") == "zeros";
+}
 
 float LeastArea(const std::function<bool(float)>& reaches) {
   uint32_t low = 0, high = std::bit_cast<uint32_t>(INFINITY);  // Floats order as their bits do.
@@ -193,7 +198,8 @@ std::vector<OpDef> RoiOps() {
       {"level_range", Ints{}},
       {"canonical_size", 224.0f},
       {"canonical_level", int64_t{4}},
-      {"finest_size", 56.0f}};
+      {"finest_size", 56.0f},
+      {"negative_area", "zeros", {"zeros", "first_map"}}};
   return {{"roi_align", OpKind::kAnchor, "boxes, batch, map, ..., [boxes, batch], ...",
            Cat("[RoIAlign](roi.md) on one map or a pyramid. `ratio` is at most ", kMaxRatio), 3,
            kAnyCount, attributes, RoiAlignShape, EvaluateRoiAlign, kRoiMap}};

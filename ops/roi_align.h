@@ -24,6 +24,8 @@ struct BoxList {
 };
 
 int CountLevels(const Node& node);
+/// Whether a box that `roi::HasNegativeArea` pools to 0. It is still a valid box.
+bool DropsNegativeAreas(const Node& node);
 std::vector<RoiLevel> LevelsOf(const Node& node);
 std::vector<BoxList> BoxListsOf(const Node& node);
 

@@ -13,7 +13,7 @@ struct Arguments {
   HostOperand<4> map, out;
   int64_t rois, images, channels, height, width;
   int64_t bins_y, bins_x, scale_bits, ratio, aligned, mode, position_sensitive;
-  int64_t least_area_bits, area_limit_bits;
+  int64_t least_area_bits, area_limit_bits, drops_negative_areas;
   int64_t invalid_boxes;
 };
 
@@ -70,6 +70,7 @@ void RoiAlignOnHost(const int64_t* arguments, int64_t r, std::byte*) {
   if (area < FromBits(a.least_area_bits) || area >= FromBits(a.area_limit_bits)) return;
   const bool valid = roi::IsValid(box, image, a.images);
   if (!valid) CountInvalidBox(a.invalid_boxes);
+  const bool dropped = a.drops_negative_areas && roi::HasNegativeArea(box);
 
   const roi::Settings settings{static_cast<int>(a.bins_y), static_cast<int>(a.bins_x),
                                FromBits(a.scale_bits), static_cast<int>(a.ratio), a.aligned != 0};
@@ -83,7 +84,7 @@ void RoiAlignOnHost(const int64_t* arguments, int64_t r, std::byte*) {
       const int py = bin / a.bins_x, px = bin % a.bins_x;
       float results[kChannels] = {};
       a.map.Visit([&](const auto* map) {
-        if (!valid) return;
+        if (!valid || dropped) return;
         map += image * a.map.stride[0] + c * step + a.position_sensitive * bin * a.map.stride[1];
         PoolChannels(a, y, x, py, px, map, step, count, results);
       });

@@ -12,7 +12,7 @@ struct Arguments {
   AnyTensor<4> map, out;
   i64 rois, images, channels, height, width;
   i64 bins_y, bins_x, scale_bits, ratio, aligned, mode, position_sensitive;
-  i64 least_area_bits, area_limit_bits;
+  i64 least_area_bits, area_limit_bits, drops_negative_areas;
   i64 invalid_boxes;
 };
 
@@ -37,7 +37,9 @@ DEVICE void RoiAlign(const Arguments& a) {
   const i64 image = a.batch.Load<i64>(r * a.batch.stride[0]);
 
   float value = 0;
-  if (roi::IsValid(box, image, a.images)) {
+  if (!roi::IsValid(box, image, a.images)) {
+    if (channel == 0 && py == 0 && px == 0) atomicAdd(Global<u32>(a.invalid_boxes), 1);
+  } else if (!a.drops_negative_areas || !roi::HasNegativeArea(box)) {
     const roi::Settings settings{static_cast<int>(a.bins_y),
                                  static_cast<int>(a.bins_x),
                                  __uint_as_float(a.scale_bits),
@@ -52,8 +54,6 @@ DEVICE void RoiAlign(const Arguments& a) {
     value = roi::PoolBin<float>(settings.mode, y, x, py, px, [&](int row, int column) {
       return Widen(plane[row * a.map.stride[2] + column * a.map.stride[3]]);
     });
-  } else if (channel == 0 && py == 0 && px == 0) {
-    atomicAdd(Global<u32>(a.invalid_boxes), 1);
   }
   a.out.Store(
       r * a.out.stride[0] + channel * a.out.stride[1] + py * a.out.stride[2] + px * a.out.stride[3],

@@ -49,6 +49,7 @@ void WeighBox(const BoxWeighing& a, const int64_t* levels, int64_t r) {
   float box[4];
   const int64_t image = a.list.Load(r, box);
   if (!roi::IsValid(box, image, a.images)) return CountInvalidBox(a.invalid_boxes);
+  if (a.drops_negative_areas && roi::HasNegativeArea(box)) return;
 
   int64_t level = a.levels - 1;
   while (roi::Area(box) < FromBits(levels[4 * level + 3])) --level;

@@ -32,8 +32,8 @@ inline bool MergesTerms(int64_t ratio, roi::Mode mode) {
 /// Each level's height, width, and the bits of its scale and its least area follow.
 struct BoxWeighing {
   HostBoxes list;
-  int64_t count, records, record_words, images, bins_y, bins_x, ratio, aligned, mode, invalid_boxes,
-      levels;
+  int64_t count, records, record_words, images, bins_y, bins_x, ratio, aligned, mode,
+      drops_negative_areas, invalid_boxes, levels;
 };
 
 struct BoxOrdering {

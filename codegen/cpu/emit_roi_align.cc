@@ -104,6 +104,7 @@ class Pooler {
       all.insert(all.end(), {list.count, records + list.first * record_words_ * 4, record_words_,
                              schedule.map().view.shape[0], settings_.bins_y, settings_.bins_x,
                              settings_.ratio, settings_.aligned, static_cast<int>(settings_.mode),
+                             DropsNegativeAreas(*schedule.anchor),
                              Dim::Symbol(symbols::kInvalidBoxes), std::ssize(levels_)});
       for (const RoiLevel& level : levels_) {
         const Shape& shape = MapOf(level).view.shape;

@@ -28,6 +28,8 @@ void ChooseBoxAndLevel(const Schedule& schedule, const std::vector<RoiLevel>& le
                     : Cat("if (roi::Area(box.corners) >= ", source.Float(level.least_area), ") "),
                 "level = {", fields, ", ", source.Float(level.settings.scale), "};");
   }
+  if (DropsNegativeAreas(*schedule.anchor))  // Every sample is then off the map.
+    source.Line("if (roi::HasNegativeArea(box.corners)) level.height = 0;");
 }
 
 }  // namespace

@@ -32,6 +32,11 @@ PORTABLE float Area(const float (&box)[4]) {
   return fminf(fmaxf(Times(box[2] - box[0], box[3] - box[1]), 0), 0x1.fffffep127f);
 }
 
+// Whether the square root of its area is NaN, so that the frameworks' pyramids give it no map.
+PORTABLE bool HasNegativeArea(const float (&box)[4]) {
+  return !(Times(box[2] - box[0], box[3] - box[1]) >= 0);
+}
+
 // Two neighbours along one axis, and the weight of the second. `low` is -1 outside the map.
 struct Sample {
   int low, high;

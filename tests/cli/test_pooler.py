@@ -1,10 +1,12 @@
 """An exported pooler that was tampered with gives its own answer, or is refused by name."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from cli_harness import Case, assert_close, exported
+from cli_harness import DEVICES, Case, assert_close, exported, node
 
 POOLERS = ["torchvision_pooler.traced", "detectron2_pooler.traced", "mmdet_pooler.dynamo"]
 
@@ -24,7 +26,7 @@ def own_answer(proto, inputs):
 
 
 def nodes_of(proto, op):
-    return [node for node in proto.graph.node if node.op_type == op]
+    return [it for it in proto.graph.node if it.op_type == op]
 
 
 def scalars(proto):
@@ -109,3 +111,60 @@ def test_the_rule_can_be_turned_off(tmp_path):
     case = Case(tmp_path, path, inputs)
     assert_close(case.run("--disable=pyramid")["out0"], expected["out0"])
     assert sum("roi_align" in kernel["ops"] for kernel in case.kernels("--disable=pyramid")) == 4
+
+
+# Negative areas, two negative sides, no area, a side that overflows and a corner that is NaN.
+ODD_BOXES = np.float32(
+    [
+        [100, 20, 40, 90],
+        [10, 250, 240, 5],
+        [20, 20, 19.999, 20.001],
+        [150, 160, 10, 20],
+        [30, 40, 30, 10],
+        [30, 40, 30, 40],
+        [-3e38, 5, 3e38, 5],
+        [np.nan, 5, 50, 60],
+        [10, 10, 50, 50],
+    ]
+)
+
+
+def with_odd_boxes(name, count=None):
+    proto, inputs = load(name)
+    for level in nodes_of(proto, "RoiAlign"):  # ONNX Runtime cannot adapt to a negative side.
+        next(it for it in level.attribute if it.name == "sampling_ratio").i = 2
+    key = list(inputs)[-1]
+    inputs[key] = np.pad(ODD_BOXES[:count], [(0, 0), (inputs[key].shape[1] - 4, 0)])
+    return proto, inputs
+
+
+@pytest.mark.parametrize("name", [*POOLERS, "torchvision_pooler.dynamo", "mmdet_pooler.traced"])
+def test_a_box_of_negative_area_gets_no_map(name, tmp_path):
+    proto, inputs = with_odd_boxes(name)
+    case, (expected,) = Case(tmp_path, proto, inputs), own_answer(proto, inputs)
+    assert not expected[-len(ODD_BOXES) :][:3].any()
+    flag_sets = [[], ["--no-fuse"]] if name == POOLERS[0] else [[]]
+    for device, flags in itertools.product(DEVICES, flag_sets):
+        assert_close(case.run(*flags, device=device)["out0"], expected)
+    assert [kernel["kind"] for kernel in case.kernels()] == ["roi_align"]
+
+
+@pytest.mark.parametrize("fill", [0, 7])
+@pytest.mark.parametrize("least_area", [None, 0, -1000])
+def test_a_box_of_negative_area_follows_the_graph(least_area, fill, tmp_path):
+    """It may be clamped or shifted before its root is taken, and may overwrite other than zeros."""
+    proto, inputs = with_odd_boxes("torchvision_pooler.traced", 6)
+    graph = proto.graph
+    if least_area is not None:
+        (root,) = nodes_of(proto, "Sqrt")
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(least_area, "f4"), "least"))
+        raised = node("Sub" if least_area else "Max", f"{root.input[0]},least", "raised")
+        root.input[0] = "raised"
+        graph.node.insert(list(graph.node).index(root), raised)
+    base = nodes_of(proto, "ScatterElements")[0].input[0]
+    (filler,) = [it for it in graph.node if base in it.output]
+    filler.attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32([fill])))
+    case, (expected,) = Case(tmp_path, proto, inputs), own_answer(proto, inputs)
+    assert (expected[0] == fill).all() == (least_area != 0)
+    assert_close(case.run()["out0"], expected)
+    assert sum("roi_align" in kernel["ops"] for kernel in case.kernels()) == 1

@@ -56,8 +56,18 @@ TEST(Levels, EveryRuleStepsAtEachDoublingAndStopsAtTheEnds) {
     EXPECT_THAT(OfSquares(rule, {0, 1, 223.999, 224, 447.998, 448, 5000}),
                 ElementsAre(2, 2, 3, 4, 4, 5, 5))
         << rule;
-    EXPECT_THAT(Levels(rule, {{56, 896}, {-500, 500}, {-500, -500}}), ElementsAre(4, 2, 5)) << rule;
+    EXPECT_THAT(Levels(rule, {{56, 896}, {-500, 500}, {-500, -500}}), ElementsAre(4, 0, 5)) << rule;
   }
+}
+
+TEST(Levels, ANegativeAreaHasNoMapUnlessTheOpSaysSo) {
+  const std::vector<std::pair<float, float>> sides = {{-9, 9}, {9, -1e-30}, {-9, 0}, {-30, -30}};
+  for (const std::string mode : {"avg", "max_sample", "max_corner"}) {
+    EXPECT_THAT(Levels(Cat("areas=[100,400,400], mode=", mode), sides),
+                ElementsAre(0, 0, testing::Gt(0), testing::Gt(0)));
+  }
+  EXPECT_THAT(Levels("areas=[100,400,400], negative_area=first_map", sides),
+              ElementsAre(2, 2, 2, 5));
 }
 
 TEST(Levels, TheRulesConstantsAndRangeMayChange) {
