@@ -1,5 +1,6 @@
 #include "frontend/extents.h"
 
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -57,17 +58,18 @@ std::optional<Shape> KnownElements(const Node& node) {
   return values.ok() ? std::optional(ToShape(*values)) : std::nullopt;
 }
 
-std::optional<Dim> Scaled(const Dim& extent, float scale) {
-  constexpr int kMaxDenominator = 1024;
-  if (!(std::abs(scale) <= 0x1p20f)) return std::nullopt;
-  if (extent.constant())
-    return CastElement<int64_t>(std::floor(static_cast<float>(*extent.constant()) * scale));
-  for (int denominator = 1; denominator <= kMaxDenominator; ++denominator) {
-    const int64_t numerator = std::llround(static_cast<double>(scale) * denominator);
-    if (static_cast<float>(static_cast<double>(numerator) / denominator) == scale)
-      return extent * numerator / denominator;
+// A fraction lets shapes be proved equal, and gives the same as fp32 if the factor is within half a
+// unit in the last place of it. With so small a numerator, that holds for extents up to 2^19.
+Dim Scaled(const Dim& extent, float factor, bool divides) {
+  constexpr int kMaxTerm = 1024, kMaxOddNumerator = 15;
+  for (int under = 1; !extent.constant() && under <= kMaxTerm && factor <= kMaxTerm; ++under) {
+    const double product = static_cast<double>(factor) * under, over = std::round(product);
+    if (!(over >= 1) || std::abs(product - over) > over * 0x1p-25) continue;
+    const auto numerator = static_cast<uint32_t>(divides ? under : over);
+    if (numerator >> std::countr_zero(numerator) > kMaxOddNumerator) break;
+    return extent * numerator / static_cast<int64_t>(divides ? over : under);
   }
-  return std::nullopt;
+  return Scale(extent, factor, divides);
 }
 
 void ExtentFolder::Learn(const Shape& shape) {
@@ -193,12 +195,10 @@ std::optional<Shape> ExtentFolder::FoldRounding(const Node& node) {
   const StatusOr<Numbers> numbers = ToVector<float>(factors.value);
   for (size_t i = 0; values && i < values->size(); ++i) {
     Dim& value = (*values)[i];
-    const float number = numbers.ok() ? (*numbers)[i % numbers->size()] : 0,
-                scale = scaling.is("mul") ? number : 1 / number;
+    const float factor = numbers.ok() ? (*numbers)[i % numbers->size()] : 0;
+    if (!std::isnormal(factor) || factor < 0 || !IsNonNegative(value)) return std::nullopt;
     const int sign = node.is("ceil") ? -1 : 1;
-    const std::optional<Dim> rounded = Scaled(value * sign, scale);
-    if (!rounded || !(scale > 0) || !IsNonNegative(value)) return std::nullopt;
-    value = *rounded * sign;
+    value = Scaled(value * sign, factor, scaling.is("div")) * sign;
   }
   if (values) Learn(*values);
   return values;

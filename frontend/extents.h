@@ -9,8 +9,8 @@ namespace detfuse {
 /// The elements in row-major order, if they are whole numbers that are known before any call.
 std::optional<Shape> KnownElements(const Node& node);
 
-/// `extent * scale`, rounded down. A symbolic extent needs a scale that is a simple fraction.
-std::optional<Dim> Scaled(const Dim& extent, float scale);
+/// As `Scale`, in a simpler form where there is one.
+Dim Scaled(const Dim& extent, float factor, bool divides = false);
 
 class ExtentFolder {
  public:

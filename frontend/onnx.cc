@@ -22,9 +22,9 @@ Status CheckShapeNames(const OnnxFile& file, const LoadOptions& options, const C
 
 }  // namespace
 
-StatusOr<Graph> ImportOnnx(std::string bytes, const Path& folder, const LoadOptions& options,
+StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options,
                            std::vector<Refusal>& refusals) {
-  ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, folder));
+  ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, path));
   std::string().swap(bytes);
   ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file.model.graph(), options.from, options.to));
   RETURN_IF_ERROR(CheckShapeNames(file, options, cut));

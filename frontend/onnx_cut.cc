@@ -21,9 +21,13 @@ StatusOr<int> FindOpset(const onnx::ModelProto& model) {
 
 }  // namespace
 
-StatusOr<OnnxFile> OnnxFile::Parse(std::string_view bytes, const Path& folder) {
+StatusOr<OnnxFile> OnnxFile::Parse(std::string_view bytes, const Path& path) {
   if (bytes.size() > INT_MAX) return Invalid("it is past ONNX's limit of 2 GiB");
-  OnnxFile file{onnx::DecodeModel(bytes).value_or(onnx::ModelProto()), 0, folder};
+  OnnxFile file{onnx::DecodeModel(bytes).value_or(onnx::ModelProto()), 0, path};
+  if (!file.model.has_graph() && bytes.size() > 4 && bytes.substr(4).starts_with("ORTM")) {
+    return Invalid(
+        "it is in ONNX Runtime's own ORT format; give the .onnx file that it was made from");
+  }
   if (!file.model.has_graph()) return Invalid("it is not an ONNX model, or is cut short");
   RETURN_IF_ERROR(CheckNodeCount(file.model.graph().node().size()));
   ASSIGN_OR_RETURN(file.opset, FindOpset(file.model));
@@ -42,9 +46,18 @@ std::string Describe(const onnx::NodeProto& proto) {
 std::vector<std::string> NamesRead(const onnx::NodeProto& proto) {
   std::vector<std::string> names(proto.input().begin(), proto.input().end());
   for (const onnx::AttributeProto& attribute : proto.attribute()) {
-    for (const onnx::NodeProto& inner : attribute.g().node())
-      std::ranges::move(NamesRead(inner), std::back_inserter(names));
-    for (const auto& output : attribute.g().output()) names.push_back(output.name());
+    const onnx::GraphProto& graph = attribute.g();
+    std::set<std::string> own;
+    const auto read = [&](const std::string& name) {
+      if (!own.contains(name)) names.push_back(name);
+    };
+    for (const auto& input : graph.input()) own.insert(input.name());
+    for (const auto& tensor : graph.initializer()) own.insert(tensor.name());
+    for (const onnx::NodeProto& inner : graph.node()) {
+      std::ranges::for_each(NamesRead(inner), read);
+      own.insert(inner.output().begin(), inner.output().end());
+    }
+    for (const auto& output : graph.output()) read(output.name());
   }
   std::erase(names, "");
   return names;

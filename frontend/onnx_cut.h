@@ -12,15 +12,15 @@ inline constexpr int kFirstOpset = 10, kLastOpset = 25;
 struct OnnxFile {
   onnx::ModelProto model;
   int opset = 0;
-  Path folder;  // Of its external data.
+  Path path;  // Of the file or, if it is in memory, of the folder with its external data.
 
-  static StatusOr<OnnxFile> Parse(std::string_view bytes, const Path& folder);
+  static StatusOr<OnnxFile> Parse(std::string_view bytes, const Path& path);
 };
 
 std::string NameOf(const onnx::NodeProto& proto);
 /// `Conv node "stem"`.
 std::string Describe(const onnx::NodeProto& proto);
-/// A node's inputs, and every name that its subgraphs use.
+/// A node's inputs, and the names that its subgraphs take from outside.
 std::vector<std::string> NamesRead(const onnx::NodeProto& proto);
 
 struct Cut {

@@ -25,7 +25,7 @@ Importer::Importer(const OnnxFile& file, const LoadOptions& options, InferredTen
       options_(options),
       inferred_(std::move(inferred)),
       pins_(std::move(pins)),
-      state_(graph_, file.folder, file.opset) {
+      state_(graph_, file.path, file.opset) {
   for (const auto& [name, shape] : options.shapes) {
     for (const Dim& extent : shape) {
       if (const auto symbol = extent.symbol()) Symbol(*symbol);
@@ -127,7 +127,7 @@ std::optional<Shape> Importer::SizesIn(const std::string& name) {
   return sizes;
 }
 
-StatusOr<Node*> Importer::Find(const std::string& name) {
+StatusOr<Node*> Importer::Lookup(const std::string& name) {
   if (const auto found = values_.find(name); found != values_.end()) return found->second;
   if (const auto found = unbuilt_.find(name); found != unbuilt_.end()) {
     return Invalid(Quoted(name), " comes from ", found->second,
@@ -137,9 +137,31 @@ StatusOr<Node*> Importer::Find(const std::string& name) {
   if (initializer == initializers_.end()) {
     return Invalid(Quoted(name), " is no input, dense initializer or result of an earlier node");
   }
-  ASSIGN_OR_RETURN(const Tensor tensor, Annotate(state_.tensors.Import(*initializer->second),
-                                                 Cat("initializer ", Quoted(name))));
-  return values_[name] = state_.builder.Constant(tensor, name);
+  ASSIGN_OR_RETURN(Node * constant, Annotate(state_.Constant(*initializer->second, name),
+                                             Cat("initializer ", Quoted(name))));
+  return values_[name] = constant;
+}
+
+StatusOr<Node*> Importer::Find(const std::string& name) {
+  ASSIGN_OR_RETURN(Node * value, Lookup(name));
+  if (state_.doubles.Holds(value)) return Annotate(Doubles::Refusal(), Quoted(name));
+  return value;
+}
+
+// A branch's names hide those outside it, and end with it.
+template <class Result>
+Result Importer::InScopeOf(const onnx::GraphProto& branch, const std::function<Result()>& work) {
+  auto outer = std::tuple(values_, unbuilt_, lost_, initializers_, nested_);
+  nested_ = true;
+  for (const auto& tensor : branch.initializer()) {
+    initializers_[tensor.name()] = &tensor;
+    values_.erase(tensor.name());
+    unbuilt_.erase(tensor.name());
+    lost_.erase(tensor.name());
+  }
+  Result result = work();
+  std::tie(values_, unbuilt_, lost_, initializers_, nested_) = std::move(outer);
+  return result;
 }
 
 // The branch that an `If` takes becomes part of the graph.
@@ -154,28 +176,26 @@ StatusOr<std::vector<Node*>> Importer::Inline(const onnx::NodeProto& branching,
                                         condition->front() != 0 ? "then_branch" : "else_branch",
                                         &onnx::AttributeProto::name);
   if (branch == branching.attribute().end()) return Invalid("it lacks a branch");
-  for (const auto& tensor : branch->g().initializer()) {
-    initializers_[tensor.name()] = &tensor;
-    values_.erase(tensor.name());
-  }
-  for (const onnx::NodeProto& node : branch->g().node()) {
-    if (!AllOnnxRules().contains(OperatorOf(node)))
-      return Invalid(Describe(node), " is not supported");
-    RETURN_IF_ERROR(Add(node, true));
-  }
-  std::vector<Node*> outputs;
-  for (const auto& output : branch->g().output()) {
-    ASSIGN_OR_RETURN(outputs.emplace_back(), Find(output.name()));
-  }
-  return outputs;
+  using Outputs = StatusOr<std::vector<Node*>>;
+  return InScopeOf<Outputs>(branch->g(), [&]() -> Outputs {
+    for (const onnx::NodeProto& node : branch->g().node()) {
+      if (!AllOnnxRules().contains(OperatorOf(node)))
+        return Invalid(Describe(node), " is not supported");
+      RETURN_IF_ERROR(Add(node));
+    }
+    std::vector<Node*> outputs;
+    for (const auto& output : branch->g().output()) {
+      ASSIGN_OR_RETURN(outputs.emplace_back(), Lookup(output.name()));
+    }
+    return outputs;
+  });
 }
 
-// The subgraphs of different nodes may use the same names.
-Status Importer::Add(const onnx::NodeProto& proto, bool nested) {
+Status Importer::Add(const onnx::NodeProto& proto) {
   std::vector<Node*> inputs(proto.input_size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (proto.input()[i].empty()) continue;
-    ASSIGN_OR_RETURN(inputs[i], Find(proto.input()[i]));
+    ASSIGN_OR_RETURN(inputs[i], Lookup(proto.input()[i]));
   }
   state_.builder.set_source(NameOf(proto));
   graph_.sources.try_emplace(NameOf(proto), NameOf(proto));
@@ -184,10 +204,12 @@ Status Importer::Add(const onnx::NodeProto& proto, bool nested) {
                                                          : ImportNode(proto, inputs, state_));
   for (int i = 0; i < proto.output_size(); ++i) {
     const std::string& name = proto.output()[i];
-    if (name.empty() || cut_at_.contains(name)) continue;
-    if (!nested && (initializers_.contains(name) || values_.contains(name)))
+    if (name.empty() || (!nested_ && cut_at_.contains(name))) continue;
+    if (!nested_ && (initializers_.contains(name) || values_.contains(name)))
       return Invalid(Quoted(name), " is defined twice");
+    if (nested_) lost_.erase(name);
     if (i >= std::ssize(results)) {
+      values_.erase(name);
       unbuilt_[name] = Describe(proto);
       continue;
     }
@@ -197,21 +219,20 @@ Status Importer::Add(const onnx::NodeProto& proto, bool nested) {
   return {};
 }
 
-// It leaves no name or failure behind.
+// It leaves no failure behind.
 std::vector<Outline> Importer::OutlineBranch(const onnx::GraphProto& branch) {
   const size_t failures = failures_.size();
-  const auto outer = std::tuple(values_, lost_, initializers_);
-  for (const auto& tensor : branch.initializer()) initializers_[tensor.name()] = &tensor;
-  for (const onnx::NodeProto& node : branch.node()) Try(node);
-  std::vector<Outline> outlines;
-  for (const auto& output : branch.output()) {
-    const StatusOr<Node*> value = Find(output.name());
-    if (!value.ok()) break;
-    outlines.push_back(Outline::Of((*value)->type));
-  }
-  failures_.resize(failures);
-  std::tie(values_, lost_, initializers_) = outer;
-  return outlines;
+  return InScopeOf<std::vector<Outline>>(branch, [&] {
+    for (const onnx::NodeProto& node : branch.node()) Try(node);
+    std::vector<Outline> outlines;
+    for (const auto& output : branch.output()) {
+      const StatusOr<Node*> value = Find(output.name());
+      if (!value.ok()) break;
+      outlines.push_back(Outline::Of((*value)->type));
+    }
+    failures_.resize(failures);
+    return outlines;
+  });
 }
 
 // Of an `If`, what its branches have in common.
@@ -241,8 +262,9 @@ void Importer::PassOver(const onnx::NodeProto& proto) {
   const std::vector<Outline> outlines = OutlineOf(proto);
   for (size_t i = 0; i < proto.output().size(); ++i) {
     const std::string& name = proto.output()[i];
+    if (nested_) values_.erase(name);
     if (name.empty() || values_.contains(name)) continue;
-    const auto declared = declared_.find(name);
+    const auto declared = nested_ ? declared_.end() : declared_.find(name);
     StatusOr<Type> type = Invalid("");
     if (i < outlines.size()) {
       type = Type{outlines[i].dtype};
@@ -308,7 +330,7 @@ bool Importer::Try(const onnx::NodeProto& proto) {
   if (!AllOnnxRules().contains(OperatorOf(proto))) {
     failures_.push_back({&proto, ""});
   } else if (!FindUntyped(proto)) {
-    const Status status = Add(proto, false);
+    const Status status = Add(proto);
     if (status.ok()) return true;
     // The builder's errors name the op that the node became.
     const std::string message = Cat(status.message());

@@ -62,10 +62,14 @@ class Importer {
   StatusOr<Type> InputType(const std::string& name);
   Status AddInput(const std::string& name);
   std::optional<Shape> SizesIn(const std::string& name);
+  StatusOr<Node*> Lookup(const std::string& name);
+  /// The same, but not a float64 constant, which only an operator's rule may see.
   StatusOr<Node*> Find(const std::string& name);
+  template <class Result>
+  Result InScopeOf(const onnx::GraphProto& branch, const std::function<Result()>& work);
   StatusOr<std::vector<Node*>> Inline(const onnx::NodeProto& branching,
                                       const std::vector<Node*>& inputs);
-  Status Add(const onnx::NodeProto& proto, bool nested);
+  Status Add(const onnx::NodeProto& proto);
   void FindUnsupportedInside(const onnx::NodeProto& proto, const onnx::NodeProto& outermost);
   std::vector<Outline> OutlineBranch(const onnx::GraphProto& branch);
   std::vector<Outline> OutlineOf(const onnx::NodeProto& proto);
@@ -87,6 +91,7 @@ class Importer {
   std::set<std::string> taken_;
   std::vector<Failure> failures_;
   std::string stray_;
+  bool nested_ = false;  // Within a branch.
 };
 
 }  // namespace detfuse

@@ -1,4 +1,5 @@
 // Pointwise operators and matrix products.
+#include <algorithm>
 #include <limits>
 
 #include "frontend/onnx_node.h"
@@ -8,7 +9,10 @@ namespace detfuse {
 namespace {
 
 StatusOr<Node*> BatchNorm(Import& node) {
-  if (node.Int("training_mode", 0) != 0)
+  // Before opset 14, only the outputs for the statistics say so.
+  const auto& outputs = node.proto.output();
+  if (node.Int("training_mode", 0) != 0 ||
+      std::count(outputs.begin() + 1, outputs.end(), "") != std::ssize(outputs) - 1)
     return Invalid("it is in training mode; export after eval()");
   node.Float("momentum", 0);
   std::vector<Node*> operands = node.inputs;
@@ -41,16 +45,20 @@ StatusOr<Node*> HardSigmoid(Import& node) {
                                    node.Scalar(node.Float("beta", 0.5f))});
 }
 
-StatusOr<Node*> CastTo(Import& node, DType type) {
-  node.Int("saturate", 1);  // These two are for 8-bit floats.
-  node.Read("round_mode", Import::Proto::STRING);
-  return node.inputs[0]->type.dtype == type ? node.inputs[0]
-                                            : node.Add("cast", {node.inputs[0]}, {}, type);
+StatusOr<Node*> InType(const Import& node, Node* x, DType type) {
+  return x->type.dtype == type ? x : node.Add("cast", {x}, {}, type);
 }
 
+// For `CastLike` too.
 StatusOr<Node*> Cast(Import& node) {
-  ASSIGN_OR_RETURN(const DType type, ImportDType(node.Int("to", 0)));
-  return CastTo(node, type);
+  node.Int("saturate", 1);  // These two are for 8-bit floats.
+  node.Read("round_mode", Import::Proto::STRING);
+  Doubles& doubles = node.state.doubles;
+  Node *x = node.inputs[0], *like = node.Optional(1);
+  const int64_t to = like ? 0 : node.Int("to", 0);
+  if (to == onnx::TensorProto::DOUBLE || doubles.Holds(like)) return doubles.From(*x);
+  ASSIGN_OR_RETURN(const DType type, like ? like->type.dtype : ImportDType(to));
+  return doubles.Holds(x) ? doubles.To(*x, type) : InType(node, x, type);
 }
 
 StatusOr<Node*> Mod(Import& node) {
@@ -85,12 +93,36 @@ StatusOr<Node*> Pow(Import& node) {
   ASSIGN_OR_RETURN(const Numbers powers, node.Floats(1));
   const float power = powers.size() == 1 && node.rank(1) <= node.rank() ? std::abs(powers[0]) : 0;
   Node *x = node.inputs[0], *result = x;
-  if (!IsFloat(x->type.dtype) || (power != 0.5f && power != 1 && power != 2 && power != 3))
+  if (!IsFloat(node.dtype()) || (power != 0.5f && power != 1 && power != 2 && power != 3))
     return Invalid("it is supported only on floats, to a power of ±0.5, ±1, ±2 or ±3");
-  for (int i = power == 0.5f ? 0 : 1; i < static_cast<int>(std::ceil(power)); ++i) {
-    ASSIGN_OR_RETURN(result, i == 0 ? node.Add("sqrt", {x}) : node.Add("mul", {result, x}));
+  const bool inverts = powers[0] < 0;
+  if (power == 0.5f) {
+    ASSIGN_OR_RETURN(result, node.Add("sqrt", {x}, {}, node.TypeOfStep(!inverts)));
   }
-  return powers[0] > 0 ? result : node.Add("div", {node.Scalar(1), result}, {}, x->type.dtype);
+  if (powers[0] == -0.5f) {  // The root of -0 is -0.
+    ASSIGN_OR_RETURN(result, node.Add("abs", {result}));
+  }
+  for (int i = static_cast<int>(power); i > 1; --i) {
+    ASSIGN_OR_RETURN(result, node.Add("mul", {result, x}, {}, node.TypeOfStep(i == 2 && !inverts)));
+  }
+  return inverts ? node.Add("div", {node.Scalar(1), result}, {}, node.dtype()) : result;
+}
+
+// From opset 23 the division has a type of its own. Before, the text leaves that open, and ONNX
+// Runtime divides in fp32.
+Status DivideAsStated(Import& node, Node*& x, Node*& scale) {
+  const int64_t stated = node.Int("precision", 0);
+  ASSIGN_OR_RETURN(const DType type, stated != 0       ? ImportDType(stated)
+                                     : node.opset < 23 ? DType::kF32
+                                                       : scale->type.dtype);
+  if (!IsFloat(type)) return Invalid("it must divide floats, not ", type);
+  if (type == DType::kF32) return {};
+  ASSIGN_OR_RETURN(x, InType(node, x, type));
+  ASSIGN_OR_RETURN(scale, InType(node, scale, type));
+  ASSIGN_OR_RETURN(x, node.Add("div", {x, scale}, {}, DType::kF32));
+  ASSIGN_OR_RETURN(x, InType(node, x, type));
+  scale = node.Scalar(1);
+  return {};
 }
 
 StatusOr<Node*> Quantize(Import& node) {
@@ -100,6 +132,9 @@ StatusOr<Node*> Quantize(Import& node) {
                                      : stated == 0    ? DType::kU8
                                                       : ImportDType(stated));
   if (type != DType::kI8 && type != DType::kU8) return Invalid("it must give i8 or u8, not ", type);
+  if (stated != 0 && ImportDType(stated).value_or(DType::kF32) != type)
+    return Invalid("its output_dtype is not that of its zero point, ", type);
+  RETURN_IF_ERROR(DivideAsStated(node, operands[0], operands[1]));
   node.Int("saturate", 1);
   const float least = type == DType::kI8 ? -128 : 0;
   operands.insert(operands.end(), {node.Scalar(least), node.Scalar(least + 255)});
@@ -122,16 +157,18 @@ StatusOr<Node*> Gemm(Import& node) {
     ASSIGN_OR_RETURN(factors.emplace_back(),
                      node.Int(flag, 0) != 0 ? node.Transpose(matrix, {1, 0}) : matrix);
   }
-  const auto scaled = [&](Node* x, float factor) {
-    return factor == 1 ? x : node.Add("mul", {x, node.Scalar(factor)});
+  const auto scaled = [&](Node* x, float factor, bool last) {
+    return factor == 1 ? x : node.Add("mul", {x, node.Scalar(factor)}, {}, node.TypeOfStep(last));
   };
-  ASSIGN_OR_RETURN(Node * product, node.Add("matmul", factors));
-  ASSIGN_OR_RETURN(product, scaled(product, node.Float("alpha", 1)));
-  const float beta = node.Float("beta", 1);
-  if (node.Optional(2) == nullptr || beta == 0) return product;
-  ASSIGN_OR_RETURN(Node * bias, scaled(node.inputs[2], beta));
+  const float alpha = node.Float("alpha", 1), beta = node.Float("beta", 1);
+  const bool adds = node.Optional(2) && beta != 0;
+  ASSIGN_OR_RETURN(Node * product,
+                   node.Add("matmul", factors, {}, node.TypeOfStep(alpha == 1 && !adds)));
+  ASSIGN_OR_RETURN(product, scaled(product, alpha, !adds));
+  if (!adds) return product;
+  ASSIGN_OR_RETURN(Node * bias, scaled(node.inputs[2], beta, false));
   return node.Add(bias->type.shape == Shape{product->type.shape[1]} ? "bias_add" : "add",
-                  {product, bias});
+                  {product, bias}, {}, node.dtype());
 }
 
 // A vector is a row on the left and a column on the right, and its axis leaves the result.
@@ -162,7 +199,8 @@ OnnxRule Repeated(const std::string& op) {
   const auto build = [op](Import& node) -> StatusOr<Node*> {
     Node* result = node.inputs[0];
     for (size_t i = 1; i < node.inputs.size(); ++i) {
-      ASSIGN_OR_RETURN(result, node.Add(op, {result, node.inputs[i]}));
+      ASSIGN_OR_RETURN(result, node.Add(op, {result, node.inputs[i]}, {},
+                                        node.TypeOfStep(i + 1 == node.inputs.size())));
     }
     return result;
   };
@@ -177,9 +215,8 @@ OnnxRules MathRules() {
       {"Add", SameAs("add")},
       {"And", SameAs("min")},
       {"BatchNormalization", {5, 5, BatchNorm, "batch_norm", "Not in training mode"}},
-      {"Cast", {1, 1, Cast, "cast"}},
-      {"CastLike",
-       {2, 2, [](Import& node) { return CastTo(node, node.inputs[1]->type.dtype); }, "cast"}},
+      {"Cast", {1, 1, Cast, "cast", "From or to float64 only for constants"}},
+      {"CastLike", {2, 2, Cast, "cast"}},
       {"Ceil", SameAs("ceil")},
       {"Clip", {1, 3, Clip, "clip"}},
       {"DequantizeLinear", {2, 3, Dequantize, "dequantize", "For each tensor or each channel"}},
@@ -214,7 +251,7 @@ OnnxRules MathRules() {
       {"Reciprocal",
        {1, 1,
         [](Import& node) {
-          return node.Add("div", {node.Scalar(1), node.inputs[0]}, {}, node.inputs[0]->type.dtype);
+          return node.Add("div", {node.Scalar(1), node.inputs[0]}, {}, node.dtype());
         },
         "div"}},
       {"Relu", SameAs("relu")},

@@ -8,6 +8,12 @@
 
 namespace detfuse {
 
+StatusOr<Node*> ImportState::Constant(const onnx::TensorProto& proto, std::string name) {
+  ASSIGN_OR_RETURN(const Tensor tensor, tensors.Import(proto));
+  Node* constant = builder.Constant(tensor, std::move(name));
+  return proto.data_type() == onnx::TensorProto::DOUBLE ? doubles.Adopt(*constant) : constant;
+}
+
 Import::Import(const onnx::NodeProto& proto, std::vector<Node*> inputs, ImportState& state)
     : proto(proto), inputs(std::move(inputs)), opset(state.opset), state(state) {
   for (const Proto& attribute : proto.attribute()) unread_[attribute.name()] = &attribute;

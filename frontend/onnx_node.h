@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "frontend/extents.h"
+#include "frontend/onnx_doubles.h"
 #include "frontend/onnx_tensor.h"
 #include "frontend/selections.h"
 
@@ -11,13 +12,16 @@ namespace detfuse {
 
 /// What the nodes of one model share.
 struct ImportState {
-  ImportState(Graph& graph, Path folder, int opset)
-      : opset(opset), builder(graph), tensors(std::move(folder)) {}
+  ImportState(Graph& graph, Path model, int opset)
+      : opset(opset), builder(graph), tensors(std::move(model)) {}
+
+  StatusOr<Node*> Constant(const onnx::TensorProto& proto, std::string name = "");
 
   int opset;
   Builder builder;
   TensorImporter tensors;
   ExtentFolder extents{builder};
+  Doubles doubles{builder};
   Selections selections{builder};
 };
 
@@ -38,6 +42,9 @@ class Import {
   Node* Optional(size_t i) const { return i < inputs.size() ? inputs[i] : nullptr; }
   const Shape& shape(size_t i = 0) const { return inputs[i]->type.shape; }
   int rank(size_t i = 0) const { return inputs[i]->type.rank(); }
+  DType dtype() const { return inputs[0]->type.dtype; }
+  /// An operator that becomes several ops rounds only the result of the last.
+  DType TypeOfStep(bool last) const { return last || !IsFloat(dtype()) ? dtype() : DType::kF32; }
   /// The elements of an input, which must follow from constants and shapes.
   StatusOr<Shape> Extents(size_t i) const;
   /// The same, from constants alone.

@@ -1,6 +1,31 @@
 #include "frontend/onnx_ops.h"
 
+#include <algorithm>
+
 namespace detfuse {
+namespace {
+
+// For a node with an input that is a float64 constant.
+StatusOr<Node*> BuildOnDoubles(const OnnxRule& rule, Import& node) {
+  static const std::set<std::string> kAware = {"Cast", "CastLike", "Shape", "Size"};
+  static const std::set<std::string> kMoving = {"Concat",   "Expand",    "Flatten",  "Gather",
+                                                "Identity", "Reshape",   "Slice",    "Squeeze",
+                                                "Tile",     "Transpose", "Unsqueeze"};
+  Doubles& doubles = node.state.doubles;
+  const std::string op = OperatorOf(node.proto);
+  if (kAware.contains(op)) return rule.build(node);
+  if (!doubles.Holds(node.inputs[0])) {
+    if (op != "Pow") return Doubles::Refusal();
+    ASSIGN_OR_RETURN(Node * power, doubles.To(*node.inputs[1], DType::kF32));
+    Import narrowed(node.proto, {node.inputs[0], power}, node.state);
+    return rule.build(narrowed);
+  }
+  if (!kMoving.contains(op)) return doubles.Compute(op, node.inputs);
+  ASSIGN_OR_RETURN(Node * moved, rule.build(node));
+  return doubles.Adopt(*moved);
+}
+
+}  // namespace
 
 const OnnxRules& AllOnnxRules() {
   static const OnnxRules rules = [] {
@@ -34,7 +59,12 @@ StatusOr<std::vector<Node*>> ImportNode(const onnx::NodeProto& proto, std::vecto
   for (size_t i = 0; i < needed; ++i) {
     if (node.Optional(i) == nullptr) return Invalid("input ", i, " is missing");
   }
-  ASSIGN_OR_RETURN(Node * first, rule.build(node));
+  const auto wide = std::ranges::find_if(
+      node.inputs, [&](const Node* input) { return state.doubles.Holds(input); });
+  ASSIGN_OR_RETURN(Node * first, wide == node.inputs.end()
+                                     ? rule.build(node)
+                                     : Annotate(BuildOnDoubles(rule, node),
+                                                Quoted(proto.input()[wide - node.inputs.begin()])));
   RETURN_IF_ERROR(node.CheckAllRead());
   node.later_outputs.insert(node.later_outputs.begin(), first);
   return std::move(node.later_outputs);

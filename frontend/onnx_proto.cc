@@ -33,7 +33,7 @@ class Decoder {
   bool Field(ModelProto& m) { return At(7, m.graph_) || At(8, m.opset_import_); }
   bool Field(TensorProto& m) {
     return At(1, m.dims_) || At(2, m.data_type_) || At(4, m.float_data_) || At(5, m.int32_data_) ||
-           At(7, m.int64_data_) || At(8, m.name_) || At(9, m.raw_data_) ||
+           At(7, m.int64_data_) || At(8, m.name_) || At(9, m.raw_data_) || At(10, m.double_data_) ||
            At(13, m.external_data_) || At(14, m.data_location_);
   }
   bool Field(NodeProto& m) {
@@ -51,9 +51,10 @@ class Decoder {
 
   template <class T>
   bool Holds() const {
-    return in_.has_wire_type(std::is_same_v<T, float> ? Wire::fixed32
-                             : std::is_integral_v<T>  ? Wire::varint
-                                                      : Wire::length_delimited);
+    return in_.has_wire_type(std::is_same_v<T, float>    ? Wire::fixed32
+                             : std::is_same_v<T, double> ? Wire::fixed64
+                             : std::is_integral_v<T>     ? Wire::varint
+                                                         : Wire::length_delimited);
   }
 
   template <class T>
@@ -75,6 +76,8 @@ class Decoder {
       return false;
     } else if constexpr (std::is_same_v<T, float>) {
       append(in_.get_packed_float());
+    } else if constexpr (std::is_same_v<T, double>) {
+      append(in_.get_packed_double());
     } else if constexpr (std::is_integral_v<T>) {
       append(in_.get_packed_int64());
     }
@@ -83,6 +86,7 @@ class Decoder {
 
   void Read(int64_t& value) { value = in_.get_int64(); }
   void Read(float& value) { value = in_.get_float(); }
+  void Read(double& value) { value = in_.get_double(); }
   void Read(std::string& value) { value = in_.get_string(); }
   template <class Message>
   void Read(Message& message) {

@@ -33,7 +33,17 @@ struct StringStringEntryProto {
 };
 
 struct TensorProto {
-  enum DataType { FLOAT = 1, UINT8, INT8, INT32 = 6, INT64, BOOL = 9, FLOAT16, BFLOAT16 = 16 };
+  enum DataType {
+    FLOAT = 1,
+    UINT8,
+    INT8,
+    INT32 = 6,
+    INT64,
+    BOOL = 9,
+    FLOAT16,
+    DOUBLE,
+    BFLOAT16 = 16
+  };
   enum DataLocation { EXTERNAL = 1 };
 
   DETFUSE_FIELD(std::string, name)
@@ -42,6 +52,7 @@ struct TensorProto {
   DETFUSE_FIELD(std::string, raw_data)
   DETFUSE_LIST(int64_t, dims)
   DETFUSE_LIST(float, float_data)
+  DETFUSE_LIST(double, double_data)
   DETFUSE_LIST(int64_t, int32_data)
   DETFUSE_LIST(int64_t, int64_data)
   DETFUSE_LIST(StringStringEntryProto, external_data)

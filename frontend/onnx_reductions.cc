@@ -85,7 +85,9 @@ StatusOr<Node*> Norm(Import& node, int64_t groups) {
         channels == std::ssize(*values))
       continue;
     ASSIGN_OR_RETURN(vector, node.Along(vector, 1));
-    ASSIGN_OR_RETURN(result, node.Add(i == 1 ? "mul" : "add", {result, vector}));
+    // The operator rounds once. A constant has been rounded already.
+    if (!result->is(OpKind::kConstant)) result->type.dtype = DType::kF32;
+    ASSIGN_OR_RETURN(result, node.Add(i == 1 ? "mul" : "add", {result, vector}, {}, node.dtype()));
   }
   return result;
 }

@@ -29,7 +29,8 @@ StatusOr<Node*> PoolIndexedBoxes(Import& node, Attributes attributes) {
 
 StatusOr<Node*> RoiAlign(Import& node) {
   std::vector<std::string> shifts = {"output_half_pixel", "half_pixel"};
-  if (node.opset >= 16) std::ranges::reverse(shifts);
+  // mmdeploy writes `aligned` for the mode.
+  if (node.Int("aligned", node.opset >= 16) != 0) std::ranges::reverse(shifts);
   ASSIGN_OR_RETURN(const std::string shift, node.Word("coordinate_transformation_mode", shifts));
   ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"avg", "max"}));
   return Pool(node, node.inputs[1], node.inputs[2],

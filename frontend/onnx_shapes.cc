@@ -31,17 +31,16 @@ StatusOr<Node*> Constant(Import& node) {
   } else {
     return Invalid("it has no dense numeric value");
   }
-  ASSIGN_OR_RETURN(const Tensor tensor, node.state.tensors.Import(*value));
-  return node.state.builder.Constant(tensor);
+  return node.state.Constant(*value);
 }
 
 StatusOr<Node*> ConstantOfShape(Import& node) {
   const Proto* stated = node.Read("value", Proto::TENSOR);
-  ASSIGN_OR_RETURN(const Tensor value,
-                   stated ? node.state.tensors.Import(stated->t()) : Tensor::Scalar(0));
-  ASSIGN_OR_RETURN(Node * scalar, node.Reshape(node.state.builder.Constant(value), {}));
+  ASSIGN_OR_RETURN(Node * value, stated ? node.state.Constant(stated->t()) : node.Scalar(0));
+  ASSIGN_OR_RETURN(Node * scalar, node.Reshape(value, {}));
   ASSIGN_OR_RETURN(const Shape shape, node.Extents(0));
-  return node.Expand(scalar, shape);
+  ASSIGN_OR_RETURN(Node * filled, node.Expand(scalar, shape));
+  return node.state.doubles.Holds(value) ? node.state.doubles.Adopt(*filled) : filled;
 }
 
 StatusOr<Node*> ShapeOf(Import& node) {

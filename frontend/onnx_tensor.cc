@@ -47,7 +47,7 @@ StatusOr<std::string_view> TensorImporter::ExternalBytes(const onnx::TensorProto
   for (const auto& entry : proto.external_data()) fields[entry.key()] = entry.value();
   const std::string& location = fields["location"];
   if (!files_.contains(location)) {
-    ASSIGN_OR_RETURN(files_[location], ReadFileInside(folder_, location));
+    ASSIGN_OR_RETURN(files_[location], ReadFileBeside(model_, location));
   }
   const std::string_view file = files_[location];
   uint64_t offset = 0, length = file.size();
@@ -59,13 +59,15 @@ StatusOr<std::string_view> TensorImporter::ExternalBytes(const onnx::TensorProto
 }
 
 StatusOr<Tensor> TensorImporter::Import(const onnx::TensorProto& proto) {
-  ASSIGN_OR_RETURN(const DType dtype, ImportDType(proto.data_type()));
+  const bool is_double = proto.data_type() == onnx::TensorProto::DOUBLE;
+  ASSIGN_OR_RETURN(const DType dtype, is_double ? DType::kI64 : ImportDType(proto.data_type()));
   const Ints shape(proto.dims().begin(), proto.dims().end());
   if (proto.data_location() == onnx::TensorProto::EXTERNAL) {
     ASSIGN_OR_RETURN(const std::string_view bytes, ExternalBytes(proto));
     return Tensor::FromBytes(dtype, shape, bytes);
   }
   if (proto.has_raw_data()) return Tensor::FromBytes(dtype, shape, proto.raw_data());
+  if (is_double) return FromField<double>(dtype, shape, proto.double_data());
   if (dtype == DType::kF32) return FromField<float>(dtype, shape, proto.float_data());
   if (dtype == DType::kI64) return FromField<int64_t>(dtype, shape, proto.int64_data());
   if (dtype == DType::kI32) return FromField<int32_t>(dtype, shape, proto.int32_data());

@@ -11,15 +11,16 @@ StatusOr<DType> ImportDType(int onnx_type);
 
 class TensorImporter {
  public:
-  /// `folder` holds the model's external data.
-  explicit TensorImporter(Path folder) : folder_(std::move(folder)) {}
+  /// `model` tells where external data are, as for `ReadFileBeside`.
+  explicit TensorImporter(Path model) : model_(std::move(model)) {}
 
+  /// A float64 tensor becomes an i64 one with the same bits.
   StatusOr<Tensor> Import(const onnx::TensorProto& proto);
 
  private:
   StatusOr<std::string_view> ExternalBytes(const onnx::TensorProto& proto);
 
-  Path folder_;
+  Path model_;
   std::map<std::string, std::string> files_;
 };
 

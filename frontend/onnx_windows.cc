@@ -1,5 +1,6 @@
 // Convs, pools and Resize.
 #include <algorithm>
+#include <cmath>
 
 #include "frontend/onnx_node.h"
 
@@ -30,7 +31,9 @@ StatusOr<Node*> FinishConv(Import& node, Node* conv, Node* bias) {
   if (!taps.empty() && (taps.size() != 2 || !agrees(0) || !agrees(1))) {
     return Invalid("kernel_shape is ", Bracketed(taps), " but the filter is ", Bracketed(filter));
   }
-  return bias ? node.Add("bias_add", {conv, bias}) : conv;
+  if (bias == nullptr) return conv;
+  conv->type.dtype = DType::kF32;  // The operator rounds once.
+  return node.Add("bias_add", {conv, bias}, {}, node.dtype());
 }
 
 StatusOr<Node*> Conv(Import& node) {
@@ -102,9 +105,11 @@ StatusOr<Node*> MmcvDeformConv(Import& node, bool masked) {
   const auto pair = [&](const std::string& name, int64_t fallback) {
     return node.List(name, Ints(2, node.Int(name, fallback)));
   };
+  // mmcv writes the height's and the width's. mmdeploy writes each twice, for its two ends.
   const Ints sides = pair("padding", 0);
-  Ints pads = sides;
-  pads.insert(pads.end(), sides.begin(), sides.end());
+  if (sides.size() != 2 && sides.size() != 4) return Invalid("padding is ", Bracketed(sides));
+  const Ints pads = sides.size() == 2 ? Ints{sides[0], sides[1], sides[0], sides[1]}
+                                      : Ints{sides[0], sides[2], sides[1], sides[3]};
   std::vector<Node*> operands = {node.inputs[0], node.inputs[2 + masked], node.inputs[1]};
   if (masked) operands.push_back(node.inputs[2]);
   node.Int("im2col_step", 0);
@@ -145,10 +150,9 @@ StatusOr<Attributes> ResizeSizes(Import& node) {
     ASSIGN_OR_RETURN(const Numbers listed, node.Floats(source));
     scales.assign(shape.size(), 1);
     for (size_t i = 0; i < axes.size(); ++i) {
-      const std::optional<Dim> extent = Scaled(shape[axes[i]], scales[axes[i]] = listed[i]);
-      if (!extent)
+      if (!std::isnormal(listed[i]) || listed[i] < 0)
         return Invalid("it cannot scale an extent of ", shape[axes[i]], " by ", listed[i]);
-      shape[axes[i]] = *extent;
+      shape[axes[i]] = Scaled(shape[axes[i]], scales[axes[i]] = listed[i]);
     }
   }
   return Attributes{{"shape", shape}, {"scales", scales}};
@@ -180,6 +184,10 @@ StatusOr<Node*> Resize(Import& node) {
     rounding = least < 1 ? "ceil" : "floor";
   }
   attributes["mode"] = mode == "linear" ? mode : rounding;
+  // PyTorch exports its `nearest` so. Like opset 10, it keeps ONNX Runtime's fp32 arithmetic.
+  const bool from_torch =
+      rounding == "floor" && std::get<std::string>(attributes["coordinates"]) == "asymmetric";
+  attributes["exact"] = mode == "nearest" && node.opset > 10 && !from_torch;
   return node.Add("resize", {node.inputs[0]}, attributes);
 }
 

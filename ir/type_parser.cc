@@ -22,6 +22,11 @@ StatusOr<Dim> ParseFactor(Lexer& lexer, int depth) {
   if (!lexer.Accept("(")) return Dim::Symbol(*name);
   ASSIGN_OR_RETURN(const Dim a, ParseSum(lexer, depth + 1));
   RETURN_IF_ERROR(lexer.Expect(","));
+  if (*name == "fmul" || *name == "fdiv") {
+    ASSIGN_OR_RETURN(const float factor, lexer.Float());
+    RETURN_IF_ERROR(lexer.Expect(")"));
+    return Scale(a, factor, *name == "fdiv");
+  }
   ASSIGN_OR_RETURN(const Dim b, ParseSum(lexer, depth + 1));
   RETURN_IF_ERROR(lexer.Expect(")"));
   if (*name == "min") return Min(a, b);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ops/ops.h"
 
@@ -9,6 +10,7 @@ namespace detfuse {
 namespace {
 
 using enum Condition::Relation;
+using sampling::Coordinates;
 using sampling::Rule;
 
 constexpr int kMaxBlendedAxes = 3;
@@ -31,6 +33,40 @@ Rule RuleOf(const Node& node, const std::string_view (&modes)[N], Rule first) {
                            *FromName<int>(modes, node.get<std::string>("mode")));
 }
 
+// A float is a fraction. Past these bounds no extent could tell one scale from another.
+std::pair<Dim, Dim> AsFraction(float scale) {
+  constexpr int kDigits = 24;
+  int exponent = 0;
+  const float mantissa = std::frexp(std::clamp(scale, 0x1p-32f, 0x1p32f), &exponent);
+  const auto over = static_cast<int64_t>(std::ldexp(mantissa, std::max(exponent, kDigits)));
+  const int64_t under = int64_t{1} << std::max(kDigits - exponent, 0);
+  return {over / std::gcd(over, under), under / std::gcd(over, under)};
+}
+
+// Each position is `(at * step + offset) / divisor`, and each rounding adds to the offset.
+void MakeExact(SampledAxis& axis) {
+  auto [to, from] = axis.scale != 0 ? AsFraction(axis.scale) : std::pair(axis.out, axis.in);
+  const Coordinates coordinates = axis.coordinates;
+  if (coordinates == Coordinates::kAlignCorners) {
+    to = axis.out - 1;
+    from = axis.in - 1;
+  }
+  to = Max(to, 1);
+  axis.step = from * 2;
+  axis.divisor = to * 2;
+  if (coordinates == Coordinates::kTfHalfPixel) axis.offset = from;
+  if (coordinates == Coordinates::kHalfPixel) axis.offset = from - to;
+  if (coordinates == Coordinates::kPytorchHalfPixel)
+    axis.offset = (from - to) * Min(axis.out - 1, 1);
+  if (coordinates == Coordinates::kHalfPixelSymmetric)
+    axis.offset = (axis.in - 1) * to - (axis.out - 1) * from;
+  axis.offset = axis.offset + (axis.rule == Rule::kCeil               ? axis.divisor - 1
+                               : axis.rule == Rule::kRoundPreferCeil  ? to
+                               : axis.rule == Rule::kRoundPreferFloor ? to - 1
+                                                                      : 0);
+  axis.rule = Rule::kExact;
+}
+
 StatusOr<Shape> SampledShape(const Node& node, Requirements& requirements) {
   Shape shape;
   int blended = 0;
@@ -41,6 +77,10 @@ StatusOr<Shape> SampledShape(const Node& node, Requirements& requirements) {
     }
     for (const Dim& shift : {axis.before, axis.before * -1}) {
       RETURN_IF_ERROR(requirements.Add({"the padding", shift, kAtMost, kMaxExtent}));
+    }
+    if (axis.step.constant().value_or(0) > kMaxExtent) {  // Kernels compute it in 64 bits.
+      RETURN_IF_ERROR(requirements.Add(
+          {"the resized extent", axis.out, kAtMost, (int64_t{1} << 62) / *axis.step.constant()}));
     }
     blended += axis.rule == Rule::kLinear;
     shape.push_back(axis.out);
@@ -88,9 +128,12 @@ void SampleAs(Evaluation& e) {
   std::vector<std::vector<sampling::Tap>> taps;
   Ints corners;
   for (const SampledAxis& symbolic : SampledAxes(e.node)) {
-    const auto value = [&](const Dim& dim) { return static_cast<int>(dim.Evaluate(e.bindings)); };
-    const sampling::Axis axis{symbolic.rule,          value(symbolic.in),   value(symbolic.out),
-                              value(symbolic.before), symbolic.coordinates, symbolic.scale};
+    const auto wide = [&](const Dim& dim) { return dim.Evaluate(e.bindings); };
+    const auto value = [&](const Dim& dim) { return static_cast<int>(wide(dim)); };
+    const sampling::Axis axis{
+        symbolic.rule,          value(symbolic.in),    value(symbolic.out),
+        value(symbolic.before), symbolic.coordinates,  symbolic.scale,
+        wide(symbolic.step),    wide(symbolic.offset), wide(symbolic.divisor)};
     taps.emplace_back();
     for (int at = 0; at < axis.out; ++at) taps.back().push_back(axis.At(at));
     corners.push_back(axis.rule == Rule::kLinear ? 2 : 1);
@@ -147,10 +190,11 @@ std::vector<SampledAxis> SampledAxes(const Node& node) {
       const Numbers& scales = node.get<Numbers>("scales");
       axis.out = node.get<Shape>("shape")[i];
       axis.scale = scales.empty() ? 0 : scales[i];
-      axis.coordinates =
-          *FromName<sampling::Coordinates>(kCoordinates, node.get<std::string>("coordinates"));
+      axis.coordinates = *FromName<Coordinates>(kCoordinates, node.get<std::string>("coordinates"));
       if (axis.out != in || (axis.scale != 0 && axis.scale != 1))
         axis.rule = RuleOf(node, kResizeModes, Rule::kFloor);
+      if (node.get<bool>("exact") && axis.rule != Rule::kKeep && axis.rule != Rule::kLinear)
+        MakeExact(axis);
     } else if (node.is("pad")) {
       axis.before = node.get<Shape>("before")[i];
       axis.out = axis.before + in + node.get<Shape>("after")[i];
@@ -171,13 +215,15 @@ std::vector<OpDef> SamplerOps() {
        "x",
        Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
            kMaxBlendedAxes,
-           " axes. Positions are as in ONNX, from `scales` or else from the ratio of the extents"),
+           " axes. Positions are as in ONNX, from `scales` or else from the ratio of the extents. "
+           "They are computed in fp32, unless a nearest one is `exact`"),
        1,
        1,
        {{"shape", Shape{}},
         {"scales", Numbers{}},
         OneOf("mode", kResizeModes),
-        OneOf("coordinates", kCoordinates)},
+        OneOf("coordinates", kCoordinates),
+        {"exact", false}},
        ResizeShape,
        EvaluateSampler},
       {"pad",

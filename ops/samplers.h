@@ -15,6 +15,7 @@ struct SampledAxis {
   Dim in, out, before;
   sampling::Coordinates coordinates = {};
   float scale = 0;
+  Dim step = 0, offset = 0, divisor = 1;
 };
 
 /// For a verified sampler that has an operand.

@@ -1,6 +1,9 @@
 #include "runtime/dim.h"
 
 #include <algorithm>
+#include <bit>
+#include <charconv>
+#include <cmath>
 #include <limits>
 
 #include "runtime/status.h"
@@ -11,6 +14,15 @@ namespace {
 constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 
 int64_t FloorDiv(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+
+float FloatOf(int64_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits)); }
+
+int64_t ScaleNumber(int64_t a, float factor, bool divides) {
+  const auto wide = static_cast<float>(a);
+  const float scaled = std::floor(divides ? wide / factor : wide * factor);
+  if (std::abs(scaled) < 0x1p63f) return static_cast<int64_t>(scaled);
+  return scaled < 0 ? -kLargest : kLargest;
+}
 
 bool Relates(int64_t value, Condition::Relation relation, int64_t bound) {
   switch (relation) {
@@ -54,6 +66,8 @@ struct Dim::Atom {
     const int64_t b = arguments[1].Evaluate(bindings);
     if (function == Function::kDivide) return b > 0 ? FloorDiv(a, b) : 0;
     if (function == Function::kBroadcast) return a == 1 ? b : a;
+    if (function >= Function::kFloatMul)
+      return ScaleNumber(a, FloatOf(b), function == Function::kFloatDiv);
     return function == Function::kMin ? std::min(a, b) : std::max(a, b);
   }
 };
@@ -147,6 +161,8 @@ Dim Dim::FromTerms(int64_t constant, const Terms& terms) {
     if (function == Function::kSymbol) return a;
     if (function == Function::kDivide) return Quotient(a, b);
     if (function == Function::kBroadcast) return Broadcast(a, b);
+    if (function >= Function::kFloatMul)
+      return Scale(a, FloatOf(b.constant_), function == Function::kFloatDiv);
     return function == Function::kMin ? Min(a, b) : Max(a, b);
   };
   Dim sum = constant;
@@ -291,6 +307,15 @@ Dim Broadcast(const Dim& a, const Dim& b) {
   const Dim& second = swap ? a : b;
   return Dim::Apply(Dim::Function::kBroadcast, Cat("broadcast(", first, ",", second, ")"),
                     {first, second});
+}
+
+Dim Scale(const Dim& a, float factor, bool divides) {
+  if (a.constant()) return ScaleNumber(*a.constant(), factor, divides);
+  char digits[24];
+  const std::string_view shortest(digits, std::to_chars(digits, std::end(digits), factor).ptr);
+  return Dim::Apply(divides ? Dim::Function::kFloatDiv : Dim::Function::kFloatMul,
+                    Cat(divides ? "fdiv(" : "fmul(", a, ",", shortest, ")"),
+                    {a, std::bit_cast<int32_t>(factor)});
 }
 
 bool operator==(const Dim& a, const Dim& b) {

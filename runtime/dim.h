@@ -65,11 +65,14 @@ class Dim {
   friend Dim Max(const Dim& a, const Dim& b);
   /// The extent that two broadcast together give: `b` where `a` is 1, else `a`.
   friend Dim Broadcast(const Dim& a, const Dim& b);
+  /// `a * factor`, or `a / factor`, computed in fp32 and then rounded down.
+  friend Dim Scale(const Dim& a, float factor, bool divides);
   friend bool operator==(const Dim& a, const Dim& b);
   friend std::string ToString(const Dim& dim);
 
  private:
-  enum class Function { kSymbol, kDivide, kMin, kMax, kBroadcast };
+  // Files hold these numbers. The last two take the bits of a float as their second argument.
+  enum class Function { kSymbol, kDivide, kMin, kMax, kBroadcast, kFloatMul, kFloatDiv };
   struct Atom;
   struct Term {
     int64_t coefficient;

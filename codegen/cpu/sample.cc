@@ -50,7 +50,13 @@ Tap Shifted(Code& code, const SampledAxis& axis, const Value& at) {
 Tap TapAt(Code& code, const SampledAxis& axis, const Value& at) {
   if (axis.rule == Rule::kKeep) return {at, at};
   if (axis.rule < Rule::kFloor) return Shifted(code, axis, at);
-  const Value exact = Position(code, axis, ToFloat(at)), position = Select(exact > 0.0, exact, 0.0);
+  if (axis.rule == Rule::kExact) {
+    const Value index =
+        (at * code.Size(axis.step) + code.Size(axis.offset)) / code.Size(axis.divisor);
+    const Value nearest = Max(Min(index, code.Size(axis.in) - 1), 0);
+    return {nearest, nearest};
+  }
+  const Value free = Position(code, axis, ToFloat(at)), position = Select(free > 0.0, free, 0.0);
   const Value whole = axis.rule == Rule::kCeil               ? Intrinsic("ceil", position)
                       : axis.rule == Rule::kRoundPreferFloor ? Intrinsic("ceil", position - 0.5)
                       : axis.rule == Rule::kRoundPreferCeil  ? Intrinsic("floor", position + 0.5)

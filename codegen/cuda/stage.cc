@@ -79,6 +79,10 @@ class StagePrinter {
       std::string text = Cat("{sampling::Rule(", static_cast<int>(axis.rule), ")");
       for (const Dim& field : {axis.in, axis.out, axis.before})
         text += Cat(", ", arguments_.Int(field));
+      if (axis.rule == sampling::Rule::kExact) {
+        return Cat(text, ", {}, 0, ", arguments_.Long(axis.step), ", ",
+                   arguments_.Long(axis.offset), ", ", arguments_.Long(axis.divisor), "}");
+      }
       return Cat(text, ", sampling::Coordinates(", static_cast<int>(axis.coordinates), "), ",
                  Arguments::Float(axis.scale), "}");
     };

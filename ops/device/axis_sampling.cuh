@@ -19,6 +19,8 @@ enum class Rule {
   kRoundPreferFloor,
   kRoundPreferCeil,
   kLinear,
+  // The index is `(at * step + offset) / divisor`, in whole numbers, so that no tie is lost.
+  kExact,
 };
 
 enum class Coordinates {
@@ -42,6 +44,7 @@ struct Axis {
   int in, out, before;
   Coordinates coordinates;
   float scale;  // 0 for `out / in`.
+  long long step, offset, divisor;
 
   PORTABLE float Position(float at) const {
     const float from = in, to = out, factor = scale != 0 ? scale : to / from;
@@ -70,6 +73,11 @@ struct Axis {
   PORTABLE Tap At(int at) const {
     if (rule == Rule::kKeep) return {at, at, 0};
     if (rule < Rule::kFloor) return {Shifted(at), Shifted(at), 0};
+    if (rule == Rule::kExact) {
+      const long long index = (at * step + offset) / divisor;
+      const int nearest = index < 0 ? 0 : index < in ? index : in - 1;
+      return {nearest, nearest, 0};
+    }
     const float position = fmaxf(Position(static_cast<float>(at)), 0);
     const float whole = rule == Rule::kCeil               ? ceilf(position)
                         : rule == Rule::kRoundPreferFloor ? ceilf(position - 0.5f)

@@ -1,5 +1,6 @@
 #include "runtime/dim.h"
 
+#include <cmath>
 #include <random>
 
 #include "ir/type_parser.h"
@@ -26,6 +27,8 @@ std::pair<Dim, int64_t> RandomExpression(std::mt19937& random, const Bindings& s
       {p - q, x - y},
       {p * q, x * y},
       {p / divisor, (x - (x % divisor + divisor) % divisor) / divisor},
+      {Scale(p, 0.65f, false), std::floor(static_cast<float>(x) * 0.65f)},
+      {Scale(p, 1e-3f, true), std::floor(static_cast<float>(x) / 1e-3f)},
       {Min(p, q), std::min(x, y)},
       {Max(p, q), std::max(x, y)}};
   return choices[random() % std::size(choices)];
@@ -38,6 +41,7 @@ TEST(Dim, SimplifyingPrintingAndProvingKeepTheValue) {
     const auto [dim, value] = RandomExpression(random, symbols, 3);
     const std::string text = Cat(dim, "]");
     ASSERT_EQ(dim.Evaluate(symbols), value) << text;
+    ASSERT_TRUE(Dim::FromTerms(dim.constant_term(), dim.terms()) == dim) << text;
     Lexer lexer(text);
     ASSERT_TRUE(Must(ParseExtents(lexer)) == Shape{dim}) << text;
     for (const auto relation : {kEquals, kAtMost, kAtLeast, kMultipleOf, kBroadcastsTo}) {
@@ -58,6 +62,7 @@ TEST(Dim, ProvesThatEqualWindowsGiveEqualExtents) {
 TEST(Dim, SaturatesInPlaceOfOverflowing) {
   const Dim n = Dim::Symbol("n");
   EXPECT_EQ((n * n * n + 1).Evaluate({{"n", kMaxExtent}}), INT64_MAX);
+  EXPECT_EQ(Scale(n, 1e30f, false).Evaluate({{"n", 2}}), INT64_MAX);
 }
 
 }  // namespace
