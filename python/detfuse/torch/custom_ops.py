@@ -43,7 +43,7 @@ def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Mod
             b.graph.output("result", RULES[f"detfuse.{name}"].lower(b, maps, *rest).id)
         except Unsupported as reason:
             raise InvalidError(f"{name}: {reason}") from None
-    return Target().compile(b.graph, device)
+    return Target().compile(b.graph, device, kept=())
 
 
 def _run(name: str, *args: Any, fixed: Sequence[Tensor | None] = ()) -> Tensor:
