@@ -128,10 +128,12 @@ Node* ConvStep(Maker& make, Node* x) {
       const int64_t depth = make.Pick({16, 17, 32, 64}), count = make.Pick({16, 17, 32, 33});
       const Shape shape = {x->type.shape[0], depth, make.Extent(4 + make.Below(9)),
                            make.Extent(4 + make.Below(9))};
-      x = make.Add("conv",
-                   {make.Input(shape, x->type.dtype),
-                    make.Weight({count, depth, 3, 3}, 9 * depth, x->type.dtype)},
-                   {{"pads", Ints(4, make.Below(2))}});
+      const Ints taps = make.OneIn(3) ? make.Pick<Ints>({{1, 3}, {5, 1}, {2, 2}}) : Ints{3, 3};
+      x = make.Add(
+          "conv",
+          {make.Input(shape, x->type.dtype),
+           make.Weight({count, depth, taps[0], taps[1]}, taps[0] * taps[1] * depth, x->type.dtype)},
+          {{"pads", Ints(4, make.Below(2))}});
       return Normalize(make, x);
     }
     default:

@@ -5,7 +5,6 @@
 
 #include "codegen/cpu/backend.h"
 #include "ir/verifier.h"
-#include "passes/winograd.h"
 #include "tests/fuzz/dice.h"
 #include "tests/fuzz/generator.h"
 #include "tools/job.h"
@@ -31,6 +30,17 @@ void FillBox(Dice& dice, float* box, bool orderly) {
   }
 }
 
+// A rectangle of each image, in all channels.
+void ZeroRegion(Dice& dice, const Tensor& map) {
+  const int64_t top = dice.Below(map.shape[2]), bottom = top + 1 + dice.Below(map.shape[2]);
+  const int64_t left = dice.Below(map.shape[3]), right = left + 1 + dice.Below(map.shape[3]);
+  float* x = map.as<float>();
+  ForEachIndex(map.shape, [&](const Ints& at) {
+    if (at[2] >= top && at[2] < bottom && at[3] >= left && at[3] < right) *x = 0;
+    ++x;
+  });
+}
+
 Tensor Fill(Dice& dice, const RandomModel& model, const Port& port, const Bindings& sizes,
             int64_t images) {
   const Tensor wide = Tensor::Allocate(DType::kF32, Evaluate(port.type.shape, sizes)).value();
@@ -51,8 +61,14 @@ Tensor Fill(Dice& dice, const RandomModel& model, const Port& port, const Bindin
       FillBox(dice, &values[row + width - 4], kind == Filling::kOrderlyBoxes);
     }
   }
-  const bool spoils =
-      model.nans && kind == Filling::kValues && IsFloat(port.type.dtype) && !values.empty();
+  const bool plain = kind == Filling::kValues && IsFloat(port.type.dtype) && !values.empty();
+  if (plain && wide.rank() == 4 && dice.OneIn(4)) ZeroRegion(dice, wide);
+  for (int64_t count = plain && dice.OneIn(4) ? 1 + dice.Below(2) : 0; count > 0; --count) {
+    const int64_t at = dice.Below(values.size());
+    values[at] = port.type.dtype == DType::kF16 ? dice.Pick<float>({100, -100, 1e3})
+                                                : dice.Pick<float>({100, -1e3, 1e4, 1e6, -1e9});
+  }
+  const bool spoils = plain && model.nans;
   for (int64_t count = spoils ? dice.Below(3) : 0; count > 0; --count) {
     const int64_t at = dice.Below(values.size());
     values[at] = model.infinities ? dice.Pick<float>({NAN, INFINITY, -INFINITY}) : NAN;
@@ -82,6 +98,7 @@ class CaseMaker {
 
   void ChooseFlags(const std::string& device, const Path& folder) {
     flags_.device = device;
+    flags_.by_window = true;
     flags_.separate_buffers = dice_.OneIn(2);
     CompileOptions& options = flags_.options;
     options.cache_dir = folder;
@@ -96,7 +113,6 @@ class CaseMaker {
     const Node& node =
         *std::next(model_.graph.nodes.begin(), dice_.Below(model_.graph.nodes.size()));
     if (dice_.OneIn(10) && node.computed() && !node.name.empty()) options.exclude = {node.name};
-    if (device == "cpu" && model_.nans) KeepWinogradFromNans();
     if (device != "cpu" && dice_.OneIn(2)) PickCandidates(folder / "picked.json");
   }
 
@@ -110,15 +126,6 @@ class CaseMaker {
   }
 
  private:
-  // The manual allows Winograd to spread one. It must turn down a filter that is not finite itself.
-  void KeepWinogradFromNans() {
-    for (const Node& node : model_.graph.nodes) {
-      if (node.is("conv") &&
-          !(node.operands[1]->is(OpKind::kConstant) && !CheckWinogradFilter(node)))
-        flags_.options.disable.insert("conv_winograd@" + NearestLabel(node));
-    }
-  }
-
   void PickCandidates(const Path& file) {
     CompileOptions all = ChooseTargets(flags_).value()[0];
     all.all_candidates = all.source_only = true;

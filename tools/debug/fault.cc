@@ -7,6 +7,21 @@
 namespace detfuse {
 namespace {
 
+// The first output with an element that errs by more than its own window explains, or "".
+StatusOr<std::string> DescribeLeak(const Graph& model, const std::vector<Tensor>& inputs,
+                                   const Results& got, const Results& expected,
+                                   const CompileOptions& options) {
+  std::string wrong;
+  for (const int runs : {2, 32}) {  // Few runs excuse most results.
+    ASSIGN_OR_RETURN(const std::vector<Tensor> slack,
+                     WindowSlack(model, inputs, expected, options, runs));
+    ASSIGN_OR_RETURN(const auto worst, CompareOutputs(model, got, expected, slack));
+    wrong = DescribeWrong(model, worst, 0);
+    if (wrong.empty()) break;
+  }
+  return wrong;
+}
+
 StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
                               const Examination& how) {
   const auto& [flags, model, named] = subject;
@@ -23,6 +38,12 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
   const std::string wrong = DescribeWrong(model, worst, tolerance);
   const std::string where = Cat("with --device ", device.kind, " (", TargetName(options), ", ",
                                 kPrecisionNames[static_cast<int>(options.precision)], ")");
+  if (wrong.empty() && flags.by_window) {
+    ASSIGN_OR_RETURN(const std::string leak, DescribeLeak(model, inputs, got, expected, options));
+    if (!leak.empty())
+      return Fault{Fault::kWrongAnswer,
+                   Cat(where, ", beyond what its own window explains, ", leak)};
+  }
   if (wrong.empty()) return Fault{Fault::kNone, Cat(where, " the result agrees with ref")};
   if (!how.weigh_rounding) return Fault{Fault::kWrongAnswer, Cat(where, ", ", wrong)};
   ASSIGN_OR_RETURN(const std::vector<Tensor> slack,

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "absl/container/flat_hash_set.h"
+#include "api/compare.h"
 #include "ops/ops.h"
 #include "passes/family.h"
 
@@ -18,14 +19,18 @@ float UnitOf(DType type) {
 
 bool IsMapOf(const Node& anchor, int operand) {
   const int map = operand - anchor.op->data_operand;
-  return anchor.is(OpKind::kComposite) ||
+  return anchor.is(OpKind::kComposite) || anchor.is("resize") ||
          (anchor.is(OpKind::kAnchor) && map >= 0 && map < CountMaps(anchor));
 }
 
 class Jitter {
  public:
-  Jitter(const Graph& model, const CompileOptions& options) : working_(options.working_type()) {
-    unit_ = UnitOf(options.precision == Precision::kTf32 ? DType::kF16 : working_);
+  // A value moves by at least twice `unit` of itself, and a computed one by `of_largest` too.
+  Jitter(const Graph& model, const CompileOptions& options, float unit, float of_largest)
+      : working_(options.working_type()),
+        unit_(
+            std::max(unit, UnitOf(options.precision == Precision::kTf32 ? DType::kF16 : working_))),
+        of_largest_(of_largest) {
     for (const Node& node : model.nodes) {
       const auto rounded = [&](const Node* operand) { return rounded_.contains(operand); };
       if (node.computed() || std::ranges::any_of(node.operands, rounded) ||
@@ -52,8 +57,7 @@ class Jitter {
       const bool tf32 = IsConv(user) && user.get<bool>("tf32");
       const float unit =
           std::max({unit_, UnitOf(value.type.dtype), tf32 ? UnitOf(DType::kF16) : 0});
-      // Sums in another order, Winograd and fast functions err by a share of the largest value.
-      operands[i] = Shaken(operands[i], 2 * unit, rounds ? 0x1p-19f : 0).value_or(operands[i]);
+      operands[i] = Shaken(operands[i], 2 * unit, rounds ? of_largest_ : 0).value_or(operands[i]);
     }
   }
 
@@ -76,25 +80,21 @@ class Jitter {
   }
 
   DType working_;
-  float unit_;
+  float unit_, of_largest_;
   absl::flat_hash_set<const Node*> rounded_, exact_;
   std::mt19937 random_;
 };
 
-}  // namespace
-
-StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vector<Tensor>& inputs,
-                                            const Results& expected, const CompileOptions& options,
-                                            int runs) {
+StatusOr<std::vector<Tensor>> Slack(const Graph& model, const std::vector<Tensor>& inputs,
+                                    const Results& expected, int threads, int runs, Jitter jitter) {
   constexpr float kMargin = 3;
   std::vector<Tensor> slack;
   for (const Tensor& output : expected.outputs) {
     ASSIGN_OR_RETURN(slack.emplace_back(), Tensor::Allocate(DType::kF32, output.shape));
   }
-  Jitter jitter(model, options);
   for (int run = 0; run < runs; ++run) {
-    ASSIGN_OR_RETURN(const Results shaken, Interpret(model, inputs, options.threads,
-                                                     {std::bind_front(&Jitter::Apply, &jitter)}));
+    ASSIGN_OR_RETURN(const Results shaken,
+                     Interpret(model, inputs, threads, {std::bind_front(&Jitter::Apply, &jitter)}));
     for (size_t i = 0; i < slack.size(); ++i) {
       ASSIGN_OR_RETURN(const Numbers got, ToVector<float>(shaken.outputs[i]));
       ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(expected.outputs[i]));
@@ -105,6 +105,32 @@ StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vecto
         allowed = std::isnan(moved) ? INFINITY : std::max(allowed, kMargin * moved);
       }
     }
+  }
+  return slack;
+}
+
+}  // namespace
+
+StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vector<Tensor>& inputs,
+                                            const Results& expected, const CompileOptions& options,
+                                            int runs) {
+  // Sums in another order and fast functions err by a share of the largest value.
+  return Slack(model, inputs, expected, options.threads, runs, {model, options, 0, 0x1p-19f});
+}
+
+StatusOr<std::vector<Tensor>> WindowSlack(const Graph& model, const std::vector<Tensor>& inputs,
+                                          const Results& expected, const CompileOptions& options,
+                                          int runs) {
+  const auto tolerance = static_cast<float>(Tolerance(model, options.precision));
+  ASSIGN_OR_RETURN(std::vector<Tensor> slack, Slack(model, inputs, expected, options.threads, runs,
+                                                    {model, options, tolerance / 2, 0}));
+  for (size_t i = 0; i < slack.size(); ++i) {
+    const Tensor& output = expected.outputs[i];
+    const bool half = output.dtype == DType::kF16 || options.working_type() == DType::kF16;
+    const float underflow = half ? 0x1p-23f : 0x1p-120f;
+    ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(output));
+    for (float* allowed = slack[i].as<float>(); const float x : wanted)
+      *allowed++ += underflow + (std::isfinite(x) ? tolerance * std::abs(x) : 0);
   }
   return slack;
 }

@@ -13,4 +13,10 @@ StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vecto
                                             const Results& expected, const CompileOptions& options,
                                             int runs = 24);
 
+/// The same, when each value is jittered by the tolerance as a share of itself alone. An element
+/// then moves in proportion to the values that it is computed from, whatever lies elsewhere.
+StatusOr<std::vector<Tensor>> WindowSlack(const Graph& model, const std::vector<Tensor>& inputs,
+                                          const Results& expected, const CompileOptions& options,
+                                          int runs);
+
 }  // namespace detfuse
