@@ -400,6 +400,7 @@ StatusOr<Graph> Importer::Finish(const Cut& cut, std::vector<Refusal>& refusals)
     graph_.outputs.push_back({name, value});
   }
   graph_.RemoveDeadNodes();
+  graph_.excess_precision = std::ranges::any_of(graph_.nodes, &Node::narrow);
   if (const auto stray = state_.selections.FindStray(graph_)) {
     stray_ = stray->first;
     return Invalid(stray->first,
