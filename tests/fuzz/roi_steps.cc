@@ -57,6 +57,7 @@ void AddLevels(Maker& make, std::vector<Node*>& operands, Attributes& attributes
   attributes["scales"] = scales;
   const auto rule = make.Pick<std::string>({"areas", "torchvision", "detectron2", "mmdet"});
   attributes["levels"] = rule;
+  if (make.OneIn(4)) attributes["negative_area"] = "first_map";
   if (rule == "areas") attributes["areas"] = areas;
   if (rule == "mmdet") attributes["finest_size"] = 5.0f;
   if (rule == "areas" || rule == "mmdet") return;
@@ -67,8 +68,9 @@ void AddLevels(Maker& make, std::vector<Node*>& operands, Attributes& attributes
 // A pooler as exporters spell it, and now and then with a `flaw` that keeps its levels apart.
 Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
   const int64_t flaw = make.Below(12);
+  const bool clamps = make.OneIn(4);
   const auto list = [&](const Dim& count) {
-    return make.Input({count, 4}, kF32, {Filling::kOrderlyBoxes});
+    return make.Input({count, 4}, kF32, {Filling::kBoxes});
   };
   Node* boxes = list(make.Extent(3));
   Node* images = Images(make, *boxes);
@@ -78,11 +80,12 @@ Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
       return make.Add("sub", {make.Slice(boxes, 1, axis + 2, 1), make.Slice(boxes, 1, axis, 1)});
     };
     Node* width = side(0);
-    Node* size = make.Add("sqrt", {make.Add(flaw == 0 ? "add" : "mul", {width, side(1)})});
+    Node* area = make.Add(flaw == 0 ? "add" : "mul", {width, side(1)});
+    Node* size = make.Add("sqrt", {clamps ? make.Add("relu", {area}) : area});
     return make.Add("floor", {make.Add("min", {make.Add("div", {size, make.Scalar(10)}),
                                                make.Scalar(flaw == 1 ? 2 : 1)})});
   };
-  Node *first_level = level(), *result = make.Scalar(0, x->type.dtype);
+  Node *first_level = level(), *result = make.Scalar(make.OneIn(4) ? 3 : 0, x->type.dtype);
   for (const int id : {0, 1}) {
     attributes["scale"] = std::ldexp(0.5f, -id);
     if (id == 1 && flaw == 2) attributes["ratio"] = int64_t{4};
