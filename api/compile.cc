@@ -34,7 +34,7 @@ StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
   };
   observe("input", graph);
   dump.AddReplay(graph, options, passes);
-  dump.Write();  // Now, in case the process dies.
+  RETURN_IF_ERROR(dump.Write());  // Now, in case the process dies.
   if (passes.empty()) passes = DefaultPipeline(graph, options);
   ASSIGN_OR_RETURN(PassReport report, RunPasses(graph, passes, options, observe));
   dump.AddTimings(report);
@@ -93,8 +93,10 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
   }
   if (!options.cpu) SettlePrebuilt(backend, plan);
   if (options.source_only || !backend.compiler.ok()) return {};
-  ASSIGN_OR_RETURN(result.build, BuildModules(plan, backend, KernelCache(options.cache_dir),
-                                              options.threads, options.cancelled));
+  const KernelCache cache(CacheFolder(
+      options.cache_dir, [&](const std::string& warning) { result.remarks.push_back(warning); }));
+  ASSIGN_OR_RETURN(result.build,
+                   BuildModules(plan, backend, cache, options.threads, options.cancelled));
   if (!result.build.cache.ok())
     result.remarks.push_back(Cat("kernels were not cached: ", result.build.cache.message()));
   return {};

@@ -4,12 +4,14 @@
 #include <sys/stat.h>
 
 #include <cstring>
+#include <sstream>
 
 #include "absl/strings/str_format.h"
 #include "api/flags.h"
 #include "frontend/npy.h"
 #include "ir/text.h"
 #include "runtime/explanation.h"
+#include "runtime/sources.h"
 
 namespace detfuse {
 namespace {
@@ -24,20 +26,58 @@ cd "$(dirname "$0")" || exit
 unset DETFUSE_DUMP_DIR
 )sh";
 
-// Files of two compilations would mislead. Only a folder that holds a dump is touched.
-void RemoveEarlierDump(const Path& folder) {
-  constexpr const char* kPatterns[] = {"[0-9][0-9]-*.dfir", "k[0-9]*_*.cu", "k[0-9]*_*.ptx",
-                                       "k[0-9]*_*.log",     "k[0-9]*_*.ll", "k[0-9]*_*.s",
-                                       "error.txt",         "plan.txt",     "timings.txt"};
-  if (!ReadFile(folder / kScript).value_or("").starts_with(kScriptHead)) return;
-  std::error_code error, ignored;
+// Lists the files that a dump wrote, a hash and a name in each line.
+constexpr char kManifest[] = ".detfuse-dump";
+
+// Whether a later stage of a dump may write a file of this name.
+bool MayBeWrittenLater(const Path& name) {
+  constexpr const char* kPatterns[] = {
+      "[0-9][0-9]-*.dfir", "k[0-9]*_*.cu", "k[0-9]*_*.ptx", "k[0-9]*_*.log", "k[0-9]*_*.ll",
+      "k[0-9]*_*.s",       "error.txt",    "plan.txt",      "timings.txt",   "weights.safetensors"};
+  const auto matches = [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; };
+  // `compile -o` may share the folder. Its names have the target as another extension.
+  return !name.stem().has_extension() && std::ranges::any_of(kPatterns, matches);
+}
+
+size_t Hash(const std::string& bytes) { return std::hash<std::string>()(bytes); }
+
+// The files of the dump that is in `folder`, unless they have changed since.
+std::set<Path> EarlierDump(const Path& folder) {
+  const Sources::Scope no_sources;
+  std::set<Path> names;
+  std::istringstream manifest(ReadFile(folder / kManifest).value_or(""));
+  size_t hash = 0;
+  for (std::string line; manifest >> hash && std::getline(manifest.ignore(), line);) {
+    const Path name = line, parent = name.parent_path();
+    if (std::error_code error; (!parent.empty() && parent != "inputs") ||
+                               !fs::is_regular_file(fs::symlink_status(folder / name, error)))
+      continue;
+    if (Hash(ReadFile(folder / name).value_or("")) == hash) names.insert(name);
+  }
+  return names;
+}
+
+// Files of two compilations would mislead. Nothing goes if any file of the user's is in the way.
+Status RemoveEarlierDump(const Path& folder, const Files& first) {
+  std::error_code error;
+  std::set<Path> needed;
   for (fs::directory_iterator file(folder, error), end; !error && file != end;
        file.increment(error)) {
-    const auto matches = [&](const char* pattern) {
-      return fnmatch(pattern, file->path().filename().c_str(), 0) == 0;
-    };
-    if (std::ranges::any_of(kPatterns, matches)) fs::remove(file->path(), ignored);
+    if (MayBeWrittenLater(file->path().filename())) needed.insert(file->path().filename());
   }
+  for (const auto& [name, bytes] : first) needed.insert(name);
+  const std::set<Path> earlier = EarlierDump(folder);
+  for (const Path& name : needed) {
+    if (earlier.contains(name) || !fs::exists(fs::symlink_status(folder / name, error))) continue;
+    return Invalid("a dump could overwrite ", (folder / name).string(),
+                   ", which is not as a dump left it; move it, or give the dump another folder");
+  }
+  std::vector<Path> paths;
+  paths.reserve(earlier.size());
+  for (const Path& name : earlier) paths.push_back(folder / name);
+  RETURN_IF_ERROR(CheckWritable(paths));
+  for (const Path& path : paths) fs::remove(path, error);
+  return {};
 }
 
 // What `explain` leaves out: every variant's launches, and the memory.
@@ -72,7 +112,7 @@ std::string Details(const Plan& plan) {
 void Dump::Add(const std::string& name, StatusOr<std::string> contents) {
   status_.Update(contents.status());
   if (wanted() && contents.ok() && !contents->empty())
-    files_.emplace_back(folder_ / name, *std::move(contents));
+    files_.emplace_back(name, *std::move(contents));
 }
 
 void Dump::AddGraph(const std::string& stage, const Graph& graph) {
@@ -131,24 +171,39 @@ void Dump::AddPlan(const Plan& plan) {
   }
 }
 
-void Dump::Write() {
-  if (!wanted()) return;
-  if (!weights_.tensors().empty()) Add(weights_.path(), EncodeSafetensors(weights_.tensors()));
-  status_.Update(WriteFiles(std::exchange(files_, {})));
+Status Dump::Commit(Files files) {
+  if (written_.empty()) RETURN_IF_ERROR(RemoveEarlierDump(folder_, files));
+  for (const auto& [name, bytes] : files) written_[name] = Hash(bytes);
+  std::string manifest;
+  for (const auto& [name, hash] : written_) manifest += Cat(hash, " ", name, "\n");
+  files.emplace(files.begin(), kManifest, std::move(manifest));
+  for (auto& [name, bytes] : files) name = folder_ / name;
+  RETURN_IF_ERROR(WriteOwnFiles(files, true));
   std::error_code ignored;
-  fs::permissions(folder_ / kScript, fs::perms::owner_exec, fs::perm_options::add, ignored);
+  if (written_.contains(kScript))
+    fs::permissions(folder_ / kScript, fs::perms::owner_exec, fs::perm_options::add, ignored);
+  return {};
+}
+
+Status Dump::Write() {
+  if (wanted() && !weights_.tensors().empty())
+    Add(weights_.path(), EncodeSafetensors(weights_.tensors()));
+  if (const Status status = wanted() ? Commit(std::exchange(files_, {})) : Status(); !status.ok()) {
+    status_.Update(status);
+    folder_.clear();
+  }
+  return asked_for_ ? status_ : Status();
 }
 
 Dump::Dump(const CompileOptions& options)
     : folder_(options.dumps ? options.dump_dir : Path()), asked_for_(wanted()) {
-  if (asked_for_) RemoveEarlierDump(folder_);
   const Path root = Environment("DETFUSE_DUMP_DIR");
   if (asked_for_ || !options.dumps || root.empty()) return;
   std::error_code ignored;
   fs::create_directories(root, ignored);
   for (int number = 0; !wanted() && status_.ok(); ++number) {
     const Path numbered = root / absl::StrFormat("%03d", number);
-    if (mkdir(numbered.c_str(), 0777) == 0) {
+    if (mkdir(numbered.c_str(), 0700) == 0) {
       folder_ = numbered;
     } else if (errno != EEXIST) {
       status_ = Unavailable("cannot create ", numbered.string(), ": ", std::strerror(errno));
@@ -158,8 +213,7 @@ Dump::Dump(const CompileOptions& options)
 
 Status Dump::Finish(Status outcome, std::vector<std::string>& remarks) {
   if (!outcome.ok()) Add("error.txt", Cat(outcome.message(), "\n"));
-  Write();
-  if (asked_for_) outcome.Update(status_);
+  outcome.Update(Write());
   if (!asked_for_ && !status_.ok())
     remarks.push_back(Cat("nothing was dumped: ", status_.message()));
   return outcome;

@@ -9,8 +9,8 @@ namespace detfuse {
 StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options = {},
                           std::vector<Refusal>* refusals = nullptr);
 
-/// The same from memory. `folder` holds the weights that the model names, if it names any.
-StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& folder,
+/// The same from memory. `model` is as `ReadFileBeside` takes it, for the weights that it names.
+StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& model,
                            const LoadOptions& options, std::vector<Refusal>& refusals);
 
 /// `n,3,h,w`.

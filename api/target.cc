@@ -1,6 +1,7 @@
 #include "api/target.h"
 
 #include "absl/strings/numbers.h"
+#include "runtime/sources.h"
 
 namespace detfuse {
 
@@ -14,13 +15,17 @@ StatusOr<Arch> ParseArch(const std::string& word) {
 }
 
 Path TuningPath(const Path& named, const CompileOptions& options) {
-  return !named.empty() || options.cache_dir.empty() ? named : options.cache_dir / "tuning.json";
+  if (!named.empty() || !CacheFolder(options.cache_dir).Trusted()) return named;
+  return options.cache_dir / "tuning.json";
 }
 
 StatusOr<CompileOptions> Targeting(CompileOptions options, Arch arch, const GpuInfo* gpu,
                                    const Path& tuning) {
   options.arch = arch.number;
   options.portable = arch.portable;
+  std::optional<Sources::Scope>
+      apart;  // The cache's own file says nothing of this model's privacy.
+  if (tuning.empty()) apart.emplace();
   ASSIGN_OR_RETURN(const Tuning file, Tuning::Read(TuningPath(tuning, options)));
   options.tuned_on = gpu && !gpu->simulated() ? gpu->name : "";
   options.winners = file.For(options.tuned_on, arch.number);

@@ -1,6 +1,7 @@
 #include "api/tune.h"
 
 #include "runtime/bind.h"
+#include "runtime/sources.h"
 #include "runtime/trial.h"
 
 namespace detfuse {
@@ -65,6 +66,7 @@ Status SaveWinners(const Path& path, const GpuInfo& gpu, const Winners& winners)
   Tuning::Gpu& known = tuning.gpus[gpu.name];
   known.arch = gpu.arch;
   for (const auto& [shape, winner] : winners) known.winners[shape] = winner;
+  const Sources::Scope updating(Sources::Current().Except(path));
   return WriteFiles({{path, tuning.Encode()}});
 }
 

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "absl/strings/str_format.h"
+#include "runtime/sources.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -22,18 +23,18 @@ std::string Digest(std::string_view bytes) {
   return absl::StrFormat("%016x%016x", hash.high64, hash.low64);
 }
 
-}  // namespace
+std::string EntryName(const std::string& key) { return Digest(key) + kExtension; }
 
-Path KernelCache::EntryPath(const std::string& key) const {
-  return folder_ / (Digest(key) + kExtension);
+bool IsEntry(const Path& path) {
+  const std::string stem = path.stem();
+  return path.extension() == kExtension && stem.size() == Digest("").size() &&
+         stem.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
 
+}  // namespace
+
 bool KernelCache::Load(const std::string& key, Module& module) const {
-  if (folder_.empty()) return false;
-  const Path path = EntryPath(key);
-  const StatusOr<std::string> file = ReadFile(path);
-  if (!file.ok()) return false;
-  const std::string& entry = *file;
+  const std::string name = EntryName(key), entry = folder_.Read(name);
   const size_t split = std::min(entry.find(' '), entry.size());
   if (entry.substr(0, split) != Digest(key + entry.substr(split))) return false;
   std::istringstream stream(entry.substr(split));
@@ -45,28 +46,29 @@ bool KernelCache::Load(const std::string& key, Module& module) const {
   module.assembly = body.substr(log, ptx);
   module.binary = body.substr(log + ptx);
   std::error_code ignored;
-  fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
+  fs::last_write_time(folder_.path() / name, fs::file_time_type::clock::now(), ignored);
   return true;
 }
 
 Status KernelCache::Store(const std::string& key, const Module& module) const {
-  if (folder_.empty()) return {};
   const std::string rest =
       Cat(" ", module.log.size(), " ", module.assembly.size(), " ", module.binary.size(), "\n",
           module.log, module.assembly, module.binary);
-  return WriteFiles({{EntryPath(key), Digest(key + rest) + rest}});
+  return folder_.Write(EntryName(key), Digest(key + rest) + rest,
+                       !Sources::Current().KnownPublic());
 }
 
 void KernelCache::Trim() const {
+  if (!folder_.Trusted()) return;
   std::vector<std::tuple<fs::file_time_type, int64_t, Path>> entries;
   std::error_code error, gone;  // Another process may be trimming too.
-  for (fs::directory_iterator file(folder_, error), end; !error && file != end;
+  for (fs::directory_iterator file(folder_.path(), error), end; !error && file != end;
        file.increment(error)) {
-    if (file->path().filename().string().starts_with(kDraftPrefix) &&
+    if (IsDraft(file->path()) &&
         file->last_write_time(gone) < fs::file_time_type::clock::now() - std::chrono::hours(1)) {
       fs::remove(file->path(), gone);  // Its writer was killed.
     }
-    if (file->path().extension() != kExtension) continue;
+    if (!IsEntry(file->path())) continue;
     const int64_t bytes = file->file_size(gone);
     if (!gone) entries.emplace_back(file->last_write_time(gone), bytes, file->path());
   }

@@ -84,12 +84,13 @@ class Parser {
   Parser(std::string_view text, const OpTable& ops, int64_t max_spelled_bytes)
       : lexer_(text, true), ops_(ops), max_spelled_bytes_(max_spelled_bytes) {}
 
-  StatusOr<Graph> Run(const Path& folder) && {
-    RETURN_IF_ERROR(Header(folder));
+  StatusOr<Graph> Run(const Path& model) && {
+    RETURN_IF_ERROR(Header(model));
     RETURN_IF_ERROR(lexer_.Expect("graph"));
     ASSIGN_OR_RETURN(graph_.name, lexer_.Name("@"));
     RETURN_IF_ERROR(lexer_.Expect("("));
     RETURN_IF_ERROR(lexer_.List(")", [&] { return Input(); }));
+    graph_.excess_precision = lexer_.Accept("excess_precision");
     RETURN_IF_ERROR(lexer_.Expect("{"));
     while (!lexer_.Accept("return")) {
       RETURN_IF_ERROR(lexer_.Accept("group") ? GroupBlock() : Definition(nullptr));
@@ -104,7 +105,7 @@ class Parser {
   }
 
  private:
-  Status Header(const Path& folder) {
+  Status Header(const Path& model) {
     if (const size_t mark = lexer_.Mark(); lexer_.Accept("dfir")) {
       ASSIGN_OR_RETURN(const int64_t version, lexer_.Integer());
       if (version != kTextVersion) {
@@ -114,7 +115,7 @@ class Parser {
     }
     if (const size_t mark = lexer_.Mark(); lexer_.Accept("weights")) {
       ASSIGN_OR_RETURN(const std::string name, lexer_.String());
-      const StatusOr<std::string> bytes = ReadFileInside(folder, name);
+      const StatusOr<std::string> bytes = ReadFileBeside(model, name);
       RETURN_IF_ERROR(lexer_.At(mark, bytes.status()));
       StatusOr<NamedTensors> weights = Annotate(DecodeSafetensors(*bytes), name);
       RETURN_IF_ERROR(lexer_.At(mark, weights.status()));
@@ -302,9 +303,9 @@ StatusOr<Attributes> ParseAttributes(std::string_view text, const OpDef& op) {
   return attributes;
 }
 
-StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder,
+StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& model,
                       int64_t max_spelled_bytes) {
-  return Parser(text, ops, max_spelled_bytes).Run(folder);
+  return Parser(text, ops, max_spelled_bytes).Run(model);
 }
 
 }  // namespace detfuse

@@ -23,9 +23,9 @@ std::string PrintAttributes(const Node& node);
 /// `name=value, ...`, without the braces.
 StatusOr<Attributes> ParseAttributes(std::string_view text, const OpDef& op);
 
-/// Parses and verifies. The text's weight file is looked for in `folder`. The limit is on
-/// `constant` and `random`, with which a few words can ask for any amount.
-StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& folder = {},
+/// Parses and verifies. `model` is as `ReadFileBeside` takes it, for the text's weight file. The
+/// limit is on `constant` and `random`, with which a few words can ask for any amount.
+StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& model = {},
                       int64_t max_spelled_bytes = 1 << 30);
 
 }  // namespace detfuse

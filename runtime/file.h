@@ -16,17 +16,40 @@ using Path = std::filesystem::path;
 using Files = std::vector<std::pair<Path, std::string>>;
 
 inline constexpr uint64_t kMaxFileBytes = uint64_t{4} << 30;
-/// How the names of files that are being written begin.
-inline constexpr std::string_view kDraftPrefix = ".detfuse-";
 
+/// The file becomes one of the thread's `Sources`.
 StatusOr<std::string> ReadFile(const Path& path);
+/// The whole of a regular file that is open. `path` is for messages.
+StatusOr<std::string> ReadOpenFile(int file, const Path& path);
 
-/// Reads a file that a model names. Neither the name nor a link may lead out of `folder`.
-StatusOr<std::string> ReadFileInside(const Path& folder, const Path& name);
+/// Refuses what Git leaves in place of a large file that it has not fetched.
+Status CheckNotLfsPointer(std::string_view bytes, std::string_view name);
+
+/// Reads a file that a model names. `model` is its file or, if it is in memory, its folder. Neither
+/// the name nor a link may lead out of that folder, except as in a Hugging Face cache, where the
+/// model and the file are links into one `blobs` folder.
+StatusOr<std::string> ReadFileBeside(const Path& model, const Path& name);
 
 /// Creates missing folders, writes every file under a temporary name, then renames them all.
 /// A reader never sees part of a file, and a failed write leaves existing files as they were.
+/// Links are followed. A file that is replaced keeps its permissions and, if it can, its owner and
+/// group. A new one is as private as the thread's `Sources`.
 Status WriteFiles(const Files& files);
+
+/// What `WriteFiles` asks before it writes anything: each path is a file of its own, and is new, or
+/// else is a regular file that may be written and is none of the thread's `Sources`.
+Status CheckWritable(const std::vector<Path>& paths);
+
+/// `WriteFiles` for files that detfuse itself names, as in a cache. It replaces whatever has the
+/// name. Nobody else may write the files or the folders that it makes, nor read them if `secret`.
+Status WriteOwnFiles(const Files& files, bool secret);
+Status CreateOwnFolder(const Path& folder, bool secret);
+
+/// Whether this is the temporary name of a file that is being written.
+bool IsDraft(const Path& path);
+
+/// In any case. `extension` is in lower case, with its dot.
+bool HasExtension(const Path& path, std::string_view extension);
 
 /// A file name for any text: separators, control characters and `%` become `%XX`, and a name too
 /// long for a file system is cut and ends in a hash.

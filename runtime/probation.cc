@@ -6,6 +6,8 @@
 #include <future>
 #include <thread>
 
+#include "runtime/cache_folder.h"
+#include "runtime/descriptor.h"
 #include "runtime/trial.h"
 
 namespace detfuse {
@@ -13,47 +15,50 @@ namespace {
 
 constexpr std::string_view kPassed = "passed\n", kFailed = "failed: ";
 
-// The name stands for the kernels, the GPU and the driver.
-Path RecordOf(const LoadedPlan& loaded, const Variant& variant, const Path& folder) {
-  if (folder.empty()) return {};
-  std::string key = Cat(loaded.gpu().info().name, "\n", loaded.gpu().driver().version);
-  for (const Launch& launch : variant.launches) key += loaded.plan().modules[launch.module].binary;
-  return folder / Cat(std::hash<std::string>()(key), ".txt");
+// There is none in a cache folder that is not trusted.
+Path FolderOfRecords(const Probation::Options& options) {
+  return CacheFolder(options.cache, options.warn).Trusted() ? options.cache / "checks" : Path();
 }
 
-std::optional<std::string> ReadVerdict(const Path& record) {
-  const std::string known = record.empty() ? "" : ReadFile(record).value_or("");
-  if (known == kPassed) return "";
-  if (!known.starts_with(kFailed)) return std::nullopt;
-  return Cat("it failed an earlier check, as ", record.string(), " records");
-}
-
-// Without a record the check is merely repeated.
-void WriteVerdict(const Path& record, const std::string& text) {
-  if (!record.empty()) WriteFiles({{record, text}}).IgnoreError();
-}
-
-// Makes processes take turns at a record, so that none mistakes a check under way for one that
-// never ended. Each record has a byte of one file, so a kernel that hangs holds up no other.
-class Turn {
+// The file that holds a variant's verdict. Its name stands for the kernels, the GPU and the driver.
+class Record {
  public:
-  explicit Turn(const Path& record) {
-    if (record.empty()) return;
-    std::error_code ignored;
-    std::filesystem::create_directories(record.parent_path(), ignored);
-    file_ = open((record.parent_path() / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    const auto byte = static_cast<off_t>(std::hash<std::string>()(record.filename()) >> 2);
+  Record(const LoadedPlan& loaded, const Variant& variant, const Probation::Options& options)
+      : folder_(FolderOfRecords(options), options.warn) {
+    std::string key = Cat(loaded.gpu().info().name, "\n", loaded.gpu().driver().version);
+    for (const Launch& launch : variant.launches)
+      key += loaded.plan().modules[launch.module].binary;
+    name_ = Cat(std::hash<std::string>()(key), ".txt");
+  }
+
+  std::optional<std::string> Read() const {
+    const std::string known = folder_.Read(name_);
+    if (known == kPassed) return "";
+    if (!known.starts_with(kFailed)) return std::nullopt;
+    return Cat("it failed an earlier check, as ", (folder_.path() / name_).string(), " records");
+  }
+
+  // Without a record the check is merely repeated. Only a failure tells of the model.
+  void Write(const std::string& text) const {
+    folder_.Write(name_, text, text.starts_with(kFailed)).IgnoreError();
+  }
+
+  // Makes processes take turns at a record, so that none mistakes a check under way for one that
+  // never ended. Each record has a byte of one file, so a kernel that hangs holds up no other.
+  // The turn lasts until the file that this gives is closed.
+  int AwaitTurn() const {
+    if (!folder_.Trusted() || !CreateOwnFolder(folder_.path(), false).ok()) return -1;
+    const int file =
+        open((folder_.path() / "lock").c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    const auto byte = static_cast<off_t>(std::hash<std::string>()(name_) >> 2);
     flock range{.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
-    while (fcntl(file_, F_OFD_SETLKW, &range) != 0 && errno == EINTR) continue;
+    while (fcntl(file, F_OFD_SETLKW, &range) != 0 && errno == EINTR) continue;
+    return file;
   }
-  ~Turn() {
-    if (file_ >= 0) close(file_);
-  }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
 
  private:
-  int file_ = -1;
+  CacheFolder folder_;
+  std::string name_;
 };
 
 // Whether a pass at these sizes holds for all.
@@ -68,10 +73,10 @@ bool IsFullCheck(const Variant& variant, const Bindings& bindings) {
 // kernel then leaves that, and one that is merely interrupted leaves none.
 class Watchdog {
  public:
-  Watchdog(const Path& record, const std::string& verdict)
+  Watchdog(const Record& record, const std::string& verdict)
       : thread_([record, verdict, ended = end_.get_future()] {
           if (ended.wait_for(std::chrono::seconds(2)) == std::future_status::timeout)
-            WriteVerdict(record, verdict);
+            record.Write(verdict);
         }) {}
   ~Watchdog() {
     end_.set_value();
@@ -86,10 +91,10 @@ class Watchdog {
 };
 
 // The caller has the record's turn, and has found no failure in it.
-Status CheckOnRecord(const Trial& trial, const Variant& variant, const Path& record,
+Status CheckOnRecord(const Trial& trial, const Variant& variant, const Record& record,
                      const std::function<Status()>& more) {
   const Gpu& gpu = trial.loaded().gpu();
-  const bool passed_before = ReadVerdict(record).has_value();
+  const bool passed_before = record.Read().has_value();
   const std::string failed = Cat(kFailed, variant.candidate, " for ", trial.step().shape, ": ");
   // A real GPU may hang. The simulator reports that, and its sound checks take long.
   std::optional<Watchdog> watchdog;
@@ -101,13 +106,12 @@ Status CheckOnRecord(const Trial& trial, const Variant& variant, const Path& rec
   // A lack of memory, say, is no fault of the kernel's.
   const bool at_fault = !status.ok() && (status.code() == StatusCode::kDataLoss ||
                                          !gpu.Synchronize(trial.stream()).ok());
-  WriteVerdict(record,
-               at_fault ? Cat(failed, status.message(), "\n") : Cat(passed ? kPassed : "open\n"));
+  record.Write(at_fault ? Cat(failed, status.message(), "\n") : Cat(passed ? kPassed : "open\n"));
   return status;
 }
 
 // The objection, which is "" after a pass.
-std::string FirstCheck(const StatusOr<Trial>& trial, const Variant& variant, const Path& record) {
+std::string FirstCheck(const StatusOr<Trial>& trial, const Variant& variant, const Record& record) {
   if (!trial.ok()) return Cat("it could not be checked: ", trial.status().message());
   if (!trial->telling()) return "it could not be checked: its result hardly varies";
   const Status status = CheckOnRecord(*trial, variant, record, [] { return Status(); });
@@ -118,9 +122,9 @@ std::string FirstCheck(const StatusOr<Trial>& trial, const Variant& variant, con
 
 Status Probation::Examine(const Trial& trial, const Variant& variant,
                           const std::function<Status()>& more) const {
-  const Path record = RecordOf(trial.loaded(), variant, options_.records);
-  const Turn turn(record);
-  if (const std::string verdict = ReadVerdict(record).value_or(""); !verdict.empty())
+  const Record record(trial.loaded(), variant, options_);
+  const Descriptor turn(record.AwaitTurn());
+  if (const std::string verdict = record.Read().value_or(""); !verdict.empty())
     return Unavailable(verdict);
   return CheckOnRecord(trial, variant, record, more);
 }
@@ -131,16 +135,16 @@ std::string Probation::Objection(const LoadedPlan& loaded, const Step& step, con
   Case& known = cases_[&variant];
   if (known.verdict) return *known.verdict;
   if (CountTiles(variant, bindings) <= known.tiles) return "";
-  const Path record = RecordOf(loaded, variant, options_.records);
-  if (ReadVerdict(record) == "") return known.verdict.emplace();
+  const Record record(loaded, variant, options_);
+  if (record.Read() == "") return known.verdict.emplace();
   if (capturing) {
     const std::string reason = "it has yet to pass a check; run the plan once outside a capture";
     if (!std::exchange(known.warned, true))
       options_.warn(Cat(step.name, " is captured without ", variant.description, ": ", reason));
     return reason;
   }
-  const Turn turn(record);
-  known.verdict = ReadVerdict(record);
+  const Descriptor turn(record.AwaitTurn());
+  known.verdict = record.Read();
   if (!known.verdict) {
     std::string found = FirstCheck(Trial::Start(loaded, step, bindings, stream), variant, record);
     if (!found.empty() || IsFullCheck(variant, bindings)) known.verdict = std::move(found);

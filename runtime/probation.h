@@ -16,7 +16,7 @@ class Trial;
 class Probation {
  public:
   struct Options {
-    Path records;  // A folder for the verdicts. Without one, each loaded plan reaches its own.
+    Path cache;  // Its `checks` hold the verdicts. Without it, each loaded plan reaches its own.
     std::function<void(const std::string&)> warn = [](const std::string&) {};
   };
 

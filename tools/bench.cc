@@ -149,6 +149,7 @@ StatusOr<Device> TimeModel(Timing& timing, const Flags& flags, const NamedTensor
 }  // namespace
 
 Status BenchCommand(const Flags& flags) {
+  const Sources::Scope sources;
   ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
   Timing timing;
   ASSIGN_OR_RETURN(const Device device,

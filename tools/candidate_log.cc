@@ -3,6 +3,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "runtime/sources.h"
 #include "tools/json.h"
 
 namespace detfuse {
@@ -25,6 +26,9 @@ Json Line(const LoadedPlan& loaded, const Step& step, const Variant& variant,
 
 StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const LoadedPlan& loaded) {
   if (path.empty()) return TuneObserver();
+  const Sources& sources = Sources::Current();
+  RETURN_IF_ERROR(sources.CheckSpared(path));
+  mknod(path.c_str(), S_IFREG | sources.ModeIn(path.parent_path() / "."), 0);  // If it is new.
   const auto file = std::make_shared<std::ofstream>(path, std::ios::app);
   const auto flush = [file, path] {
     return file->flush() ? Status()

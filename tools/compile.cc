@@ -43,6 +43,7 @@ void AddEmbedding(const Flags& flags, std::string_view artifact, Files& files) {
 }  // namespace
 
 Status CompileCommand(const Flags& flags) {
+  const Sources::Scope sources;
   std::vector<Refusal> refusals;
   ASSIGN_OR_RETURN(const Graph model, Load(flags, {}, &refusals));
   ASSIGN_OR_RETURN(std::vector<CompileOptions> targets, ChooseTargets(flags));

@@ -67,6 +67,7 @@ Status Examine(const std::string& label, const StatusOr<Driver>& driver, size_t 
 }  // namespace
 
 Status DoctorCommand(const Flags&) {
+  const Sources::Scope sources;
   std::set<std::string> paths;
   for (const std::string& library : Nvrtc::Candidates()) {
     const StatusOr<Nvrtc> nvrtc = Nvrtc::Open(library);

@@ -93,6 +93,7 @@ Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
 }  // namespace
 
 Status ExplainCommand(const Flags& flags) {
+  const Sources::Scope sources;
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
   if (IsArtifact(flags)) return ExplainArtifact(flags, named);
   std::vector<Refusal> refusals;

@@ -120,10 +120,9 @@ StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& devic
 StatusOr<std::shared_ptr<const LoadedPlan>> LoadOn(const Device& device, const Flags& flags,
                                                    Plan plan) {
   ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
-  const Path& cache = flags.options.cache_dir;
-  return LoadedPlan::Load(gpu, std::move(plan),
-                          {cache.empty() ? cache : cache / "checks",
-                           [](const std::string& text) { Note("warning: ", text); }});
+  return LoadedPlan::Load(
+      gpu, std::move(plan),
+      {flags.options.cache_dir, [](const std::string& text) { Note("warning: ", text); }});
 }
 
 StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options) {
@@ -146,10 +145,6 @@ StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs,
   ASSIGN_OR_RETURN(Graph model, LoadModel(flags.model, LoadOptionsOf(flags, inputs), refusals));
   RETURN_IF_ERROR(Choices::Resolve(model, flags.options).status());
   RETURN_IF_ERROR(CheckPlacements(flags.strides, model.InputPorts(), model.OutputPorts()));
-  if (std::error_code error;
-      std::filesystem::equivalent(flags.model.parent_path() / ".", flags.options.dump_dir, error) &&
-      flags.model.extension() == ".dfir")
-    return Invalid("a dump in the model's own folder could overwrite it; give another --dump-dir");
   return model;
 }
 

@@ -7,6 +7,7 @@
 #include "ops/interpreter.h"
 #include "runtime/bind.h"
 #include "runtime/loaded_plan.h"
+#include "runtime/sources.h"
 #include "tools/commands.h"
 
 namespace detfuse {
@@ -59,7 +60,7 @@ struct Call {
 /// `--native-edges` the host converts the maps. Then `--strides` moves them.
 StatusOr<Call> MakeCall(const Flags& flags, const Plan& plan, std::vector<Tensor> inputs);
 
-inline bool IsArtifact(const Flags& flags) { return flags.model.extension() == ".dfa"; }
+inline bool IsArtifact(const Flags& flags) { return HasExtension(flags.model, ".dfa"); }
 StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags);
 /// The GPU that the flags name, and the artifact's plan for it.
 StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags);

@@ -6,7 +6,9 @@
 namespace detfuse {
 
 Status OptCommand(const Flags& flags) {
+  const Sources::Scope sources;
   ASSIGN_OR_RETURN(Graph graph, Load(flags));
+  if (!flags.output.empty()) RETURN_IF_ERROR(CheckWritable({flags.output}));
   CompileOptions options = flags.options;
   if (!flags.archs.empty()) options.arch = flags.archs[0].number;
   if (flags.device == "cpu") options.cpu = cpu::HostCpu(flags.isa);

@@ -40,8 +40,7 @@ void PrintPart(const Part& part) {
 }  // namespace
 
 void PrintParts(const Path& model, const LoadOptions& options, bool json) {
-  const StatusOr<Division> division =
-      Divide(ReadFile(model).value_or(""), model.parent_path(), options);
+  const StatusOr<Division> division = Divide(ReadFile(model).value_or(""), model, options);
   if (!division.ok() || division->parts.empty()) return;
   if (!json) {
     std::cout << "The parts that would compile:\n";

@@ -23,17 +23,25 @@ Status Check(const Flags& flags, const Device& device, const CompileOptions& opt
   return {};
 }
 
+std::vector<Path> ResultPaths(const Flags& flags, const std::vector<Port>& ports) {
+  std::vector<Path> paths;
+  paths.reserve(ports.size());
+  for (const Port& port : ports)
+    paths.push_back(flags.output / (EscapeFileName(port.name) + ".npy"));
+  return paths;
+}
+
 Status WriteResults(const Flags& flags, const std::vector<Port>& ports, const Results& results) {
   if (results.invalid_boxes > 0) {
     Note("warning: ", results.invalid_boxes,
          " boxes were not finite or had a batch index out of range, and pooled to 0");
   }
+  const std::vector<Path> paths = ResultPaths(flags, ports);
   Files files;
   for (size_t i = 0; i < results.outputs.size(); ++i) {
-    const auto& [name, type] = ports[i];
-    ASSIGN_OR_RETURN(const Tensor output, Convert(results.outputs[i], type.dtype));
+    ASSIGN_OR_RETURN(const Tensor output, Convert(results.outputs[i], ports[i].type.dtype));
     ASSIGN_OR_RETURN(std::string bytes, EncodeNpy(output));
-    files.emplace_back(flags.output / (EscapeFileName(name) + ".npy"), std::move(bytes));
+    files.emplace_back(paths[i], std::move(bytes));
   }
   return WriteFiles(files);
 }
@@ -51,6 +59,7 @@ Status RunArtifact(const Flags& flags) {
 }  // namespace
 
 Status RunCommand(const Flags& flags) {
+  const Sources::Scope sources;
   if (IsArtifact(flags)) return RunArtifact(flags);
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
   ASSIGN_OR_RETURN(Graph model, Load(flags, named));
@@ -64,6 +73,7 @@ Status RunCommand(const Flags& flags) {
     Note("ref runs no pass and no kernel, so there is nothing to dump");
   }
   const std::vector<Port> ports = model.OutputPorts();
+  RETURN_IF_ERROR(CheckWritable(ResultPaths(flags, ports)));  // Before anything is dumped or tuned.
   if (device.kind == "ref") {
     if (flags.check) Note("--check compares with ref, which is the device");
     ASSIGN_OR_RETURN(const Results results, Interpret(model, inputs, flags.options.threads));

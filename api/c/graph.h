@@ -5,7 +5,7 @@
 
 #include "api/c/boundary.h"
 #include "passes/decision.h"
-#include "runtime/file.h"
+#include "runtime/sources.h"
 
 struct detfuse_graph {
   detfuse::StatusOr<detfuse::Node*> Find(detfuse_value value) const {
@@ -24,6 +24,7 @@ struct detfuse_graph {
   std::vector<detfuse::Refusal> refusals;
   std::vector<detfuse::Node*> values;
   std::string source, last_type;
+  detfuse::Sources sources = detfuse::Sources::InMemory();
   // Each graph numbers its values in a range of its own, so that another graph's are refused.
   static inline std::atomic<uint64_t> graphs = 0;
   const uint64_t first = ++graphs << 32;

@@ -20,7 +20,7 @@ Status Decode(std::string_view bytes, const detfuse_artifact_options* given, det
 
 detfuse_plan::detfuse_plan(std::vector<Plan> targets, detfuse_log log, const Path& cache)
     : plans(std::move(targets)) {
-  if (!cache.empty()) checks.records = cache / "checks";
+  checks.cache = cache;
   if (log.write)
     checks.warn = [log](const std::string& text) { log.write(log.user, text.c_str()); };
   for (const Plan& plan : plans) explanation += Explain(plan, TargetOf(plan));
@@ -54,6 +54,7 @@ detfuse_status* detfuse_plan_load_file(const char* path, const detfuse_artifact_
                                        detfuse_plan** plan) {
   if (plan) *plan = nullptr;
   return Guard(__func__, {path, plan}, [&]() -> Status {
+    const Sources::Scope sources;
     ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
     return Annotate(Decode(bytes, options, plan), path);
   });
@@ -71,6 +72,7 @@ detfuse_status* detfuse_plan_save(const detfuse_plan* plan, const char* path) {
   return Guard(__func__, {plan, path}, [&] {
     if (plan->cpu)
       return Invalid("an artifact holds kernels for GPUs, and this plan is for the CPU");
+    const Sources::Scope sources(plan->sources);
     return WriteFiles({{path, EncodeArtifact(plan->plans)}});
   });
 }

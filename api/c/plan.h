@@ -6,6 +6,7 @@
 #include "api/c/boundary.h"
 #include "runtime/cpu_execution.h"
 #include "runtime/loaded_plan.h"
+#include "runtime/sources.h"
 
 struct detfuse_plan {
   /// `cache` is the folder whose `checks` hold verdicts, or empty.
@@ -22,6 +23,7 @@ struct detfuse_plan {
   detfuse::Probation::Options checks;
   std::vector<detfuse_port> inputs, outputs;
   std::string explanation;
+  const detfuse::Sources sources = detfuse::Sources::Current();
 
  private:
   std::list<std::string> types_;

@@ -136,3 +136,88 @@ def test_a_process_that_is_killed_as_it_writes(case, cache):
     for draft in cache.iterdir():  # Only where the file system has no nameless files.
         os.utime(draft, (0, 0))
     assert compiled(case) == 0 and only_whole_entries(cache)
+
+
+def foreign_group(path):
+    os.chown(path, -1, 5678)
+    path.chmod(path.stat().st_mode | 0o020)
+
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="gives files to another user")
+exposures = pytest.mark.parametrize(
+    "expose",
+    [
+        pytest.param(lambda it: it.chmod(it.stat().st_mode | 0o002), id="anyone writes"),
+        pytest.param(lambda it: os.chown(it, 1234, -1), id="another owns", marks=needs_root),
+        pytest.param(foreign_group, id="a group writes", marks=needs_root),
+    ],
+)
+
+
+@exposures
+def test_an_entry_that_another_user_can_write_is_compiled_again(case, cache, expose):
+    total = count(case)
+    for entry in cache.iterdir():
+        expose(entry)
+    done = detfuse("compile", case.model, "--device=sim", "-o", case.out)
+    assert f"{total} compiled and 0" in done.stdout and done.stderr.count("not using") == 1
+    assert count(case) == 0
+
+
+@exposures
+def test_such_a_folder_is_left_alone(case, cache, expose):
+    total = count(case)
+    (cache / "tuning.json").write_text("damaged")
+    expose(cache)
+    before = {it: it.stat().st_mtime_ns for it in cache.iterdir()}
+    done = detfuse("compile", case.model, "--arch=sm_80,sm_75", "-o", case.out)
+    assert f"sm_80: {total} compiled and 0" in done.stdout
+    assert done.stderr.count(f"not using the cache folder {cache}") == 1
+    assert {it: it.stat().st_mtime_ns for it in cache.iterdir()} == before
+
+
+@pytest.mark.parametrize("exposed", [".", "checks", "checks/*.txt"])
+def test_a_verdict_that_another_user_can_write_is_not_believed(case, cache, exposed):
+    case.call("--tune")
+    for record in cache.glob("checks/*.txt"):
+        record.write_text("failed: it was planted\n")
+    assert "failed an earlier check" in case.call("--tune", status=1).stderr
+    for path in [cache] if exposed == "." else cache.glob(exposed):
+        path.chmod(0o777)
+    assert case.call("--tune").stderr.count("not using") == 1
+
+
+@pytest.mark.parametrize("bits, folder_bits", [(0o644, 0o755), (0o600, 0o700)])
+def test_entries_are_as_readable_as_the_model_whatever_the_umask(case, cache, bits, folder_bits):
+    case.model.chmod(bits)
+    umask = os.umask(0)
+    try:
+        assert count(case) > 0 and count(case) == 0
+    finally:
+        os.umask(umask)
+    assert cache.stat().st_mode & 0o777 == folder_bits
+    assert {it.stat().st_mode & 0o777 for it in cache.iterdir()} == {bits}
+
+
+def test_a_group_of_the_users_own_may_write(case, cache):
+    if os.getegid() != os.geteuid():
+        pytest.skip("this user's group may be shared")
+    count(case)
+    for path in [cache, *cache.iterdir()]:
+        path.chmod(path.stat().st_mode | 0o020)
+    assert count(case) == 0
+
+
+@needs_root
+def test_one_that_root_made_serves_other_users(case, cache):
+    count(case)
+    # That user must still reach the build and the test's folder.
+    keeps = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    other = ["setpriv", "--reuid=1234", "--regid=1234", "--clear-groups", *keeps]
+    if subprocess.run([*other, "true"], capture_output=True).returncode != 0:
+        pytest.skip("root may not become another user here")
+    case.out.mkdir()
+    os.chown(case.out, 1234, 1234)
+    words = [*other, BUILD / "detfuse", "compile", case.model, "--device=sim", "-o", case.out]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert " 0 compiled" in done.stdout and done.stderr == ""

@@ -1,5 +1,6 @@
 """Files as people really save them give the same result as clean ones."""
 
+import os
 import shutil
 
 import numpy as np
@@ -78,3 +79,72 @@ def test_stored_format_1(name, tmp_path):
     got = Case(tmp_path, samples / f"{name}.dfir", inputs).run()
     for key in ("masks", "crops"):
         assert_close(got[key], np.load(samples / f"{key}.npy"), 1e-2)
+
+
+def test_text_from_windows(clean, tmp_path):
+    proto, inputs = small_conv()
+    text, tuning = tmp_path / "G.DFIR", tmp_path / "TUNING.JSON"
+    detfuse("opt", Case(tmp_path, proto, inputs).model, "--passes=none", "-o", text)
+    tuning.write_text('{"format": "detfuse-tuning",\n"version": 1,\n"gpus": {}}\n')
+    for file in (text, tuning):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_close(Case(tmp_path, text, inputs).run("--tuning", tuning)["y"], clean, 0)
+
+
+def test_an_artifacts_extension_in_capitals(tmp_path):
+    detfuse("compile", Case(tmp_path, *small_conv()).model, "--arch=sm_80", "-o", tmp_path)
+    assert "conv" in detfuse("explain", (tmp_path / "model.dfa").rename(tmp_path / "M.DFA")).stdout
+
+
+def with_weights_beside(folder, kind):
+    """The paths of a model and of the file that it names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(small_conv()[0], folder / "m.onnx", save_as_external_data=True, location="w.bin")
+    if kind == "onnx":
+        return folder / "m.onnx", folder / "w.bin"
+    detfuse("opt", folder / "m.onnx", "--passes=none", "-o", folder / "m.dfir")
+    return folder / "m.dfir", folder / "m.dfir.safetensors"
+
+
+def move_and_link(file, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    blob = file.rename(folder / f"{len(list(folder.iterdir())):040x}")
+    file.symlink_to(os.path.relpath(blob, file.parent))
+
+
+@pytest.mark.parametrize("kind", ["onnx", "dfir"])
+@pytest.mark.parametrize("folder", ["snapshots/abc", "snapshots/abc/onnx"])
+def test_a_hugging_face_cache(kind, folder, clean, tmp_path):
+    files = with_weights_beside(tmp_path / folder, kind)
+    for file in files:
+        move_and_link(file, tmp_path / "blobs")
+    assert_close(Case(tmp_path, files[0], small_conv()[1]).run()["y"], clean, 0)
+
+
+@pytest.mark.parametrize(
+    "models, weights",
+    [(None, "blobs"), ("blobs", "other/blobs"), ("blobs", "blobs/inner"), ("home", "home")],
+)
+def test_links_that_only_resemble_one(models, weights, tmp_path):
+    files = with_weights_beside(tmp_path / "snapshots/abc", "dfir")
+    for file, folder in zip(files, (models, weights), strict=True):
+        if folder:
+            move_and_link(file, tmp_path / folder)
+    assert "not inside the model's folder" in Case(tmp_path, files[0], small_conv()[1]).refusal()
+
+
+def test_a_model_in_one_cannot_name_a_blob_that_it_has_no_link_to(tmp_path):
+    text, weights = with_weights_beside(tmp_path / "snapshots/abc", "dfir")
+    text.write_text(text.read_text().replace(weights.name, "../../blobs/other"))
+    move_and_link(text, tmp_path / "blobs")
+    weights.rename(tmp_path / "blobs/other")
+    assert "not inside the model's folder" in Case(tmp_path, text, small_conv()[1]).refusal()
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "w.bin", "m.dfir", "m.dfir.safetensors", "0.npy"])
+def test_a_git_lfs_pointer_is_called_one(name, tmp_path):
+    path, _ = with_weights_beside(tmp_path, "dfir" if "dfir" in name else "onnx")
+    case = Case(tmp_path, path, small_conv()[1])
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 1234\n"
+    (tmp_path / name).write_text(pointer)
+    assert f"{name} is a Git LFS pointer" in case.refusal()

@@ -56,7 +56,7 @@ TEST_F(Cache, ThatCannotBeWrittenStopsNothing) {
 }
 
 TEST_F(Cache, NeverShowsAReaderPartOfAnEntry) {
-  const KernelCache cache(folder_);
+  const KernelCache cache{CacheFolder(folder_)};
   const Module module{.binary = std::string(1 << 18, 'x')};
   Must(cache.Store("key", module));
   ParallelFor(100, 4, [&](int64_t i) {
@@ -67,16 +67,17 @@ TEST_F(Cache, NeverShowsAReaderPartOfAnEntry) {
 }
 
 TEST_F(Cache, DropsWhatWasUsedLongestAgoAndNothingOfOthers) {
-  const KernelCache cache(folder_, 2500);
+  const KernelCache cache(CacheFolder(folder_), 2500);
   Module module{.binary = std::string(1000, 'x')};
   for (const char* key : {"a", "b", "c"}) Must(cache.Store(key, module));
-  Must(WriteFiles({{folder_ / "notes.txt", std::string(9000, 'x')}}));
+  for (const char* name : {"notes.txt", "mine.dfkernel", ".detfuse-notes"})
+    Must(WriteFiles({{folder_ / name, std::string(9000, 'x')}}));
   for (const Path& entry : Entries(folder_))
     fs::last_write_time(entry, fs::last_write_time(entry) - std::chrono::hours(1));
   EXPECT_TRUE(cache.Load("a", module) && cache.Load("c", module));
   cache.Trim();
   EXPECT_FALSE(cache.Load("b", module));
-  EXPECT_EQ(Entries(folder_).size(), 3);
+  EXPECT_EQ(Entries(folder_).size(), 5);
 }
 
 }  // namespace

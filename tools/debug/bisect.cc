@@ -72,8 +72,7 @@ class Bisection {
       if (!wrong.empty()) {
         std::cout << "Fault: " << wrong
                   << "\nThe rewrite at fault is pyramid, which makes one pooler of "
-                  << "the levels. It gives a box of negative area the finest one.\nTurn it off "
-                     "with: --disable=pyramid\n";
+                  << "the levels.\nTurn it off with: --disable=pyramid\n";
         return {};
       }
     }
@@ -175,6 +174,7 @@ class Bisection {
 }  // namespace
 
 Status BisectCommand(const Flags& flags) {
+  const Sources::Scope sources;
   ASSIGN_OR_RETURN(Case subject, LoadCase(flags));
   ASSIGN_OR_RETURN(Results expected, Expect(subject));
   return Bisection(std::move(subject), std::move(expected)).Run();

@@ -6,13 +6,10 @@
 #include "tools/job.h"
 
 namespace detfuse {
-namespace {
 
 Path InputPath(const Path& model, const std::string& name) {
   return model.parent_path() / Cat(model.stem().string(), ".", EscapeFileName(name), ".npy");
 }
-
-}  // namespace
 
 StatusOr<std::vector<Tensor>> Case::OrderedInputs() const {
   if (!inputs) return Invalid("there are no inputs");

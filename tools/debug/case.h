@@ -22,6 +22,8 @@ StatusOr<Case> LoadCase(const Flags& flags);
 /// The `run --check` command for a case that was saved at `path`.
 std::string RunCommandFor(const Case& subject, const Path& path);
 
+Path InputPath(const Path& model, const std::string& name);
+
 /// Writes the text to `path` and, beside it, `STEM.INPUT.npy` and any large weights.
 Status SaveCase(const Case& subject, const Path& path);
 

@@ -113,6 +113,7 @@ class Reducer {
 StatusOr<Reduced> Reduce(Case subject, const std::function<void(const Case&)>& progress) {
   ASSIGN_OR_RETURN(const Choices choices, Choices::Resolve(subject.model, subject.flags.options));
   subject.flags.options.exclude.assign(choices.excluded().begin(), choices.excluded().end());
+  subject.flags.options.keep_fp32.assign(choices.kept().begin(), choices.kept().end());
   subject.model.sources.clear();
   NameNodes(subject.model);
   const Stopwatch stopwatch;
@@ -128,9 +129,12 @@ StatusOr<Reduced> Reduce(Case subject, const std::function<void(const Case&)>& p
 }
 
 Status ReduceCommand(const Flags& flags) {
-  if (std::error_code error; std::filesystem::equivalent(flags.model, flags.output, error))
-    return Invalid("-o would overwrite the model");
+  const Sources::Scope sources;
   ASSIGN_OR_RETURN(Case subject, LoadCase(flags));
+  std::vector<Path> paths = {flags.output, flags.output.string() + ".safetensors"};
+  for (size_t i = 0; i < subject.model.InputPorts().size(); ++i)
+    paths.push_back(InputPath(flags.output, Cat("x", i)));  // As `Anonymize` names them.
+  RETURN_IF_ERROR(CheckWritable(paths));                    // Before the hours that it may take.
   const Path folder = flags.output.parent_path() / ".";
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
