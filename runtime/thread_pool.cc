@@ -6,6 +6,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "runtime/float_mode.h"
 #include "runtime/stopwatch.h"
 
 namespace detfuse {
@@ -33,6 +34,7 @@ class ThreadPool::Job {
         done_(tasks_.size()) {}
 
   void Work(int thread) {
+    const FloatModeScope mode(&callers_mode_);
     for (int task = finished_; task < std::ssize(tasks_); task = finished_) {
       const int64_t done = Share(task, thread);
       if (done > 0 && done_[task].value.fetch_add(done) + done == tasks_[task].items) {
@@ -83,6 +85,7 @@ class ThreadPool::Job {
     finished_.wait(task);
   }
 
+  const femode_t callers_mode_ = CurrentFloatMode();
   const std::vector<Task> tasks_;
   const std::vector<std::byte*> scratch_;
   std::vector<Counter> taken_, done_;

@@ -1,5 +1,7 @@
 #include "api/c/boundary.h"
 
+#include "runtime/float_mode.h"
+
 struct detfuse_status {
   detfuse_code code;
   std::string message;
@@ -24,10 +26,20 @@ detfuse_code CodeOf(StatusCode code) {
                                               : DETFUSE_INTERNAL;
 }
 
+std::string NameOf(DLDataType type) {
+  constexpr const char* kKinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  const int code = type.code, bits = type.bits;
+  return Cat(code < std::ssize(kKinds) ? Cat(kKinds[code], bits)
+                                       : Cat("DLPack's code ", code, " with ", bits, " bits"),
+             type.lanes == 1 ? "" : Cat(" in ", type.lanes, " lanes"));
+}
+
 }  // namespace
 
 detfuse_status* Guard(const char* function, std::initializer_list<Given> required,
                       const std::function<Status()>& body) noexcept try {
+  // Folded weights, cached kernels and the simulator must not depend on the host's mode.
+  const FloatModeScope mode(FE_DFL_MODE);
   try {
     const Status status = std::ranges::any_of(required, &Given::null)
                               ? Invalid(function, " was given a null pointer")
@@ -52,8 +64,8 @@ StatusOr<Tensor> FromDLPack(const DLTensor& tensor) {
     return other.code == type.code && other.bits == type.bits && type.lanes == 1;
   });
   if (known == std::end(kTypes)) {
-    return Invalid("its type (code ", type.code, ", ", type.bits, " bits, ", type.lanes,
-                   " lanes) is none of ", Join(kDTypeNames, ", "));
+    return Invalid("its type is ", NameOf(type), "; convert it to the model's, which is one of ",
+                   Join(kDTypeNames, ", "));
   }
   if (tensor.ndim < 0 || tensor.ndim > kMaxRank || (tensor.ndim > 0 && tensor.shape == nullptr))
     return Invalid("it has no shape of at most ", kMaxRank, " axes");

@@ -5,6 +5,7 @@
 
 #include "api/c/plan.h"
 #include "runtime/device.h"
+#include "runtime/float_mode.h"
 
 using namespace detfuse;
 
@@ -139,13 +140,16 @@ detfuse_status* detfuse_execution_set_stream(detfuse_execution* execution, void*
 
 detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs,
                             size_t input_count, const DLTensor* outputs, size_t output_count) {
+  const femode_t callers_mode = CurrentFloatMode();
   return Guard(__func__, {execution, outputs}, [&]() -> Status {
     ASSIGN_OR_RETURN(const std::vector<Tensor> from, FromDLPack(inputs, input_count, "input"));
     ASSIGN_OR_RETURN(const std::vector<Tensor> to, FromDLPack(outputs, output_count, "output"));
     ASSIGN_OR_RETURN(const bool host,
                      AreOnHost(*execution, {inputs, input_count}, {outputs, output_count}));
-    if (execution->cpu) return execution->cpu->Run(from, to);
-    return host ? execution->gpu->RunOnHost(from, to) : execution->gpu->Run(from, to);
+    if (execution->gpu)
+      return host ? execution->gpu->RunOnHost(from, to) : execution->gpu->Run(from, to);
+    const FloatModeScope mode(&callers_mode);
+    return execution->cpu->Run(from, to);
   });
 }
 
