@@ -1,5 +1,7 @@
 #include "runtime/cpu_execution.h"
 
+#include "runtime/overlap.h"
+
 namespace detfuse {
 
 // What one run holds.
@@ -48,6 +50,17 @@ Status CpuExecution::Reserve(BoundPlan& bound, int64_t scratch_bytes, Memory& me
 Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   const Plan& plan = linked_->plan;
   ASSIGN_OR_RETURN(BoundPlan bound, Bind(plan, inputs, outputs));
+  RETURN_IF_ERROR(CheckApart(plan, {}, outputs));
+  if (const std::vector<size_t> overlapped = OverlappedInputs(inputs, outputs);
+      !overlapped.empty()) {
+    std::vector<Tensor> copies = inputs;
+    for (const size_t i : overlapped) {
+      const Type& type = plan.inputs[i].type;
+      ASSIGN_OR_RETURN(copies[i], Tensor::Allocate(type.dtype, inputs[i].shape, type.layout));
+      CopyElements(inputs[i], copies[i]);
+    }
+    return Run(copies, outputs);
+  }
   invalid_boxes_ = 0;
   choices_ = std::move(bound.choices);
 

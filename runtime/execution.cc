@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/overlap.h"
+
 namespace detfuse {
 namespace {
 
@@ -208,6 +210,7 @@ Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tenso
   if (call != prepared_for_ || options_.separate_buffers) {
     prepared_for_.clear();
     ASSIGN_OR_RETURN(bound_, Bind(loaded_->plan(), inputs, outputs, Objector(capturing)));
+    RETURN_IF_ERROR(CheckApart(loaded_->plan(), inputs, outputs));
     layout_ = LayOutWorkspace(loaded_->plan(), bound_);
   }
   WorkspacePool::Loan loan;
@@ -227,6 +230,7 @@ Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tenso
 Status Execution::RunOnHost(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   const Gpu& gpu = loaded_->gpu();
   RETURN_IF_ERROR(Bind(loaded_->plan(), inputs, outputs).status());  // Before reading any memory.
+  RETURN_IF_ERROR(CheckApart(loaded_->plan(), {}, outputs));         // The inputs are copied.
   RETURN_IF_ERROR(CanWait("a run on host tensors"));
   ASSIGN_OR_RETURN(const std::vector<Tensor> device_inputs, Stage(gpu, inputs, options_.stream));
   std::vector<Tensor> device_outputs(outputs.size());
