@@ -43,14 +43,23 @@ class Library:
 
     def view(self, tensors: Sequence[Any], writable: bool) -> _native.Arrays:
         """A call's inputs or outputs, which may be of several libraries."""
+        role, use = ("output", "written") if writable else ("input", "read")
         exported: list[object] = []
         try:
             for tensor in tensors:
                 exported.append(self.export(tensor, writable))
         except BufferError as error:
-            role, use = ("output", "written") if writable else ("input", "read")
             raise TypeError(f"{role} {len(exported)} cannot be {use} in place: {error}") from error
-        return _native.Arrays(exported, writable)
+        try:
+            return _native.Arrays(exported, writable)
+        except TypeError as error:
+            for index, array in enumerate(exported):
+                if isinstance(array, np.ndarray) and not _is_supported(array.dtype):
+                    raise TypeError(
+                        f"{role} {index} is not a tensor of the model's type in the machine's byte "
+                        f"order, but an array of {array.dtype}; convert it with `astype`"
+                    ) from error
+            raise
 
     def export(self, tensor: Any, writable: bool = False) -> object:
         """What `_native.Arrays` takes. If `writable`, it is the tensor's own memory."""
@@ -160,6 +169,10 @@ def _capsule(tensor: Any, writable: bool, **options: int) -> object:
     with contextlib.suppress(TypeError):
         return tensor.__dlpack__(**options, max_version=DLPACK_VERSION)
     return tensor.__dlpack__(**options)
+
+
+def _is_supported(dtype: "np.dtype[Any]") -> bool:
+    return dtype.isnative and dtype.kind != "V" and dtype.name in DTYPES.values()
 
 
 def _is_on_gpu(tensor: Any) -> bool:
