@@ -284,7 +284,7 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
     least = next;
   }
   ASSIGN_OR_RETURN(const Negatives negatives, FollowNegativeAreas(rule, branches));
-  const bool zeros = negatives == Negatives::kNoMap && scales.size() > 1 && IsZeros(&base);
+  const bool zeros = negatives == Negatives::kNoMap && IsZeros(&base);
   Attributes attributes = first.attributes;
   attributes["negative_area"] = zeros ? "zeros" : "first_map";
   attributes["scale"] = 1.0f;

@@ -139,7 +139,10 @@ float PositionByRule(const Node& node, float area) {
 int CountLevels(const Node& node) { return std::max<int>(node.get<Numbers>("scales").size(), 1); }
 
 bool DropsNegativeAreas(const Node& node) {
-  return CountLevels(node) > 1 && node.get<std::string>("negative_area") == "zeros";
+  // With one map, a framework's own rule is never asked.
+  const size_t least_maps = node.get<std::string>("levels") == "areas" ? 1 : 2;
+  return node.get<Numbers>("scales").size() >= least_maps &&
+         node.get<std::string>("negative_area") == "zeros";
 }
 
 float LeastArea(const std::function<bool(float)>& reaches) {

@@ -149,6 +149,15 @@ def test_a_box_of_negative_area_gets_no_map(name, tmp_path):
     assert [kernel["kind"] for kernel in case.kernels()] == ["roi_align"]
 
 
+def test_a_pooler_that_only_ever_chooses_one_map(tmp_path):
+    proto, inputs = with_odd_boxes("torchvision_pooler.traced")
+    (clip,) = nodes_of(proto, "Clip")
+    clip.input[2] = clip.input[1]
+    case = Case(tmp_path, proto, inputs)
+    assert_close(case.run()["out0"], own_answer(proto, inputs)[0])
+    assert [kernel["kind"] for kernel in case.kernels()] == ["roi_align"]
+
+
 @pytest.mark.parametrize("fill", [0, 7])
 @pytest.mark.parametrize("least_area", [None, 0, -1000])
 def test_a_box_of_negative_area_follows_the_graph(least_area, fill, tmp_path):
