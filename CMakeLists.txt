@@ -138,7 +138,7 @@ add_dependencies(host_overhead null_driver)
 find_path(DETFUSE_ORT_HEADERS onnxruntime_ep_c_api.h
   HINTS ${PROJECT_SOURCE_DIR}/.venv-ort ENV CONDA_PREFIX
   PATH_SUFFIXES onnxruntime onnxruntime/core/session include/onnxruntime/core/session
-  DOC "The headers of ONNX Runtime 1.23 or later, for libdetfuse_ort.so")
+  DOC "The headers of ONNX Runtime 1.24 or later, for libdetfuse_ort.so")
 add_custom_target(detfuse_libraries DEPENDS detfuse_shared detfuse_standalone)
 if(DETFUSE_ORT_HEADERS)
   add_subdirectory(ort)

@@ -117,7 +117,7 @@ std::map<std::string, Rule> MakeRules() {
       {"Celu Cos CumSum Elu Erf Gelu Hardmax LRN LayerNormalization LogSoftmax LpNormalization "
        "Mish Scatter ScatterElements ScatterND Selu Sign Sin Softplus Softsign",
        Alike},
-      {"Pad Resize Tile", SameRank},
+      {"AveragePool Conv ConvTranspose MaxPool Pad Resize Tile", SameRank},
       {"ArgMax ArgMin ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum",
        Reduce},
       {"Expand Reshape", Reshape},

@@ -3,7 +3,8 @@
 #include <ranges>
 
 #include "absl/container/node_hash_map.h"
-#include "frontend/onnx_survey.h"
+#include "frontend/onnxruntime_costs.h"
+#include "frontend/onnxruntime_guards.h"
 #include "ir/verifier.h"
 
 namespace detfuse {
@@ -13,15 +14,21 @@ namespace {
 class Divider {
  public:
   Divider(const OnnxFile& file, const LoadOptions& load, const Cut& cut, Reasons& barred,
-          bool greedy)
+          const DivisionOptions& division)
       : file_(file),
         cut_(cut),
         barred_(barred),
-        greedy_(greedy),
+        division_(division),
         options_{.find_pyramids = load.find_pyramids},
-        survey_(file, load, cut, barred, greedy),
+        survey_(file, load, cut, barred, division),
         findings_(survey_.findings()),
         wanted_(cut.outputs.begin(), cut.outputs.end()) {
+    const onnx::GraphProto& graph = file.model.graph();
+    for (const auto& input : graph.input()) given_.insert(input.name());
+    for (const auto& tensor : graph.initializer()) {
+      if (division.host != Host::kAny && given_.contains(tensor.name()))
+        replaceable_[tensor.name()] = *Product(ToShape(tensor.dims())).constant();
+    }
     Connect();
     AssignStages(vertices_);
     Claim();
@@ -37,8 +44,10 @@ class Divider {
       } else {
         division.left.push_back(Cat("the part that starts at ", Describe(*cut_.nodes[members[0]]),
                                     ": ", part.status().message()));
+        for (const size_t i : members) owners_[i] = kHost;
       }
     }
+    for (Part& part : division.parts) ChooseLayouts(part.graph);
     AddReasons(division.left);
     return division;
   }
@@ -103,7 +112,8 @@ class Divider {
       }
     }
     const auto at_hand = [&](const std::string& name) {
-      return given.contains(name) || derived.contains(name) || is_weight(name);
+      return given.contains(name) || derived.contains(name) ||
+             (is_weight(name) && !replaceable_.contains(name));
     };
     for (size_t i = 0; i < members.back(); ++i) {
       if (vertices_[i].role == Role::kLight && std::ranges::all_of(reads_[i], at_hand))
@@ -126,8 +136,36 @@ class Divider {
       return Invalid("a model has at most ", kMaxParts, " parts");
     int64_t work = 0;
     for (const size_t i : members) work = SaturatingAdd(work, findings_[i].work);
-    if (greedy_ || work >= kLeastWork) return {};
+    if (division_.greedy || work >= kLeastWork) return {};
     return Invalid("its ", work, " multiply-adds would not repay the hand-over");
+  }
+
+  // On the CPU, ONNX Runtime keeps fp32 between the nodes of an fp16 model, which a border cannot.
+  Status CheckHalves(const Part& part) {
+    const auto widens = [&](size_t i) {
+      const std::string& op = cut_.nodes[i]->op_type();
+      return op != "Cast" && op != "Shape";
+    };
+    for (const auto& names : {part.from, part.to}) {
+      for (const auto& [name, tensor] : survey_.Infer(names)) {
+        if (tensor.type.dtype != DType::kF16 || !makers_.contains(name)) continue;
+        const size_t maker = makers_[name];
+        const auto crosses = [&](size_t i) { return owners_[i] != owners_[maker] && widens(i); };
+        if (widens(maker) && std::ranges::any_of(readers_[name], crosses))
+          return Invalid(Quoted(name), " would pass in fp16, where ONNX Runtime keeps fp32");
+      }
+    }
+    return {};
+  }
+
+  Status CheckSpeed(const Part& part, const std::vector<size_t>& members) {
+    PartBorder border{members.size(), wanted_};
+    border.edges.insert(given_.begin(), given_.end());
+    for (const size_t i : members) {
+      for (const std::string& name : reads_[i])
+        border.compared += replaceable_.contains(name) ? replaceable_[name] : 0;
+    }
+    return CheckPartSpeed(part.graph, border);
   }
 
   StatusOr<Part> Import(const std::vector<size_t>& members) {
@@ -144,8 +182,11 @@ class Divider {
           });
     }
     ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file_.model.graph(), part.from, part.to));
-    ASSIGN_OR_RETURN(part.graph, ImportPinned(cut, members, part.refusals));
-    ChooseLayouts(part.graph);
+    ASSIGN_OR_RETURN(part.graph, ImportPinned(cut, members, part));
+    if (division_.host == Host::kOnnxRuntimeOnCpu && !division_.greedy) {
+      RETURN_IF_ERROR(CheckSpeed(part, members));
+      RETURN_IF_ERROR(CheckHalves(part));
+    }
     return part;
   }
 
@@ -163,14 +204,43 @@ class Divider {
     }
   }
 
+  // It keeps the guards that the inputs' extents decide. `end` is the place of the last node.
+  Status ImportNodes(Importer& importer, const Cut& cut, size_t end,
+                     std::vector<Condition>& guards) {
+    RETURN_IF_ERROR(importer.Start(cut));
+    std::set<std::string> bound, known;
+    const std::vector<Port> ports = importer.graph().InputPorts();
+    for (const Port& port : ports) {
+      for (const Dim& extent : port.type.shape) extent.CollectSymbols(bound);
+    }
+    // Sizes that are worked out, and not passed in, rest on the nodes before the part.
+    Requirements found;
+    for (size_t i = 0; ports.size() < cut.inputs.size() && i < end; ++i) {
+      for (const Condition& guard : findings_[i].guards) RETURN_IF_ERROR(found.Add(guard));
+    }
+    for (const onnx::NodeProto* node : cut.nodes) {
+      const std::optional<Nodes> made = TryNode(importer, *node);
+      if (made && division_.host != Host::kAny)
+        RETURN_IF_ERROR(AddOnnxRuntimeGuards(*node, *made, importer, found));
+    }
+    guards.clear();
+    for (const Condition& guard : found.open()) {
+      const Dim slack = guard.value - guard.bound;
+      std::set<std::string> symbols;
+      for (const Dim& side : {guard.value, guard.bound}) side.CollectSymbols(symbols);
+      if (std::ranges::includes(bound, symbols) && known.insert(Cat(slack)).second)
+        guards.push_back(guard);
+    }
+    return {};
+  }
+
   // An extent that the part needs to be one number, such as a conv's channels, is made that number.
-  StatusOr<Graph> ImportPinned(const Cut& cut, const std::vector<size_t>& members,
-                               std::vector<Refusal>& refusals) {
+  StatusOr<Graph> ImportPinned(const Cut& cut, const std::vector<size_t>& members, Part& part) {
     for (Bindings pins;;) {
       Importer importer(file_, options_, survey_.Infer(cut.inputs), pins);
-      const Status started = importer.Run(cut);
-      refusals.clear();
-      StatusOr<Graph> graph = started.ok() ? importer.Finish(cut, refusals) : started;
+      const Status started = ImportNodes(importer, cut, members.back(), part.guards);
+      part.refusals.clear();
+      StatusOr<Graph> graph = started.ok() ? importer.Finish(cut, part.refusals) : started;
       if (!graph.ok()) {
         Bar(importer, members);
         return graph;
@@ -219,11 +289,13 @@ class Divider {
   const OnnxFile& file_;
   const Cut& cut_;
   Reasons& barred_;
-  const bool greedy_;
+  const DivisionOptions& division_;
   const LoadOptions options_;
   Survey survey_;
   const std::vector<Survey::Finding>& findings_;
   const std::set<std::string> wanted_;
+  std::set<std::string> given_;                 // The file's inputs.
+  std::map<std::string, int64_t> replaceable_;  // The sizes of weights that a run may replace.
   std::vector<Vertex> vertices_;
   std::vector<std::vector<std::string>> reads_;
   absl::flat_hash_map<std::string, size_t> makers_;
@@ -243,7 +315,7 @@ StatusOr<Division> Divide(std::string_view bytes, const Path& folder, const Load
   Reasons barred;
   RETURN_IF_ERROR(Exclude(cut, options.exclude, barred));
   for (int attempt = 1;; ++attempt) {
-    Divider divider(file, load, cut, barred, options.greedy);
+    Divider divider(file, load, cut, barred, options);
     Division division = divider.Run();
     if (divider.settled() || attempt == kMaxAttempts) return division;
   }

@@ -1,8 +1,7 @@
 // Divides a whole ONNX model into parts that compile, and the rest.
 #pragma once
 
-#include "frontend/onnx_cut.h"
-#include "passes/decision.h"
+#include "frontend/onnx_survey.h"
 
 namespace detfuse {
 
@@ -14,16 +13,12 @@ struct Part {
   /// passes only between parts is channels-last.
   Graph graph;
   std::vector<Refusal> refusals;
+  std::vector<Condition> guards;  // A call that breaks one must be the host's.
 };
 
 struct Division {
   std::vector<Part> parts;        // In an order in which they can run.
   std::vector<std::string> left;  // Why the other nodes are in none.
-};
-
-struct DivisionOptions {
-  std::vector<std::string> exclude = {};  // Patterns of nodes' names.
-  bool greedy = false;                    // Whether to take even what does not repay a hand-over.
 };
 
 StatusOr<Division> Divide(std::string_view bytes, const Path& folder, const LoadOptions& load,

@@ -3,6 +3,8 @@
 #include <fnmatch.h>
 
 #include "frontend/onnx_ops.h"
+#include "frontend/onnxruntime_costs.h"
+#include "frontend/onnxruntime_guards.h"
 #include "ops/ops.h"
 #include "runtime/near_names.h"
 
@@ -17,6 +19,16 @@ int64_t WorkOf(const Node& node) {
 }
 
 }  // namespace
+
+std::optional<Nodes> TryNode(Importer& importer, const onnx::NodeProto& node) {
+  const std::list<Node>& all = importer.graph().nodes;
+  const size_t before = all.size();
+  if (!importer.Try(node)) return std::nullopt;
+  Nodes made;
+  for (auto at = std::prev(all.end(), all.size() - before); at != all.end(); ++at)
+    made.push_back(&*at);
+  return made;
+}
 
 Status Exclude(const Cut& cut, const std::vector<std::string>& patterns, Reasons& barred) {
   for (const std::string& pattern : patterns) {
@@ -37,48 +49,69 @@ Status Exclude(const Cut& cut, const std::vector<std::string>& patterns, Reasons
 }
 
 Survey::Survey(const OnnxFile& file, const LoadOptions& options, const Cut& cut, Reasons& barred,
-               bool greedy) {
+               const DivisionOptions& division)
+    : division_(division) {
   constexpr int kMaxRounds = 8;
   const InferredTensors inferred = InferCut(file, options, cut);
   for (int round = 0; round < kMaxRounds; ++round) {
     importer_ = std::make_unique<Importer>(file, options, inferred);
     importer_->Start(cut).IgnoreError();  // The readers of such an input will tell.
     findings_.clear();
-    for (const onnx::NodeProto* node : cut.nodes)
-      findings_.push_back(Examine(*node, barred, greedy));
-    const size_t known = barred.size();
+    const size_t known = barred.size() + foreign_.size();
+    for (const onnx::NodeProto* node : cut.nodes) {
+      Requirements guards;
+      findings_.push_back(Examine(*node, barred, guards));
+      findings_.back().guards = guards.open();
+    }
     const std::set<std::string> open = importer_->selections().NeverPutBack();
     for (const onnx::NodeProto* node : cut.nodes) {
       if (open.contains(Describe(*node)))
         barred.emplace(node, "the number of its rows depends on the data");
     }
-    if (barred.size() == known) break;
+    if (barred.size() + foreign_.size() == known) break;
   }
 }
 
-Survey::Finding Survey::Examine(const onnx::NodeProto& node, const Reasons& barred, bool greedy) {
-  const std::list<Node>& made = importer_->graph().nodes;
-  const size_t before = made.size(), failures = importer_->failures().size();
+// ONNX Runtime fuses quantisers with what lies between them, but only if it has them all.
+Status Survey::CheckSpeed(const onnx::NodeProto& node, const Nodes& made) {
+  if (node.op_type() == "MatMul" && !importer_->IsWeight(node.input()[1]))
+    return Invalid("it multiplies two matrices that only a run gives, which a library does faster");
+  if (division_.host == Host::kAny) return {};
+  const auto quantised = [&](const std::string& name) { return dequantised_.contains(name); };
+  if (node.op_type() == "QuantizeLinear" || node.op_type() == "DequantizeLinear" ||
+      std::ranges::any_of(node.input(), quantised))
+    return Invalid("it is quantised, and ONNX Runtime's int8 kernels are faster");
+  return CheckKernelSpeed(made, division_.host == Host::kOnnxRuntimeOnCpu);
+}
+
+Survey::Finding Survey::Examine(const onnx::NodeProto& node, const Reasons& barred,
+                                Requirements& guards) {
+  const size_t failures = importer_->failures().size();
   const auto bar = barred.find(&node);
+  if (node.op_type() == "DequantizeLinear")
+    dequantised_.insert(node.output().begin(), node.output().end());
   // These would count rows. Any other is imported for the types of its results.
-  if (bar != barred.end() && (node.op_type() == "NonZero" || node.op_type() == "ReduceSum")) {
+  if (foreign_.contains(&node) ||
+      (bar != barred.end() && (node.op_type() == "NonZero" || node.op_type() == "ReduceSum"))) {
     importer_->PassOver(node);
-    return {.reason = bar->second};
+    return {.reason = bar != barred.end() ? bar->second : foreign_[&node]};
   }
   const std::optional<std::string> untyped = importer_->FindUntyped(node);
-  const bool imported = importer_->Try(node);
+  const std::optional<Nodes> made = TryNode(*importer_, node);
+  if (made && division_.host != Host::kAny) {
+    if (const Status agrees = AddOnnxRuntimeGuards(node, *made, *importer_, guards); !agrees.ok())
+      return {.reason = foreign_[&node] = Cat(agrees.message())};
+  }
   if (bar != barred.end()) return {.reason = bar->second};
   if (const std::string op = OperatorOf(node); !AllOnnxRules().contains(op))
     return {.reason = Cat(op == node.op_type() ? "it" : Quoted(op), " is not supported")};
   if (untyped) return {.reason = Cat(kUntyped, Quoted(*untyped))};
-  if (!imported) return {.reason = importer_->failures()[failures].Reason()};
-  if (node.op_type() == "MatMul" && !greedy && !importer_->IsWeight(node.input()[1]))
-    return {.reason =
-                "it multiplies two matrices that only a run gives, which a library does faster"};
+  if (!made) return {.reason = importer_->failures()[failures].Reason()};
+  if (const Status fast = division_.greedy ? Status() : CheckSpeed(node, *made); !fast.ok())
+    return {.reason = Cat(fast.message())};
   Finding finding;
-  for (auto at = std::prev(made.end(), made.size() - before); at != made.end(); ++at)
-    finding.work = SaturatingAdd(finding.work, WorkOf(*at));
-  finding.role = greedy || finding.work > 0 ? Role::kHeavy : Role::kLight;
+  for (const Node* op : *made) finding.work = SaturatingAdd(finding.work, WorkOf(*op));
+  finding.role = division_.greedy || finding.work > 0 ? Role::kHeavy : Role::kLight;
   finding.gives_sizes = std::ranges::any_of(
       Infer({node.output()}), [](const auto& entry) { return entry.second.elements.has_value(); });
   return finding;

@@ -8,8 +8,8 @@
 
 namespace detfuse::ort {
 
-/// That of ONNX Runtime 1.23. The headers may be newer, but nothing newer may be called.
-inline constexpr uint32_t kApiVersion = 23;
+/// That of ONNX Runtime 1.24. The headers may be newer, but nothing newer may be called.
+inline constexpr uint32_t kApiVersion = 24;
 inline constexpr char kName[] = "detfuse";
 
 /// Both of the C++ wrappers throw, and no exception may reach ONNX Runtime.

@@ -29,8 +29,7 @@ class Factory : public OrtEpFactory {
                   OrtEp** provider) noexcept {
       return Catch([&] {
         if (count != 1) throw std::invalid_argument(Cat("a session takes one device, not ", count));
-        *provider = NewProvider(OrThrow(Settings::Read(session)), GpuOf(metadata[0]),
-                                Of(self).gpus_, logger);
+        *provider = NewProvider(session, GpuOf(metadata[0]), Of(self).gpus_, logger);
       });
     };
     ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept { DeleteProvider(provider); };
@@ -104,7 +103,7 @@ extern "C" [[gnu::visibility("default")]] OrtStatus* CreateEpFactories(const cha
                                                                        size_t room, size_t* made) {
   const OrtApi* api = base->GetApi(detfuse::ort::kApiVersion);
   if (api == nullptr)
-    return base->GetApi(1)->CreateStatus(ORT_FAIL, "detfuse needs ONNX Runtime 1.23 or later");
+    return base->GetApi(1)->CreateStatus(ORT_FAIL, "detfuse needs ONNX Runtime 1.24 or later");
   Ort::InitApi(api);
   *made = 0;
   return detfuse::ort::Catch([&] {

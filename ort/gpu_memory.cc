@@ -203,6 +203,10 @@ void GpuMemory::DeleteAllocator(OrtAllocator* allocator) {
   delete static_cast<Allocator*>(allocator);
 }
 
+void GpuMemory::Copy(Ort::ConstValue from, void* to, int gpu, void* stream) {
+  CopyBytes(*state_->Open(gpu), from, to, !IsOnGpu(from), stream);
+}
+
 std::shared_ptr<void> GpuMemory::Upload(Ort::ConstValue value, int gpu, void* stream) {
   auto* allocator = static_cast<Allocator*>(state_->staging[gpu].get());
   const size_t bytes = value.GetTensorSizeInBytes();

@@ -31,7 +31,10 @@ class GpuMemory {
   static void DeleteAllocator(OrtAllocator* allocator);
   OrtDataTransferImpl* NewCopier();
 
-  /// A copy of a host tensor, for work on `stream`. It may be dropped once that work is queued.
+  /// Between the host and a GPU, in the order of `stream`. It returns when it is done.
+  void Copy(Ort::ConstValue from, void* to, int gpu, void* stream);
+
+  /// A copy of a tensor, for work on `stream`. It may be dropped once that work is queued.
   std::shared_ptr<void> Upload(Ort::ConstValue value, int gpu, void* stream);
 
   /// By these counts, the allocators free the blocks that runs no longer need.

@@ -1,7 +1,12 @@
 #include "ort/kernel.h"
 
 #include <algorithm>
+#include <functional>
 #include <list>
+#include <span>
+
+#include "ort/model_writer.h"
+#include "runtime/tensor.h"
 
 namespace detfuse::ort {
 namespace {
@@ -31,13 +36,135 @@ class Batch {
   std::list<std::vector<int64_t>> lists_;
 };
 
-size_t IndexOf(const std::vector<Ort::ConstValueInfo>& values, const std::string& name) {
-  const auto found = std::ranges::find(values, name, &Ort::ConstValueInfo::GetName);
-  if (found == values.end()) throw std::logic_error(Cat("the fused node lacks ", Quoted(name)));
-  return found - values.begin();
+std::vector<int64_t> ShapeOf(Ort::ConstValue value) {
+  ONNXTensorElementDataType type{};
+  const int64_t* extents = nullptr;
+  size_t rank = 0;
+  Ort::ThrowOnError(
+      Ort::GetApi().GetTensorElementTypeAndShapeDataReference(value, &type, &extents, &rank));
+  return {extents, extents + rank};
+}
+
+std::string_view BytesOf(Ort::ConstValue value) {
+  return {static_cast<const char*>(value.GetTensorRawData()), value.GetTensorSizeInBytes()};
+}
+
+bool Overlap(std::string_view a, std::string_view b) {
+  return std::less()(a.data(), b.data() + b.size()) && std::less()(b.data(), a.data() + a.size());
+}
+
+Ort::Value HostTensorLike(Ort::ConstValue value) {
+  const auto type = value.GetTensorTypeAndShapeInfo();
+  const std::vector<int64_t> shape = type.GetShape();
+  return Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), shape.data(), shape.size(),
+                                  type.GetElementType());
+}
+
+// A copy of a host's map of floats, which is stored in one layout, in the other.
+Ort::Value InOtherLayout(Ort::ConstValue value, bool channels_last) {
+  const Ints shape = ShapeOf(value);
+  const auto type = value.GetTensorTypeAndShapeInfo().GetElementType();
+  const DType dtype = type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT     ? DType::kF32
+                      : type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 ? DType::kF16
+                                                                      : DType::kBF16;
+  const auto view = [&](const void* data, bool last) {
+    const int64_t area = shape[2] * shape[3], row = shape[1] * shape[3];
+    return Tensor{
+        dtype, shape,
+        last ? Ints{row * shape[2], 1, row, shape[1]} : Ints{area * shape[1], area, shape[3], 1},
+        static_cast<std::byte*>(const_cast<void*>(data))};
+  };
+  Ort::Value copy = HostTensorLike(value);
+  CopyElements(view(value.GetTensorRawData(), channels_last),
+               view(copy.GetTensorRawData(), !channels_last));
+  return copy;
+}
+
+template <class Bits>
+bool Reaches(std::string_view bytes, Bits magnitude, Bits limit) {
+  Bits found = 0;
+  for (const Bits bits :
+       std::span(reinterpret_cast<const Bits*>(bytes.data()), bytes.size() / sizeof(Bits)))
+    found |= (bits & magnitude) >= limit;
+  return found != 0;
+}
+
+// Whether a host tensor has a NaN, an infinity, or a number past 2^100 that may soon be one.
+bool HasExtremes(Ort::ConstValue value) {
+  switch (value.GetTensorTypeAndShapeInfo().GetElementType()) {
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT:
+      return Reaches<int32_t>(BytesOf(value), INT32_MAX, (127 + 100) << 23);
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16:
+      return Reaches<int16_t>(BytesOf(value), INT16_MAX, 0x7c00);
+    default:
+      return false;
+  }
 }
 
 }  // namespace
+
+void Site::Log(OrtLoggingLevel level, const std::string& message) const {
+  const Ort::Status ignored(Ort::GetApi().Logger_LogMessage(
+      logger, level, Cat(kName, ": ", message).c_str(), "kernel.cc", __LINE__, "Log"));
+}
+
+// One run's tensors, and the copies of them that it needs.
+class Kernel::Call {
+ public:
+  Call(Ort::KernelContext context, const Site& site)
+      : context(context), stream(site.gpu ? context.GetGPUComputeStream() : nullptr), site_(site) {}
+
+  Ort::ConstValue Input(size_t index) const {
+    const auto copy = copies_.find(index);
+    return copy != copies_.end() ? copy->second.GetConst() : context.GetInput(index);
+  }
+
+  // Puts a copy, on the plan's device, in an input's place.
+  Ort::ConstValue Detach(size_t index) {
+    const Ort::ConstValue value = Input(index);
+    const auto type = value.GetTensorTypeAndShapeInfo();
+    const std::vector<int64_t> shape = type.GetShape();
+    const std::string_view bytes = BytesOf(value);
+    void* data = site_.gpu
+                     ? blocks_.emplace_back(site_.memory.Upload(value, *site_.gpu, stream)).get()
+                     : nullptr;
+    Ort::Value copy =
+        !site_.gpu ? HostTensorLike(value)
+                   : Ort::Value::CreateTensor(site_.memory.InfoOf(*site_.gpu), data, bytes.size(),
+                                              shape.data(), shape.size(), type.GetElementType());
+    if (!site_.gpu) std::ranges::copy(bytes, static_cast<char*>(copy.GetTensorMutableRawData()));
+    return copies_.insert_or_assign(index, std::move(copy)).first->second.GetConst();
+  }
+
+  // An input on the host, in ONNX's layout.
+  Ort::ConstValue Fetch(Slot slot) {
+    Ort::ConstValue value = Input(slot.index);
+    if (site_.gpu && IsOnGpu(value)) {
+      Ort::Value& copy = fetched_.emplace_back(HostTensorLike(value));
+      site_.memory.Copy(value, copy.GetTensorMutableRawData(), *site_.gpu, stream);
+      value = copy.GetConst();
+    }
+    return slot.channels_last ? fetched_.emplace_back(InOtherLayout(value, true)).GetConst()
+                              : value;
+  }
+
+  // The reverse, for an output.
+  void Store(Slot slot, Ort::Value value) {
+    if (slot.channels_last) value = InOtherLayout(value.GetConst(), false);
+    void* data = context.GetOutput(slot.index, ShapeOf(value.GetConst())).GetTensorMutableRawData();
+    if (site_.gpu) return site_.memory.Copy(value.GetConst(), data, *site_.gpu, stream);
+    std::ranges::copy(BytesOf(value.GetConst()), static_cast<char*>(data));
+  }
+
+  const Ort::KernelContext context;
+  void* const stream;
+
+ private:
+  const Site& site_;
+  std::vector<std::shared_ptr<void>> blocks_;
+  std::map<size_t, Ort::Value> copies_;
+  std::list<Ort::Value> fetched_;
+};
 
 // An execution for one run at a time. On the CPU it has no threads, and borrows the session's.
 struct Kernel::Runner {
@@ -66,28 +193,52 @@ struct Kernel::Runner {
   }
 
   // Working them out costs as much as a small kernel, and most runs repeat the sizes of the last.
-  const Shapes& OutputShapes(const Plan& plan, const Tensors& inputs) {
+  void Bind(const Plan& plan, const Plan& guard, const Tensors& inputs) {
     Shapes shapes;
     for (const DLTensor& input : inputs) shapes.emplace_back(input.shape, input.shape + input.ndim);
-    if (shapes == input_shapes && !output_shapes.empty()) return output_shapes;
+    if (shapes == input_shapes) return;
+    input_shapes.reset();
     output_shapes.clear();
-    for (size_t i = 0; i < plan.output_count(); ++i)
-      output_shapes.push_back(plan.OutputShape(inputs, i));
+    objection.clear();
+    try {
+      for (size_t i = 0; i < plan.output_count(); ++i)
+        output_shapes.push_back(plan.OutputShape(inputs, i));
+      guard.WorkspaceSize(inputs);
+    } catch (const Error& error) {
+      if (error.code() != DETFUSE_INVALID) throw;
+      objection = error.what();
+    }
     input_shapes = std::move(shapes);
-    return output_shapes;
   }
 
-  Shapes input_shapes, output_shapes;
+  std::optional<Shapes> input_shapes;
+  Shapes output_shapes;   // Too few if the plan refuses those.
+  std::string objection;  // To those, if there is any.
   Execution execution;
   OrtKernelContext* context = nullptr;
 };
 
-Kernel::Kernel(Plan plan, std::optional<int> gpu, GpuMemory& memory, int threads)
+Kernel::Kernel(std::string title, Plan plan, Plan guard, const std::vector<Ort::ConstNode>& nodes,
+               std::string model, const Site& site)
     : OrtNodeComputeInfo{kApiVersion},
+      title_(std::move(title)),
       plan_(std::move(plan)),
-      gpu_(gpu),
-      memory_(memory),
-      threads_(threads) {
+      guard_(std::move(guard)),
+      site_(site),
+      fallback_(std::move(model), site.options) {
+  // On the CPU, ONNX Runtime's keep or drop a NaN by where it lies, and know no infinity.
+  static const std::set<std::string> kComparing = {"GlobalMaxPool", "MaxPool", "PRelu", "ReduceMax",
+                                                   "ReduceMin"};
+  for (const Ort::ConstNode& node : nodes) {
+    pools_boxes_ |= node.GetOperatorType() == "RoiAlign";
+    compares_ |= !site.gpu && kComparing.contains(node.GetOperatorType());
+    for (const Ort::ConstValueInfo& weight : node.GetInputs()) {
+      if (site.gpu || !IsReplaceableWeight(weight)) continue;
+      Ort::ConstValue value;
+      Ort::ThrowOnError(weight.GetInitializer(value));
+      weights_[weight.GetName()] = {ShapeOf(value), std::string(BytesOf(value))};
+    }
+  }
   CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
     *state = nullptr;
     return nullptr;
@@ -102,11 +253,18 @@ Kernel::Kernel(Plan plan, std::optional<int> gpu, GpuMemory& memory, int threads
 Kernel::~Kernel() = default;
 
 void Kernel::Attach(Ort::ConstNode fused, const std::set<std::string>& channels_last) {
+  const auto slots = [&](const std::vector<Ort::ConstValueInfo>& values) {
+    std::map<std::string, Slot> found;
+    for (size_t i = 0; i < values.size(); ++i)
+      found[values[i].GetName()] = {i, channels_last.contains(values[i].GetName())};
+    return found;
+  };
+  operands_ = slots(fused.GetInputs());
+  const std::map<std::string, Slot> results = slots(fused.GetOutputs());
   for (size_t i = 0; const detfuse_port* port = plan_.input(i); ++i)
-    inputs_.push_back({IndexOf(fused.GetInputs(), port->name), channels_last.contains(port->name)});
+    inputs_.push_back(operands_.at(port->name));
   for (size_t i = 0; const detfuse_port* port = plan_.output(i); ++i)
-    outputs_.push_back(
-        {IndexOf(fused.GetOutputs(), port->name), channels_last.contains(port->name)});
+    outputs_.push_back(results.at(port->name));
 }
 
 // Work that is queued on one stream may still use the execution, so a runner keeps to that stream.
@@ -117,36 +275,94 @@ std::unique_ptr<Kernel::Runner> Kernel::Take(void* stream) {
       if (auto entry = idle_.extract(key)) return std::move(entry.mapped());
     }
   }
-  return std::make_unique<Runner>(plan_, gpu_, threads_);
+  return std::make_unique<Runner>(plan_, site_.gpu, site_.threads);
+}
+
+// To the values of the inputs. A caller's buffer may be anywhere, so only its bytes tell.
+std::string Kernel::Objection(const Call& call) const {
+  for (const auto& [name, weight] : weights_) {
+    const Ort::ConstValue value = call.Input(operands_.at(name).index);
+    if (ShapeOf(value) != weight.shape || BytesOf(value) != weight.bytes)
+      return Cat("the run replaces ", Quoted(name));
+  }
+  for (size_t i = 0; compares_ && i < inputs_.size(); ++i) {
+    if (HasExtremes(call.Input(inputs_[i].index)))
+      return Cat(Quoted(plan_.input(i)->name), " has a value that is not finite, or nearly so");
+  }
+  return "";
+}
+
+void Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {
+  if (runner.output_shapes.size() < outputs_.size()) throw std::runtime_error(runner.objection);
+  Batch outputs(site_.gpu);
+  std::vector<std::string_view> written;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const std::vector<int64_t>& shape = runner.output_shapes[i];
+    const Ort::ConstValue value(call.context.GetOutput(outputs_[i].index, shape));
+    outputs.Add(written.emplace_back(BytesOf(value)).data(), plan_.output(i)->dtype, shape,
+                outputs_[i].channels_last);
+  }
+  // A caller may bind an output to an input's memory, as for a recurrent state.
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const std::string_view read = BytesOf(call.Input(inputs_[i].index));
+    if (std::ranges::any_of(written, std::bind_front(Overlap, read)))
+      inputs[i].data = const_cast<void*>(call.Detach(inputs_[i].index).GetTensorRawData());
+  }
+  runner.context = call.context.GetOrtKernelContext();
+  runner.execution.SetStream(call.stream);
+  runner.execution.Run(inputs, outputs.tensors);
+  const bool invalid = pools_boxes_ && runner.execution.InvalidBoxes() > 0;
+  runner.execution.SetStream(nullptr);  // The session destroys its streams before its kernels.
+  if (!invalid || !fallback_.session()) return;
+  // New releases refuse a box that names no image, and 1.24 would read past the end of the map.
+  if (std::ranges::none_of(inputs_, [&](Slot slot) { return HasExtremes(call.Fetch(slot)); }))
+    throw std::runtime_error(Cat(title_, ": a box names no image, or is not finite"));
+  RunFallback(call, "a box is not finite");
+}
+
+void Kernel::RunFallback(Call& call, const std::string& reason) {
+  if (!told_.test_and_set())
+    site_.Log(ORT_LOGGING_LEVEL_INFO, Cat("left a run of ", title_, ": ", reason));
+  Ort::Session& session = *fallback_.session();
+  const std::vector<std::string> names = session.GetInputNames();
+  std::vector<const char*> input_names, output_names;
+  std::vector<const OrtValue*> inputs;
+  for (const std::string& name : names) {
+    if (!operands_.contains(name))
+      throw std::runtime_error(Cat(reason, ", and only a branch reads ", Quoted(name)));
+    input_names.push_back(name.c_str());
+    inputs.push_back(call.Fetch(operands_.at(name)));
+  }
+  for (size_t i = 0; i < outputs_.size(); ++i) output_names.push_back(plan_.output(i)->name);
+  std::vector<OrtValue*> made(outputs_.size());
+  Ort::ThrowOnError(Ort::GetApi().Run(session, nullptr, input_names.data(), inputs.data(),
+                                      inputs.size(), output_names.data(), made.size(),
+                                      made.data()));
+  std::vector<Ort::Value> results(made.begin(), made.end());
+  for (size_t i = 0; i < outputs_.size(); ++i) call.Store(outputs_[i], std::move(results[i]));
 }
 
 void Kernel::Run(Ort::KernelContext context) {
-  void* stream = gpu_ ? context.GetGPUComputeStream() : nullptr;
-  if (gpu_) memory_.CountRun(hand_);
-  Batch inputs(gpu_), outputs(gpu_);
-  std::vector<std::shared_ptr<void>> uploads;
+  if (site_.gpu) site_.memory.CountRun(hand_);
+  Call call(context, site_);
+  Batch inputs(site_.gpu);
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    const Ort::ConstValue value = context.GetInput(inputs_[i].index);
-    const void* data = value.GetTensorRawData();
-    // For a plugin, the `MemcpyFromHost` of 1.23 and 1.24 leaves its result on the host.
-    if (gpu_ && !IsOnGpu(value))
-      data = uploads.emplace_back(memory_.Upload(value, *gpu_, stream)).get();
-    inputs.Add(data, plan_.input(i)->dtype, value.GetTensorTypeAndShapeInfo().GetShape(),
+    Ort::ConstValue value = call.Input(inputs_[i].index);
+    // For a plugin, the `MemcpyFromHost` of 1.24 leaves its result on the host.
+    if (site_.gpu && !IsOnGpu(value)) value = call.Detach(inputs_[i].index);
+    inputs.Add(value.GetTensorRawData(), plan_.input(i)->dtype, ShapeOf(value),
                inputs_[i].channels_last);
   }
-  std::unique_ptr<Runner> runner = Take(stream);
-  const Shapes& shapes = runner->OutputShapes(plan_, inputs.tensors);
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    const std::vector<int64_t>& shape = shapes[i];
-    outputs.Add(context.GetOutput(outputs_[i].index, shape).GetTensorMutableRawData(),
-                plan_.output(i)->dtype, shape, outputs_[i].channels_last);
+  std::unique_ptr<Runner> runner = Take(call.stream);
+  runner->Bind(plan_, guard_, inputs.tensors);
+  const std::string reason = runner->objection.empty() ? Objection(call) : runner->objection;
+  if (!reason.empty() && fallback_.session()) {
+    RunFallback(call, reason);
+  } else {
+    RunPlan(call, *runner, inputs.tensors);
   }
-  runner->context = context.GetOrtKernelContext();
-  runner->execution.SetStream(stream);
-  runner->execution.Run(inputs.tensors, outputs.tensors);
-  runner->execution.SetStream(nullptr);  // The session destroys its streams before its kernels.
   const std::lock_guard lock(mutex_);
-  idle_.emplace(stream, std::move(runner));
+  idle_.emplace(call.stream, std::move(runner));
 }
 
 }  // namespace detfuse::ort

@@ -2,15 +2,15 @@
 #include "ort/model_writer.h"
 
 #include <algorithm>
-#include <map>
 #include <protozero/pbf_writer.hpp>
+#include <set>
 
 namespace detfuse::ort {
 namespace {
 
 using Writer = protozero::pbf_writer;
 
-void WriteGraph(Writer out, Ort::ConstGraph graph, bool outermost);
+void WriteGraph(Writer& out, Ort::ConstGraph graph, bool outermost);
 
 void WriteTensor(Writer out, const std::string& name, Ort::ConstValue value) {
   const auto type = value.GetTensorTypeAndShapeInfo();
@@ -22,9 +22,13 @@ void WriteTensor(Writer out, const std::string& name, Ort::ConstValue value) {
                   value.GetTensorSizeInBytes());
 }
 
-// The interface of 1.23 does not tell a scalar from a tensor of unknown rank, so neither gets a
-// shape. A run is held only to the extents of the inputs. The others are hints, often from one
-// traced run.
+void WriteWeight(Writer& graph, Ort::ConstValueInfo weight) {
+  Ort::ConstValue value;
+  Ort::ThrowOnError(weight.GetInitializer(value));
+  WriteTensor({graph, 5}, weight.GetName(), value);
+}
+
+// A run is held only to the extents of the inputs. The others are hints, often from one traced run.
 void WriteValue(Writer out, Ort::ConstValueInfo value) {
   out.add_string(1, value.GetName());
   const OrtTypeInfo* raw = nullptr;
@@ -34,9 +38,13 @@ void WriteValue(Writer out, Ort::ConstValueInfo value) {
   if (info.GetONNXType() != ONNX_TYPE_TENSOR) return;
   Writer type(out, 2), tensor(type, 1);
   tensor.add_int32(1, info.GetTensorTypeAndShapeInfo().GetElementType());
-  Writer shape(tensor, 2);  // An empty message is not written.
+  if (!info.GetTensorTypeAndShapeInfo().HasShape()) return;
+  const bool held = value.IsRequiredGraphInput() || value.IsOptionalGraphInput();
+  std::string bytes;
+  Writer shape(bytes);
   for (const int64_t extent : info.GetTensorTypeAndShapeInfo().GetShape())
-    Writer(shape, 1).add_int64(1, value.IsRequiredGraphInput() ? extent : -1);
+    Writer(shape, 1).add_int64(1, held ? extent : -1);
+  tensor.add_message(2, bytes);  // A nested writer would leave out a scalar's.
 }
 
 template <class T>
@@ -90,33 +98,10 @@ bool IsUnread(Ort::ConstNode node) {
   });
 }
 
-// Whether ONNX Runtime pads or averages this window in a way of its own, which must not change.
-bool HasOwnWindow(Ort::ConstNode node) {
-  std::map<std::string, int64_t> most;  // The largest of each attribute's numbers.
-  int64_t narrowest = 1;
-  bool same = false;
-  for (const Ort::ConstOpAttr& attribute : node.GetAttributes()) {
-    const std::string name = attribute.GetName();
-    if (name == "auto_pad" && attribute.GetType() == ORT_OP_ATTR_STRING)
-      same = ValueOf<std::string>(attribute).starts_with("SAME");
-    if (attribute.GetType() == ORT_OP_ATTR_INT) most[name] = ValueOf<int64_t>(attribute);
-    if (attribute.GetType() != ORT_OP_ATTR_INTS) continue;
-    const std::vector<int64_t> values = ListOf<int64_t>(attribute);
-    if (!values.empty()) most[name] = std::ranges::max(values);
-    if (!values.empty() && name == "kernel_shape") narrowest = std::ranges::min(values);
-  }
-  const std::string op = node.GetOperatorType();
-  return (same &&
-          (most["strides"] >= narrowest + 3 || (op.ends_with("Pool") && most["dilations"] > 1))) ||
-         (op == "AveragePool" && node.GetSinceVersion() < 19 && most["ceil_mode"] != 0 &&
-          most["count_include_pad"] != 0);
-}
-
 // A node that must stay goes in a domain that says why, where no operator is known.
 std::string DomainOf(Ort::ConstNode node, bool outermost) {
   return !node.GetEpName().empty()     ? node.GetEpName()
          : outermost && IsUnread(node) ? "unread"
-         : HasOwnWindow(node)          ? "onnxruntime"
                                        : node.GetDomain();
 }
 
@@ -131,13 +116,14 @@ void WriteNode(Writer out, Ort::ConstNode node, bool outermost) {
   for (const auto& [name, subgraph] : node.GetSubgraphs()) {
     Writer attribute(out, 5);
     attribute.add_string(1, name);
-    WriteGraph({attribute, 6}, Ort::ConstGraph(subgraph), false);
     attribute.add_int32(20, 5);
+    Writer body(attribute, 6);
+    WriteGraph(body, Ort::ConstGraph(subgraph), false);
   }
   out.add_string(7, DomainOf(node, outermost));
 }
 
-void WriteGraph(Writer out, Ort::ConstGraph graph, bool outermost) {
+void WriteGraph(Writer& out, Ort::ConstGraph graph, bool outermost) {
   out.add_string(2, graph.GetName());
   for (const Ort::ConstNode& node : graph.GetNodes()) {
     WriteNode({out, 1}, node, outermost);
@@ -147,27 +133,72 @@ void WriteGraph(Writer out, Ort::ConstGraph graph, bool outermost) {
     }
   }
   for (const Ort::ConstValueInfo& weight : graph.GetInitializers()) {
-    if (!weight.IsConstantInitializer()) continue;
-    Ort::ConstValue value;
-    Ort::ThrowOnError(weight.GetInitializer(value));
-    WriteTensor({out, 5}, weight.GetName(), value);
+    if (weight.IsConstantInitializer()) WriteWeight(out, weight);
   }
-  for (const Ort::ConstValueInfo& value : graph.GetInputs()) WriteValue({out, 11}, value);
+  for (const Ort::ConstValueInfo& value : graph.GetInputs()) {
+    if (!value.IsConstantInitializer()) WriteValue({out, 11}, value);
+  }
   for (const Ort::ConstValueInfo& value : graph.GetOutputs()) WriteValue({out, 12}, value);
 }
 
-}  // namespace
-
-std::string WriteModel(Ort::ConstGraph graph) {
+// With the versions of `graph`, and what `fill` writes as its graph.
+template <class Fill>
+std::string ModelLike(Ort::ConstGraph graph, const Fill& fill) {
+  constexpr int64_t kFirstWithUnlistedWeights = 4;
   std::string bytes;
   Writer out(bytes);
-  WriteGraph({out, 7}, graph, true);
+  out.add_int64(1, std::max(graph.GetOnnxIRVersion(), kFirstWithUnlistedWeights));
   for (const auto& [domain, version] : graph.GetOperatorSets()) {
     Writer opset(out, 8);
     opset.add_string(1, domain);
     opset.add_int64(2, version);
   }
+  {
+    Writer body(out, 7);
+    fill(body);
+  }
   return bytes;
+}
+
+}  // namespace
+
+bool IsReplaceableWeight(Ort::ConstValueInfo value) {
+  static const std::set<std::string> kReaders = {"BatchNormalization", "Conv", "ConvTranspose",
+                                                 "DeformConv",         "Gemm", "MatMul"};
+  if (!value || !value.IsOptionalGraphInput() || value.IsGraphOutput()) return false;
+  const auto type = value.TypeInfo().GetTensorTypeAndShapeInfo();
+  return type.HasShape() && std::ranges::count(type.GetShape(), -1) == 0 &&
+         std::ranges::all_of(value.GetConsumers(), [](const auto& use) {
+           return use.index > 0 && kReaders.contains(use.node.GetOperatorType());
+         });
+}
+
+std::string WriteModel(Ort::ConstGraph graph, bool cpu) {
+  return ModelLike(graph, [&](Writer& out) {
+    WriteGraph(out, graph, true);
+    for (const Ort::ConstValueInfo& weight : graph.GetInitializers()) {
+      if (cpu && IsReplaceableWeight(weight)) WriteWeight(out, weight);
+    }
+  });
+}
+
+std::string WritePart(Ort::ConstGraph graph, const std::vector<Ort::ConstNode>& nodes,
+                      const std::vector<std::string>& outputs) {
+  return ModelLike(graph, [&](Writer& out) {
+    out.add_string(2, "part");
+    std::set<std::string> known;
+    for (const Ort::ConstNode& node : nodes) {
+      WriteNode({out, 1}, node, false);
+      for (const auto& values : {node.GetInputs(), node.GetImplicitInputs()}) {
+        for (const Ort::ConstValueInfo& value : values) {
+          if (!value || !known.insert(value.GetName()).second) continue;
+          value.IsConstantInitializer() ? WriteWeight(out, value) : WriteValue({out, 11}, value);
+        }
+      }
+      for (const auto& value : node.GetOutputs()) known.insert(value ? value.GetName() : "");
+    }
+    for (const std::string& name : outputs) Writer(out, 12).add_string(1, name);
+  });
 }
 
 }  // namespace detfuse::ort

@@ -1,5 +1,8 @@
 #include "ort/provider.h"
 
+#include <detfuse/provider.h>
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <list>
@@ -7,6 +10,7 @@
 
 #include "ort/kernel.h"
 #include "ort/model_writer.h"
+#include "ort/settings.h"
 
 namespace detfuse::ort {
 namespace {
@@ -25,34 +29,22 @@ std::string NameOf(Ort::ConstNode node) {
   return node.GetName().empty() ? node.GetOutputs()[0].GetName() : node.GetName();
 }
 
-// In 1.23 a subgraph has no parent yet when it is offered. But a branch has no inputs, the body of
-// a loop takes a count and a condition and gives a condition, and most read from outside.
-bool IsNested(Ort::ConstGraph graph) {
-  const auto has_type = [](const Ort::ConstValueInfo& value, ONNXTensorElementDataType type) {
-    const Ort::ConstTypeInfo info = value.TypeInfo();
-    return info.GetONNXType() == ONNX_TYPE_TENSOR &&
-           info.GetTensorTypeAndShapeInfo().GetElementType() == type;
-  };
-  const auto reads_outside = [](const Ort::ConstNode& node) {
-    return std::ranges::any_of(node.GetInputs(),
-                               [](const auto& value) { return value && value.IsFromOuterScope(); });
-  };
-  const std::vector<Ort::ConstValueInfo> inputs = graph.GetInputs(), outputs = graph.GetOutputs();
-  return graph.GetParentNode() != nullptr || inputs.empty() || outputs.empty() ||
-         std::ranges::any_of(graph.GetNodes(), reads_outside) ||
-         (inputs.size() >= 2 && has_type(inputs[0], ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64) &&
-          has_type(inputs[1], ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL) &&
-          has_type(outputs[0], ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL));
+bool Matches(const std::string& pattern, const std::vector<Ort::ConstNode>& nodes) {
+  return std::ranges::any_of(nodes, [&](const Ort::ConstNode& node) {
+    const std::string name = NameOf(node);
+    return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  });
 }
+
+using Divided = std::unique_ptr<detfuse_division, internal::Releaser<detfuse_division_release>>;
 
 class Provider : public OrtEp {
  public:
-  Provider(Settings settings, std::optional<int> gpu, GpuMemory& memory, const OrtLogger* logger)
+  Provider(const OrtSessionOptions* session, std::optional<int> gpu, GpuMemory& memory,
+           const OrtLogger* logger)
       : OrtEp{kApiVersion},
-        settings_(std::move(settings)),
-        gpu_(gpu),
-        memory_(memory),
-        logger_(logger) {
+        settings_(OrThrow(Settings::Read(session))),
+        site_{gpu, memory, settings_.threads, Ort::ConstSessionOptions(session).Clone(), logger} {
     GetName = [](const OrtEp*) noexcept -> const char* { return kName; };
     GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* claims) noexcept {
       return Catch([&] { static_cast<Provider*>(self)->Claim(Ort::ConstGraph(graph), claims); });
@@ -68,63 +60,80 @@ class Provider : public OrtEp {
   }
 
  private:
-  void Log(OrtLoggingLevel level, const std::string& message) const {
-    const Ort::Status ignored(Ort::GetApi().Logger_LogMessage(
-        logger_, level, Cat(kName, ": ", message).c_str(), "provider.cc", __LINE__, "Log"));
-  }
-
-  // Parts are compiled here, since a failure after the claim would fail the session. ONNX Runtime
-  // asks again after it inlines functions, and asks of each subgraph; 1.23 and 1.24 would give the
-  // fused nodes of two answers the same names.
-  void Claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
-    if (attached_ || IsNested(graph)) return;
-    kernels_.clear();
+  Divided Divide(Ort::ConstGraph graph) const {
     const std::vector<const char*> exclude = Terminated(settings_.exclude);
     DivisionOptions options;
     options.exclude = exclude.data();
     options.greedy = settings_.greedy;
-    const Division division(WriteModel(graph), options);
-    for (size_t i = 0; const char* reason = division.reason(i); ++i)
-      Log(ORT_LOGGING_LEVEL_INFO, Cat("left ", reason));
+    const std::string model = WriteModel(graph, !site_.gpu);
+    return Divided(internal::Get<detfuse_division*>(detfuse_divide_for_onnxruntime, model.data(),
+                                                    model.size(), &options,
+                                                    site_.gpu ? DETFUSE_CUDA : DETFUSE_CPU));
+  }
 
+  // Parts are compiled here, since a failure after the claim would fail the session. ONNX Runtime
+  // asks again after it inlines functions, and asks of each subgraph; 1.24 would give the fused
+  // nodes of two answers the same names.
+  void Claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
+    if (attached_ || settings_.fallback || graph.GetParentNode() != nullptr) return;
+    kernels_.clear();
     const std::vector<Ort::ConstNode> all = graph.GetNodes();
+    for (const std::string& pattern : settings_.keep_fp32) {
+      if (!Matches(pattern, all))
+        throw std::invalid_argument(Cat("no node to keep in fp32 matches ", Quoted(pattern)));
+    }
+    const Divided division = Divide(graph);
+    for (size_t i = 0; const char* reason = detfuse_division_reason(division.get(), i); ++i)
+      site_.Log(ORT_LOGGING_LEVEL_INFO, Cat("left ", reason));
+
     std::set<size_t> taken;
-    for (size_t i = 0; const detfuse_part* part = division.part(i); ++i) {
-      std::vector<const OrtNode*> nodes;
+    for (size_t i = 0; const detfuse_part* part = detfuse_division_part(division.get(), i); ++i) {
+      std::vector<Ort::ConstNode> nodes;
       for (const size_t place : std::span(part->nodes, part->node_count))
         nodes.push_back(all[place]);
-      const std::string title = Cat("part ", i, ", of ", nodes.size(), " nodes from ",
-                                    Quoted(NameOf(all[part->nodes[0]])));
+      const std::string title =
+          Cat("part ", i, ", of ", nodes.size(), " nodes from ", Quoted(NameOf(nodes[0])));
       try {
+        Plan plan = CompilePart(*part, i, nodes);
+        Plan guard(internal::Get<detfuse_plan*>(detfuse_division_guard, division.get(), i));
+        std::vector<std::string> outputs;
+        while (const detfuse_port* port = plan.output(outputs.size()))
+          outputs.emplace_back(port->name);
         const Kernel& kernel =
-            kernels_.emplace_back(CompilePart(*part, i, nodes), gpu_, memory_, settings_.threads);
-        Log(ORT_LOGGING_LEVEL_INFO, Cat("took ", title, ". ", kernel.plan().Explain()));
+            kernels_.emplace_back(title, std::move(plan), std::move(guard), nodes,
+                                  WritePart(graph, nodes, outputs), site_);
+        site_.Log(ORT_LOGGING_LEVEL_INFO, Cat("took ", title, ". ", kernel.plan().Explain()));
       } catch (const Error& error) {
-        Log(ORT_LOGGING_LEVEL_WARNING, Cat("left ", title, ": ", error.what()));
+        site_.Log(ORT_LOGGING_LEVEL_WARNING, Cat("left ", title, ": ", error.what()));
         continue;
       }
       const OrtNodeFusionOptions fusion{kApiVersion, /*drop_constant_initializers=*/true};
-      Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(claims, nodes.data(),
-                                                                          nodes.size(), &fusion));
-      for (const OrtNode* node : nodes) taken.insert(Ort::ConstNode(node).GetId());
+      const std::vector<const OrtNode*> raw(nodes.begin(), nodes.end());
+      Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(claims, raw.data(),
+                                                                          raw.size(), &fusion));
+      for (const Ort::ConstNode& node : nodes) taken.insert(node.GetId());
     }
     ChooseLayouts(all, taken);
   }
 
   Plan CompilePart(const detfuse_part& part, size_t number,
-                   const std::vector<const OrtNode*>& nodes) {
-    const std::vector<const char*> disable = Terminated(settings_.disable);
+                   const std::vector<Ort::ConstNode>& nodes) {
+    std::vector<std::string> patterns = settings_.keep_fp32;
+    std::erase_if(patterns, [&](const std::string& pattern) { return !Matches(pattern, nodes); });
+    const std::vector<const char*> disable = Terminated(settings_.disable),
+                                   keep_fp32 = Terminated(patterns);
     const std::string dumps =
         std::filesystem::path(settings_.dump_dir.value_or("")) / Cat("part", number);
     CompileOptions options;
-    options.log = {[](void* self, const char* message) {
-                     static_cast<Provider*>(self)->Log(ORT_LOGGING_LEVEL_WARNING, message);
+    options.log = {[](void* site, const char* message) {
+                     static_cast<Site*>(site)->Log(ORT_LOGGING_LEVEL_WARNING, message);
                    },
-                   this};
-    options.device = gpu_ ? DETFUSE_CUDA : DETFUSE_CPU;
-    options.precision = settings_.PrecisionOn(gpu_.has_value());
+                   &site_};
+    options.device = site_.gpu ? DETFUSE_CUDA : DETFUSE_CPU;
+    options.precision = settings_.PrecisionOn(site_.gpu.has_value());
     options.threads = settings_.threads;
     options.disable = disable.data();
+    options.keep_fp32 = keep_fp32.data();
     options.tuning = OrNull(settings_.tuning);
     options.cache_dir = OrNull(settings_.cache_dir);
     options.dump_dir = settings_.dump_dir.value_or("").empty() ? nullptr : dumps.c_str();
@@ -133,12 +142,11 @@ class Provider : public OrtEp {
     return plan;
   }
 
-  // In 1.23 a fused node does not get what only the branches of an `If` read.
-  static void CheckInputs(const Plan& plan, const std::vector<const OrtNode*>& nodes) {
+  // In 1.24 a fused node does not get what only the branches of an `If` read.
+  static void CheckInputs(const Plan& plan, const std::vector<Ort::ConstNode>& nodes) {
     std::set<std::string> read;
-    for (const OrtNode* node : nodes) {
-      for (const auto& value : Ort::ConstNode(node).GetInputs())
-        read.insert(value ? value.GetName() : "");
+    for (const Ort::ConstNode& node : nodes) {
+      for (const auto& value : node.GetInputs()) read.insert(value ? value.GetName() : "");
     }
     for (size_t i = 0; const detfuse_port* port = plan.input(i); ++i) {
       if (!read.contains(port->name))
@@ -179,9 +187,7 @@ class Provider : public OrtEp {
   }
 
   const Settings settings_;
-  const std::optional<int> gpu_;
-  GpuMemory& memory_;
-  const OrtLogger* const logger_;
+  Site site_;
   std::list<Kernel> kernels_;
   std::set<std::string> channels_last_;
   bool attached_ = false;
@@ -189,9 +195,9 @@ class Provider : public OrtEp {
 
 }  // namespace
 
-OrtEp* NewProvider(Settings settings, std::optional<int> gpu, GpuMemory& memory,
+OrtEp* NewProvider(const OrtSessionOptions* session, std::optional<int> gpu, GpuMemory& memory,
                    const OrtLogger* logger) {
-  return new Provider(std::move(settings), gpu, memory, logger);
+  return new Provider(session, gpu, memory, logger);
 }
 
 void DeleteProvider(OrtEp* provider) { delete static_cast<Provider*>(provider); }

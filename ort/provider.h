@@ -4,12 +4,11 @@
 #include <optional>
 
 #include "ort/gpu_memory.h"
-#include "ort/settings.h"
 
 namespace detfuse::ort {
 
 /// `gpu` is an ordinal. The memory and the logger must outlive the provider.
-OrtEp* NewProvider(Settings settings, std::optional<int> gpu, GpuMemory& memory,
+OrtEp* NewProvider(const OrtSessionOptions* session, std::optional<int> gpu, GpuMemory& memory,
                    const OrtLogger* logger);
 void DeleteProvider(OrtEp* provider);
 

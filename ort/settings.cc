@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "detfuse/detfuse.h"
+#include "ort/fallback.h"
 #include "runtime/file.h"
 
 namespace detfuse::ort {
@@ -21,8 +22,14 @@ Status Set(Settings& settings, const std::string& key, const std::string& value)
     if (!absl::SimpleAtoi(value, &settings.threads) || settings.threads < 0 ||
         settings.threads > kMaxThreads)
       return Invalid(Quoted(value), " is no number from 0 to ", kMaxThreads);
-  } else if (key == "exclude" || key == "disable") {
-    (key == "exclude" ? settings.exclude : settings.disable) =
+  } else if (key == "greedy") {
+    bool greedy = false;
+    if (!absl::SimpleAtob(value, &greedy)) return Invalid(Quoted(value), " is neither 0 nor 1");
+    settings.greedy |= greedy;
+  } else if (key == "exclude" || key == "disable" || key == "keep_fp32") {
+    (key == "exclude"   ? settings.exclude
+     : key == "disable" ? settings.disable
+                        : settings.keep_fp32) =
         std::vector<std::string>(absl::StrSplit(value, ',', absl::SkipEmpty()));
   } else if (key == "cache_dir" || key == "dump_dir") {
     (key == "cache_dir" ? settings.cache_dir : settings.dump_dir) = value;
@@ -30,8 +37,8 @@ Status Set(Settings& settings, const std::string& key, const std::string& value)
     settings.tuning = value;
     return ReadFile(value).status();
   } else {
-    return Invalid("there is none; there are precision, exclude, disable, threads, cache_dir, ",
-                   "dump_dir and tuning");
+    return Invalid("there is none; there are precision, keep_fp32, exclude, greedy, disable, ",
+                   "threads, cache_dir, dump_dir and tuning");
   }
   return {};
 }
@@ -44,7 +51,8 @@ StatusOr<Settings> Settings::Read(const OrtSessionOptions* session) {
   Ort::ThrowOnError(Ort::GetApi().GetSessionOptionsConfigEntries(session, &entries));
   Settings settings;
   for (const auto& [key, value] : Ort::KeyValuePairs(entries).GetKeyValuePairs()) {
-    if (key == "session.disable_cpu_ep_fallback") settings.greedy = value == "1";
+    if (key == "session.disable_cpu_ep_fallback") settings.greedy |= value == "1";
+    if (key == Fallback::kMark) settings.fallback = true;
     if (!key.starts_with(prefix)) continue;
     const std::string name = key.substr(prefix.size());
     RETURN_IF_ERROR(Annotate(Set(settings, name, value), Cat("option ", Quoted(name))));

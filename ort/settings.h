@@ -16,9 +16,10 @@ struct Settings {
 
   std::optional<int> precision;  // A `detfuse_precision`.
   int threads = 0;
-  std::vector<std::string> exclude, disable;
+  std::vector<std::string> exclude, disable, keep_fp32;
   std::optional<std::string> cache_dir, dump_dir, tuning;
-  bool greedy = false;  // Whether the session has no other provider to fall back on.
+  bool greedy = false;    // Whether to take even what is expected to be no faster.
+  bool fallback = false;  // Whether the session is a part's `Fallback`.
 };
 
 }  // namespace detfuse::ort

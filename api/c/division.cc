@@ -3,6 +3,8 @@
 #include <span>
 
 #include "api/c/graph.h"
+#include "api/c/plan.h"
+#include "api/include/detfuse/provider.h"
 #include "frontend/onnx_parts.h"
 #include "frontend/stages.h"
 
@@ -14,22 +16,55 @@ struct detfuse_division {
   std::vector<detfuse_part> parts;
 };
 
+namespace {
+
+Status DivideFor(Host host, const void* bytes, size_t size, const detfuse_division_options* given,
+                 detfuse_division** division) {
+  ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
+  auto made = std::make_unique<detfuse_division>();
+  ASSIGN_OR_RETURN(made->division,
+                   Divide({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder), {},
+                          {Strings(options.exclude), options.greedy != 0, host}));
+  for (Part& part : made->division.parts) {
+    detfuse_graph& graph = made->graphs.emplace_back();
+    graph.graph = std::move(part.graph);
+    graph.refusals = std::move(part.refusals);
+    made->parts.push_back({&graph, part.nodes.data(), part.nodes.size()});
+  }
+  *division = made.release();
+  return {};
+}
+
+}  // namespace
+
 detfuse_status* detfuse_divide(const void* bytes, size_t size,
                                const detfuse_division_options* given, detfuse_division** division) {
   if (division) *division = nullptr;
+  return Guard(__func__, {bytes, division},
+               [&] { return DivideFor(Host::kAny, bytes, size, given, division); });
+}
+
+detfuse_status* detfuse_divide_for_onnxruntime(const void* bytes, size_t size,
+                                               const detfuse_division_options* given,
+                                               int32_t device, detfuse_division** division) {
+  if (division) *division = nullptr;
   return Guard(__func__, {bytes, division}, [&]() -> Status {
-    ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
-    auto made = std::make_unique<detfuse_division>();
-    ASSIGN_OR_RETURN(made->division,
-                     Divide({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder),
-                            {}, {Strings(options.exclude), options.greedy != 0}));
-    for (Part& part : made->division.parts) {
-      detfuse_graph& graph = made->graphs.emplace_back();
-      graph.graph = std::move(part.graph);
-      graph.refusals = std::move(part.refusals);
-      made->parts.push_back({&graph, part.nodes.data(), part.nodes.size()});
-    }
-    *division = made.release();
+    if (device != DETFUSE_CPU && device != DETFUSE_CUDA)
+      return Invalid("the device must be DETFUSE_CPU or DETFUSE_CUDA");
+    return DivideFor(device == DETFUSE_CPU ? Host::kOnnxRuntimeOnCpu : Host::kOnnxRuntimeOnGpu,
+                     bytes, size, given, division);
+  });
+}
+
+detfuse_status* detfuse_division_guard(const detfuse_division* division, size_t index,
+                                       detfuse_plan** guard) {
+  if (guard) *guard = nullptr;
+  return Guard(__func__, {division, guard}, [&]() -> Status {
+    if (index >= division->parts.size()) return Invalid("there is no part ", index);
+    Plan plan;
+    plan.inputs = division->graphs[index].graph.InputPorts();
+    plan.requirements = division->division.parts[index].guards;
+    *guard = new detfuse_plan({plan}, {}, "");
     return {};
   });
 }

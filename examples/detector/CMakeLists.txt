@@ -1,4 +1,4 @@
-# Needs an installed detfuse, ONNX Runtime 1.23 or later, and stb's image headers (libstb-dev).
+# Needs an installed detfuse, ONNX Runtime 1.24 or later, and stb's image headers (libstb-dev).
 cmake_minimum_required(VERSION 3.25)
 project(detector LANGUAGES CXX)
 

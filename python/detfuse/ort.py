@@ -1,4 +1,4 @@
-"""detfuse as an execution provider of ONNX Runtime 1.23 or later."""
+"""detfuse as an execution provider of ONNX Runtime 1.24 or later."""
 
 import os
 import threading

@@ -72,7 +72,7 @@ def test_runs_the_examples(kit, tmp_path):
 def test_runs_the_provider(kit, tmp_path):
     status, report = run(kit, tmp_path, "--device=sim", "--step=provider")
     built = (kit / "python/detfuse/lib/libdetfuse_ort.so").exists()
-    assert status == 0 and ("| provider | passed: 6 passed" in report) == built, report
+    assert status == 0 and ("| provider | passed: 7 passed" in report) == built, report
 
 
 def test_fails_without_a_gpu(kit, tmp_path):

@@ -84,7 +84,7 @@ def test_the_deb_holds_the_same_files(packages, prefix, tmp_path):
 
 @pytest.mark.parametrize("library", ["libdetfuse.so", "libdetfuse_runtime.so"])
 def test_only_the_headers_functions_are_exported(prefix, library):
-    header = (prefix / "include/detfuse/detfuse.h").read_text()
+    header = "".join(it.read_text() for it in sorted(prefix.glob("include/detfuse/*.h")))
     if "runtime" in library:
         header = header.split("In libdetfuse alone")[0]
     listing = call("nm", "-D", "--defined-only", prefix / "lib" / library)

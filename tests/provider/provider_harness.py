@@ -22,12 +22,18 @@ def source_of(proto):
     return proto if isinstance(proto, Path) else proto.SerializeToString()
 
 
-def settings(**entries):
+def settings(severity=2, **entries):
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 2, 2
+    options.log_severity_level, options.intra_op_num_threads = severity, 2
     for key, value in entries.items():
         options.add_session_config_entry(f"session.{key}", value)
     return options
+
+
+def plain(proto, options=None):
+    return onnxruntime.InferenceSession(
+        source_of(proto), options or settings(), providers=["CPUExecutionProvider"]
+    )
 
 
 class Pair:
@@ -37,9 +43,7 @@ class Pair:
         session_options.enable_profiling = True
         session_options.profile_file_prefix = os.path.join(self.folder.name, "profile")
         self.ours = detfuse.ort.session(source_of(proto), device, session_options, **options)
-        self.alone = onnxruntime.InferenceSession(
-            source_of(proto), settings(), providers=["CPUExecutionProvider"]
-        )
+        self.alone = plain(proto, settings(max(session_options.log_severity_level, 2)))
 
     def check(self, inputs, tolerance=1e-4):
         results = zip(self.ours.run(None, inputs), self.alone.run(None, inputs), strict=True)
@@ -65,13 +69,13 @@ def conv(source, result, name=None, weight="w"):
 
 
 def image(height=9, width=11):
-    return {"x": noise(1, 8, height, width)}
+    return {"x": noise(1, 16, height, width)}
 
 
 def on_images(nodes, weights=None, outputs=("y",), more=None):
     """A model of `x`, whose height and width are symbols, with the filter `w`."""
-    weights = {"w": noise(8, 8, 3, 3) / 8, **(weights or {})}
-    shapes = {"x": [1, 8, "h", "w"]}
+    weights = {"w": noise(16, 16, 3, 3) / 12, **(weights or {})}
+    shapes = {"x": [1, 16, "h", "w"]}
     return model(nodes, image() | (more or {}), weights, outputs=outputs, shapes=shapes)
 
 

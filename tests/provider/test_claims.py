@@ -43,13 +43,6 @@ def test_with_no_fallback_it_takes_everything(name):
     assert pair.check(inputs).ran() == {"detfuse": 1}
 
 
-def test_it_leaves_what_would_not_repay_the_hand_over():
-    assert Pair(on_images([node("Relu", "x")])).check(image()).ran() == {"Relu": 1}
-    tiny = {"x": noise(1, 4)}
-    product = model([node("MatMul", "x,w")], tiny, {"w": noise(4, 4)})
-    assert "detfuse" not in Pair(product).check(tiny).ran()
-
-
 def test_it_leaves_a_product_of_two_results():
     nodes = [conv("x", "a"), node("Transpose", "a", "t", perm=[0, 1, 3, 2]), node("MatMul", "a,t")]
     assert Pair(on_images(nodes)).check(image()).ran() == {"detfuse": 1, "MatMul": 1}
@@ -74,9 +67,9 @@ def test_sizes_of_a_tensor_that_the_part_does_not_get():
         conv("x", "a"),
         node("Reshape", "a,shape"),
     ]
-    proto = on_images(nodes, outputs=["y", "z"], more={"like": noise(8, 99)})
+    proto = on_images(nodes, outputs=["y", "z"], more={"like": noise(16, 99)})
     proto.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "area"
-    ran = Pair(proto).check(image() | {"like": noise(8, 99)}).ran()
+    ran = Pair(proto).check(image() | {"like": noise(16, 99)}).ran()
     assert (ran["detfuse"], ran["Reshape"]) == (1, 1)
 
 
@@ -88,8 +81,8 @@ def test_rows_that_are_picked_and_never_put_back():
         node("Gather", "x,rows", "picked"),
         conv("picked", "y"),
     ]
-    inputs = {"x": noise(5, 8, 6, 6), "scores": noise(5)}
-    weights = {"zero": np.float32(0), "first": ints(0), "w": noise(8, 8, 3, 3)}
+    inputs = {"x": noise(5, 16, 32, 32), "scores": noise(5)}
+    weights = {"zero": np.float32(0), "first": ints(0), "w": noise(16, 16, 3, 3)}
     ran = Pair(model(nodes, inputs, weights)).check(inputs).ran()
     assert (ran["detfuse"], ran["NonZero"], ran["Conv"]) == (1, 1, 0)
 
@@ -102,17 +95,11 @@ def test_a_pooler_that_an_exclusion_splits_still_runs():
 
 def test_extents_that_share_a_name_may_differ():
     nodes = [conv("x", "y"), conv("other", "z")]
-    proto = on_images(nodes, outputs=["y", "z"], more={"other": noise(1, 8, 9, 11)})
+    proto = on_images(nodes, outputs=["y", "z"], more={"other": noise(1, 16, 9, 11)})
     proto.graph.input[1].type.CopyFrom(proto.graph.input[0].type)
     pair = Pair(proto)
-    got = pair.ours.run(None, image() | {"other": noise(1, 8, 2, 3)})
+    got = pair.ours.run(None, image() | {"other": noise(1, 16, 2, 3)})
     assert [it.shape[2:] for it in got] == [(9, 11), (2, 3)]
-
-
-def test_a_weight_that_a_run_replaces():
-    proto = on_images([conv("x", "y")], more={"w": noise(8, 8, 3, 3)})
-    pair = Pair(proto).check(image()).check(image() | {"w": noise(8, 8, 3, 3, seed=1)})
-    assert pair.ran() == {"detfuse": 1}
 
 
 @pytest.mark.parametrize("op", ["Erf", "Relu", "Shape"])
@@ -126,7 +113,7 @@ def test_a_node_that_nothing_reads(op):
 def test_extents_inside_the_file_are_only_hints():
     proto = on_images([node("Tan", "x", "a"), conv("a", "y")])
     proto.graph.value_info.append(
-        helper.make_tensor_value_info("a", TensorProto.FLOAT, [1, 8, 9, 11])
+        helper.make_tensor_value_info("a", TensorProto.FLOAT, [1, 16, 9, 11])
     )
     assert Pair(proto).check(image(4, 5)).ran()["detfuse"] == 1
 
@@ -135,7 +122,9 @@ def test_extents_inside_the_file_are_only_hints():
     "op,attributes",
     [
         ("MaxPool", {"kernel_shape": [3, 3], "dilations": [2, 2], "auto_pad": "SAME_UPPER"}),
+        ("MaxPool", {"kernel_shape": [1, 1], "strides": [3, 3], "auto_pad": "SAME_UPPER"}),
         ("Conv", {"kernel_shape": [1, 1], "strides": [4, 4], "auto_pad": "SAME_UPPER"}),
+        ("ConvTranspose", {"kernel_shape": [1, 1], "strides": [2, 2], "auto_pad": "SAME_UPPER"}),
         (
             "AveragePool",
             {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
@@ -143,8 +132,8 @@ def test_extents_inside_the_file_are_only_hints():
     ],
 )
 def test_a_window_that_onnx_runtime_treats_its_own_way_stays(op, attributes):
-    odd = node(op, "a,v" if op == "Conv" else "a", "b", **attributes)
-    proto = on_images([conv("x", "a"), odd, conv("b", "y")], {"v": noise(8, 8, 1, 1)})
+    odd = node(op, "a,v" if "Conv" in op else "a", "b", **attributes)
+    proto = on_images([conv("x", "a"), odd, conv("b", "y")], {"v": noise(16, 16, 1, 1)})
     assert Pair(proto).check(image(8, 8)).ran()["detfuse"] == 2
 
 
@@ -152,9 +141,9 @@ def test_subgraphs_stay_and_do_not_hide_the_main_graph():
     def branch(result):
         return model([conv("a", result)], {}, outputs=[result]).graph
 
-    state = {"i": np.int64(0), "go": np.bool_(True), "h": noise(1, 8, 9, 11)}
+    state = {"i": np.int64(0), "go": np.bool_(True), "h": noise(1, 16, 9, 11)}
     steps = [node("Identity", "go", "on"), conv("h", "next", weight="v")]
-    body = model(steps, state, {"v": noise(8, 8, 3, 3) / 8}, outputs=["on", "next"]).graph
+    body = model(steps, state, {"v": noise(16, 16, 3, 3) / 12}, outputs=["on", "next"]).graph
     nodes = [
         conv("x", "a"),
         node("If", "flag", "b", then_branch=branch("t"), else_branch=branch("e")),
@@ -165,6 +154,88 @@ def test_subgraphs_stay_and_do_not_hide_the_main_graph():
     pair = Pair(on_images(nodes, {"twice": np.int64(2)}, more=flag))
     ran = pair.check(image() | flag).ran()
     assert ran["detfuse"] >= 1 and ran["If"] == ran["Loop"] == 1
+
+
+def test_a_scan_does_not_hide_the_main_graph(capfd):
+    steps = [conv("row", "next", weight="v")]
+    body = model(steps, {"row": image()["x"]}, {"v": noise(16, 16, 3, 3)}, outputs=["next"]).graph
+    nodes = [
+        conv("x", "a"),
+        node("Unsqueeze", "a,first", "rows"),
+        node("Scan", "rows", body=body, num_scan_inputs=1),
+    ]
+    pair = Pair(on_images(nodes, {"first": ints(0)}), session_options=settings(1))
+    assert pair.check(image()).ran()["detfuse"] == 1
+    assert 'took part 0, of 2 nodes from "a"' in capfd.readouterr().err
+
+
+def test_a_branch_that_fixed_sizes_choose_reads_from_outside(capfd):
+    def branch(op):
+        return model([node(op, "a,other", op)], {}, outputs=[op]).graph
+
+    nodes = [
+        conv("x", "a"),
+        node("Shape", "a", "batch", end=1),
+        node("Equal", "batch,one", "single"),
+        node("If", "single", then_branch=branch("Add"), else_branch=branch("Sub")),
+    ]
+    other = {"other": noise(16, 1, 1)}
+    options = settings()
+    options.graph_optimization_level = LEVELS.ORT_DISABLE_ALL
+    pair = Pair(on_images(nodes, {"one": ints(1)}, more=other), session_options=options)
+    assert "detfuse" not in pair.check(image() | other).ran()
+    assert 'only a branch reads "other"' in capfd.readouterr().err
+
+
+def test_a_scalar_input():
+    gain = {"gain": np.array(2, np.float32)}
+    pair = Pair(on_images([conv("x", "a"), node("Mul", "a,gain")], more=gain))
+    assert pair.check(image() | gain).ran() == {"detfuse": 1}
+
+
+def test_sizes_after_a_node_that_stays_are_onnx_runtimes():
+    nodes = [
+        node("Slice", "x,start,end,axis,step", "back"),
+        node("Shape", "back", "shape"),
+        node("ReduceProd", "shape", "count"),
+        node("Cast", "count", "gain", to=TensorProto.FLOAT),
+        conv("x", "a"),
+        node("Mul", "a,gain"),
+    ]
+    bounds = {"start": ints(3), "end": ints(2**63 - 1), "axis": ints(1), "step": ints(-1)}
+    pair = Pair(on_images(nodes, bounds))
+    assert pair.check(image()).ran()["detfuse"] == 1
+
+
+@pytest.mark.parametrize(
+    "scale,coordinates,rounding,taken",
+    [
+        (2, "asymmetric", "floor", True),
+        (1.7, "asymmetric", "floor", True),
+        (2, "half_pixel", "round_prefer_floor", True),
+        (1.7, "half_pixel", "round_prefer_floor", False),
+    ],
+)
+def test_a_nearest_resize_stays_only_if_rounding_errors_decide_it(
+    scale, coordinates, rounding, taken
+):
+    modes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    nodes = [conv("x", "a"), node("Resize", "a,,scales", **modes)]
+    ran = Pair(on_images(nodes, {"scales": np.float32([1, 1, scale, scale])})).check(image()).ran()
+    assert ran["detfuse"] == 1 and (len(ran) == 1) == taken
+
+
+def test_fp16_does_not_cross_a_border_where_onnx_runtime_keeps_fp32(capfd):
+    def in_halves(*last):
+        nodes = [conv("x", "a"), node("Mul", "a,a", "squares"), *last]
+        weights = {"w": np.float16(noise(16, 16, 3, 3) * 50), "p": np.float16(0.25)}
+        return model(nodes, inputs, weights, shapes={"x": [1, 16, "h", "w"]})
+
+    inputs = {"x": np.float16(image()["x"])}
+    assert Pair(in_halves(node("Sqrt", "squares"))).check(inputs, 2e-3).ran() == {"detfuse": 1}
+    pair = Pair(in_halves(node("Pow", "squares,p")), session_options=settings(1))
+    assert "detfuse" not in pair.check(inputs, 2e-3).ran()
+    assert '"squares" would pass in fp16' in capfd.readouterr().err
 
 
 def test_a_map_that_the_host_also_reads_keeps_its_layout():

@@ -4,10 +4,11 @@ import ctypes
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import onnxruntime
 import pytest
-from cli_harness import BUILD, DEVICE, assert_close, exported
-from provider_harness import Pair, image, needs_provider, settings, two_stages
+from cli_harness import BUILD, DEVICE, assert_close, exported, node, noise
+from provider_harness import Pair, conv, image, needs_provider, on_images, settings, two_stages
 
 import detfuse.ort
 
@@ -85,6 +86,28 @@ def run_pooler():
 
 def test_a_pooler_with_and_without_boxes(apart):
     assert apart(run_pooler) == {"detfuse": 1}
+
+
+def run_what_the_plan_must_not():
+    """The map `r` comes channels-last to a part that falls back on the host."""
+    proto = two_stages()
+    proto.graph.node[-1].output[0] = "head"
+    proto.graph.node.append(node("MaxPool", "head", kernel_shape=[3, 3], strides=[2, 2]))
+    ran = Pair(proto, "cuda", precision="fp32").check(image(2, 2)).check(image()).ran()
+
+    weight = {"w": noise(16, 16, 3, 3, seed=1)}
+    pair = Pair(on_images([conv("x", "y")], more=weight), "cuda", precision="fp32")
+    binding, expected = pair.ours.io_binding(), pair.alone.run(None, image())[0]
+    state = onnxruntime.OrtValue.ortvalue_from_numpy(image()["x"])
+    binding.bind_ortvalue_input("x", state)
+    binding.bind_ortvalue_output("y", state)
+    pair.ours.run_with_iobinding(binding)
+    assert_close(np.array(state.numpy()), expected)
+    return ran["detfuse"], pair.check(image() | weight).ran()["detfuse"]
+
+
+def test_a_tiny_map_a_replaced_weight_and_a_state(apart):
+    assert apart(run_what_the_plan_must_not) == (2, 1)
 
 
 def run_on_the_sessions_streams():

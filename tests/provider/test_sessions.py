@@ -34,7 +34,7 @@ def test_a_large_image_pins_no_workspace():
     pool = node("MaxPool", "b", "y", kernel_shape=[8, 8], strides=[8, 8])
     proto = on_images([conv("x", "a"), conv("a", "b"), pool])
     session = detfuse.ort.session(proto.SerializeToString(), "cpu", settings())
-    small, large = image(), image(1500, 1500)
+    small, large = image(), image(1100, 1100)
     session.run(None, small)
     before = resident()
     session.run(None, large)
@@ -68,6 +68,12 @@ def test_an_exclusion_that_matches_nothing_is_logged_with_near_names(capfd):
     assert '"head/conv"' in capfd.readouterr().err
 
 
+def test_nodes_to_keep_in_fp32_may_be_in_any_part(capfd):
+    assert Pair(two_stages(), keep_fp32=["head/*", "gate"]).check(image()).ran()["detfuse"] == 2
+    assert "detfuse" not in Pair(two_stages(), keep_fp32="haed/*").check(image()).ran()
+    assert 'no node to keep in fp32 matches "haed/*"' in capfd.readouterr().err
+
+
 def test_a_part_that_does_not_compile_stays(capfd, monkeypatch):
     monkeypatch.setenv("DETFUSE_LLVM", "missing.so")
     assert "detfuse" not in Pair(two_stages()).check(image()).ran()
@@ -91,6 +97,7 @@ def test_cache_and_dump_folders(tmp_path):
     [
         ("precison", "fp16", "there are precision"),
         ("precision", "fp8", "fp32, tf32"),
+        ("greedy", "very", "neither 0 nor 1"),
         ("threads", "-1", "from 0 to"),
         ("tuning", "missing.json", "missing.json"),
     ],

@@ -1,0 +1,228 @@
+// Times are in ns on one core. They were fitted to ONNX Runtime 1.24 and 1.32, whichever was
+// faster, on a 2.4 GHz AMD EPYC with AVX2. Only their ratios matter.
+#include "frontend/onnxruntime_costs.h"
+
+#include <cmath>
+
+#include "ops/ops.h"
+#include "ops/window.h"
+#include "passes/family.h"
+#include "passes/winograd.h"
+
+namespace detfuse {
+namespace {
+
+constexpr Cpu kCpu{"avx2", 8, 16};
+constexpr double kProduct = 1.0 / 46;  // One multiply-add, on either side.
+constexpr double kGather = 0.13;       // Copying an element from under a tap.
+constexpr double kWeight = 0.12;       // Reading a weight from memory.
+constexpr double kPass = 0.3;          // Reading an element and writing one.
+constexpr double kHandOver = 12000;
+
+struct Cost {
+  double ours = 0, theirs = 0;
+
+  Cost operator*(double count) const { return {ours * count, theirs * count}; }
+  Cost operator+(const Cost& other) const { return {ours + other.ours, theirs + other.theirs}; }
+};
+
+// Whether it will be folded. A transposed conv's filter is three views from its constant.
+bool IsFixed(const Node& node, int depth = 4) {
+  if (node.leaf()) return node.is(OpKind::kConstant);
+  const auto fixed = [&](const Node* operand) { return IsFixed(*operand, depth - 1); };
+  return depth > 0 && !node.is(OpKind::kAnchor) && !node.is(OpKind::kComposite) &&
+         AttributeSymbols(node).empty() && std::ranges::all_of(node.operands, fixed);
+}
+
+bool IsAny(const Node& node, std::initializer_list<std::string_view> ops) {
+  return std::ranges::count(ops, node.op->name) > 0;
+}
+
+double InLanes(double count) { return std::ceil(count / kCpu.lanes) * kCpu.lanes; }
+
+// ONNX Runtime computes four vectors of filters at once, and fewer at a lower rate.
+double InSets(double filters) {
+  constexpr double kRest[] = {0, 18, 20, 26};
+  const int64_t vectors = InLanes(filters) / kCpu.lanes, rest = vectors % 4;
+  return (vectors - rest) * kCpu.lanes + kRest[rest];
+}
+
+class Estimator {
+ public:
+  // A batch of maps of unknown size has one. Other symbols are 64, or more if a conv's map would
+  // then be small.
+  explicit Estimator(const Nodes& nodes) {
+    constexpr int64_t kLargest = 1024, kLeastSide = 32;
+    std::set<std::string> symbols, batches;
+    Shape sides;
+    const auto collect = [&](const Shape& shape) {
+      for (const Dim& extent : shape) extent.CollectSymbols(symbols);
+      if (shape.size() == 4 && !IsConstant({shape[2], shape[3]})) shape[0].CollectSymbols(batches);
+    };
+    for (const Node* node : nodes) {
+      collect(node->type.shape);
+      for (const Node* operand : node->operands) collect(operand->type.shape);
+      symbols.merge(AttributeSymbols(*node));
+      if (IsConv(*node)) sides.push_back(node->type.shape[3]);
+    }
+    const auto small = [&](const Dim& side) { return !side.constant() && Of(side) < kLeastSide; };
+    for (int64_t size = 64; size <= kLargest; size *= 2) {
+      for (const std::string& symbol : symbols)
+        sizes_[symbol] = batches.contains(symbol) ? 1 : size;
+      if (std::ranges::none_of(sides, small)) break;
+    }
+  }
+
+  double Elements(const Node& node) const {
+    double count = 1;
+    for (const Dim& extent : node.type.shape) count *= Of(extent);
+    return count;
+  }
+
+  Cost Of(const Node& node) const {
+    if (node.leaf() || IsFixed(node)) return {};
+    // Not every release has a kernel for these.
+    if (node.is("deform_conv") || node.type.dtype == DType::kBF16) return {0, INFINITY};
+    if (IsConv(node)) return OfConv(node);
+    if (node.is("matmul")) return OfMatMul(node);
+    if (node.is("reduce")) return Cost{0.15, kPass} * Elements(node.data());
+    return OfElement(node) * Elements(node);
+  }
+
+ private:
+  double Of(const Dim& extent) const { return std::max<int64_t>(extent.Evaluate(sizes_), 1); }
+
+  // ONNX Runtime skips the taps that fall on padding.
+  double ShareInside(const WindowAxis& axis) const {
+    const double reach = (Of(axis.taps) - 1) * axis.dilation;
+    const double padding = (axis.pad + axis.far_pad).Evaluate(sizes_);
+    return std::max(1 - std::min(padding, reach) / 4 / Of(axis.in), 1 / Of(axis.taps));
+  }
+
+  Cost OfConv(const Node& conv) const {
+    const Node& filter = *conv.operands[1];
+    const Window window = WindowOf(conv);
+    const double groups = conv.get<int64_t>("groups"), weights = Elements(filter);
+    const double filters = Of(filter.type.shape[0]) / groups, depth = Of(filter.type.shape[1]);
+    const double taps = Of(window[0].taps) * Of(window[1].taps);
+    const bool transposed = conv.is("conv_transpose"), fixed = IsFixed(filter);
+    const double pixels = transposed ? Elements(conv.data()) / depth : Elements(conv) / filters;
+    const double packed =
+        depth * InLanes(filters) * kProduct + std::max<double>(depth, kCpu.lanes) * kGather;
+    const double inside = fixed ? ShareInside(window[0]) * ShareInside(window[1]) : 1;
+    Cost cost;  // For one tap of one pixel of one group.
+    if (transposed) {
+      cost = {packed + filters / 2, filters * (depth * kProduct + 0.5) + depth * kGather / taps};
+    } else if (filters == 1 && depth == 1) {
+      cost = {InLanes(groups) / groups * (0.15 / taps + 2 * kProduct),
+              fixed && groups > 1 ? 2 * kProduct * inside : 6 * kProduct};
+    } else {
+      cost = {packed, depth * InSets(filters) * kProduct * inside};
+      cost.theirs += (depth + filters) * kPass / 8 / taps;
+      if (groups > 1) cost.ours *= 1.2;
+      // It must transpose what ONNX Runtime hands over, once for each tap.
+      if (conv.data().is(OpKind::kInput) && depth >= kCpu.lanes) cost.ours *= 1.3;
+    }
+    cost = cost * (pixels * taps) + Cost{fixed ? kWeight : 1.5, kWeight} * weights;
+    const std::optional<WinogradTile> tile = ChooseWinograd(conv, kCpu);
+    if (!tile || !CheckWinogradFilter(conv)) return cost;
+    double tiles = Of(conv.type.shape[0]), points = 1;
+    for (int i = 0; i < 2; ++i) {
+      tiles *= std::ceil(Of(window[i].out) / (*tile)[i].outputs);
+      points *= (*tile)[i].points();
+    }
+    const double point = depth * InLanes(filters) * kProduct + (depth + filters) * 1.5 * kGather;
+    return {points * (tiles * point + depth * filters * 1.5 * kWeight), cost.theirs};
+  }
+
+  Cost OfMatMul(const Node& product) const {
+    const Node& right = *product.operands[1];
+    const Shape &shape = product.type.shape, &factor = right.type.shape;
+    const double columns = Of(shape.back());
+    const double terms = Elements(product) / columns * Of(factor.end()[-2]);
+    // With a symbolic batch of right-hand matrices it is a `reduce`.
+    const bool sums = Product({factor.begin(), factor.end() - 2}) != 1 &&
+                      !IsConstant({shape.begin(), shape.end() - 2});
+    const Cost term{sums ? columns * kPass : InLanes(columns) * kProduct + 2 * kGather,
+                    std::max(columns, 12.0) * kProduct};
+    return term * terms + Cost{IsFixed(right) ? kWeight : 1.5, kWeight} * Elements(right);
+  }
+
+  // For each element of the result.
+  static Cost OfElement(const Node& node) {
+    if (IsAny(node, {"reshape", "extents", "bias_add"})) return {};
+    if (IsAny(node, {"concat", "slice", "expand"})) return {kPass / 2, kPass};
+    if (IsAny(node, {"max_pool", "avg_pool"})) {
+      const double taps = node.get<Ints>("kernel")[0] * node.get<Ints>("kernel")[1];
+      return {0.5 + taps * 0.02, taps * 0.04};
+    }
+    if (node.is("roi_align")) return {2, 5};
+    if (node.is("softmax"))
+      return {1.8, node.get<Ints>("axes").back() + 1 == node.type.rank() ? 1.1 : 5};
+    if (node.is("resize") && node.get<std::string>("mode") == "linear") return {0.45, 0.7};
+    if (IsAny(node, {"resize", "pad"})) return {kPass, kPass};
+    if (!node.is(OpKind::kPointwise)) return {0.7, 0.6};
+    // Ours are all in some kernel's epilogue. ONNX Runtime's conv takes a sum and an activation.
+    const bool fused =
+        IsAny(node, {"relu", "clip", "prelu", "hard_sigmoid", "hard_swish", "add"}) &&
+        std::ranges::any_of(node.operands,
+                            [](const Node* x) { return IsAny(*x, {"conv", "bias_add"}); });
+    if (IsAny(node, {"sigmoid", "tanh", "exp", "log"})) return {0.7, 0.35};
+    return {0.05, !fused ? kPass : node.is("relu") ? 0.05 : kPass / 2};
+  }
+
+  Bindings sizes_;
+};
+
+bool IsScalar(const Node& conv, bool cpu) {
+  using enum Family;
+  const PassOptions options{.cpu = cpu ? std::optional(kCpu) : std::nullopt};
+  const Shape& filter = conv.operands[1]->type.shape;
+  const bool depthwise =
+      conv.is("conv") && filter[0] == conv.get<int64_t>("groups") && filter[1] == 1;
+  return !CanRun(depthwise ? kConvDepthwise : cpu ? kConvPacked : kConvTiled, conv, options);
+}
+
+Status Slower(const Cost& cost) {
+  return Invalid("ONNX Runtime is expected to be as fast, at ", std::llround(cost.theirs / 1000),
+                 " us to our ", std::llround(cost.ours / 1000));
+}
+
+}  // namespace
+
+Status CheckKernelSpeed(const Nodes& made, bool cpu) {
+  constexpr double kSlow = 1.6;
+  for (const Node* node : made) {
+    if (node->is("deform_conv") || (!IsConv(*node) && !node->is("matmul"))) continue;
+    if (IsConv(*node) && IsScalar(*node, cpu))
+      return Invalid("ONNX Runtime is faster than the scalar conv_general that it would take");
+    const Estimator estimator({node});
+    const Cost cost = estimator.Of(*node);
+    const double cut =
+        kHandOver + 2 * kPass * (estimator.Elements(node->data()) + estimator.Elements(*node));
+    if (cpu && cost.ours > kSlow * cost.theirs + cut) return Slower(cost);
+  }
+  return {};
+}
+
+Status CheckPartSpeed(const Graph& graph, const PartBorder& border) {
+  constexpr double kLeastGain = 1.03, kKernel = 1200, kOperator = 600, kCompare = 0.4;
+  Nodes nodes;
+  for (const Node& node : graph.nodes) nodes.push_back(&node);
+  const Estimator estimator(nodes);
+  Cost cost{kHandOver + kCompare * border.compared, kOperator * border.operators};
+  // Both sides change the layout at the model's edges. Elsewhere ONNX Runtime alone may not need
+  // to.
+  const auto cross = [&](const std::string& name, const Node& value) {
+    if (!border.edges.contains(name)) cost.ours += kPass * estimator.Elements(value);
+  };
+  for (const Node* node : nodes) {
+    cost = cost + estimator.Of(*node);
+    if (node->is(OpKind::kAnchor)) cost.ours += kKernel;
+    if (node->is(OpKind::kInput)) cross(node->name, *node);
+  }
+  for (const auto& [name, value] : graph.outputs) cross(name, *value);
+  return cost.theirs >= kLeastGain * cost.ours ? Status() : Slower(cost);
+}
+
+}  // namespace detfuse

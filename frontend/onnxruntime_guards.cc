@@ -1,0 +1,173 @@
+// `tests/provider/test_differential.py` holds these rules to the oldest and newest releases.
+#include "frontend/onnxruntime_guards.h"
+
+#include <cmath>
+
+#include "ops/ops.h"
+#include "ops/samplers.h"
+#include "ops/window.h"
+
+namespace detfuse {
+namespace {
+
+using sampling::Coordinates;
+using sampling::Rule;
+
+Status Differs(std::string_view how) { return Invalid("ONNX Runtime ", how); }
+
+// Whether fp32 holds every position of a nearest resize well enough to tell a tie.
+bool HasExactPositions(const SampledAxis& axis) {
+  constexpr int kParts = 16;
+  if (axis.coordinates == Coordinates::kAlignCorners) return true;
+  if (axis.scale == 0) {
+    const std::optional<int64_t> ratio = Quotient(axis.out * kParts, axis.in).constant();
+    return ratio && axis.in * *ratio == axis.out * kParts &&
+           axis.coordinates != Coordinates::kHalfPixelSymmetric;
+  }
+  const float parts = axis.coordinates == Coordinates::kHalfPixelSymmetric ? 1 : kParts;
+  return axis.scale * parts == std::floor(axis.scale * parts);
+}
+
+class Guards {
+ public:
+  Guards(const onnx::NodeProto& proto, Importer& importer, Requirements& guards)
+      : proto_(proto), importer_(importer), guards_(guards) {}
+
+  Status OfOperator() {
+    if (proto_.op_type() == "Slice") return OfSlice();
+    if (proto_.op_type() == "Reshape") return OfReshape();
+    return CheckBranches(proto_);
+  }
+
+  Status Of(const Node& node) {
+    if (IsConv(node) || node.is("max_pool") || node.is("avg_pool")) return OfWindow(node);
+    if (node.is("resize")) return OfResize(node);
+    if (node.is("pad")) return OfPad(node);
+    return node.is("reduce") ? NotEmpty(node.data().type.shape) : Status();
+  }
+
+ private:
+  Status AtLeast(std::string_view subject, const Dim& value, const Dim& bound) {
+    if ((value - bound).IsKnownNonNegative()) return {};
+    const Condition guard{Cat(subject), value, Condition::Relation::kAtLeast, bound};
+    if (guard.Decide() == false) return Differs(Cat("has its own way: ", guard.Failure()));
+    return guards_.Add({Cat(Describe(proto_), ": ", subject), value, guard.relation, bound});
+  }
+
+  Status NotEmpty(const Shape& shape) {
+    for (const Dim& extent : shape) RETURN_IF_ERROR(AtLeast("an extent", extent, 1));
+    return {};
+  }
+
+  Inferred Input(int i) {
+    if (i >= proto_.input_size()) return {};
+    return importer_.Infer({proto_.input()[i]})[proto_.input()[i]];
+  }
+
+  // The rules for these need the operands, whose names are gone once a branch is imported.
+  static Status CheckBranches(const onnx::NodeProto& proto) {
+    for (const onnx::AttributeProto& attribute : proto.attribute()) {
+      for (const onnx::NodeProto& inner : attribute.g().node()) {
+        if (inner.op_type() == "Slice" || inner.op_type() == "Reshape")
+          return Differs(Cat("may have its own way with ", Describe(inner)));
+        RETURN_IF_ERROR(CheckBranches(inner));
+      }
+    }
+    return {};
+  }
+
+  Status OfSlice() {
+    const Shape ends = Input(2).elements.value_or(Shape()),
+                steps = Input(4).elements.value_or(Shape());
+    for (size_t i = 0; i < std::min(ends.size(), steps.size()); ++i) {
+      if (steps[i].constant() < 0 && ends[i].constant() >= INT32_MAX)
+        return Differs("takes a backward slice that ends at the largest integer to the start");
+    }
+    return {};
+  }
+
+  // A size that turns out 0 stands for the input's extent.
+  Status OfReshape() {
+    for (const onnx::AttributeProto& attribute : proto_.attribute()) {
+      if (attribute.name() == "allowzero" && attribute.i() != 0) return {};
+    }
+    const Shape from = Input(0).type.shape, to = Input(1).elements.value_or(Shape());
+    for (size_t i = 0; i < std::min(from.size(), to.size()); ++i) {
+      if (!to[i].constant() && to[i] != from[i])
+        RETURN_IF_ERROR(AtLeast("a computed size", to[i], Min(from[i], 1)));
+    }
+    return {};
+  }
+
+  Status OfWindow(const Node& node) {
+    const bool pool = !IsConv(node), same = node.get<std::string>("padding") != "explicit";
+    if (node.is("avg_pool") && node.get<bool>("ceil") && node.get<bool>("count_pads"))
+      return Differs("averages a window that hangs over the end in its own way");
+    RETURN_IF_ERROR(NotEmpty({node.data().type.shape[1]}));
+    for (int i = 0; const auto& [in, out, taps, pad, far_pad, stride, dilation] : WindowOf(node)) {
+      const Dim reach = (taps - 1) * dilation + 1;
+      RETURN_IF_ERROR(NotEmpty({in}));
+      if (node.is("conv_transpose")) {
+        const Dim excess = reach + node.get<Ints>("output_padding")[i++] - stride;
+        if (same && !excess.IsKnownNonNegative())
+          return Differs("gives a smaller map when a SAME stride passes its window");
+        continue;
+      }
+      // It lets SAME padding go below 0, and halves that towards 0.
+      const Dim padding = in.constant() ? (out - 1) * stride + reach - in : reach - stride;
+      if (same && !(padding + 1).IsKnownNonNegative())
+        return Differs("shifts a SAME window whose stride passes it");
+      if (same && pool && dilation > 1) return Differs("pads a dilated pool as if it were not");
+      if (!pool || same) continue;
+      RETURN_IF_ERROR(AtLeast("the padded map", in + pad + far_pad, reach));
+      RETURN_IF_ERROR(AtLeast("the map", in, dilation));  // Or a window might miss it.
+    }
+    return {};
+  }
+
+  Status OfResize(const Node& node) {
+    std::optional<Dim> change;
+    for (const SampledAxis& axis : SampledAxes(node)) {
+      if (axis.rule == Rule::kKeep) continue;
+      if (axis.rule == Rule::kExact && !HasExactPositions(axis))
+        return Differs("breaks the ties of this nearest resize by fp32's rounding errors");
+      RETURN_IF_ERROR(NotEmpty({axis.in, axis.out}));
+      if (axis.scale == 0) continue;
+      change = change.value_or(0) + (axis.out - axis.in) * (axis.scale > 1 ? 1 : -1);
+      // Some releases round the product to fp32 first, and some do not.
+      constexpr int64_t kUnit = int64_t{1} << 32;
+      const Dim exact = axis.in * std::llround(std::min(axis.scale, 0x1p20f) * kUnit) / kUnit;
+      RETURN_IF_ERROR(AtLeast("the exactly scaled extent", exact, axis.out));
+    }
+    // It copies a map whose shape stays, whatever the scales.
+    return change ? AtLeast("the change of size", *change, 1) : Status();
+  }
+
+  Status OfPad(const Node& node) {
+    for (const SampledAxis& axis : SampledAxes(node)) {
+      if (axis.rule == Rule::kKeep) continue;
+      const Dim after = axis.out - axis.in - axis.before;
+      const Dim kept = axis.in + Min(axis.before, 0) + Min(after, 0);
+      RETURN_IF_ERROR(AtLeast("what is kept", kept, 1));
+      if (axis.rule != Rule::kReflect && axis.rule != Rule::kWrap) continue;
+      RETURN_IF_ERROR(
+          AtLeast("what is kept", kept, Max(axis.before, after) + (axis.rule == Rule::kReflect)));
+    }
+    return {};
+  }
+
+  const onnx::NodeProto& proto_;
+  Importer& importer_;
+  Requirements& guards_;
+};
+
+}  // namespace
+
+Status AddOnnxRuntimeGuards(const onnx::NodeProto& proto, const Nodes& made, Importer& importer,
+                            Requirements& guards) {
+  Guards adder(proto, importer, guards);
+  for (const Node* node : made) RETURN_IF_ERROR(adder.Of(*node));
+  return adder.OfOperator();
+}
+
+}  // namespace detfuse

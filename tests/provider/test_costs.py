@@ -1,0 +1,81 @@
+"""What would be no faster stays with ONNX Runtime, and the log says so. Nothing here is timed."""
+
+import numpy as np
+import pytest
+from cli_harness import model, node, noise
+from provider_harness import Pair, conv, image, needs_provider, on_images, settings
+
+pytestmark = needs_provider
+AS_FAST = "ONNX Runtime is expected to be as fast"
+
+
+def logged(proto):
+    return Pair(proto, session_options=settings(1))
+
+
+def test_light_nodes_alone_stay():
+    assert Pair(on_images([node("Relu", "x")])).check(image()).ran() == {"Relu": 1}
+
+
+@pytest.mark.parametrize(
+    "operator,x,weight",
+    [
+        (conv("x", "y"), (1, 16, 8, 8), (16, 16, 3, 3)),
+        (node("Conv", "x,w"), (1, 256, 14, 14), (64, 256, 1, 1)),
+        (node("Conv", "x,w", strides=[2, 2]), (1, 32, 40, 40), (32, 32, 3, 3)),
+        (node("MatMul", "x,w"), (64, 64), (64, 64)),
+    ],
+    ids=["small", "1x1", "strided", "product"],
+)
+def test_a_part_with_no_gain_stays_unless_the_provider_is_greedy(operator, x, weight, capfd):
+    inputs = {"x": noise(*x)}
+    proto = model([operator], inputs, {"w": noise(*weight)})
+    assert "detfuse" not in logged(proto).check(inputs).ran()
+    assert AS_FAST in capfd.readouterr().err
+    assert Pair(proto, greedy=True).check(inputs).ran() == {"detfuse": 1}
+
+
+@pytest.mark.parametrize(
+    "op,attributes,weight,reason",
+    [
+        ("ConvTranspose", {"strides": [2, 2]}, (16, 1, 4, 4), AS_FAST),
+        ("ConvTranspose", {"strides": [2, 2], "group": 16}, (16, 1, 4, 4), AS_FAST),
+        ("Conv", {"dilations": [48, 48], "pads": [48] * 4}, (64, 16, 3, 3), AS_FAST),
+        ("Conv", {"group": 16, "pads": [0, 16] * 2}, (16, 1, 1, 33), "scalar conv_general"),
+    ],
+    ids=["to one channel", "depthwise", "dilated", "wide"],
+)
+def test_a_part_ends_at_a_slow_kernel(op, attributes, weight, reason, capfd):
+    nodes = [conv("x", "a"), node(op, "a,v", name="slow", **attributes)]
+    assert logged(on_images(nodes, {"v": noise(*weight)})).check(image()).ran()["detfuse"] == 1
+    lines = capfd.readouterr().err.splitlines()
+    assert any(f'left {op} node "slow"' in it and reason in it for it in lines)
+
+
+def test_a_filter_of_unknown_shape_stays(capfd):
+    inputs = image() | {"w": noise(4, 16, 3, 3)}
+    proto = model([node("Conv", "x,w")], inputs, shapes={"w": ["k", 16, "r", "s"]})
+    assert "detfuse" not in logged(proto).check(inputs).ran()
+    assert "scalar conv_general" in capfd.readouterr().err
+
+
+def test_a_quantised_conv_stays_whole_for_onnx_runtime_to_fuse(capfd):
+    def requantise(source, result):
+        quantise = node("QuantizeLinear", f"{source},scale,zero", f"{source}8")
+        return [quantise, node("DequantizeLinear", f"{source}8,scale,zero", result)]
+
+    nodes = [
+        *requantise("x", "input"),
+        node("DequantizeLinear", "bytes,scale", "v"),
+        conv("input", "a", weight="v"),
+        *requantise("a", "b"),
+        conv("b", "c", weight="v"),
+        *requantise("c", "d"),
+        node("Erf", "d", "e"),
+        conv("e", "y"),
+    ]
+    weights = {"scale": np.float32(0.05), "zero": np.uint8(128)}
+    weights["bytes"] = np.int8(noise(16, 16, 3, 3) * 2)
+    ran = logged(on_images(nodes, weights)).check(image()).ran()
+    assert (ran["QLinearConv"], ran["detfuse"]) == (2, 1)
+    assert "int8 kernels are faster" in capfd.readouterr().err
