@@ -1,7 +1,6 @@
-// No op is named as unsafe, since what matters is how ops combine: `x * sigmoid(x)` and `x /
-// norm(x)` are as small as a map, and `x * x` is not. So each tensor is stood in for by a few
-// samples, and the ops' own formulas are evaluated on those: once for usual maps, and once for maps
-// that barely fit.
+// No op is unsafe in itself: `x * sigmoid(x)` and `x / norm(x)` are as small as a map, and `x * x`
+// is not. So a few samples stand in for each tensor, and the ops' own formulas are evaluated on
+// those, for maps of three scales.
 #include "passes/ranges.h"
 
 #include <algorithm>
@@ -12,19 +11,17 @@
 #include "ops/interpreter.h"
 #include "ops/ops.h"
 #include "ops/reductions.h"
-#include "passes/family.h"
 #include "runtime/random.h"
 
 namespace detfuse {
 namespace {
 
-constexpr int kCount = 128;                     // Of samples of each kind.
-constexpr float kUsual = 16, kLarge = 0x1p15f;  // The largest magnitudes of the two kinds of map.
-constexpr float kSlack = 8;                     // Sums of a few maps may outgrow one by this much.
+// The largest magnitude of a usual map, of one that dwarfs any bias, and of one that barely fits.
+constexpr float kScales[] = {16, 0x1p10f, 0x1p15f};
+constexpr int kCount = 128;  // Of the samples for each scale.
 constexpr float kUnknownExtent = 1024;
 
-// First those for usual maps, and then those for large ones.
-using Samples = std::array<float, 2 * kCount>;
+using Samples = std::array<float, std::size(kScales) * kCount>;
 
 template <class Make>
 Samples Generate(const Make& make) {
@@ -33,7 +30,7 @@ Samples Generate(const Make& make) {
   return samples;
 }
 
-bool IsLarge(int i) { return i >= kCount; }
+bool IsLarge(int i) { return i >= 2 * kCount; }
 int Next(int i, int step = 1) { return i - i % kCount + (i + step) % kCount; }
 
 Tensor AsTensor(Samples& samples) {
@@ -46,13 +43,16 @@ float Largest(std::span<const float> values) {
   return largest;
 }
 
-// A constant gain may be anything that usual maps can bear, since the model was made with it.
+// A large map may overflow by a constant gain, since the model's real maps then are not so large.
 bool Fits(const Samples& samples) {
-  const float usual = Largest(std::span(samples).first(kCount));
-  const float large = Largest(std::span(samples).last(kCount));
-  return usual <= kLargestHalf &&
-         large <= std::max(kLargestHalf, usual * (kLarge / kUsual) * kSlack) &&
-         (usual == 0 || std::min(usual, large) >= kLeastHalf);
+  constexpr float kLinearGrowth = 4 * kScales[2] / kScales[1];  // With room for a gate that opens.
+  const auto at = [&](size_t scale) {
+    return Largest(std::span(samples).subspan(scale * kCount, kCount));
+  };
+  const float usual = at(0), large = at(2);
+  const bool vanishes = usual > 0 && std::min(usual, large) < kLeastHalf;
+  return !vanishes && usual <= kLargestHalf &&
+         large <= std::max(kLargestHalf, at(1) * kLinearGrowth);
 }
 
 // Of both signs. Many are near the largest, and some are near 0.
@@ -61,8 +61,7 @@ Samples RandomMap(uint64_t seed, float gain = 1) {
   FillRandom(AsTensor(uniform), seed, -1, 1);
   return Generate([&](int i) {
     const float u = uniform[i % kCount];
-    return std::copysign(std::exp2(-24 * std::abs(u * u * u)), u) * gain *
-           (IsLarge(i) ? kLarge : kUsual);
+    return std::copysign(std::exp2(-24 * std::abs(u * u * u)), u) * gain * kScales[i / kCount];
   });
 }
 
@@ -122,7 +121,8 @@ class Prober {
       const Samples map = RandomMap(seed_);
       if (IsFloat(node.type.dtype)) return map;
       if (node.type.dtype == DType::kBool) return Generate([&](int i) { return map[i] > 0; });
-      return Generate([&](int i) { return std::ceil(std::abs(map[i % kCount]) * 255 / kUsual); });
+      return Generate(
+          [&](int i) { return std::ceil(std::abs(map[i % kCount]) * 255 / kScales[0]); });
     }
     if (node.operands.empty()) return Generate([](int) { return kUnknownExtent; });
     if (node.is(OpKind::kPointwise)) return OfFormula(node);
@@ -153,17 +153,16 @@ class Prober {
   }
 
   Samples OfFormula(const Node& node) {
-    Node vector{.type = {DType::kF32, {2 * kCount}}};
-    Node row{.op = node.op, .type = {DType::kF32, {1, 2 * kCount}}};
-    Samples ones =
-        Generate([](int) { return 1; });  // For a norm's weights, if they are no constants.
+    if (node.op->formula->kind == Formula::Kind::kOperand) return samples_.at(node.operands[0]);
+    Samples ones = Generate([](int) { return 1; });  // For a norm's weights that are not known.
+    Node vector{.type = {DType::kF32, {std::ssize(ones)}}};
+    Node row{.op = node.op, .type = {DType::kF32, {1, std::ssize(ones)}}};
     std::vector<Tensor> operands;
     for (const Node* operand : node.operands) {
       const bool unknown = IsPerChannel(node, operands.size()) && !operand->is(OpKind::kConstant);
       operands.push_back(AsTensor(unknown ? ones : samples_.at(operand)));
       row.operands.push_back(&vector);
     }
-    if (node.op->formula->kind == Formula::Kind::kOperand) return samples_.at(node.operands[0]);
     const StatusOr<Tensor> result = EvaluateOn(row, std::move(operands));
     return Generate([&](int i) { return result.ok() ? result->as<float>()[i] : 0; });
   }
@@ -182,7 +181,7 @@ class Prober {
   }
 
   static bool GrowsWithMaps(const Samples& samples) {
-    return !std::equal(samples.begin(), samples.begin() + kCount, samples.begin() + kCount);
+    return !std::equal(samples.begin(), samples.begin() + kCount, samples.end() - kCount);
   }
 
   const Graph& graph_;

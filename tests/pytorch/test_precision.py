@@ -148,3 +148,28 @@ def test_code_that_switches_autocast_gets_its_own_types(inside):
     with torch.autocast(DEVICE, torch.float16, enabled=inside):  # Now it switches nothing.
         assert_close(fast(x), model(x), 1e-2)
     assert "" in compiled(fast)
+
+
+def test_the_squares_of_a_layer_norm_are_not_narrowed():
+    def forward(first, norm, last, x):
+        return last(norm(first(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
+
+    model, x = Function(forward, conv(16, 16), nn.LayerNorm(16), conv(16, 16, 1)), maps()
+    fast = on_gpu(model, precision="fp16")
+    fast(x)
+    with nothing_compiles():
+        assert_close(fast(x * 900), model(x * 900), 1e-2)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_kept_module_and_those_inside_it_compute_in_fp32(precision):
+    model, x = placed(Function(lambda a, b, x: (a(x), b(x)), block(), block())), maps()
+    exact = model(x)
+    with tf32(convs=True):
+        rounded, kept = on_gpu(model, precision=precision, keep_fp32="*s.1")(x)
+    assert error(kept, exact[1]) < 1e-5 < error(rounded, exact[0])
+
+
+def test_a_pattern_that_keeps_nothing_is_refused():
+    with pytest.raises(ValueError, match="no module to keep in fp32 matches 'stme'.*'stem'"):
+        optimize(Detector(), keep_fp32="stme")

@@ -73,6 +73,23 @@ void Shorten(Labels& labels, const std::function<bool(const Labels&)>& suffice) 
   }
 }
 
+// Patterns for `chosen`, which match no other of `all`. Names that start alike may share one.
+Labels Abbreviate(const Labels& chosen, Labels all) {
+  std::erase_if(all, [&](const std::string& label) { return std::ranges::count(chosen, label); });
+  Labels patterns;
+  for (std::string pattern : chosen) {
+    for (size_t end = 0; (end = pattern.find_first_of("./_*?[\\", end)) != std::string::npos;) {
+      const std::string stem = pattern.substr(0, ++end);
+      if (stem.find_first_of("*?[\\") != std::string::npos) break;
+      const auto shares = [&](const std::string& label) { return label.starts_with(stem); };
+      if (std::ranges::none_of(all, shares) && std::ranges::count_if(chosen, shares) > 1)
+        pattern = stem + "*";
+    }
+    if (std::ranges::count(patterns, pattern) == 0) patterns.push_back(pattern);
+  }
+  return patterns;
+}
+
 }  // namespace
 
 StatusOr<PrecisionReport> CheckPrecision(const Flags& flags, const Device& device,
@@ -104,6 +121,7 @@ StatusOr<PrecisionReport> CheckPrecision(const Flags& flags, const Device& devic
     anchors = AnchorsOf(model);
     if (anchors.empty() || !suffice(anchors)) return report;
     Shorten(anchors, suffice);
+    anchors = Abbreviate(anchors, AnchorsOf(model));
     report.left_range = !excursions.first.empty();
   }
   ASSIGN_OR_RETURN(const double error, error_with(anchors));
