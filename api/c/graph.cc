@@ -34,6 +34,7 @@ Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, cons
   }
   auto made = std::make_unique<detfuse_graph>();
   ASSIGN_OR_RETURN(made->graph, load(options, FolderOrNone(raw.folder), made->refusals));
+  made->sources = Sources::Current();
   *graph = made.release();
   return {};
 }
@@ -129,6 +130,7 @@ detfuse_status* detfuse_graph_load_file(const char* path, const detfuse_graph_op
                                         detfuse_graph** graph) {
   if (graph) *graph = nullptr;
   return Guard(__func__, {path, graph}, [&] {
+    const Sources::Scope sources;
     return MakeGraph(options, graph, [&](const LoadOptions& load, const Path&, auto& refusals) {
       return LoadModel(path, load, &refusals);
     });
@@ -142,6 +144,7 @@ detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, int32_
   return Guard(__func__, {bytes, graph}, [&] {
     if (format != DETFUSE_ONNX && format != DETFUSE_DFIR)
       return Invalid("there is no format ", format);
+    const Sources::Scope sources(Sources::InMemory());
     return MakeGraph(options, graph,
                      [&](const LoadOptions& load, const Path& folder, auto& refusals) {
                        return ParseModel({static_cast<const char*>(bytes), size},
@@ -260,6 +263,7 @@ detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compil
                                 detfuse_plan** plan) {
   if (plan) *plan = nullptr;
   return Guard(__func__, {graph, plan}, [&]() -> Status {
+    const Sources::Scope sources(graph->sources);
     ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
     ASSIGN_OR_RETURN(CompileOptions options, Translate(raw));
     Graph model = graph->graph.Clone();

@@ -66,7 +66,8 @@ def compile(
     else:
         source, kind = os.fsencode(model), None
         with open(model, "rb") as file:
-            start = ARTIFACT_START if source.endswith(b".dfa") else file.read(len(ARTIFACT_START))
+            named_so = source.lower().endswith(b".dfa")
+            start = ARTIFACT_START if named_so else file.read(len(ARTIFACT_START))
 
     if start.startswith(ARTIFACT_START):
         if device == "cpu":

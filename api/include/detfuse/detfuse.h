@@ -164,7 +164,8 @@ DETFUSE_API detfuse_status* detfuse_execution_set_workspace(detfuse_execution* e
 DETFUSE_API detfuse_status* detfuse_execution_set_stream(detfuse_execution* execution,
                                                          void* stream);
 
-/* Takes tensors in the order of the ports. Outputs must not overlap inputs or each other.
+/* Takes tensors in the order of the ports. Outputs that overlap each other are refused, as on a
+ * device is an output that overlaps an input.
  * Bools, of DLPack's type code 6, must be 0 or 1.
  * On device tensors it queues the work and returns. On host tensors it returns with the results. */
 DETFUSE_API detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs,
