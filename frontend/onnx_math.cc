@@ -28,9 +28,8 @@ StatusOr<Node*> Clip(Import& node) {
                                         : node.inputs[0]);
     return node.Optional(2) ? node.Add("min", {raised, node.inputs[2]}) : raised;
   }
-  const float largest = type == DType::kF16    ? 65504
-                        : type == DType::kBF16 ? 0x1.fep127f
-                                               : std::numeric_limits<float>::max();
+  // Whatever the type, since an fp16 file may keep fp32 between its nodes.
+  const float largest = std::numeric_limits<float>::max();
   Node* low = node.Optional(1) ? node.inputs[1] : node.Scalar(node.Float("min", -largest));
   Node* high = node.Optional(2) ? node.inputs[2] : node.Scalar(node.Float("max", largest));
   return node.Add("clip", {node.inputs[0], low, high});
