@@ -12,7 +12,7 @@
 namespace detfuse {
 namespace {
 
-void FillBox(Dice& dice, float* box, bool orderly) {
+void FillBox(Dice& dice, float* box) {
   for (const int axis : {0, 1}) {
     box[axis] =
         dice.OneIn(3) ? dice.Pick<float>({0, 0, -1, -2, -4, 1, 8, 16}) : dice.Between(-3, 14);
@@ -24,7 +24,7 @@ void FillBox(Dice& dice, float* box, bool orderly) {
     box[0] = box[1] = 0;
     box[2] = side;
     box[3] = std::nextafter(side, dice.Pick<float>({0, side, 100}));
-  } else if (!orderly && dice.OneIn(5)) {
+  } else if (dice.OneIn(5)) {
     const int64_t corner = dice.Below(4);
     box[corner] = dice.Pick<float>({NAN, INFINITY, -INFINITY, 1e4, -1e4, 40, -20});
   }
@@ -55,10 +55,10 @@ Tensor Fill(Dice& dice, const RandomModel& model, const Port& port, const Bindin
             ? image()
             : scale * (coarse ? (dice.Below(17) - 8) / 8.0f : dice.Between(-1, 1));
   }
-  if (kind == Filling::kBoxes || kind == Filling::kOrderlyBoxes) {
+  if (kind == Filling::kBoxes) {
     for (size_t width = wide.shape[1], row = 0; row < values.size(); row += width) {
       values[row] = image();
-      FillBox(dice, &values[row + width - 4], kind == Filling::kOrderlyBoxes);
+      FillBox(dice, &values[row + width - 4]);
     }
   }
   const bool plain = kind == Filling::kValues && IsFloat(port.type.dtype) && !values.empty();

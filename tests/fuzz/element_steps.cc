@@ -180,6 +180,7 @@ Node* SampleStep(Maker& make, Node* x) {
   Node* like = make.AnyMap();
   Attributes attributes = {{"mode", make.OneIn(3) ? "linear" : AnyWord(make, "resize", "mode")},
                            {"coordinates", AnyWord(make, "resize", "coordinates")}};
+  attributes["exact"] = make.OneIn(2);
   Shape shape = {from[0], from[1], like->type.shape[2], like->type.shape[3]};
   if (make.OneIn(2)) {
     const int64_t halves = make.Pick({1, 3, 4, 4});
