@@ -183,8 +183,8 @@ class Divider {
     }
     ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file_.model.graph(), part.from, part.to));
     ASSIGN_OR_RETURN(part.graph, ImportPinned(cut, members, part));
-    if (division_.host == Host::kOnnxRuntimeOnCpu && !division_.greedy) {
-      RETURN_IF_ERROR(CheckSpeed(part, members));
+    if (division_.host == Host::kOnnxRuntimeOnCpu) {
+      if (!division_.greedy) RETURN_IF_ERROR(CheckSpeed(part, members));
       RETURN_IF_ERROR(CheckHalves(part));
     }
     return part;

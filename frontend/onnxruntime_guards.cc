@@ -101,18 +101,21 @@ class Guards {
 
   Status OfWindow(const Node& node) {
     const bool pool = !IsConv(node), same = node.get<std::string>("padding") != "explicit";
-    if (node.is("avg_pool") && node.get<bool>("ceil") && node.get<bool>("count_pads"))
-      return Differs("averages a window that hangs over the end in its own way");
+    const Window window = WindowOf(node);
+    // 1.24 counts the last rows of padding by the first columns'.
+    if (node.is("avg_pool") && node.get<bool>("count_pads") &&
+        (node.get<bool>("ceil") || !(window[1].pad - window[0].far_pad).IsKnownNonNegative()))
+      return Differs("counts this window's padding in its own way");
     RETURN_IF_ERROR(NotEmpty({node.data().type.shape[1]}));
-    for (int i = 0; const auto& [in, out, taps, pad, far_pad, stride, dilation] : WindowOf(node)) {
+    for (int i = 0; const auto& [in, out, taps, pad, far_pad, stride, dilation] : window) {
       const Dim reach = (taps - 1) * dilation + 1;
-      RETURN_IF_ERROR(NotEmpty({in}));
       if (node.is("conv_transpose")) {
         const Dim excess = reach + node.get<Ints>("output_padding")[i++] - stride;
         if (same && !excess.IsKnownNonNegative())
           return Differs("gives a smaller map when a SAME stride passes its window");
         continue;
       }
+      RETURN_IF_ERROR(NotEmpty({in}));
       // It lets SAME padding go below 0, and halves that towards 0.
       const Dim padding = in.constant() ? (out - 1) * stride + reach - in : reach - stride;
       if (same && !(padding + 1).IsKnownNonNegative())

@@ -233,7 +233,7 @@ def test_fp16_does_not_cross_a_border_where_onnx_runtime_keeps_fp32(capfd):
 
     inputs = {"x": np.float16(image()["x"])}
     assert Pair(in_halves(node("Sqrt", "squares"))).check(inputs, 2e-3).ran() == {"detfuse": 1}
-    pair = Pair(in_halves(node("Pow", "squares,p")), session_options=settings(1))
+    pair = Pair(in_halves(node("Pow", "squares,p")), session_options=settings(1), greedy=True)
     assert "detfuse" not in pair.check(inputs, 2e-3).ran()
     assert '"squares" would pass in fp16' in capfd.readouterr().err
 

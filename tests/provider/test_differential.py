@@ -128,9 +128,9 @@ def is_defined(operator, weights, shape):
     if "kernel_shape" not in given:
         return True
     reach = (np.array(given["kernel_shape"]) - 1) * given.get("dilations", 1) + 1
-    if "output_shape" in given:
+    if operator.op_type == "ConvTranspose":
         unpadded = (sides - 1) * given["strides"] + reach
-        return sides.all() and (given["output_shape"] <= unpadded).all()
+        return sides.all() and (given.get("output_shape", unpadded) <= unpadded).all()
     return "Pool" not in operator.op_type or shape[1] % 8 != 0 or (sides >= reach).all()
 
 
