@@ -278,13 +278,18 @@ std::unique_ptr<Kernel::Runner> Kernel::Take(void* stream) {
   return std::make_unique<Runner>(plan_, site_.gpu, site_.threads);
 }
 
-// To the values of the inputs. A caller's buffer may be anywhere, so only its bytes tell.
-std::string Kernel::Objection(const Call& call) const {
+// A caller's buffer may be anywhere, so only its bytes tell.
+std::string Kernel::ReplacedWeight(const Call& call) const {
   for (const auto& [name, weight] : weights_) {
     const Ort::ConstValue value = call.Input(operands_.at(name).index);
     if (ShapeOf(value) != weight.shape || BytesOf(value) != weight.bytes)
       return Cat("the run replaces ", Quoted(name));
   }
+  return "";
+}
+
+// To the values of the inputs.
+std::string Kernel::Objection(const Call& call) const {
   for (size_t i = 0; compares_ && i < inputs_.size(); ++i) {
     if (HasExtremes(call.Input(inputs_[i].index)))
       return Cat(Quoted(plan_.input(i)->name), " has a value that is not finite, or nearly so");
@@ -355,7 +360,10 @@ void Kernel::Run(Ort::KernelContext context) {
   }
   std::unique_ptr<Runner> runner = Take(call.stream);
   runner->Bind(plan_, guard_, inputs.tensors);
-  const std::string reason = runner->objection.empty() ? Objection(call) : runner->objection;
+  std::string reason = ReplacedWeight(call);
+  if (!reason.empty() && !fallback_.session())
+    throw std::runtime_error(Cat(title_, ": ", reason, ", and ONNX Runtime cannot run this part"));
+  if (reason.empty()) reason = runner->objection.empty() ? Objection(call) : runner->objection;
   if (!reason.empty() && fallback_.session()) {
     RunFallback(call, reason);
   } else {

@@ -52,6 +52,7 @@ class Kernel : public OrtNodeComputeInfo {
   class Call;
 
   std::unique_ptr<Runner> Take(void* stream);
+  std::string ReplacedWeight(const Call& call) const;
   std::string Objection(const Call& call) const;
   void RunPlan(Call& call, Runner& runner, Tensors& inputs);
   void RunFallback(Call& call, const std::string& reason);

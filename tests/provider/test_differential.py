@@ -1,6 +1,6 @@
 """Random operators give ONNX Runtime's own result, whether they are taken or left.
 
-`./dev test` runs these on its oldest and newest releases. DETFUSE_SEEDS sets the length of a run.
+`./dev test` runs these on its oldest and newest releases. DETFUSE_FUZZ_SEEDS lengthens a run.
 """
 
 import os
@@ -14,7 +14,7 @@ from onnx.helper import get_attribute_value, printable_node
 from provider_harness import Pair, needs_provider, plain, settings
 
 pytestmark = needs_provider
-SEEDS = int(os.environ.get("DETFUSE_SEEDS", "30"))
+SEEDS = int(os.environ.get("DETFUSE_FUZZ_SEEDS", "30"))
 AUTO_PADS = ["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 COORDINATES = ["half_pixel", "asymmetric", "pytorch_half_pixel", "align_corners"]
 

@@ -123,6 +123,21 @@ def test_weights_that_are_listed_as_inputs_are_constants_until_a_run_replaces_th
     assert 'the run replaces "w"' in capfd.readouterr().err
 
 
+def test_a_replaced_weight_is_never_ignored_where_onnx_runtime_lacks_the_kernel():
+    weight, offsets = noise(16, 16, 3, 3), np.zeros((1, 18, 10, 10), np.float32)
+    more = {"w": weight, "o": offsets}
+    deformed = on_images([node("DeformConv", "x,w,o")], more=more)
+    deformed.opset_import[0].version = 19
+    session, inputs = detfuse.ort.session(source_of(deformed)), image(12, 12) | more
+    try:
+        got = session.run(None, inputs)[0]
+    except Exception as error:
+        assert 'replaces "w", and ONNX Runtime cannot run this part' in str(error)
+    else:  # Later releases have one.
+        undeformed = on_images([node("Conv", "x,w")], more=more)
+        assert_close(got, plain(undeformed).run(None, inputs)[0], 1e-4)
+
+
 def test_other_initializers_that_are_listed_as_inputs_stay_inputs(capfd):
     listed = {"gain": noise(16, 1, 1), "shape": np.int64([16, -1])}
     nodes = [conv("x", "a"), node("Mul", "a,gain", "b"), node("Reshape", "b,shape")]
