@@ -42,7 +42,7 @@ void ZeroRegion(Dice& dice, const Tensor& map) {
 }
 
 Tensor Fill(Dice& dice, const RandomModel& model, const Port& port, const Bindings& sizes,
-            int64_t images) {
+            int64_t images, DType working) {
   const Tensor wide = Tensor::Allocate(DType::kF32, Evaluate(port.type.shape, sizes)).value();
   const std::span values(wide.as<float>(), wide.size());
   const auto [kind, scale] = model.fillings.at(port.name);
@@ -65,8 +65,9 @@ Tensor Fill(Dice& dice, const RandomModel& model, const Port& port, const Bindin
   if (plain && wide.rank() == 4 && dice.OneIn(4)) ZeroRegion(dice, wide);
   for (int64_t count = plain && dice.OneIn(4) ? 1 + dice.Below(2) : 0; count > 0; --count) {
     const int64_t at = dice.Below(values.size());
-    values[at] = port.type.dtype == DType::kF16 ? dice.Pick<float>({100, -100, 1e3})
-                                                : dice.Pick<float>({100, -1e3, 1e4, 1e6, -1e9});
+    const bool half = port.type.dtype == DType::kF16 || working == DType::kF16;
+    values[at] =
+        half ? dice.Pick<float>({100, -100, 1e3}) : dice.Pick<float>({100, -1e3, 1e4, 1e6, -1e9});
   }
   const bool spoils = plain && model.nans;
   for (int64_t count = spoils ? dice.Below(3) : 0; count > 0; --count) {
@@ -163,7 +164,8 @@ class CaseMaker {
     const std::vector<Port> inputs = made.model.InputPorts(), outputs = made.model.OutputPorts();
     const int64_t images = inputs[0].type.shape[0].Evaluate(sizes);
     for (const Port& port : inputs)
-      (*made.inputs)[port.name] = Fill(dice_, model_, port, sizes, images);
+      (*made.inputs)[port.name] =
+          Fill(dice_, model_, port, sizes, images, flags_.options.working_type());
     for (const std::vector<Port>* ports : {&inputs, &outputs}) {
       for (const auto& [name, type] : *ports) {
         const bool native = flags_.options.native_edges && type.rank() == 4 && IsFloat(type.dtype);
