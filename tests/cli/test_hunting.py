@@ -137,7 +137,7 @@ def test_a_users_command_decides(symbolic, tmp_path):
 def test_overflow_is_laid_to_the_precision(tmp_path):
     inputs = {"x": noise(1, 8, 2, 2) * 1e6}
     case = Case(tmp_path, model([node("Conv", "x,w")], inputs, {"w": noise(8, 8, 1, 1)}), inputs)
-    assert "Rounding at this precision" in case.refusal("--check", "--precision=fp16")
+    assert '"x" overflow f16' in case.refusal("--check", "--precision=fp16")
     found = detfuse(
         "bisect", case.model, *case.inputs, "--device", DEVICE, "--precision=fp16"
     ).stdout
