@@ -44,6 +44,25 @@ double Cost(const Node& conv, const Cpu& cpu, const std::optional<WinogradTile>&
 // A multiple of 1/256, such as a whole number or a binomial weight.
 bool IsRound(float weight) { return weight * 256 == std::trunc(weight * 256); }
 
+// Whether a filter has only zeros at some tap, or for a channel that another filter reads. A filter
+// of nothing but zeros does not count.
+bool HasBlindSpot(const Tensor& filter) {
+  const int64_t channels = filter.shape[1], taps = filter.strides[1];
+  std::vector<bool> first_reads;
+  const float* weight = filter.as<float>();
+  for (int64_t k = 0; k < filter.shape[0]; ++k) {
+    std::vector<bool> reads(channels), at_tap(taps);
+    for (int64_t i = 0; i < channels * taps; ++i) {
+      if (*weight++ != 0) reads[i / taps] = at_tap[i % taps] = true;
+    }
+    const int64_t used = std::ranges::count(at_tap, true);
+    if (used == 0) continue;
+    if (first_reads.empty()) first_reads = reads;
+    if (used < taps || reads != first_reads) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
@@ -75,6 +94,7 @@ Decision CheckWinogradFilter(const Node& conv) {
   if (!filter.ok()) return Decision::No(filter.status().message());
   const int64_t size = filter->strides[0];
   int wild = 0, sparse = 0, round = 0;
+  const int64_t least_blind = std::min(filter->shape[1], filter->strides[1]);
   for (int64_t k = 0; k < filter->shape[0]; ++k) {
     const std::span weights(filter->as<float>() + k * size, size);
     int used = 0;
@@ -82,11 +102,12 @@ Decision CheckWinogradFilter(const Node& conv) {
       wild |= !(std::abs(weight) < 0x1p40f);
       used += weight != 0;
     }
-    sparse |= used > 0 && used * 3 <= size;
+    sparse |= size - used >= least_blind;
     round |= used > 0 && std::ranges::all_of(weights, IsRound);
   }
   if (wild) return Decision::No("a weight is enormous or not finite");
-  if (sparse) return Decision::No("a filter is mostly zeros, which a direct conv keeps exact");
+  if (sparse && HasBlindSpot(*filter))
+    return Decision::No("a filter ignores a tap or a channel, which must not reach its result");
   return round ? Decision::No("a filter has only round weights, whose direct sums can be exact")
                : Decision::Yes();
 }

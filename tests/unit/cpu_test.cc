@@ -9,7 +9,6 @@ namespace detfuse {
 namespace {
 
 using testing::Each;
-using testing::HasSubstr;
 
 class OnTheCpu : public testing::Test {
   void SetUp() override { SKIP_WITHOUT_CPU("portable"); }

@@ -122,12 +122,17 @@ TEST_F(WinogradFilter, OfOnesCountsAMaskExactly) {
   EXPECT_THAT(conv.Refusals(), HasSubstr("only round weights"));
 }
 
-TEST_F(WinogradFilter, MayBeAllZerosButNotMostly) {
-  const Conv conv;
-  Edit(conv.filter(), [](const Ints& at, float& w) { w = at[0] == 5 ? 0 : w; });
-  EXPECT_EQ(conv.Refusals(), "");
-  Edit(conv.filter(), [](const Ints& at, float& w) { w = at[0] == 6 && at[1] > 0 ? 0 : w; });
-  EXPECT_THAT(conv.Refusals(), HasSubstr("mostly zeros"));
+TEST_F(WinogradFilter, MayHaveZerosButNoBlindSpot) {
+  const auto refusals = [](const std::function<bool(const Ints&)>& is_zero) {
+    const Conv conv;
+    Edit(conv.filter(), [&](const Ints& at, float& w) { w = is_zero(at) ? 0 : w; });
+    return conv.Refusals();
+  };
+  EXPECT_EQ(refusals([](const Ints& at) { return at[0] == 0 || at[1] == 7; }), "");
+  EXPECT_EQ(refusals([](const Ints& at) { return (at[1] + at[2] + at[3]) % 2 == 0; }), "");
+  const auto ignores = HasSubstr("ignores a tap or a channel");
+  EXPECT_THAT(refusals([](const Ints& at) { return at[0] == 6 && at[1] == 50; }), ignores);
+  EXPECT_THAT(refusals([](const Ints& at) { return at[2] == 2 && at[3] > 0; }), ignores);
 }
 
 TEST_F(WinogradFilter, IsLeftAloneInAModelWithQuantisers) {
