@@ -1,6 +1,7 @@
 #include "frontend/onnx_importer.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "frontend/onnx_ops.h"
@@ -8,8 +9,27 @@
 #include "ir/lexer.h"
 #include "ir/verifier.h"
 #include "ops/interpreter.h"
+#include "ops/ops.h"
 
 namespace detfuse {
+namespace {
+
+// As ONNX Runtime does on the CPU, where it also drops a cast to 16 bits that only leads to
+// arithmetic. One that is cast back is there to round.
+void AllowExcessPrecision(Graph& graph) {
+  graph.excess_precision = std::ranges::any_of(graph.nodes, &Node::narrow);
+  NodeMap<bool> rounds;
+  for (Node& node : std::views::reverse(graph.nodes)) {
+    if (node.is("cast") && node.narrow() && node.data().type.dtype == DType::kF32 &&
+        !node.data().is(OpKind::kConstant) && !rounds.contains(&node))
+      node.op = &Op("copy");
+    if (node.is("cast") || (node.is(OpKind::kView) && rounds.contains(&node))) {
+      for (const Node* operand : node.operands) rounds[operand] = true;
+    }
+  }
+}
+
+}  // namespace
 
 InferredTensors InferCut(const OnnxFile& file, const LoadOptions& options, const Cut& cut) {
   if (cut.from.empty()) return {};
@@ -400,7 +420,7 @@ StatusOr<Graph> Importer::Finish(const Cut& cut, std::vector<Refusal>& refusals)
     graph_.outputs.push_back({name, value});
   }
   graph_.RemoveDeadNodes();
-  graph_.excess_precision = std::ranges::any_of(graph_.nodes, &Node::narrow);
+  AllowExcessPrecision(graph_);
   if (const auto stray = state_.selections.FindStray(graph_)) {
     stray_ = stray->first;
     return Invalid(stray->first,

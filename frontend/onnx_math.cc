@@ -116,10 +116,14 @@ Status DivideAsStated(Import& node, Node*& x, Node*& scale) {
                                                        : scale->type.dtype);
   if (!IsFloat(type)) return Invalid("it must divide floats, not ", type);
   if (type == DType::kF32) return {};
-  ASSIGN_OR_RETURN(x, InType(node, x, type));
-  ASSIGN_OR_RETURN(scale, InType(node, scale, type));
-  ASSIGN_OR_RETURN(x, node.Add("div", {x, scale}, {}, DType::kF32));
-  ASSIGN_OR_RETURN(x, InType(node, x, type));
+  const auto rounded = [&](Node* value) -> StatusOr<Node*> {
+    ASSIGN_OR_RETURN(value, node.Add("cast", {value}, {}, type));
+    return InType(node, value, DType::kF32);
+  };
+  ASSIGN_OR_RETURN(x, rounded(x));
+  ASSIGN_OR_RETURN(scale, rounded(scale));
+  ASSIGN_OR_RETURN(x, node.Add("div", {x, scale}));
+  ASSIGN_OR_RETURN(x, rounded(x));
   scale = node.Scalar(1);
   return {};
 }

@@ -1,6 +1,6 @@
 // No op is unsafe in itself: `x * sigmoid(x)` and `x / norm(x)` are as small as a map, and `x * x`
 // is not. So a few samples stand in for each tensor, and the ops' own formulas are evaluated on
-// those, for maps of three scales.
+// those, for maps of four scales.
 #include "passes/ranges.h"
 
 #include <algorithm>
@@ -16,8 +16,9 @@
 namespace detfuse {
 namespace {
 
-// The largest magnitude of a usual map, of one that dwarfs any bias, and of one that barely fits.
-constexpr float kScales[] = {16, 0x1p10f, 0x1p15f};
+// The largest magnitude of a usual map, of one that dwarfs any bias, of one that barely fits, and
+// of a faint one.
+constexpr float kScales[] = {16, 0x1p10f, 0x1p15f, 0x1p-8f};
 constexpr int kCount = 128;  // Of the samples for each scale.
 constexpr float kUnknownExtent = 1024;
 
@@ -30,7 +31,7 @@ Samples Generate(const Make& make) {
   return samples;
 }
 
-bool IsLarge(int i) { return i >= 2 * kCount; }
+bool IsLarge(int i) { return i / kCount == 2; }
 int Next(int i, int step = 1) { return i - i % kCount + (i + step) % kCount; }
 
 Tensor AsTensor(Samples& samples) {
@@ -43,16 +44,21 @@ float Largest(std::span<const float> values) {
   return largest;
 }
 
-// A large map may overflow by a constant gain, since the model's real maps then are not so large.
+// A value may leave the range by a constant gain, since the model's real maps then are not so large
+// or so faint. One that a clamp stops, or that grows faster than its map, may not.
 bool Fits(const Samples& samples) {
-  constexpr float kLinearGrowth = 4 * kScales[2] / kScales[1];  // With room for a gate that opens.
   const auto at = [&](size_t scale) {
     return Largest(std::span(samples).subspan(scale * kCount, kCount));
   };
-  const float usual = at(0), large = at(2);
-  const bool vanishes = usual > 0 && std::min(usual, large) < kLeastHalf;
-  return !vanishes && usual <= kLargestHalf &&
-         large <= std::max(kLargestHalf, at(1) * kLinearGrowth);
+  // It is 1 for a constant gain. The bounds on it leave room for a gate that opens.
+  const auto growth = [&](size_t from, size_t to) {
+    return at(to) / at(from) * (kScales[from] / kScales[to]);
+  };
+  const float usual = at(0), large = at(2), faint = at(3);
+  const bool vanishes = (usual > 0 && std::min(usual, large) < kLeastHalf) ||
+                        (faint > 0 && faint < kLeastHalf && growth(3, 0) > 64);
+  const bool linear = growth(0, 1) <= 4 && growth(1, 2) <= 4 && growth(1, 2) >= 0.25;
+  return !vanishes && usual <= kLargestHalf && (large <= kLargestHalf || linear);
 }
 
 // Of both signs. Many are near the largest, and some are near 0.

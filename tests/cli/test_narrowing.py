@@ -4,6 +4,7 @@ import shlex
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from cli_harness import DEVICE, DEVICES, Case, assert_close, detfuse, model, node, noise
 from onnx.reference import ReferenceEvaluator
@@ -15,6 +16,8 @@ WEIGHTS = {
     "sides": np.array([2, 3]),
     **{name: np.float32(it) for name, it in [("eps", 1e-5), ("one", 1), ("six", 6), ("k", 0.03)]},
     "zero": np.float32(0),
+    "limit": np.float32(600),
+    "faint": np.float32(1e-6),
     "three": np.float32(3),
 }
 WINDOW = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}
@@ -25,6 +28,7 @@ ATTRIBUTES = {
     "MaxPool": WINDOW,
     "Blur": {"group": 8, "pads": [1, 0, 1, 0]},
     "Cast": {"to": onnx.TensorProto.FLOAT16},
+    "CastBack": {"to": onnx.TensorProto.FLOAT},
 }
 
 
@@ -34,7 +38,8 @@ def nodes_of(text):
     for step in text.split():
         name, op, operands = step[:-1].replace("(", "=").split("=")
         attributes = ATTRIBUTES.get(op, {})
-        nodes.append(node(op.replace("Blur", "Conv"), operands, name, name=name, **attributes))
+        op = op.replace("Blur", "Conv").removesuffix("Back")
+        nodes.append(node(op, operands, name, name=name, **attributes))
     return nodes
 
 
@@ -60,6 +65,8 @@ UNSAFE = {
     "layer_norm": "m=ReduceMean(c) d=Sub(c,m) q=Mul(d,d) v=ReduceMean(q) n=Sqrt(v) y=Div(d,n)",
     "l2_norm": L2_NORM,
     "lp_pool": "q=Mul(c,c) s=AveragePool(q) y=Sqrt(s)",
+    "clamped_square": "b=Clip(c,zero,limit) q=Mul(b,b) s=AveragePool(q) y=Sqrt(s)",
+    "faint_square": "a=Mul(c,faint) b=Clip(a,zero,six) q=Mul(b,b) s=AveragePool(q) y=Sqrt(s)",
     "gem_pool": "r=Relu(c) q=Pow(r,three) y=GlobalAveragePool(q)",
     "norm_by_conv": "q=Mul(c,c) a=Abs(w) s=Conv(q,a) n=Sqrt(s) y=Div(c,n)",
     "separable_blur": "q=Mul(c,c) a=Blur(q,blur) b=Blur(a,blur) y=Sqrt(b)",
@@ -131,10 +138,14 @@ def test_an_fp16_file_keeps_fp32_between_nodes(steps, device, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_cast_still_rounds(device, tmp_path):
+@pytest.mark.parametrize(
+    "ending", ["d=Sub(h,one) y=Sqrt(d)", "b=CastBack(h) y=Neg(b)", "y=Cast(h)"]
+)
+def test_a_cast_rounds_where_onnx_runtimes_does(ending, device, tmp_path):
     x = {"x": np.float32([1 + 2**-12, 1e5])}
-    proto = model(nodes_of("h=Cast(x) d=Sub(h,one) y=Mul(d,d)"), x, {"one": np.float16(1)})
-    assert Case(tmp_path, proto, x).run(device=device)["y"].tolist() == [0, np.inf]
+    proto = model(nodes_of("a=Abs(x) h=Cast(a) " + ending), x, {"one": np.float16(1)})
+    expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, x)[0]
+    np.testing.assert_array_equal(Case(tmp_path, proto, x).run(device=device)["y"], expected)
 
 
 @pytest.mark.parametrize(
