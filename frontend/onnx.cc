@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "frontend/onnx_importer.h"
+#include "runtime/sources.h"
 
 namespace detfuse {
 namespace {
@@ -20,12 +21,24 @@ Status CheckShapeNames(const OnnxFile& file, const LoadOptions& options, const C
   return {};
 }
 
+// No output may replace them, though a cut leaves some unread.
+void RecordWeightFiles(const OnnxFile& file) {
+  std::set<std::string> names;
+  for (const onnx::TensorProto& weight : file.model.graph().initializer()) {
+    for (const auto& entry : weight.external_data()) {
+      if (entry.key() == "location") names.insert(entry.value());
+    }
+  }
+  for (const std::string& name : names) Sources::Record(file.path.parent_path() / name);
+}
+
 }  // namespace
 
 StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options,
                            std::vector<Refusal>& refusals) {
   ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, path));
   std::string().swap(bytes);
+  RecordWeightFiles(file);
   ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file.model.graph(), options.from, options.to));
   RETURN_IF_ERROR(CheckShapeNames(file, options, cut));
   Importer importer(file, options, InferCut(file, options, cut));

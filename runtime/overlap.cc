@@ -33,7 +33,8 @@ bool CanSumTo(std::span<const Term> terms, int64_t low, int64_t high, int& budge
   if (std::min(high, reach) / divisor * divisor < low) return false;
   const int64_t rest = reach - stride * most;
   for (int64_t n = std::min(most, high / stride); n >= 0 && n * stride + rest >= low; --n) {
-    if (--budget < 0 || CanSumTo(terms.subspan(1), low - n * stride, high - n * stride, budget))
+    --budget;
+    if (budget < 0 || CanSumTo(terms.subspan(1), low - n * stride, high - n * stride, budget))
       return true;
   }
   return false;

@@ -38,6 +38,11 @@ void Sources::Record(int file, const Path& path) {
     current->files_.emplace_back(path, info);
 }
 
+void Sources::Record(const Path& path) {
+  if (struct stat info; current && stat(path.c_str(), &info) == 0)
+    current->files_.emplace_back(path, info);
+}
+
 Status Sources::CheckSpared(const Path& path) const {
   struct stat info;
   if (stat(path.c_str(), &info) != 0) return {};

@@ -19,6 +19,8 @@ class Sources {
   static const Sources& Current();
   /// Adds an open file to them.
   static void Record(int file, const Path& path);
+  /// Adds a file that belongs with them, though it may not be read.
+  static void Record(const Path& path);
 
   /// Fails if `path` is one of them, by any name.
   Status CheckSpared(const Path& path) const;

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from cli_harness import BUILD, DEVICE, detfuse, small_conv
+from cli_harness import BUILD, DEVICE, detfuse, model, node, noise, small_conv
 
 RUN = f"run m.onnx --input=x=x.npy --device={DEVICE} --output-dir=out"
 # Each command, and one of the files that it writes.
@@ -187,3 +187,14 @@ def test_a_dump_replaces_all_of_the_last_and_may_share_a_folder():
     for _ in range(2):
         call("compile m.onnx --arch=sm_80 -o out --dump-dir=out")
     assert not os.path.exists("out/inputs/x.npy") and os.path.exists("out/y.npy")
+
+
+def test_weights_that_a_cut_does_not_read_are_spared():
+    nodes = [node("Conv", "x,w", "c"), node("Conv", "c,v")]
+    weights = {"w": noise(4, 4, 1, 1), "v": noise(4, 4, 1, 1)}
+    proto = model(nodes, {"x": noise(1, 4, 2, 2)}, weights)
+    apart = {"all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(proto, "two.onnx", save_as_external_data=True, **apart)
+    before = snapshot()
+    assert "would overwrite the input v" in call("opt two.onnx --to c -o v", status=1).stderr
+    assert snapshot() == before
