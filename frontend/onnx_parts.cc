@@ -151,21 +151,21 @@ class Divider {
         if (tensor.type.dtype != DType::kF16 || !makers_.contains(name)) continue;
         const size_t maker = makers_[name];
         const auto crosses = [&](size_t i) { return owners_[i] != owners_[maker] && widens(i); };
-        if (widens(maker) && std::ranges::any_of(readers_[name], crosses))
+        if (std::ranges::any_of(readers_[name], crosses))
           return Invalid(Quoted(name), " would pass in fp16, where ONNX Runtime keeps fp32");
       }
     }
     return {};
   }
 
-  Status CheckSpeed(const Part& part, const std::vector<size_t>& members) {
+  Status CheckSpeed(Part& part, const std::vector<size_t>& members) {
     PartBorder border{members.size(), wanted_};
     border.edges.insert(given_.begin(), given_.end());
     for (const size_t i : members) {
       for (const std::string& name : reads_[i])
         border.compared += replaceable_.contains(name) ? replaceable_[name] : 0;
     }
-    return CheckPartSpeed(part.graph, border);
+    return CheckPartSpeed(part.graph, border, part.guards);
   }
 
   StatusOr<Part> Import(const std::vector<size_t>& members) {

@@ -53,11 +53,11 @@ class Estimator {
   // then be small.
   explicit Estimator(const Nodes& nodes) {
     constexpr int64_t kLargest = 1024, kLeastSide = 32;
-    std::set<std::string> symbols, batches;
+    std::set<std::string> symbols;
     Shape sides;
     const auto collect = [&](const Shape& shape) {
       for (const Dim& extent : shape) extent.CollectSymbols(symbols);
-      if (shape.size() == 4 && !IsConstant({shape[2], shape[3]})) shape[0].CollectSymbols(batches);
+      if (shape.size() == 4 && !IsConstant({shape[2], shape[3]})) shape[0].CollectSymbols(batches_);
     };
     for (const Node* node : nodes) {
       collect(node->type.shape);
@@ -66,12 +66,16 @@ class Estimator {
       if (IsConv(*node)) sides.push_back(node->type.shape[3]);
     }
     const auto small = [&](const Dim& side) { return !side.constant() && Of(side) < kLeastSide; };
-    for (int64_t size = 64; size <= kLargest; size *= 2) {
-      for (const std::string& symbol : symbols)
-        sizes_[symbol] = batches.contains(symbol) ? 1 : size;
-      if (std::ranges::none_of(sides, small)) break;
-    }
+    for (const std::string& symbol : symbols) sizes_[symbol] = 1;
+    for (Resize(64); size_ < kLargest && std::ranges::any_of(sides, small);) Resize(size_ * 2);
   }
+
+  int64_t size() const { return size_; }
+  void Resize(int64_t size) {
+    size_ = size;
+    for (auto& [symbol, value] : sizes_) value = batches_.contains(symbol) ? 1 : size;
+  }
+  double Of(const Dim& extent) const { return std::max<int64_t>(extent.Evaluate(sizes_), 1); }
 
   double Elements(const Node& node) const {
     double count = 1;
@@ -90,8 +94,6 @@ class Estimator {
   }
 
  private:
-  double Of(const Dim& extent) const { return std::max<int64_t>(extent.Evaluate(sizes_), 1); }
-
   // ONNX Runtime skips the taps that fall on padding.
   double ShareInside(const WindowAxis& axis) const {
     const double reach = (Of(axis.taps) - 1) * axis.dilation;
@@ -125,7 +127,9 @@ class Estimator {
     }
     cost = cost * (pixels * taps) + Cost{fixed ? kWeight : 1.5, kWeight} * weights;
     const std::optional<WinogradTile> tile = ChooseWinograd(conv, kCpu);
-    if (!tile || !CheckWinogradFilter(conv)) return cost;
+    if (tile && !suits_winograd_.contains(&conv))
+      suits_winograd_[&conv] = static_cast<bool>(CheckWinogradFilter(conv));
+    if (!tile || !suits_winograd_[&conv]) return cost;
     double tiles = Of(conv.type.shape[0]), points = 1;
     for (int i = 0; i < 2; ++i) {
       tiles *= std::ceil(Of(window[i].out) / (*tile)[i].outputs);
@@ -171,7 +175,10 @@ class Estimator {
     return {0.05, !fused ? kPass : node.is("relu") ? 0.05 : kPass / 2};
   }
 
+  std::set<std::string> batches_;
+  int64_t size_ = 0;
   Bindings sizes_;
+  mutable NodeMap<bool> suits_winograd_;
 };
 
 bool IsScalar(const Node& conv, bool cpu) {
@@ -186,6 +193,35 @@ bool IsScalar(const Node& conv, bool cpu) {
 Status Slower(const Cost& cost) {
   return Invalid("ONNX Runtime is expected to be as fast, at ", std::llround(cost.theirs / 1000),
                  " us to our ", std::llround(cost.ours / 1000));
+}
+
+Cost CostOfPart(const Graph& graph, const PartBorder& border, const Estimator& estimator) {
+  constexpr double kKernel = 1200, kOperator = 600, kCompare = 0.4;
+  Cost cost{kHandOver + kCompare * border.compared, kOperator * border.operators};
+  // Both sides change the layout at the model's edges. Elsewhere ONNX Runtime alone may not need
+  // to.
+  const auto cross = [&](const std::string& name, const Node& value) {
+    if (!border.edges.contains(name)) cost.ours += kPass * estimator.Elements(value);
+  };
+  for (const Node& node : graph.nodes) {
+    cost = cost + estimator.Of(node);
+    if (node.is(OpKind::kAnchor)) cost.ours += kKernel;
+    if (node.is(OpKind::kInput)) cross(node.name, node);
+  }
+  for (const auto& [name, value] : graph.outputs) cross(name, *value);
+  return cost;
+}
+
+// The elements of the inputs whose size varies. A few of those tell enough.
+Dim VaryingElements(const Graph& graph) {
+  constexpr int kMostInputs = 16;
+  Dim elements = 0;
+  for (int count = 0; const Port& port : graph.InputPorts()) {
+    if (IsConstant(port.type.shape)) continue;
+    elements = elements + Product(port.type.shape);
+    if (++count == kMostInputs) break;
+  }
+  return elements;
 }
 
 }  // namespace
@@ -205,24 +241,27 @@ Status CheckKernelSpeed(const Nodes& made, bool cpu) {
   return {};
 }
 
-Status CheckPartSpeed(const Graph& graph, const PartBorder& border) {
-  constexpr double kLeastGain = 1.03, kKernel = 1200, kOperator = 600, kCompare = 0.4;
+Status CheckPartSpeed(const Graph& graph, const PartBorder& border,
+                      std::vector<Condition>& guards) {
+  constexpr double kLeastGain = 1.03, kMostLoss = 1.05;
   Nodes nodes;
   for (const Node& node : graph.nodes) nodes.push_back(&node);
-  const Estimator estimator(nodes);
-  Cost cost{kHandOver + kCompare * border.compared, kOperator * border.operators};
-  // Both sides change the layout at the model's edges. Elsewhere ONNX Runtime alone may not need
-  // to.
-  const auto cross = [&](const std::string& name, const Node& value) {
-    if (!border.edges.contains(name)) cost.ours += kPass * estimator.Elements(value);
-  };
-  for (const Node* node : nodes) {
-    cost = cost + estimator.Of(*node);
-    if (node->is(OpKind::kAnchor)) cost.ours += kKernel;
-    if (node->is(OpKind::kInput)) cross(node->name, *node);
+  Estimator estimator(nodes);
+  const Cost usual = CostOfPart(graph, border, estimator);
+  if (usual.theirs < kLeastGain * usual.ours) return Slower(usual);
+
+  // On a small map Winograd waits for its larger weights. A run that is left costs two hand-overs.
+  const Dim elements = VaryingElements(graph);
+  while (estimator.size() > 1 && !elements.constant()) {
+    const auto enough = static_cast<int64_t>(estimator.Of(elements));
+    estimator.Resize(estimator.size() * 7 / 8);
+    const Cost cost = CostOfPart(graph, border, estimator);
+    if (cost.ours <= kMostLoss * cost.theirs + 2 * kHandOver) continue;
+    guards.push_back({"for a gain, the inputs' count of elements", elements,
+                      Condition::Relation::kAtLeast, Min(elements, 1) * enough});
+    break;
   }
-  for (const auto& [name, value] : graph.outputs) cross(name, *value);
-  return cost.theirs >= kLeastGain * cost.ours ? Status() : Slower(cost);
+  return {};
 }
 
 }  // namespace detfuse

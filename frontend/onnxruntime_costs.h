@@ -16,7 +16,7 @@ struct PartBorder {
   int64_t compared = 0;         // Weights that each run must compare with those of the plan.
 };
 
-/// For a whole part, on the CPU.
-Status CheckPartSpeed(const Graph& graph, const PartBorder& border);
+/// For a whole part, on the CPU. If it would lose on small inputs, it adds a guard against those.
+Status CheckPartSpeed(const Graph& graph, const PartBorder& border, std::vector<Condition>& guards);
 
 }  // namespace detfuse

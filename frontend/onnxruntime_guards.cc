@@ -28,6 +28,16 @@ bool HasExactPositions(const SampledAxis& axis) {
   return axis.scale * parts == std::floor(axis.scale * parts);
 }
 
+// Whether a constant that is not finite is a few elementwise steps away, as after `masked_fill`.
+bool FollowsInfinity(const Node& node, int depth = 4) {
+  if (node.is(OpKind::kConstant)) {
+    return std::ranges::any_of(ToVector<float>(node.value).value_or(Numbers()),
+                               [](float x) { return !std::isfinite(x); });
+  }
+  const auto follows = [&](const Node* operand) { return FollowsInfinity(*operand, depth - 1); };
+  return depth > 0 && !node.is(OpKind::kAnchor) && std::ranges::any_of(node.operands, follows);
+}
+
 class Guards {
  public:
   Guards(const onnx::NodeProto& proto, Importer& importer, Requirements& guards)
@@ -40,6 +50,8 @@ class Guards {
   }
 
   Status Of(const Node& node) {
+    if (node.is("max_pool") && FollowsInfinity(node.data()))
+      return Differs("takes the maximum of infinities in its own way");
     if (IsConv(node) || node.is("max_pool") || node.is("avg_pool")) return OfWindow(node);
     if (node.is("resize")) return OfResize(node);
     if (node.is("pad")) return OfPad(node);

@@ -49,6 +49,8 @@ std::string_view BytesOf(Ort::ConstValue value) {
   return {static_cast<const char*>(value.GetTensorRawData()), value.GetTensorSizeInBytes()};
 }
 
+size_t HashOf(Ort::ConstValue value) { return std::hash<std::string_view>()(BytesOf(value)); }
+
 bool Overlap(std::string_view a, std::string_view b) {
   return std::less()(a.data(), b.data() + b.size()) && std::less()(b.data(), a.data() + a.size());
 }
@@ -233,10 +235,15 @@ Kernel::Kernel(std::string title, Plan plan, Plan guard, const std::vector<Ort::
     pools_boxes_ |= node.GetOperatorType() == "RoiAlign";
     compares_ |= !site.gpu && kComparing.contains(node.GetOperatorType());
     for (const Ort::ConstValueInfo& weight : node.GetInputs()) {
-      if (site.gpu || !IsReplaceableWeight(weight)) continue;
+      if (!weight) continue;
+      if (!weight.IsConstantInitializer() && (site.gpu || !IsReplaceableWeight(weight))) continue;
       Ort::ConstValue value;
       Ort::ThrowOnError(weight.GetInitializer(value));
-      weights_[weight.GetName()] = {ShapeOf(value), std::string(BytesOf(value))};
+      if (weight.IsConstantInitializer()) {
+        constants_[weight.GetName()] = HashOf(value);
+      } else {
+        weights_[weight.GetName()] = {ShapeOf(value), std::string(BytesOf(value))};
+      }
     }
   }
   CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
@@ -279,7 +286,15 @@ std::unique_ptr<Kernel::Runner> Kernel::Take(void* stream) {
 }
 
 // A caller's buffer may be anywhere, so only its bytes tell.
-std::string Kernel::ReplacedWeight(const Call& call) const {
+std::string Kernel::ReplacedWeight(Call& call) {
+  // Only a run shows what `AddInitializer` has put in a constant's place.
+  std::call_once(constants_seen_, [&] {
+    for (const auto& [name, hash] : constants_) {
+      if (HashOf(call.Fetch(operands_.at(name))) != hash)
+        replaced_ = Cat("the session's options replace ", Quoted(name));
+    }
+  });
+  if (!replaced_.empty()) return replaced_;
   for (const auto& [name, weight] : weights_) {
     const Ort::ConstValue value = call.Input(operands_.at(name).index);
     if (ShapeOf(value) != weight.shape || BytesOf(value) != weight.bytes)
@@ -320,7 +335,10 @@ void Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {
   runner.execution.SetStream(nullptr);  // The session destroys its streams before its kernels.
   if (!invalid || !fallback_.session()) return;
   // New releases refuse a box that names no image, and 1.24 would read past the end of the map.
-  if (std::ranges::none_of(inputs_, [&](Slot slot) { return HasExtremes(call.Fetch(slot)); }))
+  const auto has_wild_box = [&](Slot slot) {
+    return ShapeOf(call.Input(slot.index)).size() != 4 && HasExtremes(call.Fetch(slot));
+  };
+  if (std::ranges::none_of(inputs_, has_wild_box))
     throw std::runtime_error(Cat(title_, ": a box names no image, or is not finite"));
   RunFallback(call, "a box is not finite");
 }

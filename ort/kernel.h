@@ -52,7 +52,7 @@ class Kernel : public OrtNodeComputeInfo {
   class Call;
 
   std::unique_ptr<Runner> Take(void* stream);
-  std::string ReplacedWeight(const Call& call) const;
+  std::string ReplacedWeight(Call& call);
   std::string Objection(const Call& call) const;
   void RunPlan(Call& call, Runner& runner, Tensors& inputs);
   void RunFallback(Call& call, const std::string& reason);
@@ -62,7 +62,10 @@ class Kernel : public OrtNodeComputeInfo {
   const Plan plan_, guard_;
   const Site& site_;
   Fallback fallback_;
-  std::map<std::string, Weight> weights_;  // Those in the plan that a run may replace.
+  std::map<std::string, Weight> weights_;    // Those in the plan that a run may replace.
+  std::map<std::string, size_t> constants_;  // The hashes of the others.
+  std::once_flag constants_seen_;
+  std::string replaced_;  // Which of those differs, in words.
   bool pools_boxes_ = false, compares_ = false;
   std::map<std::string, Slot> operands_;  // The fused node's inputs.
   std::vector<Slot> inputs_, outputs_;    // The plan's.

@@ -82,6 +82,11 @@ class Provider : public OrtEp {
       if (!Matches(pattern, all))
         throw std::invalid_argument(Cat("no node to keep in fp32 matches ", Quoted(pattern)));
     }
+    if (!settings_.precision && settings_.PrecisionOn(site_.gpu.has_value()) == DETFUSE_TF32) {
+      site_.Log(ORT_LOGGING_LEVEL_INFO,
+                "computing in tf32, as the CUDA provider does by default; if you turn its use_tf32 "
+                "off, set the option precision to fp32");
+    }
     const Divided division = Divide(graph);
     for (size_t i = 0; const char* reason = detfuse_division_reason(division.get(), i); ++i)
       site_.Log(ORT_LOGGING_LEVEL_INFO, Cat("left ", reason));
@@ -107,7 +112,8 @@ class Provider : public OrtEp {
         site_.Log(ORT_LOGGING_LEVEL_WARNING, Cat("left ", title, ": ", error.what()));
         continue;
       }
-      const OrtNodeFusionOptions fusion{kApiVersion, /*drop_constant_initializers=*/true};
+      const OrtNodeFusionOptions fusion{kApiVersion,
+                                        /*drop_constant_initializers=*/false};
       const std::vector<const OrtNode*> raw(nodes.begin(), nodes.end());
       Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(claims, raw.data(),
                                                                           raw.size(), &fusion));

@@ -79,3 +79,13 @@ def test_a_quantised_conv_stays_whole_for_onnx_runtime_to_fuse(capfd):
     ran = logged(on_images(nodes, weights)).check(image()).ran()
     assert (ran["QLinearConv"], ran["detfuse"]) == (2, 1)
     assert "int8 kernels are faster" in capfd.readouterr().err
+
+
+def test_a_run_on_a_map_too_small_for_a_gain_is_left(capfd):
+    inputs = {"x": noise(1, 256, 24, 24)}
+    weights = {"w": noise(256, 256, 3, 3) / 48}
+    pair = logged(model([conv("x", "y")], inputs, weights, shapes={"x": [1, 256, "h", "w"]}))
+    pair.check(inputs)
+    assert "left a run" not in capfd.readouterr().err
+    assert pair.check({"x": noise(1, 256, 2, 2)}).ran() == {"detfuse": 1}
+    assert "for a gain, the inputs' count of elements is 1024" in capfd.readouterr().err

@@ -100,8 +100,9 @@ def test_boxes_that_are_not_finite_or_name_no_image():
     inputs = image() | {"boxes": np.float32([[1, 1, 6, 6]] * 2), "batch": np.int64([0, 0])}
     proto = model([node("RoiAlign", "x,boxes,batch", sampling_ratio=2)], inputs)
     pair = Pair(proto, greedy=True).check(inputs)
-    with pytest.raises(Exception, match="a box names no image"):
-        pair.ours.run(None, inputs | {"batch": np.int64([0, 10**9])})
+    for x in inputs["x"], inputs["x"] * np.nan:
+        with pytest.raises(Exception, match="a box names no image"):
+            pair.ours.run(None, inputs | {"x": x, "batch": np.int64([0, 10**9])})
     inputs["boxes"][1, 0] = np.nan
     try:
         expected = pair.alone.run(None, inputs)[0]
@@ -178,6 +179,29 @@ def test_weights_that_the_sessions_options_give(capfd):
     assert "took part" in capfd.readouterr().err
     for inputs in image(), image(2, 2):
         assert_close(ours.run(None, inputs)[0], alone.run(None, inputs)[0])
+
+
+def test_a_constant_that_the_sessions_options_replace(capfd):
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(noise(16, 1, 1, seed=1))
+    proto = on_images([node("Sub", "x,mean", "a"), conv("a", "y")], {"mean": noise(16, 1, 1)})
+
+    def giving():
+        options = settings(1)
+        options.add_initializer("mean", value)
+        return options
+
+    ours, alone = detfuse.ort.session(source_of(proto), "cpu", giving()), plain(proto, giving())
+    assert_close(ours.run(None, image())[0], alone.run(None, image())[0])
+    assert 'options replace "mean"' in capfd.readouterr().err
+
+
+def test_a_max_pool_of_masked_values():
+    fill = {"zero": np.float32(0), "hole": np.float32(-np.inf)}
+    nodes = [conv("x", "c"), node("Less", "c,zero", "m"), node("Where", "m,hole,c", "a"), POOL]
+    pair, inputs = Pair(on_images(nodes, fill)), {"x": np.ones((1, 16, 9, 11), np.float32)}
+    got, expected = (it.run(None, inputs)[0] for it in (pair.ours, pair.alone))
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+    assert expected.min() < -1e38 and pair.ran()["detfuse"] == 1
 
 
 def test_an_output_that_is_bound_to_an_inputs_memory():
