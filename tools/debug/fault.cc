@@ -7,19 +7,18 @@
 namespace detfuse {
 namespace {
 
-// The first output with an element that errs by more than its own window explains, or "".
-StatusOr<std::string> DescribeLeak(const Graph& model, const std::vector<Tensor>& inputs,
-                                   const Results& got, const Results& expected,
-                                   const CompileOptions& options) {
-  std::string wrong;
-  for (const int runs : {2, 32}) {  // Few runs excuse most results.
-    ASSIGN_OR_RETURN(const std::vector<Tensor> slack,
-                     WindowSlack(model, inputs, expected, options, runs));
+// The first output that `slack_of(runs)` does not excuse, or "". A few runs excuse most, but a rare
+// outcome, such as the low bits of a huge number, takes many.
+template <class SlackOf>
+StatusOr<std::string> DescribeUnexplained(const Graph& model, const Results& got,
+                                          const Results& expected, double tolerance, int most_runs,
+                                          const SlackOf& slack_of) {
+  for (int runs = 2;; runs = std::min(runs * 12, most_runs)) {
+    ASSIGN_OR_RETURN(const std::vector<Tensor> slack, slack_of(runs));
     ASSIGN_OR_RETURN(const auto worst, CompareOutputs(model, got, expected, slack));
-    wrong = DescribeWrong(model, worst, 0);
-    if (wrong.empty()) break;
+    const std::string wrong = DescribeWrong(model, worst, tolerance);
+    if (wrong.empty() || runs == most_runs) return wrong;
   }
-  return wrong;
 }
 
 StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
@@ -34,24 +33,27 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
   if (how.on_run) how.on_run(compiled.plan, probe.choices);
 
   const double tolerance = Tolerance(model, options.precision);
-  ASSIGN_OR_RETURN(std::vector<Difference> worst, CompareOutputs(model, got, expected));
+  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, got, expected));
   const std::string wrong = DescribeWrong(model, worst, tolerance);
   const std::string where = Cat("with --device ", device.kind, " (", TargetName(options), ", ",
                                 kPrecisionNames[static_cast<int>(options.precision)], ")");
+  const auto unexplained = [&](auto* slack, double allowed) {
+    const int most_runs = subject.flags.by_window ? 288 : 24;  // A user's model may be large.
+    return DescribeUnexplained(subject.model, got, expected, allowed, most_runs, [&](int runs) {
+      return slack(subject.model, inputs, expected, options, runs);
+    });
+  };
   if (wrong.empty() && flags.by_window) {
-    ASSIGN_OR_RETURN(const std::string leak, DescribeLeak(model, inputs, got, expected, options));
+    ASSIGN_OR_RETURN(const std::string leak, unexplained(WindowSlack, 0));
     if (!leak.empty())
       return Fault{Fault::kWrongAnswer,
                    Cat(where, ", beyond what its own window explains, ", leak)};
   }
   if (wrong.empty()) return Fault{Fault::kNone, Cat(where, " the result agrees with ref")};
   if (!how.weigh_rounding) return Fault{Fault::kWrongAnswer, Cat(where, ", ", wrong)};
-  ASSIGN_OR_RETURN(const std::vector<Tensor> slack,
-                   RoundingSlack(model, inputs, expected, options));
-  ASSIGN_OR_RETURN(worst, CompareOutputs(model, got, expected, slack));
-  const std::string unexplained = DescribeWrong(model, worst, tolerance);
-  return unexplained.empty() ? Fault{Fault::kRounding, Cat(where, ", ", wrong)}
-                             : Fault{Fault::kWrongAnswer, Cat(where, ", ", unexplained)};
+  ASSIGN_OR_RETURN(const std::string rest, unexplained(RoundingSlack, tolerance));
+  return rest.empty() ? Fault{Fault::kRounding, Cat(where, ", ", wrong)}
+                      : Fault{Fault::kWrongAnswer, Cat(where, ", ", rest)};
 }
 
 // What is wrong here is no fault of the model's compilation.

@@ -33,6 +33,7 @@ class Jitter {
         of_largest_(of_largest) {
     for (const Node& node : model.nodes) {
       const auto rounded = [&](const Node* operand) { return rounded_.contains(operand); };
+      if (node.is("floor") || node.is("ceil") || node.is("round")) continue;  // Whole, so exact.
       if (node.computed() || std::ranges::any_of(node.operands, rounded) ||
           (node.is(OpKind::kInput) && options.native_edges && node.type.rank() == 4)) {
         rounded_.insert(&node);
@@ -72,6 +73,11 @@ class Jitter {
     std::uniform_real_distribution<float> share(-1, 1);
     for (float& x : elements) {
       if (!std::isfinite(x)) continue;
+      // A sum that nearly cancels may do so wholly, which a test for equality can tell.
+      if (std::abs(x) < largest * of_largest && share(random_) > 0.5f) {
+        x = 0;
+        continue;
+      }
       x +=
           share(random_) * (std::abs(x) * of_itself + largest * of_largest + (half ? 0x1p-24f : 0));
       if (half && std::abs(x) > 65504 && share(random_) > 0) x *= INFINITY;
