@@ -49,6 +49,11 @@ class Jitter {
     }
   }
 
+  // What an output of this type may lose below the least normal number.
+  float Underflow(DType type) const {
+    return type == DType::kF16 || working_ == DType::kF16 ? 0x1p-23f : 0x1p-120f;
+  }
+
   void Apply(const Node& user, std::vector<Tensor>& operands) {
     for (int i = 0; i < std::ssize(operands); ++i) {
       const Node& value = *user.operands[i];
@@ -97,6 +102,7 @@ StatusOr<std::vector<Tensor>> Slack(const Graph& model, const std::vector<Tensor
   std::vector<Tensor> slack;
   for (const Tensor& output : expected.outputs) {
     ASSIGN_OR_RETURN(slack.emplace_back(), Tensor::Allocate(DType::kF32, output.shape));
+    std::fill_n(slack.back().as<float>(), output.size(), jitter.Underflow(output.dtype));
   }
   for (int run = 0; run < runs; ++run) {
     ASSIGN_OR_RETURN(const Results shaken,
@@ -131,12 +137,9 @@ StatusOr<std::vector<Tensor>> WindowSlack(const Graph& model, const std::vector<
   ASSIGN_OR_RETURN(std::vector<Tensor> slack, Slack(model, inputs, expected, options.threads, runs,
                                                     {model, options, tolerance / 2, 0}));
   for (size_t i = 0; i < slack.size(); ++i) {
-    const Tensor& output = expected.outputs[i];
-    const bool half = output.dtype == DType::kF16 || options.working_type() == DType::kF16;
-    const float underflow = half ? 0x1p-23f : 0x1p-120f;
-    ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(output));
+    ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(expected.outputs[i]));
     for (float* allowed = slack[i].as<float>(); const float x : wanted)
-      *allowed++ += underflow + (std::isfinite(x) ? tolerance * std::abs(x) : 0);
+      *allowed++ += std::isfinite(x) ? tolerance * std::abs(x) : 0;
   }
   return slack;
 }
