@@ -16,7 +16,7 @@ StatusOr<std::string> DescribeUnexplained(const Graph& model, const Results& got
   for (int runs = 2;; runs = std::min(runs * 12, most_runs)) {
     ASSIGN_OR_RETURN(const std::vector<Tensor> slack, slack_of(runs));
     ASSIGN_OR_RETURN(const auto worst, CompareOutputs(model, got, expected, slack));
-    const std::string wrong = DescribeWrong(model, worst, tolerance);
+    std::string wrong = DescribeWrong(model, worst, tolerance);
     if (wrong.empty() || runs == most_runs) return wrong;
   }
 }
