@@ -8,10 +8,10 @@
 
 #include "absl/strings/str_format.h"
 #include "api/flags.h"
+#include "base/sources.h"
 #include "frontend/npy.h"
 #include "ir/text.h"
 #include "runtime/explanation.h"
-#include "runtime/sources.h"
 
 namespace detfuse {
 namespace {

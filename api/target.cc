@@ -1,7 +1,7 @@
 #include "api/target.h"
 
 #include "absl/strings/numbers.h"
-#include "runtime/sources.h"
+#include "base/sources.h"
 
 namespace detfuse {
 

@@ -1,7 +1,7 @@
 #include "api/tune.h"
 
+#include "base/sources.h"
 #include "runtime/bind.h"
-#include "runtime/sources.h"
 #include "runtime/trial.h"
 
 namespace detfuse {

@@ -1,6 +1,6 @@
 #include "codegen/build.h"
 
-#include "runtime/parallel.h"
+#include "base/parallel.h"
 
 namespace detfuse {
 

@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "absl/strings/str_format.h"
-#include "runtime/sources.h"
+#include "base/sources.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

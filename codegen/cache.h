@@ -1,7 +1,7 @@
 // Compiled kernels on disk. Any number of one user's processes may share a folder.
 #pragma once
 
-#include "runtime/cache_folder.h"
+#include "base/cache_folder.h"
 #include "runtime/plan.h"
 
 namespace detfuse {

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "runtime/file.h"
+#include "base/file.h"
 
 namespace detfuse {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/sources.h"
 #include "frontend/onnx_importer.h"
-#include "runtime/sources.h"
 
 namespace detfuse {
 namespace {

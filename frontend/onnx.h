@@ -1,9 +1,9 @@
 // ONNX to IR.
 #pragma once
 
+#include "base/file.h"
 #include "frontend/options.h"
 #include "passes/decision.h"
-#include "runtime/file.h"
 
 namespace detfuse {
 

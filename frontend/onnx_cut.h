@@ -1,9 +1,9 @@
 // An ONNX file, and the nodes of it that lie between some tensors and others.
 #pragma once
 
+#include "base/file.h"
 #include "frontend/onnx_proto.h"
 #include "frontend/options.h"
-#include "runtime/file.h"
 
 namespace detfuse {
 

@@ -2,11 +2,11 @@
 
 #include <fnmatch.h>
 
+#include "base/near_names.h"
 #include "frontend/onnx_ops.h"
 #include "frontend/onnxruntime_costs.h"
 #include "frontend/onnxruntime_guards.h"
 #include "ops/ops.h"
-#include "runtime/near_names.h"
 
 namespace detfuse {
 namespace {

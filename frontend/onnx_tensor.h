@@ -1,8 +1,8 @@
 // ONNX tensors and element types.
 #pragma once
 
+#include "base/file.h"
 #include "frontend/onnx_proto.h"
-#include "runtime/file.h"
 #include "runtime/tensor.h"
 
 namespace detfuse {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_split.h"
-#include "runtime/near_names.h"
+#include "base/near_names.h"
 
 namespace detfuse {
 

@@ -1,9 +1,9 @@
 // The text form of a graph, which `docs/ir.md` describes.
 #pragma once
 
+#include "base/file.h"
 #include "ir/graph.h"
 #include "ir/weights.h"
-#include "runtime/file.h"
 
 namespace detfuse {
 

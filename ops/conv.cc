@@ -1,9 +1,9 @@
 // Plain, transposed and deformable conv.
 #include <cmath>
 
+#include "base/parallel.h"
 #include "ops/ops.h"
 #include "ops/window.h"
-#include "runtime/parallel.h"
 
 namespace detfuse {
 namespace {

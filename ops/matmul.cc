@@ -1,6 +1,6 @@
 // The matrix product.
+#include "base/parallel.h"
 #include "ops/ops.h"
-#include "runtime/parallel.h"
 
 namespace detfuse {
 namespace {

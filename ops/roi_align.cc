@@ -5,8 +5,8 @@
 #include <bit>
 #include <cmath>
 
+#include "base/parallel.h"
 #include "ops/ops.h"
-#include "runtime/parallel.h"
 
 namespace detfuse {
 namespace {

@@ -4,7 +4,7 @@
 #define ORT_API_MANUAL_INIT
 #include <onnxruntime_cxx_api.h>
 
-#include "runtime/status.h"
+#include "base/status.h"
 
 namespace detfuse::ort {
 

@@ -4,9 +4,9 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "base/file.h"
 #include "detfuse/detfuse.h"
 #include "ort/fallback.h"
-#include "runtime/file.h"
 
 namespace detfuse::ort {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/near_names.h"
+#include "base/near_names.h"
 
 namespace detfuse {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_split.h"
+#include "base/stopwatch.h"
 #include "ir/verifier.h"
-#include "runtime/stopwatch.h"
 
 namespace detfuse {
 namespace {

@@ -1,6 +1,6 @@
 #include "runtime/device.h"
 
-#include "runtime/file.h"
+#include "base/file.h"
 
 namespace detfuse {
 namespace {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-#include "runtime/status.h"
+#include "base/status.h"
 
 namespace detfuse {
 namespace {

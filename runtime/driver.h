@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "runtime/status.h"
+#include "base/status.h"
 
 namespace detfuse {
 

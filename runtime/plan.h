@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/host_memory.h"
+#include "base/host_memory.h"
 #include "runtime/port.h"
 
 namespace detfuse {

@@ -6,8 +6,8 @@
 #include <future>
 #include <thread>
 
-#include "runtime/cache_folder.h"
-#include "runtime/descriptor.h"
+#include "base/cache_folder.h"
+#include "base/descriptor.h"
 #include "runtime/trial.h"
 
 namespace detfuse {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <mutex>
 
-#include "runtime/file.h"
+#include "base/file.h"
 #include "runtime/gpu.h"
 #include "runtime/plan.h"
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "runtime/host_memory.h"
+#include "base/host_memory.h"
 
 namespace detfuse {
 namespace {

@@ -6,9 +6,9 @@
 #include <memory>
 #include <vector>
 
+#include "base/status.h"
 #include "runtime/dtype.h"
 #include "runtime/layout.h"
-#include "runtime/status.h"
 
 namespace detfuse {
 

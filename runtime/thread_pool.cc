@@ -6,8 +6,8 @@
 #include <cstring>
 #include <fstream>
 
-#include "runtime/float_mode.h"
-#include "runtime/stopwatch.h"
+#include "base/float_mode.h"
+#include "base/stopwatch.h"
 
 namespace detfuse {
 

@@ -57,7 +57,7 @@ function(plant file right)
   if(planted STREQUAL text)
     message(FATAL_ERROR "${file} no longer holds ${right}")
   endif()
-  file(GENERATE OUTPUT ${generated}/${file} CONTENT "#include \"runtime/file.h\"\n${planted}")
+  file(GENERATE OUTPUT ${generated}/${file} CONTENT "#include \"base/file.h\"\n${planted}")
   target_sources(detfuse_planted PRIVATE ${generated}/${file})
 endfunction()
 # A folded batch norm keeps its old weights, or the fold crashes.

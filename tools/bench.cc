@@ -2,10 +2,10 @@
 #include <fstream>
 
 #include "absl/strings/str_format.h"
+#include "base/stopwatch.h"
 #include "codegen/cpu/backend.h"
 #include "ops/interpreter.h"
 #include "runtime/execution.h"
-#include "runtime/stopwatch.h"
 #include "tools/inputs.h"
 #include "tools/job.h"
 #include "tools/json.h"

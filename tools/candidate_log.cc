@@ -3,7 +3,7 @@
 #include <cstring>
 #include <fstream>
 
-#include "runtime/sources.h"
+#include "base/sources.h"
 #include "tools/json.h"
 
 namespace detfuse {

@@ -4,9 +4,9 @@
 #include <list>
 
 #include "absl/strings/str_format.h"
+#include "base/file.h"
 #include "codegen/cuda/nvrtc.h"
 #include "ops/embedded.h"
-#include "runtime/file.h"
 
 namespace detfuse {
 namespace {

@@ -4,10 +4,10 @@
 #include <iostream>
 
 #include "api/flags.h"
+#include "base/sources.h"
 #include "ops/interpreter.h"
 #include "runtime/bind.h"
 #include "runtime/loaded_plan.h"
-#include "runtime/sources.h"
 #include "tools/commands.h"
 
 namespace detfuse {

@@ -1,8 +1,8 @@
 // How `explain` shows a model that cannot be imported whole.
 #pragma once
 
+#include "base/file.h"
 #include "frontend/options.h"
-#include "runtime/file.h"
 
 namespace detfuse {
 

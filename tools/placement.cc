@@ -1,8 +1,8 @@
 #include "tools/placement.h"
 
+#include "base/host_memory.h"
+#include "base/near_names.h"
 #include "ir/lexer.h"
-#include "runtime/host_memory.h"
-#include "runtime/near_names.h"
 
 namespace detfuse {
 namespace {

@@ -1,9 +1,9 @@
 #include "tools/profile.h"
 
 #include "absl/strings/str_format.h"
+#include "base/stopwatch.h"
 #include "ops/ops.h"
 #include "passes/schedule.h"
-#include "runtime/stopwatch.h"
 
 namespace detfuse {
 namespace {

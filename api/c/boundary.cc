@@ -1,6 +1,6 @@
 #include "api/c/boundary.h"
 
-#include "runtime/float_mode.h"
+#include "base/float_mode.h"
 
 struct detfuse_status {
   detfuse_code code;

@@ -4,8 +4,8 @@
 #include <span>
 
 #include "api/c/plan.h"
+#include "base/float_mode.h"
 #include "runtime/device.h"
-#include "runtime/float_mode.h"
 
 using namespace detfuse;
 

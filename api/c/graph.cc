@@ -6,6 +6,7 @@
 #include "api/flags.h"
 #include "api/model.h"
 #include "api/target.h"
+#include "base/near_names.h"
 #include "codegen/cpu/backend.h"
 #include "frontend/pyramid.h"
 #include "ir/builder.h"
@@ -14,7 +15,6 @@
 #include "ops/ops.h"
 #include "ops/view_builder.h"
 #include "runtime/device.h"
-#include "runtime/near_names.h"
 
 using namespace detfuse;
 

@@ -4,8 +4,8 @@
 #include <atomic>
 
 #include "api/c/boundary.h"
+#include "base/sources.h"
 #include "passes/decision.h"
-#include "runtime/sources.h"
 
 struct detfuse_graph {
   detfuse::StatusOr<detfuse::Node*> Find(detfuse_value value) const {

@@ -4,9 +4,9 @@
 #include <list>
 
 #include "api/c/boundary.h"
+#include "base/sources.h"
 #include "runtime/cpu_execution.h"
 #include "runtime/loaded_plan.h"
-#include "runtime/sources.h"
 
 struct detfuse_plan {
   /// `cache` is the folder whose `checks` hold verdicts, or empty.

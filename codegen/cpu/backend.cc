@@ -2,12 +2,12 @@
 
 #include <dlfcn.h>
 
+#include "base/file.h"
 #include "codegen/cpu/box_table.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/filter.h"
 #include "codegen/cpu/llvm/interface.h"
 #include "ops/reductions.h"
-#include "runtime/file.h"
 
 namespace detfuse::cpu {
 namespace {

@@ -3,12 +3,12 @@
 // that knows of strides, padding, types, prologues and deformation.
 #include <numeric>
 
+#include "base/parallel.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/filter.h"
 #include "codegen/cpu/product.h"
 #include "codegen/cpu/stage.h"
 #include "codegen/cpu/taps.h"
-#include "runtime/parallel.h"
 
 namespace detfuse::cpu {
 namespace {

@@ -8,7 +8,7 @@
 #include <set>
 #include <vector>
 
-#include "runtime/status.h"
+#include "base/status.h"
 
 namespace detfuse::cpu {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "runtime/parallel.h"
+#include "base/parallel.h"
 
 namespace detfuse::cpu {
 namespace {

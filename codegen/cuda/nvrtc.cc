@@ -7,8 +7,8 @@
 #include <sstream>
 
 #include "absl/cleanup/cleanup.h"
+#include "base/file.h"
 #include "runtime/driver.h"
-#include "runtime/file.h"
 
 namespace detfuse {
 

@@ -7,7 +7,7 @@
 #include <atomic>
 
 #include "absl/strings/str_split.h"
-#include "runtime/stopwatch.h"
+#include "base/stopwatch.h"
 #include "runtime/thread_pool.h"
 #include "tests/fuzz/coverage.h"
 #include "tools/debug/reduce.h"

@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "runtime/parallel.h"
+#include "base/parallel.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {

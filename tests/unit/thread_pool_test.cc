@@ -4,8 +4,8 @@
 
 #include <atomic>
 
-#include "runtime/float_mode.h"
-#include "runtime/parallel.h"
+#include "base/float_mode.h"
+#include "base/parallel.h"
 
 namespace detfuse {
 namespace {

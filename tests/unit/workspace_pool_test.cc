@@ -4,7 +4,7 @@
 
 #include <list>
 
-#include "runtime/host_memory.h"
+#include "base/host_memory.h"
 
 namespace detfuse {
 namespace {

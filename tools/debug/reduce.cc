@@ -4,8 +4,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
+#include "base/stopwatch.h"
 #include "ir/text.h"
-#include "runtime/stopwatch.h"
 #include "tools/debug/edits.h"
 #include "tools/debug/scratch.h"
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <memory>
 
-#include "runtime/file.h"
+#include "base/file.h"
 
 namespace detfuse {
 

@@ -1,4 +1,4 @@
-#include "runtime/host_memory.h"
+#include "base/host_memory.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "runtime/file.h"
+#include "base/file.h"
 
 namespace detfuse {
 

@@ -1,4 +1,4 @@
-#include "runtime/status.h"
+#include "base/status.h"
 
 namespace detfuse {
 

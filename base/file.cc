@@ -1,4 +1,4 @@
-#include "runtime/file.h"
+#include "base/file.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -20,8 +20,8 @@
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
-#include "runtime/descriptor.h"
-#include "runtime/sources.h"
+#include "base/descriptor.h"
+#include "base/sources.h"
 
 namespace detfuse {
 

@@ -1,4 +1,4 @@
-#include "runtime/cache_folder.h"
+#include "base/cache_folder.h"
 
 #include <fcntl.h>
 #include <grp.h>
@@ -10,7 +10,7 @@
 #include <mutex>
 #include <set>
 
-#include "runtime/descriptor.h"
+#include "base/descriptor.h"
 
 namespace detfuse {
 namespace {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #ifdef DETFUSE_STANDALONE
-#include "runtime/plain_status.h"
+#include "base/plain_status.h"
 #else
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"

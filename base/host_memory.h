@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "runtime/status.h"
+#include "base/status.h"
 
 namespace detfuse {
 

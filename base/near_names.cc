@@ -1,11 +1,11 @@
-#include "runtime/near_names.h"
+#include "base/near_names.h"
 
 #include <algorithm>
 #include <locale>
 #include <set>
 #include <tuple>
 
-#include "runtime/status.h"
+#include "base/status.h"
 
 namespace detfuse {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/sources.h"
+#include "base/sources.h"
 
 #include <unistd.h>
 

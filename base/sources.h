@@ -4,7 +4,7 @@
 
 #include <sys/stat.h>
 
-#include "runtime/file.h"
+#include "base/file.h"
 
 namespace detfuse {
 
