@@ -53,7 +53,7 @@ function(detfuse_library name)
 endfunction()
 
 # The runtime stands alone.
-file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.cc runtime/*.cc)
+file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.cc runtime/*.cc runtime/cpu/*.cc runtime/cuda/*.cc)
 add_library(detfuse_runtime STATIC ${runtime_sources})
 set_target_properties(detfuse_runtime PROPERTIES OUTPUT_NAME detfuse_core)
 target_link_libraries(detfuse_runtime PUBLIC detfuse_base)

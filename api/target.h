@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/compile.h"
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 namespace detfuse {
 

@@ -2,7 +2,7 @@
 
 #include "base/sources.h"
 #include "runtime/bind.h"
-#include "runtime/trial.h"
+#include "runtime/cuda/test_run.h"
 
 namespace detfuse {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/tuning.h"
-#include "runtime/loaded_plan.h"
+#include "runtime/cuda/loaded_plan.h"
 
 namespace detfuse {
 

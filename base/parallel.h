@@ -7,7 +7,7 @@
 #include <future>
 #include <vector>
 
-#include "runtime/thread_pool.h"
+#include "runtime/cpu/thread_pool.h"
 
 namespace detfuse {
 

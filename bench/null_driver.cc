@@ -1,5 +1,5 @@
 // A CUDA driver with one sm_80 GPU that does nothing, so that only the host's own work is timed.
-#include "runtime/driver.h"
+#include "runtime/cuda/driver.h"
 
 namespace cu = detfuse::cu;
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/device.h"
+#include "runtime/cuda/device.h"
 
 namespace detfuse::ort {
 

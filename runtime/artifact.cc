@@ -3,7 +3,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "runtime/driver.h"
+#include "runtime/cuda/driver.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

@@ -1,8 +1,8 @@
 // The memory that runs borrow for their intermediates.
 #pragma once
 
+#include "runtime/cuda/stream_mark.h"
 #include "runtime/run_clock.h"
-#include "runtime/stream_mark.h"
 
 namespace detfuse {
 

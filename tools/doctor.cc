@@ -6,8 +6,8 @@
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
-#include "runtime/device.h"
-#include "runtime/execution.h"
+#include "runtime/cuda/device.h"
+#include "runtime/cuda/execution.h"
 #include "runtime/random.h"
 #include "tools/job.h"
 

@@ -7,8 +7,8 @@
 #include "codegen/cpu/backend.h"
 #include "frontend/npy.h"
 #include "runtime/artifact.h"
-#include "runtime/device.h"
-#include "runtime/execution.h"
+#include "runtime/cuda/device.h"
+#include "runtime/cuda/execution.h"
 #include "tools/candidate_log.h"
 
 namespace detfuse {

@@ -7,7 +7,7 @@
 #include "base/sources.h"
 #include "ops/interpreter.h"
 #include "runtime/bind.h"
-#include "runtime/loaded_plan.h"
+#include "runtime/cuda/loaded_plan.h"
 #include "tools/commands.h"
 
 namespace detfuse {

@@ -3,7 +3,7 @@
 
 #include "ir/graph.h"
 #include "runtime/bind.h"
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 #include "tools/json.h"
 
 namespace detfuse {

@@ -1,11 +1,11 @@
 // The C interface: executions.
-#include "runtime/execution.h"
+#include "runtime/cuda/execution.h"
 
 #include <span>
 
 #include "api/c/plan.h"
 #include "base/float_mode.h"
-#include "runtime/device.h"
+#include "runtime/cuda/device.h"
 
 using namespace detfuse;
 

@@ -14,7 +14,7 @@
 #include "ir/type_parser.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
-#include "runtime/device.h"
+#include "runtime/cuda/device.h"
 
 using namespace detfuse;
 

@@ -3,7 +3,7 @@
 
 #include "codegen/backend.h"
 #include "passes/options.h"
-#include "runtime/cpu_execution.h"
+#include "runtime/cpu/execution.h"
 
 namespace detfuse::cpu {
 

@@ -8,7 +8,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/file.h"
-#include "runtime/driver.h"
+#include "runtime/cuda/driver.h"
 
 namespace detfuse {
 

@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_split.h"
 #include "base/stopwatch.h"
-#include "runtime/thread_pool.h"
+#include "runtime/cpu/thread_pool.h"
 #include "tests/fuzz/coverage.h"
 #include "tools/debug/reduce.h"
 #include "tools/debug/scratch.h"

@@ -2,7 +2,7 @@
 // leaks, and the same objects work once the driver does.
 #include "api/compare.h"
 #include "ops/interpreter.h"
-#include "runtime/device.h"
+#include "runtime/cuda/device.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {

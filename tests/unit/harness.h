@@ -7,7 +7,7 @@
 
 #include "api/compile.h"
 #include "codegen/cpu/backend.h"
-#include "runtime/execution.h"
+#include "runtime/cuda/execution.h"
 #include "tools/debug/scratch.h"
 
 namespace detfuse {

@@ -2,7 +2,7 @@
 #include "api/compare.h"
 #include "api/tune.h"
 #include "ops/interpreter.h"
-#include "runtime/device.h"
+#include "runtime/cuda/device.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {

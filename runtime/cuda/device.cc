@@ -1,4 +1,4 @@
-#include "runtime/device.h"
+#include "runtime/cuda/device.h"
 
 #include "base/file.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/bind.h"
-#include "runtime/thread_pool.h"
+#include "runtime/cpu/thread_pool.h"
 #include "runtime/workspace_pool.h"
 
 namespace detfuse {

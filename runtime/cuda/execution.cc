@@ -1,4 +1,4 @@
-#include "runtime/execution.h"
+#include "runtime/cuda/execution.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 // any order, and neither a warm-up on zeros nor a model's own weights can hide a fault.
 #pragma once
 
-#include "runtime/kernel_call.h"
+#include "runtime/cuda/kernel_call.h"
 
 namespace detfuse {
 

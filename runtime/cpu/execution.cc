@@ -1,4 +1,4 @@
-#include "runtime/cpu_execution.h"
+#include "runtime/cpu/execution.h"
 
 #include "runtime/overlap.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/stream_mark.h"
+#include "runtime/cuda/stream_mark.h"
 
 namespace detfuse {
 

@@ -1,4 +1,4 @@
-#include "runtime/kernel_call.h"
+#include "runtime/cuda/kernel_call.h"
 
 #include <bit>
 

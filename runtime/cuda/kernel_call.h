@@ -1,7 +1,7 @@
 // A launch with every expression evaluated.
 #pragma once
 
-#include "runtime/loaded_plan.h"
+#include "runtime/cuda/loaded_plan.h"
 
 namespace detfuse {
 

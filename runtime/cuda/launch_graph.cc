@@ -1,4 +1,4 @@
-#include "runtime/launch_graph.h"
+#include "runtime/cuda/launch_graph.h"
 
 #include <algorithm>
 

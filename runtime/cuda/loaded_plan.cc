@@ -1,4 +1,4 @@
-#include "runtime/loaded_plan.h"
+#include "runtime/cuda/loaded_plan.h"
 
 namespace detfuse {
 

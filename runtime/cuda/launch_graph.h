@@ -1,7 +1,7 @@
 // Replays kernel calls as one CUDA graph.
 #pragma once
 
-#include "runtime/kernel_call.h"
+#include "runtime/cuda/kernel_call.h"
 
 namespace detfuse {
 

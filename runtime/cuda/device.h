@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 namespace detfuse {
 

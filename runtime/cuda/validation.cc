@@ -1,4 +1,4 @@
-#include "runtime/probation.h"
+#include "runtime/cuda/validation.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -8,7 +8,7 @@
 
 #include "base/cache_folder.h"
 #include "base/descriptor.h"
-#include "runtime/trial.h"
+#include "runtime/cuda/test_run.h"
 
 namespace detfuse {
 namespace {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/driver.h"
+#include "runtime/cuda/driver.h"
 #include "runtime/tensor.h"
 
 namespace detfuse {

@@ -1,7 +1,7 @@
 // A place in a stream's work.
 #pragma once
 
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 namespace detfuse {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/bind.h"
-#include "runtime/launch_graph.h"
+#include "runtime/cuda/launch_graph.h"
 
 namespace detfuse {
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/probation.h"
+#include "runtime/cuda/validation.h"
 #include "runtime/workspace_pool.h"
 
 namespace detfuse {

@@ -1,11 +1,11 @@
-#include "runtime/trial.h"
+#include "runtime/cuda/test_run.h"
 
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <span>
 
-#include "runtime/launch_graph.h"
+#include "runtime/cuda/launch_graph.h"
 #include "runtime/random.h"
 
 namespace detfuse {

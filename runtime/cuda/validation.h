@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "base/file.h"
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 #include "runtime/plan.h"
 
 namespace detfuse {
