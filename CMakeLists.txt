@@ -76,12 +76,12 @@ add_custom_command(OUTPUT ${generated}/embedded.cc
   COMMAND embed ${generated}/embedded.cc ${DETFUSE_NVRTC} ${device_files}
   DEPENDS embed ${device_files} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
-detfuse_library(detfuse_compiler FOLDERS ir ops passes codegen codegen/cpu codegen/cuda
+detfuse_library(detfuse_compiler FOLDERS ir ops passes passes/analysis codegen codegen/cpu codegen/cuda
   frontend api
   EXCEPT ${embed_sources} USES detfuse_nvrtc nlohmann_json::nlohmann_json)
 target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
 # Their loops over weights are most of a compilation from the cache.
-set_source_files_properties(codegen/cpu/transforms.cc passes/winograd.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(codegen/cpu/transforms.cc passes/analysis/winograd.cc PROPERTIES COMPILE_OPTIONS -O3)
 detfuse_library(detfuse_commands FOLDERS tools tools/debug EXCEPT tools/embed.cc tools/main.cc
   USES detfuse_compiler)
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/graph.h"
-#include "passes/options.h"
+#include "passes/analysis/options.h"
 
 namespace detfuse {
 

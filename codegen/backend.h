@@ -4,8 +4,8 @@
 #include <functional>
 
 #include "ops/prebuilt.h"
-#include "passes/context.h"
-#include "passes/schedule.h"
+#include "passes/analysis/context.h"
+#include "passes/analysis/schedule.h"
 
 namespace detfuse {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "codegen/offer.h"
+#include "codegen/ranking.h"
 #include "ir/verifier.h"
 
 namespace detfuse {

@@ -2,9 +2,9 @@
 
 #include <span>
 
-#include "codegen/offer.h"
-#include "passes/chain.h"
-#include "passes/group.h"
+#include "codegen/ranking.h"
+#include "passes/analysis/chain.h"
+#include "passes/analysis/group.h"
 
 namespace detfuse {
 namespace {

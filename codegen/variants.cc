@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ops/ops.h"
-#include "passes/family.h"
-#include "passes/group.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/group.h"
 
 namespace detfuse {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 #include "frontend/options.h"
-#include "passes/decision.h"
+#include "passes/analysis/decision.h"
 
 namespace detfuse {
 

@@ -5,7 +5,7 @@
 #include "frontend/onnx_cut.h"
 #include "frontend/onnx_node.h"
 #include "frontend/onnx_outlines.h"
-#include "passes/decision.h"
+#include "passes/analysis/decision.h"
 
 namespace detfuse {
 

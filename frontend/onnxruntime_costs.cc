@@ -6,8 +6,8 @@
 
 #include "ops/ops.h"
 #include "ops/window.h"
-#include "passes/family.h"
-#include "passes/winograd.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/winograd.h"
 
 namespace detfuse {
 namespace {

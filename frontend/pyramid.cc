@@ -9,7 +9,7 @@
 #include "ops/ops.h"
 #include "ops/roi_align.h"
 #include "ops/view_builder.h"
-#include "passes/rewrite.h"
+#include "passes/analysis/rewrite.h"
 
 namespace detfuse {
 namespace {

@@ -1,7 +1,7 @@
 // Finds the pyramid pooler by its data flow.
 #pragma once
 
-#include "passes/decision.h"
+#include "passes/analysis/decision.h"
 
 namespace detfuse {
 

@@ -2,8 +2,8 @@
 #include "ops/ops.h"
 #include "ops/roi_align.h"
 #include "ops/view_builder.h"
+#include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
 
 namespace detfuse {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "ir/builder.h"
 #include "ops/ops.h"
+#include "passes/analysis/ranges.h"
 #include "passes/passes.h"
-#include "passes/ranges.h"
 
 namespace detfuse {
 namespace {

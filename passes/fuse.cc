@@ -4,11 +4,11 @@
 #include <ranges>
 
 #include "absl/container/flat_hash_set.h"
-#include "passes/family.h"
-#include "passes/group.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/group.h"
+#include "passes/analysis/schedule.h"
+#include "passes/analysis/shape_check.h"
 #include "passes/passes.h"
-#include "passes/schedule.h"
-#include "passes/shape_check.h"
 
 namespace detfuse {
 namespace {

@@ -1,7 +1,7 @@
-#include "passes/family.h"
-#include "passes/group.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/group.h"
+#include "passes/analysis/schedule.h"
 #include "passes/passes.h"
-#include "passes/schedule.h"
 
 namespace detfuse {
 namespace {

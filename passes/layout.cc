@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "ops/reductions.h"
-#include "passes/copies.h"
-#include "passes/family.h"
-#include "passes/lane_check.h"
+#include "passes/analysis/copies.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/lane_check.h"
 #include "passes/passes.h"
 
 namespace detfuse {

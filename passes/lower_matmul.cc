@@ -1,7 +1,7 @@
 #include "ops/ops.h"
 #include "ops/view_builder.h"
+#include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
 
 namespace detfuse {
 namespace {

@@ -6,9 +6,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
+#include "passes/analysis/rewrite.h"
+#include "passes/analysis/shape_check.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
-#include "passes/shape_check.h"
 
 namespace detfuse {
 namespace {

@@ -1,7 +1,7 @@
 // The passes, one a file, in the order in which they run.
 #pragma once
 
-#include "passes/context.h"
+#include "passes/analysis/context.h"
 
 namespace detfuse {
 

@@ -1,7 +1,7 @@
 #include "ops/ops.h"
-#include "passes/copies.h"
-#include "passes/family.h"
-#include "passes/narrowing.h"
+#include "passes/analysis/copies.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/narrowing.h"
 #include "passes/passes.h"
 
 namespace detfuse {

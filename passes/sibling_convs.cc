@@ -3,10 +3,10 @@
 #include "absl/container/flat_hash_set.h"
 #include "ir/text.h"
 #include "ops/ops.h"
-#include "passes/family.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/ranges.h"
+#include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
-#include "passes/ranges.h"
-#include "passes/rewrite.h"
 
 namespace detfuse {
 namespace {

@@ -1,5 +1,5 @@
-#include "passes/copies.h"
-#include "passes/narrowing.h"
+#include "passes/analysis/copies.h"
+#include "passes/analysis/narrowing.h"
 #include "passes/passes.h"
 
 namespace detfuse {

@@ -64,6 +64,6 @@ endfunction()
 plant(passes/fold_batch_norm.cc "Convert(scaled, type)"
   fold "Convert(filter.value, type)" crash "(std::abort(), scaled)")
 # A vector may straddle two groups of channels.
-plant(passes/schedule.cc "(channels / groups)" lanes "channels")
+plant(passes/analysis/schedule.cc "(channels / groups)" lanes "channels")
 # Winograd takes a strided conv, and drops its stride.
-plant(passes/winograd.cc "conv.get<Ints>(\"strides\")" stride "Ints(2, 1)")
+plant(passes/analysis/winograd.cc "conv.get<Ints>(\"strides\")" stride "Ints(2, 1)")

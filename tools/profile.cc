@@ -3,7 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "base/stopwatch.h"
 #include "ops/ops.h"
-#include "passes/schedule.h"
+#include "passes/analysis/schedule.h"
 
 namespace detfuse {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "api/c/boundary.h"
 #include "base/sources.h"
-#include "passes/decision.h"
+#include "passes/analysis/decision.h"
 
 struct detfuse_graph {
   detfuse::StatusOr<detfuse::Node*> Find(detfuse_value value) const {

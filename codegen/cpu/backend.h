@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/backend.h"
-#include "passes/options.h"
+#include "passes/analysis/options.h"
 #include "runtime/cpu/execution.h"
 
 namespace detfuse::cpu {

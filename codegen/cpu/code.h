@@ -4,7 +4,7 @@
 
 #include "codegen/backend.h"
 #include "codegen/cpu/function.h"
-#include "passes/options.h"
+#include "passes/analysis/options.h"
 
 namespace detfuse::cpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/backend.h"
-#include "passes/options.h"
+#include "passes/analysis/options.h"
 
 namespace detfuse::cpu {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "codegen/cpu/function.h"
-#include "passes/winograd.h"
+#include "passes/analysis/winograd.h"
 
 namespace detfuse::cpu {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "passes/schedule.h"
+#include "passes/analysis/schedule.h"
 
 namespace detfuse {
 

@@ -2,7 +2,7 @@
 
 #include "codegen/cuda/cost.h"
 #include "codegen/cuda/emit.h"
-#include "passes/family.h"
+#include "passes/analysis/family.h"
 
 namespace detfuse {
 namespace {

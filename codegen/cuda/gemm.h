@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/window.h"
-#include "passes/schedule.h"
+#include "passes/analysis/schedule.h"
 
 namespace detfuse {
 

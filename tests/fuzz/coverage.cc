@@ -1,7 +1,7 @@
 #include "tests/fuzz/coverage.h"
 
 #include "ops/ops.h"
-#include "passes/family.h"
+#include "passes/analysis/family.h"
 #include "tools/debug/fault.h"
 
 namespace detfuse {

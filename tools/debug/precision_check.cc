@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "passes/narrowing.h"
+#include "passes/analysis/narrowing.h"
 #include "tools/debug/check.h"
 
 namespace detfuse {

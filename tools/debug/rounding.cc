@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "api/compare.h"
 #include "ops/ops.h"
-#include "passes/family.h"
+#include "passes/analysis/family.h"
 
 namespace detfuse {
 namespace {

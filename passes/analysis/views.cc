@@ -1,4 +1,4 @@
-#include "passes/views.h"
+#include "passes/analysis/views.h"
 
 #include <bit>
 #include <ranges>
@@ -6,7 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
-#include "passes/family.h"
+#include "passes/analysis/family.h"
 
 namespace detfuse {
 namespace {

@@ -1,8 +1,8 @@
-#include "codegen/offer.h"
+#include "codegen/ranking.h"
 
 #include "ir/text.h"
 #include "ops/ops.h"
-#include "passes/group.h"
+#include "passes/analysis/group.h"
 
 namespace detfuse {
 

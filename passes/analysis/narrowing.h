@@ -4,8 +4,8 @@
 #include <span>
 
 #include "ops/ops.h"
-#include "passes/choices.h"
-#include "passes/ranges.h"
+#include "passes/analysis/choices.h"
+#include "passes/analysis/ranges.h"
 
 namespace detfuse {
 

@@ -1,8 +1,8 @@
 // The lane check: how many elements of a view one instruction may move.
 #pragma once
 
-#include "passes/decision.h"
-#include "passes/views.h"
+#include "passes/analysis/decision.h"
+#include "passes/analysis/views.h"
 
 namespace detfuse {
 

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "passes/decision.h"
+#include "passes/analysis/decision.h"
 
 namespace detfuse {
 

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "passes/lane_check.h"
+#include "passes/analysis/lane_check.h"
 
 namespace detfuse {
 

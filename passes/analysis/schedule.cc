@@ -1,4 +1,4 @@
-#include "passes/schedule.h"
+#include "passes/analysis/schedule.h"
 
 #include <algorithm>
 #include <span>
@@ -6,9 +6,9 @@
 #include "ops/ops.h"
 #include "ops/reductions.h"
 #include "ops/samplers.h"
-#include "passes/family.h"
-#include "passes/group.h"
-#include "passes/shape_check.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/group.h"
+#include "passes/analysis/shape_check.h"
 
 namespace detfuse {
 namespace {

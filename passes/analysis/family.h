@@ -1,7 +1,7 @@
 // Which kernel family computes an anchor.
 #pragma once
 
-#include "passes/context.h"
+#include "passes/analysis/context.h"
 
 namespace detfuse {
 

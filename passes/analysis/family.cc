@@ -1,10 +1,10 @@
-#include "passes/family.h"
+#include "passes/analysis/family.h"
 
 #include <algorithm>
 
 #include "ops/ops.h"
 #include "ops/roi_align.h"
-#include "passes/winograd.h"
+#include "passes/analysis/winograd.h"
 
 namespace detfuse {
 namespace {

@@ -1,4 +1,4 @@
-#include "passes/lane_check.h"
+#include "passes/analysis/lane_check.h"
 
 #include <algorithm>
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "passes/choices.h"
-#include "passes/decision.h"
+#include "passes/analysis/choices.h"
+#include "passes/analysis/decision.h"
 
 namespace detfuse {
 

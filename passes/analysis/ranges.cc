@@ -1,7 +1,7 @@
 // No op is unsafe in itself: `x * sigmoid(x)` and `x / norm(x)` are as small as a map, and `x * x`
 // is not. So a few samples stand in for each tensor, and the ops' own formulas are evaluated on
 // those, for maps of four scales.
-#include "passes/ranges.h"
+#include "passes/analysis/ranges.h"
 
 #include <algorithm>
 #include <array>

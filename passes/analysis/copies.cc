@@ -1,4 +1,4 @@
-#include "passes/copies.h"
+#include "passes/analysis/copies.h"
 
 #include "ops/ops.h"
 

@@ -1,9 +1,9 @@
-#include "passes/group.h"
+#include "passes/analysis/group.h"
 
 #include <algorithm>
 
-#include "passes/family.h"
-#include "passes/shape_check.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/shape_check.h"
 
 namespace detfuse {
 

@@ -1,7 +1,7 @@
 // The shape check of fusion.
 #pragma once
 
-#include "passes/decision.h"
+#include "passes/analysis/decision.h"
 
 namespace detfuse {
 

@@ -1,9 +1,9 @@
-#include "passes/narrowing.h"
+#include "passes/analysis/narrowing.h"
 
 #include <ranges>
 
 #include "ops/ops.h"
-#include "passes/family.h"
+#include "passes/analysis/family.h"
 
 namespace detfuse {
 namespace {

@@ -1,4 +1,4 @@
-#include "passes/winograd.h"
+#include "passes/analysis/winograd.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
-#include "passes/chain.h"
+#include "passes/analysis/chain.h"
 
 #include "ops/window.h"
-#include "passes/group.h"
+#include "passes/analysis/group.h"
 
 namespace detfuse {
 

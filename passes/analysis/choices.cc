@@ -1,4 +1,4 @@
-#include "passes/choices.h"
+#include "passes/analysis/choices.h"
 
 #include <fnmatch.h>
 

@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "passes/decision.h"
-#include "passes/options.h"
+#include "passes/analysis/decision.h"
+#include "passes/analysis/options.h"
 
 namespace detfuse {
 

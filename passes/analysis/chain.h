@@ -1,7 +1,7 @@
 // When the data flow lets one kernel compute the groups of two convs.
 #pragma once
 
-#include "passes/views.h"
+#include "passes/analysis/views.h"
 
 namespace detfuse {
 
