@@ -1,7 +1,7 @@
 // Model files.
 #pragma once
 
-#include "frontend/onnx.h"
+#include "frontend/onnx/import.h"
 
 namespace detfuse {
 

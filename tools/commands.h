@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "api/target.h"
-#include "frontend/onnx.h"
+#include "frontend/onnx/import.h"
 #include "tools/placement.h"
 
 namespace detfuse {

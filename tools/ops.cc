@@ -4,7 +4,7 @@
 #include <span>
 
 #include "absl/strings/str_replace.h"
-#include "frontend/onnx_ops.h"
+#include "frontend/onnx/ops.h"
 #include "ir/text.h"
 #include "tools/job.h"
 

@@ -5,7 +5,7 @@
 #include "api/c/graph.h"
 #include "api/c/plan.h"
 #include "api/include/detfuse/provider.h"
-#include "frontend/onnx_parts.h"
+#include "frontend/onnx/parts.h"
 #include "frontend/stages.h"
 
 using namespace detfuse;

@@ -3,8 +3,8 @@
 
 #include "codegen/tuning.h"
 #include "frontend/npy.h"
-#include "frontend/onnx.h"
-#include "frontend/onnx_parts.h"
+#include "frontend/onnx/import.h"
+#include "frontend/onnx/parts.h"
 #include "ir/text.h"
 #include "ops/ops.h"
 #include "runtime/artifact.h"

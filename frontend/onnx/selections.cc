@@ -1,4 +1,4 @@
-#include "frontend/selections.h"
+#include "frontend/onnx/selections.h"
 
 #include <algorithm>
 #include <ranges>

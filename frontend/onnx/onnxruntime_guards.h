@@ -1,7 +1,7 @@
 // Where ONNX Runtime computes an operator in a way of its own, which its provider must not change.
 #pragma once
 
-#include "frontend/onnx_importer.h"
+#include "frontend/onnx/importer.h"
 
 namespace detfuse {
 

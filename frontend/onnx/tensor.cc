@@ -1,4 +1,4 @@
-#include "frontend/onnx_tensor.h"
+#include "frontend/onnx/tensor.h"
 
 #include "absl/strings/numbers.h"
 

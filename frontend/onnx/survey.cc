@@ -1,11 +1,11 @@
-#include "frontend/onnx_survey.h"
+#include "frontend/onnx/survey.h"
 
 #include <fnmatch.h>
 
 #include "base/near_names.h"
-#include "frontend/onnx_ops.h"
-#include "frontend/onnxruntime_costs.h"
-#include "frontend/onnxruntime_guards.h"
+#include "frontend/onnx/onnxruntime_costs.h"
+#include "frontend/onnx/onnxruntime_guards.h"
+#include "frontend/onnx/ops.h"
 #include "ops/ops.h"
 
 namespace detfuse {

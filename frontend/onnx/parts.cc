@@ -1,10 +1,10 @@
-#include "frontend/onnx_parts.h"
+#include "frontend/onnx/parts.h"
 
 #include <ranges>
 
 #include "absl/container/node_hash_map.h"
-#include "frontend/onnxruntime_costs.h"
-#include "frontend/onnxruntime_guards.h"
+#include "frontend/onnx/onnxruntime_costs.h"
+#include "frontend/onnx/onnxruntime_guards.h"
 #include "ir/verifier.h"
 
 namespace detfuse {

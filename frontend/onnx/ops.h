@@ -1,7 +1,7 @@
 // The ONNX operators that detfuse imports.
 #pragma once
 
-#include "frontend/onnx_node.h"
+#include "frontend/onnx/node.h"
 
 namespace detfuse {
 

@@ -1,7 +1,7 @@
 // Divides a whole ONNX model into parts that compile, and the rest.
 #pragma once
 
-#include "frontend/onnx_survey.h"
+#include "frontend/onnx/survey.h"
 
 namespace detfuse {
 

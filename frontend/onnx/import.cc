@@ -1,9 +1,9 @@
-#include "frontend/onnx.h"
+#include "frontend/onnx/import.h"
 
 #include <algorithm>
 
 #include "base/sources.h"
-#include "frontend/onnx_importer.h"
+#include "frontend/onnx/importer.h"
 
 namespace detfuse {
 namespace {

@@ -1,6 +1,6 @@
 // Times are in ns on one core. They were fitted to ONNX Runtime 1.24 and 1.32, whichever was
 // faster, on a 2.4 GHz AMD EPYC with AVX2. Only their ratios matter.
-#include "frontend/onnxruntime_costs.h"
+#include "frontend/onnx/onnxruntime_costs.h"
 
 #include <cmath>
 

@@ -2,9 +2,9 @@
 // failures can be told at once, and the types of as many tensors as possible are known.
 #pragma once
 
-#include "frontend/onnx_cut.h"
-#include "frontend/onnx_node.h"
-#include "frontend/onnx_outlines.h"
+#include "frontend/onnx/cut.h"
+#include "frontend/onnx/node.h"
+#include "frontend/onnx/outlines.h"
 #include "passes/analysis/decision.h"
 
 namespace detfuse {

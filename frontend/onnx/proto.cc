@@ -1,4 +1,4 @@
-#include "frontend/onnx_proto.h"
+#include "frontend/onnx/proto.h"
 
 #include <protozero/pbf_reader.hpp>
 

@@ -1,4 +1,4 @@
-#include "frontend/extents.h"
+#include "frontend/onnx/extents.h"
 
 #include <bit>
 #include <cmath>

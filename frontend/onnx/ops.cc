@@ -1,4 +1,4 @@
-#include "frontend/onnx_ops.h"
+#include "frontend/onnx/ops.h"
 
 #include <algorithm>
 

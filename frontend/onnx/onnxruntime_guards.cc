@@ -1,5 +1,5 @@
 // `tests/provider/test_differential.py` holds these rules to the oldest and newest releases.
-#include "frontend/onnxruntime_guards.h"
+#include "frontend/onnx/onnxruntime_guards.h"
 
 #include <cmath>
 

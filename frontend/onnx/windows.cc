@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "frontend/onnx_node.h"
+#include "frontend/onnx/node.h"
 
 namespace detfuse {
 namespace {

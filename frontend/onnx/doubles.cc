@@ -1,4 +1,4 @@
-#include "frontend/onnx_doubles.h"
+#include "frontend/onnx/doubles.h"
 
 #include <bit>
 #include <cmath>

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "frontend/onnx_node.h"
+#include "frontend/onnx/node.h"
 #include "ops/ops.h"
 
 namespace detfuse {

@@ -1,4 +1,4 @@
-#include "frontend/onnx_cut.h"
+#include "frontend/onnx/cut.h"
 
 #include <algorithm>
 #include <climits>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "frontend/onnx_proto.h"
+#include "frontend/onnx/proto.h"
 #include "frontend/options.h"
 
 namespace detfuse {

@@ -1,4 +1,4 @@
-#include "frontend/onnx_node.h"
+#include "frontend/onnx/node.h"
 
 #include <algorithm>
 #include <numeric>

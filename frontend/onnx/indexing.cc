@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "frontend/onnx_cut.h"
-#include "frontend/onnx_node.h"
+#include "frontend/onnx/cut.h"
+#include "frontend/onnx/node.h"
 
 namespace detfuse {
 namespace {

@@ -3,10 +3,10 @@
 
 #include <functional>
 
-#include "frontend/extents.h"
-#include "frontend/onnx_doubles.h"
-#include "frontend/onnx_tensor.h"
-#include "frontend/selections.h"
+#include "frontend/onnx/doubles.h"
+#include "frontend/onnx/extents.h"
+#include "frontend/onnx/selections.h"
+#include "frontend/onnx/tensor.h"
 
 namespace detfuse {
 

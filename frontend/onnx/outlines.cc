@@ -1,8 +1,8 @@
-#include "frontend/onnx_outlines.h"
+#include "frontend/onnx/outlines.h"
 
 #include "absl/strings/str_split.h"
-#include "frontend/onnx_node.h"
-#include "frontend/onnx_ops.h"
+#include "frontend/onnx/node.h"
+#include "frontend/onnx/ops.h"
 
 namespace detfuse {
 namespace {

@@ -1,7 +1,7 @@
 // Operators that make constants and lists of sizes, or change a shape.
 #include <algorithm>
 
-#include "frontend/onnx_node.h"
+#include "frontend/onnx/node.h"
 #include "ir/verifier.h"
 #include "ops/samplers.h"
 

@@ -1,7 +1,7 @@
 // The types of the results of nodes that cannot be imported, so that those after them can be.
 #pragma once
 
-#include "frontend/onnx_proto.h"
+#include "frontend/onnx/proto.h"
 #include "ir/graph.h"
 
 namespace detfuse {

@@ -1,8 +1,8 @@
 // Reductions, Softmax and the norms.
 #include <algorithm>
 
-#include "frontend/onnx_cut.h"
-#include "frontend/onnx_node.h"
+#include "frontend/onnx/cut.h"
+#include "frontend/onnx/node.h"
 
 namespace detfuse {
 namespace {

@@ -1,7 +1,7 @@
 // RoIAlign in its dialects.
 #include <algorithm>
 
-#include "frontend/onnx_node.h"
+#include "frontend/onnx/node.h"
 
 namespace detfuse {
 namespace {

@@ -1,7 +1,7 @@
 // Imports a whole model on trial, to learn what a plan could do and the type of each tensor.
 #pragma once
 
-#include "frontend/onnx_importer.h"
+#include "frontend/onnx/importer.h"
 #include "frontend/stages.h"
 
 namespace detfuse {

@@ -1,10 +1,10 @@
-#include "frontend/onnx_importer.h"
+#include "frontend/onnx/importer.h"
 
 #include <algorithm>
 #include <ranges>
 
 #include "absl/strings/ascii.h"
-#include "frontend/onnx_ops.h"
+#include "frontend/onnx/ops.h"
 #include "frontend/pyramid.h"
 #include "ir/lexer.h"
 #include "ir/verifier.h"
