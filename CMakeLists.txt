@@ -77,7 +77,7 @@ add_custom_command(OUTPUT ${generated}/embedded.cc
   DEPENDS embed ${device_files} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 detfuse_library(detfuse_compiler FOLDERS ir ops passes passes/analysis codegen codegen/cpu codegen/cuda
-  frontend frontend/onnx api
+  frontend frontend/onnx compiler
   EXCEPT ${embed_sources} USES detfuse_nvrtc nlohmann_json::nlohmann_json)
 target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
 # Their loops over weights are most of a compilation from the cache.

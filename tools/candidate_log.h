@@ -1,7 +1,7 @@
 // The file that `--candidate-log` names. docs/tuning.md has its format.
 #pragma once
 
-#include "api/tune.h"
+#include "compiler/tune.h"
 
 namespace detfuse {
 

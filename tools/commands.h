@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "api/target.h"
+#include "compiler/target.h"
 #include "frontend/onnx/import.h"
 #include "tools/placement.h"
 

@@ -1,6 +1,6 @@
 #include "absl/strings/str_format.h"
-#include "api/model.h"
 #include "codegen/cuda/nvrtc.h"
+#include "compiler/model.h"
 #include "runtime/artifact.h"
 #include "tools/job.h"
 

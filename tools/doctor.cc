@@ -1,8 +1,8 @@
 #include <set>
 
-#include "api/compare.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/nvrtc.h"
+#include "compiler/compare.h"
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"

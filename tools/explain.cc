@@ -1,4 +1,4 @@
-#include "api/model.h"
+#include "compiler/model.h"
 #include "runtime/artifact.h"
 #include "runtime/explanation.h"
 #include "tools/debug/diagram.h"

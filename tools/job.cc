@@ -2,9 +2,9 @@
 
 #include <malloc.h>
 
-#include "api/model.h"
-#include "api/tune.h"
 #include "codegen/cpu/backend.h"
+#include "compiler/model.h"
+#include "compiler/tune.h"
 #include "frontend/npy.h"
 #include "runtime/artifact.h"
 #include "runtime/cuda/device.h"

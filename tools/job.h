@@ -3,8 +3,8 @@
 
 #include <iostream>
 
-#include "api/flags.h"
 #include "base/sources.h"
+#include "compiler/flags.h"
 #include "ops/interpreter.h"
 #include "runtime/bind.h"
 #include "runtime/cuda/loaded_plan.h"

@@ -2,8 +2,8 @@
 #include <CLI/CLI.hpp>
 
 #include "absl/strings/str_split.h"
-#include "api/model.h"
 #include "codegen/cpu/backend.h"
+#include "compiler/model.h"
 #include "ir/lexer.h"
 #include "tools/job.h"
 

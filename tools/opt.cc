@@ -1,5 +1,5 @@
-#include "api/model.h"
 #include "codegen/cpu/backend.h"
+#include "compiler/model.h"
 #include "ir/text.h"
 #include "tools/job.h"
 

@@ -1,7 +1,7 @@
 // The corpus, and what reduced precision and NaN do to every kernel.
 #include "tests/unit/corpus.h"
 
-#include "api/tune.h"
+#include "compiler/tune.h"
 
 namespace detfuse {
 namespace {

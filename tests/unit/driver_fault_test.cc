@@ -1,6 +1,6 @@
 // Each call of the driver fails in turn. The outcome is the right result or a named error, nothing
 // leaks, and the same objects work once the driver does.
-#include "api/compare.h"
+#include "compiler/compare.h"
 #include "ops/interpreter.h"
 #include "runtime/cuda/device.h"
 #include "tests/unit/harness.h"

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "api/compare.h"
 #include "codegen/cuda/nvrtc.h"
+#include "compiler/compare.h"
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"

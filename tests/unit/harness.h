@@ -5,8 +5,8 @@
 
 #include <stdexcept>
 
-#include "api/compile.h"
 #include "codegen/cpu/backend.h"
+#include "compiler/compile.h"
 #include "runtime/cuda/execution.h"
 #include "tools/debug/scratch.h"
 

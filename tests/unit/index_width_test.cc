@@ -2,8 +2,8 @@
 #include <sys/mman.h>
 
 #include "absl/strings/str_replace.h"
-#include "api/compare.h"
 #include "codegen/cuda/nvrtc.h"
+#include "compiler/compare.h"
 #include "ops/interpreter.h"
 #include "tests/unit/harness.h"
 

@@ -1,6 +1,6 @@
 // A plan as one CUDA graph, and the tuner, on a driver whose calls are watched.
-#include "api/compare.h"
-#include "api/tune.h"
+#include "compiler/compare.h"
+#include "compiler/tune.h"
 #include "ops/interpreter.h"
 #include "runtime/cuda/device.h"
 #include "tests/unit/harness.h"

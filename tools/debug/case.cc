@@ -1,6 +1,6 @@
 #include "tools/debug/case.h"
 
-#include "api/model.h"
+#include "compiler/model.h"
 #include "frontend/npy.h"
 #include "tools/inputs.h"
 #include "tools/job.h"

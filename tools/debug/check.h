@@ -1,7 +1,7 @@
 // Holds a run's results to the interpreter's, and says where they part.
 #pragma once
 
-#include "api/compare.h"
+#include "compiler/compare.h"
 #include "tools/job.h"
 
 namespace detfuse {

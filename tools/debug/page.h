@@ -1,7 +1,7 @@
 // `explain --html`.
 #pragma once
 
-#include "api/compile.h"
+#include "compiler/compile.h"
 #include "runtime/bind.h"
 #include "tools/debug/history.h"
 

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "absl/container/flat_hash_set.h"
-#include "api/compare.h"
+#include "compiler/compare.h"
 #include "ops/ops.h"
 #include "passes/analysis/family.h"
 

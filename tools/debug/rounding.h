@@ -1,7 +1,7 @@
 // Tells a wrong kernel from a model that magnifies honest rounding.
 #pragma once
 
-#include "api/compile.h"
+#include "compiler/compile.h"
 #include "ops/interpreter.h"
 
 namespace detfuse {

@@ -1,4 +1,4 @@
-#include "api/model.h"
+#include "compiler/model.h"
 
 #include "frontend/graph_cut.h"
 #include "ir/text.h"

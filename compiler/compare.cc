@@ -1,4 +1,4 @@
-#include "api/compare.h"
+#include "compiler/compare.h"
 
 #include <algorithm>
 #include <cmath>

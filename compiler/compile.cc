@@ -1,11 +1,11 @@
-#include "api/compile.h"
+#include "compiler/compile.h"
 
-#include "api/dump.h"
 #include "base/stopwatch.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/backend.h"
 #include "codegen/cuda/nvrtc.h"
 #include "codegen/lower.h"
+#include "compiler/dump.h"
 
 namespace detfuse {
 namespace {

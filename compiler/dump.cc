@@ -1,4 +1,4 @@
-#include "api/dump.h"
+#include "compiler/dump.h"
 
 #include <fnmatch.h>
 #include <sys/stat.h>
@@ -7,8 +7,8 @@
 #include <sstream>
 
 #include "absl/strings/str_format.h"
-#include "api/flags.h"
 #include "base/sources.h"
+#include "compiler/flags.h"
 #include "frontend/npy.h"
 #include "ir/text.h"
 #include "runtime/explanation.h"

@@ -1,4 +1,4 @@
-#include "api/tune.h"
+#include "compiler/tune.h"
 
 #include "base/sources.h"
 #include "runtime/bind.h"

@@ -1,7 +1,7 @@
 // Options as the words of the `detfuse` command.
 #pragma once
 
-#include "api/compile.h"
+#include "compiler/compile.h"
 
 namespace detfuse {
 

@@ -1,4 +1,4 @@
-#include "api/target.h"
+#include "compiler/target.h"
 
 #include "absl/strings/numbers.h"
 #include "base/sources.h"

@@ -1,7 +1,7 @@
 // The GPU that a compilation is for.
 #pragma once
 
-#include "api/compile.h"
+#include "compiler/compile.h"
 #include "runtime/cuda/gpu.h"
 
 namespace detfuse {

@@ -1,7 +1,7 @@
 // What `--dump-dir` writes.
 #pragma once
 
-#include "api/compile.h"
+#include "compiler/compile.h"
 #include "ir/weights.h"
 
 namespace detfuse {

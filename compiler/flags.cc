@@ -1,4 +1,4 @@
-#include "api/flags.h"
+#include "compiler/flags.h"
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
