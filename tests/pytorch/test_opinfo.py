@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch_harness import DEVICE
 
 from detfuse.torch import explain, optimize
-from detfuse.torch.lowering import RULES
+from detfuse.torch.rules.lowering import RULES
 
 CHOICE = os.environ.get("DETFUSE_TEST_OPINFO", "0")
 SHARE = 3  # How many samples a rule must lower before a seeded run goes on to the next rule.

@@ -11,7 +11,7 @@ from torch import nn
 from torch_harness import DEVICE, Function, assert_close, conv, nothing_compiles, placed
 
 from detfuse.torch import explain, optimize
-from detfuse.torch.lowering import RULES
+from detfuse.torch.rules.lowering import RULES
 
 SIZES = [(2, 14, 10), (1, 9, 23), (3, 4, 4)]
 EIGHT = torch.linspace(0.5, 2, 8, device=DEVICE)

@@ -32,7 +32,7 @@ from torch import nn
 from torch_harness import Function, X, assert_close, compiled, conv, inputs, nothing_compiles
 
 from detfuse.torch import explain, optimize
-from detfuse.torch.tracer import Tracer
+from detfuse.torch.capture.tracer import Tracer
 
 GAIN = 1.0
 CALLS = 0

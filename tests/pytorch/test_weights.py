@@ -23,7 +23,8 @@ from torch_harness import (
     placed,
 )
 
-from detfuse.torch import optimize, weights
+from detfuse.torch import optimize
+from detfuse.torch.capture import weights
 
 
 def step(weight):

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import detfuse.torch
+from detfuse.torch.capture.tracer import Tracer
 from detfuse.torch.target import Target
-from detfuse.torch.tracer import Tracer
 
 DEVICE = "cuda" if os.environ.get("DETFUSE_TEST_DEVICE") == "cuda" else "cpu"
 FULL = "DETFUSE_TEST_FULL" in os.environ

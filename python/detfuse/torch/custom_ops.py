@@ -10,10 +10,10 @@ from torch import Tensor
 from .._arrays import Torch
 from .._model import Model
 from .._reports import InvalidError
-from .builder import Builder, Dim, Unsupported
-from .lowering import RULES
-from .nodes import CHANNELS_LAST, Meta
+from .capture.nodes import CHANNELS_LAST, Meta
 from .numerics import Numerics
+from .rules.builder import Builder, Dim, Unsupported
+from .rules.lowering import RULES
 from .target import Target
 
 

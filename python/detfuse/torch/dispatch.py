@@ -9,13 +9,13 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from .._reports import log, progress
-from .guards import Guards
+from .capture.guards import Guards
+from .capture.purity import TENSORS
+from .capture.trees import Untraceable
 from .numerics import Numerics
 from .program import Miss
-from .purity import TENSORS
 from .subject import Call, Settings, Subject
 from .target import Target
-from .trees import Untraceable
 from .variant import Failure, Variant
 
 MAX_VARIANTS = 32

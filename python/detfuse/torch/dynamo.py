@@ -9,10 +9,10 @@ import torch
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from .._reports import InvalidError, log
+from .capture.nodes import name_of
 from .dispatch import Dispatcher, needs_gradients
-from .lowering import RULES
-from .nodes import name_of
 from .report import describe
+from .rules.lowering import RULES
 from .subject import Settings
 from .target import Target
 from .variant import Failure

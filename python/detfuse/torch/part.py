@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from .._arrays import Torch
-from .builder import Builder, Dim, Extent, Unsupported
-from .lowering import Lowering
-from .nodes import CHANNELS_LAST, Node, Value
+from .capture.nodes import CHANNELS_LAST, Node, Value
+from .rules.builder import Builder, Dim, Extent, Unsupported
+from .rules.lowering import Lowering
 from .survey import Survey
 from .target import Target
 

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from .._native import assign_stages
-from .lowering import RULES
-from .nodes import CHANNELS_LAST, Kind, Node, Trace, Value
+from .capture.nodes import CHANNELS_LAST, Kind, Node, Trace, Value
 from .part import Part
+from .rules.lowering import RULES
 from .survey import Survey
 from .target import Target
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from .nodes import Kind, Node, Trace, Value
+from .capture.nodes import Kind, Node, Trace, Value
+from .capture.trees import flatten_results
 from .part import Part
-from .trees import flatten_results
 
 
 class Miss(Exception):

@@ -6,7 +6,7 @@ from collections import Counter
 from torch import nn
 
 from .._reports import InvalidError
-from .nodes import Kind, Node
+from .capture.nodes import Kind, Node
 from .session import ModuleDispatcher
 from .survey import VIEWED
 from .twin import original_of, sessions

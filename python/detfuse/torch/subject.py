@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .purity import is_library
+from .capture.purity import is_library
+from .capture.trees import Objects, Untraceable, flatten
 from .target import Target
-from .trees import Objects, Untraceable, flatten
 
 
 @dataclass

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from .._reports import Error
-from .builder import SYMBOL, Builder, Dim, Extent, Unsupported, evaluate, require
-from .lowering import Lowering
-from .nodes import Kind, Node, Trace, Value, usually_fixed
+from .capture.nodes import Kind, Node, Trace, Value, usually_fixed
 from .numerics import Numerics
+from .rules.builder import SYMBOL, Builder, Dim, Extent, Unsupported, evaluate, require
+from .rules.lowering import Lowering
 
 VIEWED = "a result is a view, as it is in eager code"
 

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from .._reports import Error
-from .builder import Unsupported
-from .guards import Guards
-from .lowering import RULES
-from .nodes import Kind, Meta, Node, Trace
+from .capture.guards import Guards
+from .capture.nodes import Kind, Meta, Node, Trace
+from .capture.selections import pool_all_rows
+from .capture.strides import guard_moved_axes
+from .capture.tracer import Tracer, is_tensor
+from .capture.trees import Untraceable, unflatten
 from .partition import Partition
 from .program import Miss, Program
-from .selections import pool_all_rows
-from .strides import guard_moved_axes
+from .rules.builder import Unsupported
+from .rules.lowering import RULES
 from .subject import Call, Subject
 from .survey import Survey
-from .tracer import Tracer, is_tensor
-from .trees import Untraceable, unflatten
 
 # The trace's own run is held against the compiled one, to catch a fault of the compiler's.
 # Quantisers let two right answers drift apart, so only a gross difference counts.

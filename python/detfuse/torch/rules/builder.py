@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .. import _native
-from .._arrays import DTYPES, Torch
-from .._model import parse_type
-from .numerics import Numerics
+from ... import _native
+from ..._arrays import DTYPES, Torch
+from ..._model import parse_type
+from ..numerics import Numerics
 
 IR_TYPES = {getattr(torch, name): ir for ir, name in DTYPES.items()}
 TORCH_TYPES = {ir: dtype for dtype, ir in IR_TYPES.items()}

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ..capture.nodes import usually_fixed
 from .builder import Builder, Dim, Extent, Operand, greater, lesser, require
-from .nodes import usually_fixed
-from .rule_table import axis_of, rule
+from .table import axis_of, rule
 
 
 def _listed(sizes: Sequence[Any], named: dict[str, Any]) -> list[Dim]:

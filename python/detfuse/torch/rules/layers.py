@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .builder import Builder, Dim, Operand, require
-from .rule_table import axis_of, pair, rule
+from .table import axis_of, pair, rule
 
 Ints = int | Sequence[int]
 

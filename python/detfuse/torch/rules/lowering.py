@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from .._reports import Error
-from . import layer_rules, pointwise_rules, view_rules
+from ..._reports import Error
+from ..capture.nodes import Kind, Node, Value
+from . import layers, pointwise, views
 from .builder import Builder, Dim, Extent, Operand, Unsupported, promoted, require
-from .nodes import Kind, Node, Value
-from .rule_table import RULES
+from .table import RULES
 
-__all__ = ["RULES", "Lowering", "layer_rules", "pointwise_rules", "view_rules"]
+__all__ = ["RULES", "Lowering", "layers", "pointwise", "views"]
 
 EXACT = {operator.add, operator.sub, operator.mul}
 

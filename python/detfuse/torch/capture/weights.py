@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._native import digest
+from ..._native import digest
 
 GPU_WORDS = 1 << 20  # A GPU hashes this many at a time.
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .builder import Builder, Dim, Extent, Operand, promoted, require
-from .rule_table import axis_of, rule
+from .table import axis_of, rule
 
 Number = Operand | Dim | float
 
@@ -152,7 +152,7 @@ def where(b: Builder, condition: Operand, input: Number, other: Number) -> Opera
     return b.op("where", condition, x, y, dtype=b.result)
 
 
-@rule("detfuse.torch.selections.put_rows")
+@rule("detfuse.torch.capture.selections.put_rows")
 def put_rows(b: Builder, base: Operand, mask: Operand, rows: Operand) -> Operand:
     for other in (base, rows):
         b.equate(other.shape[0], mask.shape[0], in_list=True)

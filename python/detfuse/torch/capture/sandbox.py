@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from .._native import digest
+from ..._native import digest
 from . import purity, shadows
 from .guards import Guards
 from .shadows import MISSING, WRITES, DataMember, Member, Namespace, Object, Type, View

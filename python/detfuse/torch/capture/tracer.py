@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..subject import Call, Subject
 from . import purity
 from .aliases import MAY_COPY, Alias, Memory
 from .guards import Guards
@@ -21,7 +22,6 @@ from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
 from .sandbox import users_line
 from .sizes import is_size, make_size
 from .stand_ins import StandIns
-from .subject import Call, Subject
 from .trees import (
     Fixed,
     Objects,

@@ -1,0 +1,1 @@
+"""Lowers PyTorch's functions to the IR."""
