@@ -1,15 +1,28 @@
 // A loop over host threads.
 #pragma once
 
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <fstream>
 #include <future>
 #include <vector>
 
-#include "runtime/cpu/thread_pool.h"
-
 namespace detfuse {
+
+/// The cores that this process may use, by its affinity and its control group's quota.
+inline int UsableCores() {
+  cpu_set_t allowed;
+  int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                      ? CPU_COUNT(&allowed)
+                      : std::thread::hardware_concurrency();
+  int64_t quota = 0, period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0)
+    cores = std::min(cores, (quota + period - 1) / period);
+  return std::max<int64_t>(cores, 1);
+}
 
 /// Calls `body(i)` for each i below `count`, on at most `threads` threads; 0 means one a core.
 template <class Body>

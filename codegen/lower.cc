@@ -40,7 +40,7 @@ StatusOr<Plan> Lower(Graph graph, const Backend& backend, PassContext& context,
   plan.typical_sizes.assign(typical.begin(), typical.end());
   std::ranges::sort(plan.typical_sizes);
   plan.counts_invalid_boxes =
-      std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is("roi_align"); });
+      std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is(op::kRoiAlign); });
   plan.modules = std::move(lowering.modules).Take();
   RETURN_IF_ERROR(PackConstants(std::move(graph), lowering, threads, plan));
   for (const Dim& bytes : lowering.storage.buffer_bytes) plan.buffers.push_back({bytes});

@@ -24,7 +24,7 @@ Bindings TypicalSizes(const std::vector<Port>& inputs) {
 
 std::string ShapeKey(const Nodes& group) {
   const Node& conv = GroupParts(group).lead();
-  if (!IsConv(conv)) return "";
+  if (!conv.has(kConvolves)) return "";
   const std::string ops = Join(group, " ", [&](const Node* node) {
     if (node != &conv) return node->op->name;
     const Type &map = conv.data().type, &filter = conv.operands[1]->type;

@@ -95,7 +95,7 @@ void VariantBuilder::RepackIfNeeded(const Node& operand) {
     return;
   }
   const Node& copy =
-      repacks_.emplace_back(Node{&Op("copy"), {const_cast<Node*>(&operand)}, {}, packed});
+      repacks_.emplace_back(Node{&Op(op::kCopy), {const_cast<Node*>(&operand)}, {}, packed});
   const View view = scratch_[&copy] = AddScratch(packed, common_);
   AddPart(Family::kLayout, {&copy}, {.allow_guard = false});
   scratch_[&operand] = view;
@@ -165,10 +165,10 @@ std::vector<Kernel> VariantBuilder::EmitPrebuilt(const Node& node) const {
   for (int i = 0; i < std::ssize(node.operands); ++i) {
     const View& view = *ViewOfValue(node.operands[i]);
     operands.push_back(OperandOf(
-        node.is("roi_align") ? view : Broadcast(view, node.type.shape, FirstAxis(node, i))));
+        node.is(op::kRoiAlign) ? view : Broadcast(view, node.type.shape, FirstAxis(node, i))));
   }
   operands.push_back(OperandOf(*ViewOfValue(&node)));
-  if (node.is("roi_align")) return LaunchRoiAlign(node, operands, lowering_.backend.arch);
+  if (node.is(op::kRoiAlign)) return LaunchRoiAlign(node, operands, lowering_.backend.arch);
   return {LaunchPointwise(node, operands, lowering_.backend.arch)};
 }
 

@@ -57,10 +57,10 @@ double QuantiserStep(const Node& output) {
   for (Nodes pending = {&output}; !pending.empty();) {
     const Node& node = *pending.back();
     pending.pop_back();
-    if (node.is("quantize")) step = std::max(step, 1.0);
-    if (node.is("dequantize")) {
+    if (node.is(op::kQuantize)) step = std::max(step, 1.0);
+    if (node.is(op::kDequantize)) {
       const Node* scales = node.operands[1];
-      while (scales->is("reshape")) scales = &scales->data();
+      while (scales->is(op::kReshape)) scales = &scales->data();
       if (!scales->is(OpKind::kConstant)) continue;
       for (const float scale : ToVector<float>(scales->value).value_or(Numbers()))
         step = std::max<double>(step, std::abs(scale));
@@ -75,9 +75,8 @@ double QuantiserStep(const Node& output) {
 double Tolerance(const Graph& model, Precision precision) {
   bool reduced = precision != Precision::kFp32, coarse = precision == Precision::kBf16;
   for (const Node& node : model.nodes) {
-    reduced |= node.type.dtype == DType::kF16 ||
-               ((IsConv(node) || node.is("matmul")) && node.get<bool>("tf32"));
-    reduced |= node.is("quantize");  // A value near a tie may round either way.
+    reduced |= node.type.dtype == DType::kF16 || (node.has(kMultiplies) && node.get(attr::kTf32));
+    reduced |= node.is(op::kQuantize);  // A value near a tie may round either way.
     coarse |= node.type.dtype == DType::kBF16;
   }
   return coarse ? 8e-2 : reduced ? 1e-2 : 1e-4;  // bf16 has three bits fewer than f16.

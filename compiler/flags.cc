@@ -13,7 +13,7 @@ std::string TargetName(const CompileOptions& options) {
 std::vector<std::string> FlagsOf(const Graph& graph, const PassOptions& options) {
   std::vector<std::string> flags;
   if (options.precision != Precision::kFp32)
-    flags.push_back(Cat("--precision=", kPrecisionNames[static_cast<int>(options.precision)]));
+    flags.push_back(Cat("--precision=", NameIn(kPrecisions, options.precision)));
   if (!options.fuse) flags.emplace_back("--no-fuse");
   if (options.native_edges) flags.emplace_back("--native-edges");
   if (options.limits_rewrites()) flags.push_back(Cat("--max-rewrites=", options.max_rewrites));

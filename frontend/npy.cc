@@ -12,8 +12,9 @@ namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr uint32_t kLongestHeader = 1 << 20;  // NumPy stops at 10,000.
-constexpr std::string_view kCodes[] = {"f4", "f2", "V2", "i4",
-                                       "i8", "i1", "u1", "b1"};  // By `DType`.
+constexpr Named<DType> kCodes[] = {{DType::kF32, "f4"}, {DType::kF16, "f2"}, {DType::kBF16, "V2"},
+                                   {DType::kI32, "i4"}, {DType::kI64, "i8"}, {DType::kI8, "i1"},
+                                   {DType::kU8, "u1"},  {DType::kBool, "b1"}};
 
 // NumPy's other names for each code, on a 64-bit Unix. The first is the one for messages.
 constexpr std::pair<std::string_view, std::string_view> kAliases[] = {
@@ -71,7 +72,7 @@ Status ReadType(const PythonLiteral& descr, Header& header) {
     code = known;
     name = Cat(name, " (", names[0], ")");
   }
-  const std::optional<DType> dtype = FromName<DType>(kCodes, code);
+  const std::optional<DType> dtype = FromName(kCodes, code);
   if (!dtype) return Unsupported(code.starts_with('U') || code.starts_with('S') ? "text" : name);
   header.dtype = *dtype;
   return {};
@@ -128,9 +129,9 @@ StatusOr<Tensor> DecodeNpy(std::string_view bytes) {
 }
 
 StatusOr<std::string> EncodeNpy(const Tensor& tensor) {
-  std::string header = Cat("{'descr': '<", kCodes[static_cast<int>(tensor.dtype)],
-                           "', 'fortran_order': False, 'shape': (", Join(tensor.shape, ", "),
-                           tensor.rank() == 1 ? ",)}" : ")}");
+  std::string header =
+      Cat("{'descr': '<", NameIn(kCodes, tensor.dtype), "', 'fortran_order': False, 'shape': (",
+          Join(tensor.shape, ", "), tensor.rank() == 1 ? ",)}" : ")}");
   header.append(63 - (header.size() + 10) % 64, ' ').push_back('\n');
   ASSIGN_OR_RETURN(const std::string data, ToBytes(tensor));
   return Cat(kMagic, '\1', '\0', static_cast<char>(header.size()),

@@ -27,7 +27,7 @@ std::optional<float> ScalarOf(const Node& node) {
 bool SameElements(const Type& a, const Type& b) { return a.dtype == b.dtype && a.shape == b.shape; }
 
 bool IsZeros(const Node* node) {
-  while (node->operands.size() == 1 && (node->is(OpKind::kView) || node->is("cast")))
+  while (node->operands.size() == 1 && (node->is(OpKind::kView) || node->is(op::kCast)))
     node = &node->data();
   if (!node->is(OpKind::kConstant)) return false;
   const StatusOr<Numbers> values = ToVector<float>(node->value);
@@ -42,11 +42,11 @@ struct Branch {
 };
 
 std::optional<Branch> BranchOf(const Node& node) {
-  if (!node.is("where") || !node.operands[1]->is("roi_align") ||
+  if (!node.is(op::kWhere) || !node.operands[1]->is(op::kRoiAlign) ||
       !SameElements(node.operands[1]->type, node.type))
     return std::nullopt;
   const Node& test = Squeezed(*node.operands[0]);
-  if (!test.is("equal") || node.operands[0]->type.shape != Shape{node.type.shape[0], 1, 1, 1})
+  if (!test.is(op::kEqual) || node.operands[0]->type.shape != Shape{node.type.shape[0], 1, 1, 1})
     return std::nullopt;
   for (const int side : {0, 1}) {
     if (const auto id = ScalarOf(*test.operands[side]))
@@ -67,21 +67,21 @@ std::vector<std::string> Spell(const Node& value, int64_t column = 0, int depth 
   const std::string itself = Cat(reinterpret_cast<uintptr_t>(&node), ":", column);
   std::vector<std::string> texts;
   if (depth == kMaxDepth) return {itself};
-  if (node.is("slice") && node.type.rank() == 2 && node.get<int64_t>("axis") == 1 &&
-      node.get<Dim>("start").constant()) {
-    column = *node.get<Dim>("start").constant() + column * node.get<int64_t>("step");
+  if (node.is(op::kSlice) && node.type.rank() == 2 && node.get(attr::kAxis) == 1 &&
+      node.get(attr::kStart).constant()) {
+    column = *node.get(attr::kStart).constant() + column * node.get(attr::kStep);
     return spell(&node.data());
   }
-  if (node.is("concat") && node.get<int64_t>("axis") == 0) {
+  if (node.is(op::kConcat) && node.get(attr::kAxis) == 0) {
     for (const Node* piece : node.operands)
       std::ranges::move(spell(piece), std::back_inserter(texts));
-  } else if ((node.is("sub") || node.is("mul") || node.is("cast")) &&
-             node.type.dtype == DType::kF32 && std::ranges::all_of(node.operands, same_shape)) {
+  } else if ((node.is(op::kSub, op::kMul, op::kCast)) && node.type.dtype == DType::kF32 &&
+             std::ranges::all_of(node.operands, same_shape)) {
     const auto a = spell(node.operands[0]), b = spell(node.operands.back());
     for (size_t i = 0; a.size() == b.size() && i < a.size(); ++i) {
-      const bool swap = node.is("mul") && b[i] < a[i];
+      const bool swap = node.is(op::kMul) && b[i] < a[i];
       texts.push_back(
-          node.is("cast") && IsFloat(node.data().type.dtype)
+          node.is(op::kCast) && IsFloat(node.data().type.dtype)
               ? a[i]
               : Cat(node.op->name, "(", swap ? b[i] : a[i], ",", swap ? a[i] : b[i], ")"));
     }
@@ -103,9 +103,9 @@ StatusOr<Node*> BuildArea(Builder& builder, Node* boxes) {
   for (const int axis : {0, 1}) {
     ASSIGN_OR_RETURN(Node * low, Slice(builder, boxes, 1, axis, 1));
     ASSIGN_OR_RETURN(Node * high, Slice(builder, boxes, 1, axis + 2, 1));
-    ASSIGN_OR_RETURN(sides.emplace_back(), builder.Add(Op("sub"), {high, low}, {}, DType::kF32));
+    ASSIGN_OR_RETURN(sides.emplace_back(), builder.Add(Op(op::kSub), {high, low}, {}, DType::kF32));
   }
-  return builder.Add(Op("mul"), sides);
+  return builder.Add(Op(op::kMul), sides);
 }
 
 // The lists that were joined to give these vectors.
@@ -116,7 +116,7 @@ Nodes Pieces(Nodes vectors) {
     const auto keeps_type = [&](const Node* piece) {
       return piece->type.dtype == vector.type.dtype;
     };
-    if (vector.is("concat") && vector.get<int64_t>("axis") == 0 &&
+    if (vector.is(op::kConcat) && vector.get(attr::kAxis) == 0 &&
         std::ranges::all_of(vector.operands, keeps_type)) {
       vectors.insert(vectors.erase(vectors.begin() + i), vector.operands.begin(),
                      vector.operands.end());
@@ -181,16 +181,13 @@ class LevelRule {
 
  private:
   static const Node* VariableOf(const Node& node) {
-    static const std::set<std::string> kRising = {"add", "sub",  "mul",   "div",  "sqrt",
-                                                  "log", "log2", "floor", "ceil", "round",
-                                                  "min", "max",  "clip",  "relu", "cast"};
     const auto varies = [](const Node* operand) { return !ScalarOf(*operand); };
-    if (!kRising.contains(node.op->name) || std::ranges::count_if(node.operands, varies) != 1 ||
+    if (!node.has(kMonotonic) || std::ranges::count_if(node.operands, varies) != 1 ||
         SizeOf(node.type.dtype) == 1)
       return nullptr;
     const bool first = varies(node.operands[0]);
-    if (!first && (node.is("sub") || node.is("div"))) return nullptr;
-    if ((node.is("mul") || node.is("div")) &&
+    if (!first && (node.is(op::kSub, op::kDiv))) return nullptr;
+    if ((node.is(op::kMul, op::kDiv)) &&
         !(*ScalarOf(*node.operands[first]) > 0 && IsFloat(node.type.dtype)))
       return nullptr;
     return *std::ranges::find_if(node.operands, varies);
@@ -208,7 +205,7 @@ class LevelRule {
 // The batch indices without their conversion, which each level has for itself.
 std::vector<std::string> SpellBatch(const Node& roi) {
   const Node& batch = *roi.operands[kRoiBatch];
-  return Spell(batch.is("cast") && batch.type.dtype == DType::kI64 ? batch.data() : batch);
+  return Spell(batch.is(op::kCast) && batch.type.dtype == DType::kI64 ? batch.data() : batch);
 }
 
 Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
@@ -217,7 +214,7 @@ Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
   for (const Branch& branch : branches) {
     const Node& roi = *branch.roi;
     Attributes attributes = roi.attributes;
-    attributes["scale"] = first.attributes.at("scale");
+    attributes.Set(attr::kScale, first.get(attr::kScale));
     ASSIGN_OR_RETURN(const auto own, SpellColumns(builder, roi.operands[kRoiBoxes]));
     if (attributes != first.attributes || roi.operands.size() != 3)
       return Invalid(roi, " and ", first, " differ in more than their scales");
@@ -254,9 +251,9 @@ StatusOr<Node*> KeepBase(Builder& builder, const std::vector<Branch>& branches, 
                          Node* base) {
   Node* taken = branches[0].mask;
   for (size_t i = 1; i < branches.size(); ++i) {
-    ASSIGN_OR_RETURN(taken, builder.Add(Op("max"), {taken, branches[i].mask}));
+    ASSIGN_OR_RETURN(taken, builder.Add(Op(op::kMax), {taken, branches[i].mask}));
   }
-  return builder.Add(Op("where"), {taken, pooler, base});
+  return builder.Add(Op(op::kWhere), {taken, pooler, base});
 }
 
 // `branches` has the last assignment first, which is the one that counts. They overwrite `base`.
@@ -278,7 +275,7 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
       return Invalid("a box of area ", least, " gets level ", id, ", which no map takes");
     if (!scales.empty()) areas.push_back(least);
     operands.push_back(branch->roi->operands[kRoiMap]);
-    scales.push_back(branch->roi->get<float>("scale"));
+    scales.push_back(branch->roi->get(attr::kScale));
     const float next = LeastArea([&](float larger) { return rule.Trace(larger).back() > id; });
     if (next <= least) return Invalid("the level does not rise with the area");
     least = next;
@@ -286,15 +283,15 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
   ASSIGN_OR_RETURN(const Negatives negatives, FollowNegativeAreas(rule, branches));
   const bool zeros = negatives == Negatives::kNoMap && IsZeros(&base);
   Attributes attributes = first.attributes;
-  attributes["negative_area"] = zeros ? "zeros" : "first_map";
-  attributes["scale"] = 1.0f;
-  attributes["scales"] = scales;
-  attributes["areas"] = areas;
+  attributes.Set(attr::kNegativeArea, zeros ? NegativeArea::kZeros : NegativeArea::kFirstMap);
+  attributes.Set(attr::kScale, 1.0f);
+  attributes.Set(attr::kScales, scales);
+  attributes.Set(attr::kAreas, areas);
   builder.set_source(first.source);
   ASSIGN_OR_RETURN(Node * pooler, builder.Add(*first.op, operands, attributes));
   if (!zeros && negatives != Negatives::kFirstMap)
     return KeepBase(builder, branches, pooler, &base);
-  if (!base.is("reshape") || Product(base.type.shape) == Product(base.data().type.shape))
+  if (!base.is(op::kReshape) || Product(base.type.shape) == Product(base.data().type.shape))
     return pooler;
   // Each call must still show that the base has one row for each box.
   ASSIGN_OR_RETURN(Node * as_base, Reshape(builder, pooler, base.data().type.shape));
@@ -332,11 +329,11 @@ void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
   }).IgnoreError();
   graph.RemoveDeadNodes();
   for (const Node& node : graph.nodes) {
-    if (!node.is("where") || BranchOf(node) || poolers.contains(&node)) continue;
+    if (!node.is(op::kWhere) || BranchOf(node) || poolers.contains(&node)) continue;
     Nodes near = {node.operands[1]};
     near.insert(near.end(), node.operands[1]->operands.begin(), node.operands[1]->operands.end());
     for (const Node* roi : near) {
-      if (!roi->is("roi_align")) continue;
+      if (!roi->is(op::kRoiAlign)) continue;
       refusals.emplace_back(
           "pyramid", Nodes{roi, &node},
           "its rows are not simply assigned where a level equals a number, so its "

@@ -24,7 +24,7 @@ Node* Builder::Constant(Tensor value, std::string name) {
 
 StatusOr<Node*> Builder::Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes,
                              std::optional<DType> dtype) {
-  for (const AttributeDef& def : op.attributes) attributes.try_emplace(def.name, def.fallback);
+  for (const AttributeDef& def : op.attributes) attributes.try_emplace(def.name, def.value);
   Node node{&op, std::move(operands), std::move(attributes)};
   node.source = source_;
   if (std::ssize(node.operands) > op.data_operand) {

@@ -31,14 +31,24 @@ enum class Family {
   kConvWinograd,
 };
 
-inline constexpr std::string_view kFamilyNames[] = {
-    "layout",     "pointwise",      "conv_mma",
-    "conv_tiled", "conv_depthwise", "conv_general",
-    "max_pool",   "roi_align",      "roi_align_handwritten",
-    "avg_pool",   "reduce",         "softmax",
-    "group_norm", "conv_packed",    "conv_winograd"};
+inline constexpr Named<Family> kFamilies[] = {
+    {Family::kLayout, "layout"},
+    {Family::kPointwise, "pointwise"},
+    {Family::kConvMma, "conv_mma"},
+    {Family::kConvTiled, "conv_tiled"},
+    {Family::kConvDepthwise, "conv_depthwise"},
+    {Family::kConvGeneral, "conv_general"},
+    {Family::kMaxPool, "max_pool"},
+    {Family::kRoiAlign, "roi_align"},
+    {Family::kRoiAlignHandWritten, "roi_align_handwritten"},
+    {Family::kAvgPool, "avg_pool"},
+    {Family::kReduce, "reduce"},
+    {Family::kSoftmax, "softmax"},
+    {Family::kGroupNorm, "group_norm"},
+    {Family::kConvPacked, "conv_packed"},
+    {Family::kConvWinograd, "conv_winograd"}};
 
-inline std::string_view ToString(Family family) { return kFamilyNames[static_cast<int>(family)]; }
+inline std::string_view ToString(Family family) { return NameIn(kFamilies, family); }
 
 /// The widest vectors, in elements, of a GPU and of a CPU.
 inline constexpr int kMaxLanes = 8, kMaxCpuLanes = 16;
@@ -62,7 +72,11 @@ struct Node {
   Tensor value = {};           // Of a constant.
   std::shared_ptr<Group> group = {};
 
-  bool is(std::string_view op_name) const { return op->name == op_name; }
+  template <std::same_as<OpId>... Ids>
+  bool is(Ids... any) const {
+    return ((op->name == any.name) || ...);
+  }
+  bool has(Trait trait) const { return (op->traits & trait) != 0; }
   bool is(OpKind kind) const { return op->kind == kind; }
   bool leaf() const { return is(OpKind::kInput) || is(OpKind::kConstant); }
   /// Whether a kernel writes this value.
@@ -73,8 +87,14 @@ struct Node {
   bool narrow() const { return IsFloat(type.dtype) && type.dtype != DType::kF32; }
   const Node& data() const { return *operands[op->data_operand]; }
   template <class T>
-  const T& get(const std::string& attribute) const {
-    return std::get<T>(attributes.at(attribute));
+  decltype(auto) get(const AttributeId<T>& attribute) const {
+    return attributes.get(attribute);
+  }
+  /// Whether it is a view that has the type of its operand.
+  bool keeps_type() const { return is(OpKind::kView) && !has(kConverts); }
+  /// How many operands, from the data operand on, are an anchor's maps and filter, or factors.
+  int count_maps() const {
+    return has(kMultiplies) ? 2 : op->count_maps ? op->count_maps(*this) : is(OpKind::kAnchor);
   }
 };
 

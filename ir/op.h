@@ -4,10 +4,12 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "base/names.h"
 #include "ir/formula.h"
 #include "runtime/tensor.h"
 
@@ -19,12 +21,62 @@ using Numbers = std::vector<float>;
 
 /// A string is one word from a fixed list. A `Dim` may hold the symbols of the graph's inputs.
 using Attribute = std::variant<bool, int64_t, float, std::string, Ints, Numbers, Dim, Shape>;
-using Attributes = std::map<std::string, Attribute>;
 
+/// The handle of an attribute, which knows its type.
+template <class T>
+struct AttributeId {
+  const char* name;
+
+  Attribute Encode(T value) const { return value; }
+  const T& Decode(const Attribute& value) const { return std::get<T>(value); }
+};
+
+/// An enumerator is held as its word.
+template <class T>
+  requires std::is_enum_v<T>
+struct AttributeId<T> {
+  const char* name;
+  std::span<const Named<T>> words;
+
+  Attribute Encode(T value) const { return std::string(NameIn(words, value)); }
+  T Decode(const Attribute& value) const { return *FromName(words, std::get<std::string>(value)); }
+};
+
+/// An attribute with a value. In an `OpDef` that is its default.
 struct AttributeDef {
   std::string name;
-  Attribute fallback;  // Also fixes the type.
-  std::vector<std::string> words = {};
+  Attribute value;
+  std::vector<std::string> words;
+
+  template <class T>
+  AttributeDef(const AttributeId<T>& id, std::type_identity_t<T> given)
+      : name(id.name), value(id.Encode(std::move(given))) {
+    if constexpr (std::is_enum_v<T>) words = NamesIn(id.words);
+  }
+};
+
+struct Attributes : std::map<std::string, Attribute> {
+  Attributes() = default;
+  Attributes(std::initializer_list<AttributeDef> given) {
+    for (const AttributeDef& attribute : given) emplace(attribute.name, attribute.value);
+  }
+
+  template <class T>
+  decltype(auto) get(const AttributeId<T>& id) const {
+    return id.Decode(at(id.name));
+  }
+  template <class T>
+  void Set(const AttributeId<T>& id, std::type_identity_t<T> value) {
+    (*this)[id.name] = id.Encode(std::move(value));
+  }
+};
+
+/// The handle of an op.
+struct OpId {
+  std::string_view name;
+
+  constexpr explicit OpId(std::string_view name) : name(name) {}
+  operator std::string() const { return std::string(name); }
 };
 
 /// What a shape rule needs of the symbols' values.
@@ -71,6 +123,17 @@ enum class Takes {
   kAny,     // And its result may be of any type.
 };
 
+/// What passes ask about an op.
+enum Trait {
+  kConvolves = 1,   // Its first two operands are its map and its filter, which is KCRS.
+  kMultiplies = 2,  // It sums products of its first two operands, and has the attribute `tf32`.
+  kPools = 4,       // It slides a window over each channel.
+  kReduces = 8,     // It takes a statistic of every row of its operand.
+  kConverts = 16,   // A view whose type may differ from its operands'.
+  kMonotonic = 32,  // With its other operands fixed, it only rises or only falls with any one.
+  kWhole = 64,      // Its results are whole numbers.
+};
+
 inline constexpr int kAnyCount = std::numeric_limits<int>::max();
 
 struct OpDef {
@@ -85,8 +148,11 @@ struct OpDef {
   StatusOr<Shape> (*shape)(const Node&, Requirements&) = nullptr;
   /// The reference semantics.
   void (*evaluate)(Evaluation&) = nullptr;
+  int traits = 0;
   /// The operand whose type the result takes by default. An anchor's feature map.
   int data_operand = 0;
+  /// How many maps an anchor reads from that one on, if it may be several.
+  int (*count_maps)(const Node&) = nullptr;
 
   // Pointwise ops only.
   std::optional<Formula> formula = {};

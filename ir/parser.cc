@@ -44,7 +44,7 @@ Status NamedAttribute(Lexer& lexer, const OpDef& op, Attributes& attributes) {
   }
   if (attributes.contains(name)) return lexer.At(mark, Invalid(name, " is given twice"));
   RETURN_IF_ERROR(lexer.Expect("="));
-  ASSIGN_OR_RETURN(attributes[name], ParseAttribute(lexer, def->fallback));
+  ASSIGN_OR_RETURN(attributes[name], ParseAttribute(lexer, def->value));
   return {};
 }
 
@@ -161,9 +161,9 @@ class Parser {
   Status GroupBlock() {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const std::string word, lexer_.Identifier());
-    const std::optional<Family> family = FromName<Family>(kFamilyNames, word);
+    const std::optional<Family> family = FromName(kFamilies, word);
     if (!family) {
-      return lexer_.At(mark, Invalid(word, " is not one of ", Join(kFamilyNames, ", ")));
+      return lexer_.At(mark, Invalid(word, " is not one of ", Join(NamesIn(kFamilies), ", ")));
     }
     const auto group = std::make_shared<Group>(Group{*family});
     if (lexer_.Accept("lanes")) {

@@ -108,7 +108,7 @@ std::string PrintAttributes(const Node& node) {
   std::vector<std::string> parts;
   for (const AttributeDef& def : node.op->attributes) {
     const Attribute& value = node.attributes.at(def.name);
-    if (value != def.fallback) parts.push_back(Cat(def.name, "=", Print(value)));
+    if (value != def.value) parts.push_back(Cat(def.name, "=", Print(value)));
   }
   return parts.empty() ? "" : Cat(" {", Join(parts, ", "), "}");
 }

@@ -82,18 +82,15 @@ StatusOr<Shape> ParseExtents(Lexer& lexer) {
 }
 
 StatusOr<Type> ParseType(Lexer& lexer) {
-  const auto accept = [&](const auto& names) -> std::optional<int> {
-    for (size_t i = 0; i < std::size(names); ++i) {
-      if (lexer.Accept(names[i])) return i;
-    }
-    return std::nullopt;
-  };
-  const std::optional<int> dtype = accept(kDTypeNames);
-  if (!dtype) return lexer.Expected(Cat("one of ", Join(kDTypeNames, ", ")));
+  const auto accepts = [&](const auto& row) { return lexer.Accept(row.name); };
+  const auto* dtype = std::ranges::find_if(kDTypes, accepts);
+  if (dtype == std::end(kDTypes))
+    return lexer.Expected(Cat("one of ", Join(NamesIn(kDTypes), ", ")));
   RETURN_IF_ERROR(lexer.Expect("["));
   ASSIGN_OR_RETURN(const Shape shape, ParseExtents(lexer));
-  return Type{static_cast<DType>(*dtype), shape,
-              static_cast<Layout>(accept(kLayoutNames).value_or(0))};
+  const auto* layout = std::ranges::find_if(kLayouts, accepts);
+  return Type{dtype->value, shape,
+              layout == std::end(kLayouts) ? Layout::kRowMajor : layout->value};
 }
 
 }  // namespace detfuse

@@ -22,7 +22,7 @@ Status CheckSignature(const Node& node) {
   for (const auto& [name, value] : node.attributes) {
     const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
     if (def == op.attributes.end()) return Invalid("there is no attribute ", Quoted(name));
-    if (value.index() != def->fallback.index()) return Invalid(name, " has the wrong type");
+    if (value.index() != def->value.index()) return Invalid(name, " has the wrong type");
     const auto* word = std::get_if<std::string>(&value);
     if (word && std::ranges::count(def->words, *word) == 0) {
       return Invalid(name, " is ", Quoted(*word), " but must be one of ", Join(def->words, ", "));
@@ -31,7 +31,7 @@ Status CheckSignature(const Node& node) {
   if (node.attributes.size() != op.attributes.size()) return Invalid("an attribute is missing");
   if (count == 0 || op.takes == Takes::kAny) return {};
   const DType usual = op.result.value_or(node.data().type.dtype);
-  const bool exact = op.result || (node.is(OpKind::kView) && !node.is("concat"));
+  const bool exact = op.result || node.keeps_type();
   if (exact ? node.type.dtype == usual : IsFloat(node.type.dtype) == IsFloat(usual)) return {};
   return Invalid("it cannot turn ", node.data().type.dtype, " into ", node.type.dtype);
 }

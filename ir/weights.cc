@@ -48,7 +48,7 @@ StatusOr<NamedTensors> DecodeSafetensors(std::string_view bytes) try {
   for (const auto& [key, entry] : header.items()) {
     if (key == "__metadata__") continue;
     const auto type_name = entry.at("dtype").get<std::string>();
-    const auto dtype = FromName<DType>(kDTypeNames, absl::AsciiStrToLower(type_name));
+    const auto dtype = FromName(kDTypes, absl::AsciiStrToLower(type_name));
     if (!dtype) return Invalid(Quoted(key), " has the unsupported type ", Quoted(type_name));
     const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
     if (begin > end || end > data.size()) return Invalid("it is cut short in ", Quoted(key));

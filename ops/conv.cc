@@ -15,7 +15,7 @@ StatusOr<Shape> ConvShape(const Node& node, Requirements& requirements) {
   RETURN_IF_ERROR(CheckFloat(map, "map", 4));
   RETURN_IF_ERROR(CheckFloat(*node.operands[1], "filter", 4));
   const Shape& filter = node.operands[1]->type.shape;
-  const int64_t groups = node.get<int64_t>("groups");
+  const int64_t groups = node.get(attr::kGroups);
   if (groups < 1 || groups > kMaxExtent) return Invalid("it cannot have ", groups, " groups");
   const std::string name = map.is(OpKind::kInput) ? Quoted(map.name) : "the map";
   RETURN_IF_ERROR(requirements.Add(
@@ -25,13 +25,13 @@ StatusOr<Shape> ConvShape(const Node& node, Requirements& requirements) {
 }
 
 StatusOr<Shape> ConvTransposeShape(const Node& node, Requirements& requirements) {
-  RETURN_IF_ERROR(CheckList(node, "output_padding", 2, 0));
+  RETURN_IF_ERROR(CheckList(node, attr::kOutputPadding, 2, 0));
   return ConvShape(node, requirements);
 }
 
 StatusOr<Shape> DeformConvShape(const Node& node, Requirements& requirements) {
   ASSIGN_OR_RETURN(Shape shape, ConvShape(node, requirements));
-  const int64_t groups = node.get<int64_t>("offset_groups");
+  const int64_t groups = node.get(attr::kOffsetGroups);
   if (groups < 1 || groups > kMaxExtent)
     return Invalid("it cannot have ", groups, " offset groups");
   RETURN_IF_ERROR(
@@ -63,7 +63,7 @@ template <class Add>
 void SumTerms(Evaluation& e, const Add& add) {
   const Tensor &map = e.operands[0], &filter = e.operands[1];
   const int64_t filters = filter.shape[0], depth = filter.shape[1];
-  const int64_t per_group = filters / e.node.get<int64_t>("groups");
+  const int64_t per_group = filters / e.node.get(attr::kGroups);
   ParallelFor(map.shape[0] * filters, e.threads, [&](int64_t plane) {
     const int64_t n = plane / filters, k = plane % filters;
     std::vector<double> sums(e.result.strides[1]);
@@ -130,7 +130,7 @@ double Interpolate(const float* channel, const KnownAxis& y, const KnownAxis& x,
 
 void EvaluateDeformConv(Evaluation& e) {
   const auto axes = AxesOf(e);
-  const int64_t per_group = e.operands[0].shape[1] / e.node.get<int64_t>("offset_groups");
+  const int64_t per_group = e.operands[0].shape[1] / e.node.get(attr::kOffsetGroups);
   const int64_t pixels = e.result.strides[1];
   SumTerms(e, [&, y = axes[0], x = axes[1]](Term term, double* sums) {
     const int64_t tap = (term.c / per_group * y.taps + term.r) * x.taps + term.s;
@@ -147,25 +147,26 @@ void EvaluateDeformConv(Evaluation& e) {
 }
 
 std::vector<AttributeDef> WithFilter(std::vector<AttributeDef> own) {
-  own.insert(own.begin(), {{"groups", int64_t{1}}, {"tf32", false}});
+  own.insert(own.begin(), {{attr::kGroups, 1}, {attr::kTf32, false}});
   return WithWindow(std::move(own));
 }
 
 }  // namespace
 
 std::vector<OpDef> ConvOps() {
+  constexpr int kTraits = kConvolves | kMultiplies;
   return {
-      {"conv", OpKind::kAnchor, "map, filter",
+      {op::kConv, OpKind::kAnchor, "map, filter",
        "2-D. `tf32` lets fp32 operands round to 10 mantissa bits", 2, 2, WithFilter({}), ConvShape,
-       EvaluateConv},
-      {"conv_transpose", OpKind::kAnchor, "map, filter",
+       EvaluateConv, kTraits},
+      {op::kConvTranspose, OpKind::kAnchor, "map, filter",
        "2-D. The filter is KCRS as for `conv`, which is not the order that ONNX and PyTorch store",
-       2, 2, WithFilter({{"output_padding", Ints{0, 0}}}), ConvTransposeShape,
-       EvaluateConvTranspose},
-      {"deform_conv", OpKind::kAnchor, "map, filter, offsets, [mask]",
+       2, 2, WithFilter({{attr::kOutputPadding, Ints{0, 0}}}), ConvTransposeShape,
+       EvaluateConvTranspose, kTraits},
+      {op::kDeformConv, OpKind::kAnchor, "map, filter, offsets, [mask]",
        "2-D, as in torchvision. Each tap of each offset group has a row offset and then a column "
        "offset",
-       3, 4, WithFilter({{"offset_groups", int64_t{1}}}), DeformConvShape, EvaluateDeformConv},
+       3, 4, WithFilter({{attr::kOffsetGroups, 1}}), DeformConvShape, EvaluateDeformConv, kTraits},
   };
 }
 

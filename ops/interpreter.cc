@@ -23,7 +23,7 @@ StatusOr<Tensor> EvaluateNode(Evaluation& e, bool excess_precision = false) {
   ASSIGN_OR_RETURN(e.result,
                    Tensor::Allocate(held_as(type.dtype), Evaluate(type.shape, e.bindings)));
   if (e.result.size() > 0) e.node.op->evaluate(e);
-  const bool stays_wide = excess_precision && e.node.narrow() && !e.node.is("cast");
+  const bool stays_wide = excess_precision && e.node.narrow() && !e.node.is(op::kCast);
   return Convert(e.result, stays_wide ? DType::kF32 : type.dtype);
 }
 

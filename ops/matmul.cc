@@ -50,15 +50,16 @@ void EvaluateMatMul(Evaluation& e) {
 }  // namespace
 
 std::vector<OpDef> MatMulOps() {
-  return {{"matmul",
+  return {{op::kMatMul,
            OpKind::kComposite,
            "a, b",
            "Of rank 2 or more; the leading axes broadcast. It runs as a conv",
            2,
            2,
-           {{"tf32", false}},
+           {{attr::kTf32, false}},
            MatMulShape,
-           EvaluateMatMul}};
+           EvaluateMatMul,
+           kMultiplies}};
 }
 
 }  // namespace detfuse

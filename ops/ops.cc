@@ -55,12 +55,12 @@ StatusOr<Shape> BroadcastShapes(const std::vector<Shape>& shapes, Requirements& 
   return result;
 }
 
-Status CheckList(const Node& node, const std::string& name, size_t count, int64_t least) {
-  const Ints& values = node.get<Ints>(name);
+Status CheckList(const Node& node, AttributeId<Ints> list, size_t count, int64_t least) {
+  const Ints& values = node.get(list);
   const auto fits = [&](int64_t value) { return value >= least && value <= kMaxExtent; };
   if (values.size() == count && std::ranges::all_of(values, fits)) return {};
-  return Invalid(name, " is ", Bracketed(values), " but must be ", count, " numbers from ", least,
-                 " to ", kMaxExtent);
+  return Invalid(list.name, " is ", Bracketed(values), " but must be ", count, " numbers from ",
+                 least, " to ", kMaxExtent);
 }
 
 }  // namespace detfuse

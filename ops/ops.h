@@ -2,13 +2,13 @@
 #pragma once
 
 #include "ir/graph.h"
+#include "ops/handles.h"
 
 namespace detfuse {
 
 const OpTable& Ops();
 
-/// `name` must be in the table.
-inline const OpDef& Op(std::string_view name) { return Ops().find(name)->second; }
+inline const OpDef& Op(OpId id) { return Ops().find(id.name)->second; }
 
 std::vector<OpDef> PointwiseOps();
 std::vector<OpDef> ViewOps();
@@ -21,11 +21,6 @@ std::vector<OpDef> RoiOps();
 
 /// Whether a pointwise node computes in fp32 rather than in integers.
 bool ComputesInFloat(const Node& node);
-
-/// A conv of any kind. Its first two operands are its map and its filter, which is KCRS.
-inline bool IsConv(const Node& node) {
-  return node.is("conv") || node.is("conv_transpose") || node.is("deform_conv");
-}
 
 /// Whether an operand of a pointwise node is a vector along axis 1. Scalars follow the vectors.
 inline bool IsPerChannel(const Node& node, size_t operand) {
@@ -48,6 +43,6 @@ Status RequireExtents(const Shape& shape, Requirements& requirements);
 StatusOr<Shape> BroadcastShapes(const std::vector<Shape>& shapes, Requirements& requirements);
 
 /// For shape rules: a list attribute must have `count` entries from `least` to `kMaxExtent`.
-Status CheckList(const Node& node, const std::string& name, size_t count, int64_t least);
+Status CheckList(const Node& node, AttributeId<Ints> list, size_t count, int64_t least);
 
 }  // namespace detfuse

@@ -85,19 +85,18 @@ void EvaluatePointwise(Evaluation& e) {
   ComputesInFloat(e.node) ? EvaluateAs<float>(e) : EvaluateAs<int64_t>(e);
 }
 
-// `signature` is "name(operand, ...)".
-OpDef Row(std::string_view signature, const Formula& formula, std::string summary,
-          Takes takes = Takes::kFloats) {
-  const size_t open = signature.find('(');
-  const int count = std::ranges::count(signature, ',') + 1;
-  return {.name = std::string(signature.substr(0, open)),
+OpDef Row(OpId id, std::string operands, const Formula& formula, std::string summary,
+          Takes takes = Takes::kFloats, int traits = 0) {
+  const int count = std::ranges::count(operands, ',') + 1;
+  return {.name = id,
           .kind = OpKind::kPointwise,
-          .operand_names = std::string(signature.substr(open + 1, signature.size() - open - 2)),
+          .operand_names = std::move(operands),
           .summary = std::move(summary),
           .min_operands = count,
           .max_operands = count,
           .shape = PointwiseShape,
           .evaluate = EvaluatePointwise,
+          .traits = traits,
           .formula = formula,
           .takes = takes};
 }
@@ -107,8 +106,8 @@ OpDef PerChannel(OpDef op, std::vector<std::string> roles) {
   return op;
 }
 
-OpDef Test(std::string_view signature, const Formula& formula, std::string summary) {
-  OpDef op = Row(signature, formula, std::move(summary), Takes::kEither);
+OpDef Test(OpId id, const Formula& formula, std::string summary) {
+  OpDef op = Row(id, "x, y", formula, std::move(summary), Takes::kEither);
   op.result = DType::kBool;
   return op;
 }
@@ -138,57 +137,62 @@ std::vector<OpDef> PointwiseOps() {
   const auto in = Formula::Operand;
   const Formula x = in(0), y = in(1), equal(kEqual, {x, y}), less(kLess, {x, y});
   return {
-      Row("copy(x)", x, "`x` in another layout, or another type of its kind", kEither),
-      Row("cast(x)", x,
+      Row(op::kCopy, "x", x, "`x` in another layout, or another type of its kind", kEither),
+      Row(op::kCast, "x", x,
           "`x` in the stated type. A float rounds toward zero, and becomes the least i32 or i64 if "
           "it is NaN or does not fit",
-          kAny),
-      Row("add(x, y)", x + y, "`x + y`", kEither),
-      Row("sub(x, y)", x - y, "`x - y`", kEither),
-      Row("mul(x, y)", x * y, "`x * y`", kEither),
-      Row("div(x, y)", x / y, "`x / y`. Integers round toward zero, and give 0 where `y` is 0",
-          kEither),
-      Row("mod(x, y)", {kMod, {x, y}}, "The remainder, with the sign of `y`, or 0 where that is 0",
-          kIntegers),
-      Row("min(x, y)", {kMin, {x, y}}, "The smaller", kEither),
-      Row("max(x, y)", {kMax, {x, y}}, "The larger", kEither),
-      Row("neg(x)", x * -1.0f, "`-x`", kEither),
-      Row("abs(x)", Formula(kMax, {x, x * -1.0f}) + 0.0f, "The magnitude", kEither),
-      Row("exp(x)", {kExp, {x}}, "e to the power `x`"),
-      Row("log(x)", {kLog, {x}}, "The natural logarithm"),
-      Row("log2(x)", {kLog2, {x}}, "The logarithm to base 2, exact at powers of two"),
-      Row("sqrt(x)", {kSqrt, {x}}, "The square root"),
-      Row("floor(x)", {kFloor, {x}}, "Rounds down"),
-      Row("ceil(x)", Formula(kFloor, {x * -1.0f}) * -1.0f, "Rounds up"),
-      Row("round(x)", {kRound, {x}}, "Rounds to nearest, ties to even"),
-      Test("equal(x, y)", equal, "`x == y`, as a bool"),
-      Test("less(x, y)", less, "`x < y`, as a bool"),
-      Test("less_equal(x, y)", less + equal, "`x <= y`, as a bool"),
-      TypedByOperand1(Row("where(condition, x, y)", {kSelect, {in(0), in(1), in(2)}},
+          kAny, kMonotonic),
+      Row(op::kAdd, "x, y", x + y, "`x + y`", kEither, kMonotonic),
+      Row(op::kSub, "x, y", x - y, "`x - y`", kEither, kMonotonic),
+      Row(op::kMul, "x, y", x * y, "`x * y`", kEither, kMonotonic),
+      Row(op::kDiv, "x, y", x / y, "`x / y`. Integers round toward zero, and give 0 where `y` is 0",
+          kEither, kMonotonic),
+      Row(op::kMod, "x, y", {kMod, {x, y}},
+          "The remainder, with the sign of `y`, or 0 where that is 0", kIntegers),
+      Row(op::kMin, "x, y", {kMin, {x, y}}, "The smaller", kEither, kMonotonic),
+      Row(op::kMax, "x, y", {kMax, {x, y}}, "The larger", kEither, kMonotonic),
+      Row(op::kNeg, "x", x * -1.0f, "`-x`", kEither),
+      Row(op::kAbs, "x", Formula(kMax, {x, x * -1.0f}) + 0.0f, "The magnitude", kEither),
+      Row(op::kExp, "x", {kExp, {x}}, "e to the power `x`"),
+      Row(op::kLog, "x", {kLog, {x}}, "The natural logarithm", kFloats, kMonotonic),
+      Row(op::kLog2, "x", {kLog2, {x}}, "The logarithm to base 2, exact at powers of two", kFloats,
+          kMonotonic),
+      Row(op::kSqrt, "x", {kSqrt, {x}}, "The square root", kFloats, kMonotonic),
+      Row(op::kFloor, "x", {kFloor, {x}}, "Rounds down", kFloats, kMonotonic | kWhole),
+      Row(op::kCeil, "x", Formula(kFloor, {x * -1.0f}) * -1.0f, "Rounds up", kFloats,
+          kMonotonic | kWhole),
+      Row(op::kRound, "x", {kRound, {x}}, "Rounds to nearest, ties to even", kFloats,
+          kMonotonic | kWhole),
+      Test(op::kEqual, equal, "`x == y`, as a bool"),
+      Test(op::kLess, less, "`x < y`, as a bool"),
+      Test(op::kLessEqual, less + equal, "`x <= y`, as a bool"),
+      TypedByOperand1(Row(op::kWhere, "condition, x, y", {kSelect, {in(0), in(1), in(2)}},
                           "`x` where the bool `condition` holds, else `y`", kEither),
                       PointwiseShape),
       PerChannel(
-          Row("bias_add(x, bias)", x + y, "Adds a vector along axis 1. Its length must match"),
+          Row(op::kBiasAdd, "x, bias", x + y, "Adds a vector along axis 1. Its length must match"),
           {"bias"}),
-      PerChannel(Row("batch_norm(x, scale, bias, mean, variance, epsilon)",
+      PerChannel(Row(op::kBatchNorm, "x, scale, bias, mean, variance, epsilon",
                      (x - in(3)) * (in(1) / Formula(kSqrt, {in(4) + in(5)})) + in(2),
                      "The four vectors run along axis 1"),
                  {"scale", "bias", "mean", "variance"}),
-      Row("relu(x)", {kMax, {x, 0.0f}}, "`max(x, 0)`"),
-      Row("prelu(x, slope)", {kSelect, {{kLess, {x, 0.0f}}, x * y, x}},
+      Row(op::kRelu, "x", {kMax, {x, 0.0f}}, "`max(x, 0)`", kFloats, kMonotonic),
+      Row(op::kPrelu, "x, slope", {kSelect, {{kLess, {x, 0.0f}}, x * y, x}},
           "`x * slope` where `x` is negative"),
-      Row("clip(x, low, high)", Clamp(x, in(1), in(2)), "`min(max(x, low), high)`", kEither),
-      Row("sigmoid(x)", {kSigmoid, {x}}, "`1 / (1 + exp(-x))`"),
-      Row("tanh(x)", {kTanh, {x}}, "The hyperbolic tangent"),
-      Row("hard_sigmoid(x, alpha, beta)", Clamp(x * in(1) + in(2), 0, 1),
+      Row(op::kClip, "x, low, high", Clamp(x, in(1), in(2)), "`min(max(x, low), high)`", kEither,
+          kMonotonic),
+      Row(op::kSigmoid, "x", {kSigmoid, {x}}, "`1 / (1 + exp(-x))`"),
+      Row(op::kTanh, "x", {kTanh, {x}}, "The hyperbolic tangent"),
+      Row(op::kHardSigmoid, "x, alpha, beta", Clamp(x * in(1) + in(2), 0, 1),
           "`clip(x * alpha + beta, 0, 1)`"),
-      Row("hard_swish(x)", x * Clamp(x * (1.0f / 6) + 0.5f, 0, 1), "`x * clip(x / 6 + 0.5, 0, 1)`"),
-      TypedByOperand1(Row("quantize(x, scale, zero, low, high)",
+      Row(op::kHardSwish, "x", x * Clamp(x * (1.0f / 6) + 0.5f, 0, 1),
+          "`x * clip(x / 6 + 0.5, 0, 1)`"),
+      TypedByOperand1(Row(op::kQuantize, "x, scale, zero, low, high",
                           Clamp(Formula(kRound, {x / y}) + in(2), in(3), in(4)),
                           "`clip(round(x / scale) + zero, low, high)`, in the stated type", kAny),
                       QuantiserShape),
       TypedByOperand1(
-          Row("dequantize(x, scale, zero)", (x - in(2)) * y, "`(x - zero) * scale`", kAny),
+          Row(op::kDequantize, "x, scale, zero", (x - in(2)) * y, "`(x - zero) * scale`", kAny),
           QuantiserShape),
   };
 }

@@ -9,7 +9,7 @@ namespace {
 
 StatusOr<Shape> PoolShape(const Node& node, Requirements& requirements) {
   RETURN_IF_ERROR(CheckFloat(*node.operands[0], "map", 4));
-  RETURN_IF_ERROR(CheckList(node, "kernel", 2, 1));
+  RETURN_IF_ERROR(CheckList(node, attr::kKernel, 2, 1));
   return WindowShape(node, node.operands[0]->type.shape[1], requirements);
 }
 
@@ -17,7 +17,7 @@ void EvaluatePool(Evaluation& e) {
   const auto axes = AxesOf(e);
   const KnownAxis &y = axes[0], &x = axes[1];
   const Tensor& map = e.operands[0];
-  const bool averages = e.node.is("avg_pool"), padded = averages && e.node.get<bool>("count_pads");
+  const bool averages = e.node.is(op::kAvgPool), padded = averages && e.node.get(attr::kCountPads);
   const auto counted = [&](const KnownAxis& axis, int64_t output) -> double {
     return padded ? axis.TapsBefore(output, axis.in + axis.far_pad)
                   : axis.TapsBefore(output, axis.in) - axis.TapsBefore(output, 0);
@@ -42,11 +42,12 @@ void EvaluatePool(Evaluation& e) {
 
 std::vector<OpDef> PoolOps() {
   return {
-      {"max_pool", OpKind::kAnchor, "map", "2-D. Padding takes no part", 1, 1,
-       WithWindow({{"kernel", Ints{}}, {"ceil", false}}), PoolShape, EvaluatePool},
-      {"avg_pool", OpKind::kAnchor, "map", "2-D. Padding adds to the divisor if `count_pads`", 1, 1,
-       WithWindow({{"kernel", Ints{}}, {"ceil", false}, {"count_pads", false}}), PoolShape,
-       EvaluatePool},
+      {op::kMaxPool, OpKind::kAnchor, "map", "2-D. Padding takes no part", 1, 1,
+       WithWindow({{attr::kKernel, Ints{}}, {attr::kCeil, false}}), PoolShape, EvaluatePool,
+       kPools},
+      {op::kAvgPool, OpKind::kAnchor, "map", "2-D. Padding adds to the divisor if `count_pads`", 1,
+       1, WithWindow({{attr::kKernel, Ints{}}, {attr::kCeil, false}, {attr::kCountPads, false}}),
+       PoolShape, EvaluatePool, kPools},
   };
 }
 

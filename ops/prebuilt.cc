@@ -72,7 +72,7 @@ std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOpe
           arguments.end(),
           {count, type.shape[0], shape[1], type.shape[2], type.shape[3], settings.bins_y,
            settings.bins_x, bits(settings.scale), settings.ratio, settings.aligned,
-           static_cast<int>(settings.mode), node.get<bool>("position_sensitive"), bits(least_area),
+           static_cast<int>(settings.mode), node.get(attr::kPositionSensitive), bits(least_area),
            bits(area_limit), DropsNegativeAreas(node), Dim::Symbol(symbols::kInvalidBoxes)});
     }
   }

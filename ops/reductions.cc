@@ -13,9 +13,9 @@ StatusOr<Shape> AlongAxesShape(const Node& node, Requirements&) {
   const Type& type = node.data().type;
   RETURN_IF_ERROR(CheckFloat(node.data(), "operand", std::max(type.rank(), 1)));
   Shape shape = type.shape;
-  for (const int64_t axis : node.get<Ints>("axes")) {
+  for (const int64_t axis : node.get(attr::kAxes)) {
     RETURN_IF_ERROR(CheckAxis(type, axis));
-    if (node.is("reduce")) shape[axis] = 1;
+    if (node.is(op::kReduce)) shape[axis] = 1;
   }
   return shape;
 }
@@ -23,7 +23,7 @@ StatusOr<Shape> AlongAxesShape(const Node& node, Requirements&) {
 StatusOr<Shape> GroupNormShape(const Node& node, Requirements& requirements) {
   const Type& type = node.data().type;
   RETURN_IF_ERROR(CheckFloat(node.data(), "operand", std::max(type.rank(), 2)));
-  const int64_t groups = node.get<int64_t>("groups");
+  const int64_t groups = node.get(attr::kGroups);
   if (groups < 0 || groups > kMaxExtent) return Invalid("it cannot have ", groups, " groups");
   RETURN_IF_ERROR(
       requirements.Add({"the channel count", type.shape[1], Condition::Relation::kMultipleOf,
@@ -45,27 +45,27 @@ double Extreme(const std::vector<double>& row, double sign) {
 // Replaces a row by its results.
 void Compute(const Node& node, std::vector<double>& row) {
   const auto count = static_cast<double>(row.size());
-  if (node.is("reduce")) {
-    const std::string& mode = node.get<std::string>("mode");
-    row = {mode == "sum"    ? Sum(row)
-           : mode == "mean" ? Sum(row) / count
-                            : Extreme(row, mode == "max" ? 1 : -1)};
+  if (node.is(op::kReduce)) {
+    const ReduceMode mode = node.get(attr::kReduceMode);
+    row = {mode == ReduceMode::kSum    ? Sum(row)
+           : mode == ReduceMode::kMean ? Sum(row) / count
+                                       : Extreme(row, mode == ReduceMode::kMax ? 1 : -1)};
     return;
   }
-  const bool softmax = node.is("softmax");
+  const bool softmax = node.is(op::kSoftmax);
   const double centre = softmax ? Extreme(row, 1) : Sum(row) / count;
   for (double& x : row) x = softmax ? std::exp(x - centre) : x - centre;
   const double divisor =
       softmax ? Sum(row)
               : std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / count +
-                          node.get<float>("epsilon"));
+                          node.get(attr::kEpsilon));
   for (double& x : row) x /= divisor;
 }
 
 void EvaluateRows(Evaluation& e) {
   const Tensor& from = e.operands[0];
   const Ints extents = Evaluate(RowExtents(e.node), e.bindings);
-  const Ints written = e.node.is("reduce") ? Ints(from.rank(), 1) : extents;
+  const Ints written = e.node.is(op::kReduce) ? Ints(from.rank(), 1) : extents;
   Ints rows = e.result.shape;
   for (int axis = 0; axis < from.rank(); ++axis) rows[axis] /= written[axis];
   std::vector<double> row;
@@ -85,48 +85,51 @@ void EvaluateRows(Evaluation& e) {
 
 Shape RowExtents(const Node& node) {
   const Shape& shape = node.data().type.shape;
-  if (node.is("group_norm")) {
-    const int64_t groups = node.get<int64_t>("groups");
+  if (node.is(op::kGroupNorm)) {
+    const int64_t groups = node.get(attr::kGroups);
     Shape extents = shape;
     extents[0] = 1;
     extents[1] = groups == 0 ? 1 : shape[1] / groups;
     return extents;
   }
   Shape extents(shape.size(), 1);
-  for (const int64_t axis : node.get<Ints>("axes")) extents[axis] = shape[axis];
+  for (const int64_t axis : node.get(attr::kAxes)) extents[axis] = shape[axis];
   return extents;
 }
 
 std::vector<OpDef> ReductionOps() {
   return {
-      {"reduce",
+      {op::kReduce,
        OpKind::kAnchor,
        "x",
        "Over `axes`, which keep an extent of 1",
        1,
        1,
-       {{"axes", Ints{}}, {"mode", "mean", {"mean", "sum", "max", "min"}}},
+       {{attr::kAxes, Ints{}}, {attr::kReduceMode, ReduceMode::kMean}},
        AlongAxesShape,
-       EvaluateRows},
-      {"softmax",
+       EvaluateRows,
+       kReduces},
+      {op::kSoftmax,
        OpKind::kAnchor,
        "x",
        "Over all of `axes` together",
        1,
        1,
-       {{"axes", Ints{}}},
+       {{attr::kAxes, Ints{}}},
        AlongAxesShape,
-       EvaluateRows},
-      {"group_norm",
+       EvaluateRows,
+       kReduces},
+      {op::kGroupNorm,
        OpKind::kAnchor,
        "x",
        "Gives each group of channels of each image mean 0 and variance 1. With 0 `groups`, each "
        "channel is one: instance norm",
        1,
        1,
-       {{"groups", int64_t{0}}, {"epsilon", 1e-5f}},
+       {{attr::kGroups, 0}, {attr::kEpsilon, 1e-5f}},
        GroupNormShape,
-       EvaluateRows},
+       EvaluateRows,
+       kReduces},
   };
 }
 

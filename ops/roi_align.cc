@@ -14,19 +14,18 @@ namespace {
 using enum Condition::Relation;
 
 constexpr int kMaxRatio = 256;
-constexpr std::string_view kModeNames[] = {"avg", "max_sample", "max_corner"};
 
 Status CheckLevels(const Node& node) {
   const int levels = CountLevels(node), rest = std::ssize(node.operands) - kRoiMap - levels;
   if (rest < 0 || rest % 2 != 0) return Invalid("it needs one of `scales` for each map");
-  const Numbers &scales = node.get<Numbers>("scales"), &areas = node.get<Numbers>("areas");
+  const Numbers &scales = node.get(attr::kScales), &areas = node.get(attr::kAreas);
   const auto finite = [](float scale) { return std::isfinite(scale); };
-  if (!finite(node.get<float>("scale")) || !std::ranges::all_of(scales, finite))
+  if (!finite(node.get(attr::kScale)) || !std::ranges::all_of(scales, finite))
     return Invalid("the scale is not finite");
-  if (!scales.empty() && node.get<float>("scale") != 1)
+  if (!scales.empty() && node.get(attr::kScale) != 1)
     return Invalid("it has both scale and scales");
-  const std::string& rule = node.get<std::string>("levels");
-  if (rule == "areas") {
+  const LevelRule rule = node.get(attr::kLevels);
+  if (rule == LevelRule::kAreas) {
     if (std::ssize(areas) == levels - 1 && std::ranges::is_sorted(areas) &&
         std::ranges::all_of(areas, [](float area) { return area >= 0; })) {
       return {};
@@ -35,19 +34,20 @@ Status CheckLevels(const Node& node) {
         "it needs a rule in `levels`, or in `areas` the least area for each map after the first, "
         "in rising order");
   }
-  if (!areas.empty()) return Invalid("it has both areas and the rule of ", rule);
-  if (!(node.get<float>("canonical_size") > 0 && node.get<float>("finest_size") > 0))
+  if (!areas.empty())
+    return Invalid("it has both areas and the rule of ", NameIn(kLevelRules, rule));
+  if (!(node.get(attr::kCanonicalSize) > 0 && node.get(attr::kFinestSize) > 0))
     return Invalid("its sizes must be positive");
-  if (rule == "mmdet") return {};
-  RETURN_IF_ERROR(CheckList(node, "level_range", 2, 0));
-  const Ints& range = node.get<Ints>("level_range");
+  if (rule == LevelRule::kMmdet) return {};
+  RETURN_IF_ERROR(CheckList(node, attr::kLevelRange, 2, 0));
+  const Ints& range = node.get(attr::kLevelRange);
   if (range[0] <= range[1] && range[1] - range[0] < levels) return {};
   return Invalid("level_range ", Bracketed(range), " does not fit ", levels, " maps");
 }
 
 StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
-  RETURN_IF_ERROR(CheckList(node, "size", 2, 1));
-  if (const int64_t ratio = node.get<int64_t>("ratio"); ratio < 0 || ratio > kMaxRatio) {
+  RETURN_IF_ERROR(CheckList(node, attr::kSize, 2, 1));
+  if (const int64_t ratio = node.get(attr::kRatio); ratio < 0 || ratio > kMaxRatio) {
     return Invalid("the sampling ratio is ", ratio, " but must be from 0 to ", kMaxRatio);
   }
   RETURN_IF_ERROR(CheckLevels(node));
@@ -71,8 +71,8 @@ StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
                                       batch.shape[0], kEquals, boxes.shape[0]}));
     count = count + boxes.shape[0];
   }
-  const Ints& size = node.get<Ints>("size");
-  const int64_t spread = node.get<bool>("position_sensitive") ? size[0] * size[1] : 1;
+  const Ints& size = node.get(attr::kSize);
+  const int64_t spread = node.get(attr::kPositionSensitive) ? size[0] * size[1] : 1;
   RETURN_IF_ERROR(
       requirements.Add({"the channel count, one for each bin,", first[1], kMultipleOf, spread}));
   return Shape{count, first[1] / spread, size[0], size[1]};
@@ -94,7 +94,7 @@ bool PoolBox(const Evaluation& e, const std::vector<RoiLevel>& levels, int list,
   if (roi::HasNegativeArea(box) && DropsNegativeAreas(e.node)) return true;
   const roi::Axis y(box[1], box[3], settings.bins_y, map.shape[2], settings);
   const roi::Axis x(box[0], box[2], settings.bins_x, map.shape[3], settings);
-  const bool spreads = e.node.get<bool>("position_sensitive");
+  const bool spreads = e.node.get(attr::kPositionSensitive);
   int64_t element = 0;
   ForEachIndex({e.result.shape[1], settings.bins_y, settings.bins_x}, [&](const Ints& i) {
     const float* channel =
@@ -123,26 +123,27 @@ void EvaluateRoiAlign(Evaluation& e) {
 // Each step rounds to fp32, as in the rule's own framework.
 float PositionByRule(const Node& node, float area) {
   const auto log2 = [](float x) { return static_cast<float>(std::log2(static_cast<double>(x))); };
-  const std::string& rule = node.get<std::string>("levels");
+  const LevelRule rule = node.get(attr::kLevels);
   const float side = std::sqrt(area);
-  if (rule == "mmdet") return std::floor(log2(side / node.get<float>("finest_size") + 1e-6f));
-  const float ratio = side / node.get<float>("canonical_size"),
-              canonical = node.get<int64_t>("canonical_level");
-  const float level =
-      rule == "torchvision" ? canonical + log2(ratio) + 1e-6f : canonical + log2(ratio + 1e-8f);
-  const Ints& range = node.get<Ints>("level_range");
+  if (rule == LevelRule::kMmdet)
+    return std::floor(log2(side / node.get(attr::kFinestSize) + 1e-6f));
+  const float ratio = side / node.get(attr::kCanonicalSize),
+              canonical = node.get(attr::kCanonicalLevel);
+  const float level = rule == LevelRule::kTorchvision ? canonical + log2(ratio) + 1e-6f
+                                                      : canonical + log2(ratio + 1e-8f);
+  const Ints& range = node.get(attr::kLevelRange);
   return std::min<float>(std::floor(level), range[1]) - range[0];
 }
 
 }  // namespace
 
-int CountLevels(const Node& node) { return std::max<int>(node.get<Numbers>("scales").size(), 1); }
+int CountLevels(const Node& node) { return std::max<int>(node.get(attr::kScales).size(), 1); }
 
 bool DropsNegativeAreas(const Node& node) {
   // With one map, a framework's own rule is never asked.
-  const size_t least_maps = node.get<std::string>("levels") == "areas" ? 1 : 2;
-  return node.get<Numbers>("scales").size() >= least_maps &&
-         node.get<std::string>("negative_area") == "zeros";
+  const size_t least_maps = node.get(attr::kLevels) == LevelRule::kAreas ? 1 : 2;
+  return node.get(attr::kScales).size() >= least_maps &&
+         node.get(attr::kNegativeArea) == NegativeArea::kZeros;
 }
 
 float LeastArea(const std::function<bool(float)>& reaches) {
@@ -159,16 +160,16 @@ float LeastArea(const std::function<bool(float)>& reaches) {
 }
 
 std::vector<RoiLevel> LevelsOf(const Node& node) {
-  const Ints& size = node.get<Ints>("size");
-  const Numbers &scales = node.get<Numbers>("scales"), &areas = node.get<Numbers>("areas");
+  const Ints& size = node.get(attr::kSize);
+  const Numbers &scales = node.get(attr::kScales), &areas = node.get(attr::kAreas);
   std::vector<RoiLevel> levels;
   for (int i = 0; i < CountLevels(node); ++i) {
     const roi::Settings settings{static_cast<int>(size[0]),
                                  static_cast<int>(size[1]),
-                                 scales.empty() ? node.get<float>("scale") : scales[i],
-                                 static_cast<int>(node.get<int64_t>("ratio")),
-                                 node.get<bool>("aligned"),
-                                 *FromName<roi::Mode>(kModeNames, node.get<std::string>("mode"))};
+                                 scales.empty() ? node.get(attr::kScale) : scales[i],
+                                 static_cast<int>(node.get(attr::kRatio)),
+                                 node.get(attr::kAligned),
+                                 node.get(attr::kRoiMode)};
     const auto reaches = [&](float area) { return PositionByRule(node, area) >= i; };
     const float least = i == 0 ? 0 : areas.empty() ? LeastArea(reaches) : areas[i - 1];
     if (i > 0) levels.back().area_limit = least;
@@ -188,24 +189,23 @@ std::vector<BoxList> BoxListsOf(const Node& node) {
 }
 
 std::vector<OpDef> RoiOps() {
-  const std::vector<AttributeDef> attributes = {
-      {"size", Ints{}},
-      {"scale", 1.0f},
-      {"ratio", int64_t{0}},
-      {"aligned", false},
-      {"mode", "avg", {std::begin(kModeNames), std::end(kModeNames)}},
-      {"position_sensitive", false},
-      {"scales", Numbers{}},
-      {"levels", "areas", {"areas", "torchvision", "detectron2", "mmdet"}},
-      {"areas", Numbers{}},
-      {"level_range", Ints{}},
-      {"canonical_size", 224.0f},
-      {"canonical_level", int64_t{4}},
-      {"finest_size", 56.0f},
-      {"negative_area", "zeros", {"zeros", "first_map"}}};
-  return {{"roi_align", OpKind::kAnchor, "boxes, batch, map, ..., [boxes, batch], ...",
+  const std::vector<AttributeDef> attributes = {{attr::kSize, Ints{}},
+                                                {attr::kScale, 1.0f},
+                                                {attr::kRatio, 0},
+                                                {attr::kAligned, false},
+                                                {attr::kRoiMode, roi::Mode::kAverage},
+                                                {attr::kPositionSensitive, false},
+                                                {attr::kScales, Numbers{}},
+                                                {attr::kLevels, LevelRule::kAreas},
+                                                {attr::kAreas, Numbers{}},
+                                                {attr::kLevelRange, Ints{}},
+                                                {attr::kCanonicalSize, 224.0f},
+                                                {attr::kCanonicalLevel, 4},
+                                                {attr::kFinestSize, 56.0f},
+                                                {attr::kNegativeArea, NegativeArea::kZeros}};
+  return {{op::kRoiAlign, OpKind::kAnchor, "boxes, batch, map, ..., [boxes, batch], ...",
            Cat("[RoIAlign](roi.md) on one map or a pyramid. `ratio` is at most ", kMaxRatio), 3,
-           kAnyCount, attributes, RoiAlignShape, EvaluateRoiAlign, kRoiMap}};
+           kAnyCount, attributes, RoiAlignShape, EvaluateRoiAlign, 0, kRoiMap, CountLevels}};
 }
 
 }  // namespace detfuse

@@ -4,8 +4,7 @@
 
 #include <functional>
 
-#include "ir/graph.h"
-#include "ops/device/roi_sampling.cuh"
+#include "ops/ops.h"
 
 namespace detfuse {
 

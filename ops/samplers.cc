@@ -14,24 +14,6 @@ using sampling::Coordinates;
 using sampling::Rule;
 
 constexpr int kMaxBlendedAxes = 3;
-// By `Rule`, from `kConstant` and from `kFloor`, and by `Coordinates`.
-constexpr std::string_view kPadModes[] = {"constant", "edge", "reflect", "wrap"};
-constexpr std::string_view kResizeModes[] = {"floor", "ceil", "round_prefer_floor",
-                                             "round_prefer_ceil", "linear"};
-constexpr std::string_view kCoordinates[] = {
-    "asymmetric",           "half_pixel",           "pytorch_half_pixel", "align_corners",
-    "half_pixel_symmetric", "tf_half_pixel_for_nn", "pytorch_asymmetric"};
-
-template <size_t N>
-AttributeDef OneOf(std::string name, const std::string_view (&words)[N]) {
-  return {std::move(name), std::string(words[0]), {std::begin(words), std::end(words)}};
-}
-
-template <size_t N>
-Rule RuleOf(const Node& node, const std::string_view (&modes)[N], Rule first) {
-  return static_cast<Rule>(static_cast<int>(first) +
-                           *FromName<int>(modes, node.get<std::string>("mode")));
-}
 
 // A float is a fraction. Past these bounds no extent could tell one scale from another.
 std::pair<Dim, Dim> AsFraction(float scale) {
@@ -99,8 +81,8 @@ Status CheckLength(const Node& node, std::string_view name, size_t length) {
 }
 
 StatusOr<Shape> ResizeShape(const Node& node, Requirements& requirements) {
-  RETURN_IF_ERROR(CheckLength(node, "shape", node.get<Shape>("shape").size()));
-  const Numbers& scales = node.get<Numbers>("scales");
+  RETURN_IF_ERROR(CheckLength(node, "shape", node.get(attr::kShape).size()));
+  const Numbers& scales = node.get(attr::kScales);
   if (!scales.empty()) RETURN_IF_ERROR(CheckLength(node, "scales", scales.size()));
   if (!std::ranges::all_of(scales, [](float scale) { return scale > 0 && std::isfinite(scale); })) {
     return Invalid("scales ", Bracketed(scales), " must be positive and finite");
@@ -109,16 +91,16 @@ StatusOr<Shape> ResizeShape(const Node& node, Requirements& requirements) {
 }
 
 StatusOr<Shape> PadShape(const Node& node, Requirements& requirements) {
-  RETURN_IF_ERROR(CheckLength(node, "before", node.get<Shape>("before").size()));
-  RETURN_IF_ERROR(CheckLength(node, "after", node.get<Shape>("after").size()));
+  RETURN_IF_ERROR(CheckLength(node, "before", node.get(attr::kBefore).size()));
+  RETURN_IF_ERROR(CheckLength(node, "after", node.get(attr::kAfter).size()));
   return SampledShape(node, requirements);
 }
 
 StatusOr<Shape> TakeChannelsShape(const Node& node, Requirements& requirements) {
   RETURN_IF_ERROR(CheckFloat(node.data(), "map", 4));
-  RETURN_IF_ERROR(CheckList(node, "range", 2, 0));
+  RETURN_IF_ERROR(CheckList(node, attr::kRange, 2, 0));
   RETURN_IF_ERROR(requirements.Add(
-      {"the channel count", node.data().type.shape[1], kAtLeast, node.get<Ints>("range")[1]}));
+      {"the channel count", node.data().type.shape[1], kAtLeast, node.get(attr::kRange)[1]}));
   return SampledShape(node, requirements);
 }
 
@@ -163,7 +145,7 @@ void EvaluateSampler(Evaluation& e) {
 }
 
 StatusOr<Shape> ExtentsShape(const Node& node, Requirements& requirements) {
-  const Shape &values = node.get<Shape>("values"), &shape = node.get<Shape>("shape");
+  const Shape &values = node.get(attr::kValues), &shape = node.get(attr::kShape);
   RETURN_IF_ERROR(RequireExtents(shape, requirements));
   if (values.size() == 1 || (!values.empty() && values.size() <= kMaxListedExtents &&
                              IsConstant(shape) && Product(shape) == std::ssize(values))) {
@@ -173,7 +155,7 @@ StatusOr<Shape> ExtentsShape(const Node& node, Requirements& requirements) {
 }
 
 void EvaluateExtents(Evaluation& e) {
-  const Ints values = Evaluate(e.node.get<Shape>("values"), e.bindings);
+  const Ints values = Evaluate(e.node.get(attr::kValues), e.bindings);
   Tensor table = Tensor::Integers(values, e.result.shape);
   if (values.size() == 1) table.strides = Ints(table.rank());
   CopyElements(table, e.result);
@@ -186,21 +168,21 @@ std::vector<SampledAxis> SampledAxes(const Node& node) {
   for (const Dim& in : node.data().type.shape) {
     const size_t i = axes.size();
     SampledAxis& axis = axes.emplace_back(SampledAxis{Rule::kKeep, in, in, 0});
-    if (node.is("resize")) {
-      const Numbers& scales = node.get<Numbers>("scales");
-      axis.out = node.get<Shape>("shape")[i];
+    if (node.is(op::kResize)) {
+      const Numbers& scales = node.get(attr::kScales);
+      axis.out = node.get(attr::kShape)[i];
       axis.scale = scales.empty() ? 0 : scales[i];
-      axis.coordinates = *FromName<Coordinates>(kCoordinates, node.get<std::string>("coordinates"));
+      axis.coordinates = node.get(attr::kCoordinates);
       if (axis.out != in || (axis.scale != 0 && axis.scale != 1))
-        axis.rule = RuleOf(node, kResizeModes, Rule::kFloor);
-      if (node.get<bool>("exact") && axis.rule != Rule::kKeep && axis.rule != Rule::kLinear)
+        axis.rule = node.get(attr::kResizeMode);
+      if (node.get(attr::kExact) && axis.rule != Rule::kKeep && axis.rule != Rule::kLinear)
         MakeExact(axis);
-    } else if (node.is("pad")) {
-      axis.before = node.get<Shape>("before")[i];
-      axis.out = axis.before + in + node.get<Shape>("after")[i];
-      if (axis.out != in || axis.before != 0) axis.rule = RuleOf(node, kPadModes, Rule::kConstant);
+    } else if (node.is(op::kPad)) {
+      axis.before = node.get(attr::kBefore)[i];
+      axis.out = axis.before + in + node.get(attr::kAfter)[i];
+      if (axis.out != in || axis.before != 0) axis.rule = node.get(attr::kPadMode);
     } else if (i == 1) {
-      const Ints& range = node.get<Ints>("range");
+      const Ints& range = node.get(attr::kRange);
       axis = {Rule::kConstant, in, range[1] - range[0], -range[0]};
     }
   }
@@ -210,7 +192,7 @@ std::vector<SampledAxis> SampledAxes(const Node& node) {
 std::vector<OpDef> SamplerOps() {
   constexpr OpKind kSampler = OpKind::kSampler;
   return {
-      {"resize",
+      {op::kResize,
        kSampler,
        "x",
        Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
@@ -219,37 +201,40 @@ std::vector<OpDef> SamplerOps() {
            "They are computed in fp32, unless a nearest one is `exact`"),
        1,
        1,
-       {{"shape", Shape{}},
-        {"scales", Numbers{}},
-        OneOf("mode", kResizeModes),
-        OneOf("coordinates", kCoordinates),
-        {"exact", false}},
+       {{attr::kShape, Shape{}},
+        {attr::kScales, Numbers{}},
+        {attr::kResizeMode, Rule::kFloor},
+        {attr::kCoordinates, Coordinates::kAsymmetric},
+        {attr::kExact, false}},
        ResizeShape,
        EvaluateSampler},
-      {"pad",
+      {op::kPad,
        kSampler,
        "x",
        "Adds elements before and after each axis. A negative amount removes them",
        1,
        1,
-       {{"before", Shape{}}, {"after", Shape{}}, OneOf("mode", kPadModes), {"value", 0.0f}},
+       {{attr::kBefore, Shape{}},
+        {attr::kAfter, Shape{}},
+        {attr::kPadMode, Rule::kConstant},
+        {attr::kValue, 0.0f}},
        PadShape,
        EvaluateSampler},
-      {"take_channels",
+      {op::kTakeChannels,
        kSampler,
        "map",
        "The channels from `range[0]` up to `range[1]`. In its conv's group it starts a branch",
        1,
        1,
-       {{"range", Ints{}}},
+       {{attr::kRange, Ints{}}},
        TakeChannelsShape,
        EvaluateSampler},
-      {.name = "extents",
+      {.name = op::kExtents,
        .kind = kSampler,
        .summary =
            Cat("Expressions of the symbols, as a tensor: one for all its elements, or up to ",
                kMaxListedExtents),
-       .attributes = {{"values", Shape{}}, {"shape", Shape{}}},
+       .attributes = {{attr::kValues, Shape{}}, {attr::kShape, Shape{}}},
        .shape = ExtentsShape,
        .evaluate = EvaluateExtents,
        .result = DType::kI64},

@@ -1,8 +1,7 @@
 // Resize, pad and crop, each described as one rule for each axis.
 #pragma once
 
-#include "ir/graph.h"
-#include "ops/device/axis_sampling.cuh"
+#include "ops/ops.h"
 
 namespace detfuse {
 
@@ -22,6 +21,6 @@ struct SampledAxis {
 std::vector<SampledAxis> SampledAxes(const Node& node);
 
 /// What lies outside the operand.
-inline float FillOf(const Node& node) { return node.is("pad") ? node.get<float>("value") : 0; }
+inline float FillOf(const Node& node) { return node.is(op::kPad) ? node.get(attr::kValue) : 0; }
 
 }  // namespace detfuse

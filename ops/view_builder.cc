@@ -28,7 +28,7 @@ std::vector<std::pair<Dim, Dim>> Cuts(const Shape& shape, const std::vector<int>
   return cuts;
 }
 
-StatusOr<Node*> AddFolded(Builder& builder, std::string_view op, std::vector<Node*> operands,
+StatusOr<Node*> AddFolded(Builder& builder, OpId op, std::vector<Node*> operands,
                           Attributes attributes) {
   ASSIGN_OR_RETURN(Node * node, builder.Add(Op(op), std::move(operands), std::move(attributes)));
   ASSIGN_OR_RETURN(Node * folded, FoldView(builder, *node));
@@ -41,10 +41,10 @@ bool IsSmallConcat(const Node& node) {
   for (size_t i = 0; i < pending.size() && pending.size() <= kMaxPieces; ++i) {
     const Node& piece = *pending[i];
     if (piece.type.dtype != node.type.dtype) return false;
-    if (piece.is("concat") || piece.is("reshape"))
+    if (piece.is(op::kConcat, op::kReshape))
       pending.insert(pending.end(), piece.operands.begin(), piece.operands.end());
   }
-  return node.is("concat") && pending.size() <= kMaxPieces;
+  return node.is(op::kConcat) && pending.size() <= kMaxPieces;
 }
 
 struct Range {
@@ -53,10 +53,10 @@ struct Range {
   int64_t step;
 
   explicit Range(const Node& slice)
-      : axis(slice.get<int64_t>("axis")),
-        start(slice.get<Dim>("start")),
-        count(slice.get<Dim>("count")),
-        step(slice.get<int64_t>("step")) {}
+      : axis(slice.get(attr::kAxis)),
+        start(slice.get(attr::kStart)),
+        count(slice.get(attr::kCount)),
+        step(slice.get(attr::kStep)) {}
   StatusOr<Node*> Of(Builder& builder, Node* x) const {
     return Slice(builder, x, axis, start, count, step);
   }
@@ -64,7 +64,7 @@ struct Range {
 
 // A concat that is cut up again need never be built.
 StatusOr<Node*> SliceConcat(Builder& builder, Range range, const Node& concat) {
-  const int64_t along = concat.get<int64_t>("axis");
+  const int64_t along = concat.get(attr::kAxis);
   std::vector<Node*> pieces;
   if (range.axis != along) {
     if (concat.type.rank() > 2) return nullptr;  // Only for lists of boxes: maps would be copied.
@@ -94,8 +94,8 @@ StatusOr<Node*> FoldSlice(Builder& builder, const Node& node) {
   Node& x = *node.operands[0];
   Range range(node);
   if (range.start == 0 && range.count == x.type.shape[range.axis] && range.step == 1) return &x;
-  if (x.is("slice") && x.get<int64_t>("axis") == range.axis &&
-      IsConstant({range.start, range.count, x.get<Dim>("count")})) {
+  if (x.is(op::kSlice) && x.get(attr::kAxis) == range.axis &&
+      IsConstant({range.start, range.count, x.get(attr::kCount)})) {
     const Range first(x);
     const int64_t step = range.count == 1 ? 1 : SaturatingMul(first.step, range.step);
     if (std::abs(step) > kMaxExtent) return nullptr;
@@ -103,7 +103,7 @@ StatusOr<Node*> FoldSlice(Builder& builder, const Node& node) {
                  range.count, step);
   }
   if (IsSmallConcat(x)) return SliceConcat(builder, range, x);
-  if (!x.is("reshape") || !IsSmallConcat(*x.operands[0])) return nullptr;
+  if (!x.is(op::kReshape) || !IsSmallConcat(*x.operands[0])) return nullptr;
   for (const auto& [from, to] : MatchAxes(x.operands[0]->type.shape, x.type.shape)) {
     if (from.size() != 1 || to.size() != 1 || to[0] != range.axis) continue;
     range.axis = from[0];
@@ -118,10 +118,10 @@ StatusOr<Node*> FoldConcat(Builder& builder, const Node& node) {
   if (first.type.dtype != node.type.dtype) return nullptr;
   if (node.operands.size() == 1) return &first;
   // Neighbouring slices of one value are one slice.
-  const int64_t axis = node.get<int64_t>("axis");
+  const int64_t axis = node.get(attr::kAxis);
   Dim count = 0;
   for (const Node* piece : node.operands) {
-    if (!piece->is("slice") || piece->operands[0] != first.operands[0]) return nullptr;
+    if (!piece->is(op::kSlice) || piece->operands[0] != first.operands[0]) return nullptr;
     const Range range(*piece);
     if (range.axis != axis || range.step != 1 || range.start != Range(first).start + count)
       return nullptr;
@@ -132,9 +132,9 @@ StatusOr<Node*> FoldConcat(Builder& builder, const Node& node) {
 
 StatusOr<Node*> FoldTranspose(Builder& builder, const Node& node) {
   Node& x = *node.operands[0];
-  Ints perm = node.get<Ints>("perm");
-  if (x.is("transpose")) {
-    for (int64_t& axis : perm) axis = x.get<Ints>("perm")[axis];
+  Ints perm = node.get(attr::kPerm);
+  if (x.is(op::kTranspose)) {
+    for (int64_t& axis : perm) axis = x.get(attr::kPerm)[axis];
     return Transpose(builder, x.operands[0], perm);
   }
   std::erase_if(perm, [&](int64_t axis) { return x.type.shape[axis] == 1; });
@@ -169,7 +169,7 @@ bool OnlySplits(const Shape& from, const Shape& to) {
 }
 
 bool MovesUnitAxes(const Node& node) {
-  if (!node.is("reshape")) return false;
+  if (!node.is(op::kReshape)) return false;
   Shape from = node.operands[0]->type.shape, to = node.type.shape;
   std::erase(from, 1);
   std::erase(to, 1);
@@ -177,41 +177,43 @@ bool MovesUnitAxes(const Node& node) {
 }
 
 StatusOr<Node*> FoldView(Builder& builder, Node& node) {
-  if (node.is("slice")) return FoldSlice(builder, node);
-  if (node.is("concat")) return FoldConcat(builder, node);
-  if (node.is("transpose")) return FoldTranspose(builder, node);
+  if (node.is(op::kSlice)) return FoldSlice(builder, node);
+  if (node.is(op::kConcat)) return FoldConcat(builder, node);
+  if (node.is(op::kTranspose)) return FoldTranspose(builder, node);
   Node& x = *node.operands[0];
   if (x.type.shape == node.type.shape) return &x;
   // The inner view's requirements must not be lost with it.
   if (x.op != node.op ||
-      (x.is("reshape") ? Product(x.type.shape) != Product(x.operands[0]->type.shape)
-                       : Product(x.operands[0]->type.shape) != 1)) {
+      (x.is(op::kReshape) ? Product(x.type.shape) != Product(x.operands[0]->type.shape)
+                          : Product(x.operands[0]->type.shape) != 1)) {
     return nullptr;
   }
-  return AddFolded(builder, node.op->name, x.operands, {{"shape", node.type.shape}});
+  return AddFolded(builder, OpId(node.op->name), x.operands, {{attr::kShape, node.type.shape}});
 }
 
 StatusOr<Node*> Reshape(Builder& builder, Node* x, Shape shape) {
-  return AddFolded(builder, "reshape", {x}, {{"shape", std::move(shape)}});
+  return AddFolded(builder, op::kReshape, {x}, {{attr::kShape, std::move(shape)}});
 }
 
 StatusOr<Node*> Expand(Builder& builder, Node* x, Shape shape) {
-  return AddFolded(builder, "expand", {x}, {{"shape", std::move(shape)}});
+  return AddFolded(builder, op::kExpand, {x}, {{attr::kShape, std::move(shape)}});
 }
 
 StatusOr<Node*> Transpose(Builder& builder, Node* x, Ints perm) {
-  return AddFolded(builder, "transpose", {x}, {{"perm", std::move(perm)}});
+  return AddFolded(builder, op::kTranspose, {x}, {{attr::kPerm, std::move(perm)}});
 }
 
 StatusOr<Node*> Concat(Builder& builder, std::vector<Node*> pieces, int64_t axis) {
-  return AddFolded(builder, "concat", std::move(pieces), {{"axis", axis}});
+  return AddFolded(builder, op::kConcat, std::move(pieces), {{attr::kAxis, axis}});
 }
 
 StatusOr<Node*> Slice(Builder& builder, Node* x, int64_t axis, Dim start, Dim count, int64_t step) {
   if (count == 1) step = 1;
-  return AddFolded(
-      builder, "slice", {x},
-      {{"axis", axis}, {"start", std::move(start)}, {"count", std::move(count)}, {"step", step}});
+  return AddFolded(builder, op::kSlice, {x},
+                   {{attr::kAxis, axis},
+                    {attr::kStart, std::move(start)},
+                    {attr::kCount, std::move(count)},
+                    {attr::kStep, step}});
 }
 
 }  // namespace detfuse

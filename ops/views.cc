@@ -12,7 +12,7 @@ using enum Condition::Relation;
 
 StatusOr<Shape> TransposeShape(const Node& node, Requirements&) {
   const Shape& from = node.operands[0]->type.shape;
-  const Ints& perm = node.get<Ints>("perm");
+  const Ints& perm = node.get(attr::kPerm);
   Ints axes(from.size());
   std::iota(axes.begin(), axes.end(), 0);
   if (!std::ranges::is_permutation(perm, axes)) {
@@ -26,7 +26,7 @@ StatusOr<Shape> TransposeShape(const Node& node, Requirements&) {
 void EvaluateTranspose(Evaluation& e) {
   Tensor view = e.operands[0];
   view.shape = e.result.shape;
-  const Ints& perm = e.node.get<Ints>("perm");
+  const Ints& perm = e.node.get(attr::kPerm);
   for (int axis = 0; axis < view.rank(); ++axis)
     view.strides[axis] = e.operands[0].strides[perm[axis]];
   CopyElements(view, e.result);
@@ -34,7 +34,7 @@ void EvaluateTranspose(Evaluation& e) {
 
 StatusOr<Shape> ConcatShape(const Node& node, Requirements& requirements) {
   const Type& first = node.operands[0]->type;
-  const int64_t along = node.get<int64_t>("axis");
+  const int64_t along = node.get(attr::kAxis);
   RETURN_IF_ERROR(CheckAxis(first, along));
   Shape shape = first.shape;
   for (size_t i = 1; i < node.operands.size(); ++i) {
@@ -57,7 +57,7 @@ StatusOr<Shape> ConcatShape(const Node& node, Requirements& requirements) {
 }
 
 void EvaluateConcat(Evaluation& e) {
-  const int axis = e.node.get<int64_t>("axis");
+  const int axis = e.node.get(attr::kAxis);
   Tensor slice = e.result;
   for (const Tensor& operand : e.operands) {
     slice.shape = operand.shape;
@@ -67,7 +67,7 @@ void EvaluateConcat(Evaluation& e) {
 }
 
 StatusOr<Shape> ReshapeShape(const Node& node, Requirements& requirements) {
-  const Shape &from = node.operands[0]->type.shape, &to = node.get<Shape>("shape");
+  const Shape &from = node.operands[0]->type.shape, &to = node.get(attr::kShape);
   RETURN_IF_ERROR(CheckShapeLimits(to, requirements));  // Before its product is expanded.
   RETURN_IF_ERROR(RequireExtents(to, requirements));
   RETURN_IF_ERROR(requirements.Add(
@@ -81,11 +81,11 @@ void EvaluateReshape(Evaluation& e) {
 }
 
 StatusOr<Shape> SliceShape(const Node& node, Requirements& requirements) {
-  const int64_t axis = node.get<int64_t>("axis"), step = node.get<int64_t>("step");
+  const int64_t axis = node.get(attr::kAxis), step = node.get(attr::kStep);
   RETURN_IF_ERROR(CheckAxis(node.operands[0]->type, axis));
   if (step == 0 || step < -kMaxExtent || step > kMaxExtent) return Invalid("the step is ", step);
   Shape shape = node.operands[0]->type.shape;
-  const Dim &start = node.get<Dim>("start"), &count = node.get<Dim>("count");
+  const Dim &start = node.get(attr::kStart), &count = node.get(attr::kCount);
   const Dim extent = std::exchange(shape[axis], count), last = start + (count - 1) * step;
   RETURN_IF_ERROR(RequireExtents(shape, requirements));
   // An empty slice may start anywhere.
@@ -101,16 +101,16 @@ StatusOr<Shape> SliceShape(const Node& node, Requirements& requirements) {
 
 void EvaluateSlice(Evaluation& e) {
   Tensor view = e.operands[0];
-  int64_t& stride = view.strides[e.node.get<int64_t>("axis")];
+  int64_t& stride = view.strides[e.node.get(attr::kAxis)];
   view.shape = e.result.shape;
-  view.data += e.node.get<Dim>("start").Evaluate(e.bindings) * stride * SizeOf(view.dtype);
-  stride *= e.node.get<int64_t>("step");
+  view.data += e.node.get(attr::kStart).Evaluate(e.bindings) * stride * SizeOf(view.dtype);
+  stride *= e.node.get(attr::kStep);
   CopyElements(view, e.result);
 }
 
 StatusOr<Shape> ExpandShape(const Node& node, Requirements& requirements) {
-  RETURN_IF_ERROR(RequireExtents(node.get<Shape>("shape"), requirements));
-  return BroadcastShapes({node.get<Shape>("shape"), node.operands[0]->type.shape}, requirements);
+  RETURN_IF_ERROR(RequireExtents(node.get(attr::kShape), requirements));
+  return BroadcastShapes({node.get(attr::kShape), node.operands[0]->type.shape}, requirements);
 }
 
 void EvaluateExpand(Evaluation& e) {
@@ -127,49 +127,50 @@ void EvaluateExpand(Evaluation& e) {
 std::vector<OpDef> ViewOps() {
   constexpr OpKind kView = OpKind::kView;
   return {
-      {"transpose",
+      {op::kTranspose,
        kView,
        "x",
        "Axis i is axis `perm[i]` of `x`",
        1,
        1,
-       {{"perm", Ints{}}},
+       {{attr::kPerm, Ints{}}},
        TransposeShape,
        EvaluateTranspose},
-      {"concat",
+      {op::kConcat,
        kView,
        "x, ...",
        "Joins its operands along `axis`",
        1,
        kAnyCount,
-       {{"axis", int64_t{1}}},
+       {{attr::kAxis, 1}},
        ConcatShape,
-       EvaluateConcat},
-      {"reshape",
+       EvaluateConcat,
+       kConverts},
+      {op::kReshape,
        kView,
        "x",
        "The same elements in row-major order",
        1,
        1,
-       {{"shape", Shape{}}},
+       {{attr::kShape, Shape{}}},
        ReshapeShape,
        EvaluateReshape},
-      {"slice",
+      {op::kSlice,
        kView,
        "x",
        "`count` indices along `axis`, from `start`. All must exist",
        1,
        1,
-       {{"axis", int64_t{1}}, {"start", Dim(0)}, {"count", Dim(1)}, {"step", int64_t{1}}},
+       {{attr::kAxis, 1}, {attr::kStart, Dim(0)}, {attr::kCount, Dim(1)}, {attr::kStep, 1}},
        SliceShape,
        EvaluateSlice},
-      {"expand",
+      {op::kExpand,
        kView,
        "x",
        "`x` broadcast with `shape`",
        1,
        1,
-       {{"shape", Shape{}}},
+       {{attr::kShape, Shape{}}},
        ExpandShape,
        EvaluateExpand},
   };

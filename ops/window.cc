@@ -8,31 +8,31 @@ namespace {
 using enum Condition::Relation;
 
 Window Slide(const Node& node, const Shape& map) {
-  const std::string& padding = node.get<std::string>("padding");
-  const Ints& pads = node.get<Ints>("pads");
-  const bool transposed = node.is("conv_transpose");
+  const Padding padding = node.get(attr::kPadding);
+  const Ints& pads = node.get(attr::kPads);
+  const bool transposed = node.is(op::kConvTranspose);
   Window window;
   for (int i = 0; i < 2; ++i) {
     auto& [in, out, taps, pad, far_pad, stride, dilation] = window[i];
     in = map[2 + i];
-    taps = IsConv(node) ? node.operands[1]->type.shape[2 + i] : node.get<Ints>("kernel")[i];
-    stride = node.get<Ints>("strides")[i];
-    dilation = node.get<Ints>("dilations")[i];
+    taps = node.has(kConvolves) ? node.operands[1]->type.shape[2 + i] : node.get(attr::kKernel)[i];
+    stride = node.get(attr::kStrides)[i];
+    dilation = node.get(attr::kDilations)[i];
     pad = pads[i];
     far_pad = pads[2 + i];
     Dim reach = (taps - 1) * dilation + 1;
-    if (transposed) reach = reach + node.get<Ints>("output_padding")[i];
-    if (padding != "explicit") {
+    if (transposed) reach = reach + node.get(attr::kOutputPadding)[i];
+    if (padding != Padding::kExplicit) {
       out = transposed ? in * stride : CeilDiv(in, stride);
       const Dim total = Max(transposed ? reach - stride : (out - 1) * stride + reach - in, 0);
-      pad = padding == "same_upper" ? total / 2 : CeilDiv(total, 2);
+      pad = padding == Padding::kSameUpper ? total / 2 : CeilDiv(total, 2);
       far_pad = total - pad;
     } else if (transposed) {
       out = (in - 1) * stride + reach - pad - far_pad;
     } else {
       Dim slack = far_pad - reach;
       // A window may hang over the end, but must start before the far padding.
-      if (!IsConv(node) && node.get<bool>("ceil")) slack = Min(slack + (stride - 1), -1);
+      if (!node.has(kConvolves) && node.get(attr::kCeil)) slack = Min(slack + (stride - 1), -1);
       out = (in + pad + slack) / stride + 1;
     }
   }
@@ -44,21 +44,21 @@ Window Slide(const Node& node, const Shape& map) {
 Window WindowOf(const Node& node) { return Slide(node, node.operands[0]->type.shape); }
 
 std::vector<AttributeDef> WithWindow(std::vector<AttributeDef> own) {
-  own.insert(own.end(), {{"strides", Ints{1, 1}},
-                         {"dilations", Ints{1, 1}},
-                         {"pads", Ints{0, 0, 0, 0}},  // Top, left, bottom, right.
-                         {"padding", "explicit", {"explicit", "same_upper", "same_lower"}}});
+  own.insert(own.end(), {{attr::kStrides, Ints{1, 1}},
+                         {attr::kDilations, Ints{1, 1}},
+                         {attr::kPads, Ints{0, 0, 0, 0}},  // Top, left, bottom, right.
+                         {attr::kPadding, Padding::kExplicit}});
   return own;
 }
 
 StatusOr<Shape> WindowShape(const Node& node, const Dim& channels, Requirements& requirements) {
-  RETURN_IF_ERROR(CheckList(node, "strides", 2, 1));
-  RETURN_IF_ERROR(CheckList(node, "dilations", 2, 1));
-  RETURN_IF_ERROR(CheckList(node, "pads", 4, 0));
-  if (node.get<std::string>("padding") != "explicit" && node.get<Ints>("pads") != Ints(4)) {
+  RETURN_IF_ERROR(CheckList(node, attr::kStrides, 2, 1));
+  RETURN_IF_ERROR(CheckList(node, attr::kDilations, 2, 1));
+  RETURN_IF_ERROR(CheckList(node, attr::kPads, 4, 0));
+  if (node.get(attr::kPadding) != Padding::kExplicit && node.get(attr::kPads) != Ints(4)) {
     return Invalid("it has both pads and automatic padding");
   }
-  const bool transposed = node.is("conv_transpose");
+  const bool transposed = node.is(op::kConvTranspose);
   Shape shape = {node.operands[0]->type.shape[0], channels};
   const Window on_one_pixel = Slide(node, {1, 1, 1, 1});
   for (const auto& [in, out, taps, pad, far_pad, stride, dilation] : WindowOf(node)) {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/graph.h"
+#include "ops/ops.h"
 
 namespace detfuse {
 

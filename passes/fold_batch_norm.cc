@@ -31,9 +31,9 @@ std::optional<std::vector<double>> ChannelValues(const Node& node, int operand, 
 
 // What `node` does to its operand `x`, if that is affine in each channel.
 std::optional<Affine> AffineOf(const Node& node, int x, int64_t channels) {
-  const bool adds = node.is("add") || node.is("bias_add");
-  const bool either_side = node.is("add") || node.is("sub") || node.is("mul");
-  if (!either_side && (x != 0 || !(adds || node.is("div") || node.is("batch_norm")))) return {};
+  const bool adds = node.is(op::kAdd, op::kBiasAdd);
+  const bool either_side = node.is(op::kAdd, op::kSub, op::kMul);
+  if (!either_side && (x != 0 || !(adds || node.is(op::kDiv, op::kBatchNorm)))) return {};
   std::vector<std::vector<double>> in;
   for (int i = 0; i < std::ssize(node.operands); ++i) {
     if (i == x) continue;
@@ -46,14 +46,14 @@ std::optional<Affine> AffineOf(const Node& node, int x, int64_t channels) {
     double &scale = affine.scale[c], &shift = affine.shift[c];
     if (adds) {
       shift = in[0][c];
-    } else if (node.is("sub")) {
+    } else if (node.is(op::kSub)) {
       scale = x == 0 ? 1 : -1;
       shift = -scale * in[0][c];
-    } else if (node.is("batch_norm")) {
+    } else if (node.is(op::kBatchNorm)) {
       scale = in[0][c] / std::sqrt(in[3][c] + in[4][c]);
       shift = in[1][c] - in[2][c] * scale;
     } else {
-      scale = node.is("mul") ? in[0][c] : 1 / in[0][c];
+      scale = node.is(op::kMul) ? in[0][c] : 1 / in[0][c];
     }
   }
   return affine;
@@ -68,14 +68,14 @@ struct Match {
 
 // Matches `node(conv)` or `node(bias_add(conv))`, when folding would save work.
 std::optional<Match> MatchAt(const Node& node, int x) {
-  const Node* bias = node.operands[x]->is("bias_add") ? node.operands[x] : nullptr;
+  const Node* bias = node.operands[x]->is(op::kBiasAdd) ? node.operands[x] : nullptr;
   const Node* conv = bias ? bias->operands[0] : node.operands[x];
-  if (!IsConv(*conv) || !conv->operands[1]->is(OpKind::kConstant)) return std::nullopt;
+  if (!conv->has(kConvolves) || !conv->operands[1]->is(OpKind::kConstant)) return std::nullopt;
   if (conv->type.shape != node.type.shape || conv->operands[1]->value.size() == 0) return {};
   const int64_t channels = conv->operands[1]->value.shape[0];
   std::optional<Affine> affine = AffineOf(node, x, channels);
   if (!affine) return std::nullopt;
-  const bool scales = node.is("batch_norm") || std::ranges::count(affine->scale, 1) != channels;
+  const bool scales = node.is(op::kBatchNorm) || std::ranges::count(affine->scale, 1) != channels;
   if (!bias) return scales ? std::optional(Match{conv, *affine, true, {conv}}) : std::nullopt;
   const std::optional<std::vector<double>> before = ChannelValues(*bias, 1, channels);
   if (!before) return std::nullopt;
@@ -136,7 +136,7 @@ StatusOr<Node*> Fold(Graph& graph, Graph::Position node, const Match& match,
   Node* conv = &*graph.nodes.insert(node, *match.conv);
   conv->operands[1] = new_filter;
   builder.set_source(node->source);
-  ASSIGN_OR_RETURN(Node * result, builder.Add(Op("bias_add"), {conv, new_bias}));
+  ASSIGN_OR_RETURN(Node * result, builder.Add(Op(op::kBiasAdd), {conv, new_bias}));
   result->type = node->type;
   result->name = node->name;
   return result;

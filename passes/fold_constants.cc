@@ -9,7 +9,7 @@ Status FoldConstants(Graph& graph, PassContext& context) {
     if (!IsConstantExpression(node)) continue;
     int64_t growth = Product(node.type.shape).Evaluate({});
     for (const Node* operand : node.operands) growth -= operand->value.size();
-    if (growth > (node.is("expand") ? 0 : kAllowedGrowth)) continue;
+    if (growth > (node.is(op::kExpand) ? 0 : kAllowedGrowth)) continue;
     if (!context.MayRewrite("fold-constants", {&node})) continue;
     ASSIGN_OR_RETURN(node.value, EvaluateConstant(node));
     node.op = &ConstantOp();

@@ -27,7 +27,7 @@ struct Cluster {
   const Node& first() const { return *nodes[0]; }
   bool anchored() const { return kernel->first().is(OpKind::kAnchor); }
   bool only_copies() const {
-    return std::ranges::all_of(nodes, [](const Node* node) { return node->is("copy"); });
+    return std::ranges::all_of(nodes, [](const Node* node) { return node->is(op::kCopy); });
   }
   // Whether its nodes could go into another kernel.
   bool loose() const { return kernel == this && first().elementwise() && !is_read; }
@@ -153,7 +153,7 @@ class Fuser {
       if (decision) return context_.MayRewrite("fuse", {&node}) ? host : nullptr;
       refusals.emplace_back("fuse", Nodes{&host->first(), &node}, decision.reason());
     }
-    if (!node.is("copy")) {
+    if (!node.is(op::kCopy)) {
       refused_[&node] = std::move(refusals);
       return nullptr;
     }
@@ -186,7 +186,7 @@ class Fuser {
         before.nodes.back() != &anchor.data()) {
       return false;
     }
-    if (anchor.is("conv") &&
+    if (anchor.is(op::kConv) &&
         (family == Family::kConvGeneral ||
          anchor.operands[1]->type.shape[2] * anchor.operands[1]->type.shape[3] != 1))
       return false;
@@ -198,7 +198,7 @@ class Fuser {
       for (const Node* operand : node->operands) {
         const bool inside = std::ranges::count(before.nodes, operand) > 0;
         outside_uses -= inside;
-        if (!inside && anchor.is("conv") && operand->type.shape == node->type.shape &&
+        if (!inside && anchor.is(op::kConv) && operand->type.shape == node->type.shape &&
             UsualView(*operand).usual.strides[1] != 1)
           return false;
       }
@@ -209,7 +209,7 @@ class Fuser {
   Cluster& Start(const Node& node) {
     Cluster& cluster = clusters_.emplace_back();
     cluster.rank = next_rank_++;
-    if (node.is("copy")) copies_[node.operands[0]] = &cluster;
+    if (node.is(op::kCopy)) copies_[node.operands[0]] = &cluster;
     if (!IsOpen(node) || node.operands.empty() || !cluster_of_.contains(&node.data()))
       return cluster;
     Cluster& before = *cluster_of_.at(&node.data());
@@ -274,7 +274,7 @@ class Fuser {
     }
     const auto listed = std::views::values(in_order);
     const Nodes views(listed.begin(), listed.end());
-    if (std::ranges::any_of(views, [](const Node* view) { return view->is("concat"); }))
+    if (std::ranges::any_of(views, [](const Node* view) { return view->is(op::kConcat); }))
       MergePieces(views);
     for (const Node* view : views) {
       const std::vector<Cluster*> producers = Producers(*view);

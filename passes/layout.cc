@@ -30,7 +30,7 @@ class Claims {
     }
     for (auto node = graph_.nodes.end(); node != graph_.nodes.begin();) {
       if (!LendsMemory(*--node)) continue;
-      const bool foreign = node->is("reshape") || is_foreign(*node);
+      const bool foreign = node->is(op::kReshape) || is_foreign(*node);
       for (Node*& operand : node->operands) Claim(operand, node, node->type.dtype, foreign);
     }
   }
@@ -50,7 +50,7 @@ class Claims {
     const bool taken = std::ranges::any_of(chain, [&](const Node* node) {
       return claimed_.contains(node) || (foreign && uses_.at(node) > 1);
     });
-    const bool forbidden = user != graph_.nodes.end() && user->is("concat") &&
+    const bool forbidden = user != graph_.nodes.end() && user->is(op::kConcat) &&
                            !context_.MayRewrite("concat-in-place", {&*user});
     if (taken || forbidden || !IsPlaced(*chain.back()) || use->type.dtype != dtype) {
       use = InsertCopy(graph_, user, use, dtype, use->type.layout);
@@ -75,7 +75,7 @@ bool HasChannelVectors(const Node& value, bool on_cpu) {
 }
 
 bool IsChannelsLast(const Node* value) {
-  if (!value->is("slice") || !IsMap(*value)) return value->type.layout == kChannelsLast;
+  if (!value->is(op::kSlice) || !IsMap(*value)) return value->type.layout == kChannelsLast;
   return UsualView(*value).usual.strides[1] == 1;
 }
 
@@ -95,14 +95,14 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
 
   Conversions conversions(graph);
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
-    const bool prefers = node->is(OpKind::kAnchor) && !IsReduction(*node);
+    const bool prefers = node->is(OpKind::kAnchor) && !node->has(kReduces);
     if (IsPlaced(*node) && IsMap(*node) && !claims.is_foreign(*node) &&
         (prefers || std::ranges::any_of(node->operands, IsChannelsLast))) {
       node->type.layout = kChannelsLast;
     }
     if (!prefers) continue;
     const Family family = ChooseFamily(*node, context);
-    for (int i = 0; i < CountMaps(*node); ++i) {
+    for (int i = 0; i < node->count_maps(); ++i) {
       Node*& operand = node->operands[node->op->data_operand + i];
       const bool by_filter = family == Family::kConvDepthwise && i == 1;
       const Layout layout = by_filter ? Layout::kFiltersLast : kChannelsLast;

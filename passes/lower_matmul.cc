@@ -35,7 +35,7 @@ class Lowering {
  private:
   // An input in the default layout is a matrix already, and would be slow to read as a map.
   Node* FlattenedMap(const PassContext& context) const {
-    if (!a_->is("reshape") || a_->type.rank() != 2 || a_->operands[0]->type.rank() != 4)
+    if (!a_->is(op::kReshape) || a_->type.rank() != 2 || a_->operands[0]->type.rank() != 4)
       return nullptr;
     if (a_->operands[0]->is(OpKind::kInput) && !context.options.native_edges &&
         a_->operands[0]->type.layout != Layout::kChannelsLast)
@@ -56,8 +56,9 @@ class Lowering {
   StatusOr<Node*> Conv(Node* map, const Shape& filter_shape, int64_t groups) {
     ASSIGN_OR_RETURN(Node * filter,
                      Rearrange(b_, {groups, depth_, columns_}, {0, 2, 1}, filter_shape));
-    return builder_.Add(Op("conv"), {map, filter},
-                        {{"groups", groups}, {"tf32", node_.get<bool>("tf32")}}, node_.type.dtype);
+    return builder_.Add(Op(op::kConv), {map, filter},
+                        {{attr::kGroups, groups}, {attr::kTf32, node_.get(attr::kTf32)}},
+                        node_.type.dtype);
   }
 
   StatusOr<Node*> OverWholeMap(Node* map) {
@@ -105,9 +106,11 @@ class Lowering {
     b.insert(b.end() - 2, 1);
     ASSIGN_OR_RETURN(a_, Reshape(builder_, a_, a));
     ASSIGN_OR_RETURN(b_, Reshape(builder_, b_, b));
-    ASSIGN_OR_RETURN(Node * products, builder_.Add(Op("mul"), {a_, b_}, {}, DType::kF32));
-    return builder_.Add(Op("reduce"), {products},
-                        {{"axes", Ints{node_.type.rank() - 1}}, {"mode", "sum"}}, node_.type.dtype);
+    ASSIGN_OR_RETURN(Node * products, builder_.Add(Op(op::kMul), {a_, b_}, {}, DType::kF32));
+    return builder_.Add(
+        Op(op::kReduce), {products},
+        {{attr::kAxes, Ints{node_.type.rank() - 1}}, {attr::kReduceMode, ReduceMode::kSum}},
+        node_.type.dtype);
   }
 
   Builder& builder_;
@@ -121,7 +124,7 @@ class Lowering {
 
 Status LowerMatMul(Graph& graph, PassContext& context) {
   RETURN_IF_ERROR(RewriteEach(graph, [&](Builder& builder, const Node& node) -> StatusOr<Node*> {
-    if (!node.is("matmul")) return nullptr;
+    if (!node.is(op::kMatMul)) return nullptr;
     ASSIGN_OR_RETURN(Node * product, Lowering(builder, node).Run(context));
     return Reshape(builder, product, node.type.shape);
   }));

@@ -20,10 +20,10 @@ bool IsScalar(const Node& node) { return Product(node.type.shape) == 1; }
 
 // Whether `node` joins the same columns of several lists.
 bool JoinsColumns(const Node& node) {
-  if (!node.is("concat") || node.get<int64_t>("axis") != 0) return false;
+  if (!node.is(op::kConcat) || node.get(attr::kAxis) != 0) return false;
   const Node& first = *node.operands[0];
   return std::ranges::all_of(node.operands, [&](const Node* piece) {
-    return piece->is("slice") && piece->type.rank() == 2 && piece->get<int64_t>("axis") == 1 &&
+    return piece->is(op::kSlice) && piece->type.rank() == 2 && piece->get(attr::kAxis) == 1 &&
            piece->attributes == first.attributes && piece->type.dtype == node.type.dtype &&
            piece->data().type.shape[1] == first.data().type.shape[1];
   });
@@ -91,7 +91,7 @@ class Mover {
         continue;
       }
       ASSIGN_OR_RETURN(Node * hoisted,
-                       view.is("concat") ? HoistOverConcat(node, i) : HoistOverView(node, i));
+                       view.is(op::kConcat) ? HoistOverConcat(node, i) : HoistOverView(node, i));
       if (hoisted) return hoisted;
     }
     return Pull(node);
@@ -101,8 +101,8 @@ class Mover {
   bool HidesKernel(const Node& value, int& budget) {
     if (--budget < 0 || context_.choices.Excludes(value)) return false;
     if (value.computed()) return true;
-    if (!value.is("reshape") && !value.is("transpose") &&
-        !(value.is("concat") && uses_[&value] <= 1))
+    if (!value.is(op::kReshape) && !value.is(op::kTranspose) &&
+        !(value.is(op::kConcat) && uses_[&value] <= 1))
       return false;
     return std::ranges::all_of(value.operands, [&](const Node* piece) {
       return piece->type.dtype == value.type.dtype && HidesKernel(*piece, budget);
@@ -122,14 +122,14 @@ class Mover {
     const Shape &from = view.data().type.shape, &to = view.type.shape,
                 aligned = Aligned(node, operand);
     if (IsPerChannel(node, operand)) {
-      return view.is("reshape") && from.size() >= 2 && from[0] == to[0] && from[1] == to[1]
+      return view.is(op::kReshape) && from.size() >= 2 && from[0] == to[0] && from[1] == to[1]
                  ? side
                  : nullptr;
     }
     if (IsScalar(*side)) return Reshape(*builder_, side, {});
-    if (view.is("transpose")) {
+    if (view.is(op::kTranspose)) {
       Ints inverse(to.size());
-      for (size_t axis = 0; axis < to.size(); ++axis) inverse[view.get<Ints>("perm")[axis]] = axis;
+      for (size_t axis = 0; axis < to.size(); ++axis) inverse[view.get(attr::kPerm)[axis]] = axis;
       ASSIGN_OR_RETURN(side, Reshape(*builder_, side, aligned));
       return Transpose(*builder_, side, inverse);
     }
@@ -141,7 +141,7 @@ class Mover {
       for (const int axis : match.from) shape[axis] = from[axis];
     }
     ASSIGN_OR_RETURN(side, Reshape(*builder_, side, shape));
-    const bool free = !side->is("reshape") || side->data().is(OpKind::kConstant) ||
+    const bool free = !side->is(op::kReshape) || side->data().is(OpKind::kConstant) ||
                       OnlySplits(side->data().type.shape, shape);
     return free ? side : nullptr;
   }
@@ -156,13 +156,13 @@ class Mover {
     }
     ASSIGN_OR_RETURN(Node * early, Rebuild(node, operands));
     ASSIGN_OR_RETURN(early, Move(*early, followed));
-    return view.is("reshape") ? Reshape(*builder_, early, view.type.shape)
-                              : Transpose(*builder_, early, view.get<Ints>("perm"));
+    return view.is(op::kReshape) ? Reshape(*builder_, early, view.type.shape)
+                                 : Transpose(*builder_, early, view.get(attr::kPerm));
   }
 
   StatusOr<Node*> HoistOverConcat(const Node& node, size_t followed) {
     const Node& concat = *node.operands[followed];
-    const int64_t axis = concat.get<int64_t>("axis");
+    const int64_t axis = concat.get(attr::kAxis);
     std::vector<Node*> pieces;
     Dim start = 0;
     for (Node* piece : concat.operands) {
@@ -187,7 +187,7 @@ class Mover {
 
   bool IsMovable(const Node& node) {
     if (context_.choices.Excludes(node)) return false;
-    if (node.is("extents")) return node.get<Shape>("values").size() == 1;
+    if (node.is(op::kExtents)) return node.get(attr::kValues).size() == 1;
     return node.is(OpKind::kPointwise) && node.op->per_channel.empty() && !FollowsAnchor(node);
   }
 
@@ -223,7 +223,7 @@ class Mover {
                        Spread(*operand, {axes.end() - operand->type.rank(), axes.end()}, shape));
     }
     Node like = value;
-    if (value.is("extents")) like.attributes["shape"] = shape;
+    if (value.is(op::kExtents)) like.attributes.Set(attr::kShape, shape);
     ASSIGN_OR_RETURN(made, Rebuild(like, operands));
     return made;
   }

@@ -17,10 +17,11 @@ Status AssignPrecision(Graph& graph, PassContext& context) {
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
     const bool wide = narrowing.wide_anchors.contains(&*node);
     // tf32 has the digits of fp16, and the range of fp32.
-    if (IsConv(*node) && (tf32 || wide)) node->attributes["tf32"] = true;
-    if (IsConv(*node) && context.choices.KeepsFp32(*node)) node->attributes["tf32"] = false;
+    if (node->has(kConvolves) && (tf32 || wide)) node->attributes.Set(attr::kTf32, true);
+    if (node->has(kConvolves) && context.choices.KeepsFp32(*node))
+      node->attributes.Set(attr::kTf32, false);
     if (working == DType::kF32) continue;
-    if (KeepsType(*node)) {
+    if (node->keeps_type()) {
       node->type.dtype = node->operands[0]->type.dtype;
     } else if (narrowing.values.contains(&*node) && node->type.dtype == DType::kF32) {
       node->type.dtype = working;
@@ -30,7 +31,8 @@ Status AssignPrecision(Graph& graph, PassContext& context) {
     const bool mixed = std::ranges::any_of(
         maps, [&](const Node* map) { return map->type.dtype != maps[0]->type.dtype; });
     // Other anchors would gain less from a narrow map than its conversion costs.
-    if (!IsConv(*node) && !mixed && !NeedsChannelVectors(ChooseFamily(*node, context), *node))
+    if (!node->has(kConvolves) && !mixed &&
+        !NeedsChannelVectors(ChooseFamily(*node, context), *node))
       continue;
     for (Node*& operand : maps) {
       if (operand->narrow() != wide) continue;

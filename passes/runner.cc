@@ -57,7 +57,7 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
   PassReport context{{options}};
   ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, options));
   context.quantises =
-      std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is("quantize"); });
+      std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is(op::kQuantize); });
   for (const std::string& name : names) {
     const Pass* pass = std::ranges::find(kPasses, name, &Pass::name);
     if (pass == std::end(kPasses)) {

@@ -53,7 +53,7 @@ absl::flat_hash_set<const Node*> FindWaiting(const Graph& graph) {
   absl::flat_hash_set<const Node*> waiting;
   for (const Node& node : std::views::reverse(graph.nodes)) {
     int latest = waits_for[&node];
-    if (node.is("conv") && latest > computed_at[&node.data()]) waiting.insert(&node);
+    if (node.is(op::kConv) && latest > computed_at[&node.data()]) waiting.insert(&node);
     if (!node.is(OpKind::kPointwise)) continue;
     for (const Node* operand : node.operands) {
       if (operand->is(OpKind::kSampler)) latest = std::max(latest, computed_at[operand]);
@@ -73,7 +73,7 @@ Status MergeSiblingConvs(Graph& graph, PassContext& context) {
   NodeMap<Merger*> merger_of;
   const auto waiting = FindWaiting(graph);
   for (const Node& conv : graph.nodes) {
-    if (!conv.is("conv") || conv.get<int64_t>("groups") != 1 ||
+    if (!conv.is(op::kConv) || conv.get(attr::kGroups) != 1 ||
         !conv.operands[1]->is(OpKind::kConstant) || conv.operands[1]->value.size() == 0 ||
         context.choices.Excludes(conv) || waiting.contains(&conv)) {
       continue;
@@ -108,8 +108,8 @@ Status MergeSiblingConvs(Graph& graph, PassContext& context) {
         merger.starts[std::ranges::find(merger.convs, &conv) - merger.convs.begin()];
     ASSIGN_OR_RETURN(
         Node * part,
-        builder.Add(Op("take_channels"), {merger.merged},
-                    {{"range", Ints{start, start + conv.operands[1]->value.shape[0]}}}));
+        builder.Add(Op(op::kTakeChannels), {merger.merged},
+                    {{attr::kRange, Ints{start, start + conv.operands[1]->value.shape[0]}}}));
     part->type = conv.type;
     return part;
   }));

@@ -7,7 +7,7 @@ namespace {
 
 // An op that only moves 16-bit elements gains nothing from fp32.
 bool MovesNarrowElements(const Node& node) {
-  return (node.is("concat") || node.is("pad")) && std::ranges::all_of(node.operands, &Node::narrow);
+  return (node.is(op::kConcat, op::kPad)) && std::ranges::all_of(node.operands, &Node::narrow);
 }
 
 }  // namespace
@@ -21,10 +21,10 @@ Status Widen(Graph& graph, PassContext& context) {
   Conversions conversions(graph);
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
     stated[&*node] = node->type.dtype;
-    const bool stays = !node->narrow() || narrowing.values.contains(&*node) || node->is("cast") ||
-                       (cpu ? node->is(OpKind::kInput) : node->leaf()) ||
+    const bool stays = !node->narrow() || narrowing.values.contains(&*node) ||
+                       node->is(op::kCast) || (cpu ? node->is(OpKind::kInput) : node->leaf()) ||
                        MovesNarrowElements(*node);
-    if (KeepsType(*node)) {
+    if (node->keeps_type()) {
       node->type.dtype = node->operands[0]->type.dtype;
     } else if (!stays) {
       node->type.dtype = DType::kF32;
@@ -36,8 +36,8 @@ Status Widen(Graph& graph, PassContext& context) {
     const std::span<Node*> maps = MapsOf(*node);
     if (cpu || maps.size() < 2) continue;
     const bool wide = narrowing.wide_anchors.contains(&*node);
-    if (wide && Multiplies(*node) && stated.at(maps[0]) != DType::kF32)
-      node->attributes["tf32"] = true;
+    if (wide && node->has(kMultiplies) && stated.at(maps[0]) != DType::kF32)
+      node->attributes.Set(attr::kTf32, true);
     for (Node*& map : maps) {
       const DType wanted = wide ? DType::kF32 : stated.at(map);
       if (map->type.dtype == wanted) continue;
@@ -49,7 +49,7 @@ Status Widen(Graph& graph, PassContext& context) {
   for (auto& [name, value] : graph.outputs) {
     const DType wanted = stated.at(value);
     if (value->type.dtype == wanted) continue;
-    if (uses.at(value) == 1 && !value->leaf() && !KeepsType(*value)) {
+    if (uses.at(value) == 1 && !value->leaf() && !value->keeps_type()) {
       value->type.dtype = wanted;
     } else {
       value = InsertCopy(graph, graph.nodes.end(), value, wanted, value->type.layout);

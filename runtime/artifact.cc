@@ -144,8 +144,8 @@ class Reader {
   void Get(T& value) {
     value = static_cast<T>(Number());
   }
-  void Get(DType& type) { type = DType(UpTo(std::size(kDTypeNames) - 1)); }
-  void Get(Layout& layout) { layout = Layout(UpTo(std::size(kLayoutNames) - 1)); }
+  void Get(DType& type) { type = DType(UpTo(std::size(kDTypes) - 1)); }
+  void Get(Layout& layout) { layout = Layout(UpTo(std::size(kLayouts) - 1)); }
   void Get(Condition::Relation& relation) {
     relation = Condition::Relation(UpTo(size_t(Condition::Relation::kBroadcastsTo)));
   }

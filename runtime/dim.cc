@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/names.h"
 #include "base/status.h"
 
 namespace detfuse {
@@ -41,8 +42,13 @@ bool Relates(int64_t value, Condition::Relation relation, int64_t bound) {
 }
 
 std::string_view Words(Condition::Relation relation) {
-  constexpr std::string_view kWords[] = {"", "at most ", "at least ", "a multiple of ", "1 or "};
-  return kWords[static_cast<int>(relation)];
+  using enum Condition::Relation;
+  constexpr Named<Condition::Relation> kWords[] = {{kEquals, ""},
+                                                   {kAtMost, "at most "},
+                                                   {kAtLeast, "at least "},
+                                                   {kMultipleOf, "a multiple of "},
+                                                   {kBroadcastsTo, "1 or "}};
+  return NameIn(kWords, relation);
 }
 
 }  // namespace

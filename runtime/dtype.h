@@ -8,28 +8,17 @@
 #include <string_view>
 #include <type_traits>
 
+#include "base/names.h"
 #include "runtime/dtype_enum.h"
 
 namespace detfuse {
 
-inline constexpr std::string_view kDTypeNames[] = {"f32", "f16", "bf16", "i32",
-                                                   "i64", "i8",  "u8",   "bool"};
+inline constexpr Named<DType> kDTypes[] = {
+    {DType::kF32, "f32"}, {DType::kF16, "f16"}, {DType::kBF16, "bf16"}, {DType::kI32, "i32"},
+    {DType::kI64, "i64"}, {DType::kI8, "i8"},   {DType::kU8, "u8"},     {DType::kBool, "bool"}};
 
-inline std::string_view ToString(DType type) { return kDTypeNames[static_cast<int>(type)]; }
+inline std::string_view ToString(DType type) { return NameIn(kDTypes, type); }
 inline bool IsFloat(DType type) { return type <= DType::kBF16; }
-inline int SizeOf(DType type) {
-  constexpr int kSizes[] = {4, 2, 2, 4, 8, 1, 1, 1};
-  return kSizes[static_cast<int>(type)];
-}
-
-/// The enumerator whose entry in `names` is `name`.
-template <class Enum, size_t N>
-std::optional<Enum> FromName(const std::string_view (&names)[N], std::string_view name) {
-  for (size_t i = 0; i < N; ++i) {
-    if (names[i] == name) return static_cast<Enum>(i);
-  }
-  return std::nullopt;
-}
 
 /// IEEE binary16. Conversion from float rounds to nearest, ties to even.
 struct Half {
@@ -108,6 +97,10 @@ decltype(auto) VisitDType(DType type, const Visitor& visit) {
       break;
   }
   return visit(float{});
+}
+
+inline int SizeOf(DType type) {
+  return VisitDType(type, [](auto element) { return sizeof element; });
 }
 
 }  // namespace detfuse

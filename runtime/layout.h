@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/names.h"
 #include "runtime/dim.h"
 
 namespace detfuse {
@@ -20,9 +21,11 @@ enum class Layout {
   kFiltersLast,   // Axis 0: for depthwise filters.
 };
 
-inline constexpr std::string_view kLayoutNames[] = {"row_major", "channels_last", "filters_last"};
+inline constexpr Named<Layout> kLayouts[] = {{Layout::kRowMajor, "row_major"},
+                                             {Layout::kChannelsLast, "channels_last"},
+                                             {Layout::kFiltersLast, "filters_last"}};
 
-inline std::string_view ToString(Layout layout) { return kLayoutNames[static_cast<int>(layout)]; }
+inline std::string_view ToString(Layout layout) { return NameIn(kLayouts, layout); }
 
 /// -1 for a scalar.
 inline int InnermostAxis(Layout layout, int rank) {

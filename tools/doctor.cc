@@ -1,5 +1,6 @@
 #include <set>
 
+#include "base/parallel.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/nvrtc.h"
 #include "compiler/compare.h"

@@ -73,7 +73,7 @@ StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, con
   ASSIGN_OR_RETURN(std::vector<Tensor> inputs, OrderInputs(ports, given));
   ASSIGN_OR_RETURN(bindings, BindShapes(ports, inputs));
   for (const Node& node : model.nodes) {
-    for (const Node* boxes : node.is("roi_align") ? BoxInputs(node) : Nodes()) {
+    for (const Node* boxes : node.is(op::kRoiAlign) ? BoxInputs(node) : Nodes()) {
       if (random.erase(boxes->name) > 0)
         RETURN_IF_ERROR(FillBoxes(node, bindings, boxes->name, given[boxes->name]));
     }

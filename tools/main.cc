@@ -53,11 +53,9 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       ->take_last();
   app.add_option_function<std::string>(
          "--precision",
-         [&](const std::string& word) {
-           options.precision = *FromName<Precision>(kPrecisionNames, word);
-         },
+         [&](const std::string& word) { options.precision = *FromName(kPrecisions, word); },
          "How to compute an fp32 model")
-      ->check(CLI::IsMember(Words(std::begin(kPrecisionNames), std::end(kPrecisionNames))))
+      ->check(CLI::IsMember(NamesIn(kPrecisions)))
       ->take_last();
   const auto set_archs = [&](const Words& words) {
     for (const std::string& word : words) {

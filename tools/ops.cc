@@ -12,7 +12,7 @@ namespace detfuse {
 namespace {
 
 std::string Spell(const AttributeDef& def) {
-  const std::string value = Print(def.fallback);
+  const std::string value = Print(def.value);
   if (def.words.empty()) return Cat("`", def.name, "=", value, "`");
   return Cat("`", def.name, "=", value, "` (or ", Join(std::span(def.words).subspan(1), ", "), ")");
 }
@@ -23,12 +23,14 @@ void PrintOps(std::string_view title, std::string_view about, const std::set<OpK
             << about << "\n\n| Op | " << (pointwise ? "Takes" : "Attributes and their defaults")
             << " | Result |\n|---|---|---|\n";
   for (const auto& [name, op] : Ops()) {
-    constexpr std::string_view kTakes[] = {"Floats", "Integers", "Floats or integers", "Any types"};
+    constexpr Named<Takes> kTakes[] = {{Takes::kFloats, "Floats"},
+                                       {Takes::kIntegers, "Integers"},
+                                       {Takes::kEither, "Floats or integers"},
+                                       {Takes::kAny, "Any types"}};
     if (!kinds.contains(op.kind)) continue;
-    std::cout << Cat(
-        "| `", name, "(", op.operand_names, ")` | ",
-        pointwise ? Cat(kTakes[static_cast<int>(op.takes)]) : Join(op.attributes, ", ", Spell),
-        " | ", op.summary, " |\n");
+    std::cout << Cat("| `", name, "(", op.operand_names, ")` | ",
+                     pointwise ? Cat(NameIn(kTakes, op.takes)) : Join(op.attributes, ", ", Spell),
+                     " | ", op.summary, " |\n");
   }
 }
 

@@ -17,19 +17,18 @@ double Count(const Shape& shape, const Bindings& bindings) {
 // Of the op as it is defined, whatever a kernel saves. A multiply and an add are two.
 double Flops(const Node& node, const Bindings& bindings) {
   const double results = Count(node.type.shape, bindings);
-  if (IsConv(node)) {
-    const Shape& map = (node.is("conv_transpose") ? node.data() : node).type.shape;
+  if (node.has(kConvolves)) {
+    const Shape& map = (node.is(op::kConvTranspose) ? node.data() : node).type.shape;
     return 2 * Count({map[0], map[2], map[3]}, bindings) *
            Count(node.operands[1]->type.shape, bindings);
   }
-  if (node.is("roi_align")) {
-    const int64_t ratio = node.get<int64_t>("ratio");
+  if (node.is(op::kRoiAlign)) {
+    const int64_t ratio = node.get(attr::kRatio);
     return results * 8 * (ratio > 0 ? ratio * ratio : 4);  // An adaptive one counts as 2.
   }
-  if (node.attributes.contains("kernel"))
-    return results * Count(ToShape(node.get<Ints>("kernel")), bindings);
+  if (node.has(kPools)) return results * Count(ToShape(node.get(attr::kKernel)), bindings);
   if (node.is(OpKind::kAnchor)) return Count(node.data().type.shape, bindings);
-  return node.is(OpKind::kPointwise) && !node.is("copy") ? results : 0;
+  return node.is(OpKind::kPointwise) && !node.is(op::kCopy) ? results : 0;
 }
 
 StatusOr<double> Time(const Gpu* gpu, const std::function<Status()>& run) {

@@ -11,9 +11,10 @@ namespace detfuse {
 namespace {
 
 constexpr uint8_t kDLBool = 6;  // Newer than some DLPack headers.
-constexpr DLDataType kTypes[] = {{kDLFloat, 32, 1}, {kDLFloat, 16, 1}, {kDLBfloat, 16, 1},
-                                 {kDLInt, 32, 1},   {kDLInt, 64, 1},   {kDLInt, 8, 1},
-                                 {kDLUInt, 8, 1},   {kDLBool, 8, 1}};
+constexpr std::pair<DType, uint8_t> kCodes[] = {{DType::kF32, kDLFloat},   {DType::kF16, kDLFloat},
+                                                {DType::kBF16, kDLBfloat}, {DType::kI32, kDLInt},
+                                                {DType::kI64, kDLInt},     {DType::kI8, kDLInt},
+                                                {DType::kU8, kDLUInt},     {DType::kBool, kDLBool}};
 
 // It needs no memory to return.
 detfuse_status out_of_memory{DETFUSE_UNAVAILABLE, "out of memory"};
@@ -56,20 +57,23 @@ detfuse_status* Guard(const char* function, std::initializer_list<Given> require
   return &out_of_memory;
 }
 
-DLDataType ToDLPack(DType type) { return kTypes[static_cast<int>(type)]; }
+DLDataType ToDLPack(DType type) {
+  return {std::ranges::find(kCodes, type, &std::pair<DType, uint8_t>::first)->second,
+          static_cast<uint8_t>(8 * SizeOf(type)), 1};
+}
 
 StatusOr<Tensor> FromDLPack(const DLTensor& tensor) {
   const DLDataType type = tensor.dtype;
-  const auto known = std::ranges::find_if(kTypes, [&](DLDataType other) {
-    return other.code == type.code && other.bits == type.bits && type.lanes == 1;
+  const auto known = std::ranges::find_if(kCodes, [&](const auto& row) {
+    return row.second == type.code && 8 * SizeOf(row.first) == type.bits && type.lanes == 1;
   });
-  if (known == std::end(kTypes)) {
+  if (known == std::end(kCodes)) {
     return Invalid("its type is ", NameOf(type), "; convert it to the model's, which is one of ",
-                   Join(kDTypeNames, ", "));
+                   Join(NamesIn(kDTypes), ", "));
   }
   if (tensor.ndim < 0 || tensor.ndim > kMaxRank || (tensor.ndim > 0 && tensor.shape == nullptr))
     return Invalid("it has no shape of at most ", kMaxRank, " axes");
-  Tensor result{static_cast<DType>(known - kTypes), {tensor.shape, tensor.shape + tensor.ndim}};
+  Tensor result{known->first, {tensor.shape, tensor.shape + tensor.ndim}};
   RETURN_IF_ERROR(CheckSize(result.shape));
   result.strides.resize(tensor.ndim);
   for (int64_t axis = tensor.ndim - 1, step = 1; axis >= 0; --axis) {

@@ -74,7 +74,10 @@ StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
   if (raw.device == DETFUSE_CPU && raw.archs)
     return Invalid("archs names GPUs, but the device is the CPU");
   CompileOptions options;
-  options.precision = static_cast<Precision>(raw.precision);
+  options.precision = raw.precision == DETFUSE_TF32   ? Precision::kTf32
+                      : raw.precision == DETFUSE_FP16 ? Precision::kFp16
+                      : raw.precision == DETFUSE_BF16 ? Precision::kBf16
+                                                      : Precision::kFp32;
   options.native_edges = raw.native_edges != 0;
   options.fuse = raw.no_fuse == 0;
   options.threads = raw.threads;
@@ -208,9 +211,9 @@ detfuse_status* detfuse_graph_add_op(detfuse_graph* graph, const char* op,
         ASSIGN_OR_RETURN(const Attributes parsed,
                          Annotate(ParseAttributes(attributes ? attributes : "", def->second),
                                   Cat("the attributes of ", op)));
-        const std::optional<DType> type =
-            dtype ? FromName<DType>(kDTypeNames, dtype) : std::nullopt;
-        if (dtype && !type) return Invalid(Quoted(dtype), " is none of ", Join(kDTypeNames, ", "));
+        const std::optional<DType> type = dtype ? FromName(kDTypes, dtype) : std::nullopt;
+        if (dtype && !type)
+          return Invalid(Quoted(dtype), " is none of ", Join(NamesIn(kDTypes), ", "));
         Builder builder(graph->graph);
         builder.set_source(graph->source.empty() ? Cat(op, ".", graph->values.size())
                                                  : graph->source);
@@ -244,7 +247,7 @@ detfuse_status* detfuse_graph_prefer_channels_last(detfuse_graph* graph, detfuse
   return Guard(__func__, {graph}, [&]() -> Status {
     ASSIGN_OR_RETURN(Node * node, graph->Find(value));
     if (node->type.rank() != 4) return Invalid(node->type, " is not a map");
-    if (node->computed() || node->is("concat")) node->type.layout = Layout::kChannelsLast;
+    if (node->computed() || node->is(op::kConcat)) node->type.layout = Layout::kChannelsLast;
     return {};
   });
 }

@@ -49,8 +49,8 @@ std::vector<Kernel> Generate(const Cpu& cpu, const Schedule& schedule, const Pro
     case Family::kRoiAlign:
       return EmitRoiAlign(schedule, cpu, provider);
     default:
-      return {schedule.anchor && IsReduction(*schedule.anchor) ? EmitRows(schedule, cpu)
-                                                               : EmitRuns(schedule, cpu)};
+      return {schedule.anchor && schedule.anchor->has(kReduces) ? EmitRows(schedule, cpu)
+                                                                : EmitRuns(schedule, cpu)};
   }
 }
 

@@ -92,7 +92,7 @@ bool Code::Flattens() {
   stages.push_back(schedule.body);
   for (Stage& stage : stages) {
     const auto samples = [](const Node* node) {
-      return node->is(OpKind::kSampler) && !node->is("take_channels");
+      return node->is(OpKind::kSampler) && !node->is(op::kTakeChannels);
     };
     if (last == 0 || stage.shape[last] == 1 || stage.shape[last - 1] == 1 ||
         std::ranges::any_of(stage.nodes, samples))

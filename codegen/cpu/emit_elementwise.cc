@@ -13,7 +13,7 @@ namespace {
 // Folds the taps of one output that lie on the map.
 Value FoldTaps(Code& code, const Slide& axis, const Value& output,
                const std::function<Value(const Value&)>& read) {
-  const bool averages = code.schedule.anchor->is("avg_pool");
+  const bool averages = code.schedule.anchor->is(op::kAvgPool);
   const Variable result(code, code.Splat(averages ? 0 : -INFINITY));
   code.For(axis.TapsBefore(output, 0), axis.TapsBefore(output, axis.in), 1, [&](const Value& tap) {
     const Value value = read(axis.At(output, tap));
@@ -43,9 +43,9 @@ Given Pool(Code& code, const Region& region, int64_t width) {
     Value result = FoldTaps(code, x, run.at[3], [&](const Value& column) {
       return Load(columns + ((column - left) * pitch + c), code.lanes);
     });
-    if (pool.is("max_pool")) return result;
+    if (pool.is(op::kMaxPool)) return result;
     const auto counted = [&](const Slide& axis, const Value& output) {
-      return ToFloat(code.Typed(pool.get<bool>("count_pads")
+      return ToFloat(code.Typed(pool.get(attr::kCountPads)
                                     ? axis.TapsBefore(output, axis.in + axis.far_pad)
                                     : axis.TapsBefore(output, axis.in) - axis.TapsBefore(output, 0),
                                 "i64"));
@@ -62,11 +62,11 @@ Value GeneralConv(Code& code, const Run& run) {
   const Access& filter = code.schedule.anchor_loads[1];
   const Values& at = run.at;
   const Value depth = code.Size(filter.view.shape[1]);
-  const Value group = at[1] / code.Size(filter.view.shape[0] / conv.get<int64_t>("groups"));
+  const Value group = at[1] / code.Size(filter.view.shape[0] / conv.get(attr::kGroups));
   // `visit(tap, position)`, for the taps that take part.
   const auto for_each_tap = [&](const Slide& axis, const Value& output, const auto& visit) {
     code.For(axis.taps, [&](const Value& tap) {
-      if (!conv.is("conv_transpose")) return visit(tap, axis.At(output, tap));
+      if (!conv.is(op::kConvTranspose)) return visit(tap, axis.At(output, tap));
       const Value spread = output - axis.At(0, tap);
       code.If(spread % axis.stride == 0, [&] { visit(tap, spread / axis.stride); });
     });

@@ -20,14 +20,14 @@ class PackedConv {
         conv_(*schedule.anchor),
         window_(WindowOf(conv_)),
         slides_{Slide(code_, window_[0]), Slide(code_, window_[1])},
-        groups_(conv_.get<int64_t>("groups")),
+        groups_(conv_.get(attr::kGroups)),
         channels_(*conv_.operands[1]->type.shape[1].constant()),
         filters_(schedule.shape()[1] / groups_),
         by_pixel_(schedule.map().second_lanes > 1 && schedule.prologue.nodes.empty() &&
-                  !conv_.is("deform_conv")) {
+                  !conv_.is(op::kDeformConv)) {
     constexpr int64_t kBlockFloats = 1 << 16, kFewestRows = 48, kMostRows = 192,
                       kManyFilters = 1024;
-    const bool transposed = conv_.is("conv_transpose");
+    const bool transposed = conv_.is(op::kConvTranspose);
     pixels_ = schedule.shape()[0];
     for (const int i : {0, 1}) {
       const WindowAxis& axis = window_[i];
@@ -100,7 +100,7 @@ class PackedConv {
 
   void EnterPhase(int i, const Value& phase) {
     phases_[i] = phase;
-    if (!conv_.is("conv_transpose")) return;
+    if (!conv_.is(op::kConvTranspose)) return;
     const auto of_phase = [&](int64_t PhaseAxis::* field) {
       Shape table;
       for (int64_t p = 0; p < axes_[i].phases; ++p) table.emplace_back(axes_[i].Phase(p).*field);
@@ -129,7 +129,7 @@ class PackedConv {
       code_.For(columns, [&](const Value& s) {
         const Value row = slides_[0].At(segment.y, r);
         const Value exists =
-            conv_.is("conv_transpose") ? (r < slides_[0].taps) & (s < slides_[1].taps) : true;
+            conv_.is(op::kConvTranspose) ? (r < slides_[0].taps) & (s < slides_[1].taps) : true;
         visit({segment.n, segment.y, x, r, s, row, slides_[1].At(x, s),
                exists & slides_[0].Inside(row)},
               (r * columns + s) * channels_);
@@ -200,7 +200,7 @@ class PackedConv {
     for (size_t i = 0; i < std::min(accesses.size(), kMaxAccesses) && slice == depth_; ++i)
       add(accesses[i], Moved(pixel, 1, group_ * code_.Size(filters_) + panel * tiling_.width),
           tiling_.width);
-    if (conv_.is("conv") &&
+    if (conv_.is(op::kConv) &&
         axes_[0].taps * axes_[1].taps * groups_ * slides_[0].stride * slides_[1].stride == 1 &&
         schedule.prologue.nodes.empty() && schedule.load_lanes > 1) {
       // Each panel fetches a part.

@@ -18,7 +18,7 @@ class Rows {
         axis_(code.schedule.axis),
         extents_(RowExtents(anchor_)) {
     const Shape& shape = anchor_.data().type.shape;
-    const bool norm = anchor_.is("group_norm");
+    const bool norm = anchor_.is(op::kGroupNorm);
     // Whole rows may lie side by side in one vector.
     const int64_t across = extents_[axis_].constant().value_or(0);
     side_by_side_ = across == 1 || (norm && axis_ == 1 && across > 0 && code.lanes % across == 0);
@@ -26,7 +26,7 @@ class Rows {
     origin_.resize(shape.size());
     const auto place = [&](int i) {
       const Dim rows = extents_[i] == 1 ? shape[i]
-                       : norm && i == 1 ? anchor_.get<int64_t>("groups")
+                       : norm && i == 1 ? anchor_.get(attr::kGroups)
                                         : 1;
       origin_[i] = code.TakeDigit(rows) * code.Size(extents_[i]);
     };
@@ -46,25 +46,25 @@ class Rows {
   void Emit() {
     const Value count = Cast("sitofp", code_.Size(Product(extents_)), "double");
     const auto narrow = [](const Value& x) { return Cast("fptrunc", x, "float"); };
-    if (anchor_.is("softmax")) {
+    if (anchor_.is(op::kSoftmax)) {
       const Value largest = Extreme(1);
       const Value share =
           narrow(1.0 / Sums([&](const Value& x) { return Values{Wide(Exp(x - largest))}; }, 1)[0]);
       return Spread([&](const Value& x) { return Exp(x - largest) * share; });
     }
-    if (anchor_.is("group_norm")) {
+    if (anchor_.is(op::kGroupNorm)) {
       const Values sums =
           Sums([](const Value& x) { return Values{Wide(x), Wide(x) * Wide(x)}; }, 2);
       const Value mean = sums[0] / count, variance = Max(sums[1] / count - mean * mean, 0.0);
       const Value centre = narrow(mean),
-                  scale = narrow(1.0 / Intrinsic("sqrt", variance + anchor_.get<float>("epsilon")));
+                  scale = narrow(1.0 / Intrinsic("sqrt", variance + anchor_.get(attr::kEpsilon)));
       return Spread([&](const Value& x) { return (x - centre) * scale; });
     }
-    const std::string& mode = anchor_.get<std::string>("mode");
+    const ReduceMode mode = anchor_.get(attr::kReduceMode);
     const auto sum = [&] { return Sums([](const Value& x) { return Values{Wide(x)}; }, 1)[0]; };
-    const Value result = mode == "sum"    ? narrow(sum())
-                         : mode == "mean" ? narrow(sum() / count)
-                                          : Extreme(mode == "max" ? 1 : -1);
+    const Value result = mode == ReduceMode::kSum    ? narrow(sum())
+                         : mode == ReduceMode::kMean ? narrow(sum() / count)
+                                                     : Extreme(mode == ReduceMode::kMax ? 1 : -1);
     EmitStage(code_, code_.schedule.body,
               {origin_, axis_, code_.Mask(side_by_side_ ? span_.count : 1)}, result);
   }

@@ -45,8 +45,12 @@ Value Divide(const Value& a, const Value& b, bool remainder) {
 }  // namespace
 
 std::string_view StoredAs(DType type) {
-  constexpr std::string_view kTypes[] = {"float", "i16", "i16", "i32", "i64", "i8", "i8", "i8"};
-  return kTypes[static_cast<int>(type)];
+  const int bytes = SizeOf(type);
+  return type == DType::kF32 ? "float"
+         : bytes == 1        ? "i8"
+         : bytes == 2        ? "i16"
+         : bytes == 4        ? "i32"
+                             : "i64";
 }
 
 Value Widen(const Value& stored, DType type) {

@@ -48,7 +48,7 @@ class StageEmitter {
 
   Value Extents(const Node& node) {
     const Shape strides = DenseStrides(node.type.shape, Layout::kRowMajor);
-    const Shape& values = node.get<Shape>("values");
+    const Shape& values = node.get(attr::kValues);
     Value index = 0;
     for (int axis = 0; axis < std::ssize(strides) && values.size() > 1; ++axis) {
       const Value lane = axis == run_.axis ? code_.Iota("i64", code_.lanes) : 0;
@@ -64,7 +64,7 @@ class StageEmitter {
   }
 
   Value ValueOf(const Node& node) {
-    if (node.is(OpKind::kSampler)) return node.is("extents") ? Extents(node) : Operand(node, 0);
+    if (node.is(OpKind::kSampler)) return node.is(op::kExtents) ? Extents(node) : Operand(node, 0);
     Values operands;
     for (int i = 0; i < std::ssize(node.operands); ++i)
       operands.push_back(ComputesInFloat(node) ? ToFloat(Operand(node, i)) : Operand(node, i));
@@ -184,7 +184,7 @@ void Results::Flush(const Region& region, const Value& slot) const {
   };
   if (!schedule.body.stores.empty()) Cover(code_, schedule.body, region, from(0));
   for (const Stage& branch : schedule.branches) {
-    const Ints& range = branch.nodes[0]->get<Ints>("range");
+    const Ints& range = branch.nodes[0]->get(attr::kRange);
     const Value low = Max(region.at[1], range[0]),
                 high = Min(region.at[1] + region.first.count, range[1]);
     Region part = region;

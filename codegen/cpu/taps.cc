@@ -60,18 +60,17 @@ Slide::Slide(Code& code, const WindowAxis& axis)
       far_pad(code.Size(axis.far_pad)),
       dilation(axis.dilation),
       stride(axis.stride),
-      padded(axis.pad != 0 || axis.far_pad != 0 || code.schedule.anchor->is("conv_transpose")) {}
+      padded(axis.pad != 0 || axis.far_pad != 0 || code.schedule.anchor->is(op::kConvTranspose)) {}
 
 void ReadUnderTap(Code& code, const Tap& tap, const Value& first, const Value& count,
                   const Take& take) {
   const Node& conv = *code.schedule.anchor;
-  if (!conv.is("deform_conv")) {
+  if (!conv.is(op::kDeformConv)) {
     return code.ForEachRun({1, count}, [&](const Value& c, const Value& mask) {
       take(c, ReadMap(code, {{tap.n, first + c, tap.row, tap.column}, 1, mask}, tap.inside));
     });
   }
-  const Value size =
-      Max(code.Size(conv.data().type.shape[1] / conv.get<int64_t>("offset_groups")), 1);
+  const Value size = Max(code.Size(conv.data().type.shape[1] / conv.get(attr::kOffsetGroups)), 1);
   code.For(first / size, (first + count + size - 1) / size, 1, [&](const Value& group) {
     Interpolate(code, tap, group, Max(first, group * size), Min(first + count, (group + 1) * size),
                 [&](const Value& c, const Value& vector) { take(c - first, vector); });

@@ -10,7 +10,8 @@ namespace {
 
 std::vector<Kernel> Generate(int arch, const Schedule& schedule, const Provider& provider) {
   if (schedule.family == Family::kRoiAlign) return {EmitRoiAlign(schedule, arch)};
-  if (schedule.anchor && IsReduction(*schedule.anchor)) return EmitRows(schedule, provider.scratch);
+  if (schedule.anchor && schedule.anchor->has(kReduces))
+    return EmitRows(schedule, provider.scratch);
   return {EmitRuns(schedule)};
 }
 

@@ -29,10 +29,10 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
   source.Line("const auto window = ", source.Print(WindowOf(anchor)), ";");
   const bool general = schedule.family == Family::kConvGeneral;
   source.Line("const auto map = ", general ? source.ConvSource() : source.MapOf(map), ";");
-  if (!IsConv(anchor)) {
-    source.Line(anchor.is("max_pool")
+  if (!anchor.has(kConvolves)) {
+    source.Line(anchor.is(op::kMaxPool)
                     ? Cat("MaxPool<", map.lanes)
-                    : Cat("AvgPool<", map.lanes, ", ", int{anchor.get<bool>("count_pads")}),
+                    : Cat("AvgPool<", map.lanes, ", ", int{anchor.get(attr::kCountPads)}),
                 ">(map, window, i, count, run);");
     return;
   }
@@ -44,8 +44,8 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
     return;
   }
   const std::string depth = source.Int(filter.view.shape[1]);
-  const std::string filters = source.Int(filter.view.shape[0] / anchor.get<int64_t>("groups"));
-  source.Line("GeneralConv<", int{anchor.is("conv_transpose")}, ">(map, filter, window, ", depth,
+  const std::string filters = source.Int(filter.view.shape[0] / anchor.get(attr::kGroups));
+  source.Line("GeneralConv<", int{anchor.is(op::kConvTranspose)}, ">(map, filter, window, ", depth,
               ", ", filters, ", i, run);");
 }
 

@@ -24,7 +24,7 @@ struct Division {
       if (extents[i] == 1) return row_digits.push_back({i, CeilDiv(shape[i], run), run});
       item_digits.push_back({i, CeilDiv(extents[i], run), run});
       if (extents[i] != shape[i])
-        row_digits.push_back({i, schedule.anchor->get<int64_t>("groups"), extents[i]});
+        row_digits.push_back({i, schedule.anchor->get(attr::kGroups), extents[i]});
     };
     add(axis);
     for (int i = shape.size() - 1; i >= 0; --i) {
@@ -32,7 +32,7 @@ struct Division {
     }
     rows = CountIndices(row_digits);
     items = CountIndices(item_digits);
-    ShareOut(schedule.anchor->is("group_norm"));
+    ShareOut(schedule.anchor->is(op::kGroupNorm));
   }
 
   // A row of unknown length is taken to be long. Only a norm's is long enough for two launches.
@@ -56,16 +56,19 @@ struct Statistic {
 };
 
 Statistic StatisticOf(const Node& anchor) {
-  if (anchor.is("softmax")) return {"Exponentials", 2};
-  if (anchor.is("group_norm")) return {"Moments", 3};
-  const std::string& mode = anchor.get<std::string>("mode");
-  return {mode == "max" ? "Extreme<1>" : mode == "min" ? "Extreme<-1>" : "Sum", 1};
+  if (anchor.is(op::kSoftmax)) return {"Exponentials", 2};
+  if (anchor.is(op::kGroupNorm)) return {"Moments", 3};
+  const ReduceMode mode = anchor.get(attr::kReduceMode);
+  return {mode == ReduceMode::kMax   ? "Extreme<1>"
+          : mode == ReduceMode::kMin ? "Extreme<-1>"
+                                     : "Sum",
+          1};
 }
 
 Kernel EmitLaunch(const Schedule& schedule, const Division& division, const Dim& partials,
                   bool gathers, bool finishes) {
   const Node& anchor = *schedule.anchor;
-  const bool spreads = !anchor.is("reduce");
+  const bool spreads = !anchor.is(op::kReduce);
   KernelSource source(schedule, spreads ? schedule.load_lanes : division.statistics);
   source.Define("kRank", schedule.shape().size());
   source.Define("kAxis", schedule.axis);
@@ -84,10 +87,10 @@ Kernel EmitLaunch(const Schedule& schedule, const Division& division, const Dim&
   source.Line("sizes.slices = ", source.Long(division.slices), ";");
   source.Line("sizes.extent = ",
               source.Int(extent.IsKnownMultipleOf(schedule.load_lanes) ? 0 : extent), ";");
-  const bool mean = !spreads && anchor.get<std::string>("mode") == "mean";
+  const bool mean = !spreads && anchor.get(attr::kReduceMode) == ReduceMode::kMean;
   source.Line("const f32 setting = ",
-              anchor.is("group_norm") ? source.Float(anchor.get<float>("epsilon"))
-                                      : source.Long(mean ? Product(RowExtents(anchor)) : 1),
+              anchor.is(op::kGroupNorm) ? source.Float(anchor.get(attr::kEpsilon))
+                                        : source.Long(mean ? Product(RowExtents(anchor)) : 1),
               ";");
   source.Line("const auto find_row = [&](u64 index, int* i) { ",
               source.TakeDigits(division.row_digits), "};");

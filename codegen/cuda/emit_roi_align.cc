@@ -47,7 +47,7 @@ Kernel EmitRoiAlign(const Schedule& schedule, int arch) {
   source.Define("kRatio", settings.ratio);
   source.Define("kAligned", settings.aligned);
   source.Define("kMode", static_cast<int>(settings.mode));
-  source.Define("kPositionSensitive", schedule.anchor->get<bool>("position_sensitive"));
+  source.Define("kPositionSensitive", schedule.anchor->get(attr::kPositionSensitive));
   source.Define("kLanes", lanes);
   // Four vectors are still whole 32-byte sectors of the map.
   const int patch = schedule.second_axis == schedule.axis ? 0 : 4;

@@ -8,7 +8,7 @@ using enum Condition::Relation;
 // The window over the map. Each phase of a transposed conv reads it as a 1x1 conv does.
 Window WindowOverMap(const Node& conv) {
   Window window = WindowOf(conv);
-  if (!conv.is("conv_transpose")) return window;
+  if (!conv.is(op::kConvTranspose)) return window;
   for (WindowAxis& axis : window) axis = {axis.in, axis.in, 1, 0, 0};
   return window;
 }
@@ -32,8 +32,8 @@ void RequireTensor(Decision& decision, const View& view) {
 
 void RequireWindow(Decision& decision, const Node& conv) {
   for (const WindowAxis& axis : WindowOf(conv)) {
-    if (conv.is("conv_transpose") && (axis.taps != axis.stride || axis.dilation != 1 ||
-                                      axis.pad != 0 || axis.out != axis.in * axis.stride)) {
+    if (conv.is(op::kConvTranspose) && (axis.taps != axis.stride || axis.dilation != 1 ||
+                                        axis.pad != 0 || axis.out != axis.in * axis.stride)) {
       decision = Decision::No("the windows of a transposed conv must tile its result exactly");
     }
   }
@@ -55,7 +55,7 @@ bool NeedsPixel(const Stage& stage) {
     return load.sampler || strides[0] != 0 || strides[2] != 0 || strides[3] != 0;
   };
   return !stage.stores.empty() || std::ranges::any_of(stage.loads, varies) ||
-         std::ranges::any_of(stage.nodes, [](const Node* node) { return node->is("extents"); });
+         std::ranges::any_of(stage.nodes, [](const Node* node) { return node->is(op::kExtents); });
 }
 
 TensorMap PixelMap(const Schedule& schedule, const WarpgroupTiling& tiling) {

@@ -6,10 +6,10 @@ namespace detfuse {
 
 Gemm::Gemm(const Schedule& schedule)
     : pixels(schedule.shape()[0]),
-      groups(schedule.anchor->get<int64_t>("groups")),
+      groups(schedule.anchor->get(attr::kGroups)),
       element_bytes(SizeOf(schedule.anchor->data().type.dtype)),
-      transposed(schedule.anchor->is("conv_transpose")),
-      copies_pixels(schedule.prologue.nodes.empty() && !schedule.anchor->is("deform_conv")) {
+      transposed(schedule.anchor->is(op::kConvTranspose)),
+      copies_pixels(schedule.prologue.nodes.empty() && !schedule.anchor->is(op::kDeformConv)) {
   const Ints extents = Evaluate(schedule.anchor_loads[1].view.shape, {});
   filters = extents[0] / groups;
   depth = extents[1];

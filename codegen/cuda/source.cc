@@ -56,11 +56,11 @@ std::string KernelSource::ReadMap() {
 
 std::string KernelSource::ConvSource() {
   const Node& conv = *schedule_.anchor;
-  if (!conv.is("deform_conv")) return Cat("UnderTaps(", ReadMap(), ")");
+  if (!conv.is(op::kDeformConv)) return Cat("UnderTaps(", ReadMap(), ")");
   const std::vector<Access>& loads = schedule_.anchor_loads;
   std::string source = Cat("Deformed<", schedule_.load_lanes, ">(", MapOf(loads[0]));
   source += Cat(", ", MapOf(loads[2]));
-  source += Cat(", ", Int(Max(loads[0].view.shape[1] / conv.get<int64_t>("offset_groups"), 1)));
+  source += Cat(", ", Int(Max(loads[0].view.shape[1] / conv.get(attr::kOffsetGroups), 1)));
   const std::string mask =
       loads.size() > 3 ? Cat("Widen(*", MapOf(loads[3]), ".At(n, tap, y, x))") : "1.0f";
   return Cat(source, ", [&](int n, int tap, int y, int x) { return ", mask, "; })");
@@ -86,7 +86,7 @@ std::string KernelSource::Epilogue() {
   std::string calls = "    Epilogue(a, i, count, run);\n";
   for (size_t i = 0; i < schedule_.branches.size(); ++i) {
     const Stage& branch = schedule_.branches[i];
-    const Ints& range = branch.nodes[0]->get<Ints>("range");
+    const Ints& range = branch.nodes[0]->get(attr::kRange);
     const bool whole = (range[1] - range[0]) % run_ == 0;
     functions_ += PrintStage(*this, schedule_, branch, run_, Cat("Branch", i));
     calls +=

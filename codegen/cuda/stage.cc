@@ -21,18 +21,21 @@ std::string Literal(const Node& constant) {
 }
 
 std::string Print(const Formula& formula, const std::vector<std::string>& operands, bool in_float) {
-  // The functions of formula.cuh, by `Formula::Kind`.
-  constexpr std::string_view kFunctions[] = {
-      "",     "",    "Add", "Sub",   "Mul",         "Div", "Min",   "Max",  "Sqrt",   "Sigmoid",
-      "Tanh", "Exp", "Log", "Floor", "RoundToEven", "Mod", "Equal", "Less", "Select", "Log2"};
+  using enum Formula::Kind;
+  // Those of formula.cuh.
+  constexpr Named<Formula::Kind> kFunctions[] = {
+      {kAdd, "Add"},           {kSub, "Sub"},  {kMul, "Mul"},     {kDiv, "Div"},
+      {kMin, "Min"},           {kMax, "Max"},  {kSqrt, "Sqrt"},   {kSigmoid, "Sigmoid"},
+      {kTanh, "Tanh"},         {kExp, "Exp"},  {kLog, "Log"},     {kFloor, "Floor"},
+      {kRound, "RoundToEven"}, {kMod, "Mod"},  {kEqual, "Equal"}, {kLess, "Less"},
+      {kSelect, "Select"},     {kLog2, "Log2"}};
   if (formula.kind == Formula::Kind::kOperand) return operands[formula.operand];
   if (formula.kind == Formula::Kind::kNumber) {
     return in_float ? Arguments::Float(formula.number)
                     : Whole(CastElement<int64_t>(formula.number));
   }
   const auto print = [&](const Formula& argument) { return Print(argument, operands, in_float); };
-  return Cat(kFunctions[static_cast<int>(formula.kind)], "(", Join(formula.arguments, ", ", print),
-             ")");
+  return Cat(NameIn(kFunctions, formula.kind), "(", Join(formula.arguments, ", ", print), ")");
 }
 
 // Loaded operands are `inN`, values `vN` and results `outN`.
@@ -98,7 +101,7 @@ class StagePrinter {
   }
 
   std::string Extents(const Node& node) {
-    const Shape& values = node.get<Shape>("values");
+    const Shape& values = node.get(attr::kValues);
     if (values.size() == 1) return arguments_.Long(values[0]);
     const std::string table = Cat("table", names_.size());
     before_ += Cat("  const i64 ", table, "[] = ", arguments_.Longs(values), ";\n");
@@ -117,7 +120,7 @@ class StagePrinter {
   }
 
   std::string Value(const Node& node) {
-    if (node.is(OpKind::kSampler)) return node.is("extents") ? Extents(node) : Operand(node, 0);
+    if (node.is(OpKind::kSampler)) return node.is(op::kExtents) ? Extents(node) : Operand(node, 0);
     const bool in_float = ComputesInFloat(node);
     std::vector<std::string> operands;
     for (int i = 0; i < std::ssize(node.operands); ++i) {

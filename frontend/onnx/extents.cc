@@ -43,10 +43,10 @@ StatusOr<Shape> MoveElements(const Node& node, const std::vector<Shape>& operand
 }  // namespace
 
 std::optional<Shape> KnownElements(const Node& node) {
-  if (node.is("extents"))
+  if (node.is(op::kExtents))
     return IsConstant(node.type.shape) &&
-                   Product(node.type.shape) == std::ssize(node.get<Shape>("values"))
-               ? std::optional(node.get<Shape>("values"))
+                   Product(node.type.shape) == std::ssize(node.get(attr::kValues))
+               ? std::optional(node.get(attr::kValues))
                : std::nullopt;
   if (!node.is(OpKind::kConstant) || !IsSmall(node.type.shape, kMaxKnownElements))
     return std::nullopt;
@@ -101,7 +101,8 @@ Dim ExtentFolder::Less(const Dim& a, const Dim& b) const {
 
 StatusOr<Node*> ExtentFolder::Make(const Shape& values, const Shape& shape, DType dtype) {
   if (!IsConstant(values))
-    return builder_.Add(Op("extents"), {}, {{"values", values}, {"shape", shape}}, dtype);
+    return builder_.Add(Op(op::kExtents), {}, {{attr::kValues, values}, {attr::kShape, shape}},
+                        dtype);
   ASSIGN_OR_RETURN(const Tensor value,
                    Convert(Tensor::Integers(Evaluate(values, {}), Evaluate(shape, {})), dtype));
   return builder_.Constant(value);
@@ -156,7 +157,7 @@ std::optional<Dim> ExtentFolder::Compute(const Formula& formula, const Shape& op
 std::optional<Shape> ExtentFolder::FoldPointwise(const Node& node,
                                                  const std::vector<Shape>& operands) {
   const DType type = node.type.dtype;
-  const bool tests = node.is("cast") && type == DType::kBool;
+  const bool tests = node.is(op::kCast) && type == DType::kBool;
   if (SizeOf(type) < 4 && type != DType::kBool) return std::nullopt;  // It would wrap or round.
   Shape values;
   bool known = true;
@@ -179,14 +180,14 @@ std::optional<Shape> ExtentFolder::FoldPointwise(const Node& node,
 // A size that is scaled as a float, and then rounded.
 std::optional<Shape> ExtentFolder::FoldRounding(const Node& node) {
   const bool truncates =
-      node.is("cast") && !IsFloat(node.type.dtype) && SizeOf(node.type.dtype) >= 4;
-  if (!truncates && !node.is("floor") && !node.is("ceil")) return std::nullopt;
+      node.is(op::kCast) && !IsFloat(node.type.dtype) && SizeOf(node.type.dtype) >= 4;
+  if (!truncates && !node.is(op::kFloor) && !node.is(op::kCeil)) return std::nullopt;
   const Node& scaling = node.data();
-  if ((!scaling.is("mul") && !scaling.is("div")) || scaling.type.dtype != DType::kF32)
+  if ((!scaling.is(op::kMul) && !scaling.is(op::kDiv)) || scaling.type.dtype != DType::kF32)
     return std::nullopt;
-  const bool swapped = scaling.is("mul") && scaling.operands[1]->is("extents");
+  const bool swapped = scaling.is(op::kMul) && scaling.operands[1]->is(op::kExtents);
   const Node &sizes = *scaling.operands[swapped], &factors = *scaling.operands[!swapped];
-  if (!sizes.is("extents") || sizes.type.shape != node.type.shape ||
+  if (!sizes.is(op::kExtents) || sizes.type.shape != node.type.shape ||
       !factors.is(OpKind::kConstant) ||
       (factors.value.size() != 1 && factors.type.shape != node.type.shape)) {
     return std::nullopt;
@@ -197,8 +198,8 @@ std::optional<Shape> ExtentFolder::FoldRounding(const Node& node) {
     Dim& value = (*values)[i];
     const float factor = numbers.ok() ? (*numbers)[i % numbers->size()] : 0;
     if (!std::isnormal(factor) || factor < 0 || !IsNonNegative(value)) return std::nullopt;
-    const int sign = node.is("ceil") ? -1 : 1;
-    value = Scaled(value * sign, factor, scaling.is("div")) * sign;
+    const int sign = node.is(op::kCeil) ? -1 : 1;
+    value = Scaled(value * sign, factor, scaling.is(op::kDiv)) * sign;
   }
   if (values) Learn(*values);
   return values;

@@ -20,10 +20,10 @@ void AllowExcessPrecision(Graph& graph) {
   graph.excess_precision = std::ranges::any_of(graph.nodes, &Node::narrow);
   NodeMap<bool> rounds;
   for (Node& node : std::views::reverse(graph.nodes)) {
-    if (node.is("cast") && node.narrow() && node.data().type.dtype == DType::kF32 &&
+    if (node.is(op::kCast) && node.narrow() && node.data().type.dtype == DType::kF32 &&
         !node.data().is(OpKind::kConstant) && !rounds.contains(&node))
-      node.op = &Op("copy");
-    if (node.is("cast") || (node.is(OpKind::kView) && rounds.contains(&node))) {
+      node.op = &Op(op::kCopy);
+    if (node.is(op::kCast) || (node.is(OpKind::kView) && rounds.contains(&node))) {
       for (const Node* operand : node.operands) rounds[operand] = true;
     }
   }

@@ -92,7 +92,7 @@ StatusOr<Node*> GatherKnown(const Import& node, int64_t axis, Shape indices) {
     ASSIGN_OR_RETURN(slices.emplace_back(),
                      node.Slice(node.inputs[0], axis, indices[first], end - first, step));
   }
-  return node.Add("concat", slices, {{"axis", axis}});
+  return node.Add(op::kConcat, slices, {{attr::kAxis, axis}});
 }
 
 StatusOr<Node*> Gather(Import& node) {
@@ -160,8 +160,11 @@ StatusOr<Node*> Pad(Import& node) {
     after[axis] = far + cut(far);
   }
   if (before == after && before == Shape(node.rank())) return x;
-  return node.Add("pad", {x},
-                  {{"before", before}, {"after", after}, {"mode", mode}, {"value", value}});
+  return node.Add(op::kPad, {x},
+                  {{attr::kBefore, before},
+                   {attr::kAfter, after},
+                   {attr::kPadMode, *FromName(kPadModes, mode)},
+                   {attr::kValue, value}});
 }
 
 }  // namespace

@@ -17,35 +17,35 @@ StatusOr<Node*> BatchNorm(Import& node) {
   node.Float("momentum", 0);
   std::vector<Node*> operands = node.inputs;
   operands.push_back(node.Scalar(node.Float("epsilon", 1e-5f)));
-  return node.Add("batch_norm", operands);
+  return node.Add(op::kBatchNorm, operands);
 }
 
 StatusOr<Node*> Clip(Import& node) {
   const DType type = node.inputs[0]->type.dtype;
   if (!IsFloat(type)) {
     ASSIGN_OR_RETURN(Node * raised, node.Optional(1)
-                                        ? node.Add("max", {node.inputs[0], node.inputs[1]})
+                                        ? node.Add(op::kMax, {node.inputs[0], node.inputs[1]})
                                         : node.inputs[0]);
-    return node.Optional(2) ? node.Add("min", {raised, node.inputs[2]}) : raised;
+    return node.Optional(2) ? node.Add(op::kMin, {raised, node.inputs[2]}) : raised;
   }
   // Whatever the type, since an fp16 file may keep fp32 between its nodes.
   const float largest = std::numeric_limits<float>::max();
   Node* low = node.Optional(1) ? node.inputs[1] : node.Scalar(node.Float("min", -largest));
   Node* high = node.Optional(2) ? node.inputs[2] : node.Scalar(node.Float("max", largest));
-  return node.Add("clip", {node.inputs[0], low, high});
+  return node.Add(op::kClip, {node.inputs[0], low, high});
 }
 
 StatusOr<Node*> LeakyRelu(Import& node) {
-  return node.Add("prelu", {node.inputs[0], node.Scalar(node.Float("alpha", 0.01f))});
+  return node.Add(op::kPrelu, {node.inputs[0], node.Scalar(node.Float("alpha", 0.01f))});
 }
 
 StatusOr<Node*> HardSigmoid(Import& node) {
-  return node.Add("hard_sigmoid", {node.inputs[0], node.Scalar(node.Float("alpha", 0.2f)),
-                                   node.Scalar(node.Float("beta", 0.5f))});
+  return node.Add(op::kHardSigmoid, {node.inputs[0], node.Scalar(node.Float("alpha", 0.2f)),
+                                     node.Scalar(node.Float("beta", 0.5f))});
 }
 
 StatusOr<Node*> InType(const Import& node, Node* x, DType type) {
-  return x->type.dtype == type ? x : node.Add("cast", {x}, {}, type);
+  return x->type.dtype == type ? x : node.Add(op::kCast, {x}, {}, type);
 }
 
 // For `CastLike` too.
@@ -62,15 +62,15 @@ StatusOr<Node*> Cast(Import& node) {
 
 StatusOr<Node*> Mod(Import& node) {
   if (node.Int("fmod", 0) != 0) return Invalid("fmod is not supported");
-  return node.Add("mod", node.inputs);
+  return node.Add(op::kMod, node.inputs);
 }
 
 StatusOr<Node*> Not(const Import& node, Node* x) {
-  return node.Add("equal", {x, node.state.builder.Constant(Tensor::Integers({0}, {}))});
+  return node.Add(op::kEqual, {x, node.state.builder.Constant(Tensor::Integers({0}, {}))});
 }
 
 StatusOr<Node*> Xor(Import& node) {
-  ASSIGN_OR_RETURN(Node * same, node.Add("equal", node.inputs));
+  ASSIGN_OR_RETURN(Node * same, node.Add(op::kEqual, node.inputs));
   return Not(node, same);
 }
 
@@ -96,15 +96,16 @@ StatusOr<Node*> Pow(Import& node) {
     return Invalid("it is supported only on floats, to a power of ±0.5, ±1, ±2 or ±3");
   const bool inverts = powers[0] < 0;
   if (power == 0.5f) {
-    ASSIGN_OR_RETURN(result, node.Add("sqrt", {x}, {}, node.TypeOfStep(!inverts)));
+    ASSIGN_OR_RETURN(result, node.Add(op::kSqrt, {x}, {}, node.TypeOfStep(!inverts)));
   }
   if (powers[0] == -0.5f) {  // The root of -0 is -0.
-    ASSIGN_OR_RETURN(result, node.Add("abs", {result}));
+    ASSIGN_OR_RETURN(result, node.Add(op::kAbs, {result}));
   }
   for (int i = static_cast<int>(power); i > 1; --i) {
-    ASSIGN_OR_RETURN(result, node.Add("mul", {result, x}, {}, node.TypeOfStep(i == 2 && !inverts)));
+    ASSIGN_OR_RETURN(result,
+                     node.Add(op::kMul, {result, x}, {}, node.TypeOfStep(i == 2 && !inverts)));
   }
-  return inverts ? node.Add("div", {node.Scalar(1), result}, {}, node.dtype()) : result;
+  return inverts ? node.Add(op::kDiv, {node.Scalar(1), result}, {}, node.dtype()) : result;
 }
 
 // From opset 23 the division has a type of its own. Before, the text leaves that open, and ONNX
@@ -117,12 +118,12 @@ Status DivideAsStated(Import& node, Node*& x, Node*& scale) {
   if (!IsFloat(type)) return Invalid("it must divide floats, not ", type);
   if (type == DType::kF32) return {};
   const auto rounded = [&](Node* value) -> StatusOr<Node*> {
-    ASSIGN_OR_RETURN(value, node.Add("cast", {value}, {}, type));
+    ASSIGN_OR_RETURN(value, node.Add(op::kCast, {value}, {}, type));
     return InType(node, value, DType::kF32);
   };
   ASSIGN_OR_RETURN(x, rounded(x));
   ASSIGN_OR_RETURN(scale, rounded(scale));
-  ASSIGN_OR_RETURN(x, node.Add("div", {x, scale}));
+  ASSIGN_OR_RETURN(x, node.Add(op::kDiv, {x, scale}));
   ASSIGN_OR_RETURN(x, rounded(x));
   scale = node.Scalar(1);
   return {};
@@ -141,7 +142,7 @@ StatusOr<Node*> Quantize(Import& node) {
   node.Int("saturate", 1);
   const float least = type == DType::kI8 ? -128 : 0;
   operands.insert(operands.end(), {node.Scalar(least), node.Scalar(least + 255)});
-  return node.Add("quantize", operands, {}, type);
+  return node.Add(op::kQuantize, operands, {}, type);
 }
 
 StatusOr<Node*> Dequantize(Import& node) {
@@ -149,7 +150,7 @@ StatusOr<Node*> Dequantize(Import& node) {
   const int64_t stated = node.Int("output_dtype", 0);
   ASSIGN_OR_RETURN(const DType type,
                    stated == 0 ? node.inputs[1]->type.dtype : ImportDType(stated));
-  return node.Add("dequantize", operands, {}, type);
+  return node.Add(op::kDequantize, operands, {}, type);
 }
 
 StatusOr<Node*> Gemm(Import& node) {
@@ -161,16 +162,17 @@ StatusOr<Node*> Gemm(Import& node) {
                      node.Int(flag, 0) != 0 ? node.Transpose(matrix, {1, 0}) : matrix);
   }
   const auto scaled = [&](Node* x, float factor, bool last) {
-    return factor == 1 ? x : node.Add("mul", {x, node.Scalar(factor)}, {}, node.TypeOfStep(last));
+    return factor == 1 ? x
+                       : node.Add(op::kMul, {x, node.Scalar(factor)}, {}, node.TypeOfStep(last));
   };
   const float alpha = node.Float("alpha", 1), beta = node.Float("beta", 1);
   const bool adds = node.Optional(2) && beta != 0;
   ASSIGN_OR_RETURN(Node * product,
-                   node.Add("matmul", factors, {}, node.TypeOfStep(alpha == 1 && !adds)));
+                   node.Add(op::kMatMul, factors, {}, node.TypeOfStep(alpha == 1 && !adds)));
   ASSIGN_OR_RETURN(product, scaled(product, alpha, !adds));
   if (!adds) return product;
   ASSIGN_OR_RETURN(Node * bias, scaled(node.inputs[2], beta, false));
-  return node.Add(bias->type.shape == Shape{product->type.shape[1]} ? "bias_add" : "add",
+  return node.Add(bias->type.shape == Shape{product->type.shape[1]} ? op::kBiasAdd : op::kAdd,
                   {product, bias}, {}, node.dtype());
 }
 
@@ -181,24 +183,24 @@ StatusOr<Node*> MatMul(Import& node) {
                    row ? node.Reshape(node.inputs[0], {1, node.shape(0)[0]}) : node.inputs[0]);
   ASSIGN_OR_RETURN(Node * b,
                    column ? node.Reshape(node.inputs[1], {node.shape(1)[0], 1}) : node.inputs[1]);
-  ASSIGN_OR_RETURN(Node * product, node.Add("matmul", {a, b}));
+  ASSIGN_OR_RETURN(Node * product, node.Add(op::kMatMul, {a, b}));
   Shape shape = product->type.shape;
   if (row) shape.erase(shape.end() - 2);
   if (column) shape.pop_back();
   return node.Reshape(product, shape);
 }
 
-OnnxRule SameAs(const std::string& op, std::string limits = "") {
+OnnxRule SameAs(OpId op, std::string limits = "") {
   const size_t count = Op(op).min_operands;
   return {count, count, [op](Import& node) { return node.Add(op, node.inputs); }, op,
           std::move(limits)};
 }
 
-OnnxRule Reversed(const std::string& op) {
+OnnxRule Reversed(OpId op) {
   return {2, 2, [op](Import& node) { return node.Add(op, {node.inputs[1], node.inputs[0]}); }, op};
 }
 
-OnnxRule Repeated(const std::string& op) {
+OnnxRule Repeated(OpId op) {
   const auto build = [op](Import& node) -> StatusOr<Node*> {
     Node* result = node.inputs[0];
     for (size_t i = 1; i < node.inputs.size(); ++i) {
@@ -214,39 +216,39 @@ OnnxRule Repeated(const std::string& op) {
 
 OnnxRules MathRules() {
   return {
-      {"Abs", SameAs("abs")},
-      {"Add", SameAs("add")},
-      {"And", SameAs("min")},
+      {"Abs", SameAs(op::kAbs)},
+      {"Add", SameAs(op::kAdd)},
+      {"And", SameAs(op::kMin)},
       {"BatchNormalization", {5, 5, BatchNorm, "batch_norm", "Not in training mode"}},
       {"Cast", {1, 1, Cast, "cast", "From or to float64 only for constants"}},
       {"CastLike", {2, 2, Cast, "cast"}},
-      {"Ceil", SameAs("ceil")},
+      {"Ceil", SameAs(op::kCeil)},
       {"Clip", {1, 3, Clip, "clip"}},
       {"DequantizeLinear", {2, 3, Dequantize, "dequantize", "For each tensor or each channel"}},
-      {"Div", SameAs("div")},
-      {"Equal", SameAs("equal")},
-      {"Exp", SameAs("exp")},
-      {"Floor", SameAs("floor")},
+      {"Div", SameAs(op::kDiv)},
+      {"Equal", SameAs(op::kEqual)},
+      {"Exp", SameAs(op::kExp)},
+      {"Floor", SameAs(op::kFloor)},
       {"Gemm", {2, 3, Gemm, "matmul, bias_add", "Of floats"}},
-      {"Greater", Reversed("less")},
-      {"GreaterOrEqual", Reversed("less_equal")},
+      {"Greater", Reversed(op::kLess)},
+      {"GreaterOrEqual", Reversed(op::kLessEqual)},
       {"HardSigmoid", {1, 1, HardSigmoid, "hard_sigmoid"}},
-      {"HardSwish", SameAs("hard_swish")},
+      {"HardSwish", SameAs(op::kHardSwish)},
       {"LeakyRelu", {1, 1, LeakyRelu, "prelu"}},
-      {"Less", SameAs("less")},
-      {"LessOrEqual", SameAs("less_equal")},
-      {"Log", SameAs("log")},
+      {"Less", SameAs(op::kLess)},
+      {"LessOrEqual", SameAs(op::kLessEqual)},
+      {"Log", SameAs(op::kLog)},
       {"MatMul",
        {2, 2, MatMul, "matmul",
         "Of floats. A symbolic batch of right-hand matrices is a much slower `reduce`"}},
-      {"Max", Repeated("max")},
-      {"Min", Repeated("min")},
+      {"Max", Repeated(op::kMax)},
+      {"Min", Repeated(op::kMin)},
       {"Mod", {2, 2, Mod, "mod", "Of integers, without `fmod`"}},
-      {"Mul", SameAs("mul")},
-      {"Neg", SameAs("neg")},
+      {"Mul", SameAs(op::kMul)},
+      {"Neg", SameAs(op::kNeg)},
       {"Not", {1, 1, [](Import& node) { return Not(node, node.inputs[0]); }, "equal"}},
-      {"Or", SameAs("max")},
-      {"PRelu", SameAs("prelu")},
+      {"Or", SameAs(op::kMax)},
+      {"PRelu", SameAs(op::kPrelu)},
       {"Pow",
        {2, 2, Pow, "mul, sqrt, div", "Of floats, to a constant power of ±0.5, ±1, ±2 or ±3"}},
       {"QuantizeLinear",
@@ -254,17 +256,17 @@ OnnxRules MathRules() {
       {"Reciprocal",
        {1, 1,
         [](Import& node) {
-          return node.Add("div", {node.Scalar(1), node.inputs[0]}, {}, node.dtype());
+          return node.Add(op::kDiv, {node.Scalar(1), node.inputs[0]}, {}, node.dtype());
         },
         "div"}},
-      {"Relu", SameAs("relu")},
-      {"Round", SameAs("round")},
-      {"Sigmoid", SameAs("sigmoid")},
-      {"Sqrt", SameAs("sqrt")},
-      {"Sub", SameAs("sub")},
-      {"Sum", Repeated("add")},
-      {"Tanh", SameAs("tanh")},
-      {"Where", SameAs("where")},
+      {"Relu", SameAs(op::kRelu)},
+      {"Round", SameAs(op::kRound)},
+      {"Sigmoid", SameAs(op::kSigmoid)},
+      {"Sqrt", SameAs(op::kSqrt)},
+      {"Sub", SameAs(op::kSub)},
+      {"Sum", Repeated(op::kAdd)},
+      {"Tanh", SameAs(op::kTanh)},
+      {"Where", SameAs(op::kWhere)},
       {"Xor", {2, 2, Xor, "equal"}},
   };
 }

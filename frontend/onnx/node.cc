@@ -37,7 +37,7 @@ StatusOr<Numbers> Import::Floats(size_t i) const {
   return Invalid("input ", i, ", ", Quoted(proto.input()[i]), ", must be a constant");
 }
 
-StatusOr<Node*> Import::Add(std::string_view op, std::vector<Node*> operands, Attributes attributes,
+StatusOr<Node*> Import::Add(OpId op, std::vector<Node*> operands, Attributes attributes,
                             std::optional<DType> dtype) const {
   ASSIGN_OR_RETURN(Node * node,
                    state.builder.Add(Op(op), std::move(operands), std::move(attributes), dtype));

@@ -7,6 +7,7 @@
 #include "frontend/onnx/extents.h"
 #include "frontend/onnx/selections.h"
 #include "frontend/onnx/tensor.h"
+#include "ops/handles.h"
 
 namespace detfuse {
 
@@ -53,16 +54,16 @@ class Import {
 
   // These fold what is known at import.
   Node* Scalar(float value) const { return state.builder.Constant(Tensor::Scalar(value)); }
-  StatusOr<Node*> Add(std::string_view op, std::vector<Node*> operands, Attributes attributes = {},
+  StatusOr<Node*> Add(OpId op, std::vector<Node*> operands, Attributes attributes = {},
                       std::optional<DType> dtype = {}) const;
   StatusOr<Node*> Reshape(Node* x, Shape to) const {
-    return Add("reshape", {x}, {{"shape", std::move(to)}});
+    return Add(op::kReshape, {x}, {{attr::kShape, std::move(to)}});
   }
   StatusOr<Node*> Expand(Node* x, Shape to) const {
-    return Add("expand", {x}, {{"shape", std::move(to)}});
+    return Add(op::kExpand, {x}, {{attr::kShape, std::move(to)}});
   }
   StatusOr<Node*> Transpose(Node* x, Ints perm) const {
-    return Add("transpose", {x}, {{"perm", std::move(perm)}});
+    return Add(op::kTranspose, {x}, {{attr::kPerm, std::move(perm)}});
   }
   StatusOr<Node*> Slice(Node* x, int64_t axis, const Dim& start, const Dim& count,
                         int64_t step = 1) const;

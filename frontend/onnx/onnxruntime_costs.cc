@@ -34,10 +34,6 @@ bool IsFixed(const Node& node, int depth = 4) {
          AttributeSymbols(node).empty() && std::ranges::all_of(node.operands, fixed);
 }
 
-bool IsAny(const Node& node, std::initializer_list<std::string_view> ops) {
-  return std::ranges::count(ops, node.op->name) > 0;
-}
-
 double InLanes(double count) { return std::ceil(count / kCpu.lanes) * kCpu.lanes; }
 
 // ONNX Runtime computes four vectors of filters at once, and fewer at a lower rate.
@@ -63,7 +59,7 @@ class Estimator {
       collect(node->type.shape);
       for (const Node* operand : node->operands) collect(operand->type.shape);
       symbols.merge(AttributeSymbols(*node));
-      if (IsConv(*node)) sides.push_back(node->type.shape[3]);
+      if (node->has(kConvolves)) sides.push_back(node->type.shape[3]);
     }
     const auto small = [&](const Dim& side) { return !side.constant() && Of(side) < kLeastSide; };
     for (const std::string& symbol : symbols) sizes_[symbol] = 1;
@@ -86,10 +82,10 @@ class Estimator {
   Cost Of(const Node& node) const {
     if (node.leaf() || IsFixed(node)) return {};
     // Not every release has a kernel for these.
-    if (node.is("deform_conv") || node.type.dtype == DType::kBF16) return {0, INFINITY};
-    if (IsConv(node)) return OfConv(node);
-    if (node.is("matmul")) return OfMatMul(node);
-    if (node.is("reduce")) return Cost{0.15, kPass} * Elements(node.data());
+    if (node.is(op::kDeformConv) || node.type.dtype == DType::kBF16) return {0, INFINITY};
+    if (node.has(kConvolves)) return OfConv(node);
+    if (node.is(op::kMatMul)) return OfMatMul(node);
+    if (node.is(op::kReduce)) return Cost{0.15, kPass} * Elements(node.data());
     return OfElement(node) * Elements(node);
   }
 
@@ -104,10 +100,10 @@ class Estimator {
   Cost OfConv(const Node& conv) const {
     const Node& filter = *conv.operands[1];
     const Window window = WindowOf(conv);
-    const double groups = conv.get<int64_t>("groups"), weights = Elements(filter);
+    const double groups = conv.get(attr::kGroups), weights = Elements(filter);
     const double filters = Of(filter.type.shape[0]) / groups, depth = Of(filter.type.shape[1]);
     const double taps = Of(window[0].taps) * Of(window[1].taps);
-    const bool transposed = conv.is("conv_transpose"), fixed = IsFixed(filter);
+    const bool transposed = conv.is(op::kConvTranspose), fixed = IsFixed(filter);
     const double pixels = transposed ? Elements(conv.data()) / depth : Elements(conv) / filters;
     const double packed =
         depth * InLanes(filters) * kProduct + std::max<double>(depth, kCpu.lanes) * kGather;
@@ -154,25 +150,26 @@ class Estimator {
 
   // For each element of the result.
   static Cost OfElement(const Node& node) {
-    if (IsAny(node, {"reshape", "extents", "bias_add"})) return {};
-    if (IsAny(node, {"concat", "slice", "expand"})) return {kPass / 2, kPass};
-    if (IsAny(node, {"max_pool", "avg_pool"})) {
-      const double taps = node.get<Ints>("kernel")[0] * node.get<Ints>("kernel")[1];
+    if (node.is(op::kReshape, op::kExtents, op::kBiasAdd)) return {};
+    if (node.is(op::kConcat, op::kSlice, op::kExpand)) return {kPass / 2, kPass};
+    if (node.has(kPools)) {
+      const double taps = node.get(attr::kKernel)[0] * node.get(attr::kKernel)[1];
       return {0.5 + taps * 0.02, taps * 0.04};
     }
-    if (node.is("roi_align")) return {2, 5};
-    if (node.is("softmax"))
-      return {1.8, node.get<Ints>("axes").back() + 1 == node.type.rank() ? 1.1 : 5};
-    if (node.is("resize") && node.get<std::string>("mode") == "linear") return {0.45, 0.7};
-    if (IsAny(node, {"resize", "pad"})) return {kPass, kPass};
+    if (node.is(op::kRoiAlign)) return {2, 5};
+    if (node.is(op::kSoftmax))
+      return {1.8, node.get(attr::kAxes).back() + 1 == node.type.rank() ? 1.1 : 5};
+    if (node.is(op::kResize) && node.get(attr::kResizeMode) == sampling::Rule::kLinear)
+      return {0.45, 0.7};
+    if (node.is(op::kResize, op::kPad)) return {kPass, kPass};
     if (!node.is(OpKind::kPointwise)) return {0.7, 0.6};
     // Ours are all in some kernel's epilogue. ONNX Runtime's conv takes a sum and an activation.
     const bool fused =
-        IsAny(node, {"relu", "clip", "prelu", "hard_sigmoid", "hard_swish", "add"}) &&
+        node.is(op::kRelu, op::kClip, op::kPrelu, op::kHardSigmoid, op::kHardSwish, op::kAdd) &&
         std::ranges::any_of(node.operands,
-                            [](const Node* x) { return IsAny(*x, {"conv", "bias_add"}); });
-    if (IsAny(node, {"sigmoid", "tanh", "exp", "log"})) return {0.7, 0.35};
-    return {0.05, !fused ? kPass : node.is("relu") ? 0.05 : kPass / 2};
+                            [](const Node* x) { return x->is(op::kConv, op::kBiasAdd); });
+    if (node.is(op::kSigmoid, op::kTanh, op::kExp, op::kLog)) return {0.7, 0.35};
+    return {0.05, !fused ? kPass : node.is(op::kRelu) ? 0.05 : kPass / 2};
   }
 
   std::set<std::string> batches_;
@@ -186,7 +183,7 @@ bool IsScalar(const Node& conv, bool cpu) {
   const PassOptions options{.cpu = cpu ? std::optional(kCpu) : std::nullopt};
   const Shape& filter = conv.operands[1]->type.shape;
   const bool depthwise =
-      conv.is("conv") && filter[0] == conv.get<int64_t>("groups") && filter[1] == 1;
+      conv.is(op::kConv) && filter[0] == conv.get(attr::kGroups) && filter[1] == 1;
   return !CanRun(depthwise ? kConvDepthwise : cpu ? kConvPacked : kConvTiled, conv, options);
 }
 
@@ -229,8 +226,8 @@ Dim VaryingElements(const Graph& graph) {
 Status CheckKernelSpeed(const Nodes& made, bool cpu) {
   constexpr double kSlow = 1.6;
   for (const Node* node : made) {
-    if (node->is("deform_conv") || (!IsConv(*node) && !node->is("matmul"))) continue;
-    if (IsConv(*node) && IsScalar(*node, cpu))
+    if (node->is(op::kDeformConv) || !node->has(kMultiplies)) continue;
+    if (node->has(kConvolves) && IsScalar(*node, cpu))
       return Invalid("ONNX Runtime is faster than the scalar conv_general that it would take");
     const Estimator estimator({node});
     const Cost cost = estimator.Of(*node);

@@ -50,12 +50,12 @@ class Guards {
   }
 
   Status Of(const Node& node) {
-    if (node.is("max_pool") && FollowsInfinity(node.data()))
+    if (node.is(op::kMaxPool) && FollowsInfinity(node.data()))
       return Differs("takes the maximum of infinities in its own way");
-    if (IsConv(node) || node.is("max_pool") || node.is("avg_pool")) return OfWindow(node);
-    if (node.is("resize")) return OfResize(node);
-    if (node.is("pad")) return OfPad(node);
-    return node.is("reduce") ? NotEmpty(node.data().type.shape) : Status();
+    if (node.has(kConvolves) || node.has(kPools)) return OfWindow(node);
+    if (node.is(op::kResize)) return OfResize(node);
+    if (node.is(op::kPad)) return OfPad(node);
+    return node.is(op::kReduce) ? NotEmpty(node.data().type.shape) : Status();
   }
 
  private:
@@ -112,17 +112,17 @@ class Guards {
   }
 
   Status OfWindow(const Node& node) {
-    const bool pool = !IsConv(node), same = node.get<std::string>("padding") != "explicit";
+    const bool pool = !node.has(kConvolves), same = node.get(attr::kPadding) != Padding::kExplicit;
     const Window window = WindowOf(node);
     // 1.24 counts the last rows of padding by the first columns'.
-    if (node.is("avg_pool") && node.get<bool>("count_pads") &&
-        (node.get<bool>("ceil") || !(window[1].pad - window[0].far_pad).IsKnownNonNegative()))
+    if (node.is(op::kAvgPool) && node.get(attr::kCountPads) &&
+        (node.get(attr::kCeil) || !(window[1].pad - window[0].far_pad).IsKnownNonNegative()))
       return Differs("counts this window's padding in its own way");
     RETURN_IF_ERROR(NotEmpty({node.data().type.shape[1]}));
     for (int i = 0; const auto& [in, out, taps, pad, far_pad, stride, dilation] : window) {
       const Dim reach = (taps - 1) * dilation + 1;
-      if (node.is("conv_transpose")) {
-        const Dim excess = reach + node.get<Ints>("output_padding")[i++] - stride;
+      if (node.is(op::kConvTranspose)) {
+        const Dim excess = reach + node.get(attr::kOutputPadding)[i++] - stride;
         if (same && !excess.IsKnownNonNegative())
           return Differs("gives a smaller map when a SAME stride passes its window");
         continue;

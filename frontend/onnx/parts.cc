@@ -196,7 +196,7 @@ class Divider {
         node.type.layout = Layout::kChannelsLast;
     }
     for (const auto& [name, value] : graph.outputs) {
-      if ((value->computed() || value->is("concat")) && value->type.rank() == 4 &&
+      if ((value->computed() || value->is(op::kConcat)) && value->type.rank() == 4 &&
           IsFloat(value->type.dtype) && StaysAmongParts(name)) {
         value->type.layout = Layout::kChannelsLast;
         channels_last_.insert(name);

@@ -7,28 +7,31 @@
 namespace detfuse {
 namespace {
 
+using enum ReduceMode;
+using Mode = std::optional<ReduceMode>;  // None for a product, which only sizes may have.
+
 // A list of sizes, or a mask whose rows are being counted, is reduced at import.
-std::optional<Dim> ReduceKnown(const Import& node, const std::string& mode) {
+std::optional<Dim> ReduceKnown(const Import& node, Mode mode) {
   const Node& x = *node.inputs[0];
-  if (mode == "sum" && x.is("cast") && !IsFloat(x.type.dtype))
+  if (mode == kSum && x.is(op::kCast) && !IsFloat(x.type.dtype))
     return node.state.selections.Count(x.data(), Describe(node.proto));
-  const bool rounds = IsFloat(x.type.dtype) && mode != "max" && mode != "min";
+  const bool rounds = IsFloat(x.type.dtype) && mode != kMax && mode != kMin;
   const std::optional<Shape> values = rounds ? std::nullopt : KnownElements(x);
-  if (!values || values->empty() || mode == "mean") return std::nullopt;
+  if (!values || values->empty() || mode == kMean) return std::nullopt;
   Dim result = values->front();
   for (size_t i = 1; i < values->size(); ++i) {
     constexpr int kMaxTerms = 256;
     const Dim& value = (*values)[i];
     if (result.Complexity() > kMaxTerms) return std::nullopt;
-    result = mode == "sum"       ? result + value
-             : mode == "product" ? result * value
-             : mode == "max"     ? Max(result, value)
-                                 : Min(result, value);
+    result = mode == kSum   ? result + value
+             : !mode        ? result * value
+             : mode == kMax ? Max(result, value)
+                            : Min(result, value);
   }
   return result;
 }
 
-StatusOr<Node*> Reduce(Import& node, const std::string& mode) {
+StatusOr<Node*> Reduce(Import& node, Mode mode) {
   ASSIGN_OR_RETURN(Ints axes, node.ListOrInput("axes", 1));
   const bool keeps = node.Int("keepdims", 1) != 0,
              may_skip = node.Int("noop_with_empty_axes", 0) != 0;
@@ -45,16 +48,16 @@ StatusOr<Node*> Reduce(Import& node, const std::string& mode) {
           Product(shape) == 1 ? ReduceKnown(node, mode) : std::nullopt) {
     return node.state.extents.Make({*known}, shape, node.inputs[0]->type.dtype);
   }
-  if (mode == "product") return Invalid("it is supported only on a list of sizes");
-  ASSIGN_OR_RETURN(Node * result,
-                   node.Add("reduce", {node.inputs[0]}, {{"axes", axes}, {"mode", mode}}));
+  if (!mode) return Invalid("it is supported only on a list of sizes");
+  ASSIGN_OR_RETURN(Node * result, node.Add(op::kReduce, {node.inputs[0]},
+                                           {{attr::kAxes, axes}, {attr::kReduceMode, *mode}}));
   return node.Reshape(result, shape);
 }
 
-StatusOr<Node*> GlobalPool(Import& node, const std::string& mode) {
+StatusOr<Node*> GlobalPool(Import& node, ReduceMode mode) {
   Ints axes = AllAxes(node.rank());
   std::erase_if(axes, [](int64_t axis) { return axis < 2; });
-  return node.Add("reduce", node.inputs, {{"axes", axes}, {"mode", mode}});
+  return node.Add(op::kReduce, node.inputs, {{attr::kAxes, axes}, {attr::kReduceMode, mode}});
 }
 
 // Before opset 13, every axis from `axis` on takes part.
@@ -63,15 +66,15 @@ StatusOr<Node*> Softmax(Import& node) {
                    NormalAxis(node.Int("axis", node.opset < 13 ? 1 : -1), node.rank()));
   Ints axes = AllAxes(node.opset < 13 ? node.rank() : first + 1);
   axes.erase(axes.begin(), axes.begin() + first);
-  return node.Add("softmax", node.inputs, {{"axes", axes}});
+  return node.Add(op::kSoftmax, node.inputs, {{attr::kAxes, axes}});
 }
 
 // `groups` is 0 for instance norm. A scale of ones and a bias of zeros are left out: torch writes
 // group norm as an instance norm with those, and applies the real ones after a reshape.
 StatusOr<Node*> Norm(Import& node, int64_t groups) {
-  ASSIGN_OR_RETURN(Node * result,
-                   node.Add("group_norm", {node.inputs[0]},
-                            {{"groups", groups}, {"epsilon", node.Float("epsilon", 1e-5f)}}));
+  ASSIGN_OR_RETURN(Node * result, node.Add(op::kGroupNorm, {node.inputs[0]},
+                                           {{attr::kGroups, groups},
+                                            {attr::kEpsilon, node.Float("epsilon", 1e-5f)}}));
   const Dim& channels = node.shape()[1];
   for (const size_t i : {1, 2}) {
     Node* vector = node.inputs[i];
@@ -87,7 +90,8 @@ StatusOr<Node*> Norm(Import& node, int64_t groups) {
     ASSIGN_OR_RETURN(vector, node.Along(vector, 1));
     // The operator rounds once. A constant has been rounded already.
     if (!result->is(OpKind::kConstant)) result->type.dtype = DType::kF32;
-    ASSIGN_OR_RETURN(result, node.Add(i == 1 ? "mul" : "add", {result, vector}, {}, node.dtype()));
+    ASSIGN_OR_RETURN(result,
+                     node.Add(i == 1 ? op::kMul : op::kAdd, {result, vector}, {}, node.dtype()));
   }
   return result;
 }
@@ -98,8 +102,8 @@ StatusOr<Node*> GroupNorm(Import& node) {
   return groups > 0 ? Norm(node, groups) : Invalid("it cannot have ", groups, " groups");
 }
 
-OnnxRule ReduceRule(const std::string& mode) {
-  const bool sizes_only = mode == "product";
+OnnxRule ReduceRule(Mode mode) {
+  const bool sizes_only = !mode;
   return {1, 2, [mode](Import& node) { return Reduce(node, mode); }, sizes_only ? "" : "reduce",
           sizes_only ? "Of a list of sizes" : "Of floats, over constant axes"};
 }
@@ -108,17 +112,16 @@ OnnxRule ReduceRule(const std::string& mode) {
 
 OnnxRules ReductionRules() {
   return {
-      {"GlobalAveragePool",
-       {1, 1, [](Import& node) { return GlobalPool(node, "mean"); }, "reduce"}},
-      {"GlobalMaxPool", {1, 1, [](Import& node) { return GlobalPool(node, "max"); }, "reduce"}},
+      {"GlobalAveragePool", {1, 1, [](Import& node) { return GlobalPool(node, kMean); }, "reduce"}},
+      {"GlobalMaxPool", {1, 1, [](Import& node) { return GlobalPool(node, kMax); }, "reduce"}},
       {"GroupNormalization", {3, 3, GroupNorm, "group_norm, mul, add"}},
       {"InstanceNormalization",
        {3, 3, [](Import& node) { return Norm(node, 0); }, "group_norm, mul, add"}},
-      {"ReduceMax", ReduceRule("max")},
-      {"ReduceMean", ReduceRule("mean")},
-      {"ReduceMin", ReduceRule("min")},
-      {"ReduceProd", ReduceRule("product")},
-      {"ReduceSum", ReduceRule("sum")},
+      {"ReduceMax", ReduceRule(kMax)},
+      {"ReduceMean", ReduceRule(kMean)},
+      {"ReduceMin", ReduceRule(kMin)},
+      {"ReduceProd", ReduceRule(std::nullopt)},
+      {"ReduceSum", ReduceRule(kSum)},
       {"Softmax", {1, 1, Softmax, "softmax"}},
   };
 }

@@ -8,10 +8,10 @@ namespace {
 
 // `attributes` holds what the dialects disagree on.
 StatusOr<Node*> Pool(Import& node, Node* boxes, Node* batch, Attributes attributes) {
-  attributes["size"] = Ints{node.Int("output_height", 1), node.Int("output_width", 1)};
-  attributes["scale"] = node.Float("spatial_scale", 1);
-  attributes["ratio"] = std::max<int64_t>(node.Int("sampling_ratio", 0), 0);
-  return node.Add("roi_align", {boxes, batch, node.inputs[0]}, attributes);
+  attributes.Set(attr::kSize, Ints{node.Int("output_height", 1), node.Int("output_width", 1)});
+  attributes.Set(attr::kScale, node.Float("spatial_scale", 1));
+  attributes.Set(attr::kRatio, std::max<int64_t>(node.Int("sampling_ratio", 0), 0));
+  return node.Add(op::kRoiAlign, {boxes, batch, node.inputs[0]}, attributes);
 }
 
 // Each row of input 1 is a batch index and then a box.
@@ -34,17 +34,19 @@ StatusOr<Node*> RoiAlign(Import& node) {
   ASSIGN_OR_RETURN(const std::string shift, node.Word("coordinate_transformation_mode", shifts));
   ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"avg", "max"}));
   return Pool(node, node.inputs[1], node.inputs[2],
-              {{"aligned", shift == "half_pixel"}, {"mode", mode == "max" ? "max_corner" : "avg"}});
+              {{attr::kAligned, shift == "half_pixel"},
+               {attr::kRoiMode, mode == "max" ? roi::Mode::kMaxCorner : roi::Mode::kAverage}});
 }
 
 StatusOr<Node*> MmcvRoiAlign(Import& node) {
   ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"avg", "max"}));
-  return PoolIndexedBoxes(node, {{"aligned", node.Int("aligned", 1) != 0},
-                                 {"mode", mode == "max" ? "max_sample" : "avg"}});
+  return PoolIndexedBoxes(
+      node, {{attr::kAligned, node.Int("aligned", 1) != 0},
+             {attr::kRoiMode, mode == "max" ? roi::Mode::kMaxSample : roi::Mode::kAverage}});
 }
 
 StatusOr<Node*> PsRoiAlign(Import& node) {
-  return PoolIndexedBoxes(node, {{"aligned", true}, {"position_sensitive", true}});
+  return PoolIndexedBoxes(node, {{attr::kAligned, true}, {attr::kPositionSensitive, true}});
 }
 
 }  // namespace

@@ -11,6 +11,8 @@ namespace detfuse {
 namespace {
 
 // These two ops exist only during import.
+constexpr AttributeId<Shape> kRow{"row"};
+
 const OpDef& NonZeroOp() {
   // `row` is the shape over which each row of the mask is repeated.
   static const OpDef op{"nonzero",
@@ -19,10 +21,10 @@ const OpDef& NonZeroOp() {
                         "",
                         1,
                         1,
-                        {{"count", Dim()}, {"row", Shape{}}},
+                        {{attr::kCount, Dim()}, {kRow, Shape{}}},
                         [](const Node& node, Requirements&) -> StatusOr<Shape> {
-                          const Shape& row = node.get<Shape>("row");
-                          return Shape{node.get<Dim>("count") * Product(row), std::ssize(row) + 1};
+                          const Shape& row = node.get(kRow);
+                          return Shape{node.get(attr::kCount) * Product(row), std::ssize(row) + 1};
                         }};
   return op;
 }
@@ -34,10 +36,10 @@ const OpDef& TakeRowsOp() {
                         "",
                         1,
                         1,
-                        {{"count", Dim()}},
+                        {{attr::kCount, Dim()}},
                         [](const Node& node, Requirements&) -> StatusOr<Shape> {
                           Shape shape = node.data().type.shape;
-                          shape[0] = node.get<Dim>("count");
+                          shape[0] = node.get(attr::kCount);
                           return shape;
                         }};
   return op;
@@ -58,10 +60,10 @@ std::string KeyOf(const Node& mask) {
 // What `value` repeats along its other axes, if it is views that leave axis 0 alone.
 const Node& BehindRowViews(const Node& value) {
   const Node* node = &value;
-  for (; node->is("expand") || MovesUnitAxes(*node); node = &node->data()) {
+  for (; node->is(op::kExpand) || MovesUnitAxes(*node); node = &node->data()) {
     const Type &from = node->data().type, &to = node->type;
     if (from.rank() == 0 || to.rank() == 0 || from.shape[0] != to.shape[0] ||
-        (node->is("expand") && from.rank() != to.rank()))
+        (node->is(op::kExpand) && from.rank() != to.rank()))
       break;
   }
   return *node;
@@ -75,10 +77,10 @@ bool Mentions(const Shape& shape, const Dim& count) {
 
 // Whether each row of the result depends on the same row of this operand alone.
 bool IsRowWise(const Node& node, int operand) {
-  if (node.is("roi_align")) return operand < kRoiMap;
-  if (node.is("conv") || node.is("max_pool") || node.is("avg_pool")) return operand == 0;
-  if (node.is("reshape")) return true;
-  if (node.is("slice") && node.get<int64_t>("axis") == 0) return false;
+  if (node.is(op::kRoiAlign)) return operand < kRoiMap;
+  if (node.is(op::kConv) || node.has(kPools)) return operand == 0;
+  if (node.is(op::kReshape)) return true;
+  if (node.is(op::kSlice) && node.get(attr::kAxis) == 0) return false;
   return (node.is(OpKind::kPointwise) || node.is(OpKind::kView)) &&
          node.operands[operand]->type.rank() == node.type.rank();
 }
@@ -100,7 +102,8 @@ StatusOr<Node*> Selections::NonZero(Node* mask, const std::string& asker) {
   }
   const Dim count = CountOf(*rows, asker);
   ASSIGN_OR_RETURN(rows, Reshape(builder_, rows, {shape[0]}));
-  return builder_.Add(NonZeroOp(), {rows}, {{"count", count}, {"row", RowOf(shape)}}, DType::kI64);
+  return builder_.Add(NonZeroOp(), {rows}, {{attr::kCount, count}, {kRow, RowOf(shape)}},
+                      DType::kI64);
 }
 
 std::optional<Dim> Selections::Count(const Node& mask, const std::string& asker) {
@@ -120,17 +123,17 @@ StatusOr<Node*> Selections::WithRows(Node* value, const Dim& count) {
 
 StatusOr<Node*> Selections::TakeRows(Node* data, Node* indices) {
   const Node& nonzero = BehindRowViews(*indices);
-  const Dim& count = nonzero.get<Dim>("count");
+  const Dim& count = nonzero.get(attr::kCount);
   if (Product(indices->type.shape) != count)
     return Invalid("its indices must name whole rows, each once");
   ASSIGN_OR_RETURN(data, WithRows(data, nonzero.data().type.shape[0]));
-  return builder_.Add(TakeRowsOp(), {data}, {{"count", count}});
+  return builder_.Add(TakeRowsOp(), {data}, {{attr::kCount, count}});
 }
 
 StatusOr<Node*> Selections::ForAllRows(Node* value, const Node& nonzero, NodeMap<Node*>& made,
                                        int depth) {
   constexpr int kMaxDepth = 256;
-  const Dim& count = nonzero.get<Dim>("count");
+  const Dim& count = nonzero.get(attr::kCount);
   if (!Mentions(value->type.shape, count)) return value;
   if (made.contains(value)) return made[value];
   const auto refuse = [&] {
@@ -143,7 +146,7 @@ StatusOr<Node*> Selections::ForAllRows(Node* value, const Node& nonzero, NodeMap
     return refuse();
   if (value->op == &TakeRowsOp()) return value->operands[0];
   std::vector<Node*> operands = value->operands;
-  bool follows = value->is("expand");
+  bool follows = value->is(op::kExpand);
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!Mentions(operands[i]->type.shape, count)) continue;
     if (!IsRowWise(*value, i)) return refuse();
@@ -152,10 +155,10 @@ StatusOr<Node*> Selections::ForAllRows(Node* value, const Node& nonzero, NodeMap
   }
   if (!follows) return refuse();
   Attributes attributes = value->attributes;
-  if (attributes.contains("shape")) {
+  if (attributes.contains(attr::kShape.name)) {
     Shape shape = value->type.shape;
     shape[0] = nonzero.data().type.shape[0];
-    attributes["shape"] = shape;
+    attributes.Set(attr::kShape, shape);
   }
   Builder builder = builder_;
   builder.set_source(value->source);
@@ -169,8 +172,8 @@ StatusOr<Node*> Selections::PutRows(Node* base, Node* indices, Node* rows, bool 
   Node* mask = nonzero.operands[0];
   ASSIGN_OR_RETURN(base, WithRows(base, mask->type.shape[0]));
   Shape shape = base->type.shape;
-  shape[0] = nonzero.get<Dim>("count");
-  const Shape& spelled = nonzero.get<Shape>("row");
+  shape[0] = nonzero.get(attr::kCount);
+  const Shape& spelled = nonzero.get(kRow);
   const bool whole_rows = !spelled.empty()
                               ? !by_element && indices == &nonzero && spelled == RowOf(shape)
                           : by_element ? indices->type.shape == shape
@@ -181,13 +184,13 @@ StatusOr<Node*> Selections::PutRows(Node* base, Node* indices, Node* rows, bool 
   NodeMap<Node*> made;
   ASSIGN_OR_RETURN(rows, ForAllRows(rows, nonzero, made, 0));
   if (mask->type.dtype != DType::kBool) {
-    ASSIGN_OR_RETURN(mask, builder_.Add(Op("cast"), {mask}, {}, DType::kBool));
+    ASSIGN_OR_RETURN(mask, builder_.Add(Op(op::kCast), {mask}, {}, DType::kBool));
   }
   Shape column(shape.size(), 1);
   column[0] = mask->type.shape[0];
   ASSIGN_OR_RETURN(mask, Reshape(builder_, mask, column));
   put_back_.insert(Cat(shape[0]));
-  return builder_.Add(Op("where"), {mask, rows, base});
+  return builder_.Add(Op(op::kWhere), {mask, rows, base});
 }
 
 std::set<std::string> Selections::NeverPutBack() const {

@@ -184,7 +184,7 @@ StatusOr<Node*> Concat(Import& node) {
   const Proto* stated = node.Read("axis", Proto::INT);
   if (stated == nullptr) return Invalid("it has no axis");
   ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(stated->i(), node.rank()));
-  return node.Add("concat", node.inputs, {{"axis", axis}});
+  return node.Add(op::kConcat, node.inputs, {{attr::kAxis, axis}});
 }
 
 StatusOr<Node*> Dropout(Import& node) {

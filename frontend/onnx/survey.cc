@@ -12,9 +12,10 @@ namespace detfuse {
 namespace {
 
 int64_t WorkOf(const Node& node) {
-  if (!IsConv(node) && !node.is("matmul")) return node.is("roi_align") ? INT64_MAX : 0;
+  if (!node.has(kMultiplies)) return node.is(op::kRoiAlign) ? INT64_MAX : 0;
   const Shape& right = node.operands[1]->type.shape;
-  const Dim depth = IsConv(node) ? Product({right.begin() + 1, right.end()}) : right.end()[-2];
+  const Dim depth =
+      node.has(kConvolves) ? Product({right.begin() + 1, right.end()}) : right.end()[-2];
   return std::max<int64_t>((Product(node.type.shape) * depth).constant().value_or(INT64_MAX), 1);
 }
 

@@ -38,7 +38,7 @@ StatusOr<DType> ImportDType(int onnx_type) {
           {12, "UINT32"},   {13, "UINT64"}, {14, "COMPLEX64"}, {15, "COMPLEX128"}};
       return Invalid("element type ",
                      kNames.contains(onnx_type) ? kNames.at(onnx_type) : Cat(onnx_type),
-                     " is not supported; these are: ", Join(kDTypeNames, ", "));
+                     " is not supported; these are: ", Join(NamesIn(kDTypes), ", "));
   }
 }
 

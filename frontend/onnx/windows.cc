@@ -15,12 +15,12 @@ StatusOr<Attributes> WindowAttributes(Import& node) {
                    node.Word("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}));
   const Ints pads = node.List("pads", Ints(4));
   if (mode != "NOTSET" && pads != Ints(4)) return Invalid("it has both pads and auto_pad");
-  return Attributes{{"strides", node.List("strides", {1, 1})},
-                    {"dilations", node.List("dilations", {1, 1})},
-                    {"pads", pads},
-                    {"padding", mode == "SAME_UPPER"   ? "same_upper"
-                                : mode == "SAME_LOWER" ? "same_lower"
-                                                       : "explicit"}};
+  return Attributes{{attr::kStrides, node.List("strides", {1, 1})},
+                    {attr::kDilations, node.List("dilations", {1, 1})},
+                    {attr::kPads, pads},
+                    {attr::kPadding, mode == "SAME_UPPER"   ? Padding::kSameUpper
+                                     : mode == "SAME_LOWER" ? Padding::kSameLower
+                                                            : Padding::kExplicit}};
 }
 
 // Checks `kernel_shape`, and adds the bias.
@@ -33,13 +33,13 @@ StatusOr<Node*> FinishConv(Import& node, Node* conv, Node* bias) {
   }
   if (bias == nullptr) return conv;
   conv->type.dtype = DType::kF32;  // The operator rounds once.
-  return node.Add("bias_add", {conv, bias}, {}, node.dtype());
+  return node.Add(op::kBiasAdd, {conv, bias}, {}, node.dtype());
 }
 
 StatusOr<Node*> Conv(Import& node) {
   ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
-  attributes["groups"] = node.Int("group", 1);
-  ASSIGN_OR_RETURN(Node * conv, node.Add("conv", {node.inputs[0], node.inputs[1]}, attributes));
+  attributes.Set(attr::kGroups, node.Int("group", 1));
+  ASSIGN_OR_RETURN(Node * conv, node.Add(op::kConv, {node.inputs[0], node.inputs[1]}, attributes));
   return FinishConv(node, conv, node.Optional(2));
 }
 
@@ -63,10 +63,10 @@ Status PadTo(const Ints& sizes, const Node& unpadded, bool upper, Attributes& at
     if (!excess) return Invalid("output_shape needs a map of fixed size");
     const int64_t total = std::max<int64_t>(*excess, 0),
                   near = upper ? total / 2 : total - total / 2;
-    Ints& pads = std::get<Ints>(attributes["pads"]);
+    Ints& pads = std::get<Ints>(attributes[attr::kPads.name]);
     pads[i] = near;
     pads[2 + i] = total - near;
-    int64_t& extra = std::get<Ints>(attributes["output_padding"])[i];
+    int64_t& extra = std::get<Ints>(attributes[attr::kOutputPadding.name])[i];
     extra = SaturatingAdd(extra, total - *excess);
   }
   return {};
@@ -75,28 +75,28 @@ Status PadTo(const Ints& sizes, const Node& unpadded, bool upper, Attributes& at
 StatusOr<Node*> ConvTranspose(Import& node) {
   ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
   const int64_t groups = node.Int("group", 1);
-  attributes["groups"] = groups;
-  attributes["output_padding"] = node.List("output_padding", {0, 0});
+  attributes.Set(attr::kGroups, groups);
+  attributes.Set(attr::kOutputPadding, node.List("output_padding", {0, 0}));
   ASSIGN_OR_RETURN(Node * filter, FiltersFirst(node, groups));
   if (const Ints sizes = node.List("output_shape", {}); !sizes.empty()) {
-    const bool upper =
-        std::get<std::string>(std::exchange(attributes["padding"], "explicit")) == "same_upper";
-    attributes["pads"] = Ints(4);
+    const bool upper = attributes.get(attr::kPadding) == Padding::kSameUpper;
+    attributes.Set(attr::kPadding, Padding::kExplicit);
+    attributes.Set(attr::kPads, Ints(4));
     ASSIGN_OR_RETURN(const Node* unpadded,
-                     node.Add("conv_transpose", {node.inputs[0], filter}, attributes));
+                     node.Add(op::kConvTranspose, {node.inputs[0], filter}, attributes));
     RETURN_IF_ERROR(PadTo(sizes, *unpadded, upper, attributes));
   }
-  ASSIGN_OR_RETURN(Node * conv, node.Add("conv_transpose", {node.inputs[0], filter}, attributes));
+  ASSIGN_OR_RETURN(Node * conv, node.Add(op::kConvTranspose, {node.inputs[0], filter}, attributes));
   return FinishConv(node, conv, node.Optional(2));
 }
 
 StatusOr<Node*> DeformConv(Import& node) {
   ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
-  attributes["groups"] = node.Int("group", 1);
-  attributes["offset_groups"] = node.Int("offset_group", 1);
+  attributes.Set(attr::kGroups, node.Int("group", 1));
+  attributes.Set(attr::kOffsetGroups, node.Int("offset_group", 1));
   std::vector<Node*> operands = {node.inputs[0], node.inputs[1], node.inputs[2]};
   if (node.Optional(4)) operands.push_back(node.inputs[4]);
-  ASSIGN_OR_RETURN(Node * conv, node.Add("deform_conv", operands, attributes));
+  ASSIGN_OR_RETURN(Node * conv, node.Add(op::kDeformConv, operands, attributes));
   return FinishConv(node, conv, node.Optional(3));
 }
 
@@ -114,22 +114,22 @@ StatusOr<Node*> MmcvDeformConv(Import& node, bool masked) {
   if (masked) operands.push_back(node.inputs[2]);
   node.Int("im2col_step", 0);
   node.Int("bias", 0);
-  ASSIGN_OR_RETURN(Node * conv, node.Add("deform_conv", operands,
-                                         {{"strides", pair("stride", 1)},
-                                          {"dilations", pair("dilation", 1)},
-                                          {"pads", pads},
-                                          {"groups", node.Int("groups", 1)},
-                                          {"offset_groups", node.Int("deform_groups", 1)}}));
+  ASSIGN_OR_RETURN(Node * conv, node.Add(op::kDeformConv, operands,
+                                         {{attr::kStrides, pair("stride", 1)},
+                                          {attr::kDilations, pair("dilation", 1)},
+                                          {attr::kPads, pads},
+                                          {attr::kGroups, node.Int("groups", 1)},
+                                          {attr::kOffsetGroups, node.Int("deform_groups", 1)}}));
   return FinishConv(node, conv, node.Optional(4));
 }
 
 StatusOr<Node*> Pool(Import& node, bool averages) {
   ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
-  attributes["kernel"] = node.List("kernel_shape", {});
-  attributes["ceil"] = node.Int("ceil_mode", 0) != 0;
-  if (averages) attributes["count_pads"] = node.Int("count_include_pad", 0) != 0;
+  attributes.Set(attr::kKernel, node.List("kernel_shape", {}));
+  attributes.Set(attr::kCeil, node.Int("ceil_mode", 0) != 0);
+  if (averages) attributes.Set(attr::kCountPads, node.Int("count_include_pad", 0) != 0);
   node.Int("storage_order", 0);  // It orders only the indices, which are not supported.
-  return node.Add(averages ? "avg_pool" : "max_pool", node.inputs, attributes);
+  return node.Add(averages ? op::kAvgPool : op::kMaxPool, node.inputs, attributes);
 }
 
 // The `shape` and `scales` of a resize.
@@ -155,7 +155,7 @@ StatusOr<Attributes> ResizeSizes(Import& node) {
       shape[axes[i]] = Scaled(shape[axes[i]], scales[axes[i]] = listed[i]);
     }
   }
-  return Attributes{{"shape", shape}, {"scales", scales}};
+  return Attributes{{attr::kShape, shape}, {attr::kScales, scales}};
 }
 
 StatusOr<Node*> Resize(Import& node) {
@@ -164,7 +164,7 @@ StatusOr<Node*> Resize(Import& node) {
   ASSIGN_OR_RETURN(
       std::string rounding,
       node.Word("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}));
-  ASSIGN_OR_RETURN(attributes["coordinates"],
+  ASSIGN_OR_RETURN(std::string coordinates,
                    node.Word("coordinate_transformation_mode",
                              {"half_pixel", "asymmetric", "pytorch_half_pixel", "align_corners",
                               "half_pixel_symmetric", "tf_half_pixel_for_nn"}));
@@ -174,21 +174,20 @@ StatusOr<Node*> Resize(Import& node) {
   node.Float("cubic_coeff_a", 0);
   node.Float("extrapolation_value", 0);
   node.Int("exclude_outside", 0);
-  if (node.opset == 10 &&
-      !std::get<Numbers>(attributes["scales"])
-           .empty()) {  // Its text leaves the rounding open. This is ONNX Runtime's.
-    const auto [least, most] = std::ranges::minmax(std::get<Numbers>(attributes["scales"]));
+  // Opset 10 leaves the rounding open. This is ONNX Runtime's.
+  if (node.opset == 10 && !attributes.get(attr::kScales).empty()) {
+    const auto [least, most] = std::ranges::minmax(attributes.get(attr::kScales));
     if (least < 1 && most > 1 && mode == "nearest")
       return Invalid("in opset 10 it cannot both shrink and grow");
-    attributes["coordinates"] = "asymmetric";
+    coordinates = "asymmetric";
     rounding = least < 1 ? "ceil" : "floor";
   }
-  attributes["mode"] = mode == "linear" ? mode : rounding;
+  attributes.Set(attr::kCoordinates, *FromName(kCoordinateModes, coordinates));
+  attributes.Set(attr::kResizeMode, *FromName(kResizeModes, mode == "linear" ? mode : rounding));
   // PyTorch exports its `nearest` so. Like opset 10, it keeps ONNX Runtime's fp32 arithmetic.
-  const bool from_torch =
-      rounding == "floor" && std::get<std::string>(attributes["coordinates"]) == "asymmetric";
-  attributes["exact"] = mode == "nearest" && node.opset > 10 && !from_torch;
-  return node.Add("resize", {node.inputs[0]}, attributes);
+  const bool from_torch = rounding == "floor" && coordinates == "asymmetric";
+  attributes.Set(attr::kExact, mode == "nearest" && node.opset > 10 && !from_torch);
+  return node.Add(op::kResize, {node.inputs[0]}, attributes);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ bool CanChain(const Nodes& first, const Nodes& second, const Storage& storage) {
   const GroupParts before(first), after(second);
   const Node& conv = after.lead();
   if (first[0]->group->family != Family::kConvMma || conv.group->family != Family::kConvMma ||
-      !conv.is("conv") || !before.branches.empty() || conv.data().group != first[0]->group ||
+      !conv.is(op::kConv) || !before.branches.empty() || conv.data().group != first[0]->group ||
       conv.data().type.shape != before.lead().type.shape) {
     return false;
   }

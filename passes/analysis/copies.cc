@@ -5,8 +5,8 @@
 namespace detfuse {
 
 Node* InsertCopy(Graph& graph, Graph::Position position, Node* value, DType dtype, Layout layout) {
-  return &*graph.nodes.insert(position,
-                              Node{&Op("copy"), {value}, {}, {dtype, value->type.shape, layout}});
+  return &*graph.nodes.insert(
+      position, Node{&Op(op::kCopy), {value}, {}, {dtype, value->type.shape, layout}});
 }
 
 Status Conversions::Apply(Graph::Position user, Node*& operand, DType dtype, Layout layout) {

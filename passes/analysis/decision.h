@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "ops/ops.h"
 #include "runtime/plan.h"
 
 namespace detfuse {

@@ -13,11 +13,11 @@ using enum Family;
 
 bool IsDepthwise(const Node& conv) {
   const Shape& filter = conv.operands[1]->type.shape;
-  return conv.is("conv") && filter[0] == conv.get<int64_t>("groups") && filter[1] == 1;
+  return conv.is(op::kConv) && filter[0] == conv.get(attr::kGroups) && filter[1] == 1;
 }
 
 bool WantsTensorCores(const Node& conv) {
-  return conv.data().type.dtype != DType::kF32 || conv.get<bool>("tf32");
+  return conv.data().type.dtype != DType::kF32 || conv.get(attr::kTf32);
 }
 
 Decision CanTile(const Node& conv, bool any_filter_count = false) {
@@ -40,8 +40,8 @@ Decision CanTile(const Node& conv, bool any_filter_count = false) {
 Decision CanRunPacked(const Node& conv) {
   constexpr int kMaxPhases = 256;  // Each has its own copy of the filter's panels.
   Decision decision = CanTile(conv, true);
-  const Ints& strides = conv.get<Ints>("strides");
-  if (conv.is("conv_transpose")) {
+  const Ints& strides = conv.get(attr::kStrides);
+  if (conv.is(op::kConvTranspose)) {
     decision.Require({"the product of the strides", strides[0] * strides[1],
                       Condition::Relation::kAtMost, kMaxPhases});
   }
@@ -65,7 +65,7 @@ Decision CanRunGemm(const Node& conv) {
   }
   if (Decision tiles = CanTile(conv); !tiles) return tiles;
   const Ints extents = Evaluate(filter.shape, {});
-  const int64_t groups = conv.get<int64_t>("groups");
+  const int64_t groups = conv.get(attr::kGroups);
   if (groups > 1 && extents[0] / groups < kFewestFilters) {
     return Decision::No("a group has ", extents[0] / groups, " filters, too few to fill a tile");
   }
@@ -73,7 +73,7 @@ Decision CanRunGemm(const Node& conv) {
     return Decision::No("a group has ", extents[1], " ", map.dtype,
                         " channels, so the groups do not start on 4-byte boundaries");
   }
-  const int64_t offset_groups = conv.is("deform_conv") ? conv.get<int64_t>("offset_groups") : 1;
+  const int64_t offset_groups = conv.is(op::kDeformConv) ? conv.get(attr::kOffsetGroups) : 1;
   if (offset_groups > 1 && extents[1] * groups / offset_groups * SizeOf(map.dtype) % 4 != 0) {
     return Decision::No("the channels of an offset group do not fill whole 4-byte words");
   }
@@ -98,11 +98,11 @@ Decision CanRunFusedRoiAlign(const Node& roi, bool on_cpu) {
       return Decision::No("its maps are of different types");
   }
   if (on_cpu) {
-    return roi.get<bool>("position_sensitive") ? Decision::No("its bins read different channels")
-                                               : Decision::Yes();
+    return roi.get(attr::kPositionSensitive) ? Decision::No("its bins read different channels")
+                                             : Decision::Yes();
   }
   const std::optional<int64_t> channels = roi.type.shape[1].constant();
-  if (channels && *channels % 2 != 0 && !roi.get<bool>("position_sensitive")) {
+  if (channels && *channels % 2 != 0 && !roi.get(attr::kPositionSensitive)) {
     return Decision::No("a channel count of ", *channels, " fills no vector of 2 or more lanes");
   }
   Decision decision = Decision::Yes();
@@ -115,11 +115,11 @@ Decision CanRunFusedRoiAlign(const Node& roi, bool on_cpu) {
 
 // Fastest first. The last takes anything.
 std::vector<Family> Candidates(const Node& anchor, const PassOptions& options) {
-  if (anchor.is("roi_align")) {
+  if (anchor.is(op::kRoiAlign)) {
     if (!options.fuse) return {kRoiAlignHandWritten};
     return {kRoiAlign, kRoiAlignHandWritten};
   }
-  if (!IsConv(anchor)) return {*FromName<Family>(kFamilyNames, anchor.op->name)};
+  if (!anchor.has(kConvolves)) return {*FromName(kFamilies, anchor.op->name)};
   if (IsDepthwise(anchor)) return {kConvDepthwise, kConvGeneral};
   if (options.cpu && ChooseWinograd(anchor, *options.cpu))
     return {kConvWinograd, kConvPacked, kConvGeneral};
@@ -150,7 +150,7 @@ Decision CanRun(Family family, const Node& anchor, const PassOptions& options) {
   const auto only = [&](bool applies) {
     return applies ? Decision::Yes() : Decision::No("it does not compute this ", anchor.op->name);
   };
-  const bool conv = IsConv(anchor), roi = anchor.is("roi_align");
+  const bool conv = anchor.has(kConvolves), roi = anchor.is(op::kRoiAlign);
   switch (family) {
     case kLayout:
     case kPointwise:
@@ -174,7 +174,7 @@ Decision CanRun(Family family, const Node& anchor, const PassOptions& options) {
     case kReduce:
     case kSoftmax:
     case kGroupNorm:
-      return only(anchor.is(ToString(family)));
+      return only(anchor.op->name == ToString(family));
     case kRoiAlign:
       return roi ? CanRunFusedRoiAlign(anchor, cpu) : only(false);
     case kRoiAlignHandWritten:
@@ -194,17 +194,13 @@ Family ChooseFamily(const Node& anchor, const PassContext& context,
   return candidates.back();
 }
 
-int CountMaps(const Node& anchor) {
-  return IsConv(anchor) ? 2 : anchor.is("roi_align") ? CountLevels(anchor) : 1;
-}
-
 bool CpuNeedsChannelVectors(Family family, const Node& anchor, int map) {
   return map == 0 && (family == kConvWinograd || family == kConvDepthwise || family == kMaxPool ||
-                      family == kAvgPool || (family == kConvPacked && !anchor.is("conv")));
+                      family == kAvgPool || (family == kConvPacked && !anchor.is(op::kConv)));
 }
 
 bool NeedsChannelVectors(Family family, const Node& anchor) {
-  return IsGemm(family) || (family == kRoiAlign && !anchor.get<bool>("position_sensitive"));
+  return IsGemm(family) || (family == kRoiAlign && !anchor.get(attr::kPositionSensitive));
 }
 
 }  // namespace detfuse

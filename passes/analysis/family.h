@@ -22,9 +22,6 @@ inline bool PacksFilter(Family family) {
   return family == Family::kConvPacked || family == Family::kConvWinograd;
 }
 
-/// How many operands, from the data operand on, are an anchor's maps and filter.
-int CountMaps(const Node& anchor);
-
 /// Whether this family is slow, or cannot run, unless it reads those as vectors of channels.
 bool NeedsChannelVectors(Family family, const Node& anchor);
 /// The same for one of them on the CPU, where the packed conv and RoIAlign convert as they go.

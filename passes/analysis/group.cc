@@ -21,13 +21,13 @@ GroupParts::GroupParts(const Nodes& nodes) {
 
 bool TakesPrologue(Family family, const Node& anchor) {
   return family == Family::kReduce ||
-         (anchor.is("conv") &&
+         (anchor.is(op::kConv) &&
           (IsGemm(family) || family == Family::kConvPacked || family == Family::kConvGeneral));
 }
 
 bool CanStartBranch(const Node& node) {
-  return node.is("take_channels") && node.data().is("conv") &&
-         node.data().get<int64_t>("groups") == 1 && node.get<Ints>("range")[0] % kMaxLanes == 0;
+  return node.is(op::kTakeChannels) && node.data().is(op::kConv) &&
+         node.data().get(attr::kGroups) == 1 && node.get(attr::kRange)[0] % kMaxLanes == 0;
 }
 
 Decision CheckParts(const GroupParts& parts, Family family,

@@ -8,15 +8,11 @@
 namespace detfuse {
 namespace {
 
-int CountFactorsOrMaps(const Node& node) {
-  return Multiplies(node) ? 2 : node.is(OpKind::kAnchor) ? CountMaps(node) : 0;
-}
-
 // Sums of logits or of coordinates gain little from a narrow operand, and lose much.
 bool ToleratesNarrowMap(const Node& anchor) {
-  if (anchor.is("reduce"))
-    return anchor.type.rank() == 4 && anchor.get<std::string>("mode") != "sum";
-  return !anchor.is("softmax");
+  if (anchor.is(op::kReduce))
+    return anchor.type.rank() == 4 && anchor.get(attr::kReduceMode) != ReduceMode::kSum;
+  return !anchor.is(op::kSoftmax);
 }
 
 NodeSet FindWide(const Graph& graph, const Choices& choices) {
@@ -24,7 +20,7 @@ NodeSet FindWide(const Graph& graph, const Choices& choices) {
   NodeSet wide;
   const auto is_wide = [&](const Node* node) { return wide.contains(node); };
   for (const Node& node : graph.nodes) {
-    const bool may_widen = graph.excess_precision && !node.leaf() && !node.is("cast");
+    const bool may_widen = graph.excess_precision && !node.leaf() && !node.is(op::kCast);
     if (node.narrow() && !may_widen) continue;
     if (out_of_range.contains(&node) || (!node.leaf() && choices.KeepsFp32(node)) ||
         (node.is(OpKind::kView) && std::ranges::any_of(node.operands, is_wide)))
@@ -36,7 +32,7 @@ NodeSet FindWide(const Graph& graph, const Choices& choices) {
 }  // namespace
 
 std::span<Node*> MapsOf(Node& node) {
-  return std::span(node.operands).subspan(node.op->data_operand, CountFactorsOrMaps(node));
+  return std::span(node.operands).subspan(node.op->data_operand, node.count_maps());
 }
 
 Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_edges) {
@@ -49,8 +45,7 @@ Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_
   for (const Node& node : std::views::reverse(graph.nodes)) {
     const bool is_in_full = in_full.contains(&node);
     const bool kept = choices.KeepsFp32(node) && wide.contains(&node);
-    const auto maps =
-        std::span(node.operands).subspan(node.op->data_operand, CountFactorsOrMaps(node));
+    const auto maps = std::span(node.operands).subspan(node.op->data_operand, node.count_maps());
     const bool reads_wide =
         kept || std::ranges::any_of(maps, [&](const Node* map) { return wide.contains(map); });
     if (reads_wide && !maps.empty()) narrowing.wide_anchors.insert(&node);
@@ -60,11 +55,11 @@ Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_
       if (kept || (maps.empty() ? is_in_full : map < 0 || map >= std::ssize(maps))) {
         in_full.insert(operand);
       } else if (!maps.empty()) {
-        if (!reads_wide && ToleratesNarrowMap(node) && !(IsConv(node) && i == 1))
+        if (!reads_wide && ToleratesNarrowMap(node) && !(node.has(kConvolves) && i == 1))
           narrow.insert(operand);
-      } else if (KeepsType(node) && outputs.contains(&node)) {
+      } else if (node.keeps_type() && outputs.contains(&node)) {
         outputs.insert(operand);
-      } else if ((node.is(OpKind::kView) || node.is("pad")) && narrow.contains(&node)) {
+      } else if ((node.is(OpKind::kView) || node.is(op::kPad)) && narrow.contains(&node)) {
         narrow.insert(operand);
       }
     }

@@ -21,12 +21,7 @@ struct Narrowing {
 /// With `native_edges`, 4-D inputs and outputs are among the values.
 Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_edges);
 
-/// Whether a node has the type of its operand.
-inline bool KeepsType(const Node& node) { return node.is(OpKind::kView) && !node.is("concat"); }
-
 /// The maps and filter of an anchor, or the factors of a `matmul`. Any other node has none.
 std::span<Node*> MapsOf(Node& node);
-
-inline bool Multiplies(const Node& node) { return IsConv(node) || node.is("matmul"); }
 
 }  // namespace detfuse

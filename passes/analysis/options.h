@@ -17,7 +17,10 @@ namespace detfuse {
 /// How the fp32 parts of a model are computed.
 enum class Precision { kFp32, kTf32, kFp16, kBf16 };
 
-inline constexpr std::string_view kPrecisionNames[] = {"fp32", "tf32", "fp16", "bf16"};
+inline constexpr Named<Precision> kPrecisions[] = {{Precision::kFp32, "fp32"},
+                                                   {Precision::kTf32, "tf32"},
+                                                   {Precision::kFp16, "fp16"},
+                                                   {Precision::kBf16, "bf16"}};
 
 /// An instruction set.
 struct Cpu {

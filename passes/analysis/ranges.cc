@@ -96,7 +96,7 @@ float RowLength(const Node& node) {
 
 const Node& BehindViews(const Node& node) {
   const Node* at = &node;
-  while (at->is(OpKind::kView) && !at->is("concat")) at = &at->data();
+  while (at->keeps_type()) at = &at->data();
   return *at;
 }
 
@@ -132,27 +132,27 @@ class Prober {
     }
     if (node.operands.empty()) return Generate([](int) { return kUnknownExtent; });
     if (node.is(OpKind::kPointwise)) return OfFormula(node);
-    if (IsConv(node) || node.is("matmul")) return OfProduct(node);
+    if (node.has(kMultiplies)) return OfProduct(node);
 
     Samples x = samples_.at(&node.data());
-    const std::string mode = node.is("reduce") ? node.get<std::string>("mode") : "";
-    if (node.is("avg_pool") || mode == "mean") return Averaged(x);
-    if (mode == "sum") {
+    const ReduceMode mode = node.is(op::kReduce) ? node.get(attr::kReduceMode) : ReduceMode::kMax;
+    if (node.is(op::kAvgPool) || mode == ReduceMode::kMean) return Averaged(x);
+    if (mode == ReduceMode::kSum) {
       const float length = RowLength(node);
       return Generate(
           [&, mean = Averaged(x)](int i) { return mean[i] * (IsLarge(i) ? length : 1); });
     }
-    if (node.is("max_pool") || node.is("reduce"))
+    if (node.is(op::kMaxPool, op::kReduce))
       return Generate([&](int i) { return Larger(x[i], x[Next(i)]); });
-    if (node.is("softmax"))
+    if (node.is(op::kSoftmax))
       return Generate([length = RowLength(node)](int i) { return IsLarge(i) ? 1 / length : 1; });
-    if (node.is("group_norm")) {
+    if (node.is(op::kGroupNorm)) {
       return Generate([map = RandomMap(seed_)](int i) { return map[i % kCount] / 4; });
     }
-    if (node.is("slice") || node.is("take_channels"))  // Two parts of one map differ.
+    if (node.is(op::kSlice, op::kTakeChannels))  // Two parts of one map differ.
       return Generate([&](int i) { return x[Next(i, seed_ % (kCount - 1) + 1)]; });
     for (const Node* other : std::span(node.operands).subspan(node.op->data_operand + 1)) {
-      if (node.is("concat") || other->type.rank() == 4)
+      if (node.is(op::kConcat) || other->type.rank() == 4)
         std::ranges::transform(x, samples_.at(other), x.begin(), Larger);
     }
     return x;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ir/builder.h"
+#include "ops/ops.h"
 
 namespace detfuse {
 

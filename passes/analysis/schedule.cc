@@ -52,10 +52,10 @@ void ChooseReductionLanes(Schedule& schedule, const LaneLimits& limits) {
     if (IsContiguous(map.view, i)) axis = i;
   }
   schedule.second_axis = axis;
-  const bool grouped = limits.cpu_lanes == 0 && axis == 1 && schedule.anchor->is("group_norm") &&
+  const bool grouped = limits.cpu_lanes == 0 && axis == 1 && schedule.anchor->is(op::kGroupNorm) &&
                        RowExtents(*schedule.anchor)[1] != 1;
   const int limit = WithinGroup(map.view.shape[axis],
-                                grouped ? schedule.anchor->get<int64_t>("groups") : 1, limits.load);
+                                grouped ? schedule.anchor->get(attr::kGroups) : 1, limits.load);
   map.lanes = Adopt(schedule, WidestLanes(map.view, axis, limit, limits));
 }
 
@@ -63,12 +63,12 @@ void ChooseAnchorLanes(Schedule& schedule, const LaneLimits& limits) {
   const Node& anchor = *schedule.anchor;
   const Family family = schedule.family;
   const auto maps =
-      std::span(schedule.anchor_loads).subspan(anchor.op->data_operand, CountMaps(anchor));
-  if (limits.cpu_lanes > 0 && !IsReduction(anchor)) {
+      std::span(schedule.anchor_loads).subspan(anchor.op->data_operand, anchor.count_maps());
+  if (limits.cpu_lanes > 0 && !anchor.has(kReduces)) {
     schedule.axis = 1;
     schedule.second_axis = 3;
     if (family == Family::kConvGeneral || family == Family::kRoiAlignHandWritten) return;
-    for (Access& map : maps.first(IsConv(anchor) ? 1 : maps.size())) {
+    for (Access& map : maps.first(anchor.has(kConvolves) ? 1 : maps.size())) {
       schedule.load_lanes =
           std::max(schedule.load_lanes, ChooseAccessLanes(schedule, map, 1, limits.load, limits));
     }
@@ -86,9 +86,9 @@ void ChooseAnchorLanes(Schedule& schedule, const LaneLimits& limits) {
       all.load = Adopt(schedule, {lanes.count, {}, lanes.reason});
     }
     for (Access& access : maps) access.lanes = Adopt(schedule, widest(access.view));
-  } else if (IsReduction(anchor)) {
+  } else if (anchor.has(kReduces)) {
     ChooseReductionLanes(schedule, limits);
-  } else if (family != Family::kConvGeneral && !anchor.is("roi_align")) {
+  } else if (family != Family::kConvGeneral && !anchor.is(op::kRoiAlign)) {
     maps[0].lanes = Adopt(schedule, WidestLanes(maps[0].view, 1, limits.load, limits));
     if (family == Family::kConvDepthwise) {
       maps[1].lanes = Adopt(schedule, WidestLanes(maps[1].view, 0, maps[0].lanes, limits));
@@ -134,7 +134,7 @@ int EpilogueLimit(const Schedule& schedule, bool on_cpu) {
     return schedule.body.nodes.size() == 1 ? 1 : kMaxLanes;
   if (on_cpu) return schedule.family == Family::kConvGeneral ? 1 : kMaxLanes;
   if (!IsGemm(schedule.family)) return schedule.load_lanes;
-  const int64_t groups = schedule.anchor->get<int64_t>("groups");
+  const int64_t groups = schedule.anchor->get(attr::kGroups);
   return WithinGroup(schedule.shape()[1], groups, kMaxLanes);
 }
 
@@ -200,10 +200,9 @@ Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits) {
     padded.shape[1] = 2;
     padded.map.strides[1] = padded.usual.strides[1] = 1;
   }
-  const Dim channels = conv.operands[1]->type.shape[1] * conv.get<int64_t>("groups");
-  int limit = WithinGroup(channels, conv.get<int64_t>("groups"), limits.load);
-  if (conv.is("deform_conv"))
-    limit = WithinGroup(channels, conv.get<int64_t>("offset_groups"), limit);
+  const Dim channels = conv.operands[1]->type.shape[1] * conv.get(attr::kGroups);
+  int limit = WithinGroup(channels, conv.get(attr::kGroups), limits.load);
+  if (conv.is(op::kDeformConv)) limit = WithinGroup(channels, conv.get(attr::kOffsetGroups), limit);
   return WidestLanes(padded, 1, limit, limits);
 }
 
@@ -228,7 +227,7 @@ Schedule MakeSchedule(Family family, const Nodes& nodes, const ViewOf& view_of,
     ChooseAnchorLanes(schedule, limits);
   }
   const bool on_cpu = limits.cpu_lanes > 0;
-  if (!schedule.anchor || (!on_cpu && !IsReduction(parts.lead()))) ChooseAxes(schedule);
+  if (!schedule.anchor || (!on_cpu && !parts.lead().has(kReduces))) ChooseAxes(schedule);
   ChooseStageLanes(schedule, schedule.prologue, schedule.load_lanes, limits);
   const int limit = std::min(limits.epilogue, EpilogueLimit(schedule, on_cpu));
   schedule.epilogue_lanes = ChooseStageLanes(schedule, schedule.body, limit, limits);

@@ -83,11 +83,11 @@ View Slice(View view, int axis, const Dim& start, const Dim& count, int64_t step
 // The view of a view op that lends no memory, from its operand's.
 View Derive(const Node& node, const View& view) {
   const Shape& shape = node.type.shape;
-  if (node.is("transpose")) return Permute(view, node.get<Ints>("perm"), false);
-  if (node.is("reshape")) return Split(view, shape);
-  if (node.is("expand")) return Broadcast(view, shape, shape.size() - view.shape.size());
-  return Slice(view, node.get<int64_t>("axis"), node.get<Dim>("start"), node.get<Dim>("count"),
-               node.get<int64_t>("step"));
+  if (node.is(op::kTranspose)) return Permute(view, node.get(attr::kPerm), false);
+  if (node.is(op::kReshape)) return Split(view, shape);
+  if (node.is(op::kExpand)) return Broadcast(view, shape, shape.size() - view.shape.size());
+  return Slice(view, node.get(attr::kAxis), node.get(attr::kStart), node.get(attr::kCount),
+               node.get(attr::kStep));
 }
 
 // A reshape that both merges and splits can only be row-major.
@@ -121,12 +121,12 @@ Status PlaceClaimed(const Graph& graph, Storage& storage) {
     for (const Node* operand : node.operands) {
       const Shape& shape = operand->type.shape;
       View view = whole;
-      if (node.is("concat")) {
-        const int axis = node.get<int64_t>("axis");
+      if (node.is(op::kConcat)) {
+        const int axis = node.get(attr::kAxis);
         view = Slice(whole, axis, std::exchange(start, start + shape[axis]), shape[axis], 1);
       } else if (IsInvertible(node)) {
-        view =
-            node.is("reshape") ? Split(whole, shape) : Permute(whole, node.get<Ints>("perm"), true);
+        view = node.is(op::kReshape) ? Split(whole, shape)
+                                     : Permute(whole, node.get(attr::kPerm), true);
       } else {
         view.map = view.usual = {0, DenseStrides(shape, Layout::kRowMajor)};
       }
@@ -156,13 +156,13 @@ View Broadcast(const View& view, const Shape& shape, int first_axis) {
 }
 
 bool LendsMemory(const Node& node) {
-  return node.is("concat") ||
-         (node.is("reshape") && !OnlySplits(node.data().type.shape, node.type.shape));
+  return node.is(op::kConcat) ||
+         (node.is(op::kReshape) && !OnlySplits(node.data().type.shape, node.type.shape));
 }
 
 bool IsInvertible(const Node& node) {
-  return node.is("concat") || node.is("transpose") ||
-         (node.is("reshape") && OnlySplits(node.type.shape, node.data().type.shape));
+  return node.is(op::kConcat, op::kTranspose) ||
+         (node.is(op::kReshape) && OnlySplits(node.type.shape, node.data().type.shape));
 }
 
 View UsualView(const Node& value) {
@@ -189,9 +189,10 @@ StatusOr<Storage> AssignStorage(const Graph& graph) {
   absl::flat_hash_set<const Node*> leaves_kernel, filters;
   for (const Node& node : graph.nodes) {
     if (node.computed() && !node.group) return Invalid(node, " is in no group; run the fuse pass");
-    if (IsConv(node) && node.group->family == Family::kConvMma) filters.insert(node.operands[1]);
+    if (node.has(kConvolves) && node.group->family == Family::kConvMma)
+      filters.insert(node.operands[1]);
     for (const Node* operand : node.operands) {
-      const bool packed = IsConv(node) && PacksFilter(node.group->family) &&
+      const bool packed = node.has(kConvolves) && PacksFilter(node.group->family) &&
                           operand->is(OpKind::kConstant) && operand == node.operands[1] &&
                           std::ranges::count(node.operands, operand) == 1;
       if (operand->group != node.group && !packed) leaves_kernel.insert(operand);

@@ -2,7 +2,7 @@
 // The view ops are only ever other strides and offsets.
 #pragma once
 
-#include "ir/graph.h"
+#include "ops/ops.h"
 #include "runtime/plan.h"
 
 namespace detfuse {

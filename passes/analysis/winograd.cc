@@ -68,9 +68,9 @@ bool HasBlindSpot(const Tensor& filter) {
 std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
   constexpr int64_t kFewestChannels = 16, kMostChannels = 1 << 13;
   constexpr double kLeastGain = 1.2;
-  if (!conv.is("conv") || !conv.operands[1]->is(OpKind::kConstant) ||
-      conv.get<int64_t>("groups") != 1 || conv.get<Ints>("strides") != Ints{1, 1} ||
-      conv.get<Ints>("dilations") != Ints{1, 1}) {
+  if (!conv.is(op::kConv) || !conv.operands[1]->is(OpKind::kConstant) ||
+      conv.get(attr::kGroups) != 1 || conv.get(attr::kStrides) != Ints{1, 1} ||
+      conv.get(attr::kDilations) != Ints{1, 1}) {
     return std::nullopt;
   }
   const Ints& filter = conv.operands[1]->value.shape;

@@ -1,26 +1,13 @@
 #include "runtime/cpu/thread_pool.h"
 
-#include <sched.h>
-
 #include <atomic>
 #include <cstring>
-#include <fstream>
 
 #include "base/float_mode.h"
+#include "base/parallel.h"
 #include "base/stopwatch.h"
 
 namespace detfuse {
-
-int UsableCores() {
-  cpu_set_t allowed;
-  int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                      ? CPU_COUNT(&allowed)
-                      : std::thread::hardware_concurrency();
-  int64_t quota = 0, period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0)
-    cores = std::min(cores, (quota + period - 1) / period);
-  return std::max<int64_t>(cores, 1);
-}
 
 // Each thread owns a stretch of each task's items, so that it finds in its cache what it wrote in
 // the task before. It then helps with the others' stretches, and so no task waits for a thread that

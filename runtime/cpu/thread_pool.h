@@ -12,9 +12,6 @@
 
 namespace detfuse {
 
-/// The cores that this process may use, by its affinity and its control group's quota.
-int UsableCores();
-
 /// One launch, with its numbers worked out.
 struct Task {
   HostKernel kernel;

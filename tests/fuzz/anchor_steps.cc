@@ -6,18 +6,20 @@
 namespace detfuse {
 namespace {
 
+using enum ReduceMode;
+
 Attributes Window(Maker& make, int64_t rows, int64_t columns) {
-  if (make.OneIn(2)) return {{"pads", Ints{rows / 2, columns / 2, rows / 2, columns / 2}}};
+  if (make.OneIn(2)) return {{attr::kPads, Ints{rows / 2, columns / 2, rows / 2, columns / 2}}};
   const auto pair = [&](const Ints& choices) {
     return Ints{make.Pick(choices), make.Pick(choices)};
   };
-  Attributes window = {{"strides", pair({1, 1, 1, 1, 2, 2, 2, 3, 9})},
-                       {"dilations", pair({1, 1, 1, 2})}};
+  Attributes window = {{attr::kStrides, pair({1, 1, 1, 1, 2, 2, 2, 3, 9})},
+                       {attr::kDilations, pair({1, 1, 1, 2})}};
   if (make.OneIn(2)) {
-    window["padding"] = make.Pick<std::string>({"same_upper", "same_lower"});
+    window.Set(attr::kPadding, make.Pick({Padding::kSameUpper, Padding::kSameLower}));
   } else {
-    window["pads"] = Ints{make.Below(rows + 1), make.Below(columns + 1), make.Below(rows + 1),
-                          make.Below(columns)};
+    window[attr::kPads.name] = Ints{make.Below(rows + 1), make.Below(columns + 1),
+                                    make.Below(rows + 1), make.Below(columns)};
   }
   return window;
 }
@@ -30,8 +32,8 @@ struct Conv {
     rows = make.Pick({1, 1, 1, 3, 3, 3, 2, 5, 7});
     columns = make.OneIn(4) ? make.Pick({1, 1, 2, 3, 3, 7, groups == channels ? 33 : 5}) : rows;
     attributes = Window(make, rows, columns);
-    attributes["groups"] = groups;
-    if (make.OneIn(30)) attributes["tf32"] = true;
+    attributes.Set(attr::kGroups, groups);
+    if (make.OneIn(30)) attributes.Set(attr::kTf32, true);
     filters = (groups == channels && !make.OneIn(4)) || make.OneIn(3) ? channels
                                                                       : groups * make.Channels();
   }
@@ -41,18 +43,18 @@ struct Conv {
                        channels / groups * rows * columns, dtype);
   }
   Node* Of(Node* x, int64_t count) const {
-    return make.Add("conv", {x, Filter(count)}, attributes);
+    return make.Add(op::kConv, {x, Filter(count)}, attributes);
   }
 
   Node* Transposed(Node* x) {
     if (make.OneIn(2)) {  // Windows that tile the result.
       rows = columns = make.Pick({2, 2, 2, 3, 17});
       for (const int axis : {2, 3}) x = rows > 3 ? make.Slice(x, axis, 0, 1) : x;
-      attributes = {{"groups", groups}, {"strides", Ints{rows, columns}}};
-    } else if (!attributes.contains("padding")) {
-      attributes["output_padding"] = Ints{make.Below(2), make.Below(2)};
+      attributes = {{attr::kGroups, groups}, {attr::kStrides, Ints{rows, columns}}};
+    } else if (!attributes.contains(attr::kPadding.name)) {
+      attributes.Set(attr::kOutputPadding, Ints{make.Below(2), make.Below(2)});
     }
-    return make.Add("conv_transpose", {x, Filter(filters)}, attributes);
+    return make.Add(op::kConvTranspose, {x, Filter(filters)}, attributes);
   }
 
   Node* Deformed(Node* x) {
@@ -65,8 +67,8 @@ struct Conv {
     std::vector<Node*> operands = {x, Filter(filters), offsets};
     shape[1] = shape[1] / 2;
     if (make.OneIn(2)) operands.push_back(make.Input(shape, dtype));
-    attributes["offset_groups"] = sets;
-    return make.Add("deform_conv", operands, attributes);
+    attributes.Set(attr::kOffsetGroups, sets);
+    return make.Add(op::kDeformConv, operands, attributes);
   }
 
   Maker& make;
@@ -78,16 +80,16 @@ struct Conv {
 // What follows a conv in a real model, now and then with a scale that no weight could take in.
 Node* Normalize(Maker& make, Node* x) {
   const Ints channels = {make.Value(x->type.shape[1])};
-  if (make.OneIn(2)) x = make.Add("bias_add", {x, make.Constant(channels, -1, 1)});
+  if (make.OneIn(2)) x = make.Add(op::kBiasAdd, {x, make.Constant(channels, -1, 1)});
   if (make.OneIn(8)) make.Expose(x);
   if (make.OneIn(12)) {
     const float scale = make.wild() ? make.Pick<float>({1e-5, INFINITY}) : 1e-5;
-    return make.Add("mul", {x, make.Scalar(scale)}, {}, DType::kF32);
+    return make.Add(op::kMul, {x, make.Scalar(scale)}, {}, DType::kF32);
   }
   if (make.OneIn(2)) return x;
-  return make.Add("batch_norm", {x, make.Constant(channels, 0.5, 1), make.Constant(channels, -1, 1),
-                                 make.Constant(channels, -1, 1), make.Constant(channels, 0.5, 1),
-                                 make.Scalar(1e-3)});
+  return make.Add(op::kBatchNorm, {x, make.Constant(channels, 0.5, 1),
+                                   make.Constant(channels, -1, 1), make.Constant(channels, -1, 1),
+                                   make.Constant(channels, 0.5, 1), make.Scalar(1e-3)});
 }
 
 Node* Flatten(Maker& make, Node* x) {
@@ -107,21 +109,20 @@ Node* ConvStep(Maker& make, Node* x) {
     case 2: {  // Siblings.
       Node* first = PointwiseStep(make, conv.Of(x, conv.filters));
       Node* second = conv.Of(x, make.OneIn(2) ? conv.filters : conv.groups * make.Channels());
-      if (make.OneIn(2))
-        return make.Add(make.Pick<std::string>({"concat", "add"}), {first, second});
+      if (make.OneIn(2)) return make.Add(make.Pick({op::kConcat, op::kAdd}), {first, second});
       make.Expose(first);
       return second;
     }
     case 3:
-      x = make.Add("pad", {x},
-                   {{"before", Shape{0, 0, make.Below(3), make.Below(2)}},
-                    {"after", Shape{0, 0, make.Below(2), make.Below(3)}}});
+      x = make.Add(op::kPad, {x},
+                   {{attr::kBefore, Shape{0, 0, make.Below(3), make.Below(2)}},
+                    {attr::kAfter, Shape{0, 0, make.Below(2), make.Below(3)}}});
       break;
     case 4:
     case 5: {  // A 1x1 conv, which may take a prologue or be chained.
-      x = make.OneIn(2) ? PointwiseStep(make, x) : make.Add("relu", {conv.Of(x, conv.filters)});
+      x = make.OneIn(2) ? PointwiseStep(make, x) : make.Add(op::kRelu, {conv.Of(x, conv.filters)});
       const int64_t depth = make.Value(x->type.shape[1]);
-      return make.Add("conv",
+      return make.Add(op::kConv,
                       {x, make.Weight({make.Channels(), depth, 1, 1}, depth, x->type.dtype)});
     }
     case 6: {  // One that is wide enough for Winograd and for tensor cores' whole tiles.
@@ -130,10 +131,10 @@ Node* ConvStep(Maker& make, Node* x) {
                            make.Extent(4 + make.Below(9))};
       const Ints taps = make.OneIn(3) ? make.Pick<Ints>({{1, 3}, {5, 1}, {2, 2}}) : Ints{3, 3};
       x = make.Add(
-          "conv",
+          op::kConv,
           {make.Input(shape, x->type.dtype),
            make.Weight({count, depth, taps[0], taps[1]}, taps[0] * taps[1] * depth, x->type.dtype)},
-          {{"pads", Ints(4, make.Below(2))}});
+          {{attr::kPads, Ints(4, make.Below(2))}});
       return Normalize(make, x);
     }
     default:
@@ -146,24 +147,24 @@ Node* PoolStep(Maker& make, Node* x) {
   const Ints kernel = {1 + make.Below(3), 1 + make.Below(3)};
   Attributes attributes =
       Window(make, kernel[0] - 1 + (kernel[0] == 1), kernel[1] - 1 + (kernel[1] == 1));
-  attributes["kernel"] = kernel;
-  attributes["ceil"] = make.OneIn(3);
-  if (make.OneIn(2)) return make.Add("max_pool", {x}, attributes);
-  attributes["count_pads"] = make.OneIn(2);
-  return make.Add("avg_pool", {x}, attributes);
+  attributes.Set(attr::kKernel, kernel);
+  attributes.Set(attr::kCeil, make.OneIn(3));
+  if (make.OneIn(2)) return make.Add(op::kMaxPool, {x}, attributes);
+  attributes.Set(attr::kCountPads, make.OneIn(2));
+  return make.Add(op::kAvgPool, {x}, attributes);
 }
 
 Node* MatMulStep(Maker& make, Node* x) {
   const Shape shape = x->type.shape;
   if (make.OneIn(3)) {
-    Node* product =
-        make.Add("matmul", {x, make.Add("transpose", {x}, {{"perm", Ints{0, 1, 3, 2}}})});
-    return make.Add("mul", {product, make.Constant({}, 0.1, 0.2)});
+    Node* product = make.Add(op::kMatMul,
+                             {x, make.Add(op::kTranspose, {x}, {{attr::kPerm, Ints{0, 1, 3, 2}}})});
+    return make.Add(op::kMul, {product, make.Constant({}, 0.1, 0.2)});
   }
   if (make.OneIn(2)) x = Flatten(make, x);
   const int64_t depth = make.Value(x->type.shape.back()), columns = make.Channels();
   Node* product = PointwiseStep(
-      make, make.Add("matmul", {x, make.Weight({depth, columns}, depth, x->type.dtype)}));
+      make, make.Add(op::kMatMul, {x, make.Weight({depth, columns}, depth, x->type.dtype)}));
   return product->type.rank() == 4 ? product : make.Reshape(product, {shape[0], columns, 1, 1});
 }
 
@@ -171,18 +172,19 @@ Node* ReduceStep(Maker& make, Node* x) {
   const Shape shape = x->type.shape;
   const Ints axes = make.Pick<Ints>({{2, 3}, {2, 3}, {1}, {3}, {0}, {1, 2}, {0, 2}, {0, 1, 2, 3}});
   const int64_t kind = make.Below(6);
-  if (kind == 0) return make.Add("softmax", {x}, {{"axes", axes}});
-  if (kind == 1) return make.Add("group_norm", {x}, {{"groups", make.Below(5)}, {"epsilon", 0.1f}});
+  if (kind == 0) return make.Add(op::kSoftmax, {x}, {{attr::kAxes, axes}});
+  if (kind == 1)
+    return make.Add(op::kGroupNorm, {x}, {{attr::kGroups, make.Below(5)}, {attr::kEpsilon, 0.1f}});
   if (kind == 2) {  // As exporters spell a group norm.
     const int64_t groups = make.Pick({1, 2, 4});
     Node* grouped = make.Reshape(x, {shape[0], groups, shape[1] / groups * shape[2] * shape[3]});
-    return make.Reshape(make.Add("group_norm", {grouped}, {{"epsilon", 0.1f}}), shape);
+    return make.Reshape(make.Add(op::kGroupNorm, {grouped}, {{attr::kEpsilon, 0.1f}}), shape);
   }
   Node* reduced = make.Add(
-      "reduce", {make.OneIn(3) ? PointwiseStep(make, x) : x},
-      {{"axes", axes}, {"mode", make.Pick<std::string>({"mean", "mean", "sum", "max", "min"})}});
+      op::kReduce, {make.OneIn(3) ? PointwiseStep(make, x) : x},
+      {{attr::kAxes, axes}, {attr::kReduceMode, make.Pick({kMean, kMean, kSum, kMax, kMin})}});
   if (make.OneIn(6)) make.Expose(Flatten(make, reduced));
-  return kind == 3 ? reduced : make.Add("mul", {x, make.Add("sigmoid", {reduced})});
+  return kind == 3 ? reduced : make.Add(op::kMul, {x, make.Add(op::kSigmoid, {reduced})});
 }
 
 }  // namespace detfuse

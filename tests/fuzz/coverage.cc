@@ -72,7 +72,7 @@ void NoteModel(const RandomModel& model, Reached& reached) {
   for (const Node& node : model.graph.nodes)
     reached.insert({"op " + node.op->name, Cat("type ", node.type.dtype)});
   for (const Refusal& refusal : model.refusals) NoteRefusal(refusal, reached);
-  const auto is_where = [](const Node& node) { return node.is("where"); };
+  const auto is_where = [](const Node& node) { return node.is(op::kWhere); };
   if (std::ranges::count_if(model.graph.nodes, is_where) <
       std::ranges::count_if(model.unmerged.nodes, is_where))
     reached.insert("rule pyramid");
@@ -97,17 +97,17 @@ std::vector<std::string> NotReached(const Reached& reached, bool cpu, bool gpu) 
   if (cpu) refusals.insert(refusals.end(), kCpuRefusals.begin(), kCpuRefusals.end());
   if (gpu) refusals.insert(refusals.end(), kGpuRefusals.begin(), kGpuRefusals.end());
   const auto applies = [&](std::string_view name) {
-    const std::optional<Family> family = FromName<Family>(kFamilyNames, name);
+    const std::optional<Family> family = FromName(kFamilies, name);
     if (family && PacksFilter(*family)) return cpu;
     return gpu || !((family && IsGemm(*family)) || name == "conv_wgmma" || name == "split-k" ||
                     name == "chain");
   };
   for (const auto& [name, op] : Ops()) wanted.push_back("op " + name);
-  for (const std::string_view type : kDTypeNames) wanted.push_back(Cat("type ", type));
+  for (const auto& [dtype, type] : kDTypes) wanted.push_back(Cat("type ", type));
   for (const std::string_view rule : kRules) {
     if (applies(rule)) wanted.push_back(Cat("rule ", rule));
   }
-  for (const std::string_view family : kFamilyNames) {
+  for (const std::string_view family : NamesIn(kFamilies)) {
     if (applies(family))
       wanted.insert(wanted.end(), {Cat("kernel ", family), Cat("fallback ", family)});
   }

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "absl/strings/str_split.h"
+#include "base/parallel.h"
 #include "base/stopwatch.h"
 #include "runtime/cpu/thread_pool.h"
 #include "tests/fuzz/coverage.h"

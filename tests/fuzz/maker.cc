@@ -11,7 +11,7 @@
 
 namespace detfuse {
 
-Node* Maker::Add(std::string_view op, std::vector<Node*> operands, Attributes attributes,
+Node* Maker::Add(OpId op, std::vector<Node*> operands, Attributes attributes,
                  std::optional<DType> dtype) {
   constexpr int64_t kMaxSize = 16'000, kMaxProducts = 1'500'000;
   const StatusOr<Node*> added =
@@ -23,9 +23,9 @@ Node* Maker::Add(std::string_view op, std::vector<Node*> operands, Attributes at
   const Node& node = **added;
   const Ints shape = Evaluate(node.type.shape, model_.sizes);
   const int64_t size = Value(Product(node.type.shape));
-  const int64_t products =
-      IsConv(node) ? shape[0] * shape[2] * shape[3] * Value(Product(node.operands[1]->type.shape))
-                   : 0;
+  const int64_t products = node.has(kConvolves) ? shape[0] * shape[2] * shape[3] *
+                                                      Value(Product(node.operands[1]->type.shape))
+                                                : 0;
   if (size > kMaxSize || products > kMaxProducts || (size == 0 && !OneIn(3))) throw Misfit();
   return *added;
 }
@@ -81,11 +81,13 @@ Node* Maker::Side(const Node& like, bool tame) {
   shape.erase(shape.begin(), shape.begin() + Below(shape.size() + 1) * Below(2));
   if (input) return Input(shape, like.type.dtype);
   Node* side = Constant(Evaluate(shape, {}), 0.5, 1.5);
-  return OneIn(8) ? Add(Pick<std::string>({"neg", "sqrt"}), {side}) : side;
+  return OneIn(8) ? Add(Pick({op::kNeg, op::kSqrt}), {side}) : side;
 }
 
 Node* Maker::Slice(Node* x, int64_t axis, const Dim& start, const Dim& count, int64_t step) {
-  return Add("slice", {x}, {{"axis", axis}, {"start", start}, {"count", count}, {"step", step}});
+  return Add(
+      op::kSlice, {x},
+      {{attr::kAxis, axis}, {attr::kStart, start}, {attr::kCount, count}, {attr::kStep, step}});
 }
 
 Dim Maker::Extent(int64_t value, int one_symbol_in) {
@@ -119,7 +121,7 @@ void Maker::TryStep() {
       if (extent.constant() || Value(extent) != 1 || !OneIn(5)) continue;
       Shape other(4, 1);
       other[axis] = Extent(2, 1);
-      map = Add("add", {map, Input(other)});
+      map = Add(op::kAdd, {map, Input(other)});
     }
     maps_.push_back(map);
   } catch (const Misfit&) {

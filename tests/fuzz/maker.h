@@ -15,7 +15,7 @@ class Maker : public Dice {
   RandomModel Run() &&;
 
   /// Throws unless it can run at the model's sizes, and is small.
-  Node* Add(std::string_view op, std::vector<Node*> operands, Attributes attributes = {},
+  Node* Add(OpId op, std::vector<Node*> operands, Attributes attributes = {},
             std::optional<DType> dtype = {});
   Node* Input(const Shape& shape, std::optional<DType> dtype = {}, Filling filling = {});
   Node* Constant(const Ints& shape, float low, float high, std::optional<DType> dtype = {});
@@ -24,9 +24,11 @@ class Maker : public Dice {
   Node* Weight(const Ints& shape, int64_t depth, DType dtype);
   /// Something that broadcasts to `like`, with magnitudes from 0.5 to 1.5 if it must be `tame`.
   Node* Side(const Node& like, bool tame = false);
-  Node* Reshape(Node* x, const Shape& shape) { return Add("reshape", {x}, {{"shape", shape}}); }
+  Node* Reshape(Node* x, const Shape& shape) {
+    return Add(op::kReshape, {x}, {{attr::kShape, shape}});
+  }
   Node* Slice(Node* x, int64_t axis, const Dim& start, const Dim& count, int64_t step = 1);
-  Node* Cast(Node* x, DType dtype) { return Add("cast", {x}, {}, dtype); }
+  Node* Cast(Node* x, DType dtype) { return Add(op::kCast, {x}, {}, dtype); }
 
   /// A new symbol of this value, or just the value.
   Dim Extent(int64_t value, int one_symbol_in = 2);

@@ -7,6 +7,9 @@
 namespace detfuse {
 namespace {
 
+using enum LevelRule;
+using enum roi::Mode;
+
 constexpr DType kF32 = DType::kF32;
 
 Node* BoxList(Maker& make, Filling::Kind kind = Filling::kBoxes, int64_t width = 4) {
@@ -29,10 +32,11 @@ std::vector<Node*> Boxes(Maker& make) {
     return {make.Slice(rois, 1, 1, 4), make.Cast(images, DType::kI64)};
   }
   boxes = BoxList(make);
-  if (make.OneIn(5)) boxes = make.Add("concat", {boxes, BoxList(make)}, {{"axis", int64_t{0}}});
+  if (make.OneIn(5)) boxes = make.Add(op::kConcat, {boxes, BoxList(make)}, {{attr::kAxis, 0}});
   if (make.OneIn(6)) {  // Decoded.
     Node* deltas = make.Input(boxes->type.shape, kF32);
-    boxes = make.Add("add", {make.Add("mul", {deltas, make.Constant({4}, 1, 3, kF32)}), boxes});
+    boxes =
+        make.Add(op::kAdd, {make.Add(op::kMul, {deltas, make.Constant({4}, 1, 3, kF32)}), boxes});
     if (make.OneIn(2)) make.Expose(boxes);
   }
   return {boxes, Images(make, *boxes)};
@@ -53,16 +57,16 @@ void AddLevels(Maker& make, std::vector<Node*>& operands, Attributes& attributes
     scales.push_back(0.5f / (level + 1));
     areas.push_back(100 * level * level);
   }
-  attributes["scale"] = 1.0f;
-  attributes["scales"] = scales;
-  const auto rule = make.Pick<std::string>({"areas", "torchvision", "detectron2", "mmdet"});
-  attributes["levels"] = rule;
-  if (make.OneIn(4)) attributes["negative_area"] = "first_map";
-  if (rule == "areas") attributes["areas"] = areas;
-  if (rule == "mmdet") attributes["finest_size"] = 5.0f;
-  if (rule == "areas" || rule == "mmdet") return;
-  attributes["canonical_size"] = 20.0f;
-  attributes["level_range"] = Ints{2, 1 + count};
+  attributes.Set(attr::kScale, 1.0f);
+  attributes.Set(attr::kScales, scales);
+  const auto rule = make.Pick({kAreas, kTorchvision, kDetectron2, kMmdet});
+  attributes.Set(attr::kLevels, rule);
+  if (make.OneIn(4)) attributes.Set(attr::kNegativeArea, NegativeArea::kFirstMap);
+  if (rule == kAreas) attributes.Set(attr::kAreas, areas);
+  if (rule == kMmdet) attributes.Set(attr::kFinestSize, 5.0f);
+  if (rule == kAreas || rule == kMmdet) return;
+  attributes.Set(attr::kCanonicalSize, 20.0f);
+  attributes.Set(attr::kLevelRange, Ints{2, 1 + count});
 }
 
 // A pooler as exporters spell it, and now and then with a `flaw` that keeps its levels apart.
@@ -77,25 +81,25 @@ Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
   const Dim count = boxes->type.shape[0];
   const auto level = [&] {
     const auto side = [&](int axis) {
-      return make.Add("sub", {make.Slice(boxes, 1, axis + 2, 1), make.Slice(boxes, 1, axis, 1)});
+      return make.Add(op::kSub, {make.Slice(boxes, 1, axis + 2, 1), make.Slice(boxes, 1, axis, 1)});
     };
     Node* width = side(0);
-    Node* area = make.Add(flaw == 0 ? "add" : "mul", {width, side(1)});
-    Node* size = make.Add("sqrt", {clamps ? make.Add("relu", {area}) : area});
-    return make.Add("floor", {make.Add("min", {make.Add("div", {size, make.Scalar(10)}),
-                                               make.Scalar(flaw == 1 ? 2 : 1)})});
+    Node* area = make.Add(flaw == 0 ? op::kAdd : op::kMul, {width, side(1)});
+    Node* size = make.Add(op::kSqrt, {clamps ? make.Add(op::kRelu, {area}) : area});
+    return make.Add(op::kFloor, {make.Add(op::kMin, {make.Add(op::kDiv, {size, make.Scalar(10)}),
+                                                     make.Scalar(flaw == 1 ? 2 : 1)})});
   };
   Node *first_level = level(), *result = make.Scalar(make.OneIn(4) ? 3 : 0, x->type.dtype);
   for (const int id : {0, 1}) {
-    attributes["scale"] = std::ldexp(0.5f, -id);
-    if (id == 1 && flaw == 2) attributes["ratio"] = int64_t{4};
+    attributes.Set(attr::kScale, std::ldexp(0.5f, -id));
+    if (id == 1 && flaw == 2) attributes.Set(attr::kRatio, int64_t{4});
     Node* pooled = make.Add(
-        "roi_align",
+        op::kRoiAlign,
         {id == 1 && flaw == 3 ? list(count) : boxes, images, id == 0 ? x : AnotherLevel(make, *x)},
         attributes);
-    Node* chosen = make.Add(flaw == 4 ? "less_equal" : "equal",
+    Node* chosen = make.Add(flaw == 4 ? op::kLessEqual : op::kEqual,
                             {id == 1 && flaw == 5 ? level() : first_level, make.Scalar(id)});
-    result = make.Add("where", {make.Reshape(chosen, {count, 1, 1, 1}), pooled, result});
+    result = make.Add(op::kWhere, {make.Reshape(chosen, {count, 1, 1, 1}), pooled, result});
   }
   return result;
 }
@@ -104,21 +108,22 @@ Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
 
 Node* RoiStep(Maker& make, Node* x) {
   Attributes attributes = {
-      {"size", Ints{make.Pick({1, 2, 3, 7}), make.OneIn(25) ? 65 : make.Pick({1, 2, 3, 4, 7})}},
-      {"scale", make.Pick<float>({0.25, 0.5, 0.3})},
-      {"ratio", make.Pick({0, 0, 1, 2, 2, 3})},
-      {"aligned", make.OneIn(2)},
-      {"mode", make.Pick<std::string>({"avg", "avg", "avg", "max_sample", "max_corner"})}};
+      {attr::kSize,
+       Ints{make.Pick({1, 2, 3, 7}), make.OneIn(25) ? 65 : make.Pick({1, 2, 3, 4, 7})}},
+      {attr::kScale, make.Pick<float>({0.25, 0.5, 0.3})},
+      {attr::kRatio, make.Pick({0, 0, 1, 2, 2, 3})},
+      {attr::kAligned, make.OneIn(2)},
+      {attr::kRoiMode, make.Pick({kAverage, kAverage, kAverage, kMaxSample, kMaxCorner})}};
   if (make.OneIn(6)) return SpelledPyramid(make, x, attributes);
   if (make.OneIn(6)) {
-    attributes["position_sensitive"] = true;
-    attributes["size"] = Ints{make.Pick({1, 2, 3}), make.Pick({1, 2})};
+    attributes.Set(attr::kPositionSensitive, true);
+    attributes.Set(attr::kSize, Ints{make.Pick({1, 2, 3}), make.Pick({1, 2})});
   }
   std::vector<Node*> operands = Boxes(make);
   operands.push_back(x);
   if (make.OneIn(3)) AddLevels(make, operands, attributes);
   if (make.OneIn(10)) std::ranges::copy(Boxes(make), std::back_inserter(operands));
-  return make.Add("roi_align", operands, attributes);
+  return make.Add(op::kRoiAlign, operands, attributes);
 }
 
 }  // namespace detfuse

@@ -41,7 +41,7 @@ StatusOr<NodeMap<Tensor>> References(const Graph& model, const std::vector<Tenso
   for (const Node& node : std::views::reverse(fused.nodes)) {
     const auto own =
         node.computed() ? labelled.extract(LabelOf(node)) : decltype(labelled)::node_type();
-    if (own && !IsConv(node) && own.mapped().shape == values[&node].shape)
+    if (own && !node.has(kConvolves) && own.mapped().shape == values[&node].shape)
       values[&node] = own.mapped();
   }
   for (size_t i = 0; i < fused.outputs.size(); ++i)

@@ -66,7 +66,7 @@ struct Crop {
       if (auto* dim = std::get_if<Dim>(&value); dim && *dim == from) *dim = to;
       if (auto* shape = std::get_if<Shape>(&value))
         std::ranges::replace(*shape, Dim(from), Dim(to));
-      if (key == "groups" && value == Attribute(from)) value = to;
+      if (key == attr::kGroups.name && value == Attribute(from)) value = to;
     }
   }
 };
@@ -125,9 +125,9 @@ Edits AttributeEdits(const Case& subject) {
   for (const Node& node : subject.model.nodes) {
     for (const AttributeDef& def : node.op->attributes) {
       const Attribute& value = node.attributes.at(def.name);
-      if (value == def.fallback) continue;
-      edits.push_back(SetAttribute(node, def.name, def.fallback));
-      if (def.name != "size" && def.name != "kernel") continue;
+      if (value == def.value) continue;
+      edits.push_back(SetAttribute(node, def.name, def.value));
+      if (def.name != attr::kSize.name && def.name != attr::kKernel.name) continue;
       for (const int axis : {0, 1}) {
         Ints smaller = std::get<Ints>(value);
         smaller[axis] /= 2;

@@ -1,6 +1,7 @@
 #include "tools/debug/diagram.h"
 
 #include "absl/strings/str_replace.h"
+#include "ops/handles.h"
 #include "runtime/explanation.h"
 #include "tools/json.h"
 
@@ -98,8 +99,8 @@ Diagram DiagramOfKernels(const Graph& fused, const Plan& plan) {
   }
   return Connect(fused, [&](const Node& node, int position, Diagram& diagram) {
     const auto found = steps.find(position);
-    if (node.is("concat")) diagram.push_back({Box::kMove, {"concat", "no kernel"}, Cat(node)});
-    if (found == steps.end()) return node.is("concat");
+    if (node.is(op::kConcat)) diagram.push_back({Box::kMove, {"concat", "no kernel"}, Cat(node)});
+    if (found == steps.end()) return node.is(op::kConcat);
     if (found->second->computes[0].node == position)
       diagram.push_back(BoxOfStep(*found->second, node));
     return true;
@@ -115,7 +116,7 @@ std::string ToDot(const Diagram& diagram) {
   for (size_t i = 0; i < diagram.size(); ++i) {
     const Box& box = diagram[i];
     text += Cat("  n", i, " [label=\"", Join(box.lines, "\\n", escaped), "\", fillcolor=\"",
-                kFills[box.look], "\"];\n");
+                NameIn(kFills, box.look), "\"];\n");
     for (const int source : box.sources) text += Cat("  n", source, " -> n", i, ";\n");
   }
   return text + "}\n";

@@ -28,6 +28,9 @@ std::string ToSvg(const Diagram& diagram);
 /// For HTML and SVG, in an element or an attribute.
 std::string Escaped(std::string_view text);
 
-inline constexpr const char* kFills[] = {"#ffffff", "#cfe3fb", "#d8f0d5", "#ececec"};  // By `Look`.
+inline constexpr Named<Box::Look> kFills[] = {{Box::kPort, "#ffffff"},
+                                              {Box::kAnchor, "#cfe3fb"},
+                                              {Box::kPointwise, "#d8f0d5"},
+                                              {Box::kMove, "#ececec"}};
 
 }  // namespace detfuse

@@ -36,7 +36,7 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
   ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, got, expected));
   const std::string wrong = DescribeWrong(model, worst, tolerance);
   const std::string where = Cat("with --device ", device.kind, " (", TargetName(options), ", ",
-                                kPrecisionNames[static_cast<int>(options.precision)], ")");
+                                NameIn(kPrecisions, options.precision), ")");
   const auto unexplained = [&](auto* slack, double allowed) {
     const int most_runs = subject.flags.by_window ? 288 : 24;  // A user's model may be large.
     return DescribeUnexplained(subject.model, got, expected, allowed, most_runs, [&](int runs) {

@@ -10,7 +10,7 @@
 namespace detfuse {
 namespace {
 
-Node& Named(Graph& model, const std::string& name) {
+Node& NodeNamed(Graph& model, const std::string& name) {
   return *std::ranges::find(model.nodes, name, &Node::name);
 }
 
@@ -35,7 +35,7 @@ StatusOr<NamedTensors> ValuesOf(const Case& subject, const std::vector<std::stri
   if (!subject.inputs) return values;
   Graph part = subject.model.Clone();
   part.outputs.clear();
-  for (const std::string& name : names) part.outputs.push_back({name, &Named(part, name)});
+  for (const std::string& name : names) part.outputs.push_back({name, &NodeNamed(part, name)});
   part.RemoveDeadNodes();
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, subject.OrderedInputs());
   ASSIGN_OR_RETURN(const Results results, Interpret(part, inputs, subject.flags.options.threads));
@@ -58,7 +58,7 @@ Status MakeInputs(Case& subject, std::vector<std::string> names) {
 }
 
 Status MakeConstant(Case& subject, const std::string& name) {
-  Node& node = Named(subject.model, name);
+  Node& node = NodeNamed(subject.model, name);
   if (!subject.inputs || !IsConstant(node.type.shape)) return Invalid("its value is not fixed");
   ASSIGN_OR_RETURN(const NamedTensors values, ValuesOf(subject, {name}));
   node = {.op = &ConstantOp(), .type = node.type, .name = name, .value = values.at(name)};
@@ -67,7 +67,7 @@ Status MakeConstant(Case& subject, const std::string& name) {
 
 // Its users take one of its operands.
 Status Bypass(Case& subject, const std::string& name, size_t operand) {
-  Node& node = Named(subject.model, name);
+  Node& node = NodeNamed(subject.model, name);
   subject.model.Rewrite(
       [&](Graph::Position at) { return &*at == &node ? node.operands[operand] : nullptr; });
   return {};
@@ -92,7 +92,7 @@ Status Settle(Case& subject) {
   }
   model.nodes.remove_if([&](const Node& node) { return uses.at(&node) == 0 && !binds(node); });
   for (Node& node : model.nodes) {
-    if (node.is(OpKind::kView) && !node.is("concat")) node.type.dtype = node.data().type.dtype;
+    if (node.is(OpKind::kView) && !node.is(op::kConcat)) node.type.dtype = node.data().type.dtype;
     Requirements requirements;
     ASSIGN_OR_RETURN(node.type.shape, InferShape(node, requirements));
   }
@@ -178,10 +178,10 @@ Edits OpEdits(const Case& subject) {
     }
     edits.emplace_back([=](Case& edited) { return MakeInputs(edited, {name}); });
     edits.emplace_back([=](Case& edited) { return MakeConstant(edited, name); });
-    for (size_t i = 0; node.is("concat") && node.operands.size() > 2 && i < node.operands.size();
+    for (size_t i = 0; node.is(op::kConcat) && node.operands.size() > 2 && i < node.operands.size();
          ++i) {
       edits.emplace_back([=](Case& edited) {
-        std::vector<Node*>& pieces = Named(edited.model, name).operands;
+        std::vector<Node*>& pieces = NodeNamed(edited.model, name).operands;
         pieces.erase(pieces.begin() + i);
         return Status();
       });

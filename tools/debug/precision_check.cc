@@ -33,7 +33,7 @@ StatusOr<Excursions> FindExcursions(const Graph& model, const CompileOptions& op
   }
   Excursions found;
   const auto inspect = [&](const Node& node, const Tensor& value) {
-    if (node.type.dtype != DType::kF16 || !node.computed() || node.is("cast")) return;
+    if (node.type.dtype != DType::kF16 || !node.computed() || node.is(op::kCast)) return;
     const float largest = LargestMagnitude(value);
     const bool overflows = largest > kLargestHalf;
     if (!overflows && (largest == 0 || largest >= kLeastHalf)) return;
@@ -52,7 +52,7 @@ Labels AnchorsOf(const Graph& model) {
   Labels labels;
   std::set<std::string> seen = {""};
   for (const Node& node : model.nodes) {
-    if ((node.is(OpKind::kAnchor) || Multiplies(node)) && seen.insert(LabelOf(node)).second)
+    if ((node.is(OpKind::kAnchor) || node.has(kMultiplies)) && seen.insert(LabelOf(node)).second)
       labels.push_back(LabelOf(node));
   }
   return labels;

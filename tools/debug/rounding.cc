@@ -19,8 +19,8 @@ float UnitOf(DType type) {
 
 bool IsMapOf(const Node& anchor, int operand) {
   const int map = operand - anchor.op->data_operand;
-  return anchor.is(OpKind::kComposite) || anchor.is("resize") ||
-         (anchor.is(OpKind::kAnchor) && map >= 0 && map < CountMaps(anchor));
+  return anchor.is(OpKind::kComposite) || anchor.is(op::kResize) ||
+         (map >= 0 && map < anchor.count_maps());
 }
 
 class Jitter {
@@ -33,7 +33,7 @@ class Jitter {
         of_largest_(of_largest) {
     for (const Node& node : model.nodes) {
       const auto rounded = [&](const Node* operand) { return rounded_.contains(operand); };
-      if (node.is("floor") || node.is("ceil") || node.is("round")) continue;  // Whole, so exact.
+      if (node.has(kWhole)) continue;  // They are exact.
       if (node.computed() || std::ranges::any_of(node.operands, rounded) ||
           (node.is(OpKind::kInput) && options.native_edges && node.type.rank() == 4)) {
         rounded_.insert(&node);
@@ -41,7 +41,7 @@ class Jitter {
     }
     for (const Node& node : std::views::reverse(model.nodes)) {
       for (int i = 0; i < std::ssize(node.operands); ++i) {
-        if (!IsMapOf(node, i) && (node.is("roi_align") || exact_.contains(&node)) &&
+        if (!IsMapOf(node, i) && (node.is(op::kRoiAlign) || exact_.contains(&node)) &&
             !node.operands[i]->is(OpKind::kAnchor)) {
           exact_.insert(node.operands[i]);
         }
@@ -60,7 +60,7 @@ class Jitter {
       const bool rounds = rounded_.contains(&value) && !exact_.contains(&value);
       if (!IsFloat(value.type.dtype) || user.is(OpKind::kView) || !(rounds || IsMapOf(user, i)))
         continue;
-      const bool tf32 = IsConv(user) && user.get<bool>("tf32");
+      const bool tf32 = user.has(kConvolves) && user.get(attr::kTf32);
       const float unit =
           std::max({unit_, UnitOf(value.type.dtype), tf32 ? UnitOf(DType::kF16) : 0});
       operands[i] = Shaken(operands[i], 2 * unit, rounds ? of_largest_ : 0).value_or(operands[i]);

@@ -1,0 +1,40 @@
+// Tables that give each enumerator a name.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace detfuse {
+
+template <class Enum>
+struct Named {
+  Enum value;
+  std::string_view name;
+};
+
+/// The table must have `value`.
+template <class Table, class Enum>
+std::string_view NameIn(const Table& table, Enum value) {
+  return std::ranges::find(table, value, &Named<Enum>::value)->name;
+}
+
+template <class Table>
+auto FromName(const Table& table, std::string_view name) {
+  for (const auto& row : table) {
+    if (row.name == name) return std::optional(row.value);
+  }
+  return std::optional<decltype(table[0].value)>();
+}
+
+template <class Table>
+std::vector<std::string> NamesIn(const Table& table) {
+  std::vector<std::string> names;
+  names.reserve(std::size(table));
+  for (const auto& row : table) names.emplace_back(row.name);
+  return names;
+}
+
+}  // namespace detfuse
