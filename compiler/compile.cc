@@ -84,9 +84,7 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
   plan.specific = options.hopper();
   plan.model_inputs = inputs;
   plan.model_outputs = outputs;
-  plan.refusals = options.import_refusals;
-  plan.refusals.insert(plan.refusals.end(), result.passes.refusals.begin(),
-                       result.passes.refusals.end());
+  plan.refusals.assign(result.passes.refusals.begin(), result.passes.refusals.end());
   for (const Step& step : plan.steps) {
     if (step.ops[0] == "roi_align" && !options.fuse)
       plan.refusals.push_back({"roi_align", step.ops, {step.name}, unfused});

@@ -25,8 +25,7 @@ struct CompileOptions : PassOptions, CandidateOptions {
   Path dump_dir;
   bool dumps = true;  // False for a trial, which not even the environment has dumped.
   Replay replay;
-  PassObserver observe;                 // Also sees the "input".
-  std::vector<Reason> import_refusals;  // They head the plan's own.
+  PassObserver observe;  // Also sees the "input".
   Cancelled cancelled = [] { return false; };
 };
 

@@ -13,23 +13,20 @@ bool IsText(const Path& path) { return HasExtension(path, ".dfir"); }
 }  // namespace
 
 StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& model,
-                           const LoadOptions& options, std::vector<Refusal>& refusals) {
+                           const LoadOptions& options) {
   RETURN_IF_ERROR(CheckNotLfsPointer(bytes, "the model"));
-  if (!is_text) return ImportOnnx(std::move(bytes), model, options, refusals);
+  if (!is_text) return ImportOnnx(std::move(bytes), model, options);
   ASSIGN_OR_RETURN(Graph graph, Parse(bytes, Ops(), model));
   RETURN_IF_ERROR(ApplyLoadOptions(graph, options));
   return graph;
 }
 
-StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options,
-                          std::vector<Refusal>* refusals) {
+StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options) {
   if (HasExtension(path, ".dfa"))
     return Invalid(path.string(),
                    " is an artifact, which holds no graph; give the model that it was built from");
   ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
-  std::vector<Refusal> unwanted;
-  StatusOr<Graph> graph =
-      ParseModel(std::move(bytes), IsText(path), path, options, refusals ? *refusals : unwanted);
+  StatusOr<Graph> graph = ParseModel(std::move(bytes), IsText(path), path, options);
   if (graph.ok()) return graph;
   const std::string message = Cat(graph.status().message());
   const bool at_line = IsText(path) && message.find_first_not_of("0123456789") == message.find(':');

@@ -6,12 +6,11 @@
 namespace detfuse {
 
 /// Reads `.dfir` text or, under any other name, an ONNX model. Errors name the file.
-StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options = {},
-                          std::vector<Refusal>* refusals = nullptr);
+StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options = {});
 
 /// The same from memory. `model` is as `ReadFileBeside` takes it, for the weights that it names.
 StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& model,
-                           const LoadOptions& options, std::vector<Refusal>& refusals);
+                           const LoadOptions& options);
 
 /// `n,3,h,w`.
 StatusOr<Shape> ParseShape(const std::string& extents);

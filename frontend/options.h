@@ -15,7 +15,6 @@ struct LoadOptions {
   std::vector<std::string> from = {}, to = {};
   /// The types of the tensors that will be given, for an input of which the model does not tell.
   std::map<std::string, Type> samples = {};
-  bool find_pyramids = true;
 
   bool cuts() const { return !from.empty() || !to.empty(); }
 };

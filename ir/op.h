@@ -15,6 +15,7 @@
 
 namespace detfuse {
 
+class Builder;
 struct Node;
 
 using Numbers = std::vector<float>;
@@ -112,7 +113,7 @@ enum class OpKind {
   kView,       // Renames elements and computes nothing.
   kAnchor,     // Needs a kernel of its own, which a pointwise epilogue may share.
   kSampler,    // Reads a few elements of its operand from memory for each result, in any kernel.
-  kComposite,  // Has no kernel: a pass spells it in other ops.
+  kComposite,  // Has no kernel: a pass writes it in simpler ops.
 };
 
 /// The types that a pointwise op takes. It computes in fp32 if any operand is a float.
@@ -125,13 +126,14 @@ enum class Takes {
 
 /// What passes ask about an op.
 enum Trait {
-  kConvolves = 1,   // Its first two operands are its map and its filter, which is KCRS.
-  kMultiplies = 2,  // It sums products of its first two operands, and has the attribute `tf32`.
-  kPools = 4,       // It slides a window over each channel.
-  kReduces = 8,     // It takes a statistic of every row of its operand.
-  kConverts = 16,   // A view whose type may differ from its operands'.
-  kMonotonic = 32,  // With its other operands fixed, it only rises or only falls with any one.
-  kWhole = 64,      // Its results are whole numbers.
+  kConvolves = 1,    // Its first two operands are its map and its filter, which is KCRS.
+  kMultiplies = 2,   // It sums products of its first two operands, and has the attribute `tf32`.
+  kPools = 4,        // It slides a window over each channel.
+  kReduces = 8,      // It takes a statistic of every row of its operand.
+  kConverts = 16,    // A view whose type may differ from its operands'.
+  kMonotonic = 32,   // With its other operands fixed, it only rises or only falls with any one.
+  kWhole = 64,       // Its results are whole numbers.
+  kActivates = 128,  // A composite op that, like a pointwise one, takes each element alone.
 };
 
 inline constexpr int kAnyCount = std::numeric_limits<int>::max();
@@ -153,6 +155,8 @@ struct OpDef {
   int data_operand = 0;
   /// How many maps an anchor reads from that one on, if it may be several.
   int (*count_maps)(const Node&) = nullptr;
+  /// Builds the value of a composite op from simpler ones, which are not composite themselves.
+  StatusOr<Node*> (*decompose)(Builder&, const Node&) = nullptr;
 
   // Pointwise ops only.
   std::optional<Formula> formula = {};

@@ -5,6 +5,15 @@
 
 namespace detfuse {
 
+/// Replaces each chain of `where(level == i, roi_align(boxes, map_i), ...)` by one `roi_align`, if
+/// the level rises with the area of those boxes and always names one of the maps. The areas at
+/// which it rises are found by running the graph's own arithmetic, so any constants give the
+/// graph's own answer, also for a box of negative area.
+Status MergePyramids(Graph& graph, PassContext& context);
+
+/// Writes composite ops in simpler ones, as the table of ops says.
+Status Decompose(Graph& graph, PassContext& context);
+
 /// Settles the types of a graph with excess precision. On a GPU, the maps and filters that anchors
 /// read keep their 16-bit types where that is safe. Every other op but a cast gives fp32.
 Status Widen(Graph& graph, PassContext& context);

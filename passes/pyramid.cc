@@ -1,5 +1,3 @@
-#include "frontend/pyramid.h"
-
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -10,6 +8,7 @@
 #include "ops/roi_align.h"
 #include "ops/view_builder.h"
 #include "passes/analysis/rewrite.h"
+#include "passes/passes.h"
 
 namespace detfuse {
 namespace {
@@ -57,10 +56,10 @@ std::optional<Branch> BranchOf(const Node& node) {
 
 // A text for each stretch of a column's rows that tells what it computes, wherever the column was
 // joined from lists. Equal texts mean equal values.
-std::vector<std::string> Spell(const Node& value, int64_t column = 0, int depth = 0) {
+std::vector<std::string> PrintRows(const Node& value, int64_t column = 0, int depth = 0) {
   constexpr int kMaxDepth = 8;
   const Node& node = Squeezed(value);
-  const auto spell = [&](const Node* operand) { return Spell(*operand, column, depth + 1); };
+  const auto print = [&](const Node* operand) { return PrintRows(*operand, column, depth + 1); };
   const auto same_shape = [&](const Node* operand) {
     return operand->type.shape == node.type.shape;
   };
@@ -70,14 +69,14 @@ std::vector<std::string> Spell(const Node& value, int64_t column = 0, int depth 
   if (node.is(op::kSlice) && node.type.rank() == 2 && node.get(attr::kAxis) == 1 &&
       node.get(attr::kStart).constant()) {
     column = *node.get(attr::kStart).constant() + column * node.get(attr::kStep);
-    return spell(&node.data());
+    return print(&node.data());
   }
   if (node.is(op::kConcat) && node.get(attr::kAxis) == 0) {
     for (const Node* piece : node.operands)
-      std::ranges::move(spell(piece), std::back_inserter(texts));
+      std::ranges::move(print(piece), std::back_inserter(texts));
   } else if ((node.is(op::kSub, op::kMul, op::kCast)) && node.type.dtype == DType::kF32 &&
              std::ranges::all_of(node.operands, same_shape)) {
-    const auto a = spell(node.operands[0]), b = spell(node.operands.back());
+    const auto a = print(node.operands[0]), b = print(node.operands.back());
     for (size_t i = 0; a.size() == b.size() && i < a.size(); ++i) {
       const bool swap = node.is(op::kMul) && b[i] < a[i];
       texts.push_back(
@@ -89,11 +88,11 @@ std::vector<std::string> Spell(const Node& value, int64_t column = 0, int depth 
   return texts.empty() ? std::vector{itself} : texts;
 }
 
-StatusOr<std::vector<std::string>> SpellColumns(Builder& builder, Node* matrix) {
+StatusOr<std::vector<std::string>> PrintColumns(Builder& builder, Node* matrix) {
   std::vector<std::string> texts;
   for (int column = 0; column < 4; ++column) {
     ASSIGN_OR_RETURN(const Node* slice, Slice(builder, matrix, 1, column, 1));
-    std::ranges::move(Spell(*slice), std::back_inserter(texts));
+    std::ranges::move(PrintRows(*slice), std::back_inserter(texts));
   }
   return texts;
 }
@@ -144,9 +143,10 @@ class LevelRule {
   }
 
   const Node& argument() const { return *arguments_[0]; }
-  std::vector<std::string> SpellArgument() const {
+  std::vector<std::string> PrintArgument() const {
     std::vector<std::string> texts;
-    for (const Node* list : arguments_) std::ranges::move(Spell(*list), std::back_inserter(texts));
+    for (const Node* list : arguments_)
+      std::ranges::move(PrintRows(*list), std::back_inserter(texts));
     return texts;
   }
 
@@ -203,22 +203,22 @@ class LevelRule {
 };
 
 // The batch indices without their conversion, which each level has for itself.
-std::vector<std::string> SpellBatch(const Node& roi) {
+std::vector<std::string> PrintBatch(const Node& roi) {
   const Node& batch = *roi.operands[kRoiBatch];
-  return Spell(batch.is(op::kCast) && batch.type.dtype == DType::kI64 ? batch.data() : batch);
+  return PrintRows(batch.is(op::kCast) && batch.type.dtype == DType::kI64 ? batch.data() : batch);
 }
 
 Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
   const Node& first = *branches[0].roi;
-  ASSIGN_OR_RETURN(const auto boxes, SpellColumns(builder, first.operands[kRoiBoxes]));
+  ASSIGN_OR_RETURN(const auto boxes, PrintColumns(builder, first.operands[kRoiBoxes]));
   for (const Branch& branch : branches) {
     const Node& roi = *branch.roi;
     Attributes attributes = roi.attributes;
     attributes.Set(attr::kScale, first.get(attr::kScale));
-    ASSIGN_OR_RETURN(const auto own, SpellColumns(builder, roi.operands[kRoiBoxes]));
+    ASSIGN_OR_RETURN(const auto own, PrintColumns(builder, roi.operands[kRoiBoxes]));
     if (attributes != first.attributes || roi.operands.size() != 3)
       return Invalid(roi, " and ", first, " differ in more than their scales");
-    if (own != boxes || SpellBatch(roi) != SpellBatch(first))
+    if (own != boxes || PrintBatch(roi) != PrintBatch(first))
       return Invalid(roi, " and ", first, " pool different boxes");
     if (branch.level != branches[0].level)
       return Invalid(roi, " and ", first, " are chosen by different levels");
@@ -262,7 +262,7 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
   const Node& first = *branches.back().roi;
   const LevelRule rule(*branches[0].level);
   ASSIGN_OR_RETURN(const Node* area, BuildArea(builder, first.operands[kRoiBoxes]));
-  if (rule.SpellArgument() != Spell(*area) || !rule.StaysInRange()) {
+  if (rule.PrintArgument() != PrintRows(*area) || !rule.StaysInRange()) {
     return Invalid("the level is not a rising function of the boxes' fp32 area; it follows from ",
                    rule.argument());
   }
@@ -287,7 +287,6 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
   attributes.Set(attr::kScale, 1.0f);
   attributes.Set(attr::kScales, scales);
   attributes.Set(attr::kAreas, areas);
-  builder.set_source(first.source);
   ASSIGN_OR_RETURN(Node * pooler, builder.Add(*first.op, operands, attributes));
   if (!zeros && negatives != Negatives::kFirstMap)
     return KeepBase(builder, branches, pooler, &base);
@@ -300,12 +299,13 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
 
 }  // namespace
 
-void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
+Status MergePyramids(Graph& graph, PassContext& context) {
+  graph.RemoveDeadNodes();
   absl::flat_hash_set<const Node*> inner, poolers;
   for (const Node& node : graph.nodes) {
     if (BranchOf(node)) inner.insert(node.operands[2]);
   }
-  RewriteEach(graph, [&](Builder& builder, const Node& last) -> Node* {
+  RETURN_IF_ERROR(RewriteEach(graph, [&](Builder& builder, const Node& last) -> Node* {
     std::vector<Branch> branches;
     Nodes members;
     Node* base = nullptr;
@@ -315,18 +315,23 @@ void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
       members.insert(members.begin(), {branches.back().roi, node});
     }
     if (branches.empty()) return nullptr;
+    // The pooler takes the label of its first level, or of a member that must stay in fp32.
+    const auto kept = std::ranges::find_if(
+        members, [&](const Node* member) { return context.choices.KeepsFp32(*member); });
+    builder.set_source(LabelOf(kept == members.end() ? *members[0] : **kept));
     const StatusOr<Node*> pooler = BuildPooler(builder, branches, *base);
     if (!pooler.ok()) {
-      refusals.emplace_back("pyramid", members,
-                            Cat(pooler.status().message(), ", so each map pools every box"));
+      context.refusals.emplace_back(
+          "pyramid", members, Cat(pooler.status().message(), ", so each map pools every box"));
       return nullptr;
     }
-    if (!SameElements((*pooler)->type, last.type)) return nullptr;
+    std::ranges::reverse(members);  // The first level names the rewrite too.
+    if (!SameElements((*pooler)->type, last.type) || !context.MayRewrite("pyramid", members))
+      return nullptr;
     (*pooler)->type.layout = last.type.layout;
-    for (const Node* member : members) graph.sources[member->source] = (*pooler)->source;
     poolers.insert(*pooler);
     return *pooler;
-  }).IgnoreError();
+  }));
   graph.RemoveDeadNodes();
   for (const Node& node : graph.nodes) {
     if (!node.is(op::kWhere) || BranchOf(node) || poolers.contains(&node)) continue;
@@ -334,12 +339,13 @@ void FindPyramids(Graph& graph, std::vector<Refusal>& refusals) {
     near.insert(near.end(), node.operands[1]->operands.begin(), node.operands[1]->operands.end());
     for (const Node* roi : near) {
       if (!roi->is(op::kRoiAlign)) continue;
-      refusals.emplace_back(
+      context.refusals.emplace_back(
           "pyramid", Nodes{roi, &node},
           "its rows are not simply assigned where a level equals a number, so its "
           "map pools every box");
     }
   }
+  return {};
 }
 
 }  // namespace detfuse

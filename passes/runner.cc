@@ -16,6 +16,8 @@ struct Pass {
 };
 
 constexpr Pass kPasses[] = {
+    {"pyramid", MergePyramids},
+    {"decompose", Decompose},
     {"widen", Widen},
     {"lower-matmul", LowerMatMul},
     {"fold-constants", FoldConstants},
@@ -45,10 +47,10 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
   // Most passes count uses, so dead code goes before each. Moved views leave constants to fold.
   const std::string_view fusing =
       "absorb-operands move-views fold-constants cse dce fold-batch-norm dce sibling-convs ";
-  return absl::StrSplit(
-      Cat(graph.excess_precision ? "widen " : "", "lower-matmul fold-constants cse dce ",
-          options.fuse ? fusing : "", "precision dce layout dce fuse lanes"),
-      ' ');
+  return absl::StrSplit(Cat("pyramid decompose ", graph.excess_precision ? "widen " : "",
+                            "lower-matmul fold-constants cse dce ", options.fuse ? fusing : "",
+                            "precision dce layout dce fuse lanes"),
+                        ' ');
 }
 
 StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,

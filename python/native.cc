@@ -135,7 +135,7 @@ auto MakeInterruptibly(nb::handle borrowed, const Make& make) {
 }
 
 Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const Strings& shapes,
-                const Strings& from, const Strings& to, bool no_pyramids) {
+                const Strings& from, const Strings& to) {
   return MakeInterruptibly(source, [=, bytes = View(source)](const detfuse_cancel&) {
     const auto shape_list = Terminated(shapes), from_list = Terminated(from),
                to_list = Terminated(to);
@@ -143,7 +143,6 @@ Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const String
     options.shapes = shape_list.data();
     options.from = from_list.data();
     options.to = to_list.data();
-    options.no_pyramids = no_pyramids;
     return format ? Graph::FromBytes(bytes, static_cast<detfuse_format>(*format), options)
                   : Graph::Load(std::string(bytes), options);
   });
@@ -282,7 +281,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
       .def_static("load", LoadGraph, "source"_a, "format"_a.none(), "shapes"_a, "cut_from"_a,
-                  "cut_to"_a, "no_pyramids"_a)
+                  "cut_to"_a)
       .def("input", &Graph::Input)
       .def("constant",
            [](Graph& graph, const Arrays& one) { return graph.Constant(one.tensors.at(0)); })

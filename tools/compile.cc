@@ -44,8 +44,7 @@ void AddEmbedding(const Flags& flags, std::string_view artifact, Files& files) {
 
 Status CompileCommand(const Flags& flags) {
   const Sources::Scope sources;
-  std::vector<Refusal> refusals;
-  ASSIGN_OR_RETURN(const Graph model, Load(flags, {}, &refusals));
+  ASSIGN_OR_RETURN(const Graph model, Load(flags));
   ASSIGN_OR_RETURN(std::vector<CompileOptions> targets, ChooseTargets(flags));
   const bool has_artifact = !targets[0].cpu && !flags.options.all_candidates;
   if (!flags.embed.empty() && !has_artifact)
@@ -56,7 +55,6 @@ Status CompileCommand(const Flags& flags) {
   for (CompileOptions& target : targets) {
     target.assembly = true;
     if (!plans.empty() && !target.dump_dir.empty()) target.dump_dir /= TargetName(target);
-    target.import_refusals.assign(refusals.begin(), refusals.end());
     const bool cpu = target.cpu.has_value();
     ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), target));
     const std::vector<std::string> candidates = CandidatesOf(compiled.plan);

@@ -96,8 +96,7 @@ Status ExplainCommand(const Flags& flags) {
   const Sources::Scope sources;
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
   if (IsArtifact(flags)) return ExplainArtifact(flags, named);
-  std::vector<Refusal> refusals;
-  StatusOr<Graph> model = Load(flags, named, &refusals);
+  StatusOr<Graph> model = Load(flags, named);
   if (!model.ok()) {
     PrintParts(flags.model, LoadOptionsOf(flags, named), flags.json);
     return model.status();
@@ -105,7 +104,6 @@ Status ExplainCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const std::vector<CompileOptions> targets, ChooseTargets(flags));
   CompileOptions options = targets[0];
   options.source_only = true;
-  options.import_refusals.assign(refusals.begin(), refusals.end());
   if (flags.tune) Note("explain runs nothing, so it shows the winners of earlier tuning, if any");
   History history;
   if (flags.html || flags.dot) options.observe = history.Recorder();

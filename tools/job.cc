@@ -134,15 +134,13 @@ StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options) {
 
 LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs) {
   LoadOptions options = flags.load;
-  options.find_pyramids = !flags.options.disable.contains("pyramid");
   for (const auto& [name, tensor] : inputs)
     options.samples[name] = {tensor.dtype, ToShape(tensor.shape)};
   return options;
 }
 
-StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs,
-                     std::vector<Refusal>* refusals) {
-  ASSIGN_OR_RETURN(Graph model, LoadModel(flags.model, LoadOptionsOf(flags, inputs), refusals));
+StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs) {
+  ASSIGN_OR_RETURN(Graph model, LoadModel(flags.model, LoadOptionsOf(flags, inputs)));
   RETURN_IF_ERROR(Choices::Resolve(model, flags.options).status());
   RETURN_IF_ERROR(CheckPlacements(flags.strides, model.InputPorts(), model.OutputPorts()));
   return model;

@@ -46,8 +46,7 @@ StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options);
 /// What the flags ask of the model's file. `inputs` tell the types that the file does not.
 LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs = {});
 /// Also checks `--exclude` and `--disable`, which a verb that runs no pass would overlook.
-StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs = {},
-                     std::vector<Refusal>* refusals = nullptr);
+StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs = {});
 
 StatusOr<NamedTensors> ReadInputs(const Flags& flags);
 

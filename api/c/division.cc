@@ -28,7 +28,6 @@ Status DivideFor(Host host, const void* bytes, size_t size, const detfuse_divisi
   for (Part& part : made->division.parts) {
     detfuse_graph& graph = made->graphs.emplace_back();
     graph.graph = std::move(part.graph);
-    graph.refusals = std::move(part.refusals);
     made->parts.push_back({&graph, part.nodes.data(), part.nodes.size()});
   }
   *division = made.release();

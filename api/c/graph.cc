@@ -8,7 +8,6 @@
 #include "compiler/flags.h"
 #include "compiler/model.h"
 #include "compiler/target.h"
-#include "frontend/pyramid.h"
 #include "ir/builder.h"
 #include "ir/text.h"
 #include "ir/type_parser.h"
@@ -20,12 +19,11 @@ using namespace detfuse;
 
 namespace {
 
-// `load(options, folder, refusals)` gives the graph.
+// `load(options, folder)` gives the graph.
 template <class Load>
 Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, const Load& load) {
   ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
-  LoadOptions options{
-      .from = Strings(raw.from), .to = Strings(raw.to), .find_pyramids = !raw.no_pyramids};
+  LoadOptions options{.from = Strings(raw.from), .to = Strings(raw.to)};
   for (const std::string& entry : Strings(raw.shapes)) {
     const size_t at = entry.rfind('=');
     if (at == std::string::npos)
@@ -33,7 +31,8 @@ Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, cons
     ASSIGN_OR_RETURN(options.shapes[entry.substr(0, at)], ParseShape(entry.substr(at + 1)));
   }
   auto made = std::make_unique<detfuse_graph>();
-  ASSIGN_OR_RETURN(made->graph, load(options, FolderOrNone(raw.folder), made->refusals));
+  ASSIGN_OR_RETURN(made->graph, load(options, FolderOrNone(raw.folder)));
+  made->no_pyramids = raw.no_pyramids != 0;
   made->sources = Sources::Current();
   *graph = made.release();
   return {};
@@ -134,9 +133,8 @@ detfuse_status* detfuse_graph_load_file(const char* path, const detfuse_graph_op
   if (graph) *graph = nullptr;
   return Guard(__func__, {path, graph}, [&] {
     const Sources::Scope sources;
-    return MakeGraph(options, graph, [&](const LoadOptions& load, const Path&, auto& refusals) {
-      return LoadModel(path, load, &refusals);
-    });
+    return MakeGraph(options, graph,
+                     [&](const LoadOptions& load, const Path&) { return LoadModel(path, load); });
   });
 }
 
@@ -148,11 +146,10 @@ detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, int32_
     if (format != DETFUSE_ONNX && format != DETFUSE_DFIR)
       return Invalid("there is no format ", format);
     const Sources::Scope sources(Sources::InMemory());
-    return MakeGraph(options, graph,
-                     [&](const LoadOptions& load, const Path& folder, auto& refusals) {
-                       return ParseModel({static_cast<const char*>(bytes), size},
-                                         format == DETFUSE_DFIR, folder, load, refusals);
-                     });
+    return MakeGraph(options, graph, [&](const LoadOptions& load, const Path& folder) {
+      return ParseModel({static_cast<const char*>(bytes), size}, format == DETFUSE_DFIR, folder,
+                        load);
+    });
   });
 }
 
@@ -269,17 +266,8 @@ detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compil
     const Sources::Scope sources(graph->sources);
     ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
     ASSIGN_OR_RETURN(CompileOptions options, Translate(raw));
-    Graph model = graph->graph.Clone();
-    std::vector<Refusal> refusals = graph->refusals;
-    const bool no_pyramids = options.disable.contains("pyramid");
-    if (graph->values.empty() && no_pyramids)
-      return Invalid("the rule \"pyramid\" acts as a model is loaded; set no_pyramids there");
-    if (!graph->values.empty() && !no_pyramids) {
-      model.RemoveDeadNodes();
-      FindPyramids(model, refusals);
-    }
-    options.import_refusals.assign(refusals.begin(), refusals.end());
-    ASSIGN_OR_RETURN(std::vector<Plan> plans, CompileAll(model, raw, options));
+    if (graph->no_pyramids) options.disable.insert("pyramid");
+    ASSIGN_OR_RETURN(std::vector<Plan> plans, CompileAll(graph->graph, raw, options));
     auto made = std::make_unique<detfuse_plan>(std::move(plans), raw.log, options.cache_dir);
     if (made->plans[0].arch == 0) {
       ASSIGN_OR_RETURN(made->cpu, cpu::Link(made->plans[0]));

@@ -5,7 +5,7 @@
 
 #include "api/c/boundary.h"
 #include "base/sources.h"
-#include "passes/analysis/decision.h"
+#include "ir/graph.h"
 
 struct detfuse_graph {
   detfuse::StatusOr<detfuse::Node*> Find(detfuse_value value) const {
@@ -21,7 +21,7 @@ struct detfuse_graph {
   }
 
   detfuse::Graph graph;
-  std::vector<detfuse::Refusal> refusals;
+  bool no_pyramids = false;
   std::vector<detfuse::Node*> values;
   std::string source, last_type;
   detfuse::Sources sources = detfuse::Sources::InMemory();

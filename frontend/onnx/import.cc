@@ -34,8 +34,7 @@ void RecordWeightFiles(const OnnxFile& file) {
 
 }  // namespace
 
-StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options,
-                           std::vector<Refusal>& refusals) {
+StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options) {
   ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, path));
   std::string().swap(bytes);
   RecordWeightFiles(file);
@@ -43,7 +42,7 @@ StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOption
   RETURN_IF_ERROR(CheckShapeNames(file, options, cut));
   Importer importer(file, options, InferCut(file, options, cut));
   RETURN_IF_ERROR(importer.Run(cut));
-  return importer.Finish(cut, refusals);
+  return importer.Finish(cut);
 }
 
 }  // namespace detfuse

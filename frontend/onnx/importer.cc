@@ -5,7 +5,6 @@
 
 #include "absl/strings/ascii.h"
 #include "frontend/onnx/ops.h"
-#include "frontend/pyramid.h"
 #include "ir/lexer.h"
 #include "ir/verifier.h"
 #include "ops/interpreter.h"
@@ -413,7 +412,7 @@ Status Importer::DescribeFailures() const {
                  "and --to could cut out");
 }
 
-StatusOr<Graph> Importer::Finish(const Cut& cut, std::vector<Refusal>& refusals) {
+StatusOr<Graph> Importer::Finish(const Cut& cut) {
   if (!failures_.empty()) return DescribeFailures();
   for (const std::string& name : cut.outputs) {
     ASSIGN_OR_RETURN(Node * value, Annotate(Find(name), "an output"));
@@ -428,7 +427,6 @@ StatusOr<Graph> Importer::Finish(const Cut& cut, std::vector<Refusal>& refusals)
                    "since their number depends on the data, but node ",
                    Quoted(stray->second->source), " keeps them apart");
   }
-  if (options_.find_pyramids) FindPyramids(graph_, refusals);
   RETURN_IF_ERROR(Verify(graph_).status());
   return std::move(graph_);
 }

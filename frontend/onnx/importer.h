@@ -5,7 +5,6 @@
 #include "frontend/onnx/cut.h"
 #include "frontend/onnx/node.h"
 #include "frontend/onnx/outlines.h"
-#include "passes/analysis/decision.h"
 
 namespace detfuse {
 
@@ -51,7 +50,7 @@ class Importer {
   InferredTensors Infer(const std::vector<std::string>& names);
 
   /// The graph, or one message for all the failures. Call it once.
-  StatusOr<Graph> Finish(const Cut& cut, std::vector<Refusal>& refusals);
+  StatusOr<Graph> Finish(const Cut& cut);
   /// Describes the node whose rows `Finish` found in use apart, if it did.
   const std::string& stray() const { return stray_; }
 

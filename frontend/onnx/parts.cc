@@ -19,7 +19,6 @@ class Divider {
         cut_(cut),
         barred_(barred),
         division_(division),
-        options_{.find_pyramids = load.find_pyramids},
         survey_(file, load, cut, barred, division),
         findings_(survey_.findings()),
         wanted_(cut.outputs.begin(), cut.outputs.end()) {
@@ -239,8 +238,7 @@ class Divider {
     for (Bindings pins;;) {
       Importer importer(file_, options_, survey_.Infer(cut.inputs), pins);
       const Status started = ImportNodes(importer, cut, members.back(), part.guards);
-      part.refusals.clear();
-      StatusOr<Graph> graph = started.ok() ? importer.Finish(cut, part.refusals) : started;
+      StatusOr<Graph> graph = started.ok() ? importer.Finish(cut) : started;
       if (!graph.ok()) {
         Bar(importer, members);
         return graph;
@@ -290,7 +288,7 @@ class Divider {
   const Cut& cut_;
   Reasons& barred_;
   const DivisionOptions& division_;
-  const LoadOptions options_;
+  const LoadOptions options_ = {};
   Survey survey_;
   const std::vector<Survey::Finding>& findings_;
   const std::set<std::string> wanted_;

@@ -12,7 +12,6 @@ struct Part {
   /// Its ports have the tensors' names. It may need fewer inputs than its nodes read. A map that
   /// passes only between parts is channels-last.
   Graph graph;
-  std::vector<Refusal> refusals;
   std::vector<Condition> guards;  // A call that breaks one must be the host's.
 };
 

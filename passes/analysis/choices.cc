@@ -18,7 +18,6 @@ Status CheckDisabled(const Graph& graph, const std::string& entry) {
                    Join(kRules, ", "));
   }
   if (rule == entry) return {};
-  if (rule == "pyramid") return Invalid("the rule \"pyramid\" can only be disabled everywhere");
   const std::string label = entry.substr(rule.size() + 1);
   std::set<std::string> labels;
   for (const Node& node : graph.nodes) {

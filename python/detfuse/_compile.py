@@ -80,7 +80,7 @@ def compile(
 
     extents = [f"{name}={','.join(map(str, shape))}" for name, shape in (shapes or {}).items()]
     with progress("compiling the model"):
-        graph = _native.Graph.load(source, kind, extents, cut_from, cut_to, "pyramid" in disabled)
+        graph = _native.Graph.load(source, kind, extents, cut_from, cut_to)
         plan = graph.compile(
             device_number,
             precision_number,
@@ -89,7 +89,7 @@ def compile(
             fuse=fuse,
             threads=threads,
             exclude=excluded,
-            disable=[rule for rule in disabled if rule != "pyramid"],
+            disable=disabled,
             tuning=tuning,
             cache_dir=cache_dir,
             dump_dir=dump_dir,

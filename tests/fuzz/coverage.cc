@@ -71,11 +71,6 @@ bool Has(const Reached& reached, const std::string& phrase) {
 void NoteModel(const RandomModel& model, Reached& reached) {
   for (const Node& node : model.graph.nodes)
     reached.insert({"op " + node.op->name, Cat("type ", node.type.dtype)});
-  for (const Refusal& refusal : model.refusals) NoteRefusal(refusal, reached);
-  const auto is_where = [](const Node& node) { return node.is(op::kWhere); };
-  if (std::ranges::count_if(model.graph.nodes, is_where) <
-      std::ranges::count_if(model.unmerged.nodes, is_where))
-    reached.insert("rule pyramid");
 }
 
 void NoteRewrite(const std::string& rewrite, Reached& reached) {

@@ -13,9 +13,7 @@ struct Filling {
 
 struct RandomModel {
   uint64_t seed = 0;
-  Graph graph;     // As an importer gives it, with its pyramids found.
-  Graph unmerged;  // Before that.
-  std::vector<Refusal> refusals;
+  Graph graph;
   Bindings sizes;  // With which it is known to run.
   std::map<std::string, Filling> fillings;
   bool nans = false, infinities = false;  // Whether its values may hold those.

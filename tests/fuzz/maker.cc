@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "absl/container/flat_hash_set.h"
-#include "frontend/pyramid.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
 #include "ops/ops.h"
@@ -161,8 +160,6 @@ RandomModel Maker::Run() && {
   for (int count = 0; Node & node : model_.graph.nodes) {
     if (node.name.empty()) node.name = Cat("v", count++);
   }
-  model_.unmerged = model_.graph.Clone();
-  FindPyramids(model_.graph, model_.refusals);
   return std::move(model_);
 }
 

@@ -35,8 +35,7 @@ void CheckPrints(const StatusOr<Graph>& graph) {
 void ReadText(std::string_view bytes) { CheckPrints(Parse(bytes, Ops(), "/dev/null", 1 << 20)); }
 
 void ReadOnnx(std::string_view bytes) {
-  std::vector<Refusal> refusals;
-  const StatusOr<Graph> graph = ImportOnnx(std::string(bytes), "/dev/null", {}, refusals);
+  const StatusOr<Graph> graph = ImportOnnx(std::string(bytes), "/dev/null", {});
   if (!graph.ok()) Divide(bytes, "/dev/null", {}).status().IgnoreError();
   CheckPrints(graph);
 }

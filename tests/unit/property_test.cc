@@ -49,20 +49,18 @@ TEST_F(AnyGraph, KeepsItsTextAndItsAnswerThroughEveryPass) {
   for (int seed = 0; seed < SeedCount(100); ++seed) {
     const RandomModel model = MakeModel(seed);
     Case subject = std::move(Cases(model)[0]);
-    SCOPED_TRACE(Cat("seed ", seed, "\n", Text(model.unmerged)));
+    SCOPED_TRACE(Cat("seed ", seed, "\n", Text(model.graph)));
     CompileOptions options = Must(ChooseTargets(subject.flags))[0];
     options.native_edges = false;
     const std::vector<Tensor> inputs = Must(subject.OrderedInputs());
-    const Results expected = Must(Interpret(model.unmerged, inputs, 1));
-    const std::vector<Tensor> slack =
-        Must(RoundingSlack(model.unmerged, inputs, expected, options));
+    const Results expected = Must(Interpret(model.graph, inputs, 1));
+    const std::vector<Tensor> slack = Must(RoundingSlack(model.graph, inputs, expected, options));
     const auto check = [&](const std::string& pass, const Graph& after) {
       const Graph reread = ThroughFiles(after, folder_.path());
       ASSERT_EQ(Text(reread), Text(after)) << pass;
       const auto worst =
-          Must(CompareOutputs(model.unmerged, Must(Interpret(reread, inputs, 1)), expected, slack));
-      ASSERT_EQ(DescribeWrong(model.unmerged, worst, Tolerance(model.unmerged, options.precision)),
-                "")
+          Must(CompareOutputs(model.graph, Must(Interpret(reread, inputs, 1)), expected, slack));
+      ASSERT_EQ(DescribeWrong(model.graph, worst, Tolerance(model.graph, options.precision)), "")
           << pass;
     };
     Must(RunPasses(subject.model, DefaultPipeline(subject.model, options), options, check));

@@ -24,7 +24,7 @@ class Bisection {
     // Any limit makes a text's own groups give way, so the search starts under one too.
     const int64_t budget = std::min(subject_.flags.options.max_rewrites, int64_t{1} << 40);
     ASSIGN_OR_RETURN(const Outcome given, Attempt(subject_));
-    if (!given.fault) return ReportNoFault(given.fault);
+    if (!given.fault) return Invalid(given.fault.text, ", so there is nothing to bisect");
     std::cout << "Fault: " << given.fault.text << "\n";
     const auto grouped = [](const Node& node) { return node.group != nullptr; };
     const bool own_groups = std::ranges::any_of(subject_.model.nodes, grouped);
@@ -55,28 +55,6 @@ class Bisection {
     Case limited = subject_.Clone();
     limited.flags.options.max_rewrites = budget;
     return limited;
-  }
-
-  // The pooler is found as the model is read, so `ref` shares it.
-  Status ReportNoFault(const Fault& none) const {
-    Case apart = subject_.Clone();
-    apart.flags.options.disable.insert("pyramid");
-    ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(apart.flags));
-    StatusOr<Graph> model = Load(apart.flags, given);
-    if (model.ok() && model->nodes.size() != subject_.model.nodes.size()) {
-      apart.model = *std::move(model);
-      ASSIGN_OR_RETURN(const Results unmerged, Expect(apart));
-      ASSIGN_OR_RETURN(const auto worst, CompareOutputs(apart.model, expected_, unmerged));
-      const std::string wrong =
-          DescribeWrong(apart.model, worst, Tolerance(apart.model, Precision::kFp32));
-      if (!wrong.empty()) {
-        std::cout << "Fault: " << wrong
-                  << "\nThe rewrite at fault is pyramid, which makes one pooler of "
-                  << "the levels.\nTurn it off with: --disable=pyramid\n";
-        return {};
-      }
-    }
-    return Invalid(none.text, ", so there is nothing to bisect");
   }
 
   Status ReportNoRewrite() const {
