@@ -15,7 +15,7 @@ from torch import nn
 from torch_harness import conv
 
 import detfuse.torch
-from detfuse.torch.target import Target
+from detfuse.torch.options import Target
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("DETFUSE_BUILD", ROOT / "build")).resolve()

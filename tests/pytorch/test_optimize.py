@@ -20,8 +20,8 @@ from torchvision import ops
 import detfuse
 from detfuse._reports import progress
 from detfuse.torch import explain, optimize
+from detfuse.torch.options import Target
 from detfuse.torch.program import Program
-from detfuse.torch.target import Target
 
 
 def said(call):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import detfuse.torch
 from detfuse.torch.capture.tracer import Tracer
-from detfuse.torch.target import Target
+from detfuse.torch.options import Target
 
 DEVICE = "cuda" if os.environ.get("DETFUSE_TEST_DEVICE") == "cuda" else "cpu"
 FULL = "DETFUSE_TEST_FULL" in os.environ

@@ -11,10 +11,10 @@ from .._arrays import Torch
 from .._model import Model
 from .._reports import InvalidError
 from .capture.nodes import CHANNELS_LAST, Meta
-from .numerics import Numerics
+from .options import Target
 from .rules.builder import Builder, Dim, Unsupported
 from .rules.lowering import RULES
-from .target import Target
+from .rules.numerics import Numerics
 
 
 class _Port(NamedTuple):

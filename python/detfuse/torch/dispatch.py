@@ -12,11 +12,11 @@ from .._reports import log, progress
 from .capture.guards import Guards
 from .capture.purity import TENSORS
 from .capture.trees import Untraceable
-from .numerics import Numerics
+from .options import Target
 from .program import Miss
-from .subject import Call, Settings, Subject
-from .target import Target
-from .variant import Failure, Variant
+from .rules.numerics import Numerics
+from .specialisation import Failure, Variant
+from .unit import Call, Settings, Subject
 
 MAX_VARIANTS = 32
 MAX_BRANCHES = 3  # Variants for the same kinds of tensors. Each holds a copy of the weights.

@@ -1,16 +1,22 @@
 """Opens a model that was optimized and then saved in version 1 of that format.
 
-Such a file names what is here, `subject.Settings` and `target.Target`. Each of its modules has a
-`Forward` and a `_replica` among its attributes.
+Each module in such a file has a `Forward` and a `_replica` among its attributes. The file names
+`Forward` first, and then `subject.Settings` and `target.Target`, which this module also answers for.
 """
 
 import glob
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 
+from .options import Target as Options
 from .session import Session
 from .twin import become_twin
+
+sys.modules["detfuse.torch.subject"] = sys.modules["detfuse.torch.target"] = sys.modules[__name__]
+Settings = Target = SimpleNamespace
 
 
 class Forward:
@@ -39,4 +45,4 @@ def _optimize_in_place(root: nn.Module, settings: Any) -> None:
     paths = [glob.escape(path) for path, it in root.named_modules() if id(it) in excluded]
     model = object.__new__(type(root))
     object.__setattr__(model, "__dict__", vars(root))
-    become_twin(root, Session(model, settings.target, paths))
+    become_twin(root, Session(model, Options(**vars(settings.target)), paths))

@@ -7,10 +7,10 @@ import torch
 
 from .._arrays import Torch
 from .capture.nodes import CHANNELS_LAST, Node, Value
+from .options import Target
 from .rules.builder import Builder, Dim, Extent, Unsupported
 from .rules.lowering import Lowering
 from .survey import Survey
-from .target import Target
 
 
 class Part:

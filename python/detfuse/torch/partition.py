@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 
 from .._native import assign_stages
 from .capture.nodes import CHANNELS_LAST, Kind, Node, Trace, Value
+from .options import Target
 from .part import Part
 from .rules.lowering import RULES
 from .survey import Survey
-from .target import Target
 
 HOST, LIGHT, HEAVY = range(3)
 

@@ -8,9 +8,9 @@ from torch import nn
 from .._reports import InvalidError
 from .capture.nodes import Kind, Node
 from .session import ModuleDispatcher
+from .specialisation import NothingToCompile, Variant
 from .survey import VIEWED
 from .twin import original_of, sessions
-from .variant import NothingToCompile, Variant
 
 
 class Explanation(str):

@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 
 from .._reports import InvalidError
+from .capture.gate import inside
 from .dispatch import GRADIENTS, Dispatcher, Obstacle, needs_gradients
-from .gate import inside
-from .subject import Settings
-from .target import Target
+from .options import Target
+from .unit import Settings
 
 Exclusion = str | type[nn.Module]
 

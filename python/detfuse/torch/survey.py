@@ -8,9 +8,9 @@ import torch
 
 from .._reports import Error
 from .capture.nodes import Kind, Node, Trace, Value, usually_fixed
-from .numerics import Numerics
 from .rules.builder import SYMBOL, Builder, Dim, Extent, Unsupported, evaluate, require
 from .rules.lowering import Lowering
+from .rules.numerics import Numerics
 
 VIEWED = "a result is a view, as it is in eager code"
 

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from .._compile import Precision
+from .options import Target
 from .session import Exclusion, Session, require_match
-from .target import Target
 
 M = TypeVar("M", bound=nn.Module)
 

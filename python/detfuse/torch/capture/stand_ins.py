@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch._library.custom_ops import CustomOpDef
 
-from ..gate import Gate
 from . import purity
+from .gate import Gate
 from .guards import Guards
 from .sandbox import Sandbox
 from .shadows import Namespace, View, current

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..subject import Call, Subject
+from ..unit import Call, Subject
 from . import purity
 from .aliases import MAY_COPY, Alias, Memory
 from .guards import Guards

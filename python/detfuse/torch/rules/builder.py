@@ -11,7 +11,7 @@ import torch
 from ... import _native
 from ..._arrays import DTYPES, Torch
 from ..._model import parse_type
-from ..numerics import Numerics
+from .numerics import Numerics
 
 IR_TYPES = {getattr(torch, name): ir for ir, name in DTYPES.items()}
 TORCH_TYPES = {ir: dtype for dtype, ir in IR_TYPES.items()}

@@ -10,7 +10,7 @@ import torch
 from .. import _native
 from .._compile import DEVICES, PRECISIONS, choose
 from .._model import Model
-from .numerics import Numerics
+from .rules.numerics import Numerics
 
 
 @dataclass(frozen=True)

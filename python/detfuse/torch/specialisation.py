@@ -17,8 +17,8 @@ from .partition import Partition
 from .program import Miss, Program
 from .rules.builder import Unsupported
 from .rules.lowering import RULES
-from .subject import Call, Subject
 from .survey import Survey
+from .unit import Call, Subject
 
 # The trace's own run is held against the compiled one, to catch a fault of the compiler's.
 # Quantisers let two right answers drift apart, so only a gross difference counts.

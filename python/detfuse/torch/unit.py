@@ -12,7 +12,7 @@ import torch
 
 from .capture.purity import is_library
 from .capture.trees import Objects, Untraceable, flatten
-from .target import Target
+from .options import Target
 
 
 @dataclass
