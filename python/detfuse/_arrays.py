@@ -39,7 +39,7 @@ class Library:
     stream = 0
     threads = 0
     openmp = 0
-    lends = False  # Whether the workspace should come from `empty`.
+    gives_workspace = False  # Whether the workspace should come from `empty`.
 
     def view(self, tensors: Sequence[Any], writable: bool) -> _native.Arrays:
         """A call's inputs or outputs, which may be of several libraries."""
@@ -132,7 +132,8 @@ class Torch(Library):
             self.gpu = device.index
             current = self.torch.cuda.current_stream(device).cuda_stream
             self.stream = current if stream is None else stream
-            self.lends = self.stream == current  # Its allocator orders memory by that stream.
+            # Its allocator orders memory by that stream.
+            self.gives_workspace = self.stream == current
         elif device.type == "cpu":
             self.threads, self.openmp = self.torch.get_num_threads(), _openmp()
         else:

@@ -137,7 +137,7 @@ class Model:
                 for shape, port, order in zip(shapes, self.outputs, orders, strict=True)
             ]
         execution = self._execution(library)
-        if library.lends:
+        if library.gives_workspace:
             workspace = library.empty([self._plan.workspace_size(sources)], "uint8", [0])
             execution.set_workspace(workspace.data_ptr(), workspace.numel())
         elif library.gpu is not None:

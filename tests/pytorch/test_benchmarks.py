@@ -15,7 +15,7 @@ from torch import nn
 from torch_harness import conv
 
 import detfuse.torch
-from detfuse.torch.options import Target
+from detfuse.torch.options import Options
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("DETFUSE_BUILD", ROOT / "build")).resolve()
@@ -26,7 +26,7 @@ def test_a_model_that_did_not_compile_gets_no_time():
     good, bad = detfuse.torch.optimize(model), detfuse.torch.optimize(model)
     good(x)
     whole.require_compiled("good", good)
-    refusing = mock.patch.object(Target, "compile", side_effect=detfuse.Error("no NVRTC"))
+    refusing = mock.patch.object(Options, "compile", side_effect=detfuse.Error("no NVRTC"))
     with refusing, pytest.warns(match="no NVRTC"):
         bad(x)
     with pytest.raises(SystemExit, match="did not compile 0: .*no NVRTC"):

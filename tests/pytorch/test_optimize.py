@@ -20,7 +20,7 @@ from torchvision import ops
 import detfuse
 from detfuse._reports import progress
 from detfuse.torch import explain, optimize
-from detfuse.torch.options import Target
+from detfuse.torch.options import Options
 from detfuse.torch.program import Program
 
 
@@ -75,7 +75,7 @@ def test_a_failure_is_told_once_with_its_cause(fault):
     fast = optimize(model := network())
     if fault == "run":
         fast(X)
-    owner = Target if fault == "compile" else Program
+    owner = Options if fault == "compile" else Program
     with mock.patch.object(owner, fault, side_effect=detfuse.Error("out of luck")):
         result, message = said(lambda: fast(X))
     assert_close(result, model(X), 0)

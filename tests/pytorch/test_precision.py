@@ -37,7 +37,7 @@ def block():
 
 
 def convs_of(fast):
-    """Of the latest variant."""
+    """Of the latest specialisation."""
     return {it for it in ("conv_mma", "conv_tiled") if it in explain(fast).compiled[""][0]}
 
 

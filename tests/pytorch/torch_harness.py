@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import detfuse.torch
 from detfuse.torch.capture.tracer import Tracer
-from detfuse.torch.options import Target
+from detfuse.torch.options import Options
 
 DEVICE = "cuda" if os.environ.get("DETFUSE_TEST_DEVICE") == "cuda" else "cpu"
 FULL = "DETFUSE_TEST_FULL" in os.environ
@@ -80,7 +80,7 @@ def compiled(model):
 def nothing_compiles():
     """Nor is anything traced, as it would be if a compiled module could not serve a call."""
     with (
-        mock.patch.object(Target, "compile", autospec=True, side_effect=Target.compile) as plans,
+        mock.patch.object(Options, "compile", autospec=True, side_effect=Options.compile) as plans,
         mock.patch.object(Tracer, "run", autospec=True, side_effect=Tracer.run) as traces,
     ):
         yield

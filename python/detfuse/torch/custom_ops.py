@@ -11,7 +11,7 @@ from .._arrays import Torch
 from .._model import Model
 from .._reports import InvalidError
 from .capture.nodes import CHANNELS_LAST, Meta
-from .options import Target
+from .options import Options
 from .rules.builder import Builder, Dim, Unsupported
 from .rules.lowering import RULES
 from .rules.numerics import Numerics
@@ -43,7 +43,7 @@ def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Mod
             b.graph.output("result", RULES[f"detfuse.{name}"].lower(b, maps, *rest).id)
         except Unsupported as reason:
             raise InvalidError(f"{name}: {reason}") from None
-    return Target().compile(b.graph, device, kept=())
+    return Options().compile(b.graph, device, kept=())
 
 
 def _run(name: str, *args: Any, fixed: Sequence[Tensor | None] = ()) -> Tensor:

@@ -1,4 +1,4 @@
-"""Stands in for a function: runs a compiled variant of it, makes one, or runs the function."""
+"""Stands in for a function: runs a specialisation of it, makes one, or runs the function."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -9,17 +9,18 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from .._reports import log, progress
+from .capture.calls import Call
 from .capture.guards import Guards
 from .capture.purity import TENSORS
 from .capture.trees import Untraceable
-from .options import Target
+from .options import Options
 from .program import Miss
 from .rules.numerics import Numerics
-from .specialisation import Failure, Variant
-from .unit import Call, Settings, Subject
+from .specialisation import Failure, Specialisation
+from .unit import CompileUnit, Settings
 
-MAX_VARIANTS = 32
-MAX_BRANCHES = 3  # Variants for the same kinds of tensors. Each holds a copy of the weights.
+MAX_SPECIALISATIONS = 32
+MAX_BRANCHES = 3  # Specialisations for the same kinds of tensors. Each holds a copy of the weights.
 # Tracing stops after this many in a row that served one call each. One for the same kind of
 # arguments as an earlier one counts as four.
 MAX_WASTE = 32
@@ -36,10 +37,10 @@ class Obstacle(NamedTuple):
 GRADIENTS = Obstacle("gradients are needed", "Call it under torch.no_grad() or inference_mode().")
 
 
-class Dispatcher(Subject):
+class Dispatcher(CompileUnit):
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
         super().__init__(function, path, settings)
-        self.variants: list[Variant] = []
+        self.specialisations: list[Specialisation] = []
         # Why it is not traced again: under each state of autocast, and the latest of those.
         self._verdicts: dict[Numerics, Untraceable] = {}
         self.verdict: Untraceable | None = None
@@ -61,17 +62,17 @@ class Dispatcher(Subject):
             self.settings.say_once(obstacle.advice, message)
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        variants = self.variants
+        specialisations = self.specialisations
         verdict = self.verdict and self._verdicts.get(Numerics.current(with_tf32=False))
-        if verdict and not variants:
+        if verdict and not specialisations:
             return self.function(*args, **kwargs)
         call = Call(args, kwargs)
-        self.obstacle = obstacle = _unsuitable(call, self.settings.target)
-        for variant in () if obstacle else self._holding(variants, call):
-            if needs_gradients(variant.guards.weights.tensors):
+        self.obstacle = obstacle = _unsuitable(call, self.settings.options)
+        for specialisation in () if obstacle else self._holding(specialisations, call):
+            if needs_gradients(specialisation.guards.weights.tensors):
                 obstacle = GRADIENTS
                 break
-            if (result := self._run(variant, call)) is not _MISSED:
+            if (result := self._run(specialisation, call)) is not _MISSED:
                 self._waste = 0
                 return result
         self.note(obstacle := obstacle or self.hindrance())
@@ -79,31 +80,31 @@ class Dispatcher(Subject):
             result = self.function(*args, **kwargs)
             self._warn_of(call)
             return result
-        return self._learn(call, variants)
+        return self._learn(call, specialisations)
 
     @staticmethod
-    def _holding(variants: list[Variant], call: Call) -> Iterable[Variant]:
-        return (it for it in variants if it.fits(call) and it.guards.hold())
+    def _holding(specialisations: list[Specialisation], call: Call) -> Iterable[Specialisation]:
+        return (it for it in specialisations if it.fits(call) and it.guards.hold())
 
-    def _run(self, variant: Variant, call: Call) -> Any:
-        """A variant has no effect unless it succeeds."""
+    def _run(self, specialisation: Specialisation, call: Call) -> Any:
+        """A specialisation has no effect unless it succeeds."""
         try:
-            return variant.run(call)
+            return specialisation.run(call)
         except Exception as error:
-            log.debug("a variant of %s does not hold", self.path, exc_info=True)
+            log.debug("a specialisation of %s does not hold", self.path, exc_info=True)
             if not isinstance(error, Miss):
                 call.error = repr(error)
         return _MISSED
 
-    def _learn(self, call: Call, tried: list[Variant]) -> Any:
+    def _learn(self, call: Call, tried: list[Specialisation]) -> Any:
         refusal, guards = self._compile(call, tried)
-        for variant in () if refusal else self._holding(self.variants, call):
-            if not needs_gradients(variant.guards.weights.tensors):
-                if (result := self._run(variant, call)) is not _MISSED:
+        for specialisation in () if refusal else self._holding(self.specialisations, call):
+            if not needs_gradients(specialisation.guards.weights.tensors):
+                if (result := self._run(specialisation, call)) is not _MISSED:
                     return result
         result = self.function(*call.args, **call.kwargs)  # It raises if they were at fault.
         if refusal and not guards.objects_hold():  # It may just have filled a cache.
-            refusal = self._compile(Call(call.args, call.kwargs), self.variants)[0]
+            refusal = self._compile(Call(call.args, call.kwargs), self.specialisations)[0]
         self._warn_of(call, refusal)
         # Code often has a way of its own for empty tensors, which tells nothing about the others.
         if refusal and call.empty:
@@ -126,36 +127,38 @@ class Dispatcher(Subject):
             "too, with no further warning: detfuse.torch.explain lists them.",
         )
 
-    def _compile(self, call: Call, tried: list[Variant]) -> tuple[Untraceable | None, Guards]:
-        """Adds a variant, or tells why not. Also gives what the trace has read."""
+    def _compile(
+        self, call: Call, tried: list[Specialisation]
+    ) -> tuple[Untraceable | None, Guards]:
+        """Adds a specialisation, or tells why not. Also gives what the trace has read."""
         guards = Guards()
         with self._compiling, progress(f"compiling {self.path or 'the model'}"):
-            if any(it not in tried and it.fits(call) for it in self.variants):
+            if any(it not in tried and it.fits(call) for it in self.specialisations):
                 return None, guards  # Another thread was first.
-            known = any(it.takes_tensors_of(call) for it in self.variants)
+            known = any(it.takes_tensors_of(call) for it in self.specialisations)
             # The guards of the others may ask for other settings than this call's.
-            self.variants = [
+            self.specialisations = [
                 it
-                for it in self.variants
+                for it in self.specialisations
                 if (it.guards if it.takes_tensors_of(call) else it.guards.weights).hold()
             ]
-            rivals = sum(it.takes_tensors_of(call) for it in self.variants)
+            rivals = sum(it.takes_tensors_of(call) for it in self.specialisations)
             try:
                 if self._waste >= MAX_WASTE:
                     raise Untraceable("its arguments or its state are of a new kind in each call")
                 if rivals >= MAX_BRANCHES and not self.whole:
                     raise Untraceable("it needs a new trace for many sizes, strings or floats")
                 self.prepare()
-                variant = Variant(self, call, guards)
+                specialisation = Specialisation(self, call, guards)
             except Untraceable as reason:
                 return type(reason)(*reason.args), guards  # Without the frames, and their tensors.
             except Exception as error:
                 log.debug("tracing %s failed", self.path, exc_info=True)
                 return Failure(f"tracing it raised {error!r}"), guards
             self._waste += 4 if known else 1
-            self.variants = [variant, *self.variants][:MAX_VARIANTS]
-        target = self.settings.target
-        if target.precision not in (None, "fp32") and not target.on_gpu(variant.device):
+            self.specialisations = [specialisation, *self.specialisations][:MAX_SPECIALISATIONS]
+        options = self.settings.options
+        if options.precision not in (None, "fp32") and not options.on_gpu(specialisation.device):
             self.settings.say_once(
                 "precision", "the CPU computes in fp32, whatever `precision` says"
             )
@@ -183,7 +186,7 @@ def _is_observed() -> bool:
     )
 
 
-def _unsuitable(call: Call, target: Target) -> Obstacle | None:
+def _unsuitable(call: Call, options: Options) -> Obstacle | None:
     tensors = call.tensors
     if _is_observed():
         return Obstacle("another tool is following its ops")
@@ -191,6 +194,6 @@ def _unsuitable(call: Call, target: Target) -> Obstacle | None:
         return Obstacle("it takes no plain tensors")
     if not all(it.is_cpu or it.is_cuda for it in tensors):
         return Obstacle("it is on neither a CPU nor an NVIDIA GPU")
-    if target.precision and torch.is_autocast_enabled(tensors[0].device.type):
+    if options.precision and torch.is_autocast_enabled(tensors[0].device.type):
         return Obstacle("autocast is on", "Leave out `precision`, and detfuse follows autocast.")
     return GRADIENTS if needs_gradients(tensors) else None

@@ -11,7 +11,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from .._reports import InvalidError, log
 from .capture.nodes import name_of
 from .dispatch import Dispatcher, needs_gradients
-from .options import Target
+from .options import Options
 from .report import describe
 from .rules.lowering import RULES
 from .specialisation import Failure
@@ -56,7 +56,7 @@ def backend(
     """`options` may hold `precision` and `simulate`, as for `optimize`."""
     if unknown := (options or {}).keys() - {"precision", "simulate"}:
         raise InvalidError(f"there is no option {min(unknown)!r}, only 'precision' and 'simulate'")
-    settings, sizes = Settings(Target(**options or {})), _sizes_among(module.graph)
+    settings, sizes = Settings(Options(**options or {})), _sizes_among(module.graph)
     if not any(map(_is_heavy, module.graph.nodes)):
         return module.forward
     _LazyGraphModule.force_recompile(module)  # Or its first call would change it.
@@ -94,7 +94,7 @@ def backend(
 
 
 def _report(dispatcher: Dispatcher) -> None:
-    for variant in dispatcher.variants:
-        log.info("compiled a graph: %s", "; ".join(describe(variant, False)))
+    for specialisation in dispatcher.specialisations:
+        log.info("compiled a graph: %s", "; ".join(describe(specialisation, False)))
     if dispatcher.verdict and not isinstance(dispatcher.verdict, Failure):  # That has its warning.
         log.warning("a graph of torch.compile is left to PyTorch: %s", dispatcher.verdict)

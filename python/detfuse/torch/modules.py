@@ -1,7 +1,7 @@
 """Opens a model that was optimized and then saved in version 1 of that format.
 
 Each module in such a file has a `Forward` and a `_replica` among its attributes. The file names
-`Forward` first, and then `subject.Settings` and `target.Target`, which this module also answers for.
+`Forward` first, and then `subject.Settings` and `target.Target`, which are here too.
 """
 
 import glob
@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from .options import Target as Options
+from .options import Options
 from .session import Session
 from .twin import become_twin
 

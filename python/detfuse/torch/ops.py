@@ -148,7 +148,7 @@ class ROIAlign(RoIAlign):
 
 
 class MultiScaleRoIAlign(nn.Module):
-    """As torchvision's, in one kernel. Its first call likewise settles the scales."""
+    """As torchvision's, in one kernel. Its first call likewise fixes the scales."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from .rules.numerics import Numerics
 
 
 @dataclass(frozen=True)
-class Target:
+class Options:
     precision: str | None = None  # None follows PyTorch's own settings.
     simulate: str | None = None  # The architecture of a simulated GPU, which takes CPU tensors.
     disable: Iterable[str] = ()  # The compiler's rules to turn off. One may come as a string.

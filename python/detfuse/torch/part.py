@@ -7,7 +7,7 @@ import torch
 
 from .._arrays import Torch
 from .capture.nodes import CHANNELS_LAST, Node, Value
-from .options import Target
+from .options import Options
 from .rules.builder import Builder, Dim, Extent, Unsupported
 from .rules.lowering import Lowering
 from .survey import Survey
@@ -23,7 +23,7 @@ class Part:
         outputs: list[Value],
         survey: Survey,
         order_of: Callable[[Value], Sequence[int]],
-        target: Target,
+        options: Options,
     ) -> None:
         self.nodes, self.results, self.device = nodes, outputs, survey.device
         facts: dict[str, Dim] = {}
@@ -32,8 +32,8 @@ class Part:
             b = self._build(Builder(facts, survey.numerics), inputs, survey, order_of)
             if len(facts) == known:
                 break
-        kept = [it.source or it.name for it in nodes if target.keeps_fp32(it.source)]
-        self.model = target.compile(b.graph, self.device, kept)
+        kept = [it.source or it.name for it in nodes if options.keeps_fp32(it.source)]
+        self.model = options.compile(b.graph, self.device, kept)
         # A result that cannot be made channels-last for free is made as PyTorch makes it.
         self.orders = [
             CHANNELS_LAST if port.channels_last else value.example.order

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from .._native import assign_stages
 from .capture.nodes import CHANNELS_LAST, Kind, Node, Trace, Value
-from .options import Target
+from .options import Options
 from .part import Part
 from .rules.lowering import RULES
 from .survey import Survey
@@ -55,7 +55,7 @@ class Partition:
         is_map = meta.order == (0, 1, 2, 3) and meta.dtype.is_floating_point
         return CHANNELS_LAST if ours and is_map else meta.order
 
-    def steps(self, target: Target) -> list[Node | Part]:
+    def steps(self, options: Options) -> list[Node | Part]:
         """Compiles the plans, and gives them in their order among the nodes that PyTorch runs."""
         in_python: set[Node] = set()
         exports: dict[int, dict[Value, None]] = defaultdict(dict)
@@ -77,7 +77,7 @@ class Partition:
         for stage in range(max(self._stages.values(), default=0), -1, -1):
             if outputs := list(exports[stage]):
                 nodes, inputs = self._gather(stage, outputs)
-                parts[stage] = Part(nodes, inputs, outputs, self._survey, self._order_of, target)
+                parts[stage] = Part(nodes, inputs, outputs, self._survey, self._order_of, options)
                 need(parts[stage].operands)
         runs = [node for node in self._nodes if node in in_python and node.kind is not Kind.INPUT]
         timed: list[tuple[int, Node | Part]] = [(2 * self._stages[it], it) for it in runs]

@@ -8,7 +8,7 @@ from torch import nn
 from .._reports import InvalidError
 from .capture.nodes import Kind, Node
 from .session import ModuleDispatcher
-from .specialisation import NothingToCompile, Variant
+from .specialisation import NothingToCompile, Specialisation
 from .survey import VIEWED
 from .twin import original_of, sessions
 
@@ -25,20 +25,20 @@ def _verb(node: Node) -> str:
     return node.verb.strip("_")
 
 
-def describe(variant: Variant, kernels: bool) -> list[str]:
+def describe(specialisation: Specialisation, kernels: bool) -> list[str]:
     lines = []
-    for part in variant.program.parts:
+    for part in specialisation.program.parts:
         text, counts = part.model.explain(), Counter(map(_verb, part.nodes))
         target = text.partition(":")[0].removeprefix("Kernels ")
         size = sum(line.startswith("  k") for line in text.splitlines())
         ops = ", ".join(f"{count} {verb}" for verb, count in counts.most_common())
         lines.append(f"{size} kernel{'s' * (size != 1)} {target}, from {ops}")
         lines += textwrap.indent(text, "  ").splitlines() if kernels else []
-    nodes = [step for step in variant.program.steps if isinstance(step, Node)]
+    nodes = [step for step in specialisation.program.steps if isinstance(step, Node)]
     light = "it is too little work to compile by itself"
     kept = [it for it in nodes if it.kind is Kind.OP and not it.excluded]
-    kept = [it for it in kept if variant.left.get(it) != VIEWED]  # They cost nothing.
-    left = Counter((_verb(it), variant.left.get(it, light)) for it in kept)
+    kept = [it for it in kept if specialisation.left.get(it) != VIEWED]  # They cost nothing.
+    left = Counter((_verb(it), specialisation.left.get(it, light)) for it in kept)
     lines += [f"PyTorch runs {count} {verb}: {why}" for (verb, why), count in left.items()]
     excluded = dict.fromkeys(it.source for it in nodes if it.excluded)
     return lines + [f"PyTorch runs {path}: it is excluded" for path in excluded]
@@ -72,13 +72,10 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
         if id(dispatcher.module) in hidden:
             continue
         name = f"  {dispatcher.path or '(the model)'} [{type(dispatcher.module).__name__}]"
-        if dispatcher.variants:
-            parts = [part for variant in dispatcher.variants for part in variant.program.parts]
+        if made := dispatcher.specialisations:
+            parts = [part for it in made for part in it.program.parts]
             compiled[dispatcher.path] = [part.model.explain() for part in parts]
-            above += [
-                name,
-                *(f"    {line}" for it in dispatcher.variants for line in describe(it, kernels)),
-            ]
+            above += [name, *(f"    {line}" for it in made for line in describe(it, kernels))]
         if reason := _reason(dispatcher):
             left[dispatcher.path] = reason
             # Echoes of the model's own obstacle, and lone activations, would bury the rest.

@@ -14,7 +14,7 @@ from torch.nn.modules import module as all_modules
 from .._reports import InvalidError
 from .capture.gate import inside
 from .dispatch import GRADIENTS, Dispatcher, Obstacle, needs_gradients
-from .options import Target
+from .options import Options
 from .unit import Settings
 
 Exclusion = str | type[nn.Module]
@@ -97,8 +97,8 @@ class ModuleDispatcher(Dispatcher):
 
 
 class Session:
-    def __init__(self, model: nn.Module, target: Target, exclusions: Iterable[Exclusion]) -> None:
-        self.model, self.settings, self.exclusions = model, Settings(target), tuple(exclusions)
+    def __init__(self, model: nn.Module, options: Options, exclusions: Iterable[Exclusion]) -> None:
+        self.model, self.settings, self.exclusions = model, Settings(options), tuple(exclusions)
         self.dispatchers: dict[int, ModuleDispatcher] = {}  # By their modules' ids.
         self._strangers = weakref.WeakValueDictionary[int, nn.Module]()
         self._calls = 1

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._reports import Error
+from .capture.calls import Call
 from .capture.guards import Guards
 from .capture.nodes import Kind, Meta, Node, Trace
 from .capture.selections import pool_all_rows
@@ -18,7 +19,7 @@ from .program import Miss, Program
 from .rules.builder import Unsupported
 from .rules.lowering import RULES
 from .survey import Survey
-from .unit import Call, Subject
+from .unit import CompileUnit
 
 # The trace's own run is held against the compiled one, to catch a fault of the compiler's.
 # Quantisers let two right answers drift apart, so only a gross difference counts.
@@ -69,22 +70,22 @@ def _is_far(got: Any, wanted: Any) -> bool:
     return bool((got - wanted).norm() > GROSS_ERROR * (wanted.norm() + 1e-5))
 
 
-class Variant:
+class Specialisation:
     """Raises `Untraceable` if it cannot be made."""
 
-    def __init__(self, subject: Subject, call: Call, guards: Guards) -> None:
+    def __init__(self, unit: CompileUnit, call: Call, guards: Guards) -> None:
         self.guards, self.device, self._structure = guards, call.tensors[0].device, call.structure
-        self._read_numerics = functools.partial(subject.settings.target.numerics, self.device)
+        self._read_numerics = functools.partial(unit.settings.options.numerics, self.device)
         self._numerics, self._defaults = self._read_numerics(), _defaults()
         self._signature = _signature(call.arguments)
         self._orders = [Meta.of(it).order for it in call.tensors]
-        trace, expected = self._trace(subject, call)
+        trace, expected = self._trace(unit, call)
         self._results, self._warnings = trace.structure, trace.warnings
         with torch.inference_mode(False), torch.no_grad():
-            self._compile(subject, trace)
+            self._compile(unit, trace)
         self._check(call, expected)
 
-    def _trace(self, subject: Subject, call: Call) -> tuple[Trace, list[Any]]:
+    def _trace(self, unit: CompileUnit, call: Call) -> tuple[Trace, list[Any]]:
         started = False
 
         def before_heavy_work(nodes: list[Node], name: str) -> None:
@@ -92,21 +93,22 @@ class Variant:
             nonlocal started
             if not started and name in RULES and RULES[name].heavy:
                 started, inputs = True, [it.results[0] for it in nodes if it.kind is Kind.INPUT]
-                self._survey(subject, Trace(nodes, inputs, [], None, {}))
+                self._survey(unit, Trace(nodes, inputs, [], None, {}))
 
-        return Tracer(subject, self.guards, before_heavy_work).run(call, _copies(call.arguments))
+        tracer = Tracer(self.guards, unit.path, unit.locate, before_heavy_work)
+        return tracer.run(unit.function, call, _copies(call.arguments))
 
-    def _survey(self, subject: Subject, trace: Trace) -> Survey:
+    def _survey(self, unit: CompileUnit, trace: Trace) -> Survey:
         survey = Survey(trace, self.device, self._numerics)
-        for node in () if subject.whole else survey.nodes:
+        for node in () if unit.whole else survey.nodes:
             if node.kind is Kind.GUARD and survey.pins(node):
                 raise Untraceable(f"it needs one fixed size ({node.source})")
         return survey
 
-    def _compile(self, subject: Subject, trace: Trace) -> None:
+    def _compile(self, unit: CompileUnit, trace: Trace) -> None:
         pool_all_rows(trace)
         guard_moved_axes(trace)
-        survey = self._survey(subject, trace)
+        survey = self._survey(unit, trace)
         partition = Partition(trace, survey)
         if not partition.inside:
             for node, why in survey.left.items():
@@ -114,7 +116,7 @@ class Variant:
                     raise Untraceable(f"its {node.verb} cannot be compiled: {why}")
             raise NothingToCompile("it has no conv, linear layer or RoIAlign")
         try:
-            self.program = Program(trace, partition.steps(subject.settings.target))
+            self.program = Program(trace, partition.steps(unit.settings.options))
         except (Error, Unsupported) as error:
             raise Failure(f"it does not compile: {error}") from error
         self.left = survey.left
@@ -154,8 +156,8 @@ class Variant:
             others = (it for it in call.tensors + self.guards.weights.tensors if it is not written)
             if any(it.untyped_storage() is written.untyped_storage() for it in others):
                 raise Miss
-        variant, results = call.first_run or (None, [])
-        results = results if variant is self else self.program.run(call.arguments)
+        specialisation, results = call.first_run or (None, [])
+        results = results if specialisation is self else self.program.run(call.arguments)
         try:
             for issue in self._warnings:
                 issue()

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .._compile import Precision
-from .options import Target
+from .options import Options
 from .session import Exclusion, Session, require_match
 
 M = TypeVar("M", bound=nn.Module)
@@ -144,7 +144,7 @@ def become_twin(twin: Any, session: Session) -> Any:
 
 def _like(example: Any, twin: Any, model: nn.Module) -> Any:
     session = sessions[id(example)]
-    return become_twin(twin, Session(model, session.settings.target, session.exclusions))
+    return become_twin(twin, Session(model, session.settings.options, session.exclusions))
 
 
 def optimize(
@@ -173,15 +173,15 @@ def optimize(
             "Optimize each of its modules.",
             stacklevel=2,
         )
-    model, target = original_of(model), Target(precision, simulate, disable, keep_fp32)
+    model, options = original_of(model), Options(precision, simulate, disable, keep_fp32)
     exclusions = [exclude] if isinstance(exclude, str | type) else list(exclude or ())
     for exclusion in exclusions:
         if not isinstance(exclusion, str | type):
             kind = type(exclusion).__name__
             raise TypeError(f"exclude takes paths, patterns and classes, not {kind}")
         require_match(model, exclusion, "exclude")
-    for pattern in target.keep_fp32:
+    for pattern in options.keep_fp32:
         if not isinstance(pattern, str):
             raise TypeError(f"keep_fp32 takes paths and patterns, not {type(pattern).__name__}")
         require_match(model, pattern, "keep in fp32")
-    return become_twin(object.__new__(type(model)), Session(model, target, exclusions))
+    return become_twin(object.__new__(type(model)), Session(model, options, exclusions))

@@ -128,7 +128,9 @@ class Sandbox:
         written = any(it.is_written() for it in list(self._namespaces.values()))
         if written or not all(same(read(), first) for read, first in self._copies):
             raise Untraceable(WRITES)
-        if any(it._version for it in self.tensors) or not self.guards.weights.settle(self.tensors):
+        if any(it._version for it in self.tensors) or not self.guards.weights.unchanged(
+            self.tensors
+        ):
             raise Untraceable("it changes its own tensors")
 
     def state(self) -> list[Any]:
@@ -190,7 +192,7 @@ class Sandbox:
             copy = self._keep(item, kind())
             if (value := read(_cell, item)) is not MISSING:
                 copy.cell_contents = shadow(value)
-            return self._watch(copy, functools.partial(_cell, copy))
+            return self._check_at_end(copy, functools.partial(_cell, copy))
         if kind is np.ndarray and not item.dtype.hasobject and item.nbytes <= MAX_ARRAY_BYTES:
             copy = item.copy("K")
             self.guards.expect(_array(copy), _array, item)
@@ -207,9 +209,9 @@ class Sandbox:
 
     def freeze(self, array: np.ndarray[Any, Any]) -> Any:
         """A later write ends the trace. A tensor that shares its memory would show no sign."""
-        return self._watch(array, functools.partial(_array, array))
+        return self._check_at_end(array, functools.partial(_array, array))
 
-    def _watch(self, copy: Any, read: Callable[[], Any]) -> Any:
+    def _check_at_end(self, copy: Any, read: Callable[[], Any]) -> Any:
         """A copy may be written with no sign, so it is read again at the end."""
         self._copies.append((read, read()))
         return copy
@@ -233,7 +235,7 @@ class Sandbox:
             vars(copy)["order"] = items
         else:
             base.extend(copy, items)
-        self._watch(copy, lambda: tuple(_items(base, copy)))
+        self._check_at_end(copy, lambda: tuple(_items(base, copy)))
 
     def _with_attributes(self, item: Any, copy: Any) -> Any:
         """For an object that would not ask a `Namespace` for them."""
@@ -280,7 +282,7 @@ class Sandbox:
         return copy
 
     def _copy_slots(self, item: Any, copy: Any) -> None:
-        """They become attributes, which are watched as the others are."""
+        """They become attributes, which are guarded as the others are."""
         slots = {
             name: self.guards.read(_slot, member, item)
             for owner in type(item).__mro__
@@ -292,7 +294,7 @@ class Sandbox:
             attributes = dict(shadows.namespace_of(copy))
             attributes |= {name: self.shadow(it) for name, it in slots.items() if it is not MISSING}
             shadows.set_namespace(copy, attributes)
-            self._watch(copy, lambda: tuple(_items(dict, attributes)))
+            self._check_at_end(copy, lambda: tuple(_items(dict, attributes)))
 
     def _tensor(self, item: torch.Tensor) -> torch.Tensor:
         with torch._C.DisableTorchFunction():

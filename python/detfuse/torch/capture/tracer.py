@@ -14,9 +14,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..unit import Call, Subject
 from . import purity
 from .aliases import MAY_COPY, Alias, Memory
+from .calls import Call
 from .guards import Guards
 from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
 from .sandbox import users_line
@@ -74,24 +74,31 @@ def is_traced(item: Any) -> bool:
 
 
 class Tracer(TorchFunctionMode):
-    """Make it in the caller's own modes. `on_op` sees the nodes so far and the name of each op,
-    before it runs."""
+    """Make it in the caller's own modes. `path` is the traced module's, and `locate` gives that of
+    one that it calls, and whether that is excluded. `on_op` sees the nodes so far and the name of
+    each op, before it runs."""
 
     def __init__(
-        self, subject: Subject, guards: Guards, on_op: Callable[[list[Node], str], None]
+        self,
+        guards: Guards,
+        path: str,
+        locate: Callable[[object], tuple[str, bool] | None],
+        on_op: Callable[[list[Node], str], None],
     ) -> None:
         super().__init__()
-        self._subject, self._guards, self._on_op = subject, guards, on_op
+        self._guards, self._locate, self._on_op = guards, locate, on_op
         self._stand_ins = StandIns(guards, self._call_module)
         self._sandbox = self._stand_ins.sandbox
-        self._source, self._excluded, self._paused = subject.path, False, True
+        self._source, self._excluded, self._paused = path, False, True
         self.nodes: list[Node] = []
         # Each tensor's value, or None if it follows from the state alone, and its version then.
         self._known = WeakIdKeyDictionary()
         self._aliases = WeakIdKeyDictionary()
         self._overwritten: list[torch.UntypedStorage] = []  # Constants that are so no longer.
 
-    def run(self, call: Call, arguments: list[Any]) -> tuple[Trace, list[Any]]:
+    def run(
+        self, function: Callable[..., Any], call: Call, arguments: list[Any]
+    ) -> tuple[Trace, list[Any]]:
         """Returns the trace and its outputs. It may change `arguments`, which are the call's."""
         self._arguments, inputs = arguments, [self._add_input(item) for item in arguments]
         given = [
@@ -100,7 +107,7 @@ class Tracer(TorchFunctionMode):
         ]
         with torch.inference_mode(False), torch.no_grad(), self._sandbox as sandbox:
             try:
-                structure, leaves = self._call(call, given)
+                structure, leaves = self._call(function, call, given)
                 sandbox.check()
             except Exception as error:  # Code that catches it would be branching on a size.
                 raise sandbox.refusal or Untraceable(f"tracing it raised {error!r}") from error
@@ -116,7 +123,9 @@ class Tracer(TorchFunctionMode):
         trace = Trace(self.nodes, inputs, outputs, structure, written, self._stand_ins.warnings)
         return trace, [*map(_real, leaves)]
 
-    def _call(self, call: Call, given: list[Any]) -> tuple[Any, list[Any]]:
+    def _call(
+        self, function: Callable[..., Any], call: Call, given: list[Any]
+    ) -> tuple[Any, list[Any]]:
         """Returns the structure of the function's result, and its leaves."""
         sandbox = self._sandbox
         args, kwargs = unflatten(translate(call.structure, sandbox.shadow), iter(given))
@@ -126,7 +135,7 @@ class Tracer(TorchFunctionMode):
             structure = flatten((args, kwargs), self._is_new, leaves, objects)
             return structure, [*map(id, leaves + objects.items)], objects
 
-        before, function = take_apart(), sandbox.shadow(self._subject.function)
+        before, function = take_apart(), sandbox.shadow(function)
         with self:
             self._modes, self._paused = torch._C._len_torch_function_stack(), False
             try:
@@ -171,7 +180,7 @@ class Tracer(TorchFunctionMode):
 
     def _call_module(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = self._source, self._excluded
-        if place := self._subject.locate(self._sandbox.originals.get(id(module))):
+        if place := self._locate(self._sandbox.originals.get(id(module))):
             self._source, self._excluded = (self._source, True) if self._excluded else place
         try:
             return module._call_impl(*args, **kwargs)

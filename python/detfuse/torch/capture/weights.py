@@ -137,7 +137,7 @@ class Weights:
             torch._lazy_clone(copy)
         return copy
 
-    def settle(self, copies: Sequence[Tensor]) -> bool:
+    def unchanged(self, copies: Sequence[Tensor]) -> bool:
         """Whether the copies that `add` gave are as they were, now that the trace's ops have run.
 
         Some ops take a mark off though they only read, and PyTorch does that without a lock. Two

@@ -103,9 +103,9 @@ def promoted(*operands: Operand | Dim | float) -> torch.dtype:
     return functools.reduce(torch.promote_types, types)
 
 
-def _spell(value: Any) -> str:
+def _print(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_spell, value))}]"
+        return f"[{','.join(map(_print, value))}]"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -151,7 +151,7 @@ class Builder:
             for dim, known in zip(shape, wanted, strict=True)
         ]
         self._inputs += 1
-        text = IR_TYPES[dtype] + _spell(declared) + " channels_last" * channels_last
+        text = IR_TYPES[dtype] + _print(declared) + " channels_last" * channels_last
         x = self._operand(self.graph.input(f"input{self._inputs - 1}", text))
         return x if declared == wanted else self.reshape(x, wanted)
 
@@ -167,7 +167,7 @@ class Builder:
         self, name: str, *operands: Operand, dtype: torch.dtype | None = None, **attributes: Any
     ) -> Operand:
         require(dtype is None or dtype in IR_TYPES, f"{dtype} is not supported")
-        text = ",".join(f"{key}={_spell(value)}" for key, value in attributes.items())
+        text = ",".join(f"{key}={_print(value)}" for key, value in attributes.items())
         ids = [operand.id for operand in operands]
         return self._operand(self.graph.op(name, ids, text, IR_TYPES.get(dtype)))
 
@@ -220,7 +220,7 @@ class Builder:
     def fix(self, *dims: Dim) -> None:
         """Makes constants of their symbols. Those of a quotient may well vary and cancel."""
         require(not any(map(self.is_quotient, dims)), "an extent that must be fixed may vary")
-        for name in SYMBOL.findall(_spell(dims)):
+        for name in SYMBOL.findall(_print(dims)):
             if isinstance(known := self.resolve(Extent(name)), Extent) and SYMBOL.fullmatch(
                 known.text
             ):

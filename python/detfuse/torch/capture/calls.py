@@ -1,0 +1,35 @@
+"""A call of a function, taken apart."""
+
+from typing import Any
+
+import torch
+
+from .trees import Objects, Untraceable, flatten
+
+
+def _is_argument(item: Any) -> bool:
+    return type(item) is int or issubclass(type(item), torch.Tensor)
+
+
+class Call:
+    """Its tensors and integers are a trace's `arguments`. The rest must be the same each time."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.error = ""  # What a compiled specialisation raised for it.
+        self.first_run: tuple[object, list[Any]] | None = None  # A new one, and its results.
+        self.arguments: list[Any] = []
+        objects = Objects()
+        try:
+            self.structure = flatten((args, kwargs), _is_argument, self.arguments, objects)
+        except Untraceable:
+            self.structure, self.arguments = None, []
+        self.objects = objects.items
+        self.tensors = [it for it in self.arguments if type(it) is not int]
+
+    def identities(self) -> list[int]:
+        return [*map(id, self.objects + self.tensors)]
+
+    @property
+    def empty(self) -> bool:
+        return any(tensor.numel() == 0 for tensor in self.tensors)
