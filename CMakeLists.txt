@@ -70,7 +70,8 @@ endif()
 add_executable(embed tools/embed.cc)
 target_link_libraries(embed detfuse_nvrtc)
 file(GLOB device_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-  ops/*.cu ops/device/*.cuh codegen/cuda/device/*.cuh ir/formula_kind.h runtime/dtype_enum.h)
+  ops/*.cu ops/device/*.cuh codegen/cuda/device/*.cuh ir/formula_kind.h runtime/dtype_enum.h
+  runtime/device/*.cuh)
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(OUTPUT ${generated}/embedded.cc
   COMMAND embed ${generated}/embedded.cc ${DETFUSE_NVRTC} ${device_files}

@@ -4,7 +4,7 @@
 
 #include "ir/op.h"
 #include "ops/device/axis_sampling.cuh"
-#include "ops/device/roi_sampling.cuh"
+#include "runtime/device/roi_sampling.cuh"
 
 namespace detfuse {
 namespace op {

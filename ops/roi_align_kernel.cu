@@ -3,7 +3,7 @@
 //
 // A launch pools the boxes of one list that belong to one level. A thread computes one element.
 #include "ops/device/any_tensor.cuh"
-#include "ops/device/roi_sampling.cuh"
+#include "runtime/device/roi_sampling.cuh"
 
 // `LaunchRoiAlign` in prebuilt.cc fills this in.
 struct Arguments {

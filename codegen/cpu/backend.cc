@@ -3,11 +3,11 @@
 #include <dlfcn.h>
 
 #include "base/file.h"
-#include "codegen/cpu/box_table.h"
 #include "codegen/cpu/emit.h"
-#include "codegen/cpu/filter.h"
 #include "codegen/cpu/llvm/interface.h"
 #include "ops/reductions.h"
+#include "runtime/cpu/box_table.h"
+#include "runtime/cpu/filter.h"
 
 namespace detfuse::cpu {
 namespace {

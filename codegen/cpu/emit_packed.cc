@@ -5,10 +5,10 @@
 
 #include "base/parallel.h"
 #include "codegen/cpu/emit.h"
-#include "codegen/cpu/filter.h"
 #include "codegen/cpu/product.h"
 #include "codegen/cpu/stage.h"
 #include "codegen/cpu/taps.h"
+#include "runtime/cpu/filter.h"
 
 namespace detfuse::cpu {
 namespace {

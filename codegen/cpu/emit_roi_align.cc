@@ -5,11 +5,11 @@
 // own cache just before it needs them.
 #include <cmath>
 
-#include "codegen/cpu/box_table.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
 #include "codegen/cpu/stage.h"
 #include "ops/roi_align.h"
+#include "runtime/cpu/box_table.h"
 
 namespace detfuse::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ir/formula_kind.h"
-#include "ops/device/portable.cuh"
+#include "runtime/device/portable.cuh"
 
 namespace formula {
 

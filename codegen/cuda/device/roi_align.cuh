@@ -8,7 +8,7 @@
 #pragma once
 
 #include "codegen/cuda/device/access.cuh"
-#include "ops/device/roi_sampling.cuh"
+#include "runtime/device/roi_sampling.cuh"
 
 // An average of bilinear samples is a weighted sum of pixels, and a pixel's weight is the product
 // of one for its row and one for its column. These are the rows or columns of one bin, each once.

@@ -1,7 +1,7 @@
 // Filters, in the order in which the packed conv reads them.
 #pragma once
 
-#include "ops/roi_align_host.h"
+#include "runtime/cpu/roi_align.h"
 
 namespace detfuse::cpu {
 

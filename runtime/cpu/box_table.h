@@ -2,8 +2,8 @@
 // These hand-written kernels work them out once for each box.
 #pragma once
 
-#include "ops/roi_align.h"
-#include "ops/roi_align_host.h"
+#include "runtime/cpu/roi_align.h"
+#include "runtime/device/roi_sampling.cuh"
 
 namespace detfuse::cpu {
 

@@ -1,4 +1,4 @@
-#include "codegen/cpu/filter.h"
+#include "runtime/cpu/filter.h"
 
 #include <numeric>
 

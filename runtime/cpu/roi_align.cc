@@ -1,9 +1,9 @@
-#include "ops/roi_align_host.h"
+#include "runtime/cpu/roi_align.h"
 
 #include <atomic>
 #include <cmath>
 
-#include "ops/roi_align.h"
+#include "runtime/device/roi_sampling.cuh"
 
 namespace detfuse {
 namespace {

@@ -1,4 +1,4 @@
-#include "codegen/cpu/box_table.h"
+#include "runtime/cpu/box_table.h"
 
 #include <cmath>
 #include <numeric>

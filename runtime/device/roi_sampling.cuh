@@ -2,7 +2,7 @@
 // compile this text, so they agree on every tie.
 #pragma once
 
-#include "ops/device/portable.cuh"
+#include "runtime/device/portable.cuh"
 
 namespace roi {
 
