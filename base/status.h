@@ -70,6 +70,39 @@ std::string Bracketed(const Range& range) {
 /// `text` in double quotes, with quotes, backslashes and control characters escaped.
 std::string Quoted(std::string_view text);
 
+// Abseil's functions, with a message in parts. They also serve the runtime library, which lacks it.
+
+inline Status OkStatus() { return {}; }
+
+/// The caller's model, tensors or options are at fault.
+template <class... Parts>
+Status InvalidArgumentError(const Parts&... parts) {
+  return {StatusCode::kInvalidArgument, Cat(parts...)};
+}
+
+/// The machine lacks something: a driver, a compiler, memory, a writable folder.
+template <class... Parts>
+Status UnavailableError(const Parts&... parts) {
+  return {StatusCode::kUnavailable, Cat(parts...)};
+}
+
+/// Data are not what they should be: a damaged file, or a kernel's result.
+template <class... Parts>
+Status DataLossError(const Parts&... parts) {
+  return {StatusCode::kDataLoss, Cat(parts...)};
+}
+
+/// detfuse itself is at fault.
+template <class... Parts>
+Status InternalError(const Parts&... parts) {
+  return {StatusCode::kInternal, Cat(parts...)};
+}
+
+template <class... Parts>
+Status CancelledError(const Parts&... parts) {
+  return {StatusCode::kCancelled, Cat(parts...)};
+}
+
 /// The caller's model, tensors or options are at fault.
 template <class... Parts>
 Status Invalid(const Parts&... parts) {

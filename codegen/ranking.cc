@@ -35,16 +35,16 @@ std::string ShapeKey(const Nodes& group) {
 }
 
 Offer::Offer(std::unique_ptr<VariantBuilder> from, std::string key, const Bindings& typical,
-             const Winners& winners)
+             const TunedChoices& tuned)
     : builder(std::move(from)),
       shape(std::move(key)),
       candidates(builder->Propose(typical, refusals)) {
   std::ranges::stable_sort(candidates, {}, &Candidate::microseconds);
-  const auto known = winners.find(shape);
-  if (known == winners.end()) return;
-  const auto winner = std::ranges::find(candidates, known->second.kernel, &Candidate::name);
-  if (winner == candidates.end()) return;
-  std::rotate(candidates.begin(), winner, winner + 1);
+  const auto known = tuned.find(shape);
+  if (known == tuned.end()) return;
+  const auto choice = std::ranges::find(candidates, known->second.kernel, &Candidate::name);
+  if (choice == candidates.end()) return;
+  std::rotate(candidates.begin(), choice, choice + 1);
   measured = known->second.microseconds;
 }
 

@@ -14,9 +14,9 @@ Bindings TypicalSizes(const std::vector<Port>& inputs);
 std::string ShapeKey(const Nodes& group);
 
 struct Offer {
-  /// The winner for `shape` goes first, if it is still a candidate, and then the cheapest.
+  /// The tuned choice for `shape` goes first, if it is still a candidate, and then the cheapest.
   Offer(std::unique_ptr<VariantBuilder> from, std::string key, const Bindings& typical,
-        const Winners& winners);
+        const TunedChoices& tuned);
 
   /// The first that needs no check, or null if there is no choice.
   const Candidate* BestProven() const;

@@ -69,7 +69,7 @@ class StepMaker {
  private:
   Offer OfferFor(const Nodes& group, bool guarded) {
     return {std::make_unique<VariantBuilder>(group, lowering_, guarded),
-            lowering_.backend.propose ? ShapeKey(group) : "", typical_, options_.winners};
+            lowering_.backend.propose ? ShapeKey(group) : "", typical_, options_.tuned};
   }
 
   // The map that a chained conv takes from registers, if nothing else needs it in memory.
@@ -91,7 +91,7 @@ class StepMaker {
     const Offer second = OfferFor(groups[1], true);
     Offer both(std::make_unique<VariantBuilder>(groups[0], groups[1], Unstored(groups) == nullptr,
                                                 lowering_),
-               Cat(first.shape, " | ", second.shape), typical_, options_.winners);
+               Cat(first.shape, " | ", second.shape), typical_, options_.tuned);
     if (both.candidates.empty() || second.candidates.empty()) return std::nullopt;
     // What was measured outranks what was not.
     const bool timed = both.measured || first.measured || second.measured;

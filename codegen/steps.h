@@ -8,7 +8,7 @@
 namespace detfuse {
 
 struct CandidateOptions {
-  Winners winners = {};
+  TunedChoices tuned = {};
   std::string tuned_on = {};  // The GPU that they are for, if one is known.
   /// Gives each step all the candidates that are worth timing. Convs that could be chained then
   /// have their own steps and also a common one.

@@ -21,8 +21,8 @@ StatusOr<Tuning> Tuning::Decode(std::string_view text) try {
   for (const auto& [name, gpu] : file.at("gpus").get_ref<const Json::object_t&>()) {
     Tuning::Gpu& known = tuning.gpus[name];
     gpu.at("arch").get_to(known.arch);
-    for (const auto& [shape, winner] : gpu.at("winners").get_ref<const Json::object_t&>())
-      known.winners[shape] = {winner.at("kernel"), winner.at("microseconds")};
+    for (const auto& [shape, choice] : gpu.at("winners").get_ref<const Json::object_t&>())
+      known.tuned[shape] = {choice.at("kernel"), choice.at("microseconds")};
   }
   return tuning;
 } catch (const Json::exception& error) {
@@ -38,22 +38,22 @@ StatusOr<Tuning> Tuning::Read(const Path& path) {
 std::string Tuning::Encode() const {
   Json all = Json::object();
   for (const auto& [name, gpu] : gpus) {
-    Json winners = Json::object();
-    for (const auto& [shape, winner] : gpu.winners)
-      winners[shape] = {{"kernel", winner.kernel}, {"microseconds", winner.microseconds}};
-    all[name] = {{"arch", gpu.arch}, {"winners", winners}};
+    Json tuned = Json::object();
+    for (const auto& [shape, choice] : gpu.tuned)
+      tuned[shape] = {{"kernel", choice.kernel}, {"microseconds", choice.microseconds}};
+    all[name] = {{"arch", gpu.arch}, {"winners", tuned}};
   }
   const Json file = {{"format", kFormat}, {"version", kVersion}, {"gpus", all}};
   return file.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-Winners Tuning::For(const std::string& name, int arch) const {
-  Winners winners;
+TunedChoices Tuning::For(const std::string& name, int arch) const {
+  TunedChoices tuned;
   for (const auto& [known, gpu] : gpus) {
     if (name.empty() ? gpu.arch == arch : known == name)
-      winners.insert(gpu.winners.begin(), gpu.winners.end());
+      tuned.insert(gpu.tuned.begin(), gpu.tuned.end());
   }
-  return winners;
+  return tuned;
 }
 
 }  // namespace detfuse

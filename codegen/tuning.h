@@ -7,18 +7,18 @@
 
 namespace detfuse {
 
-struct Winner {
+struct TunedChoice {
   std::string kernel;  // A candidate's name.
   double microseconds = 0;
 };
 
 /// By `Step::shape`.
-using Winners = std::map<std::string, Winner>;
+using TunedChoices = std::map<std::string, TunedChoice>;
 
 struct Tuning {
   struct Gpu {
     int arch = 0;
-    Winners winners;
+    TunedChoices tuned;
   };
 
   /// A missing file is an empty one.
@@ -27,7 +27,7 @@ struct Tuning {
   std::string Encode() const;
 
   /// Those of the GPU with this name or, with no name, of all GPUs of the architecture.
-  Winners For(const std::string& name, int arch) const;
+  TunedChoices For(const std::string& name, int arch) const;
 
   std::map<std::string, Gpu> gpus;  // By name.
 };

@@ -131,8 +131,8 @@ void Dump::AddReplay(const Graph& graph, const CompileOptions& options,
     words.push_back("--device=" + (options.cpu ? "cpu" : replay.device));
   words.push_back(Cat(options.cpu ? "--isa=" : "--arch=", TargetName(options)));
   std::ranges::move(FlagsOf(graph, options), std::back_inserter(words));
-  if (!options.winners.empty()) {
-    Add("tuning.json", Tuning{{{options.tuned_on, {options.arch, options.winners}}}}.Encode());
+  if (!options.tuned.empty()) {
+    Add("tuning.json", Tuning{{{options.tuned_on, {options.arch, options.tuned}}}}.Encode());
     words.emplace_back("--tuning=tuning.json");
   }
   for (const auto& [name, tensor] : replay.inputs) {
@@ -162,7 +162,7 @@ void Dump::AddTimings(const PassReport& report) {
 
 void Dump::AddPlan(const Plan& plan) {
   if (!wanted() || plan.outputs.empty()) return;
-  Add("plan.txt", Explain(plan, TargetOf(plan)) + Details(plan));
+  Add("plan.txt", Explain(plan, ArchName(plan)) + Details(plan));
   const bool cpu = plan.arch == 0;
   for (const Module& module : plan.modules) {
     Add(module.name + (cpu ? ".ll" : ".cu"), module.source);

@@ -28,7 +28,7 @@ StatusOr<CompileOptions> Targeting(CompileOptions options, Arch arch, const GpuI
   if (tuning.empty()) apart.emplace();
   ASSIGN_OR_RETURN(const Tuning file, Tuning::Read(TuningPath(tuning, options)));
   options.tuned_on = gpu && !gpu->simulated() ? gpu->name : "";
-  options.winners = file.For(options.tuned_on, arch.number);
+  options.tuned = file.For(options.tuned_on, arch.number);
   return options;
 }
 

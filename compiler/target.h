@@ -21,8 +21,8 @@ StatusOr<Arch> ParseArch(const std::string& word);
 /// `named` or, if that is empty, the tuning file in the cache folder.
 Path TuningPath(const Path& named, const CompileOptions& options);
 
-/// `options` for an architecture, with the winners that the file has for `gpu`. Without one, and on
-/// the simulator, which can then check those kernels, any GPU of the architecture counts.
+/// `options` for an architecture, with the tuned choices that the file has for `gpu`. Without one,
+/// and on the simulator, which can then check those kernels, any GPU of the architecture counts.
 StatusOr<CompileOptions> Targeting(CompileOptions options, Arch arch, const GpuInfo* gpu,
                                    const Path& tuning);
 

@@ -32,7 +32,7 @@ Status TuneStep(const LoadedPlan& loaded, const Step& step, const Bindings& bind
       report.failures.push_back(Cat(step.name, ": ", variant.candidate, ": ", status.message()));
     }
     if (!status.ok() || !timed) continue;
-    Winner& best = report.winners[step.shape];
+    TunedChoice& best = report.tuned[step.shape];
     if (best.kernel.empty() || microseconds < best.microseconds)
       best = {variant.candidate, microseconds};
   }
@@ -61,11 +61,11 @@ StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& i
   return report;
 }
 
-Status SaveWinners(const Path& path, const GpuInfo& gpu, const Winners& winners) {
+Status SaveTuning(const Path& path, const GpuInfo& gpu, const TunedChoices& tuned) {
   ASSIGN_OR_RETURN(Tuning tuning, Tuning::Read(path));
   Tuning::Gpu& known = tuning.gpus[gpu.name];
   known.arch = gpu.arch;
-  for (const auto& [shape, winner] : winners) known.winners[shape] = winner;
+  for (const auto& [shape, choice] : tuned) known.tuned[shape] = choice;
   const Sources::Scope updating(Sources::Current().Except(path));
   return WriteFiles({{path, tuning.Encode()}});
 }

@@ -8,7 +8,7 @@ namespace detfuse {
 
 struct TuneReport {
   int checked = 0;
-  Winners winners;                    // None on the simulator.
+  TunedChoices tuned;                 // None on the simulator.
   std::vector<std::string> failures;  // Of candidates, which then cannot win.
   std::vector<std::string> skipped;   // Steps that could not be tuned, each with the reason.
 };
@@ -24,7 +24,7 @@ using TuneObserver = std::function<Status(const Step&, const Variant&, const Bin
 StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& inputs,
                           const std::vector<Tensor>& outputs, const TuneObserver& observe = {});
 
-/// Adds the winners to a tuning file, and keeps its other entries.
-Status SaveWinners(const Path& path, const GpuInfo& gpu, const Winners& winners);
+/// Adds the tuned choices to a tuning file, and keeps its other entries.
+Status SaveTuning(const Path& path, const GpuInfo& gpu, const TunedChoices& tuned);
 
 }  // namespace detfuse

@@ -26,7 +26,7 @@ void Fields(auto& a, Port& x) { a(x.name, x.type); }
 void Fields(auto& a, Condition& x) { a(x.subject, x.value, x.relation, x.bound); }
 void Fields(auto& a, Dim::Factor& x) { a(x.function, x.symbol, x.arguments); }
 void Fields(auto& a, Region& x) { a(x.dtype, x.base, x.offset, x.shape, x.strides); }
-void Fields(auto& a, TensorMap& x) { a(x.tensor, x.box, x.steps, x.lower, x.upper); }
+void Fields(auto& a, TmaDescriptor& x) { a(x.tensor, x.box, x.steps, x.lower, x.upper); }
 void Fields(auto& a, Module& x) { a(x.name, x.assembly, x.binary); }
 void Fields(auto& a, Buffer& x) { a(x.bytes, x.slot, x.scratch); }
 void Fields(auto& a, Reason& x) { a(x.rule, x.ops, x.nodes, x.reason); }
@@ -35,7 +35,7 @@ void Fields(auto& a, std::pair<First, Second>& x) {
   a(x.first, x.second);
 }
 void Fields(auto& a, Launch& x) {
-  a(x.module, x.entry, x.blocks, x.threads, x.shared_bytes, x.arguments, x.maps);
+  a(x.module, x.entry, x.blocks, x.threads, x.shared_bytes, x.arguments, x.descriptors);
 }
 void Fields(auto& a, Variant& x) {
   a(x.description, x.guard, x.launches, x.scratch, x.candidate, x.unproven);
@@ -249,7 +249,7 @@ void CheckExpressions(const Plan& plan) {
       for (const Launch& launch : variant.launches) {
         bound({launch.blocks});
         bound(launch.arguments);
-        for (const auto& [tensor, box, steps, lower, upper] : launch.maps) {
+        for (const auto& [tensor, box, steps, lower, upper] : launch.descriptors) {
           whole(tensor);
           for (const Shape& corner : {lower, upper}) bound(corner);
           const size_t rank = tensor.shape.size();
@@ -341,7 +341,7 @@ StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const
       best = &plan;
   }
   if (best) return best;
-  return Unavailable("the model was compiled for ", Join(plans, ", ", TargetOf), " by NVRTC ",
+  return Unavailable("the model was compiled for ", Join(plans, ", ", ArchName), " by NVRTC ",
                      CudaVersionText(plans[0].compiler_version),
                      ", and no cubin or PTX of those runs on ", gpu, "; compile it with --arch sm_",
                      arch, arch == 90 ? "a" : "", arch < 75 ? " and NVRTC 12" : "");

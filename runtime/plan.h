@@ -33,7 +33,7 @@ struct Region {
 
 /// Tells Hopper's copy engine how to load boxes of a tensor of 16-bit floats. Axes go innermost
 /// first, and the rows of a box are swizzled over their own width.
-struct TensorMap {
+struct TmaDescriptor {
   Region tensor;
   Ints box;  // For im2col, the channels and the pixels.
   // For im2col alone, along the width and then the height: the window's strides, and how far its
@@ -43,7 +43,7 @@ struct TensorMap {
 };
 
 /// A kernel has a one-dimensional grid. Its parameters are an array of 64-bit integers and, if it
-/// has any, an array of tensor maps.
+/// has any, an array of TMA descriptors.
 struct Launch {
   int module = 0;
   std::string entry;
@@ -52,13 +52,8 @@ struct Launch {
   int shared_bytes = 0;
   std::vector<Dim> arguments;
   Dim scratch_bytes = 0;  // For each thread of the CPU.
-  std::vector<TensorMap> maps = {};
+  std::vector<TmaDescriptor> descriptors = {};
 };
-
-/// A CPU kernel does one item. `scratch` is its thread's own, and lasts from item to item. The
-/// header at its start is zero before the thread's first item of a launch.
-using HostKernel = void (*)(const int64_t* arguments, int64_t item, std::byte* scratch);
-inline constexpr int kScratchHeaderBytes = 64;
 
 struct Variant {
   std::string description;
@@ -66,11 +61,11 @@ struct Variant {
   std::vector<Launch> launches;
   std::vector<int> scratch;  // Buffers that exist only when this variant runs.
   std::string candidate;     // Its name to the tuner, if it is one of the step's candidates.
-  bool unproven = false;     // Whether it must pass a check on each machine before it is used.
+  bool unproven = false;     // Whether it must pass first-use validation on each machine.
   double predicted_microseconds = 0;  // A candidate's, by the cost model. An artifact has none.
 };
 
-/// One fused group, or a conv and the one that is chained onto it.
+/// One fused group.
 struct Step {
   std::string name;
   std::string kind;
@@ -82,7 +77,8 @@ struct Step {
   std::vector<int> after;         // The steps that must finish first.
   std::vector<Variant> variants;  // The first whose guard holds runs; the last has none.
 
-  // For a step that has candidates: its key in a tuning file, and what a trial fills and compares.
+  // For a step that has candidates: its key in a tuning file, and what a test run fills and
+  // compares.
   std::string shape;
   std::vector<Region> reads, writes;
 
@@ -125,14 +121,14 @@ struct Plan {
 
   bool specific = false;     // Whether it is for `sm_NNa`, and so for that architecture alone.
   int compiler_version = 0;  // NVRTC's: 13000 for 13.0.
-  /// These differ from the ports above only in type and layout, and only with native edges.
+  /// These differ from the ports above only in type and layout, and only under `--native-edges`.
   std::vector<Port> model_inputs = {}, model_outputs = {};
   std::vector<std::pair<std::string, int64_t>> typical_sizes = {};  // Of the symbols.
   std::vector<Reason> refusals = {};
 };
 
 /// `sm_90a`, or `the CPU`.
-inline std::string TargetOf(const Plan& plan) {
+inline std::string ArchName(const Plan& plan) {
   return plan.arch == 0 ? "the CPU" : Cat("sm_", plan.arch, plan.specific ? "a" : "");
 }
 

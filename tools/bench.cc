@@ -5,6 +5,7 @@
 #include "base/stopwatch.h"
 #include "codegen/cpu/backend.h"
 #include "ops/interpreter.h"
+#include "runtime/cpu/execution.h"
 #include "runtime/cuda/execution.h"
 #include "tools/inputs.h"
 #include "tools/job.h"
@@ -79,7 +80,7 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Plan p
   ASSIGN_OR_RETURN(Call call, MakeCall(flags, plan, inputs));
   if (device.kind == "cpu") {
     const Stopwatch linking;
-    ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(plan)));
+    ASSIGN_OR_RETURN(const auto linked, Link(std::move(plan), *cpu::FindLlvm()));
     timing.compile_ms += linking.Milliseconds();
     CpuExecution execution(linked, {flags.options.threads});
     timing.measures = Cat("wall time of ", cpu::HostCpu(flags.isa).isa, " kernels on ",

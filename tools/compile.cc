@@ -83,7 +83,7 @@ Status CompileCommand(const Flags& flags) {
     files.emplace_back(flags.output / "model.dfa", artifact);
     if (!flags.embed.empty()) AddEmbedding(flags, artifact, files);
     summary +=
-        Cat("model.dfa: ", artifact.size(), " bytes, for ", Join(plans, ", ", TargetOf), "\n");
+        Cat("model.dfa: ", artifact.size(), " bytes, for ", Join(plans, ", ", ArchName), "\n");
   } else {
     Note("no model.dfa is written for the CPU or with --all-candidates");
   }

@@ -81,7 +81,7 @@ Status DoctorCommand(const Flags&) {
   if (paths.empty()) Row("NVRTC", "none: ", Nvrtc::Find(PassOptions().arch).status().message());
   Status status = Examine("GPU", OpenCudaDriver(), SIZE_MAX);
   status.Update(Examine("simulator", OpenSimulator(), 1));
-  if (const Status llvm = cpu::FindLlvm(); !llvm.ok()) {
+  if (const Status llvm = cpu::FindLlvm().status(); !llvm.ok()) {
     Row("CPU", "none: ", llvm.message());
   } else {
     const Status probe = TrySmallConv({"cpu"});

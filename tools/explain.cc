@@ -81,13 +81,13 @@ Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
   if (flags.html || flags.dot)
     return Invalid("a picture needs the model, which an artifact does not hold");
   ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
-  if (plans.size() > 1) Note("the artifact has plans for ", Join(plans, ", ", TargetOf));
+  if (plans.size() > 1) Note("the artifact has plans for ", Join(plans, ", ", ArchName));
   const Plan* plan = plans.data();
   if (!flags.archs.empty()) {
     const int arch = flags.archs[0].number;
     ASSIGN_OR_RETURN(plan, ChoosePlan(plans, arch, Cat("sm_", arch)));
   }
-  return Print(flags, *plan, TargetOf(*plan), named);
+  return Print(flags, *plan, ArchName(*plan), named);
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ Status ExplainCommand(const Flags& flags) {
   History history;
   if (flags.html || flags.dot) options.observe = history.Recorder();
   ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(*std::move(model), options));
-  const std::string target = options.cpu ? TargetName(options) : TargetOf(compiled.plan);
+  const std::string target = options.cpu ? TargetName(options) : ArchName(compiled.plan);
   if (options.observe) return Draw(flags, compiled, target, history, named);
   return Print(flags, compiled.plan, target, named, compiled.passes);
 }

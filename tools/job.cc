@@ -7,6 +7,7 @@
 #include "compiler/tune.h"
 #include "frontend/npy.h"
 #include "runtime/artifact.h"
+#include "runtime/cpu/execution.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/execution.h"
 #include "tools/candidate_log.h"
@@ -17,7 +18,7 @@ namespace {
 StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<Arch>& archs) {
   if (kind == "ref") return Device{kind};
   if (kind == "cpu") {
-    RETURN_IF_ERROR(cpu::FindLlvm());
+    RETURN_IF_ERROR(cpu::FindLlvm().status());
     return Device{kind};
   }
   Device device{kind};
@@ -33,9 +34,9 @@ StatusOr<CompileOptions> OptionsFor(const Flags& flags, Arch arch, const GpuInfo
   return Targeting(flags.options, arch, gpu, flags.tuning);
 }
 
-// Gives the winners, which it has also saved.
-StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& model,
-                         CompileOptions options, std::vector<Tensor> inputs) {
+// Gives the tuned choices, which it has also saved.
+StatusOr<TunedChoices> TuneOn(const Device& device, const Flags& flags, const Graph& model,
+                              CompileOptions options, std::vector<Tensor> inputs) {
   options.all_candidates = true;
   options.dumps = false;
   ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), options));
@@ -48,17 +49,17 @@ StatusOr<Winners> TuneOn(const Device& device, const Flags& flags, const Graph& 
     if (!report.failures.empty())
       return absl::InternalError(Cat("a candidate is wrong: ", Join(report.failures, "; ")));
     Note("checked ", report.checked, " candidates; the simulator records no timing");
-    return Winners();
+    return TunedChoices();
   }
   for (const std::string& failure : report.failures) Note("warning: ", failure);
-  // The winners of a smaller field must not replace those of the whole one.
+  // The tuned choices of a smaller field must not replace those of the whole one.
   const bool restricted = options.portable || !options.disable.empty() || !options.exclude.empty();
   const Path path = restricted ? Path() : TuningPath(flags.tuning, options);
-  if (!path.empty()) RETURN_IF_ERROR(SaveWinners(path, device.gpu, report.winners));
+  if (!path.empty()) RETURN_IF_ERROR(SaveTuning(path, device.gpu, report.tuned));
   Note("timed ", report.checked - std::ssize(report.failures), " candidates for ",
-       report.winners.size(), " shapes",
+       report.tuned.size(), " shapes",
        path.empty() ? ", for this command alone" : ", kept in " + path.string());
-  return std::move(report.winners);
+  return std::move(report.tuned);
 }
 
 }  // namespace
@@ -111,9 +112,9 @@ StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& devic
   for (size_t i = 0; i < ports.size(); ++i) replay.inputs[ports[i].name] = inputs[i];
   if (flags.tune && options.cpu) Note("the CPU has no candidates to tune");
   if (!flags.tune || options.cpu) return options;
-  ASSIGN_OR_RETURN(Winners winners, TuneOn(device, flags, model, options, inputs));
-  winners.merge(options.winners);
-  options.winners = std::move(winners);
+  ASSIGN_OR_RETURN(TunedChoices tuned, TuneOn(device, flags, model, options, inputs));
+  tuned.merge(options.tuned);
+  options.tuned = std::move(tuned);
   return options;
 }
 
@@ -194,7 +195,7 @@ StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
   Probe none;
   Probe& told = probe ? *probe : none;
   if (device.kind == "cpu") {
-    ASSIGN_OR_RETURN(const auto linked, cpu::Link(std::move(plan)));
+    ASSIGN_OR_RETURN(const auto linked, Link(std::move(plan), *cpu::FindLlvm()));
     CpuExecution execution(linked,
                            {flags.options.threads, flags.separate_buffers, {}, told.hook(nullptr)});
     RETURN_IF_ERROR(execution.Run(call.inputs, call.outputs));

@@ -27,7 +27,7 @@ struct Device {
 /// `auto` takes a GPU if there is one, else the CPU or, without LLVM, `ref`. It then says so.
 StatusOr<Device> ChooseDevice(const Flags& flags);
 
-/// The flags' options and the tuning file's winners, for a device.
+/// The flags' options and the tuning file's tuned choices, for a device.
 StatusOr<CompileOptions> OptionsFor(const Flags& flags, const Device& device);
 /// The same for a run on these inputs, after `--tune` has tried the model's candidates with them.
 StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,

@@ -270,7 +270,7 @@ detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compil
     ASSIGN_OR_RETURN(std::vector<Plan> plans, CompileAll(graph->graph, raw, options));
     auto made = std::make_unique<detfuse_plan>(std::move(plans), raw.log, options.cache_dir);
     if (made->plans[0].arch == 0) {
-      ASSIGN_OR_RETURN(made->cpu, cpu::Link(made->plans[0]));
+      ASSIGN_OR_RETURN(made->cpu, Link(made->plans[0], *cpu::FindLlvm()));
     }
     *plan = made.release();
     return {};

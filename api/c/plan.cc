@@ -23,7 +23,7 @@ detfuse_plan::detfuse_plan(std::vector<Plan> targets, detfuse_log log, const Pat
   checks.cache = cache;
   if (log.write)
     checks.warn = [log](const std::string& text) { log.write(log.user, text.c_str()); };
-  for (const Plan& plan : plans) explanation += Explain(plan, TargetOf(plan));
+  for (const Plan& plan : plans) explanation += Explain(plan, ArchName(plan));
   const auto describe = [&](const std::vector<Port>& ports, std::vector<detfuse_port>& described) {
     for (const auto& [name, type] : ports) {
       detfuse_port& port = described.emplace_back(

@@ -6,8 +6,6 @@
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/llvm/interface.h"
 #include "ops/reductions.h"
-#include "runtime/cpu/box_table.h"
-#include "runtime/cpu/filter.h"
 
 namespace detfuse::cpu {
 namespace {
@@ -65,7 +63,10 @@ Cpu HostCpu(std::string_view cap) {
   return widest;
 }
 
-Status FindLlvm() { return OpenLlvm().status(); }
+StatusOr<Linker> FindLlvm() {
+  ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
+  return llvm->link;
+}
 
 StatusOr<Backend> MakeBackend(const Cpu& cpu, bool with_assembly) {
   ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
@@ -84,38 +85,6 @@ StatusOr<Backend> MakeBackend(const Cpu& cpu, bool with_assembly) {
                  .identity = Cat("LLVM ", llvm->version, " ", processor,
                                  with_assembly ? " with assembly" : ""),
                  .compile = compile};
-}
-
-StatusOr<std::shared_ptr<const LinkedPlan>> Link(Plan plan) {
-  static const std::map<std::string, HostKernel> kHandWritten = {{"order_boxes", OrderBoxes},
-                                                                 {"pack_filter", PackFilter},
-                                                                 {"roi_align", RoiAlignOnHost},
-                                                                 {"weigh_boxes", WeighBoxes}};
-  auto linked = std::make_shared<LinkedPlan>(LinkedPlan{std::move(plan)});
-  std::vector<Llvm::Object> objects;
-  std::map<int, size_t> object_of;  // By module.
-  std::vector<const Launch*> generated;
-  for (const Step& step : linked->plan.steps) {
-    for (const Variant& variant : step.variants) {
-      for (const Launch& launch : variant.launches) {
-        const Module& module = linked->plan.modules[launch.module];
-        if (module.source.empty()) {
-          linked->kernels[&launch] = kHandWritten.at(launch.entry);
-          continue;
-        }
-        if (object_of.emplace(launch.module, objects.size()).second)
-          objects.push_back({module.binary, launch.entry});
-        generated.push_back(&launch);
-      }
-    }
-  }
-  ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
-  if (const std::string fault = llvm->link(objects, linked->code); !fault.empty())
-    return Unavailable("cannot link the kernels: ", fault);
-  for (const Launch* launch : generated)
-    linked->kernels[launch] =
-        reinterpret_cast<HostKernel>(objects[object_of[launch->module]].address);
-  return linked;
 }
 
 }  // namespace detfuse::cpu

@@ -5,6 +5,7 @@
 #include "codegen/backend.h"
 #include "codegen/cpu/function.h"
 #include "passes/analysis/options.h"
+#include "runtime/cpu/kernel.h"
 
 namespace detfuse::cpu {
 

@@ -58,9 +58,9 @@ bool NeedsPixel(const Stage& stage) {
          std::ranges::any_of(stage.nodes, [](const Node* node) { return node->is(op::kExtents); });
 }
 
-TensorMap PixelMap(const Schedule& schedule, const WarpgroupTiling& tiling) {
+TmaDescriptor PixelMap(const Schedule& schedule, const WarpgroupTiling& tiling) {
   const Region whole = schedule.map().view.region();
-  TensorMap map{{whole.dtype, whole.base, whole.offset}, {tiling.row_channels(), tiling.m()}};
+  TmaDescriptor map{{whole.dtype, whole.base, whole.offset}, {tiling.row_channels(), tiling.m()}};
   for (const int axis : {1, 3, 2, 0}) {
     map.tensor.shape.push_back(whole.shape[axis]);
     map.tensor.strides.push_back(axis == 1 ? 1 : whole.strides[axis]);
@@ -76,7 +76,7 @@ TensorMap PixelMap(const Schedule& schedule, const WarpgroupTiling& tiling) {
 
 // The axes are the channel, e, s, a and the tap of filter 8 s + 2 a + e, which gives the order of
 // `RunEpilogue`. If the filters keep their order, e alone counts through a set.
-TensorMap FilterMap(const View& view, int channels, int filters, bool keep_order) {
+TmaDescriptor FilterMap(const View& view, int channels, int filters, bool keep_order) {
   const Shape &shape = view.shape, &strides = view.map.strides;
   const int in_pair = keep_order ? kFiltersInSet : 2, pairs = kFiltersInSet / in_pair;
   return {{view.dtype,

@@ -65,7 +65,7 @@ class KernelSource : public Arguments {
   /// spill to fit one more.
   void ExpectResident(int blocks) { resident_ = blocks; }
   /// Adds to the kernel's parameter `maps`.
-  void AddMap(TensorMap map) { maps_.push_back(std::move(map)); }
+  void AddMap(TmaDescriptor map) { maps_.push_back(std::move(map)); }
 
   /// `header` is the one in `device/` that the body needs, and `role` is as in `Kernel`.
   Kernel Finish(std::string_view header, const Dim& blocks, int threads, int shared_bytes = 0,
@@ -78,7 +78,7 @@ class KernelSource : public Arguments {
   int run_, resident_ = 0;
   std::string constants_, functions_, body_;
   std::string store_sums_;  // In place of the epilogue.
-  std::vector<TensorMap> maps_;
+  std::vector<TmaDescriptor> maps_;
 };
 
 }  // namespace detfuse

@@ -1,8 +1,43 @@
 #include "runtime/cpu/execution.h"
 
+#include <map>
+
+#include "runtime/cpu/box_table.h"
+#include "runtime/cpu/filter.h"
 #include "runtime/overlap.h"
 
 namespace detfuse {
+
+StatusOr<std::shared_ptr<const LinkedPlan>> Link(Plan plan, Linker linker) {
+  static const std::map<std::string, HostKernel> kHandWritten = {{"order_boxes", cpu::OrderBoxes},
+                                                                 {"pack_filter", cpu::PackFilter},
+                                                                 {"roi_align", RoiAlignOnHost},
+                                                                 {"weigh_boxes", cpu::WeighBoxes}};
+  auto linked = std::make_shared<LinkedPlan>(LinkedPlan{std::move(plan)});
+  std::vector<ObjectFile> objects;
+  std::map<int, size_t> object_of;  // By module.
+  std::vector<const Launch*> generated;
+  for (const Step& step : linked->plan.steps) {
+    for (const Variant& variant : step.variants) {
+      for (const Launch& launch : variant.launches) {
+        const Module& module = linked->plan.modules[launch.module];
+        if (module.source.empty()) {
+          linked->kernels[&launch] = kHandWritten.at(launch.entry);
+          continue;
+        }
+        if (object_of.emplace(launch.module, objects.size()).second)
+          objects.push_back({module.binary, launch.entry});
+        generated.push_back(&launch);
+      }
+    }
+  }
+  if (const std::string fault = linker(objects, linked->code); !fault.empty())
+    return Unavailable("cannot link the kernels: ", fault);
+  for (const Launch* launch : generated)
+    linked->kernels[launch] =
+        reinterpret_cast<HostKernel>(objects[object_of[launch->module]].address);
+  return linked;
+}
 
 // What one run holds.
 struct CpuExecution::Memory {

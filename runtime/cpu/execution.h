@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/bind.h"
+#include "runtime/cpu/linker.h"
 #include "runtime/cpu/thread_pool.h"
 #include "runtime/workspace_pool.h"
 
@@ -14,6 +15,9 @@ struct LinkedPlan {
   std::shared_ptr<void> code;  // Keeps them alive.
   std::unique_ptr<WorkspacePool> workspaces = std::make_unique<WorkspacePool>();
 };
+
+/// The plan's modules must have been built.
+StatusOr<std::shared_ptr<const LinkedPlan>> Link(Plan plan, Linker linker);
 
 /// Owns what changes from run to run: the threads and the count of invalid boxes. Each run
 /// borrows its memory from the host's pool. Use it from one thread at a time.

@@ -1,7 +1,7 @@
 // Filters, in the order in which the packed conv reads them.
 #pragma once
 
-#include "runtime/cpu/roi_align.h"
+#include "runtime/cpu/kernel.h"
 
 namespace detfuse::cpu {
 

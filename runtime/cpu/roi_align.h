@@ -1,26 +1,9 @@
 // The CPU's hand-written RoIAlign: any strides, types and channel count, and every mode.
 #pragma once
 
-#include "runtime/plan.h"
+#include "runtime/cpu/kernel.h"
 
 namespace detfuse {
-
-/// A tensor among a host kernel's arguments.
-template <int kRank>
-struct HostOperand {
-  int64_t address, dtype, stride[kRank];
-
-  /// Calls `visit` with a pointer to its first element.
-  decltype(auto) Visit(const auto& visit) const {
-    return VisitDType(static_cast<DType>(dtype), [&]<class T>(T) -> decltype(auto) {
-      return visit(reinterpret_cast<T*>(address));
-    });
-  }
-  template <class Wide>
-  Wide Load(int64_t offset) const {
-    return Visit([&](const auto* data) { return CastElement<Wide>(data[offset]); });
-  }
-};
 
 struct HostBoxes {
   HostOperand<2> boxes;

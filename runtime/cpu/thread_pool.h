@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/plan.h"
+#include "runtime/cpu/kernel.h"
 
 namespace detfuse {
 

@@ -5,11 +5,11 @@
 namespace detfuse {
 namespace {
 
-StatusOr<cu::TensorMap> Encode(const Driver& driver, const TensorMap& map,
+StatusOr<cu::TensorMap> Encode(const Driver& driver, const TmaDescriptor& descriptor,
                                const Bindings& bindings) {
   constexpr int kUint16 = 1, kPromoteTo128Bytes = 2, kElementBytes = 2;
-  const Ints extents = Evaluate(map.tensor.shape, bindings);
-  Ints strides = Evaluate(map.tensor.strides, bindings);
+  const Ints extents = Evaluate(descriptor.tensor.shape, bindings);
+  Ints strides = Evaluate(descriptor.tensor.strides, bindings);
   int64_t reach = 0;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     // A plan gives an axis of extent 1 the stride 0, which the driver does not document.
@@ -20,22 +20,22 @@ StatusOr<cu::TensorMap> Encode(const Driver& driver, const TensorMap& map,
   const auto narrow = [](const Ints& values) {
     return std::vector<int>(values.begin(), values.end());
   };
-  const cu::Address address = map.tensor.address().Evaluate(bindings);
-  const int swizzle = std::countr_zero<uint64_t>(map.box[0] * kElementBytes / 16);
+  const cu::Address address = descriptor.tensor.address().Evaluate(bindings);
+  const int swizzle = std::countr_zero<uint64_t>(descriptor.box[0] * kElementBytes / 16);
   std::vector<int> steps(extents.size(), 1);
-  std::ranges::copy(map.steps, steps.begin() + 1);
+  std::ranges::copy(descriptor.steps, steps.begin() + 1);
   cu::TensorMap encoded{};
   const cu::Result result =
-      map.steps.empty()
-          ? driver.cuTensorMapEncodeTiled(&encoded, kUint16, extents.size(), address,
-                                          extents.data(), &strides[1], narrow(map.box).data(),
-                                          steps.data(), 0, swizzle, kPromoteTo128Bytes, 0)
+      descriptor.steps.empty()
+          ? driver.cuTensorMapEncodeTiled(
+                &encoded, kUint16, extents.size(), address, extents.data(), &strides[1],
+                narrow(descriptor.box).data(), steps.data(), 0, swizzle, kPromoteTo128Bytes, 0)
           : driver.cuTensorMapEncodeIm2col(
                 &encoded, kUint16, extents.size(), address, extents.data(), &strides[1],
-                narrow(Evaluate(map.lower, bindings)).data(),
-                narrow(Evaluate(map.upper, bindings)).data(), map.box[0], map.box[1], steps.data(),
-                0, swizzle, kPromoteTo128Bytes, 0);
-  RETURN_IF_ERROR(driver.Check(result, "encoding a tensor map"));
+                narrow(Evaluate(descriptor.lower, bindings)).data(),
+                narrow(Evaluate(descriptor.upper, bindings)).data(), descriptor.box[0],
+                descriptor.box[1], steps.data(), 0, swizzle, kPromoteTo128Bytes, 0);
+  RETURN_IF_ERROR(driver.Check(result, "encoding a TMA descriptor"));
   return encoded;
 }
 
@@ -56,9 +56,9 @@ Status AppendCalls(const LoadedPlan& loaded, const Step& step, const Variant& va
     call.threads = launch.threads;
     call.shared_bytes = launch.shared_bytes;
     call.arguments = Evaluate(launch.arguments, bindings);
-    for (const TensorMap& map : launch.maps) {
-      ASSIGN_OR_RETURN(call.maps.emplace_back(),
-                       Annotate(Encode(loaded.gpu().driver(), map, bindings), step.name));
+    for (const TmaDescriptor& descriptor : launch.descriptors) {
+      ASSIGN_OR_RETURN(call.descriptors.emplace_back(),
+                       Annotate(Encode(loaded.gpu().driver(), descriptor, bindings), step.name));
     }
     call.after = std::exchange(frontier, {static_cast<int>(calls.size()) - 1});
     call.step = step.name;
@@ -73,7 +73,7 @@ NodeParameters::NodeParameters(const KernelCall& call)
                            call.shared_bytes,
                            pointers_},
       pointers_{const_cast<int64_t*>(call.arguments.data()),
-                const_cast<cu::TensorMap*>(call.maps.data())} {}
+                const_cast<cu::TensorMap*>(call.descriptors.data())} {}
 
 Status StartCalls(const Driver& driver, const std::vector<KernelCall>& calls, cu::Stream stream) {
   for (const KernelCall& call : calls) {

@@ -9,7 +9,7 @@ struct KernelCall {
   cu::Function function = nullptr;
   unsigned blocks = 0, threads = 0, shared_bytes = 0;
   Ints arguments;
-  std::vector<cu::TensorMap> maps;
+  std::vector<cu::TensorMap> descriptors;
   std::vector<int> after;  // The earlier calls that must finish first.
   std::string_view step;   // For messages.
 

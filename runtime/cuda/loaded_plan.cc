@@ -39,7 +39,7 @@ Status LoadedPlan::LoadModule(const Module& module) {
   if (result == 0) modules_.push_back(handle);
   if (result == 0) return {};
   const std::string nvrtc = CudaVersionText(plan_.compiler_version);
-  Status status = driver.Check(result, Cat("loading ", module.name, " (built for ", TargetOf(plan_),
+  Status status = driver.Check(result, Cat("loading ", module.name, " (built for ", ArchName(plan_),
                                            " by NVRTC ", nvrtc, ") on ", gpu_->Describe()));
   if (result != cu::kUnsupportedPtxVersion) return status;
   return Unavailable(status.message(),

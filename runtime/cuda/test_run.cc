@@ -88,7 +88,8 @@ Status Trial::Allocate() {
                          {1}});
     }
     for (const Launch& launch : variant.launches) {
-      for (const TensorMap& map : launch.maps) regions.push_back(map.tensor);
+      for (const TmaDescriptor& descriptor : launch.descriptors)
+        regions.push_back(descriptor.tensor);
     }
   }
   std::map<std::string, Tensor::Span> spans;

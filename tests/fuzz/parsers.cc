@@ -57,7 +57,7 @@ void ReadArtifact(std::string_view bytes) {
                            XXH3_64bits(bytes.data() + kHeader, bytes.size() - kHeader)};
   std::memcpy(&sealed[kHeader - sizeof(seal)], seal, sizeof(seal));
   for (const Plan& plan : DecodeArtifact(sealed).value_or(std::vector<Plan>())) {
-    Explain(plan, TargetOf(plan));
+    Explain(plan, ArchName(plan));
     const auto imagine = [](DType dtype, const Ints& shape) {
       return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), Layout::kRowMajor), {}),
                     reinterpret_cast<std::byte*>(kBufferAlignment)};

@@ -122,8 +122,8 @@ CompileOptions Forcing(std::string_view text, CompileOptions options, const std:
   const bool chain = name.starts_with("chain");
   for (const Step& step : Must(Compile(ParseGraph(text), all)).plan.steps) {
     const bool pair = step.shape.find('|') != std::string::npos;
-    options.winners[step.shape] = {pair == chain ? name : step.variants[0].candidate,
-                                   pair && !chain ? 9.0 : 1.0};
+    options.tuned[step.shape] = {pair == chain ? name : step.variants[0].candidate,
+                                 pair && !chain ? 9.0 : 1.0};
   }
   return options;
 }
@@ -145,7 +145,7 @@ Subject::Subject(Graph graph, const CompileOptions& options)
     : graph_(std::move(graph)), tolerance_(Tolerance(graph_, options.precision)) {
   if (options.cpu) {
     compiled_ = Must(Compile(graph_, options));
-    linked_ = Must(cpu::Link(compiled_.plan));
+    linked_ = Must(Link(compiled_.plan, Must(cpu::FindLlvm())));
     cpu_execution_ = std::make_unique<CpuExecution>(linked_, CpuExecution::Options{1, true});
     return;
   }

@@ -7,6 +7,7 @@
 
 #include "codegen/cpu/backend.h"
 #include "compiler/compile.h"
+#include "runtime/cpu/execution.h"
 #include "runtime/cuda/execution.h"
 #include "tools/debug/scratch.h"
 
@@ -59,7 +60,7 @@ Tensor OffByOneElement(const Tensor& tensor);
 /// The same elements, with `axis` stepping `factor` times as far, which may be backwards.
 Tensor Spread(const Tensor& tensor, int axis, int factor);
 
-/// `options`, with winners that give the graph's convs the candidate of this name.
+/// `options`, with tuned choices that give the graph's convs the candidate of this name.
 CompileOptions Forcing(std::string_view text, CompileOptions options, const std::string& name);
 
 /// No spill in a conv, and no word from the compiler.

@@ -88,7 +88,7 @@ TEST_P(AtTheEdge, TheLastItemsComputeTheLastPixel) {
   const HostMemory in = addresses(), out = addresses();
   const Tensor x = Whole(in.get()), y = Whole(out.get());
   CopyElements(x_, LastPixel(x));
-  const auto linked = Must(cpu::Link(Must(Compile(graph_, OnCpu())).plan));
+  const auto linked = Must(Link(Must(Compile(graph_, OnCpu())).plan, Must(cpu::FindLlvm())));
   BoundPlan bound = Must(Bind(linked->plan, {x}, {y}));
   ASSERT_EQ(linked->plan.steps.size(), 1);
   bound.bindings[symbols::kConstants] = reinterpret_cast<int64_t>(linked->plan.constants.get());

@@ -112,16 +112,16 @@ TEST_F(Watched, TheFastestCandidatesAreKeptAndUsed) {
   const std::vector<Tensor> inputs = RandomInputs(loaded->plan().inputs, {});
   const TemporaryFolder folder;
   const Path path = folder.path() / "tuning.json";
-  Must(SaveWinners(path, {0, "Another GPU", 90}, {{"shape", {"row-1", 2}}}));
+  Must(SaveTuning(path, {0, "Another GPU", 90}, {{"shape", {"row-1", 2}}}));
   const auto tune = [&](float factor) {
     milliseconds = 1;
     change = factor;
     const TuneReport report =
         Must(Tune(*loaded, inputs, Must(AllocateOutputs(loaded->plan(), inputs))));
-    Must(SaveWinners(path, loaded->gpu().info(), report.winners));
-    CompileOptions tuned = At(Precision::kFp16, 90);
-    tuned.winners = Must(Tuning::Read(path)).For("Scripted GPU", 90);
-    return Join(Must(Compile(graph, tuned)).plan.steps, " ",
+    Must(SaveTuning(path, loaded->gpu().info(), report.tuned));
+    CompileOptions later = At(Precision::kFp16, 90);
+    later.tuned = Must(Tuning::Read(path)).For("Scripted GPU", 90);
+    return Join(Must(Compile(graph, later)).plan.steps, " ",
                 [](const Step& step) { return step.variants[0].candidate; });
   };
   const auto last = [&](int step) {
@@ -134,10 +134,10 @@ TEST_F(Watched, TheFastestCandidatesAreKeptAndUsed) {
   EXPECT_EQ(tune(0.999), last(1));
   EXPECT_EQ(Must(Tuning::Read(path)).For("Another GPU", 90).size(), 1);
 
-  Winners winners = Must(Tuning::Read(path)).For("Scripted GPU", 90);
-  winners[steps[1].shape].microseconds = 1e6;
+  TunedChoices tuned = Must(Tuning::Read(path)).For("Scripted GPU", 90);
+  tuned[steps[1].shape].microseconds = 1e6;
   options = At(Precision::kFp16, 90);
-  options.winners = winners;
+  options.tuned = tuned;
   Subject apart(kHead, options);
   if (apart.plan().arch != 90) return;
   apart.Check(apart.Inputs());
@@ -149,18 +149,18 @@ TEST_F(Watched, AWrongCandidateCannotWinAndTheSimulatorTimesNothing) {
   options.all_candidates = true;
   Plan plan = Must(Compile(ParseGraph(kHead), options)).plan;
   Variant& wrong = plan.steps[0].variants[0];
-  wrong.launches[0].maps[0].tensor.shape[0] = 56;  // It misses eight channels.
+  wrong.launches[0].descriptors[0].tensor.shape[0] = 56;  // It misses eight channels.
   const std::vector<Tensor> x = RandomInputs(plan.inputs, {}), y = Must(AllocateOutputs(plan, x));
   const TuneReport simulated = Must(Tune(*Must(LoadedPlan::Load(SimulatedGpu(90), plan)), x, y));
   EXPECT_THAT(simulated.failures, ElementsAre(HasSubstr(wrong.candidate + ": its result is off")));
-  EXPECT_TRUE(simulated.winners.empty());
+  EXPECT_TRUE(simulated.tuned.empty());
 
   driver_.cuEventElapsedTime = [](float* time, cu::Event, cu::Event) { return *time = 1, 0; };
   GpuInfo info = Must(FindGpu(driver_, 90));
   info.name = "Scripted GPU";
   const TuneReport timed =
       Must(Tune(*Must(LoadedPlan::Load(Must(Gpu::Open(driver_, info)), plan)), x, y));
-  EXPECT_EQ(timed.winners.at(plan.steps[0].shape).kernel, plan.steps[0].variants[1].candidate);
+  EXPECT_EQ(timed.tuned.at(plan.steps[0].shape).kernel, plan.steps[0].variants[1].candidate);
 }
 
 }  // namespace

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <functional>
-#include <memory>
-#include <string>
-#include <string_view>
-#include <vector>
+
+#include "runtime/cpu/linker.h"
 
 namespace detfuse::cpu {
 
@@ -16,13 +14,7 @@ struct Llvm {
   /// `cancelled`, it skips every pass that it can, and its results are of no use.
   std::string (*compile)(std::string_view source, const std::string& processor, std::string& object,
                          std::string* assembly, const std::function<bool()>& cancelled);
-
-  struct Object {
-    std::string_view bytes, entry;
-    void* address = nullptr;  // Filled in.
-  };
-  /// Links objects into this process, where they stay while `code` lives.
-  std::string (*link)(std::vector<Object>& objects, std::shared_ptr<void>& code);
+  Linker link;
 };
 
 }  // namespace detfuse::cpu

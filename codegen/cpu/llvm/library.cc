@@ -91,14 +91,14 @@ std::string Compile(std::string_view source, const std::string& processor, std::
   return "";
 }
 
-std::string Link(std::vector<Llvm::Object>& objects, std::shared_ptr<void>& code) {
+std::string Link(std::vector<ObjectFile>& objects, std::shared_ptr<void>& code) {
   auto made = llvm::orc::LLJITBuilder()
                   .setJITTargetMachineBuilder(Target(""))
                   .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
                   .create();
   if (!made) return toString(made.takeError());
   const std::shared_ptr<llvm::orc::LLJIT> jit = std::move(*made);
-  for (Llvm::Object& object : objects) {
+  for (ObjectFile& object : objects) {
     auto library =
         jit->createJITDylib(std::to_string(&object - objects.data()));  // Entries share names.
     if (!library) return toString(library.takeError());
