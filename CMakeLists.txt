@@ -97,7 +97,8 @@ function(detfuse_public target name alias)
 endfunction()
 
 set(c_runtime api/c/boundary.cc api/c/execution.cc api/c/plan.cc)
-add_library(detfuse_shared SHARED ${c_runtime} api/c/division.cc api/c/graph.cc)
+file(GLOB c_sources CONFIGURE_DEPENDS api/c/*.cc)
+add_library(detfuse_shared SHARED ${c_sources})
 target_link_libraries(detfuse_shared PRIVATE detfuse_compiler)
 detfuse_public(detfuse_shared detfuse detfuse)
 

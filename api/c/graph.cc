@@ -216,7 +216,7 @@ detfuse_status* detfuse_graph_add_op(detfuse_graph* graph, const char* op,
                                                  : graph->source);
         ASSIGN_OR_RETURN(Node * node, builder.Add(def->second, nodes, parsed, type));
         // Poolers are recognised in their simplest form, which the importer also gives them.
-        ASSIGN_OR_RETURN(Node * folded, node->is(OpKind::kView) && !type
+        ASSIGN_OR_RETURN(Node * folded, graph->folds_views && node->is(OpKind::kView) && !type
                                             ? FoldView(builder, *node)
                                             : StatusOr<Node*>(nullptr));
         return graph->Name(folded ? folded : node, value);

@@ -22,6 +22,7 @@ struct detfuse_graph {
 
   detfuse::Graph graph;
   bool no_pyramids = false;
+  bool folds_views = true;  // As they are added.
   std::vector<detfuse::Node*> values;
   std::string source, last_type;
   detfuse::Sources sources = detfuse::Sources::InMemory();
