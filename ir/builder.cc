@@ -22,6 +22,13 @@ Node* Builder::Constant(Tensor value, std::string name) {
   return &*graph_.nodes.insert(position_, std::move(node));
 }
 
+StatusOr<Node*> Builder::Opaque(std::vector<Node*> operands, Type type) {
+  Node node{&OpaqueOp(), std::move(operands), {}, std::move(type), "", source_};
+  Requirements requirements;
+  RETURN_IF_ERROR(InferShape(node, requirements).status());
+  return &*graph_.nodes.insert(position_, std::move(node));
+}
+
 StatusOr<Node*> Builder::Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes,
                              std::optional<DType> dtype) {
   for (const AttributeDef& def : op.attributes) attributes.try_emplace(def.name, def.value);

@@ -18,6 +18,8 @@ class Builder {
 
   StatusOr<Node*> Input(std::string name, Type type);
   Node* Constant(Tensor value, std::string name = "");
+  /// One result of something that only the host can compute.
+  StatusOr<Node*> Opaque(std::vector<Node*> operands, Type type);
   /// Attributes left out take their defaults. The result is row-major and, unless `dtype` or the
   /// op says otherwise, of its data operand's type.
   StatusOr<Node*> Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes = {},

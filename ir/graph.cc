@@ -12,6 +12,16 @@ const OpDef& ConstantOp() {
   return op;
 }
 
+const OpDef& OpaqueOp() {
+  static const OpDef op{
+      .name = "opaque",
+      .kind = OpKind::kOpaque,
+      .max_operands = kAnyCount,
+      .shape = [](const Node& node, Requirements&) -> StatusOr<Shape> { return node.type.shape; },
+      .takes = Takes::kAny};
+  return op;
+}
+
 const std::string& NearestLabel(const Node& node) {
   const Node* at = &node;
   while (LabelOf(*at).empty() && !at->operands.empty()) at = &at->data();
@@ -23,13 +33,17 @@ std::string ToString(const Node& node) {
   return label.empty() ? node.op->name : Cat(node.op->name, " ", Quoted(label));
 }
 
+std::set<std::string> SymbolsOf(const Shape& shape) {
+  std::set<std::string> names;
+  for (const Dim& extent : shape) extent.CollectSymbols(names);
+  return names;
+}
+
 std::set<std::string> AttributeSymbols(const Node& node) {
   std::set<std::string> names;
   for (const auto& [name, value] : node.attributes) {
     if (const auto* dim = std::get_if<Dim>(&value)) dim->CollectSymbols(names);
-    if (const auto* shape = std::get_if<Shape>(&value)) {
-      for (const Dim& dim : *shape) dim.CollectSymbols(names);
-    }
+    if (const auto* shape = std::get_if<Shape>(&value)) names.merge(SymbolsOf(*shape));
   }
   return names;
 }

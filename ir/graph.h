@@ -109,7 +109,8 @@ const std::string& NearestLabel(const Node& node);
 /// `conv "stem"`, for messages.
 std::string ToString(const Node& node);
 
-/// The symbols in a node's attributes.
+/// The symbols in a shape, and in a node's attributes.
+std::set<std::string> SymbolsOf(const Shape& shape);
 std::set<std::string> AttributeSymbols(const Node& node);
 
 using Nodes = std::vector<const Node*>;
@@ -170,8 +171,9 @@ inline int CountOps(const Graph& graph) {
   return graph.nodes.size() - std::ranges::count_if(graph.nodes, &Node::leaf);
 }
 
-/// The two ops that the IR itself defines.
+/// The three ops that the IR itself defines. Their types are stated, and not inferred.
 const OpDef& InputOp();
 const OpDef& ConstantOp();
+const OpDef& OpaqueOp();
 
 }  // namespace detfuse

@@ -114,6 +114,7 @@ enum class OpKind {
   kAnchor,     // Needs a kernel of its own, which a pointwise epilogue may share.
   kSampler,    // Reads a few elements of its operand from memory for each result, in any kernel.
   kComposite,  // Has no kernel: a pass writes it in simpler ops.
+  kOpaque,     // Only the host can compute it. Its extents may be new symbols.
 };
 
 /// The types that a pointwise op takes. It computes in fp32 if any operand is a float.

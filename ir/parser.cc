@@ -263,8 +263,9 @@ class Parser {
   StatusOr<Node*> Operation() {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const std::string name, lexer_.Identifier());
-    const auto op = ops_.find(name);
-    if (op == ops_.end()) return lexer_.At(mark, Invalid("there is no op ", name));
+    const bool opaque = name == OpaqueOp().name;
+    if (!opaque && !ops_.contains(name)) return lexer_.At(mark, Invalid("there is no op ", name));
+    const OpDef& op = opaque ? OpaqueOp() : ops_.at(name);
     std::vector<Node*> operands;
     RETURN_IF_ERROR(lexer_.Expect("("));
     RETURN_IF_ERROR(lexer_.List(")", [&]() -> Status {
@@ -273,10 +274,10 @@ class Parser {
     }));
     Attributes attributes;
     if (lexer_.Accept("{")) {
-      RETURN_IF_ERROR(
-          lexer_.List("}", [&] { return NamedAttribute(lexer_, op->second, attributes); }));
+      RETURN_IF_ERROR(lexer_.List("}", [&] { return NamedAttribute(lexer_, op, attributes); }));
     }
-    const StatusOr<Node*> node = builder_.Add(op->second, operands, attributes);
+    if (opaque && !lexer_.Peek(':')) return lexer_.Expected("its type");
+    const StatusOr<Node*> node = builder_.Add(op, operands, attributes);
     RETURN_IF_ERROR(lexer_.At(mark, node.status()));
     return WithStatedType(*node);
   }

@@ -115,6 +115,14 @@ Status CheckNodeCount(size_t count) {
   return Invalid("the model is past the limit of ", kMaxNodes, " nodes");
 }
 
+Status CheckNoOpaque(const Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    if (node.is(OpKind::kOpaque))
+      return Invalid(node, ": only the host can compute it; cut the graph before or after it");
+  }
+  return {};
+}
+
 StatusOr<Shape> InferShape(const Node& node, Requirements& requirements) {
   StatusOr<Shape> shape = CheckNode(node, requirements);
   return shape.ok() ? shape : Annotate(shape.status(), ToString(node));
@@ -136,9 +144,12 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
       if (!defined.contains(operand)) return Invalid(node, ": an operand is not defined before it");
     }
     defined.insert(&node);
-    for (const Dim& extent : past_inputs ? Shape() : node.type.shape)
-      extent.CollectSymbols(symbols);
-    for (const std::string& symbol : AttributeSymbols(node)) {
+    std::set<std::string> used = AttributeSymbols(node);
+    if (node.is(OpKind::kInput) || node.is(OpKind::kOpaque)) {
+      for (const Dim& extent : node.type.shape)
+        extent.CollectSymbols(extent.symbol() ? symbols : used);
+    }
+    for (const std::string& symbol : used) {
       if (!symbols.contains(symbol)) return Invalid(node, ": no input has the extent ", symbol);
     }
     Requirements requirements;

@@ -2,7 +2,8 @@
 //  - Inputs come first, and every operand is defined before its use.
 //  - Inputs have distinct names, and so have outputs, of which there is at least one.
 //  - A node's operands and attributes satisfy its op, and its shape is the one the op infers.
-//  - Every symbol is an extent of an input, and no shape is past the size limits.
+//  - Every symbol is an extent of an input or of an earlier opaque node, and no shape is past the
+//    size limits.
 //  - A group is a consecutive run of pointwise ops, samplers and at most one anchor. Its lanes are
 //    powers of two up to 8.
 #pragma once
@@ -20,6 +21,9 @@ StatusOr<Shape> InferShape(const Node& node, Requirements& requirements);
 /// Checks every invariant, and returns the conditions that only a call can check. A failure sets
 /// `culprit` to the node at fault, or to null if the outputs are.
 StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit = nullptr);
+
+/// For whatever computes a graph.
+Status CheckNoOpaque(const Graph& graph);
 
 /// For a model as it is read. Passes may add more.
 Status CheckNodeCount(size_t count);

@@ -31,6 +31,7 @@ StatusOr<Tensor> EvaluateNode(Evaluation& e, bool excess_precision = false) {
 
 StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads,
                             const Watcher& watcher) {
+  RETURN_IF_ERROR(CheckNoOpaque(graph));
   ASSIGN_OR_RETURN(const std::vector<Condition> requirements, Verify(graph));
   ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(graph.InputPorts(), inputs));
   for (const Condition& requirement : requirements) {

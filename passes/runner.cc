@@ -55,6 +55,7 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
 
 StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,
                                const PassOptions& options, const PassObserver& observe) {
+  RETURN_IF_ERROR(CheckNoOpaque(graph));
   RETURN_IF_ERROR(Verify(graph).status());
   PassReport context{{options}};
   ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, options));
