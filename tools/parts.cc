@@ -4,7 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
-#include "frontend/onnx/parts.h"
+#include "frontend/onnx/partition.h"
 #include "tools/json.h"
 
 namespace detfuse {

@@ -5,8 +5,8 @@
 #include "api/c/graph.h"
 #include "api/c/plan.h"
 #include "api/include/detfuse/provider.h"
-#include "frontend/onnx/parts.h"
-#include "frontend/stages.h"
+#include "frontend/onnx/partition.h"
+#include "passes/analysis/levels.h"
 
 using namespace detfuse;
 

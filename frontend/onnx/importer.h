@@ -4,7 +4,7 @@
 
 #include "frontend/onnx/cut.h"
 #include "frontend/onnx/node.h"
-#include "frontend/onnx/outlines.h"
+#include "frontend/onnx/opaque.h"
 
 namespace detfuse {
 

@@ -4,7 +4,7 @@
 #include "codegen/tuning.h"
 #include "frontend/npy.h"
 #include "frontend/onnx/import.h"
-#include "frontend/onnx/parts.h"
+#include "frontend/onnx/partition.h"
 #include "ir/text.h"
 #include "ops/ops.h"
 #include "runtime/artifact.h"

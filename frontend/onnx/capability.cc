@@ -1,4 +1,4 @@
-#include "frontend/onnx/survey.h"
+#include "frontend/onnx/capability.h"
 
 #include <fnmatch.h>
 

@@ -1,4 +1,4 @@
-#include "frontend/stages.h"
+#include "passes/analysis/levels.h"
 
 #include <algorithm>
 

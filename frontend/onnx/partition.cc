@@ -1,4 +1,4 @@
-#include "frontend/onnx/parts.h"
+#include "frontend/onnx/partition.h"
 
 #include <ranges>
 

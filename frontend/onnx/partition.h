@@ -1,7 +1,7 @@
 // Divides a whole ONNX model into parts that compile, and the rest.
 #pragma once
 
-#include "frontend/onnx/survey.h"
+#include "frontend/onnx/capability.h"
 
 namespace detfuse {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "frontend/onnx/importer.h"
-#include "frontend/stages.h"
+#include "passes/analysis/levels.h"
 
 namespace detfuse {
 

@@ -1,4 +1,4 @@
-#include "frontend/onnx/outlines.h"
+#include "frontend/onnx/opaque.h"
 
 #include "absl/strings/str_split.h"
 #include "frontend/onnx/node.h"
