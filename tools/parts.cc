@@ -25,7 +25,7 @@ std::string Flags(std::string_view flag, const std::vector<std::string>& names) 
               [&](const std::string& name) { return Cat(" ", flag, "=", ShellWord(name)); });
 }
 
-void PrintPart(const Part& part) {
+void PrintPart(const OnnxPart& part) {
   constexpr size_t kShown = 6;
   std::vector<std::pair<std::string, int>> counts(part.operators.begin(), part.operators.end());
   std::ranges::stable_sort(counts, std::greater(), &std::pair<std::string, int>::second);
@@ -50,7 +50,7 @@ void PrintParts(const Path& model, const LoadOptions& options, bool json) {
     return;
   }
   Json list = Json::array();
-  for (const Part& part : division->parts) {
+  for (const OnnxPart& part : division->parts) {
     list.push_back({{"nodes", part.nodes.size()},
                     {"operators", part.operators},
                     {"from", part.from},

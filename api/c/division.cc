@@ -25,7 +25,7 @@ Status DivideFor(Host host, const void* bytes, size_t size, const detfuse_divisi
   ASSIGN_OR_RETURN(made->division,
                    Divide({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder), {},
                           {Strings(options.exclude), options.greedy != 0, host}));
-  for (Part& part : made->division.parts) {
+  for (OnnxPart& part : made->division.parts) {
     detfuse_graph& graph = made->graphs.emplace_back();
     graph.graph = std::move(part.graph);
     made->parts.push_back({&graph, part.nodes.data(), part.nodes.size()});
@@ -93,9 +93,9 @@ detfuse_status* detfuse_assign_stages(detfuse_vertex* given, size_t count) {
         return Invalid("vertex ", place, ": an operand is no earlier vertex");
       vertices.push_back({static_cast<Role>(vertex.role), std::move(operands)});
     }
-    AssignStages(vertices);
+    AssignLevels(vertices);
     for (size_t i = 0; i < count; ++i) {
-      given[i].stage = vertices[i].stage;
+      given[i].stage = vertices[i].level;
       given[i].inside = vertices[i].inside;
     }
     return {};

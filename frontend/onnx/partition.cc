@@ -29,7 +29,7 @@ class Divider {
         replaceable_[tensor.name()] = *Product(ToShape(tensor.dims())).constant();
     }
     Connect();
-    AssignStages(vertices_);
+    AssignLevels(vertices_);
     Claim();
   }
 
@@ -38,7 +38,7 @@ class Divider {
   Division Run() {
     Division division;
     for (const auto& [stage, members] : Members()) {
-      if (StatusOr<Part> part = Import(members); part.ok()) {
+      if (StatusOr<OnnxPart> part = Import(members); part.ok()) {
         division.parts.push_back(*std::move(part));
       } else {
         division.left.push_back(Cat("the part that starts at ", Describe(*cut_.nodes[members[0]]),
@@ -46,7 +46,7 @@ class Divider {
         for (const size_t i : members) owners_[i] = kHost;
       }
     }
-    for (Part& part : division.parts) ChooseLayouts(part.graph);
+    for (OnnxPart& part : division.parts) ChooseLayouts(part.graph);
     AddReasons(division.left);
     return division;
   }
@@ -140,7 +140,7 @@ class Divider {
   }
 
   // On the CPU, ONNX Runtime keeps fp32 between the nodes of an fp16 model, which a border cannot.
-  Status CheckHalves(const Part& part) {
+  Status CheckHalves(const OnnxPart& part) {
     const auto widens = [&](size_t i) {
       const std::string& op = cut_.nodes[i]->op_type();
       return op != "Cast" && op != "Shape";
@@ -157,7 +157,7 @@ class Divider {
     return {};
   }
 
-  Status CheckSpeed(Part& part, const std::vector<size_t>& members) {
+  Status CheckSpeed(OnnxPart& part, const std::vector<size_t>& members) {
     PartBorder border{members.size(), wanted_};
     border.edges.insert(given_.begin(), given_.end());
     for (const size_t i : members) {
@@ -167,9 +167,9 @@ class Divider {
     return CheckPartSpeed(part.graph, border, part.guards);
   }
 
-  StatusOr<Part> Import(const std::vector<size_t>& members) {
+  StatusOr<OnnxPart> Import(const std::vector<size_t>& members) {
     RETURN_IF_ERROR(CheckWorth(members));
-    Part part{.from = FindInputs(members)};
+    OnnxPart part{.from = FindInputs(members)};
     const auto is_outside = [&](size_t reader) { return owners_[reader] != owners_[members[0]]; };
     for (const size_t i : members) {
       const onnx::NodeProto& node = *cut_.nodes[i];
@@ -234,7 +234,7 @@ class Divider {
   }
 
   // An extent that the part needs to be one number, such as a conv's channels, is made that number.
-  StatusOr<Graph> ImportPinned(const Cut& cut, const std::vector<size_t>& members, Part& part) {
+  StatusOr<Graph> ImportPinned(const Cut& cut, const std::vector<size_t>& members, OnnxPart& part) {
     for (Bindings pins;;) {
       Importer importer(file_, options_, survey_.Infer(cut.inputs), pins);
       const Status started = ImportNodes(importer, cut, members.back(), part.guards);

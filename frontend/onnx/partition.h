@@ -5,7 +5,7 @@
 
 namespace detfuse {
 
-struct Part {
+struct OnnxPart {
   std::vector<size_t> nodes;             // Their places in the file.
   std::map<std::string, int> operators;  // How many of each.
   std::vector<std::string> from, to;     // As in `LoadOptions`.
@@ -16,7 +16,7 @@ struct Part {
 };
 
 struct Division {
-  std::vector<Part> parts;        // In an order in which they can run.
+  std::vector<OnnxPart> parts;        // In an order in which they can run.
   std::vector<std::string> left;  // Why the other nodes are in none.
 };
 

@@ -4,14 +4,14 @@
 
 namespace detfuse {
 
-void AssignStages(std::vector<Vertex>& vertices) {
+void AssignLevels(std::vector<Vertex>& vertices) {
   for (Vertex& vertex : vertices) {
     const bool host = vertex.role == Role::kHost;
-    vertex.stage = 0;
+    vertex.level = 0;
     for (const size_t i : vertex.operands)
-      vertex.stage = std::max(vertex.stage, vertices[i].stage + int{host && vertices[i].inside});
+      vertex.level = std::max(vertex.level, vertices[i].level + int{host && vertices[i].inside});
     const bool follows = std::ranges::any_of(vertex.operands, [&](size_t i) {
-      return vertices[i].inside && vertices[i].stage == vertex.stage;
+      return vertices[i].inside && vertices[i].level == vertex.level;
     });
     vertex.inside = !host && (follows || vertex.role == Role::kHeavy);
   }

@@ -1,0 +1,104 @@
+#include "passes/extractor.h"
+
+#include "ir/verifier.h"
+#include "ops/view_builder.h"
+
+namespace detfuse {
+namespace {
+
+template <class Visitor>
+void ForEachExtent(Attributes& attributes, const Visitor& visit) {
+  for (auto& [name, value] : attributes) {
+    if (auto* extent = std::get_if<Dim>(&value)) visit(*extent);
+    if (auto* shape = std::get_if<Shape>(&value)) std::ranges::for_each(*shape, visit);
+  }
+}
+
+}  // namespace
+
+Extractor::Extractor(const Graph& whole, Substitution solved, Bindings pins)
+    : solved_(std::move(solved)), pins_(std::move(pins)) {
+  graph.name = whole.name;
+  graph.excess_precision = whole.excess_precision;
+}
+
+Shape Extractor::Declare(const std::string& input, const Shape& outer) {
+  Shape shape;
+  for (Dim extent : outer) {
+    extent = Solve(extent);
+    if (!extent.constant() && !declared_.contains(Cat(extent))) {
+      const std::string name =
+          FreshSymbol(extent.symbol().value_or(Cat(input, "_", shape.size())), symbols_);
+      declared_[Cat(extent)] = pins_.contains(name) ? pins_.at(name) : Dim::Symbol(name);
+      translator_.Learn(extent, declared_[Cat(extent)]);
+    }
+    shape.push_back(extent.constant() ? extent : declared_[Cat(extent)]);
+  }
+  return shape;
+}
+
+bool Extractor::IsSolvedLength(const Shape& shape, size_t axis) const {
+  const Dim extent = Solve(shape[axis]);
+  return (axis == 0 || shape.size() <= 2) && extent != shape[axis] && !extent.constant() &&
+         !extent.symbol();
+}
+
+bool Extractor::HasSolvedLength(const Node& value) const {
+  const Shape& shape = value.type.shape;
+  return !shape.empty() && (IsSolvedLength(shape, 0) || IsSolvedLength(shape, shape.size() - 1));
+}
+
+Status Extractor::AddInput(const Node& value, const std::string& name, Layout layout,
+                           const std::optional<Shape>& shape) {
+  const Shape& outer = value.type.shape;
+  std::map<size_t, Dim> lengths;
+  for (size_t axis = 0; axis < outer.size(); ++axis) {
+    if (const auto length = IsSolvedLength(outer, axis) ? Translate(outer[axis]) : std::nullopt)
+      translator_.Learn(Solve(outer[axis]), lengths[axis] = *length);
+  }
+  Type type{value.type.dtype, shape ? *shape : Declare(name, outer), layout};
+  ASSIGN_OR_RETURN(Node * input, builder.Input(name, type));
+  for (const auto& [axis, length] : lengths) type.shape[axis] = length;
+  if (type.shape != input->type.shape) {
+    ASSIGN_OR_RETURN(input, Reshape(builder, input, type.shape));
+  }
+  Learn(value, input);
+  return {};
+}
+
+void Extractor::Learn(const Node& value, Node* copy) {
+  copies[&value] = copy;
+  Shape outer = value.type.shape;
+  for (Dim& extent : outer) extent = Solve(extent);
+  translator_.Learn(outer, copy->type.shape);
+}
+
+StatusOr<Node*> Extractor::Copy(const Node& node) {
+  if (node.is(OpKind::kOpaque)) return InvalidArgumentError(node, ": only the host can compute it");
+  if (const Shape unknown = Unknown(node); !unknown.empty())
+    return InvalidArgumentError(node, ": the size ", unknown[0],
+                                " does not follow from the inputs that it is given");
+  Node copy = node;
+  copy.group = nullptr;
+  for (Node*& operand : copy.operands) operand = copies.at(operand);
+  ForEachExtent(copy.attributes, [&](Dim& extent) { extent = *Translate(extent); });
+  Requirements requirements;
+  ASSIGN_OR_RETURN(copy.type.shape, InferShape(copy, requirements));
+  Learn(node, &graph.nodes.emplace_back(std::move(copy)));
+  return copies[&node];
+}
+
+Shape Extractor::Unknown(const Node& node) const {
+  Shape unknown;
+  Attributes attributes = node.attributes;
+  ForEachExtent(attributes, [&](const Dim& extent) {
+    if (!Translate(extent)) unknown.push_back(Solve(extent));
+  });
+  return unknown;
+}
+
+std::optional<Dim> Extractor::Translate(const Dim& outer) const {
+  return translator_.Translate(Solve(outer));
+}
+
+}  // namespace detfuse
