@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/tuning.h"
-#include "runtime/cuda/loaded_plan.h"
+#include "runtime/cuda/executable.h"
 
 namespace detfuse {
 

@@ -5,7 +5,7 @@
 #include "base/stopwatch.h"
 #include "codegen/cpu/backend.h"
 #include "ops/interpreter.h"
-#include "runtime/cpu/execution.h"
+#include "runtime/cpu/executable.h"
 #include "runtime/cuda/execution.h"
 #include "tools/inputs.h"
 #include "tools/job.h"

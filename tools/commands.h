@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "compiler/target.h"
+#include "compiler/device.h"
 #include "frontend/onnx/import.h"
 #include "tools/placement.h"
 

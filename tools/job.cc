@@ -7,7 +7,7 @@
 #include "compiler/tune.h"
 #include "frontend/npy.h"
 #include "runtime/artifact.h"
-#include "runtime/cpu/execution.h"
+#include "runtime/cpu/executable.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/execution.h"
 #include "tools/candidate_log.h"

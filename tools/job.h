@@ -7,7 +7,7 @@
 #include "compiler/flags.h"
 #include "ops/interpreter.h"
 #include "runtime/bind.h"
-#include "runtime/cuda/loaded_plan.h"
+#include "runtime/cuda/executable.h"
 #include "tools/commands.h"
 
 namespace detfuse {

@@ -5,8 +5,8 @@
 
 #include "api/c/boundary.h"
 #include "base/sources.h"
-#include "runtime/cpu/execution.h"
-#include "runtime/cuda/loaded_plan.h"
+#include "runtime/cpu/executable.h"
+#include "runtime/cuda/executable.h"
 
 struct detfuse_plan {
   /// `cache` is the folder whose `checks` hold verdicts, or empty.

@@ -1,7 +1,7 @@
 // A launch with every expression evaluated.
 #pragma once
 
-#include "runtime/cuda/loaded_plan.h"
+#include "runtime/cuda/executable.h"
 
 namespace detfuse {
 

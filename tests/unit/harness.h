@@ -7,7 +7,7 @@
 
 #include "codegen/cpu/backend.h"
 #include "compiler/compile.h"
-#include "runtime/cpu/execution.h"
+#include "runtime/cpu/executable.h"
 #include "runtime/cuda/execution.h"
 #include "tools/debug/scratch.h"
 

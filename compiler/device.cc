@@ -1,4 +1,4 @@
-#include "compiler/target.h"
+#include "compiler/device.h"
 
 #include "absl/strings/numbers.h"
 #include "base/sources.h"

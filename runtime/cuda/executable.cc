@@ -1,4 +1,4 @@
-#include "runtime/cuda/loaded_plan.h"
+#include "runtime/cuda/executable.h"
 
 namespace detfuse {
 

@@ -1,4 +1,4 @@
-#include "runtime/cpu/execution.h"
+#include "runtime/cpu/executable.h"
 
 #include <map>
 
