@@ -2,8 +2,51 @@
 
 #include "absl/strings/numbers.h"
 #include "base/sources.h"
+#include "codegen/cpu/backend.h"
+#include "compiler/flags.h"
+#include "runtime/cpu/executable.h"
+#include "runtime/cuda/device.h"
 
 namespace detfuse {
+
+using enum DeviceKind;
+
+namespace {
+
+// The first GPU of the first of `archs` or, if there is none, of each architecture.
+StatusOr<std::vector<Device>> FindGpus(DeviceKind kind, const std::vector<Arch>& archs) {
+  ASSIGN_OR_RETURN(const Driver driver, kind == kSim ? OpenSimulator() : OpenCudaDriver());
+  if (!archs.empty()) {
+    ASSIGN_OR_RETURN(const GpuInfo gpu, FindGpu(driver, archs[0].number));
+    return std::vector<Device>{{kind, archs[0], driver, gpu}};
+  }
+  ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus(driver));
+  if (gpus.empty()) return UnavailableError("the driver lists no GPU");
+  std::vector<Device> devices;
+  for (const GpuInfo& gpu : gpus) {
+    if (std::ranges::count(devices, Arch{gpu.arch}, &Device::arch) == 0)
+      devices.push_back({kind, {gpu.arch}, driver, gpu});
+  }
+  return devices;
+}
+
+StatusOr<std::vector<Device>> FindDevices(const Request& request) {
+  DeviceKind kind = request.device;
+  if (kind == kAuto) {
+    const Status gpu = FindGpus(kCuda, {}).status();
+    kind = gpu.ok() ? kCuda : !request.from_command || cpu::FindLlvm().ok() ? kCpu : kRef;
+    const std::string why = Cat(", since no GPU was found (", gpu.message(), ")");
+    if (!gpu.ok())
+      request.remark(request.from_command ? Cat("using --device ", kind, why,
+                                                "; --device sim runs the CUDA kernels without one")
+                                          : "using the CPU" + why);
+  }
+  if (kind == kCuda || kind == kSim) return FindGpus(kind, request.archs);
+  if (kind == kCpu) RETURN_IF_ERROR(cpu::FindLlvm().status());
+  return std::vector<Device>{{kind}};
+}
+
+}  // namespace
 
 StatusOr<Arch> ParseArch(const std::string& word) {
   const std::string plain =
@@ -14,22 +57,89 @@ StatusOr<Arch> ParseArch(const std::string& word) {
   return Invalid(Quoted(word), " is not sm_60 or later");
 }
 
-Path TuningPath(const Path& named, const CompileOptions& options) {
-  if (!named.empty() || !CacheFolder(options.cache_dir).Trusted()) return named;
+Path Request::TuningPath() const {
+  if (!tuning.empty() || !CacheFolder(options.cache_dir).Trusted()) return tuning;
   return options.cache_dir / "tuning.json";
 }
 
-StatusOr<CompileOptions> Targeting(CompileOptions options, Arch arch, const GpuInfo* gpu,
-                                   const Path& tuning) {
-  options.arch = arch.number;
-  options.portable = arch.portable;
-  std::optional<Sources::Scope>
-      apart;  // The cache's own file says nothing of this model's privacy.
-  if (tuning.empty()) apart.emplace();
-  ASSIGN_OR_RETURN(const Tuning file, Tuning::Read(TuningPath(tuning, options)));
-  options.tuned_on = gpu && !gpu->simulated() ? gpu->name : "";
-  options.tuned = file.For(options.tuned_on, arch.number);
+StatusOr<Device> ChooseDevice(const Request& request) {
+  ASSIGN_OR_RETURN(const std::vector<Device> devices, FindDevices(request));
+  return devices[0];
+}
+
+StatusOr<std::vector<Device>> DevicesToCompileFor(const Request& request) {
+  if (request.archs.empty() || request.device == kCpu) return FindDevices(request);
+  std::vector<Device> devices;
+  devices.reserve(request.archs.size());
+  for (const Arch arch : request.archs) devices.push_back({kCuda, arch});
+  return devices;
+}
+
+StatusOr<CompileOptions> OptionsFor(const Request& request, const Device& device) {
+  CompileOptions options = request.options;
+  if (device.kind == kRef) return options;
+  if (device.kind == kCpu) {
+    options.cpu = cpu::HostCpu(request.isa);
+    if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
+      request.remark(Cat("the CPU computes in fp32, whatever ",
+                         request.from_command ? "--" : "the ", "precision says"));
+    return options;
+  }
+  options.arch = device.arch.number;
+  options.portable = device.arch.portable;
+  options.driver_version = device.driver.version;
+  std::optional<Sources::Scope> apart;
+  if (request.tuning.empty()) {
+    apart.emplace();  // The cache's own file says nothing of this model's privacy.
+  } else if (!request.tune) {
+    RETURN_IF_ERROR(ReadFile(request.tuning).status());
+  }
+  ASSIGN_OR_RETURN(const Tuning file, Tuning::Read(request.TuningPath()));
+  options.tuned_on = device.real_gpu() ? device.gpu->name : "";
+  options.tuned = file.For(options.tuned_on, options.arch);
   return options;
+}
+
+StatusOr<Compiled> CompileFor(const Request& request, Graph model, const CompileOptions& options) {
+  ASSIGN_OR_RETURN(Compiled compiled, Compile(std::move(model), options));
+  std::ranges::for_each(compiled.remarks, request.remark);
+  return compiled;
+}
+
+StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
+                                               const std::vector<Device>& devices,
+                                               const Graph& model) {
+  std::vector<Compiled> results;
+  Status failure;
+  for (const Device& device : devices) {
+    ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(request, device));
+    if (&device != devices.data() && !options.dump_dir.empty())
+      options.dump_dir /= ArchName(options);
+    StatusOr<Compiled> compiled = CompileFor(request, model.Clone(), options);
+    if (compiled.ok()) {
+      results.push_back(*std::move(compiled));
+      continue;
+    }
+    failure = compiled.status();
+    if (!device.gpu || devices.size() == 1) return failure;
+    request.remark(Cat("nothing was compiled for ", device.gpu->name, ": ", failure.message()));
+  }
+  if (results.empty()) return failure;
+  return results;
+}
+
+StatusOr<std::shared_ptr<const Executable>> LoadOn(const Request& request, const Device& device,
+                                                   Plan plan) {
+  if (device.kind == kCpu) {
+    ASSIGN_OR_RETURN(const Linker linker, cpu::FindLlvm());
+    return CpuExecutable::Load(std::move(plan), linker);
+  }
+  if (!device.gpu) return InternalError("no plan can be loaded on ", device.kind);
+  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, *device.gpu));
+  const auto warn = [remark = request.remark](const std::string& text) {
+    remark("warning: " + text);
+  };
+  return GpuExecutable::Load(gpu, std::move(plan), {request.options.cache_dir, warn});
 }
 
 }  // namespace detfuse

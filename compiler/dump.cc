@@ -29,7 +29,7 @@ unset DETFUSE_DUMP_DIR
 // Lists the files that a dump wrote, a hash and a name in each line.
 constexpr char kManifest[] = ".detfuse-dump";
 
-// Whether a later stage of a dump may write a file of this name.
+// Whether a later part of a dump may write a file of this name.
 bool MayBeWrittenLater(const Path& name) {
   constexpr const char* kPatterns[] = {
       "[0-9][0-9]-*.dfir", "k[0-9]*_*.cu", "k[0-9]*_*.ptx", "k[0-9]*_*.log", "k[0-9]*_*.ll",
@@ -115,11 +115,11 @@ void Dump::Add(const std::string& name, StatusOr<std::string> contents) {
     files_.emplace_back(name, *std::move(contents));
 }
 
-void Dump::AddGraph(const std::string& stage, const Graph& graph) {
+void Dump::AddGraph(const std::string& pass, const Graph& graph) {
   if (!wanted()) return;
   Graph named = graph.Clone();
   NameNodes(named);
-  Add(absl::StrFormat("%02d-%s.dfir", graphs_++, stage), Print(named, weights_));
+  Add(absl::StrFormat("%02d-%s.dfir", graphs_++, pass), Print(named, weights_));
 }
 
 void Dump::AddReplay(const Graph& graph, const CompileOptions& options,
@@ -129,7 +129,7 @@ void Dump::AddReplay(const Graph& graph, const CompileOptions& options,
   std::vector<std::string> words, call = replay.call_flags;
   if (options.cpu || !replay.device.empty())
     words.push_back("--device=" + (options.cpu ? "cpu" : replay.device));
-  words.push_back(Cat(options.cpu ? "--isa=" : "--arch=", TargetName(options)));
+  words.push_back(Cat(options.cpu ? "--isa=" : "--arch=", ArchName(options)));
   std::ranges::move(FlagsOf(graph, options), std::back_inserter(words));
   if (!options.tuned.empty()) {
     Add("tuning.json", Tuning{{{options.tuned_on, {options.arch, options.tuned}}}}.Encode());
@@ -140,12 +140,13 @@ void Dump::AddReplay(const Graph& graph, const CompileOptions& options,
     Add(file, EncodeNpy(tensor));
     call.push_back(Cat("--input=", name, "=", file));
   }
-  const std::string usual = !passes.empty() ? Cat("opt 00-input.dfir --passes=", Join(passes, ","))
-                            : replay.inputs.empty() ? "compile 00-input.dfir -o replayed"
-                                                    : Cat("run 00-input.dfir --output-dir replayed",
-                                                          replay.check ? " --check" : "");
+  const std::string default_verb =
+      !passes.empty() ? Cat("opt 00-input.dfir --passes=", Join(passes, ","))
+      : replay.inputs.empty()
+          ? "compile 00-input.dfir -o replayed"
+          : Cat("run 00-input.dfir --output-dir replayed", replay.check ? " --check" : "");
   Add(kScript,
-      Cat(kScriptHead, "[ $# -gt 0 ] || set -- ", usual,
+      Cat(kScriptHead, "[ $# -gt 0 ] || set -- ", default_verb,
           "\n[ -n \"$DETFUSE\" ] || DETFUSE=", ShellCommand({replay.command}),
           "\nverb=$1\nshift\ncase $verb in opt | compile) ;; *) set -- ", ShellCommand(call),
           " \"$@\" ;; esac\n", "exec \"$DETFUSE\" \"$verb\" ", ShellCommand(words), " \"$@\"\n"));

@@ -14,7 +14,7 @@ class Dump {
 
   bool wanted() const { return !folder_.empty(); }
 
-  void AddGraph(const std::string& stage, const Graph& graph);
+  void AddGraph(const std::string& pass, const Graph& graph);
   /// The script that does it all again, from the first graph. `passes` are those of `opt`, if any.
   void AddReplay(const Graph& graph, const CompileOptions& options,
                  const std::vector<std::string>& passes);

@@ -5,7 +5,7 @@
 
 namespace detfuse {
 
-std::string TargetName(const CompileOptions& options) {
+std::string ArchName(const CompileOptions& options) {
   return options.cpu ? Cat(options.cpu->isa)
                      : Cat("sm_", options.arch, options.hopper() ? "a" : "");
 }

@@ -6,9 +6,9 @@
 namespace detfuse {
 
 /// `sm_80`, or the CPU's instruction set.
-std::string TargetName(const CompileOptions& options);
+std::string ArchName(const CompileOptions& options);
 
-/// The flags that ask the same of `graph`, the target aside. An exclusion is spelled as the labels
+/// The flags that ask the same of `graph`, the device aside. An exclusion is printed as the labels
 /// that it matches, since a text keeps no other name of the model's.
 std::vector<std::string> FlagsOf(const Graph& graph, const PassOptions& options);
 

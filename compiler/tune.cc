@@ -7,28 +7,28 @@
 namespace detfuse {
 namespace {
 
-Status TuneStep(const LoadedPlan& loaded, const Step& step, const Bindings& bindings,
+Status TuneStep(const GpuExecutable& executable, const Step& step, const Bindings& bindings,
                 const TuneObserver& observe, TuneReport& report) {
-  ASSIGN_OR_RETURN(const Trial trial, Trial::Start(loaded, step, bindings, nullptr));
-  if (!trial.telling()) {
+  ASSIGN_OR_RETURN(const TestRun test, TestRun::Start(executable, step, bindings, nullptr));
+  if (!test.varies()) {
     report.skipped.push_back(Cat(step.name, ": its result varies too little to show a fault"));
     return {};
   }
-  const bool timed = !loaded.gpu().info().simulated();
+  const bool timed = !executable.gpu().info().simulated();
   for (const Variant& variant : step.variants) {
     if (variant.candidate.empty() || !AllHold(variant.guard, bindings)) continue;
     ++report.checked;
     if (observe) RETURN_IF_ERROR(observe(step, variant, bindings, std::nullopt));
     double microseconds = 0;
-    const Status status = loaded.probation().Examine(trial, variant, [&]() -> Status {
+    const Status status = executable.validation().Examine(test, variant, [&]() -> Status {
       if (!timed) return {};
-      ASSIGN_OR_RETURN(microseconds, trial.Microseconds(variant));
+      ASSIGN_OR_RETURN(microseconds, test.Microseconds(variant));
       return {};
     });
     const auto outcome = status.ok() ? StatusOr<double>(microseconds) : status;
     if (observe) RETURN_IF_ERROR(observe(step, variant, bindings, outcome));
     if (!status.ok()) {
-      if (!loaded.gpu().Synchronize(nullptr).ok()) return Annotate(status, variant.candidate);
+      if (!executable.gpu().Synchronize(nullptr).ok()) return Annotate(status, variant.candidate);
       report.failures.push_back(Cat(step.name, ": ", variant.candidate, ": ", status.message()));
     }
     if (!status.ok() || !timed) continue;
@@ -41,10 +41,10 @@ Status TuneStep(const LoadedPlan& loaded, const Step& step, const Bindings& bind
 
 }  // namespace
 
-StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& inputs,
+StatusOr<TuneReport> Tune(const GpuExecutable& executable, const std::vector<Tensor>& inputs,
                           const std::vector<Tensor>& outputs, const TuneObserver& observe) {
-  const Plan& plan = loaded.plan();
-  const Gpu::Scope scope(loaded.gpu());
+  const Plan& plan = executable.plan();
+  const Gpu::Scope scope(executable.gpu());
   ASSIGN_OR_RETURN(const BoundPlan bound, Bind(plan, inputs, outputs));
   TuneReport report;
   for (size_t i = 0; i < plan.steps.size(); ++i) {
@@ -55,7 +55,7 @@ StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& i
       report.skipped.push_back(Cat(step.name, ": these inputs take its fallback, since ", reason));
       continue;
     }
-    RETURN_IF_ERROR(Annotate(TuneStep(loaded, step, bound.bindings, observe, report),
+    RETURN_IF_ERROR(Annotate(TuneStep(executable, step, bound.bindings, observe, report),
                              Cat("tuning ", step.name)));
   }
   return report;

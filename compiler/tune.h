@@ -21,7 +21,7 @@ using TuneObserver = std::function<Status(const Step&, const Variant&, const Bin
 /// Tries, at the sizes of this call, every candidate whose guard holds. The plan must have been
 /// compiled with `all_candidates`. The tensors' elements are not used, and may be the host's.
 /// A candidate that faults ends the tuning, and its verdict keeps it out of the next.
-StatusOr<TuneReport> Tune(const LoadedPlan& loaded, const std::vector<Tensor>& inputs,
+StatusOr<TuneReport> Tune(const GpuExecutable& executable, const std::vector<Tensor>& inputs,
                           const std::vector<Tensor>& outputs, const TuneObserver& observe = {});
 
 /// Adds the tuned choices to a tuning file, and keeps its other entries.

@@ -3,8 +3,6 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "runtime/cuda/driver.h"
-
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -54,7 +52,7 @@ void Fields(auto& a, Plan& x) {
 template <class T>
 concept Scalar = std::is_integral_v<T> || std::is_enum_v<T>;
 
-// Strings and expressions are numbered as they first appear, and are spelled out only then.
+// Strings and expressions are numbered as they first appear, and are written out only then.
 class Writer {
  public:
   void operator()(auto&... values) { (Put(values), ...); }
@@ -161,7 +159,7 @@ class Reader {
   }
   void Get(std::string& text) { text = GetText(); }
   void Get(Dim& dim) {
-    // Parts are shared, so without these a few bytes could spell an enormous expression.
+    // Parts are shared, so without these a few bytes could stand for an enormous expression.
     constexpr int kMaxDepth = 512, kMaxTerms = 1 << 16;
     const size_t index = UpTo(dims_.size());
     if (index == dims_.size()) {
@@ -330,21 +328,6 @@ StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes) {
     return Mismatch("the artifact was altered: its contents are malformed");
   }
   return plans;
-}
-
-StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const std::string& gpu) {
-  const Plan* best = nullptr;
-  for (const Plan& plan : plans) {
-    const bool runs = plan.specific ? plan.arch == arch : plan.arch <= arch;
-    if (runs &&
-        (!best || std::pair(plan.arch, plan.specific) > std::pair(best->arch, best->specific)))
-      best = &plan;
-  }
-  if (best) return best;
-  return Unavailable("the model was compiled for ", Join(plans, ", ", ArchName), " by NVRTC ",
-                     CudaVersionText(plans[0].compiler_version),
-                     ", and no cubin or PTX of those runs on ", gpu, "; compile it with --arch sm_",
-                     arch, arch == 90 ? "a" : "", arch < 75 ? " and NVRTC 12" : "");
 }
 
 }  // namespace detfuse

@@ -13,8 +13,9 @@ std::string EncodeArtifact(const std::vector<Plan>& plans);
 /// The error says whether the bytes are cut short, altered, of a later version, or no artifact.
 StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes);
 
-/// The newest plan whose cubins run on this architecture or, failing that, whose PTX does.
-/// The error says what to build. `gpu` describes the GPU for it.
-StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const std::string& gpu);
+/// `sm_80, sm_90a`.
+inline std::string ArchNames(const std::vector<Plan>& plans) {
+  return Join(plans, ", ", [](const Plan& plan) { return ArchName(plan); });
+}
 
 }  // namespace detfuse

@@ -54,7 +54,7 @@ Status BindMemory(const std::string& symbol, const Tensor& tensor, Bindings& bin
   return {};
 }
 
-Choice Choose(const Step& step, const Bindings& bindings, const Objection& objection) {
+Choice Choose(const Step& step, const Bindings& bindings, const Validate& validate) {
   Choice choice;
   if (step.elements.Evaluate(bindings) == 0) return choice;
   for (size_t i = 0; i < step.variants.size() && !choice.variant; ++i) {
@@ -64,8 +64,8 @@ Choice Choose(const Step& step, const Bindings& bindings, const Objection& objec
     std::string reason;
     if (broken != guard.end()) {
       reason = broken->Failure(bindings);
-    } else if (step.variants[i].unproven && objection) {
-      reason = objection(step, step.variants[i], bindings);
+    } else if (step.variants[i].unproven && validate) {
+      reason = validate(step, step.variants[i], bindings);
     }
     if (reason.empty()) choice.variant = i;
     if (choice.reason.empty()) choice.reason = std::move(reason);
@@ -92,6 +92,11 @@ StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vecto
                                           Cat("output ", Quoted(name))));
   }
   return outputs;
+}
+
+Tensor Evaluate(const Region& region, const Bindings& bindings) {
+  return {region.dtype, Evaluate(region.shape, bindings), Evaluate(region.strides, bindings),
+          reinterpret_cast<std::byte*>(region.address().Evaluate(bindings))};
 }
 
 Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound) {
@@ -123,7 +128,7 @@ StatusOr<int64_t> WorkspaceBytes(const Plan& plan, const std::vector<Tensor>& in
   return LayOutWorkspace(plan, bound).bytes;
 }
 
-Status LentWorkspace::Holds(int64_t needed) const {
+Status CallersWorkspace::Holds(int64_t needed) const {
   if (reinterpret_cast<uintptr_t>(data) % kBufferAlignment != 0)
     return Invalid("the workspace must be aligned to ", kBufferAlignment, " bytes");
   if (bytes < needed)
@@ -132,7 +137,7 @@ Status LentWorkspace::Holds(int64_t needed) const {
 }
 
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
-                         const std::vector<Tensor>& outputs, const Objection& objection) {
+                         const std::vector<Tensor>& outputs, const Validate& validate) {
   BoundPlan bound;
   ASSIGN_OR_RETURN(bound.bindings, CheckInputs(plan, inputs));
   if (outputs.size() != plan.outputs.size()) {
@@ -152,7 +157,7 @@ StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
     bound.buffer_bytes.push_back(buffer.scratch ? 0 : buffer.bytes.Evaluate(bound.bindings));
   }
   for (const Step& step : plan.steps) {
-    const Choice& choice = bound.choices.emplace_back(Choose(step, bound.bindings, objection));
+    const Choice& choice = bound.choices.emplace_back(Choose(step, bound.bindings, validate));
     if (!choice.variant) continue;
     for (const int buffer : step.variants[*choice.variant].scratch) {
       bound.buffer_bytes[buffer] = plan.buffers[buffer].bytes.Evaluate(bound.bindings);

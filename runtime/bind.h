@@ -24,15 +24,14 @@ struct BoundPlan {
 StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Tensor>& inputs);
 
 /// Why an unproven variant whose guard holds may not run, or "".
-using Objection = std::function<std::string(const Step&, const Variant&, const Bindings&)>;
+using Validate = std::function<std::string(const Step&, const Variant&, const Bindings&)>;
 
 /// Also checks the outputs and evaluates the guards. Reads no element of any tensor.
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
-                         const std::vector<Tensor>& outputs, const Objection& objection = nullptr);
+                         const std::vector<Tensor>& outputs, const Validate& validate = nullptr);
 
-/// Stands around each step that is not empty. `run` does the step, or on a GPU queues it.
-using StepHook = std::function<Status(const Step& step, const Bindings& bindings,
-                                      const std::function<Status()>& run)>;
+/// The region of one call, in the device's memory.
+Tensor Evaluate(const Region& region, const Bindings& bindings);
 
 struct Workspace {
   Ints offsets;  // For each buffer.
@@ -43,8 +42,8 @@ Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound);
 /// The most workspace that a call with inputs of these shapes can need, whatever its strides.
 StatusOr<int64_t> WorkspaceBytes(const Plan& plan, const std::vector<Tensor>& inputs);
 
-/// Memory that the caller lends for the workspace.
-struct LentWorkspace {
+/// Memory that the caller gives for the workspace.
+struct CallersWorkspace {
   std::byte* data = nullptr;
   int64_t bytes = 0;
 

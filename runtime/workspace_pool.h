@@ -1,7 +1,11 @@
 // The memory that runs borrow for their intermediates.
 #pragma once
 
-#include "runtime/cuda/stream_mark.h"
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "base/status.h"
 #include "runtime/run_clock.h"
 
 namespace detfuse {
@@ -16,7 +20,15 @@ class WorkspacePool {
   /// An execution, and the stream that it queues its work on. Empty on the host.
   struct Borrower {
     const void* execution = nullptr;
-    cu::Stream stream = nullptr;
+    const void* stream = nullptr;
+  };
+
+  /// The end of some queued work. Destroying it waits for that.
+  class Fence {
+   public:
+    virtual ~Fence() = default;
+    /// It does not wait.
+    virtual bool Reached() const = 0;
   };
 
   struct Block {
@@ -24,7 +36,7 @@ class WorkspacePool {
     int64_t bytes = 0;
     /// On a GPU, the last borrower and the end of its run, which may still be queued.
     Borrower last = {};
-    std::unique_ptr<StreamMark> end = nullptr;
+    std::unique_ptr<Fence> end = nullptr;
 
     const WorkspacePool* plan = nullptr;  // That gave it back.
     int64_t needed_at = 0;

@@ -9,22 +9,22 @@
 namespace detfuse {
 namespace {
 
-Json Line(const LoadedPlan& loaded, const Step& step, const Variant& variant,
+Json Line(const GpuExecutable& executable, const Step& step, const Variant& variant,
           const Bindings& bindings) {
   Json line = {{"version", 1},
-               {"gpu", loaded.gpu().info().name},
+               {"gpu", executable.gpu().info().name},
                {"step", step.name},
                {"shape", step.shape},
                {"candidate", variant.candidate},
                {"predicted_us", variant.predicted_microseconds}};
-  for (const auto& [symbol, assumed] : loaded.plan().typical_sizes)
+  for (const auto& [symbol, assumed] : executable.plan().typical_sizes)
     line["sizes"][symbol] = {{"predicted", assumed}, {"measured", bindings.at(symbol)}};
   return line;
 }
 
 }  // namespace
 
-StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const LoadedPlan& loaded) {
+StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const GpuExecutable& executable) {
   if (path.empty()) return TuneObserver();
   const Sources& sources = Sources::Current();
   RETURN_IF_ERROR(sources.CheckSpared(path));
@@ -35,15 +35,16 @@ StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const LoadedPlan& load
                          : Unavailable("cannot write ", path.string(), ": ", std::strerror(errno));
   };
   RETURN_IF_ERROR(flush());
-  return [file, flush, &loaded](const Step& step, const Variant& variant, const Bindings& bindings,
-                                const std::optional<StatusOr<double>>& outcome) {
-    Json line = Line(loaded, step, variant, bindings);
-    line["event"] = !outcome ? "launch" : outcome->ok() ? "pass" : "fail";
-    if (outcome && !outcome->ok()) line["error"] = Cat(outcome->status().message());
-    if (outcome && outcome->ok() && **outcome > 0) line["measured_us"] = **outcome;
-    *file << line.dump(-1, ' ', false, Json::error_handler_t::replace) << "\n";
-    return flush();
-  };
+  return
+      [file, flush, &executable](const Step& step, const Variant& variant, const Bindings& bindings,
+                                 const std::optional<StatusOr<double>>& outcome) {
+        Json line = Line(executable, step, variant, bindings);
+        line["event"] = !outcome ? "launch" : outcome->ok() ? "pass" : "fail";
+        if (outcome && !outcome->ok()) line["error"] = Cat(outcome->status().message());
+        if (outcome && outcome->ok() && **outcome > 0) line["measured_us"] = **outcome;
+        *file << line.dump(-1, ' ', false, Json::error_handler_t::replace) << "\n";
+        return flush();
+      };
 }
 
 }  // namespace detfuse

@@ -6,6 +6,6 @@
 namespace detfuse {
 
 /// Appends a line for all that it hears, and flushes it. An empty path gives no observer.
-StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const LoadedPlan& loaded);
+StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const GpuExecutable& executable);
 
 }  // namespace detfuse

@@ -1,7 +1,7 @@
 // The verbs of the `detfuse` command, and the flags that they read.
 #pragma once
 
-#include <optional>
+#include <iostream>
 
 #include "compiler/device.h"
 #include "frontend/onnx/import.h"
@@ -9,12 +9,16 @@
 
 namespace detfuse {
 
-struct Flags {
+/// A remark on standard error.
+template <class... Parts>
+void Note(const Parts&... parts) {
+  std::cerr << Cat("detfuse: ", parts..., "\n");
+}
+
+struct Flags : Request {
+  Flags() : Request{.remark = Note<std::string>, .from_command = true} {}
+
   Path model;
-  std::string device = "auto";
-  std::vector<Arch> archs;
-  std::string isa = "avx512";
-  CompileOptions options;
   LoadOptions load;
   std::map<std::string, Path> inputs;
   Path output;
@@ -22,8 +26,6 @@ struct Flags {
   std::vector<std::string> passes;
   bool check = false;
   bool json = false;
-  bool tune = false;
-  Path tuning;  // Empty for the one in the cache folder.
   Path candidate_log;
   bool separate_buffers = false;
   Placements strides;
@@ -31,7 +33,7 @@ struct Flags {
   std::optional<Path> html, dot;  // Empty for standard output.
   bool by_window = false;         // Also holds each element to its `WindowSlack`.
   std::string test;               // A shell command.
-  int timeout = 600;              // Seconds for one trial.
+  int timeout = 600;              // Seconds for one attempt.
 };
 
 Status RunCommand(const Flags& flags);

@@ -1,4 +1,5 @@
 #include "absl/strings/str_format.h"
+#include "codegen/cpu/backend.h"
 #include "codegen/cuda/nvrtc.h"
 #include "compiler/model.h"
 #include "runtime/artifact.h"
@@ -45,22 +46,24 @@ void AddEmbedding(const Flags& flags, std::string_view artifact, Files& files) {
 Status CompileCommand(const Flags& flags) {
   const Sources::Scope sources;
   ASSIGN_OR_RETURN(const Graph model, Load(flags));
-  ASSIGN_OR_RETURN(std::vector<CompileOptions> targets, ChooseTargets(flags));
-  const bool has_artifact = !targets[0].cpu && !flags.options.all_candidates;
+  ASSIGN_OR_RETURN(std::vector<Device> devices, DevicesToCompileFor(flags));
+  if (flags.archs.empty()) devices.resize(1);
+  const bool cpu = devices[0].kind == DeviceKind::kCpu;
+  const bool has_artifact = !cpu && !flags.options.all_candidates;
   if (!flags.embed.empty() && !has_artifact)
     return Invalid("--embed needs an artifact: give --arch, and not --all-candidates");
+  Request request = flags;
+  request.options.assembly = true;
+  ASSIGN_OR_RETURN(std::vector<Compiled> results, CompileForEach(request, devices, model));
   std::vector<Plan> plans;
   Files files;
   std::string summary;
-  for (CompileOptions& target : targets) {
-    target.assembly = true;
-    if (!plans.empty() && !target.dump_dir.empty()) target.dump_dir /= TargetName(target);
-    const bool cpu = target.cpu.has_value();
-    ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), target));
+  for (Compiled& compiled : results) {
+    const std::string arch = cpu ? Cat(cpu::HostCpu(flags.isa).isa) : ArchName(compiled.plan);
     const std::vector<std::string> candidates = CandidatesOf(compiled.plan);
     for (const Module& module : compiled.plan.modules) {
       if (module.source.empty()) continue;
-      const std::string stem = Cat(module.name, ".", TargetName(target));
+      const std::string stem = Cat(module.name, ".", arch);
       files.insert(files.end(), {{flags.output / (stem + (cpu ? ".ll" : ".cu")), module.source},
                                  {flags.output / (stem + (cpu ? ".s" : ".ptx")), module.assembly},
                                  {flags.output / (stem + (cpu ? ".o" : ".cubin")), module.binary}});
@@ -74,7 +77,7 @@ Status CompileCommand(const Flags& flags) {
       if (module.log.find("(C75") != std::string::npos) Note("warning: ", stem, ": ", module.log);
     }
     summary +=
-        absl::StrFormat("%s: %d compiled and %d from the cache in %.0f ms\n", TargetName(target),
+        absl::StrFormat("%s: %d compiled and %d from the cache in %.0f ms\n", arch,
                         compiled.build.compiled, compiled.build.cached, compiled.milliseconds);
     plans.push_back(std::move(compiled.plan));
   }
@@ -82,8 +85,7 @@ Status CompileCommand(const Flags& flags) {
     const std::string artifact = EncodeArtifact(plans);
     files.emplace_back(flags.output / "model.dfa", artifact);
     if (!flags.embed.empty()) AddEmbedding(flags, artifact, files);
-    summary +=
-        Cat("model.dfa: ", artifact.size(), " bytes, for ", Join(plans, ", ", ArchName), "\n");
+    summary += Cat("model.dfa: ", artifact.size(), " bytes, for ", ArchNames(plans), "\n");
   } else {
     Note("no model.dfa is written for the CPU or with --all-candidates");
   }

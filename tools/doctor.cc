@@ -8,7 +8,6 @@
 #include "ops/interpreter.h"
 #include "ops/ops.h"
 #include "runtime/cuda/device.h"
-#include "runtime/cuda/execution.h"
 #include "runtime/random.h"
 #include "tools/job.h"
 
@@ -33,7 +32,7 @@ Status TrySmallConv(const Device& device) {
   flags.options.cache_dir.clear();
   flags.options.dumps = false;
   ASSIGN_OR_RETURN(const CompileOptions options, OptionsFor(flags, device));
-  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(graph.Clone(), options));
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(flags, graph.Clone(), options));
   ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, std::move(compiled.plan), {x}));
   ASSIGN_OR_RETURN(const Results expected, Interpret(graph, {x}));
   ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[0], expected.outputs[0]));
@@ -58,7 +57,7 @@ Status Examine(const std::string& label, const StatusOr<Driver>& driver, size_t 
   Row(label, "driver for CUDA ", CudaVersionText(driver->version), " with ",
       Join(*gpus, ", ", [](const GpuInfo& gpu) { return Cat("sm_", gpu.arch); }));
   for (size_t i = 0; i < std::min(most, gpus->size()); ++i) {
-    const Status probe = TrySmallConv({"cuda", *driver, (*gpus)[i]});
+    const Status probe = TrySmallConv({DeviceKind::kCuda, {(*gpus)[i].arch}, *driver, (*gpus)[i]});
     Row("", (*gpus)[i].name, ": a test conv ", probe.ok() ? "passed" : "FAILED: ", probe.message());
     if (!probe.ok()) status.Update(Unavailable("the test conv failed on ", (*gpus)[i].name));
   }
@@ -84,7 +83,7 @@ Status DoctorCommand(const Flags&) {
   if (const Status llvm = cpu::FindLlvm().status(); !llvm.ok()) {
     Row("CPU", "none: ", llvm.message());
   } else {
-    const Status probe = TrySmallConv({"cpu"});
+    const Status probe = TrySmallConv({DeviceKind::kCpu});
     Row("CPU", cpu::HostCpu().isa, " on ", UsableCores(), " cores: a test conv ",
         probe.ok() ? "passed" : "FAILED: ", probe.message());
     if (!probe.ok()) status.Update(Unavailable("the test conv failed on the CPU"));

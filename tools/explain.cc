@@ -40,11 +40,11 @@ Json Describe(const Step& step, const Choice* choice) {
   return kernel;
 }
 
-Status Print(const Flags& flags, const Plan& plan, const std::string& target,
+Status Print(const Flags& flags, const Plan& plan, const std::string& arch,
              const NamedTensors& named, const PassReport& report = {}) {
   ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(flags, plan, named));
   if (!flags.json) {
-    std::cout << Explain(plan, target, choices);
+    std::cout << Explain(plan, arch, choices);
     return {};
   }
   Json kernels = Json::array(), refusals = Json::array(), passes = Json::array();
@@ -54,7 +54,7 @@ Status Print(const Flags& flags, const Plan& plan, const std::string& target,
     refusals.push_back({{"rule", rule}, {"ops", ops}, {"nodes", nodes}, {"reason", reason}});
   for (const auto& [name, milliseconds] : report.milliseconds)
     passes.push_back({{"name", name}, {"ms", milliseconds}});
-  PrintJson({{"arch", target},
+  PrintJson({{"arch", arch},
              {"kernels", kernels},
              {"refusals", refusals},
              {"requirements", ConditionsWorthShowing(plan.requirements)},
@@ -62,7 +62,7 @@ Status Print(const Flags& flags, const Plan& plan, const std::string& target,
   return {};
 }
 
-Status Draw(const Flags& flags, const Compiled& compiled, const std::string& target,
+Status Draw(const Flags& flags, const Compiled& compiled, const std::string& arch,
             const History& history, const NamedTensors& named) {
   ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(flags, compiled.plan, named));
   Files files;
@@ -70,8 +70,7 @@ Status Draw(const Flags& flags, const Compiled& compiled, const std::string& tar
     if (path.empty()) std::cout << text;
     if (!path.empty()) files.emplace_back(path, std::move(text));
   };
-  if (flags.html)
-    send(*flags.html, Page(flags.model.filename(), target, compiled, history, choices));
+  if (flags.html) send(*flags.html, Page(flags.model.filename(), arch, compiled, history, choices));
   if (flags.dot) send(*flags.dot, ToDot(DiagramOfKernels(history.last, compiled.plan)));
   return WriteFiles(files);
 }
@@ -81,7 +80,7 @@ Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
   if (flags.html || flags.dot)
     return Invalid("a picture needs the model, which an artifact does not hold");
   ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
-  if (plans.size() > 1) Note("the artifact has plans for ", Join(plans, ", ", ArchName));
+  if (plans.size() > 1) Note("the artifact has plans for ", ArchNames(plans));
   const Plan* plan = plans.data();
   if (!flags.archs.empty()) {
     const int arch = flags.archs[0].number;
@@ -101,16 +100,16 @@ Status ExplainCommand(const Flags& flags) {
     PrintParts(flags.model, LoadOptionsOf(flags, named), flags.json);
     return model.status();
   }
-  ASSIGN_OR_RETURN(const std::vector<CompileOptions> targets, ChooseTargets(flags));
-  CompileOptions options = targets[0];
+  ASSIGN_OR_RETURN(const std::vector<Device> devices, DevicesToCompileFor(flags));
+  ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(flags, devices[0]));
   options.source_only = true;
-  if (flags.tune) Note("explain runs nothing, so it shows the winners of earlier tuning, if any");
+  if (flags.tune) Note("explain runs nothing, so it shows the choices of earlier tuning, if any");
   History history;
   if (flags.html || flags.dot) options.observe = history.Recorder();
-  ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(*std::move(model), options));
-  const std::string target = options.cpu ? TargetName(options) : ArchName(compiled.plan);
-  if (options.observe) return Draw(flags, compiled, target, history, named);
-  return Print(flags, compiled.plan, target, named, compiled.passes);
+  ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(flags, *std::move(model), options));
+  const std::string arch = options.cpu ? ArchName(options) : ArchName(compiled.plan);
+  if (options.observe) return Draw(flags, compiled, arch, history, named);
+  return Print(flags, compiled.plan, arch, named, compiled.passes);
 }
 
 }  // namespace detfuse

@@ -2,50 +2,28 @@
 
 #include <malloc.h>
 
-#include "codegen/cpu/backend.h"
 #include "compiler/model.h"
 #include "compiler/tune.h"
 #include "frontend/npy.h"
 #include "runtime/artifact.h"
-#include "runtime/cpu/executable.h"
-#include "runtime/cuda/device.h"
-#include "runtime/cuda/execution.h"
 #include "tools/candidate_log.h"
 
 namespace detfuse {
 namespace {
-
-StatusOr<Device> OpenDevice(const std::string& kind, const std::vector<Arch>& archs) {
-  if (kind == "ref") return Device{kind};
-  if (kind == "cpu") {
-    RETURN_IF_ERROR(cpu::FindLlvm().status());
-    return Device{kind};
-  }
-  Device device{kind};
-  ASSIGN_OR_RETURN(device.driver, kind == "sim" ? OpenSimulator() : OpenCudaDriver());
-  ASSIGN_OR_RETURN(
-      device.gpu,
-      FindGpu(device.driver, archs.empty() ? std::nullopt : std::optional(archs[0].number)));
-  return device;
-}
-
-StatusOr<CompileOptions> OptionsFor(const Flags& flags, Arch arch, const GpuInfo* gpu) {
-  if (!flags.tuning.empty() && !flags.tune) RETURN_IF_ERROR(ReadFile(flags.tuning).status());
-  return Targeting(flags.options, arch, gpu, flags.tuning);
-}
 
 // Gives the tuned choices, which it has also saved.
 StatusOr<TunedChoices> TuneOn(const Device& device, const Flags& flags, const Graph& model,
                               CompileOptions options, std::vector<Tensor> inputs) {
   options.all_candidates = true;
   options.dumps = false;
-  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(model.Clone(), options));
+  ASSIGN_OR_RETURN(Compiled compiled, CompileToRun(flags, model.Clone(), options));
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, compiled.plan, std::move(inputs)));
-  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(compiled.plan)));
-  ASSIGN_OR_RETURN(const TuneObserver log, OpenCandidateLog(flags.candidate_log, *loaded));
-  ASSIGN_OR_RETURN(TuneReport report, Tune(*loaded, call.inputs, call.outputs, log));
+  ASSIGN_OR_RETURN(const auto loaded, LoadOn(flags, device, std::move(compiled.plan)));
+  const auto& executable = static_cast<const GpuExecutable&>(*loaded);
+  ASSIGN_OR_RETURN(const TuneObserver log, OpenCandidateLog(flags.candidate_log, executable));
+  ASSIGN_OR_RETURN(TuneReport report, Tune(executable, call.inputs, call.outputs, log));
   for (const std::string& step : report.skipped) Note("not tuning ", step);
-  if (device.gpu.simulated()) {
+  if (device.simulated()) {
     if (!report.failures.empty())
       return absl::InternalError(Cat("a candidate is wrong: ", Join(report.failures, "; ")));
     Note("checked ", report.checked, " candidates; the simulator records no timing");
@@ -54,8 +32,8 @@ StatusOr<TunedChoices> TuneOn(const Device& device, const Flags& flags, const Gr
   for (const std::string& failure : report.failures) Note("warning: ", failure);
   // The tuned choices of a smaller field must not replace those of the whole one.
   const bool restricted = options.portable || !options.disable.empty() || !options.exclude.empty();
-  const Path path = restricted ? Path() : TuningPath(flags.tuning, options);
-  if (!path.empty()) RETURN_IF_ERROR(SaveTuning(path, device.gpu, report.tuned));
+  const Path path = restricted ? Path() : flags.TuningPath();
+  if (!path.empty()) RETURN_IF_ERROR(SaveTuning(path, *device.gpu, report.tuned));
   Note("timed ", report.checked - std::ssize(report.failures), " candidates for ",
        report.tuned.size(), " shapes",
        path.empty() ? ", for this command alone" : ", kept in " + path.string());
@@ -64,50 +42,13 @@ StatusOr<TunedChoices> TuneOn(const Device& device, const Flags& flags, const Gr
 
 }  // namespace
 
-StatusOr<Device> ChooseDevice(const Flags& flags) {
-  if (flags.device != "auto") return OpenDevice(flags.device, flags.archs);
-  const StatusOr<Device> gpu = OpenDevice("cuda", {});
-  if (gpu.ok()) return OpenDevice("cuda", flags.archs);
-  const std::string kind = cpu::FindLlvm().ok() ? "cpu" : "ref";
-  Note("using --device ", kind, ", since no GPU was found (", gpu.status().message(),
-       "); --device sim runs the CUDA kernels without one");
-  return Device{kind};
-}
-
-StatusOr<CompileOptions> OptionsFor(const Flags& flags, const Device& device) {
-  CompileOptions options = flags.options;
-  if (device.kind == "cpu") {
-    options.cpu = cpu::HostCpu(flags.isa);
-    if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
-      Note("the CPU computes in fp32, whatever --precision says");
-  } else if (device.kind != "ref") {
-    const Arch arch = flags.archs.empty() ? Arch{device.gpu.arch, false} : flags.archs[0];
-    ASSIGN_OR_RETURN(options, OptionsFor(flags, arch, &device.gpu));
-    options.driver_version = device.driver.version;
-  }
-  return options;
-}
-
-StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags) {
-  std::vector<CompileOptions> targets;
-  if (flags.archs.empty() || flags.device == "cpu") {
-    ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
-    ASSIGN_OR_RETURN(targets.emplace_back(), OptionsFor(flags, device));
-    return targets;
-  }
-  for (const Arch arch : flags.archs) {
-    ASSIGN_OR_RETURN(targets.emplace_back(), OptionsFor(flags, arch, nullptr));
-  }
-  return targets;
-}
-
 StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,
                                          const Graph& model, const std::vector<Tensor>& inputs) {
   ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(flags, device));
   Replay& replay = options.replay;
   const std::vector<Port> ports = model.InputPorts();
   replay.call_flags = CallFlags(WithStridesOf(ports, inputs, flags));
-  replay.device = device.kind;
+  replay.device = ToString(device.kind);
   replay.check = flags.check;
   for (size_t i = 0; i < ports.size(); ++i) replay.inputs[ports[i].name] = inputs[i];
   if (flags.tune && options.cpu) Note("the CPU has no candidates to tune");
@@ -118,18 +59,9 @@ StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& devic
   return options;
 }
 
-StatusOr<std::shared_ptr<const LoadedPlan>> LoadOn(const Device& device, const Flags& flags,
-                                                   Plan plan) {
-  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
-  return LoadedPlan::Load(
-      gpu, std::move(plan),
-      {flags.options.cache_dir, [](const std::string& text) { Note("warning: ", text); }});
-}
-
-StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options) {
-  ASSIGN_OR_RETURN(Compiled compiled, Compile(std::move(model), options));
-  malloc_trim(0);  // What the compilers used would otherwise stay resident through the run.
-  for (const std::string& remark : compiled.remarks) Note(remark);
+StatusOr<Compiled> CompileToRun(const Flags& flags, Graph model, const CompileOptions& options) {
+  StatusOr<Compiled> compiled = CompileFor(flags, std::move(model), options);
+  malloc_trim(0);
   return compiled;
 }
 
@@ -180,11 +112,12 @@ StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags) {
 StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags) {
   ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
   const std::string hint = "an artifact holds kernels for GPUs; --device sim runs them without one";
-  if (flags.device == "cpu" || flags.device == "ref") return Invalid(hint);
-  ASSIGN_OR_RETURN(const Device device,
-                   Annotate(OpenDevice(flags.device == "sim" ? "sim" : "cuda", flags.archs), hint));
-  ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, device.gpu));
-  ASSIGN_OR_RETURN(const Plan* plan, Annotate(ChoosePlan(plans, device.gpu.arch, gpu->Describe()),
+  if (flags.device == DeviceKind::kCpu || flags.device == DeviceKind::kRef) return Invalid(hint);
+  Request request = flags;
+  if (request.device == DeviceKind::kAuto) request.device = DeviceKind::kCuda;
+  ASSIGN_OR_RETURN(const Device device, Annotate(ChooseDevice(request), hint));
+  ASSIGN_OR_RETURN(const Plan* plan, Annotate(ChoosePlan(plans, device.gpu->arch,
+                                                         Describe(device.driver, *device.gpu)),
                                               flags.model.string()));
   return std::pair(device, *plan);
 }
@@ -192,22 +125,12 @@ StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags) {
 StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
                           std::vector<Tensor> inputs, Probe* probe) {
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, plan, std::move(inputs)));
-  Probe none;
-  Probe& told = probe ? *probe : none;
-  if (device.kind == "cpu") {
-    ASSIGN_OR_RETURN(const auto linked, Link(std::move(plan), *cpu::FindLlvm()));
-    CpuExecution execution(linked,
-                           {flags.options.threads, flags.separate_buffers, {}, told.hook(nullptr)});
-    RETURN_IF_ERROR(execution.Run(call.inputs, call.outputs));
-    told.choices = execution.choices();
-    return Results{call.outputs, execution.invalid_boxes()};
-  }
-  ASSIGN_OR_RETURN(const auto loaded, LoadOn(device, flags, std::move(plan)));
-  Execution execution(loaded, {.separate_buffers = flags.separate_buffers,
-                               .around_step = told.hook(&loaded->gpu())});
-  RETURN_IF_ERROR(execution.RunOnHost(call.inputs, call.outputs));
-  told.choices = execution.choices();
-  ASSIGN_OR_RETURN(const int64_t invalid_boxes, execution.InvalidBoxes());
+  ASSIGN_OR_RETURN(const auto executable, LoadOn(flags, device, std::move(plan)));
+  const auto execution = executable->Start(
+      {flags.separate_buffers, probe ? probe->around_step : nullptr, flags.options.threads});
+  RETURN_IF_ERROR(execution->RunOnHost(call.inputs, call.outputs));
+  if (probe) probe->choices = execution->choices();
+  ASSIGN_OR_RETURN(const int64_t invalid_boxes, execution->InvalidBoxes());
   return Results{call.outputs, invalid_boxes};
 }
 

@@ -1,47 +1,20 @@
-// What the verbs share: the device that the flags name, the input files, and compiling for them.
+// What the verbs share: the files that the flags name, and a call on their tensors.
 #pragma once
-
-#include <iostream>
 
 #include "base/sources.h"
 #include "compiler/flags.h"
 #include "ops/interpreter.h"
-#include "runtime/bind.h"
-#include "runtime/cuda/executable.h"
 #include "tools/commands.h"
 
 namespace detfuse {
 
-/// A remark on standard error.
-template <class... Parts>
-void Note(const Parts&... parts) {
-  std::cerr << Cat("detfuse: ", parts..., "\n");
-}
-
-struct Device {
-  std::string kind;  // `cuda`, `sim`, `cpu` or `ref`.
-  Driver driver;     // These two are set for the first two.
-  GpuInfo gpu;
-};
-
-/// `auto` takes a GPU if there is one, else the CPU or, without LLVM, `ref`. It then says so.
-StatusOr<Device> ChooseDevice(const Flags& flags);
-
-/// The flags' options and the tuning file's tuned choices, for a device.
-StatusOr<CompileOptions> OptionsFor(const Flags& flags, const Device& device);
-/// The same for a run on these inputs, after `--tune` has tried the model's candidates with them.
+/// The options for a run on these inputs, after `--tune` has tried the model's candidates with
+/// them.
 StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,
                                          const Graph& model, const std::vector<Tensor>& inputs);
 
-/// Checks of unproven kernels are recorded in the cache folder, and their warnings are noted.
-StatusOr<std::shared_ptr<const LoadedPlan>> LoadOn(const Device& device, const Flags& flags,
-                                                   Plan plan);
-
-/// For verbs that run nothing: the options for each `--arch`, else for the device, else for sm_80.
-StatusOr<std::vector<CompileOptions>> ChooseTargets(const Flags& flags);
-
-/// Also notes the compiler's remarks.
-StatusOr<Compiled> CompileFor(Graph model, const CompileOptions& options);
+/// Compiles a plan that this process will run, and gives back the memory that the compilers used.
+StatusOr<Compiled> CompileToRun(const Flags& flags, Graph model, const CompileOptions& options);
 
 /// What the flags ask of the model's file. `inputs` tell the types that the file does not.
 LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs = {});
@@ -66,8 +39,7 @@ StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags);
 
 /// What a run may be asked to tell.
 struct Probe {
-  /// The GPU is null on the CPU.
-  std::function<StepHook(const Gpu*)> hook = [](const Gpu*) { return nullptr; };
+  StepHook around_step = nullptr;
   std::vector<Choice> choices = {};
 };
 

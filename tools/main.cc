@@ -47,9 +47,10 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_option("MODEL", flags.model,
                  "An ONNX or .dfir file or, for run, bench and explain, a .dfa")
       ->required();
-  app.add_option("--device", flags.device,
-                 "Where to run; auto takes a GPU if there is one, else the CPU")
-      ->check(CLI::IsMember({"auto", "cuda", "cpu", "sim", "ref"}))
+  app.add_option_function<std::string>(
+         "--device", [&](const std::string& word) { flags.device = *FromName(kDeviceKinds, word); },
+         "Where to run; auto takes a GPU if there is one, else the CPU")
+      ->check(CLI::IsMember(NamesIn(kDeviceKinds)))
       ->take_last();
   app.add_option_function<std::string>(
          "--precision",
@@ -193,7 +194,7 @@ int Main(int argc, char** argv) {
         ->needs(tune);
   }
   for (CLI::App* sub : {bisect, reduce}) {
-    sub->add_option("--timeout", flags.timeout, "A trial that takes longer is a hang")
+    sub->add_option("--timeout", flags.timeout, "An attempt that takes longer is a hang")
         ->type_name("SECONDS")
         ->check(CLI::PositiveNumber)
         ->capture_default_str();

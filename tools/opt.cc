@@ -1,4 +1,3 @@
-#include "codegen/cpu/backend.h"
 #include "compiler/model.h"
 #include "ir/text.h"
 #include "tools/job.h"
@@ -9,9 +8,10 @@ Status OptCommand(const Flags& flags) {
   const Sources::Scope sources;
   ASSIGN_OR_RETURN(Graph graph, Load(flags));
   if (!flags.output.empty()) RETURN_IF_ERROR(CheckWritable({flags.output}));
-  CompileOptions options = flags.options;
-  if (!flags.archs.empty()) options.arch = flags.archs[0].number;
-  if (flags.device == "cpu") options.cpu = cpu::HostCpu(flags.isa);
+  // The passes need no device, so none is opened.
+  const Device device{flags.device == DeviceKind::kCpu ? flags.device : DeviceKind::kCuda,
+                      flags.archs.empty() ? Arch{flags.options.arch} : flags.archs[0]};
+  ASSIGN_OR_RETURN(const CompileOptions options, OptionsFor(flags, device));
   if (flags.passes != std::vector<std::string>{"none"})
     RETURN_IF_ERROR(Optimize(graph, flags.passes, options));
   if (!flags.output.empty()) {

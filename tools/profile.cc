@@ -1,7 +1,6 @@
 #include "tools/profile.h"
 
 #include "absl/strings/str_format.h"
-#include "base/stopwatch.h"
 #include "ops/ops.h"
 #include "passes/analysis/schedule.h"
 
@@ -31,21 +30,6 @@ double Flops(const Node& node, const Bindings& bindings) {
   return node.is(OpKind::kPointwise) && !node.is(op::kCopy) ? results : 0;
 }
 
-StatusOr<double> Time(const Gpu* gpu, const std::function<Status()>& run) {
-  if (gpu && !gpu->info().simulated()) {
-    constexpr int kRuns = 10;  // One may be shorter than an event resolves.
-    ASSIGN_OR_RETURN(const double milliseconds, gpu->Time(nullptr, [&] {
-      for (int i = 0; i < kRuns; ++i) RETURN_IF_ERROR(run());
-      return Status();
-    }));
-    return milliseconds / kRuns;
-  }
-  const Stopwatch stopwatch;
-  RETURN_IF_ERROR(run());
-  if (gpu) RETURN_IF_ERROR(gpu->Synchronize(nullptr));
-  return stopwatch.Milliseconds();
-}
-
 }  // namespace
 
 Profile::Row Profile::Describe(const Step& step, const Bindings& bindings) const {
@@ -66,11 +50,11 @@ Profile::Row Profile::Describe(const Step& step, const Bindings& bindings) const
   return row;
 }
 
-StepHook Profile::Hook(const Gpu* gpu) {
-  return [this, gpu](const Step& step, const Bindings& bindings,
-                     const std::function<Status()>& run) -> Status {
+StepHook Profile::Hook() {
+  return [this](Execution& execution, const Step& step, const Bindings& bindings,
+                const Work& run) -> Status {
     if (!rows_.contains(&step)) rows_[&step] = Describe(step, bindings);
-    ASSIGN_OR_RETURN(rows_[&step].samples.emplace_back(), Time(gpu, run));
+    ASSIGN_OR_RETURN(rows_[&step].samples.emplace_back(), execution.Time(run, false));
     return {};
   };
 }

@@ -2,16 +2,15 @@
 #pragma once
 
 #include "ir/graph.h"
-#include "runtime/bind.h"
-#include "runtime/cuda/gpu.h"
+#include "runtime/executable.h"
 #include "tools/json.h"
 
 namespace detfuse {
 
 class Profile {
  public:
-  /// Adds a sample for each step of a run. `gpu` is null on the CPU.
-  StepHook Hook(const Gpu* gpu);
+  /// Adds a sample for each step of a run.
+  StepHook Hook();
   void Clear() { rows_.clear(); }
 
   Json ToJson() const;

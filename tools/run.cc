@@ -66,22 +66,21 @@ Status RunCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(model.InputPorts(), named));
   RETURN_IF_ERROR(BindShapes(model.InputPorts(), inputs).status());
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
-  if (device.kind == "ref" && flags.options.precision != Precision::kFp32) {
-    Note("ref computes in the model's own types, whatever --precision says");
-  }
-  if (device.kind == "ref" && !flags.options.dump_dir.empty()) {
-    Note("ref runs no pass and no kernel, so there is nothing to dump");
-  }
   const std::vector<Port> ports = model.OutputPorts();
   RETURN_IF_ERROR(CheckWritable(ResultPaths(flags, ports)));  // Before anything is dumped or tuned.
-  if (device.kind == "ref") {
+  if (device.kind == DeviceKind::kRef) {
+    if (flags.options.precision != Precision::kFp32)
+      Note("ref computes in the model's own types, whatever --precision says");
+    if (!flags.options.dump_dir.empty())
+      Note("ref runs no pass and no kernel, so there is nothing to dump");
     if (flags.check) Note("--check compares with ref, which is the device");
     ASSIGN_OR_RETURN(const Results results, Interpret(model, inputs, flags.options.threads));
     return WriteResults(flags, ports, results);
   }
   ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
-  ASSIGN_OR_RETURN(Compiled compiled,
-                   CompileFor(flags.check ? model.Clone() : std::exchange(model, {}), options));
+  ASSIGN_OR_RETURN(
+      Compiled compiled,
+      CompileToRun(flags, flags.check ? model.Clone() : std::exchange(model, {}), options));
   ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, std::move(compiled.plan), inputs));
   if (flags.check) RETURN_IF_ERROR(Check(flags, device, options, model, inputs, results));
   return WriteResults(flags, ports, results);

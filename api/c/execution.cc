@@ -1,22 +1,19 @@
 // The C interface: executions.
-#include "runtime/cuda/execution.h"
-
 #include <span>
 
 #include "api/c/plan.h"
-#include "base/float_mode.h"
 #include "runtime/cuda/device.h"
 
 using namespace detfuse;
 
 struct detfuse_execution {
-  std::unique_ptr<Execution> gpu;  // One of these two is set.
-  std::unique_ptr<CpuExecution> cpu;
+  std::unique_ptr<Execution> runner;
+  std::optional<int> gpu;  // Its ordinal.
 };
 
 namespace {
 
-StatusOr<std::shared_ptr<Gpu>> FindContext(const detfuse_execution_options& options, int arch) {
+StatusOr<std::shared_ptr<Gpu>> OpenGpu(const detfuse_execution_options& options, int arch) {
   if (options.simulated != 0) {
     if (options.context || options.stream || options.has_device)
       return Invalid("a simulated execution takes no context, stream or device");
@@ -24,28 +21,16 @@ StatusOr<std::shared_ptr<Gpu>> FindContext(const detfuse_execution_options& opti
     ASSIGN_OR_RETURN(const GpuInfo gpu, FindGpu(simulator, arch));
     return Gpu::Open(simulator, gpu);
   }
-  constexpr uintptr_t kLastSpecialStream = 2;  // The default streams belong to every context.
-  ASSIGN_OR_RETURN(const Driver driver, OpenCudaDriver());
-  auto context = static_cast<cu::Context>(options.context);
-  if (!context && reinterpret_cast<uintptr_t>(options.stream) > kLastSpecialStream) {
-    RETURN_IF_ERROR(driver.Check(
-        driver.cuStreamGetCtx(static_cast<cu::Stream>(options.stream), &context), "the stream"));
-  }
-  const bool named = context != nullptr;
-  if (!named)
-    RETURN_IF_ERROR(driver.Check(driver.cuCtxGetCurrent(&context), "the thread's context"));
-  if (context) {
-    ASSIGN_OR_RETURN(std::shared_ptr<Gpu> gpu, Gpu::Borrow(driver, context));
-    if (!options.has_device || gpu->info().device == options.device) return gpu;
-    if (named)
-      return Invalid("the context or stream is on GPU ", gpu->info().device, ", not ",
-                     options.device);
-  }
-  ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus(driver));
-  const size_t ordinal = options.has_device ? options.device : 0;
-  if (ordinal >= gpus.size())
-    return Unavailable("there is no GPU ", options.device, "; the driver lists ", gpus.size());
-  return Gpu::Open(driver, gpus[ordinal]);
+  return FindContext(static_cast<cu::Context>(options.context),
+                     static_cast<cu::Stream>(options.stream),
+                     options.has_device ? std::optional(options.device) : std::nullopt);
+}
+
+StatusOr<std::shared_ptr<const Executable>> Load(const detfuse_plan& plan,
+                                                 const detfuse_execution_options& options) {
+  if (plan.cpu) return plan.cpu;
+  ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, OpenGpu(options, plan.plans[0].arch));
+  return plan.LoadOn(gpu, static_cast<cu::Stream>(options.stream));
 }
 
 StatusOr<DeviceMemory> AllocateWith(const detfuse_allocator& allocator, void* stream,
@@ -61,23 +46,22 @@ StatusOr<DeviceMemory> AllocateWith(const detfuse_allocator& allocator, void* st
 }
 
 // Whether a call's tensors are the host's. They must all be, or all be on the execution's GPU.
-StatusOr<bool> AreOnHost(const detfuse_execution& execution, std::span<const DLTensor> inputs,
+StatusOr<bool> AreOnHost(std::optional<int> gpu, std::span<const DLTensor> inputs,
                          std::span<const DLTensor> outputs) {
-  const bool host = execution.cpu || IsOnHost(outputs.empty() ? DLTensor{} : outputs[0]);
-  const int device = host ? 0 : execution.gpu->loaded().gpu().info().device;
+  const bool host = !gpu || IsOnHost(outputs.empty() ? DLTensor{} : outputs[0]);
   for (const auto* tensors : {&inputs, &outputs}) {
     for (size_t i = 0; i < tensors->size(); ++i) {
       const DLTensor& tensor = (*tensors)[i];
       const auto [type, id] = tensor.device;
       const bool on_gpu = type == kDLCUDA || type == kDLCUDAManaged;
-      if (host ? IsOnHost(tensor) : on_gpu && (id == device || type == kDLCUDAManaged)) continue;
+      if (host ? IsOnHost(tensor) : on_gpu && (id == gpu || type == kDLCUDAManaged)) continue;
       const std::string where = IsOnHost(tensor) ? "the host"
                                 : on_gpu         ? Cat("GPU ", id)
                                                  : Cat("a device of type ", static_cast<int>(type));
       return Invalid(tensors == &inputs ? "input " : "output ", i, " is on ", where, ", but ",
-                     execution.cpu ? "the plan is for the CPU"
-                     : host        ? "output 0 is on the host"
-                                   : Cat("the execution is on GPU ", device));
+                     !gpu   ? "the plan is for the CPU"
+                     : host ? "output 0 is on the host"
+                            : Cat("the execution is on GPU ", *gpu));
     }
   }
   return host;
@@ -96,24 +80,14 @@ detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
       return Invalid("an allocator needs both of its functions");
     if (options.device != 0 && !options.has_device)
       return Invalid("the options name GPU ", options.device, " but do not set has_device");
-    auto made = std::make_unique<detfuse_execution>();
-    if (plan->cpu) {
-      CpuExecution::Options chosen{options.threads};
-      if (options.team.run) chosen.team = std::bind_front(options.team.run, options.team.user);
-      made->cpu = std::make_unique<CpuExecution>(plan->cpu, chosen);
-    } else {
-      Execution::Options chosen{static_cast<cu::Stream>(options.stream)};
-      if (options.allocator.allocate)
-        chosen.allocate = std::bind_front(AllocateWith, options.allocator, options.stream);
-      ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, FindContext(options, plan->plans[0].arch));
-      ASSIGN_OR_RETURN(auto loaded, plan->LoadOn(gpu, chosen.stream));
-      made->gpu = std::make_unique<Execution>(std::move(loaded), chosen);
-      RETURN_IF_ERROR(made->gpu->ReserveCounter());
-      // The typical sizes of symbols may take the simulator minutes.
-      if (!gpu->info().simulated() || made->gpu->loaded().plan().typical_sizes.empty())
-        made->gpu->CheckAhead();
-    }
-    *execution = made.release();
+    Execution::Options how{.threads = options.threads, .stream = options.stream};
+    if (options.team.run) how.team = std::bind_front(options.team.run, options.team.user);
+    if (options.allocator.allocate)
+      how.allocate = std::bind_front(AllocateWith, options.allocator, options.stream);
+    ASSIGN_OR_RETURN(const auto executable, Load(*plan, options));
+    std::unique_ptr<Execution> started = executable->Start(std::move(how));
+    RETURN_IF_ERROR(started->WarmUp());
+    *execution = new detfuse_execution{std::move(started), executable->gpu_ordinal()};
     return {};
   });
 }
@@ -123,17 +97,17 @@ void detfuse_execution_release(detfuse_execution* execution) { delete execution;
 detfuse_status* detfuse_execution_set_workspace(detfuse_execution* execution, void* memory,
                                                 size_t bytes) {
   return Guard(__func__, {execution}, [&]() -> Status {
-    const LentWorkspace workspace{static_cast<std::byte*>(memory),
-                                  static_cast<int64_t>(std::min<size_t>(bytes, INT64_MAX))};
+    const CallersWorkspace workspace{static_cast<std::byte*>(memory),
+                                     static_cast<int64_t>(std::min<size_t>(bytes, INT64_MAX))};
     RETURN_IF_ERROR(workspace.Holds(0));
-    execution->cpu ? execution->cpu->Lend(workspace) : execution->gpu->Lend(workspace);
+    execution->runner->set_workspace(workspace);
     return {};
   });
 }
 
 detfuse_status* detfuse_execution_set_stream(detfuse_execution* execution, void* stream) {
   return Guard(__func__, {execution}, [&] {
-    if (execution->gpu) execution->gpu->set_stream(static_cast<cu::Stream>(stream));
+    execution->runner->set_stream(stream);
     return Status();
   });
 }
@@ -145,18 +119,15 @@ detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs
     ASSIGN_OR_RETURN(const std::vector<Tensor> from, FromDLPack(inputs, input_count, "input"));
     ASSIGN_OR_RETURN(const std::vector<Tensor> to, FromDLPack(outputs, output_count, "output"));
     ASSIGN_OR_RETURN(const bool host,
-                     AreOnHost(*execution, {inputs, input_count}, {outputs, output_count}));
-    if (execution->gpu)
-      return host ? execution->gpu->RunOnHost(from, to) : execution->gpu->Run(from, to);
-    const FloatModeScope mode(&callers_mode);
-    return execution->cpu->Run(from, to);
+                     AreOnHost(execution->gpu, {inputs, input_count}, {outputs, output_count}));
+    execution->runner->set_float_mode(callers_mode);
+    return host ? execution->runner->RunOnHost(from, to) : execution->runner->Run(from, to);
   });
 }
 
 detfuse_status* detfuse_execution_invalid_boxes(detfuse_execution* execution, int64_t* count) {
   return Guard(__func__, {execution, count}, [&]() -> Status {
-    ASSIGN_OR_RETURN(*count, execution->cpu ? StatusOr<int64_t>(execution->cpu->invalid_boxes())
-                                            : execution->gpu->InvalidBoxes());
+    ASSIGN_OR_RETURN(*count, execution->runner->InvalidBoxes());
     return {};
   });
 }

@@ -4,16 +4,13 @@
 #include "absl/strings/str_split.h"
 #include "api/c/plan.h"
 #include "base/near_names.h"
-#include "codegen/cpu/backend.h"
 #include "compiler/device.h"
-#include "compiler/flags.h"
 #include "compiler/model.h"
 #include "ir/builder.h"
 #include "ir/text.h"
 #include "ir/type_parser.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
-#include "runtime/cuda/device.h"
 
 using namespace detfuse;
 
@@ -38,33 +35,7 @@ Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, cons
   return {};
 }
 
-// A GPU that cannot be served is left out, and remarked on, unless all are.
-StatusOr<std::vector<Plan>> CompileForMachine(const Driver& driver, const Path& tuning,
-                                              CompileOptions options, const auto& compile,
-                                              const auto& remark) {
-  ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus(driver));
-  options.driver_version = driver.version;
-  std::vector<Plan> plans;
-  Status failure = Unavailable("the driver lists no GPU");
-  std::set<int> archs;
-  for (const GpuInfo& gpu : gpus) {
-    if (!archs.insert(gpu.arch).second) continue;
-    ASSIGN_OR_RETURN(const CompileOptions target,
-                     Targeting(options, {gpu.arch, false}, &gpu, tuning));
-    StatusOr<Plan> plan = compile(target);
-    if (plan.ok()) {
-      plans.push_back(*std::move(plan));
-      continue;
-    }
-    failure = plan.status();
-    if (gpus.size() > 1)
-      remark(Cat("nothing was compiled for ", gpu.name, ": ", failure.message()));
-  }
-  if (plans.empty()) return failure;
-  return plans;
-}
-
-StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
+StatusOr<Request> Translate(const detfuse_compile_options& raw) {
   if (raw.precision < DETFUSE_FP32 || raw.precision > DETFUSE_BF16)
     return Invalid("there is no precision ", raw.precision);
   if (raw.device < DETFUSE_AUTO || raw.device > DETFUSE_CPU)
@@ -72,7 +43,18 @@ StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
   RETURN_IF_ERROR(CheckThreads(raw.threads));
   if (raw.device == DETFUSE_CPU && raw.archs)
     return Invalid("archs names GPUs, but the device is the CPU");
-  CompileOptions options;
+  Request request;
+  request.device = raw.device == DETFUSE_CUDA  ? DeviceKind::kCuda
+                   : raw.device == DETFUSE_CPU ? DeviceKind::kCpu
+                                               : DeviceKind::kAuto;
+  if (raw.archs) {
+    for (const auto word : absl::StrSplit(raw.archs, ',')) {
+      ASSIGN_OR_RETURN(request.archs.emplace_back(), ParseArch(Cat(word)));
+    }
+  }
+  if (raw.tuning) request.tuning = raw.tuning;
+  request.remark = Logger(raw.log);
+  CompileOptions& options = request.options;
   options.precision = raw.precision == DETFUSE_TF32   ? Precision::kTf32
                       : raw.precision == DETFUSE_FP16 ? Precision::kFp16
                       : raw.precision == DETFUSE_BF16 ? Precision::kBf16
@@ -87,43 +69,7 @@ StatusOr<CompileOptions> Translate(const detfuse_compile_options& raw) {
   if (raw.dump_dir) options.dump_dir = raw.dump_dir;
   if (raw.cancel.requested)
     options.cancelled = std::bind_front(raw.cancel.requested, raw.cancel.user);
-  if (raw.tuning) RETURN_IF_ERROR(ReadFile(raw.tuning).status());
-  return options;
-}
-
-StatusOr<std::vector<Plan>> CompileAll(const Graph& graph, const detfuse_compile_options& raw,
-                                       CompileOptions options) {
-  const auto remark = [&](const std::string& text) {
-    if (raw.log.write) raw.log.write(raw.log.user, text.c_str());
-  };
-  int compilations = 0;
-  const auto compile = [&](CompileOptions target) -> StatusOr<Plan> {
-    if (compilations++ > 0 && !target.dump_dir.empty()) target.dump_dir /= TargetName(target);
-    ASSIGN_OR_RETURN(Compiled compiled, Compile(graph, target));
-    std::ranges::for_each(compiled.remarks, remark);
-    return std::move(compiled.plan);
-  };
-  const Path tuning = raw.tuning ? raw.tuning : "";
-  std::vector<Plan> plans;
-  if (raw.archs) {
-    for (const std::string& word : std::vector<std::string>(absl::StrSplit(raw.archs, ','))) {
-      ASSIGN_OR_RETURN(const Arch arch, ParseArch(word));
-      ASSIGN_OR_RETURN(const CompileOptions target, Targeting(options, arch, nullptr, tuning));
-      ASSIGN_OR_RETURN(plans.emplace_back(), compile(target));
-    }
-    return plans;
-  }
-  if (raw.device != DETFUSE_CPU) {
-    const StatusOr<Driver> driver = OpenCudaDriver();
-    if (driver.ok()) return CompileForMachine(*driver, tuning, options, compile, remark);
-    if (raw.device == DETFUSE_CUDA) return driver.status();
-    remark(Cat("using the CPU, since no GPU was found (", driver.status().message(), ")"));
-  }
-  options.cpu = cpu::HostCpu(std::end(cpu::kIsaNames)[-1]);
-  if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
-    remark("the CPU computes in fp32, whatever the precision says");
-  ASSIGN_OR_RETURN(plans.emplace_back(), compile(options));
-  return plans;
+  return request;
 }
 
 }  // namespace
@@ -265,12 +211,18 @@ detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compil
   return Guard(__func__, {graph, plan}, [&]() -> Status {
     const Sources::Scope sources(graph->sources);
     ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
-    ASSIGN_OR_RETURN(CompileOptions options, Translate(raw));
-    if (graph->no_pyramids) options.disable.insert("pyramid");
-    ASSIGN_OR_RETURN(std::vector<Plan> plans, CompileAll(graph->graph, raw, options));
-    auto made = std::make_unique<detfuse_plan>(std::move(plans), raw.log, options.cache_dir);
-    if (made->plans[0].arch == 0) {
-      ASSIGN_OR_RETURN(made->cpu, Link(made->plans[0], *cpu::FindLlvm()));
+    ASSIGN_OR_RETURN(Request request, Translate(raw));
+    if (graph->no_pyramids) request.options.disable.insert("pyramid");
+    ASSIGN_OR_RETURN(const std::vector<Device> devices, DevicesToCompileFor(request));
+    ASSIGN_OR_RETURN(std::vector<Compiled> compiled,
+                     CompileForEach(request, devices, graph->graph));
+    std::vector<Plan> plans;
+    plans.reserve(compiled.size());
+    for (Compiled& each : compiled) plans.push_back(std::move(each.plan));
+    auto made =
+        std::make_unique<detfuse_plan>(std::move(plans), raw.log, request.options.cache_dir);
+    if (devices[0].kind == DeviceKind::kCpu) {  // A GPU is chosen by each execution.
+      ASSIGN_OR_RETURN(made->cpu, LoadOn(request, devices[0], made->plans[0]));
     }
     *plan = made.release();
     return {};

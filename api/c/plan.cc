@@ -18,11 +18,8 @@ Status Decode(std::string_view bytes, const detfuse_artifact_options* given, det
 
 }  // namespace
 
-detfuse_plan::detfuse_plan(std::vector<Plan> targets, detfuse_log log, const Path& cache)
-    : plans(std::move(targets)) {
-  checks.cache = cache;
-  if (log.write)
-    checks.warn = [log](const std::string& text) { log.write(log.user, text.c_str()); };
+detfuse_plan::detfuse_plan(std::vector<Plan> compiled, detfuse_log log, const Path& cache)
+    : plans(std::move(compiled)), validation{cache, Logger(log)} {
   for (const Plan& plan : plans) explanation += Explain(plan, ArchName(plan));
   const auto describe = [&](const std::vector<Port>& ports, std::vector<detfuse_port>& described) {
     for (const auto& [name, type] : ports) {
@@ -37,15 +34,15 @@ detfuse_plan::detfuse_plan(std::vector<Plan> targets, detfuse_log log, const Pat
   describe(plans[0].outputs, outputs);
 }
 
-StatusOr<std::shared_ptr<const LoadedPlan>> detfuse_plan::LoadOn(std::shared_ptr<Gpu> gpu,
+StatusOr<std::shared_ptr<const Executable>> detfuse_plan::LoadOn(std::shared_ptr<Gpu> gpu,
                                                                  cu::Stream stream) const {
   const std::lock_guard lock(mutex_);
   std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<const LoadedPlan>& known = loaded_[gpu->context()];
-  if (std::shared_ptr<const LoadedPlan> loaded = known.lock()) return loaded;
+  std::weak_ptr<const Executable>& known = loaded_[gpu->context()];
+  if (std::shared_ptr<const Executable> loaded = known.lock()) return loaded;
   ASSIGN_OR_RETURN(const Plan* plan, ChoosePlan(plans, gpu->info().arch, gpu->Describe()));
-  ASSIGN_OR_RETURN(std::shared_ptr<const LoadedPlan> loaded,
-                   LoadedPlan::Load(std::move(gpu), *plan, checks, stream));
+  ASSIGN_OR_RETURN(std::shared_ptr<const Executable> loaded,
+                   GpuExecutable::Load(std::move(gpu), *plan, validation, stream));
   known = loaded;
   return loaded;
 }
@@ -115,8 +112,8 @@ detfuse_status* detfuse_plan_workspace_size(const detfuse_plan* plan, const DLTe
   return Guard(__func__, {plan, bytes}, [&]() -> Status {
     ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, FromDLPack(inputs, input_count, "input"));
     *bytes = 0;
-    for (const Plan& target : plan->plans) {
-      ASSIGN_OR_RETURN(const int64_t needed, WorkspaceBytes(target, tensors));
+    for (const Plan& each : plan->plans) {
+      ASSIGN_OR_RETURN(const int64_t needed, WorkspaceBytes(each, tensors));
       *bytes = std::max<size_t>(*bytes, needed);
     }
     return {};

@@ -5,22 +5,31 @@
 
 #include "api/c/boundary.h"
 #include "base/sources.h"
-#include "runtime/cpu/executable.h"
 #include "runtime/cuda/executable.h"
+
+namespace detfuse {
+
+inline std::function<void(const std::string&)> Logger(detfuse_log log) {
+  return [log](const std::string& text) {
+    if (log.write) log.write(log.user, text.c_str());
+  };
+}
+
+}  // namespace detfuse
 
 struct detfuse_plan {
   /// `cache` is the folder whose `checks` hold verdicts, or empty.
-  detfuse_plan(std::vector<detfuse::Plan> targets, detfuse_log log, const detfuse::Path& cache);
+  detfuse_plan(std::vector<detfuse::Plan> compiled, detfuse_log log, const detfuse::Path& cache);
   detfuse_plan(const detfuse_plan&) = delete;
   detfuse_plan& operator=(const detfuse_plan&) = delete;
 
   /// Executions in one context share its kernels and weights, which go with the last of them.
-  detfuse::StatusOr<std::shared_ptr<const detfuse::LoadedPlan>> LoadOn(
+  detfuse::StatusOr<std::shared_ptr<const detfuse::Executable>> LoadOn(
       std::shared_ptr<detfuse::Gpu> gpu, detfuse::cu::Stream stream) const;
 
   const std::vector<detfuse::Plan> plans;          // One for the CPU, or any number for GPUs.
-  std::shared_ptr<const detfuse::LinkedPlan> cpu;  // Of that one.
-  detfuse::Probation::Options checks;
+  std::shared_ptr<const detfuse::Executable> cpu;  // That one, loaded.
+  detfuse::Validation::Options validation;
   std::vector<detfuse_port> inputs, outputs;
   std::string explanation;
   const detfuse::Sources sources = detfuse::Sources::Current();
@@ -28,5 +37,5 @@ struct detfuse_plan {
  private:
   std::list<std::string> types_;
   mutable std::mutex mutex_;
-  mutable std::map<detfuse::cu::Context, std::weak_ptr<const detfuse::LoadedPlan>> loaded_;
+  mutable std::map<detfuse::cu::Context, std::weak_ptr<const detfuse::Executable>> loaded_;
 };

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/cpu/kernel.h"
+#include "runtime/executable.h"
 
 namespace detfuse {
 
@@ -22,9 +23,6 @@ struct Task {
 /// Its threads are woken once for each run, and sleep between runs.
 class ThreadPool {
  public:
-  /// A host's threads. It calls `work(job)` on up to `threads` of them, and waits for those calls.
-  using Team = std::function<void(void (*work)(void* job), void* job, int threads)>;
-
   /// The caller of `Run` is one of the `threads`. 0 means `UsableCores()`. With a team, the pool
   /// starts none of its own.
   explicit ThreadPool(int threads, Team team = {});

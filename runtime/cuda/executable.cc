@@ -1,20 +1,39 @@
 #include "runtime/cuda/executable.h"
 
+#include "runtime/artifact.h"
+#include "runtime/cuda/execution.h"
+
 namespace detfuse {
 
-StatusOr<std::shared_ptr<const LoadedPlan>> LoadedPlan::Load(std::shared_ptr<Gpu> gpu, Plan plan,
-                                                             Probation::Options checks,
-                                                             cu::Stream stream) {
+StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const std::string& gpu) {
+  const Plan* best = nullptr;
+  for (const Plan& plan : plans) {
+    const bool runs = plan.specific ? plan.arch == arch : plan.arch <= arch;
+    if (runs &&
+        (!best || std::pair(plan.arch, plan.specific) > std::pair(best->arch, best->specific)))
+      best = &plan;
+  }
+  if (best) return best;
+  return Unavailable("the model was compiled for ", ArchNames(plans), " by NVRTC ",
+                     CudaVersionText(plans[0].compiler_version),
+                     ", and no cubin or PTX of those runs on ", gpu, "; compile it with --arch sm_",
+                     arch, arch == 90 ? "a" : "", arch < 75 ? " and NVRTC 12" : "");
+}
+
+StatusOr<std::shared_ptr<const GpuExecutable>> GpuExecutable::Load(std::shared_ptr<Gpu> gpu,
+                                                                   Plan plan,
+                                                                   Validation::Options validation,
+                                                                   cu::Stream stream) {
   if (const int major = plan.compiler_version / 1000; major > gpu->driver().version / 1000) {
     return Unavailable("the kernels were built by NVRTC ", CudaVersionText(plan.compiler_version),
                        ", which is too new for ", gpu->Describe(), "; install a driver for CUDA ",
                        major, ", or compile with NVRTC ", gpu->driver().version / 1000);
   }
-  std::shared_ptr<LoadedPlan> loaded(
-      new LoadedPlan(std::move(gpu), std::move(plan), std::move(checks)));
+  std::shared_ptr<GpuExecutable> loaded(
+      new GpuExecutable(std::move(gpu), std::move(plan), std::move(validation)));
   const Gpu::Scope scope(loaded->gpu());
-  for (const Module& module : loaded->plan_.modules) RETURN_IF_ERROR(loaded->LoadModule(module));
-  for (const Step& step : loaded->plan_.steps) {
+  for (const Module& module : loaded->plan().modules) RETURN_IF_ERROR(loaded->LoadModule(module));
+  for (const Step& step : loaded->plan().steps) {
     for (const Variant& variant : step.variants) {
       for (const Launch& launch : variant.launches) RETURN_IF_ERROR(loaded->LoadFunction(launch));
     }
@@ -23,12 +42,16 @@ StatusOr<std::shared_ptr<const LoadedPlan>> LoadedPlan::Load(std::shared_ptr<Gpu
   return loaded;
 }
 
-LoadedPlan::~LoadedPlan() {
+GpuExecutable::~GpuExecutable() {
   const Gpu::Scope scope(*gpu_);
   for (const cu::Module module : modules_) gpu_->driver().cuModuleUnload(module);
 }
 
-Status LoadedPlan::LoadModule(const Module& module) {
+std::unique_ptr<Execution> GpuExecutable::Start(Execution::Options options) const {
+  return std::make_unique<GpuExecution>(*this, std::move(options));
+}
+
+Status GpuExecutable::LoadModule(const Module& module) {
   const Driver& driver = gpu_->driver();
   cu::Module handle = nullptr;
   // The cubin goes first: a driver older than the compiler refuses its PTX but runs its cubins.
@@ -38,16 +61,17 @@ Status LoadedPlan::LoadModule(const Module& module) {
     result = driver.cuModuleLoadData(&handle, module.assembly.c_str());
   if (result == 0) modules_.push_back(handle);
   if (result == 0) return {};
-  const std::string nvrtc = CudaVersionText(plan_.compiler_version);
-  Status status = driver.Check(result, Cat("loading ", module.name, " (built for ", ArchName(plan_),
-                                           " by NVRTC ", nvrtc, ") on ", gpu_->Describe()));
+  const std::string nvrtc = CudaVersionText(plan().compiler_version);
+  Status status =
+      driver.Check(result, Cat("loading ", module.name, " (built for ", ArchName(plan()),
+                               " by NVRTC ", nvrtc, ") on ", gpu_->Describe()));
   if (result != cu::kUnsupportedPtxVersion) return status;
   return Unavailable(status.message(),
                      ". No cubin fits, and the PTX is newer than the driver: install a ",
                      "driver for CUDA ", nvrtc, ", or compile with --arch sm_", gpu_->info().arch);
 }
 
-Status LoadedPlan::LoadFunction(const Launch& launch) {
+Status GpuExecutable::LoadFunction(const Launch& launch) {
   constexpr int kDefaultSharedBytes = 48 << 10;
   const Driver& driver = gpu_->driver();
   cu::Function& function = functions_[&launch];
@@ -59,13 +83,13 @@ Status LoadedPlan::LoadFunction(const Launch& launch) {
   return driver.Check(result, Cat("loading kernel ", launch.entry));
 }
 
-Status LoadedPlan::UploadConstants(cu::Stream stream) {
-  const int64_t bytes = plan_.constant_bytes;
+Status GpuExecutable::UploadConstants(cu::Stream stream) {
+  const int64_t bytes = plan().constant_bytes;
   if (bytes == 0) return {};
   ASSIGN_OR_RETURN(constants_, gpu_->Allocate(bytes));
   const Driver& driver = gpu_->driver();
   RETURN_IF_ERROR(
-      driver.Check(driver.cuMemcpyHtoDAsync_v2(constants(), plan_.constants.get(), bytes, stream),
+      driver.Check(driver.cuMemcpyHtoDAsync_v2(constants(), plan().constants.get(), bytes, stream),
                    "copying the weights to the GPU"));
   return gpu_->Synchronize(stream);
 }

@@ -1,48 +1,48 @@
 // A plan whose kernels and weights are on a GPU.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "runtime/cuda/validation.h"
+#include "runtime/executable.h"
 #include "runtime/workspace_pool.h"
 
 namespace detfuse {
 
-/// Any number of executions on any threads may share one.
-class LoadedPlan {
+/// The newest plan whose cubins run on this architecture or, failing that, whose PTX does.
+/// The error says what to build. `gpu` describes the GPU for it.
+StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const std::string& gpu);
+
+class GpuExecutable final : public Executable {
  public:
   /// Loads every variant, so that a run loads nothing. The weights go by `stream`, which it waits
   /// for.
-  static StatusOr<std::shared_ptr<const LoadedPlan>> Load(std::shared_ptr<Gpu> gpu, Plan plan,
-                                                          Probation::Options checks = {},
-                                                          cu::Stream stream = nullptr);
-  ~LoadedPlan();
-  LoadedPlan(const LoadedPlan&) = delete;
-  LoadedPlan& operator=(const LoadedPlan&) = delete;
+  static StatusOr<std::shared_ptr<const GpuExecutable>> Load(std::shared_ptr<Gpu> gpu, Plan plan,
+                                                             Validation::Options validation = {},
+                                                             cu::Stream stream = nullptr);
+  ~GpuExecutable() override;
 
-  const Plan& plan() const { return plan_; }
+  std::optional<int> gpu_ordinal() const override { return gpu_->info().device; }
+  std::unique_ptr<Execution> Start(Execution::Options options) const override;
+
   const Gpu& gpu() const { return *gpu_; }
   cu::Address constants() const { return AddressOf(constants_.get()); }
   /// `launch` is one of the plan's own.
   cu::Function function(const Launch& launch) const { return functions_.at(&launch); }
-  Probation& probation() const { return probation_; }
+  Validation& validation() const { return validation_; }
   /// The pool of its context.
   WorkspacePool& workspaces() const { return workspaces_; }
 
  private:
-  LoadedPlan(std::shared_ptr<Gpu> gpu, Plan plan, Probation::Options checks)
-      : gpu_(std::move(gpu)),
-        plan_(std::move(plan)),
-        probation_(std::move(checks)),
+  GpuExecutable(std::shared_ptr<Gpu> gpu, Plan plan, Validation::Options validation)
+      : Executable(std::move(plan)),
+        gpu_(std::move(gpu)),
+        validation_(std::move(validation)),
         workspaces_({reinterpret_cast<const void*>(gpu_->driver().cuInit), gpu_->context()}) {}
   Status LoadModule(const Module& module);
   Status LoadFunction(const Launch& launch);
   Status UploadConstants(cu::Stream stream);
 
   std::shared_ptr<Gpu> gpu_;
-  Plan plan_;
-  mutable Probation probation_;
+  mutable Validation validation_;
   mutable WorkspacePool workspaces_;
   DeviceMemory constants_;
   std::vector<cu::Module> modules_;

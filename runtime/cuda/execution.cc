@@ -8,7 +8,7 @@ namespace detfuse {
 namespace {
 
 // Everything about the tensors but their elements.
-void Spell(const std::vector<Tensor>& tensors, Ints& words) {
+void AppendKey(const std::vector<Tensor>& tensors, Ints& words) {
   words.push_back(std::ssize(tensors));
   for (const Tensor& tensor : tensors) {
     words.insert(words.end(),
@@ -19,34 +19,28 @@ void Spell(const std::vector<Tensor>& tensors, Ints& words) {
   }
 }
 
-}  // namespace
-
-StatusOr<std::vector<Tensor>> Stage(const Gpu& gpu, const std::vector<Tensor>& host,
-                                    cu::Stream stream) {
-  std::vector<Tensor> device(host.size());
-  for (size_t i = 0; i < host.size(); ++i) {
-    ASSIGN_OR_RETURN(device[i], gpu.AllocateLike(host[i]));
-    RETURN_IF_ERROR(gpu.Upload(host[i], device[i], stream));
-  }
-  return device;
+StreamMark& MarkOf(const WorkspacePool::Block& block) {
+  return static_cast<StreamMark&>(*block.end);
 }
 
+}  // namespace
+
 // The stream may also hold replays of a captured run. But waiting for it would end a capture.
-Execution::~Execution() {
-  const Gpu& gpu = loaded_->gpu();
-  const Gpu::Scope scope(gpu);
-  if (!IsCapturing().value_or(true)) gpu.Synchronize(options_.stream).IgnoreError();
+GpuExecution::~GpuExecution() {
+  const Gpu::Scope scope(gpu());
+  if (!IsCapturing().value_or(true)) gpu().Synchronize(stream()).IgnoreError();
 }
 
 // `loan` is set if the memory is to go back to the pool.
-StatusOr<cu::Address> Execution::FindWorkspace(bool capturing, WorkspacePool::Loan& loan) {
+StatusOr<cu::Address> GpuExecution::FindWorkspace(bool capturing, WorkspacePool::Loan& loan) {
   const int64_t needed = options_.separate_buffers ? 0 : layout_.bytes;
   const int64_t kept = captured_.empty() ? 0 : captured_.back()->bytes;
-  if (lent_.data) RETURN_IF_ERROR(lent_.Holds(needed));
-  const int64_t lacking = lent_.data || needed <= kept ? 0 : needed;
+  std::byte* given = callers_workspace_.data;
+  if (given) RETURN_IF_ERROR(callers_workspace_.Holds(needed));
+  const int64_t lacking = given || needed <= kept ? 0 : needed;
   if (!capturing) {
-    ASSIGN_OR_RETURN(loan, pool().Take(lacking, {this, options_.stream},
-                                       std::bind_front(&Execution::Allocate, this)));
+    ASSIGN_OR_RETURN(loan, pool().Take(lacking, {this, stream()},
+                                       std::bind_front(&GpuExecution::Allocate, this)));
   } else if (lacking > 0) {
     // A capture can follow no work outside it, so no other execution's block will do.
     WorkspacePool::Loan block = pool().Withdraw(lacking, this);
@@ -57,36 +51,33 @@ StatusOr<cu::Address> Execution::FindWorkspace(bool capturing, WorkspacePool::Lo
     }
     captured_.push_back(std::move(block));
   }
-  if (!loan)
-    return AddressOf(lent_.data || captured_.empty() ? lent_.data : captured_.back()->memory.get());
+  if (!loan) return AddressOf(given || captured_.empty() ? given : captured_.back()->memory.get());
   // Even an equal handle may be another stream: each thread's default one has the same.
-  if (loan->end && loan->last.execution != this)
-    RETURN_IF_ERROR(loan->end->Precede(options_.stream));
+  if (loan->end && loan->last.execution != this) RETURN_IF_ERROR(MarkOf(*loan).Precede(stream()));
   return AddressOf(loan->memory.get());
 }
 
-Status Execution::Return(WorkspacePool::Loan loan) {
-  if (!loan->end) loan->end = std::make_unique<StreamMark>(loaded_->gpu());
-  loan->last = {this, options_.stream};
-  Status status = loan->end->Set(options_.stream);
+Status GpuExecution::Return(WorkspacePool::Loan loan) {
+  if (!loan->end) loan->end = std::make_unique<StreamMark>(gpu());
+  loan->last = {this, stream()};
+  Status status = MarkOf(*loan).Set(stream());
   if (status.ok()) {
     pool().Return(std::move(loan));
   } else {
-    loaded_->gpu().Synchronize(options_.stream).IgnoreError();  // Before it is freed.
+    gpu().Synchronize(stream()).IgnoreError();  // Before it is freed.
   }
   return status;
 }
 
-Status Execution::PlaceBuffers(cu::Address workspace) {
-  const Gpu& gpu = loaded_->gpu();
+Status GpuExecution::PlaceBuffers(cu::Address workspace) {
   if (options_.separate_buffers) {
-    RETURN_IF_ERROR(gpu.Synchronize(options_.stream));
+    RETURN_IF_ERROR(gpu().Synchronize(stream()));
     separate_.clear();
   }
   for (size_t i = 0; i < layout_.offsets.size(); ++i) {
     cu::Address address = workspace + layout_.offsets[i];
     if (options_.separate_buffers) {
-      ASSIGN_OR_RETURN(separate_.emplace_back(), gpu.Allocate(bound_.buffer_bytes[i]));
+      ASSIGN_OR_RETURN(separate_.emplace_back(), gpu().Allocate(bound_.buffer_bytes[i]));
       address = AddressOf(separate_.back().get());
     }
     bound_.bindings[symbols::Buffer(i)] = address;
@@ -94,54 +85,55 @@ Status Execution::PlaceBuffers(cu::Address workspace) {
   return {};
 }
 
-StatusOr<DeviceMemory> Execution::Allocate(int64_t bytes) const {
-  if (!options_.allocate) return loaded_->gpu().Allocate(bytes);
+StatusOr<DeviceMemory> GpuExecution::Allocate(int64_t bytes) const {
+  if (!options_.allocate) return gpu().Allocate(bytes);
   ASSIGN_OR_RETURN(DeviceMemory memory, options_.allocate(bytes));
-  return DeviceMemory(memory.get(), [memory, loaded = loaded_](std::byte*) mutable {
-    const Gpu::Scope scope(loaded->gpu());
+  return DeviceMemory(memory.get(), [memory, executable = executable_](std::byte*) mutable {
+    const Gpu::Scope scope(executable->gpu());
     memory.reset();
   });
 }
 
-Status Execution::ReserveCounter() {
-  if (!loaded_->plan().counts_invalid_boxes || invalid_boxes_) return {};
-  const Gpu::Scope scope(loaded_->gpu());
+Status GpuExecution::ReserveCounter() {
+  if (!executable_->plan().counts_invalid_boxes || invalid_boxes_) return {};
   ASSIGN_OR_RETURN(invalid_boxes_, Allocate(sizeof(uint32_t)));
   return ClearCounter();
 }
 
-Status Execution::ClearCounter() const {
+Status GpuExecution::ClearCounter() const {
   if (!invalid_boxes_) return {};
-  const Driver& driver = loaded_->gpu().driver();
-  return driver.Check(
-      driver.cuMemsetD32Async(AddressOf(invalid_boxes_.get()), 0, 1, options_.stream),
-      "clearing the count of invalid boxes");
+  const Driver& driver = gpu().driver();
+  return driver.Check(driver.cuMemsetD32Async(AddressOf(invalid_boxes_.get()), 0, 1, stream()),
+                      "clearing the count of invalid boxes");
 }
 
-StatusOr<bool> Execution::IsCapturing() const {
-  const Driver& driver = loaded_->gpu().driver();
+StatusOr<bool> GpuExecution::IsCapturing() const {
+  const Driver& driver = gpu().driver();
   int capture = 0;
-  RETURN_IF_ERROR(
-      driver.Check(driver.cuStreamIsCapturing(options_.stream, &capture), "the stream"));
+  RETURN_IF_ERROR(driver.Check(driver.cuStreamIsCapturing(stream(), &capture), "the stream"));
   return capture != 0;
 }
 
-Status Execution::CanWait(std::string_view what) const {
-  const Gpu::Scope scope(loaded_->gpu());
+Status GpuExecution::CanWait(std::string_view what) const {
+  const Gpu::Scope scope(gpu());
   ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
   return capturing ? Invalid(what, " waits for the stream, which is being captured") : Status();
 }
 
-Objection Execution::Objector(bool capturing) const {
+Validate GpuExecution::Validator(bool capturing) const {
   return [this, capturing](const Step& step, const Variant& variant, const Bindings& bindings) {
-    return loaded_->probation().Objection(*loaded_, step, variant, bindings, options_.stream,
-                                          capturing);
+    return executable_->validation().FallbackReason(*executable_, step, variant, bindings, stream(),
+                                                    capturing);
   };
 }
 
-// If the typical sizes break a requirement, the first run holds the checks.
-void Execution::CheckAhead() {
-  const Plan& plan = loaded_->plan();
+// If the typical sizes break a requirement, the first run validates.
+Status GpuExecution::WarmUp() {
+  const Gpu::Scope scope(gpu());
+  RETURN_IF_ERROR(ReserveCounter());
+  const Plan& plan = executable_->plan();
+  // The typical sizes of symbols may take the simulator minutes.
+  if (gpu().info().simulated() && !plan.typical_sizes.empty()) return {};
   const Bindings sizes(plan.typical_sizes.begin(), plan.typical_sizes.end());
   const auto imagine = [&](const std::vector<Port>& ports) {
     std::vector<Tensor> tensors;
@@ -153,17 +145,17 @@ void Execution::CheckAhead() {
     }
     return tensors;
   };
-  const Gpu::Scope scope(loaded_->gpu());
-  Bind(plan, imagine(plan.inputs), imagine(plan.outputs), Objector(false)).status().IgnoreError();
+  Bind(plan, imagine(plan.inputs), imagine(plan.outputs), Validator(false)).status().IgnoreError();
+  return {};
 }
 
-Status Execution::Prepare(cu::Address workspace) {
-  const Plan& plan = loaded_->plan();
+Status GpuExecution::Prepare(cu::Address workspace) {
+  const Plan& plan = executable_->plan();
   RETURN_IF_ERROR(PlaceBuffers(workspace));
   RETURN_IF_ERROR(ReserveCounter());
-  bound_.bindings[symbols::kConstants] = loaded_->constants();
+  bound_.bindings[symbols::kConstants] = executable_->constants();
   bound_.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());
-  bound_.bindings[symbols::kMultiprocessors] = loaded_->gpu().info().multiprocessors;
+  bound_.bindings[symbols::kMultiprocessors] = gpu().info().multiprocessors;
 
   calls_.clear();
   std::vector<std::vector<int>> frontiers(plan.steps.size());
@@ -175,43 +167,43 @@ Status Execution::Prepare(cu::Address workspace) {
     frontiers[i].assign(after.begin(), after.end());
     const std::optional<int> variant = bound_.choices[i].variant;
     if (!variant) continue;
-    RETURN_IF_ERROR(AppendCalls(*loaded_, step, step.variants[*variant], bound_.bindings,
+    RETURN_IF_ERROR(AppendCalls(*executable_, step, step.variants[*variant], bound_.bindings,
                                 frontiers[i], calls_));
   }
   return {};
 }
 
-Status Execution::RunStepByStep() const {
+Status GpuExecution::RunStepByStep() {
   RETURN_IF_ERROR(ClearCounter());
   auto next = calls_.begin();
-  for (const Step& step : loaded_->plan().steps) {
+  for (const Step& step : executable_->plan().steps) {
     std::vector<KernelCall> own;
     while (next != calls_.end() && next->step == step.name) own.push_back(*next++);
-    const auto run = [&] { return StartCalls(loaded_->gpu().driver(), own, options_.stream); };
-    if (!own.empty()) RETURN_IF_ERROR(options_.around_step(step, bound_.bindings, run));
+    const auto run = [&] { return StartCalls(gpu().driver(), own, stream()); };
+    if (!own.empty()) RETURN_IF_ERROR(options_.around_step(*this, step, bound_.bindings, run));
   }
   return {};
 }
 
-Status Execution::Launch(bool capturing) {
+Status GpuExecution::Launch(bool capturing) {
   if (options_.around_step) return RunStepByStep();
   const cu::Address counter = AddressOf(invalid_boxes_.get());
-  if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, options_.stream);
+  if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, stream());
   RETURN_IF_ERROR(ClearCounter());
-  return StartCalls(loaded_->gpu().driver(), calls_, options_.stream);
+  return StartCalls(gpu().driver(), calls_, stream());
 }
 
-Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
-  const Gpu::Scope scope(loaded_->gpu());
+Status GpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
+  const Gpu::Scope scope(gpu());
   ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
   Ints call = {capturing};
-  Spell(inputs, call);
-  Spell(outputs, call);
+  AppendKey(inputs, call);
+  AppendKey(outputs, call);
   if (call != prepared_for_ || options_.separate_buffers) {
     prepared_for_.clear();
-    ASSIGN_OR_RETURN(bound_, Bind(loaded_->plan(), inputs, outputs, Objector(capturing)));
-    RETURN_IF_ERROR(CheckApart(loaded_->plan(), inputs, outputs));
-    layout_ = LayOutWorkspace(loaded_->plan(), bound_);
+    ASSIGN_OR_RETURN(bound_, Bind(executable_->plan(), inputs, outputs, Validator(capturing)));
+    RETURN_IF_ERROR(CheckApart(executable_->plan(), inputs, outputs));
+    layout_ = LayOutWorkspace(executable_->plan(), bound_);
   }
   WorkspacePool::Loan loan;
   ASSIGN_OR_RETURN(const cu::Address workspace, FindWorkspace(capturing, loan));
@@ -223,45 +215,86 @@ Status Execution::Run(const std::vector<Tensor>& inputs, const std::vector<Tenso
   }
   Status status = Launch(capturing);
   if (loan) status.Update(Return(std::move(loan)));
-  if (!capturing) status.Update(last_run_.Set(options_.stream));
+  if (!capturing) status.Update(last_run_.Set(stream()));
   return status;
 }
 
-Status Execution::RunOnHost(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
-  const Gpu& gpu = loaded_->gpu();
-  RETURN_IF_ERROR(Bind(loaded_->plan(), inputs, outputs).status());  // Before reading any memory.
-  RETURN_IF_ERROR(CheckApart(loaded_->plan(), {}, outputs));         // The inputs are copied.
+Status GpuExecution::RunOnHost(const std::vector<Tensor>& inputs,
+                               const std::vector<Tensor>& outputs) {
+  RETURN_IF_ERROR(
+      Bind(executable_->plan(), inputs, outputs).status());       // Before reading any memory.
+  RETURN_IF_ERROR(CheckApart(executable_->plan(), {}, outputs));  // The inputs are copied.
   RETURN_IF_ERROR(CanWait("a run on host tensors"));
-  ASSIGN_OR_RETURN(const std::vector<Tensor> device_inputs, Stage(gpu, inputs, options_.stream));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> device_inputs, Upload(inputs));
   std::vector<Tensor> device_outputs(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
-    ASSIGN_OR_RETURN(device_outputs[i], gpu.AllocateLike(outputs[i]));
+    ASSIGN_OR_RETURN(device_outputs[i], gpu().AllocateLike(outputs[i]));
   }
   Status status = Run(device_inputs, device_outputs);
-  status.Update(gpu.Synchronize(options_.stream));
+  status.Update(gpu().Synchronize(stream()));
   RETURN_IF_ERROR(status);
 
   for (size_t i = 0; i < outputs.size(); ++i) {
     // A download covers a tensor's gaps, which are the caller's: it lands in a copy first.
     const auto [begin, end] = outputs[i].span();
-    const bool gaps = end - begin > outputs[i].size() * SizeOf(outputs[i].dtype);
-    std::vector<std::byte> copy(gaps ? end - begin : 0);
-    Tensor landing = outputs[i];
-    if (gaps) landing.data = copy.data() - begin;
-    RETURN_IF_ERROR(gpu.Download(device_outputs[i], landing, options_.stream));
-    if (gaps) CopyElements(landing, outputs[i]);
+    if (end - begin > outputs[i].size() * SizeOf(outputs[i].dtype)) {
+      ASSIGN_OR_RETURN(const Tensor copy, Download(device_outputs[i]));
+      CopyElements(copy, outputs[i]);
+    } else {
+      RETURN_IF_ERROR(gpu().Download(device_outputs[i], outputs[i], stream()));
+    }
   }
   return {};
 }
 
-StatusOr<int64_t> Execution::InvalidBoxes() const {
+StatusOr<int64_t> GpuExecution::InvalidBoxes() const {
   if (!invalid_boxes_) return 0;
   RETURN_IF_ERROR(CanWait("the count of invalid boxes"));
   uint32_t count = 0;
   const Tensor device{DType::kI32, {}, {}, invalid_boxes_.get(), nullptr};
   const Tensor host{DType::kI32, {}, {}, reinterpret_cast<std::byte*>(&count), nullptr};
-  RETURN_IF_ERROR(loaded_->gpu().Download(device, host, options_.stream));
+  RETURN_IF_ERROR(gpu().Download(device, host, stream()));
   return count;
+}
+
+StatusOr<std::vector<Tensor>> GpuExecution::Upload(const std::vector<Tensor>& host) const {
+  std::vector<Tensor> device(host.size());
+  for (size_t i = 0; i < host.size(); ++i) {
+    ASSIGN_OR_RETURN(device[i], gpu().AllocateLike(host[i]));
+    RETURN_IF_ERROR(gpu().Upload(host[i], device[i], stream()));
+  }
+  return device;
+}
+
+StatusOr<Tensor> GpuExecution::Download(const Tensor& tensor) const {
+  const auto [begin, end] = tensor.span();
+  ASSIGN_OR_RETURN(const HostMemory memory, AllocateHost(end - begin));
+  Tensor host{tensor.dtype, tensor.shape, tensor.strides, memory.get() - begin, memory};
+  RETURN_IF_ERROR(gpu().Download(tensor, host, stream()));
+  return host;
+}
+
+StatusOr<double> GpuExecution::Time(const Work& work, bool cold) {
+  if (gpu().info().simulated()) {
+    return TimeOnHost([&] {
+      RETURN_IF_ERROR(work());
+      return gpu().Synchronize(stream());
+    });
+  }
+  const Gpu::Scope scope(gpu());
+  if (cold) {
+    const int64_t words = std::max(gpu().info().l2_bytes, 1);  // Four times the cache.
+    ASSIGN_OR_RETURN(filler_, filler_ ? filler_ : gpu().Allocate(4 * words));
+    const Driver& driver = gpu().driver();
+    RETURN_IF_ERROR(driver.Check(
+        driver.cuMemsetD32Async(AddressOf(filler_.get()), 0, words, stream()), "emptying L2"));
+  }
+  const int runs = cold ? 1 : 10;  // One may be shorter than an event resolves.
+  ASSIGN_OR_RETURN(const double milliseconds, gpu().Time(stream(), [&] {
+    for (int i = 0; i < runs; ++i) RETURN_IF_ERROR(work());
+    return OkStatus();
+  }));
+  return milliseconds / runs;
 }
 
 }  // namespace detfuse

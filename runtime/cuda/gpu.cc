@@ -25,6 +25,11 @@ StatusOr<std::vector<GpuInfo>> ListGpus(const Driver& driver) {
   return gpus;
 }
 
+std::string Describe(const Driver& driver, const GpuInfo& gpu) {
+  return Cat(gpu.name, " (sm_", gpu.arch, ", driver for CUDA ", CudaVersionText(driver.version),
+             ")");
+}
+
 StatusOr<std::shared_ptr<Gpu>> Gpu::Open(const Driver& driver, const GpuInfo& info) {
   cu::Context context = nullptr;
   RETURN_IF_ERROR(driver.Check(driver.cuDevicePrimaryCtxRetain(&context, info.device),
@@ -47,11 +52,6 @@ StatusOr<std::shared_ptr<Gpu>> Gpu::Borrow(const Driver& driver, cu::Context con
 
 Gpu::~Gpu() {
   if (retained_) driver_.cuDevicePrimaryCtxRelease_v2(info_.device);
-}
-
-std::string Gpu::Describe() const {
-  return Cat(info_.name, " (sm_", info_.arch, ", driver for CUDA ",
-             CudaVersionText(driver_.version), ")");
 }
 
 // If the push fails, so does the call that needed the context, and that one is reported.

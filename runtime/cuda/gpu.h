@@ -23,6 +23,9 @@ struct GpuInfo {
 
 StatusOr<std::vector<GpuInfo>> ListGpus(const Driver& driver);
 
+/// "NVIDIA H100 (sm_90, driver for CUDA 13.0)".
+std::string Describe(const Driver& driver, const GpuInfo& gpu);
+
 /// Device memory, freed with its last reference. The pointer is a device address.
 using DeviceMemory = std::shared_ptr<std::byte>;
 
@@ -56,8 +59,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
     int capture_mode_ = 2;  // Relaxed, until it is exchanged for the thread's.
   };
 
-  /// "NVIDIA H100 (sm_90, driver for CUDA 13.0)".
-  std::string Describe() const;
+  std::string Describe() const { return detfuse::Describe(driver_, info_); }
 
   /// Null for 0 bytes.
   StatusOr<DeviceMemory> Allocate(int64_t bytes) const;

@@ -41,7 +41,7 @@ StatusOr<cu::TensorMap> Encode(const Driver& driver, const TmaDescriptor& descri
 
 }  // namespace
 
-Status AppendCalls(const LoadedPlan& loaded, const Step& step, const Variant& variant,
+Status AppendCalls(const GpuExecutable& executable, const Step& step, const Variant& variant,
                    const Bindings& bindings, std::vector<int>& frontier,
                    std::vector<KernelCall>& calls) {
   constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
@@ -51,14 +51,15 @@ Status AppendCalls(const LoadedPlan& loaded, const Step& step, const Variant& va
     if (blocks > kMaxBlocks)
       return Invalid(step.name, ": ", blocks, " blocks are past the grid limit of ", kMaxBlocks);
     KernelCall& call = calls.emplace_back();
-    call.function = loaded.function(launch);
+    call.function = executable.function(launch);
     call.blocks = blocks;
     call.threads = launch.threads;
     call.shared_bytes = launch.shared_bytes;
     call.arguments = Evaluate(launch.arguments, bindings);
     for (const TmaDescriptor& descriptor : launch.descriptors) {
-      ASSIGN_OR_RETURN(call.descriptors.emplace_back(),
-                       Annotate(Encode(loaded.gpu().driver(), descriptor, bindings), step.name));
+      ASSIGN_OR_RETURN(
+          call.descriptors.emplace_back(),
+          Annotate(Encode(executable.gpu().driver(), descriptor, bindings), step.name));
     }
     call.after = std::exchange(frontier, {static_cast<int>(calls.size()) - 1});
     call.step = step.name;

@@ -18,7 +18,7 @@ struct KernelCall {
 
 /// Appends the launches of a variant that are not empty, one after the other and the first after
 /// the calls in `frontier`. That becomes what must finish for the variant to have finished.
-Status AppendCalls(const LoadedPlan& loaded, const Step& step, const Variant& variant,
+Status AppendCalls(const GpuExecutable& executable, const Step& step, const Variant& variant,
                    const Bindings& bindings, std::vector<int>& frontier,
                    std::vector<KernelCall>& calls);
 

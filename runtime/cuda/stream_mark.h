@@ -2,14 +2,15 @@
 #pragma once
 
 #include "runtime/cuda/gpu.h"
+#include "runtime/workspace_pool.h"
 
 namespace detfuse {
 
-class StreamMark {
+class StreamMark final : public WorkspacePool::Fence {
  public:
   explicit StreamMark(const Gpu& gpu) : gpu_(gpu.shared_from_this()) {}
   /// Waits for the work before the mark.
-  ~StreamMark();
+  ~StreamMark() override;
   StreamMark(const StreamMark&) = delete;
   StreamMark& operator=(const StreamMark&) = delete;
 
@@ -18,8 +19,7 @@ class StreamMark {
   Status Set(cu::Stream stream);
   /// Makes the stream's later work follow the mark.
   Status Precede(cu::Stream stream) const;
-  /// Whether the work before the mark has ended. It does not wait.
-  bool Reached() const;
+  bool Reached() const override;
 
  private:
   std::shared_ptr<const Gpu> gpu_;

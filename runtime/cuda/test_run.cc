@@ -64,18 +64,17 @@ int64_t CountTiles(const Variant& variant, Bindings bindings) {
 }
 
 // A region's gaps are filled and compared too, which shows a stray write.
-Tensor Trial::SpanOf(const Region& region) const {
-  const Tensor strided{region.dtype, Evaluate(region.shape, bindings_),
-                       Evaluate(region.strides, bindings_)};
+Tensor TestRun::SpanOf(const Region& region) const {
+  const Tensor strided = Evaluate(region, bindings_);
   const auto [begin, end] = strided.span();
   return {region.dtype,
           {(end - begin) / SizeOf(region.dtype)},
           {1},
-          reinterpret_cast<std::byte*>(region.address().Evaluate(bindings_) + begin)};
+          reinterpret_cast<std::byte*>(AddressOf(strided.data) + begin)};
 }
 
 // Moves each symbol that the step's addresses start from to fresh memory of the same alignment.
-Status Trial::Allocate() {
+Status TestRun::Allocate() {
   std::vector<Region> regions = step_->reads;
   regions.insert(regions.end(), step_->writes.begin(), step_->writes.end());
   for (const Variant& variant : step_->variants) {
@@ -84,7 +83,7 @@ Status Trial::Allocate() {
       regions.push_back({DType::kU8,
                          Dim::Symbol(symbols::Buffer(buffer)),
                          0,
-                         {loaded_->plan().buffers[buffer].bytes},
+                         {executable_->plan().buffers[buffer].bytes},
                          {1}});
     }
     for (const Launch& launch : variant.launches) {
@@ -104,14 +103,14 @@ Status Trial::Allocate() {
   }
   for (const auto& [symbol, span] : spans) {
     const int64_t start = span.begin & -int64_t{kBufferAlignment};
-    ASSIGN_OR_RETURN(memory_.emplace_back(), loaded_->gpu().Allocate(span.end - start));
+    ASSIGN_OR_RETURN(memory_.emplace_back(), executable_->gpu().Allocate(span.end - start));
     bindings_[symbol] += AddressOf(memory_.back().get()) - start;
   }
   return {};
 }
 
-StatusOr<std::vector<Tensor>> Trial::Run(const Variant& variant) const {
-  const Gpu& gpu = loaded_->gpu();
+StatusOr<std::vector<Tensor>> TestRun::Run(const Variant& variant) const {
+  const Gpu& gpu = executable_->gpu();
   for (const Region& region : step_->writes)
     RETURN_IF_ERROR(Fill(gpu, SpanOf(region), std::nullopt, 0, stream_));
   uint64_t seed = 0;
@@ -122,7 +121,7 @@ StatusOr<std::vector<Tensor>> Trial::Run(const Variant& variant) const {
   Bindings narrow = bindings_;
   int64_t& blocks = narrow[symbols::kMultiprocessors];
   blocks = std::clamp<int64_t>(CountTiles(variant, bindings_) / kTilesForFullCheck, 1, blocks);
-  RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, narrow, frontier, calls));
+  RETURN_IF_ERROR(AppendCalls(*executable_, *step_, variant, narrow, frontier, calls));
   RETURN_IF_ERROR(StartCalls(gpu.driver(), calls, stream_));
   std::vector<Tensor> results;
   for (const Region& region : step_->writes) {
@@ -133,44 +132,43 @@ StatusOr<std::vector<Tensor>> Trial::Run(const Variant& variant) const {
   return results;
 }
 
-StatusOr<Trial> Trial::Start(const LoadedPlan& loaded, const Step& step, Bindings bindings,
-                             cu::Stream stream) {
-  Trial trial(loaded, step, std::move(bindings), stream);
-  trial.bindings_[symbols::kMultiprocessors] = loaded.gpu().info().multiprocessors;
-  trial.reference_ = &*std::ranges::find_if(step.variants, [&](const Variant& variant) {
-    return !variant.unproven && AllHold(variant.guard, trial.bindings_);
+StatusOr<TestRun> TestRun::Start(const GpuExecutable& executable, const Step& step,
+                                 Bindings bindings, cu::Stream stream) {
+  TestRun test(executable, step, std::move(bindings), stream);
+  test.bindings_[symbols::kMultiprocessors] = executable.gpu().info().multiprocessors;
+  test.reference_ = &*std::ranges::find_if(step.variants, [&](const Variant& variant) {
+    return !variant.unproven && AllHold(variant.guard, test.bindings_);
   });
-  RETURN_IF_ERROR(trial.Allocate());
+  RETURN_IF_ERROR(test.Allocate());
   // Larger data get past a coarse quantiser or a far threshold.
   for (const float unit : {0x1p-4f, 0x1p-1f, 0x1p-7f}) {
-    trial.unit_ = unit;
-    ASSIGN_OR_RETURN(trial.expected_, trial.Run(*trial.reference_));
-    trial.spreads_.clear();
+    test.unit_ = unit;
+    ASSIGN_OR_RETURN(test.expected_, test.Run(*test.reference_));
+    test.spreads_.clear();
     for (size_t i = 0; i < step.writes.size(); ++i) {
-      ASSIGN_OR_RETURN(std::vector<float> values, trial.Values(step.writes[i], trial.expected_[i]));
+      ASSIGN_OR_RETURN(std::vector<float> values, test.Values(step.writes[i], test.expected_[i]));
       std::erase_if(values, [](float value) { return !std::isfinite(value); });
       if (values.empty()) values.push_back(0);
       const auto [low, high] = std::ranges::minmax(values);
-      trial.spreads_.push_back(high - low);
-      const auto usual =
+      test.spreads_.push_back(high - low);
+      const auto commonest =
           std::max(std::ranges::count(values, low), std::ranges::count(values, high));
-      trial.telling_ |= low < high && usual <= std::ssize(values) * 19 / 20;
+      test.varies_ |= low < high && commonest <= std::ssize(values) * 19 / 20;
     }
-    if (trial.telling_) break;
+    if (test.varies_) break;
   }
-  return trial;
+  return test;
 }
 
 // The region's own elements, from a host copy of its span.
-StatusOr<std::vector<float>> Trial::Values(const Region& region, const Tensor& span) const {
-  Tensor strided{region.dtype, Evaluate(region.shape, bindings_),
-                 Evaluate(region.strides, bindings_)};
+StatusOr<std::vector<float>> TestRun::Values(const Region& region, const Tensor& span) const {
+  Tensor strided = Evaluate(region, bindings_);
   if (strided.size() == span.size()) return ToVector<float>(span);
   strided.data = span.data - strided.span().begin;
   return ToVector<float>(strided);
 }
 
-Status Trial::Check(const Variant& variant) const {
+Status TestRun::Check(const Variant& variant) const {
   if (&variant == reference_) return {};
   ASSIGN_OR_RETURN(const std::vector<Tensor> results, Run(variant));
   for (size_t i = 0; i < results.size(); ++i) {
@@ -180,13 +178,13 @@ Status Trial::Check(const Variant& variant) const {
   return {};
 }
 
-StatusOr<double> Trial::Microseconds(const Variant& variant) const {
+StatusOr<double> TestRun::Microseconds(const Variant& variant) const {
   constexpr int kRunsInSample = 10, kSamples = 7;
   constexpr double kLongRunMilliseconds = 5;  // Beside which a launch costs nothing.
-  const Gpu& gpu = loaded_->gpu();
+  const Gpu& gpu = executable_->gpu();
   std::vector<int> frontier;
   std::vector<KernelCall> calls;
-  RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, bindings_, frontier, calls));
+  RETURN_IF_ERROR(AppendCalls(*executable_, *step_, variant, bindings_, frontier, calls));
   const auto once = [&] { return StartCalls(gpu.driver(), calls, stream_); };
   ASSIGN_OR_RETURN(double single, gpu.Time(stream_, once));
   if (single > kLongRunMilliseconds) {  // Unless the host was held up.
@@ -194,7 +192,7 @@ StatusOr<double> Trial::Microseconds(const Variant& variant) const {
     if (single > kLongRunMilliseconds) return single * 1000;
   }
   for (int i = 1; i < kRunsInSample; ++i)
-    RETURN_IF_ERROR(AppendCalls(*loaded_, *step_, variant, bindings_, frontier, calls));
+    RETURN_IF_ERROR(AppendCalls(*executable_, *step_, variant, bindings_, frontier, calls));
   LaunchGraph graph(gpu);
   const auto replay = [&] { return graph.Launch(calls, 0, stream_); };
   std::vector<double> samples(kSamples);

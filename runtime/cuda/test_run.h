@@ -8,20 +8,20 @@
 
 namespace detfuse {
 
-class Trial {
+class TestRun {
  public:
   /// Runs the reference: the first variant that is proven and whose guard holds. `bindings` are a
-  /// call's. A trial allocates and waits, and needs the GPU's context to be current.
-  static StatusOr<Trial> Start(const LoadedPlan& loaded, const Step& step, Bindings bindings,
-                               cu::Stream stream);
+  /// call's. A test run allocates and waits, and needs the GPU's context to be current.
+  static StatusOr<TestRun> Start(const GpuExecutable& executable, const Step& step,
+                                 Bindings bindings, cu::Stream stream);
 
-  const LoadedPlan& loaded() const { return *loaded_; }
+  const GpuExecutable& executable() const { return *executable_; }
   const Step& step() const { return *step_; }
   const Bindings& bindings() const { return bindings_; }
   cu::Stream stream() const { return stream_; }
 
   /// Whether the reference's results vary. An epilogue that flattens them would hide any fault.
-  bool telling() const { return telling_; }
+  bool varies() const { return varies_; }
 
   /// Fails if the variant cannot run, or with `kDataLoss` if it leaves other results than the
   /// reference. A persistent kernel gets so few blocks that each takes several tiles.
@@ -31,15 +31,15 @@ class Trial {
   StatusOr<double> Microseconds(const Variant& variant) const;
 
  private:
-  Trial(const LoadedPlan& loaded, const Step& step, Bindings bindings, cu::Stream stream)
-      : loaded_(&loaded), step_(&step), bindings_(std::move(bindings)), stream_(stream) {}
+  TestRun(const GpuExecutable& executable, const Step& step, Bindings bindings, cu::Stream stream)
+      : executable_(&executable), step_(&step), bindings_(std::move(bindings)), stream_(stream) {}
 
   Status Allocate();
   Tensor SpanOf(const Region& region) const;
   StatusOr<std::vector<Tensor>> Run(const Variant& variant) const;
   StatusOr<std::vector<float>> Values(const Region& region, const Tensor& span) const;
 
-  const LoadedPlan* loaded_;
+  const GpuExecutable* executable_;
   const Step* step_;
   Bindings bindings_;
   cu::Stream stream_;
@@ -48,7 +48,7 @@ class Trial {
   float unit_ = 0;  // Of the data.
   std::vector<Tensor> expected_;
   std::vector<float> spreads_;  // Of each: the largest finite value less the smallest.
-  bool telling_ = false;
+  bool varies_ = false;
 };
 
 /// With this many, a block has passed every barrier of a persistent kernel in both parities.

@@ -16,18 +16,19 @@ namespace {
 constexpr std::string_view kPassed = "passed\n", kFailed = "failed: ";
 
 // There is none in a cache folder that is not trusted.
-Path FolderOfRecords(const Probation::Options& options) {
+Path FolderOfRecords(const Validation::Options& options) {
   return CacheFolder(options.cache, options.warn).Trusted() ? options.cache / "checks" : Path();
 }
 
 // The file that holds a variant's verdict. Its name stands for the kernels, the GPU and the driver.
 class Record {
  public:
-  Record(const LoadedPlan& loaded, const Variant& variant, const Probation::Options& options)
+  Record(const GpuExecutable& executable, const Variant& variant,
+         const Validation::Options& options)
       : folder_(FolderOfRecords(options), options.warn) {
-    std::string key = Cat(loaded.gpu().info().name, "\n", loaded.gpu().driver().version);
+    std::string key = Cat(executable.gpu().info().name, "\n", executable.gpu().driver().version);
     for (const Launch& launch : variant.launches)
-      key += loaded.plan().modules[launch.module].binary;
+      key += executable.plan().modules[launch.module].binary;
     name_ = Cat(std::hash<std::string>()(key), ".txt");
   }
 
@@ -91,51 +92,53 @@ class Watchdog {
 };
 
 // The caller has the record's turn, and has found no failure in it.
-Status CheckOnRecord(const Trial& trial, const Variant& variant, const Record& record,
+Status CheckOnRecord(const TestRun& test, const Variant& variant, const Record& record,
                      const std::function<Status()>& more) {
-  const Gpu& gpu = trial.loaded().gpu();
+  const Gpu& gpu = test.executable().gpu();
   const bool passed_before = record.Read().has_value();
-  const std::string failed = Cat(kFailed, variant.candidate, " for ", trial.step().shape, ": ");
+  const std::string failed = Cat(kFailed, variant.candidate, " for ", test.step().shape, ": ");
   // A real GPU may hang. The simulator reports that, and its sound checks take long.
   std::optional<Watchdog> watchdog;
   if (!gpu.info().simulated()) watchdog.emplace(record, Cat(failed, "it did not end\n"));
-  Status status = trial.Check(variant);
+  Status status = test.Check(variant);
   if (status.ok()) status = more();
   watchdog.reset();
-  const bool passed = passed_before || (status.ok() && IsFullCheck(variant, trial.bindings()));
+  const bool passed = passed_before || (status.ok() && IsFullCheck(variant, test.bindings()));
   // A lack of memory, say, is no fault of the kernel's.
   const bool at_fault = !status.ok() && (status.code() == StatusCode::kDataLoss ||
-                                         !gpu.Synchronize(trial.stream()).ok());
+                                         !gpu.Synchronize(test.stream()).ok());
   record.Write(at_fault ? Cat(failed, status.message(), "\n") : Cat(passed ? kPassed : "open\n"));
   return status;
 }
 
-// The objection, which is "" after a pass.
-std::string FirstCheck(const StatusOr<Trial>& trial, const Variant& variant, const Record& record) {
-  if (!trial.ok()) return Cat("it could not be checked: ", trial.status().message());
-  if (!trial->telling()) return "it could not be checked: its result hardly varies";
-  const Status status = CheckOnRecord(*trial, variant, record, [] { return Status(); });
+// The fallback reason, which is "" after a pass.
+std::string FirstCheck(const StatusOr<TestRun>& test, const Variant& variant,
+                       const Record& record) {
+  if (!test.ok()) return Cat("it could not be checked: ", test.status().message());
+  if (!test->varies()) return "it could not be checked: its result hardly varies";
+  const Status status = CheckOnRecord(*test, variant, record, [] { return Status(); });
   return status.ok() ? "" : Cat("it failed its check: ", status.message());
 }
 
 }  // namespace
 
-Status Probation::Examine(const Trial& trial, const Variant& variant,
-                          const std::function<Status()>& more) const {
-  const Record record(trial.loaded(), variant, options_);
+Status Validation::Examine(const TestRun& test, const Variant& variant,
+                           const std::function<Status()>& more) const {
+  const Record record(test.executable(), variant, options_);
   const Descriptor turn(record.AwaitTurn());
   if (const std::string verdict = record.Read().value_or(""); !verdict.empty())
     return Unavailable(verdict);
-  return CheckOnRecord(trial, variant, record, more);
+  return CheckOnRecord(test, variant, record, more);
 }
 
-std::string Probation::Objection(const LoadedPlan& loaded, const Step& step, const Variant& variant,
-                                 const Bindings& bindings, cu::Stream stream, bool capturing) {
+std::string Validation::FallbackReason(const GpuExecutable& executable, const Step& step,
+                                       const Variant& variant, const Bindings& bindings,
+                                       cu::Stream stream, bool capturing) {
   const std::lock_guard lock(mutex_);
   Case& known = cases_[&variant];
   if (known.verdict) return *known.verdict;
   if (CountTiles(variant, bindings) <= known.tiles) return "";
-  const Record record(loaded, variant, options_);
+  const Record record(executable, variant, options_);
   if (record.Read() == "") return known.verdict.emplace();
   if (capturing) {
     const std::string reason = "it has yet to pass a check; run the plan once outside a capture";
@@ -146,7 +149,8 @@ std::string Probation::Objection(const LoadedPlan& loaded, const Step& step, con
   const Descriptor turn(record.AwaitTurn());
   known.verdict = record.Read();
   if (!known.verdict) {
-    std::string found = FirstCheck(Trial::Start(loaded, step, bindings, stream), variant, record);
+    std::string found =
+        FirstCheck(TestRun::Start(executable, step, bindings, stream), variant, record);
     if (!found.empty() || IsFullCheck(variant, bindings)) known.verdict = std::move(found);
     known.tiles = CountTiles(variant, bindings);
   }

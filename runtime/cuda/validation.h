@@ -1,4 +1,5 @@
-// Keeps a kernel that has never run on this machine out of use until it has matched a proven one.
+// First-use validation: a kernel that has never run on this machine is kept out of use until it has
+// matched a proven one.
 #pragma once
 
 #include <functional>
@@ -10,27 +11,28 @@
 
 namespace detfuse {
 
-class LoadedPlan;
-class Trial;
+class GpuExecutable;
+class TestRun;
 
-class Probation {
+class Validation {
  public:
   struct Options {
-    Path cache;  // Its `checks` hold the verdicts. Without it, each loaded plan reaches its own.
+    Path cache;  // Its `checks` hold the verdicts. Without it, each executable reaches its own.
     std::function<void(const std::string&)> warn = [](const std::string&) {};
   };
 
-  explicit Probation(Options options) : options_(std::move(options)) {}
+  explicit Validation(Options options) : options_(std::move(options)) {}
 
-  /// Why an unproven variant may not run, or "". The first call holds a trial on `stream`, unless
-  /// a verdict is on record. Under capture there can be no trial, and the question stays open.
-  std::string Objection(const LoadedPlan& loaded, const Step& step, const Variant& variant,
-                        const Bindings& bindings, cu::Stream stream, bool capturing);
+  /// Why an unproven variant may not run, or "". The first call makes a test run on `stream`,
+  /// unless a verdict is on record. Under capture there can be none, and the question stays open.
+  std::string FallbackReason(const GpuExecutable& executable, const Step& step,
+                             const Variant& variant, const Bindings& bindings, cu::Stream stream,
+                             bool capturing);
 
-  /// Checks any variant in `trial` and, if it passes, calls `more`, which may launch it too. One
+  /// Checks any variant in `test` and, if it passes, calls `more`, which may launch it too. One
   /// that has failed before is refused unlaunched, and one that faults or hangs now is from then
   /// on.
-  Status Examine(const Trial& trial, const Variant& variant,
+  Status Examine(const TestRun& test, const Variant& variant,
                  const std::function<Status()>& more) const;
 
  private:

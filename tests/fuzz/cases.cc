@@ -98,7 +98,7 @@ class CaseMaker {
   explicit CaseMaker(const RandomModel& model) : model_(model), dice_(~model.seed) {}
 
   void ChooseFlags(const std::string& device, const Path& folder) {
-    flags_.device = device;
+    flags_.device = *FromName(kDeviceKinds, device);
     flags_.by_window = true;
     flags_.separate_buffers = dice_.OneIn(2);
     CompileOptions& options = flags_.options;
@@ -128,7 +128,7 @@ class CaseMaker {
 
  private:
   void PickCandidates(const Path& file) {
-    CompileOptions all = ChooseTargets(flags_).value()[0];
+    CompileOptions all = OptionsFor(flags_, DevicesToCompileFor(flags_).value()[0]).value();
     all.all_candidates = all.source_only = true;
     Tuning tuning;
     Tuning::Gpu& gpu = tuning.gpus[all.tuned_on] = {all.arch};

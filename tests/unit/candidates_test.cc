@@ -222,8 +222,9 @@ std::map<std::string, Traffic> CountTraffic(
   const Path path = folder.path() / "traffic";
   setenv("DETFUSE_SIM_TRAFFIC", path.c_str(), 1);
   const absl::Cleanup restore = [] { unsetenv("DETFUSE_SIM_TRAFFIC"); };
-  Must(Execution(Must(LoadedPlan::Load(SimulatedGpu(options.arch), plan)), {})
-           .RunOnHost(inputs, Must(AllocateOutputs(plan, inputs))));
+  Must(Must(GpuExecutable::Load(SimulatedGpu(options.arch), plan))
+           ->Start({})
+           ->RunOnHost(inputs, Must(AllocateOutputs(plan, inputs))));
   std::map<std::string, Traffic> all;
   std::ifstream file(path);
   std::string kernel, line, space, direction;

@@ -41,7 +41,7 @@ TEST_P(EveryCandidate, AgreesWithTheOthers) {
   entry.options.all_candidates = true;
   Subject subject(entry.text, entry.options);
   const std::vector<Tensor> inputs = subject.Inputs(entry.sizes);
-  const TuneReport report = Must(Tune(subject.execution().loaded(), inputs, subject.Check(inputs)));
+  const TuneReport report = Must(Tune(subject.on_gpu(), inputs, subject.Check(inputs)));
   EXPECT_THAT(report.failures, testing::IsEmpty());
   EXPECT_GT(report.checked, 0);
   ExpectCleanCompilation(subject.plan());

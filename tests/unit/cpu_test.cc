@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "ops/interpreter.h"
+#include "runtime/cpu/thread_pool.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {
@@ -76,7 +77,7 @@ TEST_F(OnTheCpu, InvalidAndEnormousBoxes) {
       inputs[2] = Indices({0, -1, int64_t{1} << 32, 0, 1, 1});
       const std::vector<float> y = Elements(roi.Check(inputs)[0]);
       EXPECT_THAT(std::vector(y.begin(), y.begin() + y.size() / 2), Each(0));
-      EXPECT_EQ(roi.cpu_execution().invalid_boxes(), 3);
+      EXPECT_EQ(Must(roi.execution().InvalidBoxes()), 3);
     }
   }
 }

@@ -91,14 +91,14 @@ TEST_P(DriverFaults, EndInTheRightResultOrANamedErrorAndLeakNothing) {
     const GpuInfo info = Must(Retrying([&] { return FindGpu(driver, arch); }));
     const auto gpu = Must(Retrying([&] { return Gpu::Open(driver, info); }));
     const auto loaded =
-        Must(Retrying([&] { return LoadedPlan::Load(gpu, plan, {checks.path()}); }));
-    Execution execution(loaded, {});
+        Must(Retrying([&] { return GpuExecutable::Load(gpu, plan, {checks.path()}); }));
+    const auto execution = loaded->Start({});
     for (size_t i = 0; i < calls.size(); ++i) {
       const std::vector<Tensor> outputs = Must(AllocateOutputs(plan, calls[i]));
-      Must(Retrying([&] { return execution.RunOnHost(calls[i], outputs); }));
+      Must(Retrying([&] { return execution->RunOnHost(calls[i], outputs); }));
       EXPECT_LE(Must(RelativeError(outputs[0], expected[i])), 1e-2);
     }
-    EXPECT_EQ(Must(Retrying([&] { return execution.InvalidBoxes(); })), 0);
+    EXPECT_EQ(Must(Retrying([&] { return execution->InvalidBoxes(); })), 0);
     Must(Retrying([&] { return gpu->Time(nullptr, [] { return Status(); }); }));
   };
   script.failing = -1;

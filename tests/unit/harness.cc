@@ -145,17 +145,16 @@ Subject::Subject(Graph graph, const CompileOptions& options)
     : graph_(std::move(graph)), tolerance_(Tolerance(graph_, options.precision)) {
   if (options.cpu) {
     compiled_ = Must(Compile(graph_, options));
-    linked_ = Must(Link(compiled_.plan, Must(cpu::FindLlvm())));
-    cpu_execution_ = std::make_unique<CpuExecution>(linked_, CpuExecution::Options{1, true});
-    return;
+    executable_ = Must(CpuExecutable::Load(compiled_.plan, Must(cpu::FindLlvm())));
+  } else {
+    const std::shared_ptr<Gpu> gpu = TestGpu(options.arch);
+    CompileOptions own = options;
+    own.arch = gpu->info().arch;
+    own.driver_version = gpu->driver().version;
+    compiled_ = Must(Compile(graph_, own));
+    executable_ = Must(GpuExecutable::Load(gpu, compiled_.plan));
   }
-  const std::shared_ptr<Gpu> gpu = TestGpu(options.arch);
-  CompileOptions target = options;
-  target.arch = gpu->info().arch;
-  target.driver_version = gpu->driver().version;
-  compiled_ = Must(Compile(graph_, target));
-  execution_ = std::make_unique<Execution>(Must(LoadedPlan::Load(gpu, compiled_.plan)),
-                                           Execution::Options{.separate_buffers = true});
+  execution_ = executable_->Start({.separate_buffers = true, .threads = 1});
 }
 
 std::vector<Tensor> Subject::Check(const std::vector<Tensor>& inputs, std::vector<Tensor> outputs) {
@@ -164,15 +163,14 @@ std::vector<Tensor> Subject::Check(const std::vector<Tensor>& inputs, std::vecto
     as_modelled.push_back(Must(Convert(inputs[as_modelled.size()], port.type.dtype)));
   const Results expected = Must(Interpret(graph_, as_modelled));
   if (outputs.empty()) outputs = Must(AllocateOutputs(plan(), inputs));
-  if (linked_) {
+  if (!executable_->gpu_ordinal()) {
     CheckOnCpu(inputs, outputs, expected.outputs);
     return outputs;
   }
 
   // First with exact allocations, which expose overruns, and then with slots that are reused.
-  const std::shared_ptr<const LoadedPlan> loaded(std::shared_ptr<void>(), &execution_->loaded());
-  Execution shared_workspace(loaded, {});
-  for (Execution* execution : {execution_.get(), &shared_workspace}) {
+  const auto shared_workspace = executable_->Start({});
+  for (Execution* execution : {execution_.get(), shared_workspace.get()}) {
     Must(execution->RunOnHost(inputs, outputs));
     Expect(outputs, expected.outputs);
   }
@@ -193,9 +191,9 @@ void Subject::Expect(const std::vector<Tensor>& outputs,
 void Subject::CheckOnCpu(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                          const std::vector<Tensor>& expected) {
   const std::vector<Tensor> fenced = Fenced(outputs);
-  Must(cpu_execution_->Run(Fenced(inputs), fenced));
+  Must(execution_->Run(Fenced(inputs), fenced));
   Expect(fenced, expected);
-  Must(CpuExecution(linked_, {3}).Run(inputs, outputs));
+  Must(executable_->Start({.threads = 3})->Run(inputs, outputs));
   for (size_t i = 0; i < outputs.size(); ++i)
     EXPECT_TRUE(Must(ToBytes(outputs[i])) == Must(ToBytes(fenced[i]))) << Launched();
 }

@@ -8,7 +8,7 @@
 #include "codegen/cpu/backend.h"
 #include "compiler/compile.h"
 #include "runtime/cpu/executable.h"
-#include "runtime/cuda/execution.h"
+#include "runtime/cuda/executable.h"
 #include "tools/debug/scratch.h"
 
 namespace detfuse {
@@ -75,7 +75,8 @@ class Subject {
 
   const Plan& plan() const { return compiled_.plan; }
   Execution& execution() { return *execution_; }
-  CpuExecution& cpu_execution() { return *cpu_execution_; }
+  /// Only for a GPU.
+  const GpuExecutable& on_gpu() const { return dynamic_cast<const GpuExecutable&>(*executable_); }
   std::vector<Tensor> Inputs(const Bindings& sizes = {}) const {
     return RandomInputs(plan().inputs, sizes);
   }
@@ -96,16 +97,13 @@ class Subject {
   void Expect(const std::vector<Tensor>& outputs, const std::vector<Tensor>& expected) const;
   void CheckOnCpu(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                   const std::vector<Tensor>& expected);
-  const std::vector<Choice>& choices() const {
-    return execution_ ? execution_->choices() : cpu_execution_->choices();
-  }
+  const std::vector<Choice>& choices() const { return execution_->choices(); }
 
   Graph graph_;
   double tolerance_;
   Compiled compiled_;
+  std::shared_ptr<const Executable> executable_;
   std::unique_ptr<Execution> execution_;
-  std::shared_ptr<const LinkedPlan> linked_;
-  std::unique_ptr<CpuExecution> cpu_execution_;
 };
 
 inline CompileOptions At(Precision precision, int arch = 80) { return {{precision, arch}}; }

@@ -112,19 +112,19 @@ class FirstUse : public testing::Test {
     outputs_ = Must(AllocateOutputs(plan_, inputs_));
   }
 
-  std::shared_ptr<const LoadedPlan> Load() {
+  std::shared_ptr<const GpuExecutable> Load() {
     const auto warn = [this](const std::string& text) { warnings_.push_back(text); };
-    return Must(LoadedPlan::Load(SimulatedGpu(90), plan_, {folder_.path(), warn}));
+    return Must(GpuExecutable::Load(SimulatedGpu(90), plan_, {folder_.path(), warn}));
   }
 
   // The kernel that a fresh process would end up with.
   std::string Run() {
-    Execution execution(Load(), {});
+    const auto execution = Load()->Start({});
     for (int run = 0; run < 2; ++run) {
-      if (const Status status = execution.RunOnHost(inputs_, outputs_); !status.ok())
+      if (const Status status = execution->RunOnHost(inputs_, outputs_); !status.ok())
         return ErrorOf(status);
     }
-    return plan_.steps.back().variants[execution.choices().back().variant.value_or(0)].description;
+    return plan_.steps.back().variants[execution->choices().back().variant.value_or(0)].description;
   }
 
   Plan plan_;
@@ -190,17 +190,17 @@ TEST_F(FirstUse, IsNeverCheckedUnderCaptureAndOnlyOnceOnAMachine) {
     cu::Graph graph = nullptr;
     cu::GraphExec executable = nullptr;
     call("cuStreamCreate", &stream, 1);
-    const std::vector<Tensor> x = Must(Stage(gpu, inputs_, stream)),
-                              y = Must(Stage(gpu, outputs_, stream));
-    Execution execution(loaded, {stream});
+    const auto execution = loaded->Start({.stream = stream});
+    const std::vector<Tensor> x = Must(execution->Upload(inputs_)),
+                              y = Must(execution->Upload(outputs_));
     call("cuStreamBeginCapture_v2", stream, 0);
-    Must(execution.Run(x, y));
+    Must(execution->Run(x, y));
     call("cuStreamEndCapture", stream, &graph);
     call("cuGraphInstantiateWithFlags", &executable, graph, uint64_t{0});
     call("cuGraphLaunch", executable, stream);
     Must(gpu.Download(y[0], outputs_[0], stream));
     Must(gpu.Synchronize(stream));
-    return execution.choices()[0].variant;
+    return execution->choices()[0].variant;
   };
   EXPECT_EQ(capture(), 1);
   EXPECT_THAT(std::exchange(warnings_, {}), ElementsAre(HasSubstr("once outside a capture")));

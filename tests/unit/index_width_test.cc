@@ -69,7 +69,7 @@ TEST_P(AtTheEdge, TheLastBlocksComputeTheLastPixel) {
   }
   const Tensor got = Must(Tensor::Allocate(DType::kF16, pixel_, Layout::kChannelsLast));
   Must(gpu->Upload(x_, LastPixel(x), nullptr));
-  Must(Execution(Must(LoadedPlan::Load(gpu, plan)), {}).Run({x}, {y}));
+  Must(Must(GpuExecutable::Load(gpu, plan))->Start({})->Run({x}, {y}));
   Must(gpu->Download(LastPixel(y), got, nullptr));
   Must(gpu->Synchronize(nullptr));
   ExpectRight(got);
@@ -88,18 +88,20 @@ TEST_P(AtTheEdge, TheLastItemsComputeTheLastPixel) {
   const HostMemory in = addresses(), out = addresses();
   const Tensor x = Whole(in.get()), y = Whole(out.get());
   CopyElements(x_, LastPixel(x));
-  const auto linked = Must(Link(Must(Compile(graph_, OnCpu())).plan, Must(cpu::FindLlvm())));
-  BoundPlan bound = Must(Bind(linked->plan, {x}, {y}));
-  ASSERT_EQ(linked->plan.steps.size(), 1);
-  bound.bindings[symbols::kConstants] = reinterpret_cast<int64_t>(linked->plan.constants.get());
-  for (const Launch& launch : linked->plan.steps[0].variants[*bound.choices[0].variant].launches) {
+  const auto linked =
+      Must(CpuExecutable::Load(Must(Compile(graph_, OnCpu())).plan, Must(cpu::FindLlvm())));
+  BoundPlan bound = Must(Bind(linked->plan(), {x}, {y}));
+  ASSERT_EQ(linked->plan().steps.size(), 1);
+  bound.bindings[symbols::kConstants] = reinterpret_cast<int64_t>(linked->plan().constants.get());
+  for (const Launch& launch :
+       linked->plan().steps[0].variants[*bound.choices[0].variant].launches) {
     const HostMemory scratch =
         Must(AllocateHost(launch.scratch_bytes.Evaluate(bound.bindings) + kScratchHeaderBytes));
     const int64_t items = launch.blocks.Evaluate(bound.bindings);
     ASSERT_GT(items, 1000);
     for (int64_t item = items - kLastBlocks; item < items; ++item)
-      linked->kernels.at (&launch)(Evaluate(launch.arguments, bound.bindings).data(), item,
-                                   scratch.get());
+      linked->kernel(launch)(Evaluate(launch.arguments, bound.bindings).data(), item,
+                             scratch.get());
   }
   ExpectRight(LastPixel(y));
 }
@@ -129,7 +131,7 @@ TEST_P(FarApart, ImagesAreIndexedIn64Bits) {
           "i64[2]",
           "%w = random 1 0.3 : f16[8,8,3,3] %d = random 2 0.3 : f16[8,1,3,3] %y = ", GetParam(),
           " return %y }"));
-  const Gpu& gpu = subject.execution().loaded().gpu();
+  const Gpu& gpu = subject.on_gpu().gpu();
   for (const int skew : {0, 1}) {  // The fast variant and the fallback.
     std::vector<Tensor> near = subject.Inputs();
     if (skew != 0) near[0] = OffByOneElement(near[0]);
@@ -145,7 +147,7 @@ TEST_P(FarApart, ImagesAreIndexedIn64Bits) {
     };
     const Tensor x = apart(near[0]), y = apart(expected),
                  got = Must(AllocateOutputs(subject.plan(), near))[0];
-    const std::vector<Tensor> inputs = {x, Must(Stage(gpu, {near[1]}, nullptr))[0]};
+    const std::vector<Tensor> inputs = {x, Must(subject.execution().Upload({near[1]}))[0]};
     for (const int n : {0, 1}) Must(gpu.Upload(image(near[0], n), image(x, n), nullptr));
     Must(subject.execution().Run(inputs, {y}));
     for (const int n : {0, 1}) Must(gpu.Download(image(y, n), image(got, n), nullptr));

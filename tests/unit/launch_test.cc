@@ -28,12 +28,12 @@ class Watched : public testing::Test {
     slot = [](Arguments... arguments) { return calls += kLetter, (real.*kFunction)(arguments...); };
   }
 
-  std::shared_ptr<const LoadedPlan> Load(const Graph& graph, const CompileOptions& options,
-                                         const std::string& name = "") {
+  std::shared_ptr<const GpuExecutable> Load(const Graph& graph, const CompileOptions& options,
+                                            const std::string& name = "") {
     GpuInfo info = Must(FindGpu(driver_, options.arch));
     if (!name.empty()) info.name = name;
     return Must(
-        LoadedPlan::Load(Must(Gpu::Open(driver_, info)), Must(Compile(graph, options)).plan));
+        GpuExecutable::Load(Must(Gpu::Open(driver_, info)), Must(Compile(graph, options)).plan));
   }
 
   static inline Driver real;
@@ -47,16 +47,16 @@ TEST_F(Watched, APlanReplaysAsOneGraphThatIsUpdatedInPlace) {
     return %y, %t })");
   const auto loaded = Load(graph, {});
   const Gpu& gpu = loaded->gpu();
-  Execution execution(loaded, {});
+  const auto execution = loaded->Start({});
   std::vector<Tensor> inputs, outputs, x, y;
   const auto resize = [&](int h, int m) {
     inputs = RandomInputs(loaded->plan().inputs, {{"h", h}, {"m", m}}, h);
     outputs = Must(AllocateOutputs(loaded->plan(), inputs));
-    x = Must(Stage(gpu, inputs, nullptr));
-    y = Must(Stage(gpu, outputs, nullptr));
+    x = Must(execution->Upload(inputs));
+    y = Must(execution->Upload(outputs));
   };
   const auto run = [&] {
-    Must(execution.Run(x, y));
+    Must(execution->Run(x, y));
     const Results expected = Must(Interpret(graph, inputs));
     for (const int i : {0, 1}) {
       Must(gpu.Download(y[i], outputs[i], nullptr));
@@ -151,7 +151,7 @@ TEST_F(Watched, AWrongCandidateCannotWinAndTheSimulatorTimesNothing) {
   Variant& wrong = plan.steps[0].variants[0];
   wrong.launches[0].descriptors[0].tensor.shape[0] = 56;  // It misses eight channels.
   const std::vector<Tensor> x = RandomInputs(plan.inputs, {}), y = Must(AllocateOutputs(plan, x));
-  const TuneReport simulated = Must(Tune(*Must(LoadedPlan::Load(SimulatedGpu(90), plan)), x, y));
+  const TuneReport simulated = Must(Tune(*Must(GpuExecutable::Load(SimulatedGpu(90), plan)), x, y));
   EXPECT_THAT(simulated.failures, ElementsAre(HasSubstr(wrong.candidate + ": its result is off")));
   EXPECT_TRUE(simulated.tuned.empty());
 
@@ -159,7 +159,7 @@ TEST_F(Watched, AWrongCandidateCannotWinAndTheSimulatorTimesNothing) {
   GpuInfo info = Must(FindGpu(driver_, 90));
   info.name = "Scripted GPU";
   const TuneReport timed =
-      Must(Tune(*Must(LoadedPlan::Load(Must(Gpu::Open(driver_, info)), plan)), x, y));
+      Must(Tune(*Must(GpuExecutable::Load(Must(Gpu::Open(driver_, info)), plan)), x, y));
   EXPECT_EQ(timed.tuned.at(plan.steps[0].shape).kernel, plan.steps[0].variants[1].candidate);
 }
 

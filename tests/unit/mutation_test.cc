@@ -38,8 +38,9 @@ TEST_P(Planted, IsReported) {
   const std::vector<Tensor> inputs = RandomInputs(plan.inputs, {}),
                             outputs = Must(AllocateOutputs(plan, inputs));
   const auto run = [&] {
-    return ErrorOf(Execution(Must(LoadedPlan::Load(SimulatedGpu(plan.arch), plan)), {})
-                       .RunOnHost(inputs, outputs));
+    return ErrorOf(Must(GpuExecutable::Load(SimulatedGpu(plan.arch), plan))
+                       ->Start({})
+                       ->RunOnHost(inputs, outputs));
   };
   ASSERT_EQ(run(), "OK");
   Module& module = plan.modules[0];

@@ -60,8 +60,7 @@ TEST(Overlap, TellsLargeInterleavedViewsApart) {
 TEST(Overlap, OnAGpuIsRefusedInEveryCallThatHasIt) {
   Subject two("graph @g(%x: f32[4]) { %a = relu(%x) %b = tanh(%x) return %a, %b }");
   Execution& execution = two.execution();
-  const Tensor buffer =
-      Must(Stage(execution.loaded().gpu(), {Floats({12}, std::vector(12, 1.f))}, nullptr))[0];
+  const Tensor buffer = Must(execution.Upload({Floats({12}, std::vector(12, 1.f))}))[0];
   const auto at = [&](int offset, int stride) {
     return Tensor{DType::kF32, {4}, {stride}, buffer.data + offset * sizeof(float)};
   };

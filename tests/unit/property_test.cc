@@ -11,6 +11,10 @@
 namespace detfuse {
 namespace {
 
+CompileOptions OptionsOf(const Flags& flags) {
+  return Must(OptionsFor(flags, Must(DevicesToCompileFor(flags))[0]));
+}
+
 std::string Text(const Graph& graph) {
   WeightFile weights("weights");
   return Print(graph, weights);
@@ -50,7 +54,7 @@ TEST_F(AnyGraph, KeepsItsTextAndItsAnswerThroughEveryPass) {
     const RandomModel model = MakeModel(seed);
     Case subject = std::move(Cases(model)[0]);
     SCOPED_TRACE(Cat("seed ", seed, "\n", Text(model.graph)));
-    CompileOptions options = Must(ChooseTargets(subject.flags))[0];
+    CompileOptions options = OptionsOf(subject.flags);
     options.native_edges = false;
     const std::vector<Tensor> inputs = Must(subject.OrderedInputs());
     const Results expected = Must(Interpret(model.graph, inputs, 1));
@@ -93,7 +97,7 @@ TEST_F(AnyGraph, TogetherTheyReachEveryOpRuleRefusalAndFallback) {
     for (const char* device : {"cpu", "sim"}) {
       const std::vector<Case> cases = Cases(model, device);
       const Case& subject = cases[seed % 8 == 0 ? cases.size() - 1 : seed % 3];
-      CompileOptions options = Must(ChooseTargets(subject.flags))[0];
+      CompileOptions options = OptionsOf(subject.flags);
       options.source_only = true;
       options.on_rewrite = [&](const std::string& rewrite) { NoteRewrite(rewrite, reached); };
       const Plan plan = Must(Compile(subject.model, options)).plan;

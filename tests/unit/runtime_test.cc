@@ -21,9 +21,9 @@ class ScriptedDriver : public testing::Test {
     images.clear();
   }
 
-  StatusOr<std::shared_ptr<const LoadedPlan>> Load(const Plan& plan, int arch = 80) {
+  StatusOr<std::shared_ptr<const GpuExecutable>> Load(const Plan& plan, int arch = 80) {
     ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(driver_, Must(FindGpu(driver_, arch))));
-    return LoadedPlan::Load(gpu, plan);
+    return GpuExecutable::Load(gpu, plan);
   }
 
   static inline Driver real;
@@ -79,13 +79,13 @@ TEST(Execution, GrowsItsWorkspaceAndSharesItsPlanAcrossThreads) {
     %0 = max_pool(%x) {kernel=[1,3]}  %y = max_pool(%0) {kernel=[1,3]} return %y })");
   const auto gpu = TestGpu();
   const auto loaded = Must(
-      LoadedPlan::Load(gpu, Must(Compile(graph, At(Precision::kFp32, gpu->info().arch))).plan));
+      GpuExecutable::Load(gpu, Must(Compile(graph, At(Precision::kFp32, gpu->info().arch))).plan));
   ParallelFor(4, 4, [&](int64_t thread) {
-    Execution execution(loaded, {});
+    const auto execution = loaded->Start({});
     for (const int h : {1, 300, 2, 900}) {
       const std::vector<Tensor> inputs = RandomInputs(loaded->plan().inputs, {{"h", h}}, thread);
       const std::vector<Tensor> outputs = Must(AllocateOutputs(loaded->plan(), inputs));
-      Must(execution.RunOnHost(inputs, outputs));
+      Must(execution->RunOnHost(inputs, outputs));
       const float* x = inputs[0].as<float>();
       for (int row = 0; row < 4 * h; ++row)
         ASSERT_EQ(outputs[0].as<float>()[row], *std::max_element(x + 5 * row, x + 5 * row + 5));
@@ -97,7 +97,7 @@ TEST(Execution, RefusesAGridPastItsLimit) {
   Plan plan = Must(Compile(ParseGraph(kRelu), {})).plan;
   for (Variant& variant : plan.steps[0].variants) variant.launches[0].blocks = int64_t{1} << 32;
   const std::vector<Tensor> x = RandomInputs(plan.inputs, {{"n", 1}, {"c", 1}});
-  EXPECT_THAT(ErrorOf(Execution(Must(LoadedPlan::Load(SimulatedGpu(), plan)), {}).RunOnHost(x, x)),
+  EXPECT_THAT(ErrorOf(Must(GpuExecutable::Load(SimulatedGpu(), plan))->Start({})->RunOnHost(x, x)),
               HasSubstr("past the grid limit"));
 }
 

@@ -39,7 +39,7 @@ StatusOr<Case> LoadCase(const Flags& flags) {
 std::string RunCommandFor(const Case& subject, const Path& path) {
   const Flags& flags = subject.flags;
   std::vector<std::string> words = {"detfuse", "run", path, "--check", "--output-dir=out"};
-  if (flags.device != "auto") words.push_back("--device=" + flags.device);
+  if (flags.device != DeviceKind::kAuto) words.push_back(Cat("--device=", flags.device));
   for (const auto [number, portable] : flags.archs)
     words.push_back(Cat("--arch=sm_", number, number == 90 && !portable ? "a" : ""));
   if (flags.isa != Flags().isa) words.push_back("--isa=" + flags.isa);

@@ -10,17 +10,6 @@
 namespace detfuse {
 namespace {
 
-StatusOr<Tensor> Read(const Region& region, const Bindings& bindings, const Gpu* gpu) {
-  Tensor stored{region.dtype, Evaluate(region.shape, bindings), Evaluate(region.strides, bindings),
-                reinterpret_cast<std::byte*>(region.address().Evaluate(bindings))};
-  if (gpu == nullptr || stored.size() == 0) return stored;
-  const auto [begin, end] = stored.span();
-  ASSIGN_OR_RETURN(const HostMemory memory, AllocateHost(end - begin));
-  Tensor host{stored.dtype, stored.shape, stored.strides, memory.get() - begin, memory};
-  RETURN_IF_ERROR(gpu->Download(stored, host, nullptr));
-  return host;
-}
-
 // What each node of the fused graph should hold. If the passes changed the answer, that is the
 // model's own value wherever a label tells which: the last node of a label has the label's value,
 // unless it is a conv, into which a later scale may have been folded.
@@ -87,13 +76,13 @@ StatusOr<std::string> FindWrongKernel(const Flags& flags, const Device& device,
   Nodes nodes;
   for (const Node& node : fused.nodes) nodes.push_back(&node);
   std::string found;
-  const auto inspect = [&](const Gpu* gpu, const Step& step, const Bindings& bindings,
-                           const std::function<Status()>& run) -> Status {
+  const auto inspect = [&](Execution& execution, const Step& step, const Bindings& bindings,
+                           const Work& run) -> Status {
     RETURN_IF_ERROR(run());
     for (const auto& [position, region] : step.computes) {
       if (!region || !found.empty()) continue;
       const Node& node = *nodes[position];
-      ASSIGN_OR_RETURN(const Tensor stored, Read(*region, bindings, gpu));
+      ASSIGN_OR_RETURN(const Tensor stored, execution.Download(Evaluate(*region, bindings)));
       ASSIGN_OR_RETURN(const Difference worst,
                        Compare(stored, references.at(&node), QuantiserStep(node)));
       if (worst.error <= tolerance) continue;
@@ -103,7 +92,7 @@ StatusOr<std::string> FindWrongKernel(const Flags& flags, const Device& device,
     }
     return {};
   };
-  Probe probe{[&](const Gpu* gpu) { return std::bind_front(inspect, gpu); }};
+  Probe probe{inspect};
   RETURN_IF_ERROR(RunPlan(device, flags, std::move(compiled.plan), inputs, &probe).status());
   if (!found.empty()) return found;
   return "No kernel leaves ref when they run one at a time, so look at their order and shared "

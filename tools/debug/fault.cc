@@ -35,7 +35,7 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
   const double tolerance = Tolerance(model, options.precision);
   ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, got, expected));
   const std::string wrong = DescribeWrong(model, worst, tolerance);
-  const std::string where = Cat("with --device ", device.kind, " (", TargetName(options), ", ",
+  const std::string where = Cat("with --device ", device.kind, " (", ArchName(options), ", ",
                                 NameIn(kPrecisions, options.precision), ")");
   const auto unexplained = [&](auto* slack, double allowed) {
     const int most_runs = subject.flags.by_window ? 288 : 24;  // A user's model may be large.
@@ -59,7 +59,8 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
 // What is wrong here is no fault of the model's compilation.
 Status CheckMachine(const Flags& flags) {
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
-  if (device.kind == "ref") return Invalid("ref is the reference; choose another --device");
+  if (device.kind == DeviceKind::kRef)
+    return Invalid("ref is the reference; choose another --device");
   return OptionsFor(flags, device).status();
 }
 
