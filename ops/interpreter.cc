@@ -27,6 +27,19 @@ StatusOr<Tensor> EvaluateNode(Evaluation& e, bool excess_precision = false) {
   return Convert(e.result, stays_wide ? DType::kF32 : type.dtype);
 }
 
+// A pooler that is written as a chain of `where` shows every box to each level, and its first
+// level alone counts the invalid ones.
+std::set<const Node*> LaterLevels(const Graph& graph) {
+  const auto assigns = [](const Node& node) {
+    return node.is(op::kWhere) && node.operands[1]->is(op::kRoiAlign);
+  };
+  std::set<const Node*> levels;
+  for (const Node& node : graph.nodes) {
+    if (assigns(node) && assigns(*node.operands[2])) levels.insert(node.operands[1]);
+  }
+  return levels;
+}
+
 }  // namespace
 
 StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads,
@@ -40,6 +53,7 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
   Results results;
   NodeMap<Tensor> values;
   NodeMap<int> uses = graph.CountUses();
+  const std::set<const Node*> later_levels = LaterLevels(graph);
   auto next_input = inputs.begin();
   for (const Node& node : graph.nodes) {
     if (node.is(OpKind::kInput) || node.is(OpKind::kConstant)) {
@@ -55,7 +69,7 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
     ASSIGN_OR_RETURN(values[&node],
                      Annotate(EvaluateNode(e, graph.excess_precision), ToString(node)));
     if (watcher.after) watcher.after(node, values[&node]);
-    results.invalid_boxes += e.invalid_boxes;
+    if (!later_levels.contains(&node)) results.invalid_boxes += e.invalid_boxes;
   }
   for (const Output& output : graph.outputs) {
     Tensor& value = results.outputs.emplace_back(values.at(output.value));

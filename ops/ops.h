@@ -11,6 +11,7 @@ const OpTable& Ops();
 inline const OpDef& Op(OpId id) { return Ops().find(id.name)->second; }
 
 std::vector<OpDef> PointwiseOps();
+std::vector<OpDef> ActivationOps();
 std::vector<OpDef> ViewOps();
 std::vector<OpDef> SamplerOps();
 std::vector<OpDef> ConvOps();

@@ -136,6 +136,8 @@ std::vector<OpDef> PointwiseOps() {
   using enum Takes;
   const auto in = Formula::Operand;
   const Formula x = in(0), y = in(1), equal(kEqual, {x, y}), less(kLess, {x, y});
+  // Unlike `exp(x) - 1`, it keeps a small `x`'s digits.
+  const Formula tanh_half(kTanh, {x * 0.5f}), expm1 = tanh_half * 2.0f / (1.0f - tanh_half);
   return {
       Row(op::kCopy, "x", x, "`x` in another layout, or another type of its kind", kEither),
       Row(op::kCast, "x", x,
@@ -179,6 +181,8 @@ std::vector<OpDef> PointwiseOps() {
       Row(op::kRelu, "x", {kMax, {x, 0.0f}}, "`max(x, 0)`", kFloats, kMonotonic),
       Row(op::kPrelu, "x, slope", {kSelect, {{kLess, {x, 0.0f}}, x * y, x}},
           "`x * slope` where `x` is negative"),
+      Row(OpId("elu"), "x, alpha", {kSelect, {{kLess, {x, 0.0f}}, expm1 * y, x}},
+          "`(exp(x) - 1) * alpha` where `x` is negative"),
       Row(op::kClip, "x, low, high", Clamp(x, in(1), in(2)), "`min(max(x, low), high)`", kEither,
           kMonotonic),
       Row(op::kSigmoid, "x", {kSigmoid, {x}}, "`1 / (1 + exp(-x))`"),

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/ops.h"
+#include "ops/term.h"
 
 namespace detfuse {
 namespace {
@@ -29,6 +29,22 @@ StatusOr<Shape> GroupNormShape(const Node& node, Requirements& requirements) {
       requirements.Add({"the channel count", type.shape[1], Condition::Relation::kMultipleOf,
                         std::max<int64_t>(groups, 1)}));
   return type.shape;
+}
+
+// The scale and the bias, its other operands, broadcast to the normalised one.
+template <StatusOr<Shape> (*kNormShape)(const Node&, Requirements&)>
+StatusOr<Shape> AffineShape(const Node& node, Requirements& requirements) {
+  ASSIGN_OR_RETURN(const Shape shape, kNormShape(node, requirements));
+  for (const auto& [i, role] : {std::pair(1, "scale"), {2, "bias"}}) {
+    const Shape& own = node.operands[i]->type.shape;
+    RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, std::min(own.size(), shape.size())));
+    for (size_t axis = 0; axis < own.size(); ++axis) {
+      RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis, " of the ", role), own[axis],
+                                        Condition::Relation::kBroadcastsTo,
+                                        shape[shape.size() - own.size() + axis]}));
+    }
+  }
+  return shape;
 }
 
 double Sum(const std::vector<double>& row) { return std::accumulate(row.begin(), row.end(), 0.0); }
@@ -81,11 +97,54 @@ void EvaluateRows(Evaluation& e) {
   });
 }
 
+void EvaluateAffine(Evaluation& e) {
+  EvaluateRows(e);
+  float* out = e.result.as<float>();
+  ForEachIndex(e.result.shape, [&](const Ints& index) {
+    const auto element = [&](const Tensor& operand) -> double {
+      const float* at = operand.as<float>();
+      for (int axis = 0; axis < operand.rank(); ++axis)
+        at += index.end()[axis - operand.rank()] % operand.shape[axis] * operand.strides[axis];
+      return *at;
+    };
+    *out = *out * element(e.operands[1]) + element(e.operands[2]);
+    ++out;
+  });
+}
+
+// A scalar scale of 1 or bias of 0 stands for none, and takes no step.
+StatusOr<Node*> ScaleAndShift(Builder& builder, const Node& node, Term y) {
+  const auto is = [&](int i, float number) {
+    const Node& operand = *node.operands[i];
+    return operand.is(OpKind::kConstant) && operand.type.rank() == 0 &&
+           ToVector<float>(operand.value).value_or(Numbers()) == Numbers{number};
+  };
+  if (!is(1, 1)) y = y * Term(builder, node.operands[1]);
+  if (!is(2, 0)) y = y + Term(builder, node.operands[2]);
+  return y.RoundedTo(node.type.dtype);
+}
+
+StatusOr<Node*> DecomposeGroupNorm(Builder& builder, const Node& node) {
+  const Term x(builder, node.operands[0]);
+  return ScaleAndShift(builder, node, Term::Of(op::kGroupNorm, {x}, node.attributes));
+}
+
+StatusOr<Node*> DecomposeLayerNorm(Builder& builder, const Node& node) {
+  const auto mean = [&](const Term& x) {
+    return Term::Of(op::kReduce, {x}, {{attr::kAxes, node.get(attr::kAxes)}});
+  };
+  Term x(builder, node.operands[0]);
+  if (node.data().narrow()) x = Term::Of(op::kCast, {x});
+  const Term centred = x - mean(x);
+  const Term deviation = Term::Of(op::kSqrt, {mean(centred * centred) + node.get(attr::kEpsilon)});
+  return ScaleAndShift(builder, node, centred * (1 / deviation));
+}
+
 }  // namespace
 
 Shape RowExtents(const Node& node) {
   const Shape& shape = node.data().type.shape;
-  if (node.is(op::kGroupNorm)) {
+  if (node.is(op::kGroupNorm, op::kAffineGroupNorm)) {
     const int64_t groups = node.get(attr::kGroups);
     Shape extents = shape;
     extents[0] = 1;
@@ -130,6 +189,26 @@ std::vector<OpDef> ReductionOps() {
        GroupNormShape,
        EvaluateRows,
        kReduces},
+      {.name = op::kAffineGroupNorm,
+       .kind = OpKind::kComposite,
+       .operand_names = "x, scale, bias",
+       .summary = "`group_norm(x) * scale + bias`",
+       .min_operands = 3,
+       .max_operands = 3,
+       .attributes = {{attr::kGroups, 0}, {attr::kEpsilon, 1e-5f}},
+       .shape = AffineShape<GroupNormShape>,
+       .evaluate = EvaluateAffine,
+       .decompose = DecomposeGroupNorm},
+      {.name = op::kLayerNorm,
+       .kind = OpKind::kComposite,
+       .operand_names = "x, scale, bias",
+       .summary = "`x` with mean 0 and variance 1 over all of `axes`, times `scale`, plus `bias`",
+       .min_operands = 3,
+       .max_operands = 3,
+       .attributes = {{attr::kAxes, Ints{}}, {attr::kEpsilon, 1e-5f}},
+       .shape = AffineShape<AlongAxesShape>,
+       .evaluate = EvaluateAffine,
+       .decompose = DecomposeLayerNorm},
   };
 }
 

@@ -11,14 +11,14 @@
 namespace detfuse {
 namespace {
 
-std::string Spell(const AttributeDef& def) {
+std::string Describe(const AttributeDef& def) {
   const std::string value = Print(def.value);
   if (def.words.empty()) return Cat("`", def.name, "=", value, "`");
   return Cat("`", def.name, "=", value, "` (or ", Join(std::span(def.words).subspan(1), ", "), ")");
 }
 
-void PrintOps(std::string_view title, std::string_view about, const std::set<OpKind>& kinds) {
-  const bool pointwise = kinds.contains(OpKind::kPointwise);
+void PrintOps(std::string_view title, std::string_view about, OpKind kind) {
+  const bool pointwise = kind == OpKind::kPointwise;
   std::cout << "\n## " << title << "\n\n"
             << about << "\n\n| Op | " << (pointwise ? "Takes" : "Attributes and their defaults")
             << " | Result |\n|---|---|---|\n";
@@ -27,10 +27,11 @@ void PrintOps(std::string_view title, std::string_view about, const std::set<OpK
                                        {Takes::kIntegers, "Integers"},
                                        {Takes::kEither, "Floats or integers"},
                                        {Takes::kAny, "Any types"}};
-    if (!kinds.contains(op.kind)) continue;
-    std::cout << Cat("| `", name, "(", op.operand_names, ")` | ",
-                     pointwise ? Cat(NameIn(kTakes, op.takes)) : Join(op.attributes, ", ", Spell),
-                     " | ", op.summary, " |\n");
+    if (op.kind != kind) continue;
+    std::cout << Cat(
+        "| `", name, "(", op.operand_names, ")` | ",
+        pointwise ? Cat(NameIn(kTakes, op.takes)) : Join(op.attributes, ", ", Describe), " | ",
+        op.summary, " |\n");
   }
 }
 
@@ -51,14 +52,18 @@ Status OpsCommand(const Flags&) {
   PrintOps("Anchors",
            "Each has a [kernel](kernels.md) of its own, which its epilogue shares. `pads` are top, "
            "left, bottom and right.",
-           {OpKind::kAnchor, OpKind::kComposite});
+           OpKind::kAnchor);
+  PrintOps("Composite ops",
+           "These have no kernel. The pass `decompose` writes each in simpler ops, whose steps are "
+           "in fp32, and `lower-matmul` does so for `matmul`. `ref` evaluates them as they stand.",
+           OpKind::kComposite);
   PrintOps("Pointwise ops",
            "Operands broadcast as in NumPy. NaN passes through all but the comparisons. Integers "
            "are computed in 64 bits, and wrap.",
-           {OpKind::kPointwise});
+           OpKind::kPointwise);
   PrintOps("Samplers", "Each reads its operand from memory, in any kernel that has its shape.",
-           {OpKind::kSampler});
-  PrintOps("Views", "These only rename elements, and usually cost no kernel.", {OpKind::kView});
+           OpKind::kSampler);
+  PrintOps("Views", "These only rename elements, and usually cost no kernel.", OpKind::kView);
   return {};
 }
 

@@ -35,13 +35,9 @@ StatusOr<Node*> Clip(Import& node) {
   return node.Add(op::kClip, {node.inputs[0], low, high});
 }
 
-StatusOr<Node*> LeakyRelu(Import& node) {
-  return node.Add(op::kPrelu, {node.inputs[0], node.Scalar(node.Float("alpha", 0.01f))});
-}
-
-StatusOr<Node*> HardSigmoid(Import& node) {
-  return node.Add(op::kHardSigmoid, {node.inputs[0], node.Scalar(node.Float("alpha", 0.2f)),
-                                     node.Scalar(node.Float("beta", 0.5f))});
+StatusOr<Node*> Gelu(Import& node) {
+  ASSIGN_OR_RETURN(const std::string form, node.Word("approximate", {"none", "tanh"}));
+  return node.Add(OpId(form == "none" ? "gelu" : "gelu_tanh"), node.inputs);
 }
 
 StatusOr<Node*> InType(const Import& node, Node* x, DType type) {
@@ -190,10 +186,16 @@ StatusOr<Node*> MatMul(Import& node) {
   return node.Reshape(product, shape);
 }
 
-OnnxRule SameAs(OpId op, std::string limits = "") {
-  const size_t count = Op(op).min_operands;
-  return {count, count, [op](Import& node) { return node.Add(op, node.inputs); }, op,
-          std::move(limits)};
+// The op's last operands are the operator's `attributes`, each given with its default.
+OnnxRule SameAs(OpId op, const std::vector<std::pair<std::string, float>>& attributes = {}) {
+  const auto build = [=](Import& node) {
+    std::vector<Node*> operands = node.inputs;
+    for (const auto& [name, fallback] : attributes)
+      operands.push_back(node.Scalar(node.Float(name, fallback)));
+    return node.Add(op, operands);
+  };
+  const size_t count = Op(op).min_operands - attributes.size();
+  return {count, count, build, op};
 }
 
 OnnxRule Reversed(OpId op) {
@@ -226,15 +228,18 @@ OnnxRules MathRules() {
       {"Clip", {1, 3, Clip, "clip"}},
       {"DequantizeLinear", {2, 3, Dequantize, "dequantize", "For each tensor or each channel"}},
       {"Div", SameAs(op::kDiv)},
+      {"Elu", SameAs(OpId("elu"), {{"alpha", 1}})},
       {"Equal", SameAs(op::kEqual)},
+      {"Erf", SameAs(OpId("erf"))},
       {"Exp", SameAs(op::kExp)},
       {"Floor", SameAs(op::kFloor)},
+      {"Gelu", {1, 1, Gelu, "gelu, gelu_tanh"}},
       {"Gemm", {2, 3, Gemm, "matmul, bias_add", "Of floats"}},
       {"Greater", Reversed(op::kLess)},
       {"GreaterOrEqual", Reversed(op::kLessEqual)},
-      {"HardSigmoid", {1, 1, HardSigmoid, "hard_sigmoid"}},
+      {"HardSigmoid", SameAs(op::kHardSigmoid, {{"alpha", 0.2f}, {"beta", 0.5f}})},
       {"HardSwish", SameAs(op::kHardSwish)},
-      {"LeakyRelu", {1, 1, LeakyRelu, "prelu"}},
+      {"LeakyRelu", SameAs(op::kPrelu, {{"alpha", 0.01f}})},
       {"Less", SameAs(op::kLess)},
       {"LessOrEqual", SameAs(op::kLessEqual)},
       {"Log", SameAs(op::kLog)},
@@ -243,6 +248,7 @@ OnnxRules MathRules() {
         "Of floats. A symbolic batch of right-hand matrices is a much slower `reduce`"}},
       {"Max", Repeated(op::kMax)},
       {"Min", Repeated(op::kMin)},
+      {"Mish", SameAs(OpId("mish"))},
       {"Mod", {2, 2, Mod, "mod", "Of integers, without `fmod`"}},
       {"Mul", SameAs(op::kMul)},
       {"Neg", SameAs(op::kNeg)},
@@ -262,6 +268,7 @@ OnnxRules MathRules() {
       {"Relu", SameAs(op::kRelu)},
       {"Round", SameAs(op::kRound)},
       {"Sigmoid", SameAs(op::kSigmoid)},
+      {"Softplus", SameAs(OpId("softplus"))},
       {"Sqrt", SameAs(op::kSqrt)},
       {"Sub", SameAs(op::kSub)},
       {"Sum", Repeated(op::kAdd)},

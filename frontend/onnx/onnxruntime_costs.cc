@@ -8,6 +8,7 @@
 #include "ops/window.h"
 #include "passes/analysis/family.h"
 #include "passes/analysis/winograd.h"
+#include "passes/passes.h"
 
 namespace detfuse {
 namespace {
@@ -162,6 +163,11 @@ class Estimator {
     if (node.is(op::kResize) && node.get(attr::kResizeMode) == sampling::Rule::kLinear)
       return {0.45, 0.7};
     if (node.is(op::kResize, op::kPad)) return {kPass, kPass};
+    static const std::map<std::string, Cost> kMeasured = {
+        {"elu", {1.2, 2.1}},       {"erf", {1.9, 0.8}}, {"gelu", {1, 1}},
+        {"gelu_tanh", {0.8, 0.6}}, {"mish", {0.7, 13}}, {"softplus", {2, 13}},
+        {op::kLayerNorm, {1.3, 1}}};
+    if (kMeasured.contains(node.op->name)) return kMeasured.at(node.op->name);
     if (!node.is(OpKind::kPointwise)) return {0.7, 0.6};
     // Ours are all in some kernel's epilogue. ONNX Runtime's conv takes a sum and an activation.
     const bool fused =
@@ -202,7 +208,8 @@ Cost CostOfPart(const Graph& graph, const PartBorder& border, const Estimator& e
   };
   for (const Node& node : graph.nodes) {
     cost = cost + estimator.Of(node);
-    if (node.is(OpKind::kAnchor)) cost.ours += kKernel;
+    if (node.is(OpKind::kAnchor) || node.is(op::kAffineGroupNorm)) cost.ours += kKernel;
+    if (node.is(op::kLayerNorm)) cost.ours += 3 * kKernel;
     if (node.is(OpKind::kInput)) cross(node.name, node);
   }
   for (const auto& [name, value] : graph.outputs) cross(name, *value);
@@ -238,9 +245,12 @@ Status CheckKernelSpeed(const Nodes& made, bool cpu) {
   return {};
 }
 
-Status CheckPartSpeed(const Graph& graph, const PartBorder& border,
-                      std::vector<Condition>& guards) {
+Status CheckPartSpeed(const Graph& part, const PartBorder& border, std::vector<Condition>& guards) {
   constexpr double kLeastGain = 1.03, kMostLoss = 1.05;
+  Graph graph = part.Clone();  // Neither side pools a box on every level.
+  PassContext context;
+  ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, context.options));
+  RETURN_IF_ERROR(MergePyramids(graph, context));
   Nodes nodes;
   for (const Node& node : graph.nodes) nodes.push_back(&node);
   Estimator estimator(nodes);

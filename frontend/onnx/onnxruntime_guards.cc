@@ -55,7 +55,7 @@ class Guards {
     if (node.has(kConvolves) || node.has(kPools)) return OfWindow(node);
     if (node.is(op::kResize)) return OfResize(node);
     if (node.is(op::kPad)) return OfPad(node);
-    return node.is(op::kReduce) ? NotEmpty(node.data().type.shape) : Status();
+    return node.is(op::kReduce, op::kLayerNorm) ? NotEmpty(node.data().type.shape) : Status();
   }
 
  private:

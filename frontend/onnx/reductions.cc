@@ -3,6 +3,7 @@
 
 #include "frontend/onnx/cut.h"
 #include "frontend/onnx/node.h"
+#include "ops/ops.h"
 
 namespace detfuse {
 namespace {
@@ -69,12 +70,11 @@ StatusOr<Node*> Softmax(Import& node) {
   return node.Add(op::kSoftmax, node.inputs, {{attr::kAxes, axes}});
 }
 
-// `groups` is 0 for instance norm. A scale of ones and a bias of zeros are left out: torch writes
+// `groups` is 0 for instance norm. A scale of ones and a bias of zeros become scalars: torch writes
 // group norm as an instance norm with those, and applies the real ones after a reshape.
 StatusOr<Node*> Norm(Import& node, int64_t groups) {
-  ASSIGN_OR_RETURN(Node * result, node.Add(op::kGroupNorm, {node.inputs[0]},
-                                           {{attr::kGroups, groups},
-                                            {attr::kEpsilon, node.Float("epsilon", 1e-5f)}}));
+  RETURN_IF_ERROR(CheckFloat(*node.inputs[0], "operand", std::max(node.rank(), 2)));
+  std::vector<Node*> operands = {node.inputs[0]};
   const Dim& channels = node.shape()[1];
   for (const size_t i : {1, 2}) {
     Node* vector = node.inputs[i];
@@ -84,16 +84,23 @@ StatusOr<Node*> Norm(Import& node, int64_t groups) {
       ASSIGN_OR_RETURN(vector, node.Reshape(vector, {channels}));
     }
     const std::optional<Shape> values = KnownElements(*vector);
-    if (values && channels == std::ranges::count(*values, Dim(i == 1)) &&
-        channels == std::ssize(*values))
-      continue;
-    ASSIGN_OR_RETURN(vector, node.Along(vector, 1));
-    // The operator rounds once. A constant has been rounded already.
-    if (!result->is(OpKind::kConstant)) result->type.dtype = DType::kF32;
-    ASSIGN_OR_RETURN(result,
-                     node.Add(i == 1 ? op::kMul : op::kAdd, {result, vector}, {}, node.dtype()));
+    const bool neutral = values && channels == std::ranges::count(*values, Dim(i == 1)) &&
+                         channels == std::ssize(*values);
+    ASSIGN_OR_RETURN(operands.emplace_back(),
+                     neutral ? node.Scalar(i == 1) : node.Along(vector, 1));
   }
-  return result;
+  return node.Add(op::kAffineGroupNorm, operands,
+                  {{attr::kGroups, groups}, {attr::kEpsilon, node.Float("epsilon", 1e-5f)}});
+}
+
+StatusOr<Node*> LayerNorm(Import& node) {
+  if (node.Int("stash_type", 1) != 1) return Invalid("its statistics must be in fp32");
+  ASSIGN_OR_RETURN(const int64_t first, NormalAxis(node.Int("axis", -1), node.rank()));
+  Ints axes = AllAxes(node.rank());
+  axes.erase(axes.begin(), axes.begin() + first);
+  Node* bias = node.Optional(2) ? node.inputs[2] : node.Scalar(0);
+  return node.Add(op::kLayerNorm, {node.inputs[0], node.inputs[1], bias},
+                  {{attr::kAxes, axes}, {attr::kEpsilon, node.Float("epsilon", 1e-5f)}});
 }
 
 StatusOr<Node*> GroupNorm(Import& node) {
@@ -114,9 +121,10 @@ OnnxRules ReductionRules() {
   return {
       {"GlobalAveragePool", {1, 1, [](Import& node) { return GlobalPool(node, kMean); }, "reduce"}},
       {"GlobalMaxPool", {1, 1, [](Import& node) { return GlobalPool(node, kMax); }, "reduce"}},
-      {"GroupNormalization", {3, 3, GroupNorm, "group_norm, mul, add"}},
+      {"GroupNormalization", {3, 3, GroupNorm, "affine_group_norm"}},
       {"InstanceNormalization",
-       {3, 3, [](Import& node) { return Norm(node, 0); }, "group_norm, mul, add"}},
+       {3, 3, [](Import& node) { return Norm(node, 0); }, "affine_group_norm"}},
+      {"LayerNormalization", {2, 3, LayerNorm, "layer_norm", "Only its first output"}},
       {"ReduceMax", ReduceRule(kMax)},
       {"ReduceMean", ReduceRule(kMean)},
       {"ReduceMin", ReduceRule(kMin)},

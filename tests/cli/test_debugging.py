@@ -170,7 +170,7 @@ def test_a_dump_keeps_fortran_order_and_takes_other_verbs_and_flags(tmp_path):
     expected = case.run("--dump-dir", dump, "--separate-buffers")["y"]
     assert "--strides=x=1,1,8,48" in (dump / "replay.sh").read_text()
     assert "group" in replay(dump, "opt", "00-input.dfir").stdout
-    replay(dump, "run", "03-cse.dfir", "--output-dir=again", "--device=ref")
+    replay(dump, "run", "05-cse.dfir", "--output-dir=again", "--device=ref")
     assert_close(np.load(dump / "again/y.npy"), expected)
 
 
@@ -181,4 +181,4 @@ def test_a_new_dump_replaces_the_old_but_never_its_own_model(tmp_path):
     (dump / "notes.txt").write_text("mine")
     case.call("--dump-dir", dump)
     assert not (dump / "error.txt").exists() and (dump / "notes.txt").exists()
-    assert "overwrite" in detfuse("opt", dump / "03-cse.dfir", "--dump-dir", dump, status=1).stderr
+    assert "overwrite" in detfuse("opt", dump / "05-cse.dfir", "--dump-dir", dump, status=1).stderr

@@ -118,6 +118,13 @@ CASES |= {
     "softmax_flattens_before_13": with_lists("Softmax", 11, axis=2),
     "instance_norm": ([node("InstanceNormalization", "x,s,b")], X, NORM, 13),
     "group_norm": ([node("GroupNormalization", "x,s,b", num_groups=2)], X, NORM, 21),
+    "layer_norm": ([node("LayerNormalization", "x,s,b")], X, {"s": noise(8), "b": -noise(8)}, 17),
+    "layer_norm_of_maps": (
+        [node("LayerNormalization", "x,s", axis=-2, epsilon=0.5)],
+        X | {"s": noise(9, 8)},
+        {},
+        17,
+    ),
     "resize_to_sizes": ([node("Resize", "x,,,s")], X, {"s": np.int64([2, 6, 4, 13])}, 13),
     "slice": with_lists("Slice", 13, [-2, 1], [-100, 2**63 - 1], [3, 1], [-2, 3]),
     "reshape": with_lists("Reshape", 14, [0, -1, 4]),
@@ -139,6 +146,54 @@ def test_matches_onnxruntime(name, tmp_path):
     (expected,) = session.run(None, inputs)
     for device in DEVICES:
         assert_close(Case(tmp_path, proto, inputs).run(device=device)["y"], expected)
+
+
+ACTIVATIONS = {
+    "erf": node("Erf", "x"),
+    "gelu": node("Gelu", "x"),
+    "gelu_tanh": node("Gelu", "x", approximate="tanh"),
+    "mish": node("Mish", "x"),
+    "softplus": node("Softplus", "x"),
+    "elu": node("Elu", "x"),
+    "elu_alpha": node("Elu", "x", alpha=0.25),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_at_every_magnitude(name, tmp_path):
+    sizes = np.float32([*np.geomspace(1e-20, 1e10, 61), *np.linspace(0, 12, 400)])
+    inputs = {"x": np.float32([*sizes, *-sizes, np.inf, np.nan])}
+    proto = model([ACTIVATIONS[name]], inputs, opset=20)
+    (theirs,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)
+    case = Case(tmp_path, proto, inputs)
+    defined = case.run(device="ref")["y"]
+    np.testing.assert_allclose(defined[:-1], theirs[:-1], rtol=2e-6, atol=2e-6)
+    assert np.isnan(defined[-1])  # As the spec says. ONNX Runtime's Erf gives a number.
+    # Small results keep their digits, but in GELU's tail, where the frameworks lose them too.
+    floor = np.where((inputs["x"] < -1) & name.startswith("gelu"), 1e-6, 1e-36)[:-2]
+    for device in DEVICES[1:]:
+        for flags in ([], ["--no-fuse"]):
+            got = case.run(*flags, device=device)["y"]
+            np.testing.assert_array_equal(got[-2:], defined[-2:])
+            assert (abs(got[:-2] - defined[:-2]) <= 3e-6 * abs(defined[:-2]) + floor).all()
+
+
+@pytest.mark.parametrize("op", ["Gelu", "LayerNormalization"])
+def test_a_composite_op_on_fp16_rounds_once(op, tmp_path):
+    inputs = {"x": np.float16(300 * noise(5, 64))}  # Its squares are past fp16's range.
+    nodes = [node(op, "x" if op == "Gelu" else "x,s")]
+    wide = {"x": np.float32(inputs["x"])}
+    proto = model(nodes, wide, {"s": np.ones(64, "f4") * 3}, 20)
+    (expected,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, wide)
+    case = Case(tmp_path, model(nodes, inputs, {"s": np.ones(64, "f2") * 3}, 20), inputs)
+    for device in DEVICES:
+        assert_close(case.run(device=device)["y"], np.float16(expected), 1e-3)
+
+
+def test_a_layer_norm_that_cannot_be_imported(tmp_path):
+    for scale, more, reason in [(7, {}, "scale"), (8, {"stash_type": 16}, "statistics")]:
+        proto = model([node("LayerNormalization", "x,s", **more)], X, {"s": noise(scale)})
+        assert reason in Case(tmp_path, proto, X).refusal()
 
 
 def test_int64_is_never_truncated(tmp_path):

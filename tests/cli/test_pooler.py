@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from cli_harness import DEVICES, Case, assert_close, exported, node
+from cli_harness import DEVICES, Case, assert_close, detfuse, exported, node
 
 POOLERS = ["torchvision_pooler.traced", "detectron2_pooler.traced", "mmdet_pooler.dynamo"]
 
@@ -45,7 +45,11 @@ def test_a_changed_constant(name, tmp_path):
         value = onnx.numpy_helper.to_array(tensor)
         tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(value * 2 + 1), tensor.name))
         case = Case(tmp_path, proto, inputs)
-        done = case.call(device="ref", status=(0, 1))
+        merged = tmp_path / "merged.dfir"
+        done = detfuse("opt", case.model, "--passes=pyramid", "-o", merged, status=(0, 1))
+        if done.returncode == 0:
+            case.model = merged
+            done = case.call(device="ref", status=(0, 1))
         if done.returncode == 1:
             assert any(node.name in done.stderr for node in proto.graph.node), done.stderr
         elif "batch index out of range" not in done.stderr:  # ONNX Runtime would read past the map.
@@ -110,7 +114,24 @@ def test_the_rule_can_be_turned_off(tmp_path):
     path, inputs, expected = exported("torchvision_pooler.traced")
     case = Case(tmp_path, path, inputs)
     assert_close(case.run("--disable=pyramid")["out0"], expected["out0"])
-    assert sum("roi_align" in kernel["ops"] for kernel in case.kernels("--disable=pyramid")) == 4
+    first, *_, last = (it.name for it in nodes_of(onnx.load(path), "RoiAlign"))
+    for flag in ("--disable=pyramid", f"--disable=pyramid@{first}", f"--exclude={last}"):
+        assert sum("roi_align" in kernel["ops"] for kernel in case.kernels(flag)) == 4
+
+
+def test_any_level_keeps_the_pooler_in_fp32(tmp_path):
+    path, inputs, expected = exported("torchvision_pooler.traced")
+    last = nodes_of(onnx.load(path), "RoiAlign")[-1].name
+    got = Case(tmp_path, path, inputs).run("--precision=fp16", f"--keep-fp32={last}")
+    assert_close(got["out0"], expected["out0"], 1e-5)
+
+
+@pytest.mark.parametrize("name", POOLERS)
+def test_an_invalid_box_counts_once(name, tmp_path):
+    proto, inputs = load(name)
+    inputs[list(inputs)[-1]][0, -1] = np.inf
+    for device in DEVICES:
+        assert "warning: 1 " in Case(tmp_path, proto, inputs).call(device=device).stderr
 
 
 # Negative areas, two negative sides, no area, a side that overflows and a corner that is NaN.

@@ -171,7 +171,15 @@ Node* MatMulStep(Maker& make, Node* x) {
 Node* ReduceStep(Maker& make, Node* x) {
   const Shape shape = x->type.shape;
   const Ints axes = make.Pick<Ints>({{2, 3}, {2, 3}, {1}, {3}, {0}, {1, 2}, {0, 2}, {0, 1, 2, 3}});
-  const int64_t kind = make.Below(6);
+  const int64_t kind = make.Below(7);
+  if (kind == 6) {
+    const std::vector operands = {x, make.OneIn(3) ? make.Scalar(1) : make.Side(*x),
+                                  make.OneIn(3) ? make.Scalar(0) : make.Side(*x)};
+    if (make.OneIn(2))
+      return make.Add(op::kLayerNorm, operands, {{attr::kAxes, axes}, {attr::kEpsilon, 0.1f}});
+    return make.Add(op::kAffineGroupNorm, operands,
+                    {{attr::kGroups, make.Below(5)}, {attr::kEpsilon, 0.1f}});
+  }
   if (kind == 0) return make.Add(op::kSoftmax, {x}, {{attr::kAxes, axes}});
   if (kind == 1)
     return make.Add(op::kGroupNorm, {x}, {{attr::kGroups, make.Below(5)}, {attr::kEpsilon, 0.1f}});

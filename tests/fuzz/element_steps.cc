@@ -34,7 +34,7 @@ Node* Quantize(Maker& make, Node* x) {
 Node* PointwiseStep(Maker& make, Node* x) {
   const auto any = [&](const std::vector<OpId>& ops) { return make.Pick<OpId>(ops); };
   const std::optional<DType> type = make.OneIn(30) ? std::optional(make.FloatType()) : std::nullopt;
-  switch (make.Below(14)) {
+  switch (make.Below(15)) {
     case 0: {
       const int64_t length = make.Value(x->type.shape[1]);
       return make.Add(op::kBiasAdd, {x, make.OneIn(3) ? make.Input({make.Extent(length)})
@@ -71,6 +71,16 @@ Node* PointwiseStep(Maker& make, Node* x) {
     case 9:
       return make.OneIn(2) ? Quantize(make, x)
                            : make.Add(any({op::kCast, op::kCopy}), {x}, {}, make.FloatType());
+    case 10: {  // The ops that C++ has no handle for, so that a new activation is drawn too.
+      std::vector<OpId> activations = {OpId("elu")};
+      for (const auto& [name, op] : Ops()) {
+        if (op.traits & kActivates) activations.emplace_back(name);
+      }
+      const OpId op = any(activations);
+      std::vector<Node*> operands = {x};
+      if (Op(op).min_operands == 2) operands.push_back(make.Scalar(0.5));
+      return make.Add(op, operands, {}, type);
+    }
     default:
       return make.Add(
           any({op::kRelu, op::kRelu, op::kSigmoid, op::kTanh, op::kHardSwish, op::kAbs, op::kNeg}),

@@ -37,7 +37,7 @@ def run_two_stages(precision):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_map_stays_on_the_device_between_parts(apart, precision):
     ran = apart(run_two_stages, precision)
-    assert ran["Erf"] == 1 and ran["Conv"] == 0 and ran["MemcpyToHost"] <= 1
+    assert ran["Sin"] == 1 and ran["Conv"] == 0 and ran["MemcpyToHost"] <= 1
 
 
 def device_bytes_in_turn():

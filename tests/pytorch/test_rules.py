@@ -78,6 +78,9 @@ CASES = {
     ],
     "more_activations": lambda x: (
         F.gelu(x * 3, approximate="tanh"),
+        F.elu(x, 0.5),
+        F.softplus(x * 30),
+        x.erf(),
         F.prelu(x, EIGHT),
         F.prelu(x, EIGHT[:1]),
         torch.sigmoid(x),

@@ -81,7 +81,8 @@ Box BoxOfStep(const Step& step, const Node& lead) {
 Diagram DiagramOfOps(const Graph& graph) {
   return Connect(graph, [](const Node& node, int, Diagram& diagram) {
     if (node.leaf()) return false;
-    const bool heavy = node.is(OpKind::kAnchor) || node.is(OpKind::kComposite);
+    const bool heavy =
+        node.is(OpKind::kAnchor) || (node.is(OpKind::kComposite) && !node.has(kActivates));
     Box& box = diagram.emplace_back(Box{heavy                    ? Box::kAnchor
                                         : node.is(OpKind::kView) ? Box::kMove
                                                                  : Box::kPointwise,

@@ -52,7 +52,8 @@ Labels AnchorsOf(const Graph& model) {
   Labels labels;
   std::set<std::string> seen = {""};
   for (const Node& node : model.nodes) {
-    if ((node.is(OpKind::kAnchor) || node.has(kMultiplies)) && seen.insert(LabelOf(node)).second)
+    const bool becomes_one = node.is(OpKind::kComposite) && !node.has(kActivates);
+    if ((node.is(OpKind::kAnchor) || becomes_one) && seen.insert(LabelOf(node)).second)
       labels.push_back(LabelOf(node));
   }
   return labels;

@@ -19,7 +19,7 @@ float UnitOf(DType type) {
 
 bool IsMapOf(const Node& anchor, int operand) {
   const int map = operand - anchor.op->data_operand;
-  return anchor.is(OpKind::kComposite) || anchor.is(op::kResize) ||
+  return (anchor.is(op::kResize, op::kLayerNorm, op::kAffineGroupNorm) && map == 0) ||
          (map >= 0 && map < anchor.count_maps());
 }
 

@@ -208,14 +208,12 @@ def softmax(
     return b.op("softmax", input, axes=[axis_of(input, dim)])
 
 
-def _affine(
-    b: Builder, x: Operand, weight: Operand | None, bias: Operand | None, spare_axes: int
-) -> Operand:
-    for op, operand in (("mul", weight), ("add", bias)):
-        if operand:
-            b.fix(*operand.shape)
-            x = b.op(op, x, b.reshape(operand, operand.shape + [1] * spare_axes))
-    return x
+def _affine(b: Builder, operand: Operand | None, neutral: int, spare_axes: int = 0) -> Operand:
+    """A norm's scale or bias."""
+    if not operand:
+        return b.number(neutral)
+    b.fix(*operand.shape)
+    return b.reshape(operand, operand.shape + [1] * spare_axes)
 
 
 @rule("F.batch_norm")
@@ -249,8 +247,8 @@ def group_norm(
     b.fix(input.shape[1])
     if num_groups and b.example(input.shape[1]) == num_groups:  # PyTorch refuses a lone value.
         b.at_least(2, math.prod([input.shape[0], *input.shape[2:]]))
-    y = b.op("group_norm", input, groups=num_groups, epsilon=eps)
-    return _affine(b, y, weight, bias, input.rank - 2)
+    affine = _affine(b, weight, 1, input.rank - 2), _affine(b, bias, 0, input.rank - 2)
+    return b.op("affine_group_norm", input, *affine, groups=num_groups, epsilon=eps)
 
 
 @rule("F.instance_norm")
@@ -280,14 +278,11 @@ def layer_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Operand:
-    axes = range(-len(normalized_shape), 0)
+    axes = list(range(input.rank - len(normalized_shape), input.rank))
     b.fix(*input.shape[axes[0] :])
     b.same(normalized_shape, input.shape[axes[0] :])
-    x = b.cast(input, torch.float32)
-    centred = b.op("sub", x, _reduce(b, "mean", x, axes, True))
-    variance = _reduce(b, "mean", b.op("mul", centred, centred), axes, True)
-    scale = b.op("div", b.number(1), b.op("sqrt", b.op("add", variance, b.number(eps))))
-    return b.cast(_affine(b, b.op("mul", centred, scale), weight, bias, 0), b.result)
+    affine = _affine(b, weight, 1), _affine(b, bias, 0)
+    return b.op("layer_norm", input, *affine, axes=axes, epsilon=eps, dtype=b.result)
 
 
 @rule("F.normalize")

@@ -34,45 +34,32 @@ def _unary(names: str, lower: Callable[[Builder, Operand], Operand]) -> None:
     rule(names)(lambda b, input, inplace=False: lower(b, input))
 
 
-for _op in "abs ceil exp floor log log2 neg relu round sigmoid sqrt tanh".split():
+for _op in "abs ceil erf exp floor log log2 mish neg relu round sigmoid silu sqrt tanh".split():
     _unary(_op, lambda b, x, op=_op: apply(b, op, x))  # type: ignore[misc]
 _unary("rsqrt", lambda b, x: _finish(b, "div", b.number(1), _wide(b, "sqrt", b.cast(x, b.result))))
 _unary("reciprocal", lambda b, x: apply(b, "div", 1, x))
 _unary("square", lambda b, x: apply(b, "mul", x, x))
 _unary("relu6", lambda b, x: apply(b, "clip", x, 0, 6))
-_unary("silu", lambda b, x: _finish(b, "mul", x, _wide(b, "sigmoid", x)))
 _unary("hardswish", lambda b, x: apply(b, "hard_swish", x))
 _unary("hardsigmoid", lambda b, x: _finish(b, "hard_sigmoid", x, *map(b.number, (1 / 6, 0.5))))
 
 
-@rule("mish")
-def mish(b: Builder, input: Operand, inplace: bool = False) -> Operand:
-    """tanh(log(1 + e)) is n / (n + 2) for n = e (e + 2), which keeps a small e's digits."""
-    e = _wide(b, "exp", _wide(b, "min", input, 20))
-    n = _wide(b, "mul", e, _wide(b, "add", e, 2))
-    return _finish(b, "mul", input, _wide(b, "div", n, _wide(b, "add", n, 2)))
-
-
-# Abramowitz and Stegun's 7.1.26: erfc(z) is exp(-z^2) times this polynomial, to 1.5e-7.
-ERFC_SLOPE = 0.3275911
-ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
-
-
 @rule("F.gelu")
 def gelu(b: Builder, input: Operand, approximate: str = "none") -> Operand:
-    square = _wide(b, "mul", input, input)
-    if approximate == "tanh":
-        slope = _wide(b, "add", _wide(b, "mul", square, 0.044715), 1)
-        argument = _wide(b, "mul", _wide(b, "mul", input, math.sqrt(8 / math.pi)), slope)
-        return _finish(b, "mul", input, _wide(b, "sigmoid", argument))
-    step = _wide(b, "mul", _wide(b, "abs", input), ERFC_SLOPE / math.sqrt(2))
-    t = _wide(b, "div", 1, _wide(b, "add", step, 1))
-    tail = _wide(b, "mul", t, ERFC_TERMS[0] / 2)
-    for term in ERFC_TERMS[1:]:
-        tail = _wide(b, "mul", _wide(b, "add", tail, term / 2), t)
-    tail = _wide(b, "mul", tail, _wide(b, "exp", _wide(b, "mul", square, -0.5)))
-    negative = b.op("less", input, b.number(0))
-    return _finish(b, "mul", input, _wide(b, "where", negative, tail, _wide(b, "sub", 1, tail)))
+    return apply(b, "gelu_tanh" if approximate == "tanh" else "gelu", input)
+
+
+@rule("F.elu")
+def elu(b: Builder, input: Operand, alpha: float = 1.0, inplace: bool = False) -> Operand:
+    return _finish(b, "elu", input, b.number(alpha))
+
+
+@rule("F.softplus")
+def softplus(b: Builder, input: Operand, beta: float = 1, threshold: float = 20) -> Operand:
+    require(threshold <= 80, "PyTorch's exponential may overflow below its threshold")
+    scaled = _wide(b, "mul", input, beta)
+    smooth = _wide(b, "div", _wide(b, "softplus", scaled), beta)
+    return _finish(b, "where", b.op("less", b.number(threshold), scaled), input, smooth)
 
 
 def _term(b: Builder, x: Number, scales: bool) -> Operand:
