@@ -9,9 +9,11 @@ find_package(nanobind CONFIG REQUIRED)
 if(NOT SKBUILD)
   set(any_python BACKEND_MODULE nanobind_backend)
 endif()
-nanobind_add_module(detfuse_python NB_SUPPRESS_WARNINGS ${any_python} interruptible.cc native.cc)
+nanobind_add_module(detfuse_python NB_SUPPRESS_WARNINGS ${any_python}
+  extent.cc interruptible.cc native.cc)
 set_target_properties(detfuse_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH $ORIGIN/lib)
-target_link_libraries(detfuse_python PRIVATE detfuse::detfuse Threads::Threads)
+# Of the compiler's own code it takes only `Dim` and its parser.
+target_link_libraries(detfuse_python PRIVATE detfuse::detfuse detfuse_compiler)
 add_dependencies(detfuse_python detfuse)
 
 set(python COMPONENT python EXCLUDE_FROM_ALL)

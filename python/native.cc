@@ -2,8 +2,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <detfuse/detfuse.hpp>
@@ -11,6 +11,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "api/c/partition.h"
+#include "extent.h"
 #include "interruptible.h"
 
 namespace nb = nanobind;
@@ -197,19 +199,20 @@ std::vector<std::vector<int64_t>> OutputShapes(const Plan& plan, const Arrays& i
   return shapes;
 }
 
-// Takes each vertex's role and operands, and gives its stage and whether it is inside.
-std::vector<std::pair<int, bool>> AssignStages(
-    const std::vector<std::pair<int, std::vector<size_t>>>& given) {
-  std::vector<detfuse_vertex> vertices;
-  vertices.reserve(given.size());
-  for (const auto& [role, operands] : given)
-    vertices.push_back({operands.data(), operands.size(), role});
-  internal::Check(detfuse_assign_stages(vertices.data(), vertices.size()));
-  std::vector<std::pair<int, bool>> places;
-  places.reserve(vertices.size());
-  for (const detfuse_vertex& vertex : vertices)
-    places.emplace_back(vertex.stage, vertex.inside != 0);
-  return places;
+nb::tuple PartitionGraph(const Graph& graph, std::vector<TracedModel::Tensor> tensors,
+                         std::vector<TracedModel::Operator> operators, const nb::dict& solved) {
+  TracedModel model{std::move(tensors), std::move(operators)};
+  for (const auto [name, dim] : solved)
+    model.solved[nb::cast<std::string>(name)] = python::ToDim(dim);
+  const auto made = internal::Get<TracedPartition>(detfuse_graph_partition, graph.get(), &model);
+  nb::list parts;
+  for (const TracedPartition::Part& part : made.parts) {
+    nb::list sizes;
+    for (const Dim& size : part.sizes) sizes.append(python::FromDim(size));
+    parts.append(nb::make_tuple(Graph(part.graph), part.level, part.operators, part.inputs,
+                                part.outputs, sizes));
+  }
+  return nb::make_tuple(parts, made.places);
 }
 
 // `parallel` is GOMP_parallel, which every OpenMP runtime exports.
@@ -238,7 +241,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(Translate);
   module.attr("version") = detfuse_version();
   python::WatchExitAndFork();
-  module.def("assign_stages", AssignStages);
+  python::DefineExtent(module);
   module.def(
       "digest",
       [](uintptr_t memory, size_t bytes) {
@@ -282,6 +285,9 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def(nb::init<>())
       .def_static("load", LoadGraph, "source"_a, "format"_a.none(), "shapes"_a, "cut_from"_a,
                   "cut_to"_a)
+      .def_static(
+          "unfolded",
+          [] { return Graph(internal::Get<detfuse_graph*>(detfuse_graph_create_unfolded)); })
       .def("input", &Graph::Input)
       .def("constant",
            [](Graph& graph, const Arrays& one) { return graph.Constant(one.tensors.at(0)); })
@@ -291,10 +297,15 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
              const std::string& attributes,
              const Text& dtype) { return graph.Op(op, operands, attributes, OrNull(dtype)); },
           "op"_a, "operands"_a, "attributes"_a, "dtype"_a.none())
+      .def("opaque",
+           [](Graph& graph, const std::vector<detfuse_value>& operands, const char* type) {
+             return internal::Get<detfuse_value>(detfuse_graph_add_opaque, graph.get(),
+                                                 operands.data(), operands.size(), type);
+           })
       .def("output", &Graph::Output)
       .def("set_source", &Graph::SetSource)
-      .def("prefer_channels_last", &Graph::PreferChannelsLast)
       .def("type_of", &Graph::TypeOf)
+      .def("partition", PartitionGraph)
       .def("compile", Compile, "device"_a, "precision"_a, "archs"_a.none(), "native_edges"_a,
            "fuse"_a, "threads"_a, "exclude"_a, "disable"_a, "tuning"_a.none(), "cache_dir"_a.none(),
            "dump_dir"_a.none(), "keep_fp32"_a);

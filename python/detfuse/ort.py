@@ -37,7 +37,7 @@ def devices() -> dict[str, Any]:
     return registered()
 
 
-def _spell(value: object) -> str:
+def _print(value: object) -> str:
     return ",".join(value) if isinstance(value, list | tuple) else str(value)
 
 
@@ -59,8 +59,8 @@ def session(
         error = UnavailableError if device.startswith("cuda:") else InvalidError
         raise error(f"there is no device {device!r}; there are {', '.join(known)}")
     settings = session_options or onnxruntime.SessionOptions()
-    spelled = {key: _spell(value) for key, value in options.items() if value is not None}
-    settings.add_provider_for_devices([known[device]], spelled)
+    printed = {key: _print(value) for key, value in options.items() if value is not None}
+    settings.add_provider_for_devices([known[device]], printed)
     if device != "cpu" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         settings.add_provider("CUDAExecutionProvider", {"device_id": device.removeprefix("cuda:")})
     # With its fallback, ONNX Runtime would answer a bad option by running without detfuse.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._arrays import Torch
 from .._model import Model
 from .._reports import InvalidError
@@ -25,24 +26,25 @@ class _Port(NamedTuple):
 
 @functools.lru_cache(256)
 def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Model:
-    facts: dict[str, Dim] = {}
+    b = Builder(_native.Graph(), Numerics())
+    b.graph.set_source(name)
+    images = b.symbol(2)  # All maps have as many.
 
-    def build(b: Builder, item: Any) -> Any:
+    def build(item: Any) -> Any:
         if not isinstance(item, _Port):
-            return [build(b, it) for it in item] if isinstance(item, tuple) else item
+            return [*map(build, item)] if isinstance(item, tuple) else item
         dtype, shape, channels_last = item
-        dims = [b.symbol(f"s{len(b.examples)}", 2) if it is None else it for it in shape]
+        dims: list[Dim] = [b.symbol(2) if it is None else it for it in shape]
+        if len(shape) == 4 and shape[0] is None:
+            dims[0] = images
         return b.input(dtype, dims, channels_last)
 
-    for _ in range(2):  # The first finds which extents must agree.
-        b = Builder(facts, Numerics())
-        b.graph.set_source(name)
-        try:
-            maps, *rest = build(b, described)
-            b.result = (maps[0] if isinstance(maps, list) else maps).dtype
-            b.graph.output("result", RULES[f"detfuse.{name}"].lower(b, maps, *rest).id)
-        except Unsupported as reason:
-            raise InvalidError(f"{name}: {reason}") from None
+    try:
+        maps, *rest = build(described)
+        b.result = (maps[0] if isinstance(maps, list) else maps).dtype
+        b.graph.output("result", RULES[f"detfuse.{name}"].lower(b, maps, *rest).id)
+    except Unsupported as reason:
+        raise InvalidError(f"{name}: {reason}") from None
     return Options().compile(b.graph, device, kept=())
 
 

@@ -13,7 +13,7 @@ from .capture.nodes import name_of
 from .dispatch import Dispatcher, needs_gradients
 from .options import Options
 from .report import describe
-from .rules.lowering import RULES
+from .rules.table import is_heavy
 from .specialisation import Failure
 from .unit import Settings
 
@@ -31,8 +31,7 @@ def _is_float(example: Any) -> bool:
 
 
 def _is_heavy(node: torch.fx.Node) -> bool:
-    rule = RULES.get(name_of(node.target)) if callable(node.target) else None
-    return node.op == "call_module" or bool(rule and rule.heavy)
+    return node.op == "call_module" or callable(node.target) and is_heavy(name_of(node.target))
 
 
 def _sizes_among(graph: torch.fx.Graph) -> dict[int, tuple[int, int]]:

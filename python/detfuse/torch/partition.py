@@ -1,101 +1,78 @@
-"""Divides a trace between plans and PyTorch.
+"""Describes a lowered trace to the compiler's `partition` pass, and compiles the parts."""
 
-`detfuse_assign_stages` tells which plan holds which node. A light op that is inside none is
-repeated by each plan that needs it, and PyTorch runs it only for its own needs.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-
-from .._native import assign_stages
+from . import size_guards
 from .capture.nodes import CHANNELS_LAST, Kind, Node, Trace, Value
 from .options import Options
-from .part import Part
-from .rules.lowering import RULES
-from .survey import Survey
+from .program import Part
+from .rules.builder import Dim, symbols_of
+from .rules.lowering import Lowering
+from .rules.table import is_heavy
 
 HOST, LIGHT, HEAVY = range(3)
 
 
-class Partition:
-    def __init__(self, trace: Trace, survey: Survey) -> None:
-        self._trace, self._survey = trace, survey
-        self._nodes = [*map(self._for_python, survey.nodes), *survey.fact_guards()]
-        self._makers = {value: node for node in self._nodes for value in node.results}
-        places = dict(zip(self._nodes, assign_stages(self._vertices()), strict=True))
-        self._stages = {node: stage for node, (stage, _) in places.items()}
-        self.inside = {node for node, (_, inside) in places.items() if inside}
-        outside = [node for node in self._nodes if node not in self.inside]
-        self._read_by_python = {value for node in outside for value in node.operands}
+def _operators(lowering: Lowering) -> list[Node]:
+    nodes = [it for it in lowering.nodes if it.kind not in (Kind.INPUT, Kind.CONSTANT)]
+    nodes = [size_guards.measurement(lowering, it) if it.kind is Kind.SIZE else it for it in nodes]
+    return nodes + size_guards.assumptions(lowering)
 
-    def _vertices(self) -> list[tuple[int, list[int]]]:
-        numbers = {node: i for i, node in enumerate(self._nodes)}
-        vertices = []
-        for node in self._nodes:
-            operands = [numbers[self._makers[value]] for value in node.operands]
-            role = HOST if not self._lowers(node) else HEAVY if RULES[node.name].heavy else LIGHT
-            vertices.append((role, operands))
-        return vertices
 
-    def _lowers(self, node: Node) -> bool:
-        return node.kind is Kind.OP and node not in self._survey.left
+def _roots_read(lowering: Lowering) -> set[Value]:
+    """Those of the sizes that a plan may ask for."""
+    nodes = filter(lowering.lowers, lowering.nodes)
+    numbers = {value for node in nodes for value in node.operands if not value.is_tensor}
+    dims = [lowering.number(it) for it in numbers]
+    return {lowering.roots[name][0] for name in symbols_of(*dims)}
 
-    def _for_python(self, node: Node) -> Node:
-        if node.kind is not Kind.SIZE:
-            return node
-        formula = self._survey.formula(self._survey.lowering.number(node.results[0]))
-        formula.results = node.results
-        return formula
 
-    def _order_of(self, value: Value) -> Sequence[int]:
-        """A map is channels-last between two plans, and elsewhere as eager code has it."""
-        meta = value.example
-        ours = value.node in self.inside and value not in self._read_by_python
-        ours &= value not in self._trace.wanted()
-        is_map = meta.order == (0, 1, 2, 3) and meta.dtype.is_floating_point
-        return CHANNELS_LAST if ours and is_map else meta.order
+def divide(trace: Trace, lowering: Lowering, options: Options) -> list[Node | Part]:
+    """The plans and the nodes that PyTorch runs, in their order. It adds to `lowering.left` the
+    nodes that no part could hold."""
+    b, nodes = lowering.builder, _operators(lowering)
+    values = [value for node in lowering.nodes for value in node.results]
+    numbers = {value: i for i, value in enumerate(values)}
+    wanted = {*trace.wanted(), *_roots_read(lowering)}
 
-    def steps(self, options: Options) -> list[Node | Part]:
-        """Compiles the plans, and gives them in their order among the nodes that PyTorch runs."""
-        in_python: set[Node] = set()
-        exports: dict[int, dict[Value, None]] = defaultdict(dict)
+    def tensor(value: Value) -> tuple[int, bool, bool]:
+        operand = lowering.tensors.get(value)
+        channels_last = value.is_tensor and value.example.order == CHANNELS_LAST
+        return operand.id if operand else 0, channels_last, value in wanted
 
-        def need(values: Iterable[Value]) -> None:
-            pending = list(values)
-            while pending:
-                node = self._makers[value := pending.pop(0)]
-                if node in self.inside:
-                    exports[self._stages[node]][value] = None
-                elif node not in in_python:
-                    in_python.add(node)
-                    pending += node.operands
+    def operator(node: Node) -> tuple[int, list[int], list[int]]:
+        role = HOST if not lowering.lowers(node) else HEAVY if is_heavy(node.name) else LIGHT
+        results = [] if node.kind is Kind.GUARD else node.results
+        return role, [numbers[it] for it in node.operands], [numbers[it] for it in results]
 
-        always = [node for node in self._nodes if node.kind is Kind.GUARD]
-        in_python.update(always)
-        need([*self._trace.wanted(), *(value for node in always for value in node.operands)])
-        parts: dict[int, Part] = {}
-        for stage in range(max(self._stages.values(), default=0), -1, -1):
-            if outputs := list(exports[stage]):
-                nodes, inputs = self._gather(stage, outputs)
-                parts[stage] = Part(nodes, inputs, outputs, self._survey, self._order_of, options)
-                need(parts[stage].operands)
-        runs = [node for node in self._nodes if node in in_python and node.kind is not Kind.INPUT]
-        timed: list[tuple[int, Node | Part]] = [(2 * self._stages[it], it) for it in runs]
-        timed += [(2 * stage + 1, part) for stage, part in parts.items()]
-        return [step for _, step in sorted(timed, key=lambda it: it[0])]
+    facts = {name: b.resolve(dim) for name, dim in b.facts.items()}
+    parts, places = b.graph.partition([*map(tensor, values)], [*map(operator, nodes)], facts)
 
-    def _gather(self, stage: int, outputs: list[Value]) -> tuple[list[Node], list[Value]]:
-        """The nodes of a stage's plan, and the tensors that it takes."""
-        needed, nodes, inputs = set(outputs), list[Node](), list[Value]()
-        for node in reversed(self._nodes):
-            results = [value for value in node.results if value in needed and value.is_tensor]
-            if (
-                results
-                and self._lowers(node)
-                and (node not in self.inside or self._stages[node] == stage)
-            ):
-                nodes.append(node)
-                needed.update(node.operands)
-            elif node.kind is not Kind.CONSTANT:
-                inputs += reversed(results)
-        return nodes[::-1], inputs[::-1]
+    # Each level has PyTorch's nodes, then the sizes that they tell, and then a plan.
+    steps: dict[Node | Part, tuple[int, int]] = {}
+    for node, (level, on_host, reason) in zip(nodes, places, strict=True):
+        if on_host:
+            steps[node] = level, 0
+        if reason:
+            lowering.left[node] = reason
+    seen = wanted.union(*(node.operands for node in steps))  # They keep eager code's strides.
+    sizes: dict[Dim, Value] = {}
+
+    def size(dim: Dim) -> Value:
+        if dim not in sizes:
+            node = size_guards.formula(lowering, dim)
+            steps[node] = max(steps.get(it.node, (0, 0))[0] for it in node.operands), 1
+            sizes[dim] = node.results[0]
+        return sizes[dim]
+
+    for graph, level, members, inputs, outputs, dims in parts:
+        held = [nodes[i] for i in members]
+        kept = [it.source or it.name for it in held if options.keeps_fp32(it.source)]
+        model = options.compile(graph, lowering.device, kept)
+        operands = [*(values[i] for i in inputs), *map(size, dims)]
+        results = [values[i] for i in outputs]
+        orders = [
+            CHANNELS_LAST if port.channels_last and it not in seen else it.example.order
+            for it, port in zip(results, model.outputs, strict=True)
+        ]
+        steps[Part(model, lowering.device, held, operands, results, orders)] = level, 2
+    constants = [it.node for it in values if it.node.kind is Kind.CONSTANT and it in seen]
+    return [*constants, *sorted(steps, key=steps.__getitem__)]

@@ -1,17 +1,39 @@
 """Runs a divided trace."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .._arrays import Torch
+from .._model import Model
 from .capture.nodes import Kind, Node, Trace, Value
 from .capture.trees import flatten_results
-from .part import Part
 
 
 class Miss(Exception):
     """The trace does not hold for these arguments."""
+
+
+@dataclass(eq=False)
+class Part:
+    """The nodes of a trace that became one plan."""
+
+    model: Model
+    device: torch.device
+    nodes: list[Node]
+    operands: list[Value]
+    results: list[Value]
+    orders: list[Sequence[int]]  # Of each result's axes in memory.
+
+    def run(self, operands: list[Any]) -> list[torch.Tensor]:
+        """A number goes in as the extent of an empty tensor."""
+        library = Torch(self.device)
+        tensors = [
+            library.empty([0, it], "uint8", [0, 1]) if type(it) is int else it for it in operands
+        ]
+        return self.model._run(library, tensors, orders=self.orders)
 
 
 def _run_node(node: Node, operands: list[Any]) -> list[Any]:

@@ -7,9 +7,9 @@ from torch import nn
 
 from .._reports import InvalidError
 from .capture.nodes import Kind, Node
+from .rules.lowering import VIEWED
 from .session import ModuleDispatcher
 from .specialisation import NothingToCompile, Specialisation
-from .survey import VIEWED
 from .twin import original_of, sessions
 
 

@@ -14,11 +14,11 @@ from .capture.selections import pool_all_rows
 from .capture.strides import guard_moved_axes
 from .capture.tracer import Tracer, is_tensor
 from .capture.trees import Untraceable, unflatten
-from .partition import Partition
+from .partition import divide
 from .program import Miss, Program
-from .rules.builder import Unsupported
-from .rules.lowering import RULES
-from .survey import Survey
+from .rules.lowering import Lowering
+from .rules.table import is_heavy
+from .size_guards import pins
 from .unit import CompileUnit
 
 # The trace's own run is held against the compiled one, to catch a fault of the compiler's.
@@ -91,35 +91,36 @@ class Specialisation:
         def before_heavy_work(nodes: list[Node], name: str) -> None:
             """Code that resizes images is refused here, and not after a run of the backbone."""
             nonlocal started
-            if not started and name in RULES and RULES[name].heavy:
+            if not started and is_heavy(name):
                 started, inputs = True, [it.results[0] for it in nodes if it.kind is Kind.INPUT]
-                self._survey(unit, Trace(nodes, inputs, [], None, {}))
+                if not unit.whole and any(it.kind is Kind.GUARD for it in nodes):
+                    self._lower(unit, Trace(nodes, inputs, [], None, {}))
 
         tracer = Tracer(self.guards, unit.path, unit.locate, before_heavy_work)
         return tracer.run(unit.function, call, _copies(call.arguments))
 
-    def _survey(self, unit: CompileUnit, trace: Trace) -> Survey:
-        survey = Survey(trace, self.device, self._numerics)
-        for node in () if unit.whole else survey.nodes:
-            if node.kind is Kind.GUARD and survey.pins(node):
+    def _lower(self, unit: CompileUnit, trace: Trace) -> Lowering:
+        lowering = Lowering(trace, self.device, self._numerics)
+        for node in () if unit.whole else lowering.nodes:
+            if node.kind is Kind.GUARD and pins(lowering, node):
                 raise Untraceable(f"it needs one fixed size ({node.source})")
-        return survey
+        return lowering
 
     def _compile(self, unit: CompileUnit, trace: Trace) -> None:
         pool_all_rows(trace)
         guard_moved_axes(trace)
-        survey = self._survey(unit, trace)
-        partition = Partition(trace, survey)
-        if not partition.inside:
-            for node, why in survey.left.items():
-                if node.name in RULES and RULES[node.name].heavy and not node.excluded:
-                    raise Untraceable(f"its {node.verb} cannot be compiled: {why}")
-            raise NothingToCompile("it has no conv, linear layer or RoIAlign")
+        lowering = self._lower(unit, trace)
         try:
-            self.program = Program(trace, partition.steps(unit.settings.options))
-        except (Error, Unsupported) as error:
+            self.program = Program(trace, divide(trace, lowering, unit.settings.options))
+        except Error as error:
             raise Failure(f"it does not compile: {error}") from error
-        self.left = survey.left
+        self.left = lowering.left
+        heavy = [it for it in lowering.nodes if it.kind is Kind.OP and is_heavy(it.name)]
+        if not any(map(lowering.lowers, heavy)):
+            for node in heavy:
+                if not node.excluded:
+                    raise Untraceable(f"its {node.verb} cannot be compiled: {self.left[node]}")
+            raise NothingToCompile("it has no conv, linear layer or RoIAlign")
 
     def _check(self, call: Call, expected: list[Any]) -> None:
         """Unless it writes into its arguments, this run also serves the call."""

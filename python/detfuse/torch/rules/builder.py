@@ -1,8 +1,8 @@
 """Builds a graph of the IR, whose extents are expressions of its inputs' sizes."""
 
+import contextlib
 import functools
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 
 from ... import _native
 from ..._arrays import DTYPES, Torch
-from ..._model import parse_type
+from ..._native import Extent as Extent
 from .numerics import Numerics
 
 IR_TYPES = {getattr(torch, name): ir for ir, name in DTYPES.items()}
 TORCH_TYPES = {ir: dtype for dtype, ir in IR_TYPES.items()}
-SYMBOL = re.compile(r"\bs\d+\b")
+
+Dim = int | Extent
 
 
 class Unsupported(Exception):
@@ -25,56 +26,6 @@ class Unsupported(Exception):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
-
-
-def _infix(sign: str, reflected: bool = False) -> Callable[["Extent", Any], "Extent"]:
-    def method(self: "Extent", other: Any) -> "Extent":
-        require(type(other) in (int, Extent), "a size is not a whole number")
-        return Extent(f"({other}){sign}({self})" if reflected else f"({self}){sign}({other})")
-
-    return method
-
-
-@dataclass(frozen=True)
-class Extent:
-    """An expression of symbols, as the IR spells it."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-    def __bool__(self) -> bool:
-        raise Unsupported("an argument depends on a size")
-
-    __add__, __radd__ = _infix("+"), _infix("+", True)
-    __sub__, __rsub__ = _infix("-"), _infix("-", True)
-    __mul__, __rmul__ = _infix("*"), _infix("*", True)
-    __floordiv__, __rfloordiv__ = _infix("/"), _infix("/", True)
-
-
-Dim = int | Extent
-
-
-def lesser(a: Dim, b: Dim) -> Dim:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else Extent(f"min({a},{b})")
-
-
-def greater(a: Dim, b: Dim) -> Dim:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else Extent(f"max({a},{b})")
-
-
-@functools.lru_cache(4096)
-def _as_python(text: str) -> Any:
-    """The IR divides before it negates. The text holds nothing of the user's."""
-    return compile(re.sub(r"(^|[(,])-", r"\g<1>0-", text).replace("/", "//"), "<extent>", "eval")
-
-
-_FUNCTIONS = {"broadcast": lambda a, b: b if a == 1 else a}
-
-
-def evaluate(dim: Dim, symbols: Mapping[str, int]) -> int:
-    return dim if isinstance(dim, int) else int(eval(_as_python(dim.text), _FUNCTIONS, symbols))
 
 
 @dataclass(eq=False)
@@ -103,63 +54,80 @@ def promoted(*operands: Operand | Dim | float) -> torch.dtype:
     return functools.reduce(torch.promote_types, types)
 
 
+def symbols_of(*dims: Dim) -> set[str]:
+    return {name for dim in dims if isinstance(dim, Extent) for name in dim.symbols}
+
+
 def _print(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_print, value))}]"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-class Builder:
-    """Ops may find that two extents must be equal, and the graph is then worth building again.
+def _type(dtype: torch.dtype, shape: Sequence[Dim]) -> str:
+    require(dtype in IR_TYPES, f"{dtype} is not supported")
+    return IR_TYPES[dtype] + _print(shape)
 
-    `facts` gives the value of each symbol that turned out not to be free, and is added to. In a
-    `trial`, constants are not copied and the graph only tells types. The graph stands for PyTorch's
-    ops only in calls in which none of the `margins` is negative.
+
+class Builder:
+    """Its graph stands for PyTorch's ops only in calls in which the `facts` hold, and none of the
+    `margins` is negative. A fact gives a symbol as a number, or as an expression of earlier ones.
     """
 
-    def __init__(self, facts: dict[str, Dim], numerics: Numerics, trial: bool = False) -> None:
-        self.graph, self.facts, self._trial = _native.Graph(), facts, trial
-        self.numerics = numerics
+    def __init__(self, graph: _native.Graph, numerics: Numerics) -> None:
+        self.graph, self.numerics = graph, numerics
+        self.facts: dict[str, Dim] = {}
         self.margins: list[Extent] = []
         self.examples: dict[str, int] = {}  # Each symbol's value in the trace.
         self.result = torch.float32  # The type that the op at hand must give.
         self.on_cpu = True  # Whether PyTorch would run it on the CPU.
-        self._inputs = 0
+        self._places: dict[str, tuple[int, int]] = {}
+        self._inputs, self._given = 0, set[str]()  # Their count, and their symbols.
 
     def _operand(self, value: int, constant: torch.Tensor | None = None) -> Operand:
-        dtype, shape, _ = parse_type(self.graph.type_of(value))
-        dims = [Extent(it) if isinstance(it, str) else it for it in shape]
-        return Operand(value, TORCH_TYPES[dtype], dims, constant)
+        dtype, shape = _native.parse_type(self.graph.type_of(value))
+        return Operand(value, TORCH_TYPES[dtype], [*map(self.resolve, shape)], constant)
 
     def resolve(self, dim: Dim) -> Dim:
-        while isinstance(dim, Extent) and dim.text in self.facts:
-            dim = self.facts[dim.text]
-        return dim
+        """In terms of the symbols that are still free."""
+        if isinstance(dim, int) or self.facts.keys().isdisjoint(names := dim.symbols):
+            return dim
+        return dim.substitute({it: self.resolve(self.facts.get(it, Extent(it))) for it in names})
 
-    def symbol(self, name: str, example: int) -> Extent:
-        self.examples[name] = example
+    def symbol(self, example: int, place: int = 0) -> Extent:
+        """`place` is that of the node in the trace that gives it a value."""
+        name = f"s{len(self.examples)}"
+        self.examples[name], self._places[name] = example, (place, len(self.examples))
         return Extent(name)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """What an op has assumed is forgotten if it turns out to be unsupported."""
+        facts, margins = len(self.facts), len(self.margins)
+        try:
+            yield
+        except Unsupported:
+            self.facts = dict(list(self.facts.items())[:facts])
+            del self.margins[margins:]
+            raise
 
     def input(
         self, dtype: torch.dtype, shape: Sequence[Dim], channels_last: bool = False
     ) -> Operand:
-        require(dtype in IR_TYPES, f"{dtype} is not supported")
-        wanted = [self.resolve(dim) for dim in shape]
-        # An input's extents are numbers and bare symbols.
-        declared = [
-            dim if isinstance(known, Extent) and not SYMBOL.fullmatch(known.text) else known
-            for dim, known in zip(shape, wanted, strict=True)
-        ]
         self._inputs += 1
-        text = IR_TYPES[dtype] + _print(declared) + " channels_last" * channels_last
-        x = self._operand(self.graph.input(f"input{self._inputs - 1}", text))
-        return x if declared == wanted else self.reshape(x, wanted)
+        self._given |= symbols_of(*shape)
+        text = _type(dtype, shape) + " channels_last" * channels_last
+        return self._operand(self.graph.input(f"input{self._inputs - 1}", text))
+
+    def opaque(
+        self, dtype: torch.dtype, shape: Sequence[Dim], operands: Sequence[Operand]
+    ) -> Operand:
+        """A result of an op that PyTorch runs."""
+        return self._operand(self.graph.opaque([it.id for it in operands], _type(dtype, shape)))
 
     def constant(self, tensor: torch.Tensor) -> Operand:
         kept = tensor.float() if tensor.dtype == torch.float64 and tensor.dim() == 0 else tensor
         require(kept.dtype in IR_TYPES, f"{kept.dtype} is not supported")
-        if self._trial:
-            return self._operand(self.input(kept.dtype, kept.shape).id, tensor)
         capsule = Torch(torch.device("cpu")).export(kept.detach().cpu())
         return self._operand(self.graph.constant(_native.Arrays([capsule], False)), tensor)
 
@@ -211,37 +179,33 @@ class Builder:
             self.at_least(b, a)
 
     def example(self, dim: Dim) -> int:
-        return evaluate(dim, self.examples)
+        return dim if isinstance(dim, int) else dim.evaluate(self.examples)
 
     @staticmethod
     def is_quotient(dim: Dim) -> bool:
-        return bool(re.search(r"/[^\d]", str(dim)))
+        return isinstance(dim, Extent) and dim.divides_by_symbol
 
     def fix(self, *dims: Dim) -> None:
         """Makes constants of their symbols. Those of a quotient may well vary and cancel."""
-        require(not any(map(self.is_quotient, dims)), "an extent that must be fixed may vary")
-        for name in SYMBOL.findall(_print(dims)):
-            if isinstance(known := self.resolve(Extent(name)), Extent) and SYMBOL.fullmatch(
-                known.text
-            ):
-                self.facts[known.text] = self.examples[known.text]
+        free = [*map(self.resolve, dims)]
+        require(not any(map(self.is_quotient, free)), "an extent that must be fixed may vary")
+        self.facts |= {name: self.examples[name] for name in sorted(symbols_of(*free))}
 
     def equate(self, a: Dim, b: Dim, in_list: bool = False) -> None:
         """Two extents that are equal here are taken to be equal always.
 
-        A symbol gives way to those with lower numbers. Only the rows of a list may stand for an
-        expression, since a map would have to be reshaped.
+        A symbol gives way to earlier ones. An extent of a map among the inputs gives way to no
+        longer expression, which the plan would have no use for.
         """
         a, b = self.resolve(a), self.resolve(b)
         if self.example(a) != self.example(b):
             return
         for free, other in ((a, b), (b, a)):
-            if not SYMBOL.fullmatch(str(free)):
-                continue
-            names = SYMBOL.findall(str(other))
-            earlier = all(int(name[1:]) < int(str(free)[1:]) for name in names)
-            if earlier and (in_list or isinstance(other, int) or names == [str(other)]):
-                self.facts[str(free)] = other
+            if isinstance(free, Extent) and (name := free.name):
+                earlier = all(self._places[it] < self._places[name] for it in symbols_of(other))
+                plain = isinstance(other, int) or other.name
+                if earlier and (plain or in_list or name not in self._given):
+                    self.facts[name] = other
 
     def broadcast(self, *operands: Operand) -> None:
         """Kernels are faster for knowing which extents are 1 and which agree."""

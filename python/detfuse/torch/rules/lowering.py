@@ -1,58 +1,118 @@
-"""From the nodes of a trace to the IR."""
+"""From a trace to one graph of the IR, in which what stays with PyTorch is opaque."""
 
+import contextlib
+import dataclasses
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ... import _native
 from ..._reports import Error
-from ..capture.nodes import Kind, Node, Value
+from ..capture.nodes import Kind, Node, Trace, Value
 from . import layers, pointwise, views
 from .builder import Builder, Dim, Extent, Operand, Unsupported, promoted, require
+from .numerics import Numerics
 from .table import RULES
 
-__all__ = ["RULES", "Lowering", "layers", "pointwise", "views"]
+__all__ = ["RULES", "VIEWED", "Lowering", "layers", "pointwise", "views"]
 
 EXACT = {operator.add, operator.sub, operator.mul}
+VIEWED = "a result is a view, as it is in eager code"
+
+
+def _live_nodes(trace: Trace) -> list[Node]:
+    live = {value.node for value in trace.wanted()}
+    for node in reversed(trace.nodes):
+        if node in live or node.kind in (Kind.INPUT, Kind.GUARD):
+            live.update([node, *(value.node for value in node.operands)])
+    return [node for node in trace.nodes if node in live]
 
 
 class Lowering:
-    """`outside` gives a symbol for a size that does not follow from the values lowered so far."""
+    """The graph's symbols are its `roots`: the extents of the inputs and of what PyTorch computes,
+    each with its axis, and the numbers that the IR cannot work out."""
 
-    def __init__(self, builder: Builder, outside: Callable[[Value], Dim]) -> None:
-        self.builder, self._outside = builder, outside
+    def __init__(self, trace: Trace, device: torch.device, numerics: Numerics) -> None:
+        self.nodes, self.device = _live_nodes(trace), device
+        self.builder = Builder(_native.Graph.unfolded(), numerics)
+        self.left: dict[Node, str] = {}  # What stays with PyTorch, and why.
+        self.roots: dict[str, tuple[Value, int | None]] = {}
         self.tensors: dict[Value, Operand] = {}
-        self.shapes: dict[Value, list[Dim]] = {}
+        self._shapes: dict[Value, list[Dim]] = {}  # Also of tensors whose type the IR lacks.
+        self._numbers: dict[Value, Extent] = {}
+        self._places = {node: i for i, node in enumerate(self.nodes)}
+        self._used = {*trace.wanted(), *(it for node in self.nodes for it in node.operands)}
+        for value in trace.wanted():
+            while value.node.views:
+                self.left[value.node] = VIEWED
+                value = value.node.operands[0]
+        self.left |= {node: "it is excluded" for node in self.nodes if node.excluded}
+        for node in self.nodes:
+            if self.lowers(node):
+                try:
+                    with self.builder.attempt():
+                        self._lower(node)
+                except Unsupported as reason:
+                    self.left[node] = str(reason)
+            if node.kind is Kind.INPUT or node in self.left:
+                self._add_roots(node)
+        # With the later facts, the IR may be able to work these out after all.
+        for value, symbol in list(self._numbers.items()):
+            self.builder.equate(symbol, self.number(value))
 
-    def bind(self, value: Value, operand: Operand) -> None:
-        self.tensors[value], self.shapes[value] = operand, operand.shape
+    def lowers(self, node: Node) -> bool:
+        return node.kind is Kind.OP and node not in self.left
+
+    def shape(self, value: Value) -> list[Dim]:
+        return [*map(self.builder.resolve, self._shapes.get(value, ()))]
 
     def number(self, value: Value) -> Any:
         """A constant, or else an `Extent`."""
         node = value.node
         if node.kind is Kind.SIZE:
             tensor, axis = node.arguments()[0]
-            return self.shapes[tensor][axis] if tensor in self.shapes else self._outside(value)
+            return self.builder.resolve(self._shapes[tensor][axis])
         if node.kind is Kind.NUMBER:
-            try:
+            with contextlib.suppress(Unsupported, Error):
                 args = node.arguments([self.number(it) for it in node.operands])[0]
                 if not any(isinstance(it, Extent) for it in args):
                     return value.example
-                if node.func in EXACT or node.func is operator.floordiv and _is_positive(args[1]):
+                if node.func in EXACT or node.func is operator.floordiv and type(args[1]) is int:
                     return node.func(*args)
-            except Unsupported:
-                pass
         require(type(value.example) is int and value.example >= 0, "an argument depends on a size")
-        return self._outside(value)
+        if value not in self._numbers:
+            self._numbers[value] = self._root(value, None)
+        return self.builder.resolve(self._numbers[value])
+
+    def _root(self, value: Value, axis: int | None) -> Extent:
+        example = value.example if axis is None else value.example.shape[axis]
+        symbol = self.builder.symbol(example, self._places[value.node])
+        self.roots[str(symbol)] = value, axis
+        return symbol
+
+    def _add_roots(self, node: Node) -> None:
+        b = self.builder
+        operands = [self.tensors[it] for it in node.operands if it in self.tensors]
+        for value in filter(lambda it: it.is_tensor, node.results):
+            dtype, axes = value.example.dtype, range(len(value.example.shape))
+            shape = [self._root(value, axis) for axis in axes]
+            self._shapes[value] = [*shape]
+            with contextlib.suppress(Unsupported, Error):
+                self.tensors[value] = (
+                    b.opaque(dtype, shape, operands) if node in self.left else b.input(dtype, shape)
+                )
 
     def _operand(self, value: Value) -> Any:
         if not value.is_tensor:
             return self.number(value)
         if value.node.kind is Kind.CONSTANT and value not in self.tensors:
-            self.bind(value, self.builder.constant(value.node.func))
+            self._bind(value, self.builder.constant(value.node.func))
         require(value in self.tensors, f"an operand of {value.example.dtype} is not supported")
-        return self.tensors[value]
+        return dataclasses.replace(self.tensors[value], shape=self.shape(value))
+
+    def _bind(self, value: Value, operand: Operand) -> None:
+        self.tensors[value], self._shapes[value] = operand, operand.shape
 
     def _widened(self, operand: Any) -> Any:
         """Autocast has some ops, such as softmax, take 16-bit floats as fp32."""
@@ -60,9 +120,12 @@ class Lowering:
         narrow = isinstance(operand, Operand) and operand.dtype in b.numerics.autocast
         return b.cast(operand, b.result) if narrow and b.result == torch.float32 else operand
 
-    def lower(self, node: Node) -> None:
-        """Binds the results that the IR can give. Raises `Unsupported`."""
+    def _lower(self, node: Node) -> None:
+        """Binds its results, or raises `Unsupported`."""
         b = self.builder
+        tensors = [it for it in (*node.operands, *node.results) if it.is_tensor]
+        devices = {it.example.device for it in tensors if it.node.kind is not Kind.CONSTANT}
+        require(devices <= {self.device}, "it is on another device")
         require(node.name in RULES, "detfuse has no such op")
         require(list(node.mutated) in ([], [0]) and node.results, "it writes into another tensor")
         b.graph.set_source(node.source or node.name)
@@ -82,15 +145,13 @@ class Lowering:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise Unsupported("detfuse does not take these arguments") from error
         operands = made if isinstance(made, list) else [made] * len(node.results)
-        pairs = [it for it in zip(node.results, operands, strict=True) if it[1]]
-        for value, operand in pairs:
+        results = {value: it for value, it in zip(node.results, operands, strict=True) if it}
+        for value, operand in results.items():
             same_shape = tuple(map(b.example, operand.shape)) == value.example.shape
             require(
                 same_shape and operand.dtype == value.example.dtype, "its result's type differs"
             )
-        for value, operand in pairs:
-            self.bind(value, operand)
-
-
-def _is_positive(divisor: Dim) -> bool:
-    return isinstance(divisor, int) and divisor > 0
+        used = self._used.intersection(node.results)
+        require(used <= results.keys(), "a result is not supported")
+        for value, operand in results.items():
+            self._bind(value, operand)

@@ -30,6 +30,10 @@ def rule(names: str, heavy: bool = False) -> Callable[[Lower], Lower]:
     return register
 
 
+def is_heavy(name: str) -> bool:
+    return name in RULES and RULES[name].heavy
+
+
 def pair(value: int | Sequence[int]) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     require(all(type(it) is int for it in values), "its window depends on a size")

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from ..._native import greater, lesser
 from ..capture.nodes import usually_fixed
-from .builder import Builder, Dim, Extent, Operand, greater, lesser, require
+from .builder import Builder, Dim, Extent, Operand, require
 from .table import axis_of, rule
 
 
