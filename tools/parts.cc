@@ -40,23 +40,24 @@ void PrintPart(const OnnxPart& part) {
 }  // namespace
 
 void PrintParts(const Path& model, const LoadOptions& options, bool json) {
-  const StatusOr<Division> division = Divide(ReadFile(model).value_or(""), model, options);
-  if (!division.ok() || division->parts.empty()) return;
+  const StatusOr<OnnxPartition> partition =
+      PartitionOnnx(ReadFile(model).value_or(""), model, options);
+  if (!partition.ok() || partition->parts.empty()) return;
   if (!json) {
     std::cout << "The parts that would compile:\n";
-    std::ranges::for_each(division->parts, PrintPart);
+    std::ranges::for_each(partition->parts, PrintPart);
     std::cout << "Left to the host:\n";
-    for (const std::string& line : division->left) std::cout << "  " << line << "\n";
+    for (const std::string& line : partition->left) std::cout << "  " << line << "\n";
     return;
   }
   Json list = Json::array();
-  for (const OnnxPart& part : division->parts) {
+  for (const OnnxPart& part : partition->parts) {
     list.push_back({{"nodes", part.nodes.size()},
                     {"operators", part.operators},
                     {"from", part.from},
                     {"to", part.to}});
   }
-  PrintJson({{"parts", list}, {"left", division->left}});
+  PrintJson({{"parts", list}, {"left", partition->left}, {"imported", partition->imported}});
 }
 
 }  // namespace detfuse

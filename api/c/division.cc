@@ -11,21 +11,22 @@
 using namespace detfuse;
 
 struct detfuse_division {
-  Division division;
+  OnnxPartition partition;
   std::deque<detfuse_graph> graphs;
   std::vector<detfuse_part> parts;
 };
 
 namespace {
 
-Status DivideFor(Host host, const void* bytes, size_t size, const detfuse_division_options* given,
-                 detfuse_division** division) {
+Status PartitionFor(Host host, const void* bytes, size_t size,
+                    const detfuse_division_options* given, detfuse_division** division) {
   ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
   auto made = std::make_unique<detfuse_division>();
-  ASSIGN_OR_RETURN(made->division,
-                   Divide({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder), {},
-                          {Strings(options.exclude), options.greedy != 0, host}));
-  for (OnnxPart& part : made->division.parts) {
+  ASSIGN_OR_RETURN(
+      made->partition,
+      PartitionOnnx({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder), {},
+                    {Strings(options.exclude), options.greedy != 0, host}));
+  for (OnnxPart& part : made->partition.parts) {
     detfuse_graph& graph = made->graphs.emplace_back();
     graph.graph = std::move(part.graph);
     made->parts.push_back({&graph, part.nodes.data(), part.nodes.size()});
@@ -40,7 +41,7 @@ detfuse_status* detfuse_divide(const void* bytes, size_t size,
                                const detfuse_division_options* given, detfuse_division** division) {
   if (division) *division = nullptr;
   return Guard(__func__, {bytes, division},
-               [&] { return DivideFor(Host::kAny, bytes, size, given, division); });
+               [&] { return PartitionFor(Host::kAny, bytes, size, given, division); });
 }
 
 detfuse_status* detfuse_divide_for_onnxruntime(const void* bytes, size_t size,
@@ -49,9 +50,9 @@ detfuse_status* detfuse_divide_for_onnxruntime(const void* bytes, size_t size,
   if (division) *division = nullptr;
   return Guard(__func__, {bytes, division}, [&]() -> Status {
     if (device != DETFUSE_CPU && device != DETFUSE_CUDA)
-      return Invalid("the device must be DETFUSE_CPU or DETFUSE_CUDA");
-    return DivideFor(device == DETFUSE_CPU ? Host::kOnnxRuntimeOnCpu : Host::kOnnxRuntimeOnGpu,
-                     bytes, size, given, division);
+      return InvalidArgumentError("the device must be DETFUSE_CPU or DETFUSE_CUDA");
+    return PartitionFor(device == DETFUSE_CPU ? Host::kOnnxRuntimeOnCpu : Host::kOnnxRuntimeOnGpu,
+                        bytes, size, given, division);
   });
 }
 
@@ -59,10 +60,10 @@ detfuse_status* detfuse_division_guard(const detfuse_division* division, size_t 
                                        detfuse_plan** guard) {
   if (guard) *guard = nullptr;
   return Guard(__func__, {division, guard}, [&]() -> Status {
-    if (index >= division->parts.size()) return Invalid("there is no part ", index);
+    if (index >= division->parts.size()) return InvalidArgumentError("there is no part ", index);
     Plan plan;
     plan.inputs = division->graphs[index].graph.InputPorts();
-    plan.requirements = division->division.parts[index].guards;
+    plan.requirements = division->partition.parts[index].guards;
     *guard = new detfuse_plan({plan}, {}, "");
     return {};
   });
@@ -73,8 +74,9 @@ const detfuse_part* detfuse_division_part(const detfuse_division* division, size
 }
 
 const char* detfuse_division_reason(const detfuse_division* division, size_t index) {
-  return division && index < division->division.left.size() ? division->division.left[index].c_str()
-                                                            : nullptr;
+  return division && index < division->partition.left.size()
+             ? division->partition.left[index].c_str()
+             : nullptr;
 }
 
 void detfuse_division_release(detfuse_division* division) { delete division; }
@@ -85,12 +87,12 @@ detfuse_status* detfuse_assign_stages(detfuse_vertex* given, size_t count) {
     for (const detfuse_vertex& vertex : std::span(given, count)) {
       const size_t place = vertices.size();
       if (vertex.role < DETFUSE_HOST || vertex.role > DETFUSE_HEAVY)
-        return Invalid("vertex ", place, ": there is no role ", vertex.role);
+        return InvalidArgumentError("vertex ", place, ": there is no role ", vertex.role);
       if (vertex.operand_count > 0 && vertex.operands == nullptr)
-        return Invalid("vertex ", place, ": its operands are null");
+        return InvalidArgumentError("vertex ", place, ": its operands are null");
       std::vector<size_t> operands(vertex.operands, vertex.operands + vertex.operand_count);
       if (std::ranges::any_of(operands, [&](size_t operand) { return operand >= place; }))
-        return Invalid("vertex ", place, ": an operand is no earlier vertex");
+        return InvalidArgumentError("vertex ", place, ": an operand is no earlier vertex");
       vertices.push_back({static_cast<Role>(vertex.role), std::move(operands)});
     }
     AssignLevels(vertices);

@@ -6,6 +6,7 @@
 #include "frontend/onnx/onnxruntime_costs.h"
 #include "frontend/onnx/onnxruntime_guards.h"
 #include "frontend/onnx/ops.h"
+#include "ops/interpreter.h"
 #include "ops/ops.h"
 
 namespace detfuse {
@@ -19,103 +20,102 @@ int64_t WorkOf(const Node& node) {
   return std::max<int64_t>((Product(node.type.shape) * depth).constant().value_or(INT64_MAX), 1);
 }
 
-}  // namespace
-
-std::optional<Nodes> TryNode(Importer& importer, const onnx::NodeProto& node) {
-  const std::list<Node>& all = importer.graph().nodes;
-  const size_t before = all.size();
-  if (!importer.Try(node)) return std::nullopt;
-  Nodes made;
-  for (auto at = std::prev(all.end(), all.size() - before); at != all.end(); ++at)
-    made.push_back(&*at);
-  return made;
+bool Matches(const std::string& pattern, const std::string& name) {
+  return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
-Status Exclude(const Cut& cut, const std::vector<std::string>& patterns, Reasons& barred) {
+Status CheckPatterns(const Cut& cut, const std::vector<std::string>& patterns) {
+  std::vector<std::string> names;
+  for (const onnx::NodeProto* node : cut.nodes) names.push_back(NameOf(*node));
   for (const std::string& pattern : patterns) {
-    std::vector<std::string> others;
-    for (const onnx::NodeProto* node : cut.nodes) {
-      std::string name = NameOf(*node);
-      if (name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0) {
-        barred[node] = "it is excluded";
-      } else {
-        others.push_back(std::move(name));
-      }
-    }
-    if (others.size() == cut.nodes.size())
-      return Invalid("no node to exclude matches ", Quoted(pattern),
-                     NearNames(pattern, std::move(others)));
+    if (std::ranges::none_of(names, std::bind_front(Matches, pattern)))
+      return InvalidArgumentError("no node to exclude matches ", Quoted(pattern),
+                                  NearNames(pattern, names));
   }
   return {};
 }
 
-Survey::Survey(const OnnxFile& file, const LoadOptions& options, const Cut& cut, Reasons& barred,
-               const DivisionOptions& division)
-    : division_(division) {
-  constexpr int kMaxRounds = 8;
-  const InferredTensors inferred = InferCut(file, options, cut);
-  for (int round = 0; round < kMaxRounds; ++round) {
-    importer_ = std::make_unique<Importer>(file, options, inferred);
-    importer_->Start(cut).IgnoreError();  // The readers of such an input will tell.
-    findings_.clear();
-    const size_t known = barred.size() + foreign_.size();
-    for (const onnx::NodeProto* node : cut.nodes) {
-      Requirements guards;
-      findings_.push_back(Examine(*node, barred, guards));
-      findings_.back().guards = guards.open();
-    }
-    const std::set<std::string> open = importer_->selections().NeverPutBack();
-    for (const onnx::NodeProto* node : cut.nodes) {
-      if (open.contains(Describe(*node)))
-        barred.emplace(node, "the number of its rows depends on the data");
-    }
-    if (barred.size() + foreign_.size() == known) break;
-  }
-}
+struct Analysis {
+  Capability Import(const onnx::NodeProto& node) {
+    if (node.op_type() == "DequantizeLinear")
+      dequantised.insert(node.output().begin(), node.output().end());
+    const size_t failures = importer.failures().size();
+    const std::optional<std::string> untyped = importer.FindUntyped(node);
+    const std::optional<Nodes> made = importer.Try(node);
+    const auto excludes = [&](const std::string& glob) { return Matches(glob, NameOf(node)); };
+    Status taken = std::ranges::any_of(options.exclude, excludes)
+                       ? InvalidArgumentError("it is excluded")
+                       : Status();
+    if (const std::string op = OperatorOf(node); !AllOnnxRules().contains(op))
+      taken.Update(
+          InvalidArgumentError(op == node.op_type() ? "it" : Quoted(op), " is not supported"));
+    if (untyped) taken.Update(InvalidArgumentError(kUntyped, Quoted(*untyped)));
+    if (!made)
+      return {.reason = taken.ok() ? importer.failures()[failures].message : Cat(taken.message())};
 
-// ONNX Runtime fuses quantisers with what lies between them, but only if it has them all.
-Status Survey::CheckSpeed(const onnx::NodeProto& node, const Nodes& made) {
-  if (node.op_type() == "MatMul" && !importer_->IsWeight(node.input()[1]))
-    return Invalid("it multiplies two matrices that only a run gives, which a library does faster");
-  if (division_.host == Host::kAny) return {};
-  const auto quantised = [&](const std::string& name) { return dequantised_.contains(name); };
-  if (node.op_type() == "QuantizeLinear" || node.op_type() == "DequantizeLinear" ||
-      std::ranges::any_of(node.input(), quantised))
-    return Invalid("it is quantised, and ONNX Runtime's int8 kernels are faster");
-  return CheckKernelSpeed(made, division_.host == Host::kOnnxRuntimeOnCpu);
-}
+    Requirements guards;
+    const Status alike = options.host == Host::kAny ? Status() : CheckAlike(node, *made, guards);
+    taken.Update(alike);
+    if (taken.ok() && !options.greedy) taken = CheckSpeed(node, *made);
+    Capability found{.reason = Cat(taken.message())};
+    if (alike.ok()) found.guards = guards.open();
+    if (!taken.ok()) {
+      importer.Hide(node, alike.ok());
+      return found;
+    }
+    for (const Node* op : *made) found.work = SaturatingAdd(found.work, WorkOf(*op));
+    found.role = options.greedy || found.work > 0 ? Role::kHeavy : Role::kLight;
+    return found;
+  }
 
-Survey::Finding Survey::Examine(const onnx::NodeProto& node, const Reasons& barred,
-                                Requirements& guards) {
-  const size_t failures = importer_->failures().size();
-  const auto bar = barred.find(&node);
-  if (node.op_type() == "DequantizeLinear")
-    dequantised_.insert(node.output().begin(), node.output().end());
-  // These would count rows. Any other is imported for the types of its results.
-  if (foreign_.contains(&node) ||
-      (bar != barred.end() && (node.op_type() == "NonZero" || node.op_type() == "ReduceSum"))) {
-    importer_->PassOver(node);
-    return {.reason = bar != barred.end() ? bar->second : foreign_[&node]};
+  // Later nodes would fold a constant result in, out of sight of the part that compares the weight.
+  Status CheckAlike(const onnx::NodeProto& node, const Nodes& made, Requirements& guards) {
+    const Node* result = importer.ValueOf(node.output()[0]);
+    for (const std::string& name : node.input()) {
+      if (replaceable.contains(name) && result && result->is(OpKind::kConstant))
+        return InvalidArgumentError("its result is a constant, unless a run replaces ",
+                                    Quoted(name));
+    }
+    return AddOnnxRuntimeGuards(node, made, importer, guards);
   }
-  const std::optional<std::string> untyped = importer_->FindUntyped(node);
-  const std::optional<Nodes> made = TryNode(*importer_, node);
-  if (made && division_.host != Host::kAny) {
-    if (const Status agrees = AddOnnxRuntimeGuards(node, *made, *importer_, guards); !agrees.ok())
-      return {.reason = foreign_[&node] = Cat(agrees.message())};
+
+  // ONNX Runtime fuses quantisers with what lies between them, but only if it has them all.
+  Status CheckSpeed(const onnx::NodeProto& node, const Nodes& made) {
+    const Node* right = node.op_type() == "MatMul" ? importer.ValueOf(node.input()[1]) : nullptr;
+    if (right && !right->is(OpKind::kConstant) && !IsConstantExpression(*right)) {
+      return InvalidArgumentError(
+          "it multiplies two matrices that only a run gives, which a library does faster");
+    }
+    if (options.host == Host::kAny) return {};
+    const auto quantised = [&](const std::string& name) { return dequantised.contains(name); };
+    if (node.op_type() == "QuantizeLinear" || node.op_type() == "DequantizeLinear" ||
+        std::ranges::any_of(node.input(), quantised))
+      return InvalidArgumentError("it is quantised, and ONNX Runtime's int8 kernels are faster");
+    return CheckKernelSpeed(made, options.host == Host::kOnnxRuntimeOnCpu);
   }
-  if (bar != barred.end()) return {.reason = bar->second};
-  if (const std::string op = OperatorOf(node); !AllOnnxRules().contains(op))
-    return {.reason = Cat(op == node.op_type() ? "it" : Quoted(op), " is not supported")};
-  if (untyped) return {.reason = Cat(kUntyped, Quoted(*untyped))};
-  if (!made) return {.reason = importer_->failures()[failures].Reason()};
-  if (const Status fast = division_.greedy ? Status() : CheckSpeed(node, *made); !fast.ok())
-    return {.reason = Cat(fast.message())};
-  Finding finding;
-  for (const Node* op : *made) finding.work = SaturatingAdd(finding.work, WorkOf(*op));
-  finding.role = division_.greedy || finding.work > 0 ? Role::kHeavy : Role::kLight;
-  finding.gives_sizes = std::ranges::any_of(
-      Infer({node.output()}), [](const auto& entry) { return entry.second.elements.has_value(); });
-  return finding;
+
+  Importer& importer;
+  const PartitionOptions& options;
+  const std::map<std::string, int64_t>& replaceable;
+  std::set<std::string> dequantised = {};  // Tensors.
+};
+
+}  // namespace
+
+StatusOr<std::vector<Capability>> ImportForHost(Importer& importer, const Cut& cut,
+                                                const PartitionOptions& options,
+                                                const std::map<std::string, int64_t>& replaceable) {
+  RETURN_IF_ERROR(CheckPatterns(cut, options.exclude));
+  importer.Start(cut).IgnoreError();  // The readers of such an input will tell.
+  Analysis analysis{importer, options, replaceable};
+  std::vector<Capability> found;
+  for (const onnx::NodeProto* node : cut.nodes) found.push_back(analysis.Import(*node));
+  const std::set<std::string> open = importer.selections().NeverPutBack();
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i].role != Role::kHost && open.contains(Describe(*cut.nodes[i])))
+      found[i] = {.reason = "the number of its rows depends on the data"};
+  }
+  return found;
 }
 
 }  // namespace detfuse

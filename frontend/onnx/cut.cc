@@ -13,22 +13,23 @@ StatusOr<int> FindOpset(const onnx::ModelProto& model) {
   for (const auto& opset : model.opset_import()) {
     if (!opset.domain().empty() && opset.domain() != "ai.onnx") continue;
     if (opset.version() >= kFirstOpset && opset.version() <= kLastOpset) return opset.version();
-    return Invalid("it has opset ", opset.version(), ", and detfuse reads opsets ", kFirstOpset,
-                   " to ", kLastOpset);
+    return InvalidArgumentError("it has opset ", opset.version(), ", and detfuse reads opsets ",
+                                kFirstOpset, " to ", kLastOpset);
   }
-  return Invalid("it names no ONNX opset; the file may be cut short");
+  return InvalidArgumentError("it names no ONNX opset; the file may be cut short");
 }
 
 }  // namespace
 
 StatusOr<OnnxFile> OnnxFile::Parse(std::string_view bytes, const Path& path) {
-  if (bytes.size() > INT_MAX) return Invalid("it is past ONNX's limit of 2 GiB");
+  if (bytes.size() > INT_MAX) return InvalidArgumentError("it is past ONNX's limit of 2 GiB");
   OnnxFile file{onnx::DecodeModel(bytes).value_or(onnx::ModelProto()), 0, path};
   if (!file.model.has_graph() && bytes.size() > 4 && bytes.substr(4).starts_with("ORTM")) {
-    return Invalid(
+    return InvalidArgumentError(
         "it is in ONNX Runtime's own ORT format; give the .onnx file that it was made from");
   }
-  if (!file.model.has_graph()) return Invalid("it is not an ONNX model, or is cut short");
+  if (!file.model.has_graph())
+    return InvalidArgumentError("it is not an ONNX model, or is cut short");
   RETURN_IF_ERROR(CheckNodeCount(file.model.graph().node().size()));
   ASSIGN_OR_RETURN(file.opset, FindOpset(file.model));
   return file;
@@ -98,7 +99,8 @@ StatusOr<Cut> Cut::Make(const onnx::GraphProto& graph, const std::vector<std::st
   std::ranges::copy_if(own_inputs, std::back_inserter(cut.inputs),
                        [&](const std::string& name) { return !cuts || needed.contains(name); });
   for (const std::string& name : starts) {
-    if (!needed.contains(name)) return Invalid("no output of the cut depends on ", Quoted(name));
+    if (!needed.contains(name))
+      return InvalidArgumentError("no output of the cut depends on ", Quoted(name));
     if (cut.from.contains(name)) cut.inputs.push_back(name);
   }
   return cut;

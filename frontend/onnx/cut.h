@@ -13,7 +13,9 @@ struct OnnxFile {
   onnx::ModelProto model;
   int opset = 0;
   Path path;  // Of the file or, if it is in memory, of the folder with its external data.
+  mutable size_t imported = 0;  // How many times a rule was applied to one of its nodes.
 
+  /// `bytes` must outlive it.
   static StatusOr<OnnxFile> Parse(std::string_view bytes, const Path& path);
 };
 

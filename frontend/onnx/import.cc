@@ -36,11 +36,10 @@ void RecordWeightFiles(const OnnxFile& file) {
 
 StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options) {
   ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, path));
-  std::string().swap(bytes);
   RecordWeightFiles(file);
   ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file.model.graph(), options.from, options.to));
   RETURN_IF_ERROR(CheckShapeNames(file, options, cut));
-  Importer importer(file, options, InferCut(file, options, cut));
+  Importer importer(file, options);
   RETURN_IF_ERROR(importer.Run(cut));
   return importer.Finish(cut);
 }

@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <ranges>
 
-#include "absl/strings/ascii.h"
+#include "frontend/onnx/opaque.h"
 #include "frontend/onnx/ops.h"
-#include "ir/lexer.h"
 #include "ir/verifier.h"
-#include "ops/interpreter.h"
 #include "ops/ops.h"
 
 namespace detfuse {
-namespace {
 
 // As ONNX Runtime does on the CPU, where it also drops a cast to 16 bits that only leads to
 // arithmetic. One that is cast back is there to round.
@@ -28,23 +25,8 @@ void AllowExcessPrecision(Graph& graph) {
   }
 }
 
-}  // namespace
-
-InferredTensors InferCut(const OnnxFile& file, const LoadOptions& options, const Cut& cut) {
-  if (cut.from.empty()) return {};
-  const std::vector<std::string> names(cut.from.begin(), cut.from.end());
-  const StatusOr<Cut> before = Cut::Make(file.model.graph(), {}, names);
-  Importer importer(file, options);
-  return before.ok() && importer.Run(*before).ok() ? importer.Infer(names) : InferredTensors();
-}
-
-Importer::Importer(const OnnxFile& file, const LoadOptions& options, InferredTensors inferred,
-                   Bindings pins)
-    : file_(file),
-      options_(options),
-      inferred_(std::move(inferred)),
-      pins_(std::move(pins)),
-      state_(graph_, file.path, file.opset) {
+Importer::Importer(const OnnxFile& file, const LoadOptions& options, bool for_partition)
+    : file_(file), options_(options), state_(graph_, file.path, file.opset, for_partition) {
   for (const auto& [name, shape] : options.shapes) {
     for (const Dim& extent : shape) {
       if (const auto symbol = extent.symbol()) Symbol(*symbol);
@@ -58,23 +40,15 @@ Importer::Importer(const OnnxFile& file, const LoadOptions& options, InferredTen
   }
 }
 
-// An identifier that no other symbol has.
-Dim Importer::FreshSymbol(std::string name) {
-  std::ranges::replace_if(name, [](char c) { return !absl::ascii_isalnum(c); }, '_');
-  if (!IsIdentifier(name)) name = Cat("_", name);
-  while (!taken_.insert(name).second) name += "_";
-  return pins_.contains(name) ? pins_.at(name) : Dim::Symbol(name);
-}
-
 Dim Importer::Symbol(const std::string& name) {
-  if (!symbols_.contains(name)) symbols_[name] = FreshSymbol(name);
+  if (!symbols_.contains(name)) symbols_[name] = state_.NewSymbol(name);
   return symbols_[name];
 }
 
 StatusOr<Type> Importer::DeclaredType(const onnx::ValueInfoProto& info) {
   // What exporters write for an extent that has no name, and so equals no other.
   static const std::set<std::string> kAnyExtent = {"", "?", "*", "-1", "None"};
-  if (!info.type().has_tensor_type()) return Invalid("it is not a tensor");
+  if (!info.type().has_tensor_type()) return InvalidArgumentError("it is not a tensor");
   const auto& proto = info.type().tensor_type();
   Type type;
   ASSIGN_OR_RETURN(type.dtype, ImportDType(proto.elem_type()));
@@ -82,24 +56,23 @@ StatusOr<Type> Importer::DeclaredType(const onnx::ValueInfoProto& info) {
     const bool named = !kAnyExtent.contains(dim.dim_param());
     type.shape.push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value()
                          : named                                     ? Symbol(dim.dim_param())
-                                 : FreshSymbol(Cat(info.name(), "_", type.rank())));
+                                 : state_.NewSymbol(Cat(info.name(), "_", type.rank())));
   }
   return type;
 }
 
 // From the most trusted source on: the caller's shape, inference, the file, and a sample.
-StatusOr<Type> Importer::InputType(const std::string& name) {
+StatusOr<Type> Importer::InputType(const std::string& name, const Node* inferred) {
   const auto declared = declared_.find(name);
   const bool has_type = declared != declared_.end() && declared->second->has_type();
   bool has_shape = true;
   Type type;
-  if (inferred_.contains(name)) {
-    type = {inferred_[name].type.dtype};
-    for (const Dim& extent : inferred_[name].type.shape) {
+  if (inferred) {
+    type = {inferred->type.dtype};
+    for (const Dim& extent : inferred->type.shape) {
       // What was an expression of other extents is now one of its own.
-      if (!extent.constant() && !extent.symbol() && !symbols_.contains(Cat(extent))) {
-        symbols_[Cat(extent)] = FreshSymbol(Cat(name, "_", type.rank()));
-      }
+      if (!extent.constant() && !extent.symbol() && !symbols_.contains(Cat(extent)))
+        symbols_[Cat(extent)] = state_.NewSymbol(Cat(name, "_", type.rank()));
       type.shape.push_back(extent.constant() ? extent : Symbol(Cat(extent)));
     }
   } else if (has_type && declared->second->type().tensor_type().has_shape()) {
@@ -114,47 +87,33 @@ StatusOr<Type> Importer::InputType(const std::string& name) {
   }
   if (options_.shapes.contains(name)) return Type{type.dtype, options_.shapes.at(name)};
   if (!has_shape)
-    return Invalid("the file does not tell its rank; give it with --shape or --input");
+    return InvalidArgumentError("the file does not tell its rank; give it with --shape or --input");
   return type;
 }
 
-Status Importer::AddInput(const std::string& name) {
-  const StatusOr<Type> type = Annotate(InputType(name), Cat("input ", Quoted(name)));
+Status Importer::AddInput(const std::string& name, const Node* inferred,
+                          ExtentTranslator& translator) {
+  const StatusOr<Type> type = Annotate(InputType(name, inferred), Cat("input ", Quoted(name)));
   const StatusOr<Node*> input = type.ok() ? state_.builder.Input(name, *type) : type.status();
-  if (input.ok()) values_[name] = *input;
-  if (!input.ok()) lost_.insert(name);
-  return input.status();
-}
-
-// The elements of a list of sizes at which the model is cut, if the inputs' extents tell them.
-std::optional<Shape> Importer::SizesIn(const std::string& name) {
-  std::set<std::string> bound;
-  for (const Port& port : graph_.InputPorts()) {
-    for (const Dim& extent : port.type.shape) extent.CollectSymbols(bound);
+  if (!input.ok()) {
+    lost_.insert(name);
+    return input.status();
   }
-  const std::unordered_map<std::string, Dim> renamed(symbols_.begin(), symbols_.end());
-  Shape sizes = inferred_.at(name).elements.value_or(Shape());
-  for (Dim& size : sizes) {
-    std::set<std::string> before, after;
-    if (!symbols_.contains(Cat(size))) size.CollectSymbols(before);
-    if (!std::ranges::all_of(before, [&](const auto& symbol) { return symbols_.contains(symbol); }))
-      return std::nullopt;
-    size = symbols_.contains(Cat(size)) ? symbols_[Cat(size)] : size.Substitute(renamed);
-    size.CollectSymbols(after);
-    if (!std::ranges::includes(bound, after)) return std::nullopt;
-  }
-  return sizes;
+  values_[name] = *input;
+  if (inferred) translator.Learn(inferred->type.shape, type->shape);
+  return {};
 }
 
 StatusOr<Node*> Importer::Lookup(const std::string& name) {
   if (const auto found = values_.find(name); found != values_.end()) return found->second;
   if (const auto found = unbuilt_.find(name); found != unbuilt_.end()) {
-    return Invalid(Quoted(name), " comes from ", found->second,
-                   ", of which only the first output is supported");
+    return InvalidArgumentError(Quoted(name), " comes from ", found->second,
+                                ", of which only the first output is supported");
   }
   const auto initializer = initializers_.find(name);
   if (initializer == initializers_.end()) {
-    return Invalid(Quoted(name), " is no input, dense initializer or result of an earlier node");
+    return InvalidArgumentError(Quoted(name),
+                                " is no input, dense initializer or result of an earlier node");
   }
   ASSIGN_OR_RETURN(Node * constant, Annotate(state_.Constant(*initializer->second, name),
                                              Cat("initializer ", Quoted(name))));
@@ -189,17 +148,18 @@ StatusOr<std::vector<Node*>> Importer::Inline(const onnx::NodeProto& branching,
   const std::optional<Shape> condition =
       inputs.size() == 1 && inputs[0] ? KnownElements(*inputs[0]) : std::nullopt;
   if (!condition || condition->size() != 1 || !IsConstant(*condition)) {
-    return Invalid("it is not supported with a condition that is known only at run time");
+    return InvalidArgumentError(
+        "it is not supported with a condition that is known only at run time");
   }
   const auto branch = std::ranges::find(branching.attribute(),
                                         condition->front() != 0 ? "then_branch" : "else_branch",
                                         &onnx::AttributeProto::name);
-  if (branch == branching.attribute().end()) return Invalid("it lacks a branch");
+  if (branch == branching.attribute().end()) return InvalidArgumentError("it lacks a branch");
   using Outputs = StatusOr<std::vector<Node*>>;
   return InScopeOf<Outputs>(branch->g(), [&]() -> Outputs {
     for (const onnx::NodeProto& node : branch->g().node()) {
       if (!AllOnnxRules().contains(OperatorOf(node)))
-        return Invalid(Describe(node), " is not supported");
+        return InvalidArgumentError(Describe(node), " is not supported");
       RETURN_IF_ERROR(Add(node));
     }
     std::vector<Node*> outputs;
@@ -216,6 +176,7 @@ Status Importer::Add(const onnx::NodeProto& proto) {
     if (proto.input()[i].empty()) continue;
     ASSIGN_OR_RETURN(inputs[i], Lookup(proto.input()[i]));
   }
+  ++file_.imported;
   state_.builder.set_source(NameOf(proto));
   graph_.sources.try_emplace(NameOf(proto), NameOf(proto));
   ASSIGN_OR_RETURN(const std::vector<Node*> results, OperatorOf(proto) == "If"
@@ -225,7 +186,7 @@ Status Importer::Add(const onnx::NodeProto& proto) {
     const std::string& name = proto.output()[i];
     if (name.empty() || (!nested_ && cut_at_.contains(name))) continue;
     if (!nested_ && (initializers_.contains(name) || values_.contains(name)))
-      return Invalid(Quoted(name), " is defined twice");
+      return InvalidArgumentError(Quoted(name), " is defined twice");
     if (nested_) lost_.erase(name);
     if (i >= std::ssize(results)) {
       values_.erase(name);
@@ -238,38 +199,30 @@ Status Importer::Add(const onnx::NodeProto& proto) {
   return {};
 }
 
-// It leaves no failure behind.
-std::vector<Outline> Importer::OutlineBranch(const onnx::GraphProto& branch) {
-  const size_t failures = failures_.size();
-  return InScopeOf<std::vector<Outline>>(branch, [&] {
-    for (const onnx::NodeProto& node : branch.node()) Try(node);
-    std::vector<Outline> outlines;
-    for (const auto& output : branch.output()) {
-      const StatusOr<Node*> value = Find(output.name());
-      if (!value.ok()) break;
-      outlines.push_back(Outline::Of((*value)->type));
-    }
-    failures_.resize(failures);
-    return outlines;
-  });
-}
-
-// Of an `If`, what its branches have in common.
-std::vector<Outline> Importer::OutlineOf(const onnx::NodeProto& proto) {
-  if (OperatorOf(proto) != "If" || proto.attribute_size() != 2) {
-    std::vector<Node*> inputs;
-    for (const std::string& name : proto.input()) inputs.push_back(Find(name).value_or(nullptr));
-    return OutlineResults(proto, inputs);
-  }
-  std::vector<Outline> common = OutlineBranch(proto.attribute()[0].g());
-  const std::vector<Outline> other = OutlineBranch(proto.attribute()[1].g());
-  const auto alike = [](const Outline& a, const Outline& b) {
-    return a.dtype == b.dtype && a.shape.size() == b.shape.size();
+// What the branches of an `If` have in common. It leaves no failure behind.
+std::vector<Type> Importer::TypesOfBranches(const onnx::NodeProto& branching) {
+  const auto types_of = [&](const onnx::GraphProto& branch) {
+    return InScopeOf<std::vector<Type>>(branch, [&] {
+      const size_t failures = failures_.size();
+      for (const onnx::NodeProto& node : branch.node()) Try(node);
+      failures_.resize(failures);
+      std::vector<Type> types;
+      for (const auto& output : branch.output()) {
+        if (!ValueOf(output.name())) break;
+        types.push_back(ValueOf(output.name())->type);
+      }
+      return types;
+    });
+  };
+  std::vector<Type> common = types_of(branching.attribute()[0].g());
+  const std::vector<Type> other = types_of(branching.attribute()[1].g());
+  const auto alike = [](const Type& a, const Type& b) {
+    return a.dtype == b.dtype && a.rank() == b.rank();
   };
   common.erase(std::ranges::mismatch(common, other, alike).in1, common.end());
   for (size_t i = 0; i < common.size(); ++i) {
-    for (size_t axis = 0; axis < common[i].shape.size(); ++axis) {
-      if (common[i].shape[axis] != other[i].shape[axis]) common[i].shape[axis].reset();
+    for (int axis = 0; axis < common[i].rank(); ++axis) {
+      if (common[i].shape[axis] != other[i].shape[axis]) common[i].shape[axis] = state_.Unknown();
     }
   }
   return common;
@@ -277,62 +230,79 @@ std::vector<Outline> Importer::OutlineOf(const onnx::NodeProto& proto) {
 
 // The operator's definition is trusted before the file, in which a trace may have left one run's
 // sizes.
-void Importer::PassOver(const onnx::NodeProto& proto) {
-  const std::vector<Outline> outlines = OutlineOf(proto);
+void Importer::AddOpaque(const onnx::NodeProto& proto) {
+  std::vector<Node*> inputs;
+  for (const std::string& name : proto.input()) inputs.push_back(ValueOf(name));
+  const std::vector<Type> types = OperatorOf(proto) == "If" && proto.attribute_size() == 2
+                                      ? TypesOfBranches(proto)
+                                      : OpaqueTypes({proto, inputs, state_});
+  std::erase(inputs, nullptr);
+  state_.builder.set_source(NameOf(proto));
   for (size_t i = 0; i < proto.output().size(); ++i) {
     const std::string& name = proto.output()[i];
     if (nested_) values_.erase(name);
     if (name.empty() || values_.contains(name)) continue;
     const auto declared = nested_ ? declared_.end() : declared_.find(name);
-    StatusOr<Type> type = Invalid("");
-    if (i < outlines.size()) {
-      type = Type{outlines[i].dtype};
-      for (const std::optional<Dim>& extent : outlines[i].shape)
-        type->shape.push_back(extent ? *extent : FreshSymbol(Cat("s", taken_.size())));
-    } else if (declared != declared_.end() && declared->second->type().tensor_type().has_shape()) {
-      type = DeclaredType(*declared->second);
-    }
-    Requirements unchecked;
-    if (!type.ok() || !CheckShapeLimits(type->shape, unchecked).ok()) {
-      lost_.insert(name);
-      continue;
-    }
-    // No real input has such extents, but a graph with a failure is never finished.
-    values_[name] =
-        &graph_.nodes.emplace_front(Node{.op = &InputOp(), .type = *type, .name = name});
+    const bool told =
+        declared != declared_.end() && declared->second->type().tensor_type().has_shape();
+    const StatusOr<Type> type = i < types.size() ? types[i]
+                                : told           ? DeclaredType(*declared->second)
+                                                 : InvalidArgumentError("");
+    const StatusOr<Node*> value = type.ok() ? state_.builder.Opaque(inputs, *type) : type.status();
+    if (value.ok()) values_[name] = *value;
+    if (!value.ok()) lost_.insert(name);
   }
 }
 
-void Importer::FindUnsupportedInside(const onnx::NodeProto& proto,
-                                     const onnx::NodeProto& outermost) {
+void Importer::Hide(const onnx::NodeProto& proto, bool alike) {
+  for (const std::string& name : proto.output()) {
+    Node* value = cut_at_.contains(name) ? nullptr : ValueOf(name);
+    if (value && !alike) values_.erase(name);
+    if (value && alike && !KnownElements(*value))
+      values_[name] = state_.builder.Opaque({value}, value->type).value_or(value);
+  }
+  if (!alike) AddOpaque(proto);
+}
+
+void Importer::FindUnsupportedInside(const onnx::NodeProto& proto) {
   for (const onnx::AttributeProto& attribute : proto.attribute()) {
     for (const onnx::NodeProto& inner : attribute.g().node()) {
-      if (!AllOnnxRules().contains(OperatorOf(inner)))
-        failures_.push_back({&inner, "", &outermost});
-      FindUnsupportedInside(inner, outermost);
+      if (!AllOnnxRules().contains(OperatorOf(inner))) failures_.push_back({&inner, ""});
+      FindUnsupportedInside(inner);
     }
   }
 }
 
+// Files seldom give the shapes inside a model, so those at a cut come from the nodes before it. A
+// list of sizes there is no input if the inputs' extents tell its elements.
 Status Importer::Start(const Cut& cut) {
   cut_at_ = cut.from;
+  std::optional<Importer> before;
+  if (!cut.from.empty()) {
+    const StatusOr<Cut> earlier =
+        Cut::Make(file_.model.graph(), {}, {cut.from.begin(), cut.from.end()});
+    if (!earlier.ok() || !before.emplace(file_, options_).Run(*earlier).ok()) before.reset();
+  }
   Status status;
+  ExtentTranslator translator;
   std::vector<std::string> lists;
   for (const std::string& name : cut.inputs) {
+    const Node* inferred = before ? before->ValueOf(name) : nullptr;
     const bool given = initializers_.contains(name) || options_.samples.contains(name) ||
                        options_.shapes.contains(name);
-    if (!given && inferred_.contains(name) && inferred_[name].elements) {
+    if (!given && inferred && KnownElements(*inferred)) {
       lists.push_back(name);
     } else {
-      status.Update(AddInput(name));
+      status.Update(AddInput(name, inferred, translator));
     }
   }
   for (const std::string& name : lists) {
-    const Type& type = inferred_[name].type;
-    if (const std::optional<Shape> sizes = SizesIn(name)) {
-      ASSIGN_OR_RETURN(values_[name], state_.extents.Make(*sizes, type.shape, type.dtype));
+    const Node& list = *before->ValueOf(name);
+    if (const std::optional<Shape> sizes = translator.Translate(*KnownElements(list))) {
+      ASSIGN_OR_RETURN(values_[name],
+                       state_.extents.Make(*sizes, list.type.shape, list.type.dtype));
     } else {
-      status.Update(AddInput(name));
+      status.Update(AddInput(name, &list, translator));
     }
   }
   return status;
@@ -345,12 +315,18 @@ std::optional<std::string> Importer::FindUntyped(const onnx::NodeProto& proto) c
   return std::nullopt;
 }
 
-bool Importer::Try(const onnx::NodeProto& proto) {
+std::optional<Nodes> Importer::Try(const onnx::NodeProto& proto) {
   if (!AllOnnxRules().contains(OperatorOf(proto))) {
     failures_.push_back({&proto, ""});
   } else if (!FindUntyped(proto)) {
+    const size_t before = graph_.nodes.size();
     const Status status = Add(proto);
-    if (status.ok()) return true;
+    if (status.ok()) {
+      Nodes made(graph_.nodes.size() - before);
+      std::ranges::transform(std::prev(graph_.nodes.end(), made.size()), graph_.nodes.end(),
+                             made.begin(), [](const Node& node) { return &node; });
+      return made;
+    }
     // The builder's errors name the op that the node became.
     const std::string message = Cat(status.message());
     const std::string mention = Cat(" ", Quoted(NameOf(proto)), ": ");
@@ -358,29 +334,15 @@ bool Importer::Try(const onnx::NodeProto& proto) {
     const bool mentions = at != std::string::npos && at == message.find(' ');
     failures_.push_back({&proto, message.substr(mentions ? at + mention.size() : 0)});
   }
-  FindUnsupportedInside(proto, proto);
-  PassOver(proto);
-  return false;
+  FindUnsupportedInside(proto);
+  AddOpaque(proto);
+  return std::nullopt;
 }
 
 Status Importer::Run(const Cut& cut) {
   RETURN_IF_ERROR(Start(cut));
   for (const onnx::NodeProto* node : cut.nodes) Try(*node);
   return {};
-}
-
-bool Importer::IsWeight(const std::string& name) {
-  const StatusOr<Node*> value = Find(name);
-  return value.ok() && ((*value)->is(OpKind::kConstant) || IsConstantExpression(**value));
-}
-
-InferredTensors Importer::Infer(const std::vector<std::string>& names) {
-  InferredTensors inferred;
-  for (const std::string& name : names) {
-    if (const StatusOr<Node*> value = Find(name); value.ok())
-      inferred[name] = {(*value)->type, KnownElements(**value)};
-  }
-  return inferred;
 }
 
 // A line for each operator.
@@ -390,7 +352,7 @@ Status Importer::DescribeFailures() const {
     return Cat(Describe(*failure.node), ": ", failure.message);
   };
   if (failures_.size() == 1 && !failures_[0].message.empty())
-    return Invalid(describe(failures_[0]));
+    return InvalidArgumentError(describe(failures_[0]));
   std::map<std::string, std::vector<const Failure*>> by_operator;
   for (const Failure& failure : failures_)
     by_operator[OperatorOf(*failure.node)].push_back(&failure);
@@ -407,9 +369,10 @@ Status Importer::DescribeFailures() const {
                      : describe(*all[0]),
                  count > shown ? Cat(" (and ", count - shown, " more)") : "");
   }
-  return Invalid(failures_.size(), " of its nodes cannot be imported:", lines,
-                 "\n`detfuse ops` lists the operators, and `detfuse explain` the parts that --from "
-                 "and --to could cut out");
+  return InvalidArgumentError(
+      failures_.size(), " of its nodes cannot be imported:", lines,
+      "\n`detfuse ops` lists the operators, and `detfuse explain` the parts that --from "
+      "and --to could cut out");
 }
 
 StatusOr<Graph> Importer::Finish(const Cut& cut) {
@@ -421,11 +384,11 @@ StatusOr<Graph> Importer::Finish(const Cut& cut) {
   graph_.RemoveDeadNodes();
   AllowExcessPrecision(graph_);
   if (const auto stray = state_.selections.FindStray(graph_)) {
-    stray_ = stray->first;
-    return Invalid(stray->first,
-                   ": the rows that it picks are supported only until a scatter puts them back, ",
-                   "since their number depends on the data, but node ",
-                   Quoted(stray->second->source), " keeps them apart");
+    return InvalidArgumentError(
+        stray->first,
+        ": the rows that it picks are supported only until a scatter puts them back, ",
+        "since their number depends on the data, but node ", Quoted(stray->second->source),
+        " keeps them apart");
   }
   RETURN_IF_ERROR(Verify(graph_).status());
   return std::move(graph_);

@@ -99,9 +99,10 @@ StatusOr<Node*> Gather(Import& node) {
   ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", 0), node.rank()));
   const std::optional<Shape> indices = KnownElements(*node.inputs[1]);
   if (!indices && (axis != 0 || !Selections::Picks(*node.inputs[1]))) return RefuseIndices(node);
-  ASSIGN_OR_RETURN(Node * taken,
-                   indices ? GatherKnown(node, axis, *indices)
-                           : node.state.selections.TakeRows(node.inputs[0], node.inputs[1]));
+  ASSIGN_OR_RETURN(Node * taken, indices
+                                     ? GatherKnown(node, axis, *indices)
+                                     : node.state.selections.TakeRows(
+                                           node.inputs[0], node.inputs[1], Describe(node.proto)));
   Shape shape = node.shape();
   shape.insert(shape.erase(shape.begin() + axis), node.shape(1).begin(), node.shape(1).end());
   return node.Reshape(taken, shape);
@@ -110,7 +111,7 @@ StatusOr<Node*> Gather(Import& node) {
 StatusOr<Node*> GatherNd(Import& node) {
   if (node.Int("batch_dims", 0) != 0 || node.rank(1) != 2 || !Selections::Picks(*node.inputs[1]))
     return RefuseIndices(node);
-  return node.state.selections.TakeRows(node.inputs[0], node.inputs[1]);
+  return node.state.selections.TakeRows(node.inputs[0], node.inputs[1], Describe(node.proto));
 }
 
 StatusOr<Node*> Scatter(Import& node, bool by_element) {

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "frontend/onnx/cut.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
+#include "passes/analysis/translator.h"
 
 namespace detfuse {
 
@@ -14,6 +16,10 @@ StatusOr<Node*> ImportState::Constant(const onnx::TensorProto& proto, std::strin
   return proto.data_type() == onnx::TensorProto::DOUBLE ? doubles.Adopt(*constant) : constant;
 }
 
+Dim ImportState::NewSymbol(std::string hint) {
+  return Dim::Symbol(FreshSymbol(std::move(hint), symbols));
+}
+
 Import::Import(const onnx::NodeProto& proto, std::vector<Node*> inputs, ImportState& state)
     : proto(proto), inputs(std::move(inputs)), opset(state.opset), state(state) {
   for (const Proto& attribute : proto.attribute()) unread_[attribute.name()] = &attribute;
@@ -21,20 +27,28 @@ Import::Import(const onnx::NodeProto& proto, std::vector<Node*> inputs, ImportSt
 
 StatusOr<Shape> Import::Extents(size_t i) const {
   if (std::optional<Shape> values = KnownElements(*inputs[i])) return *std::move(values);
-  return Invalid("input ", i, ", ", Quoted(proto.input()[i]),
-                 ", must follow from constants and shapes, but is computed at run time");
+  return InvalidArgumentError(
+      "input ", i, ", ", Quoted(proto.input()[i]),
+      ", must follow from constants and shapes, but is computed at run time");
 }
 
 StatusOr<Ints> Import::Integers(size_t i) const {
   if (const std::optional<Shape> values = KnownElements(*inputs[i]); values && IsConstant(*values))
     return Evaluate(*values, {});
-  return Invalid("input ", i, ", ", Quoted(proto.input()[i]),
-                 ", must be a short list of constant integers");
+  return InvalidArgumentError("input ", i, ", ", Quoted(proto.input()[i]),
+                              ", must be a short list of constant integers");
 }
 
 StatusOr<Numbers> Import::Floats(size_t i) const {
   if (inputs[i]->is(OpKind::kConstant)) return ToVector<float>(inputs[i]->value);
-  return Invalid("input ", i, ", ", Quoted(proto.input()[i]), ", must be a constant");
+  return InvalidArgumentError("input ", i, ", ", Quoted(proto.input()[i]), ", must be a constant");
+}
+
+// Whether it needs nothing but this node's inputs.
+bool Import::IsOwn(const Node& value) const {
+  return value.is(OpKind::kConstant) || std::ranges::count(inputs, &value) > 0 ||
+         (value.source == NameOf(proto) &&
+          std::ranges::all_of(value.operands, [&](const Node* it) { return IsOwn(*it); }));
 }
 
 StatusOr<Node*> Import::Add(OpId op, std::vector<Node*> operands, Attributes attributes,
@@ -43,17 +57,23 @@ StatusOr<Node*> Import::Add(OpId op, std::vector<Node*> operands, Attributes att
                    state.builder.Add(Op(op), std::move(operands), std::move(attributes), dtype));
   ASSIGN_OR_RETURN(Node * simpler,
                    node->is(OpKind::kView) ? FoldView(state.builder, *node) : nullptr);
-  return state.extents.Fold(simpler ? simpler : node);
+  const bool folds =
+      simpler && (!state.for_partition || IsOwn(*simpler) || Selections::Picks(*simpler));
+  return state.extents.Fold(folds ? simpler : node);
 }
 
 StatusOr<Node*> Import::Slice(Node* x, int64_t axis, const Dim& start, const Dim& count,
                               int64_t step) const {
-  ASSIGN_OR_RETURN(Node * slice, detfuse::Slice(state.builder, x, axis, start, count, step));
-  return state.extents.Fold(slice);
+  return Add(op::kSlice, {x},
+             {{attr::kAxis, axis},
+              {attr::kStart, start},
+              {attr::kCount, count},
+              {attr::kStep, count == 1 ? 1 : step}});
 }
 
 StatusOr<Node*> Import::Along(Node* vector, int axis) const {
-  if (vector->type.rank() != 1) return Invalid("it needs a vector, not ", vector->type);
+  if (vector->type.rank() != 1)
+    return InvalidArgumentError("it needs a vector, not ", vector->type);
   Shape to(rank() - axis, 1);
   to[0] = shape()[axis];
   return Reshape(vector, to);
@@ -84,7 +104,8 @@ StatusOr<std::string> Import::Word(const std::string& name, const std::vector<st
   const Proto* found = Read(name, Proto::STRING);
   if (found == nullptr || found->s().empty()) return words[0];
   if (std::ranges::count(words, found->s()) > 0) return found->s();
-  return Invalid(name, " is ", Quoted(found->s()), " but must be one of ", Join(words, ", "));
+  return InvalidArgumentError(name, " is ", Quoted(found->s()), " but must be one of ",
+                              Join(words, ", "));
 }
 
 StatusOr<Ints> Import::ListOrInput(const std::string& name, size_t i) {
@@ -93,12 +114,13 @@ StatusOr<Ints> Import::ListOrInput(const std::string& name, size_t i) {
 
 Status Import::CheckAllRead() const {
   if (unread_.empty()) return {};
-  return Invalid("attribute ", Quoted(unread_.begin()->first),
-                 " is not supported, or has the wrong type");
+  return InvalidArgumentError("attribute ", Quoted(unread_.begin()->first),
+                              " is not supported, or has the wrong type");
 }
 
 StatusOr<int64_t> NormalAxis(int64_t axis, int rank) {
-  if (axis < -rank || axis >= rank) return Invalid("there is no axis ", axis, " in rank ", rank);
+  if (axis < -rank || axis >= rank)
+    return InvalidArgumentError("there is no axis ", axis, " in rank ", rank);
   return axis < 0 ? axis + rank : axis;
 }
 
@@ -106,7 +128,7 @@ StatusOr<Ints> NormalAxes(Ints axes, int rank) {
   for (auto axis = axes.begin(); axis != axes.end(); ++axis) {
     ASSIGN_OR_RETURN(*axis, NormalAxis(*axis, rank));
     if (std::find(axes.begin(), axis, *axis) != axis)
-      return Invalid("axis ", *axis, " is given twice");
+      return InvalidArgumentError("axis ", *axis, " is given twice");
   }
   return axes;
 }

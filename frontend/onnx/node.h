@@ -13,12 +13,18 @@ namespace detfuse {
 
 /// What the nodes of one model share.
 struct ImportState {
-  ImportState(Graph& graph, Path model, int opset)
-      : opset(opset), builder(graph), tensors(std::move(model)) {}
+  ImportState(Graph& graph, Path model, int opset, bool for_partition)
+      : opset(opset), for_partition(for_partition), builder(graph), tensors(std::move(model)) {}
 
   StatusOr<Node*> Constant(const onnx::TensorProto& proto, std::string name = "");
+  Dim NewSymbol(std::string hint);
+  /// For an extent that only a run can tell.
+  Dim Unknown() { return NewSymbol(Cat("s", symbols.size())); }
 
   int opset;
+  /// Whether a part may start at any node, so that no view is folded into one of an earlier node.
+  bool for_partition;
+  std::set<std::string> symbols;
   Builder builder;
   TensorImporter tensors;
   ExtentFolder extents{builder};
@@ -82,6 +88,8 @@ class Import {
   Status CheckAllRead() const;
 
  private:
+  bool IsOwn(const Node& value) const;
+
   std::map<std::string, const Proto*> unread_;
 };
 

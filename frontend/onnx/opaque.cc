@@ -1,154 +1,114 @@
 #include "frontend/onnx/opaque.h"
 
 #include "absl/strings/str_split.h"
-#include "frontend/onnx/node.h"
 #include "frontend/onnx/ops.h"
 
 namespace detfuse {
 namespace {
 
-using Outlines = std::vector<Outline>;
-using Extents = decltype(Outline::shape);
+using Types = StatusOr<std::vector<Type>>;
 
-// A node whose first input is known.
-struct Site {
-  const onnx::NodeProto& proto;
-  const std::vector<Node*>& inputs;
-  Outline first = Outline::Of(inputs[0]->type);
+Types Of(DType dtype, Shape shape) { return std::vector{Type{dtype, std::move(shape)}}; }
 
-  const Node* Input(size_t i) const { return i < inputs.size() ? inputs[i] : nullptr; }
-  bool Names(size_t i) const { return i < inputs.size() && !proto.input()[i].empty(); }
-  const onnx::AttributeProto* Attribute(const std::string& name) const {
-    const auto found = std::ranges::find(proto.attribute(), name, &onnx::AttributeProto::name);
-    return found == proto.attribute().end() ? nullptr : &*found;
+Types OfRank(Import& node, int64_t rank) {
+  Shape shape;
+  while (std::ssize(shape) < rank) shape.push_back(node.state.Unknown());
+  return Of(node.dtype(), shape);
+}
+
+Types Gather(Import& node) {
+  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", 0), node.rank()));
+  Shape shape = node.shape();
+  shape.insert(shape.erase(shape.begin() + axis), node.shape(1).begin(), node.shape(1).end());
+  return Of(node.dtype(), shape);
+}
+
+Types GatherNd(Import& node) {
+  Shape shape = node.shape(1);
+  const int64_t depth = shape.empty() ? -1 : shape.back().constant().value_or(-1);
+  if (depth < 0 || depth > node.rank() || node.Int("batch_dims", 0) != 0)
+    return InvalidArgumentError("");
+  shape.insert(shape.erase(shape.end() - 1), node.shape().begin() + depth, node.shape().end());
+  return Of(node.dtype(), shape);
+}
+
+Types TopK(Import& node) {
+  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", -1), node.rank()));
+  Shape shape = node.shape();
+  shape[axis] = node.state.Unknown();
+  return std::vector<Type>{{node.dtype(), shape}, {DType::kI64, shape}};
+}
+
+Types Slice(Import& node) {
+  StatusOr<Ints> axes = node.Optional(3) ? node.Integers(3) : InvalidArgumentError("");
+  if (axes.ok()) axes = NormalAxes(*axes, node.rank());
+  Shape shape = node.shape();
+  for (const int64_t axis : axes.value_or(AllAxes(node.rank()))) shape[axis] = node.state.Unknown();
+  return Of(node.dtype(), shape);
+}
+
+Types Reshape(Import& node) {
+  const int64_t length = node.rank(1) == 1 ? node.shape(1)[0].constant().value_or(-1) : -1;
+  if (length < 0 || length > kMaxRank) return InvalidArgumentError("");
+  return OfRank(node,
+                std::max<int64_t>(length, node.proto.op_type() == "Expand" ? node.rank() : 0));
+}
+
+Types Reduce(Import& node) {
+  const bool picks = node.proto.op_type().starts_with("Arg"), keeps = node.Int("keepdims", 1) != 0;
+  const bool untyped = node.inputs.size() > 1 && !node.inputs[1] && !node.proto.input()[1].empty();
+  if (untyped || node.Int("noop_with_empty_axes", 0) != 0) return InvalidArgumentError("");
+  ASSIGN_OR_RETURN(Ints axes, picks ? Ints{node.Int("axis", 0)} : node.ListOrInput("axes", 1));
+  ASSIGN_OR_RETURN(axes, NormalAxes(axes, node.rank()));
+  Shape shape;
+  for (int axis = 0; axis < node.rank(); ++axis) {
+    const bool stays = !axes.empty() && std::ranges::count(axes, axis) == 0;
+    if (stays || keeps) shape.push_back(stays ? node.shape()[axis] : 1);
   }
-  int64_t Int(const std::string& name, int64_t fallback) const {
-    return Attribute(name) ? Attribute(name)->i() : fallback;
-  }
-  std::optional<Ints> Axes(Ints axes) const {
-    const StatusOr<Ints> normal = NormalAxes(std::move(axes), first.shape.size());
-    return normal.ok() ? std::optional(*normal) : std::nullopt;
-  }
-  std::optional<Ints> AxesIn(size_t i) const {
-    const std::optional<Shape> values = Input(i) ? KnownElements(*Input(i)) : std::nullopt;
-    return values && IsConstant(*values) ? Axes(Evaluate(*values, {})) : std::nullopt;
-  }
-  // The length of a short list.
-  std::optional<size_t> Length(size_t i) const {
-    const int64_t length = Input(i) && Input(i)->type.rank() == 1
-                               ? Input(i)->type.shape[0].constant().value_or(-1)
-                               : -1;
-    return length >= 0 && length <= kMaxRank ? std::optional<size_t>(length) : std::nullopt;
-  }
+  return Of(picks ? DType::kI64 : node.dtype(), shape);
+}
+
+struct Rule {
+  const char* operators;
+  size_t typed;  // How many of the first inputs it needs.
+  Types (*types)(Import&);
 };
 
-Outlines Alike(Site& node) { return {node.first}; }
-Outlines SameRank(Site& node) { return {{node.first.dtype, Extents(node.first.shape.size())}}; }
-
-Outlines Gather(Site& node) {
-  const std::optional<Ints> axis = node.Axes({node.Int("axis", 0)});
-  if (!axis || !node.Input(1)) return {};
-  const Shape& indices = node.Input(1)->type.shape;
-  Extents& shape = node.first.shape;
-  shape.insert(shape.erase(shape.begin() + axis->front()), indices.begin(), indices.end());
-  return {node.first};
-}
-
-Outlines GatherElements(Site& node) {
-  if (!node.Input(1)) return {};
-  return {{node.first.dtype, Outline::Of(node.Input(1)->type).shape}};
-}
-
-Outlines GatherNd(Site& node) {
-  if (!node.Input(1) || node.Input(1)->type.rank() == 0 || node.Int("batch_dims", 0) != 0)
-    return {};
-  const Shape& indices = node.Input(1)->type.shape;
-  const int64_t depth = indices.back().constant().value_or(-1);
-  Extents& shape = node.first.shape;
-  if (depth < 0 || depth > std::ssize(shape)) return {};
-  shape.insert(shape.erase(shape.begin(), shape.begin() + depth), indices.begin(),
-               indices.end() - 1);
-  return {node.first};
-}
-
-Outlines TopK(Site& node) {
-  const std::optional<Ints> axis = node.Axes({node.Int("axis", -1)});
-  if (!axis) return {};
-  node.first.shape[axis->front()].reset();
-  return {node.first, {DType::kI64, node.first.shape}};
-}
-
-Outlines Slice(Site& node) {
-  const std::optional<Ints> axes = node.AxesIn(3);
-  if (!axes) return SameRank(node);
-  for (const int64_t axis : *axes) node.first.shape[axis].reset();
-  return {node.first};
-}
-
-Outlines Reshape(Site& node) {
-  if (!node.Length(1)) return {};
-  const size_t least = node.proto.op_type() == "Expand" ? node.first.shape.size() : 0;
-  return {{node.first.dtype, Extents(std::max(*node.Length(1), least))}};
-}
-
-Outlines Reduce(Site& node) {
-  const bool picks = node.proto.op_type().starts_with("Arg");
-  const std::optional<Ints> axes = picks           ? node.Axes({node.Int("axis", 0)})
-                                   : node.Names(1) ? node.AxesIn(1)
-                                   : node.Attribute("axes")
-                                       ? node.Axes(node.Attribute("axes")->ints())
-                                       : Ints();
-  if (!axes || node.Int("noop_with_empty_axes", 0) != 0) return {};
-  Outline result{picks ? DType::kI64 : node.first.dtype};
-  for (int64_t axis = 0; axis < std::ssize(node.first.shape); ++axis) {
-    if (!axes->empty() && std::ranges::count(*axes, axis) == 0) {
-      result.shape.push_back(node.first.shape[axis]);
-    } else if (node.Int("keepdims", 1) != 0) {
-      result.shape.emplace_back(1);
-    }
-  }
-  return {result};
-}
-
-using Rule = Outlines (*)(Site&);
-
-std::map<std::string, Rule> MakeRules() {
-  const std::pair<const char*, Rule> rows[] = {
-      {"Celu Cos CumSum Elu Erf Gelu Hardmax LRN LayerNormalization LogSoftmax LpNormalization "
-       "Mish Scatter ScatterElements ScatterND Selu Sign Sin Softplus Softsign",
-       Alike},
-      {"AveragePool Conv ConvTranspose MaxPool Pad Resize Tile", SameRank},
-      {"ArgMax ArgMin ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum",
-       Reduce},
-      {"Expand Reshape", Reshape},
-      {"Gather", Gather},
-      {"GatherElements", GatherElements},
-      {"GatherND", GatherNd},
-      {"NonMaxSuppression", [](Site&) { return Outlines{{DType::kI64, {std::nullopt, Dim(3)}}}; }},
-      {"NonZero",
-       [](Site& node) {
-         const Dim rank = std::max<int64_t>(node.first.shape.size(), 1);
-         return Outlines{{DType::kI64, {rank, std::nullopt}}};
-       }},
-      {"Range", [](Site& node) { return Outlines{{node.first.dtype, Extents(1)}}; }},
-      {"Slice", Slice},
-      {"TopK", TopK}};
-  std::map<std::string, Rule> rules;
-  for (const auto& [names, rule] : rows) {
-    for (const auto name : absl::StrSplit(names, ' ')) rules[Cat(name)] = rule;
-  }
-  return rules;
-}
+constexpr Rule kRules[] = {
+    {"Celu Cos CumSum Elu Erf Gelu Hardmax LRN LayerNormalization LogSoftmax LpNormalization Mish "
+     "Scatter ScatterElements ScatterND Selu Sign Sin Softplus Softsign",
+     1, [](Import& node) { return Of(node.dtype(), node.shape()); }},
+    {"AveragePool Conv ConvTranspose MaxPool Pad Resize Tile", 1,
+     [](Import& node) { return OfRank(node, node.rank()); }},
+    {"ArgMax ArgMin ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum", 1,
+     Reduce},
+    {"Expand Reshape", 2, Reshape},
+    {"Gather", 2, Gather},
+    {"GatherElements", 2, [](Import& node) { return Of(node.dtype(), node.shape(1)); }},
+    {"GatherND", 2, GatherNd},
+    {"NonMaxSuppression", 0,
+     [](Import& node) { return Of(DType::kI64, {node.state.Unknown(), 3}); }},
+    {"NonZero", 1,
+     [](Import& node) {
+       return Of(DType::kI64, {std::max(node.rank(), 1), node.state.Unknown()});
+     }},
+    {"Range", 1, [](Import& node) { return OfRank(node, 1); }},
+    {"Slice", 1, Slice},
+    {"TopK", 1, TopK}};
 
 }  // namespace
 
-std::vector<Outline> OutlineResults(const onnx::NodeProto& proto,
-                                    const std::vector<Node*>& inputs) {
-  static const std::map<std::string, Rule> rules = MakeRules();
-  const auto rule = rules.find(OperatorOf(proto));
-  if (rule == rules.end() || inputs.empty() || inputs[0] == nullptr) return {};
-  Site node{proto, inputs};
-  return rule->second(node);
+std::vector<Type> OpaqueTypes(Import node) {
+  const std::string op = OperatorOf(node.proto);
+  for (const auto& [operators, typed, types] : kRules) {
+    const std::vector<std::string> names = absl::StrSplit(operators, ' ');
+    if (std::ranges::count(names, op) == 0) continue;
+    for (size_t i = 0; i < typed; ++i) {
+      if (!node.Optional(i)) return {};
+    }
+    return types(node).value_or(std::vector<Type>());
+  }
+  return {};
 }
 
 }  // namespace detfuse

@@ -1,23 +1,12 @@
-// The types of the results of nodes that cannot be imported, so that those after them can be.
+// The rules that import a node as opaque, so that those after it can still be imported.
 #pragma once
 
-#include "frontend/onnx/proto.h"
-#include "ir/graph.h"
+#include "frontend/onnx/node.h"
 
 namespace detfuse {
 
-/// A type of which only a run tells some extents.
-struct Outline {
-  DType dtype = DType::kF32;
-  std::vector<std::optional<Dim>> shape;
-
-  static Outline Of(const Type& type) {
-    return {type.dtype, {type.shape.begin(), type.shape.end()}};
-  }
-};
-
-/// For as many of the first results as the operator's definition tells. An input that is absent or
-/// unknown is null.
-std::vector<Outline> OutlineResults(const onnx::NodeProto& proto, const std::vector<Node*>& inputs);
+/// Partial types, for as many of the first results as the operator's definition tells. What only a
+/// run can tell is a new symbol. An input that has no type is null.
+std::vector<Type> OpaqueTypes(Import node);
 
 }  // namespace detfuse

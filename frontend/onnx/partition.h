@@ -1,4 +1,4 @@
-// Divides a whole ONNX model into parts that compile, and the rest.
+// Partitions a whole ONNX model into parts that compile, and the rest.
 #pragma once
 
 #include "frontend/onnx/capability.h"
@@ -9,18 +9,19 @@ struct OnnxPart {
   std::vector<size_t> nodes;             // Their places in the file.
   std::map<std::string, int> operators;  // How many of each.
   std::vector<std::string> from, to;     // As in `LoadOptions`.
-  /// Its ports have the tensors' names. It may need fewer inputs than its nodes read. A map that
-  /// passes only between parts is channels-last.
+  /// Its ports have the tensors' names. It may need fewer inputs than its nodes read.
   Graph graph;
   std::vector<Condition> guards;  // A call that breaks one must be the host's.
 };
 
-struct Division {
-  std::vector<OnnxPart> parts;        // In an order in which they can run.
+struct OnnxPartition {
+  std::vector<OnnxPart> parts;    // In an order in which they can run.
   std::vector<std::string> left;  // Why the other nodes are in none.
+  size_t imported = 0;            // As in `OnnxFile`.
 };
 
-StatusOr<Division> Divide(std::string_view bytes, const Path& folder, const LoadOptions& load,
-                          const DivisionOptions& options = {});
+StatusOr<OnnxPartition> PartitionOnnx(std::string_view bytes, const Path& folder,
+                                      const LoadOptions& load,
+                                      const PartitionOptions& options = {});
 
 }  // namespace detfuse

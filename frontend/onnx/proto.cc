@@ -88,6 +88,10 @@ class Decoder {
   void Read(float& value) { value = in_.get_float(); }
   void Read(double& value) { value = in_.get_double(); }
   void Read(std::string& value) { value = in_.get_string(); }
+  void Read(std::string_view& value) {
+    const protozero::data_view bytes = in_.get_view();
+    value = {bytes.data(), bytes.size()};
+  }
   template <class Message>
   void Read(Message& message) {
     Decoder(in_.get_view(), depth_ + 1).Decode(message);

@@ -49,7 +49,7 @@ struct TensorProto {
   DETFUSE_FIELD(std::string, name)
   DETFUSE_FIELD(int64_t, data_type)
   DETFUSE_FIELD(int64_t, data_location)
-  DETFUSE_FIELD(std::string, raw_data)
+  DETFUSE_FIELD(std::string_view, raw_data)
   DETFUSE_LIST(int64_t, dims)
   DETFUSE_LIST(float, float_data)
   DETFUSE_LIST(double, double_data)
@@ -128,7 +128,7 @@ struct ModelProto {
 #undef DETFUSE_FIELD
 #undef DETFUSE_LIST
 
-/// None if the bytes are no protocol buffer, or nest too deeply.
+/// None if the bytes are no protocol buffer, or nest too deeply. Raw data point into them.
 std::optional<ModelProto> DecodeModel(std::string_view bytes);
 
 }  // namespace detfuse::onnx

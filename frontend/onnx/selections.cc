@@ -10,13 +10,13 @@
 namespace detfuse {
 namespace {
 
-// These two ops exist only during import.
+// No plan has these two ops, so they are opaque where their rows are not put back.
 constexpr AttributeId<Shape> kRow{"row"};
 
 const OpDef& NonZeroOp() {
   // `row` is the shape over which each row of the mask is repeated.
   static const OpDef op{"nonzero",
-                        OpKind::kComposite,
+                        OpKind::kOpaque,
                         "",
                         "",
                         1,
@@ -31,7 +31,7 @@ const OpDef& NonZeroOp() {
 
 const OpDef& TakeRowsOp() {
   static const OpDef op{"take_rows",
-                        OpKind::kComposite,
+                        OpKind::kOpaque,
                         "",
                         "",
                         1,
@@ -70,9 +70,7 @@ const Node& BehindRowViews(const Node& value) {
 }
 
 bool Mentions(const Shape& shape, const Dim& count) {
-  std::set<std::string> symbols;
-  for (const Dim& extent : shape) extent.CollectSymbols(symbols);
-  return symbols.contains(*count.symbol());
+  return SymbolsOf(shape).contains(*count.symbol());
 }
 
 // Whether each row of the result depends on the same row of this operand alone.
@@ -98,7 +96,8 @@ StatusOr<Node*> Selections::NonZero(Node* mask, const std::string& asker) {
   const Shape shape = mask->type.shape;
   Node* rows = const_cast<Node*>(&BehindRowViews(*mask));
   if (shape.empty() || Product(RowOf(rows->type.shape)) != 1) {
-    return Invalid("it is supported only on a mask of whole rows, and its input is ", mask->type);
+    return InvalidArgumentError("it is supported only on a mask of whole rows, and its input is ",
+                                mask->type);
   }
   const Dim count = CountOf(*rows, asker);
   ASSIGN_OR_RETURN(rows, Reshape(builder_, rows, {shape[0]}));
@@ -115,18 +114,19 @@ bool Selections::Picks(const Node& indices) { return BehindRowViews(indices).op 
 
 // `value`, which a call must show to have `count` rows.
 StatusOr<Node*> Selections::WithRows(Node* value, const Dim& count) {
-  if (value->type.rank() == 0) return Invalid("a scalar has no rows");
+  if (value->type.rank() == 0) return InvalidArgumentError("a scalar has no rows");
   Shape shape = value->type.shape;
   shape[0] = count;
   return Reshape(builder_, value, shape);
 }
 
-StatusOr<Node*> Selections::TakeRows(Node* data, Node* indices) {
+StatusOr<Node*> Selections::TakeRows(Node* data, Node* indices, const std::string& asker) {
   const Node& nonzero = BehindRowViews(*indices);
   const Dim& count = nonzero.get(attr::kCount);
   if (Product(indices->type.shape) != count)
-    return Invalid("its indices must name whole rows, each once");
+    return InvalidArgumentError("its indices must name whole rows, each once");
   ASSIGN_OR_RETURN(data, WithRows(data, nonzero.data().type.shape[0]));
+  askers_.emplace(Cat(count), asker);
   return builder_.Add(TakeRowsOp(), {data}, {{attr::kCount, count}});
 }
 
@@ -137,9 +137,10 @@ StatusOr<Node*> Selections::ForAllRows(Node* value, const Node& nonzero, NodeMap
   if (!Mentions(value->type.shape, count)) return value;
   if (made.contains(value)) return made[value];
   const auto refuse = [&] {
-    return Invalid("the rows that it puts back pass through ", *value,
-                   ", which is not supported between picking them and putting them back. If a "
-                   "trace fixed their number, trace again with two or more boxes on each level");
+    return InvalidArgumentError(
+        "the rows that it puts back pass through ", *value,
+        ", which is not supported between picking them and putting them back. If a "
+        "trace fixed their number, trace again with two or more boxes on each level");
   };
   if (value->type.shape[0] != count || Mentions(RowOf(value->type.shape), count) ||
       depth > kMaxDepth)
@@ -179,7 +180,7 @@ StatusOr<Node*> Selections::PutRows(Node* base, Node* indices, Node* rows, bool 
                           : by_element ? indices->type.shape == shape
                                        : indices->type.shape == Shape{shape[0], 1};
   if (!whole_rows)
-    return Invalid("its indices must name whole rows of ", base->type, ", each once");
+    return InvalidArgumentError("its indices must name whole rows of ", base->type, ", each once");
   ASSIGN_OR_RETURN(rows, Reshape(builder_, rows, shape));
   NodeMap<Node*> made;
   ASSIGN_OR_RETURN(rows, ForAllRows(rows, nonzero, made, 0));
@@ -205,7 +206,7 @@ std::optional<std::pair<std::string, const Node*>> Selections::FindStray(const G
   if (askers_.empty()) return std::nullopt;
   for (const Node& node : std::views::reverse(graph.nodes)) {
     std::set<std::string> symbols = AttributeSymbols(node);
-    for (const Dim& extent : node.type.shape) extent.CollectSymbols(symbols);
+    symbols.merge(SymbolsOf(node.type.shape));
     for (const std::string& symbol : symbols) {
       if (askers_.contains(symbol)) return std::pair(askers_.lower_bound(symbol)->second, &node);
     }

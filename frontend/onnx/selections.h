@@ -21,7 +21,7 @@ class Selections {
 
   /// Whether `indices` is a result of `NonZero` in some shape.
   static bool Picks(const Node& indices);
-  StatusOr<Node*> TakeRows(Node* data, Node* indices);
+  StatusOr<Node*> TakeRows(Node* data, Node* indices, const std::string& asker);
   /// `by_element` is for ScatterElements along axis 0; otherwise `indices` are as for ScatterND.
   StatusOr<Node*> PutRows(Node* base, Node* indices, Node* rows, bool by_element);
 

@@ -36,7 +36,7 @@ void ReadText(std::string_view bytes) { CheckPrints(Parse(bytes, Ops(), "/dev/nu
 
 void ReadOnnx(std::string_view bytes) {
   const StatusOr<Graph> graph = ImportOnnx(std::string(bytes), "/dev/null", {});
-  if (!graph.ok()) Divide(bytes, "/dev/null", {}).status().IgnoreError();
+  if (!graph.ok()) PartitionOnnx(bytes, "/dev/null", {}).status().IgnoreError();
   CheckPrints(graph);
 }
 
