@@ -15,6 +15,8 @@ struct LoadOptions {
   std::vector<std::string> from = {}, to = {};
   /// The types of the tensors that will be given, for an input of which the model does not tell.
   std::map<std::string, Type> samples = {};
+  /// Stand for files of external data. A graph may point into them.
+  std::map<std::string, std::string_view> files = {};
 
   bool cuts() const { return !from.empty() || !to.empty(); }
 };

@@ -2,7 +2,7 @@
 
 namespace detfuse::ort {
 
-void Fallback::Open(Ort::SessionOptions options) try {
+void Fallback::Open(const std::string& model, Ort::SessionOptions options) try {
   options.DisableProfiling();
   options.SetOptimizedModelFilePath("");
   options.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);  // The host reports its errors.
@@ -12,18 +12,19 @@ void Fallback::Open(Ort::SessionOptions options) try {
   // Its threads must not spin while the host's work.
   if (!options.HasConfigEntry("session.force_spinning_stop"))
     options.AddConfigEntry("session.force_spinning_stop", "1");
-  session_ = Ort::Session(env_, model_.data(), model_.size(), options);
+  session_ = Ort::Session(env_, model.data(), model.size(), options);
 } catch (const Ort::Exception&) {
   session_ = Ort::Session(nullptr);
 }
 
-Ort::Session* Fallback::session() {
+Ort::Session* Fallback::session(const std::function<void(std::string&)>& add_weights) {
   std::call_once(opened_, [&] {
+    std::string model = model_;
+    add_weights(model);
     env_ = Ort::Env(ORT_LOGGING_LEVEL_WARNING, kName);  // The process has only one.
     // The host's options bring its threads and providers, but some suit only the whole model.
-    Open(host_.Clone());
-    if (!session_) Open({});
-    std::string().swap(model_);
+    Open(model, host_.Clone());
+    if (!session_) Open(model, {});
   });
   return session_ ? &session_ : nullptr;
 }

@@ -1,6 +1,7 @@
 // A part's own nodes on ONNX Runtime, for the calls that its plan must not answer.
 #pragma once
 
+#include <functional>
 #include <mutex>
 
 #include "ort/api.h"
@@ -16,13 +17,14 @@ class Fallback {
   Fallback(std::string model, const Ort::SessionOptions& host)
       : model_(std::move(model)), host_(host) {}
 
-  /// The first call opens it. Null if ONNX Runtime cannot run these nodes at all.
-  Ort::Session* session();
+  /// The first call opens it, once `add_weights` has completed the model. Null if ONNX Runtime
+  /// cannot run these nodes at all.
+  Ort::Session* session(const std::function<void(std::string&)>& add_weights);
 
  private:
-  void Open(Ort::SessionOptions options);
+  void Open(const std::string& model, Ort::SessionOptions options);
 
-  std::string model_;
+  const std::string model_;
   const Ort::SessionOptions& host_;
   std::once_flag opened_;
   Ort::Env env_{nullptr};

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <functional>
 #include <list>
-#include <span>
 
 #include "ort/model_writer.h"
-#include "runtime/tensor.h"
 
 namespace detfuse::ort {
 namespace {
@@ -36,137 +34,13 @@ class Batch {
   std::list<std::vector<int64_t>> lists_;
 };
 
-std::vector<int64_t> ShapeOf(Ort::ConstValue value) {
-  ONNXTensorElementDataType type{};
-  const int64_t* extents = nullptr;
-  size_t rank = 0;
-  Ort::ThrowOnError(
-      Ort::GetApi().GetTensorElementTypeAndShapeDataReference(value, &type, &extents, &rank));
-  return {extents, extents + rank};
-}
-
-std::string_view BytesOf(Ort::ConstValue value) {
-  return {static_cast<const char*>(value.GetTensorRawData()), value.GetTensorSizeInBytes()};
-}
-
 size_t HashOf(Ort::ConstValue value) { return std::hash<std::string_view>()(BytesOf(value)); }
 
 bool Overlap(std::string_view a, std::string_view b) {
   return std::less()(a.data(), b.data() + b.size()) && std::less()(b.data(), a.data() + a.size());
 }
 
-Ort::Value HostTensorLike(Ort::ConstValue value) {
-  const auto type = value.GetTensorTypeAndShapeInfo();
-  const std::vector<int64_t> shape = type.GetShape();
-  return Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), shape.data(), shape.size(),
-                                  type.GetElementType());
-}
-
-// A copy of a host's map of floats, which is stored in one layout, in the other.
-Ort::Value InOtherLayout(Ort::ConstValue value, bool channels_last) {
-  const Ints shape = ShapeOf(value);
-  const auto type = value.GetTensorTypeAndShapeInfo().GetElementType();
-  const DType dtype = type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT     ? DType::kF32
-                      : type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 ? DType::kF16
-                                                                      : DType::kBF16;
-  const auto view = [&](const void* data, bool last) {
-    const int64_t area = shape[2] * shape[3], row = shape[1] * shape[3];
-    return Tensor{
-        dtype, shape,
-        last ? Ints{row * shape[2], 1, row, shape[1]} : Ints{area * shape[1], area, shape[3], 1},
-        static_cast<std::byte*>(const_cast<void*>(data))};
-  };
-  Ort::Value copy = HostTensorLike(value);
-  CopyElements(view(value.GetTensorRawData(), channels_last),
-               view(copy.GetTensorRawData(), !channels_last));
-  return copy;
-}
-
-template <class Bits>
-bool Reaches(std::string_view bytes, Bits magnitude, Bits limit) {
-  Bits found = 0;
-  for (const Bits bits :
-       std::span(reinterpret_cast<const Bits*>(bytes.data()), bytes.size() / sizeof(Bits)))
-    found |= (bits & magnitude) >= limit;
-  return found != 0;
-}
-
-// Whether a host tensor has a NaN, an infinity, or a number past 2^100 that may soon be one.
-bool HasExtremes(Ort::ConstValue value) {
-  switch (value.GetTensorTypeAndShapeInfo().GetElementType()) {
-    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT:
-      return Reaches<int32_t>(BytesOf(value), INT32_MAX, (127 + 100) << 23);
-    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16:
-      return Reaches<int16_t>(BytesOf(value), INT16_MAX, 0x7c00);
-    default:
-      return false;
-  }
-}
-
 }  // namespace
-
-void Site::Log(OrtLoggingLevel level, const std::string& message) const {
-  const Ort::Status ignored(Ort::GetApi().Logger_LogMessage(
-      logger, level, Cat(kName, ": ", message).c_str(), "kernel.cc", __LINE__, "Log"));
-}
-
-// One run's tensors, and the copies of them that it needs.
-class Kernel::Call {
- public:
-  Call(Ort::KernelContext context, const Site& site)
-      : context(context), stream(site.gpu ? context.GetGPUComputeStream() : nullptr), site_(site) {}
-
-  Ort::ConstValue Input(size_t index) const {
-    const auto copy = copies_.find(index);
-    return copy != copies_.end() ? copy->second.GetConst() : context.GetInput(index);
-  }
-
-  // Puts a copy, on the plan's device, in an input's place.
-  Ort::ConstValue Detach(size_t index) {
-    const Ort::ConstValue value = Input(index);
-    const auto type = value.GetTensorTypeAndShapeInfo();
-    const std::vector<int64_t> shape = type.GetShape();
-    const std::string_view bytes = BytesOf(value);
-    void* data = site_.gpu
-                     ? blocks_.emplace_back(site_.memory.Upload(value, *site_.gpu, stream)).get()
-                     : nullptr;
-    Ort::Value copy =
-        !site_.gpu ? HostTensorLike(value)
-                   : Ort::Value::CreateTensor(site_.memory.InfoOf(*site_.gpu), data, bytes.size(),
-                                              shape.data(), shape.size(), type.GetElementType());
-    if (!site_.gpu) std::ranges::copy(bytes, static_cast<char*>(copy.GetTensorMutableRawData()));
-    return copies_.insert_or_assign(index, std::move(copy)).first->second.GetConst();
-  }
-
-  // An input on the host, in ONNX's layout.
-  Ort::ConstValue Fetch(Slot slot) {
-    Ort::ConstValue value = Input(slot.index);
-    if (site_.gpu && IsOnGpu(value)) {
-      Ort::Value& copy = fetched_.emplace_back(HostTensorLike(value));
-      site_.memory.Copy(value, copy.GetTensorMutableRawData(), *site_.gpu, stream);
-      value = copy.GetConst();
-    }
-    return slot.channels_last ? fetched_.emplace_back(InOtherLayout(value, true)).GetConst()
-                              : value;
-  }
-
-  // The reverse, for an output.
-  void Store(Slot slot, Ort::Value value) {
-    if (slot.channels_last) value = InOtherLayout(value.GetConst(), false);
-    void* data = context.GetOutput(slot.index, ShapeOf(value.GetConst())).GetTensorMutableRawData();
-    if (site_.gpu) return site_.memory.Copy(value.GetConst(), data, *site_.gpu, stream);
-    std::ranges::copy(BytesOf(value.GetConst()), static_cast<char*>(data));
-  }
-
-  const Ort::KernelContext context;
-  void* const stream;
-
- private:
-  const Site& site_;
-  std::vector<std::shared_ptr<void>> blocks_;
-  std::map<size_t, Ort::Value> copies_;
-  std::list<Ort::Value> fetched_;
-};
 
 // An execution for one run at a time. On the CPU it has no threads, and borrows the session's.
 struct Kernel::Runner {
@@ -201,21 +75,21 @@ struct Kernel::Runner {
     if (shapes == input_shapes) return;
     input_shapes.reset();
     output_shapes.clear();
-    objection.clear();
+    fallback_reason.clear();
     try {
       for (size_t i = 0; i < plan.output_count(); ++i)
         output_shapes.push_back(plan.OutputShape(inputs, i));
       guard.WorkspaceSize(inputs);
     } catch (const Error& error) {
       if (error.code() != DETFUSE_INVALID) throw;
-      objection = error.what();
+      fallback_reason = error.what();
     }
     input_shapes = std::move(shapes);
   }
 
   std::optional<Shapes> input_shapes;
-  Shapes output_shapes;   // Too few if the plan refuses those.
-  std::string objection;  // To those, if there is any.
+  Shapes output_shapes;         // Too few if the plan refuses those.
+  std::string fallback_reason;  // For those, if there is any.
   Execution execution;
   OrtKernelContext* context = nullptr;
 };
@@ -303,8 +177,7 @@ std::string Kernel::ReplacedWeight(Call& call) {
   return "";
 }
 
-// To the values of the inputs.
-std::string Kernel::Objection(const Call& call) const {
+std::string Kernel::ExtremeInput(const Call& call) const {
   for (size_t i = 0; compares_ && i < inputs_.size(); ++i) {
     if (HasExtremes(call.Input(inputs_[i].index)))
       return Cat(Quoted(plan_.input(i)->name), " has a value that is not finite, or nearly so");
@@ -312,8 +185,17 @@ std::string Kernel::Objection(const Call& call) const {
   return "";
 }
 
+// Every run is handed the constants, so no copy of them need be kept until one falls back.
+Ort::Session* Kernel::FallbackSession(Call& call) {
+  return fallback_.session([&](std::string& model) {
+    for (const auto& [name, hash] : constants_)
+      AppendWeight(model, name, call.Fetch(operands_.at(name)));
+  });
+}
+
 void Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {
-  if (runner.output_shapes.size() < outputs_.size()) throw std::runtime_error(runner.objection);
+  if (runner.output_shapes.size() < outputs_.size())
+    throw std::runtime_error(runner.fallback_reason);
   Batch outputs(site_.gpu);
   std::vector<std::string_view> written;
   for (size_t i = 0; i < outputs_.size(); ++i) {
@@ -333,7 +215,7 @@ void Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {
   runner.execution.Run(inputs, outputs.tensors);
   const bool invalid = pools_boxes_ && runner.execution.InvalidBoxes() > 0;
   runner.execution.SetStream(nullptr);  // The session destroys its streams before its kernels.
-  if (!invalid || !fallback_.session()) return;
+  if (!invalid || !FallbackSession(call)) return;
   // New releases refuse a box that names no image, and 1.24 would read past the end of the map.
   const auto has_wild_box = [&](Slot slot) {
     return ShapeOf(call.Input(slot.index)).size() != 4 && HasExtremes(call.Fetch(slot));
@@ -346,7 +228,7 @@ void Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {
 void Kernel::RunFallback(Call& call, const std::string& reason) {
   if (!told_.test_and_set())
     site_.Log(ORT_LOGGING_LEVEL_INFO, Cat("left a run of ", title_, ": ", reason));
-  Ort::Session& session = *fallback_.session();
+  Ort::Session& session = *FallbackSession(call);
   const std::vector<std::string> names = session.GetInputNames();
   std::vector<const char*> input_names, output_names;
   std::vector<const OrtValue*> inputs;
@@ -379,10 +261,11 @@ void Kernel::Run(Ort::KernelContext context) {
   std::unique_ptr<Runner> runner = Take(call.stream);
   runner->Bind(plan_, guard_, inputs.tensors);
   std::string reason = ReplacedWeight(call);
-  if (!reason.empty() && !fallback_.session())
+  if (!reason.empty() && !FallbackSession(call))
     throw std::runtime_error(Cat(title_, ": ", reason, ", and ONNX Runtime cannot run this part"));
-  if (reason.empty()) reason = runner->objection.empty() ? Objection(call) : runner->objection;
-  if (!reason.empty() && fallback_.session()) {
+  if (reason.empty())
+    reason = runner->fallback_reason.empty() ? ExtremeInput(call) : runner->fallback_reason;
+  if (!reason.empty() && FallbackSession(call)) {
     RunFallback(call, reason);
   } else {
     RunPlan(call, *runner, inputs.tensors);

@@ -8,21 +8,10 @@
 #include <optional>
 #include <set>
 
+#include "ort/call.h"
 #include "ort/fallback.h"
-#include "ort/gpu_memory.h"
 
 namespace detfuse::ort {
-
-/// What the kernels of one session share.
-struct Site {
-  std::optional<int> gpu;  // An ordinal.
-  GpuMemory& memory;
-  int threads;
-  Ort::SessionOptions options;
-  const OrtLogger* logger;
-
-  void Log(OrtLoggingLevel level, const std::string& message) const;
-};
 
 class Kernel : public OrtNodeComputeInfo {
  public:
@@ -40,20 +29,16 @@ class Kernel : public OrtNodeComputeInfo {
   void Attach(Ort::ConstNode fused, const std::set<std::string>& channels_last);
 
  private:
-  struct Slot {
-    size_t index;
-    bool channels_last;
-  };
   struct Weight {
     std::vector<int64_t> shape;
     std::string bytes;
   };
   struct Runner;
-  class Call;
 
   std::unique_ptr<Runner> Take(void* stream);
   std::string ReplacedWeight(Call& call);
-  std::string Objection(const Call& call) const;
+  std::string ExtremeInput(const Call& call) const;
+  Ort::Session* FallbackSession(Call& call);
   void RunPlan(Call& call, Runner& runner, Tensors& inputs);
   void RunFallback(Call& call, const std::string& reason);
   void Run(Ort::KernelContext context);

@@ -12,20 +12,29 @@ using Writer = protozero::pbf_writer;
 
 void WriteGraph(Writer& out, Ort::ConstGraph graph, bool outermost);
 
-void WriteTensor(Writer out, const std::string& name, Ort::ConstValue value) {
+// With `lent`, the elements are an external file of the tensor's name.
+void WriteTensor(Writer out, const std::string& name, Ort::ConstValue value,
+                 WholeModel* lent = nullptr) {
   const auto type = value.GetTensorTypeAndShapeInfo();
   for (const int64_t extent : type.GetShape()) out.add_int64(1, extent);
   out.add_int32(2, type.GetElementType());
   out.add_string(8, name);
-  if (type.GetElementType() != ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING && type.GetElementCount() > 0)
-    out.add_bytes(9, static_cast<const char*>(value.GetTensorRawData()),
-                  value.GetTensorSizeInBytes());
+  if (type.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING || type.GetElementCount() == 0)
+    return;
+  const std::string_view bytes(static_cast<const char*>(value.GetTensorRawData()),
+                               value.GetTensorSizeInBytes());
+  if (!lent) return out.add_bytes(9, bytes.data(), bytes.size());
+  lent->files[name] = bytes;
+  out.add_int32(14, 1);
+  Writer entry(out, 13);
+  entry.add_string(1, "location");
+  entry.add_string(2, name);
 }
 
-void WriteWeight(Writer& graph, Ort::ConstValueInfo weight) {
+void WriteWeight(Writer& graph, Ort::ConstValueInfo weight, WholeModel* lent = nullptr) {
   Ort::ConstValue value;
   Ort::ThrowOnError(weight.GetInitializer(value));
-  WriteTensor({graph, 5}, weight.GetName(), value);
+  WriteTensor({graph, 5}, weight.GetName(), value, lent);
 }
 
 // A run is held only to the extents of the inputs. The others are hints, often from one traced run.
@@ -133,7 +142,7 @@ void WriteGraph(Writer& out, Ort::ConstGraph graph, bool outermost) {
     }
   }
   for (const Ort::ConstValueInfo& weight : graph.GetInitializers()) {
-    if (weight.IsConstantInitializer()) WriteWeight(out, weight);
+    if (!outermost && weight.IsConstantInitializer()) WriteWeight(out, weight);
   }
   for (const Ort::ConstValueInfo& value : graph.GetInputs()) {
     if (!value.IsConstantInitializer()) WriteValue({out, 11}, value);
@@ -173,13 +182,20 @@ bool IsReplaceableWeight(Ort::ConstValueInfo value) {
          });
 }
 
-std::string WriteModel(Ort::ConstGraph graph, bool cpu) {
-  return ModelLike(graph, [&](Writer& out) {
+WholeModel WriteModel(Ort::ConstGraph graph, bool cpu) {
+  WholeModel model;
+  model.bytes = ModelLike(graph, [&](Writer& out) {
     WriteGraph(out, graph, true);
     for (const Ort::ConstValueInfo& weight : graph.GetInitializers()) {
-      if (cpu && IsReplaceableWeight(weight)) WriteWeight(out, weight);
+      if (weight.IsConstantInitializer() || (cpu && IsReplaceableWeight(weight)))
+        WriteWeight(out, weight, &model);
     }
   });
+  size_t size = model.bytes.size();
+  for (const auto& [name, bytes] : model.files) size += bytes.size();
+  // A part's second session takes its weights in one message.
+  if (size > INT32_MAX) throw std::length_error("the model is past ONNX's limit of 2 GiB");
+  return model;
 }
 
 std::string WritePart(Ort::ConstGraph graph, const std::vector<Ort::ConstNode>& nodes,
@@ -187,6 +203,11 @@ std::string WritePart(Ort::ConstGraph graph, const std::vector<Ort::ConstNode>& 
   return ModelLike(graph, [&](Writer& out) {
     out.add_string(2, "part");
     std::set<std::string> known;
+    for (const Ort::ConstNode& node : nodes) {
+      for (const Ort::ConstValueInfo& value : node.GetInputs()) {
+        if (value && value.IsConstantInitializer()) known.insert(value.GetName());
+      }
+    }
     for (const Ort::ConstNode& node : nodes) {
       WriteNode({out, 1}, node, false);
       for (const auto& values : {node.GetInputs(), node.GetImplicitInputs()}) {
@@ -199,6 +220,12 @@ std::string WritePart(Ort::ConstGraph graph, const std::vector<Ort::ConstNode>& 
     }
     for (const std::string& name : outputs) Writer(out, 12).add_string(1, name);
   });
+}
+
+// The fields of a repeated message merge.
+void AppendWeight(std::string& model, const std::string& name, Ort::ConstValue value) {
+  Writer out(model), graph(out, 7);
+  WriteTensor({graph, 5}, name, value);
 }
 
 }  // namespace detfuse::ort

@@ -36,7 +36,7 @@ bool Matches(const std::string& pattern, const std::vector<Ort::ConstNode>& node
   });
 }
 
-using Divided = std::unique_ptr<detfuse_division, internal::Releaser<detfuse_division_release>>;
+using Partition = std::unique_ptr<detfuse_division, internal::Releaser<detfuse_division_release>>;
 
 class Provider : public OrtEp {
  public:
@@ -60,15 +60,20 @@ class Provider : public OrtEp {
   }
 
  private:
-  Divided Divide(Ort::ConstGraph graph) const {
+  Partition PartitionOf(Ort::ConstGraph graph) const {
     const std::vector<const char*> exclude = Terminated(settings_.exclude);
     DivisionOptions options;
     options.exclude = exclude.data();
     options.greedy = settings_.greedy;
-    const std::string model = WriteModel(graph, !site_.gpu);
-    return Divided(internal::Get<detfuse_division*>(detfuse_divide_for_onnxruntime, model.data(),
-                                                    model.size(), &options,
-                                                    site_.gpu ? DETFUSE_CUDA : DETFUSE_CPU));
+    const WholeModel model = WriteModel(graph, !site_.gpu);
+    std::vector<detfuse_file> files;
+    for (const auto& [name, bytes] : model.files)
+      files.push_back({name.c_str(), bytes.data(), bytes.size()});
+    files.emplace_back();
+    options.files = files.data();
+    return Partition(internal::Get<detfuse_division*>(
+        detfuse_divide_for_onnxruntime, model.bytes.data(), model.bytes.size(), &options,
+        site_.gpu ? DETFUSE_CUDA : DETFUSE_CPU));
   }
 
   // Parts are compiled here, since a failure after the claim would fail the session. ONNX Runtime
@@ -87,12 +92,12 @@ class Provider : public OrtEp {
                 "computing in tf32, as the CUDA provider does by default; if you turn its use_tf32 "
                 "off, set the option precision to fp32");
     }
-    const Divided division = Divide(graph);
-    for (size_t i = 0; const char* reason = detfuse_division_reason(division.get(), i); ++i)
+    const Partition partition = PartitionOf(graph);
+    for (size_t i = 0; const char* reason = detfuse_division_reason(partition.get(), i); ++i)
       site_.Log(ORT_LOGGING_LEVEL_INFO, Cat("left ", reason));
 
     std::set<size_t> taken;
-    for (size_t i = 0; const detfuse_part* part = detfuse_division_part(division.get(), i); ++i) {
+    for (size_t i = 0; const detfuse_part* part = detfuse_division_part(partition.get(), i); ++i) {
       std::vector<Ort::ConstNode> nodes;
       for (const size_t place : std::span(part->nodes, part->node_count))
         nodes.push_back(all[place]);
@@ -100,7 +105,7 @@ class Provider : public OrtEp {
           Cat("part ", i, ", of ", nodes.size(), " nodes from ", Quoted(NameOf(nodes[0])));
       try {
         Plan plan = CompilePart(*part, i, nodes);
-        Plan guard(internal::Get<detfuse_plan*>(detfuse_division_guard, division.get(), i));
+        Plan guard(internal::Get<detfuse_plan*>(detfuse_division_guard, partition.get(), i));
         std::vector<std::string> outputs;
         while (const detfuse_port* port = plan.output(outputs.size()))
           outputs.emplace_back(port->name);

@@ -66,11 +66,14 @@ Status Extractor::AddInput(const Node& value, const std::string& name, Layout la
   return {};
 }
 
+Shape Extractor::Solve(Shape outer) const {
+  for (Dim& extent : outer) extent = Solve(extent);
+  return outer;
+}
+
 void Extractor::Learn(const Node& value, Node* copy) {
   copies[&value] = copy;
-  Shape outer = value.type.shape;
-  for (Dim& extent : outer) extent = Solve(extent);
-  translator_.Learn(outer, copy->type.shape);
+  translator_.Learn(Solve(value.type.shape), copy->type.shape);
 }
 
 StatusOr<Node*> Extractor::Copy(const Node& node) {
@@ -80,8 +83,19 @@ StatusOr<Node*> Extractor::Copy(const Node& node) {
                                 " does not follow from the inputs that it is given");
   Node copy = node;
   copy.group = nullptr;
-  for (Node*& operand : copy.operands) operand = copies.at(operand);
-  ForEachExtent(copy.attributes, [&](Dim& extent) { extent = *Translate(extent); });
+  // Of the ways to write an extent, that in its operands' is the one that their shapes can prove.
+  ExtentTranslator near;
+  for (Node*& operand : copy.operands) {
+    near.Learn(Solve(operand->type.shape), copies.at(operand)->type.shape);
+    operand = copies.at(operand);
+  }
+  ForEachExtent(copy.attributes, [&](Dim& extent) {
+    extent = Solve(extent);
+    std::optional<Dim> inner = near.Find(extent);
+    if (!inner) inner = translator_.Find(extent);
+    if (!inner) inner = near.Translate(extent);
+    extent = inner ? *inner : *translator_.Translate(extent);
+  });
   Requirements requirements;
   ASSIGN_OR_RETURN(copy.type.shape, InferShape(copy, requirements));
   Learn(node, &graph.nodes.emplace_back(std::move(copy)));

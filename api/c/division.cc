@@ -21,10 +21,15 @@ namespace {
 Status PartitionFor(Host host, const void* bytes, size_t size,
                     const detfuse_division_options* given, detfuse_division** division) {
   ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
+  LoadOptions load;
+  for (const detfuse_file* file = options.files; file && file->name; ++file) {
+    if (!file->bytes) return InvalidArgumentError("the bytes of ", Quoted(file->name), " are null");
+    load.files[file->name] = {static_cast<const char*>(file->bytes), file->size};
+  }
   auto made = std::make_unique<detfuse_division>();
   ASSIGN_OR_RETURN(
       made->partition,
-      PartitionOnnx({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder), {},
+      PartitionOnnx({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder), load,
                     {Strings(options.exclude), options.greedy != 0, host}));
   for (OnnxPart& part : made->partition.parts) {
     detfuse_graph& graph = made->graphs.emplace_back();

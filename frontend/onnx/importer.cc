@@ -26,7 +26,9 @@ void AllowExcessPrecision(Graph& graph) {
 }
 
 Importer::Importer(const OnnxFile& file, const LoadOptions& options, bool for_partition)
-    : file_(file), options_(options), state_(graph_, file.path, file.opset, for_partition) {
+    : file_(file),
+      options_(options),
+      state_(graph_, {file.path, options.files}, file.opset, for_partition) {
   for (const auto& [name, shape] : options.shapes) {
     for (const Dim& extent : shape) {
       if (const auto symbol = extent.symbol()) Symbol(*symbol);

@@ -13,8 +13,8 @@ namespace detfuse {
 
 /// What the nodes of one model share.
 struct ImportState {
-  ImportState(Graph& graph, Path model, int opset, bool for_partition)
-      : opset(opset), for_partition(for_partition), builder(graph), tensors(std::move(model)) {}
+  ImportState(Graph& graph, TensorImporter tensors, int opset, bool for_partition)
+      : opset(opset), for_partition(for_partition), builder(graph), tensors(std::move(tensors)) {}
 
   StatusOr<Node*> Constant(const onnx::TensorProto& proto, std::string name = "");
   Dim NewSymbol(std::string hint);

@@ -42,30 +42,35 @@ StatusOr<DType> ImportDType(int onnx_type) {
   }
 }
 
-StatusOr<std::string_view> TensorImporter::ExternalBytes(const onnx::TensorProto& proto) {
+StatusOr<Tensor> TensorImporter::External(const onnx::TensorProto& proto, DType dtype,
+                                          const Ints& shape) {
   std::map<std::string, std::string> fields = {{"offset", "0"}};
   for (const auto& entry : proto.external_data()) fields[entry.key()] = entry.value();
   const std::string& location = fields["location"];
-  if (!files_.contains(location)) {
+  const bool lent = lent_.contains(location);
+  if (!lent && !files_.contains(location)) {
     ASSIGN_OR_RETURN(files_[location], ReadFileBeside(model_, location));
   }
-  const std::string_view file = files_[location];
+  const std::string_view file = lent ? lent_[location] : files_[location];
   uint64_t offset = 0, length = file.size();
   if (!absl::SimpleAtoi(fields["offset"], &offset) || offset > file.size() ||
       (fields.contains("length") && !absl::SimpleAtoi(fields["length"], &length))) {
     return Invalid("its offset or length does not fit ", Quoted(location));
   }
-  return file.substr(offset, length);
+  const std::string_view bytes = file.substr(offset, length);
+  const bool usable = lent && dtype != DType::kBool && CheckSize(shape).ok() &&
+                      reinterpret_cast<uintptr_t>(bytes.data()) % SizeOf(dtype) == 0 &&
+                      Product(ToShape(shape)) * SizeOf(dtype) == std::ssize(bytes);
+  if (!usable) return Tensor::FromBytes(dtype, shape, bytes);
+  return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), Layout::kRowMajor), {}),
+                reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data()))};
 }
 
 StatusOr<Tensor> TensorImporter::Import(const onnx::TensorProto& proto) {
   const bool is_double = proto.data_type() == onnx::TensorProto::DOUBLE;
   ASSIGN_OR_RETURN(const DType dtype, is_double ? DType::kI64 : ImportDType(proto.data_type()));
   const Ints shape(proto.dims().begin(), proto.dims().end());
-  if (proto.data_location() == onnx::TensorProto::EXTERNAL) {
-    ASSIGN_OR_RETURN(const std::string_view bytes, ExternalBytes(proto));
-    return Tensor::FromBytes(dtype, shape, bytes);
-  }
+  if (proto.data_location() == onnx::TensorProto::EXTERNAL) return External(proto, dtype, shape);
   if (proto.has_raw_data()) return Tensor::FromBytes(dtype, shape, proto.raw_data());
   if (is_double) return FromField<double>(dtype, shape, proto.double_data());
   if (dtype == DType::kF32) return FromField<float>(dtype, shape, proto.float_data());

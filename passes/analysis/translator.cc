@@ -43,12 +43,17 @@ std::optional<Dim> ExtentTranslator::Translate(const Dim& outer) const {
   return OfSum(outer, budget);
 }
 
-std::optional<Dim> ExtentTranslator::OfSum(const Dim& outer, int& budget) const {
+std::optional<Dim> ExtentTranslator::Find(const Dim& outer) const {
   if (outer.constant()) return outer;
   if (const auto found = known_.find(Cat(outer)); found != known_.end()) return found->second;
   for (const auto& [known, inner] : pairs_) {
     if (const auto rest = (outer - known).constant()) return inner + *rest;
   }
+  return std::nullopt;
+}
+
+std::optional<Dim> ExtentTranslator::OfSum(const Dim& outer, int& budget) const {
+  if (const std::optional<Dim> found = Find(outer)) return found;
   if (--budget < 0) return std::nullopt;
 
   // The first term is a product of known factors, ...

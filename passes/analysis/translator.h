@@ -11,6 +11,8 @@ class ExtentTranslator {
   void Learn(const Dim& outer, const Dim& inner);
   /// Shapes of different ranks tell nothing.
   void Learn(const Shape& outer, const Shape& inner);
+  /// None unless it is a known extent plus a number.
+  std::optional<Dim> Find(const Dim& outer) const;
   /// None if it does not plainly follow from what was learned.
   std::optional<Dim> Translate(const Dim& outer) const;
   std::optional<Shape> Translate(const Shape& outer) const;

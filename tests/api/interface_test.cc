@@ -91,6 +91,14 @@ TEST_F(Interface, StagesKeepAPlanFromNeedingItsOwnResult) {
   EXPECT_THAT(ErrorOf([] { detfuse::Division("junk"); }), HasSubstr("not an ONNX model"));
 }
 
+TEST_F(Interface, AFileInMemoryMustHaveBytes) {
+  const detfuse_file files[] = {{"weights", nullptr, 4}, {}};
+  detfuse::DivisionOptions options;
+  options.files = files;
+  EXPECT_THAT(ErrorOf([&] { detfuse::Division("junk", options); }),
+              HasSubstr("the bytes of \"weights\" are null"));
+}
+
 TEST_F(Interface, AHostsTeamMayBringFewerThreadsThanItIsAskedFor) {
   Graph graph;
   graph.Output("y", graph.Op("neg", {graph.Input("x", "f32[n]")}));

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -63,9 +64,15 @@ def test_the_detections_are_the_same(exported, capfd):
     assert [it.shape for it in got.values()] == [it.shape for it in wanted.values()]
 
 
+def count_nodes(graph):
+    return sum(1 + sum(count_nodes(it.g) for it in node.attribute) for node in graph.node)
+
+
 def test_explain_finds_the_same_parts_in_the_file(exported):
     words = [BUILD / "detfuse", "explain", exported, "--device=cpu", "--json"]
-    parts = json.loads(subprocess.run(words, capture_output=True).stdout)["parts"]
+    told = json.loads(subprocess.run(words, capture_output=True).stdout)
+    parts, count = told["parts"], count_nodes(onnx.load(exported).graph)
+    assert count / 2 < told["imported"] <= count  # Each once, but for those that have no rule.
     pooled = [part for part in parts if "RoiAlign" in part["operators"]]
     assert len(parts) == 1 + len(pooled) == (3 if "mask" in exported.name else 2)
     cut = [f"--{end}={name}" for end in ("from", "to") for name in pooled[-1][end]]

@@ -135,6 +135,17 @@ TEST(Partition, AListIsReshapedToItsSolvedLength) {
   EXPECT_THAT(divided.Run(), ElementsAre(testing::EndsWith("y: f32[2*h]"), "host"));
 }
 
+TEST(Partition, AReshapeIsWrittenInItsOperandsExtents) {
+  Divided divided(R"(graph @g(%x: f32[h,w]) {
+    %padded = opaque(%x) : f32[1,2,4*h,4*w]
+    %filter = random 1 1 : f32[2,2,1,1]
+    %a = conv(%padded, %filter) {strides=[2,2]}
+    %y = reshape(%a) {shape=[8*h*w]}
+    return %y
+  })");
+  EXPECT_THAT(divided.Run()[0], testing::EndsWith("f32[2*((padded_2+1)/2)*((padded_3+1)/2)]"));
+}
+
 TEST(Partition, RefusesOperatorsOutOfOrder) {
   Divided divided(kTwoLevels);
   std::swap(divided.model.operators[0], divided.model.operators[1]);

@@ -275,11 +275,20 @@ DETFUSE_API detfuse_status* detfuse_compile(const detfuse_graph* graph,
 /* A whole ONNX model, divided into parts that compile and the rest, which is the host's to run. */
 typedef struct detfuse_division detfuse_division;
 
+typedef struct detfuse_file {
+  const char* name;
+  const void* bytes;
+  size_t size;
+} detfuse_file;
+
 typedef struct detfuse_division_options {
   size_t size;
   const char* const* exclude; /* Patterns of the names of nodes to leave. */
   const char* folder;         /* Holds the weights that the model names. */
   int64_t greedy;             /* Takes even what does not repay a hand-over. */
+  /* Stand for files in the folder, up to one whose name is null. Their bytes are not copied, and
+   * must outlast the division. */
+  const detfuse_file* files;
 } detfuse_division_options;
 
 /* Its pointers last as long as the division. */

@@ -1,0 +1,116 @@
+#include "ort/call.h"
+
+#include <algorithm>
+#include <span>
+
+#include "runtime/tensor.h"
+
+namespace detfuse::ort {
+namespace {
+
+Ort::Value HostTensorLike(Ort::ConstValue value) {
+  const auto type = value.GetTensorTypeAndShapeInfo();
+  const std::vector<int64_t> shape = type.GetShape();
+  return Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), shape.data(), shape.size(),
+                                  type.GetElementType());
+}
+
+// A copy of a host's map of floats, which is stored in one layout, in the other.
+Ort::Value InOtherLayout(Ort::ConstValue value, bool channels_last) {
+  const Ints shape = ShapeOf(value);
+  const auto type = value.GetTensorTypeAndShapeInfo().GetElementType();
+  const DType dtype = type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT     ? DType::kF32
+                      : type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 ? DType::kF16
+                                                                      : DType::kBF16;
+  const auto view = [&](const void* data, bool last) {
+    const int64_t area = shape[2] * shape[3], row = shape[1] * shape[3];
+    return Tensor{
+        dtype, shape,
+        last ? Ints{row * shape[2], 1, row, shape[1]} : Ints{area * shape[1], area, shape[3], 1},
+        static_cast<std::byte*>(const_cast<void*>(data))};
+  };
+  Ort::Value copy = HostTensorLike(value);
+  CopyElements(view(value.GetTensorRawData(), channels_last),
+               view(copy.GetTensorRawData(), !channels_last));
+  return copy;
+}
+
+template <class Bits>
+bool Reaches(std::string_view bytes, Bits magnitude, Bits limit) {
+  Bits found = 0;
+  for (const Bits bits :
+       std::span(reinterpret_cast<const Bits*>(bytes.data()), bytes.size() / sizeof(Bits)))
+    found |= (bits & magnitude) >= limit;
+  return found != 0;
+}
+
+}  // namespace
+
+std::vector<int64_t> ShapeOf(Ort::ConstValue value) {
+  ONNXTensorElementDataType type{};
+  const int64_t* extents = nullptr;
+  size_t rank = 0;
+  Ort::ThrowOnError(
+      Ort::GetApi().GetTensorElementTypeAndShapeDataReference(value, &type, &extents, &rank));
+  return {extents, extents + rank};
+}
+
+std::string_view BytesOf(Ort::ConstValue value) {
+  return {static_cast<const char*>(value.GetTensorRawData()), value.GetTensorSizeInBytes()};
+}
+
+bool HasExtremes(Ort::ConstValue value) {
+  switch (value.GetTensorTypeAndShapeInfo().GetElementType()) {
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT:
+      return Reaches<int32_t>(BytesOf(value), INT32_MAX, (127 + 100) << 23);
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16:
+      return Reaches<int16_t>(BytesOf(value), INT16_MAX, 0x7c00);
+    default:
+      return false;
+  }
+}
+
+void Site::Log(OrtLoggingLevel level, const std::string& message) const {
+  const Ort::Status ignored(Ort::GetApi().Logger_LogMessage(
+      logger, level, Cat(kName, ": ", message).c_str(), "call.cc", __LINE__, "Log"));
+}
+
+Ort::ConstValue Call::Input(size_t index) const {
+  const auto copy = copies_.find(index);
+  return copy != copies_.end() ? copy->second.GetConst() : context.GetInput(index);
+}
+
+Ort::ConstValue Call::Detach(size_t index) {
+  const Ort::ConstValue value = Input(index);
+  const auto type = value.GetTensorTypeAndShapeInfo();
+  const std::vector<int64_t> shape = type.GetShape();
+  const std::string_view bytes = BytesOf(value);
+  void* data = site_.gpu
+                   ? blocks_.emplace_back(site_.memory.Upload(value, *site_.gpu, stream)).get()
+                   : nullptr;
+  Ort::Value copy =
+      !site_.gpu ? HostTensorLike(value)
+                 : Ort::Value::CreateTensor(site_.memory.InfoOf(*site_.gpu), data, bytes.size(),
+                                            shape.data(), shape.size(), type.GetElementType());
+  if (!site_.gpu) std::ranges::copy(bytes, static_cast<char*>(copy.GetTensorMutableRawData()));
+  return copies_.insert_or_assign(index, std::move(copy)).first->second.GetConst();
+}
+
+Ort::ConstValue Call::Fetch(Slot slot) {
+  Ort::ConstValue value = Input(slot.index);
+  if (site_.gpu && IsOnGpu(value)) {
+    Ort::Value& copy = fetched_.emplace_back(HostTensorLike(value));
+    site_.memory.Copy(value, copy.GetTensorMutableRawData(), *site_.gpu, stream);
+    value = copy.GetConst();
+  }
+  return slot.channels_last ? fetched_.emplace_back(InOtherLayout(value, true)).GetConst() : value;
+}
+
+void Call::Store(Slot slot, Ort::Value value) {
+  if (slot.channels_last) value = InOtherLayout(value.GetConst(), false);
+  void* data = context.GetOutput(slot.index, ShapeOf(value.GetConst())).GetTensorMutableRawData();
+  if (site_.gpu) return site_.memory.Copy(value.GetConst(), data, *site_.gpu, stream);
+  std::ranges::copy(BytesOf(value.GetConst()), static_cast<char*>(data));
+}
+
+}  // namespace detfuse::ort
