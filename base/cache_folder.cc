@@ -83,7 +83,7 @@ std::string CacheFolder::Read(const std::string& name) const {
 }
 
 Status CacheFolder::Write(const std::string& name, std::string bytes, bool secret) const {
-  return Trusted() ? WriteOwnFiles({{path_ / name, std::move(bytes)}}, secret) : Status();
+  return Trusted() ? WriteOwnFiles({{path_ / name, std::move(bytes)}}, secret) : OkStatus();
 }
 
 }  // namespace detfuse

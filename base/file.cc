@@ -40,7 +40,7 @@ constexpr char kAccessList[] = "system.posix_acl_access";
 
 template <class Reason>
 Status CannotWrite(const Path& path, const Reason& reason) {
-  return Unavailable("cannot write ", path.string(), ": ", reason);
+  return UnavailableError("cannot write ", path.string(), ": ", reason);
 }
 
 Path FolderOf(const Path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
@@ -160,21 +160,22 @@ Status CreateFolder(const Path& folder, mode_t mode) {
   if (named.has_relative_path()) RETURN_IF_ERROR(CreateFolder(named.parent_path(), mode | 0755));
   const int error = mkdir(named.c_str(), mode) == 0 ? 0 : errno == EEXIST ? ENOTDIR : errno;
   if (error == 0 || fs::is_directory(named, ignored)) return {};  // Another may have made it.
-  return Unavailable("cannot create ", folder.string(), ": ", std::strerror(error));
+  return UnavailableError("cannot create ", folder.string(), ": ", std::strerror(error));
 }
 
 }  // namespace
 
 StatusOr<std::string> ReadOpenFile(int file, const Path& path) {
   const auto cannot = [&](const char* reason) {
-    return Invalid("cannot read ", path.string(), ": ", reason);
+    return InvalidArgumentError("cannot read ", path.string(), ": ", reason);
   };
   struct stat info;
   if (file < 0 || fstat(file, &info) != 0) return cannot(std::strerror(errno));
   if (S_ISDIR(info.st_mode)) return cannot(std::strerror(EISDIR));
   if (!S_ISREG(info.st_mode)) return cannot("it is not a regular file");
   if (static_cast<uint64_t>(info.st_size) > kMaxFileBytes)
-    return Invalid(path.string(), " is past the limit of ", kMaxFileBytes, " bytes for a file");
+    return InvalidArgumentError(path.string(), " is past the limit of ", kMaxFileBytes,
+                                " bytes for a file");
   std::string bytes(info.st_size, '\0');
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t count = read(file, bytes.data() + done, bytes.size() - done);
@@ -195,7 +196,8 @@ StatusOr<std::string> ReadFile(const Path& path) {
 
 Status CheckNotLfsPointer(std::string_view bytes, std::string_view name) {
   if (!bytes.starts_with("version https://git-lfs.github.com/spec/")) return {};
-  return Invalid(name, " is a Git LFS pointer, not the file itself; `git lfs pull` fetches that");
+  return InvalidArgumentError(
+      name, " is a Git LFS pointer, not the file itself; `git lfs pull` fetches that");
 }
 
 StatusOr<std::string> ReadFileBeside(const Path& model, const Path& name) {
@@ -205,13 +207,14 @@ StatusOr<std::string> ReadFileBeside(const Path& model, const Path& name) {
   // Links are followed first, so that none leads out.
   const Path root = fs::canonical(folder / ".", error);
   const Path real = error ? Path() : fs::weakly_canonical(root / name, error);
-  if (error) return Invalid("cannot read ", (folder / name).string(), ": ", error.message());
+  if (error)
+    return InvalidArgumentError("cannot read ", (folder / name).string(), ": ", error.message());
   const Path blobs = real.parent_path();
   const bool in_hub_cache = !in_memory && blobs.filename() == "blobs" &&
                             fs::canonical(model, ignored).parent_path() == blobs &&
                             IsInside(fs::canonical((root / name).parent_path(), ignored), root);
   if (name.empty() || name.is_absolute() || !(IsInside(real, root) || in_hub_cache))
-    return Invalid(Quoted(name.string()), " is not inside the model's folder");
+    return InvalidArgumentError(Quoted(name.string()), " is not inside the model's folder");
   return ReadFile(folder / name);
 }
 

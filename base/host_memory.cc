@@ -13,7 +13,7 @@ constexpr int64_t kLine = 64, kLeastMapped = 128 << 10, kHugePage = 2 << 20;
 
 StatusOr<HostMemory> Own(void* block, int64_t bytes, const auto& release) {
   if (block == nullptr || block == MAP_FAILED)
-    return Unavailable("out of host memory for ", bytes, " bytes");
+    return UnavailableError("out of host memory for ", bytes, " bytes");
   return HostMemory(static_cast<std::byte*>(block), release);
 }
 

@@ -48,8 +48,8 @@ Status Sources::CheckSpared(const Path& path) const {
   if (stat(path.c_str(), &info) != 0) return {};
   for (const auto& [name, source] : files_) {
     if (AreSame(source, info)) {
-      return Invalid("writing ", path.string(), " would overwrite the input ", name.string(),
-                     "; give the output another place");
+      return InvalidArgumentError("writing ", path.string(), " would overwrite the input ",
+                                  name.string(), "; give the output another place");
     }
   }
   return {};

@@ -13,9 +13,11 @@ constexpr int kVersion = 1;
 
 StatusOr<Tuning> Tuning::Decode(std::string_view text) try {
   const Json file = Json::parse(text);
-  if (file.at("format") != kFormat) return Invalid("its format is not ", Quoted(kFormat));
+  if (file.at("format") != kFormat)
+    return InvalidArgumentError("its format is not ", Quoted(kFormat));
   if (const auto version = file.at("version").get<double>(); version != kVersion) {
-    return Invalid("it has version ", version, ", and this detfuse reads version ", kVersion);
+    return InvalidArgumentError("it has version ", version, ", and this detfuse reads version ",
+                                kVersion);
   }
   Tuning tuning;
   for (const auto& [name, gpu] : file.at("gpus").get_ref<const Json::object_t&>()) {
@@ -26,7 +28,7 @@ StatusOr<Tuning> Tuning::Decode(std::string_view text) try {
   }
   return tuning;
 } catch (const Json::exception& error) {
-  return Invalid("it is damaged: ", error.what());
+  return InvalidArgumentError("it is damaged: ", error.what());
 }
 
 StatusOr<Tuning> Tuning::Read(const Path& path) {

@@ -54,7 +54,7 @@ StatusOr<Arch> ParseArch(const std::string& word) {
   int arch = 0;
   if (plain.starts_with("sm_") && absl::SimpleAtoi(plain.substr(3), &arch) && arch >= 60)
     return Arch{arch, word == "sm_90"};
-  return Invalid(Quoted(word), " is not sm_60 or later");
+  return InvalidArgumentError(Quoted(word), " is not sm_60 or later");
 }
 
 Path Request::TuningPath() const {

@@ -35,7 +35,7 @@ bool MayBeWrittenLater(const Path& name) {
       "[0-9][0-9]-*.dfir", "k[0-9]*_*.cu", "k[0-9]*_*.ptx", "k[0-9]*_*.log", "k[0-9]*_*.ll",
       "k[0-9]*_*.s",       "error.txt",    "plan.txt",      "timings.txt",   "weights.safetensors"};
   const auto matches = [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; };
-  // `compile -o` may share the folder. Its names have the target as another extension.
+  // `compile -o` may share the folder. Its names have the architecture as another extension.
   return !name.stem().has_extension() && std::ranges::any_of(kPatterns, matches);
 }
 
@@ -69,8 +69,9 @@ Status RemoveEarlierDump(const Path& folder, const Files& first) {
   const std::set<Path> earlier = EarlierDump(folder);
   for (const Path& name : needed) {
     if (earlier.contains(name) || !fs::exists(fs::symlink_status(folder / name, error))) continue;
-    return Invalid("a dump could overwrite ", (folder / name).string(),
-                   ", which is not as a dump left it; move it, or give the dump another folder");
+    return InvalidArgumentError(
+        "a dump could overwrite ", (folder / name).string(),
+        ", which is not as a dump left it; move it, or give the dump another folder");
   }
   std::vector<Path> paths;
   paths.reserve(earlier.size());
@@ -189,11 +190,12 @@ Status Dump::Commit(Files files) {
 Status Dump::Write() {
   if (wanted() && !weights_.tensors().empty())
     Add(weights_.path(), EncodeSafetensors(weights_.tensors()));
-  if (const Status status = wanted() ? Commit(std::exchange(files_, {})) : Status(); !status.ok()) {
+  if (const Status status = wanted() ? Commit(std::exchange(files_, {})) : OkStatus();
+      !status.ok()) {
     status_.Update(status);
     folder_.clear();
   }
-  return asked_for_ ? status_ : Status();
+  return asked_for_ ? status_ : OkStatus();
 }
 
 Dump::Dump(const CompileOptions& options)
@@ -207,7 +209,7 @@ Dump::Dump(const CompileOptions& options)
     if (mkdir(numbered.c_str(), 0700) == 0) {
       folder_ = numbered;
     } else if (errno != EEXIST) {
-      status_ = Unavailable("cannot create ", numbered.string(), ": ", std::strerror(errno));
+      status_ = UnavailableError("cannot create ", numbered.string(), ": ", std::strerror(errno));
     }
   }
 }

@@ -23,8 +23,9 @@ StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& model,
 
 StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options) {
   if (HasExtension(path, ".dfa"))
-    return Invalid(path.string(),
-                   " is an artifact, which holds no graph; give the model that it was built from");
+    return InvalidArgumentError(
+        path.string(),
+        " is an artifact, which holds no graph; give the model that it was built from");
   ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
   StatusOr<Graph> graph = ParseModel(std::move(bytes), IsText(path), path, options);
   if (graph.ok()) return graph;
@@ -38,7 +39,7 @@ StatusOr<Shape> ParseShape(const std::string& extents) {
   Lexer lexer(text);
   StatusOr<Shape> shape = ParseExtents(lexer);
   if (shape.ok() && lexer.AtEnd()) return shape;
-  return Invalid(Quoted(extents), " is not a list of numbers and symbols");
+  return InvalidArgumentError(Quoted(extents), " is not a list of numbers and symbols");
 }
 
 StatusOr<Files> SaveModel(const Graph& graph, const Path& path) {

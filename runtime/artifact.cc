@@ -296,27 +296,29 @@ std::string EncodeArtifact(const std::vector<Plan>& plans) {
 StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes) {
   if (!kMagic.starts_with(bytes.substr(0, kMagic.size()))) {
     return bytes.starts_with(kMagic.substr(0, 4))
-               ? Mismatch("the artifact was altered, as by a transfer in text mode")
-               : Invalid("it is not a detfuse artifact, or its first bytes were altered");
+               ? DataLossError("the artifact was altered, as by a transfer in text mode")
+               : InvalidArgumentError(
+                     "it is not a detfuse artifact, or its first bytes were altered");
   }
   if (bytes.size() < sizeof(Header))
-    return Mismatch("the artifact is cut short, at ", bytes.size(), " bytes");
+    return DataLossError("the artifact is cut short, at ", bytes.size(), " bytes");
   Header header;
   std::memcpy(&header, bytes.data(), sizeof(header));
   if (header.version == 0 || header.version > UINT8_MAX)
-    return Mismatch("the artifact was altered: there is no version ", header.version);
+    return DataLossError("the artifact was altered: there is no version ", header.version);
   if (header.version > kArtifactVersion) {
-    return Invalid("the artifact has version ", header.version, ", which is newer than the ",
-                   kArtifactVersion, " that this detfuse reads; update detfuse");
+    return InvalidArgumentError("the artifact has version ", header.version,
+                                ", which is newer than the ", kArtifactVersion,
+                                " that this detfuse reads; update detfuse");
   }
   const std::string_view payload = bytes.substr(sizeof(header));
   const bool intact = XXH3_64bits(payload.data(), payload.size()) == header.checksum;
   if (payload.size() < header.payload_bytes && !intact) {
-    return Mismatch("the artifact is cut short: it has ", bytes.size(), " of its ",
-                    sizeof(header) + header.payload_bytes, " bytes");
+    return DataLossError("the artifact is cut short: it has ", bytes.size(), " of its ",
+                         sizeof(header) + header.payload_bytes, " bytes");
   }
   if (!intact || payload.size() != header.payload_bytes)
-    return Mismatch("the artifact was altered: its checksum does not match");
+    return DataLossError("the artifact was altered: its checksum does not match");
   std::vector<Plan> plans;
   try {
     Reader reader(payload);
@@ -325,7 +327,7 @@ StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes) {
     std::ranges::for_each(plans, CheckIndices);
     std::ranges::for_each(plans, CheckExpressions);
   } catch (const std::range_error&) {
-    return Mismatch("the artifact was altered: its contents are malformed");
+    return DataLossError("the artifact was altered: its contents are malformed");
   }
   return plans;
 }

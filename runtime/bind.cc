@@ -8,7 +8,7 @@ namespace {
 StatusOr<Bindings> CheckInputs(const Plan& plan, const std::vector<Tensor>& inputs) {
   ASSIGN_OR_RETURN(Bindings bindings, BindShapes(plan.inputs, inputs));
   for (const Condition& requirement : plan.requirements) {
-    if (!requirement.Holds(bindings)) return Invalid(requirement.Failure(bindings));
+    if (!requirement.Holds(bindings)) return InvalidArgumentError(requirement.Failure(bindings));
   }
   return bindings;
 }
@@ -32,12 +32,14 @@ bool ElementsAreDistinct(const Tensor& tensor) {
 Status CheckOutput(const Type& type, const Tensor& tensor, const Bindings& bindings) {
   const Ints shape = Evaluate(type.shape, bindings);
   if (tensor.dtype != type.dtype || tensor.shape != shape) {
-    return Invalid("it is ", tensor.dtype, Bracketed(tensor.shape), " but the result is ",
-                   type.dtype, Bracketed(shape));
+    return InvalidArgumentError("it is ", tensor.dtype, Bracketed(tensor.shape),
+                                " but the result is ", type.dtype, Bracketed(shape));
   }
-  if (tensor.strides.size() != shape.size()) return Invalid("each axis needs a stride");
+  if (tensor.strides.size() != shape.size())
+    return InvalidArgumentError("each axis needs a stride");
   if (tensor.size() > 0 && !ElementsAreDistinct(tensor)) {
-    return Invalid("strides ", Bracketed(tensor.strides), " make its elements overlap");
+    return InvalidArgumentError("strides ", Bracketed(tensor.strides),
+                                " make its elements overlap");
   }
   return {};
 }
@@ -45,7 +47,7 @@ Status CheckOutput(const Type& type, const Tensor& tensor, const Bindings& bindi
 Status BindMemory(const std::string& symbol, const Tensor& tensor, Bindings& bindings) {
   const auto address = reinterpret_cast<int64_t>(tensor.data);
   if (tensor.size() > 0 && (address == 0 || address % SizeOf(tensor.dtype) != 0)) {
-    return Invalid("its address is null or not a multiple of the element size");
+    return InvalidArgumentError("its address is null or not a multiple of the element size");
   }
   bindings[symbol] = address;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
@@ -130,9 +132,10 @@ StatusOr<int64_t> WorkspaceBytes(const Plan& plan, const std::vector<Tensor>& in
 
 Status CallersWorkspace::Holds(int64_t needed) const {
   if (reinterpret_cast<uintptr_t>(data) % kBufferAlignment != 0)
-    return Invalid("the workspace must be aligned to ", kBufferAlignment, " bytes");
+    return InvalidArgumentError("the workspace must be aligned to ", kBufferAlignment, " bytes");
   if (bytes < needed)
-    return Invalid("the workspace has ", bytes, " bytes, and this call needs ", needed);
+    return InvalidArgumentError("the workspace has ", bytes, " bytes, and this call needs ",
+                                needed);
   return {};
 }
 
@@ -141,8 +144,8 @@ StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
   BoundPlan bound;
   ASSIGN_OR_RETURN(bound.bindings, CheckInputs(plan, inputs));
   if (outputs.size() != plan.outputs.size()) {
-    return Invalid("the model has ", plan.outputs.size(), " outputs but was given ",
-                   outputs.size());
+    return InvalidArgumentError("the model has ", plan.outputs.size(), " outputs but was given ",
+                                outputs.size());
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Status status = BindMemory(symbols::Input(i), inputs[i], bound.bindings);

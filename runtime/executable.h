@@ -2,7 +2,9 @@
 #pragma once
 
 #include "base/float_mode.h"
+#include "base/stopwatch.h"
 #include "runtime/bind.h"
+#include "runtime/workspace_pool.h"
 
 namespace detfuse {
 
@@ -12,7 +14,11 @@ class Execution;
 using Work = std::function<Status()>;
 
 /// The milliseconds that it takes by the host's clock.
-StatusOr<double> TimeOnHost(const Work& work);
+inline StatusOr<double> TimeOnHost(const Work& work) {
+  const Stopwatch stopwatch;
+  RETURN_IF_ERROR(work());
+  return stopwatch.Milliseconds();
+}
 
 /// Stands around each step that is not empty, and calls `run` for it.
 using StepHook = std::function<Status(Execution& execution, const Step& step,
@@ -90,20 +96,34 @@ class Execution {
 /// share one.
 class Executable : public std::enable_shared_from_this<Executable> {
  public:
-  explicit Executable(Plan plan) : plan_(std::move(plan)) {}
+  Executable(Plan plan, WorkspacePool::Key place)
+      : plan_(std::move(plan)), workspaces_(std::move(place)) {}
   virtual ~Executable() = default;
-  Executable(const Executable&) = delete;
-  Executable& operator=(const Executable&) = delete;
 
   const Plan& plan() const { return plan_; }
+  /// The pool of the host, or of its GPU's context.
+  WorkspacePool& workspaces() const { return workspaces_; }
   /// The ordinal of its GPU, if it is on one.
   virtual std::optional<int> gpu_ordinal() const { return std::nullopt; }
 
   /// The execution keeps this alive.
   virtual std::unique_ptr<Execution> Start(Execution::Options options) const = 0;
 
+ protected:
+  /// Those of every variant.
+  std::vector<const Launch*> launches() const {
+    std::vector<const Launch*> all;
+    for (const Step& step : plan_.steps) {
+      for (const Variant& variant : step.variants) {
+        for (const Launch& launch : variant.launches) all.push_back(&launch);
+      }
+    }
+    return all;
+  }
+
  private:
   const Plan plan_;
+  mutable WorkspacePool workspaces_;
 };
 
 }  // namespace detfuse

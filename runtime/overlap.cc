@@ -82,8 +82,8 @@ Status CheckApart(const Plan& plan, const std::vector<Tensor>& inputs,
                   const std::vector<Tensor>& outputs) {
   const std::vector<Addresses> written(outputs.begin(), outputs.end());
   const auto refuse = [&](size_t output, const char* role, const Port& other) {
-    return Invalid("output ", Quoted(plan.outputs[output].name), " overlaps ", role, " ",
-                   Quoted(other.name), " in memory; give it a buffer of its own");
+    return InvalidArgumentError("output ", Quoted(plan.outputs[output].name), " overlaps ", role,
+                                " ", Quoted(other.name), " in memory; give it a buffer of its own");
   };
   for (size_t i = 0; i < written.size(); ++i) {
     if (const auto earlier = FindOverlap(written[i], std::span(written).first(i)))

@@ -11,8 +11,8 @@ std::string ToString(const Type& type) {
 
 Status UnknownInput(const std::vector<Port>& ports, const std::string& name) {
   const std::string known = Join(ports, ", ", [](const Port& port) { return Quoted(port.name); });
-  return Invalid("the model has no input ", Quoted(name), "; it has ",
-                 ports.empty() ? "none" : known);
+  return InvalidArgumentError("the model has no input ", Quoted(name), "; it has ",
+                              ports.empty() ? "none" : known);
 }
 
 StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
@@ -24,7 +24,7 @@ StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
   for (const Port& port : ports) {
     const auto found = given.find(port.name);
     if (found == given.end()) {
-      return Invalid("input ", Quoted(port.name), " (", port.type, ") was not given");
+      return InvalidArgumentError("input ", Quoted(port.name), " (", port.type, ") was not given");
     }
     ordered.push_back(found->second);
   }
@@ -33,7 +33,8 @@ StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
 
 StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs) {
   if (inputs.size() != ports.size()) {
-    return Invalid("the model has ", ports.size(), " inputs but was given ", inputs.size());
+    return InvalidArgumentError("the model has ", ports.size(), " inputs but was given ",
+                                inputs.size());
   }
   Bindings bindings;
   std::unordered_map<std::string, const Port*> bound_by;
@@ -41,8 +42,9 @@ StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<
     const Type& type = ports[i].type;
     const Tensor& tensor = inputs[i];
     const auto refuse = [&](const auto&... cause) {
-      return Invalid("input ", Quoted(ports[i].name), " is ", tensor.dtype, Bracketed(tensor.shape),
-                     " but the model takes ", type.dtype, Bracketed(type.shape), ": ", cause...);
+      return InvalidArgumentError("input ", Quoted(ports[i].name), " is ", tensor.dtype,
+                                  Bracketed(tensor.shape), " but the model takes ", type.dtype,
+                                  Bracketed(type.shape), ": ", cause...);
     };
     if (tensor.dtype != type.dtype) return refuse("the element type differs");
     if (tensor.rank() != type.rank()) return refuse("the rank differs");

@@ -38,14 +38,16 @@ void CopyAs(const Tensor& from, const Tensor& to) {
 
 Status CheckSize(const Ints& shape) {
   if (shape.size() > kMaxRank)
-    return Invalid("rank ", shape.size(), " is past the limit of ", kMaxRank);
+    return InvalidArgumentError("rank ", shape.size(), " is past the limit of ", kMaxRank);
   for (const int64_t extent : shape) {
     if (extent < 0 || extent > kMaxExtent) {
-      return Invalid("shape ", Bracketed(shape), " has an extent outside 0 to ", kMaxExtent);
+      return InvalidArgumentError("shape ", Bracketed(shape), " has an extent outside 0 to ",
+                                  kMaxExtent);
     }
   }
   if (CountElements(shape) > kMaxElements) {
-    return Invalid("shape ", Bracketed(shape), " is past the limit of ", kMaxElements, " elements");
+    return InvalidArgumentError("shape ", Bracketed(shape), " is past the limit of ", kMaxElements,
+                                " elements");
   }
   return {};
 }
@@ -62,7 +64,8 @@ StatusOr<Tensor> Tensor::Allocate(DType dtype, const Ints& shape, Layout layout)
   const int64_t bytes = CountElements(shape) * SizeOf(dtype);
   const StatusOr<HostMemory> memory = AllocateHost(bytes);
   if (!memory.ok()) {
-    return Unavailable("out of host memory for ", dtype, Bracketed(shape), " (", bytes, " bytes)");
+    return UnavailableError("out of host memory for ", dtype, Bracketed(shape), " (", bytes,
+                            " bytes)");
   }
   return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), layout), {}), memory->get(),
                 *memory};
@@ -72,7 +75,8 @@ StatusOr<Tensor> Tensor::FromBytes(DType dtype, const Ints& shape, std::string_v
   RETURN_IF_ERROR(CheckSize(shape));
   const size_t needed = CountElements(shape) * SizeOf(dtype);
   if (bytes.size() != needed) {
-    return Invalid(dtype, Bracketed(shape), " takes ", needed, " bytes but has ", bytes.size());
+    return InvalidArgumentError(dtype, Bracketed(shape), " takes ", needed, " bytes but has ",
+                                bytes.size());
   }
   ASSIGN_OR_RETURN(Tensor tensor, Allocate(dtype, shape));
   bytes.copy(tensor.as<char>(), needed);

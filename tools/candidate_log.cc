@@ -31,8 +31,9 @@ StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const GpuExecutable& e
   mknod(path.c_str(), S_IFREG | sources.ModeIn(path.parent_path() / "."), 0);  // If it is new.
   const auto file = std::make_shared<std::ofstream>(path, std::ios::app);
   const auto flush = [file, path] {
-    return file->flush() ? Status()
-                         : Unavailable("cannot write ", path.string(), ": ", std::strerror(errno));
+    return file->flush()
+               ? OkStatus()
+               : UnavailableError("cannot write ", path.string(), ": ", std::strerror(errno));
   };
   RETURN_IF_ERROR(flush());
   return

@@ -51,7 +51,7 @@ Status CompileCommand(const Flags& flags) {
   const bool cpu = devices[0].kind == DeviceKind::kCpu;
   const bool has_artifact = !cpu && !flags.options.all_candidates;
   if (!flags.embed.empty() && !has_artifact)
-    return Invalid("--embed needs an artifact: give --arch, and not --all-candidates");
+    return InvalidArgumentError("--embed needs an artifact: give --arch, and not --all-candidates");
   Request request = flags;
   request.options.assembly = true;
   ASSIGN_OR_RETURN(std::vector<Compiled> results, CompileForEach(request, devices, model));

@@ -18,7 +18,7 @@ std::string Entry(const std::string& name, std::string_view bytes) {
 }
 
 Status Embed(const std::vector<std::string>& words) {
-  if (words.size() < 2) return Invalid("usage: embed OUTPUT.cc NVRTC FILE...");
+  if (words.size() < 2) return InvalidArgumentError("usage: embed OUTPUT.cc NVRTC FILE...");
   ASSIGN_OR_RETURN(const Nvrtc nvrtc, Nvrtc::Open(words[1]));
   std::list<std::string> texts;
   DeviceFiles files;
@@ -50,7 +50,7 @@ Status Embed(const std::vector<std::string>& words) {
 }  // namespace detfuse
 
 int main(int argc, char** argv) {
-  const absl::Status status = detfuse::Embed({argv + 1, argv + argc});
+  const detfuse::Status status = detfuse::Embed({argv + 1, argv + argc});
   if (!status.ok()) std::cerr << status.message() << "\n";
   return status.ok() ? 0 : 1;
 }

@@ -78,7 +78,7 @@ Status Draw(const Flags& flags, const Compiled& compiled, const std::string& arc
 // The plan that `--arch` would get, or the first.
 Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
   if (flags.html || flags.dot)
-    return Invalid("a picture needs the model, which an artifact does not hold");
+    return InvalidArgumentError("a picture needs the model, which an artifact does not hold");
   ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
   if (plans.size() > 1) Note("the artifact has plans for ", ArchNames(plans));
   const Plan* plan = plans.data();

@@ -62,8 +62,8 @@ StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, con
       return dim.symbol() && !bindings.contains(*dim.symbol());
     };
     if (std::ranges::any_of(type.shape, unknown)) {
-      return Invalid("input ", Quoted(name), " is ", type,
-                     "; fix its size with --shape or --input");
+      return InvalidArgumentError("input ", Quoted(name), " is ", type,
+                                  "; fix its size with --shape or --input");
     }
     ASSIGN_OR_RETURN(given[name],
                      Tensor::Allocate(type.dtype, Evaluate(type.shape, bindings), type.layout));

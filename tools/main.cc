@@ -67,7 +67,7 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       throw CLI::ValidationError("--arch", "only compile takes several");
     }
   };
-  app.add_option_function<Words>("--arch", set_archs, "The GPU to target or imitate")
+  app.add_option_function<Words>("--arch", set_archs, "The GPU to compile for or imitate")
       ->type_name("sm_NN")
       ->delimiter(',')
       ->allow_extra_args(false);
@@ -238,7 +238,7 @@ int Main(int argc, char** argv) {
   }
   NoteFlagsThatAnArtifactIgnores(*app.get_subcommands()[0], flags);
   Status status = command(flags);
-  if (!std::cout.flush()) status.Update(Unavailable("cannot write to standard output"));
+  if (!std::cout.flush()) status.Update(UnavailableError("cannot write to standard output"));
   if (!status.ok()) Note(status.message());
   return status.ok() ? 0 : 1;
 }

@@ -13,7 +13,7 @@ StatusOr<Tensor> Room(const Tensor& like, const Placement& placement) {
   Tensor room{like.dtype, like.shape, placement.strides};
   const auto [begin, end] = room.span();
   if (begin < -kMaxBytes || end > kMaxBytes)
-    return Invalid("its strides reach past the limit of ", kMaxBytes, " bytes");
+    return InvalidArgumentError("its strides reach past the limit of ", kMaxBytes, " bytes");
   const auto round_up = [](int64_t bytes) { return *RoundUp(bytes, kAlignment).constant(); };
   const int64_t first = round_up(-begin) + placement.offset * SizeOf(like.dtype) % kAlignment;
   ASSIGN_OR_RETURN(const HostMemory memory, AllocateFenced(round_up(first + end)));
@@ -38,7 +38,8 @@ StatusOr<Placement> ParsePlacement(const std::string& text) {
   if (lexer.Accept("+")) placement.offset = number();
   if (numbers && lexer.AtEnd() && placement.offset >= 0 && placement.offset <= kMaxExtent)
     return placement;
-  return Invalid(Quoted(text), " is not a list of strides, and then +OFFSET if there is one");
+  return InvalidArgumentError(Quoted(text),
+                              " is not a list of strides, and then +OFFSET if there is one");
 }
 
 std::string ToString(const Placement& placement) {
@@ -53,14 +54,14 @@ Status CheckPlacements(const Placements& placements, const std::vector<Port>& in
       names.push_back(name);
       const auto given = placements.find(name);
       if (given == placements.end() || std::ssize(given->second.strides) == type.rank()) continue;
-      return Invalid("--strides of ", Quoted(name), ": it has ", type.rank(), " axes but ",
-                     given->second.strides.size(), " strides");
+      return InvalidArgumentError("--strides of ", Quoted(name), ": it has ", type.rank(),
+                                  " axes but ", given->second.strides.size(), " strides");
     }
   }
   for (const auto& [name, placement] : placements) {
     if (std::ranges::count(names, name) == 0)
-      return Invalid("--strides: there is no input or output ", Quoted(name),
-                     NearNames(name, names));
+      return InvalidArgumentError("--strides: there is no input or output ", Quoted(name),
+                                  NearNames(name, names));
   }
   return {};
 }
@@ -78,7 +79,7 @@ Status Place(std::vector<Tensor>& tensors, const std::vector<Port>& ports,
     if (keep_elements) {
       CopyElements(tensors[i], room);
       if (found != placements.end() && ToBytes(room) != ToBytes(tensors[i]))
-        return Invalid(where, ": they put different elements in one place");
+        return InvalidArgumentError(where, ": they put different elements in one place");
     }
     tensors[i] = std::move(room);
   }

@@ -11,9 +11,8 @@ Status Check(const Flags& flags, const Device& device, const CompileOptions& opt
   const double tolerance = Tolerance(model, options.precision);
   ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, results, expected));
   if (const std::string wrong = DescribeWrong(model, worst, tolerance); !wrong.empty()) {
-    return absl::InternalError(
-        Cat("check failed: ", wrong,
-            Diagnose(flags, device, options, model, inputs, results, expected)));
+    return InternalError("check failed: ", wrong,
+                         Diagnose(flags, device, options, model, inputs, results, expected));
   }
   for (size_t i = 0; i < worst.size(); ++i) {
     std::cout << Cat("check passed: output ", Quoted(model.outputs[i].name), " is off ref by ",
@@ -47,7 +46,8 @@ Status WriteResults(const Flags& flags, const std::vector<Port>& ports, const Re
 }
 
 Status RunArtifact(const Flags& flags) {
-  if (flags.check) return Invalid("--check needs the model, which an artifact does not hold");
+  if (flags.check)
+    return InvalidArgumentError("--check needs the model, which an artifact does not hold");
   ASSIGN_OR_RETURN(const auto opened, OpenArtifact(flags));
   const auto& [device, plan] = opened;
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));

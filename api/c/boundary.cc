@@ -43,7 +43,7 @@ detfuse_status* Guard(const char* function, std::initializer_list<Given> require
   const FloatModeScope mode(FE_DFL_MODE);
   try {
     const Status status = std::ranges::any_of(required, &Given::null)
-                              ? Invalid(function, " was given a null pointer")
+                              ? InvalidArgumentError(function, " was given a null pointer")
                               : body();
     return status.ok() ? nullptr : new detfuse_status{CodeOf(status.code()), Cat(status.message())};
   } catch (const std::bad_alloc&) {
@@ -68,11 +68,12 @@ StatusOr<Tensor> FromDLPack(const DLTensor& tensor) {
     return row.second == type.code && 8 * SizeOf(row.first) == type.bits && type.lanes == 1;
   });
   if (known == std::end(kCodes)) {
-    return Invalid("its type is ", NameOf(type), "; convert it to the model's, which is one of ",
-                   Join(NamesIn(kDTypes), ", "));
+    return InvalidArgumentError("its type is ", NameOf(type),
+                                "; convert it to the model's, which is one of ",
+                                Join(NamesIn(kDTypes), ", "));
   }
   if (tensor.ndim < 0 || tensor.ndim > kMaxRank || (tensor.ndim > 0 && tensor.shape == nullptr))
-    return Invalid("it has no shape of at most ", kMaxRank, " axes");
+    return InvalidArgumentError("it has no shape of at most ", kMaxRank, " axes");
   Tensor result{known->first, {tensor.shape, tensor.shape + tensor.ndim}};
   RETURN_IF_ERROR(CheckSize(result.shape));
   result.strides.resize(tensor.ndim);
@@ -86,7 +87,7 @@ StatusOr<Tensor> FromDLPack(const DLTensor& tensor) {
 }
 
 StatusOr<std::vector<Tensor>> FromDLPack(const DLTensor* tensors, size_t count, const char* role) {
-  if (tensors == nullptr && count > 0) return Invalid("the ", role, "s are null");
+  if (tensors == nullptr && count > 0) return InvalidArgumentError("the ", role, "s are null");
   std::vector<Tensor> all;
   all.reserve(count);
   for (size_t i = 0; i < count; ++i) {

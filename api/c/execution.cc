@@ -16,7 +16,7 @@ namespace {
 StatusOr<std::shared_ptr<Gpu>> OpenGpu(const detfuse_execution_options& options, int arch) {
   if (options.simulated != 0) {
     if (options.context || options.stream || options.has_device)
-      return Invalid("a simulated execution takes no context, stream or device");
+      return InvalidArgumentError("a simulated execution takes no context, stream or device");
     ASSIGN_OR_RETURN(const Driver simulator, OpenSimulator());
     ASSIGN_OR_RETURN(const GpuInfo gpu, FindGpu(simulator, arch));
     return Gpu::Open(simulator, gpu);
@@ -36,12 +36,13 @@ StatusOr<std::shared_ptr<const Executable>> Load(const detfuse_plan& plan,
 StatusOr<DeviceMemory> AllocateWith(const detfuse_allocator& allocator, void* stream,
                                     int64_t bytes) {
   void* memory = allocator.allocate(allocator.user, bytes, stream);
-  if (memory == nullptr) return Unavailable("the allocator has no ", bytes, " bytes");
+  if (memory == nullptr) return UnavailableError("the allocator has no ", bytes, " bytes");
   DeviceMemory owned(static_cast<std::byte*>(memory), [=](std::byte* block) {
     allocator.release(allocator.user, block, bytes, stream);
   });
   if (AddressOf(owned.get()) % kBufferAlignment != 0)
-    return Invalid("the allocator's memory must be aligned to ", kBufferAlignment, " bytes");
+    return InvalidArgumentError("the allocator's memory must be aligned to ", kBufferAlignment,
+                                " bytes");
   return owned;
 }
 
@@ -58,10 +59,11 @@ StatusOr<bool> AreOnHost(std::optional<int> gpu, std::span<const DLTensor> input
       const std::string where = IsOnHost(tensor) ? "the host"
                                 : on_gpu         ? Cat("GPU ", id)
                                                  : Cat("a device of type ", static_cast<int>(type));
-      return Invalid(tensors == &inputs ? "input " : "output ", i, " is on ", where, ", but ",
-                     !gpu   ? "the plan is for the CPU"
-                     : host ? "output 0 is on the host"
-                            : Cat("the execution is on GPU ", *gpu));
+      return InvalidArgumentError(tensors == &inputs ? "input " : "output ", i, " is on ", where,
+                                  ", but ",
+                                  !gpu   ? "the plan is for the CPU"
+                                  : host ? "output 0 is on the host"
+                                         : Cat("the execution is on GPU ", *gpu));
     }
   }
   return host;
@@ -77,9 +79,10 @@ detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
     ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
     RETURN_IF_ERROR(CheckThreads(options.threads));
     if (!options.allocator.allocate != !options.allocator.release)
-      return Invalid("an allocator needs both of its functions");
+      return InvalidArgumentError("an allocator needs both of its functions");
     if (options.device != 0 && !options.has_device)
-      return Invalid("the options name GPU ", options.device, " but do not set has_device");
+      return InvalidArgumentError("the options name GPU ", options.device,
+                                  " but do not set has_device");
     Execution::Options how{.threads = options.threads, .stream = options.stream};
     if (options.team.run) how.team = std::bind_front(options.team.run, options.team.user);
     if (options.allocator.allocate)
@@ -108,7 +111,7 @@ detfuse_status* detfuse_execution_set_workspace(detfuse_execution* execution, vo
 detfuse_status* detfuse_execution_set_stream(detfuse_execution* execution, void* stream) {
   return Guard(__func__, {execution}, [&] {
     execution->runner->set_stream(stream);
-    return Status();
+    return OkStatus();
   });
 }
 

@@ -24,7 +24,7 @@ Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, cons
   for (const std::string& entry : Strings(raw.shapes)) {
     const size_t at = entry.rfind('=');
     if (at == std::string::npos)
-      return Invalid("the shape ", Quoted(entry), " is not NAME=n,3,h,w");
+      return InvalidArgumentError("the shape ", Quoted(entry), " is not NAME=n,3,h,w");
     ASSIGN_OR_RETURN(options.shapes[entry.substr(0, at)], ParseShape(entry.substr(at + 1)));
   }
   auto made = std::make_unique<detfuse_graph>();
@@ -37,12 +37,12 @@ Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, cons
 
 StatusOr<Request> Translate(const detfuse_compile_options& raw) {
   if (raw.precision < DETFUSE_FP32 || raw.precision > DETFUSE_BF16)
-    return Invalid("there is no precision ", raw.precision);
+    return InvalidArgumentError("there is no precision ", raw.precision);
   if (raw.device < DETFUSE_AUTO || raw.device > DETFUSE_CPU)
-    return Invalid("there is no device ", raw.device);
+    return InvalidArgumentError("there is no device ", raw.device);
   RETURN_IF_ERROR(CheckThreads(raw.threads));
   if (raw.device == DETFUSE_CPU && raw.archs)
-    return Invalid("archs names GPUs, but the device is the CPU");
+    return InvalidArgumentError("archs names GPUs, but the device is the CPU");
   Request request;
   request.device = raw.device == DETFUSE_CUDA  ? DeviceKind::kCuda
                    : raw.device == DETFUSE_CPU ? DeviceKind::kCpu
@@ -90,7 +90,7 @@ detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, int32_
   if (graph) *graph = nullptr;
   return Guard(__func__, {bytes, graph}, [&] {
     if (format != DETFUSE_ONNX && format != DETFUSE_DFIR)
-      return Invalid("there is no format ", format);
+      return InvalidArgumentError("there is no format ", format);
     const Sources::Scope sources(Sources::InMemory());
     return MakeGraph(options, graph, [&](const LoadOptions& load, const Path& folder) {
       return ParseModel({static_cast<const char*>(bytes), size}, format == DETFUSE_DFIR, folder,
@@ -103,7 +103,7 @@ detfuse_status* detfuse_graph_create(detfuse_graph** graph) {
   if (graph) *graph = nullptr;
   return Guard(__func__, {graph}, [&] {
     *graph = new detfuse_graph;
-    return Status();
+    return OkStatus();
   });
 }
 
@@ -127,7 +127,8 @@ detfuse_status* detfuse_graph_add_constant(detfuse_graph* graph, const DLTensor*
     const auto address = reinterpret_cast<uintptr_t>(given.data);
     if (!IsOnHost(*tensor) ||
         (given.size() > 0 && (address == 0 || address % SizeOf(given.dtype) != 0)))
-      return Invalid("a constant must be in the host's memory, and aligned to its elements");
+      return InvalidArgumentError(
+          "a constant must be in the host's memory, and aligned to its elements");
     ASSIGN_OR_RETURN(const Tensor copy, Tensor::Allocate(given.dtype, given.shape));
     CopyElements(given, copy);
     return graph->Name(Builder(graph->graph).Constant(copy), value);
@@ -145,7 +146,8 @@ detfuse_status* detfuse_graph_add_op(detfuse_graph* graph, const char* op,
         if (def == Ops().end()) {
           std::vector<std::string> names;
           for (const auto& [name, known] : Ops()) names.push_back(name);
-          return Invalid("there is no op ", Quoted(op), NearNames(op, std::move(names)));
+          return InvalidArgumentError("there is no op ", Quoted(op),
+                                      NearNames(op, std::move(names)));
         }
         std::vector<Node*> nodes(operand_count);
         for (size_t i = 0; i < operand_count; ++i) {
@@ -156,7 +158,7 @@ detfuse_status* detfuse_graph_add_op(detfuse_graph* graph, const char* op,
                                   Cat("the attributes of ", op)));
         const std::optional<DType> type = dtype ? FromName(kDTypes, dtype) : std::nullopt;
         if (dtype && !type)
-          return Invalid(Quoted(dtype), " is none of ", Join(NamesIn(kDTypes), ", "));
+          return InvalidArgumentError(Quoted(dtype), " is none of ", Join(NamesIn(kDTypes), ", "));
         Builder builder(graph->graph);
         builder.set_source(graph->source.empty() ? Cat(op, ".", graph->values.size())
                                                  : graph->source);
@@ -182,14 +184,14 @@ detfuse_status* detfuse_graph_set_source(detfuse_graph* graph, const char* name)
   return Guard(__func__, {graph, name}, [&] {
     graph->source = name;
     graph->graph.sources.try_emplace(name, name);
-    return Status();
+    return OkStatus();
   });
 }
 
 detfuse_status* detfuse_graph_prefer_channels_last(detfuse_graph* graph, detfuse_value value) {
   return Guard(__func__, {graph}, [&]() -> Status {
     ASSIGN_OR_RETURN(Node * node, graph->Find(value));
-    if (node->type.rank() != 4) return Invalid(node->type, " is not a map");
+    if (node->type.rank() != 4) return InvalidArgumentError(node->type, " is not a map");
     if (node->computed() || node->is(op::kConcat)) node->type.layout = Layout::kChannelsLast;
     return {};
   });

@@ -10,7 +10,8 @@
 struct detfuse_graph {
   detfuse::StatusOr<detfuse::Node*> Find(detfuse_value value) const {
     const uint64_t index = static_cast<uint64_t>(value) - first;
-    if (index >= values.size()) return detfuse::Invalid("the graph has no value ", value);
+    if (index >= values.size())
+      return detfuse::InvalidArgumentError("the graph has no value ", value);
     return values[index];
   }
   detfuse::Status Name(const detfuse::StatusOr<detfuse::Node*>& node, detfuse_value* value) {

@@ -68,7 +68,8 @@ detfuse_status* detfuse_plan_load_memory(const void* bytes, size_t size,
 detfuse_status* detfuse_plan_save(const detfuse_plan* plan, const char* path) {
   return Guard(__func__, {plan, path}, [&] {
     if (plan->cpu)
-      return Invalid("an artifact holds kernels for GPUs, and this plan is for the CPU");
+      return InvalidArgumentError(
+          "an artifact holds kernels for GPUs, and this plan is for the CPU");
     const Sources::Scope sources(plan->sources);
     return WriteFiles({{path, EncodeArtifact(plan->plans)}});
   });
@@ -100,8 +101,9 @@ detfuse_status* detfuse_plan_output_shape(const detfuse_plan* plan, const DLTens
     ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, FromDLPack(inputs, input_count, "input"));
     ASSIGN_OR_RETURN(const std::vector<Ints> shapes, OutputShapes(plan->plans[0], tensors));
     if (output >= shapes.size())
-      return Invalid("there is no output ", output, " among ", shapes.size());
-    if (shape == nullptr && !shapes[output].empty()) return Invalid("the shape is null");
+      return InvalidArgumentError("there is no output ", output, " among ", shapes.size());
+    if (shape == nullptr && !shapes[output].empty())
+      return InvalidArgumentError("the shape is null");
     std::ranges::copy(shapes[output], shape);
     return {};
   });

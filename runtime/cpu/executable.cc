@@ -1,7 +1,9 @@
 #include "runtime/cpu/executable.h"
 
 #include <map>
+#include <span>
 
+#include "absl/cleanup/cleanup.h"
 #include "runtime/cpu/box_table.h"
 #include "runtime/cpu/filter.h"
 #include "runtime/cpu/thread_pool.h"
@@ -12,12 +14,6 @@ namespace {
 
 // What one run holds.
 struct Memory {
-  explicit Memory(WorkspacePool& pool) : pool(pool) {}
-  ~Memory() { pool.Return(std::move(block)); }
-  Memory(const Memory&) = delete;
-  Memory& operator=(const Memory&) = delete;
-
-  WorkspacePool& pool;
   WorkspacePool::Loan block;       // The workspace, and then each thread's scratch.
   std::vector<HostMemory> fenced;  // In place of that.
   std::vector<std::byte*> scratch;
@@ -67,7 +63,7 @@ Status CpuExecution::Reserve(int64_t scratch_bytes, Memory& memory) {
   if (given) RETURN_IF_ERROR(callers_workspace_.Holds(layout.bytes));
   const int64_t first = given ? 0 : in_pages(layout.bytes), stride = in_pages(scratch_bytes);
   const int64_t bytes = SaturatingAdd(first, SaturatingMul(stride, pool_.size()));
-  ASSIGN_OR_RETURN(memory.block, memory.pool.Take(bytes, {}, AllocateHost));
+  ASSIGN_OR_RETURN(memory.block, executable_->workspaces().Take(bytes, {}, AllocateHost));
   std::byte* own = memory.block->memory.get();
   for (size_t i = 0; i < layout.offsets.size(); ++i)
     place(i, (given ? given : own) + layout.offsets[i]);
@@ -93,39 +89,40 @@ Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Te
   }
   invalid_boxes_ = 0;
 
-  std::vector<const Launch*> launches;
-  std::vector<const Step*> owners;  // Of each.
+  const auto launches_of = [&](size_t step) -> std::span<const Launch> {
+    const std::optional<int> variant = bound_.choices[step].variant;
+    return variant ? plan.steps[step].variants[*variant].launches : std::span<const Launch>();
+  };
+  Bindings& bindings = bound_.bindings;
   int64_t scratch_bytes = kScratchHeaderBytes;
   for (size_t i = 0; i < plan.steps.size(); ++i) {
-    if (!bound_.choices[i].variant) continue;
-    for (const Launch& launch : plan.steps[i].variants[*bound_.choices[i].variant].launches) {
-      launches.push_back(&launch);
-      owners.push_back(&plan.steps[i]);
-      scratch_bytes = std::max(scratch_bytes, launch.scratch_bytes.Evaluate(bound_.bindings));
-    }
+    for (const Launch& launch : launches_of(i))
+      scratch_bytes = std::max(scratch_bytes, launch.scratch_bytes.Evaluate(bindings));
   }
-  Memory memory(executable_->workspaces());
+  Memory memory;
+  const absl::Cleanup give_back = [&] {
+    executable_->workspaces().Return(std::move(memory.block));
+  };
   RETURN_IF_ERROR(Reserve(scratch_bytes, memory));
-  bound_.bindings[symbols::kConstants] = reinterpret_cast<int64_t>(plan.constants.get());
-  bound_.bindings[symbols::kInvalidBoxes] = reinterpret_cast<int64_t>(&invalid_boxes_);
+  bindings[symbols::kConstants] = reinterpret_cast<int64_t>(plan.constants.get());
+  bindings[symbols::kInvalidBoxes] = reinterpret_cast<int64_t>(&invalid_boxes_);
 
   std::vector<Task> tasks;
-  tasks.reserve(launches.size());
-  for (const Launch* launch : launches) {
-    tasks.push_back({executable_->kernel(*launch), Evaluate(launch->arguments, bound_.bindings),
-                     launch->blocks.Evaluate(bound_.bindings)});
+  tasks.reserve(plan.steps.size());
+  const auto run = [&] {
+    pool_.Run(tasks, memory.scratch);
+    return OkStatus();
+  };
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    for (const Launch& launch : launches_of(i)) {
+      tasks.push_back({executable_->kernel(launch), Evaluate(launch.arguments, bindings),
+                       launch.blocks.Evaluate(bindings)});
+    }
+    if (!options_.around_step || tasks.empty()) continue;
+    RETURN_IF_ERROR(options_.around_step(*this, plan.steps[i], bindings, run));
+    tasks.clear();
   }
-  if (!options_.around_step) {
-    pool_.Run(std::move(tasks), std::move(memory.scratch));
-    return {};
-  }
-  for (size_t first = 0, end = 0; first < tasks.size(); first = end) {
-    while (end < tasks.size() && owners[end] == owners[first]) ++end;
-    RETURN_IF_ERROR(options_.around_step(*this, *owners[first], bound_.bindings, [&] {
-      pool_.Run({tasks.begin() + first, tasks.begin() + end}, memory.scratch);
-      return OkStatus();
-    }));
-  }
+  pool_.Run(std::move(tasks), std::move(memory.scratch));
   return {};
 }
 
@@ -139,26 +136,19 @@ StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan, Li
   std::shared_ptr<CpuExecutable> linked(new CpuExecutable(std::move(plan)));
   std::vector<ObjectFile> objects;
   std::map<int, size_t> object_of;  // By module.
-  std::vector<const Launch*> generated;
-  for (const Step& step : linked->plan().steps) {
-    for (const Variant& variant : step.variants) {
-      for (const Launch& launch : variant.launches) {
-        const Module& module = linked->plan().modules[launch.module];
-        if (module.source.empty()) {
-          linked->kernels_[&launch] = kHandWritten.at(launch.entry);
-          continue;
-        }
-        if (object_of.emplace(launch.module, objects.size()).second)
-          objects.push_back({module.binary, launch.entry});
-        generated.push_back(&launch);
-      }
-    }
+  for (const Launch* launch : linked->launches()) {
+    const Module& module = linked->plan().modules[launch->module];
+    if (!module.source.empty() && object_of.emplace(launch->module, objects.size()).second)
+      objects.push_back({module.binary, launch->entry});
   }
   if (const std::string fault = linker(objects, linked->code_); !fault.empty())
-    return Unavailable("cannot link the kernels: ", fault);
-  for (const Launch* launch : generated)
-    linked->kernels_[launch] =
-        reinterpret_cast<HostKernel>(objects[object_of[launch->module]].address);
+    return UnavailableError("cannot link the kernels: ", fault);
+  for (const Launch* launch : linked->launches()) {
+    const auto object = object_of.find(launch->module);
+    linked->kernels_[launch] = object == object_of.end()
+                                   ? kHandWritten.at(launch->entry)
+                                   : reinterpret_cast<HostKernel>(objects[object->second].address);
+  }
   return linked;
 }
 

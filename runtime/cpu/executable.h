@@ -4,7 +4,6 @@
 #include "runtime/cpu/kernel.h"
 #include "runtime/cpu/linker.h"
 #include "runtime/executable.h"
-#include "runtime/workspace_pool.h"
 
 namespace detfuse {
 
@@ -17,15 +16,12 @@ class CpuExecutable final : public Executable {
 
   /// `launch` is one of the plan's own.
   HostKernel kernel(const Launch& launch) const { return kernels_.at(&launch); }
-  /// The host's pool.
-  WorkspacePool& workspaces() const { return workspaces_; }
 
  private:
-  explicit CpuExecutable(Plan plan) : Executable(std::move(plan)) {}
+  explicit CpuExecutable(Plan plan) : Executable(std::move(plan), {}) {}
 
   std::unordered_map<const Launch*, HostKernel> kernels_;
   std::shared_ptr<void> code_;  // Keeps them alive.
-  mutable WorkspacePool workspaces_;
 };
 
 }  // namespace detfuse

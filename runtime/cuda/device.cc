@@ -26,9 +26,10 @@ StatusOr<GpuInfo> FindGpu(const Driver& driver, std::optional<int> arch) {
   for (const GpuInfo& gpu : gpus) {
     if (arch.value_or(gpu.arch) == gpu.arch) return gpu;
   }
-  if (gpus.empty()) return Unavailable("the driver lists no GPU");
-  return Unavailable("there is no sm_", *arch, " GPU, only ",
-                     Join(gpus, ", ", [](const GpuInfo& gpu) { return Cat("sm_", gpu.arch); }));
+  if (gpus.empty()) return UnavailableError("the driver lists no GPU");
+  return UnavailableError(
+      "there is no sm_", *arch, " GPU, only ",
+      Join(gpus, ", ", [](const GpuInfo& gpu) { return Cat("sm_", gpu.arch); }));
 }
 
 StatusOr<std::shared_ptr<Gpu>> FindContext(cu::Context context, cu::Stream stream,
@@ -45,12 +46,14 @@ StatusOr<std::shared_ptr<Gpu>> FindContext(cu::Context context, cu::Stream strea
     ASSIGN_OR_RETURN(std::shared_ptr<Gpu> gpu, Gpu::Borrow(driver, context));
     if (!ordinal || gpu->info().device == *ordinal) return gpu;
     if (named)
-      return Invalid("the context or stream is on GPU ", gpu->info().device, ", not ", *ordinal);
+      return InvalidArgumentError("the context or stream is on GPU ", gpu->info().device, ", not ",
+                                  *ordinal);
   }
   ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus(driver));
   const size_t index = ordinal.value_or(0);
   if (index >= gpus.size())
-    return Unavailable("there is no GPU ", ordinal.value_or(0), "; the driver lists ", gpus.size());
+    return UnavailableError("there is no GPU ", ordinal.value_or(0), "; the driver lists ",
+                            gpus.size());
   return Gpu::Open(driver, gpus[index]);
 }
 

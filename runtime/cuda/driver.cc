@@ -7,19 +7,21 @@ namespace detfuse {
 StatusOr<Driver> Driver::Open(const std::string& library) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr)
-    return Unavailable("no CUDA driver: ", dlerror(), "; install NVIDIA's driver, 525 or later");
+    return UnavailableError("no CUDA driver: ", dlerror(),
+                            "; install NVIDIA's driver, 525 or later");
   Driver driver;
 #define DETFUSE_LOAD(name, ...)                                                \
   driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(handle, #name)); \
   if (driver.name == nullptr)                                                  \
-    return Unavailable(library, " lacks " #name "; update NVIDIA's driver to 525 or later");
+    return UnavailableError(library, " lacks " #name "; update NVIDIA's driver to 525 or later");
   DETFUSE_DRIVER_FUNCTIONS(DETFUSE_LOAD)
 #undef DETFUSE_LOAD
 
   const cu::Result started = driver.cuInit(0);
   if (started == cu::kStubLibrary) {
-    return Unavailable(library, " is the CUDA toolkit's stub, not a driver; take its folder off ",
-                       "LD_LIBRARY_PATH, or install NVIDIA's driver");
+    return UnavailableError(library,
+                            " is the CUDA toolkit's stub, not a driver; take its folder off ",
+                            "LD_LIBRARY_PATH, or install NVIDIA's driver");
   }
   RETURN_IF_ERROR(driver.Check(started, "starting the CUDA driver"));
   RETURN_IF_ERROR(driver.Check(driver.cuDriverGetVersion(&driver.version), "cuDriverGetVersion"));
@@ -32,8 +34,8 @@ Status Driver::Check(cu::Result result, std::string_view action) const {
   const char* description = nullptr;
   cuGetErrorString(result, &description);
   cuGetErrorName(result, &name);
-  return Unavailable(action, ": ", name ? name : "CUDA error", " (", result,
-                     "): ", description ? description : "no description");
+  return UnavailableError(action, ": ", name ? name : "CUDA error", " (", result,
+                          "): ", description ? description : "no description");
 }
 
 }  // namespace detfuse

@@ -14,10 +14,11 @@ StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const
       best = &plan;
   }
   if (best) return best;
-  return Unavailable("the model was compiled for ", ArchNames(plans), " by NVRTC ",
-                     CudaVersionText(plans[0].compiler_version),
-                     ", and no cubin or PTX of those runs on ", gpu, "; compile it with --arch sm_",
-                     arch, arch == 90 ? "a" : "", arch < 75 ? " and NVRTC 12" : "");
+  return UnavailableError("the model was compiled for ", ArchNames(plans), " by NVRTC ",
+                          CudaVersionText(plans[0].compiler_version),
+                          ", and no cubin or PTX of those runs on ", gpu,
+                          "; compile it with --arch sm_", arch, arch == 90 ? "a" : "",
+                          arch < 75 ? " and NVRTC 12" : "");
 }
 
 StatusOr<std::shared_ptr<const GpuExecutable>> GpuExecutable::Load(std::shared_ptr<Gpu> gpu,
@@ -25,19 +26,16 @@ StatusOr<std::shared_ptr<const GpuExecutable>> GpuExecutable::Load(std::shared_p
                                                                    Validation::Options validation,
                                                                    cu::Stream stream) {
   if (const int major = plan.compiler_version / 1000; major > gpu->driver().version / 1000) {
-    return Unavailable("the kernels were built by NVRTC ", CudaVersionText(plan.compiler_version),
-                       ", which is too new for ", gpu->Describe(), "; install a driver for CUDA ",
-                       major, ", or compile with NVRTC ", gpu->driver().version / 1000);
+    return UnavailableError("the kernels were built by NVRTC ",
+                            CudaVersionText(plan.compiler_version), ", which is too new for ",
+                            gpu->Describe(), "; install a driver for CUDA ", major,
+                            ", or compile with NVRTC ", gpu->driver().version / 1000);
   }
   std::shared_ptr<GpuExecutable> loaded(
       new GpuExecutable(std::move(gpu), std::move(plan), std::move(validation)));
   const Gpu::Scope scope(loaded->gpu());
   for (const Module& module : loaded->plan().modules) RETURN_IF_ERROR(loaded->LoadModule(module));
-  for (const Step& step : loaded->plan().steps) {
-    for (const Variant& variant : step.variants) {
-      for (const Launch& launch : variant.launches) RETURN_IF_ERROR(loaded->LoadFunction(launch));
-    }
-  }
+  for (const Launch* launch : loaded->launches()) RETURN_IF_ERROR(loaded->LoadFunction(*launch));
   RETURN_IF_ERROR(loaded->UploadConstants(stream));
   return loaded;
 }
@@ -66,9 +64,9 @@ Status GpuExecutable::LoadModule(const Module& module) {
       driver.Check(result, Cat("loading ", module.name, " (built for ", ArchName(plan()),
                                " by NVRTC ", nvrtc, ") on ", gpu_->Describe()));
   if (result != cu::kUnsupportedPtxVersion) return status;
-  return Unavailable(status.message(),
-                     ". No cubin fits, and the PTX is newer than the driver: install a ",
-                     "driver for CUDA ", nvrtc, ", or compile with --arch sm_", gpu_->info().arch);
+  return UnavailableError(
+      status.message(), ". No cubin fits, and the PTX is newer than the driver: install a ",
+      "driver for CUDA ", nvrtc, ", or compile with --arch sm_", gpu_->info().arch);
 }
 
 Status GpuExecutable::LoadFunction(const Launch& launch) {

@@ -3,7 +3,6 @@
 
 #include "runtime/cuda/validation.h"
 #include "runtime/executable.h"
-#include "runtime/workspace_pool.h"
 
 namespace detfuse {
 
@@ -28,22 +27,19 @@ class GpuExecutable final : public Executable {
   /// `launch` is one of the plan's own.
   cu::Function function(const Launch& launch) const { return functions_.at(&launch); }
   Validation& validation() const { return validation_; }
-  /// The pool of its context.
-  WorkspacePool& workspaces() const { return workspaces_; }
 
  private:
   GpuExecutable(std::shared_ptr<Gpu> gpu, Plan plan, Validation::Options validation)
-      : Executable(std::move(plan)),
+      : Executable(std::move(plan),
+                   {reinterpret_cast<const void*>(gpu->driver().cuInit), gpu->context()}),
         gpu_(std::move(gpu)),
-        validation_(std::move(validation)),
-        workspaces_({reinterpret_cast<const void*>(gpu_->driver().cuInit), gpu_->context()}) {}
+        validation_(std::move(validation)) {}
   Status LoadModule(const Module& module);
   Status LoadFunction(const Launch& launch);
   Status UploadConstants(cu::Stream stream);
 
   std::shared_ptr<Gpu> gpu_;
   mutable Validation validation_;
-  mutable WorkspacePool workspaces_;
   DeviceMemory constants_;
   std::vector<cu::Module> modules_;
   std::unordered_map<const Launch*, cu::Function> functions_;

@@ -117,7 +117,8 @@ StatusOr<bool> GpuExecution::IsCapturing() const {
 Status GpuExecution::CanWait(std::string_view what) const {
   const Gpu::Scope scope(gpu());
   ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
-  return capturing ? Invalid(what, " waits for the stream, which is being captured") : Status();
+  return capturing ? InvalidArgumentError(what, " waits for the stream, which is being captured")
+                   : OkStatus();
 }
 
 Validate GpuExecution::Validator(bool capturing) const {
@@ -221,9 +222,9 @@ Status GpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Te
 
 Status GpuExecution::RunOnHost(const std::vector<Tensor>& inputs,
                                const std::vector<Tensor>& outputs) {
-  RETURN_IF_ERROR(
-      Bind(executable_->plan(), inputs, outputs).status());       // Before reading any memory.
-  RETURN_IF_ERROR(CheckApart(executable_->plan(), {}, outputs));  // The inputs are copied.
+  const Plan& plan = executable_->plan();
+  RETURN_IF_ERROR(Bind(plan, inputs, outputs).status());  // Before reading any memory.
+  RETURN_IF_ERROR(CheckApart(plan, {}, outputs));         // The inputs are copied.
   RETURN_IF_ERROR(CanWait("a run on host tensors"));
   ASSIGN_OR_RETURN(const std::vector<Tensor> device_inputs, Upload(inputs));
   std::vector<Tensor> device_outputs(outputs.size());

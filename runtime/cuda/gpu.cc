@@ -45,7 +45,7 @@ StatusOr<std::shared_ptr<Gpu>> Gpu::Borrow(const Driver& driver, cu::Context con
   RETURN_IF_ERROR(driver.Check(driver.cuCtxGetDevice(&device), "the caller's context"));
   const auto found = std::ranges::find(gpus, device, &GpuInfo::device);
   if (found == gpus.end())
-    return Invalid("the caller's context is on no GPU that the driver lists");
+    return InvalidArgumentError("the caller's context is on no GPU that the driver lists");
   gpu->info_ = *found;
   return gpu;
 }

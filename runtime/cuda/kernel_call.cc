@@ -49,7 +49,8 @@ Status AppendCalls(const GpuExecutable& executable, const Step& step, const Vari
     const int64_t blocks = launch.blocks.Evaluate(bindings);
     if (blocks == 0) continue;
     if (blocks > kMaxBlocks)
-      return Invalid(step.name, ": ", blocks, " blocks are past the grid limit of ", kMaxBlocks);
+      return InvalidArgumentError(step.name, ": ", blocks, " blocks are past the grid limit of ",
+                                  kMaxBlocks);
     KernelCall& call = calls.emplace_back();
     call.function = executable.function(launch);
     call.blocks = blocks;

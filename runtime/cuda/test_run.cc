@@ -50,7 +50,7 @@ Status Compare(const Tensor& got, const Tensor& expected, float spread) {
     const float slack = floats ? kTolerance * spread + Grain(got.dtype) * std::abs(b[i]) : 1;
     if (!std::isfinite(b[i]) || !(std::abs(a[i] - b[i]) <= slack) ||
         (!floats && ++stepped > a.size() / 1000)) {
-      return Mismatch("it gives ", a[i], " for ", b[i]);
+      return DataLossError("it gives ", a[i], " for ", b[i]);
     }
   }
   return {};

@@ -116,7 +116,7 @@ std::string FirstCheck(const StatusOr<TestRun>& test, const Variant& variant,
                        const Record& record) {
   if (!test.ok()) return Cat("it could not be checked: ", test.status().message());
   if (!test->varies()) return "it could not be checked: its result hardly varies";
-  const Status status = CheckOnRecord(*test, variant, record, [] { return Status(); });
+  const Status status = CheckOnRecord(*test, variant, record, [] { return OkStatus(); });
   return status.ok() ? "" : Cat("it failed its check: ", status.message());
 }
 
@@ -127,7 +127,7 @@ Status Validation::Examine(const TestRun& test, const Variant& variant,
   const Record record(test.executable(), variant, options_);
   const Descriptor turn(record.AwaitTurn());
   if (const std::string verdict = record.Read().value_or(""); !verdict.empty())
-    return Unavailable(verdict);
+    return UnavailableError(verdict);
   return CheckOnRecord(test, variant, record, more);
 }
 
