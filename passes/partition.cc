@@ -225,12 +225,13 @@ class Partitioner {
     return {};
   }
 
-  // An extent cannot be negative, so one that may be is passed as its symbols.
+  // What may be negative or too large for an extent, as any number may, is passed as its symbols.
   static Status AddSizes(Part& part, const Node& node, Extractor& piece) {
     for (const Dim& unknown : piece.Unknown(node)) {
       Shape sizes;
       for (const std::string& name : SymbolsOf({unknown})) sizes.push_back(Dim::Symbol(name));
-      for (const Dim& size : unknown.IsKnownNonNegative() ? Shape{unknown} : sizes) {
+      const bool fits = unknown.IsKnownNonNegative() && !node.is(op::kExtents);
+      for (const Dim& size : fits ? Shape{unknown} : sizes) {
         if (piece.Translate(size)) continue;
         const std::string name = Cat("size.", part.sizes.size());
         const Type empty{DType::kU8, piece.Declare(name, {0, size})};

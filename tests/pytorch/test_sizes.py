@@ -69,6 +69,7 @@ FINISHES = {
     "resize to the input": lambda z, y, x: F.interpolate(z, x.shape[2:]),
     "cut by a size": lambda z, y, x: F.pad(z, [0, y.size(3) - x.size(3) + 4]),
     "size as a factor": lambda z, y, x: z * (y.size(2) - 4) + x.size(3) % 3,
+    "a number past the largest extent": lambda z, y, x: z * (x.size(2) * 2**33),
 }
 
 

@@ -70,6 +70,16 @@ def _is_far(got: Any, wanted: Any) -> bool:
     return bool((got - wanted).norm() > GROSS_ERROR * (wanted.norm() + 1e-5))
 
 
+def _require_work(lowering: Lowering) -> None:
+    heavy = [it for it in lowering.nodes if it.kind is Kind.OP and is_heavy(it.name)]
+    if any(map(lowering.lowers, heavy)):
+        return
+    for node in heavy:
+        if not node.excluded:
+            raise Untraceable(f"its {node.verb} cannot be compiled: {lowering.left[node]}")
+    raise NothingToCompile("it has no conv, linear layer or RoIAlign")
+
+
 class Specialisation:
     """Raises `Untraceable` if it cannot be made."""
 
@@ -109,18 +119,13 @@ class Specialisation:
     def _compile(self, unit: CompileUnit, trace: Trace) -> None:
         pool_all_rows(trace)
         guard_moved_axes(trace)
-        lowering = self._lower(unit, trace)
+        _require_work(lowering := self._lower(unit, trace))
         try:
             self.program = Program(trace, divide(trace, lowering, unit.settings.options))
         except Error as error:
             raise Failure(f"it does not compile: {error}") from error
+        _require_work(lowering)  # The parts may have given ops back.
         self.left = lowering.left
-        heavy = [it for it in lowering.nodes if it.kind is Kind.OP and is_heavy(it.name)]
-        if not any(map(lowering.lowers, heavy)):
-            for node in heavy:
-                if not node.excluded:
-                    raise Untraceable(f"its {node.verb} cannot be compiled: {self.left[node]}")
-            raise NothingToCompile("it has no conv, linear layer or RoIAlign")
 
     def _check(self, call: Call, expected: list[Any]) -> None:
         """Unless it writes into its arguments, this run also serves the call."""
