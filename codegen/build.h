@@ -1,8 +1,8 @@
 // Compiles the modules of a plan.
 #pragma once
 
-#include "codegen/backend.h"
 #include "codegen/cache.h"
+#include "codegen/toolchain.h"
 
 namespace detfuse {
 

@@ -2,7 +2,7 @@
 
 #include "ir/text.h"
 #include "ops/ops.h"
-#include "passes/analysis/group.h"
+#include "passes/analysis/sections.h"
 
 namespace detfuse {
 

@@ -4,7 +4,7 @@
 
 #include "codegen/ranking.h"
 #include "passes/analysis/chain.h"
-#include "passes/analysis/group.h"
+#include "passes/analysis/sections.h"
 
 namespace detfuse {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "ops/ops.h"
 #include "passes/analysis/family.h"
-#include "passes/analysis/group.h"
+#include "passes/analysis/sections.h"
 
 namespace detfuse {
 namespace {

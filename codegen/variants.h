@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/container/node_hash_map.h"
-#include "codegen/backend.h"
+#include "codegen/toolchain.h"
 
 namespace detfuse {
 

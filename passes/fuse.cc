@@ -5,8 +5,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "passes/analysis/family.h"
-#include "passes/analysis/group.h"
 #include "passes/analysis/schedule.h"
+#include "passes/analysis/sections.h"
 #include "passes/analysis/shape_check.h"
 #include "passes/passes.h"
 

@@ -1,6 +1,6 @@
 #include "passes/analysis/family.h"
-#include "passes/analysis/group.h"
 #include "passes/analysis/schedule.h"
+#include "passes/analysis/sections.h"
 #include "passes/passes.h"
 
 namespace detfuse {

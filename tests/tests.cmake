@@ -66,4 +66,4 @@ plant(passes/fold_batch_norm.cc "Convert(scaled, type)"
 # A vector may straddle two groups of channels.
 plant(passes/analysis/schedule.cc "(channels / groups)" lanes "channels")
 # Winograd takes a strided conv, and drops its stride.
-plant(passes/analysis/winograd.cc "conv.get(attr::kStrides)" stride "Ints(2, 1)")
+plant(codegen/cpu/winograd.cc "conv.get(attr::kStrides)" stride "Ints(2, 1)")

@@ -1,7 +1,7 @@
 // The CPU back end.
 #pragma once
 
-#include "codegen/backend.h"
+#include "codegen/toolchain.h"
 #include "passes/analysis/options.h"
 #include "runtime/cpu/linker.h"
 

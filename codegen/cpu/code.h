@@ -2,8 +2,8 @@
 // stores of runs. Nothing that a user named goes into its text.
 #pragma once
 
-#include "codegen/backend.h"
 #include "codegen/cpu/function.h"
+#include "codegen/toolchain.h"
 #include "passes/analysis/options.h"
 #include "runtime/cpu/kernel.h"
 

@@ -1,7 +1,7 @@
 // One emitter for each way of dividing a kernel into items.
 #pragma once
 
-#include "codegen/backend.h"
+#include "codegen/toolchain.h"
 #include "passes/analysis/options.h"
 
 namespace detfuse::cpu {

@@ -3,7 +3,7 @@
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
 #include "codegen/cpu/product.h"
-#include "codegen/cpu/stage.h"
+#include "codegen/cpu/section.h"
 #include "codegen/cpu/taps.h"
 #include "ops/ops.h"
 

@@ -6,7 +6,7 @@
 #include "base/parallel.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/product.h"
-#include "codegen/cpu/stage.h"
+#include "codegen/cpu/section.h"
 #include "codegen/cpu/taps.h"
 #include "runtime/cpu/filter.h"
 

@@ -4,7 +4,7 @@
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
-#include "codegen/cpu/stage.h"
+#include "codegen/cpu/section.h"
 #include "ops/reductions.h"
 
 namespace detfuse::cpu {

@@ -1,7 +1,7 @@
 #include "codegen/cpu/taps.h"
 
 #include "codegen/cpu/math.h"
-#include "codegen/cpu/stage.h"
+#include "codegen/cpu/section.h"
 #include "ops/ops.h"
 
 namespace detfuse::cpu {

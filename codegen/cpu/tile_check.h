@@ -4,7 +4,7 @@
 #pragma once
 
 #include "codegen/cpu/code.h"
-#include "passes/analysis/winograd.h"
+#include "codegen/cpu/winograd.h"
 
 namespace detfuse::cpu {
 

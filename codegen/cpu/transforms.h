@@ -3,7 +3,7 @@
 #pragma once
 
 #include "codegen/cpu/function.h"
-#include "passes/analysis/winograd.h"
+#include "codegen/cpu/winograd.h"
 
 namespace detfuse::cpu {
 

@@ -1,7 +1,7 @@
 // The CUDA back end.
 #pragma once
 
-#include "codegen/backend.h"
+#include "codegen/toolchain.h"
 
 namespace detfuse {
 

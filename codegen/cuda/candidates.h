@@ -1,7 +1,7 @@
 // The ways in which a GPU can compute a conv.
 #pragma once
 
-#include "codegen/backend.h"
+#include "codegen/toolchain.h"
 
 namespace detfuse {
 

@@ -3,8 +3,8 @@
 // log shows them.
 #pragma once
 
-#include "codegen/backend.h"
 #include "codegen/cuda/gemm.h"
+#include "codegen/toolchain.h"
 
 namespace detfuse {
 

@@ -1,6 +1,6 @@
 #include "codegen/cuda/source.h"
 
-#include "codegen/cuda/stage.h"
+#include "codegen/cuda/section.h"
 #include "ops/embedded.h"
 
 namespace detfuse {

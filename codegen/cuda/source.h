@@ -3,7 +3,7 @@
 #pragma once
 
 #include "codegen/cuda/arguments.h"
-#include "ops/prebuilt.h"
+#include "codegen/prebuilt.h"
 #include "ops/window.h"
 
 namespace detfuse {

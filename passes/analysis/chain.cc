@@ -1,7 +1,7 @@
 #include "passes/analysis/chain.h"
 
 #include "ops/window.h"
-#include "passes/analysis/group.h"
+#include "passes/analysis/sections.h"
 
 namespace detfuse {
 

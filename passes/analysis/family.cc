@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "codegen/cpu/winograd.h"
 #include "ops/ops.h"
 #include "ops/roi_align.h"
-#include "passes/analysis/winograd.h"
 
 namespace detfuse {
 namespace {

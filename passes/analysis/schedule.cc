@@ -7,7 +7,7 @@
 #include "ops/reductions.h"
 #include "ops/samplers.h"
 #include "passes/analysis/family.h"
-#include "passes/analysis/group.h"
+#include "passes/analysis/sections.h"
 #include "passes/analysis/shape_check.h"
 
 namespace detfuse {

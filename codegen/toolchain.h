@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "ops/prebuilt.h"
+#include "codegen/prebuilt.h"
 #include "passes/analysis/context.h"
 #include "passes/analysis/schedule.h"
 

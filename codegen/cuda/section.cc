@@ -1,4 +1,4 @@
-#include "codegen/cuda/stage.h"
+#include "codegen/cuda/section.h"
 
 #include "ops/ops.h"
 #include "ops/samplers.h"

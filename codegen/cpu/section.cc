@@ -1,4 +1,4 @@
-#include "codegen/cpu/stage.h"
+#include "codegen/cpu/section.h"
 
 #include "codegen/cpu/math.h"
 #include "codegen/cpu/sample.h"

@@ -1,4 +1,4 @@
-#include "passes/analysis/group.h"
+#include "passes/analysis/sections.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "ops/prebuilt.h"
+#include "codegen/prebuilt.h"
 
 #include <bit>
 

@@ -1,4 +1,4 @@
-#include "passes/analysis/winograd.h"
+#include "codegen/cpu/winograd.h"
 
 #include <algorithm>
 #include <cmath>
