@@ -4,9 +4,9 @@
 
 namespace detfuse {
 
-StatusOr<BuildReport> BuildModules(Plan& plan, const Backend& backend, const KernelCache& cache,
+StatusOr<BuildReport> BuildModules(Plan& plan, const Toolchain& toolchain, const KernelCache& cache,
                                    int threads, const Cancelled& cancelled) {
-  const std::string prefix = backend.identity + "\n";
+  const std::string prefix = toolchain.identity + "\n";
   BuildReport report;
   std::vector<Module*> missing;
   for (Module& module : plan.modules) {
@@ -22,7 +22,7 @@ StatusOr<BuildReport> BuildModules(Plan& plan, const Backend& backend, const Ker
                            [](const Module* module) { return module->source.size(); });
   std::vector<Status> statuses(missing.size());
   ParallelFor(missing.size(), threads, [&](int64_t i) {
-    if (!cancelled()) statuses[i] = backend.compile(*missing[i], cancelled);
+    if (!cancelled()) statuses[i] = toolchain.compile(*missing[i], cancelled);
     if (cancelled()) statuses[i] = absl::CancelledError();
   });
   for (size_t i = 0; i < missing.size(); ++i) {

@@ -14,7 +14,7 @@ struct BuildReport {
 
 /// Compiles, on `threads` threads, every module that is not prebuilt and is not in the cache.
 /// Those that it finishes are cached, even if another fails or it is cancelled.
-StatusOr<BuildReport> BuildModules(Plan& plan, const Backend& backend, const KernelCache& cache,
+StatusOr<BuildReport> BuildModules(Plan& plan, const Toolchain& toolchain, const KernelCache& cache,
                                    int threads, const Cancelled& cancelled);
 
 }  // namespace detfuse

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "codegen/ranking.h"
 #include "ir/verifier.h"
 
 namespace detfuse {
@@ -19,7 +18,7 @@ Status PackConstants(Graph graph, Lowering& lowering, int threads, Plan& plan) {
                  {view.dtype, node->value.shape, Evaluate(view.map.strides, {}), data});
   }
   graph = {};
-  std::map<int64_t, Provider::Fill> in_order;
+  std::map<int64_t, Allocator::Fill> in_order;
   for (auto& [owner, packed] : lowering.packed) in_order[packed.offset] = std::move(packed.fill);
   for (auto& [offset, fill] : in_order)
     std::exchange(fill, nullptr)(plan.constants.get() + offset, threads);
@@ -28,15 +27,15 @@ Status PackConstants(Graph graph, Lowering& lowering, int threads, Plan& plan) {
 
 }  // namespace
 
-StatusOr<Plan> Lower(Graph graph, const Backend& backend, PassContext& context,
+StatusOr<Plan> Lower(Graph graph, const Toolchain& toolchain, PassContext& context,
                      const CandidateOptions& options, int threads) {
-  Plan plan{backend.arch, graph.InputPorts(), graph.OutputPorts()};
+  Plan plan{toolchain.arch, graph.InputPorts(), graph.OutputPorts()};
   ASSIGN_OR_RETURN(plan.requirements, Verify(graph));
-  Lowering lowering{backend, context};
-  ASSIGN_OR_RETURN(lowering.storage, AssignStorage(graph));
+  ASSIGN_OR_RETURN(Storage storage, AssignStorage(graph, context.target));
+  const Bindings typical = TypicalSizes(plan.inputs);
+  Lowering lowering{toolchain, context, storage, typical};
   ASSIGN_OR_RETURN(Steps made, MakeSteps(graph, lowering, options));
   plan.steps = std::move(made.steps);
-  const Bindings typical = TypicalSizes(plan.inputs);
   plan.typical_sizes.assign(typical.begin(), typical.end());
   std::ranges::sort(plan.typical_sizes);
   plan.counts_invalid_boxes =

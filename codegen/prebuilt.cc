@@ -31,9 +31,9 @@ void Append(std::vector<Dim>& arguments, Shape values, size_t count) {
   arguments.insert(arguments.end(), values.begin(), values.end());
 }
 
-void Append(std::vector<Dim>& arguments, const KernelOperand& operand, size_t rank) {
-  Append(arguments, {operand.address, static_cast<int>(operand.dtype)}, 2);
-  Append(arguments, operand.strides, rank);
+void Append(std::vector<Dim>& arguments, const View& operand, size_t rank) {
+  Append(arguments, {operand.address(), static_cast<int>(operand.dtype)}, 2);
+  Append(arguments, operand.map.strides, rank);
 }
 
 void AppendPostfix(Shape& program, const Formula& formula) {
@@ -49,8 +49,9 @@ void AppendPostfix(Shape& program, const Formula& formula) {
 
 int PrebuiltVersion() { return std::stoi(std::string(EmbeddedFiles().at("nvrtc"))); }
 
-std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOperand>& operands,
-                                   int arch) {
+std::vector<Kernel> LaunchRoiAlign(const Schedule& schedule, int arch) {
+  const Node& node = *schedule.anchor;
+  const std::vector<Access>& loads = schedule.anchor_loads;
   const auto bits = [](float number) { return std::bit_cast<uint32_t>(number); };
   std::vector<Kernel> kernels;
   for (const auto& [map, settings, least_area, area_limit] : LevelsOf(node)) {
@@ -59,15 +60,14 @@ std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOpe
     for (const auto& [boxes, first, count] : BoxListsOf(node)) {
       Shape shape = node.type.shape;
       shape[0] = count;
-      KernelOperand out = operands.back();
-      out.address = out.address + first * out.strides[0] * SizeOf(out.dtype);
+      View out = schedule.body.stores[0].view;
+      out.map.offset = out.map.offset + first * out.map.strides[0];
       kernels.push_back(
           arch == 0 ? HandWritten("roi_align", count, {})
                     : Prebuilt("roi_align_kernel", Cat("roi_align_", type.dtype), shape, arch));
       std::vector<Dim>& arguments = kernels.back().launch.arguments;
-      for (const KernelOperand& operand :
-           {operands[boxes], operands[boxes + 1], operands[map], out})
-        Append(arguments, operand, operand.strides.size());
+      for (const View& operand : {loads[boxes].view, loads[boxes + 1].view, loads[map].view, out})
+        Append(arguments, operand, operand.shape.size());
       arguments.insert(
           arguments.end(),
           {count, type.shape[0], shape[1], type.shape[2], type.shape[3], settings.bins_y,
@@ -79,15 +79,20 @@ std::vector<Kernel> LaunchRoiAlign(const Node& node, const std::vector<KernelOpe
   return kernels;
 }
 
-Kernel LaunchPointwise(const Node& node, const std::vector<KernelOperand>& operands, int arch) {
+Kernel LaunchPointwise(const Node& node, const ViewOf& view_of, int arch) {
   constexpr size_t kOperands = 6, kSteps = 24;  // As in the kernel's `Arguments`.
   Kernel kernel = Prebuilt("pointwise_kernel", "pointwise", node.type.shape, arch);
   std::vector<Dim>& arguments = kernel.launch.arguments;
   arguments = {ComputesInFloat(node), Product(node.type.shape), node.type.rank()};
   Append(arguments, node.type.shape, kMaxRank);
-  Append(arguments, operands.back(), kMaxRank);
-  for (size_t i = 0; i < kOperands; ++i)
-    Append(arguments, operands[std::min(i, operands.size() - 1)], kMaxRank);
+  Append(arguments, *view_of(&node), kMaxRank);
+  for (size_t i = 0; i < kOperands; ++i) {
+    Append(arguments,
+           i < node.operands.size()
+               ? Broadcast(*view_of(node.operands[i]), node.type.shape, FirstAxis(node, i))
+               : *view_of(&node),
+           kMaxRank);
+  }
   Shape program;
   AppendPostfix(program, *node.op->formula);
   arguments.emplace_back(program.size() / kStepWords);

@@ -1,10 +1,24 @@
 #include "codegen/ranking.h"
 
 #include "ir/text.h"
-#include "ops/ops.h"
+#include "passes/analysis/chain.h"
 #include "passes/analysis/sections.h"
 
 namespace detfuse {
+namespace {
+
+std::string ShapeKey(const Nodes& nodes) {
+  const Node& conv = Sections(nodes).lead();
+  const std::string ops = Join(nodes, " ", [&](const Node* node) {
+    if (node != &conv) return node->op->name;
+    const Type &map = conv.data().type, &filter = conv.operands[1]->type;
+    return Cat(conv.op->name, "(", map.dtype, Bracketed(map.shape), ",", Bracketed(filter.shape),
+               ")", PrintAttributes(conv));
+  });
+  return Cat(ops, " -> ", nodes.back()->type.dtype, " ", nodes.back()->type.layout);
+}
+
+}  // namespace
 
 Bindings TypicalSizes(const std::vector<Port>& inputs) {
   constexpr int64_t kImageSide = 800, kMapSide = 100, kRois = 300, kLargestRoiMap = 32;
@@ -22,38 +36,26 @@ Bindings TypicalSizes(const std::vector<Port>& inputs) {
   return sizes;
 }
 
-std::string ShapeKey(const Nodes& group) {
-  const Node& conv = GroupParts(group).lead();
-  if (!conv.has(kConvolves)) return "";
-  const std::string ops = Join(group, " ", [&](const Node* node) {
-    if (node != &conv) return node->op->name;
-    const Type &map = conv.data().type, &filter = conv.operands[1]->type;
-    return Cat(conv.op->name, "(", map.dtype, Bracketed(map.shape), ",", Bracketed(filter.shape),
-               ")", PrintAttributes(conv));
-  });
-  return Cat(ops, " -> ", group.back()->type.dtype, " ", group.back()->type.layout);
-}
-
-Offer::Offer(std::unique_ptr<VariantBuilder> from, std::string key, const Bindings& typical,
-             const TunedChoices& tuned)
-    : builder(std::move(from)),
-      shape(std::move(key)),
-      candidates(builder->Propose(typical, refusals)) {
+Ranking::Ranking(Stages stages, Lowering& lowering, bool guarded, const CandidateOptions& options)
+    : builder(std::make_unique<VariantBuilder>(stages, lowering, guarded)),
+      candidates(builder->Propose(refusals)) {
+  if (candidates.empty()) return;
+  shape = Join(stages, " | ", ShapeKey);
   std::ranges::stable_sort(candidates, {}, &Candidate::microseconds);
-  const auto known = tuned.find(shape);
-  if (known == tuned.end()) return;
+  const auto known = options.tuned.find(shape);
+  if (known == options.tuned.end()) return;
   const auto choice = std::ranges::find(candidates, known->second.kernel, &Candidate::name);
   if (choice == candidates.end()) return;
   std::rotate(candidates.begin(), choice, choice + 1);
   measured = known->second.microseconds;
 }
 
-const Candidate* Offer::BestProven() const {
+const Candidate* Ranking::BestProven() const {
   const auto best = std::ranges::find(candidates, false, &Candidate::unproven);
   return best == candidates.end() ? nullptr : &*best;
 }
 
-std::vector<const Candidate*> Offer::Shortlist(int count) const {
+std::vector<const Candidate*> Ranking::Shortlist(int count) const {
   std::vector<const Candidate*> list;
   for (const bool unproven : {true, false}) {
     int64_t room = count == 0 ? std::ssize(candidates) : count;
@@ -62,6 +64,33 @@ std::vector<const Candidate*> Offer::Shortlist(int count) const {
     }
   }
   return list;
+}
+
+StatusOr<Ranking> RankChain(Stages stages, Lowering& lowering, const CandidateOptions& options) {
+  const Target& target = lowering.context.target;
+  const Decision flows = CheckChain(stages, lowering.storage, target);
+  if (!flows) return Invalid(flows.reason());
+  Ranking ranking(stages, lowering, true, options);
+  if (ranking.candidates.empty()) return Invalid(target.name, " has no one kernel for them");
+  return ranking;
+}
+
+bool ChainPays(const CandidateOptions& options, const Bindings& typical, Stages stages,
+               Storage& storage, PassContext& context) {
+  const Toolchain any;
+  Lowering lowering{any, context, storage, typical};
+  const StatusOr<Ranking> all =
+      RankChain(options.all_candidates ? stages.last(2) : stages, lowering, options);
+  if (!all.ok() || options.all_candidates) return all.ok();
+  const Ranking before(stages.first(stages.size() - 1), lowering, true, options),
+      last(stages.last(1), lowering, true, options);
+  if (before.candidates.empty() || last.candidates.empty()) return false;
+  // What was measured outranks what was not.
+  const bool timed = all->measured || before.measured || last.measured;
+  const auto time = [&](const Ranking& ranking) {
+    return timed ? ranking.measured.value_or(1e12) : ranking.candidates[0].microseconds;
+  };
+  return (all->measured || !timed) && time(*all) < time(before) + time(last);
 }
 
 }  // namespace detfuse

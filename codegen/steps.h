@@ -2,19 +2,9 @@
 #pragma once
 
 #include "codegen/memory.h"
-#include "codegen/tuning.h"
-#include "codegen/variants.h"
+#include "codegen/ranking.h"
 
 namespace detfuse {
-
-struct CandidateOptions {
-  TunedChoices tuned = {};
-  std::string tuned_on = {};  // The GPU that they are for, if one is known.
-  /// Gives each step all the candidates that are worth timing. Convs that could be chained then
-  /// have their own steps and also a common one.
-  bool all_candidates = false;
-  int shortlist = 4;  // How many that is, of the proven and of the unproven. 0 for all.
-};
 
 struct Steps {
   std::vector<Step> steps;

@@ -2,27 +2,18 @@
 
 #include <algorithm>
 
-#include "ops/ops.h"
-#include "passes/analysis/family.h"
+#include "codegen/families.h"
+#include "codegen/prebuilt.h"
 #include "passes/analysis/sections.h"
 
 namespace detfuse {
 namespace {
 
-KernelOperand OperandOf(const View& view) { return {view.address(), view.dtype, view.map.strides}; }
-
-// Fused kernels count these in 32 bits.
-Decision CheckRoiAlignSize(const Node& anchor) {
-  constexpr auto kAtMost = Condition::Relation::kAtMost;
-  const Shape& shape = anchor.type.shape;
-  Decision decision = Decision::Yes();
-  decision.Require({"the number of rows of bins", shape[0] * shape[2], kAtMost, kMaxExtent});
-  decision.Require({"the size of a row of bins", shape[1] * shape[3], kAtMost, kMaxExtent});
-  return decision;
-}
-
-LaneLimits LimitsOf(const Nodes& group, bool guarded, const Backend& backend) {
-  return {group[0]->group->load_lanes, group[0]->group->epilogue_lanes, guarded, backend.cpu_lanes};
+// Before the lanes are chosen, they are the widest.
+LaneLimits LimitsOf(const Nodes& nodes, bool guarded, const Target& target) {
+  const Stage& stage = *nodes[0]->stage;
+  const auto limit = [](int lanes) { return lanes == 0 ? kMaxLanes : lanes; };
+  return {limit(stage.load_lanes), limit(stage.epilogue_lanes), guarded, target.register_lanes};
 }
 
 }  // namespace
@@ -40,43 +31,42 @@ Launch ModuleSet::Add(Kernel kernel, const std::string& step) {
   return std::move(kernel.launch);
 }
 
-VariantBuilder::VariantBuilder(const Nodes& group, Lowering& lowering, bool guarded)
-    : lowering_(lowering),
-      lead_(GroupParts(group).lead()),
-      family_(group[0]->group->family),
-      limits_(LimitsOf(group, guarded, lowering.backend)) {
-  if (family_ == Family::kRoiAlign) {
-    const Decision size = CheckRoiAlignSize(lead_);
-    if (size && guarded) {
-      common_.guard = size.guard();
-    } else {
-      family_ = Family::kRoiAlignHandWritten;
-    }
+Nodes Unstored(Stages stages, const Storage& storage) {
+  Nodes maps;
+  for (const Nodes& nodes : stages.subspan(1)) {
+    const Node* map = &Sections(nodes).lead().data();
+    if (storage.reads.at(map) == 1) maps.push_back(map);
   }
-  if (IsGemm(family_)) {
-    for (const int i : {0, 1}) RepackIfNeeded(*lead_.operands[i]);
-  }
-  const std::vector<Nodes> parts = Split(group);
-  for (const Nodes& part : parts)
-    AddPart(&part == &parts[0] ? family_ : Family::kPointwise, part, limits_);
+  return maps;
 }
 
-VariantBuilder::VariantBuilder(const Nodes& group, const Nodes& chained, bool stored,
-                               Lowering& lowering)
+VariantBuilder::VariantBuilder(Stages stages, Lowering& lowering, bool guarded)
     : lowering_(lowering),
-      lead_(GroupParts(group).lead()),
-      family_(group[0]->group->family),
-      limits_(LimitsOf(group, true, lowering.backend)),
-      unstored_(stored ? nullptr : &GroupParts(chained).lead().data()) {
-  AddPart(family_, group, limits_);
-  chained_ = ScheduleOf(family_, chained, LimitsOf(chained, true, lowering.backend));
-  AddConditions(common_.guard, chained_->guard);
+      target_(lowering.context.target),
+      lead_(Sections(stages[0]).lead()),
+      family_(&target_.FamilyOf(lead_)),
+      limits_(LimitsOf(stages[0], guarded, target_)),
+      unstored_(Unstored(stages, lowering.storage)) {
+  if (!family_->fallback.empty()) {
+    if (guarded) common_.guard = family_->accepts(lead_).guard();
+    if (!guarded) family_ = target_.Find(family_->fallback);
+  }
+  if (family_->vector_lanes && stages.size() == 1) {
+    for (const int i : {0, 1}) RepackIfNeeded(*lead_.operands[i]);
+  }
+  const std::vector<Nodes> parts = stages.size() == 1 ? Split(stages[0]) : Group{stages[0]};
+  for (const Nodes& part : parts)
+    AddPart(&part == &parts[0] ? *family_ : *target_.Find(kPointwise), part, limits_);
+  for (const Nodes& nodes : stages.subspan(1)) {
+    chained_.push_back(MakeSchedule(target_.FamilyOf(*nodes[0]), nodes, view_of(),
+                                    LimitsOf(nodes, true, target_)));
+    AddConditions(common_.guard, chained_.back().guard);
+  }
 }
 
 const View* VariantBuilder::ViewOfValue(const Node* value) const {
   if (const auto own = scratch_.find(value); own != scratch_.end()) return &own->second;
-  const auto found = lowering_.storage.views.find(value);
-  return found == lowering_.storage.views.end() || value == unstored_ ? nullptr : &found->second;
+  return std::ranges::count(unstored_, value) > 0 ? nullptr : lowering_.storage.ViewOf(value);
 }
 
 View VariantBuilder::AddScratch(Type type, Variant& variant) {
@@ -90,26 +80,26 @@ View VariantBuilder::AddScratch(Type type, Variant& variant) {
 void VariantBuilder::RepackIfNeeded(const Node& operand) {
   const Type packed{operand.type.dtype, operand.type.shape, Layout::kChannelsLast};
   if (ViewOfValue(&operand) == nullptr ||
-      GemmLanes(lead_, *ViewOfValue(&operand), limits_).count > 1 ||
-      GemmLanes(lead_, Storage().AddBuffer(packed, ""), {}).count == 1) {
+      family_->vector_lanes(lead_, *ViewOfValue(&operand), limits_).count > 1 ||
+      family_->vector_lanes(lead_, Storage().AddBuffer(packed, ""), {}).count == 1) {
     return;
   }
   const Node& copy =
       repacks_.emplace_back(Node{&Op(op::kCopy), {const_cast<Node*>(&operand)}, {}, packed});
   const View view = scratch_[&copy] = AddScratch(packed, common_);
-  AddPart(Family::kLayout, {&copy}, {.allow_guard = false});
+  AddPart(*target_.Find(kLayout), {&copy}, {.allow_guard = false});
   scratch_[&operand] = view;
   if (limits_.load == 1) limits_.load = kMaxLanes;
 }
 
-// Cuts the group wherever one kernel cannot go on. Values that cross a cut go through scratch.
-std::vector<Nodes> VariantBuilder::Split(const Nodes& group) {
-  const Nodes body = GroupParts(group).body;
+// Cuts the stage wherever one kernel cannot go on. Values that cross a cut go through scratch.
+std::vector<Nodes> VariantBuilder::Split(const Nodes& nodes) {
+  const Nodes body = Sections(nodes).body;
   std::vector<Nodes> parts(1);
-  for (const Node* node : group) {
+  for (const Node* node : nodes) {
     if (node != &lead_ && std::ranges::count(body, node) > 0) {
       const Node* last = parts.back().back();
-      if ((last == &lead_ && family_ == Family::kRoiAlignHandWritten) ||
+      if ((last == &lead_ && family_->has(kNoEpilogue)) ||
           (!limits_.allow_guard && last->type.shape != node->type.shape)) {
         parts.emplace_back();
       }
@@ -124,21 +114,13 @@ std::vector<Nodes> VariantBuilder::Split(const Nodes& group) {
   return parts;
 }
 
-Schedule VariantBuilder::ScheduleOf(Family family, const Nodes& nodes,
-                                    const LaneLimits& limits) const {
-  return MakeSchedule(
-      family, nodes, [this](const Node* value) { return ViewOfValue(value); }, limits);
-}
-
-void VariantBuilder::AddPart(Family family, const Nodes& nodes, const LaneLimits& limits) {
-  const Node& lead = GroupParts(nodes).lead();
+void VariantBuilder::AddPart(const Family& family, const Nodes& nodes, const LaneLimits& limits) {
+  const Node& lead = Sections(nodes).lead();
   if (Product(lead.type.shape) == 0) return;
-  Part& part = parts_.emplace_back(Part{family, &lead});
-  if (family == Family::kRoiAlignHandWritten ||
-      (!lowering_.backend.compiler.ok() && nodes.size() == 1 && lead.is(OpKind::kPointwise))) {
+  Part& part = parts_.emplace_back(Part{family, lead});
+  if (!lowering_.toolchain.compiler.ok() && nodes.size() == 1 && lead.is(OpKind::kPointwise))
     return;
-  }
-  part.schedule = ScheduleOf(family, nodes, limits);
+  part.schedule = MakeSchedule(family, nodes, view_of(), limits);
   AddConditions(common_.guard, part.schedule->guard);
 }
 
@@ -153,30 +135,17 @@ int VariantBuilder::load_lanes() const {
   return AnchorSchedule() ? AnchorSchedule()->load_lanes : 1;
 }
 
-std::vector<Candidate> VariantBuilder::Propose(const Bindings& typical,
-                                               std::vector<Refusal>& refusals) const {
-  if (!lowering_.backend.propose || !AnchorSchedule()) return {};
-  return lowering_.backend.propose({*AnchorSchedule(), chained_ ? &*chained_ : nullptr, typical,
-                                    lowering_.context.choices, refusals});
+std::vector<Candidate> VariantBuilder::Propose(std::vector<Refusal>& refusals) const {
+  if (!family_->propose || !AnchorSchedule()) return {};
+  return family_->propose(
+      {*AnchorSchedule(), chained_, lowering_.typical, lowering_.context.choices, refusals});
 }
 
-std::vector<Kernel> VariantBuilder::EmitPrebuilt(const Node& node) const {
-  std::vector<KernelOperand> operands;
-  for (int i = 0; i < std::ssize(node.operands); ++i) {
-    const View& view = *ViewOfValue(node.operands[i]);
-    operands.push_back(OperandOf(
-        node.is(op::kRoiAlign) ? view : Broadcast(view, node.type.shape, FirstAxis(node, i))));
-  }
-  operands.push_back(OperandOf(*ViewOfValue(&node)));
-  if (node.is(op::kRoiAlign)) return LaunchRoiAlign(node, operands, lowering_.backend.arch);
-  return {LaunchPointwise(node, operands, lowering_.backend.arch)};
-}
-
-Provider VariantBuilder::ProviderFor(Variant& variant) {
+Allocator VariantBuilder::AllocatorFor(Variant& variant) {
   const auto scratch = [this, &variant](const Dim& floats) {
     return AddScratch({DType::kF32, {floats}}, variant).address();
   };
-  const auto constants = [this](const Node& owner, int64_t floats, const Provider::Fill& fill) {
+  const auto constants = [this](const Node& owner, int64_t floats, const Allocator::Fill& fill) {
     int64_t& bytes = lowering_.storage.constant_bytes;
     const auto [entry, fresh] = lowering_.packed.insert({&owner, {bytes, fill}});
     if (fresh) bytes += *RoundUp(floats * 4, kBufferAlignment).constant();
@@ -186,23 +155,23 @@ Provider VariantBuilder::ProviderFor(Variant& variant) {
 }
 
 StatusOr<Variant> VariantBuilder::Build(const Candidate* candidate, const std::string& step) {
-  const Backend& backend = lowering_.backend;
+  const Toolchain& toolchain = lowering_.toolchain;
   Variant variant = common_;
   if (candidate) {
     variant.candidate = candidate->name;
     variant.unproven = candidate->unproven;
     variant.predicted_microseconds = candidate->microseconds;
   }
-  const Provider provider = ProviderFor(variant);
+  const Allocator allocator = AllocatorFor(variant);
   std::vector<std::string> names;
   for (const auto& [family, lead, schedule] : parts_) {
-    for (Kernel& kernel : !schedule                       ? EmitPrebuilt(*lead)
-                          : candidate && schedule->anchor ? candidate->generate(provider)
-                                                          : backend.generate(*schedule, provider)) {
+    for (Kernel& kernel : !schedule ? std::vector{LaunchPointwise(lead, view_of(), toolchain.arch)}
+                          : candidate && schedule->anchor ? candidate->emit(allocator)
+                                                          : family.emit(*schedule, allocator)) {
       if (kernel.module.binary.empty())
-        RETURN_IF_ERROR(Annotate(backend.compiler, Cat(*lead, " needs NVRTC")));
+        RETURN_IF_ERROR(Annotate(toolchain.compiler, Cat(lead, " needs NVRTC")));
       AddConditions(variant.guard, kernel.guard);
-      names.push_back(kernel.role.empty() ? Cat(family) : kernel.role);
+      names.push_back(kernel.role.empty() ? Cat(family.name) : kernel.role);
       variant.launches.push_back(lowering_.modules.Add(std::move(kernel), step));
     }
   }

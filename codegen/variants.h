@@ -3,6 +3,7 @@
 
 #include "absl/container/node_hash_map.h"
 #include "codegen/toolchain.h"
+#include "passes/analysis/context.h"
 
 namespace detfuse {
 
@@ -22,27 +23,32 @@ class ModuleSet {
 struct Lowering {
   struct Packed {
     int64_t offset;  // In the constants.
-    Provider::Fill fill;
+    Allocator::Fill fill;
   };
-  const Backend& backend;
+  const Toolchain& toolchain;
   PassContext& context;
-  Storage storage;
+  Storage& storage;
+  const Bindings& typical;  // As in `Problem`.
   ModuleSet modules = {};
   NodeMap<Packed> packed = {};
 };
 
-/// Cuts a group into kernels and schedules them. Unless it is `guarded`, they need no guard.
+/// Consecutive stages of a group.
+using Stages = std::span<const Nodes>;
+
+/// The maps that later stages take on the chip, and that nothing else needs in memory.
+Nodes Unstored(Stages stages, const Storage& storage);
+
+/// Cuts a stage into kernels and schedules them, or schedules several as one kernel. Unless it is
+/// `guarded`, a single stage's kernels need no guard.
 class VariantBuilder {
  public:
-  VariantBuilder(const Nodes& group, Lowering& lowering, bool guarded);
-  /// One kernel for a conv's group and that of the conv after it, which takes its map from
-  /// registers. That map is written to memory too if it is `stored`.
-  VariantBuilder(const Nodes& group, const Nodes& chained, bool stored, Lowering& lowering);
+  VariantBuilder(Stages stages, Lowering& lowering, bool guarded);
   VariantBuilder(const VariantBuilder&) = delete;
   VariantBuilder& operator=(const VariantBuilder&) = delete;
 
   /// The ways to compute the anchor, if there is a choice. They last as long as the builder.
-  std::vector<Candidate> Propose(const Bindings& typical, std::vector<Refusal>& refusals) const;
+  std::vector<Candidate> Propose(std::vector<Refusal>& refusals) const;
   /// With one of those, or null if there are none.
   StatusOr<Variant> Build(const Candidate* candidate, const std::string& step);
 
@@ -50,30 +56,30 @@ class VariantBuilder {
 
  private:
   struct Part {
-    Family family;
-    const Node* lead;
+    const Family& family;
+    const Node& lead;
     std::optional<Schedule> schedule;  // None for a prebuilt kernel.
   };
 
   const View* ViewOfValue(const Node* value) const;
   View AddScratch(Type type, Variant& variant);
   void RepackIfNeeded(const Node& operand);
-  std::vector<Nodes> Split(const Nodes& group);
-  Schedule ScheduleOf(Family family, const Nodes& nodes, const LaneLimits& limits) const;
-  void AddPart(Family family, const Nodes& nodes, const LaneLimits& limits);
+  std::vector<Nodes> Split(const Nodes& nodes);
+  void AddPart(const Family& family, const Nodes& nodes, const LaneLimits& limits);
   const Schedule* AnchorSchedule() const;
-  std::vector<Kernel> EmitPrebuilt(const Node& node) const;
-  Provider ProviderFor(Variant& variant);
+  ViewOf view_of() const { return std::bind_front(&VariantBuilder::ViewOfValue, this); }
+  Allocator AllocatorFor(Variant& variant);
 
   Lowering& lowering_;
+  const Target& target_;
   const Node& lead_;
-  Family family_;
+  const Family* family_;
   LaneLimits limits_;
   absl::node_hash_map<const Node*, View> scratch_;  // These hide the storage's views.
-  const Node* unstored_ = nullptr;                  // So does this.
+  const Nodes unstored_;                            // So do these.
   std::list<Node> repacks_;
   std::vector<Part> parts_;
-  std::optional<Schedule> chained_;
+  std::vector<Schedule> chained_;
   Variant common_;  // The guard and scratch that every candidate has.
 };
 

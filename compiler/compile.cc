@@ -1,10 +1,12 @@
 #include "compiler/compile.h"
 
+#include "base/near_names.h"
 #include "base/stopwatch.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/backend.h"
 #include "codegen/cuda/nvrtc.h"
 #include "codegen/lower.h"
+#include "codegen/prebuilt.h"
 #include "compiler/dump.h"
 
 namespace detfuse {
@@ -26,6 +28,8 @@ void Interpose(const Cancelled& cancelled, std::function<Result(Arguments...)>& 
   };
 }
 
+std::vector<Target> AllTargets() { return {CudaTarget(90, true), cpu::MakeTarget(cpu::HostCpu())}; }
+
 StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
                                 const CompileOptions& options, Dump& dump) {
   const auto observe = [&](const std::string& pass, const Graph& after) {
@@ -35,14 +39,23 @@ StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
   observe("input", graph);
   dump.AddReplay(graph, options, passes);
   RETURN_IF_ERROR(dump.Write());  // Now, in case the process dies.
+  RETURN_IF_ERROR(CheckNames(graph, options));
+  Target target = TargetFor(options);
+  for (Family& family : target.families) {
+    if (family.emit) Interpose(options.cancelled, family.emit);
+    if (family.propose) Interpose(options.cancelled, family.propose);
+  }
+  target.chain_pays =
+      std::bind_front(ChainPays, CandidateOptions(options), TypicalSizes(graph.InputPorts()));
   if (passes.empty()) passes = DefaultPipeline(graph, options);
-  ASSIGN_OR_RETURN(PassReport report, RunPasses(graph, passes, options, observe));
+  ASSIGN_OR_RETURN(PassReport report,
+                   RunPasses(graph, passes, options, std::move(target), observe));
   dump.AddTimings(report);
   return report;
 }
 
 // A GPU that is newer than every NVRTC gets the portable code for the newest that one knows.
-void SettleTarget(CompileOptions& options, Compiled& result) {
+void ResolveArch(CompileOptions& options, Compiled& result) {
   if (options.cpu || options.driver_version == 0) return;
   const int nearest = Nvrtc::NearestTarget(options.arch, options.driver_version);
   if (nearest == options.arch) return;
@@ -54,53 +67,90 @@ void SettleTarget(CompileOptions& options, Compiled& result) {
 }
 
 // Prebuilt kernels that are newer than the compiler might not load where its own do.
-void SettlePrebuilt(const Backend& backend, Plan& plan) {
-  const bool rebuild = backend.compiler.ok() && backend.compiler_version < PrebuiltVersion();
-  plan.compiler_version = backend.compiler.ok() ? backend.compiler_version : PrebuiltVersion();
+void ResolvePrebuilt(const Toolchain& toolchain, Plan& plan) {
+  const bool rebuild = toolchain.compiler.ok() && toolchain.compiler_version < PrebuiltVersion();
+  plan.compiler_version = toolchain.compiler.ok() ? toolchain.compiler_version : PrebuiltVersion();
   for (Module& module : plan.modules) {
     if (rebuild) module.binary.clear();
   }
 }
 
 Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& result) {
-  SettleTarget(options, result);
-  ASSIGN_OR_RETURN(Backend backend,
-                   options.cpu ? cpu::MakeBackend(*options.cpu, options.assembly || dump.wanted())
-                               : CudaBackend(options, options.driver_version));
+  ResolveArch(options, result);
+  ASSIGN_OR_RETURN(Toolchain toolchain,
+                   options.cpu
+                       ? cpu::MakeToolchain(*options.cpu, options.assembly || dump.wanted())
+                       : CudaToolchain(options.arch, options.hopper(), options.driver_version));
   Interpose(options.cancelled, options.observe);
   Interpose(options.cancelled, options.on_rewrite);
-  Interpose(options.cancelled, backend.generate);
-  if (backend.propose) Interpose(options.cancelled, backend.propose);
   // Without NVRTC nothing can fuse, but the prebuilt kernels still run RoIAlign and pointwise ops.
-  const std::string unfused = options.fuse ? Cat(backend.compiler.message()) : "fusion is off";
-  if (!backend.compiler.ok())
-    result.remarks.push_back(Cat("using prebuilt kernels, unfused: ", backend.compiler.message()));
-  options.fuse = options.fuse && backend.compiler.ok();
+  const std::string unfused = options.fuse ? Cat(toolchain.compiler.message()) : "fusion is off";
+  if (!toolchain.compiler.ok())
+    result.remarks.push_back(
+        Cat("using prebuilt kernels, unfused: ", toolchain.compiler.message()));
+  options.fuse = options.fuse && toolchain.compiler.ok();
 
   const std::vector<Port> inputs = graph.InputPorts(), outputs = graph.OutputPorts();
   ASSIGN_OR_RETURN(result.passes, RunAndDump(graph, {}, options, dump));
   Plan& plan = result.plan;
-  ASSIGN_OR_RETURN(plan, Lower(std::move(graph), backend, result.passes, options, options.threads));
+  ASSIGN_OR_RETURN(plan,
+                   Lower(std::move(graph), toolchain, result.passes, options, options.threads));
   plan.specific = options.hopper();
   plan.model_inputs = inputs;
   plan.model_outputs = outputs;
   plan.refusals.assign(result.passes.refusals.begin(), result.passes.refusals.end());
   for (const Step& step : plan.steps) {
-    if (step.ops[0] == "roi_align" && !options.fuse)
+    if (step.ops[0] == op::kRoiAlign.name && !options.fuse)
       plan.refusals.push_back({"roi_align", step.ops, {step.name}, unfused});
   }
-  if (!options.cpu) SettlePrebuilt(backend, plan);
-  if (options.source_only || !backend.compiler.ok()) return {};
+  if (!options.cpu) ResolvePrebuilt(toolchain, plan);
+  if (options.source_only || !toolchain.compiler.ok()) return {};
   const KernelCache cache(CacheFolder(
       options.cache_dir, [&](const std::string& warning) { result.remarks.push_back(warning); }));
   ASSIGN_OR_RETURN(result.build,
-                   BuildModules(plan, backend, cache, options.threads, options.cancelled));
+                   BuildModules(plan, toolchain, cache, options.threads, options.cancelled));
   if (!result.build.cache.ok())
     result.remarks.push_back(Cat("kernels were not cached: ", result.build.cache.message()));
   return {};
 }
 
 }  // namespace
+
+Target TargetFor(const CompileOptions& options) {
+  return options.cpu ? cpu::MakeTarget(*options.cpu) : CudaTarget(options.arch, options.hopper());
+}
+
+std::vector<std::string> Rules() {
+  std::vector<std::string> rules(std::begin(kPassRules), std::end(kPassRules));
+  for (const Target& target : AllTargets()) {
+    for (const Family& family : target.families) {
+      if (family.has(kOptional) && std::ranges::count(rules, family.name) == 0)
+        rules.emplace_back(family.name);
+    }
+    rules.insert(rules.end(), target.rules.begin(), target.rules.end());
+  }
+  return rules;
+}
+
+Status CheckNames(const Graph& graph, const PassOptions& options) {
+  for (const std::string& entry : options.disable) {
+    const std::vector<std::string> rules = Rules();
+    const std::string rule = entry.substr(0, entry.find('@'));
+    if (std::ranges::count(rules, rule) > 0) continue;
+    return InvalidArgumentError("there is no rule ", Quoted(rule), " to disable",
+                                NearNames(rule, rules), ". The rules are ", Join(rules, ", "));
+  }
+  std::set<std::string> families;
+  for (const Target& target : AllTargets()) {
+    for (const Family& family : target.families) families.emplace(family.name);
+  }
+  for (const Node& node : graph.nodes) {
+    if (!node.stage || families.contains(node.stage->family)) continue;
+    return InvalidArgumentError("the group of ", node, ": ", node.stage->family, " is not one of ",
+                                Join(families, ", "));
+  }
+  return Choices::Resolve(graph, options).status();
+}
 
 StatusOr<Compiled> Compile(Graph&& model, CompileOptions options) try {
   const Stopwatch stopwatch;

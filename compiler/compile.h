@@ -2,7 +2,8 @@
 #pragma once
 
 #include "codegen/build.h"
-#include "codegen/steps.h"
+#include "codegen/cpu/cpu.h"
+#include "codegen/ranking.h"
 #include "passes/runner.h"
 
 namespace detfuse {
@@ -17,6 +18,11 @@ struct Replay {
 };
 
 struct CompileOptions : PassOptions, CandidateOptions {
+  int arch = 80;
+  /// On sm_90, forgoes what only `sm_90a` has, so that the PTX also runs on later GPUs.
+  bool portable = false;
+  /// In place of `arch`. It computes in fp32, whatever `precision` says.
+  std::optional<Cpu> cpu = {};
   int threads = 0;         // One a core.
   int driver_version = 0;  // Of the driver that will load the plan, if it is known.
   bool source_only = false;
@@ -27,7 +33,19 @@ struct CompileOptions : PassOptions, CandidateOptions {
   Replay replay;
   PassObserver observe;  // Also sees the "input".
   Cancelled cancelled = [] { return false; };
+
+  bool hopper() const { return !cpu && arch == 90 && !portable; }
+  DType working_type() const { return cpu ? DType::kF32 : WorkingType(precision); }
 };
+
+/// The back end that the options name.
+Target TargetFor(const CompileOptions& options);
+
+/// All that `disable` may name: the rules of the passes, and of every back end.
+std::vector<std::string> Rules();
+
+/// Fails if the options name a rule or a node, or a text names a family, that does not exist.
+Status CheckNames(const Graph& graph, const PassOptions& options);
 
 struct Compiled {
   Plan plan;

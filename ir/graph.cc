@@ -54,16 +54,13 @@ Graph Graph::Clone() const {
   clone.sources = sources;
   clone.excess_precision = excess_precision;
   NodeMap<Node*> twins;
-  const Group* last_group = nullptr;
-  std::shared_ptr<Group> group;
+  absl::flat_hash_map<const Stage*, std::shared_ptr<Stage>> stages;
   for (const Node& node : nodes) {
     Node& twin = clone.nodes.emplace_back(node);
     twins[&node] = &twin;
-    if (!node.group) continue;
-    if (std::exchange(last_group, node.group.get()) != node.group.get()) {
-      group = std::make_shared<Group>(*node.group);
-    }
-    twin.group = group;
+    if (!node.stage) continue;
+    std::shared_ptr<Stage>& stage = stages[node.stage.get()];
+    twin.stage = stage = stage ? stage : std::make_shared<Stage>(*node.stage);
   }
   for (Node& twin : clone.nodes) {
     for (Node*& operand : twin.operands) operand = twins.at(operand);
@@ -108,13 +105,22 @@ void Graph::RemoveDeadNodes() {
   }
 }
 
-std::vector<Nodes> Graph::Groups() const {
-  std::vector<Nodes> groups;
-  const Group* last = nullptr;
+std::vector<Nodes> Graph::Stages() const {
+  std::vector<Nodes> stages;
+  for (Group& group : Groups()) std::ranges::move(group, std::back_inserter(stages));
+  return stages;
+}
+
+std::vector<Group> Graph::Groups() const {
+  std::vector<Group> groups;
+  const Stage* last = nullptr;
   for (const Node& node : nodes) {
-    if (node.group && node.group.get() != last) groups.emplace_back();
-    if (node.group) groups.back().push_back(&node);
-    last = node.group.get();
+    if (node.stage && node.stage.get() != last) {
+      if (!last || !node.stage->chained) groups.emplace_back();
+      groups.back().emplace_back();
+    }
+    if (node.stage) groups.back().back().push_back(&node);
+    last = node.stage.get();
   }
   return groups;
 }

@@ -12,54 +12,20 @@
 
 namespace detfuse {
 
-/// The family of the kernel that computes a group.
-enum class Family {
-  kLayout,
-  kPointwise,
-  kConvMma,
-  kConvTiled,
-  kConvDepthwise,
-  kConvGeneral,
-  kMaxPool,
-  kRoiAlign,
-  kRoiAlignHandWritten,
-  kAvgPool,
-  kReduce,
-  kSoftmax,
-  kGroupNorm,
-  kConvPacked,
-  kConvWinograd,
-};
+/// The most lanes of an aligned vector. A target whose vectors are whole registers states the
+/// second number, however wide they are, so that no other target can mistake it for its own.
+inline constexpr int kMaxLanes = 8, kWholeRegister = 16;
 
-inline constexpr Named<Family> kFamilies[] = {
-    {Family::kLayout, "layout"},
-    {Family::kPointwise, "pointwise"},
-    {Family::kConvMma, "conv_mma"},
-    {Family::kConvTiled, "conv_tiled"},
-    {Family::kConvDepthwise, "conv_depthwise"},
-    {Family::kConvGeneral, "conv_general"},
-    {Family::kMaxPool, "max_pool"},
-    {Family::kRoiAlign, "roi_align"},
-    {Family::kRoiAlignHandWritten, "roi_align_handwritten"},
-    {Family::kAvgPool, "avg_pool"},
-    {Family::kReduce, "reduce"},
-    {Family::kSoftmax, "softmax"},
-    {Family::kGroupNorm, "group_norm"},
-    {Family::kConvPacked, "conv_packed"},
-    {Family::kConvWinograd, "conv_winograd"}};
-
-inline std::string_view ToString(Family family) { return NameIn(kFamilies, family); }
-
-/// The widest vectors, in elements, of a GPU and of a CPU.
-inline constexpr int kMaxLanes = 8, kMaxCpuLanes = 16;
-
-/// Shared by the consecutive nodes that run as one kernel.
-struct Group {
-  Family family = Family::kPointwise;
+/// Shared by the consecutive nodes that one kernel family computes together. A group, which runs as
+/// one kernel, is one stage or a chain of them.
+struct Stage {
+  std::string family;
   // The widest vectors, in elements, of the anchor's loads and of the epilogue's loads and stores.
   // 0 until they are chosen.
   int load_lanes = 0;
   int epilogue_lanes = 0;
+  /// Whether it is in the group of the stage just before it, whose result it takes on the chip.
+  bool chained = false;
 };
 
 struct Node {
@@ -70,7 +36,7 @@ struct Node {
   std::string name = {};       // An input's name; for other nodes a hint to the printer.
   std::string source = {};     // The model's node that this came from.
   Tensor value = {};           // Of a constant.
-  std::shared_ptr<Group> group = {};
+  std::shared_ptr<Stage> stage = {};
 
   template <std::same_as<OpId>... Ids>
   bool is(Ids... any) const {
@@ -114,6 +80,8 @@ std::set<std::string> SymbolsOf(const Shape& shape);
 std::set<std::string> AttributeSymbols(const Node& node);
 
 using Nodes = std::vector<const Node*>;
+/// The nodes of each of its stages.
+using Group = std::vector<Nodes>;
 
 struct Output {
   std::string name;
@@ -144,8 +112,9 @@ struct Graph {
   std::vector<Port> OutputPorts() const;
   /// How many operands and outputs name each node.
   NodeMap<int> CountUses() const;
-  /// The nodes of each group, in order.
-  std::vector<Nodes> Groups() const;
+  /// The nodes of each stage, in order.
+  std::vector<Nodes> Stages() const;
+  std::vector<Group> Groups() const;
   /// Removes what no output depends on. Inputs stay.
   void RemoveDeadNodes();
 

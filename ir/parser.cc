@@ -159,37 +159,38 @@ class Parser {
   }
 
   Status GroupBlock() {
-    const size_t mark = lexer_.Mark();
-    ASSIGN_OR_RETURN(const std::string word, lexer_.Identifier());
-    const std::optional<Family> family = FromName(kFamilies, word);
-    if (!family) {
-      return lexer_.At(mark, Invalid(word, " is not one of ", Join(NamesIn(kFamilies), ", ")));
-    }
-    const auto group = std::make_shared<Group>(Group{*family});
+    RETURN_IF_ERROR(StageBlock(false));
+    while (lexer_.Accept("then")) RETURN_IF_ERROR(StageBlock(true));
+    return {};
+  }
+
+  Status StageBlock(bool chained) {
+    const auto stage = std::make_shared<Stage>(Stage{.chained = chained});
+    ASSIGN_OR_RETURN(stage->family, lexer_.Identifier());
     if (lexer_.Accept("lanes")) {
-      for (int* lanes : {&group->load_lanes, &group->epilogue_lanes}) {
-        RETURN_IF_ERROR(lexer_.Expect(lanes == &group->load_lanes ? "(" : ","));
+      for (int* lanes : {&stage->load_lanes, &stage->epilogue_lanes}) {
+        RETURN_IF_ERROR(lexer_.Expect(lanes == &stage->load_lanes ? "(" : ","));
         ASSIGN_OR_RETURN(const int64_t count, lexer_.Integer());
         *lanes = std::clamp(count, -kMaxExtent, kMaxExtent);
       }
       RETURN_IF_ERROR(lexer_.Expect(")"));
     }
     RETURN_IF_ERROR(lexer_.Expect("{"));
-    while (!lexer_.Accept("}")) RETURN_IF_ERROR(Definition(group));
+    while (!lexer_.Accept("}")) RETURN_IF_ERROR(Definition(stage));
     return {};
   }
 
-  Status Definition(const std::shared_ptr<Group>& group) {
+  Status Definition(const std::shared_ptr<Stage>& stage) {
     const size_t mark = lexer_.Mark();
     if (!lexer_.Peek('%'))
-      return lexer_.Expected(group ? "a definition or }" : "a definition or return");
+      return lexer_.Expected(stage ? "a definition or }" : "a definition or return");
     ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
     RETURN_IF_ERROR(lexer_.Expect("="));
     ASSIGN_OR_RETURN(Node * node, lexer_.Accept("constant") ? Literal()
                                   : lexer_.Accept("random") ? Random()
                                   : lexer_.Accept("weight") ? Weight()
                                                             : Operation());
-    node->group = group;
+    node->stage = stage;
     if (lexer_.Accept("from")) {
       ASSIGN_OR_RETURN(node->source, lexer_.String());
     }

@@ -67,10 +67,15 @@ std::string PrintElements(const Tensor& tensor) {
   return elements.size() == 1 ? elements[0] : Cat("[", Join(elements, ", "), "]");
 }
 
-std::string PrintGroupHeader(const Group& group) {
-  const bool chosen = group.load_lanes != 0 || group.epilogue_lanes != 0;
-  return Cat("  group ", group.family,
-             chosen ? Cat(" lanes(", group.load_lanes, ", ", group.epilogue_lanes, ")") : "",
+// Closes the stage that is `open`, and opens the `next`. Either may be null.
+std::string PrintBetween(const Stage* open, const Stage* next) {
+  if (!next) return open ? "  }\n" : "";
+  const bool chosen = next->load_lanes != 0 || next->epilogue_lanes != 0;
+  return Cat(!open           ? "  group "
+             : next->chained ? "  } then "
+                             : "  }\n  group ",
+             next->family,
+             chosen ? Cat(" lanes(", next->load_lanes, ", ", next->epilogue_lanes, ")") : "",
              " {\n");
 }
 
@@ -119,16 +124,14 @@ std::string Print(const Graph& graph, WeightFile& weights) {
   std::vector<std::string> inputs;
   std::string body;
   bool stores_weights = false;
-  const Group* open = nullptr;
+  const Stage* open = nullptr;
   for (const Node& node : graph.nodes) {
     if (node.is(OpKind::kInput)) {
       inputs.push_back(Cat(use(&node), ": ", node.type));
       continue;
     }
-    if (node.group.get() != open) {
-      body += Cat(open ? "  }\n" : "", node.group ? PrintGroupHeader(*node.group) : "");
-      open = node.group.get();
-    }
+    if (node.stage.get() != open) body += PrintBetween(open, node.stage.get());
+    open = node.stage.get();
     body += Cat(open ? "    " : "  ", use(&node), " = ");
     if (!node.is(OpKind::kConstant)) {
       body += Cat(node.op->name, "(", Join(node.operands, ", ", use), ")", PrintAttributes(node));
@@ -150,8 +153,8 @@ std::string Print(const Graph& graph, WeightFile& weights) {
   return Cat("dfir ", kTextVersion, "\n",
              stores_weights ? Cat("weights ", Quoted(weights.path()), "\n") : "", "graph @",
              SpellName(graph.name), "(", Join(inputs, ", "), ")",
-             graph.excess_precision ? " excess_precision" : "", " {\n", body, open ? "  }\n" : "",
-             "  return ", outputs, "\n}\n");
+             graph.excess_precision ? " excess_precision" : "", " {\n", body,
+             PrintBetween(open, nullptr), "  return ", outputs, "\n}\n");
 }
 
 }  // namespace detfuse

@@ -67,11 +67,11 @@ Status CheckNames(const std::vector<Port>& ports, std::string_view role) {
   return {};
 }
 
-Status CheckGroups(const Graph& graph, const Node*& at) {
-  absl::flat_hash_set<const Group*> seen;
-  for (const Nodes& nodes : graph.Groups()) {
+Status CheckStages(const Graph& graph, const Node*& at) {
+  absl::flat_hash_set<const Stage*> seen;
+  for (const Nodes& nodes : graph.Stages()) {
     const Node& first = *(at = nodes[0]);
-    if (!seen.insert(first.group.get()).second) return Invalid(first, ": its group is split");
+    if (!seen.insert(first.stage.get()).second) return Invalid(first, ": its group is split");
     int anchors = 0;
     for (const Node* node : nodes) {
       if (!node->elementwise() && !(node->is(OpKind::kAnchor) && ++anchors == 1)) {
@@ -79,8 +79,8 @@ Status CheckGroups(const Graph& graph, const Node*& at) {
         return Invalid(*node, ": a group holds one anchor, pointwise ops and samplers");
       }
     }
-    for (const int lanes : {first.group->load_lanes, first.group->epilogue_lanes}) {
-      if (lanes < 0 || lanes > kMaxCpuLanes || std::popcount<unsigned>(lanes) > 1) {
+    for (const int lanes : {first.stage->load_lanes, first.stage->epilogue_lanes}) {
+      if (lanes < 0 || lanes > kWholeRegister || std::popcount<unsigned>(lanes) > 1) {
         return Invalid(first, ": its group has ", lanes, " lanes, not 1, 2, 4, 8 or 16");
       }
     }
@@ -165,7 +165,7 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
       conditions.push_back(std::move(condition));
     }
   }
-  RETURN_IF_ERROR(CheckGroups(graph, at));
+  RETURN_IF_ERROR(CheckStages(graph, at));
   at = nullptr;
   if (graph.outputs.empty()) return Invalid("the graph has no outputs");
   for (const auto& [name, value] : graph.outputs) {

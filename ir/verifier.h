@@ -4,8 +4,9 @@
 //  - A node's operands and attributes satisfy its op, and its shape is the one the op infers.
 //  - Every symbol is an extent of an input or of an earlier opaque node, and no shape is past the
 //    size limits.
-//  - A group is a consecutive run of pointwise ops, samplers and at most one anchor. Its lanes are
-//    powers of two up to 8.
+//  - Each stage of a group is a consecutive run of pointwise ops, samplers and at most one anchor.
+//  Its lanes are
+//    powers of two up to 16.
 #pragma once
 
 #include "ir/graph.h"

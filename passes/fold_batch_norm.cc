@@ -115,8 +115,8 @@ StatusOr<Node*> Fold(Graph& graph, Graph::Position node, const Match& match,
   const Node& filter = *match.conv->operands[1];
   const DType type = filter.type.dtype;
   ASSIGN_OR_RETURN(Tensor scaled, ScaleFilter(filter.value, match.affine.scale));
-  Decision decision = CheckRange(scaled, match.affine.shift,
-                                 type == DType::kF32 ? context.options.working_type() : type);
+  Decision decision =
+      CheckRange(scaled, match.affine.shift, type == DType::kF32 ? context.working_type() : type);
   for (const Node* step : match.steps) {
     if (uses.at(step) > 1) decision = Decision::No("the result of ", *step, " has another use");
   }

@@ -5,7 +5,6 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "passes/analysis/family.h"
-#include "passes/analysis/schedule.h"
 #include "passes/analysis/sections.h"
 #include "passes/analysis/shape_check.h"
 #include "passes/passes.h"
@@ -16,10 +15,11 @@ namespace {
 // These bound a kernel's arguments, registers and compile time.
 constexpr size_t kMaxTensors = 32, kMaxOps = 128;
 
-// A group in the making, a branch of one, or one view.
+// A stage in the making, a branch of one, or one view.
 struct Cluster {
   Nodes prologue, nodes;
   std::vector<Cluster*> branches;
+  std::shared_ptr<Stage> stage;
   Cluster* kernel = this;  // A branch's is its conv's, which holds these two for both:
   int64_t rank = 0;        // Clusters run in this order. A view shares the rank of what it reads.
   bool is_read = false;    // By another cluster, which pins its rank.
@@ -62,22 +62,21 @@ class Fuser {
     }
     std::ranges::stable_sort(order, {}, &Cluster::rank);
     for (const Cluster* cluster : order) {
-      const auto group = cluster->first().computed()
-                             ? std::make_shared<Group>(Group{FamilyOf(*cluster)})
-                             : nullptr;
+      std::shared_ptr<Stage> stage = cluster->stage;
+      if (cluster->first().elementwise())
+        ResolveFamily(stage = std::make_shared<Stage>(), cluster->nodes, context_);
       for (const Refusal& refusal : refused_[&cluster->first()])
         context_.refusals.push_back(refusal);
       for (const Node* node : cluster->All()) {
-        positions_[node]->group = group;
+        positions_[node]->stage = stage;
         graph_.nodes.splice(graph_.nodes.end(), graph_.nodes, positions_[node]);
       }
     }
   }
 
  private:
-  Family FamilyOf(const Cluster& cluster) {
-    if (cluster.anchored()) return ChooseFamily(cluster.first(), context_, &context_.refusals);
-    return cluster.only_copies() ? Family::kLayout : Family::kPointwise;
+  const Family& FamilyOf(const Cluster& cluster) const {
+    return *context_.target.Find(cluster.stage->family);
   }
 
   bool IsOpen(const Node& node) const {
@@ -178,16 +177,15 @@ class Fuser {
 
   // A prologue is computed for each tap and each tile of filters, and copies nothing
   // asynchronously, so it suits a 1x1 conv on maps that are channels-last already.
-  bool SuitsAsPrologue(const Cluster& before, const Node& anchor) const {
+  bool SuitsAsPrologue(const Cluster& before, const Node& anchor, const Family& family) const {
     constexpr size_t kMaxPrologueOps = 8;
-    const Family family = ChooseFamily(anchor, context_);
     if (!TakesPrologue(family, anchor) || !before.loose() || !IsOpen(before.first()) ||
         before.only_copies() || before.nodes.size() > kMaxPrologueOps ||
         before.nodes.back() != &anchor.data()) {
       return false;
     }
     if (anchor.is(op::kConv) &&
-        (family == Family::kConvGeneral ||
+        (!family.has(kTiled) ||
          anchor.operands[1]->type.shape[2] * anchor.operands[1]->type.shape[3] != 1))
       return false;
     int outside_uses = 0;
@@ -209,14 +207,20 @@ class Fuser {
   Cluster& Start(const Node& node) {
     Cluster& cluster = clusters_.emplace_back();
     cluster.rank = next_rank_++;
+    if (node.is(OpKind::kAnchor)) {  // It has its family already, if `layout` has run.
+      cluster.stage = node.stage ? node.stage : std::make_shared<Stage>();
+      *cluster.stage = {cluster.stage->family};
+      ResolveFamily(cluster.stage, {&node}, context_);
+    }
     if (node.is(op::kCopy)) copies_[node.operands[0]] = &cluster;
     if (!IsOpen(node) || node.operands.empty() || !cluster_of_.contains(&node.data()))
       return cluster;
     Cluster& before = *cluster_of_.at(&node.data());
-    if (node.is(OpKind::kAnchor) && SuitsAsPrologue(before, node) &&
+    if (node.is(OpKind::kAnchor) && SuitsAsPrologue(before, node, FamilyOf(cluster)) &&
         context_.MayRewrite("prologue", {&node})) {
       Absorb(cluster, cluster.prologue, before);
-    } else if (CanStartBranch(node) && before.nodes.size() == 1 && IsOpen(before.first()) &&
+    } else if (CanStartBranch(node) && before.nodes.size() == 1 &&
+               FamilyOf(before).has(kBranches) && IsOpen(before.first()) &&
                HasRoom(before, {&node}) && context_.MayRewrite("fuse", {&node})) {
       cluster.kernel = &before;
       before.branches.push_back(&cluster);
@@ -299,6 +303,22 @@ class Fuser {
   int64_t next_rank_ = 0;
 };
 
+// A stage joins the group before it where the target has a faster kernel for them all.
+void ChainStages(const Graph& graph, PassContext& context) {
+  const auto chains = [](const Family& family) { return family.has(kChains); };
+  if (!context.options.fuse || std::ranges::none_of(context.target.families, chains)) return;
+  StatusOr<Storage> storage = AssignStorage(graph, context.target);
+  if (!storage.ok()) return;  // `layout` has not run.
+  Group group;
+  for (const Nodes& nodes : graph.Stages()) {
+    group.push_back(nodes);
+    bool& chained = nodes[0]->stage->chained;
+    chained = group.size() > 1 && context.target.chain_pays(group, *storage, context) &&
+              context.MayRewrite("chain", {group.end()[-2][0], nodes[0]});
+    if (!chained) group = {nodes};
+  }
+}
+
 }  // namespace
 
 Status Fuse(Graph& graph, PassContext& context) {
@@ -306,6 +326,7 @@ Status Fuse(Graph& graph, PassContext& context) {
     if (node.is(OpKind::kComposite)) return Invalid(node, " has no kernel; run lower-matmul first");
   }
   Fuser(graph, context).Run();
+  ChainStages(graph, context);
   return {};
 }
 

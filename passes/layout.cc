@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "ops/reductions.h"
 #include "passes/analysis/copies.h"
 #include "passes/analysis/family.h"
 #include "passes/analysis/lane_check.h"
@@ -67,10 +66,10 @@ class Claims {
 };
 
 // Whether the channels of a value that the plan does not place can be read as vectors.
-bool HasChannelVectors(const Node& value, bool on_cpu) {
+bool HasChannelVectors(const Node& value, const Target& target) {
   if (value.is(OpKind::kConstant)) return value.type.layout == kChannelsLast;  // Packing pads it.
-  const Decision pairs =
-      on_cpu ? CheckContiguous(UsualView(value), 1) : CheckLanes(UsualView(value), 1, 2);
+  const Decision pairs = target.register_lanes > 0 ? CheckContiguous(UsualView(value), 1)
+                                                   : CheckLanes(UsualView(value), 1, 2);
   return pairs && pairs.guard().empty();
 }
 
@@ -100,21 +99,19 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
         (prefers || std::ranges::any_of(node->operands, IsChannelsLast))) {
       node->type.layout = kChannelsLast;
     }
-    if (!prefers) continue;
-    const Family family = ChooseFamily(*node, context);
-    for (int i = 0; i < node->count_maps(); ++i) {
+    if (!node->is(OpKind::kAnchor)) continue;
+    node->stage = std::make_shared<Stage>();
+    const Family& family = ResolveFamily(node->stage, {&*node}, context);
+    for (int i = 0; prefers && i < node->count_maps(); ++i) {
       Node*& operand = node->operands[node->op->data_operand + i];
-      const bool by_filter = family == Family::kConvDepthwise && i == 1;
-      const Layout layout = by_filter ? Layout::kFiltersLast : kChannelsLast;
-      // The other families read any layout, and a conversion would cost them more than it saves.
-      const bool on_cpu = context.options.cpu.has_value();
-      const bool insists =
-          on_cpu ? CpuNeedsChannelVectors(family, *node, i) : NeedsChannelVectors(family, *node);
+      const Layout layout = i == 1 ? family.filter_layout : kChannelsLast;
+      // A family that reads any layout would lose more by a conversion than it saves.
       if (IsPlaced(*operand)) {
         operand->type.layout = layout;
-      } else if (insists ? !HasChannelVectors(*operand, on_cpu)
-                         : by_filter && operand->is(OpKind::kConstant) &&
-                               operand->type.layout != layout) {
+      } else if (family.needs_vectors(*node, i)
+                     ? !HasChannelVectors(*operand, context.target)
+                     : layout != kChannelsLast && operand->is(OpKind::kConstant) &&
+                           operand->type.layout != layout) {
         RETURN_IF_ERROR(conversions.Apply(node, operand, operand->type.dtype, layout));
       }
     }

@@ -14,8 +14,9 @@ Status MergePyramids(Graph& graph, PassContext& context);
 /// Writes composite ops in simpler ones, as the table of ops says.
 Status Decompose(Graph& graph, PassContext& context);
 
-/// Settles the types of a graph with excess precision. On a GPU, the maps and filters that anchors
-/// read keep their 16-bit types where that is safe. Every other op but a cast gives fp32.
+/// Resolves the types of a graph with excess precision. If the target narrows, the maps and filters
+/// that anchors read keep their 16-bit types where that is safe. Every other op but a cast gives
+/// fp32.
 Status Widen(Graph& graph, PassContext& context);
 
 /// Spells each `matmul` as a conv between views. One that reads a flattened map takes the whole map
@@ -51,14 +52,15 @@ Status EliminateDeadCode(Graph& graph, PassContext& context);
 /// Boxes and edges keep theirs.
 Status AssignPrecision(Graph& graph, PassContext& context);
 
-/// Makes the maps around anchors channels-last, and copies whatever a kernel cannot write straight
-/// into the output or concat that wants it. Must follow `AssignPrecision`.
+/// Chooses each anchor's kernel family, and gives its maps the layouts that the family wants.
+/// Copies whatever a kernel cannot write straight into the output or concat that wants it. Must
+/// follow `AssignPrecision`.
 Status AssignLayouts(Graph& graph, PassContext& context);
 
-/// Puts every computed node in a group, and gives each group a kernel family.
+/// Puts every computed node in a stage, and chains the stages that one kernel computes faster.
 Status Fuse(Graph& graph, PassContext& context);
 
-/// Chooses the lanes of groups that have none, and checks the others. Must follow `Fuse`.
+/// Chooses the lanes of stages that have none, and checks the others. Must follow `Fuse`.
 Status ChooseLanes(Graph& graph, PassContext& context);
 
 }  // namespace detfuse

@@ -7,12 +7,11 @@
 namespace detfuse {
 
 Status AssignPrecision(Graph& graph, PassContext& context) {
-  const PassOptions& options = context.options;
-  const DType working = options.working_type();
-  const Narrowing narrowing = working == DType::kF32
-                                  ? Narrowing()
-                                  : FindNarrowing(graph, context.choices, options.native_edges);
-  const bool tf32 = options.precision == Precision::kTf32 && !options.cpu;
+  const DType working = context.working_type();
+  const Narrowing narrowing =
+      working == DType::kF32 ? Narrowing()
+                             : FindNarrowing(graph, context.choices, context.options.native_edges);
+  const bool tf32 = context.precision() == Precision::kTf32;
   Conversions conversions(graph);
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
     const bool wide = narrowing.wide_anchors.contains(&*node);
@@ -30,10 +29,9 @@ Status AssignPrecision(Graph& graph, PassContext& context) {
     const std::span<Node*> maps = MapsOf(*node);
     const bool mixed = std::ranges::any_of(
         maps, [&](const Node* map) { return map->type.dtype != maps[0]->type.dtype; });
+    const auto needs_vectors = [&](const Family& family) { return family.needs_vectors(*node, 0); };
     // Other anchors would gain less from a narrow map than its conversion costs.
-    if (!node->has(kConvolves) && !mixed &&
-        !NeedsChannelVectors(ChooseFamily(*node, context), *node))
-      continue;
+    if (!node->has(kConvolves) && !mixed && !Offers(context, *node, needs_vectors)) continue;
     for (Node*& operand : maps) {
       if (operand->narrow() != wide) continue;
       RETURN_IF_ERROR(

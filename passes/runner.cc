@@ -12,7 +12,7 @@ namespace {
 struct Pass {
   std::string_view name;
   Status (*run)(Graph&, PassContext&);
-  bool keeps_groups = false;
+  bool keeps_stages = false;
 };
 
 constexpr Pass kPasses[] = {
@@ -29,15 +29,15 @@ constexpr Pass kPasses[] = {
     {"sibling-convs", MergeSiblingConvs},
     {"precision", AssignPrecision},
     {"layout", AssignLayouts},
-    {"fuse", Fuse},
+    {"fuse", Fuse, true},
     {"lanes", ChooseLanes, true},
 };
 
 }  // namespace
 
 std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& options) {
-  const auto grouped = [](const Node& node) { return node.group != nullptr; };
-  const auto settled = [](const Node& node) { return node.group || !node.computed(); };
+  const auto grouped = [](const Node& node) { return node.stage != nullptr; };
+  const auto settled = [](const Node& node) { return node.stage || !node.computed(); };
   if (std::ranges::any_of(graph.nodes, grouped) && std::ranges::all_of(graph.nodes, settled) &&
       options.fuse && options.precision == Precision::kFp32 && !options.native_edges &&
       options.exclude.empty() && options.disable.empty() && options.keep_fp32.empty() &&
@@ -54,10 +54,11 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
 }
 
 StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,
-                               const PassOptions& options, const PassObserver& observe) {
+                               const PassOptions& options, Target target,
+                               const PassObserver& observe) {
   RETURN_IF_ERROR(CheckNoOpaque(graph));
   RETURN_IF_ERROR(Verify(graph).status());
-  PassReport context{{options}};
+  PassReport context{{options, std::move(target)}};
   ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, options));
   context.quantises =
       std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is(op::kQuantize); });
@@ -67,8 +68,8 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
       return Invalid("there is no pass ", Quoted(name), "; there are ",
                      Join(kPasses, ", ", [](const Pass& known) { return known.name; }));
     }
-    if (!pass->keeps_groups) {
-      for (Node& node : graph.nodes) node.group = nullptr;
+    if (!pass->keeps_stages) {
+      for (Node& node : graph.nodes) node.stage = nullptr;
     }
     const Stopwatch stopwatch;
     RETURN_IF_ERROR(Annotate(pass->run(graph, context), Cat("pass ", name)));

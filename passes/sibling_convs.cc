@@ -78,13 +78,12 @@ Status MergeSiblingConvs(Graph& graph, PassContext& context) {
         context.choices.Excludes(conv) || waiting.contains(&conv)) {
       continue;
     }
-    if (const Family family = ChooseFamily(conv, context); !IsGemm(family) && !PacksFilter(family))
-      continue;
+    if (!Offers(context, conv, [](const Family& family) { return family.has(kTiled); })) continue;
     Type filter = conv.operands[1]->type;
     filter.shape[0] = 0;
     // A conv that must read fp32 would lose that in a merger.
     const bool kept = context.choices.KeepsFp32(conv);
-    if (context.options.working_type() != DType::kF32 &&
+    if (context.working_type() != DType::kF32 &&
         !SuitsHalf(LargestMagnitude(conv.operands[1]->value)))
       continue;
     Merger*& merger = open[{

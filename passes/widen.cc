@@ -14,15 +14,15 @@ bool MovesNarrowElements(const Node& node) {
 
 Status Widen(Graph& graph, PassContext& context) {
   if (!graph.excess_precision) return {};
-  const bool cpu = context.options.cpu.has_value();
-  const Narrowing narrowing = cpu ? Narrowing() : FindNarrowing(graph, context.choices, false);
+  const bool narrows = context.target.narrows;
+  const Narrowing narrowing = narrows ? FindNarrowing(graph, context.choices, false) : Narrowing();
   graph.excess_precision = false;
   NodeMap<DType> stated;
   Conversions conversions(graph);
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
     stated[&*node] = node->type.dtype;
     const bool stays = !node->narrow() || narrowing.values.contains(&*node) ||
-                       node->is(op::kCast) || (cpu ? node->is(OpKind::kInput) : node->leaf()) ||
+                       node->is(op::kCast) || (narrows ? node->leaf() : node->is(OpKind::kInput)) ||
                        MovesNarrowElements(*node);
     if (node->keeps_type()) {
       node->type.dtype = node->operands[0]->type.dtype;
@@ -32,9 +32,9 @@ Status Widen(Graph& graph, PassContext& context) {
     if (node->is(OpKind::kConstant) && !stays) {
       ASSIGN_OR_RETURN(node->value, Convert(node->value, DType::kF32));
     }
-    // A GPU's kernel takes its maps and filter in one type.
+    // A kernel that narrows takes its maps and filter in one type.
     const std::span<Node*> maps = MapsOf(*node);
-    if (cpu || maps.size() < 2) continue;
+    if (!narrows || maps.size() < 2) continue;
     const bool wide = narrowing.wide_anchors.contains(&*node);
     if (wide && node->has(kMultiplies) && stated.at(maps[0]) != DType::kF32)
       node->attributes.Set(attr::kTf32, true);

@@ -3,9 +3,7 @@
 #include <dlfcn.h>
 
 #include "base/file.h"
-#include "codegen/cpu/emit.h"
 #include "codegen/cpu/llvm/interface.h"
-#include "ops/reductions.h"
 
 namespace detfuse::cpu {
 namespace {
@@ -36,22 +34,6 @@ StatusOr<const Llvm*> OpenLlvm() {
                      ". Install llvm-19-dev and build detfuse again");
 }
 
-std::vector<Kernel> Generate(const Cpu& cpu, const Schedule& schedule, const Provider& provider) {
-  switch (schedule.family) {
-    case Family::kConvPacked:
-      return EmitPacked(schedule, cpu, provider);
-    case Family::kConvWinograd:
-      return {EmitWinograd(schedule, cpu, provider)};
-    case Family::kConvDepthwise:
-      return {EmitDepthwise(schedule, cpu)};
-    case Family::kRoiAlign:
-      return EmitRoiAlign(schedule, cpu, provider);
-    default:
-      return {schedule.anchor && schedule.anchor->has(kReduces) ? EmitRows(schedule, cpu)
-                                                                : EmitRuns(schedule, cpu)};
-  }
-}
-
 }  // namespace
 
 Cpu HostCpu(std::string_view cap) {
@@ -68,7 +50,7 @@ StatusOr<Linker> FindLlvm() {
   return llvm->link;
 }
 
-StatusOr<Backend> MakeBackend(const Cpu& cpu, bool with_assembly) {
+StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly) {
   ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
   std::string processor;
   for (const Isa& isa : Isas()) {
@@ -80,11 +62,9 @@ StatusOr<Backend> MakeBackend(const Cpu& cpu, bool with_assembly) {
     return fault.empty() ? Status()
                          : absl::InternalError(Cat("LLVM failed on ", module.name, ": ", fault));
   };
-  return Backend{.cpu_lanes = cpu.lanes,
-                 .generate = std::bind_front(Generate, cpu),
-                 .identity = Cat("LLVM ", llvm->version, " ", processor,
-                                 with_assembly ? " with assembly" : ""),
-                 .compile = compile};
+  return Toolchain{.identity = Cat("LLVM ", llvm->version, " ", processor,
+                                   with_assembly ? " with assembly" : ""),
+                   .compile = compile};
 }
 
 }  // namespace detfuse::cpu

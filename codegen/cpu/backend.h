@@ -1,8 +1,9 @@
 // The CPU back end.
 #pragma once
 
+#include "codegen/cpu/cpu.h"
 #include "codegen/toolchain.h"
-#include "passes/analysis/options.h"
+#include "passes/analysis/target.h"
 #include "runtime/cpu/linker.h"
 
 namespace detfuse::cpu {
@@ -13,10 +14,12 @@ inline constexpr std::string_view kIsaNames[] = {"portable", "avx2", "avx512"};
 /// The widest instruction set that this machine has, up to `cap`.
 Cpu HostCpu(std::string_view cap = "avx512");
 
+Target MakeTarget(const Cpu& cpu);
+
 /// The linker of `libdetfuse_llvm.so` beside the program, or of the library in `$DETFUSE_LLVM`.
 StatusOr<Linker> FindLlvm();
 
 /// `with_assembly` also fills in each module's assembly, which doubles the time to compile.
-StatusOr<Backend> MakeBackend(const Cpu& cpu, bool with_assembly);
+StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly);
 
 }  // namespace detfuse::cpu

@@ -23,7 +23,7 @@ Value AddressOf(const Memory& memory, const Values& at) {
 }
 
 Code::Code(const Schedule& schedule, const Cpu& cpu, int lanes)
-    : Function(cpu.lanes == kMaxCpuLanes),
+    : Function(cpu.lanes == 16),
       schedule(schedule),
       cpu(cpu),
       lanes(lanes > 0 ? lanes : cpu.lanes),
@@ -88,17 +88,17 @@ Memory Code::MemoryOf(const Access& access, int axis) {
 bool Code::Flattens() {
   const int last = schedule.shape().size() - 1;
   Decision decision = Decision::Yes();
-  std::vector<Stage> stages = schedule.branches;
-  stages.push_back(schedule.body);
-  for (Stage& stage : stages) {
+  std::vector<Section> sections = schedule.branches;
+  sections.push_back(schedule.body);
+  for (Section& section : sections) {
     const auto samples = [](const Node* node) {
       return node->is(OpKind::kSampler) && !node->is(op::kTakeChannels);
     };
-    if (last == 0 || stage.shape[last] == 1 || stage.shape[last - 1] == 1 ||
-        std::ranges::any_of(stage.nodes, samples))
+    if (last == 0 || section.shape[last] == 1 || section.shape[last - 1] == 1 ||
+        std::ranges::any_of(section.nodes, samples))
       return false;
-    stage.loads.insert(stage.loads.end(), stage.stores.begin(), stage.stores.end());
-    for (const Access& access : stage.loads) {
+    section.loads.insert(section.loads.end(), section.stores.begin(), section.stores.end());
+    for (const Access& access : section.loads) {
       const View& view = access.view;
       if (access.sampler ||
           view.usual.strides[last - 1] != view.usual.strides[last] * view.shape[last])
@@ -194,7 +194,7 @@ void Code::WriteBlock(const Memory& memory, const Values& at, const Span& first,
 }
 
 Kernel Code::Finish() {
-  const std::string entry = Cat(schedule.family);
+  const std::string entry = Cat(schedule.family->name);
   const std::string header = Cat(
       "@", entry, "(ptr noalias readonly %arguments, i64 %item, ptr noalias %scratch) nounwind ",
       R"("min-legal-vector-width"=")", cpu.lanes * 32, R"(")");

@@ -2,12 +2,14 @@
 // stores of runs. Nothing that a user named goes into its text.
 #pragma once
 
+#include "codegen/cpu/cpu.h"
 #include "codegen/cpu/function.h"
-#include "codegen/toolchain.h"
-#include "passes/analysis/options.h"
+#include "codegen/families.h"
 #include "runtime/cpu/kernel.h"
 
 namespace detfuse::cpu {
+
+inline constexpr int kLineFloats = 16;  // In a line of the cache.
 
 /// A view's address and strides.
 struct Memory {
@@ -62,7 +64,7 @@ class Code : public Function {
 
   /// The access's lanes, if it has any, run along `axis`.
   Memory MemoryOf(const Access& access, int axis);
-  /// Whether the stages may treat their last two axes as one. If so, it adds what they need for
+  /// Whether the sections may treat their last two axes as one. If so, it adds what they need for
   /// that to the guard.
   bool Flattens();
 

@@ -85,9 +85,9 @@ Value GeneralConv(Code& code, const Run& run) {
 
 }  // namespace
 
-Kernel EmitRuns(const Schedule& schedule, const Cpu& cpu) {
+Kernel EmitElementwise(const Schedule& schedule, const Cpu& cpu) {
   constexpr int64_t kItemSize = 8192, kTransposedWidth = 64, kAnchorWidth = 128;
-  const bool general = schedule.family == Family::kConvGeneral;
+  const bool general = schedule.family->name == kConvGeneral;
   Code code(schedule, cpu, general ? 1 : 0);
   Shape shape = schedule.shape();
   const int last = shape.size() - 1, axis = schedule.axis;

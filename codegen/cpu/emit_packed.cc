@@ -8,6 +8,7 @@
 #include "codegen/cpu/product.h"
 #include "codegen/cpu/section.h"
 #include "codegen/cpu/taps.h"
+#include "codegen/prebuilt.h"
 #include "runtime/cpu/filter.h"
 
 namespace detfuse::cpu {
@@ -42,9 +43,9 @@ class PackedConv {
     pitch_ = Pitch(cpu, by_pixel_ ? tiling_.block : depth_);
   }
 
-  std::vector<Kernel> Emit(const Provider& provider) {
+  std::vector<Kernel> Emit(const Allocator& allocator) {
     std::vector<Kernel> kernels;
-    const Dim weights = PlaceFilter(provider, kernels);
+    const Dim weights = PlaceFilter(allocator, kernels);
     const Value panel = code_.TakeDigit(panels_), key = code_.item;
     for (const int i : {1, 0}) EnterPhase(i, code_.TakeDigit(axes_[i].phases));
     group_ = code_.TakeDigit(groups_);
@@ -69,7 +70,7 @@ class PackedConv {
  private:
   Dim CountPanels() const { return groups_ * axes_[0].phases * axes_[1].phases * panels_; }
 
-  Dim PlaceFilter(const Provider& provider, std::vector<Kernel>& kernels) const {
+  Dim PlaceFilter(const Allocator& allocator, std::vector<Kernel>& kernels) const {
     const Dim panels = CountPanels(), floats = panels * depth_ * tiling_.width;
     const View& view = code_.schedule.anchor_loads[1].view;
     const auto arguments = [&](const Dim& from, const Shape& strides, const Dim& to) {
@@ -83,7 +84,7 @@ class PackedConv {
     if (const Node& filter = *conv_.operands[1]; filter.is(OpKind::kConstant)) {
       const Shape all = arguments(reinterpret_cast<int64_t>(filter.value.data),
                                   ToShape(filter.value.strides), Dim::Symbol("to"));
-      return provider.constants(
+      return allocator.constants(
           conv_, *floats.constant(),
           [all, panels, keeps = filter.value.owner](std::byte* to, int threads) {
             const Ints values = Evaluate(all, {{"to", reinterpret_cast<int64_t>(to)}});
@@ -91,7 +92,7 @@ class PackedConv {
                         [&](int64_t i) { PackFilter(values.data(), i, nullptr); });
           });
     }
-    const Dim packed = provider.scratch(floats);
+    const Dim packed = allocator.scratch(floats);
     kernels.push_back(
         HandWritten("pack_filter", panels, arguments(view.address(), view.map.strides, packed)));
     kernels.back().role = "pack_filter";
@@ -306,8 +307,9 @@ class PackedConv {
 
 }  // namespace
 
-std::vector<Kernel> EmitPacked(const Schedule& schedule, const Cpu& cpu, const Provider& provider) {
-  return PackedConv(schedule, cpu).Emit(provider);
+std::vector<Kernel> EmitPacked(const Schedule& schedule, const Cpu& cpu,
+                               const Allocator& allocator) {
+  return PackedConv(schedule, cpu).Emit(allocator);
 }
 
 }  // namespace detfuse::cpu

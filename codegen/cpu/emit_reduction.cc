@@ -65,8 +65,8 @@ class Rows {
     const Value result = mode == ReduceMode::kSum    ? narrow(sum())
                          : mode == ReduceMode::kMean ? narrow(sum() / count)
                                                      : Extreme(mode == ReduceMode::kMax ? 1 : -1);
-    EmitStage(code_, code_.schedule.body,
-              {origin_, axis_, code_.Mask(side_by_side_ ? span_.count : 1)}, result);
+    EmitSection(code_, code_.schedule.body,
+                {origin_, axis_, code_.Mask(side_by_side_ ? span_.count : 1)}, result);
   }
 
  private:
@@ -122,7 +122,7 @@ class Rows {
 
   void Spread(const std::function<Value(const Value&)>& apply) {
     ForEach([&](const Run& run,
-                const Value& x) { EmitStage(code_, code_.schedule.body, run, apply(x)); },
+                const Value& x) { EmitSection(code_, code_.schedule.body, run, apply(x)); },
             0, origin_);
   }
 
@@ -138,7 +138,7 @@ class Rows {
 
 }  // namespace
 
-Kernel EmitRows(const Schedule& schedule, const Cpu& cpu) {
+Kernel EmitReduction(const Schedule& schedule, const Cpu& cpu) {
   Code code(schedule, cpu);
   Rows(code).Emit();
   return code.Finish();

@@ -8,6 +8,7 @@
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
 #include "codegen/cpu/section.h"
+#include "codegen/prebuilt.h"
 #include "ops/roi_align.h"
 #include "runtime/cpu/box_table.h"
 
@@ -32,11 +33,11 @@ class Pooler {
     record_words_ = terms * 2 + (kBoxFields + bins + 1);
   }
 
-  std::vector<Kernel> Emit(const Provider& provider) {
+  std::vector<Kernel> Emit(const Allocator& allocator) {
     constexpr int64_t kBoxes = 8, kSheetFloats = 1 << 16, kMostChannels = 256;
     const Shape& shape = code_.schedule.shape();
-    const Dim records = provider.scratch(shape[0] * record_words_),
-              order = provider.scratch(shape[0]);
+    const Dim records = allocator.scratch(shape[0] * record_words_),
+              order = allocator.scratch(shape[0]);
     std::vector<Kernel> kernels = Prepare(records, order);
 
     const bool in_place = code_.schedule.map().view.dtype == DType::kF32 && All(&Access::lanes);
@@ -59,8 +60,8 @@ class Pooler {
       for (const Access& store : code_.schedule.body.stores) {
         if (in_place || store.second_lanes == 1) continue;
         const Value first = AddressOf(code_.MemoryOf(store, 1), {box_, first_channel_, 0, 0});
-        code_.For(bins * lanes / kMaxCpuLanes,
-                  [&](const Value& line) { Prefetch(first + line * kMaxCpuLanes); });
+        code_.For(bins * lanes / kLineFloats,
+                  [&](const Value& line) { Prefetch(first + line * kLineFloats); });
       }
       code_.If(
           averages() && !MergesTerms(settings_.ratio, settings_.mode) ? Word(record_, kRegular) != 0
@@ -249,8 +250,8 @@ class Pooler {
 }  // namespace
 
 std::vector<Kernel> EmitRoiAlign(const Schedule& schedule, const Cpu& cpu,
-                                 const Provider& provider) {
-  return Pooler(schedule, cpu).Emit(provider);
+                                 const Allocator& allocator) {
+  return Pooler(schedule, cpu).Emit(allocator);
 }
 
 }  // namespace detfuse::cpu

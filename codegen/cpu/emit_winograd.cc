@@ -36,11 +36,11 @@ class WinogradConv {
     product_plane_ = Pitch(cpu, tiling_.block * tiling_.width);
   }
 
-  Kernel Emit(const Provider& provider) {
+  Kernel Emit(const Allocator& allocator) {
     // The constants are the transformed filter, the plain one, and the channels' scales.
     const int64_t plane = channels_ * tiling_.width, plain = tiling_.panels * points_ * plane,
                   scales = plain + tiling_.panels * taps_ * plane;
-    const Dim constants = provider.constants(
+    const Dim constants = allocator.constants(
         conv_, scales + channels_,
         [=, filter = conv_.operands[1]->value, tile = tile_, width = tiling_.width,
          planes = tiling_.panels * taps_](std::byte* bytes, int threads) {
@@ -242,8 +242,8 @@ class WinogradConv {
 
 }  // namespace
 
-Kernel EmitWinograd(const Schedule& schedule, const Cpu& cpu, const Provider& provider) {
-  return WinogradConv(schedule, cpu).Emit(provider);
+Kernel EmitWinograd(const Schedule& schedule, const Cpu& cpu, const Allocator& allocator) {
+  return WinogradConv(schedule, cpu).Emit(allocator);
 }
 
 }  // namespace detfuse::cpu

@@ -24,7 +24,6 @@ struct Stream {
   Value first, pitch;
   int64_t lines;
 };
-inline constexpr int kLineFloats = 16;
 
 struct Factors {
   Value left;  // Element (i, k) is at `i * row_pitch + k * depth_pitch`.

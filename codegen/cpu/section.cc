@@ -12,21 +12,21 @@ using Detours = absl::flat_hash_map<const Access*, Value>;
 
 class StageEmitter {
  public:
-  StageEmitter(Code& code, const Stage& stage, const Run& run, const Detours& detours)
-      : code_(code), stage_(stage), run_(run), detours_(detours) {}
+  StageEmitter(Code& code, const Section& section, const Run& run, const Detours& detours)
+      : code_(code), section_(section), run_(run), detours_(detours) {}
 
   Value Emit(const std::optional<Value>& given) {
-    for (const Access& load : stage_.loads) {
+    for (const Access& load : section_.loads) {
       loaded_.push_back(load.sampler ? Sample(code_, load, run_)
                         : detours_.contains(&load)
                             ? Load(detours_.at(&load), code_.lanes)
                             : code_.Read(code_.MemoryOf(load, run_.axis), run_));
     }
-    for (const Node* node : stage_.nodes) {
-      const Value exact = given && node == stage_.nodes[0] ? *given : ValueOf(*node);
+    for (const Node* node : section_.nodes) {
+      const Value exact = given && node == section_.nodes[0] ? *given : ValueOf(*node);
       values_[node] = Round(code_.Typed(exact, exact.scalar), node->type.dtype);
     }
-    for (const Access& store : stage_.stores) {
+    for (const Access& store : section_.stores) {
       const Value& value = values_.at(store.value);
       if (detours_.contains(&store)) {
         Store(detours_.at(&store), code_.Typed(value, "float", code_.lanes));
@@ -34,7 +34,7 @@ class StageEmitter {
         code_.Write(code_.MemoryOf(store, run_.axis), run_, value);
       }
     }
-    return values_.at(stage_.nodes.back());
+    return values_.at(section_.nodes.back());
   }
 
  private:
@@ -58,8 +58,8 @@ class StageEmitter {
   }
 
   Value Operand(const Node& node, int i) {
-    const Access* load = stage_.LoadOf(node, i);
-    if (load) return loaded_[load - stage_.loads.data()];
+    const Access* load = section_.LoadOf(node, i);
+    if (load) return loaded_[load - section_.loads.data()];
     return IsLiteral(*node.operands[i]) ? Literal(*node.operands[i]) : values_.at(node.operands[i]);
   }
 
@@ -72,7 +72,7 @@ class StageEmitter {
   }
 
   Code& code_;
-  const Stage& stage_;
+  const Section& section_;
   const Run& run_;
   const Detours& detours_;
   Values loaded_;
@@ -93,7 +93,7 @@ bool RunsInRegisters(const Schedule& schedule) {
   const auto whole_vectors = [](const Access& access) {
     return access.lanes > 1 || access.view.shape[1] == 1 || access.view.map.strides[1] == 0;
   };
-  const Stage& body = schedule.body;
+  const Section& body = schedule.body;
   return schedule.branches.empty() && body.nodes.size() <= kMaxOps &&
          std::ranges::all_of(body.loads, whole_vectors) &&
          std::ranges::all_of(body.stores, whole_vectors);
@@ -101,8 +101,9 @@ bool RunsInRegisters(const Schedule& schedule) {
 
 }  // namespace
 
-Value EmitStage(Code& code, const Stage& stage, const Run& run, const std::optional<Value>& given) {
-  return StageEmitter(code, stage, run, {}).Emit(given);
+Value EmitSection(Code& code, const Section& section, const Run& run,
+                  const std::optional<Value>& given) {
+  return StageEmitter(code, section, run, {}).Emit(given);
 }
 
 Value ReadMap(Code& code, const Run& run, const Value& inside) {
@@ -111,11 +112,11 @@ Value ReadMap(Code& code, const Run& run, const Value& inside) {
     return code.Typed(code.Read(code.MemoryOf(schedule.map(), schedule.axis), run, inside), "float",
                       code.lanes);
   const Variable value(code, code.Splat(0));
-  code.If(inside, [&] { value.Set(EmitStage(code, schedule.prologue, run)); });
+  code.If(inside, [&] { value.Set(EmitSection(code, schedule.prologue, run)); });
   return *value;
 }
 
-void Cover(Code& code, const Stage& stage, const Region& region, const Given& given) {
+void Cover(Code& code, const Section& section, const Region& region, const Given& given) {
   const Span &first = region.first, &second = region.second;
   const int lanes = code.lanes;
   const auto at = [&](const Value& i, const Value& j) {
@@ -123,10 +124,10 @@ void Cover(Code& code, const Stage& stage, const Region& region, const Given& gi
   };
   const auto emit = [&](const Value& i, const Value& mask, const Value& j, const Detours& detours) {
     const Run run{at(i, j), first.axis, mask};
-    StageEmitter(code, stage, run, detours)
+    StageEmitter(code, section, run, detours)
         .Emit(given ? std::optional(given(run, i, j)) : std::nullopt);
   };
-  const auto loads = Transposed(stage.loads), stores = Transposed(stage.stores);
+  const auto loads = Transposed(section.loads), stores = Transposed(section.stores);
   if ((loads.empty() && stores.empty()) || region.step != 1) {
     return code.For(second.count, [&](const Value& j) {
       code.ForEachRun(first, [&](const Value& i, const Value& mask) { emit(i, mask, j, {}); });
@@ -171,7 +172,7 @@ Results::Results(Code& code, const Dim& slots, int64_t width)
 void Results::Put(const Run& run, const Value& slot, const Value& column,
                   const Value& value) const {
   if (!direct_) return Store(At(slot, column), value);
-  EmitStage(code_, code_.schedule.body, run, value);
+  EmitSection(code_, code_.schedule.body, run, value);
 }
 
 void Results::Flush(const Region& region, const Value& slot) const {
@@ -183,7 +184,7 @@ void Results::Flush(const Region& region, const Value& slot) const {
     };
   };
   if (!schedule.body.stores.empty()) Cover(code_, schedule.body, region, from(0));
-  for (const Stage& branch : schedule.branches) {
+  for (const Section& branch : schedule.branches) {
     const Ints& range = branch.nodes[0]->get(attr::kRange);
     const Value low = Max(region.at[1], range[0]),
                 high = Min(region.at[1] + region.first.count, range[1]);

@@ -1,19 +1,19 @@
-// Prologues and epilogues: the loads, arithmetic and stores of a stage.
+// Prologues and epilogues: the loads, arithmetic and stores of a section.
 #pragma once
 
 #include "codegen/cpu/code.h"
 
 namespace detfuse::cpu {
 
-/// Computes one run, and returns its last value. A stage that follows an anchor is `given` its
+/// Computes one run, and returns its last value. A section that follows an anchor is `given` its
 /// first.
-Value EmitStage(Code& code, const Stage& stage, const Run& run,
-                const std::optional<Value>& given = {});
+Value EmitSection(Code& code, const Section& section, const Run& run,
+                  const std::optional<Value>& given = {});
 
 /// A run of the anchor's map, loaded or computed by the prologue. Zeros unless `inside`.
 Value ReadMap(Code& code, const Run& run, const Value& inside = true);
 
-/// A rectangle of a stage: vectors along `first`, at each of the indices along `second`.
+/// A rectangle of a section: vectors along `first`, at each of the indices along `second`.
 struct Region {
   Values at;
   Span first, second;
@@ -24,7 +24,7 @@ struct Region {
 using Given = std::function<Value(const Run& run, const Value& first, const Value& second)>;
 
 /// Computes a region. Operands that are contiguous along its second axis are transposed in blocks.
-void Cover(Code& code, const Stage& stage, const Region& region, const Given& given = {});
+void Cover(Code& code, const Section& section, const Region& region, const Given& given = {});
 
 /// Takes an anchor's vectors of channels to its epilogue. Where that reads and writes the same
 /// vectors it runs at once, in registers. Otherwise they wait on a sheet in the thread's cache

@@ -3,8 +3,8 @@
 
 #include <array>
 
+#include "codegen/cpu/cpu.h"
 #include "passes/analysis/decision.h"
-#include "passes/analysis/options.h"
 
 namespace detfuse {
 

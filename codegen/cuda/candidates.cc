@@ -2,7 +2,6 @@
 
 #include "codegen/cuda/cost.h"
 #include "codegen/cuda/emit.h"
-#include "passes/analysis/family.h"
 
 namespace detfuse {
 namespace {
@@ -21,10 +20,11 @@ class Proposer {
     for (const int pixels : {1, 2, 4}) {
       const int64_t reach = (across.taps.Evaluate({}) - 1) * across.dilation;
       if (pixels > 1 && (pixels - 1) * across.stride + reach >= kMaxColumns) break;
-      const auto generate = [&schedule = schedule_, pixels](const Provider&) {
-        return std::vector{pixels == 1 ? EmitRuns(schedule) : EmitDepthwiseRows(schedule, pixels)};
+      const auto kernels_of = [&schedule = schedule_, pixels](const Allocator&) {
+        return std::vector{pixels == 1 ? EmitElementwise(schedule)
+                                       : EmitDepthwiseRows(schedule, pixels)};
       };
-      candidates_.push_back({Cat("row-", pixels), cost_.OfDepthwise(pixels), false, generate});
+      candidates_.push_back({Cat("row-", pixels), cost_.OfDepthwise(pixels), false, kernels_of});
     }
   }
 
@@ -46,7 +46,7 @@ class Proposer {
       }
       for (const int splits : SplitsFor(gemm, tiling.Blocks(gemm), steps)) {
         tiling.splits = splits;
-        Add(Cat(schedule_.family == Family::kConvMma ? "mma-" : "fma-", tiling.m, "x", tiling.n),
+        Add(Cat(schedule_.family->name == kConvMma ? "mma-" : "fma-", tiling.m, "x", tiling.n),
             tiling, false, [&schedule = schedule_, tiling](const Splits& sums) {
               return EmitGemm(schedule, tiling, sums);
             });
@@ -61,7 +61,7 @@ class Proposer {
     std::set<int> widths;
     for (const int limit : {256, 128, 64}) {
       const int64_t across = Covering(gemm.filters, limit);
-      if (across == 1 || !problem_.chained)
+      if (across == 1 || !ChainedOf(problem_))
         widths.insert(Covering(Covering(gemm.filters, across), 32) * 32);
     }
     for (const int n : widths) {
@@ -83,14 +83,14 @@ class Proposer {
     if (tiling.n == 128 && copy_bytes < 16) return false;
     if (tiling.m == 64) return true;
     return gemm.copies_pixels && copy_bytes >= 8 &&
-           (tiling.n == 64 || schedule_.family == Family::kConvMma);
+           (tiling.n == 64 || schedule_.family->name == kConvMma);
   }
 
   // 1, and while the GPU is half idle, each count that leaves a split enough steps.
   std::vector<int> SplitsFor(const Gemm& gemm, const Dim& blocks, int64_t steps) const {
     constexpr int kFewestSteps = 4;
     std::vector<int> counts = {1};
-    if (problem_.chained || gemm.groups > 1 || !schedule_.allows_guard ||
+    if (ChainedOf(problem_) || gemm.groups > 1 || !schedule_.allows_guard ||
         problem_.choices.Excludes(*schedule_.anchor)) {
       return counts;
     }
@@ -106,7 +106,7 @@ class Proposer {
 
   bool WgmmaApplies() const {
     Decision decision = CheckWgmma(schedule_, false);
-    if (decision && problem_.chained) decision = CheckWgmma(*problem_.chained, true);
+    if (decision && ChainedOf(problem_)) decision = CheckWgmma(*ChainedOf(problem_), true);
     if (decision && !problem_.choices.Allows("conv_wgmma", *schedule_.anchor))
       decision = Decision::No("it is disabled");
     if (!decision)
@@ -119,8 +119,8 @@ class Proposer {
     // Half rows, where whole ones would be mostly padding.
     if (Covering(gemm.depth, 32) * 5 <= Covering(gemm.depth, 64) * 2 * 4) tiling.row_bytes = 64;
     int64_t room = WarpgroupTiling::kSharedBytes - WarpgroupTiling::kBarrierBytes;
-    if (problem_.chained) {
-      const Gemm second(*problem_.chained);
+    if (ChainedOf(problem_)) {
+      const Gemm second(*ChainedOf(problem_));
       const int64_t across = Covering(second.filters, 64 * 128 / tiling.group_m);
       tiling.chain_n = Covering(Covering(second.filters, across), 32) * 32;
       room -= tiling.ChainBytes(second);
@@ -131,10 +131,10 @@ class Proposer {
     for (const int splits : SplitsFor(gemm, tiling.Tiles(gemm), steps)) {
       if (steps % splits != 0) continue;
       tiling.splits = splits;
-      Add(Cat(problem_.chained ? "chain-" : "wgmma-", tiling.m(), "x", tiling.n,
+      Add(Cat(ChainedOf(problem_) ? "chain-" : "wgmma-", tiling.m(), "x", tiling.n,
               tiling.take_turns ? "-turns" : ""),
           tiling, true,
-          [&schedule = schedule_, chained = problem_.chained, tiling](const Splits& sums) {
+          [&schedule = schedule_, chained = ChainedOf(problem_), tiling](const Splits& sums) {
             return EmitWgmma(schedule, chained, tiling, sums);
           });
     }
@@ -142,11 +142,11 @@ class Proposer {
 
   template <class Tiling, class Emit>
   void Add(const std::string& name, const Tiling& tiling, bool unproven, Emit emit) {
-    const auto generate = [&schedule = schedule_, emit,
-                           count = tiling.splits](const Provider& provider) {
+    const auto kernels_of = [&schedule = schedule_, emit,
+                             count = tiling.splits](const Allocator& allocator) {
       if (count == 1) return std::vector{emit({})};
       const Shape& shape = schedule.shape();
-      const Splits splits{count, provider.scratch(Splits::Strides(shape)[0] * shape[0] * count)};
+      const Splits splits{count, allocator.scratch(Splits::Strides(shape)[0] * shape[0] * count)};
       std::vector kernels = {emit(splits), EmitSplitSum(schedule, splits)};
       Decision fits = Decision::Yes();
       fits.Require(
@@ -155,7 +155,7 @@ class Proposer {
       return kernels;
     };
     candidates_.push_back({tiling.splits == 1 ? name : Cat(name, "-split", tiling.splits),
-                           cost_.Of(tiling), unproven, generate});
+                           cost_.Of(tiling), unproven, kernels_of});
   }
 
   int arch_;
@@ -165,14 +165,30 @@ class Proposer {
   std::vector<Candidate> candidates_;
 };
 
+// Whether the only later stage is a 1x1 conv on a result of the first, pixel for pixel.
+bool ChainsPixelForPixel(const Problem& problem) {
+  const Node& conv = *problem.chained[0].anchor;
+  const auto one_pixel = [](const WindowAxis& axis) {
+    return axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.far_pad == 0;
+  };
+  return problem.chained.size() == 1 && conv.is(op::kConv) && problem.schedule.branches.empty() &&
+         conv.data().type.shape == problem.schedule.shape() &&
+         std::ranges::all_of(WindowOf(conv), one_pixel);
+}
+
 }  // namespace
 
-std::vector<Candidate> ProposeCandidates(int arch, bool hopper, const Problem& problem) {
-  const Family family = problem.schedule.family;
+std::vector<Candidate> ProposeGemms(int arch, bool hopper, const Problem& problem) {
+  if (!problem.chained.empty() && !ChainsPixelForPixel(problem)) return {};
   Proposer proposer(arch, problem);
-  if (family == Family::kConvDepthwise) proposer.Depthwise();
-  if (IsGemm(family) && !problem.chained) proposer.Warps();
-  if (family == Family::kConvMma && hopper && problem.schedule.allows_guard) proposer.Warpgroups();
+  if (problem.chained.empty()) proposer.Warps();
+  if (hopper && problem.schedule.allows_guard) proposer.Warpgroups();
+  return std::move(proposer).Take();
+}
+
+std::vector<Candidate> ProposeDepthwise(int arch, const Problem& problem) {
+  Proposer proposer(arch, problem);
+  proposer.Depthwise();
   return std::move(proposer).Take();
 }
 

@@ -1,11 +1,13 @@
 // The ways in which a GPU can compute a conv.
 #pragma once
 
-#include "codegen/toolchain.h"
+#include "passes/analysis/target.h"
 
 namespace detfuse {
 
-/// None for other ops. `hopper` allows those on `wgmma`.
-std::vector<Candidate> ProposeCandidates(int arch, bool hopper, const Problem& problem);
+/// `hopper` allows those on `wgmma`, which may also compute a 1x1 conv that is chained.
+std::vector<Candidate> ProposeGemms(int arch, bool hopper, const Problem& problem);
+
+std::vector<Candidate> ProposeDepthwise(int arch, const Problem& problem);
 
 }  // namespace detfuse

@@ -20,7 +20,7 @@ constexpr double kLatency = 700, kLaunch = 3000, kHopperStart = 1500;
 
 // What the epilogue loads and stores for each result. Broadcast operands stay in the cache.
 double EpilogueBytes(const Schedule& schedule) {
-  const auto of = [](const Stage& stage) {
+  const auto of = [](const Section& stage) {
     double bytes = 0;
     for (const auto* accesses : {&stage.loads, &stage.stores}) {
       for (const Access& access : *accesses) {
@@ -30,7 +30,7 @@ double EpilogueBytes(const Schedule& schedule) {
     return bytes;
   };
   double branch = 0;
-  for (const Stage& stage : schedule.branches) branch = std::max(branch, of(stage));
+  for (const Section& stage : schedule.branches) branch = std::max(branch, of(stage));
   return of(schedule.body) + branch;
 }
 
@@ -71,7 +71,7 @@ double CostModel::TrafficCycles() const {
   const Schedule& schedule = problem_.schedule;
   const Type& map = schedule.anchor->data().type;
   double bytes = Typical(Product(map.shape)) * SizeOf(map.dtype);
-  for (const Schedule* conv : {&schedule, problem_.chained}) {
+  for (const Schedule* conv : {&schedule, ChainedOf(problem_)}) {
     if (conv) bytes += Typical(Product(conv->shape())) * EpilogueBytes(*conv);
   }
   return bytes / 2 / gpu_.multiprocessors / kDramBytes;
@@ -81,7 +81,7 @@ double CostModel::Of(const WarpTiling& tiling) const {
   const Schedule& schedule = problem_.schedule;
   const Gemm gemm(schedule);
   const double m = tiling.m, n = tiling.n, row = WarpTiling::kRowBytes;
-  const double rate = schedule.family == Family::kConvMma
+  const double rate = schedule.family->name == kConvMma
                           ? gpu_.half_products * 2 / gemm.element_bytes
                           : gpu_.float_products;
   const double copies = (m + n) * row / (schedule.load_lanes * gemm.element_bytes);
@@ -115,7 +115,7 @@ double CostModel::Of(const WarpgroupTiling& tiling) const {
   double products = tiling.Steps(gemm) * step, start = kLaunch + kHopperStart + 2 * kLatency;
   double epilogue =
       EpilogueCycles(schedule, m * std::min<double>(n, gemm.filters), warps, tiling.splits);
-  if (const Schedule* chained = problem_.chained) {
+  if (const Schedule* chained = ChainedOf(problem_)) {
     const Gemm second(*chained);
     products += m * tiling.ChainBytes(second) / 2 / kWgmmaProducts;
     start += tiling.ChainBytes(second) / kLoadBytes;

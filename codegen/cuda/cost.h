@@ -4,7 +4,7 @@
 #pragma once
 
 #include "codegen/cuda/gemm.h"
-#include "codegen/toolchain.h"
+#include "passes/analysis/target.h"
 
 namespace detfuse {
 

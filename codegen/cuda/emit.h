@@ -7,7 +7,7 @@
 namespace detfuse {
 
 /// A thread for each run: pointwise and layout kernels, depthwise and general conv, and pooling.
-Kernel EmitRuns(const Schedule& schedule);
+Kernel EmitElementwise(const Schedule& schedule);
 
 /// A thread for each run of a few neighbouring pixels of a depthwise conv.
 Kernel EmitDepthwiseRows(const Schedule& schedule, int pixels);
@@ -25,10 +25,8 @@ Decision CheckWgmma(const Schedule& schedule, bool chained);
 Kernel EmitWgmma(const Schedule& schedule, const Schedule* chained, const WarpgroupTiling& tiling,
                  const Splits& splits);
 
-/// A team of threads for each row of a reduction. Long rows take two kernels, which share the
-/// memory that `scratch` gives for a number of floats.
-std::vector<Kernel> EmitRows(const Schedule& schedule,
-                             const std::function<Dim(const Dim&)>& scratch);
+/// A team of threads for each row of a reduction. Long rows take two kernels, which share scratch.
+std::vector<Kernel> EmitReduction(const Schedule& schedule, const Allocator& allocator);
 
 /// A block for each row of bins of each box.
 Kernel EmitRoiAlign(const Schedule& schedule, int arch);

@@ -27,7 +27,7 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
   const Node& anchor = *schedule.anchor;
   const Access& map = schedule.map();
   source.Line("const auto window = ", source.Print(WindowOf(anchor)), ";");
-  const bool general = schedule.family == Family::kConvGeneral;
+  const bool general = schedule.family->name == kConvGeneral;
   source.Line("const auto map = ", general ? source.ConvSource() : source.MapOf(map), ";");
   if (!anchor.has(kConvolves)) {
     source.Line(anchor.is(op::kMaxPool)
@@ -67,7 +67,7 @@ Dim FindRun(const Schedule& schedule, const std::vector<Digit>& digits, int run,
 
 }  // namespace
 
-Kernel EmitRuns(const Schedule& schedule) {
+Kernel EmitElementwise(const Schedule& schedule) {
   const int run = schedule.anchor ? schedule.load_lanes : schedule.epilogue_lanes;
   KernelSource source(schedule, run);
   const Dim blocks = FindRun(schedule, Digits(schedule, run), run, source);

@@ -7,7 +7,7 @@ Kernel EmitGemm(const Schedule& schedule, const WarpTiling& tiling, const Splits
   const int run = std::min(kMaxLanes, tiling.warp_n / 4);
   KernelSource source(schedule, run);
   source.ExpectResident(tiling.Resident(gemm, schedule.load_lanes));
-  source.Define("kTensorCores", schedule.family == Family::kConvMma);
+  source.Define("kTensorCores", schedule.family->name == kConvMma);
   source.Define("kStages", tiling.stages);
   source.Define("kTileM", tiling.m);
   source.Define("kTileN", tiling.n);

@@ -105,12 +105,11 @@ Kernel EmitLaunch(const Schedule& schedule, const Division& division, const Dim&
 
 }  // namespace
 
-std::vector<Kernel> EmitRows(const Schedule& schedule,
-                             const std::function<Dim(const Dim&)>& scratch) {
+std::vector<Kernel> EmitReduction(const Schedule& schedule, const Allocator& allocator) {
   const Division division(schedule);
   if (division.slices == 1) return {EmitLaunch(schedule, division, 0, true, true)};
-  const Dim partials = scratch(division.rows * division.slices * division.statistics *
-                               StatisticOf(*schedule.anchor).floats);
+  const Dim partials = allocator.scratch(division.rows * division.slices * division.statistics *
+                                         StatisticOf(*schedule.anchor).floats);
   return {EmitLaunch(schedule, division, partials, true, false),
           EmitLaunch(schedule, division, partials, false, true)};
 }

@@ -48,14 +48,15 @@ void RequireWindow(Decision& decision, const Node& conv) {
   }
 }
 
-// If not, the stage may as well run on the rows of a tile that lie past the last pixel.
-bool NeedsPixel(const Stage& stage) {
+// If not, the section may as well run on the rows of a tile that lie past the last pixel.
+bool NeedsPixel(const Section& section) {
   const auto varies = [](const Access& load) {
     const Shape& strides = load.view.map.strides;
     return load.sampler || strides[0] != 0 || strides[2] != 0 || strides[3] != 0;
   };
-  return !stage.stores.empty() || std::ranges::any_of(stage.loads, varies) ||
-         std::ranges::any_of(stage.nodes, [](const Node* node) { return node->is(op::kExtents); });
+  return !section.stores.empty() || std::ranges::any_of(section.loads, varies) ||
+         std::ranges::any_of(section.nodes,
+                             [](const Node* node) { return node->is(op::kExtents); });
 }
 
 TmaDescriptor PixelMap(const Schedule& schedule, const WarpgroupTiling& tiling) {

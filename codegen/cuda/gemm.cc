@@ -4,6 +4,19 @@
 
 namespace detfuse {
 
+Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits) {
+  // Copies to shared memory move at least 4 bytes, even for a single channel.
+  View padded = view;
+  if (view.shape[1] == 1 && view.dtype != DType::kF32) {
+    padded.shape[1] = 2;
+    padded.map.strides[1] = padded.usual.strides[1] = 1;
+  }
+  const Dim channels = conv.operands[1]->type.shape[1] * conv.get(attr::kGroups);
+  int limit = WithinGroup(channels, conv.get(attr::kGroups), limits.load);
+  if (conv.is(op::kDeformConv)) limit = WithinGroup(channels, conv.get(attr::kOffsetGroups), limit);
+  return WidestLanes(padded, 1, limit, limits);
+}
+
 Gemm::Gemm(const Schedule& schedule)
     : pixels(schedule.shape()[0]),
       groups(schedule.anchor->get(attr::kGroups)),

@@ -1,10 +1,18 @@
 // A conv as a matrix product, and the ways in which kernels divide one.
 #pragma once
 
+#include "codegen/families.h"
 #include "ops/window.h"
-#include "passes/analysis/schedule.h"
 
 namespace detfuse {
+
+inline constexpr std::string_view kConvMma = "conv_mma";
+
+/// Hopper's conv loads filters in sets of this many.
+inline constexpr int kFiltersInSet = 8;
+
+/// The lanes with which a tiled conv can read `view`, its map or its filter.
+Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits);
 
 /// A transposed conv is a plain one for each phase of its strides, with fewer pixels and taps.
 struct Gemm {
@@ -19,6 +27,11 @@ struct Gemm {
   bool transposed;
   bool copies_pixels;  // Or else computes them.
 };
+
+/// The second of two convs in one kernel, if there is one.
+inline const Schedule* ChainedOf(const Problem& problem) {
+  return problem.chained.empty() ? nullptr : &problem.chained[0];
+}
 
 /// Whether an operand of an epilogue is a map, and not a bias.
 inline bool VariesByPixel(const Access& access) {

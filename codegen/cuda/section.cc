@@ -41,12 +41,12 @@ std::string Print(const Formula& formula, const std::vector<std::string>& operan
 // Loaded operands are `inN`, values `vN` and results `outN`.
 class StagePrinter {
  public:
-  StagePrinter(Arguments& arguments, const Schedule& schedule, const Stage& stage, int run)
-      : arguments_(arguments), schedule_(schedule), stage_(stage), run_(run) {}
+  StagePrinter(Arguments& arguments, const Schedule& schedule, const Section& section, int run)
+      : arguments_(arguments), schedule_(schedule), section_(section), run_(run) {}
 
   std::string Run(std::string_view name, const Node* kept) {
-    for (size_t i = 0; i < stage_.loads.size(); ++i) {
-      const Access& load = stage_.loads[i];
+    for (size_t i = 0; i < section_.loads.size(); ++i) {
+      const Access& load = section_.loads[i];
       Declare(*load.value, Cat("in", i));
       before_ += Cat(
           "  ",
@@ -54,9 +54,9 @@ class StagePrinter {
                        : PrintTransfer(arguments_, load, schedule_.axis, run_, false, Cat("in", i)),
           ";\n");
     }
-    const bool prologue = &stage_ == &schedule_.prologue;
-    for (const Node* node : stage_.nodes) {
-      const bool given = schedule_.anchor && !prologue && node == stage_.nodes[0];
+    const bool prologue = &section_ == &schedule_.prologue;
+    for (const Node* node : section_.nodes) {
+      const bool given = schedule_.anchor && !prologue && node == section_.nodes[0];
       const std::string value = !given ? Value(*node)
                                 : node == schedule_.anchor
                                     ? "run[l]"
@@ -114,8 +114,8 @@ class StagePrinter {
 
   std::string Operand(const Node& node, int i) {
     const Node* operand = node.operands[i];
-    if (const Access* load = stage_.LoadOf(node, i))
-      return Cat("in", load - stage_.loads.data(), "[l]");
+    if (const Access* load = section_.LoadOf(node, i))
+      return Cat("in", load - section_.loads.data(), "[l]");
     return IsLiteral(*operand) ? Literal(*operand) : names_.at(operand);
   }
 
@@ -132,9 +132,9 @@ class StagePrinter {
 
   void Define(const Node& node, std::string value) {
     const DType type = node.type.dtype;
-    if (const auto store = std::ranges::find(stage_.stores, &node, &Access::value);
-        store != stage_.stores.end()) {
-      const std::string array = Cat("out", store - stage_.stores.begin());
+    if (const auto store = std::ranges::find(section_.stores, &node, &Access::value);
+        store != section_.stores.end()) {
+      const std::string array = Cat("out", store - section_.stores.begin());
       Declare(node, array);
       after_ +=
           Cat("  ", PrintTransfer(arguments_, *store, schedule_.axis, run_, true, array), ";\n");
@@ -148,7 +148,7 @@ class StagePrinter {
 
   Arguments& arguments_;
   const Schedule& schedule_;
-  const Stage& stage_;
+  const Section& section_;
   int run_;
   NodeMap<std::string> names_;
   std::string before_, inside_, after_;
@@ -167,9 +167,9 @@ std::string PrintTransfer(Arguments& arguments, const Access& access, int axis, 
              arguments.Long(strides[axis]), ", count, ", array, ")");
 }
 
-std::string PrintStage(Arguments& arguments, const Schedule& schedule, const Stage& stage, int run,
-                       std::string_view name, const Node* kept) {
-  return StagePrinter(arguments, schedule, stage, run).Run(name, kept);
+std::string PrintSection(Arguments& arguments, const Schedule& schedule, const Section& section,
+                         int run, std::string_view name, const Node* kept) {
+  return StagePrinter(arguments, schedule, section, run).Run(name, kept);
 }
 
 }  // namespace detfuse

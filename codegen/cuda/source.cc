@@ -38,7 +38,7 @@ void KernelSource::LeaveSumsIn(const Splits& splits) {
 }
 
 std::string KernelSource::EpilogueBefore(const Schedule& before) {
-  functions_ += PrintStage(*this, before, before.body, 2, "Between", &schedule_.anchor->data());
+  functions_ += PrintSection(*this, before, before.body, 2, "Between", &schedule_.anchor->data());
   return "[&](const int* i, int count, f32* run) { Between(a, i, count, run); }";
 }
 
@@ -48,8 +48,8 @@ std::string KernelSource::ReadMap() {
   if (schedule_.prologue.nodes.empty()) {
     call = PrintTransfer(*this, schedule_.map(), schedule_.axis, lanes, false, "run");
   } else {
-    functions_ += PrintStage(*this, schedule_, schedule_.prologue, lanes, "Prologue",
-                             &schedule_.anchor->data());
+    functions_ += PrintSection(*this, schedule_, schedule_.prologue, lanes, "Prologue",
+                               &schedule_.anchor->data());
   }
   return Cat("[&](const int* i, int count, f32 (&run)[", lanes, "]) { ", call, "; }");
 }
@@ -80,15 +80,15 @@ void KernelSource::Define(std::string_view name, int64_t value) {
   constants_ += Cat("  static constexpr int ", name, " = ", value, ";\n");
 }
 
-// Prints the stages, and returns the statements that call them.
+// Prints the sections, and returns the statements that call them.
 std::string KernelSource::Epilogue() {
-  functions_ += PrintStage(*this, schedule_, schedule_.body, run_, "Epilogue");
+  functions_ += PrintSection(*this, schedule_, schedule_.body, run_, "Epilogue");
   std::string calls = "    Epilogue(a, i, count, run);\n";
   for (size_t i = 0; i < schedule_.branches.size(); ++i) {
-    const Stage& branch = schedule_.branches[i];
+    const Section& branch = schedule_.branches[i];
     const Ints& range = branch.nodes[0]->get(attr::kRange);
     const bool whole = (range[1] - range[0]) % run_ == 0;
-    functions_ += PrintStage(*this, schedule_, branch, run_, Cat("Branch", i));
+    functions_ += PrintSection(*this, schedule_, branch, run_, Cat("Branch", i));
     calls +=
         Cat("    if (i[1] >= ", range[0], " && i[1] < ", range[1], ") {\n",
             "      const int at[4] = {i[0], i[1] - ", range[0], ", i[2], i[3]};\n", "      Branch",
@@ -103,7 +103,7 @@ Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int thre
   const std::string calls = store_sums_.empty() ? Epilogue() : store_sums_;
   std::vector<Dim> arguments = values();
   if (arguments.empty()) arguments.emplace_back();
-  const std::string entry = role.empty() ? Cat(schedule_.family) : role;
+  const std::string entry = role.empty() ? Cat(schedule_.family->name) : role;
   const auto include = [](std::string_view name) {
     return Cat("#include \"codegen/cuda/device/", name, "\"\n");
   };

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "codegen/cuda/arguments.h"
-#include "codegen/prebuilt.h"
+#include "codegen/families.h"
 #include "ops/window.h"
 
 namespace detfuse {

@@ -1,35 +1,32 @@
 #include "passes/analysis/chain.h"
 
-#include "ops/window.h"
 #include "passes/analysis/sections.h"
 
 namespace detfuse {
 
-bool CanChain(const Nodes& first, const Nodes& second, const Storage& storage) {
-  const GroupParts before(first), after(second);
-  const Node& conv = after.lead();
-  if (first[0]->group->family != Family::kConvMma || conv.group->family != Family::kConvMma ||
-      !conv.is(op::kConv) || !before.branches.empty() || conv.data().group != first[0]->group ||
-      conv.data().type.shape != before.lead().type.shape) {
-    return false;
-  }
-  for (const WindowAxis& axis : WindowOf(conv)) {
-    if (axis.taps != 1 || axis.stride != 1 || axis.pad != 0 || axis.far_pad != 0) return false;
-  }
+Decision CheckChain(std::span<const Nodes> stages, const Storage& storage, const Target& target) {
   Shape written;
-  for (const Node* node : first) {
-    if (storage.views.contains(node)) written.push_back(storage.views.at(node).base);
-  }
-  for (const Node* node : second) {
-    for (size_t i = node == &conv ? 1 : 0; i < node->operands.size(); ++i) {
-      const auto read = storage.views.find(node->operands[i]);
-      if (read != storage.views.end() && node->operands[i]->group != conv.group &&
-          std::ranges::count(written, read->second.base) > 0) {
-        return false;
+  const Stage* before = nullptr;
+  for (const Nodes& nodes : stages) {
+    const Node& lead = Sections(nodes).lead();
+    if (!target.FamilyOf(lead).has(kChains))
+      return Decision::No(lead.stage->family, " shares no kernel on ", target.name);
+    if (before && lead.data().stage.get() != before)
+      return Decision::No(lead, " does not read the stage before it");
+    for (const Node* node : nodes) {
+      for (Node* const& operand : node->operands) {
+        const View* read = storage.ViewOf(operand);
+        if (read && &operand != &lead.operands[lead.op->data_operand] &&
+            operand->stage != lead.stage && std::ranges::count(written, read->base) > 0)
+          return Decision::No(*node, " needs all of ", *operand, " first");
       }
     }
+    for (const Node* node : nodes) {
+      if (const View* view = storage.ViewOf(node)) written.push_back(view->base);
+    }
+    before = lead.stage.get();
   }
-  return true;
+  return Decision::Yes();
 }
 
 }  // namespace detfuse

@@ -1,12 +1,12 @@
-// When the data flow lets one kernel compute the groups of two convs.
+// When the data flow lets one kernel compute several stages.
 #pragma once
 
-#include "passes/analysis/views.h"
+#include "passes/analysis/target.h"
 
 namespace detfuse {
 
-/// Whether `second` is a 1x1 conv on a value of `first`, pixel for pixel, and needs nothing else
-/// that `first` writes.
-bool CanChain(const Nodes& first, const Nodes& second, const Storage& storage);
+/// Each stage's map must be a value of the stage before, and it may need nothing else that the
+/// earlier ones write. Whether the target has a kernel for them is for its candidates to say.
+Decision CheckChain(std::span<const Nodes> stages, const Storage& storage, const Target& target);
 
 }  // namespace detfuse

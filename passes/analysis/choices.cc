@@ -11,14 +11,9 @@ namespace detfuse {
 namespace {
 
 Status CheckDisabled(const Graph& graph, const std::string& entry) {
-  const std::string rule = entry.substr(0, entry.find('@'));
-  if (std::ranges::count(kRules, rule) == 0) {
-    return Invalid("there is no rule ", Quoted(rule), " to disable",
-                   NearNames(rule, {std::begin(kRules), std::end(kRules)}), ". The rules are ",
-                   Join(kRules, ", "));
-  }
-  if (rule == entry) return {};
-  const std::string label = entry.substr(rule.size() + 1);
+  const size_t at = entry.find('@');
+  if (at == std::string::npos) return {};
+  const std::string rule = entry.substr(0, at), label = entry.substr(at + 1);
   std::set<std::string> labels;
   for (const Node& node : graph.nodes) {
     if (!node.is(OpKind::kConstant) || !LabelOf(node).empty()) labels.insert(NearestLabel(node));
@@ -61,9 +56,13 @@ StatusOr<std::set<std::string>> MatchLabels(const Graph& graph,
 
 }  // namespace
 
+bool Choices::Disables(std::string_view rule, const Node& node) const {
+  return disabled_.contains(rule) || disabled_.contains(Cat(rule, "@", NearestLabel(node)));
+}
+
 bool Choices::Allows(std::string_view rule, const Node& node) const {
+  if (Disables(rule, node)) return false;
   const std::string rewrite = Cat(rule, "@", NearestLabel(node));
-  if (disabled_.contains(rule) || disabled_.contains(rewrite)) return false;
   if (made_.contains(rewrite)) return true;
   if (std::ssize(made_) >= budget_) return false;
   made_.insert(rewrite);

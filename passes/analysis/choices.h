@@ -6,34 +6,17 @@
 
 namespace detfuse {
 
-/// Every optional rewrite, and every kernel family that has a slower one behind it.
-inline constexpr std::string_view kRules[] = {"pyramid",
-                                              "flatten-conv",
-                                              "fold-constants",
-                                              "cse",
-                                              "group-norm",
-                                              "fold-pad",
-                                              "box-lists",
-                                              "move-views",
-                                              "fold-batch-norm",
-                                              "sibling-convs",
-                                              "concat-in-place",
-                                              "fuse",
-                                              "prologue",
-                                              "lanes",
-                                              "conv_mma",
-                                              "conv_tiled",
-                                              "conv_depthwise",
-                                              "conv_winograd",
-                                              "conv_packed",
-                                              "roi_align",
-                                              "conv_wgmma",
-                                              "split-k",
-                                              "chain"};
+/// The optional rewrites of the passes. Each back end has rules of its own.
+inline constexpr std::string_view kPassRules[] = {
+    "pyramid",       "flatten-conv",    "fold-constants",
+    "cse",           "group-norm",      "fold-pad",
+    "box-lists",     "move-views",      "fold-batch-norm",
+    "sibling-convs", "concat-in-place", "fuse",
+    "prologue",      "lanes",           "chain"};
 
 class Choices {
  public:
-  /// A rule or a pattern that matches nothing is an error.
+  /// A node or a pattern that matches nothing is an error.
   static StatusOr<Choices> Resolve(const Graph& graph, const PassOptions& options);
 
   bool Excludes(const Node& node) const { return excluded_.contains(LabelOf(node)); }
@@ -41,6 +24,7 @@ class Choices {
   bool KeepsFp32(const Node& node) const { return kept_.contains(LabelOf(node)); }
   const std::set<std::string>& kept() const { return kept_; }
 
+  bool Disables(std::string_view rule, const Node& node) const;
   /// Asked about a rewrite that is possible: one rule at one of the model's nodes. The first
   /// question counts against the budget, and later ones get the same answer.
   bool Allows(std::string_view rule, const Node& node) const;

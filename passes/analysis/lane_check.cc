@@ -41,10 +41,10 @@ Lanes WidestLanes(const View& view, int axis, int limit, const LaneLimits& limit
   const auto allows = [&](const Decision& decision) {
     return decision && (limits.allow_guard || decision.guard().empty());
   };
-  if (limits.cpu_lanes > 0) {
+  if (limits.register_lanes > 0) {
     const Decision decision = CheckContiguous(view, axis);
     if (!allows(decision) || limit == 1 || view.shape[axis] == 1) return {};
-    return {limits.cpu_lanes, decision.guard()};
+    return {limits.register_lanes, decision.guard()};
   }
   Lanes lanes{std::min(limit, 16 / SizeOf(view.dtype))};
   const int64_t extent = view.shape[axis].constant().value_or(kMaxExtent);

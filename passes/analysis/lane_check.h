@@ -6,7 +6,7 @@
 
 namespace detfuse {
 
-/// Whether neighbours along `axis` are neighbours in memory. That is all that the CPU needs.
+/// Whether neighbours along `axis` are neighbours in memory.
 Decision CheckContiguous(const View& view, int axis);
 
 /// Whether `lanes` elements along `axis`, starting at any multiple of `lanes`, are one aligned
@@ -23,11 +23,11 @@ struct LaneLimits {
   int load = kMaxLanes;
   int epilogue = kMaxLanes;
   bool allow_guard = true;
-  /// On the CPU, the lanes of a register. An access then has all of them, or one.
-  int cpu_lanes = 0;
+  /// If vectors need no alignment, the lanes of a register. An access then has all, or one.
+  int register_lanes = 0;
 };
 
-/// The most lanes, up to `limit`, that pass the check. A GPU moves up to 16 bytes.
+/// The most lanes, up to `limit`, that pass the check. An aligned vector has up to 16 bytes.
 Lanes WidestLanes(const View& view, int axis, int limit, const LaneLimits& limits);
 
 }  // namespace detfuse

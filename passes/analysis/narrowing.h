@@ -1,4 +1,4 @@
-// Which values a GPU's kernels may hold in 16 bits.
+// Which values kernels may hold in 16 bits.
 #pragma once
 
 #include <span>

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
-#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -22,18 +21,15 @@ inline constexpr Named<Precision> kPrecisions[] = {{Precision::kFp32, "fp32"},
                                                    {Precision::kFp16, "fp16"},
                                                    {Precision::kBf16, "bf16"}};
 
-/// An instruction set.
-struct Cpu {
-  std::string_view isa;
-  int lanes;      // Floats in a vector register.
-  int registers;  // Of those.
-};
+/// The type in which anchors read their maps.
+inline DType WorkingType(Precision precision) {
+  return precision == Precision::kFp16   ? DType::kF16
+         : precision == Precision::kBf16 ? DType::kBF16
+                                         : DType::kF32;
+}
 
 struct PassOptions {
   Precision precision = Precision::kFp32;
-  int arch = 80;
-  /// The target, in place of `arch`. It computes in fp32, whatever `precision` says.
-  std::optional<Cpu> cpu = {};
   bool fuse = true;
   /// 4-D float inputs and outputs become channels-last and of the working type.
   bool native_edges = false;
@@ -41,10 +37,8 @@ struct PassOptions {
   int64_t max_rewrites = std::numeric_limits<int64_t>::max();
   /// Shell patterns for the names of nodes that no optional rule may touch.
   std::vector<std::string> exclude = {};
-  /// Names from `kRules`, or single rewrites as `RULE@NODE`.
+  /// Names of rules, or single rewrites as `RULE@NODE`.
   std::set<std::string> disable = {};
-  /// On sm_90, forgoes what only `sm_90a` has, so that the PTX also runs on later GPUs.
-  bool portable = false;
   /// Shell patterns for the names of nodes that read and give fp32, whatever `precision` says.
   std::vector<std::string> keep_fp32 = {};
 
@@ -52,14 +46,6 @@ struct PassOptions {
   std::function<void(const std::string&)> on_rewrite = nullptr;
 
   bool limits_rewrites() const { return max_rewrites < std::numeric_limits<int64_t>::max(); }
-  bool hopper() const { return !cpu && arch == 90 && !portable; }
-
-  DType working_type() const {
-    if (cpu) return DType::kF32;
-    return precision == Precision::kFp16   ? DType::kF16
-           : precision == Precision::kBf16 ? DType::kBF16
-                                           : DType::kF32;
-  }
 };
 
 }  // namespace detfuse

@@ -1,13 +1,13 @@
-// The parts of a group, and what makes them one kernel.
+// The sections of a stage, and what makes them one kernel.
 #pragma once
 
 #include <functional>
 
-#include "passes/analysis/decision.h"
+#include "passes/analysis/target.h"
 
 namespace detfuse {
 
-struct GroupParts {
+struct Sections {
   /// What comes before the anchor computes its map as it is read.
   Nodes prologue;
   /// The anchor, if there is one, and then its epilogue.
@@ -15,19 +15,21 @@ struct GroupParts {
   /// Each is a `take_channels` of the anchor, and then an epilogue for those channels.
   std::vector<Nodes> branches;
 
-  explicit GroupParts(const Nodes& nodes);
+  explicit Sections(const Nodes& nodes);
   const Node& lead() const { return *body[0]; }
 };
 
 /// Whether this family can compute `anchor`'s map as it reads it.
-bool TakesPrologue(Family family, const Node& anchor);
+inline bool TakesPrologue(const Family& family, const Node& anchor) {
+  return family.has(kPrologue) && anchor.is(op::kConv, op::kReduce);
+}
 
 /// Whether `node` takes channels of a conv that never shares a vector with those before them.
 bool CanStartBranch(const Node& node);
 
-/// Whether the parts can run as one kernel of this family. `is_stored` tells the values that are
-/// read outside the group.
-Decision CheckParts(const GroupParts& parts, Family family,
-                    const std::function<bool(const Node*)>& is_stored);
+/// Whether the sections can run as one kernel of this family. `is_stored` tells the values that are
+/// read outside the stage.
+Decision CheckSections(const Sections& sections, const Family& family,
+                       const std::function<bool(const Node*)>& is_stored);
 
 }  // namespace detfuse

@@ -3,10 +3,9 @@
 #include <bit>
 #include <ranges>
 
-#include "absl/container/flat_hash_set.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
-#include "passes/analysis/family.h"
+#include "passes/analysis/target.h"
 
 namespace detfuse {
 namespace {
@@ -183,20 +182,25 @@ View Storage::AddBuffer(const Type& type, std::string label) {
   return view;
 }
 
-StatusOr<Storage> AssignStorage(const Graph& graph) {
+StatusOr<Storage> AssignStorage(const Graph& graph, const Target& target) {
   Storage storage;
   RETURN_IF_ERROR(PlaceClaimed(graph, storage));
-  absl::flat_hash_set<const Node*> leaves_kernel, filters;
+  NodeMap<int> filter_multiples;
+  for (const Output& output : graph.outputs) ++storage.reads[output.value];
   for (const Node& node : graph.nodes) {
-    if (node.computed() && !node.group) return Invalid(node, " is in no group; run the fuse pass");
-    if (node.has(kConvolves) && node.group->family == Family::kConvMma)
-      filters.insert(node.operands[1]);
+    if (node.computed() && !node.stage) return Invalid(node, " is in no group; run the fuse pass");
+    const Node* packed = nullptr;
+    if (node.has(kConvolves)) {
+      const Family& family = target.FamilyOf(node);
+      const Node* filter = node.operands[1];
+      filter_multiples[filter] = std::max(filter_multiples[filter], family.filter_multiple);
+      if (family.has(kPacksFilter) && filter->is(OpKind::kConstant) &&
+          std::ranges::count(node.operands, filter) == 1)
+        packed = filter;
+    }
     for (const Node* operand : node.operands) {
-      const bool packed = node.has(kConvolves) && PacksFilter(node.group->family) &&
-                          operand->is(OpKind::kConstant) && operand == node.operands[1] &&
-                          std::ranges::count(node.operands, operand) == 1;
-      if (operand->group != node.group && !packed) leaves_kernel.insert(operand);
-      if (node.is(OpKind::kView)) leaves_kernel.insert(operand);
+      if (!node.stage || (operand->stage != node.stage && operand != packed))
+        ++storage.reads[operand];
     }
   }
   int inputs = 0;
@@ -207,14 +211,15 @@ StatusOr<Storage> AssignStorage(const Graph& graph) {
     } else if (node.is(OpKind::kConstant)) {
       const Dim base = Dim::Symbol(symbols::kConstants) + storage.constant_bytes;
       storage.views[&node] = OwnedView(node.type, base, Cat(node));
-      if (!leaves_kernel.contains(&node)) continue;
+      if (!storage.reads.contains(&node)) continue;
       storage.constants.push_back(&node);
       Type room = node.type;
-      if (filters.contains(&node)) room.shape[0] = RoundUp(room.shape[0], kFiltersInSet);
+      if (filter_multiples.contains(&node))
+        room.shape[0] = RoundUp(room.shape[0], filter_multiples[&node]);
       storage.constant_bytes += RoundUp(BytesOf(room), kBufferAlignment).Evaluate({});
     } else if (node.is(OpKind::kView)) {
       storage.views.emplace(&node, Derive(node, storage.views.at(node.operands[0])));
-    } else if (leaves_kernel.contains(&node)) {
+    } else if (storage.reads.contains(&node)) {
       storage.views[&node] = storage.AddBuffer(node.type, Cat("the result of ", node));
     }
   }

@@ -40,21 +40,27 @@ bool IsInvertible(const Node& node);
 /// A value's view if it, or what it is a view of, lay in its own layout. It has no address.
 View UsualView(const Node& value);
 
-/// Hopper's conv loads filters in sets of this many, so a constant has room for a whole last set.
-inline constexpr int kFiltersInSet = 8;
+struct Target;
 
 struct Storage {
   /// Values that stay in the registers of one kernel have none.
   NodeMap<View> views;
+  /// How often a value is read from its memory: by another stage, a view or the caller.
+  NodeMap<int> reads;
   std::vector<Dim> buffer_bytes;
   Nodes constants;  // All but those that are only ever packed as filters.
   int64_t constant_bytes = 0;
 
+  /// Null if it has none.
+  const View* ViewOf(const Node* value) const {
+    const auto found = views.find(value);
+    return found == views.end() ? nullptr : &found->second;
+  }
   /// A buffer for one value. Channels are padded so that each pixel starts a vector.
   View AddBuffer(const Type& type, std::string label);
 };
 
-/// The graph must be fused.
-StatusOr<Storage> AssignStorage(const Graph& graph);
+/// The graph must be fused, into families that the target has.
+StatusOr<Storage> AssignStorage(const Graph& graph, const Target& target);
 
 }  // namespace detfuse

@@ -26,7 +26,7 @@ class Bisection {
     ASSIGN_OR_RETURN(const Outcome given, Attempt(subject_));
     if (!given.fault) return Invalid(given.fault.text, ", so there is nothing to bisect");
     std::cout << "Fault: " << given.fault.text << "\n";
-    const auto grouped = [](const Node& node) { return node.group != nullptr; };
+    const auto grouped = [](const Node& node) { return node.stage != nullptr; };
     const bool own_groups = std::ranges::any_of(subject_.model.nodes, grouped);
     ASSIGN_OR_RETURN(const Outcome all, own_groups ? Attempt(With(budget)) : given);
     if (!all.fault) {

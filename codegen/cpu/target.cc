@@ -1,0 +1,124 @@
+// The table of the CPU's kernel families.
+#include "codegen/cpu/backend.h"
+#include "codegen/cpu/emit.h"
+#include "codegen/cpu/winograd.h"
+
+namespace detfuse::cpu {
+namespace {
+
+using enum Condition::Relation;
+
+Decision CanPack(const Node& conv) {
+  constexpr int kMaxPhases = 256;  // Each has its own copy of the filter's panels.
+  Decision decision = CheckFilterShape(conv, true);
+  const Ints& strides = conv.get(attr::kStrides);
+  if (conv.is(op::kConvTranspose))
+    decision.Require({"the product of the strides", strides[0] * strides[1], kAtMost, kMaxPhases});
+  return decision;
+}
+
+// The kernel unrolls the taps of a row.
+Decision CanUnroll(const Node& conv) {
+  constexpr int kMaxTaps = 32;
+  Decision decision = CheckFilterShape(conv);
+  decision.Require({"the filter's width", conv.operands[1]->type.shape[3], kAtMost, kMaxTaps});
+  return decision;
+}
+
+Decision CanRunRoiAlign(const Node& roi) {
+  Decision types = CheckMapTypes(roi);
+  if (types && roi.get(attr::kPositionSensitive))
+    return Decision::No("its bins read different channels");
+  return types;
+}
+
+bool FirstMap(const Node&, int map) { return map == 0; }
+
+// Along the channels, and then along a row.
+int ScheduleScalar(Schedule& schedule, const LaneLimits&) {
+  schedule.axis = 1;
+  schedule.second_axis = 3;
+  return 1;
+}
+
+int ScheduleChannels(Schedule& schedule, const LaneLimits& limits) {
+  ScheduleScalar(schedule, limits);
+  const std::span<Access> maps = schedule.maps();
+  for (Access& map : maps.first(schedule.anchor->has(kConvolves) ? 1 : maps.size())) {
+    schedule.load_lanes =
+        std::max(schedule.load_lanes, ChooseAccessLanes(schedule, map, 1, limits.load, limits));
+  }
+  return kMaxLanes;
+}
+
+int ScheduleDepthwise(Schedule& schedule, const LaneLimits& limits) {
+  const int limit = ScheduleChannels(schedule, limits);
+  Access& filter = schedule.maps()[1];
+  filter.lanes = schedule.Adopt(WidestLanes(filter.view, 0, limits.load, limits));
+  return limit;
+}
+
+int ScheduleReduction(Schedule& schedule, const LaneLimits& limits) {
+  ChooseReductionAxis(schedule);
+  schedule.load_lanes =
+      ChooseAccessLanes(schedule, schedule.maps()[0], schedule.axis, limits.load, limits);
+  return kMaxLanes;
+}
+
+}  // namespace
+
+Target MakeTarget(const Cpu& cpu) {
+  constexpr int kProduct = kOptional | kTiled | kBranches | kPacksFilter;
+  const auto with_memory = [cpu](auto emit) {
+    return [=](const Schedule& schedule, const Allocator& allocator) {
+      return std::vector<Kernel>{emit(schedule, cpu, allocator)};
+    };
+  };
+  const auto elementwise = OneKernel(EmitElementwise, cpu);
+  std::vector<Family> table = {
+      {.name = "conv_winograd",
+       .computes = [cpu](const Nodes& nodes) { return ChooseWinograd(*nodes[0], cpu).has_value(); },
+       .features = kProduct | kInexact,
+       .accepts = CheckWinogradFilter,
+       .needs_vectors = FirstMap,
+       .schedule = ScheduleChannels,
+       .emit = with_memory(EmitWinograd)},
+      {.name = "conv_packed",
+       .computes = IsDenseConv,
+       .features = kProduct | kPrologue,
+       .accepts = CanPack,
+       // A plain conv converts its map as it packs it.
+       .needs_vectors = [](const Node& conv, int map) { return map == 0 && !conv.is(op::kConv); },
+       .schedule = ScheduleChannels,
+       .emit = with_memory(EmitPacked)},
+      {.name = "conv_depthwise",
+       .computes = IsDepthwise,
+       .features = kOptional | kBranches,
+       .accepts = CanUnroll,
+       .needs_vectors = FirstMap,
+       .filter_layout = Layout::kFiltersLast,
+       .schedule = ScheduleDepthwise,
+       .emit = OneKernel(EmitDepthwise, cpu)},
+      {.name = kConvGeneral,
+       .computes = IsConv,
+       .features = kPrologue,
+       .schedule = ScheduleScalar,
+       .emit = elementwise},
+      {.name = "roi_align",
+       .computes = Is(op::kRoiAlign),
+       .features = kOptional,
+       .accepts = CanRunRoiAlign,
+       .fallback = kHandWrittenRoiAlign,
+       .schedule = ScheduleChannels,
+       .emit = with_memory(EmitRoiAlign)}};
+  AddForEach(table, {op::kMaxPool, op::kAvgPool},
+             {.needs_vectors = FirstMap, .schedule = ScheduleChannels, .emit = elementwise});
+  AddForEach(table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
+             {.features = kPrologue,
+              .schedule = ScheduleReduction,
+              .emit = OneKernel(EmitReduction, cpu)});
+  AddLastRows(table, elementwise, 0);
+  return {.name = "the CPU", .families = std::move(table), .register_lanes = cpu.lanes};
+}
+
+}  // namespace detfuse::cpu

@@ -1,0 +1,176 @@
+// The table of CUDA's kernel families.
+#include "codegen/cuda/backend.h"
+#include "codegen/cuda/candidates.h"
+#include "codegen/cuda/emit.h"
+#include "ops/reductions.h"
+#include "ops/roi_align.h"
+
+namespace detfuse {
+namespace {
+
+using enum Condition::Relation;
+
+Decision CanRunGemm(const Node& conv) {
+  constexpr int64_t kFewestFilters = 4;
+  const Type &map = conv.data().type, &filter = conv.operands[1]->type;
+  if (map.dtype != filter.dtype) {
+    return Decision::No("the map is ", map.dtype, " but the filter is ", filter.dtype);
+  }
+  if (Decision tiles = CheckFilterShape(conv); !tiles) return tiles;
+  const Ints extents = Evaluate(filter.shape, {});
+  const int64_t groups = conv.get(attr::kGroups);
+  if (groups > 1 && extents[0] / groups < kFewestFilters) {
+    return Decision::No("a group has ", extents[0] / groups, " filters, too few to fill a tile");
+  }
+  if (groups > 1 && extents[1] * SizeOf(map.dtype) % 4 != 0) {
+    return Decision::No("a group has ", extents[1], " ", map.dtype,
+                        " channels, so the groups do not start on 4-byte boundaries");
+  }
+  const int64_t offset_groups = conv.is(op::kDeformConv) ? conv.get(attr::kOffsetGroups) : 1;
+  if (offset_groups > 1 && extents[1] * groups / offset_groups * SizeOf(map.dtype) % 4 != 0) {
+    return Decision::No("the channels of an offset group do not fill whole 4-byte words");
+  }
+  return Decision::Yes();
+}
+
+// Tensor cores cannot keep the accuracy of fp32.
+bool IsReducedConv(const Nodes& nodes) {
+  return IsDenseConv(nodes) && (nodes[0]->data().narrow() || nodes[0]->get(attr::kTf32));
+}
+
+Decision CanRunMma(int arch, const Node& conv) {
+  const DType type = conv.data().type.dtype;
+  if (const int needed = type == DType::kF16 ? 75 : 80; arch < needed) {
+    return Decision::No(type == DType::kF32 ? "tf32" : ToString(type), " tensor cores need sm_",
+                        needed, ", and the target is sm_", arch);
+  }
+  return CanRunGemm(conv);
+}
+
+bool PoolsVectors(const Node& roi, int) { return !roi.get(attr::kPositionSensitive); }
+
+Decision CanRunRoiAlign(const Node& roi) {
+  constexpr int kMaxColumns = 64;  // The table of taps is in shared memory.
+  constexpr int kMaxLevels = 16;   // Each adds to the kernel's arguments.
+  const Shape& shape = roi.type.shape;
+  Decision decision = CheckMapTypes(roi);
+  if (decision && shape[1].constant().value_or(0) % 2 != 0 && PoolsVectors(roi, 0))
+    return Decision::No("a channel count of ", shape[1], " fills no vector of 2 or more lanes");
+  decision.Require({"the pooled width", shape[3], kAtMost, kMaxColumns});
+  decision.Require({"the number of levels", CountLevels(roi), kAtMost, kMaxLevels});
+  // The kernel counts these in 32 bits.
+  decision.Require({"the number of rows of bins", shape[0] * shape[2], kAtMost, kMaxExtent});
+  decision.Require({"the size of a row of bins", shape[1] * shape[3], kAtMost, kMaxExtent});
+  return decision;
+}
+
+// Gives all the anchor's maps the same lanes.
+void ChooseOneWidth(Schedule& schedule, LaneLimits limits,
+                    const std::function<Lanes(const View&, const LaneLimits&)>& widest) {
+  for (const Access& map : schedule.maps()) {
+    const Lanes lanes = widest(map.view, limits);
+    limits.load = schedule.Adopt({lanes.count, {}, lanes.reason});
+  }
+  for (Access& map : schedule.maps()) map.lanes = schedule.Adopt(widest(map.view, limits));
+  schedule.load_lanes = schedule.map().lanes;
+}
+
+int ScheduleGemm(Schedule& schedule, const LaneLimits& limits) {
+  const Node& conv = *schedule.anchor;
+  ChooseOneWidth(schedule, limits, std::bind_front(GemmLanes, std::cref(conv)));
+  ChooseAxes(schedule, true);
+  return WithinGroup(schedule.shape()[1], conv.get(attr::kGroups), kMaxLanes);
+}
+
+// In the others, the anchor's loads decide how long a run is.
+
+int ScheduleRoiAlign(Schedule& schedule, const LaneLimits& limits) {
+  if (PoolsVectors(*schedule.anchor, 0)) {
+    ChooseOneWidth(schedule, limits, [](const View& view, const LaneLimits& all) {
+      return WidestLanes(view, 1, all.load, all);
+    });
+  }
+  ChooseAxes(schedule, true);
+  return schedule.load_lanes;
+}
+
+// A pool, or a depthwise conv.
+int ScheduleWindow(Schedule& schedule, const LaneLimits& limits) {
+  const std::span<Access> maps = schedule.maps();
+  schedule.load_lanes = ChooseAccessLanes(schedule, maps[0], 1, limits.load, limits);
+  if (maps.size() > 1) ChooseAccessLanes(schedule, maps[1], 0, schedule.load_lanes, limits);
+  ChooseAxes(schedule, false);
+  return schedule.load_lanes;
+}
+
+int ScheduleScalar(Schedule& schedule, const LaneLimits&) {
+  ChooseAxes(schedule, false);
+  return 1;
+}
+
+int ScheduleReduction(Schedule& schedule, const LaneLimits& limits) {
+  const Node& anchor = *schedule.anchor;
+  Access& map = schedule.maps()[0];
+  ChooseReductionAxis(schedule);
+  const bool grouped =
+      schedule.axis == 1 && anchor.is(op::kGroupNorm) && RowExtents(anchor)[1] != 1;
+  const int limit = WithinGroup(map.view.shape[schedule.axis],
+                                grouped ? anchor.get(attr::kGroups) : 1, limits.load);
+  return schedule.load_lanes = ChooseAccessLanes(schedule, map, schedule.axis, limit, limits);
+}
+
+}  // namespace
+
+Target CudaTarget(int arch, bool hopper) {
+  constexpr int kGemm = kOptional | kTiled | kPrologue | kBranches;
+  const auto always = [](const Node&, int) { return true; };
+  const auto elementwise = OneKernel(EmitElementwise);
+  std::vector<Family> table = {{.name = kConvMma,
+                                .computes = IsReducedConv,
+                                .features = kGemm | (hopper ? kChains : 0),
+                                .accepts = std::bind_front(CanRunMma, arch),
+                                .needs_vectors = always,
+                                .vector_lanes = GemmLanes,
+                                .filter_multiple = kFiltersInSet,
+                                .schedule = ScheduleGemm,
+                                .propose = std::bind_front(ProposeGemms, arch, hopper)},
+                               {.name = "conv_tiled",
+                                .computes = IsDenseConv,
+                                .features = kGemm,
+                                .accepts = CanRunGemm,
+                                .needs_vectors = always,
+                                .vector_lanes = GemmLanes,
+                                .schedule = ScheduleGemm,
+                                .propose = std::bind_front(ProposeGemms, arch, false)},
+                               {.name = "conv_depthwise",
+                                .computes = IsDepthwise,
+                                .features = kOptional | kBranches,
+                                .filter_layout = Layout::kFiltersLast,
+                                .schedule = ScheduleWindow,
+                                .emit = elementwise,
+                                .propose = std::bind_front(ProposeDepthwise, arch)},
+                               {.name = kConvGeneral,
+                                .computes = IsConv,
+                                .features = kPrologue | kBranches,
+                                .schedule = ScheduleScalar,
+                                .emit = elementwise},
+                               {.name = "roi_align",
+                                .computes = Is(op::kRoiAlign),
+                                .features = kOptional,
+                                .accepts = CanRunRoiAlign,
+                                .fallback = kHandWrittenRoiAlign,
+                                .needs_vectors = PoolsVectors,
+                                .schedule = ScheduleRoiAlign,
+                                .emit = OneKernel(EmitRoiAlign, arch)}};
+  AddForEach(table, {op::kMaxPool, op::kAvgPool},
+             {.schedule = ScheduleWindow, .emit = elementwise});
+  AddForEach(table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
+             {.features = kPrologue, .schedule = ScheduleReduction, .emit = EmitReduction});
+  AddLastRows(table, elementwise, arch);
+  return {.name = Cat("sm_", arch, hopper ? "a" : ""),
+          .families = std::move(table),
+          .rules = {"conv_wgmma", "split-k"},
+          .narrows = true};
+}
+
+}  // namespace detfuse

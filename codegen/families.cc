@@ -1,0 +1,69 @@
+#include "codegen/families.h"
+
+#include "codegen/prebuilt.h"
+#include "ops/roi_align.h"
+
+namespace detfuse {
+
+bool IsDepthwise(const Nodes& nodes) {
+  const Node& conv = *nodes[0];
+  if (!conv.is(op::kConv)) return false;
+  const Shape& filter = conv.operands[1]->type.shape;
+  return filter[0] == conv.get(attr::kGroups) && filter[1] == 1;
+}
+
+Decision CheckFilterShape(const Node& conv, bool any_filter_count) {
+  constexpr int64_t kMaxDepth = 1 << 24;
+  const Type& filter = conv.operands[1]->type;
+  Shape shape = filter.shape;
+  if (any_filter_count && !shape[0].constant()) shape[0] = 1;
+  if (!IsConstant(shape)) {
+    return Decision::No("the filter's shape ", Bracketed(filter.shape),
+                        " is known only at run time");
+  }
+  const Ints extents = Evaluate(shape, {});
+  const int64_t depth = Product({extents[1], extents[2], extents[3]}).Evaluate({});
+  if (depth < 1 || depth > kMaxDepth || extents[0] > kMaxDepth) {
+    return Decision::No("the filter ", Bracketed(extents), " is empty or too large to tile");
+  }
+  return Decision::Yes();
+}
+
+Decision CheckMapTypes(const Node& roi) {
+  for (const RoiLevel& level : LevelsOf(roi)) {
+    if (roi.operands[level.operand]->type.dtype != roi.data().type.dtype)
+      return Decision::No("its maps are of different types");
+  }
+  return Decision::Yes();
+}
+
+void AddForEach(std::vector<Family>& table, std::initializer_list<OpId> ops, Family family) {
+  for (const OpId id : ops) {
+    family.name = id.name;
+    family.computes = Is(id);
+    table.push_back(family);
+  }
+}
+
+void AddLastRows(std::vector<Family>& table, const decltype(Family::emit)& elementwise, int arch) {
+  const auto only_copies = [](const Nodes& nodes) {
+    return std::ranges::all_of(nodes, [](const Node* node) { return node->is(op::kCopy); });
+  };
+  table.push_back({.name = kLayout, .computes = only_copies, .emit = elementwise});
+  table.push_back({.name = kPointwise,
+                   .computes = [](const Nodes& nodes) { return nodes[0]->elementwise(); },
+                   .emit = elementwise});
+  table.push_back({.name = kHandWrittenRoiAlign,
+                   .computes = Is(op::kRoiAlign),
+                   .features = kNoEpilogue,
+                   .schedule =
+                       [](Schedule& schedule, const LaneLimits& limits) {
+                         return schedule.body.nodes.size() == 1
+                                    ? 1
+                                    : ScheduleElementwise(schedule, limits);
+                       },
+                   .emit = [arch](const Schedule& schedule,
+                                  const Allocator&) { return LaunchRoiAlign(schedule, arch); }});
+}
+
+}  // namespace detfuse

@@ -1,0 +1,41 @@
+// What the tables of both back ends share.
+#pragma once
+
+#include "passes/analysis/target.h"
+
+namespace detfuse {
+
+inline constexpr std::string_view kPointwise = "pointwise", kLayout = "layout",
+                                  kConvGeneral = "conv_general";
+
+// For `Family::computes`.
+inline auto Is(OpId id) {
+  return [id](const Nodes& nodes) { return nodes[0]->is(id); };
+}
+inline bool IsConv(const Nodes& nodes) { return nodes[0]->has(kConvolves); }
+/// One channel and one filter in each group.
+bool IsDepthwise(const Nodes& nodes);
+inline bool IsDenseConv(const Nodes& nodes) { return IsConv(nodes) && !IsDepthwise(nodes); }
+
+/// Whether a conv's filter has a fixed shape, of a size that a kernel can count through.
+Decision CheckFilterShape(const Node& conv, bool any_filter_count = false);
+/// Whether all of a RoIAlign's maps are of one type.
+Decision CheckMapTypes(const Node& roi);
+
+/// For `Family::emit`, from an emitter of one kernel that asks for no memory.
+template <class Emit, class... Arguments>
+auto OneKernel(Emit emit, Arguments... arguments) {
+  return [=](const Schedule& schedule, const Allocator&) {
+    return std::vector{emit(schedule, arguments...)};
+  };
+}
+
+/// A copy of `family` for each of these ops, which is named after it.
+void AddForEach(std::vector<Family>& table, std::initializer_list<OpId> ops, Family family);
+/// The families of stages without an anchor, and the hand-written RoIAlign. `arch` is a plan's.
+void AddLastRows(std::vector<Family>& table, const decltype(Family::emit)& elementwise, int arch);
+
+/// The hand-written RoIAlign, as a fused one's `fallback`.
+inline constexpr std::string_view kHandWrittenRoiAlign = "roi_align_handwritten";
+
+}  // namespace detfuse
