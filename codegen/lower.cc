@@ -14,8 +14,7 @@ Status PackConstants(Graph graph, Lowering& lowering, int threads, Plan& plan) {
     if (node->value.size() == 0) continue;
     const View& view = lowering.storage.views.at(node);
     std::byte* data = plan.constants.get() + view.address().Evaluate({{symbols::kConstants, 0}});
-    CopyElements(node->value,
-                 {view.dtype, node->value.shape, Evaluate(view.map.strides, {}), data});
+    CopyElements(node->value, {view.dtype, node->value.shape, Evaluate(view.strides, {}), data});
   }
   graph = {};
   std::map<int64_t, Allocator::Fill> in_order;

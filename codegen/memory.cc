@@ -62,7 +62,7 @@ void PlanMemory(const std::vector<BufferUse>& uses, Plan& plan) {
   }
 
   std::vector<int> tenants;  // The latest buffer in each slot.
-  absl::flat_hash_map<std::string, std::vector<int>> edge_writers;
+  absl::flat_hash_map<std::string, std::vector<int>> boundary_writers;
   Ancestry ancestry;
   for (int step = 0; step < std::ssize(uses); ++step) {
     const BufferUse& use = uses[step];
@@ -71,8 +71,8 @@ void PlanMemory(const std::vector<BufferUse>& uses, Plan& plan) {
       after.insert(steps.begin(), std::ranges::lower_bound(steps, step));
     };
     for (const int buffer : use.reads) follow(lives[buffer].writers);
-    for (const std::string& edge : use.edge_reads) follow(edge_writers[edge]);
-    for (const std::string& edge : use.edge_writes) edge_writers[edge].push_back(step);
+    for (const std::string& port : use.boundary_reads) follow(boundary_writers[port]);
+    for (const std::string& port : use.boundary_writes) boundary_writers[port].push_back(step);
     ancestry.Set(step, after);
 
     const auto over = [&](int user) {

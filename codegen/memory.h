@@ -10,7 +10,7 @@ namespace detfuse {
 /// The memory that a step uses: buffers, and the caller's tensors by their symbols.
 struct BufferUse {
   std::vector<int> reads, writes, scratch;
-  std::vector<std::string> edge_reads, edge_writes;
+  std::vector<std::string> boundary_reads, boundary_writes;
 };
 
 /// Gives buffers whose lives do not overlap one slot, and tells each step which it must follow. On

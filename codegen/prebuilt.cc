@@ -33,7 +33,7 @@ void Append(std::vector<Dim>& arguments, Shape values, size_t count) {
 
 void Append(std::vector<Dim>& arguments, const View& operand, size_t rank) {
   Append(arguments, {operand.address(), static_cast<int>(operand.dtype)}, 2);
-  Append(arguments, operand.map.strides, rank);
+  Append(arguments, operand.strides, rank);
 }
 
 void AppendPostfix(Shape& program, const Formula& formula) {
@@ -61,7 +61,7 @@ std::vector<Kernel> LaunchRoiAlign(const Schedule& schedule, int arch) {
       Shape shape = node.type.shape;
       shape[0] = count;
       View out = schedule.body.stores[0].view;
-      out.map.offset = out.map.offset + first * out.map.strides[0];
+      out.offset = out.offset + first * out.strides[0];
       kernels.push_back(
           arch == 0 ? HandWritten("roi_align", count, {})
                     : Prebuilt("roi_align_kernel", Cat("roi_align_", type.dtype), shape, arch));

@@ -113,7 +113,8 @@ class StepMaker {
       if (!storage_.ViewOf(value) || !seen.insert(value).second) return;
       const View& view = storage_.views.at(value);
       if (view.buffer >= 0) (writes ? use.writes : use.reads).push_back(view.buffer);
-      if (view.edge) (writes ? use.edge_writes : use.edge_reads).push_back(Cat(view.base));
+      if (view.boundary)
+        (writes ? use.boundary_writes : use.boundary_reads).push_back(Cat(view.base));
       if (!step.shape.empty()) (writes ? step.writes : step.reads).push_back(view.region());
     };
     for (const Nodes& nodes : stages) {

@@ -36,7 +36,7 @@ bool IsIdentifier(std::string_view text) {
   return !text.empty() && !absl::ascii_isdigit(text[0]) && std::ranges::all_of(text, InWord);
 }
 
-std::string SpellName(std::string_view name) {
+std::string PrintName(std::string_view name) {
   return !name.empty() && std::ranges::all_of(name, InName) ? std::string(name) : Quoted(name);
 }
 

@@ -12,7 +12,7 @@ namespace detfuse {
 bool IsIdentifier(std::string_view text);
 
 /// `name` as it follows a `%` or `@`: bare if it holds only letters, digits, `_` and `.`.
-std::string SpellName(std::string_view name);
+std::string PrintName(std::string_view name);
 
 /// A cursor that skips white space and `//` comments before each token.
 class Lexer {
@@ -28,7 +28,7 @@ class Lexer {
 
   StatusOr<std::string> Identifier();
   StatusOr<std::string> String();
-  /// The inverse of `SpellName`, after `sigil`.
+  /// The inverse of `PrintName`, after `sigil`.
   StatusOr<std::string> Name(std::string_view sigil);
   bool PeekDigit();
   StatusOr<int64_t> Integer();

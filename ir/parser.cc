@@ -81,8 +81,8 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
 
 class Parser {
  public:
-  Parser(std::string_view text, const OpTable& ops, int64_t max_spelled_bytes)
-      : lexer_(text, true), ops_(ops), max_spelled_bytes_(max_spelled_bytes) {}
+  Parser(std::string_view text, const OpTable& ops, int64_t max_inline_bytes)
+      : lexer_(text, true), ops_(ops), max_inline_bytes_(max_inline_bytes) {}
 
   StatusOr<Graph> Run(const Path& model) && {
     RETURN_IF_ERROR(Header(model));
@@ -129,14 +129,14 @@ class Parser {
     marks_[node] = mark;
     RETURN_IF_ERROR(lexer_.At(mark, CheckNodeCount(marks_.size())));
     if (values_.try_emplace(name, node).second) return {};
-    return lexer_.At(mark, Invalid("%", SpellName(name), " is defined twice"));
+    return lexer_.At(mark, Invalid("%", PrintName(name), " is defined twice"));
   }
 
   StatusOr<Node*> Use() {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
     if (const auto found = values_.find(name); found != values_.end()) return found->second;
-    return lexer_.At(mark, Invalid("%", SpellName(name), " is not defined"));
+    return lexer_.At(mark, Invalid("%", PrintName(name), " is not defined"));
   }
 
   Status Input() {
@@ -212,10 +212,10 @@ class Parser {
       return lexer_.At(mark, Invalid("the shape of a constant cannot hold symbols"));
     }
     const Dim bytes = Product(type.shape) * SizeOf(type.dtype);
-    spelled_bytes_ = SaturatingAdd(spelled_bytes_, std::max<int64_t>(*bytes.constant(), 0));
-    if (spelled_bytes_ > max_spelled_bytes_ && CheckSize(Evaluate(type.shape, {})).ok()) {
+    inline_bytes_ = SaturatingAdd(inline_bytes_, std::max<int64_t>(*bytes.constant(), 0));
+    if (inline_bytes_ > max_inline_bytes_ && CheckSize(Evaluate(type.shape, {})).ok()) {
       return lexer_.At(mark, Invalid("the text's own constants are past the limit of ",
-                                     max_spelled_bytes_, " bytes; put them in a weight file"));
+                                     max_inline_bytes_, " bytes; put them in a weight file"));
     }
     const StatusOr<Tensor> value = Tensor::Allocate(type.dtype, Evaluate(type.shape, {}));
     RETURN_IF_ERROR(lexer_.At(mark, value.status()));
@@ -285,13 +285,13 @@ class Parser {
 
   Lexer lexer_;
   const OpTable& ops_;
-  const int64_t max_spelled_bytes_;
+  const int64_t max_inline_bytes_;
   Graph graph_;
   Builder builder_{graph_};
   NamedTensors weights_;
   absl::flat_hash_map<std::string, Node*> values_;
   NodeMap<size_t> marks_;
-  int64_t spelled_bytes_ = 0;  // Of the constants that are not in the weight file.
+  int64_t inline_bytes_ = 0;  // Of the constants that are not in the weight file.
 };
 
 }  // namespace
@@ -306,8 +306,8 @@ StatusOr<Attributes> ParseAttributes(std::string_view text, const OpDef& op) {
 }
 
 StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& model,
-                      int64_t max_spelled_bytes) {
-  return Parser(text, ops, max_spelled_bytes).Run(model);
+                      int64_t max_inline_bytes) {
+  return Parser(text, ops, max_inline_bytes).Run(model);
 }
 
 }  // namespace detfuse

@@ -14,13 +14,13 @@ constexpr int kMaxPrintedElements = 32, kMaxUniformElements = 4096;
 
 // The shortest text that reads back as the same value.
 template <class T>
-std::string Spell(const T& value) {
+std::string PrintValue(const T& value) {
   if constexpr (std::is_same_v<T, bool>) {
     return value ? "true" : "false";
   } else if constexpr (std::is_same_v<T, Ints> || std::is_same_v<T, Shape>) {
     return Bracketed(value);
   } else if constexpr (std::is_same_v<T, Numbers>) {
-    return Cat("[", Join(value, ",", Spell<float>), "]");
+    return Cat("[", Join(value, ",", PrintValue<float>), "]");
   } else if constexpr (std::is_integral_v<T> || std::is_same_v<T, std::string> ||
                        std::is_same_v<T, Dim>) {
     return Cat(value);
@@ -60,8 +60,8 @@ std::string PrintElements(const Tensor& tensor) {
   std::vector<std::string> elements;
   VisitDType(tensor.dtype, [&]<class T>(T) {
     ForEachIndex(tensor.shape, [&](const Ints& index) {
-      using Spelled = std::conditional_t<std::is_integral_v<T>, int64_t, T>;
-      elements.push_back(Spell<Spelled>(tensor.as<T>()[OffsetOf(index, tensor.strides)]));
+      using Printed = std::conditional_t<std::is_integral_v<T>, int64_t, T>;
+      elements.push_back(PrintValue<Printed>(tensor.as<T>()[OffsetOf(index, tensor.strides)]));
     });
   });
   return elements.size() == 1 ? elements[0] : Cat("[", Join(elements, ", "), "]");
@@ -106,7 +106,7 @@ void NameNodes(Graph& graph) {
 }
 
 std::string Print(const Attribute& value) {
-  return std::visit([](const auto& held) { return Spell(held); }, value);
+  return std::visit([](const auto& held) { return PrintValue(held); }, value);
 }
 
 std::string PrintAttributes(const Node& node) {
@@ -120,7 +120,7 @@ std::string PrintAttributes(const Node& node) {
 
 std::string Print(const Graph& graph, WeightFile& weights) {
   const NodeMap<std::string> names = ChooseNames(graph);
-  const auto use = [&](const Node* node) { return Cat("%", SpellName(names.at(node))); };
+  const auto use = [&](const Node* node) { return Cat("%", PrintName(names.at(node))); };
   std::vector<std::string> inputs;
   std::string body;
   bool stores_weights = false;
@@ -152,7 +152,7 @@ std::string Print(const Graph& graph, WeightFile& weights) {
   });
   return Cat("dfir ", kTextVersion, "\n",
              stores_weights ? Cat("weights ", Quoted(weights.path()), "\n") : "", "graph @",
-             SpellName(graph.name), "(", Join(inputs, ", "), ")",
+             PrintName(graph.name), "(", Join(inputs, ", "), ")",
              graph.excess_precision ? " excess_precision" : "", " {\n", body,
              PrintBetween(open, nullptr), "  return ", outputs, "\n}\n");
 }

@@ -26,6 +26,6 @@ StatusOr<Attributes> ParseAttributes(std::string_view text, const OpDef& op);
 /// Parses and verifies. `model` is as `ReadFileBeside` takes it, for the text's weight file. The
 /// limit is on `constant` and `random`, with which a few words can ask for any amount.
 StatusOr<Graph> Parse(std::string_view text, const OpTable& ops, const Path& model = {},
-                      int64_t max_spelled_bytes = 1 << 30);
+                      int64_t max_inline_bytes = 1 << 30);
 
 }  // namespace detfuse

@@ -197,7 +197,7 @@ class Fuser {
         const bool inside = std::ranges::count(before.nodes, operand) > 0;
         outside_uses -= inside;
         if (!inside && anchor.is(op::kConv) && operand->type.shape == node->type.shape &&
-            UsualView(*operand).usual.strides[1] != 1)
+            DefaultView(*operand).defaults.strides[1] != 1)
           return false;
       }
     }

@@ -12,7 +12,7 @@ constexpr Layout kChannelsLast = Layout::kChannelsLast;
 
 // Whether the plan decides where this value lives.
 bool IsPlaced(const Node& node) {
-  return node.computed() || (LendsMemory(node) && IsInvertible(node));
+  return node.computed() || (IsAliased(node) && IsInvertible(node));
 }
 bool IsMap(const Node& node) { return node.type.rank() == 4 && IsFloat(node.type.dtype); }
 
@@ -28,7 +28,7 @@ class Claims {
       Claim(output.value, graph_.nodes.end(), output.value->type.dtype, true);
     }
     for (auto node = graph_.nodes.end(); node != graph_.nodes.begin();) {
-      if (!LendsMemory(*--node)) continue;
+      if (!IsAliased(*--node)) continue;
       const bool foreign = node->is(op::kReshape) || is_foreign(*node);
       for (Node*& operand : node->operands) Claim(operand, node, node->type.dtype, foreign);
     }
@@ -44,7 +44,7 @@ class Claims {
   // Foreign strides may be slow to read, so a value with other uses keeps its own.
   void Claim(Node*& use, Graph::Position user, DType dtype, bool foreign) {
     Nodes chain = {use};
-    while (IsInvertible(*chain.back()) && !LendsMemory(*chain.back()))
+    while (IsInvertible(*chain.back()) && !IsAliased(*chain.back()))
       chain.push_back(&chain.back()->data());
     const bool taken = std::ranges::any_of(chain, [&](const Node* node) {
       return claimed_.contains(node) || (foreign && uses_.at(node) > 1);
@@ -68,14 +68,14 @@ class Claims {
 // Whether the channels of a value that the plan does not place can be read as vectors.
 bool HasChannelVectors(const Node& value, const Target& target) {
   if (value.is(OpKind::kConstant)) return value.type.layout == kChannelsLast;  // Packing pads it.
-  const Decision pairs = target.register_lanes > 0 ? CheckContiguous(UsualView(value), 1)
-                                                   : CheckLanes(UsualView(value), 1, 2);
+  const Decision pairs = target.register_lanes > 0 ? CheckContiguous(DefaultView(value), 1)
+                                                   : CheckLanes(DefaultView(value), 1, 2);
   return pairs && pairs.guard().empty();
 }
 
 bool IsChannelsLast(const Node* value) {
   if (!value->is(op::kSlice) || !IsMap(*value)) return value->type.layout == kChannelsLast;
-  return UsualView(*value).usual.strides[1] == 1;
+  return DefaultView(*value).defaults.strides[1] == 1;
 }
 
 }  // namespace

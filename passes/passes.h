@@ -19,8 +19,8 @@ Status Decompose(Graph& graph, PassContext& context);
 /// fp32.
 Status Widen(Graph& graph, PassContext& context);
 
-/// Spells each `matmul` as a conv between views. One that reads a flattened map takes the whole map
-/// as its window, so that the map can stay channels-last.
+/// Rewrites each `matmul` as a conv between views. One that reads a flattened map takes the whole
+/// map as its window, so that the map can stay channels-last.
 Status LowerMatMul(Graph& graph, PassContext& context);
 
 /// Replaces pointwise ops, samplers and views of constants by their values.
@@ -35,7 +35,7 @@ Status AbsorbOperands(Graph& graph, PassContext& context);
 Status MoveViews(Graph& graph, PassContext& context);
 
 /// Moves a constant scale and shift for each channel into the filter and bias of the conv before
-/// it. That is batch norm, whether it is one op or spelled out in `mul` and `add`.
+/// it. That is batch norm, whether it is one op or written out in `mul` and `add`.
 Status FoldBatchNorm(Graph& graph, PassContext& context);
 
 /// Makes convs that slide one window over one map a single conv, from which each takes its
@@ -49,7 +49,7 @@ Status EliminateCommonSubexpressions(Graph& graph, PassContext& context);
 Status EliminateDeadCode(Graph& graph, PassContext& context);
 
 /// Narrows the fp32 maps and filters that anchors read to the working type, where that is safe.
-/// Boxes and edges keep theirs.
+/// Boxes, inputs and outputs keep theirs.
 Status AssignPrecision(Graph& graph, PassContext& context);
 
 /// Chooses each anchor's kernel family, and gives its maps the layouts that the family wants.

@@ -37,8 +37,8 @@ constexpr Pass kPasses[] = {
 
 std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& options) {
   const auto grouped = [](const Node& node) { return node.stage != nullptr; };
-  const auto settled = [](const Node& node) { return node.stage || !node.computed(); };
-  if (std::ranges::any_of(graph.nodes, grouped) && std::ranges::all_of(graph.nodes, settled) &&
+  const auto placed = [](const Node& node) { return node.stage || !node.computed(); };
+  if (std::ranges::any_of(graph.nodes, grouped) && std::ranges::all_of(graph.nodes, placed) &&
       options.fuse && options.precision == Precision::kFp32 && !options.native_edges &&
       options.exclude.empty() && options.disable.empty() && options.keep_fp32.empty() &&
       !options.limits_rewrites() && !graph.excess_precision) {

@@ -27,7 +27,7 @@ inline PassObserver KeepLast(Graph& kept) {
 std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& options);
 
 StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,
-                               const PassOptions& options, Target target,
+                               const PassOptions& options, Target target = {},
                                const PassObserver& observe = {});
 
 }  // namespace detfuse

@@ -57,7 +57,7 @@ Value Code::Pointer(const Value& address, std::string_view element) {
   return Named(Cast("inttoptr", address, "ptr").name, "ptr", element);
 }
 
-Value Code::TakeDigit(const Dim& extent) {
+Value Code::TakeComponent(const Dim& extent) {
   items_ = items_ * extent;
   Value digit = Typed(item % Size(extent), "i64");
   item = item / Size(extent);
@@ -78,7 +78,7 @@ void Code::Once(const Value& key, const std::function<void()>& fill) {
 }
 
 Memory Code::MemoryOf(const Access& access, int axis) {
-  Shape strides = access.view.map.strides;
+  Shape strides = access.view.strides;
   if (access.lanes > 1 || access.view.shape[axis] == 1) strides[axis] = 1;
   if (access.second_lanes > 1) strides[schedule.second_axis] = 1;
   const DType type = access.view.dtype;
@@ -101,10 +101,10 @@ bool Code::Flattens() {
     for (const Access& access : section.loads) {
       const View& view = access.view;
       if (access.sampler ||
-          view.usual.strides[last - 1] != view.usual.strides[last] * view.shape[last])
+          view.defaults.strides[last - 1] != view.defaults.strides[last] * view.shape[last])
         return false;
-      decision.Require({Cat("stride ", last - 1, " of ", view.label), view.map.strides[last - 1],
-                        Condition::Relation::kEquals, view.map.strides[last] * view.shape[last]});
+      decision.Require({Cat("stride ", last - 1, " of ", view.label), view.strides[last - 1],
+                        Condition::Relation::kEquals, view.strides[last] * view.shape[last]});
     }
   }
   if (!decision || (!schedule.allows_guard && !decision.guard().empty())) return false;

@@ -51,8 +51,9 @@ class Code : public Function {
   Value Lookup(const Shape& table, const Value& index);
   Value Pointer(const Value& address, std::string_view element);
 
-  /// Takes the fastest-changing digit off the item's number, and leaves the rest in `item`.
-  Value TakeDigit(const Dim& extent);
+  /// Takes the fastest-changing index component off the work item's number, and leaves the rest in
+  /// `item`.
+  Value TakeComponent(const Dim& extent);
   Value item;
 
   /// Memory of the thread's own.
@@ -85,7 +86,7 @@ class Code : public Function {
   void WriteBlock(const Memory& memory, const Values& at, const Span& first, const Span& second,
                   Values block);
 
-  /// The number of items is the product of the digits taken.
+  /// The number of work items is the product of the extents of the components taken.
   Kernel Finish();
 
  private:

@@ -56,9 +56,11 @@ Kernel EmitDepthwise(const Schedule& schedule, const Cpu& cpu) {
   const int64_t width = std::min(*RoundUp(shape[1], code.lanes).constant(), kMaxChannels);
   const int64_t length = *RoundUp(kItemSize / width, pixels).constant();
 
-  const auto channels = code.Chunk(1, shape[1], width, code.TakeDigit(CeilDiv(shape[1], width)));
-  const auto stretch = code.Chunk(3, shape[3], length, code.TakeDigit(CeilDiv(shape[3], length)));
-  const Value y = code.TakeDigit(shape[2]), n = code.TakeDigit(shape[0]);
+  const auto channels =
+      code.Chunk(1, shape[1], width, code.TakeComponent(CeilDiv(shape[1], width)));
+  const auto stretch =
+      code.Chunk(3, shape[3], length, code.TakeComponent(CeilDiv(shape[3], length)));
+  const Value y = code.TakeComponent(shape[2]), n = code.TakeComponent(shape[0]);
   const Region region{{n, channels.first, y, stretch.first}, channels.second, stretch.second};
   const Results results(code, length, width);
   code.For(0, region.second.count, pixels, [&](const Value& slot) {

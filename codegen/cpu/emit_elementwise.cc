@@ -107,21 +107,21 @@ Kernel EmitElementwise(const Schedule& schedule, const Cpu& cpu) {
       transposes ? 2 * kItemSize / kTransposedWidth : std::max<int64_t>(kItemSize / width, 1);
   Region region{Values(shape.size(), 0), {axis, 1}, {second, 1}};
   std::tie(region.at[axis], region.first) =
-      code.Chunk(axis, shape[axis], width, code.TakeDigit(CeilDiv(shape[axis], width)));
+      code.Chunk(axis, shape[axis], width, code.TakeComponent(CeilDiv(shape[axis], width)));
   if (second != axis) {
-    std::tie(region.at[second], region.second) =
-        code.Chunk(second, shape[second], height, code.TakeDigit(CeilDiv(shape[second], height)));
+    std::tie(region.at[second], region.second) = code.Chunk(
+        second, shape[second], height, code.TakeComponent(CeilDiv(shape[second], height)));
   }
   for (int i = last; i >= 0; --i) {
-    if (i != axis && i != second) region.at[i] = code.TakeDigit(shape[i]);
+    if (i != axis && i != second) region.at[i] = code.TakeComponent(shape[i]);
   }
   const Given conv = [&](const Run& run, const Value&, const Value&) {
     return GeneralConv(code, run);
   };
-  Cover(code, schedule.body, region,
-        general           ? conv
-        : schedule.anchor ? Pool(code, region, width)
-                          : nullptr);
+  EmitTileLoop(code, schedule.body, region,
+               general           ? conv
+               : schedule.anchor ? Pool(code, region, width)
+                                 : nullptr);
   return code.Finish();
 }
 

@@ -46,10 +46,10 @@ class PackedConv {
   std::vector<Kernel> Emit(const Allocator& allocator) {
     std::vector<Kernel> kernels;
     const Dim weights = PlaceFilter(allocator, kernels);
-    const Value panel = code_.TakeDigit(panels_), key = code_.item;
-    for (const int i : {1, 0}) EnterPhase(i, code_.TakeDigit(axes_[i].phases));
-    group_ = code_.TakeDigit(groups_);
-    first_ = code_.TakeDigit(CeilDiv(pixels_, tiling_.block)) * tiling_.block;
+    const Value panel = code_.TakeComponent(panels_), key = code_.item;
+    for (const int i : {1, 0}) EnterPhase(i, code_.TakeComponent(axes_[i].phases));
+    group_ = code_.TakeComponent(groups_);
+    first_ = code_.TakeComponent(CeilDiv(pixels_, tiling_.block)) * tiling_.block;
     count_ = Min(code_.Size(code_.schedule.shape()[0]) * slides_[0].out * slides_[1].out - first_,
                  tiling_.block);
     left_ = code_.Scratch(pitch_ * (by_pixel_ ? depth_ : tiling_.block));
@@ -94,7 +94,7 @@ class PackedConv {
     }
     const Dim packed = allocator.scratch(floats);
     kernels.push_back(
-        HandWritten("pack_filter", panels, arguments(view.address(), view.map.strides, packed)));
+        HandWritten("pack_filter", panels, arguments(view.address(), view.strides, packed)));
     kernels.back().role = "pack_filter";
     return packed;
   }
@@ -195,7 +195,7 @@ class PackedConv {
     std::vector<Access> accesses = schedule.body.stores;
     accesses.insert(accesses.end(), schedule.body.loads.begin(), schedule.body.loads.end());
     std::erase_if(accesses, [](const Access& access) {
-      return access.sampler || access.view.usual.strides[3] == 0 ||
+      return access.sampler || access.view.defaults.strides[3] == 0 ||
              access.lanes * access.second_lanes == 1;
     });
     for (size_t i = 0; i < std::min(accesses.size(), kMaxAccesses) && slice == depth_; ++i)

@@ -28,12 +28,12 @@ class Rows {
       const Dim rows = extents_[i] == 1 ? shape[i]
                        : norm && i == 1 ? anchor_.get(attr::kGroups)
                                         : 1;
-      origin_[i] = code.TakeDigit(rows) * code.Size(extents_[i]);
+      origin_[i] = code.TakeComponent(rows) * code.Size(extents_[i]);
     };
     if (side_by_side_) {
       const Dim& extent = shape[axis_];
       std::tie(origin_[axis_], span_) =
-          code.Chunk(axis_, extent, code.lanes, code.TakeDigit(CeilDiv(extent, code.lanes)));
+          code.Chunk(axis_, extent, code.lanes, code.TakeComponent(CeilDiv(extent, code.lanes)));
     } else {
       place(axis_);
       span_ = {axis_, code.Size(extents_[axis_])};

@@ -34,7 +34,7 @@ class Pooler {
   }
 
   std::vector<Kernel> Emit(const Allocator& allocator) {
-    constexpr int64_t kBoxes = 8, kSheetFloats = 1 << 16, kMostChannels = 256;
+    constexpr int64_t kBoxes = 8, kTileFloats = 1 << 16, kMostChannels = 256;
     const Shape& shape = code_.schedule.shape();
     const Dim records = allocator.scratch(shape[0] * record_words_),
               order = allocator.scratch(shape[0]);
@@ -45,12 +45,13 @@ class Pooler {
     const int64_t width =
         !in_place
             ? lanes
-            : std::clamp(kSheetFloats / bins / lanes * lanes, lanes,
+            : std::clamp(kTileFloats / bins / lanes * lanes, lanes,
                          std::clamp(RoundUp(shape[1], lanes).constant().value_or(kMostChannels),
                                     lanes, kMostChannels));
-    const auto boxes = code_.Chunk(0, shape[0], kBoxes, code_.TakeDigit(CeilDiv(shape[0], kBoxes)));
+    const auto boxes =
+        code_.Chunk(0, shape[0], kBoxes, code_.TakeComponent(CeilDiv(shape[0], kBoxes)));
     std::tie(first_channel_, channels_) =
-        code_.Chunk(1, shape[1], width, code_.TakeDigit(CeilDiv(shape[1], width)));
+        code_.Chunk(1, shape[1], width, code_.TakeComponent(CeilDiv(shape[1], width)));
     const Value plane = code_.Scratch(in_place ? 0 : most_pixels_ * lanes + lanes * lanes);
     const Results results(code_, bins, width);
     code_.For(boxes.second.count, [&](const Value& i) {
@@ -100,7 +101,7 @@ class Pooler {
       for (const int operand : {list.operand, list.operand + 1}) {
         const View& view = schedule.anchor_loads[operand].view;
         all.insert(all.end(), {view.address(), static_cast<int>(view.dtype)});
-        all.insert(all.end(), view.map.strides.begin(), view.map.strides.end());
+        all.insert(all.end(), view.strides.begin(), view.strides.end());
       }
       all.insert(all.end(), {list.count, records + list.first * record_words_ * 4, record_words_,
                              schedule.map().view.shape[0], settings_.bins_y, settings_.bins_x,
@@ -134,7 +135,7 @@ class Pooler {
       const bool contiguous =
           (axis == 1 && All(&Access::lanes)) || (axis == 3 && All(&Access::second_lanes));
       map.strides.push_back(
-          contiguous ? 1 : OfLevel([&](const View& view) { return view.map.strides[axis]; }));
+          contiguous ? 1 : OfLevel([&](const View& view) { return view.strides[axis]; }));
     }
     map.base =
         map.base + (Word(record_, kImage) * map.strides[0] + first_channel_ * map.strides[1]);

@@ -50,8 +50,8 @@ class WinogradConv {
         });
     const Value weights = code_.Pointer(code_.Size(constants), "float");
     const Dim tiles = code_.schedule.shape()[0] * down_ * across_;
-    const Value panel = code_.TakeDigit(tiling_.panels),
-                block = code_.TakeDigit(CeilDiv(tiles, tiling_.block));
+    const Value panel = code_.TakeComponent(tiling_.panels),
+                block = code_.TakeComponent(CeilDiv(tiles, tiling_.block));
     const Value first = block * tiling_.block,
                 count = Min(code_.Size(tiles) - first, tiling_.block);
     const auto for_each_segment = [&](const std::function<void(const Segment&)>& visit) {

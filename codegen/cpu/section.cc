@@ -91,7 +91,7 @@ std::vector<const Access*> Transposed(const std::vector<Access>& accesses) {
 bool RunsInRegisters(const Schedule& schedule) {
   constexpr size_t kMaxOps = 12;
   const auto whole_vectors = [](const Access& access) {
-    return access.lanes > 1 || access.view.shape[1] == 1 || access.view.map.strides[1] == 0;
+    return access.lanes > 1 || access.view.shape[1] == 1 || access.view.strides[1] == 0;
   };
   const Section& body = schedule.body;
   return schedule.branches.empty() && body.nodes.size() <= kMaxOps &&
@@ -116,7 +116,7 @@ Value ReadMap(Code& code, const Run& run, const Value& inside) {
   return *value;
 }
 
-void Cover(Code& code, const Section& section, const Region& region, const Given& given) {
+void EmitTileLoop(Code& code, const Section& section, const Region& region, const Given& given) {
   const Span &first = region.first, &second = region.second;
   const int lanes = code.lanes;
   const auto at = [&](const Value& i, const Value& j) {
@@ -167,7 +167,7 @@ Results::Results(Code& code, const Dim& slots, int64_t width)
     : code_(code),
       width_(width),
       direct_(RunsInRegisters(code.schedule)),
-      sheet_(code.Scratch(slots * width + code.lanes)) {}
+      accumulators_(code.Scratch(slots * width + code.lanes)) {}
 
 void Results::Put(const Run& run, const Value& slot, const Value& column,
                   const Value& value) const {
@@ -183,7 +183,7 @@ void Results::Flush(const Region& region, const Value& slot) const {
       return Round(Load(At(slot + j, column + i), code_.lanes), schedule.anchor->type.dtype);
     };
   };
-  if (!schedule.body.stores.empty()) Cover(code_, schedule.body, region, from(0));
+  if (!schedule.body.stores.empty()) EmitTileLoop(code_, schedule.body, region, from(0));
   for (const Section& branch : schedule.branches) {
     const Ints& range = branch.nodes[0]->get(attr::kRange);
     const Value low = Max(region.at[1], range[0]),
@@ -191,7 +191,7 @@ void Results::Flush(const Region& region, const Value& slot) const {
     Region part = region;
     part.at[1] = low - range[0];
     part.first = {1, high - low, range[0] % code_.lanes == 0 && range[1] % code_.lanes == 0};
-    code_.If(low < high, [&] { Cover(code_, branch, part, from(low - region.at[1])); });
+    code_.If(low < high, [&] { EmitTileLoop(code_, branch, part, from(low - region.at[1])); });
   }
 }
 

@@ -35,7 +35,7 @@ class Arguments {
 
   /// The strides of an access whose lanes, if it has any, run along `axis`.
   static Shape StridesOf(const Access& access, int axis) {
-    Shape strides = access.view.map.strides;
+    Shape strides = access.view.strides;
     if (access.lanes > 1) strides[axis] = 1;
     return strides;
   }

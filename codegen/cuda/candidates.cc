@@ -38,11 +38,11 @@ class Proposer {
       if (!Suits(tiling, gemm)) continue;
       const int64_t steps = tiling.Steps(gemm, schedule_.load_lanes);
       // Older GPUs have less shared memory and no `cp.async`.
-      tiling.stages = arch_ >= 80 ? 4 : 3;
+      tiling.ring_size = arch_ >= 80 ? 4 : 3;
       // A block that has its multiprocessor to itself can only hide latency with its ring.
       if (arch_ >= 80 && gemm.copies_pixels && tiling.m + tiling.n <= 128 && steps >= kDeepRing &&
           cost_.Few(CeilDiv(tiling.Blocks(gemm), 2))) {
-        tiling.stages = kDeepRing;
+        tiling.ring_size = kDeepRing;
       }
       for (const int splits : SplitsFor(gemm, tiling.Blocks(gemm), steps)) {
         tiling.splits = splits;
@@ -60,9 +60,9 @@ class Proposer {
     // Tiles of about equal width, each of which is the narrowest for its count.
     std::set<int> widths;
     for (const int limit : {256, 128, 64}) {
-      const int64_t across = Covering(gemm.filters, limit);
+      const int64_t across = CountTiles(gemm.filters, limit);
       if (across == 1 || !ChainedOf(problem_))
-        widths.insert(Covering(Covering(gemm.filters, across), 32) * 32);
+        widths.insert(CountTiles(CountTiles(gemm.filters, across), 32) * 32);
     }
     for (const int n : widths) {
       for (const int group_m : {128, 64}) {
@@ -115,18 +115,18 @@ class Proposer {
   }
 
   void AddWarpgroups(WarpgroupTiling tiling, const Gemm& gemm) {
-    constexpr int kFewestStages = 3, kMostStages = 8;
+    constexpr int kSmallestRing = 3, kLargestRing = 8;
     // Half rows, where whole ones would be mostly padding.
-    if (Covering(gemm.depth, 32) * 5 <= Covering(gemm.depth, 64) * 2 * 4) tiling.row_bytes = 64;
+    if (CountTiles(gemm.depth, 32) * 5 <= CountTiles(gemm.depth, 64) * 2 * 4) tiling.row_bytes = 64;
     int64_t room = WarpgroupTiling::kSharedBytes - WarpgroupTiling::kBarrierBytes;
     if (ChainedOf(problem_)) {
       const Gemm second(*ChainedOf(problem_));
-      const int64_t across = Covering(second.filters, 64 * 128 / tiling.group_m);
-      tiling.chain_n = Covering(Covering(second.filters, across), 32) * 32;
+      const int64_t across = CountTiles(second.filters, 64 * 128 / tiling.group_m);
+      tiling.chain_n = CountTiles(CountTiles(second.filters, across), 32) * 32;
       room -= tiling.ChainBytes(second);
     }
-    tiling.stages = std::min<int64_t>(room / tiling.stage_bytes(), kMostStages);
-    if (tiling.stages < kFewestStages) return;
+    tiling.ring_size = std::min<int64_t>(room / tiling.slot_bytes(), kLargestRing);
+    if (tiling.ring_size < kSmallestRing) return;
     const int64_t steps = tiling.Steps(gemm);
     for (const int splits : SplitsFor(gemm, tiling.Tiles(gemm), steps)) {
       if (steps % splits != 0) continue;

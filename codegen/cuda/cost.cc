@@ -20,9 +20,9 @@ constexpr double kLatency = 700, kLaunch = 3000, kHopperStart = 1500;
 
 // What the epilogue loads and stores for each result. Broadcast operands stay in the cache.
 double EpilogueBytes(const Schedule& schedule) {
-  const auto of = [](const Section& stage) {
+  const auto of = [](const Section& section) {
     double bytes = 0;
-    for (const auto* accesses : {&stage.loads, &stage.stores}) {
+    for (const auto* accesses : {&section.loads, &section.stores}) {
       for (const Access& access : *accesses) {
         if (VariesByPixel(access)) bytes += SizeOf(access.view.dtype);
       }
@@ -30,7 +30,7 @@ double EpilogueBytes(const Schedule& schedule) {
     return bytes;
   };
   double branch = 0;
-  for (const Section& stage : schedule.branches) branch = std::max(branch, of(stage));
+  for (const Section& section : schedule.branches) branch = std::max(branch, of(section));
   return of(schedule.body) + branch;
 }
 
@@ -89,7 +89,7 @@ double CostModel::Of(const WarpTiling& tiling) const {
                                 (4 * (tiling.warp_m + tiling.warp_n) + m + n) * row / kSharedBytes,
                                 (m + n) * row / kLoadBytes}) +
                       copies / 16 + (gemm.copies_pixels ? 0 : 4 * m);
-  const double wait = gemm.copies_pixels ? kLatency / (tiling.stages - 1) : kLatency;
+  const double wait = gemm.copies_pixels ? kLatency / (tiling.ring_size - 1) : kLatency;
   const double steps = tiling.Steps(gemm, schedule.load_lanes),
                blocks = Typical(tiling.Blocks(gemm));
   const double epilogue =
@@ -110,7 +110,7 @@ double CostModel::Of(const WarpgroupTiling& tiling) const {
   const int warps = tiling.take_turns ? 4 : 8;
   const double step = std::max({m * n * tiling.row_channels() / kWgmmaProducts,
                                 (m / 64 * (64 + n) + m + n) * row / kSharedBytes,
-                                (m + n) * row / kLoadBytes, kLatency / (tiling.stages - 1)}) +
+                                (m + n) * row / kLoadBytes, kLatency / (tiling.ring_size - 1)}) +
                       (tiling.take_turns ? 30 : 15);
   double products = tiling.Steps(gemm) * step, start = kLaunch + kHopperStart + 2 * kLatency;
   double epilogue =

@@ -8,19 +8,19 @@ constexpr int kThreads = 256;
 
 // Fastest first. Where layouts are mixed, a warp covers a small patch of two axes, so that it
 // reads and writes whole 32-byte sectors in both.
-std::vector<Digit> Digits(const Schedule& schedule, int run) {
+std::vector<IndexComponent> Components(const Schedule& schedule, int run) {
   const int axis = schedule.axis, second = schedule.second_axis;
   const Dim runs = CeilDiv(schedule.shape()[axis], run);
-  std::vector<Digit> digits = {{axis, runs, run}};
+  std::vector<IndexComponent> components = {{axis, runs, run}};
   const int patch = run == 1 ? 8 : 4;
   const bool splits = second != axis && runs.constant().value_or(kMaxExtent) > patch;
-  if (splits) digits[0].extent = patch;
-  if (second != axis) digits.push_back({second, schedule.shape()[second], 1});
+  if (splits) components[0].extent = patch;
+  if (second != axis) components.push_back({second, schedule.shape()[second], 1});
   for (int i = schedule.shape().size() - 1; i >= 0; --i) {
-    if (i == axis && splits) digits.push_back({axis, CeilDiv(runs, patch), run * patch});
-    if (i != axis && i != second) digits.push_back({i, schedule.shape()[i], 1});
+    if (i == axis && splits) components.push_back({axis, CeilDiv(runs, patch), run * patch});
+    if (i != axis && i != second) components.push_back({i, schedule.shape()[i], 1});
   }
-  return digits;
+  return components;
 }
 
 void EmitAnchor(const Schedule& schedule, KernelSource& source) {
@@ -50,13 +50,13 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
 }
 
 // Gives the thread its coordinate `i` and its `count`. Returns the number of blocks.
-Dim FindRun(const Schedule& schedule, const std::vector<Digit>& digits, int run,
+Dim FindRun(const Schedule& schedule, const std::vector<IndexComponent>& components, int run,
             KernelSource& source) {
-  const Dim threads = CountIndices(digits);
+  const Dim threads = CountIndices(components);
   source.Line("u64 index = ThreadIndex();");
   source.Line("if (index >= ", source.Long(threads), ") return;");
   source.Line("int i[", schedule.shape().size(), "] = {};");
-  source.Line(source.TakeDigits(digits));
+  source.Line(source.TakeComponents(components));
   const Dim& extent = schedule.shape()[schedule.axis];
   source.Line("const int left = ", source.Int(extent), " - i[", schedule.axis, "];");
   source.Line("if (left <= 0) return;");
@@ -70,7 +70,7 @@ Dim FindRun(const Schedule& schedule, const std::vector<Digit>& digits, int run,
 Kernel EmitElementwise(const Schedule& schedule) {
   const int run = schedule.anchor ? schedule.load_lanes : schedule.epilogue_lanes;
   KernelSource source(schedule, run);
-  const Dim blocks = FindRun(schedule, Digits(schedule, run), run, source);
+  const Dim blocks = FindRun(schedule, Components(schedule, run), run, source);
   source.Line("f32 run[", run, "] = {};");
   if (schedule.anchor) EmitAnchor(schedule, source);
   source.Line("epilogue(i, count, run);");
@@ -88,9 +88,10 @@ Kernel EmitDepthwiseRows(const Schedule& schedule, int pixels) {
   source.Define("kDilation", across.dilation);
   source.Define("kLanes", run);
   source.Define("kFilterLanes", filter.lanes);
-  std::vector<Digit> digits = Digits(schedule, run);
-  *std::ranges::find(digits, 3, &Digit::axis) = {3, CeilDiv(across.out, pixels), pixels};
-  const Dim blocks = FindRun(schedule, digits, run, source);
+  std::vector<IndexComponent> components = Components(schedule, run);
+  *std::ranges::find(components, 3, &IndexComponent::axis) = {3, CeilDiv(across.out, pixels),
+                                                              pixels};
+  const Dim blocks = FindRun(schedule, components, run, source);
   source.Line("const auto window = ", source.Print(WindowOf(*schedule.anchor)), ";");
   source.Line("const auto map = ", source.MapOf(schedule.map()), ";");
   source.Line("DepthwiseRow<P>(map, ", source.MapOf(filter, 0), ", window, i, count, epilogue);");
@@ -100,7 +101,7 @@ Kernel EmitDepthwiseRows(const Schedule& schedule, int pixels) {
 Kernel EmitSplitSum(const Schedule& schedule, const Splits& splits) {
   constexpr int kRun = 4;
   KernelSource source(schedule, kRun);
-  const Dim blocks = FindRun(schedule, Digits(schedule, kRun), kRun, source);
+  const Dim blocks = FindRun(schedule, Components(schedule, kRun), kRun, source);
   const std::string sums = source.MapOf(splits);
   source.Line("f32 run[", kRun, "] = {};");
   source.Line("AddSplits<", splits.count, ">(", sums, ", ", source.Int(schedule.shape()[0]),

@@ -8,7 +8,7 @@ Kernel EmitGemm(const Schedule& schedule, const WarpTiling& tiling, const Splits
   KernelSource source(schedule, run);
   source.ExpectResident(tiling.Resident(gemm, schedule.load_lanes));
   source.Define("kTensorCores", schedule.family->name == kConvMma);
-  source.Define("kStages", tiling.stages);
+  source.Define("kRingSize", tiling.ring_size);
   source.Define("kTileM", tiling.m);
   source.Define("kTileN", tiling.n);
   source.Define("kWarpM", tiling.warp_m);

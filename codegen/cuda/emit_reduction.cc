@@ -7,31 +7,31 @@ namespace {
 constexpr int kThreads = 256;
 
 // How the operand divides into rows and the items of a row, and those among threads.
-struct Division {
-  std::vector<Digit> row_digits, item_digits;
+struct RowSplit {
+  std::vector<IndexComponent> row_components, item_components;
   Dim rows, items, slices = 1;
   int statistics;  // For each thread.
   bool rows_fastest;
   int team;
 
-  explicit Division(const Schedule& schedule) {
+  explicit RowSplit(const Schedule& schedule) {
     const Shape &shape = schedule.map().view.shape, extents = RowExtents(*schedule.anchor);
     const int axis = schedule.axis, lanes = schedule.load_lanes;
     statistics = extents[axis] == 1 ? lanes : 1;
     rows_fastest = extents[axis] != shape[axis];
     const auto add = [&](int i) {
       const int run = i == axis ? lanes : 1;
-      if (extents[i] == 1) return row_digits.push_back({i, CeilDiv(shape[i], run), run});
-      item_digits.push_back({i, CeilDiv(extents[i], run), run});
+      if (extents[i] == 1) return row_components.push_back({i, CeilDiv(shape[i], run), run});
+      item_components.push_back({i, CeilDiv(extents[i], run), run});
       if (extents[i] != shape[i])
-        row_digits.push_back({i, schedule.anchor->get(attr::kGroups), extents[i]});
+        row_components.push_back({i, schedule.anchor->get(attr::kGroups), extents[i]});
     };
     add(axis);
     for (int i = shape.size() - 1; i >= 0; --i) {
       if (i != axis) add(i);
     }
-    rows = CountIndices(row_digits);
-    items = CountIndices(item_digits);
+    rows = CountIndices(row_components);
+    items = CountIndices(item_components);
     ShareOut(schedule.anchor->is(op::kGroupNorm));
   }
 
@@ -65,26 +65,26 @@ Statistic StatisticOf(const Node& anchor) {
           1};
 }
 
-Kernel EmitLaunch(const Schedule& schedule, const Division& division, const Dim& partials,
+Kernel EmitLaunch(const Schedule& schedule, const RowSplit& split, const Dim& partials,
                   bool gathers, bool finishes) {
   const Node& anchor = *schedule.anchor;
   const bool spreads = !anchor.is(op::kReduce);
-  KernelSource source(schedule, spreads ? schedule.load_lanes : division.statistics);
+  KernelSource source(schedule, spreads ? schedule.load_lanes : split.statistics);
   source.Define("kRank", schedule.shape().size());
   source.Define("kAxis", schedule.axis);
   source.Define("kLanes", schedule.load_lanes);
-  source.Define("kStatistics", division.statistics);
-  source.Define("kRows", kThreads / division.team);
-  source.Define("kTeam", division.team);
-  source.Define("kRowsFastest", division.rows_fastest);
+  source.Define("kStatistics", split.statistics);
+  source.Define("kRows", kThreads / split.team);
+  source.Define("kTeam", split.team);
+  source.Define("kRowsFastest", split.rows_fastest);
   source.Define("kGathers", gathers);
   source.Define("kFinishes", finishes);
 
   const Dim& extent = schedule.map().view.shape[schedule.axis];
   source.Line("RowSizes sizes;");
-  source.Line("sizes.rows = ", source.Long(division.rows), ";");
-  source.Line("sizes.items = ", source.Long(division.items), ";");
-  source.Line("sizes.slices = ", source.Long(division.slices), ";");
+  source.Line("sizes.rows = ", source.Long(split.rows), ";");
+  source.Line("sizes.items = ", source.Long(split.items), ";");
+  source.Line("sizes.slices = ", source.Long(split.slices), ";");
   source.Line("sizes.extent = ",
               source.Int(extent.IsKnownMultipleOf(schedule.load_lanes) ? 0 : extent), ";");
   const bool mean = !spreads && anchor.get(attr::kReduceMode) == ReduceMode::kMean;
@@ -93,25 +93,25 @@ Kernel EmitLaunch(const Schedule& schedule, const Division& division, const Dim&
                                         : source.Long(mean ? Product(RowExtents(anchor)) : 1),
               ";");
   source.Line("const auto find_row = [&](u64 index, int* i) { ",
-              source.TakeDigits(division.row_digits), "};");
+              source.TakeComponents(split.row_components), "};");
   source.Line("const auto find_item = [&](u64 index, int* i) { ",
-              source.TakeDigits(division.item_digits), "};");
+              source.TakeComponents(split.item_components), "};");
   source.Line("const auto read = ", source.ReadMap(), ";");
   source.Line("ReduceRows<P>(sizes, setting, Global<", StatisticOf(anchor).type, ">(",
               source.Long(partials), "), find_row, find_item, read, epilogue);");
-  return source.Finish("rows.cuh", division.Blocks() * (gathers || spreads ? division.slices : 1),
+  return source.Finish("rows.cuh", split.Blocks() * (gathers || spreads ? split.slices : 1),
                        kThreads);
 }
 
 }  // namespace
 
 std::vector<Kernel> EmitReduction(const Schedule& schedule, const Allocator& allocator) {
-  const Division division(schedule);
-  if (division.slices == 1) return {EmitLaunch(schedule, division, 0, true, true)};
-  const Dim partials = allocator.scratch(division.rows * division.slices * division.statistics *
+  const RowSplit split(schedule);
+  if (split.slices == 1) return {EmitLaunch(schedule, split, 0, true, true)};
+  const Dim partials = allocator.scratch(split.rows * split.slices * split.statistics *
                                          StatisticOf(*schedule.anchor).floats);
-  return {EmitLaunch(schedule, division, partials, true, false),
-          EmitLaunch(schedule, division, partials, false, true)};
+  return {EmitLaunch(schedule, split, partials, true, false),
+          EmitLaunch(schedule, split, partials, false, true)};
 }
 
 }  // namespace detfuse

@@ -74,8 +74,8 @@ Kernel EmitRoiAlign(const Schedule& schedule, int arch) {
   for (const RoiLevel& level : levels) {
     const View& map = schedule.anchor_loads[level.operand].view;
     const Condition near{Cat("the size of stride 3 of ", map.label),
-                         Max(map.map.strides[3], map.map.strides[3] * -1),
-                         Condition::Relation::kAtMost, kMaxExtent / SizeOf(map.dtype)};
+                         Max(map.strides[3], map.strides[3] * -1), Condition::Relation::kAtMost,
+                         kMaxExtent / SizeOf(map.dtype)};
     if (near.Decide() != true) kernel.guard.push_back(near);
   }
   return kernel;

@@ -21,8 +21,8 @@ void RequireTensor(Decision& decision, const View& view) {
   if (decision && !aligned) decision = aligned;
   for (const Condition& condition : aligned.guard()) decision.Require(condition);
   for (const int axis : {0, 2, 3}) {
-    const Dim& stride = view.map.strides[axis];
-    if (view.shape[axis] == 1 || (!view.edge && stride != 0 && stride.IsKnownNonNegative()))
+    const Dim& stride = view.strides[axis];
+    if (view.shape[axis] == 1 || (!view.boundary && stride != 0 && stride.IsKnownNonNegative()))
       continue;
     const std::string name = Cat("stride ", axis, " of ", view.label);
     decision.Require({name, stride, kAtLeast, Min(view.shape[axis] - 1, 1)});
@@ -51,7 +51,7 @@ void RequireWindow(Decision& decision, const Node& conv) {
 // If not, the section may as well run on the rows of a tile that lie past the last pixel.
 bool NeedsPixel(const Section& section) {
   const auto varies = [](const Access& load) {
-    const Shape& strides = load.view.map.strides;
+    const Shape& strides = load.view.strides;
     return load.sampler || strides[0] != 0 || strides[2] != 0 || strides[3] != 0;
   };
   return !section.stores.empty() || std::ranges::any_of(section.loads, varies) ||
@@ -59,30 +59,31 @@ bool NeedsPixel(const Section& section) {
                              [](const Node* node) { return node->is(op::kExtents); });
 }
 
-TmaDescriptor PixelMap(const Schedule& schedule, const WarpgroupTiling& tiling) {
+TmaDescriptor PixelDescriptor(const Schedule& schedule, const WarpgroupTiling& tiling) {
   const Region whole = schedule.map().view.region();
-  TmaDescriptor map{{whole.dtype, whole.base, whole.offset}, {tiling.row_channels(), tiling.m()}};
+  TmaDescriptor descriptor{{whole.dtype, whole.base, whole.offset},
+                           {tiling.row_channels(), tiling.m()}};
   for (const int axis : {1, 3, 2, 0}) {
-    map.tensor.shape.push_back(whole.shape[axis]);
-    map.tensor.strides.push_back(axis == 1 ? 1 : whole.strides[axis]);
+    descriptor.tensor.shape.push_back(whole.shape[axis]);
+    descriptor.tensor.strides.push_back(axis == 1 ? 1 : whole.strides[axis]);
   }
   const Window window = WindowOverMap(*schedule.anchor);
   for (const WindowAxis& axis : {window[1], window[0]}) {
-    map.steps.push_back(axis.stride);
-    map.lower.push_back(axis.pad * -1);
-    map.upper.push_back(UpperCorner(axis));
+    descriptor.steps.push_back(axis.stride);
+    descriptor.lower.push_back(axis.pad * -1);
+    descriptor.upper.push_back(UpperCorner(axis));
   }
-  return map;
+  return descriptor;
 }
 
 // The axes are the channel, e, s, a and the tap of filter 8 s + 2 a + e, which gives the order of
 // `RunEpilogue`. If the filters keep their order, e alone counts through a set.
-TmaDescriptor FilterMap(const View& view, int channels, int filters, bool keep_order) {
-  const Shape &shape = view.shape, &strides = view.map.strides;
+TmaDescriptor FilterDescriptor(const View& view, int channels, int filters, bool keep_order) {
+  const Shape &shape = view.shape, &strides = view.strides;
   const int in_pair = keep_order ? kFiltersInSet : 2, pairs = kFiltersInSet / in_pair;
   return {{view.dtype,
            view.base,
-           view.map.offset,
+           view.offset,
            {shape[1], in_pair, CeilDiv(shape[0], kFiltersInSet), pairs, shape[2] * shape[3]},
            {1, strides[0], strides[0] * kFiltersInSet, strides[0] * in_pair,
             strides[shape[3] == 1 ? 2 : 3]}},
@@ -115,7 +116,7 @@ Decision CheckWgmma(const Schedule& schedule, bool chained) {
   constexpr int64_t kMaxPixels = int64_t{1} << 30;  // The kernel counts in 32 bits.
   const Gemm gemm(schedule);
   const Access& filter = schedule.anchor_loads[1];
-  const Shape &shape = filter.view.shape, &strides = filter.view.map.strides;
+  const Shape &shape = filter.view.shape, &strides = filter.view.strides;
   if (gemm.element_bytes != 2) return Decision::No("it would truncate tf32, and not round it");
   if (!gemm.copies_pixels)
     return Decision::No("the TMA cannot compute a deformed map or a prologue");
@@ -145,7 +146,7 @@ Kernel EmitWgmma(const Schedule& schedule, const Schedule* chained, const Warpgr
   KernelSource source(chained ? *chained : schedule, kMaxLanes);
   source.ExpectResident(1);
   source.Define("kRowBytes", tiling.row_bytes);
-  source.Define("kStages", tiling.stages);
+  source.Define("kRingSize", tiling.ring_size);
   source.Define("kGroupM", tiling.group_m);
   source.Define("kTileN", tiling.n);
   source.Define("kTakeTurns", tiling.take_turns);
@@ -160,15 +161,15 @@ Kernel EmitWgmma(const Schedule& schedule, const Schedule* chained, const Warpgr
   source.Define("kChainFilters", chained ? Gemm(*chained).filters : 0);
   source.Define("kBetweenNeedsPixel", chained && NeedsPixel(schedule.body));
   source.Declare(Wgmma("Multiply", type, tiling.n, false));
-  source.AddMap(PixelMap(schedule, tiling));
-  source.AddMap(FilterMap(schedule.anchor_loads[1].view, tiling.row_channels(), tiling.n,
-                          chained != nullptr));
+  source.AddDescriptor(PixelDescriptor(schedule, tiling));
+  source.AddDescriptor(FilterDescriptor(schedule.anchor_loads[1].view, tiling.row_channels(),
+                                        tiling.n, chained != nullptr));
   std::vector<Condition> guard = CheckWgmma(schedule, false).guard();
-  int shared_bytes = tiling.stages * tiling.stage_bytes() + WarpgroupTiling::kBarrierBytes;
+  int shared_bytes = tiling.ring_size * tiling.slot_bytes() + WarpgroupTiling::kBarrierBytes;
   if (chained) {
     const View& filter = chained->anchor_loads[1].view;
     source.Declare(Wgmma("MultiplyChained", filter.dtype, tiling.chain_n, true));
-    source.AddMap(FilterMap(filter, tiling.row_channels(), tiling.chain_n, false));
+    source.AddDescriptor(FilterDescriptor(filter, tiling.row_channels(), tiling.chain_n, false));
     AddConditions(guard, CheckWgmma(*chained, true).guard());
     shared_bytes += tiling.ChainBytes(Gemm(*chained));
   }
@@ -176,7 +177,7 @@ Kernel EmitWgmma(const Schedule& schedule, const Schedule* chained, const Warpgr
   source.Line("const auto window = ", source.Print(WindowOverMap(conv)), ";");
   source.Line("const u32 images = ", source.Int(schedule.shape()[0]), ";");
   source.Line("WgmmaConv<P, ", chained ? chained->map().view.dtype : type,
-              ">(maps.map, window, images, ", source.Int(tiling.Tiles(gemm)),
+              ">(descriptors.all, window, images, ", source.Int(tiling.Tiles(gemm)),
               ", between, epilogue);");
   Kernel kernel = source.Finish("wgmma_conv.cuh",
                                 Min(tiling.Tiles(gemm), Dim::Symbol(symbols::kMultiprocessors)),

@@ -9,7 +9,7 @@ Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits) {
   View padded = view;
   if (view.shape[1] == 1 && view.dtype != DType::kF32) {
     padded.shape[1] = 2;
-    padded.map.strides[1] = padded.usual.strides[1] = 1;
+    padded.strides[1] = padded.defaults.strides[1] = 1;
   }
   const Dim channels = conv.operands[1]->type.shape[1] * conv.get(attr::kGroups);
   int limit = WithinGroup(channels, conv.get(attr::kGroups), limits.load);
@@ -32,7 +32,7 @@ Gemm::Gemm(const Schedule& schedule)
     pixels = pixels * CeilDiv(axis.out, step);
     phases *= step;
     (&axis == &window[0] ? taps_y : taps_x) =
-        Covering(axis.taps.Evaluate({}), step / std::gcd(step, axis.dilation));
+        CountTiles(axis.taps.Evaluate({}), step / std::gcd(step, axis.dilation));
   }
 }
 

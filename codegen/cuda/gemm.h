@@ -35,31 +35,32 @@ inline const Schedule* ChainedOf(const Problem& problem) {
 
 /// Whether an operand of an epilogue is a map, and not a bias.
 inline bool VariesByPixel(const Access& access) {
-  const Shape& strides = access.view.usual.strides;
+  const Shape& strides = access.view.defaults.strides;
   return strides[0] != 0 || strides[2] != 0 || strides[3] != 0;
 }
 
-inline int64_t Covering(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+inline int64_t CountTiles(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
 /// For `implicit_gemm.cuh`: the pixels and filters of a block, and of each of its four warps.
 struct WarpTiling {
   static constexpr int kThreads = 128, kRowBytes = 64;
 
   int64_t Steps(const Gemm& gemm, int lanes) const {
-    return Covering(gemm.taps() * Covering(gemm.depth, lanes) * lanes * gemm.element_bytes,
-                    int64_t{kRowBytes} * splits);
+    return CountTiles(gemm.taps() * CountTiles(gemm.depth, lanes) * lanes * gemm.element_bytes,
+                      int64_t{kRowBytes} * splits);
   }
   Dim Blocks(const Gemm& gemm) const {
-    return CeilDiv(gemm.pixels, m) * Covering(gemm.filters, n) * gemm.groups * gemm.phases * splits;
+    return CeilDiv(gemm.pixels, m) * CountTiles(gemm.filters, n) * gemm.groups * gemm.phases *
+           splits;
   }
   /// The blocks that a multiprocessor has registers for.
   int Resident(const Gemm& gemm, int lanes) const {
     return m * n < 128 * 128 && gemm.copies_pixels && lanes * gemm.element_bytes == 16 ? 3 : 2;
   }
-  int shared_bytes() const { return stages * (m + n) * kRowBytes; }
+  int shared_bytes() const { return ring_size * (m + n) * kRowBytes; }
 
   int m, n, warp_m, warp_n;
-  int stages = 4, splits = 1;
+  int ring_size = 4, splits = 1;
 };
 
 /// For `wgmma_conv.cuh`: the pixels and filters of each of two warpgroups.
@@ -69,21 +70,21 @@ struct WarpgroupTiling {
   int m() const { return take_turns ? group_m : 2 * group_m; }
   int row_channels() const { return row_bytes / 2; }
   int64_t Steps(const Gemm& gemm) const {
-    return gemm.taps() * Covering(gemm.depth, row_channels()) / splits;
+    return gemm.taps() * CountTiles(gemm.depth, row_channels()) / splits;
   }
   Dim Tiles(const Gemm& gemm) const {
-    return CeilDiv(gemm.pixels, m()) * Covering(gemm.filters, n) * gemm.phases * splits;
+    return CeilDiv(gemm.pixels, m()) * CountTiles(gemm.filters, n) * gemm.phases * splits;
   }
-  int stage_bytes() const { return (m() + n) * row_bytes; }
+  int slot_bytes() const { return (m() + n) * row_bytes; }
   /// The whole filter of the chained conv stays in shared memory.
   int64_t ChainBytes(const Gemm& chained) const {
-    return Covering(chained.filters, chain_n) * chain_n * Covering(chained.depth, row_channels()) *
-           row_bytes;
+    return CountTiles(chained.filters, chain_n) * chain_n *
+           CountTiles(chained.depth, row_channels()) * row_bytes;
   }
 
   int group_m, n;
   bool take_turns;  // At tiles of their own. Otherwise they share one, and so its filters.
-  int row_bytes = 128, stages = 0, splits = 1;
+  int row_bytes = 128, ring_size = 0, splits = 1;
   int chain_n = 0;  // The filters of a chained conv that are multiplied at once.
 };
 

@@ -39,9 +39,9 @@ std::string Print(const Formula& formula, const std::vector<std::string>& operan
 }
 
 // Loaded operands are `inN`, values `vN` and results `outN`.
-class StagePrinter {
+class SectionPrinter {
  public:
-  StagePrinter(Arguments& arguments, const Schedule& schedule, const Section& section, int run)
+  SectionPrinter(Arguments& arguments, const Schedule& schedule, const Section& section, int run)
       : arguments_(arguments), schedule_(schedule), section_(section), run_(run) {}
 
   std::string Run(std::string_view name, const Node* kept) {
@@ -169,7 +169,7 @@ std::string PrintTransfer(Arguments& arguments, const Access& access, int axis, 
 
 std::string PrintSection(Arguments& arguments, const Schedule& schedule, const Section& section,
                          int run, std::string_view name, const Node* kept) {
-  return StagePrinter(arguments, schedule, section, run).Run(name, kept);
+  return SectionPrinter(arguments, schedule, section, run).Run(name, kept);
 }
 
 }  // namespace detfuse

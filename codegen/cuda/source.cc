@@ -5,9 +5,9 @@
 
 namespace detfuse {
 
-Dim CountIndices(const std::vector<Digit>& digits) {
+Dim CountIndices(const std::vector<IndexComponent>& components) {
   Dim count = 1;
-  for (const Digit& digit : digits) count = count * digit.extent;
+  for (const IndexComponent& component : components) count = count * component.extent;
   return count;
 }
 
@@ -66,9 +66,9 @@ std::string KernelSource::ConvSource() {
   return Cat(source, ", [&](int n, int tap, int y, int x) { return ", mask, "; })");
 }
 
-std::string KernelSource::TakeDigits(const std::vector<Digit>& digits) {
+std::string KernelSource::TakeComponents(const std::vector<IndexComponent>& components) {
   std::string text;
-  for (const auto& [axis, extent, weight] : digits) {
+  for (const auto& [axis, extent, weight] : components) {
     if (extent == 1 || extent == 0) continue;
     text += Cat("i[", axis, "] += Take(index, ", Long(extent), ")");
     text += Cat(" * ", Int(weight), "; ");
@@ -108,21 +108,24 @@ Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int thre
     return Cat("#include \"codegen/cuda/device/", name, "\"\n");
   };
   const bool samples = functions_.find("Sampled<") != std::string::npos;
-  const std::string source =
-      Cat("#include \"ops/device/formula.cuh\"\n", include(header),
-          samples ? include("sample.cuh") : "",
-          "\n// What follows is generated for one group.\n\nusing namespace formula;\n\n",
-          "struct Arguments {\n  i64 v[", arguments.size(), "];\n};\n\n",
-          constants_.empty() ? "" : Cat("struct P {\n", constants_, "};\n\n"), functions_,
-          "extern \"C\" __global__ void __launch_bounds__(", threads,
-          resident_ == 0 ? "" : Cat(", ", resident_), ") ", entry, "(const Arguments a",
-          maps_.empty() ? "" : Cat(", const __grid_constant__ TensorMaps<", maps_.size(), "> maps"),
-          ") {\n", "  const auto epilogue = [&](const int* i, int count, const f32* run) {\n",
-          calls, "  };\n", body_, "}\n");
-  return {{entry, InlineIncludes(source, EmbeddedFiles())},
-          {0, entry, blocks, threads, shared_bytes, std::move(arguments), 0, std::move(maps_)},
-          {},
-          role};
+  const std::string source = Cat(
+      "#include \"ops/device/formula.cuh\"\n", include(header),
+      samples ? include("sample.cuh") : "",
+      "\n// What follows is generated for one group.\n\nusing namespace formula;\n\n",
+      "struct Arguments {\n  i64 v[", arguments.size(), "];\n};\n\n",
+      constants_.empty() ? "" : Cat("struct P {\n", constants_, "};\n\n"), functions_,
+      "extern \"C\" __global__ void __launch_bounds__(", threads,
+      resident_ == 0 ? "" : Cat(", ", resident_), ") ", entry, "(const Arguments a",
+      descriptors_.empty()
+          ? ""
+          : Cat(", const __grid_constant__ TmaDescriptors<", descriptors_.size(), "> descriptors"),
+      ") {\n", "  const auto epilogue = [&](const int* i, int count, const f32* run) {\n", calls,
+      "  };\n", body_, "}\n");
+  return {
+      {entry, InlineIncludes(source, EmbeddedFiles())},
+      {0, entry, blocks, threads, shared_bytes, std::move(arguments), 0, std::move(descriptors_)},
+      {},
+      role};
 }
 
 }  // namespace detfuse

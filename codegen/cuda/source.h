@@ -8,14 +8,14 @@
 
 namespace detfuse {
 
-/// One digit of a flat index, which adds `digit * weight` to a coordinate.
-struct Digit {
+/// One component of a flat index, which adds its value times `weight` to a coordinate.
+struct IndexComponent {
   int axis;
   Dim extent, weight;
 };
 
-/// How many indices `digits` spell.
-Dim CountIndices(const std::vector<Digit>& digits);
+/// The product of their extents.
+Dim CountIndices(const std::vector<IndexComponent>& components);
 
 /// Where a conv whose depth is split leaves its sums: a channels-last f32 result for each split.
 struct Splits {
@@ -46,8 +46,8 @@ class KernelSource : public Arguments {
   std::string ReadMap();
   /// What a conv reads its map through, as window.cuh describes.
   std::string ConvSource();
-  /// Statements that take `digits`, the fastest first, off `index` and add them to `i`.
-  std::string TakeDigits(const std::vector<Digit>& digits);
+  /// Statements that take `components`, the fastest first, off `index` and add them to `i`.
+  std::string TakeComponents(const std::vector<IndexComponent>& components);
 
   /// Adds a constant to the struct `P`.
   void Define(std::string_view name, int64_t value);
@@ -64,8 +64,8 @@ class KernelSource : public Arguments {
   /// Asks for registers to suit this many blocks on a multiprocessor. Left to choose, ptxas may
   /// spill to fit one more.
   void ExpectResident(int blocks) { resident_ = blocks; }
-  /// Adds to the kernel's parameter `maps`.
-  void AddMap(TmaDescriptor map) { maps_.push_back(std::move(map)); }
+  /// Adds to the kernel's parameter `descriptors`.
+  void AddDescriptor(TmaDescriptor descriptor) { descriptors_.push_back(std::move(descriptor)); }
 
   /// `header` is the one in `device/` that the body needs, and `role` is as in `Kernel`.
   Kernel Finish(std::string_view header, const Dim& blocks, int threads, int shared_bytes = 0,
@@ -78,7 +78,7 @@ class KernelSource : public Arguments {
   int run_, resident_ = 0;
   std::string constants_, functions_, body_;
   std::string store_sums_;  // In place of the epilogue.
-  std::vector<TmaDescriptor> maps_;
+  std::vector<TmaDescriptor> descriptors_;
 };
 
 }  // namespace detfuse

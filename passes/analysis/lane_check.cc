@@ -9,9 +9,9 @@ using enum Condition::Relation;
 Decision CheckContiguous(const View& view, int axis) {
   Decision decision = Decision::Yes();
   if (view.shape[axis] == 1) return decision;
-  if (view.usual.strides[axis] != 1)
+  if (view.defaults.strides[axis] != 1)
     return Decision::No("axis ", axis, " of ", view.label, " is not contiguous");
-  decision.Require({Cat("stride ", axis, " of ", view.label), view.map.strides[axis], kEquals, 1});
+  decision.Require({Cat("stride ", axis, " of ", view.label), view.strides[axis], kEquals, 1});
   return decision;
 }
 
@@ -19,19 +19,19 @@ Decision CheckLanes(const View& view, int axis, int lanes) {
   const auto stride_of = [&](size_t i) { return Cat("stride ", i, " of ", view.label); };
   const Decision contiguous = CheckContiguous(view, axis);
   Decision decision = contiguous;
-  // A guard that the usual layout would break is no use, so both maps are checked.
-  for (const View::Map* map : {&view.usual, &view.map}) {
+  // A guard that the default strides would break is no use, so both are checked.
+  for (const Indexing* each : std::array<const Indexing*, 2>{&view.defaults, &view}) {
     if (decision) decision = contiguous;
     for (int i = 0; i < std::ssize(view.shape); ++i) {
       if (i == axis || view.shape[i] == 1) continue;
-      decision.Require({stride_of(i), map->strides[i], kMultipleOf, lanes});
+      decision.Require({stride_of(i), each->strides[i], kMultipleOf, lanes});
     }
-    if (view.edge && map == &view.map) {
+    if (view.boundary && each == &view) {
       const int bytes = lanes * SizeOf(view.dtype);
       decision.Require({Cat("the address of ", view.label, " modulo ", bytes),
                         view.address() - view.address() / bytes * bytes, kEquals, 0});
     } else {
-      decision.Require({Cat("the offset into ", view.label), map->offset, kMultipleOf, lanes});
+      decision.Require({Cat("the offset into ", view.label), each->offset, kMultipleOf, lanes});
     }
   }
   return decision;
@@ -55,7 +55,7 @@ Lanes WidestLanes(const View& view, int axis, int limit, const LaneLimits& limit
       lanes.guard = decision.guard();
       break;
     }
-    if (lanes.reason.empty() && view.usual.strides[axis] == 1) lanes.reason = decision.reason();
+    if (lanes.reason.empty() && view.defaults.strides[axis] == 1) lanes.reason = decision.reason();
   }
   return lanes;
 }

@@ -11,7 +11,7 @@ namespace detfuse {
 namespace {
 
 bool IsContiguous(const View& view, int axis) {
-  return view.usual.strides[axis] == 1 && view.shape[axis] != 1;
+  return view.defaults.strides[axis] == 1 && view.shape[axis] != 1;
 }
 
 // The axes along which the kernel's large operands are contiguous, the results' first.
@@ -26,7 +26,7 @@ std::vector<int> ContiguousAxes(const Schedule& schedule) {
   for (const Access& load : schedule.body.loads) {
     bool repeats = false;
     for (size_t axis = 0; axis < load.view.shape.size(); ++axis)
-      repeats |= load.view.usual.strides[axis] == 0 && load.view.shape[axis] != 1;
+      repeats |= load.view.defaults.strides[axis] == 0 && load.view.shape[axis] != 1;
     if (!repeats) add(load.view);
   }
   if (schedule.anchor) add(schedule.map().view);
@@ -107,7 +107,7 @@ int ChooseAccessLanes(Schedule& schedule, Access& access, int axis, int limit,
   access.lanes = schedule.Adopt(WidestLanes(view, axis, limit, limits));
   // Whole registers are transposed in blocks, rather than gathered from each.
   if (limits.register_lanes > 0 && access.lanes == 1 && !access.sampler && IsFloat(view.dtype) &&
-      schedule.second_axis != axis && view.map.strides[axis] != 0) {
+      schedule.second_axis != axis && view.strides[axis] != 0) {
     access.second_lanes = schedule.Adopt(WidestLanes(view, schedule.second_axis, limit, limits));
   }
   return std::max(access.lanes, access.second_lanes);

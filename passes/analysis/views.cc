@@ -22,22 +22,18 @@ Shape Padded(const Type& type) {
 }
 
 View OwnedView(const Type& type, const Dim& base, std::string label) {
-  const View::Map map{0, DenseStrides(Padded(type), type.layout)};
-  return {std::move(label), type.dtype, type.shape, base, map, map};
+  const Indexing dense{0, DenseStrides(Padded(type), type.layout)};
+  return {dense, std::move(label), type.dtype, type.shape, base, dense};
 }
 
 Dim BytesOf(const Type& type) { return Product(Padded(type)) * SizeOf(type.dtype); }
 
-View EdgeView(const Type& type, const std::string& symbol, std::string label) {
-  View view{std::move(label),
-            type.dtype,
-            type.shape,
-            Dim::Symbol(symbol),
-            {},
-            {0, DenseStrides(type.shape, type.layout)},
+View BoundaryView(const Type& type, const std::string& symbol, std::string label) {
+  View view{{},         std::move(label),    type.dtype,
+            type.shape, Dim::Symbol(symbol), {0, DenseStrides(type.shape, type.layout)},
             true};
   for (int axis = 0; axis < type.rank(); ++axis) {
-    view.map.strides.push_back(Dim::Symbol(symbols::Stride(symbol, axis)));
+    view.strides.push_back(Dim::Symbol(symbols::Stride(symbol, axis)));
   }
   return view;
 }
@@ -48,8 +44,8 @@ View Permute(const View& view, const Ints& perm, bool inverse) {
   for (size_t i = 0; i < perm.size(); ++i) {
     const size_t to = inverse ? perm[i] : i, from = inverse ? i : perm[i];
     result.shape[to] = view.shape[from];
-    result.map.strides[to] = view.map.strides[from];
-    result.usual.strides[to] = view.usual.strides[from];
+    result.strides[to] = view.strides[from];
+    result.defaults.strides[to] = view.defaults.strides[from];
   }
   return result;
 }
@@ -58,12 +54,12 @@ View Permute(const View& view, const Ints& perm, bool inverse) {
 View Split(const View& view, const Shape& shape) {
   View result = view;
   result.shape = shape;
-  result.map.strides = result.usual.strides = Shape(shape.size());
+  result.strides = result.defaults.strides = Shape(shape.size());
   for (const auto& [from, to] : MatchAxes(view.shape, shape)) {
     Dim inner = 1;
     for (auto axis = to.rbegin(); axis != to.rend() && !from.empty(); ++axis) {
-      result.map.strides[*axis] = view.map.strides[from[0]] * inner;
-      result.usual.strides[*axis] = view.usual.strides[from[0]] * inner;
+      result.strides[*axis] = view.strides[from[0]] * inner;
+      result.defaults.strides[*axis] = view.defaults.strides[from[0]] * inner;
       inner = inner * shape[*axis];
     }
   }
@@ -72,14 +68,14 @@ View Split(const View& view, const Shape& shape) {
 
 View Slice(View view, int axis, const Dim& start, const Dim& count, int64_t step) {
   view.shape[axis] = count;
-  for (View::Map* map : {&view.map, &view.usual}) {
-    map->offset = map->offset + start * map->strides[axis];
-    map->strides[axis] = map->strides[axis] * step;
+  for (Indexing* each : view.indexings()) {
+    each->offset = each->offset + start * each->strides[axis];
+    each->strides[axis] = each->strides[axis] * step;
   }
   return view;
 }
 
-// The view of a view op that lends no memory, from its operand's.
+// The view of a view op that its operand does not alias, from its operand's.
 View Derive(const Node& node, const View& view) {
   const Shape& shape = node.type.shape;
   if (node.is(op::kTranspose)) return Permute(view, node.get(attr::kPerm), false);
@@ -91,8 +87,8 @@ View Derive(const Node& node, const View& view) {
 
 // A reshape that both merges and splits can only be row-major.
 Type StoredType(const Node& node) {
-  return LendsMemory(node) && !IsInvertible(node) ? Type{node.type.dtype, node.type.shape}
-                                                  : node.type;
+  return IsAliased(node) && !IsInvertible(node) ? Type{node.type.dtype, node.type.shape}
+                                                : node.type;
 }
 
 Status Claim(Storage& storage, const Node& value, const View& view) {
@@ -108,11 +104,12 @@ Status Claim(Storage& storage, const Node& value, const View& view) {
 Status PlaceClaimed(const Graph& graph, Storage& storage) {
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     const auto& [name, value] = graph.outputs[i];
-    RETURN_IF_ERROR(Claim(storage, *value,
-                          EdgeView(value->type, symbols::Output(i), Cat("output ", Quoted(name)))));
+    RETURN_IF_ERROR(
+        Claim(storage, *value,
+              BoundaryView(value->type, symbols::Output(i), Cat("output ", Quoted(name)))));
   }
   for (const Node& node : std::views::reverse(graph.nodes)) {
-    if (LendsMemory(node) && !storage.views.contains(&node))
+    if (IsAliased(node) && !storage.views.contains(&node))
       storage.views[&node] = storage.AddBuffer(StoredType(node), Cat(node));
     if (!node.is(OpKind::kView) || !storage.views.contains(&node)) continue;
     const View whole = storage.views.at(&node);
@@ -127,7 +124,7 @@ Status PlaceClaimed(const Graph& graph, Storage& storage) {
         view = node.is(op::kReshape) ? Split(whole, shape)
                                      : Permute(whole, node.get(attr::kPerm), true);
       } else {
-        view.map = view.usual = {0, DenseStrides(shape, Layout::kRowMajor)};
+        for (Indexing* each : view.indexings()) *each = {0, DenseStrides(shape, Layout::kRowMajor)};
       }
       view.shape = shape;
       RETURN_IF_ERROR(Claim(storage, *operand, view));
@@ -141,20 +138,20 @@ Status PlaceClaimed(const Graph& graph, Storage& storage) {
 View Broadcast(const View& view, const Shape& shape, int first_axis) {
   View result = view;
   result.shape = shape;
-  result.map.strides = result.usual.strides = Shape(shape.size());
+  result.strides = result.defaults.strides = Shape(shape.size());
   for (size_t axis = 0; axis < view.shape.size(); ++axis) {
     const Dim& extent = view.shape[axis];
     const size_t to = first_axis + axis;
     if (extent == 1) continue;
     // Only a call can tell whether a symbol is 1, and its stride therefore 0.
     const bool may_spread = !extent.constant() && extent != shape[to];
-    result.map.strides[to] = view.map.strides[axis] * (may_spread ? Min(extent - 1, 1) : 1);
-    result.usual.strides[to] = view.usual.strides[axis];
+    result.strides[to] = view.strides[axis] * (may_spread ? Min(extent - 1, 1) : 1);
+    result.defaults.strides[to] = view.defaults.strides[axis];
   }
   return result;
 }
 
-bool LendsMemory(const Node& node) {
+bool IsAliased(const Node& node) {
   return node.is(op::kConcat) ||
          (node.is(op::kReshape) && !OnlySplits(node.data().type.shape, node.type.shape));
 }
@@ -164,13 +161,13 @@ bool IsInvertible(const Node& node) {
          (node.is(op::kReshape) && OnlySplits(node.type.shape, node.data().type.shape));
 }
 
-View UsualView(const Node& value) {
+View DefaultView(const Node& value) {
   Nodes chain = {&value};
-  while (chain.back()->is(OpKind::kView) && !LendsMemory(*chain.back()))
+  while (chain.back()->is(OpKind::kView) && !IsAliased(*chain.back()))
     chain.push_back(&chain.back()->data());
   View view = OwnedView(StoredType(*chain.back()), 0, Cat(value));
-  if (chain.back()->is(OpKind::kInput))
-    view.map = view.usual = EdgeView(chain.back()->type, "", "").usual;
+  if (const Type& type = chain.back()->type; chain.back()->is(OpKind::kInput))
+    view.strides = view.defaults.strides = DenseStrides(type.shape, type.layout);
   for (auto node = chain.rbegin() + 1; node != chain.rend(); ++node) view = Derive(**node, view);
   return view;
 }
@@ -207,7 +204,7 @@ StatusOr<Storage> AssignStorage(const Graph& graph, const Target& target) {
   for (const Node& node : graph.nodes) {
     if (storage.views.contains(&node)) continue;
     if (node.is(OpKind::kInput)) {
-      storage.views[&node] = EdgeView(node.type, symbols::Input(inputs++), Cat(node));
+      storage.views[&node] = BoundaryView(node.type, symbols::Input(inputs++), Cat(node));
     } else if (node.is(OpKind::kConstant)) {
       const Dim base = Dim::Symbol(symbols::kConstants) + storage.constant_bytes;
       storage.views[&node] = OwnedView(node.type, base, Cat(node));

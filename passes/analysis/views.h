@@ -2,43 +2,47 @@
 // The view ops are only ever other strides and offsets.
 #pragma once
 
+#include <array>
+
 #include "ops/ops.h"
 #include "runtime/plan.h"
 
 namespace detfuse {
 
-struct View {
-  /// In elements.
-  struct Map {
-    Dim offset;
-    Shape strides;
-  };
+/// In elements.
+struct Indexing {
+  Dim offset;
+  Shape strides;
+};
 
+struct View : Indexing {
   std::string label;  // For messages: `input "image"`.
   DType dtype = DType::kF32;
   Shape shape;
   Dim base;  // An address. The plan's own memory is aligned to `kBufferAlignment`.
-  Map map;
-  Map usual;          // What `map` is if the caller uses the ports' layouts and no symbol is 1.
-  bool edge = false;  // In the caller's memory.
-  int buffer = -1;    // Or in this one of the plan's buffers.
+  Indexing
+      defaults;  // What the indexing is if the caller uses the ports' layouts and no symbol is 1.
+  bool boundary = false;  // In the caller's memory.
+  int buffer = -1;        // Or in this one of the plan's buffers.
 
-  Dim address() const { return base + map.offset * SizeOf(dtype); }
-  Region region() const { return {dtype, base, map.offset, shape, map.strides}; }
+  /// The view's own, and its defaults.
+  std::array<Indexing*, 2> indexings() { return {this, &defaults}; }
+  Dim address() const { return base + offset * SizeOf(dtype); }
+  Region region() const { return {dtype, base, offset, shape, strides}; }
 };
 
 /// `view` as an operand of a kernel over `shape`, with its axis 0 along `first_axis`.
 View Broadcast(const View& view, const Shape& shape, int first_axis);
 
-/// Whether a view op lends its own memory to its operands, which are written in place: a concat, or
-/// a reshape that merges axes. The others look at their operand's memory.
-bool LendsMemory(const Node& node);
+/// Whether a view op holds memory that its operands alias, so that they are written in place: a
+/// concat, or a reshape that merges axes. The others look at their operand's memory.
+bool IsAliased(const Node& node);
 
 /// Whether a view op can be given any strides, and work out its operands' from them.
 bool IsInvertible(const Node& node);
 
 /// A value's view if it, or what it is a view of, lay in its own layout. It has no address.
-View UsualView(const Node& value);
+View DefaultView(const Node& value);
 
 struct Target;
 

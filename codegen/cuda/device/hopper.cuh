@@ -4,13 +4,13 @@
 
 #include "codegen/cuda/device/access.cuh"
 
-struct alignas(64) TensorMap {
+struct alignas(64) TmaDescriptor {
   u64 opaque[16];
 };
 
 template <int kCount>
-struct TensorMaps {
-  TensorMap map[kCount];
+struct TmaDescriptors {
+  TmaDescriptor all[kCount];
 };
 
 struct Mbarrier {
@@ -53,27 +53,28 @@ DEVICE bool Elected() {
   return elected != 0;
 }
 
-DEVICE void Prefetch(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+DEVICE void Prefetch(const TmaDescriptor& descriptor) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&descriptor) : "memory");
 }
 
 // The pixels under tap (dy, dx) of consecutive windows, of which the first has its corner at (y,
 // x).
-DEVICE void LoadPixels(u32 to, const TensorMap& map, Mbarrier landed, int n, int c, int y, int x,
-                       unsigned short dy, unsigned short dx) {
+DEVICE void LoadPixels(u32 to, const TmaDescriptor& descriptor, Mbarrier landed, int n, int c,
+                       int y, int x, unsigned short dy, unsigned short dx) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
-      "l"(&map), "r"(landed.address), "r"(c), "r"(x), "r"(y), "r"(n), "h"(dx), "h"(dy)
+      "l"(&descriptor), "r"(landed.address), "r"(c), "r"(x), "r"(y), "r"(n), "h"(dx), "h"(dy)
       : "memory");
 }
 
 // One tap of consecutive filters, from the start of a set of 8. The map decides their order.
-DEVICE void LoadFilters(u32 to, const TensorMap& map, Mbarrier landed, int set, int c, int tap) {
+DEVICE void LoadFilters(u32 to, const TmaDescriptor& descriptor, Mbarrier landed, int set, int c,
+                        int tap) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%3, %6, %4, %6, %5}], [%2];" ::"r"(to),
-      "l"(&map), "r"(landed.address), "r"(c), "r"(set), "r"(tap), "r"(0)
+      "l"(&descriptor), "r"(landed.address), "r"(c), "r"(set), "r"(tap), "r"(0)
       : "memory");
 }
 

@@ -1,11 +1,11 @@
 // Conv as a matrix product whose left operand is never built. Its rows are the result's pixels,
 // its columns are filters, and its depth runs over filter taps and, within each, channels.
 //
-// A block of four warps computes one tile. A ring of stages in shared memory is filled ahead of
+// A block of four warps computes one tile. A ring of slots in shared memory is filled ahead of
 // the arithmetic, and the epilogue runs on the sums while they are still in registers.
 //
 // `P` holds the constants:
-//   kTensorCores, kStages
+//   kTensorCores, kRingSize
 //   kTileM, kTileN, kWarpM, kWarpN   the block's and a warp's pixels and filters
 //   kLanes                           channels in one copy; a tap's channels are padded to this
 //   kRun                             neighbouring filters that the epilogue gets at once
@@ -102,13 +102,13 @@ struct PixelLoader<P, T, Map<T>> {
 };
 
 template <class P, class T, class Source>
-struct StageLoader {
+struct SlotLoader {
   static constexpr int kCopiesInRow = Rows<P, T>::kCopiesInRow, kRowStep = Rows<P, T>::kStep;
   static constexpr int kFilterRows = (P::kTileN + kRowStep - 1) / kRowStep;
   static constexpr int kCopiesInTap = (P::kDepth + P::kLanes - 1) / P::kLanes;
   static constexpr int kCopies = P::kTapsY * P::kTapsX * kCopiesInTap;
   static constexpr int kSteps = (kCopies - 1) / (kCopiesInRow * P::kSplits) + 1;  // Of each split.
-  static constexpr int kStageBytes = (P::kTileM + P::kTileN) * kRowBytes;
+  static constexpr int kSlotBytes = (P::kTileM + P::kTileN) * kRowBytes;
 
   PixelLoader<P, T, Source> pixels;
   const Map<T>& filter;
@@ -116,8 +116,8 @@ struct StageLoader {
   const T* filters;
   int filters_left, first_step;
 
-  DEVICE StageLoader(const Source& source, const Map<T>& filter, const Window& window, u32 images,
-                     Pixel first_pixel, int group, int first_filter, int split)
+  DEVICE SlotLoader(const Source& source, const Map<T>& filter, const Window& window, u32 images,
+                    Pixel first_pixel, int group, int first_filter, int split)
       : pixels{source, window, images, group * P::kDepth},
         filter(filter),
         filters(filter.At(group * P::kFilters + first_filter, 0, 0, 0)),
@@ -136,14 +136,14 @@ struct StageLoader {
   }
 
   // Whatever lies past the map, the filters or the last step is filled with zeros.
-  DEVICE void Start(int step, char* stage) const {
+  DEVICE void Start(int step, char* slot) const {
     const u32 copy = (first_step + step) * kCopiesInRow + column;
     const u32 tap = copy / kCopiesInTap;
     const int c = copy % kCopiesInTap * P::kLanes, r = tap / P::kTapsX, s = tap % P::kTapsX;
     const int whole = P::kDepth % P::kLanes == 0 ? P::kLanes : min(P::kLanes, P::kDepth - c);
     const bool in_phase = !P::kTransposed || (r < pixels.window.y.taps && s < pixels.window.x.taps);
     const int count = copy < kCopies && (P::kSplits == 1 || step < kSteps) && in_phase ? whole : 0;
-    char* to = stage + TileOffset(row, column * P::kLanes * sizeof(T));
+    char* to = slot + TileOffset(row, column * P::kLanes * sizeof(T));
     pixels.Fill(to, c, r, s, count);
     const T* taps = filters + (filter.At(0, c, r, s) - filter.data);
 #pragma unroll
@@ -162,9 +162,9 @@ struct StageLoader {
 template <class P, class Source, class T, class Epilogue>
 DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whole, u32 images,
                          const Epilogue& epilogue) {
-  using Loader = StageLoader<P, T, Source>;
+  using Loader = SlotLoader<P, T, Source>;
   extern __shared__ __align__(128) char ring[];
-  const auto stage = [&](u32 step) { return ring + step % P::kStages * Loader::kStageBytes; };
+  const auto slot = [&](u32 step) { return ring + step % P::kRingSize * Loader::kSlotBytes; };
 
   // Blocks that share pixels are neighbours, so that they find them in L2.
   u64 index = blockIdx.x;
@@ -185,8 +185,8 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
   first_pixel.n = index;
 
   const Loader loader(source, filter, window, images, first_pixel, group, first_filter, split);
-#pragma unroll(PixelLoader<P, T, Source>::kAsync ? P::kStages : 1)
-  for (int step = 0; step < P::kStages - 1; ++step) loader.Start(step, stage(step));
+#pragma unroll(PixelLoader<P, T, Source>::kAsync ? P::kRingSize : 1)
+  for (int step = 0; step < P::kRingSize - 1; ++step) loader.Start(step, slot(step));
 
   constexpr int kWarpsAcross = P::kTileN / P::kWarpN;
   const int warp_m = threadIdx.x / 32 / kWarpsAcross * P::kWarpM;
@@ -198,27 +198,27 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
   u32 steps = Loader::kSteps;
   if constexpr (Loader::kSteps > 2) Pin(steps);
 
-  // Each step refills the stage of the step before, which every warp has read by the last barrier.
+  // Each step refills the slot of the step before, which every warp has read by the last barrier.
   if constexpr (P::kTensorCores) {
     // One half's fragments load while the other half multiplies. The barrier starts the loop, since
     // ptxas would move products from behind it to before it. `second` starts as zeros.
     Fragments<T, P::kWarpM, P::kWarpN> first, second = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      AwaitCopies<P::kStages - 2>();
-      first.Load(stage(step) + rows, stage(step) + columns, 0);
+      AwaitCopies<P::kRingSize - 2>();
+      first.Load(slot(step) + rows, slot(step) + columns, 0);
       second.MultiplyInto(sums);
-      second.Load(stage(step) + rows, stage(step) + columns, 1);
-      loader.Start(step + P::kStages - 1, stage(step + P::kStages - 1));
+      second.Load(slot(step) + rows, slot(step) + columns, 1);
+      loader.Start(step + P::kRingSize - 1, slot(step + P::kRingSize - 1));
       first.MultiplyInto(sums);
     }
     second.MultiplyInto(sums);
   } else {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      AwaitCopies<P::kStages - 2>();
-      loader.Start(step + P::kStages - 1, stage(step + P::kStages - 1));
-      MultiplyWithFma<T, P::kWarpM, P::kWarpN>(stage(step) + rows, stage(step) + columns, sums);
+      AwaitCopies<P::kRingSize - 2>();
+      loader.Start(step + P::kRingSize - 1, slot(step + P::kRingSize - 1));
+      MultiplyWithFma<T, P::kWarpM, P::kWarpN>(slot(step) + rows, slot(step) + columns, sums);
     }
   }
   AwaitCopies<0>();  // No copy may outlive the block's shared memory.

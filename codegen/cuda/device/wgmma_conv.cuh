@@ -4,7 +4,7 @@
 // while the other has the tensor cores.
 //
 // `P` holds the constants:
-//   kRowBytes, kStages              of the ring
+//   kRowBytes, kRingSize              of the ring
 //   kGroupM, kTileN, kTakeTurns     a warpgroup's pixels and filters
 //   kDepth, kFilters, kTapsY, kTapsX
 //   kPhasesY, kPhasesX              of a transposed conv; each phase is one tap
@@ -24,32 +24,32 @@ struct Ring {
   static constexpr int kChannels = P::kRowBytes / 2;  // In a row.
   static constexpr int kStepsInTap = (P::kDepth + kChannels - 1) / kChannels;
   static constexpr int kSteps = P::kTapsY * P::kTapsX * kStepsInTap / P::kSplits;
-  static constexpr int kStageBytes = (kTileM + P::kTileN) * P::kRowBytes;
+  static constexpr int kSlotBytes = (kTileM + P::kTileN) * P::kRowBytes;
   static constexpr int kChainTiles = P::kChainN ? (P::kChainFilters - 1) / P::kChainN + 1 : 0;
   static constexpr int kChainSteps = (P::kFilters + kChannels - 1) / kChannels;
   static constexpr int kChainBytes = kChainTiles * kChainSteps * P::kChainN * P::kRowBytes;
 
   u32 start;
-  u32 stage = 0, parity = 0;
+  u32 slot = 0, parity = 0;
 
   DEVICE void Advance(int steps) {
-    stage += steps % P::kStages;
-    parity ^= steps / P::kStages % 2 ^ (stage >= P::kStages);
-    if (stage >= P::kStages) stage -= P::kStages;
+    slot += steps % P::kRingSize;
+    parity ^= steps / P::kRingSize % 2 ^ (slot >= P::kRingSize);
+    if (slot >= P::kRingSize) slot -= P::kRingSize;
   }
 
-  DEVICE u32 pixels() const { return start + stage * kStageBytes; }
+  DEVICE u32 pixels() const { return start + slot * kSlotBytes; }
   DEVICE u32 filters() const { return pixels() + kTileM * P::kRowBytes; }
   DEVICE u32 ChainFilters(int tile, int step) const {
-    return start + P::kStages * kStageBytes +
+    return start + P::kRingSize * kSlotBytes +
            (tile * kChainSteps + step) * P::kChainN * P::kRowBytes;
   }
 
   DEVICE Mbarrier Barrier(int i) const { return {ChainFilters(kChainTiles, 0) + 8 * i}; }
   DEVICE Mbarrier Turn(int group) const { return Barrier(group); }
   DEVICE Mbarrier chain_full() const { return Barrier(2); }
-  DEVICE Mbarrier full() const { return Barrier(3 + stage); }
-  DEVICE Mbarrier empty() const { return Barrier(3 + P::kStages + stage); }
+  DEVICE Mbarrier full() const { return Barrier(3 + slot); }
+  DEVICE Mbarrier empty() const { return Barrier(3 + P::kRingSize + slot); }
 };
 
 // Tiles that share pixels are neighbours, so that they find them in L2.
@@ -69,7 +69,8 @@ struct Tile {
 };
 
 template <class P>
-DEVICE void Produce(Ring<P> ring, const TensorMap* maps, const Window& window, u32 tiles) {
+DEVICE void Produce(Ring<P> ring, const TmaDescriptor* descriptors, const Window& window,
+                    u32 tiles) {
   using R = Ring<P>;
   for (u32 index = blockIdx.x; index < tiles; index += gridDim.x) {
     const Tile<P> tile(index);
@@ -80,18 +81,19 @@ DEVICE void Produce(Ring<P> ring, const TensorMap* maps, const Window& window, u
     for (u32 step = tile.split * R::kSteps; step < (tile.split + 1) * R::kSteps; ++step) {
       const u32 tap = step / R::kStepsInTap, c = step % R::kStepsInTap * R::kChannels;
       ring.empty().Wait(ring.parity ^ 1);
-      ring.full().ArriveExpecting(R::kStageBytes);
-      LoadPixels(ring.pixels(), maps[0], ring.full(), n, c, y, x,
+      ring.full().ArriveExpecting(R::kSlotBytes);
+      LoadPixels(ring.pixels(), descriptors[0], ring.full(), n, c, y, x,
                  tap / P::kTapsX * window.y.dilation, tap % P::kTapsX * window.x.dilation);
-      LoadFilters(ring.filters(), maps[1], ring.full(), tile.first_filter / 8, c, tap + tile.phase);
+      LoadFilters(ring.filters(), descriptors[1], ring.full(), tile.first_filter / 8, c,
+                  tap + tile.phase);
       ring.Advance(1);
       // The chained filters stay for good. They are not needed until the first tile is summed.
-      constexpr u32 kLastOfFirstLap = (R::kSteps < P::kStages ? R::kSteps : P::kStages) - 1;
+      constexpr u32 kLastOfFirstLap = (R::kSteps < P::kRingSize ? R::kSteps : P::kRingSize) - 1;
       if (P::kChainN == 0 || index != blockIdx.x || step != kLastOfFirstLap) continue;
       ring.chain_full().ArriveExpecting(R::kChainBytes);
 #pragma unroll 1
       for (int i = 0; i < R::kChainTiles * R::kChainSteps; ++i) {
-        LoadFilters(ring.ChainFilters(0, i), maps[2], ring.chain_full(),
+        LoadFilters(ring.ChainFilters(0, i), descriptors[2], ring.chain_full(),
                     i / R::kChainSteps * P::kChainN / 8, i % R::kChainSteps * R::kChannels, 0);
       }
     }
@@ -194,11 +196,11 @@ DEVICE void RunChain(const f32 (&sums)[P::kGroupM / 64][P::kTileN / 2], const Ri
   }
 }
 
-// Adds a tile's products to `sums`. Each stage is given back once the next one's are under way.
+// Adds a tile's products to `sums`. Each slot is given back once the next one's are under way.
 template <class P>
 DEVICE void SumTile(Ring<P>& ring, int first_row, Mbarrier next_turn,
                     f32 (&sums)[P::kGroupM / 64][P::kTileN / 2]) {
-  Mbarrier last_stage = ring.empty();
+  Mbarrier last_slot = ring.empty();
   Pin(sums);
 #pragma unroll 1
   for (int step = 0; step < Ring<P>::kSteps; ++step) {
@@ -214,29 +216,29 @@ DEVICE void SumTile(Ring<P>& ring, int first_row, Mbarrier next_turn,
     }
     CommitProducts();
     AwaitProducts<1>();
-    if (step > 0) last_stage.Arrive();
-    last_stage = ring.empty();
+    if (step > 0) last_slot.Arrive();
+    last_slot = ring.empty();
     ring.Advance(1);
   }
   if (P::kTakeTurns) next_turn.Arrive();
   AwaitProducts<0>();
   Pin(sums);
-  last_stage.Arrive();
+  last_slot.Arrive();
 }
 
-// `maps` are those of the pixels, the filters and the chained filters. `epilogue(i, count, run)`
-// gets up to 8 sums of neighbouring filters. With a chain, `between` first makes its map, of type
-// T.
+// `descriptors` are those of the pixels, the filters and the chained filters. `epilogue(i, count,
+// run)` gets up to 8 sums of neighbouring filters. With a chain, `between` first makes its map, of
+// type T.
 template <class P, class T, class Between, class Epilogue>
-DEVICE void WgmmaConv(const TensorMap* maps, const Window& window, u32 images, u32 tiles,
+DEVICE void WgmmaConv(const TmaDescriptor* descriptors, const Window& window, u32 images, u32 tiles,
                       const Between& between, const Epilogue& epilogue) {
   extern __shared__ __align__(1024) char memory[];
   Ring<P> ring{SharedAddress(memory)};
   if (threadIdx.x == 0) {
-    for (int i = 0; i < (P::kChainN ? 3 : 2); ++i) Prefetch(maps[i]);
+    for (int i = 0; i < (P::kChainN ? 3 : 2); ++i) Prefetch(descriptors[i]);
     for (int group = 0; group < 2; ++group) ring.Turn(group).Init(4);
     ring.chain_full().Init(1);
-    for (Ring<P> each = ring; each.stage < P::kStages; ++each.stage) {
+    for (Ring<P> each = ring; each.slot < P::kRingSize; ++each.slot) {
       each.full().Init(1);
       each.empty().Init(P::kTakeTurns ? 4 : 8);
     }
@@ -248,7 +250,7 @@ DEVICE void WgmmaConv(const TensorMap* maps, const Window& window, u32 images, u
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0), group = warp / 4 - 1;
   if (group < 0) {
     LendRegisters();
-    if (warp == 0 && Elected()) Produce(ring, maps, window, tiles);
+    if (warp == 0 && Elected()) Produce(ring, descriptors, window, tiles);
     return;
   }
   BorrowRegisters();
