@@ -19,7 +19,6 @@ constexpr size_t kMaxTensors = 32, kMaxOps = 128;
 struct Cluster {
   Nodes prologue, nodes;
   std::vector<Cluster*> branches;
-  std::shared_ptr<Stage> stage;
   Cluster* kernel = this;  // A branch's is its conv's, which holds these two for both:
   int64_t rank = 0;        // Clusters run in this order. A view shares the rank of what it reads.
   bool is_read = false;    // By another cluster, which pins its rank.
@@ -62,11 +61,9 @@ class Fuser {
     }
     std::ranges::stable_sort(order, {}, &Cluster::rank);
     for (const Cluster* cluster : order) {
-      std::shared_ptr<Stage> stage = cluster->stage;
-      if (cluster->first().elementwise())
-        ResolveFamily(stage = std::make_shared<Stage>(), cluster->nodes, context_);
-      for (const Refusal& refusal : refused_[&cluster->first()])
-        context_.refusals.push_back(refusal);
+      const Node& first = cluster->first();
+      const auto stage = first.elementwise() ? std::make_shared<Stage>() : first.stage;
+      for (const Refusal& refusal : refused_[&first]) context_.refusals.push_back(refusal);
       for (const Node* node : cluster->All()) {
         positions_[node]->stage = stage;
         graph_.nodes.splice(graph_.nodes.end(), graph_.nodes, positions_[node]);
@@ -75,10 +72,6 @@ class Fuser {
   }
 
  private:
-  const Family& FamilyOf(const Cluster& cluster) const {
-    return *context_.target.Find(cluster.stage->family);
-  }
-
   bool IsOpen(const Node& node) const {
     return context_.options.fuse && !context_.choices.Excludes(node);
   }
@@ -177,7 +170,8 @@ class Fuser {
 
   // A prologue is computed for each tap and each tile of filters, and copies nothing
   // asynchronously, so it suits a 1x1 conv on maps that are channels-last already.
-  bool SuitsAsPrologue(const Cluster& before, const Node& anchor, const Family& family) const {
+  bool SuitsAsPrologue(const Cluster& before, const Node& anchor) const {
+    const Family& family = context_.target.FamilyOf(anchor);
     constexpr size_t kMaxPrologueOps = 8;
     if (!TakesPrologue(family, anchor) || !before.loose() || !IsOpen(before.first()) ||
         before.only_copies() || before.nodes.size() > kMaxPrologueOps ||
@@ -207,20 +201,15 @@ class Fuser {
   Cluster& Start(const Node& node) {
     Cluster& cluster = clusters_.emplace_back();
     cluster.rank = next_rank_++;
-    if (node.is(OpKind::kAnchor)) {  // It has its family already, if `layout` has run.
-      cluster.stage = node.stage ? node.stage : std::make_shared<Stage>();
-      *cluster.stage = {cluster.stage->family};
-      ResolveFamily(cluster.stage, {&node}, context_);
-    }
     if (node.is(op::kCopy)) copies_[node.operands[0]] = &cluster;
     if (!IsOpen(node) || node.operands.empty() || !cluster_of_.contains(&node.data()))
       return cluster;
     Cluster& before = *cluster_of_.at(&node.data());
-    if (node.is(OpKind::kAnchor) && SuitsAsPrologue(before, node, FamilyOf(cluster)) &&
+    if (node.is(OpKind::kAnchor) && SuitsAsPrologue(before, node) &&
         context_.MayRewrite("prologue", {&node})) {
       Absorb(cluster, cluster.prologue, before);
     } else if (CanStartBranch(node) && before.nodes.size() == 1 &&
-               FamilyOf(before).has(kBranches) && IsOpen(before.first()) &&
+               context_.target.FamilyOf(before.first()).has(kBranches) && IsOpen(before.first()) &&
                HasRoom(before, {&node}) && context_.MayRewrite("fuse", {&node})) {
       cluster.kernel = &before;
       before.branches.push_back(&cluster);
@@ -322,10 +311,17 @@ void ChainStages(const Graph& graph, PassContext& context) {
 }  // namespace
 
 Status Fuse(Graph& graph, PassContext& context) {
-  for (const Node& node : graph.nodes) {
-    if (node.is(OpKind::kComposite)) return Invalid(node, " has no kernel; run lower-matmul first");
+  for (Node& node : graph.nodes) {
+    if (node.is(OpKind::kComposite))
+      return InvalidArgumentError(node, " has no kernel; run decompose and lower-matmul first");
+    // An anchor keeps the family that `layout` chose, and nothing else of an earlier fusion.
+    if (!node.is(OpKind::kAnchor)) node.stage = nullptr;
+    if (node.is(OpKind::kAnchor) && !node.stage) node.stage = std::make_shared<Stage>();
+    if (node.stage) *node.stage = {node.stage->family};
   }
+  RETURN_IF_ERROR(ResolveFamilies(graph, context));
   Fuser(graph, context).Run();
+  RETURN_IF_ERROR(ResolveFamilies(graph, context));  // Now also for the stages with no anchor.
   ChainStages(graph, context);
   return {};
 }

@@ -20,15 +20,10 @@ Status ResolveLanes(int& stated, int widest, const Node& first, std::string_view
 
 Status ChooseLanes(Graph& graph, PassContext& context) {
   const Target& target = context.target;
-  const std::vector<Nodes> stages = graph.Stages();
-  // A stage may have been written by hand, or fused for another target.
-  for (const Nodes& nodes : stages) {
-    const Node& lead = Sections(nodes).lead();
-    ResolveFamily(lead.stage, lead.is(OpKind::kAnchor) ? Nodes{&lead} : nodes, context);
-  }
+  RETURN_IF_ERROR(ResolveFamilies(graph, context));
   ASSIGN_OR_RETURN(const Storage storage, AssignStorage(graph, target));
   const ViewOf view_of = std::bind_front(&Storage::ViewOf, &storage);
-  for (const Nodes& nodes : stages) {
+  for (const Nodes& nodes : graph.Stages()) {
     const Sections sections(nodes);
     const Node& lead = sections.lead();
     Stage& stage = *lead.stage;

@@ -101,14 +101,14 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
     }
     if (!node->is(OpKind::kAnchor)) continue;
     node->stage = std::make_shared<Stage>();
-    const Family& family = ResolveFamily(node->stage, {&*node}, context);
+    ASSIGN_OR_RETURN(const Family* family, ResolveFamily(node->stage, {&*node}, context));
     for (int i = 0; prefers && i < node->count_maps(); ++i) {
       Node*& operand = node->operands[node->op->data_operand + i];
-      const Layout layout = i == 1 ? family.filter_layout : kChannelsLast;
+      const Layout layout = i == 1 ? family->filter_layout : kChannelsLast;
       // A family that reads any layout would lose more by a conversion than it saves.
       if (IsPlaced(*operand)) {
         operand->type.layout = layout;
-      } else if (family.needs_vectors(*node, i)
+      } else if (family->needs_vectors(*node, i)
                      ? !HasChannelVectors(*operand, context.target)
                      : layout != kChannelsLast && operand->is(OpKind::kConstant) &&
                            operand->type.layout != layout) {

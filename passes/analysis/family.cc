@@ -2,6 +2,8 @@
 
 #include <ranges>
 
+#include "passes/analysis/sections.h"
+
 namespace detfuse {
 namespace {
 
@@ -26,10 +28,10 @@ Decision MayRun(const Family& family, const Node& lead, const PassContext& conte
 
 }  // namespace
 
-const Family& ResolveFamily(const std::shared_ptr<Stage>& stage, const Nodes& nodes,
-                            PassContext& context) {
+StatusOr<const Family*> ResolveFamily(const std::shared_ptr<Stage>& stage, const Nodes& nodes,
+                                      PassContext& context) {
   const Family* stated = context.target.Find(stage->family);
-  if (!context.resolved.insert(stage).second) return *stated;
+  if (!context.resolved.insert(stage).second) return stated;
   const Node& lead = *nodes[0];
   std::string last_reason;
   const auto takes = [&](std::string_view family, const Decision& decision) {
@@ -42,14 +44,25 @@ const Family& ResolveFamily(const std::shared_ptr<Stage>& stage, const Nodes& no
                            : Applies(*stated, nodes, context)
                                ? MayRun(*stated, lead, context)
                                : Decision::No("it does not compute this ", lead.op->name))) {
-    return *stated;
+    return stated;
   }
-  const Family& chosen = *std::ranges::find_if(context.target.families, [&](const Family& family) {
+  const auto chosen = std::ranges::find_if(context.target.families, [&](const Family& family) {
     return &family != stated && Applies(family, nodes, context) &&
            takes(family.name, MayRun(family, lead, context));
   });
-  *stage = {.family = Cat(chosen.name), .chained = stage->chained};
-  return chosen;
+  if (chosen == context.target.families.end())
+    return InvalidArgumentError(lead, " has no kernel for ", context.target.name);
+  *stage = {.family = Cat(chosen->name), .chained = stage->chained};
+  return &*chosen;
+}
+
+Status ResolveFamilies(const Graph& graph, PassContext& context) {
+  for (const Nodes& nodes : graph.Stages()) {
+    const Node& lead = Sections(nodes).lead();
+    const Nodes work = lead.is(OpKind::kAnchor) ? Nodes{&lead} : nodes;
+    RETURN_IF_ERROR(ResolveFamily(lead.stage, work, context).status());
+  }
+  return {};
 }
 
 bool Offers(const PassContext& context, const Node& anchor,
