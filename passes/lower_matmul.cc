@@ -1,3 +1,4 @@
+#include "ops/interpreter.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
 #include "passes/analysis/rewrite.h"
@@ -54,8 +55,11 @@ class Lowering {
   }
 
   StatusOr<Node*> Conv(Node* map, const Shape& filter_shape, int64_t groups) {
+    // Without an axis of groups, the transpose of a Gemm's weight cancels.
+    const bool plain = groups == 1 && IsConstantExpression(*b_);
     ASSIGN_OR_RETURN(Node * filter,
-                     Rearrange(b_, {groups, depth_, columns_}, {0, 2, 1}, filter_shape));
+                     plain ? Rearrange(b_, {depth_, columns_}, {1, 0}, filter_shape)
+                           : Rearrange(b_, {groups, depth_, columns_}, {0, 2, 1}, filter_shape));
     return builder_.Add(Op(op::kConv), {map, filter},
                         {{attr::kGroups, groups}, {attr::kTf32, node_.get(attr::kTf32)}},
                         node_.type.dtype);
