@@ -28,8 +28,6 @@ void Interpose(const Cancelled& cancelled, std::function<Result(Arguments...)>& 
   };
 }
 
-std::vector<Target> AllTargets() { return {CudaTarget(90, true), cpu::MakeTarget(cpu::HostCpu())}; }
-
 StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
                                 const CompileOptions& options, Dump& dump) {
   const auto observe = [&](const std::string& pass, const Graph& after) {
@@ -40,16 +38,9 @@ StatusOr<PassReport> RunAndDump(Graph& graph, std::vector<std::string> passes,
   dump.AddReplay(graph, options, passes);
   RETURN_IF_ERROR(dump.Write());  // Now, in case the process dies.
   RETURN_IF_ERROR(CheckNames(graph, options));
-  Target target = TargetFor(options);
-  for (Family& family : target.families) {
-    if (family.emit) Interpose(options.cancelled, family.emit);
-    if (family.propose) Interpose(options.cancelled, family.propose);
-  }
-  target.chain_pays =
-      std::bind_front(ChainPays, CandidateOptions(options), TypicalSizes(graph.InputPorts()));
   if (passes.empty()) passes = DefaultPipeline(graph, options);
   ASSIGN_OR_RETURN(PassReport report,
-                   RunPasses(graph, passes, options, std::move(target), observe));
+                   RunPasses(graph, passes, options, TargetFor(options, graph), observe));
   dump.AddTimings(report);
   return report;
 }
@@ -116,13 +107,23 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
 
 }  // namespace
 
-Target TargetFor(const CompileOptions& options) {
-  return options.cpu ? cpu::MakeTarget(*options.cpu) : CudaTarget(options.arch, options.hopper());
+Target TargetFor(const CompileOptions& options, const Graph& graph) {
+  Target target =
+      options.cpu ? cpu::MakeTarget(*options.cpu) : CudaTarget(options.arch, options.hopper());
+  for (Family& family : target.families) {
+    if (family.emit) Interpose(options.cancelled, family.emit);
+    if (family.propose) Interpose(options.cancelled, family.propose);
+  }
+  target.chain_pays =
+      std::bind_front(ChainPays, CandidateOptions(options), TypicalSizes(graph.InputPorts()));
+  return target;
 }
 
-std::vector<std::string> Rules() {
+std::vector<Target> AllTargets() { return {CudaTarget(90, true), cpu::MakeTarget(cpu::HostCpu())}; }
+
+std::vector<std::string> Rules(const std::vector<Target>& targets) {
   std::vector<std::string> rules(std::begin(kPassRules), std::end(kPassRules));
-  for (const Target& target : AllTargets()) {
+  for (const Target& target : targets) {
     for (const Family& family : target.families) {
       if (family.has(kOptional) && std::ranges::count(rules, family.name) == 0)
         rules.emplace_back(family.name);

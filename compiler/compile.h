@@ -38,11 +38,13 @@ struct CompileOptions : PassOptions, CandidateOptions {
   DType working_type() const { return cpu ? DType::kF32 : WorkingType(precision); }
 };
 
-/// The back end that the options name.
-Target TargetFor(const CompileOptions& options);
+/// The back end that the options name, as the passes over `graph` take it.
+Target TargetFor(const CompileOptions& options, const Graph& graph);
+/// One of each kind.
+std::vector<Target> AllTargets();
 
-/// All that `disable` may name: the rules of the passes, and of every back end.
-std::vector<std::string> Rules();
+/// All that `disable` may name: the rules of the passes, and of these back ends.
+std::vector<std::string> Rules(const std::vector<Target>& targets = AllTargets());
 
 /// Fails if the options name a rule or a node, or a text names a family, that does not exist.
 Status CheckNames(const Graph& graph, const PassOptions& options);

@@ -82,7 +82,7 @@ StatusOr<Node*> Extractor::Copy(const Node& node) {
     return InvalidArgumentError(node, ": the size ", unknown[0],
                                 " does not follow from the inputs that it is given");
   Node copy = node;
-  copy.group = nullptr;
+  copy.stage = nullptr;
   // Of the ways to write an extent, that in its operands' is the one that their shapes can prove.
   ExtentTranslator near;
   for (Node*& operand : copy.operands) {

@@ -77,7 +77,7 @@ Status DoctorCommand(const Flags&) {
     Row("NVRTC", CudaVersionText(nvrtc->version()), " for sm_", nvrtc->archs().front(), " to sm_",
         nvrtc->archs().back(), ", at ", nvrtc->path());
   }
-  if (paths.empty()) Row("NVRTC", "none: ", Nvrtc::Find(PassOptions().arch).status().message());
+  if (paths.empty()) Row("NVRTC", "none: ", Nvrtc::Find(CompileOptions().arch).status().message());
   Status status = Examine("GPU", OpenCudaDriver(), SIZE_MAX);
   status.Update(Examine("simulator", OpenSimulator(), 1));
   if (const Status llvm = cpu::FindLlvm().status(); !llvm.ok()) {

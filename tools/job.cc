@@ -74,7 +74,7 @@ LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs) {
 
 StatusOr<Graph> Load(const Flags& flags, const NamedTensors& inputs) {
   ASSIGN_OR_RETURN(Graph model, LoadModel(flags.model, LoadOptionsOf(flags, inputs)));
-  RETURN_IF_ERROR(Choices::Resolve(model, flags.options).status());
+  RETURN_IF_ERROR(CheckNames(model, flags.options));
   RETURN_IF_ERROR(CheckPlacements(flags.strides, model.InputPorts(), model.OutputPorts()));
   return model;
 }

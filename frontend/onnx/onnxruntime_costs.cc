@@ -4,10 +4,12 @@
 
 #include <cmath>
 
+#include "codegen/cpu/backend.h"
+#include "codegen/cpu/winograd.h"
+#include "codegen/cuda/backend.h"
 #include "ops/ops.h"
 #include "ops/window.h"
 #include "passes/analysis/family.h"
-#include "passes/analysis/winograd.h"
 #include "passes/passes.h"
 
 namespace detfuse {
@@ -184,13 +186,11 @@ class Estimator {
   mutable NodeMap<bool> suits_winograd_;
 };
 
-bool IsScalar(const Node& conv, bool cpu) {
-  using enum Family;
-  const PassOptions options{.cpu = cpu ? std::optional(kCpu) : std::nullopt};
-  const Shape& filter = conv.operands[1]->type.shape;
-  const bool depthwise =
-      conv.is(op::kConv) && filter[0] == conv.get(attr::kGroups) && filter[1] == 1;
-  return !CanRun(depthwise ? kConvDepthwise : cpu ? kConvPacked : kConvTiled, conv, options);
+// Whether only the family of last resort would take it.
+bool IsScalar(const Node& conv, bool on_cpu) {
+  static const PassContext kOnCpu{{}, cpu::MakeTarget(kCpu)}, kOnGpu{{}, CudaTarget(80, false)};
+  return !Offers(on_cpu ? kOnCpu : kOnGpu, conv,
+                 [](const Family& family) { return family.has(kOptional); });
 }
 
 Status Slower(const Cost& cost) {

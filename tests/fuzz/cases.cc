@@ -110,7 +110,7 @@ class CaseMaker {
     if (device != "cpu") options.precision = Precision(dice_.Pick({0, 0, 0, 1, 2, 2, 2, 2, 3}));
     if (device == "sim")
       flags_.archs = {{static_cast<int>(dice_.Pick({75, 80, 80, 89, 90, 90, 90, 120})), false}};
-    if (dice_.OneIn(8)) options.disable.emplace(kRules[1 + dice_.Below(std::size(kRules) - 1)]);
+    if (dice_.OneIn(8)) options.disable.emplace(Rules()[1 + dice_.Below(Rules().size() - 1)]);
     const Node& node =
         *std::next(model_.graph.nodes.begin(), dice_.Below(model_.graph.nodes.size()));
     if (dice_.OneIn(10) && node.computed() && !node.name.empty()) options.exclude = {node.name};

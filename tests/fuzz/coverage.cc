@@ -1,7 +1,8 @@
 #include "tests/fuzz/coverage.h"
 
+#include "codegen/cpu/backend.h"
+#include "codegen/cuda/backend.h"
 #include "ops/ops.h"
-#include "passes/analysis/family.h"
 #include "tools/debug/fault.h"
 
 namespace detfuse {
@@ -91,20 +92,17 @@ std::vector<std::string> NotReached(const Reached& reached, bool cpu, bool gpu) 
   Phrases wanted = {"empty step"}, refusals = kRefusals, missing;
   if (cpu) refusals.insert(refusals.end(), kCpuRefusals.begin(), kCpuRefusals.end());
   if (gpu) refusals.insert(refusals.end(), kGpuRefusals.begin(), kGpuRefusals.end());
-  const auto applies = [&](std::string_view name) {
-    const std::optional<Family> family = FromName(kFamilies, name);
-    if (family && PacksFilter(*family)) return cpu;
-    return gpu || !((family && IsGemm(*family)) || name == "conv_wgmma" || name == "split-k" ||
-                    name == "chain");
-  };
   for (const auto& [name, op] : Ops()) wanted.push_back("op " + name);
   for (const auto& [dtype, type] : kDTypes) wanted.push_back(Cat("type ", type));
-  for (const std::string_view rule : kRules) {
-    if (applies(rule)) wanted.push_back(Cat("rule ", rule));
+  std::vector<Target> targets;
+  if (cpu) targets.push_back(cpu::MakeTarget(cpu::HostCpu()));
+  if (gpu) targets.push_back(CudaTarget(90, true));
+  for (const std::string& rule : Rules(targets)) {
+    if (gpu || rule != "chain") wanted.push_back("rule " + rule);
   }
-  for (const std::string_view family : NamesIn(kFamilies)) {
-    if (applies(family))
-      wanted.insert(wanted.end(), {Cat("kernel ", family), Cat("fallback ", family)});
+  for (const Target& target : targets) {
+    for (const Family& family : target.families)
+      wanted.insert(wanted.end(), {Cat("kernel ", family.name), Cat("fallback ", family.name)});
   }
   std::ranges::remove_copy_if(wanted, std::back_inserter(missing),
                               [&](const std::string& entry) { return reached.contains(entry); });

@@ -106,7 +106,11 @@ class Subject {
   std::unique_ptr<Execution> execution_;
 };
 
-inline CompileOptions At(Precision precision, int arch = 80) { return {{precision, arch}}; }
+inline CompileOptions At(Precision precision, int arch = 80) {
+  CompileOptions options{{precision}};
+  options.arch = arch;
+  return options;
+}
 
 /// `options`, in fp32 on the CPU.
 inline CompileOptions OnCpu(std::string_view isa = "avx512", CompileOptions options = {}) {

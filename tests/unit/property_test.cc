@@ -59,6 +59,7 @@ TEST_F(AnyGraph, KeepsItsTextAndItsAnswerThroughEveryPass) {
     const std::vector<Tensor> inputs = Must(subject.OrderedInputs());
     const Results expected = Must(Interpret(model.graph, inputs, 1));
     const std::vector<Tensor> slack = Must(RoundingSlack(model.graph, inputs, expected, options));
+    Target target = TargetFor(options, subject.model);
     const auto check = [&](const std::string& pass, const Graph& after) {
       const Graph reread = ThroughFiles(after, folder_.path());
       ASSERT_EQ(Text(reread), Text(after)) << pass;
@@ -67,7 +68,7 @@ TEST_F(AnyGraph, KeepsItsTextAndItsAnswerThroughEveryPass) {
       ASSERT_EQ(DescribeWrong(model.graph, worst, Tolerance(model.graph, options.precision)), "")
           << pass;
     };
-    Must(RunPasses(subject.model, DefaultPipeline(subject.model, options), options, check));
+    Must(RunPasses(subject.model, DefaultPipeline(subject.model, options), options, target, check));
   }
 }
 

@@ -117,7 +117,7 @@ class Bisection {
     const std::vector<std::string> lines = absl::StrSplit(with.back(), '\n');
     for (const std::string& line : lines) {
       if (line.ends_with(" from " + Quoted(label)) ||
-          line.find(Cat("%", SpellName(label), " = ")) != std::string::npos)
+          line.find(Cat("%", PrintName(label), " = ")) != std::string::npos)
         std::cout << line << "\n";
     }
     std::cout << "\n";
