@@ -63,7 +63,10 @@ struct Analysis {
       importer.Hide(node, alike.ok());
       return found;
     }
-    for (const Node* op : *made) found.work = SaturatingAdd(found.work, WorkOf(*op));
+    for (const Node* op : *made) {
+      found.work = SaturatingAdd(found.work, WorkOf(*op));
+      found.picks |= op->is(OpKind::kOpaque);
+    }
     found.role = options.greedy || found.work > 0 ? Role::kHeavy : Role::kLight;
     return found;
   }

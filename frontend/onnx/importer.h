@@ -8,11 +8,6 @@
 
 namespace detfuse {
 
-struct Inferred {
-  Type type;
-  std::optional<Shape> elements;
-};
-
 class Importer {
  public:
   struct Failure {
@@ -39,12 +34,6 @@ class Importer {
   std::optional<std::string> FindUntyped(const onnx::NodeProto& proto) const;
   /// Null if the tensor has no type in the IR.
   Node* ValueOf(const std::string& name) { return Find(name).value_or(nullptr); }
-
-  std::map<std::string, Inferred> Infer(const std::vector<std::string>& names) {
-    const Node* value = ValueOf(names[0]);
-    if (!value) return {};
-    return {{names[0], {value->type, KnownElements(*value)}}};
-  }
 
   /// The graph, or one message for all the failures. Call it once.
   StatusOr<Graph> Finish(const Cut& cut);

@@ -29,7 +29,7 @@ struct ImportState {
   TensorImporter tensors;
   ExtentFolder extents{builder};
   Doubles doubles{builder};
-  Selections selections{builder};
+  Selections selections{builder, !for_partition};
 };
 
 /// Every attribute must be read: an unknown one might change the answer.

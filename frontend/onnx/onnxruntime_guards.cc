@@ -71,9 +71,9 @@ class Guards {
     return {};
   }
 
-  Inferred Input(int i) {
-    if (i >= proto_.input_size()) return {};
-    return importer_.Infer({proto_.input()[i]})[proto_.input()[i]];
+  Shape ElementsOf(int i) {
+    const Node* input = i < proto_.input_size() ? importer_.ValueOf(proto_.input()[i]) : nullptr;
+    return input ? KnownElements(*input).value_or(Shape()) : Shape();
   }
 
   // The rules for these need the operands, whose names are gone once a branch is imported.
@@ -89,8 +89,7 @@ class Guards {
   }
 
   Status OfSlice() {
-    const Shape ends = Input(2).elements.value_or(Shape()),
-                steps = Input(4).elements.value_or(Shape());
+    const Shape ends = ElementsOf(2), steps = ElementsOf(4);
     for (size_t i = 0; i < std::min(ends.size(), steps.size()); ++i) {
       if (steps[i].constant() < 0 && ends[i].constant() >= INT32_MAX)
         return Differs("takes a backward slice that ends at the largest integer to the start");
@@ -103,7 +102,8 @@ class Guards {
     for (const onnx::AttributeProto& attribute : proto_.attribute()) {
       if (attribute.name() == "allowzero" && attribute.i() != 0) return {};
     }
-    const Shape from = Input(0).type.shape, to = Input(1).elements.value_or(Shape());
+    const Node* data = importer_.ValueOf(proto_.input()[0]);
+    const Shape from = data ? data->type.shape : Shape(), to = ElementsOf(1);
     for (size_t i = 0; i < std::min(from.size(), to.size()); ++i) {
       if (!to[i].constant() && to[i] != from[i])
         RETURN_IF_ERROR(AtLeast("a computed size", to[i], Min(from[i], 1)));

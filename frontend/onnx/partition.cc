@@ -37,7 +37,10 @@ class OnnxPartitioner {
     };
     ASSIGN_OR_RETURN(Partition partition, PartitionGraph(importer.graph(), model_));
     for (Part& part : partition.parts) AddPart(part);
-    for (size_t i = 0; i < found_.size(); ++i) found_[i].reason += partition.places[i].reason;
+    for (size_t i = 0; i < found_.size(); ++i) {
+      if (const std::string& reason = partition.places[i].reason; !reason.empty())
+        found_[i].reason = found_[i].picks ? "its rows are used before they are put back" : reason;
+    }
     AddReasons();
     result_.imported = file_.imported;
     return std::move(result_);

@@ -117,7 +117,8 @@ StatusOr<Node*> Selections::WithRows(Node* value, const Dim& count) {
   if (value->type.rank() == 0) return InvalidArgumentError("a scalar has no rows");
   Shape shape = value->type.shape;
   shape[0] = count;
-  return Reshape(builder_, value, shape);
+  if (folds_ || shape == value->type.shape) return Reshape(builder_, value, shape);
+  return builder_.Add(Op(op::kReshape), {value}, {{attr::kShape, shape}});
 }
 
 StatusOr<Node*> Selections::TakeRows(Node* data, Node* indices, const std::string& asker) {
@@ -164,7 +165,8 @@ StatusOr<Node*> Selections::ForAllRows(Node* value, const Node& nonzero, NodeMap
   Builder builder = builder_;
   builder.set_source(value->source);
   ASSIGN_OR_RETURN(Node * whole, builder.Add(*value->op, operands, attributes, value->type.dtype));
-  ASSIGN_OR_RETURN(Node * folded, whole->is(OpKind::kView) ? FoldView(builder, *whole) : nullptr);
+  ASSIGN_OR_RETURN(Node * folded,
+                   folds_ && whole->is(OpKind::kView) ? FoldView(builder, *whole) : nullptr);
   return made[value] = folded ? folded : whole;
 }
 

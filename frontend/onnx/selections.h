@@ -11,7 +11,8 @@ namespace detfuse {
 
 class Selections {
  public:
-  explicit Selections(Builder& builder) : builder_(builder) {}
+  /// `folds` tells whether the views of the rows may be folded into those of earlier nodes.
+  Selections(Builder& builder, bool folds) : builder_(builder), folds_(folds) {}
 
   /// The coordinates of the true elements, one in each row. `mask` may vary along axis 0 alone.
   /// `asker` describes the model's node.
@@ -36,6 +37,7 @@ class Selections {
   StatusOr<Node*> ForAllRows(Node* value, const Node& nonzero, NodeMap<Node*>& made, int depth);
 
   Builder& builder_;
+  const bool folds_;
   std::map<std::string, Dim> counts_;               // By what the mask computes.
   std::multimap<std::string, std::string> askers_;  // By the symbol of the count.
   std::set<std::string> put_back_;                  // Those symbols.

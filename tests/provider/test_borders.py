@@ -46,6 +46,12 @@ def test_sizes_that_a_later_part_cannot_work_out_are_passed_as_data():
     assert pair.check(image()).check(image(4, 5)).ran() == {"detfuse": 2, "Sin": 1}
 
 
+def test_a_pooler_stays_whole_after_a_border_that_its_boxes_cross():
+    path, inputs, _ = exported("torchvision_pooler.traced")
+    pair = Pair(path, session_options=as_written(), exclude="*/Sqrt", greedy=True)
+    assert pair.check(inputs).ran() == {"detfuse": 2, "Sqrt": 1}
+
+
 @pytest.mark.parametrize("name", ["torchvision_pooler.traced", "box_decode.traced", "fpn.traced"])
 def test_any_node_may_be_excluded(name):
     path, inputs, _ = exported(name)
