@@ -72,7 +72,7 @@ nb::tuple ReadType(std::string_view text) {
   Require(type.ok(), std::string(type.status().message()).c_str());
   nb::list shape;
   for (const Dim& extent : type->shape) shape.append(FromDim(extent));
-  return nb::make_tuple(Cat(type->dtype), shape);
+  return nb::make_tuple(Cat(type->dtype), shape, type->layout == Layout::kChannelsLast);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -12,18 +11,6 @@ from typing import Any
 from . import _native
 from ._arrays import DTYPES, Library, library_of
 from ._reports import InvalidError
-
-
-def parse_type(text: str) -> tuple[str, tuple[int | str, ...], str]:
-    """The element type, extents and layout of `f32[n,8,min(h,4),w] channels_last`."""
-    dtype, listed, layout = re.split(r"\[|\] ?", text)
-    extents: list[str] = []
-    for piece in listed.split(",") if listed else []:
-        if extents and extents[-1].count("(") > extents[-1].count(")"):
-            extents[-1] += f",{piece}"
-        else:
-            extents.append(piece)
-    return dtype, tuple(int(it) if it.isdigit() else it for it in extents), layout
 
 
 @dataclass(frozen=True)
@@ -37,8 +24,9 @@ class Port:
 
     @staticmethod
     def _parse(name: str, text: str) -> "Port":
-        dtype, shape, layout = parse_type(text)
-        return Port(name, DTYPES[dtype], shape, layout == "channels_last")
+        dtype, extents, channels_last = _native.parse_type(text)
+        shape = tuple(it if isinstance(it, int) else str(it) for it in extents)
+        return Port(name, DTYPES[dtype], shape, channels_last)
 
     @property
     def _order(self) -> list[int]:

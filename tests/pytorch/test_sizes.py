@@ -35,7 +35,7 @@ def test_extents_compute_as_pythons_integers_do(seed):
         for dim, value in known:
             assert value_of(dim, sizes) == value
             assert type(dim) is int or dim.substitute(sizes) == value
-            assert parse_type(f"f32[{dim}]") == ("f32", [dim])
+            assert parse_type(f"f32[{dim}]") == ("f32", [dim], False)
 
 
 def test_an_extent_refuses_what_is_no_size():

@@ -85,7 +85,7 @@ class Builder:
         self._inputs, self._given = 0, set[str]()  # Their count, and their symbols.
 
     def _operand(self, value: int, constant: torch.Tensor | None = None) -> Operand:
-        dtype, shape = _native.parse_type(self.graph.type_of(value))
+        dtype, shape, _ = _native.parse_type(self.graph.type_of(value))
         return Operand(value, TORCH_TYPES[dtype], [*map(self.resolve, shape)], constant)
 
     def resolve(self, dim: Dim) -> Dim:
@@ -194,8 +194,8 @@ class Builder:
     def equate(self, a: Dim, b: Dim, in_list: bool = False) -> None:
         """Two extents that are equal here are taken to be equal always.
 
-        A symbol gives way to earlier ones. An extent of a map among the inputs gives way to no
-        longer expression, which the plan would have no use for.
+        A symbol gives way to earlier ones. Of the inputs' extents, only a list's may stand for an
+        expression, since a map would have to be reshaped.
         """
         a, b = self.resolve(a), self.resolve(b)
         if self.example(a) != self.example(b):
