@@ -114,13 +114,19 @@ class Page(HTMLParser):
 def test_the_page_is_whole_and_stands_alone(tmp_path):
     path, inputs, _ = exported("mask_head.dynamo")
     case = Case(tmp_path, path, inputs)
-    flags = [*case.inputs, "--arch=sm_80", "--precision=fp16", "--disable=lanes"]
+    flags = [
+        *case.inputs,
+        "--arch=sm_80",
+        "--precision=fp16",
+        "--disable=lanes",
+        "--exclude=*relu*",
+    ]
     detfuse("explain", path, *flags, "--html", tmp_path / "page.html")
-    page, facts = Page((tmp_path / "page.html").read_text()), case.explain(*flags[-2:])
+    page, facts = Page((tmp_path / "page.html").read_text()), case.explain(*flags[-3:])
     assert {"svg", "ins", "del"} <= page.tags and {f"#{it}" for it in page.ids} >= set(page.links)
     for kernel in facts["kernels"]:
         assert f"#{kernel['name']}" in page.links and all(it in page.text for it in kernel["guard"])
-    assert all(it["reason"] in page.text for it in facts["refusals"])
+    assert facts["refusals"] and all(it["reason"] in page.text for it in facts["refusals"])
     assert all(it["name"] in page.text for it in facts["passes"]) and "__global__" in page.text
 
 

@@ -5,6 +5,9 @@ namespace {
 
 using enum Precision;
 
+// It takes no epilogue.
+constexpr char kHandWritten[] = "roi_align_handwritten pointwise";
+
 // Conv, bias and ReLU, with the conv's result also returned so that no sum hides behind a zero.
 std::string Conv(std::string_view map, const Ints& filter, std::string_view attributes = "") {
   return Cat("graph @g(%x: f32", map, ") { %w = random 1 0.2 : f32", Bracketed(filter),
@@ -32,48 +35,67 @@ CompileOptions Native(Precision precision) {
 std::vector<CorpusCase> Convs() {
   const std::string same = "pads=[1,1,1,1]", plain = Conv("[2,16,9,11]", {24, 16, 3, 3}, same);
   return {
-      {"Fp16", "conv_mma", plain, At(kFp16)},
-      {"Bf16", "conv_mma", plain, At(kBf16)},
-      {"Tf32", "conv_mma", plain, At(kTf32)},
-      {"Fp32", "conv_tiled", plain},
-      {"NativeEdges", "conv_mma", plain, Native(kFp16)},
+      {"Fp16", {"conv_mma", "conv_winograd"}, plain, At(kFp16)},
+      {"Bf16", {"conv_mma", "conv_winograd"}, plain, At(kBf16)},
+      {"Tf32", {"conv_mma", "conv_winograd"}, plain, At(kTf32)},
+      {"Fp32", {"conv_tiled", "conv_winograd"}, plain},
+      {"NativeEdges", {"conv_mma", "conv_winograd"}, plain, Native(kFp16)},
       {"LargeTile",
-       "conv_mma",
+       {"conv_mma", "conv_winograd"},
        Conv("[n,40,h,w]", {200, 40, 3, 2}, same),
        At(kFp16),
        {{"n", 2}, {"h", 9}, {"w", 8}}},
       {"MediumTile",
-       "conv_mma",
+       {"conv_mma", "conv_packed"},
        Conv("[n,8,h,w]", {52, 8, 1, 1}),
        At(kFp16),
        {{"n", 3}, {"h", 7}, {"w", 9}}},
-      {"MediumTileFp32", "conv_tiled", Conv("[n,12,9,9]", {70, 12, 1, 3}), {}, {{"n", 3}}},
-      {"SmallTile", "conv_mma", Conv("[1,24,9,9]", {65, 24, 2, 2}), At(kFp16)},
-      {"OneChannelOneFilter", "conv_", Conv("[1,1,9,9]", {1, 1, 3, 3}), At(kFp16)},
-      {"OneChannel", "conv_mma", Conv("[1,1,9,9]", {7, 1, 3, 3}), At(kFp16)},
-      {"OnePixel", "conv_mma", Conv("[130,10,1,1]", {3, 10, 3, 3}, same), At(kFp16)},
-      {"Stem", "conv_mma", Conv("[1,3,21,18]", {32, 3, 7, 7}, "strides=[2,2], pads=[3,3,3,3]"),
+      {"MediumTileFp32",
+       {"conv_tiled", "conv_packed"},
+       Conv("[n,12,9,9]", {70, 12, 1, 3}),
+       {},
+       {{"n", 3}}},
+      {"SmallTile", {"conv_mma", "conv_packed"}, Conv("[1,24,9,9]", {65, 24, 2, 2}), At(kFp16)},
+      {"OneChannelOneFilter", "conv_depthwise", Conv("[1,1,9,9]", {1, 1, 3, 3}), At(kFp16)},
+      {"OneChannel", {"conv_mma", "conv_packed"}, Conv("[1,1,9,9]", {7, 1, 3, 3}), At(kFp16)},
+      {"OnePixel",
+       {"conv_mma", "conv_packed"},
+       Conv("[130,10,1,1]", {3, 10, 3, 3}, same),
        At(kFp16)},
-      {"OddChannelsFp32", "conv_tiled", Conv("[1,7,9,9]", {5, 7, 3, 3})},
-      {"Asymmetric", "conv_mma",
+      {"Stem",
+       {"conv_mma", "conv_packed"},
+       Conv("[1,3,21,18]", {32, 3, 7, 7}, "strides=[2,2], pads=[3,3,3,3]"),
+       At(kFp16)},
+      {"OddChannelsFp32", {"conv_tiled", "conv_packed"}, Conv("[1,7,9,9]", {5, 7, 3, 3})},
+      {"Asymmetric",
+       {"conv_mma", "conv_packed"},
        Conv("[1,8,12,15]", {8, 8, 2, 3}, "strides=[1,3], dilations=[3,2], pads=[0,4,2,1]"),
        At(kFp16)},
       {"SameLower",
-       "conv_mma",
+       {"conv_mma", "conv_packed"},
        Conv("[1,8,h,w]", {8, 8, 4, 2}, "strides=[2,3], padding=same_lower"),
        At(kFp16),
        {{"h", 7}, {"w", 10}}},
-      {"Grouped", "conv_mma", Conv("[2,18,6,6]", {30, 6, 3, 3}, "groups=3"), At(kFp16)},
-      {"GroupedFp32", "conv_tiled", Conv("[2,9,6,6]", {15, 3, 3, 3}, "groups=3")},
-      {"GroupsOfOddChannels", "conv_general", Conv("[1,6,6,6]", {8, 3, 3, 3}, "groups=2"),
+      {"Grouped",
+       {"conv_mma", "conv_packed"},
+       Conv("[2,18,6,6]", {30, 6, 3, 3}, "groups=3"),
        At(kFp16)},
-      {"ChannelMultiplier", "conv_general", Conv("[1,4,6,6]", {8, 1, 3, 3}, "groups=4")},
+      {"GroupedFp32", {"conv_tiled", "conv_packed"}, Conv("[2,9,6,6]", {15, 3, 3, 3}, "groups=3")},
+      {"GroupsOfOddChannels",
+       {"conv_general", "conv_packed"},
+       Conv("[1,6,6,6]", {8, 3, 3, 3}, "groups=2"),
+       At(kFp16)},
+      {"ChannelMultiplier",
+       {"conv_general", "conv_packed"},
+       Conv("[1,4,6,6]", {8, 1, 3, 3}, "groups=4")},
       {"Depthwise", "conv_depthwise",
        Conv("[2,20,7,7]", {20, 1, 5, 5}, "groups=20, strides=[2,2], pads=[2,2,2,2]"), At(kFp16)},
       {"DepthwiseRowMajor", "conv_depthwise",
        Conv("[2,5,7,7]", {5, 1, 3, 3}, "groups=5, dilations=[2,1]")},
-      {"FilterAtRunTime", "conv_mma",
-       "graph @g(%x: f32[1,6,5,5], %w: f32[10,6,3,3]) { %y = conv(%x, %w) return %y }", At(kFp16)},
+      {"FilterAtRunTime",
+       {"conv_mma", "conv_packed"},
+       "graph @g(%x: f32[1,6,5,5], %w: f32[10,6,3,3]) { %y = conv(%x, %w) return %y }",
+       At(kFp16)},
   };
 }
 
@@ -95,11 +117,13 @@ std::vector<CorpusCase> Others() {
       {"RoiMaxCorner", "roi_align", Roi("bf16[2,8,16,16]", "size=[3,3], mode=max_corner")},
       {"RoiMaxSample", "roi_align", Roi("f32[2,8,16,16]", "size=[3,3], ratio=2, mode=max_sample")},
       {"RoiUnknownChannels", "roi_align", Roi("f32[2,c,16,16]", "size=[2,2]"), {}, {{"c", 7}}},
-      {"RoiWide", "roi_align_handwritten", Roi("f32[2,2,16,16]", "size=[1,70]")},
-      {"RoiHandWrittenMax", "roi_align_handwritten",
+      {"RoiWide", {kHandWritten, "roi_align"}, Roi("f32[2,2,16,16]", "size=[1,70]")},
+      {"RoiHandWrittenMax",
+       {kHandWritten, "roi_align"},
        Roi("bf16[2,3,16,16]", "size=[3,3], mode=max_sample", "i32")},
       {"RoiEmptyMap", "roi_align", Roi("f32[2,4,h,16]", "size=[2,2]"), {}, {{"h", 0}}},
-      {"EveryPointwiseOp", "pointwise", R"(graph @g(%x: f32[3,5,8], %v: f32[5], %s: f32[1,8]) {
+      {"EveryPointwiseOp", "pointwise pointwise",
+       R"(graph @g(%x: f32[3,5,8], %v: f32[5], %s: f32[1,8]) {
          %a = constant 0.2 : f32[]  %b = constant 0.5 : f32[]
          %p = sigmoid(%v)
          %0 = batch_norm(%x, %v, %v, %v, %p, %a)  %1 = prelu(%0, %s)  %2 = hard_swish(%1)
@@ -112,7 +136,9 @@ std::vector<CorpusCase> Others() {
       {"InputAsOutput", "layout", R"(graph @g(%x: i64[5]) { return %x as "a", %x as "b" })"},
       {"Transpose", "layout",
        "graph @g(%x: f16[3,37,21]) { %y = transpose(%x) {perm=[2,0,1]} return %y }"},
-      {"ConcatInPlace", "conv_mma", R"(graph @g(%x: f32[1,8,6,6]) {
+      {"ConcatInPlace",
+       {"conv_mma conv_mma", "conv_packed conv_packed"},
+       R"(graph @g(%x: f32[1,8,6,6]) {
          %u = random 1 0.3 : f32[3,8,1,1]  %v = random 2 0.3 : f32[16,8,1,1]  %w = random 3 0.3 : f32[8,27,3,3]
          %0 = conv(%x, %u)  %1 = conv(%x, %v)  %2 = concat(%0, %1, %x)  %y = conv(%2, %w)
          return %y })",
@@ -151,38 +177,58 @@ std::vector<CorpusCase> Products() {
     %0 = conv(%x, %u)  %a = sigmoid(%0)  %b = conv(%x, %v)  %1 = conv(%x, %w)  %c = relu(%1)
     return %a, %b, %c })";
   return {
-      {"Transposed", "conv_mma", doubling, At(kFp16)},
-      {"TransposedFp32", "conv_tiled", doubling},
+      {"Transposed", {"conv_mma", "conv_packed"}, doubling, At(kFp16)},
+      {"TransposedFp32", {"conv_tiled", "conv_packed"}, doubling},
       {"TransposedOverlapping",
-       "conv_mma",
+       {"conv_mma", "conv_packed"},
        Transposed("[1,8,h,w]", {8, 8, 4, 3},
                   "strides=[2,3], dilations=[1,2], pads=[1,0,2,1], output_padding=[1,0]"),
        At(kFp16),
        {{"h", 4}, {"w", 5}}},
-      {"TransposedWithGaps", "conv_tiled", Transposed("[1,4,3,3]", {5, 4, 1, 2}, "strides=[3,4]")},
-      {"TransposedDepthwise", "conv_general",
+      {"TransposedWithGaps",
+       {"conv_tiled", "conv_packed"},
+       Transposed("[1,4,3,3]", {5, 4, 1, 2}, "strides=[3,4]")},
+      {"TransposedDepthwise",
+       {"conv_general", "conv_packed"},
        Transposed("[1,5,4,4]", {5, 1, 4, 4}, "groups=5, strides=[2,2], pads=[1,1,1,1]")},
-      {"Deformable", "conv_mma", Deformable(16, 1, 1, false), At(kFp16)},
-      {"DeformableModulated", "conv_mma", Deformable(24, 2, 3, true), At(kFp16)},
-      {"DeformableFp32", "conv_tiled", Deformable(6, 1, 2, true)},
-      {"DeformableOddGroups", "conv_general", Deformable(6, 1, 2, true), At(kFp16)},
-      {"Prologue", "conv_mma", excite, At(kFp16)},
-      {"PrologueFp32", "conv_tiled", excite},
-      {"Siblings", "conv_mma", siblings, At(kFp16)},
-      {"SiblingsFp32", "conv_tiled", siblings},
+      {"Deformable",
+       {"pointwise conv_mma", "pointwise conv_packed"},
+       Deformable(16, 1, 1, false),
+       At(kFp16)},
+      {"DeformableModulated",
+       {"pointwise conv_mma", "pointwise conv_packed"},
+       Deformable(24, 2, 3, true),
+       At(kFp16)},
+      {"DeformableFp32",
+       {"pointwise conv_tiled", "pointwise conv_packed"},
+       Deformable(6, 1, 2, true)},
+      {"DeformableOddGroups",
+       {"pointwise conv_general", "pointwise conv_packed"},
+       Deformable(6, 1, 2, true),
+       At(kFp16)},
+      {"Prologue", {"reduce conv_mma", "reduce conv_packed"}, excite, At(kFp16)},
+      {"PrologueFp32", {"reduce conv_tiled", "reduce conv_packed"}, excite},
+      {"Siblings",
+       {"conv_mma", "conv_packed", {{"portable", "conv_winograd"}}},
+       siblings,
+       At(kFp16)},
+      {"SiblingsFp32", {"conv_tiled", "conv_packed", {{"portable", "conv_winograd"}}}, siblings},
       {"MatMul",
-       "conv_mma",
+       {"conv_mma", "conv_packed"},
        Then("%x: f32[rois,40]", "%w = random 1 0.2 : f32[40,21] %0 = matmul(%x, %w)"),
        At(kFp16),
        {{"rois", 70}}},
-      {"MatMulOfTwoInputs", "conv_tiled",
+      {"MatMulOfTwoInputs",
+       {"conv_tiled", "conv_packed"},
        Then("%a: f32[3,5,6], %b: f32[1,3,6,7]", "%0 = matmul(%a, %b)")},
       {"MatMulOfUnknownBatch",
        "reduce",
        Then("%a: f32[n,5,6], %b: f32[n,6,7]", "%0 = matmul(%a, %b)"),
        {},
        {{"n", 2}}},
-      {"UpsampleAndAdd", "conv_mma", R"(graph @g(%x: f32[1,8,7,9], %top: f32[1,16,4,5]) {
+      {"UpsampleAndAdd",
+       {"conv_mma", "conv_packed"},
+       R"(graph @g(%x: f32[1,8,7,9], %top: f32[1,16,4,5]) {
          %w = random 1 0.2 : f32[16,8,1,1]
          %0 = conv(%x, %w)  %1 = resize(%top) {shape=[1,16,7,9]}  %y = add(%0, %1)
          return %y })",
@@ -201,14 +247,14 @@ std::vector<CorpusCase> Rows() {
       {"GlobalMean", "reduce", of("f16[2,20,7,9] channels_last", "reduce(%x) {axes=[2,3]}")},
       {"MaxOfRows", "reduce", of("f32[5,301]", "reduce(%x) {axes=[1], mode=max}")},
       {"MinOfColumns", "reduce", of("f32[37,2,6]", "reduce(%x) {axes=[0], mode=min}")},
-      {"LongMean", "reduce + reduce", of("f32[150001]", "reduce(%x) {axes=[0]}")},
+      {"LongMean", {"reduce reduce", "reduce"}, of("f32[150001]", "reduce(%x) {axes=[0]}")},
       {"EmptySum", "reduce", of("f32[3,n]", "reduce(%x) {axes=[1], mode=sum}"), {}, {{"n", 0}}},
       {"Softmax", "softmax", of("f32[rois,91]", "softmax(%x) {axes=[1]}"), {}, {{"rois", 19}}},
       {"SoftmaxOverChannels", "softmax", of("f16[2,5,4,8]", "softmax(%x) {axes=[1]}")},
       {"GroupNorm", "group_norm", of("f16[2,32,5,6] channels_last", "group_norm(%x) {groups=4}")},
       {"InstanceNorm", "group_norm", of("f32[2,3,5,7]", "group_norm(%x)")},
       {"GroupNormInTwoLaunches",
-       "group_norm + group_norm",
+       {"group_norm group_norm", "group_norm"},
        of("f32[1,16,h,w] channels_last", "group_norm(%x) {groups=2}"),
        {},
        {{"h", 23}, {"w", 29}}},
@@ -246,48 +292,52 @@ std::vector<CorpusCase> Poolers() {
   unfused.fuse = false;
   return {
       {"Pyramid", "roi_align", pyramid(16), At(kFp16), {{"rois", 20}}},
-      {"PyramidHandWritten", "roi_align_handwritten", pyramid(3), {}, {{"rois", 20}}},
-      {"PositionSensitive", "roi_align", sensitive},
-      {"PositionSensitiveHandWritten", "roi_align_handwritten", sensitive, unfused},
+      {"PyramidHandWritten",
+       {Cat("roi_align_handwritten roi_align_handwritten ", kHandWritten), "roi_align"},
+       pyramid(3),
+       {},
+       {{"rois", 20}}},
+      {"PositionSensitive", {"roi_align", kHandWritten}, sensitive},
+      {"PositionSensitiveHandWritten", kHandWritten, sensitive, unfused},
   };
 }
 
 // Sizes at which the CPU's tiles, panels, blocks and slices end.
 std::vector<CorpusCase> CpuEdges() {
   const auto winograd = [](const char* name, std::string text, Bindings sizes = {}) {
-    return CorpusCase{name, "conv_", std::move(text), {}, std::move(sizes), "conv_winograd"};
+    return CorpusCase{name, {"conv_tiled", "conv_winograd"}, std::move(text), {}, std::move(sizes)};
   };
   const auto packed = [](const char* name, std::string text, Bindings sizes = {}) {
-    return CorpusCase{name, "conv_", std::move(text), {}, std::move(sizes), "conv_packed"};
+    return CorpusCase{name, {"conv_tiled", "conv_packed"}, std::move(text), {}, std::move(sizes)};
   };
   const std::string same = "pads=[1,1,1,1]";
   const std::string residual = R"(graph @g(%x: f32[2,32,h,w]) {
     %w = random 1 0.1 : f32[32,32,3,3]  %v = random 2 0.1 : f32[32,32,1,1]
     %0 = conv(%x, %w) {pads=[1,1,1,1]}  %1 = relu(%0)  %2 = conv(%1, %v)  %y = add(%2, %x)
     return %y })";
+  const Kernels both("conv_tiled conv_tiled", "conv_winograd conv_packed");
   return {
       winograd("Winograd", Conv("[2,35,23,18]", {41, 35, 3, 3}, same)),
-      winograd("WinogradInRegisters", residual, {{"h", 9}, {"w", 37}}),
-      winograd("WinogradOnOnePixel", residual, {{"h", 1}, {"w", 1}}),
+      {"WinogradInRegisters", both, residual, {}, {{"h", 9}, {"w", 37}}},
+      {"WinogradOnOnePixel", both, residual, {}, {{"h", 1}, {"w", 1}}},
       winograd("WinogradUnevenPadding", Conv("[1,48,h,w]", {48, 48, 3, 3}, "pads=[0,4,2,1]"),
                {{"h", 6}, {"w", 5}}),
       winograd("WinogradFiveByFive", Conv("[1,48,12,13]", {48, 48, 5, 5}, "pads=[2,2,2,2]")),
       winograd("WinogradAlongRows", Conv("[1,96,9,17]", {96, 96, 1, 7}, "pads=[0,3,0,3]")),
       winograd("WinogradDownColumns", Conv("[1,96,17,9]", {96, 96, 7, 1}, "pads=[3,0,3,0]")),
-      packed("FilterCountAtRunTime", Then("%a: f32[9,150], %b: f32[150,p]", "%0 = matmul(%a, %b)"),
-             {{"p", 77}}),
+      {"FilterCountAtRunTime",
+       {"conv_general", "conv_packed"},
+       Then("%a: f32[9,150], %b: f32[150,p]", "%0 = matmul(%a, %b)"),
+       {},
+       {{"p", 77}}},
       packed("DeepProduct", Conv("[5,301,3,4]", {70, 301, 3, 3})),
       packed("ManyBlocks", Conv("[3,5,h,w]", {19, 5, 2, 2}, "strides=[1,2]"),
              {{"h", 17}, {"w", 35}}),
       packed("WideStrides", Conv("[1,3,9,90]", {16, 3, 3, 3}, "strides=[2,5], pads=[1,1,1,1]")),
       packed("EmptyMapInItsPadding", Conv("[1,4,h,3]", {8, 4, 1, 1}, same), {{"h", 0}}),
-      {"DepthwiseInStretches",
-       "conv_depthwise",
-       Conv("[1,1030,2,19]", {1030, 1, 3, 3}, "groups=1030, pads=[1,1,1,1]"),
-       {},
-       {},
-       "conv_depthwise"},
-      {"Functions", "pointwise", R"(graph @g(%x: f32[700]) {
+      {"DepthwiseInStretches", "conv_depthwise",
+       Conv("[1,1030,2,19]", {1030, 1, 3, 3}, "groups=1030, pads=[1,1,1,1]")},
+      {"Functions", "pointwise pointwise pointwise pointwise", R"(graph @g(%x: f32[700]) {
          %wide = constant 100 : f32[]  %0 = mul(%x, %wide)  %e = exp(%0)  %l = log(%e)  %m = log(%x)  %b = log2(%x)
          %t = tanh(%0)  %s = sigmoid(%0)  %r = round(%0)  %f = floor(%0)  %q = sqrt(%x)  %i = cast(%0) : i8[700]
          return %e, %l, %m, %b, %t, %s, %r, %f, %q, %i })"},

@@ -1,6 +1,8 @@
 // The corpus, and what reduced precision and NaN do to every kernel.
 #include "tests/unit/corpus.h"
 
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "compiler/tune.h"
 
 namespace detfuse {
@@ -8,6 +10,16 @@ namespace {
 
 using enum Precision;
 using testing::HasSubstr;
+
+// `launched` as `Kernels` lists it.
+std::string MainKernels(const std::string& launched) {
+  const std::set<std::string> helpers = {"layout", "split_sum", "pack_filter", "weigh_boxes",
+                                         "order_boxes"};
+  std::vector<std::string> names =
+      absl::StrSplit(launched, absl::ByAnyChar(";+ "), absl::SkipEmpty());
+  std::erase_if(names, [&](const std::string& name) { return helpers.contains(name); });
+  return names.empty() ? launched.substr(0, launched.find(';')) : Join(names, " ");
+}
 
 class Corpus : public testing::TestWithParam<std::tuple<CorpusCase, int>> {};
 
@@ -17,11 +29,10 @@ TEST_P(Corpus, MatchesTheInterpreter) {
   entry.options.arch = arch;
   Subject subject(entry.text, entry.options);
   subject.Check(subject.Inputs(entry.sizes));
-  std::string kind = entry.kind == "roi_align" ? "roi_align;" : entry.kind;
-  if (kind == "conv_mma") {
-    kind = subject.plan().arch == 75 && entry.options.precision != kFp16 ? "conv_tiled" : "mma";
-  }
-  EXPECT_THAT(subject.Launched() + ";", HasSubstr(kind));
+  // Turing's tensor cores take only fp16.
+  if (subject.plan().arch == 75 && entry.options.precision != kFp16)
+    absl::StrReplaceAll({{"conv_mma", "conv_tiled"}}, &entry.kernels.gpu);
+  EXPECT_EQ(MainKernels(subject.Launched()), entry.kernels.gpu);
   EXPECT_THAT(subject.GuardFailures(), Not(HasSubstr("check")));
   ExpectCleanCompilation(subject.plan());
 }
@@ -50,7 +61,9 @@ TEST_P(EveryCandidate, AgreesWithTheOthers) {
 std::vector<CorpusCase> CasesWithCandidates() {
   std::vector<CorpusCase> cases = AllCases();
   std::erase_if(cases, [](const CorpusCase& entry) {
-    return entry.kind != "conv_mma" && entry.kind != "conv_tiled" && entry.name != "Depthwise";
+    const std::string& kernels = entry.kernels.gpu;
+    return !kernels.ends_with("conv_mma") && !kernels.ends_with("conv_tiled") &&
+           entry.name != "Depthwise";
   });
   return cases;
 }
@@ -65,7 +78,9 @@ TEST_P(CpuCorpus, MatchesTheInterpreter) {
   SKIP_WITHOUT_CPU(isa);
   Subject subject(entry.text, OnCpu(isa, entry.options));
   subject.Check(subject.Inputs(entry.sizes));
-  EXPECT_THAT(subject.Launched(), HasSubstr(entry.cpu_kind));
+  const auto own = entry.kernels.by_isa.find(std::string(isa));
+  EXPECT_EQ(MainKernels(subject.Launched()),
+            own == entry.kernels.by_isa.end() ? entry.kernels.cpu : own->second);
 }
 
 INSTANTIATE_TEST_SUITE_P(All, CpuCorpus,
@@ -74,6 +89,18 @@ INSTANTIATE_TEST_SUITE_P(All, CpuCorpus,
                          [](const auto& info) {
                            return Cat(std::get<0>(info.param).name, "_", std::get<1>(info.param));
                          });
+
+// What keeps the tests above from passing on a slower kernel.
+TEST(MainKernels, ShowAFallToTheGeneralConv) {
+  SKIP_WITHOUT_CPU("portable");
+  CorpusCase entry = AllCases()[0];
+  entry.options.disable = {"conv_mma", "conv_tiled", "conv_winograd", "conv_packed"};
+  for (const CompileOptions& options : {entry.options, OnCpu("portable", entry.options)}) {
+    Subject subject(entry.text, options);
+    subject.Check(subject.Inputs());
+    EXPECT_EQ(MainKernels(subject.Launched()), "conv_general");
+  }
+}
 
 TEST(Fp16, OnlyTheMapsNeedFitItsRange) {
   for (const bool fuse : {true, false}) {

@@ -32,6 +32,7 @@ TEST(HopperFallback, EachGuardLeadsToMma) {
     conv.Check({map});
     EXPECT_EQ(conv.Launched(), launched);
     EXPECT_THAT(conv.GuardFailures(), HasSubstr(reason));
+    EXPECT_EQ(conv.GuardFailures().empty(), *reason == 0);
   };
   expect(x, "conv_wgmma", "");
   expect(Spread(x, 2, 3), "conv_wgmma", "");
