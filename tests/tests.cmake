@@ -67,3 +67,5 @@ plant(passes/fold_batch_norm.cc "Convert(scaled, type)"
 plant(passes/analysis/schedule.cc "(channels / groups)" lanes "channels")
 # Winograd takes a strided conv, and drops its stride.
 plant(codegen/cpu/winograd.cc "conv.get(attr::kStrides)" stride "Ints(2, 1)")
+# A merged pooler takes its first level's scale for every level.
+plant(passes/pyramid.cc "branch->roi->get(attr::kScale)" pyramid "first.get(attr::kScale)")

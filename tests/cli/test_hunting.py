@@ -5,6 +5,7 @@ import shlex
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from cli_harness import (
     BUILD,
@@ -12,6 +13,7 @@ from cli_harness import (
     HAS_LLVM,
     Case,
     detfuse,
+    exported,
     model,
     needs_llvm,
     node,
@@ -91,6 +93,38 @@ def test_a_planted_fault_is_named_pinned_and_reduced(plant, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     assert said[:20] in detfuse(*shlex.split(replay)[1:], status=1, **planted).stderr
     detfuse(*shlex.split(text.splitlines()[0])[2:])
+
+
+@needs_plants
+@needs_llvm
+def test_a_fault_in_merging_a_pooler_is_found_like_any_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("DETFUSE_PLANT", "pyramid")
+    case = Case(tmp_path, *exported("torchvision_pooler.traced")[:2])
+    planted, words = {"command": "detfuse_planted"}, [case.model, *case.inputs, "--device=cpu"]
+    case.call("--check", device="cpu")
+    said = case.call("--check", device="cpu", status=1, **planted).stderr
+    assert re.search(r"first kernel to leave ref is k\d+_roi_align", said), said
+
+    found = detfuse("bisect", *words, **planted).stdout
+    (flag,) = re.findall(r"(--disable=pyramid@\S+)  \(the result is then right", found)
+    assert "The IR after pyramid" in found
+    case.call("--check", flag, device="cpu", **planted)
+
+
+@needs_plants
+@needs_llvm
+def test_a_later_fault_is_not_laid_on_the_pooler(tmp_path, monkeypatch):
+    monkeypatch.setenv("DETFUSE_PLANT", "fold")
+    path, inputs, expected = exported("torchvision_pooler.traced")
+    proto, channels = onnx.load(path), expected["out0"].shape[1]
+    for name, x in {"w": noise(3, channels, 1, 1), "v": noise(3) ** 2 + 2}.items():
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(x, name))
+    proto.graph.node.append(node("Conv", "out0,w", "c", name="head"))
+    proto.graph.node.append(node("BatchNormalization", "c,v,v,v,v"))
+    proto.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info("y"))
+    case = Case(tmp_path, proto, inputs)
+    said = case.call("--check", device="cpu", status=1, command="detfuse_planted").stderr
+    assert re.search(r'first kernel to leave ref is k\d+_conv.*"head"', said), said
 
 
 @needs_plants

@@ -19,8 +19,19 @@ StatusOr<NodeMap<Tensor>> References(const Graph& model, const std::vector<Tenso
   NodeMap<Tensor> values;
   std::map<std::string, Tensor> labelled;
   const auto by_node = [&](const Node& node, const Tensor& value) { values[&node] = value; };
+  std::set<std::string> poolers;
+  for (const Node& node : fused.nodes) {
+    if (node.is(op::kRoiAlign) && !node.get(attr::kScales).empty()) poolers.insert(LabelOf(node));
+  }
   const auto by_label = [&](const Node& node, const Tensor& value) {
     labelled[LabelOf(node)] = value;
+    // A merged pooler has the label of one link of a chain of `where`, and the value of the last.
+    for (const Node* link = &node; link->is(op::kWhere) && link->operands[1]->is(op::kRoiAlign);
+         link = link->operands[2]) {
+      for (const std::string& label : {LabelOf(*link), LabelOf(*link->operands[1])}) {
+        if (poolers.contains(label)) labelled[label] = value;
+      }
+    }
   };
   ASSIGN_OR_RETURN(const Results passed, Interpret(fused, converted, threads, {.after = by_node}));
   ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, threads, {.after = by_label}));

@@ -1,4 +1,4 @@
-// Ways to make a case smaller or plainer. Each leaves it for `Settle` to check.
+// Ways to make a case smaller or plainer. Each leaves it for `Resolve` to check.
 #pragma once
 
 #include "tools/debug/case.h"
@@ -11,7 +11,7 @@ using Edit = std::function<Status(Case&)>;
 using Edits = std::vector<Edit>;
 
 /// Removes what nothing needs and works out the shapes again. Fails if the model is not valid.
-Status Settle(Case& subject);
+Status Resolve(Case& subject);
 
 /// Drops the last `count` ops. What they read becomes the outputs.
 Edit DropLastOps(int count);

@@ -75,7 +75,7 @@ Status Bypass(Case& subject, const std::string& name, size_t operand) {
 
 }  // namespace
 
-Status Settle(Case& subject) {
+Status Resolve(Case& subject) {
   Graph& model = subject.model;
   model.RemoveDeadNodes();
   const NodeMap<int> uses = model.CountUses();

@@ -68,7 +68,7 @@ class Reducer {
   bool Accepts(const Edit& edit) {
     if (!best_.stopped.ok()) return false;
     Case candidate = best_.subject.Clone();
-    if (!edit(candidate).ok() || !Settle(candidate).ok() ||
+    if (!edit(candidate).ok() || !Resolve(candidate).ok() ||
         !seen_.insert(Fingerprint(candidate)).second)
       return false;
     ++best_.trials;
