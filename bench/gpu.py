@@ -104,7 +104,7 @@ class Bench:
         if way != PORTABLE and self.command.disabled:
             self.note(about, f"With --disable {','.join(self.command.disabled)}, after failures")
         else:
-            tune = []  # The winners are in the file.
+            tune = []  # The tuned choices are in the file.
         if "falls back from" in ran.output or "earlier check" in ran.output:
             self.note(about, "Without the kernels that failed")
         if wrong := [it for it in ran.output.splitlines() if "is off that of" in it]:

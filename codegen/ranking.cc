@@ -69,9 +69,10 @@ std::vector<const Candidate*> Ranking::Shortlist(int count) const {
 StatusOr<Ranking> RankChain(Stages stages, Lowering& lowering, const CandidateOptions& options) {
   const Target& target = lowering.context.target;
   const Decision flows = CheckChain(stages, lowering.storage, target);
-  if (!flows) return Invalid(flows.reason());
+  if (!flows) return InvalidArgumentError(flows.reason());
   Ranking ranking(stages, lowering, true, options);
-  if (ranking.candidates.empty()) return Invalid(target.name, " has no one kernel for them");
+  if (ranking.candidates.empty())
+    return InvalidArgumentError(target.name, " has no one kernel for them");
   return ranking;
 }
 

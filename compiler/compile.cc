@@ -165,7 +165,7 @@ StatusOr<Compiled> Compile(Graph&& model, CompileOptions options) try {
   RETURN_IF_ERROR(dump.Finish(status, result.remarks));
   return result;
 } catch (const Unwind&) {
-  return absl::CancelledError("the compilation was cancelled");
+  return CancelledError("the compilation was cancelled");
 }
 
 Status Optimize(Graph& graph, const std::vector<std::string>& passes,

@@ -37,8 +37,8 @@ constexpr std::pair<std::string_view, std::string_view> kAliases[] = {
     {"O8", "object O"}};
 
 Status Unsupported(std::string_view type) {
-  return Invalid("its type is ", type,
-                 "; save it as float32, float16, int32, int64, int8, uint8 or bool");
+  return InvalidArgumentError("its type is ", type,
+                              "; save it as float32, float16, int32, int64, int8, uint8 or bool");
 }
 
 struct Header {
@@ -85,14 +85,14 @@ StatusOr<Header> ParseHeader(std::string_view text) {
     fields[dict.items[i].text] = &dict.items[i + 1];
   const PythonLiteral *descr = fields["descr"], *shape = fields["shape"],
                       *fortran = fields["fortran_order"];
-  if (!descr || !shape) return Invalid("its header: the type or shape is missing");
+  if (!descr || !shape) return InvalidArgumentError("its header: the type or shape is missing");
   if (fortran && fortran->kind != PythonLiteral::kBool)
-    return Invalid("its header: fortran_order is neither True nor False");
+    return InvalidArgumentError("its header: fortran_order is neither True nor False");
   const auto is_integer = [](const PythonLiteral& it) {
     return it.kind == PythonLiteral::kInteger;
   };
   if (shape->kind != PythonLiteral::kTuple || !std::ranges::all_of(shape->items, is_integer))
-    return Invalid("its header: the shape is not a tuple of integers");
+    return InvalidArgumentError("its header: the shape is not a tuple of integers");
   Header header{.fortran = fortran && fortran->number != 0};
   for (const PythonLiteral& extent : shape->items) header.shape.push_back(extent.number);
   RETURN_IF_ERROR(ReadType(*descr, header));
@@ -103,15 +103,19 @@ StatusOr<Header> ParseHeader(std::string_view text) {
 
 StatusOr<Tensor> DecodeNpy(std::string_view bytes) {
   if (bytes.starts_with("PK\3\4"))
-    return Invalid("it is a zip archive, such as .npz, not a .npy file; save one array by itself");
-  if (!bytes.starts_with(kMagic) || bytes.size() < 12) return Invalid("it is not a .npy file");
+    return InvalidArgumentError(
+        "it is a zip archive, such as .npz, not a .npy file; save one array by itself");
+  if (!bytes.starts_with(kMagic) || bytes.size() < 12)
+    return InvalidArgumentError("it is not a .npy file");
   if (const int version = static_cast<uint8_t>(bytes[6]); version < 1 || version > 3)
-    return Invalid("it has version ", version, " of the .npy format, and detfuse reads 1 to 3");
+    return InvalidArgumentError("it has version ", version,
+                                " of the .npy format, and detfuse reads 1 to 3");
   const size_t start = bytes[6] == 1 ? 10 : 12;
   uint32_t length = 0;
   std::memcpy(&length, &bytes[8], start - 8);
-  if (length > bytes.size() - start) return Invalid("it is cut short in its header");
-  if (length > kLongestHeader) return Invalid("its header is past ", kLongestHeader, " bytes");
+  if (length > bytes.size() - start) return InvalidArgumentError("it is cut short in its header");
+  if (length > kLongestHeader)
+    return InvalidArgumentError("its header is past ", kLongestHeader, " bytes");
   ASSIGN_OR_RETURN(Header header, ParseHeader(bytes.substr(start, length)));
   if (header.fortran) std::ranges::reverse(header.shape);
   ASSIGN_OR_RETURN(Tensor tensor,

@@ -14,8 +14,8 @@ StatusOr<std::vector<std::string>> FindTensors(const std::vector<std::string>& e
     const std::vector<std::string> listed = absl::StrSplit(entry, ',');
     for (const std::string& name : known.contains(entry) ? std::vector{entry} : listed) {
       if (name.empty() || !known.contains(name)) {
-        return Invalid("there is no tensor ", Quoted(name), " to cut at",
-                       NearNames(name, {known.begin(), known.end()}));
+        return InvalidArgumentError("there is no tensor ", Quoted(name), " to cut at",
+                                    NearNames(name, {known.begin(), known.end()}));
       }
       if (std::ranges::count(found, name) == 0) found.push_back(name);
     }

@@ -22,8 +22,8 @@ class Parser {
 
  private:
   Status Expected(std::string_view what) const {
-    return Invalid("expected ", what, " but found ",
-                   rest_.empty() ? "the end" : Quoted(rest_.substr(0, 20)));
+    return InvalidArgumentError("expected ", what, " but found ",
+                                rest_.empty() ? "the end" : Quoted(rest_.substr(0, 20)));
   }
 
   std::string_view Take(size_t count) {
@@ -110,7 +110,7 @@ class Parser {
 
   StatusOr<Literal> Value(int depth) {
     constexpr int kDeepest = 200;  // As in Python.
-    if (depth > kDeepest) return Invalid("it is nested too deeply");
+    if (depth > kDeepest) return InvalidArgumentError("it is nested too deeply");
     if (Accept("{")) return Items(Literal::kDict, "}", depth);
     if (Accept("[")) return Items(Literal::kList, "]", depth);
     if (Accept("(")) return Items(Literal::kTuple, ")", depth);

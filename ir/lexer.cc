@@ -63,7 +63,7 @@ bool Lexer::Accept(std::string_view token) {
 }
 
 Status Lexer::Expect(std::string_view token) {
-  return Accept(token) ? Status() : Expected(Quoted(token));
+  return Accept(token) ? OkStatus() : Expected(Quoted(token));
 }
 
 StatusOr<std::string> Lexer::Identifier() {
@@ -122,7 +122,8 @@ Status Lexer::At(size_t mark, const Status& status) const {
 Status Lexer::Expected(std::string_view what) {
   const std::string_view next =
       Rest().substr(0, std::min<size_t>(Rest().find_first_of(" \r\n"), 20));
-  return At(at_, Invalid("expected ", what, " but found ", AtEnd() ? "the end" : Quoted(next)));
+  return At(at_, InvalidArgumentError("expected ", what, " but found ",
+                                      AtEnd() ? "the end" : Quoted(next)));
 }
 
 }  // namespace detfuse

@@ -86,7 +86,7 @@ class Requirements {
   /// Fails if `condition` can never hold, and keeps it if only a call can tell.
   Status Add(Condition condition) {
     const std::optional<bool> holds = condition.Decide();
-    if (holds == false) return Invalid(condition.Failure());
+    if (holds == false) return InvalidArgumentError(condition.Failure());
     if (!holds) open_.push_back(std::move(condition));
     return {};
   }

@@ -40,9 +40,10 @@ Status NamedAttribute(Lexer& lexer, const OpDef& op, Attributes& attributes) {
   ASSIGN_OR_RETURN(const std::string name, lexer.Identifier());
   const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
   if (def == op.attributes.end()) {
-    return lexer.At(mark, Invalid(op.name, " has no attribute ", name));
+    return lexer.At(mark, InvalidArgumentError(op.name, " has no attribute ", name));
   }
-  if (attributes.contains(name)) return lexer.At(mark, Invalid(name, " is given twice"));
+  if (attributes.contains(name))
+    return lexer.At(mark, InvalidArgumentError(name, " is given twice"));
   RETURN_IF_ERROR(lexer.Expect("="));
   ASSIGN_OR_RETURN(attributes[name], ParseAttribute(lexer, def->value));
   return {};
@@ -56,7 +57,7 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
     if constexpr (std::is_integral_v<T>) {
       ASSIGN_OR_RETURN(const int64_t value, lexer.Integer());
       if (static_cast<T>(value) != value)
-        return lexer.At(lexer.Mark(), Invalid(value, " does not fit"));
+        return lexer.At(lexer.Mark(), InvalidArgumentError(value, " does not fit"));
       elements.push_back(value);
     } else {
       ASSIGN_OR_RETURN(const float value, lexer.Float());
@@ -72,8 +73,8 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
   }
   RETURN_IF_ERROR(lexer.List("]", element));
   if (std::ssize(elements) != tensor.size()) {
-    return lexer.At(mark,
-                    Invalid(elements.size(), " elements cannot fill ", Bracketed(tensor.shape)));
+    return lexer.At(mark, InvalidArgumentError(elements.size(), " elements cannot fill ",
+                                               Bracketed(tensor.shape)));
   }
   std::ranges::copy(elements, tensor.as<T>());
   return {};
@@ -109,8 +110,9 @@ class Parser {
     if (const size_t mark = lexer_.Mark(); lexer_.Accept("dfir")) {
       ASSIGN_OR_RETURN(const int64_t version, lexer_.Integer());
       if (version != kTextVersion) {
-        return lexer_.At(mark, Invalid("the text has format ", version,
-                                       " and this detfuse reads format ", kTextVersion));
+        return lexer_.At(mark,
+                         InvalidArgumentError("the text has format ", version,
+                                              " and this detfuse reads format ", kTextVersion));
       }
     }
     if (const size_t mark = lexer_.Mark(); lexer_.Accept("weights")) {
@@ -129,14 +131,14 @@ class Parser {
     marks_[node] = mark;
     RETURN_IF_ERROR(lexer_.At(mark, CheckNodeCount(marks_.size())));
     if (values_.try_emplace(name, node).second) return {};
-    return lexer_.At(mark, Invalid("%", PrintName(name), " is defined twice"));
+    return lexer_.At(mark, InvalidArgumentError("%", PrintName(name), " is defined twice"));
   }
 
   StatusOr<Node*> Use() {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
     if (const auto found = values_.find(name); found != values_.end()) return found->second;
-    return lexer_.At(mark, Invalid("%", PrintName(name), " is not defined"));
+    return lexer_.At(mark, InvalidArgumentError("%", PrintName(name), " is not defined"));
   }
 
   Status Input() {
@@ -199,8 +201,8 @@ class Parser {
     const StatusOr<Shape> shape = InferShape(*node, requirements);
     RETURN_IF_ERROR(lexer_.At(mark, shape.status()));
     if (*shape == node->type.shape) return {};
-    return lexer_.At(mark, Invalid(*node, ": its shape is ", Bracketed(*shape), ", not ",
-                                   Bracketed(node->type.shape)));
+    return lexer_.At(mark, InvalidArgumentError(*node, ": its shape is ", Bracketed(*shape),
+                                                ", not ", Bracketed(node->type.shape)));
   }
 
   // Reads `: type`, and adds a constant of zeros.
@@ -209,12 +211,13 @@ class Parser {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const Type type, ParseType(lexer_));
     if (!IsConstant(type.shape)) {
-      return lexer_.At(mark, Invalid("the shape of a constant cannot hold symbols"));
+      return lexer_.At(mark, InvalidArgumentError("the shape of a constant cannot hold symbols"));
     }
     const Dim bytes = Product(type.shape) * SizeOf(type.dtype);
     inline_bytes_ = SaturatingAdd(inline_bytes_, std::max<int64_t>(*bytes.constant(), 0));
     if (inline_bytes_ > max_inline_bytes_ && CheckSize(Evaluate(type.shape, {})).ok()) {
-      return lexer_.At(mark, Invalid("the text's own constants are past the limit of ",
+      return lexer_.At(
+          mark, InvalidArgumentError("the text's own constants are past the limit of ",
                                      max_inline_bytes_, " bytes; put them in a weight file"));
     }
     const StatusOr<Tensor> value = Tensor::Allocate(type.dtype, Evaluate(type.shape, {}));
@@ -249,7 +252,7 @@ class Parser {
     ASSIGN_OR_RETURN(const std::string key, lexer_.String());
     const auto found = weights_.find(key);
     if (found == weights_.end()) {
-      return lexer_.At(mark, Invalid("no weight file holds ", Quoted(key)));
+      return lexer_.At(mark, InvalidArgumentError("no weight file holds ", Quoted(key)));
     }
     return WithStatedType(builder_.Constant(found->second));
   }
@@ -265,7 +268,8 @@ class Parser {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const std::string name, lexer_.Identifier());
     const bool opaque = name == OpaqueOp().name;
-    if (!opaque && !ops_.contains(name)) return lexer_.At(mark, Invalid("there is no op ", name));
+    if (!opaque && !ops_.contains(name))
+      return lexer_.At(mark, InvalidArgumentError("there is no op ", name));
     const OpDef& op = opaque ? OpaqueOp() : ops_.at(name);
     std::vector<Node*> operands;
     RETURN_IF_ERROR(lexer_.Expect("("));

@@ -32,7 +32,7 @@ StatusOr<Dim> ParseFactor(Lexer& lexer, int depth) {
   if (*name == "min") return Min(a, b);
   if (*name == "max") return Max(a, b);
   if (*name == "broadcast") return Broadcast(a, b);
-  return lexer.At(mark, Invalid("there is no function ", *name));
+  return lexer.At(mark, InvalidArgumentError("there is no function ", *name));
 }
 
 StatusOr<Dim> ParseProduct(Lexer& lexer, int depth) {
@@ -48,7 +48,7 @@ StatusOr<Dim> ParseProduct(Lexer& lexer, int depth) {
       const size_t mark = lexer.Mark();
       ASSIGN_OR_RETURN(const Dim divisor, ParseFactor(lexer, depth));
       if (divisor.constant().value_or(1) < 1) {
-        return lexer.At(mark, Invalid("a divisor must be a positive number"));
+        return lexer.At(mark, InvalidArgumentError("a divisor must be a positive number"));
       }
       product = Quotient(product, divisor);
     } else {

@@ -14,26 +14,30 @@ Status CheckSignature(const Node& node) {
   const OpDef& op = *node.op;
   const int count = node.operands.size();
   if (count < op.min_operands || count > op.max_operands) {
-    return Invalid("it has ", count, " operands but takes ", op.min_operands,
-                   op.max_operands == op.min_operands ? ""
-                   : op.max_operands == kAnyCount     ? " or more"
-                                                      : Cat(" to ", op.max_operands));
+    return InvalidArgumentError("it has ", count, " operands but takes ", op.min_operands,
+                                op.max_operands == op.min_operands ? ""
+                                : op.max_operands == kAnyCount     ? " or more"
+                                                                   : Cat(" to ", op.max_operands));
   }
   for (const auto& [name, value] : node.attributes) {
     const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
-    if (def == op.attributes.end()) return Invalid("there is no attribute ", Quoted(name));
-    if (value.index() != def->value.index()) return Invalid(name, " has the wrong type");
+    if (def == op.attributes.end())
+      return InvalidArgumentError("there is no attribute ", Quoted(name));
+    if (value.index() != def->value.index())
+      return InvalidArgumentError(name, " has the wrong type");
     const auto* word = std::get_if<std::string>(&value);
     if (word && std::ranges::count(def->words, *word) == 0) {
-      return Invalid(name, " is ", Quoted(*word), " but must be one of ", Join(def->words, ", "));
+      return InvalidArgumentError(name, " is ", Quoted(*word), " but must be one of ",
+                                  Join(def->words, ", "));
     }
   }
-  if (node.attributes.size() != op.attributes.size()) return Invalid("an attribute is missing");
+  if (node.attributes.size() != op.attributes.size())
+    return InvalidArgumentError("an attribute is missing");
   if (count == 0 || op.takes == Takes::kAny) return {};
   const DType usual = op.result.value_or(node.data().type.dtype);
   const bool exact = op.result || node.keeps_type();
   if (exact ? node.type.dtype == usual : IsFloat(node.type.dtype) == IsFloat(usual)) return {};
-  return Invalid("it cannot turn ", node.data().type.dtype, " into ", node.type.dtype);
+  return InvalidArgumentError("it cannot turn ", node.data().type.dtype, " into ", node.type.dtype);
 }
 
 StatusOr<Shape> CheckNode(const Node& node, Requirements& requirements) {
@@ -42,17 +46,18 @@ StatusOr<Shape> CheckNode(const Node& node, Requirements& requirements) {
   if (node.is(OpKind::kInput)) {
     for (const Dim& extent : shape) {
       if (!extent.constant() && !extent.symbol()) {
-        return Invalid("extent ", extent, " must be a number or one symbol");
+        return InvalidArgumentError("extent ", extent, " must be a number or one symbol");
       }
     }
   } else if (node.is(OpKind::kConstant)) {
-    if (node.value.dtype != node.type.dtype) return Invalid("its elements are ", node.value.dtype);
+    if (node.value.dtype != node.type.dtype)
+      return InvalidArgumentError("its elements are ", node.value.dtype);
     shape = ToShape(node.value.shape);
   } else {
     ASSIGN_OR_RETURN(shape, node.op->shape(node, requirements));
   }
   if (node.type.layout != Layout::kRowMajor && shape.size() != 4) {
-    return Invalid(node.type.layout, " needs rank 4");
+    return InvalidArgumentError(node.type.layout, " needs rank 4");
   }
   RETURN_IF_ERROR(CheckShapeLimits(shape, requirements));
   return shape;
@@ -61,8 +66,9 @@ StatusOr<Shape> CheckNode(const Node& node, Requirements& requirements) {
 Status CheckNames(const std::vector<Port>& ports, std::string_view role) {
   absl::flat_hash_set<std::string> names;
   for (const Port& port : ports) {
-    if (port.name.empty()) return Invalid("an ", role, " has no name");
-    if (!names.insert(port.name).second) return Invalid("two ", role, "s are ", Quoted(port.name));
+    if (port.name.empty()) return InvalidArgumentError("an ", role, " has no name");
+    if (!names.insert(port.name).second)
+      return InvalidArgumentError("two ", role, "s are ", Quoted(port.name));
   }
   return {};
 }
@@ -71,17 +77,20 @@ Status CheckStages(const Graph& graph, const Node*& at) {
   absl::flat_hash_set<const Stage*> seen;
   for (const Nodes& nodes : graph.Stages()) {
     const Node& first = *(at = nodes[0]);
-    if (!seen.insert(first.stage.get()).second) return Invalid(first, ": its group is split");
+    if (!seen.insert(first.stage.get()).second)
+      return InvalidArgumentError(first, ": its group is split");
     int anchors = 0;
     for (const Node* node : nodes) {
       if (!node->elementwise() && !(node->is(OpKind::kAnchor) && ++anchors == 1)) {
         at = node;
-        return Invalid(*node, ": a group holds one anchor, pointwise ops and samplers");
+        return InvalidArgumentError(*node,
+                                    ": a group holds one anchor, pointwise ops and samplers");
       }
     }
     for (const int lanes : {first.stage->load_lanes, first.stage->epilogue_lanes}) {
       if (lanes < 0 || lanes > kWholeRegister || std::popcount<unsigned>(lanes) > 1) {
-        return Invalid(first, ": its group has ", lanes, " lanes, not 1, 2, 4, 8 or 16");
+        return InvalidArgumentError(first, ": its group has ", lanes,
+                                    " lanes, not 1, 2, 4, 8 or 16");
       }
     }
   }
@@ -93,17 +102,19 @@ Status CheckStages(const Graph& graph, const Node*& at) {
 Status CheckShapeLimits(const Shape& shape, Requirements& requirements) {
   constexpr int64_t kMaxTerms = 256, kMaxProductTerms = 1 << 18;
   if (shape.size() > kMaxRank) {
-    return Invalid("rank ", shape.size(), " is past the limit of ", kMaxRank);
+    return InvalidArgumentError("rank ", shape.size(), " is past the limit of ", kMaxRank);
   }
   int64_t product_terms = 1;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const int64_t terms = shape[axis].Complexity();
     product_terms = SaturatingMul(product_terms, terms + 1);
     if (terms > kMaxTerms || product_terms > kMaxProductTerms) {
-      return Invalid("its symbolic shape is too complex; give the inputs fixed shapes");
+      return InvalidArgumentError(
+          "its symbolic shape is too complex; give the inputs fixed shapes");
     }
     if (shape[axis].symbol()) continue;  // An input's extent, which a call checks.
-    if (shape[axis].constant().value_or(0) < 0) return Invalid("axis ", axis, " is negative");
+    if (shape[axis].constant().value_or(0) < 0)
+      return InvalidArgumentError("axis ", axis, " is negative");
     RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis), shape[axis], kAtMost, kMaxExtent}));
   }
   return requirements.Add({"the number of elements", Product(shape), kAtMost, kMaxElements});
@@ -112,13 +123,14 @@ Status CheckShapeLimits(const Shape& shape, Requirements& requirements) {
 Status CheckNodeCount(size_t count) {
   constexpr size_t kMaxNodes = 250'000;
   if (count <= kMaxNodes) return {};
-  return Invalid("the model is past the limit of ", kMaxNodes, " nodes");
+  return InvalidArgumentError("the model is past the limit of ", kMaxNodes, " nodes");
 }
 
 Status CheckNoOpaque(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (node.is(OpKind::kOpaque))
-      return Invalid(node, ": only the host can compute it; cut the graph before or after it");
+      return InvalidArgumentError(
+          node, ": only the host can compute it; cut the graph before or after it");
   }
   return {};
 }
@@ -138,10 +150,12 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
   bool past_inputs = false;
   for (const Node& node : graph.nodes) {
     at = &node;
-    if (node.is(OpKind::kInput) && past_inputs) return Invalid(node, " follows another op");
+    if (node.is(OpKind::kInput) && past_inputs)
+      return InvalidArgumentError(node, " follows another op");
     past_inputs = !node.is(OpKind::kInput);
     for (const Node* operand : node.operands) {
-      if (!defined.contains(operand)) return Invalid(node, ": an operand is not defined before it");
+      if (!defined.contains(operand))
+        return InvalidArgumentError(node, ": an operand is not defined before it");
     }
     defined.insert(&node);
     std::set<std::string> used = AttributeSymbols(node);
@@ -150,13 +164,14 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
         extent.CollectSymbols(extent.symbol() ? symbols : used);
     }
     for (const std::string& symbol : used) {
-      if (!symbols.contains(symbol)) return Invalid(node, ": no input has the extent ", symbol);
+      if (!symbols.contains(symbol))
+        return InvalidArgumentError(node, ": no input has the extent ", symbol);
     }
     Requirements requirements;
     ASSIGN_OR_RETURN(const Shape shape, InferShape(node, requirements));
     if (shape != node.type.shape) {
-      return Invalid(node, ": its shape is ", Bracketed(shape), ", not ",
-                     Bracketed(node.type.shape));
+      return InvalidArgumentError(node, ": its shape is ", Bracketed(shape), ", not ",
+                                  Bracketed(node.type.shape));
     }
     for (Condition condition : requirements.open()) {
       const int relation = static_cast<int>(condition.relation);
@@ -167,9 +182,10 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
   }
   RETURN_IF_ERROR(CheckStages(graph, at));
   at = nullptr;
-  if (graph.outputs.empty()) return Invalid("the graph has no outputs");
+  if (graph.outputs.empty()) return InvalidArgumentError("the graph has no outputs");
   for (const auto& [name, value] : graph.outputs) {
-    if (!defined.contains(value)) return Invalid("output ", Quoted(name), " is not defined");
+    if (!defined.contains(value))
+      return InvalidArgumentError("output ", Quoted(name), " is not defined");
   }
   RETURN_IF_ERROR(CheckNames(graph.InputPorts(), "input"));
   RETURN_IF_ERROR(CheckNames(graph.OutputPorts(), "output"));

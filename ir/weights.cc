@@ -40,7 +40,7 @@ StatusOr<NamedTensors> DecodeSafetensors(std::string_view bytes) try {
   uint64_t length = 0;
   if (bytes.size() >= sizeof(length)) std::memcpy(&length, bytes.data(), sizeof(length));
   if (length == 0 || length > bytes.size() - sizeof(length)) {
-    return Invalid("it is cut short, or not a safetensors file");
+    return InvalidArgumentError("it is cut short, or not a safetensors file");
   }
   const auto header = nlohmann::json::parse(bytes.substr(sizeof(length), length));
   const std::string_view data = bytes.substr(sizeof(length) + length);
@@ -49,16 +49,18 @@ StatusOr<NamedTensors> DecodeSafetensors(std::string_view bytes) try {
     if (key == "__metadata__") continue;
     const auto type_name = entry.at("dtype").get<std::string>();
     const auto dtype = FromName(kDTypes, absl::AsciiStrToLower(type_name));
-    if (!dtype) return Invalid(Quoted(key), " has the unsupported type ", Quoted(type_name));
+    if (!dtype)
+      return InvalidArgumentError(Quoted(key), " has the unsupported type ", Quoted(type_name));
     const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
-    if (begin > end || end > data.size()) return Invalid("it is cut short in ", Quoted(key));
+    if (begin > end || end > data.size())
+      return InvalidArgumentError("it is cut short in ", Quoted(key));
     ASSIGN_OR_RETURN(tensors[key], Annotate(Tensor::FromBytes(*dtype, entry.at("shape").get<Ints>(),
                                                               data.substr(begin, end - begin)),
                                             Quoted(key)));
   }
   return tensors;
 } catch (const nlohmann::json::exception& error) {
-  return Invalid("its header is damaged: ", error.what());
+  return InvalidArgumentError("its header is damaged: ", error.what());
 }
 
 }  // namespace detfuse

@@ -16,7 +16,8 @@ StatusOr<Shape> ConvShape(const Node& node, Requirements& requirements) {
   RETURN_IF_ERROR(CheckFloat(*node.operands[1], "filter", 4));
   const Shape& filter = node.operands[1]->type.shape;
   const int64_t groups = node.get(attr::kGroups);
-  if (groups < 1 || groups > kMaxExtent) return Invalid("it cannot have ", groups, " groups");
+  if (groups < 1 || groups > kMaxExtent)
+    return InvalidArgumentError("it cannot have ", groups, " groups");
   const std::string name = map.is(OpKind::kInput) ? Quoted(map.name) : "the map";
   RETURN_IF_ERROR(requirements.Add(
       {Cat("the channel count of ", name), map.type.shape[1], kEquals, filter[1] * groups}));
@@ -33,7 +34,7 @@ StatusOr<Shape> DeformConvShape(const Node& node, Requirements& requirements) {
   ASSIGN_OR_RETURN(Shape shape, ConvShape(node, requirements));
   const int64_t groups = node.get(attr::kOffsetGroups);
   if (groups < 1 || groups > kMaxExtent)
-    return Invalid("it cannot have ", groups, " offset groups");
+    return InvalidArgumentError("it cannot have ", groups, " offset groups");
   RETURN_IF_ERROR(
       requirements.Add({"the channel count", node.data().type.shape[1], kMultipleOf, groups}));
   const Shape& filter = node.operands[1]->type.shape;

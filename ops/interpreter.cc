@@ -48,7 +48,7 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
   ASSIGN_OR_RETURN(const std::vector<Condition> requirements, Verify(graph));
   ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(graph.InputPorts(), inputs));
   for (const Condition& requirement : requirements) {
-    if (!requirement.Holds(bindings)) return Invalid(requirement.Failure(bindings));
+    if (!requirement.Holds(bindings)) return InvalidArgumentError(requirement.Failure(bindings));
   }
   Results results;
   NodeMap<Tensor> values;

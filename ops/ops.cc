@@ -18,11 +18,13 @@ const OpTable& Ops() {
 
 Status CheckFloat(const Node& operand, std::string_view role, int rank) {
   if (IsFloat(operand.type.dtype) && operand.type.rank() == rank) return {};
-  return Invalid("the ", role, " must be floats of rank ", rank, ", not ", operand.type);
+  return InvalidArgumentError("the ", role, " must be floats of rank ", rank, ", not ",
+                              operand.type);
 }
 
 Status CheckAxis(const Type& type, int64_t axis) {
-  return axis >= 0 && axis < type.rank() ? Status() : Invalid(type, " has no axis ", axis);
+  return axis >= 0 && axis < type.rank() ? OkStatus()
+                                         : InvalidArgumentError(type, " has no axis ", axis);
 }
 
 Status RequireExtents(const Shape& shape, Requirements& requirements) {
@@ -59,8 +61,8 @@ Status CheckList(const Node& node, AttributeId<Ints> list, size_t count, int64_t
   const Ints& values = node.get(list);
   const auto fits = [&](int64_t value) { return value >= least && value <= kMaxExtent; };
   if (values.size() == count && std::ranges::all_of(values, fits)) return {};
-  return Invalid(list.name, " is ", Bracketed(values), " but must be ", count, " numbers from ",
-                 least, " to ", kMaxExtent);
+  return InvalidArgumentError(list.name, " is ", Bracketed(values), " but must be ", count,
+                              " numbers from ", least, " to ", kMaxExtent);
 }
 
 }  // namespace detfuse

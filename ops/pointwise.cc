@@ -20,11 +20,11 @@ Status CheckTypes(const Node& node) {
     const Type& type = node.operands[i]->type;
     const bool condition = i < node.op->data_operand;
     if (condition ? type.dtype == DType::kBool : IsFloat(type.dtype) == floats) continue;
-    return Invalid("it computes on ",
-                   condition ? "a bool condition"
-                   : floats  ? "floats"
-                             : "integers",
-                   ", but operand ", i, " is ", type);
+    return InvalidArgumentError("it computes on ",
+                                condition ? "a bool condition"
+                                : floats  ? "floats"
+                                          : "integers",
+                                ", but operand ", i, " is ", type);
   }
   return {};
 }
@@ -38,7 +38,7 @@ StatusOr<Shape> PointwiseShape(const Node& node, Requirements& requirements) {
   ASSIGN_OR_RETURN(Shape shape, BroadcastShapes(shapes, requirements));
   for (int i = 1; IsPerChannel(node, i); ++i) {
     const std::string& role = node.op->per_channel[i - 1];
-    if (shape.size() < 2) return Invalid("the first operand has no channel axis");
+    if (shape.size() < 2) return InvalidArgumentError("the first operand has no channel axis");
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, 1));
     RETURN_IF_ERROR(requirements.Add(
         {Cat("the length of the ", role), node.operands[i]->type.shape[0], kEquals, shape[1]}));
@@ -47,7 +47,8 @@ StatusOr<Shape> PointwiseShape(const Node& node, Requirements& requirements) {
 }
 
 StatusOr<Shape> QuantiserShape(const Node& node, Requirements& requirements) {
-  if (!IsFloat(node.data().type.dtype)) return Invalid("the scale is ", node.data().type);
+  if (!IsFloat(node.data().type.dtype))
+    return InvalidArgumentError("the scale is ", node.data().type);
   return PointwiseShape(node, requirements);
 }
 

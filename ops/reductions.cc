@@ -24,7 +24,8 @@ StatusOr<Shape> GroupNormShape(const Node& node, Requirements& requirements) {
   const Type& type = node.data().type;
   RETURN_IF_ERROR(CheckFloat(node.data(), "operand", std::max(type.rank(), 2)));
   const int64_t groups = node.get(attr::kGroups);
-  if (groups < 0 || groups > kMaxExtent) return Invalid("it cannot have ", groups, " groups");
+  if (groups < 0 || groups > kMaxExtent)
+    return InvalidArgumentError("it cannot have ", groups, " groups");
   RETURN_IF_ERROR(
       requirements.Add({"the channel count", type.shape[1], Condition::Relation::kMultipleOf,
                         std::max<int64_t>(groups, 1)}));

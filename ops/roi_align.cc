@@ -17,38 +17,40 @@ constexpr int kMaxRatio = 256;
 
 Status CheckLevels(const Node& node) {
   const int levels = CountLevels(node), rest = std::ssize(node.operands) - kRoiMap - levels;
-  if (rest < 0 || rest % 2 != 0) return Invalid("it needs one of `scales` for each map");
+  if (rest < 0 || rest % 2 != 0)
+    return InvalidArgumentError("it needs one of `scales` for each map");
   const Numbers &scales = node.get(attr::kScales), &areas = node.get(attr::kAreas);
   const auto finite = [](float scale) { return std::isfinite(scale); };
   if (!finite(node.get(attr::kScale)) || !std::ranges::all_of(scales, finite))
-    return Invalid("the scale is not finite");
+    return InvalidArgumentError("the scale is not finite");
   if (!scales.empty() && node.get(attr::kScale) != 1)
-    return Invalid("it has both scale and scales");
+    return InvalidArgumentError("it has both scale and scales");
   const LevelRule rule = node.get(attr::kLevels);
   if (rule == LevelRule::kAreas) {
     if (std::ssize(areas) == levels - 1 && std::ranges::is_sorted(areas) &&
         std::ranges::all_of(areas, [](float area) { return area >= 0; })) {
       return {};
     }
-    return Invalid(
+    return InvalidArgumentError(
         "it needs a rule in `levels`, or in `areas` the least area for each map after the first, "
         "in rising order");
   }
   if (!areas.empty())
-    return Invalid("it has both areas and the rule of ", NameIn(kLevelRules, rule));
+    return InvalidArgumentError("it has both areas and the rule of ", NameIn(kLevelRules, rule));
   if (!(node.get(attr::kCanonicalSize) > 0 && node.get(attr::kFinestSize) > 0))
-    return Invalid("its sizes must be positive");
+    return InvalidArgumentError("its sizes must be positive");
   if (rule == LevelRule::kMmdet) return {};
   RETURN_IF_ERROR(CheckList(node, attr::kLevelRange, 2, 0));
   const Ints& range = node.get(attr::kLevelRange);
   if (range[0] <= range[1] && range[1] - range[0] < levels) return {};
-  return Invalid("level_range ", Bracketed(range), " does not fit ", levels, " maps");
+  return InvalidArgumentError("level_range ", Bracketed(range), " does not fit ", levels, " maps");
 }
 
 StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
   RETURN_IF_ERROR(CheckList(node, attr::kSize, 2, 1));
   if (const int64_t ratio = node.get(attr::kRatio); ratio < 0 || ratio > kMaxRatio) {
-    return Invalid("the sampling ratio is ", ratio, " but must be from 0 to ", kMaxRatio);
+    return InvalidArgumentError("the sampling ratio is ", ratio, " but must be from 0 to ",
+                                kMaxRatio);
   }
   RETURN_IF_ERROR(CheckLevels(node));
   const Shape& first = node.data().type.shape;
@@ -65,7 +67,8 @@ StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
   for (int i = 0; i < std::ssize(node.operands); i = std::max(i + 2, end_of_maps)) {
     const Type &boxes = node.operands[i]->type, &batch = node.operands[i + 1]->type;
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], "boxes", 2));
-    if (batch.rank() != 1) return Invalid("the batch indices must be of rank 1, not ", batch);
+    if (batch.rank() != 1)
+      return InvalidArgumentError("the batch indices must be of rank 1, not ", batch);
     RETURN_IF_ERROR(requirements.Add({"the length of a box", boxes.shape[1], kEquals, 4}));
     RETURN_IF_ERROR(requirements.Add({"the number of batch indices, one for each of the rois,",
                                       batch.shape[0], kEquals, boxes.shape[0]}));

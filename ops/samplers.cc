@@ -68,7 +68,7 @@ StatusOr<Shape> SampledShape(const Node& node, Requirements& requirements) {
     shape.push_back(axis.out);
   }
   if (blended > kMaxBlendedAxes)
-    return Invalid("it interpolates along more than ", kMaxBlendedAxes, " axes");
+    return InvalidArgumentError("it interpolates along more than ", kMaxBlendedAxes, " axes");
   if (blended > 0) RETURN_IF_ERROR(CheckFloat(node.data(), "operand", shape.size()));
   RETURN_IF_ERROR(RequireExtents(shape, requirements));
   return shape;
@@ -77,7 +77,8 @@ StatusOr<Shape> SampledShape(const Node& node, Requirements& requirements) {
 Status CheckLength(const Node& node, std::string_view name, size_t length) {
   const Type& type = node.data().type;
   if (length == type.shape.size() && length > 0) return {};
-  return Invalid(name, " has ", length, " entries but needs one for each axis of ", type);
+  return InvalidArgumentError(name, " has ", length, " entries but needs one for each axis of ",
+                              type);
 }
 
 StatusOr<Shape> ResizeShape(const Node& node, Requirements& requirements) {
@@ -85,7 +86,7 @@ StatusOr<Shape> ResizeShape(const Node& node, Requirements& requirements) {
   const Numbers& scales = node.get(attr::kScales);
   if (!scales.empty()) RETURN_IF_ERROR(CheckLength(node, "scales", scales.size()));
   if (!std::ranges::all_of(scales, [](float scale) { return scale > 0 && std::isfinite(scale); })) {
-    return Invalid("scales ", Bracketed(scales), " must be positive and finite");
+    return InvalidArgumentError("scales ", Bracketed(scales), " must be positive and finite");
   }
   return SampledShape(node, requirements);
 }
@@ -151,7 +152,7 @@ StatusOr<Shape> ExtentsShape(const Node& node, Requirements& requirements) {
                              IsConstant(shape) && Product(shape) == std::ssize(values))) {
     return shape;
   }
-  return Invalid(values.size(), " values cannot fill ", Bracketed(shape));
+  return InvalidArgumentError(values.size(), " values cannot fill ", Bracketed(shape));
 }
 
 void EvaluateExtents(Evaluation& e) {

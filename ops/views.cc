@@ -16,7 +16,8 @@ StatusOr<Shape> TransposeShape(const Node& node, Requirements&) {
   Ints axes(from.size());
   std::iota(axes.begin(), axes.end(), 0);
   if (!std::ranges::is_permutation(perm, axes)) {
-    return Invalid("perm ", Bracketed(perm), " is not an order of ", from.size(), " axes");
+    return InvalidArgumentError("perm ", Bracketed(perm), " is not an order of ", from.size(),
+                                " axes");
   }
   Shape shape;
   for (const int64_t axis : perm) shape.push_back(from[axis]);
@@ -40,7 +41,7 @@ StatusOr<Shape> ConcatShape(const Node& node, Requirements& requirements) {
   for (size_t i = 1; i < node.operands.size(); ++i) {
     const Type& type = node.operands[i]->type;
     if (type.rank() != first.rank() || IsFloat(type.dtype) != IsFloat(first.dtype)) {
-      return Invalid("it cannot join ", first, " and ", type);
+      return InvalidArgumentError("it cannot join ", first, " and ", type);
     }
     for (int axis = 0; axis < type.rank(); ++axis) {
       const Dim& extent = type.shape[axis];
@@ -83,7 +84,8 @@ void EvaluateReshape(Evaluation& e) {
 StatusOr<Shape> SliceShape(const Node& node, Requirements& requirements) {
   const int64_t axis = node.get(attr::kAxis), step = node.get(attr::kStep);
   RETURN_IF_ERROR(CheckAxis(node.operands[0]->type, axis));
-  if (step == 0 || step < -kMaxExtent || step > kMaxExtent) return Invalid("the step is ", step);
+  if (step == 0 || step < -kMaxExtent || step > kMaxExtent)
+    return InvalidArgumentError("the step is ", step);
   Shape shape = node.operands[0]->type.shape;
   const Dim &start = node.get(attr::kStart), &count = node.get(attr::kCount);
   const Dim extent = std::exchange(shape[axis], count), last = start + (count - 1) * step;

@@ -56,7 +56,7 @@ StatusOr<Shape> WindowShape(const Node& node, const Dim& channels, Requirements&
   RETURN_IF_ERROR(CheckList(node, attr::kDilations, 2, 1));
   RETURN_IF_ERROR(CheckList(node, attr::kPads, 4, 0));
   if (node.get(attr::kPadding) != Padding::kExplicit && node.get(attr::kPads) != Ints(4)) {
-    return Invalid("it has both pads and automatic padding");
+    return InvalidArgumentError("it has both pads and automatic padding");
   }
   const bool transposed = node.is(op::kConvTranspose);
   Shape shape = {node.operands[0]->type.shape[0], channels};

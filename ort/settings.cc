@@ -17,14 +17,15 @@ Status Set(Settings& settings, const std::string& key, const std::string& value)
   if (key == "precision") {
     settings.precision = std::ranges::find(kPrecisions, value) - kPrecisions.begin();
     if (settings.precision == std::ssize(kPrecisions))
-      return Invalid(Quoted(value), " is none of ", Join(kPrecisions, ", "));
+      return InvalidArgumentError(Quoted(value), " is none of ", Join(kPrecisions, ", "));
   } else if (key == "threads") {
     if (!absl::SimpleAtoi(value, &settings.threads) || settings.threads < 0 ||
         settings.threads > kMaxThreads)
-      return Invalid(Quoted(value), " is no number from 0 to ", kMaxThreads);
+      return InvalidArgumentError(Quoted(value), " is no number from 0 to ", kMaxThreads);
   } else if (key == "greedy") {
     bool greedy = false;
-    if (!absl::SimpleAtob(value, &greedy)) return Invalid(Quoted(value), " is neither 0 nor 1");
+    if (!absl::SimpleAtob(value, &greedy))
+      return InvalidArgumentError(Quoted(value), " is neither 0 nor 1");
     settings.greedy |= greedy;
   } else if (key == "exclude" || key == "disable" || key == "keep_fp32") {
     (key == "exclude"   ? settings.exclude
@@ -37,8 +38,9 @@ Status Set(Settings& settings, const std::string& key, const std::string& value)
     settings.tuning = value;
     return ReadFile(value).status();
   } else {
-    return Invalid("there is none; there are precision, keep_fp32, exclude, greedy, disable, ",
-                   "threads, cache_dir, dump_dir and tuning");
+    return InvalidArgumentError(
+        "there is none; there are precision, keep_fp32, exclude, greedy, disable, ",
+        "threads, cache_dir, dump_dir and tuning");
   }
   return {};
 }

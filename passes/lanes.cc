@@ -12,8 +12,8 @@ Status ResolveLanes(int& stated, int widest, const Node& first, std::string_view
   if (whole && widest > 1) widest = kWholeRegister;
   if (stated == 0 || stated > (whole ? 1 : kMaxLanes)) stated = widest;
   if (stated <= widest) return {};
-  return Invalid("the group of ", first, " has ", stated, " ", what,
-                 " lanes, but its operands allow ", widest);
+  return InvalidArgumentError("the group of ", first, " has ", stated, " ", what,
+                              " lanes, but its operands allow ", widest);
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ Status ChooseLanes(Graph& graph, PassContext& context) {
     Stage& stage = *lead.stage;
     const Family& family = target.FamilyOf(lead);
     if (const Decision fits = CheckSections(sections, family, view_of); !fits)
-      return Invalid("the group of ", lead, " cannot be one kernel: ", fits.reason());
+      return InvalidArgumentError("the group of ", lead, " cannot be one kernel: ", fits.reason());
     LaneLimits limits;
     if (!context.choices.Allows("lanes", lead)) limits = {family.vector_lanes ? kMaxLanes : 1, 1};
     limits.register_lanes = target.register_lanes;

@@ -217,11 +217,11 @@ Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
     attributes.Set(attr::kScale, first.get(attr::kScale));
     ASSIGN_OR_RETURN(const auto own, PrintColumns(builder, roi.operands[kRoiBoxes]));
     if (attributes != first.attributes || roi.operands.size() != 3)
-      return Invalid(roi, " and ", first, " differ in more than their scales");
+      return InvalidArgumentError(roi, " and ", first, " differ in more than their scales");
     if (own != boxes || PrintBatch(roi) != PrintBatch(first))
-      return Invalid(roi, " and ", first, " pool different boxes");
+      return InvalidArgumentError(roi, " and ", first, " pool different boxes");
     if (branch.level != branches[0].level)
-      return Invalid(roi, " and ", first, " are chosen by different levels");
+      return InvalidArgumentError(roi, " and ", first, " are chosen by different levels");
   }
   return {};
 }
@@ -242,7 +242,8 @@ StatusOr<Negatives> FollowNegativeAreas(const LevelRule& rule,
   }
   if (in_first == 2) return Negatives::kFirstMap;
   if (in_other || std::ranges::min(branches, {}, &Branch::id).id < first)
-    return Invalid("a box of negative area may get another map than the least boxes do");
+    return InvalidArgumentError(
+        "a box of negative area may get another map than the least boxes do");
   return in_first == 0 ? Negatives::kNoMap : Negatives::kEither;
 }
 
@@ -263,8 +264,9 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
   const LevelRule rule(*branches[0].level);
   ASSIGN_OR_RETURN(const Node* area, BuildArea(builder, first.operands[kRoiBoxes]));
   if (rule.PrintArgument() != PrintRows(*area) || !rule.StaysInRange()) {
-    return Invalid("the level is not a rising function of the boxes' fp32 area; it follows from ",
-                   rule.argument());
+    return InvalidArgumentError(
+        "the level is not a rising function of the boxes' fp32 area; it follows from ",
+        rule.argument());
   }
   std::vector<Node*> operands = {first.operands[kRoiBoxes], first.operands[kRoiBatch]};
   Numbers scales, areas;
@@ -272,12 +274,13 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
     const float id = rule.Trace(least).back();
     const auto branch = std::ranges::find(branches, id, &Branch::id);
     if (branch == branches.end())
-      return Invalid("a box of area ", least, " gets level ", id, ", which no map takes");
+      return InvalidArgumentError("a box of area ", least, " gets level ", id,
+                                  ", which no map takes");
     if (!scales.empty()) areas.push_back(least);
     operands.push_back(branch->roi->operands[kRoiMap]);
     scales.push_back(branch->roi->get(attr::kScale));
     const float next = LeastArea([&](float larger) { return rule.Trace(larger).back() > id; });
-    if (next <= least) return Invalid("the level does not rise with the area");
+    if (next <= least) return InvalidArgumentError("the level does not rise with the area");
     least = next;
   }
   ASSIGN_OR_RETURN(const Negatives negatives, FollowNegativeAreas(rule, branches));

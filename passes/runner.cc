@@ -65,8 +65,9 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
   for (const std::string& name : names) {
     const Pass* pass = std::ranges::find(kPasses, name, &Pass::name);
     if (pass == std::end(kPasses)) {
-      return Invalid("there is no pass ", Quoted(name), "; there are ",
-                     Join(kPasses, ", ", [](const Pass& known) { return known.name; }));
+      return InvalidArgumentError(
+          "there is no pass ", Quoted(name), "; there are ",
+          Join(kPasses, ", ", [](const Pass& known) { return known.name; }));
     }
     if (!pass->keeps_stages) {
       for (Node& node : graph.nodes) node.stage = nullptr;
@@ -76,7 +77,7 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
     context.milliseconds.emplace_back(name, stopwatch.Milliseconds());
     if (observe) observe(name, graph);
     if (const Status status = Verify(graph).status(); !status.ok()) {
-      return absl::InternalError(Cat("pass ", name, " broke the graph: ", status.message()));
+      return InternalError("pass ", name, " broke the graph: ", status.message());
     }
   }
   return context;

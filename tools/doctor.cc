@@ -36,8 +36,7 @@ Status TrySmallConv(const Device& device) {
   ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, std::move(compiled.plan), {x}));
   ASSIGN_OR_RETURN(const Results expected, Interpret(graph, {x}));
   ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[0], expected.outputs[0]));
-  return error <= Tolerance(graph, Precision::kFp16) ? Status()
-                                                     : absl::InternalError(Cat("off by ", error));
+  return error <= Tolerance(graph, Precision::kFp16) ? OkStatus() : InternalError("off by ", error);
 }
 
 template <class... Parts>
@@ -59,7 +58,7 @@ Status Examine(const std::string& label, const StatusOr<Driver>& driver, size_t 
   for (size_t i = 0; i < std::min(most, gpus->size()); ++i) {
     const Status probe = TrySmallConv({DeviceKind::kCuda, {(*gpus)[i].arch}, *driver, (*gpus)[i]});
     Row("", (*gpus)[i].name, ": a test conv ", probe.ok() ? "passed" : "FAILED: ", probe.message());
-    if (!probe.ok()) status.Update(Unavailable("the test conv failed on ", (*gpus)[i].name));
+    if (!probe.ok()) status.Update(UnavailableError("the test conv failed on ", (*gpus)[i].name));
   }
   return status;
 }
@@ -86,7 +85,7 @@ Status DoctorCommand(const Flags&) {
     const Status probe = TrySmallConv({DeviceKind::kCpu});
     Row("CPU", cpu::HostCpu().isa, " on ", UsableCores(), " cores: a test conv ",
         probe.ok() ? "passed" : "FAILED: ", probe.message());
-    if (!probe.ok()) status.Update(Unavailable("the test conv failed on the CPU"));
+    if (!probe.ok()) status.Update(UnavailableError("the test conv failed on the CPU"));
   }
   const Path cache = DefaultCacheFolder();
   Row("cache", cache.empty() ? "none; set DETFUSE_CACHE_DIR" : cache.string());

@@ -25,7 +25,7 @@ StatusOr<TunedChoices> TuneOn(const Device& device, const Flags& flags, const Gr
   for (const std::string& step : report.skipped) Note("not tuning ", step);
   if (device.simulated()) {
     if (!report.failures.empty())
-      return absl::InternalError(Cat("a candidate is wrong: ", Join(report.failures, "; ")));
+      return InternalError("a candidate is wrong: ", Join(report.failures, "; "));
     Note("checked ", report.checked, " candidates; the simulator records no timing");
     return TunedChoices();
   }
@@ -112,7 +112,8 @@ StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags) {
 StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags) {
   ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
   const std::string hint = "an artifact holds kernels for GPUs; --device sim runs them without one";
-  if (flags.device == DeviceKind::kCpu || flags.device == DeviceKind::kRef) return Invalid(hint);
+  if (flags.device == DeviceKind::kCpu || flags.device == DeviceKind::kRef)
+    return InvalidArgumentError(hint);
   Request request = flags;
   if (request.device == DeviceKind::kAuto) request.device = DeviceKind::kCuda;
   ASSIGN_OR_RETURN(const Device device, Annotate(ChooseDevice(request), hint));

@@ -28,11 +28,13 @@ StatusOr<Options> ReadOptions(const Options* given) {
   Options options{};
   if (given == nullptr) return options;
   if (given->size < sizeof(size_t) || given->size > kLargest)
-    return Invalid("the options' size is ", given->size, "; start them with DETFUSE_OPTIONS");
+    return InvalidArgumentError("the options' size is ", given->size,
+                                "; start them with DETFUSE_OPTIONS");
   const size_t known = std::min(given->size, sizeof(Options));
   const auto* bytes = reinterpret_cast<const char*>(given);
   if (std::any_of(bytes + known, bytes + given->size, [](char byte) { return byte != 0; }))
-    return Invalid("the options set a field that this version of detfuse does not know");
+    return InvalidArgumentError(
+        "the options set a field that this version of detfuse does not know");
   std::memcpy(&options, given, known);
   return options;
 }
@@ -49,7 +51,7 @@ DETFUSE_ENDS_WITH(detfuse_graph_options, folder);
 inline Status CheckThreads(int threads) {
   constexpr int kMaxThreads = 1024;
   if (threads < 0 || threads > kMaxThreads)
-    return Invalid("threads must be from 0 to ", kMaxThreads);
+    return InvalidArgumentError("threads must be from 0 to ", kMaxThreads);
   return {};
 }
 

@@ -30,8 +30,8 @@ StatusOr<const Llvm*> OpenLlvm() {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* open = library ? dlsym(library, "detfuse_llvm_2") : nullptr;
   if (open) return reinterpret_cast<decltype(&detfuse_llvm_2)>(open)();
-  return Unavailable("the CPU back end needs LLVM: ", dlerror(),
-                     ". Install llvm-19-dev and build detfuse again");
+  return UnavailableError("the CPU back end needs LLVM: ", dlerror(),
+                          ". Install llvm-19-dev and build detfuse again");
 }
 
 }  // namespace
@@ -59,8 +59,7 @@ StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly) {
   const auto compile = [=](Module& module, const Cancelled& cancelled) {
     const std::string fault = llvm->compile(module.source, processor, module.binary,
                                             with_assembly ? &module.assembly : nullptr, cancelled);
-    return fault.empty() ? Status()
-                         : absl::InternalError(Cat("LLVM failed on ", module.name, ": ", fault));
+    return fault.empty() ? OkStatus() : InternalError("LLVM failed on ", module.name, ": ", fault);
   };
   return Toolchain{.identity = Cat("LLVM ", llvm->version, " ", processor,
                                    with_assembly ? " with assembly" : ""),

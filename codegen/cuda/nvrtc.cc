@@ -22,13 +22,13 @@ int Nvrtc::Call(const char* function, Arguments... arguments) const {
 StatusOr<Nvrtc> Nvrtc::Open(const std::string& library) {
   Nvrtc nvrtc;
   nvrtc.handle_ = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (nvrtc.handle_ == nullptr) return Unavailable(dlerror());
+  if (nvrtc.handle_ == nullptr) return UnavailableError(dlerror());
   int major = 0, minor = 0, count = 0;
   Dl_info info;
   if (nvrtc.Call("nvrtcVersion", &major, &minor) != 0 || major < 12 ||
       nvrtc.Call("nvrtcGetNumSupportedArchs", &count) != 0 ||
       dladdr(dlsym(nvrtc.handle_, "nvrtcVersion"), &info) == 0) {
-    return Unavailable(library, " is not NVRTC 12 or later");
+    return UnavailableError(library, " is not NVRTC 12 or later");
   }
   nvrtc.path_ = info.dli_fname;
   nvrtc.version_ = major * 1000 + minor * 10;
@@ -81,7 +81,7 @@ StatusOr<Nvrtc> Nvrtc::Find(int arch, int driver_version) {
     }
   }
   const bool needs_12 = arch < 75 || driver_version / 1000 == 12;
-  return Unavailable(
+  return UnavailableError(
       "no NVRTC for sm_", arch,
       driver_version == 0 ? "" : Cat(" and a driver for CUDA ", CudaVersionText(driver_version)),
       ": ", found, ". Install ", needs_12 ? "a CUDA 12" : "the newest CUDA",
@@ -115,7 +115,7 @@ Status Nvrtc::Compile(Module& module, int arch, bool specific,
   void* program = nullptr;
   int result =
       Call("nvrtcCreateProgram", &program, module.source.c_str(), "kernel.cu", 0, nullptr, nullptr);
-  if (result != 0) return Unavailable("NVRTC cannot create a program: error ", result);
+  if (result != 0) return UnavailableError("NVRTC cannot create a program: error ", result);
   const absl::Cleanup destroy = [&] { Call("nvrtcDestroyProgram", &program); };
   const auto ask = [](void* function, void*) -> int {
     return (*static_cast<std::function<bool()>*>(function))();
@@ -136,8 +136,8 @@ Status Nvrtc::Compile(Module& module, int arch, bool specific,
   };
   module.log = get("ProgramLog", true);
   if (result != 0) {
-    return absl::InternalError(Cat("NVRTC ", CudaVersionText(version_), " failed on ", module.name,
-                                   " for sm_", arch, " with error ", result, ":\n", module.log));
+    return InternalError("NVRTC ", CudaVersionText(version_), " failed on ", module.name,
+                         " for sm_", arch, " with error ", result, ":\n", module.log);
   }
   module.assembly = get("PTX", true);
   module.binary = get("CUBIN", false);

@@ -64,7 +64,7 @@ const std::map<std::string, Arithmetic>& Operators() {
 }  // namespace
 
 Status Doubles::Refusal() {
-  return Invalid(
+  return InvalidArgumentError(
       "element type DOUBLE (float64) is supported only in constants, and in plain "
       "arithmetic on them, that are then cast to another type");
 }

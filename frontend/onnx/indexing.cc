@@ -16,7 +16,7 @@ Dim FromEitherEnd(const Import& node, const Dim& index, const Dim& extent) {
 
 // As Python slices one axis.
 StatusOr<Node*> SliceAxis(const Import& node, Node* x, int axis, Dim start, Dim end, int64_t step) {
-  if (step == 0) return Invalid("a step is 0");
+  if (step == 0) return InvalidArgumentError("a step is 0");
   const ExtentFolder& known = node.state.extents;
   const Dim& extent = x->type.shape[axis];
   step = std::clamp(step, -kMaxExtent, kMaxExtent);
@@ -35,7 +35,7 @@ StatusOr<Node*> Slice(Import& node) {
   ASSIGN_OR_RETURN(const Ints steps, node.Optional(4) ? node.Integers(4) : Ints(starts.size(), 1));
   if (ends.size() != starts.size() || axes.size() != starts.size() ||
       steps.size() != starts.size()) {
-    return Invalid("its starts, ends, axes and steps differ in number");
+    return InvalidArgumentError("its starts, ends, axes and steps differ in number");
   }
   Node* result = node.inputs[0];
   for (size_t i = 0; i < axes.size(); ++i) {
@@ -56,7 +56,7 @@ StatusOr<Node*> Split(Import& node) {
     sizes.back() = shape[axis] - each * (count - 1);
   }
   if (node.Int("num_outputs", count) != count || std::ssize(sizes) != count)
-    return Invalid("it does not have ", count, " parts");
+    return InvalidArgumentError("it does not have ", count, " parts");
   shape[axis] = std::accumulate(sizes.begin(), sizes.end(), Dim());
   ASSIGN_OR_RETURN(Node * whole,
                    Annotate(node.Reshape(node.inputs[0], shape), "the parts must add up"));
@@ -71,9 +71,10 @@ StatusOr<Node*> Split(Import& node) {
 }
 
 Status RefuseIndices(const Import& node) {
-  return Invalid("its indices, ", Quoted(node.proto.input()[1]), ", are not supported: they must ",
-                 node.proto.op_type() == "Gather" ? "be known before the run, or " : "",
-                 "be the rows that NonZero picks along axis 0");
+  return InvalidArgumentError(
+      "its indices, ", Quoted(node.proto.input()[1]), ", are not supported: they must ",
+      node.proto.op_type() == "Gather" ? "be known before the run, or " : "",
+      "be the rows that NonZero picks along axis 0");
 }
 
 // Each stretch of evenly spaced indices is one slice.
@@ -88,7 +89,8 @@ StatusOr<Node*> GatherKnown(const Import& node, int64_t axis, Shape indices) {
         end < indices.size() ? (indices[end] - indices[first]).constant().value_or(0) : 0;
     while (step != 0 && end < indices.size() && indices[end] - indices[end - 1] == step) ++end;
     if (slices.size() == kMaxSlices)
-      return Invalid("its indices make more than ", kMaxSlices, " evenly spaced stretches");
+      return InvalidArgumentError("its indices make more than ", kMaxSlices,
+                                  " evenly spaced stretches");
     ASSIGN_OR_RETURN(slices.emplace_back(),
                      node.Slice(node.inputs[0], axis, indices[first], end - first, step));
   }
@@ -130,11 +132,11 @@ StatusOr<Node*> NonZero(Import& node) {
 StatusOr<float> PadValue(Import& node) {
   if (node.Optional(2) == nullptr) return node.Float("value", 0);
   ASSIGN_OR_RETURN(const Numbers value, node.Floats(2));
-  if (value.size() != 1) return Invalid("its value is not a scalar");
+  if (value.size() != 1) return InvalidArgumentError("its value is not a scalar");
   const bool exact = IsFloat(node.inputs[2]->type.dtype) ||
                      KnownElements(*node.inputs[2]) == Shape{CastElement<int64_t>(value[0])};
   return exact ? StatusOr<float>(value[0])
-               : Invalid("its value must be one that fp32 holds exactly");
+               : InvalidArgumentError("its value must be one that fp32 holds exactly");
 }
 
 StatusOr<Node*> Pad(Import& node) {
@@ -145,7 +147,8 @@ StatusOr<Node*> Pad(Import& node) {
   ASSIGN_OR_RETURN(const float value, PadValue(node));
   ASSIGN_OR_RETURN(Ints axes, node.Optional(3) ? node.Integers(3) : AllAxes(node.rank()));
   ASSIGN_OR_RETURN(axes, NormalAxes(axes, node.rank()));
-  if (pads.size() != 2 * axes.size()) return Invalid("it needs ", 2 * axes.size(), " pads");
+  if (pads.size() != 2 * axes.size())
+    return InvalidArgumentError("it needs ", 2 * axes.size(), " pads");
   // What is cut off goes first, so that it is not reflected.
   Node* x = node.inputs[0];
   Shape before(node.rank()), after(node.rank());

@@ -13,7 +13,7 @@ StatusOr<Node*> BatchNorm(Import& node) {
   const auto& outputs = node.proto.output();
   if (node.Int("training_mode", 0) != 0 ||
       std::count(outputs.begin() + 1, outputs.end(), "") != std::ssize(outputs) - 1)
-    return Invalid("it is in training mode; export after eval()");
+    return InvalidArgumentError("it is in training mode; export after eval()");
   node.Float("momentum", 0);
   std::vector<Node*> operands = node.inputs;
   operands.push_back(node.Scalar(node.Float("epsilon", 1e-5f)));
@@ -57,7 +57,7 @@ StatusOr<Node*> Cast(Import& node) {
 }
 
 StatusOr<Node*> Mod(Import& node) {
-  if (node.Int("fmod", 0) != 0) return Invalid("fmod is not supported");
+  if (node.Int("fmod", 0) != 0) return InvalidArgumentError("fmod is not supported");
   return node.Add(op::kMod, node.inputs);
 }
 
@@ -72,7 +72,7 @@ StatusOr<Node*> Xor(Import& node) {
 
 // The input, its scale and its zero point, shaped to broadcast.
 StatusOr<std::vector<Node*>> QuantiserOperands(Import& node) {
-  if (node.Int("block_size", 0) != 0) return Invalid("blocks are not supported");
+  if (node.Int("block_size", 0) != 0) return InvalidArgumentError("blocks are not supported");
   const int64_t stated = node.Int("axis", 1);
   std::vector<Node*> operands = {node.inputs[0]};
   for (Node* parameter : {node.inputs[1], node.Optional(2) ? node.inputs[2] : node.Scalar(0)}) {
@@ -89,7 +89,7 @@ StatusOr<Node*> Pow(Import& node) {
   const float power = powers.size() == 1 && node.rank(1) <= node.rank() ? std::abs(powers[0]) : 0;
   Node *x = node.inputs[0], *result = x;
   if (!IsFloat(node.dtype()) || (power != 0.5f && power != 1 && power != 2 && power != 3))
-    return Invalid("it is supported only on floats, to a power of ±0.5, ±1, ±2 or ±3");
+    return InvalidArgumentError("it is supported only on floats, to a power of ±0.5, ±1, ±2 or ±3");
   const bool inverts = powers[0] < 0;
   if (power == 0.5f) {
     ASSIGN_OR_RETURN(result, node.Add(op::kSqrt, {x}, {}, node.TypeOfStep(!inverts)));
@@ -111,7 +111,7 @@ Status DivideAsStated(Import& node, Node*& x, Node*& scale) {
   ASSIGN_OR_RETURN(const DType type, stated != 0       ? ImportDType(stated)
                                      : node.opset < 23 ? DType::kF32
                                                        : scale->type.dtype);
-  if (!IsFloat(type)) return Invalid("it must divide floats, not ", type);
+  if (!IsFloat(type)) return InvalidArgumentError("it must divide floats, not ", type);
   if (type == DType::kF32) return {};
   const auto rounded = [&](Node* value) -> StatusOr<Node*> {
     ASSIGN_OR_RETURN(value, node.Add(op::kCast, {value}, {}, type));
@@ -131,9 +131,10 @@ StatusOr<Node*> Quantize(Import& node) {
   ASSIGN_OR_RETURN(const DType type, node.Optional(2) ? node.inputs[2]->type.dtype
                                      : stated == 0    ? DType::kU8
                                                       : ImportDType(stated));
-  if (type != DType::kI8 && type != DType::kU8) return Invalid("it must give i8 or u8, not ", type);
+  if (type != DType::kI8 && type != DType::kU8)
+    return InvalidArgumentError("it must give i8 or u8, not ", type);
   if (stated != 0 && ImportDType(stated).value_or(DType::kF32) != type)
-    return Invalid("its output_dtype is not that of its zero point, ", type);
+    return InvalidArgumentError("its output_dtype is not that of its zero point, ", type);
   RETURN_IF_ERROR(DivideAsStated(node, operands[0], operands[1]));
   node.Int("saturate", 1);
   const float least = type == DType::kI8 ? -128 : 0;

@@ -194,8 +194,9 @@ bool IsScalar(const Node& conv, bool on_cpu) {
 }
 
 Status Slower(const Cost& cost) {
-  return Invalid("ONNX Runtime is expected to be as fast, at ", std::llround(cost.theirs / 1000),
-                 " us to our ", std::llround(cost.ours / 1000));
+  return InvalidArgumentError("ONNX Runtime is expected to be as fast, at ",
+                              std::llround(cost.theirs / 1000), " us to our ",
+                              std::llround(cost.ours / 1000));
 }
 
 Cost CostOfPart(const Graph& graph, const PartBorder& border, const Estimator& estimator) {
@@ -235,7 +236,8 @@ Status CheckKernelSpeed(const Nodes& made, bool cpu) {
   for (const Node* node : made) {
     if (node->is(op::kDeformConv) || !node->has(kMultiplies)) continue;
     if (node->has(kConvolves) && IsScalar(*node, cpu))
-      return Invalid("ONNX Runtime is faster than the scalar conv_general that it would take");
+      return InvalidArgumentError(
+          "ONNX Runtime is faster than the scalar conv_general that it would take");
     const Estimator estimator({node});
     const Cost cost = estimator.Of(*node);
     const double cut =

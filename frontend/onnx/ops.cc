@@ -51,13 +51,14 @@ StatusOr<std::vector<Node*>> ImportNode(const onnx::NodeProto& proto, std::vecto
                                         ImportState& state) {
   const OnnxRule& rule = AllOnnxRules().at(OperatorOf(proto));
   if (inputs.size() > rule.allowed)
-    return Invalid("it has ", inputs.size(), " inputs but takes at most ", rule.allowed);
-  if (proto.output_size() == 0) return Invalid("it has no output");
+    return InvalidArgumentError("it has ", inputs.size(), " inputs but takes at most ",
+                                rule.allowed);
+  if (proto.output_size() == 0) return InvalidArgumentError("it has no output");
   Import node(proto, std::move(inputs), state);
   const size_t needed =
       rule.allowed == kAnyInputs ? std::max(node.inputs.size(), rule.required) : rule.required;
   for (size_t i = 0; i < needed; ++i) {
-    if (node.Optional(i) == nullptr) return Invalid("input ", i, " is missing");
+    if (node.Optional(i) == nullptr) return InvalidArgumentError("input ", i, " is missing");
   }
   const auto wide = std::ranges::find_if(
       node.inputs, [&](const Node* input) { return state.doubles.Holds(input); });

@@ -49,7 +49,7 @@ StatusOr<Node*> Reduce(Import& node, Mode mode) {
           Product(shape) == 1 ? ReduceKnown(node, mode) : std::nullopt) {
     return node.state.extents.Make({*known}, shape, node.inputs[0]->type.dtype);
   }
-  if (!mode) return Invalid("it is supported only on a list of sizes");
+  if (!mode) return InvalidArgumentError("it is supported only on a list of sizes");
   ASSIGN_OR_RETURN(Node * result, node.Add(op::kReduce, {node.inputs[0]},
                                            {{attr::kAxes, axes}, {attr::kReduceMode, *mode}}));
   return node.Reshape(result, shape);
@@ -94,7 +94,7 @@ StatusOr<Node*> Norm(Import& node, int64_t groups) {
 }
 
 StatusOr<Node*> LayerNorm(Import& node) {
-  if (node.Int("stash_type", 1) != 1) return Invalid("its statistics must be in fp32");
+  if (node.Int("stash_type", 1) != 1) return InvalidArgumentError("its statistics must be in fp32");
   ASSIGN_OR_RETURN(const int64_t first, NormalAxis(node.Int("axis", -1), node.rank()));
   Ints axes = AllAxes(node.rank());
   axes.erase(axes.begin(), axes.begin() + first);
@@ -106,7 +106,8 @@ StatusOr<Node*> LayerNorm(Import& node) {
 StatusOr<Node*> GroupNorm(Import& node) {
   const int64_t groups = node.Int("num_groups", 0);
   node.Int("stash_type", 1);
-  return groups > 0 ? Norm(node, groups) : Invalid("it cannot have ", groups, " groups");
+  return groups > 0 ? Norm(node, groups)
+                    : InvalidArgumentError("it cannot have ", groups, " groups");
 }
 
 OnnxRule ReduceRule(Mode mode) {

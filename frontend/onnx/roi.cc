@@ -17,7 +17,7 @@ StatusOr<Node*> Pool(Import& node, Node* boxes, Node* batch, Attributes attribut
 // Each row of input 1 is a batch index and then a box.
 StatusOr<Node*> PoolIndexedBoxes(Import& node, Attributes attributes) {
   if (node.rank(1) != 2 || node.shape(1)[1].constant().value_or(5) != 5) {
-    return Invalid("its boxes must be Kx5, not ", node.inputs[1]->type);
+    return InvalidArgumentError("its boxes must be Kx5, not ", node.inputs[1]->type);
   }
   const Dim count = node.shape(1)[0];
   ASSIGN_OR_RETURN(Node * rois, node.Reshape(node.inputs[1], {count, 5}));

@@ -29,7 +29,7 @@ StatusOr<Node*> Constant(Import& node) {
     made.dims_ = {integers->ints_size()};
     made.int64_data_ = integers->ints();
   } else {
-    return Invalid("it has no dense numeric value");
+    return InvalidArgumentError("it has no dense numeric value");
   }
   return node.state.Constant(*value);
 }
@@ -58,7 +58,7 @@ StatusOr<Node*> Range(Import& node) {
   Shape bounds;
   for (const size_t i : {0, 1, 2}) {
     ASSIGN_OR_RETURN(const Shape value, node.Extents(i));
-    if (value.size() != 1) return Invalid("input ", i, " is not a scalar");
+    if (value.size() != 1) return InvalidArgumentError("input ", i, " is not a scalar");
     bounds.push_back(value[0]);
   }
   const int64_t sign = bounds[2].constant().value_or(0) < 0 ? -1 : 1,
@@ -67,7 +67,7 @@ StatusOr<Node*> Range(Import& node) {
       step > 0 ? Max(CeilDiv((bounds[1] - bounds[0]) * sign, step), 0).constant() : std::nullopt;
   constexpr int64_t kLongest = 1 << 16;
   if (!count || *count > kLongest)
-    return Invalid("its length must be fixed, and at most ", kLongest);
+    return InvalidArgumentError("its length must be fixed, and at most ", kLongest);
   Shape values;
   for (int64_t i = 0; i < *count; ++i) values.push_back(bounds[0] + bounds[2] * i);
   return node.state.extents.Make(values, {*count}, node.inputs[0]->type.dtype);
@@ -80,7 +80,8 @@ StatusOr<Node*> OneHot(Import& node) {
   ASSIGN_OR_RETURN(const Shape choices, node.Extents(2));
   if (node.Int("axis", -1) != -1 || depth.size() != 1 || choices.size() != 2 || depth[0] < 1 ||
       std::max(SaturatingMul(depth[0], indices.size()), depth[0]) > int64_t{kMaxListedExtents}) {
-    return Invalid("it is supported only for a short list of sizes, along the last axis");
+    return InvalidArgumentError(
+        "it is supported only for a short list of sizes, along the last axis");
   }
   Shape values, shape = node.shape();
   for (const int64_t index : indices) {
@@ -133,8 +134,8 @@ StatusOr<Node*> Squeeze(Import& node) {
   ASSIGN_OR_RETURN(Ints axes, node.ListOrInput("axes", 1));
   ASSIGN_OR_RETURN(axes, NormalAxes(axes, node.rank()));
   if (axes.empty() && !IsConstant(node.shape())) {
-    return Invalid("it names no axes, so its rank would depend on the sizes of ",
-                   node.inputs[0]->type);
+    return InvalidArgumentError("it names no axes, so its rank would depend on the sizes of ",
+                                node.inputs[0]->type);
   }
   Shape shape;
   for (int axis = 0; axis < node.rank(); ++axis) {
@@ -160,7 +161,8 @@ StatusOr<Node*> Expand(Import& node) {
 
 StatusOr<Node*> Tile(Import& node) {
   ASSIGN_OR_RETURN(const Shape repeats, node.Extents(1));
-  if (std::ssize(repeats) != node.rank()) return Invalid("it needs ", node.rank(), " repeats");
+  if (std::ssize(repeats) != node.rank())
+    return InvalidArgumentError("it needs ", node.rank(), " repeats");
   Node* result = node.inputs[0];
   for (int axis = 0; axis < node.rank(); ++axis) {
     Shape whole = result->type.shape, apart = whole;
@@ -182,7 +184,7 @@ StatusOr<Node*> Transpose(Import& node) {
 
 StatusOr<Node*> Concat(Import& node) {
   const Proto* stated = node.Read("axis", Proto::INT);
-  if (stated == nullptr) return Invalid("it has no axis");
+  if (stated == nullptr) return InvalidArgumentError("it has no axis");
   ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(stated->i(), node.rank()));
   return node.Add(op::kConcat, node.inputs, {{attr::kAxis, axis}});
 }
@@ -191,7 +193,7 @@ StatusOr<Node*> Dropout(Import& node) {
   node.Float("ratio", 0);
   node.Int("seed", 0);
   if (node.Optional(2) && KnownElements(*node.inputs[2]) != Shape{0})
-    return Invalid("it is in training mode; export after eval()");
+    return InvalidArgumentError("it is in training mode; export after eval()");
   return node.inputs[0];
 }
 

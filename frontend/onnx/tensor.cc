@@ -36,9 +36,9 @@ StatusOr<DType> ImportDType(int onnx_type) {
       static const std::map<int, std::string> kNames = {
           {0, "UNDEFINED"}, {4, "UINT16"},  {5, "INT16"},      {8, "STRING"},     {11, "DOUBLE"},
           {12, "UINT32"},   {13, "UINT64"}, {14, "COMPLEX64"}, {15, "COMPLEX128"}};
-      return Invalid("element type ",
-                     kNames.contains(onnx_type) ? kNames.at(onnx_type) : Cat(onnx_type),
-                     " is not supported; these are: ", Join(NamesIn(kDTypes), ", "));
+      return InvalidArgumentError(
+          "element type ", kNames.contains(onnx_type) ? kNames.at(onnx_type) : Cat(onnx_type),
+          " is not supported; these are: ", Join(NamesIn(kDTypes), ", "));
   }
 }
 
@@ -55,7 +55,7 @@ StatusOr<Tensor> TensorImporter::External(const onnx::TensorProto& proto, DType 
   uint64_t offset = 0, length = file.size();
   if (!absl::SimpleAtoi(fields["offset"], &offset) || offset > file.size() ||
       (fields.contains("length") && !absl::SimpleAtoi(fields["length"], &length))) {
-    return Invalid("its offset or length does not fit ", Quoted(location));
+    return InvalidArgumentError("its offset or length does not fit ", Quoted(location));
   }
   const std::string_view bytes = file.substr(offset, length);
   const bool usable = lent && dtype != DType::kBool && CheckSize(shape).ok() &&

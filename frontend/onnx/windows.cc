@@ -9,12 +9,13 @@ namespace {
 
 StatusOr<Attributes> WindowAttributes(Import& node) {
   if (const Type& map = node.inputs[0]->type; map.rank() != 4) {
-    return Invalid("only 2-D windows are supported, and the input is ", map);
+    return InvalidArgumentError("only 2-D windows are supported, and the input is ", map);
   }
   ASSIGN_OR_RETURN(const std::string mode,
                    node.Word("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}));
   const Ints pads = node.List("pads", Ints(4));
-  if (mode != "NOTSET" && pads != Ints(4)) return Invalid("it has both pads and auto_pad");
+  if (mode != "NOTSET" && pads != Ints(4))
+    return InvalidArgumentError("it has both pads and auto_pad");
   return Attributes{{attr::kStrides, node.List("strides", {1, 1})},
                     {attr::kDilations, node.List("dilations", {1, 1})},
                     {attr::kPads, pads},
@@ -29,7 +30,8 @@ StatusOr<Node*> FinishConv(Import& node, Node* conv, Node* bias) {
   const Ints taps = node.List("kernel_shape", {});
   const auto agrees = [&](int i) { return filter[2 + i].constant().value_or(taps[i]) == taps[i]; };
   if (!taps.empty() && (taps.size() != 2 || !agrees(0) || !agrees(1))) {
-    return Invalid("kernel_shape is ", Bracketed(taps), " but the filter is ", Bracketed(filter));
+    return InvalidArgumentError("kernel_shape is ", Bracketed(taps), " but the filter is ",
+                                Bracketed(filter));
   }
   if (bias == nullptr) return conv;
   conv->type.dtype = DType::kF32;  // The operator rounds once.
@@ -47,7 +49,8 @@ StatusOr<Node*> Conv(Import& node) {
 StatusOr<Node*> FiltersFirst(const Import& node, int64_t groups) {
   const Shape& stored = node.shape(1);
   if (stored.size() != 4 || groups < 1)
-    return Invalid("it cannot have ", groups, " groups and the filter ", node.inputs[1]->type);
+    return InvalidArgumentError("it cannot have ", groups, " groups and the filter ",
+                                node.inputs[1]->type);
   ASSIGN_OR_RETURN(Node * filter, node.Reshape(node.inputs[1], {groups, stored[0] / groups,
                                                                 stored[1], stored[2], stored[3]}));
   ASSIGN_OR_RETURN(filter, node.Transpose(filter, {0, 2, 1, 3, 4}));
@@ -56,11 +59,12 @@ StatusOr<Node*> FiltersFirst(const Import& node, int64_t groups) {
 
 // Replaces the padding by what gives a result of this height and width.
 Status PadTo(const Ints& sizes, const Node& unpadded, bool upper, Attributes& attributes) {
-  if (sizes.size() != 2 && sizes.size() != 4) return Invalid("output_shape is ", Bracketed(sizes));
+  if (sizes.size() != 2 && sizes.size() != 4)
+    return InvalidArgumentError("output_shape is ", Bracketed(sizes));
   for (int i = 0; i < 2; ++i) {
     const std::optional<int64_t> excess =
         (unpadded.type.shape[2 + i] - sizes.end()[i - 2]).constant();
-    if (!excess) return Invalid("output_shape needs a map of fixed size");
+    if (!excess) return InvalidArgumentError("output_shape needs a map of fixed size");
     const int64_t total = std::max<int64_t>(*excess, 0),
                   near = upper ? total / 2 : total - total / 2;
     Ints& pads = std::get<Ints>(attributes[attr::kPads.name]);
@@ -107,7 +111,8 @@ StatusOr<Node*> MmcvDeformConv(Import& node, bool masked) {
   };
   // mmcv writes the height's and the width's. mmdeploy writes each twice, for its two ends.
   const Ints sides = pair("padding", 0);
-  if (sides.size() != 2 && sides.size() != 4) return Invalid("padding is ", Bracketed(sides));
+  if (sides.size() != 2 && sides.size() != 4)
+    return InvalidArgumentError("padding is ", Bracketed(sides));
   const Ints pads = sides.size() == 2 ? Ints{sides[0], sides[1], sides[0], sides[1]}
                                       : Ints{sides[0], sides[2], sides[1], sides[3]};
   std::vector<Node*> operands = {node.inputs[0], node.inputs[2 + masked], node.inputs[1]};
@@ -138,9 +143,9 @@ StatusOr<Attributes> ResizeSizes(Import& node) {
                    NormalAxes(node.List("axes", AllAxes(node.rank())), node.rank()));
   const auto given = [&](size_t i) { return node.Optional(i) && Product(node.shape(i)) != 0; };
   const size_t scales_at = node.opset == 10 ? 1 : 2, source = given(3) ? 3 : scales_at;
-  if (given(3) == given(scales_at)) return Invalid("it needs either scales or sizes");
+  if (given(3) == given(scales_at)) return InvalidArgumentError("it needs either scales or sizes");
   if (Product(node.shape(source)) != std::ssize(axes))
-    return Invalid("it needs ", axes.size(), " scales or sizes");
+    return InvalidArgumentError("it needs ", axes.size(), " scales or sizes");
   Shape shape = node.shape();
   Numbers scales;
   if (given(3)) {
@@ -151,7 +156,8 @@ StatusOr<Attributes> ResizeSizes(Import& node) {
     scales.assign(shape.size(), 1);
     for (size_t i = 0; i < axes.size(); ++i) {
       if (!std::isnormal(listed[i]) || listed[i] < 0)
-        return Invalid("it cannot scale an extent of ", shape[axes[i]], " by ", listed[i]);
+        return InvalidArgumentError("it cannot scale an extent of ", shape[axes[i]], " by ",
+                                    listed[i]);
       shape[axes[i]] = Scaled(shape[axes[i]], scales[axes[i]] = listed[i]);
     }
   }
@@ -169,7 +175,7 @@ StatusOr<Node*> Resize(Import& node) {
                              {"half_pixel", "asymmetric", "pytorch_half_pixel", "align_corners",
                               "half_pixel_symmetric", "tf_half_pixel_for_nn"}));
   RETURN_IF_ERROR(node.Word("keep_aspect_ratio_policy", {"stretch"}).status());
-  if (node.Int("antialias", 0) != 0) return Invalid("antialias is not supported");
+  if (node.Int("antialias", 0) != 0) return InvalidArgumentError("antialias is not supported");
   // These matter only to cubic interpolation and to crops.
   node.Float("cubic_coeff_a", 0);
   node.Float("extrapolation_value", 0);
@@ -178,7 +184,7 @@ StatusOr<Node*> Resize(Import& node) {
   if (node.opset == 10 && !attributes.get(attr::kScales).empty()) {
     const auto [least, most] = std::ranges::minmax(attributes.get(attr::kScales));
     if (least < 1 && most > 1 && mode == "nearest")
-      return Invalid("in opset 10 it cannot both shrink and grow");
+      return InvalidArgumentError("in opset 10 it cannot both shrink and grow");
     coordinates = "asymmetric";
     rounding = least < 1 ? "ceil" : "floor";
   }

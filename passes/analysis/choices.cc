@@ -19,8 +19,8 @@ Status CheckDisabled(const Graph& graph, const std::string& entry) {
     if (!node.is(OpKind::kConstant) || !LabelOf(node).empty()) labels.insert(NearestLabel(node));
   }
   if (labels.contains(label)) return {};
-  return Invalid("there is no node ", Quoted(label), " at which to disable ", rule,
-                 NearNames(label, {labels.begin(), labels.end()}));
+  return InvalidArgumentError("there is no node ", Quoted(label), " at which to disable ", rule,
+                              NearNames(label, {labels.begin(), labels.end()}));
 }
 
 // The labels of the ops that the patterns name. A node of the model may have left no op.
@@ -47,8 +47,8 @@ StatusOr<std::set<std::string>> MatchLabels(const Graph& graph,
       }
     }
     if (others.size() == labels.size()) {
-      return Invalid("no node to ", purpose, " matches ", Quoted(pattern),
-                     NearNames(pattern, std::move(others)));
+      return InvalidArgumentError("no node to ", purpose, " matches ", Quoted(pattern),
+                                  NearNames(pattern, std::move(others)));
     }
   }
   return matched;

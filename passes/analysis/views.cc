@@ -96,8 +96,8 @@ Status Claim(Storage& storage, const Node& value, const View& view) {
       storage.views.try_emplace(&value, view).second) {
     return {};
   }
-  return Invalid(value, " cannot be written in place to ", view.label,
-                 "; it needs a copy, which the layout pass inserts");
+  return InvalidArgumentError(value, " cannot be written in place to ", view.label,
+                              "; it needs a copy, which the layout pass inserts");
 }
 
 // Outputs, concats and reshapes hand their memory to the values that fill them.
@@ -185,7 +185,8 @@ StatusOr<Storage> AssignStorage(const Graph& graph, const Target& target) {
   NodeMap<int> filter_multiples;
   for (const Output& output : graph.outputs) ++storage.reads[output.value];
   for (const Node& node : graph.nodes) {
-    if (node.computed() && !node.stage) return Invalid(node, " is in no group; run the fuse pass");
+    if (node.computed() && !node.stage)
+      return InvalidArgumentError(node, " is in no group; run the fuse pass");
     const Node* packed = nullptr;
     if (node.has(kConvolves)) {
       const Family& family = target.FamilyOf(node);

@@ -197,7 +197,9 @@ Status GpuExecution::Launch(bool capturing) {
 Status GpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   const Gpu::Scope scope(gpu());
   ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
-  Ints call = {capturing};
+  Ints call;
+  call.reserve(prepared_for_.size());
+  call.push_back(capturing);
   AppendKey(inputs, call);
   AppendKey(outputs, call);
   if (call != prepared_for_ || options_.separate_buffers) {

@@ -89,7 +89,7 @@ Status TrySeed(const Settings& settings, int64_t seed, Tally& tally, Reached& re
   ++(!fault.empty() ? tally.failed : rounding ? tally.rounding : tally.passed);
   if (fault.empty()) return {};
   std::cout << Cat("seed ", seed, ", case ", last, ": ", fault, "\n") << std::flush;
-  return last < 0 ? Status() : Save(settings, seed, std::move(cases()[last]));
+  return last < 0 ? OkStatus() : Save(settings, seed, std::move(cases()[last]));
 }
 
 // Loads the compiler once, and not in each child.
@@ -132,7 +132,8 @@ Status Campaign(const Settings& settings) {
                    " failed.\n");
   if (const auto missing = NotReached(reached, cpu, !cpu); !missing.empty())
     std::cout << "Not reached: " << Join(missing, "; ") << "\n";
-  return workers_ok && tally.failed == 0 ? Status() : Invalid("the search did not pass");
+  return workers_ok && tally.failed == 0 ? OkStatus()
+                                         : InvalidArgumentError("the search did not pass");
 }
 
 }  // namespace

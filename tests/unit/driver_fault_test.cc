@@ -99,7 +99,7 @@ TEST_P(DriverFaults, EndInTheRightResultOrANamedErrorAndLeakNothing) {
       EXPECT_LE(Must(RelativeError(outputs[0], expected[i])), 1e-2);
     }
     EXPECT_EQ(Must(Retrying([&] { return execution->InvalidBoxes(); })), 0);
-    Must(Retrying([&] { return gpu->Time(nullptr, [] { return Status(); }); }));
+    Must(Retrying([&] { return gpu->Time(nullptr, [] { return OkStatus(); }); }));
   };
   script.failing = -1;
   serve();

@@ -58,7 +58,7 @@ TEST(Text, WhateverSurvivesDamageCompilesOrIsRefused) {
     const StatusOr<Graph> graph = Parse(text, Ops());
     if (!graph.ok()) continue;
     ++parsed;
-    ASSERT_NE(Compile(*graph, options).status().code(), absl::StatusCode::kInternal) << text;
+    ASSERT_NE(Compile(*graph, options).status().code(), StatusCode::kInternal) << text;
   }
   EXPECT_GT(parsed, 100);
 }

@@ -15,7 +15,7 @@ class Pool : public testing::Test {
 
   StatusOr<WorkspacePool::Loan> Take(WorkspacePool& plan, int64_t wanted) {
     return plan.Take(wanted, {}, [&](int64_t bytes) -> StatusOr<HostMemory> {
-      if (held_ + bytes > limit_) return Unavailable("full");
+      if (held_ + bytes > limit_) return UnavailableError("full");
       ++allocations_;
       held_ += bytes;
       return HostMemory(nullptr, [this, bytes](std::byte*) { held_ -= bytes; });

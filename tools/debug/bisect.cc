@@ -24,7 +24,8 @@ class Bisection {
     // Any limit makes a text's own groups give way, so the search starts under one too.
     const int64_t budget = std::min(subject_.flags.options.max_rewrites, int64_t{1} << 40);
     ASSIGN_OR_RETURN(const Outcome given, Attempt(subject_));
-    if (!given.fault) return Invalid(given.fault.text, ", so there is nothing to bisect");
+    if (!given.fault)
+      return InvalidArgumentError(given.fault.text, ", so there is nothing to bisect");
     std::cout << "Fault: " << given.fault.text << "\n";
     const auto grouped = [](const Node& node) { return node.stage != nullptr; };
     const bool own_groups = std::ranges::any_of(subject_.model.nodes, grouped);

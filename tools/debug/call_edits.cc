@@ -33,7 +33,7 @@ Edits CallEdits(const Case& subject) {
       edits.emplace_back([=](Case& edited) {
         if (plainer) edited.flags.strides[name] = *plainer;
         if (!plainer) edited.flags.strides.erase(name);
-        return Status();
+        return OkStatus();
       });
     };
     set(std::nullopt);

@@ -12,7 +12,7 @@ Path InputPath(const Path& model, const std::string& name) {
 }
 
 StatusOr<std::vector<Tensor>> Case::OrderedInputs() const {
-  if (!inputs) return Invalid("there are no inputs");
+  if (!inputs) return InvalidArgumentError("there are no inputs");
   return OrderInputs(model.InputPorts(), *inputs);
 }
 

@@ -69,10 +69,10 @@ StatusOr<Ending> RunInChild(int seconds, const std::function<void(const Send&)>&
   if (child > 0 && interrupted) kill(child, SIGKILL);
   int status = 0;
   if (child < 0 || TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) < 0)
-    return Unavailable("cannot run a trial: ", std::strerror(errno));
+    return UnavailableError("cannot run a trial: ", std::strerror(errno));
   kill(-child, SIGKILL);  // Whatever it started.
   running = 0;
-  if (interrupted) return Unavailable("interrupted");
+  if (interrupted) return UnavailableError("interrupted");
 
   Ending ending{.output = Contents(output, kOutputBytes)};
   if (WIFSIGNALED(status)) {

@@ -87,7 +87,7 @@ void AddCrops(Edits& edits, Crop crop) {
 Edit SetAttribute(const Node& node, const std::string& key, const Attribute& value) {
   return [name = node.name, key, value](Case& subject) {
     std::ranges::find(subject.model.nodes, name, &Node::name)->attributes[key] = value;
-    return Status();
+    return OkStatus();
   };
 }
 

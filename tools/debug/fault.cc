@@ -60,7 +60,7 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
 Status CheckMachine(const Flags& flags) {
   ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
   if (device.kind == DeviceKind::kRef)
-    return Invalid("ref is the reference; choose another --device");
+    return InvalidArgumentError("ref is the reference; choose another --device");
   return OptionsFor(flags, device).status();
 }
 
@@ -119,7 +119,7 @@ StatusOr<Outcome> Try(const Case& subject, const Results& expected, const Examin
                    }));
   Outcome trial{CrashOf(ending)};
   for (const std::string& message : ending.messages) {
-    if (message[0] == 'm') return Unavailable(message.substr(1));
+    if (message[0] == 'm') return UnavailableError(message.substr(1));
     if (message[0] == 'r') {
       trial.rewrites.push_back(message.substr(1));
     } else {

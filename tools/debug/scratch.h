@@ -14,7 +14,7 @@ class ScratchFolder {
     std::error_code error;
     std::string name = std::filesystem::temp_directory_path(error) / "detfuse-XXXXXX";
     if (mkdtemp(name.data()) == nullptr)
-      return Unavailable("cannot create ", name, ": ", std::strerror(errno));
+      return UnavailableError("cannot create ", name, ": ", std::strerror(errno));
     return ScratchFolder(name);
   }
 

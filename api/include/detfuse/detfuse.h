@@ -68,7 +68,7 @@ typedef struct detfuse_plan detfuse_plan;
 typedef struct detfuse_artifact_options {
   size_t size;
   detfuse_log log;
-  const char* cache_dir; /* For the verdicts of first-use checks. "" for none. */
+  const char* cache_dir; /* For the verdicts of first-use validation. "" for none. */
 } detfuse_artifact_options;
 
 /* Read an artifact. The bytes are not needed afterwards. */
@@ -107,7 +107,7 @@ DETFUSE_API const char* detfuse_plan_explain(const detfuse_plan* plan);
 DETFUSE_API detfuse_status* detfuse_plan_output_shape(const detfuse_plan* plan,
                                                       const DLTensor* inputs, size_t input_count,
                                                       size_t output, int64_t* shape);
-/* Enough for any strides, on any of the plan's targets. */
+/* Enough for any strides, on any of the plan's architectures. */
 DETFUSE_API detfuse_status* detfuse_plan_workspace_size(const detfuse_plan* plan,
                                                         const DLTensor* inputs, size_t input_count,
                                                         size_t* bytes);
@@ -141,7 +141,7 @@ typedef struct detfuse_execution_options {
   int32_t threads;             /* On the CPU. By default, one for each usable core. */
   detfuse_allocator allocator; /* For the workspace and the count of invalid boxes, on a GPU. */
   detfuse_team team;           /* On the CPU. */
-  int64_t simulated; /* Runs a plan for GPUs on the simulator, as the GPU of its first target. */
+  int64_t simulated; /* Runs a plan for GPUs on the simulator, as its first architecture. */
 } detfuse_execution_options;
 
 /* Loads the kernels and weights, unless an execution in that context has them. It may wait for the
