@@ -103,24 +103,6 @@ Status CancelledError(const Parts&... parts) {
   return {StatusCode::kCancelled, Cat(parts...)};
 }
 
-/// The caller's model, tensors or options are at fault.
-template <class... Parts>
-Status Invalid(const Parts&... parts) {
-  return {StatusCode::kInvalidArgument, Cat(parts...)};
-}
-
-/// The machine lacks something: a driver, a compiler, memory, a writable folder.
-template <class... Parts>
-Status Unavailable(const Parts&... parts) {
-  return {StatusCode::kUnavailable, Cat(parts...)};
-}
-
-/// Data are not what they should be: a damaged file, or a kernel's result.
-template <class... Parts>
-Status Mismatch(const Parts&... parts) {
-  return {StatusCode::kDataLoss, Cat(parts...)};
-}
-
 /// `status` with `where: ` before its message. OK stays OK.
 Status Annotate(const Status& status, std::string_view where);
 

@@ -13,7 +13,7 @@ namespace {
 using sampling::Coordinates;
 using sampling::Rule;
 
-Status Differs(std::string_view how) { return Invalid("ONNX Runtime ", how); }
+Status Differs(std::string_view how) { return InvalidArgumentError("ONNX Runtime ", how); }
 
 // Whether fp32 holds every position of a nearest resize well enough to tell a tie.
 bool HasExactPositions(const SampledAxis& axis) {

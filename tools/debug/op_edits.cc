@@ -50,7 +50,7 @@ Status MakeInputs(Case& subject, std::vector<std::string> names) {
   std::erase_if(model.outputs, [&](const Output& output) {
     return std::ranges::count(names, output.value->name) > 0;
   });
-  if (model.outputs.empty() || names.empty()) return Invalid("nothing would be left");
+  if (model.outputs.empty() || names.empty()) return InvalidArgumentError("nothing would be left");
   ASSIGN_OR_RETURN(NamedTensors values, ValuesOf(subject, names));
   for (const std::string& name : names) subject.flags.strides.erase(name);
   if (subject.inputs) subject.inputs->merge(values);
@@ -59,7 +59,8 @@ Status MakeInputs(Case& subject, std::vector<std::string> names) {
 
 Status MakeConstant(Case& subject, const std::string& name) {
   Node& node = NodeNamed(subject.model, name);
-  if (!subject.inputs || !IsConstant(node.type.shape)) return Invalid("its value is not fixed");
+  if (!subject.inputs || !IsConstant(node.type.shape))
+    return InvalidArgumentError("its value is not fixed");
   ASSIGN_OR_RETURN(const NamedTensors values, ValuesOf(subject, {name}));
   node = {.op = &ConstantOp(), .type = node.type, .name = name, .value = values.at(name)};
   return {};
@@ -121,7 +122,7 @@ Edit DropLastOps(int count) {
   return [count](Case& subject) -> Status {
     Graph& model = subject.model;
     const std::vector<Node*> ops = OpsOf(model);
-    if (count >= std::ssize(ops)) return Invalid("nothing would be left");
+    if (count >= std::ssize(ops)) return InvalidArgumentError("nothing would be left");
     const absl::flat_hash_set<const Node*> dropped(ops.end() - count, ops.end());
     std::erase_if(model.outputs,
                   [&](const Output& output) { return dropped.contains(output.value); });
@@ -137,7 +138,7 @@ Edit DropLastOps(int count) {
 Edit DropFirstOps(int count) {
   return [count](Case& subject) -> Status {
     const std::vector<Node*> ops = OpsOf(subject.model);
-    if (count >= std::ssize(ops)) return Invalid("nothing would be left");
+    if (count >= std::ssize(ops)) return InvalidArgumentError("nothing would be left");
     absl::flat_hash_set<const Node*> dropped(ops.begin(), ops.begin() + count);
     std::erase_if(subject.model.outputs,
                   [&](const Output& output) { return dropped.contains(output.value); });

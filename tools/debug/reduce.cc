@@ -119,9 +119,10 @@ StatusOr<Reduced> Reduce(Case subject, const std::function<void(const Case&)>& p
   const Stopwatch stopwatch;
   ASSIGN_OR_RETURN(const Fault fault, FaultOf(subject));
   if (!fault && subject.flags.test.empty())
-    return Invalid(fault.text, ", so there is nothing to reduce");
+    return InvalidArgumentError(fault.text, ", so there is nothing to reduce");
   if (!fault)
-    return Invalid("the test must exit 0 on the whole model, but it ends with ", fault.text);
+    return InvalidArgumentError("the test must exit 0 on the whole model, but it ends with ",
+                                fault.text);
   // A smaller case that takes much longer has another fault.
   subject.flags.timeout =
       std::min<double>(subject.flags.timeout, 60 + stopwatch.Milliseconds() / 100);
@@ -138,7 +139,8 @@ Status ReduceCommand(const Flags& flags) {
   const Path folder = flags.output.parent_path() / ".";
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
-  if (access(folder.c_str(), W_OK) != 0) return Unavailable("cannot write ", flags.output.string());
+  if (access(folder.c_str(), W_OK) != 0)
+    return UnavailableError("cannot write ", flags.output.string());
   CatchInterrupts();
   const int given = CountOps(subject.model);
   int ops = given;
