@@ -27,17 +27,20 @@ StatusOr<Tensor> EvaluateNode(Evaluation& e, bool excess_precision = false) {
   return Convert(e.result, stays_wide ? DType::kF32 : type.dtype);
 }
 
-// A pooler that is written as a chain of `where` shows every box to each level, and its first
-// level alone counts the invalid ones.
-std::set<const Node*> LaterLevels(const Graph& graph) {
+// A pooler that is written as a chain of `where` shows every box to each level, so it counts only
+// the invalid boxes of the level that has most.
+int64_t CountInvalidBoxes(const Graph& graph, NodeMap<int64_t> counts) {
   const auto assigns = [](const Node& node) {
     return node.is(op::kWhere) && node.operands[1]->is(op::kRoiAlign);
   };
-  std::set<const Node*> levels;
   for (const Node& node : graph.nodes) {
-    if (assigns(node) && assigns(*node.operands[2])) levels.insert(node.operands[1]);
+    if (!assigns(node) || !assigns(*node.operands[2])) continue;
+    const int64_t earlier = std::exchange(counts.at(node.operands[2]->operands[1]), 0);
+    counts.at(node.operands[1]) = std::max(counts.at(node.operands[1]), earlier);
   }
-  return levels;
+  int64_t total = 0;
+  for (const auto& [roi, count] : counts) total += count;
+  return total;
 }
 
 }  // namespace
@@ -53,7 +56,7 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
   Results results;
   NodeMap<Tensor> values;
   NodeMap<int> uses = graph.CountUses();
-  const std::set<const Node*> later_levels = LaterLevels(graph);
+  NodeMap<int64_t> invalid_boxes;
   auto next_input = inputs.begin();
   for (const Node& node : graph.nodes) {
     if (node.is(OpKind::kInput) || node.is(OpKind::kConstant)) {
@@ -69,8 +72,9 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
     ASSIGN_OR_RETURN(values[&node],
                      Annotate(EvaluateNode(e, graph.excess_precision), ToString(node)));
     if (watcher.after) watcher.after(node, values[&node]);
-    if (!later_levels.contains(&node)) results.invalid_boxes += e.invalid_boxes;
+    invalid_boxes[&node] = e.invalid_boxes;
   }
+  results.invalid_boxes = CountInvalidBoxes(graph, std::move(invalid_boxes));
   for (const Output& output : graph.outputs) {
     Tensor& value = results.outputs.emplace_back(values.at(output.value));
     if (output.value->leaf()) continue;
