@@ -257,8 +257,10 @@ class Partitioner {
   bool AddGuards(Part& part, const Nodes& nodes, const Extractor& piece) {
     std::vector<bool> held(operators_.size());
     for (const size_t i : part.operators) held[i] = true;
+    bool works_out_sizes = !part.worked_out.empty();
     for (const Node* node : nodes) {
       if (!node->leaf()) held[authors_.at(node)] = true;
+      works_out_sizes |= node->is(op::kExtents);
     }
     std::set<std::string> known;
     const auto add = [&](Condition guard) {
@@ -271,7 +273,7 @@ class Partitioner {
     };
     // Sizes that are worked out, and not passed in, rest on the operators before the part.
     for (size_t i = 0; i <= part.operators.back(); ++i) {
-      if (!held[i] && part.worked_out.empty()) continue;
+      if (!held[i] && !works_out_sizes) continue;
       for (const Condition& guard : operators_[i].guards) {
         if (!add(guard) && held[i]) return Blame(part, i, guard.Failure());
       }
