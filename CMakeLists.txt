@@ -59,7 +59,8 @@ add_library(detfuse_runtime STATIC ${runtime_sources} ${cpu_runtime_sources})
 set_target_properties(detfuse_runtime PROPERTIES OUTPUT_NAME detfuse_core)
 target_link_libraries(detfuse_runtime PUBLIC detfuse_base)
 target_precompile_headers(detfuse_runtime PRIVATE <algorithm> <filesystem> <functional> <list> <map>
-  <absl/container/flat_hash_map.h> <absl/status/statusor.h> <absl/strings/str_format.h>)
+  <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h> <absl/status/statusor.h>
+  <absl/strings/str_format.h>)
 
 # The device code is embedded by a tool that shares these two files with the compiler.
 set(embed_sources codegen/cuda/nvrtc.cc ops/inline_includes.cc)

@@ -1,11 +1,11 @@
 // Tables that give each enumerator a name.
 #pragma once
 
-#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
+
+#include "base/lists.h"
 
 namespace detfuse {
 
@@ -31,10 +31,7 @@ auto FromName(const Table& table, std::string_view name) {
 
 template <class Table>
 std::vector<std::string> NamesIn(const Table& table) {
-  std::vector<std::string> names;
-  names.reserve(std::size(table));
-  for (const auto& row : table) names.emplace_back(row.name);
-  return names;
+  return ListOf(table, [](const auto& row) { return std::string(row.name); });
 }
 
 }  // namespace detfuse

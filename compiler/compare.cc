@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
 #include "ops/ops.h"
 
@@ -53,7 +52,7 @@ StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double s
 
 double QuantiserStep(const Node& output) {
   double step = 0;
-  absl::flat_hash_set<const Node*> seen = {&output};
+  NodeSet seen = {&output};
   for (Nodes pending = {&output}; !pending.empty();) {
     const Node& node = *pending.back();
     pending.pop_back();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "ir/op.h"
 #include "runtime/port.h"
 
@@ -90,6 +91,7 @@ struct Output {
 
 template <class T>
 using NodeMap = absl::flat_hash_map<const Node*, T>;
+using NodeSet = absl::flat_hash_set<const Node*>;
 
 struct Graph {
   using Position = std::list<Node>::iterator;

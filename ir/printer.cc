@@ -3,7 +3,6 @@
 #include <cstring>
 #include <ranges>
 
-#include "absl/container/flat_hash_set.h"
 #include "ir/lexer.h"
 #include "ir/text.h"
 
@@ -85,7 +84,7 @@ void NameNodes(Graph& graph) {
   absl::flat_hash_map<std::string, int> taken;
   std::vector<std::pair<Node*, std::string>> unnamed;
   // Dead nodes choose last, so that their going renames no other.
-  absl::flat_hash_set<const Node*> live;
+  NodeSet live;
   for (const Output& output : graph.outputs) live.insert(output.value);
   std::vector<Node*> order;
   for (Node& node : graph.nodes) order.push_back(&node);

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "absl/container/flat_hash_set.h"
-
 namespace detfuse {
 namespace {
 
@@ -145,7 +143,7 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
   const Node*& at = culprit ? *culprit : unwanted;
   std::vector<Condition> conditions;
   absl::flat_hash_set<std::string> known;
-  absl::flat_hash_set<const Node*> defined;
+  NodeSet defined;
   std::set<std::string> symbols;
   bool past_inputs = false;
   for (const Node& node : graph.nodes) {

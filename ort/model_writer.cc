@@ -64,7 +64,7 @@ T ValueOf(Ort::ConstOpAttr attribute) {
 }
 
 template <class T>
-std::vector<T> ListOf(Ort::ConstOpAttr attribute) {
+std::vector<T> ValuesOf(Ort::ConstOpAttr attribute) {
   std::vector<T> values;
   Ort::ThrowOnError(attribute.GetValueArray(values));
   return values;
@@ -90,10 +90,10 @@ void WriteAttribute(Writer out, Ort::ConstOpAttr attribute) {
       return out.add_int32(20, 4);
     }
     case ORT_OP_ATTR_FLOATS:
-      for (const float value : ListOf<float>(attribute)) out.add_float(7, value);
+      for (const float value : ValuesOf<float>(attribute)) out.add_float(7, value);
       return out.add_int32(20, 6);
     case ORT_OP_ATTR_INTS:
-      for (const int64_t value : ListOf<int64_t>(attribute)) out.add_int64(8, value);
+      for (const int64_t value : ValuesOf<int64_t>(attribute)) out.add_int64(8, value);
       return out.add_int32(20, 7);
     default:
       return;

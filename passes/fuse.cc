@@ -3,7 +3,6 @@
 #include <deque>
 #include <ranges>
 
-#include "absl/container/flat_hash_set.h"
 #include "passes/analysis/family.h"
 #include "passes/analysis/sections.h"
 #include "passes/analysis/shape_check.h"

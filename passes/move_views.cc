@@ -3,7 +3,6 @@
 //    epilogue of what comes before.
 //  - Pulling recomputes a small tree that follows no anchor in the shape of its user, with views on
 //    its leaves alone.
-#include "absl/container/flat_hash_set.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
 #include "passes/analysis/rewrite.h"
@@ -193,7 +192,7 @@ class Mover {
 
   bool CanPull(const Node& root) {
     if (!IsMovable(root)) return false;
-    absl::flat_hash_set<const Node*> seen = {&root};
+    NodeSet seen = {&root};
     for (Nodes pending = {&root}; !pending.empty() && seen.size() <= kMaxPulledNodes;) {
       const Node* node = pending.back();
       pending.pop_back();

@@ -2,7 +2,6 @@
 
 #include <ranges>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/strip.h"
 #include "ir/verifier.h"
 #include "ops/ops.h"
@@ -184,7 +183,7 @@ class Partitioner {
   // The nodes between what is given and the outputs, in order.
   std::optional<Nodes> FindNodes(const Part& part, const std::vector<size_t>& given,
                                  const std::vector<bool>& held) {
-    absl::flat_hash_set<const Node*> seen;
+    NodeSet seen;
     for (const size_t t : given) seen.insert(tensors_[t].value);
     Nodes nodes;
     bool whole = true;

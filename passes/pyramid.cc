@@ -2,7 +2,6 @@
 #include <cfloat>
 #include <cmath>
 
-#include "absl/container/flat_hash_set.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
 #include "ops/roi_align.h"
@@ -304,7 +303,7 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
 
 Status MergePyramids(Graph& graph, PassContext& context) {
   graph.RemoveDeadNodes();
-  absl::flat_hash_set<const Node*> inner, poolers;
+  NodeSet inner, poolers;
   for (const Node& node : graph.nodes) {
     if (BranchOf(node)) inner.insert(node.operands[2]);
   }

@@ -1,6 +1,5 @@
 #include <ranges>
 
-#include "absl/container/flat_hash_set.h"
 #include "ir/text.h"
 #include "ops/ops.h"
 #include "passes/analysis/family.h"
@@ -42,7 +41,7 @@ struct Merger {
 
 // Convs whose epilogue samples what is computed after their own map:
 // the lateral convs of a pyramid. Merged with an earlier sibling, they would lose that epilogue.
-absl::flat_hash_set<const Node*> FindWaiting(const Graph& graph) {
+NodeSet FindWaiting(const Graph& graph) {
   const NodeMap<int> uses = graph.CountUses();
   NodeMap<int> computed_at, waits_for;
   for (const Node& node : graph.nodes) {
@@ -50,7 +49,7 @@ absl::flat_hash_set<const Node*> FindWaiting(const Graph& graph) {
     for (const Node* operand : node.operands) latest = std::max(latest, computed_at[operand]);
     computed_at[&node] = latest;
   }
-  absl::flat_hash_set<const Node*> waiting;
+  NodeSet waiting;
   for (const Node& node : std::views::reverse(graph.nodes)) {
     int latest = waits_for[&node];
     if (node.is(op::kConv) && latest > computed_at[&node.data()]) waiting.insert(&node);

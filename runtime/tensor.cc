@@ -67,8 +67,7 @@ StatusOr<Tensor> Tensor::Allocate(DType dtype, const Ints& shape, Layout layout)
     return UnavailableError("out of host memory for ", dtype, Bracketed(shape), " (", bytes,
                             " bytes)");
   }
-  return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), layout), {}), memory->get(),
-                *memory};
+  return Tensor{dtype, shape, StridesOf(shape, layout), memory->get(), *memory};
 }
 
 StatusOr<Tensor> Tensor::FromBytes(DType dtype, const Ints& shape, std::string_view bytes) {
@@ -91,8 +90,8 @@ Tensor Tensor::Scalar(float value) {
 
 Tensor Tensor::Integers(const Ints& values, const Ints& shape) {
   const auto memory = std::make_shared<Ints>(values);
-  return {DType::kI64, shape, Evaluate(DenseStrides(ToShape(shape), Layout::kRowMajor), {}),
-          reinterpret_cast<std::byte*>(memory->data()), memory};
+  return {DType::kI64, shape, StridesOf(shape), reinterpret_cast<std::byte*>(memory->data()),
+          memory};
 }
 
 int64_t Tensor::size() const { return CountElements(shape); }
@@ -111,7 +110,7 @@ Tensor::Span Tensor::span() const {
 void CopyElements(const Tensor& from, const Tensor& to) {
   // Most copies are of whole weights, for which a strided loop is several times slower.
   if (from.dtype == to.dtype && from.strides == to.strides && from.size() > 0 &&
-      from.strides == Evaluate(DenseStrides(ToShape(from.shape), Layout::kRowMajor), {})) {
+      from.strides == StridesOf(from.shape)) {
     std::memmove(to.as<char>(), from.as<char>(), from.size() * SizeOf(from.dtype));
     return;
   }
@@ -121,7 +120,7 @@ void CopyElements(const Tensor& from, const Tensor& to) {
 }
 
 StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Layout layout) {
-  const Ints dense = Evaluate(DenseStrides(ToShape(tensor.shape), layout), {});
+  const Ints dense = StridesOf(tensor.shape, layout);
   if (tensor.dtype == dtype && tensor.strides == dense) return tensor;
   ASSIGN_OR_RETURN(Tensor copy, Tensor::Allocate(dtype, tensor.shape, layout));
   CopyElements(tensor, copy);

@@ -50,6 +50,9 @@ using NamedTensors = std::map<std::string, Tensor>;
 Status CheckSize(const Ints& shape);
 Ints Evaluate(const Shape& shape, const Bindings& bindings);
 inline Shape ToShape(const Ints& extents) { return {extents.begin(), extents.end()}; }
+inline Ints StridesOf(const Ints& shape, Layout layout = Layout::kRowMajor) {
+  return Evaluate(DenseStrides(ToShape(shape), layout), {});
+}
 
 /// Copies between host tensors of one shape, converting as `CastElement` does.
 void CopyElements(const Tensor& from, const Tensor& to);

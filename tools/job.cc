@@ -138,7 +138,7 @@ StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
 Flags WithStridesOf(const std::vector<Port>& ports, const std::vector<Tensor>& inputs,
                     Flags flags) {
   for (size_t i = 0; i < ports.size() && !flags.options.native_edges; ++i) {
-    const Ints dense = Evaluate(DenseStrides(ToShape(inputs[i].shape), Layout::kRowMajor), {});
+    const Ints dense = StridesOf(inputs[i].shape);
     if (inputs[i].strides != dense)
       flags.strides.try_emplace(ports[i].name, Placement{inputs[i].strides});
   }

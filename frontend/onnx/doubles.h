@@ -4,7 +4,6 @@
 // the same bits, which the rules that only move elements take as it is.
 #pragma once
 
-#include "absl/container/flat_hash_set.h"
 #include "ir/builder.h"
 
 namespace detfuse {
@@ -30,7 +29,7 @@ class Doubles {
   StatusOr<Tensor> BitsOf(const Node& constant) const;
 
   Builder& builder_;
-  absl::flat_hash_set<const Node*> held_;
+  NodeSet held_;
 };
 
 }  // namespace detfuse

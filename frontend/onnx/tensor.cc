@@ -62,7 +62,7 @@ StatusOr<Tensor> TensorImporter::External(const onnx::TensorProto& proto, DType 
                       reinterpret_cast<uintptr_t>(bytes.data()) % SizeOf(dtype) == 0 &&
                       Product(ToShape(shape)) * SizeOf(dtype) == std::ssize(bytes);
   if (!usable) return Tensor::FromBytes(dtype, shape, bytes);
-  return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), Layout::kRowMajor), {}),
+  return Tensor{dtype, shape, StridesOf(shape),
                 reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data()))};
 }
 

@@ -1,12 +1,9 @@
 // Which values may leave the range of fp16 although the network's maps are within it.
 #pragma once
 
-#include "absl/container/flat_hash_set.h"
 #include "ir/graph.h"
 
 namespace detfuse {
-
-using NodeSet = absl::flat_hash_set<const Node*>;
 
 /// The largest finite f16, and the least normal one.
 inline constexpr float kLargestHalf = 65504, kLeastHalf = 0x1p-14f;

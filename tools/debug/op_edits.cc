@@ -1,7 +1,6 @@
 // The edits that remove ops.
 #include <ranges>
 
-#include "absl/container/flat_hash_set.h"
 #include "frontend/graph_cut.h"
 #include "ir/verifier.h"
 #include "ops/interpreter.h"
@@ -123,7 +122,7 @@ Edit DropLastOps(int count) {
     Graph& model = subject.model;
     const std::vector<Node*> ops = OpsOf(model);
     if (count >= std::ssize(ops)) return InvalidArgumentError("nothing would be left");
-    const absl::flat_hash_set<const Node*> dropped(ops.end() - count, ops.end());
+    const NodeSet dropped(ops.end() - count, ops.end());
     std::erase_if(model.outputs,
                   [&](const Output& output) { return dropped.contains(output.value); });
     for (const Node* op : std::views::drop(ops, ops.size() - count)) {
@@ -139,7 +138,7 @@ Edit DropFirstOps(int count) {
   return [count](Case& subject) -> Status {
     const std::vector<Node*> ops = OpsOf(subject.model);
     if (count >= std::ssize(ops)) return InvalidArgumentError("nothing would be left");
-    absl::flat_hash_set<const Node*> dropped(ops.begin(), ops.begin() + count);
+    NodeSet dropped(ops.begin(), ops.begin() + count);
     std::erase_if(subject.model.outputs,
                   [&](const Output& output) { return dropped.contains(output.value); });
     std::vector<std::string> crossing;

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
 #include "base/stopwatch.h"
 #include "ir/text.h"

@@ -5,7 +5,6 @@
 #include <ranges>
 #include <span>
 
-#include "absl/container/flat_hash_set.h"
 #include "compiler/compare.h"
 #include "ops/ops.h"
 #include "passes/analysis/family.h"
@@ -92,7 +91,7 @@ class Jitter {
 
   DType working_;
   float unit_, of_largest_;
-  absl::flat_hash_set<const Node*> rounded_, exact_;
+  NodeSet rounded_, exact_;
   std::mt19937 random_;
 };
 

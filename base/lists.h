@@ -1,0 +1,24 @@
+// What C++23 has for lists, and C++20 lacks.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+namespace detfuse {
+
+/// The results of `function`, or of a pointer to a member, for each item in turn.
+template <class Range, class Function>
+auto ListOf(Range&& items, const Function& function) {
+  std::vector<std::decay_t<decltype(std::invoke(function, *std::begin(items)))>> all;
+  all.reserve(std::ranges::distance(items));
+  for (auto&& item : items) all.push_back(std::invoke(function, item));
+  return all;
+}
+
+template <class Range, class Value, class Projection = std::identity>
+bool Contains(const Range& items, const Value& value, Projection projection = {}) {
+  return std::ranges::find(items, value, projection) != std::ranges::end(items);
+}
+
+}  // namespace detfuse
