@@ -10,8 +10,6 @@
 #include <mutex>
 #include <set>
 
-#include "base/descriptor.h"
-
 namespace detfuse {
 namespace {
 

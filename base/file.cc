@@ -9,7 +9,6 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <sys/xattr.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -20,7 +19,7 @@
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
-#include "base/descriptor.h"
+#include "base/lists.h"
 #include "base/sources.h"
 
 namespace detfuse {
@@ -221,8 +220,7 @@ StatusOr<std::string> ReadFileBeside(const Path& model, const Path& name) {
 Status CheckWritable(const std::vector<Path>& paths) { return DestinationsOf(paths).status(); }
 
 Status WriteFiles(const Files& files) {
-  std::vector<Path> paths;
-  for (const auto& [path, bytes] : files) paths.push_back(path);
+  const std::vector<Path> paths = ListOf(files, &Files::value_type::first);
   ASSIGN_OR_RETURN(std::vector<Destination> destinations, DestinationsOf(paths));
   for (Destination& to : destinations) {
     RETURN_IF_ERROR(CreateFolder(FolderOf(to.path), 0777));

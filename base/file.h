@@ -1,6 +1,8 @@
 // Whole-file input and output.
 #pragma once
 
+#include <unistd.h>
+
 #include <filesystem>
 #include <string>
 #include <utility>
@@ -63,5 +65,17 @@ Path DefaultCacheFolder();
 
 /// The value of an environment variable, or "" when it is not set.
 std::string Environment(const char* name);
+
+/// Closes what `open` gave, unless that failed.
+struct Descriptor {
+  explicit Descriptor(int number) : number(number) {}
+  ~Descriptor() {
+    if (number >= 0) close(number);
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+
+  const int number;
+};
 
 }  // namespace detfuse

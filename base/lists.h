@@ -1,8 +1,10 @@
-// What C++23 has for lists, and C++20 lacks.
+// Lists: what C++23 has for them, and the form in which C takes strings.
 #pragma once
 
 #include <algorithm>
 #include <functional>
+#include <optional>
+#include <string>
 #include <vector>
 
 namespace detfuse {
@@ -19,6 +21,17 @@ auto ListOf(Range&& items, const Function& function) {
 template <class Range, class Value, class Projection = std::identity>
 bool Contains(const Range& items, const Value& value, Projection projection = {}) {
   return std::ranges::find(items, value, projection) != std::ranges::end(items);
+}
+
+/// The strings, and then a null.
+inline std::vector<const char*> Terminated(const std::vector<std::string>& strings) {
+  std::vector<const char*> list = ListOf(strings, &std::string::c_str);
+  list.push_back(nullptr);
+  return list;
+}
+
+inline const char* OrNull(const std::optional<std::string>& text) {
+  return text ? text->c_str() : nullptr;
 }
 
 }  // namespace detfuse

@@ -1,4 +1,4 @@
-// Tables that give each enumerator a name.
+// Names: tables that give one to each enumerator, patterns, and suggestions.
 #pragma once
 
 #include <optional>
@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/lists.h"
+#include "base/status.h"
 
 namespace detfuse {
 
@@ -33,5 +34,14 @@ template <class Table>
 std::vector<std::string> NamesIn(const Table& table) {
   return ListOf(table, [](const auto& row) { return std::string(row.name); });
 }
+
+/// `; the nearest are "a", "b"`, or nothing if there are no names. `*` in `wanted` is any text.
+std::string NearNames(std::string_view wanted, std::vector<std::string> names);
+
+/// Whether `name` is `pattern`, or matches it as a file's name would in a shell.
+bool Matches(const std::string& pattern, const std::string& name);
+/// Each pattern must match some node's name. `purpose` is a verb, for the message.
+Status CheckPatterns(const std::vector<std::string>& patterns,
+                     const std::vector<std::string>& names, std::string_view purpose);
 
 }  // namespace detfuse

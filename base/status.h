@@ -6,6 +6,7 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #ifdef DETFUSE_STANDALONE
 #include "base/plain_status.h"
@@ -110,6 +111,19 @@ template <class T>
 StatusOr<T> Annotate(StatusOr<T> result, std::string_view where) {
   if (result.ok()) return result;
   return Annotate(result.status(), where);
+}
+
+/// As `ListOf`, for a function that may fail. It stops at the first failure.
+template <class Range, class Function>
+auto TryListOf(const Range& items, const Function& function)
+    -> StatusOr<std::vector<typename decltype(function(*std::begin(items)))::value_type>> {
+  std::vector<typename decltype(function(*std::begin(items)))::value_type> all;
+  for (const auto& item : items) {
+    auto result = function(item);
+    if (!result.ok()) return result.status();
+    all.push_back(*std::move(result));
+  }
+  return all;
 }
 
 }  // namespace detfuse

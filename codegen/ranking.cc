@@ -1,7 +1,6 @@
 #include "codegen/ranking.h"
 
 #include "ir/text.h"
-#include "passes/analysis/chain.h"
 #include "passes/analysis/sections.h"
 
 namespace detfuse {

@@ -1,6 +1,6 @@
 #include "compiler/compile.h"
 
-#include "base/near_names.h"
+#include "base/names.h"
 #include "base/stopwatch.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/backend.h"

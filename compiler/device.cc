@@ -5,7 +5,6 @@
 #include "codegen/cpu/backend.h"
 #include "compiler/flags.h"
 #include "runtime/cpu/executable.h"
-#include "runtime/cuda/device.h"
 
 namespace detfuse {
 
@@ -69,10 +68,7 @@ StatusOr<Device> ChooseDevice(const Request& request) {
 
 StatusOr<std::vector<Device>> DevicesToCompileFor(const Request& request) {
   if (request.archs.empty() || request.device == kCpu) return FindDevices(request);
-  std::vector<Device> devices;
-  devices.reserve(request.archs.size());
-  for (const Arch arch : request.archs) devices.push_back({kCuda, arch});
-  return devices;
+  return ListOf(request.archs, [](Arch arch) { return Device{kCuda, arch}; });
 }
 
 StatusOr<CompileOptions> OptionsFor(const Request& request, const Device& device) {

@@ -73,9 +73,7 @@ Status RemoveEarlierDump(const Path& folder, const Files& first) {
         "a dump could overwrite ", (folder / name).string(),
         ", which is not as a dump left it; move it, or give the dump another folder");
   }
-  std::vector<Path> paths;
-  paths.reserve(earlier.size());
-  for (const Path& name : earlier) paths.push_back(folder / name);
+  const std::vector<Path> paths = ListOf(earlier, [&](const Path& name) { return folder / name; });
   RETURN_IF_ERROR(CheckWritable(paths));
   for (const Path& path : paths) fs::remove(path, error);
   return {};

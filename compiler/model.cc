@@ -1,16 +1,11 @@
 #include "compiler/model.h"
 
-#include "frontend/graph_cut.h"
+#include "frontend/onnx/importer.h"
 #include "ir/text.h"
 #include "ir/type_parser.h"
 #include "ops/ops.h"
 
 namespace detfuse {
-namespace {
-
-bool IsText(const Path& path) { return HasExtension(path, ".dfir"); }
-
-}  // namespace
 
 StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& model,
                            const LoadOptions& options) {
@@ -27,10 +22,11 @@ StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options) {
         path.string(),
         " is an artifact, which holds no graph; give the model that it was built from");
   ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
-  StatusOr<Graph> graph = ParseModel(std::move(bytes), IsText(path), path, options);
+  const bool is_text = HasExtension(path, ".dfir");
+  StatusOr<Graph> graph = ParseModel(std::move(bytes), is_text, path, options);
   if (graph.ok()) return graph;
   const std::string message = Cat(graph.status().message());
-  const bool at_line = IsText(path) && message.find_first_not_of("0123456789") == message.find(':');
+  const bool at_line = is_text && message.find_first_not_of("0123456789") == message.find(':');
   return Status(graph.status().code(), Cat(path.string(), at_line ? ":" : ": ", message));
 }
 

@@ -1,7 +1,8 @@
 // Model files.
 #pragma once
 
-#include "frontend/onnx/import.h"
+#include "base/file.h"
+#include "frontend/options.h"
 
 namespace detfuse {
 

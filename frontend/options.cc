@@ -1,11 +1,38 @@
 #include "frontend/options.h"
 
-#include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_split.h"
-#include "base/near_names.h"
+#include "base/names.h"
+#include "ir/verifier.h"
+#include "passes/extractor.h"
 
 namespace detfuse {
+namespace {
+
+Status CutGraph(Graph& graph, const LoadOptions& options) {
+  std::map<std::string, Node*> values;
+  for (const Output& output : graph.outputs) values[output.name] = output.value;
+  for (Node& node : graph.nodes) values[node.name] = &node;
+  const auto keys = std::views::keys(values);
+  const std::set<std::string> names(keys.begin(), keys.end());
+  ASSIGN_OR_RETURN(const std::vector<std::string> from, FindTensors(options.from, names));
+  ASSIGN_OR_RETURN(const std::vector<std::string> to, FindTensors(options.to, names));
+  if (!to.empty()) graph.outputs.clear();
+  for (const std::string& name : to) graph.outputs.push_back({name, values[name]});
+  for (const std::string& name : from)
+    *values[name] = {.op = &InputOp(), .type = values[name]->type, .name = name};
+  graph.RemoveDeadNodes();
+  const NodeMap<int> uses = graph.CountUses();
+  for (const std::string& name : from) {
+    if (uses.at(values[name]) == 0)
+      return InvalidArgumentError("no output of the cut depends on ", Quoted(name));
+  }
+  graph.nodes.remove_if([&](const Node& node) { return uses.at(&node) == 0; });
+  return {};
+}
+
+}  // namespace
 
 StatusOr<std::vector<std::string>> FindTensors(const std::vector<std::string>& entries,
                                                const std::set<std::string>& known) {
@@ -21,6 +48,30 @@ StatusOr<std::vector<std::string>> FindTensors(const std::vector<std::string>& e
     }
   }
   return found;
+}
+
+Status ApplyLoadOptions(Graph& graph, const LoadOptions& options) {
+  if (options.shapes.empty() && !options.cuts()) return {};
+  if (options.cuts()) RETURN_IF_ERROR(CutGraph(graph, options));
+  const std::vector<Port> inputs = graph.InputPorts();
+  for (const auto& [name, shape] : options.shapes) {
+    if (!Contains(inputs, name, &Port::name)) return UnknownInput(inputs, name);
+  }
+  Extractor piece(graph);
+  for (const Node& node : graph.nodes) {
+    if (!node.is(OpKind::kInput)) continue;
+    const auto given = options.shapes.find(node.name);
+    RETURN_IF_ERROR(piece.AddInput(
+        node, node.name, node.type.layout,
+        given == options.shapes.end() ? std::nullopt : std::optional(given->second)));
+  }
+  for (const Node& node : graph.nodes) {
+    if (!node.is(OpKind::kInput)) RETURN_IF_ERROR(piece.Copy(node).status());
+  }
+  for (const auto& [name, value] : graph.outputs)
+    piece.graph.outputs.push_back({name, piece.copies.at(value)});
+  graph = std::move(piece.graph);
+  return Verify(graph).status();
 }
 
 }  // namespace detfuse

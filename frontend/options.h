@@ -1,9 +1,7 @@
 // What the caller may ask of a model as it is loaded.
 #pragma once
 
-#include <map>
-
-#include "runtime/port.h"
+#include "ir/graph.h"
 
 namespace detfuse {
 
@@ -24,5 +22,9 @@ struct LoadOptions {
 /// The tensors among `known` that `entries` name. Any other name is an error, with near ones.
 StatusOr<std::vector<std::string>> FindTensors(const std::vector<std::string>& entries,
                                                const std::set<std::string>& known);
+
+/// Cuts and reshapes a graph that was read as text. Groups and lanes go if anything changes, since
+/// they were chosen for the old graph.
+Status ApplyLoadOptions(Graph& graph, const LoadOptions& options);
 
 }  // namespace detfuse

@@ -2,6 +2,13 @@
 
 namespace detfuse {
 
+Operands::Operands(const char* list) : names(list) {
+  const size_t optional = names.find_first_of("[.");
+  const int all = std::ranges::count(names, ',') + !names.empty();
+  least = optional == names.npos ? all : std::ranges::count(names.substr(0, optional), ',');
+  most = names.ends_with("...") ? kAnyCount : all;
+}
+
 const OpDef& InputOp() {
   static const OpDef op{"input", OpKind::kInput};
   return op;
@@ -16,7 +23,7 @@ const OpDef& OpaqueOp() {
   static const OpDef op{
       .name = "opaque",
       .kind = OpKind::kOpaque,
-      .max_operands = kAnyCount,
+      .operands = "...",
       .shape = [](const Node& node, Requirements&) -> StatusOr<Shape> { return node.type.shape; },
       .takes = Takes::kAny};
   return op;
@@ -41,10 +48,7 @@ std::set<std::string> SymbolsOf(const Shape& shape) {
 
 std::set<std::string> AttributeSymbols(const Node& node) {
   std::set<std::string> names;
-  for (const auto& [name, value] : node.attributes) {
-    if (const auto* dim = std::get_if<Dim>(&value)) dim->CollectSymbols(names);
-    if (const auto* shape = std::get_if<Shape>(&value)) names.merge(SymbolsOf(*shape));
-  }
+  ForEachExtent(node.attributes, [&](const Dim& extent) { extent.CollectSymbols(names); });
   return names;
 }
 
@@ -65,8 +69,7 @@ Graph Graph::Clone() const {
   for (Node& twin : clone.nodes) {
     for (Node*& operand : twin.operands) operand = twins.at(operand);
   }
-  for (const Output& output : outputs)
-    clone.outputs.push_back({output.name, twins.at(output.value)});
+  for (const auto& [label, value] : outputs) clone.outputs.push_back({label, twins.at(value)});
   return clone;
 }
 
@@ -79,10 +82,7 @@ std::vector<Port> Graph::InputPorts() const {
 }
 
 std::vector<Port> Graph::OutputPorts() const {
-  std::vector<Port> ports;
-  ports.reserve(outputs.size());
-  for (const Output& output : outputs) ports.push_back({output.name, output.value->type});
-  return ports;
+  return ListOf(outputs, [](const Output& it) { return Port{it.name, it.value->type}; });
 }
 
 NodeMap<int> Graph::CountUses() const {

@@ -63,6 +63,7 @@ struct Node {
   int count_maps() const {
     return has(kMultiplies) ? 2 : op->count_maps ? op->count_maps(*this) : is(OpKind::kAnchor);
   }
+  std::span<Node*> maps() { return std::span(operands).subspan(op->data_operand, count_maps()); }
 };
 
 /// The model's name for a node, or else the text's.
@@ -110,6 +111,9 @@ struct Graph {
   /// Shares the constants' elements.
   Graph Clone() const;
 
+  Nodes AllNodes() const {
+    return ListOf(nodes, [](const Node& node) { return &node; });
+  }
   std::vector<Port> InputPorts() const;
   std::vector<Port> OutputPorts() const;
   /// How many operands and outputs name each node.

@@ -72,6 +72,14 @@ struct Attributes : std::map<std::string, Attribute> {
   }
 };
 
+/// Calls `visit` with each `Dim` in some `Attributes`, which it may change if they are not const.
+void ForEachExtent(auto& attributes, const auto& visit) {
+  for (auto& [name, value] : attributes) {
+    if (auto* extent = std::get_if<Dim>(&value)) visit(*extent);
+    if (auto* shape = std::get_if<Shape>(&value)) std::ranges::for_each(*shape, visit);
+  }
+}
+
 /// The handle of an op.
 struct OpId {
   std::string_view name;
@@ -139,13 +147,20 @@ enum Trait {
 
 inline constexpr int kAnyCount = std::numeric_limits<int>::max();
 
+/// As the manual shows them: "map, filter, [mask]". Those from the first `[` or `...` on may be
+/// left out, and `...` stands for any number.
+struct Operands {
+  Operands(const char* list = "");
+
+  std::string names;
+  int least, most;
+};
+
 struct OpDef {
   std::string name;
   OpKind kind;
-  std::string operand_names = {};  // These two are for the manual.
-  std::string summary = {};
-  int min_operands = 0;
-  int max_operands = 0;
+  Operands operands = {};
+  std::string summary = {};  // For the manual.
   std::vector<AttributeDef> attributes = {};
   /// Checks operands and attributes, and gives the result's shape.
   StatusOr<Shape> (*shape)(const Node&, Requirements&) = nullptr;

@@ -197,12 +197,7 @@ class Parser {
       ASSIGN_OR_RETURN(node->source, lexer_.String());
     }
     RETURN_IF_ERROR(Define(mark, name, node));
-    Requirements requirements;
-    const StatusOr<Shape> shape = InferShape(*node, requirements);
-    RETURN_IF_ERROR(lexer_.At(mark, shape.status()));
-    if (*shape == node->type.shape) return {};
-    return lexer_.At(mark, InvalidArgumentError(*node, ": its shape is ", Bracketed(*shape),
-                                                ", not ", Bracketed(node->type.shape)));
+    return lexer_.At(mark, Verify(*node).status());
   }
 
   // Reads `: type`, and adds a constant of zeros.

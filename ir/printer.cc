@@ -60,7 +60,7 @@ std::string PrintElements(const Tensor& tensor) {
   VisitDType(tensor.dtype, [&]<class T>(T) {
     ForEachIndex(tensor.shape, [&](const Ints& index) {
       using Printed = std::conditional_t<std::is_integral_v<T>, int64_t, T>;
-      elements.push_back(PrintValue<Printed>(tensor.as<T>()[OffsetOf(index, tensor.strides)]));
+      elements.push_back(PrintValue<Printed>(tensor.at<T>(index)));
     });
   });
   return elements.size() == 1 ? elements[0] : Cat("[", Join(elements, ", "), "]");
@@ -86,8 +86,7 @@ void NameNodes(Graph& graph) {
   // Dead nodes choose last, so that their going renames no other.
   NodeSet live;
   for (const Output& output : graph.outputs) live.insert(output.value);
-  std::vector<Node*> order;
-  for (Node& node : graph.nodes) order.push_back(&node);
+  std::vector<Node*> order = ListOf(graph.nodes, [](Node& node) { return &node; });
   for (const Node* node : std::views::reverse(order)) {
     if (node->is(OpKind::kInput)) live.insert(node);
     if (live.contains(node)) live.insert(node->operands.begin(), node->operands.end());

@@ -11,11 +11,12 @@ using enum Condition::Relation;
 Status CheckSignature(const Node& node) {
   const OpDef& op = *node.op;
   const int count = node.operands.size();
-  if (count < op.min_operands || count > op.max_operands) {
-    return InvalidArgumentError("it has ", count, " operands but takes ", op.min_operands,
-                                op.max_operands == op.min_operands ? ""
-                                : op.max_operands == kAnyCount     ? " or more"
-                                                                   : Cat(" to ", op.max_operands));
+  const auto& [names, least, most] = op.operands;
+  if (count < least || count > most) {
+    return InvalidArgumentError("it has ", count, " operands but takes ", least,
+                                most == least       ? ""
+                                : most == kAnyCount ? " or more"
+                                                    : Cat(" to ", most));
   }
   for (const auto& [name, value] : node.attributes) {
     const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
@@ -24,7 +25,7 @@ Status CheckSignature(const Node& node) {
     if (value.index() != def->value.index())
       return InvalidArgumentError(name, " has the wrong type");
     const auto* word = std::get_if<std::string>(&value);
-    if (word && std::ranges::count(def->words, *word) == 0) {
+    if (word && !Contains(def->words, *word)) {
       return InvalidArgumentError(name, " is ", Quoted(*word), " but must be one of ",
                                   Join(def->words, ", "));
     }
@@ -133,9 +134,19 @@ Status CheckNoOpaque(const Graph& graph) {
   return {};
 }
 
-StatusOr<Shape> InferShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> InferShape(const Node& node) {
+  Requirements requirements;
   StatusOr<Shape> shape = CheckNode(node, requirements);
   return shape.ok() ? shape : Annotate(shape.status(), ToString(node));
+}
+
+StatusOr<std::vector<Condition>> Verify(const Node& node) {
+  Requirements requirements;
+  const StatusOr<Shape> shape = CheckNode(node, requirements);
+  if (!shape.ok()) return Annotate(shape.status(), ToString(node));
+  if (*shape == node.type.shape) return requirements.open();
+  return InvalidArgumentError(node, ": its shape is ", Bracketed(*shape), ", not ",
+                              Bracketed(node.type.shape));
 }
 
 StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit) {
@@ -165,13 +176,8 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
       if (!symbols.contains(symbol))
         return InvalidArgumentError(node, ": no input has the extent ", symbol);
     }
-    Requirements requirements;
-    ASSIGN_OR_RETURN(const Shape shape, InferShape(node, requirements));
-    if (shape != node.type.shape) {
-      return InvalidArgumentError(node, ": its shape is ", Bracketed(shape), ", not ",
-                                  Bracketed(node.type.shape));
-    }
-    for (Condition condition : requirements.open()) {
+    ASSIGN_OR_RETURN(std::vector<Condition> open, Verify(node));
+    for (Condition& condition : open) {
       const int relation = static_cast<int>(condition.relation);
       if (!known.insert(Cat(condition.value, " ", relation, " ", condition.bound)).second) continue;
       condition.subject = Cat(node, ": ", condition.subject);

@@ -5,8 +5,7 @@
 //  - Every symbol is an extent of an input or of an earlier opaque node, and no shape is past the
 //    size limits.
 //  - Each stage of a group is a consecutive run of pointwise ops, samplers and at most one anchor.
-//  Its lanes are
-//    powers of two up to 16.
+//    Its lanes are powers of two up to 16.
 #pragma once
 
 #include "ir/graph.h"
@@ -17,7 +16,9 @@ namespace detfuse {
 Status CheckShapeLimits(const Shape& shape, Requirements& requirements);
 
 /// Checks one node against its op. Errors name the node.
-StatusOr<Shape> InferShape(const Node& node, Requirements& requirements);
+StatusOr<Shape> InferShape(const Node& node);
+/// Also checks its stated shape, and returns the conditions that only a call can check.
+StatusOr<std::vector<Condition>> Verify(const Node& node);
 
 /// Checks every invariant, and returns the conditions that only a call can check. A failure sets
 /// `culprit` to the node at fault, or to null if the outputs are.

@@ -31,10 +31,8 @@ template <double (*kDefinition)(double), Term (*kSteps)(const Term&)>
 OpDef Row(std::string name, std::string summary) {
   return {.name = std::move(name),
           .kind = OpKind::kComposite,
-          .operand_names = "x",
+          .operands = "x",
           .summary = std::move(summary),
-          .min_operands = 1,
-          .max_operands = 1,
           .shape = ActivationShape,
           .evaluate = EvaluateEach<kDefinition>,
           .traits = kActivates,

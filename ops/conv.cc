@@ -158,16 +158,16 @@ std::vector<OpDef> ConvOps() {
   constexpr int kTraits = kConvolves | kMultiplies;
   return {
       {op::kConv, OpKind::kAnchor, "map, filter",
-       "2-D. `tf32` lets fp32 operands round to 10 mantissa bits", 2, 2, WithFilter({}), ConvShape,
+       "2-D. `tf32` lets fp32 operands round to 10 mantissa bits", WithFilter({}), ConvShape,
        EvaluateConv, kTraits},
       {op::kConvTranspose, OpKind::kAnchor, "map, filter",
        "2-D. The filter is KCRS as for `conv`, which is not the order that ONNX and PyTorch store",
-       2, 2, WithFilter({{attr::kOutputPadding, Ints{0, 0}}}), ConvTransposeShape,
-       EvaluateConvTranspose, kTraits},
+       WithFilter({{attr::kOutputPadding, Ints{0, 0}}}), ConvTransposeShape, EvaluateConvTranspose,
+       kTraits},
       {op::kDeformConv, OpKind::kAnchor, "map, filter, offsets, [mask]",
        "2-D, as in torchvision. Each tap of each offset group has a row offset and then a column "
        "offset",
-       3, 4, WithFilter({{attr::kOffsetGroups, 1}}), DeformConvShape, EvaluateDeformConv, kTraits},
+       WithFilter({{attr::kOffsetGroups, 1}}), DeformConvShape, EvaluateDeformConv, kTraits},
   };
 }
 

@@ -49,17 +49,14 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
                             const Watcher& watcher) {
   RETURN_IF_ERROR(CheckNoOpaque(graph));
   ASSIGN_OR_RETURN(const std::vector<Condition> requirements, Verify(graph));
-  ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(graph.InputPorts(), inputs));
-  for (const Condition& requirement : requirements) {
-    if (!requirement.Holds(bindings)) return InvalidArgumentError(requirement.Failure(bindings));
-  }
+  ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(graph.InputPorts(), inputs, requirements));
   Results results;
   NodeMap<Tensor> values;
   NodeMap<int> uses = graph.CountUses();
   NodeMap<int64_t> invalid_boxes;
   auto next_input = inputs.begin();
   for (const Node& node : graph.nodes) {
-    if (node.is(OpKind::kInput) || node.is(OpKind::kConstant)) {
+    if (node.leaf()) {
       values[&node] = node.is(OpKind::kInput) ? *next_input++ : node.value;
       continue;
     }
@@ -96,10 +93,7 @@ bool IsConstantExpression(const Node& node) {
 }
 
 StatusOr<Tensor> EvaluateConstant(const Node& node) {
-  std::vector<Tensor> operands;
-  operands.reserve(node.operands.size());
-  for (const Node* operand : node.operands) operands.push_back(operand->value);
-  return EvaluateOn(node, std::move(operands));
+  return EvaluateOn(node, ListOf(node.operands, &Node::value));
 }
 
 }  // namespace detfuse

@@ -24,16 +24,10 @@ void EvaluateMatMul(Evaluation& e) {
   const int64_t rows = e.result.shape.end()[-2], columns = e.result.shape.back();
   const int64_t depth = e.operands[0].shape.back();
   float* out = e.result.as<float>();
+  const Tensor left = Broadcast(e.operands[0], e.result.shape),
+               right = Broadcast(e.operands[1], e.result.shape);
   ForEachIndex({e.result.shape.begin(), e.result.shape.end() - 2}, [&](const Ints& batch) {
-    const auto matrix = [&](const Tensor& operand) {
-      const float* first = operand.as<float>();
-      for (int axis = 0; axis < operand.rank() - 2; ++axis) {
-        if (operand.shape[axis] != 1)
-          first += batch[e.result.rank() - operand.rank() + axis] * operand.strides[axis];
-      }
-      return first;
-    };
-    const float *a = matrix(e.operands[0]), *b = matrix(e.operands[1]);
+    const float *a = &left.at<float>(batch), *b = &right.at<float>(batch);
     ParallelFor(rows, e.threads, [&](int64_t row) {
       std::vector<double> sums(columns);
       for (int64_t k = 0; k < depth; ++k) {
@@ -50,16 +44,9 @@ void EvaluateMatMul(Evaluation& e) {
 }  // namespace
 
 std::vector<OpDef> MatMulOps() {
-  return {{op::kMatMul,
-           OpKind::kComposite,
-           "a, b",
-           "Of rank 2 or more; the leading axes broadcast. It runs as a conv",
-           2,
-           2,
-           {{attr::kTf32, false}},
-           MatMulShape,
-           EvaluateMatMul,
-           kMultiplies}};
+  return {OpDef(op::kMatMul, OpKind::kComposite, "a, b",
+                "Of rank 2 or more; the leading axes broadcast. It runs as a conv",
+                {{attr::kTf32, false}}, MatMulShape, EvaluateMatMul, kMultiplies)};
 }
 
 }  // namespace detfuse

@@ -46,4 +46,8 @@ StatusOr<Shape> BroadcastShapes(const std::vector<Shape>& shapes, Requirements& 
 /// For shape rules: a list attribute must have `count` entries from `least` to `kMaxExtent`.
 Status CheckList(const Node& node, AttributeId<Ints> list, size_t count, int64_t least);
 
+/// For an op that takes a statistic of each row: how many neighbouring indices along each axis
+/// share a row. That is 1, all, or a group of channels.
+Shape RowExtents(const Node& node);
+
 }  // namespace detfuse

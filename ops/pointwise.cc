@@ -64,19 +64,13 @@ T Compute(const Formula& formula, const T* operands) {
 
 template <class T>
 void EvaluateAs(Evaluation& e) {
-  const int count = e.operands.size();
-  std::vector<Ints> strides(count, Ints(e.result.rank()));
-  for (int i = 0; i < count; ++i) {
-    const Tensor& operand = e.operands[i];
-    for (int axis = 0; axis < operand.rank(); ++axis) {
-      strides[i][FirstAxis(e.node, i) + axis] =
-          operand.shape[axis] == 1 ? 0 : operand.strides[axis];
-    }
-  }
+  std::vector<Tensor> operands;
+  for (const Tensor& operand : e.operands)
+    operands.push_back(Broadcast(operand, e.result.shape, FirstAxis(e.node, operands.size())));
   T* out = e.result.as<T>();
   ForEachIndex(e.result.shape, [&](const Ints& index) {
     T values[kMaxOperands];
-    for (int i = 0; i < count; ++i) values[i] = e.operands[i].as<T>()[OffsetOf(index, strides[i])];
+    for (size_t i = 0; i < operands.size(); ++i) values[i] = operands[i].at<T>(index);
     *out++ = Compute(*e.node.op->formula, values);
   });
 }
@@ -86,15 +80,12 @@ void EvaluatePointwise(Evaluation& e) {
   ComputesInFloat(e.node) ? EvaluateAs<float>(e) : EvaluateAs<int64_t>(e);
 }
 
-OpDef Row(OpId id, std::string operands, const Formula& formula, std::string summary,
+OpDef Row(OpId id, const char* operands, const Formula& formula, std::string summary,
           Takes takes = Takes::kFloats, int traits = 0) {
-  const int count = std::ranges::count(operands, ',') + 1;
   return {.name = id,
           .kind = OpKind::kPointwise,
-          .operand_names = std::move(operands),
+          .operands = operands,
           .summary = std::move(summary),
-          .min_operands = count,
-          .max_operands = count,
           .shape = PointwiseShape,
           .evaluate = EvaluatePointwise,
           .traits = traits,

@@ -42,11 +42,11 @@ void EvaluatePool(Evaluation& e) {
 
 std::vector<OpDef> PoolOps() {
   return {
-      {op::kMaxPool, OpKind::kAnchor, "map", "2-D. Padding takes no part", 1, 1,
+      {op::kMaxPool, OpKind::kAnchor, "map", "2-D. Padding takes no part",
        WithWindow({{attr::kKernel, Ints{}}, {attr::kCeil, false}}), PoolShape, EvaluatePool,
        kPools},
-      {op::kAvgPool, OpKind::kAnchor, "map", "2-D. Padding adds to the divisor if `count_pads`", 1,
-       1, WithWindow({{attr::kKernel, Ints{}}, {attr::kCeil, false}, {attr::kCountPads, false}}),
+      {op::kAvgPool, OpKind::kAnchor, "map", "2-D. Padding adds to the divisor if `count_pads`",
+       WithWindow({{attr::kKernel, Ints{}}, {attr::kCeil, false}, {attr::kCountPads, false}}),
        PoolShape, EvaluatePool, kPools},
   };
 }

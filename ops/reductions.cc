@@ -1,4 +1,4 @@
-#include "ops/reductions.h"
+// Ops that take a statistic of every row of their operand.
 
 #include <algorithm>
 #include <cmath>
@@ -101,14 +101,10 @@ void EvaluateRows(Evaluation& e) {
 void EvaluateAffine(Evaluation& e) {
   EvaluateRows(e);
   float* out = e.result.as<float>();
+  const Tensor scale = Broadcast(e.operands[1], e.result.shape),
+               bias = Broadcast(e.operands[2], e.result.shape);
   ForEachIndex(e.result.shape, [&](const Ints& index) {
-    const auto element = [&](const Tensor& operand) -> double {
-      const float* at = operand.as<float>();
-      for (int axis = 0; axis < operand.rank(); ++axis)
-        at += index.end()[axis - operand.rank()] % operand.shape[axis] * operand.strides[axis];
-      return *at;
-    };
-    *out = *out * element(e.operands[1]) + element(e.operands[2]);
+    *out = double{*out} * scale.at<float>(index) + bias.at<float>(index);
     ++out;
   });
 }
@@ -141,6 +137,15 @@ StatusOr<Node*> DecomposeLayerNorm(Builder& builder, const Node& node) {
   return ScaleAndShift(builder, node, centred * (1 / deviation));
 }
 
+template <auto kNormShape>
+OpDef Affine(OpId id, const char* summary, const AttributeDef& rows,
+             decltype(OpDef::decompose) decompose) {
+  OpDef op(id, OpKind::kComposite, "x, scale, bias", summary, {rows, {attr::kEpsilon, 1e-5f}},
+           AffineShape<kNormShape>, EvaluateAffine);
+  op.decompose = decompose;
+  return op;
+}
+
 }  // namespace
 
 Shape RowExtents(const Node& node) {
@@ -159,57 +164,22 @@ Shape RowExtents(const Node& node) {
 
 std::vector<OpDef> ReductionOps() {
   return {
-      {op::kReduce,
-       OpKind::kAnchor,
-       "x",
-       "Over `axes`, which keep an extent of 1",
-       1,
-       1,
-       {{attr::kAxes, Ints{}}, {attr::kReduceMode, ReduceMode::kMean}},
-       AlongAxesShape,
-       EvaluateRows,
-       kReduces},
-      {op::kSoftmax,
-       OpKind::kAnchor,
-       "x",
-       "Over all of `axes` together",
-       1,
-       1,
-       {{attr::kAxes, Ints{}}},
-       AlongAxesShape,
-       EvaluateRows,
-       kReduces},
-      {op::kGroupNorm,
-       OpKind::kAnchor,
-       "x",
-       "Gives each group of channels of each image mean 0 and variance 1. With 0 `groups`, each "
-       "channel is one: instance norm",
-       1,
-       1,
-       {{attr::kGroups, 0}, {attr::kEpsilon, 1e-5f}},
-       GroupNormShape,
-       EvaluateRows,
-       kReduces},
-      {.name = op::kAffineGroupNorm,
-       .kind = OpKind::kComposite,
-       .operand_names = "x, scale, bias",
-       .summary = "`group_norm(x) * scale + bias`",
-       .min_operands = 3,
-       .max_operands = 3,
-       .attributes = {{attr::kGroups, 0}, {attr::kEpsilon, 1e-5f}},
-       .shape = AffineShape<GroupNormShape>,
-       .evaluate = EvaluateAffine,
-       .decompose = DecomposeGroupNorm},
-      {.name = op::kLayerNorm,
-       .kind = OpKind::kComposite,
-       .operand_names = "x, scale, bias",
-       .summary = "`x` with mean 0 and variance 1 over all of `axes`, times `scale`, plus `bias`",
-       .min_operands = 3,
-       .max_operands = 3,
-       .attributes = {{attr::kAxes, Ints{}}, {attr::kEpsilon, 1e-5f}},
-       .shape = AffineShape<AlongAxesShape>,
-       .evaluate = EvaluateAffine,
-       .decompose = DecomposeLayerNorm},
+      OpDef(op::kReduce, OpKind::kAnchor, "x", "Over `axes`, which keep an extent of 1",
+            {{attr::kAxes, Ints{}}, {attr::kReduceMode, ReduceMode::kMean}}, AlongAxesShape,
+            EvaluateRows, kReduces),
+      OpDef(op::kSoftmax, OpKind::kAnchor, "x", "Over all of `axes` together",
+            {{attr::kAxes, Ints{}}}, AlongAxesShape, EvaluateRows, kReduces),
+      OpDef(
+          op::kGroupNorm, OpKind::kAnchor, "x",
+          "Gives each group of channels of each image mean 0 and variance 1. With 0 `groups`, each "
+          "channel is one: instance norm",
+          {{attr::kGroups, 0}, {attr::kEpsilon, 1e-5f}}, GroupNormShape, EvaluateRows, kReduces),
+      Affine<GroupNormShape>(op::kAffineGroupNorm, "`group_norm(x) * scale + bias`",
+                             {attr::kGroups, 0}, DecomposeGroupNorm),
+      Affine<AlongAxesShape>(
+          op::kLayerNorm,
+          "`x` with mean 0 and variance 1 over all of `axes`, times `scale`, plus `bias`",
+          {attr::kAxes, Ints{}}, DecomposeLayerNorm),
   };
 }
 

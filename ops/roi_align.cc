@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "base/parallel.h"
-#include "ops/ops.h"
 
 namespace detfuse {
 namespace {
@@ -207,8 +206,8 @@ std::vector<OpDef> RoiOps() {
                                                 {attr::kFinestSize, 56.0f},
                                                 {attr::kNegativeArea, NegativeArea::kZeros}};
   return {{op::kRoiAlign, OpKind::kAnchor, "boxes, batch, map, ..., [boxes, batch], ...",
-           Cat("[RoIAlign](roi.md) on one map or a pyramid. `ratio` is at most ", kMaxRatio), 3,
-           kAnyCount, attributes, RoiAlignShape, EvaluateRoiAlign, 0, kRoiMap, CountLevels}};
+           Cat("[RoIAlign](roi.md) on one map or a pyramid. `ratio` is at most ", kMaxRatio),
+           attributes, RoiAlignShape, EvaluateRoiAlign, 0, kRoiMap, CountLevels}};
 }
 
 }  // namespace detfuse

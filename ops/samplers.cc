@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/ops.h"
-
 namespace detfuse {
 namespace {
 
@@ -157,9 +155,8 @@ StatusOr<Shape> ExtentsShape(const Node& node, Requirements& requirements) {
 
 void EvaluateExtents(Evaluation& e) {
   const Ints values = Evaluate(e.node.get(attr::kValues), e.bindings);
-  Tensor table = Tensor::Integers(values, e.result.shape);
-  if (values.size() == 1) table.strides = Ints(table.rank());
-  CopyElements(table, e.result);
+  const Tensor table = Tensor::Integers(values, values.size() == 1 ? Ints() : e.result.shape);
+  CopyElements(Broadcast(table, e.result.shape), e.result);
 }
 
 }  // namespace
@@ -193,43 +190,27 @@ std::vector<SampledAxis> SampledAxes(const Node& node) {
 std::vector<OpDef> SamplerOps() {
   constexpr OpKind kSampler = OpKind::kSampler;
   return {
-      {op::kResize,
-       kSampler,
-       "x",
-       Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
-           kMaxBlendedAxes,
-           " axes. Positions are as in ONNX, from `scales` or else from the ratio of the extents. "
-           "They are computed in fp32, unless a nearest one is `exact`"),
-       1,
-       1,
-       {{attr::kShape, Shape{}},
-        {attr::kScales, Numbers{}},
-        {attr::kResizeMode, Rule::kFloor},
-        {attr::kCoordinates, Coordinates::kAsymmetric},
-        {attr::kExact, false}},
-       ResizeShape,
-       EvaluateSampler},
-      {op::kPad,
-       kSampler,
-       "x",
-       "Adds elements before and after each axis. A negative amount removes them",
-       1,
-       1,
-       {{attr::kBefore, Shape{}},
-        {attr::kAfter, Shape{}},
-        {attr::kPadMode, Rule::kConstant},
-        {attr::kValue, 0.0f}},
-       PadShape,
-       EvaluateSampler},
-      {op::kTakeChannels,
-       kSampler,
-       "map",
-       "The channels from `range[0]` up to `range[1]`. In its conv's group it starts a branch",
-       1,
-       1,
-       {{attr::kRange, Ints{}}},
-       TakeChannelsShape,
-       EvaluateSampler},
+      OpDef(op::kResize, kSampler, "x",
+            Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
+                kMaxBlendedAxes,
+                " axes. Positions are as in ONNX, from `scales` or else from the ratio of the "
+                "extents. They are computed in fp32, unless a nearest one is `exact`"),
+            {{attr::kShape, Shape{}},
+             {attr::kScales, Numbers{}},
+             {attr::kResizeMode, Rule::kFloor},
+             {attr::kCoordinates, Coordinates::kAsymmetric},
+             {attr::kExact, false}},
+            ResizeShape, EvaluateSampler),
+      OpDef(op::kPad, kSampler, "x",
+            "Adds elements before and after each axis. A negative amount removes them",
+            {{attr::kBefore, Shape{}},
+             {attr::kAfter, Shape{}},
+             {attr::kPadMode, Rule::kConstant},
+             {attr::kValue, 0.0f}},
+            PadShape, EvaluateSampler),
+      OpDef(op::kTakeChannels, kSampler, "map",
+            "The channels from `range[0]` up to `range[1]`. In its conv's group it starts a branch",
+            {{attr::kRange, Ints{}}}, TakeChannelsShape, EvaluateSampler),
       {.name = op::kExtents,
        .kind = kSampler,
        .summary =

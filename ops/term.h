@@ -16,7 +16,13 @@ class Term {
   /// One of `operands` must be more than a number.
   static Term Of(OpId op, const std::vector<Term>& operands, Attributes attributes = {}) {
     Term result = *std::ranges::find_if(operands, &Term::builder_);
-    result.node_ = Build(*result.builder_, Op(op), operands, std::move(attributes));
+    Builder& builder = *result.builder_;
+    const auto nodes = TryListOf(operands, [&](const Term& term) {
+      return term.builder_ ? term.node_ : builder.Constant(Tensor::Scalar(term.number_));
+    });
+    const DType type = Op(op).result.value_or(DType::kF32);
+    result.node_ =
+        nodes.ok() ? builder.Add(Op(op), *nodes, std::move(attributes), type) : nodes.status();
     return result;
   }
   friend Term operator+(const Term& a, const Term& b) { return Of(op::kAdd, {a, b}); }
@@ -31,16 +37,6 @@ class Term {
   }
 
  private:
-  static StatusOr<Node*> Build(Builder& builder, const OpDef& op, const std::vector<Term>& terms,
-                               Attributes attributes) {
-    std::vector<Node*> operands;
-    for (const Term& term : terms) {
-      ASSIGN_OR_RETURN(operands.emplace_back(),
-                       term.builder_ ? term.node_ : builder.Constant(Tensor::Scalar(term.number_)));
-    }
-    return builder.Add(op, operands, std::move(attributes), op.result.value_or(DType::kF32));
-  }
-
   Builder* builder_ = nullptr;
   StatusOr<Node*> node_ = nullptr;
   float number_ = 0;

@@ -68,9 +68,8 @@ StatusOr<Node*> SliceConcat(Builder& builder, Range range, const Node& concat) {
   std::vector<Node*> pieces;
   if (range.axis != along) {
     if (concat.type.rank() > 2) return nullptr;  // Only for lists of boxes: maps would be copied.
-    for (Node* piece : concat.operands) {
-      ASSIGN_OR_RETURN(pieces.emplace_back(), range.Of(builder, piece));
-    }
+    ASSIGN_OR_RETURN(pieces,
+                     TryListOf(concat.operands, [&](Node* x) { return range.Of(builder, x); }));
     return Concat(builder, pieces, along);
   }
   if (range.step < 0) return nullptr;

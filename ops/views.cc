@@ -1,6 +1,5 @@
 // Ops that only rename elements.
 #include <algorithm>
-#include <numeric>
 
 #include "ir/verifier.h"
 #include "ops/ops.h"
@@ -13,24 +12,18 @@ using enum Condition::Relation;
 StatusOr<Shape> TransposeShape(const Node& node, Requirements&) {
   const Shape& from = node.operands[0]->type.shape;
   const Ints& perm = node.get(attr::kPerm);
-  Ints axes(from.size());
-  std::iota(axes.begin(), axes.end(), 0);
-  if (!std::ranges::is_permutation(perm, axes)) {
+  if (!std::ranges::is_permutation(perm, AllAxes(from.size()))) {
     return InvalidArgumentError("perm ", Bracketed(perm), " is not an order of ", from.size(),
                                 " axes");
   }
-  Shape shape;
-  for (const int64_t axis : perm) shape.push_back(from[axis]);
-  return shape;
+  return ListOf(perm, [&](int64_t axis) { return from[axis]; });
 }
 
 void EvaluateTranspose(Evaluation& e) {
-  Tensor view = e.operands[0];
-  view.shape = e.result.shape;
-  const Ints& perm = e.node.get(attr::kPerm);
-  for (int axis = 0; axis < view.rank(); ++axis)
-    view.strides[axis] = e.operands[0].strides[perm[axis]];
-  CopyElements(view, e.result);
+  const Tensor& x = e.operands[0];
+  const auto stride = [&](int64_t axis) { return x.strides[axis]; };
+  CopyElements({x.dtype, e.result.shape, ListOf(e.node.get(attr::kPerm), stride), x.data},
+               e.result);
 }
 
 StatusOr<Shape> ConcatShape(const Node& node, Requirements& requirements) {
@@ -116,12 +109,7 @@ StatusOr<Shape> ExpandShape(const Node& node, Requirements& requirements) {
 }
 
 void EvaluateExpand(Evaluation& e) {
-  const Tensor& from = e.operands[0];
-  Tensor view{from.dtype, e.result.shape, Ints(e.result.rank()), from.data};
-  for (int axis = 0; axis < from.rank(); ++axis) {
-    if (from.shape[axis] != 1) view.strides[view.rank() - from.rank() + axis] = from.strides[axis];
-  }
-  CopyElements(view, e.result);
+  CopyElements(Broadcast(e.operands[0], e.result.shape), e.result);
 }
 
 }  // namespace
@@ -129,52 +117,17 @@ void EvaluateExpand(Evaluation& e) {
 std::vector<OpDef> ViewOps() {
   constexpr OpKind kView = OpKind::kView;
   return {
-      {op::kTranspose,
-       kView,
-       "x",
-       "Axis i is axis `perm[i]` of `x`",
-       1,
-       1,
-       {{attr::kPerm, Ints{}}},
-       TransposeShape,
-       EvaluateTranspose},
-      {op::kConcat,
-       kView,
-       "x, ...",
-       "Joins its operands along `axis`",
-       1,
-       kAnyCount,
-       {{attr::kAxis, 1}},
-       ConcatShape,
-       EvaluateConcat,
-       kConverts},
-      {op::kReshape,
-       kView,
-       "x",
-       "The same elements in row-major order",
-       1,
-       1,
-       {{attr::kShape, Shape{}}},
-       ReshapeShape,
-       EvaluateReshape},
-      {op::kSlice,
-       kView,
-       "x",
-       "`count` indices along `axis`, from `start`. All must exist",
-       1,
-       1,
-       {{attr::kAxis, 1}, {attr::kStart, Dim(0)}, {attr::kCount, Dim(1)}, {attr::kStep, 1}},
-       SliceShape,
-       EvaluateSlice},
-      {op::kExpand,
-       kView,
-       "x",
-       "`x` broadcast with `shape`",
-       1,
-       1,
-       {{attr::kShape, Shape{}}},
-       ExpandShape,
-       EvaluateExpand},
+      OpDef(op::kTranspose, kView, "x", "Axis i is axis `perm[i]` of `x`", {{attr::kPerm, Ints{}}},
+            TransposeShape, EvaluateTranspose),
+      OpDef(op::kConcat, kView, "x, ...", "Joins its operands along `axis`", {{attr::kAxis, 1}},
+            ConcatShape, EvaluateConcat, kConverts),
+      OpDef(op::kReshape, kView, "x", "The same elements in row-major order",
+            {{attr::kShape, Shape{}}}, ReshapeShape, EvaluateReshape),
+      OpDef(op::kSlice, kView, "x", "`count` indices along `axis`, from `start`. All must exist",
+            {{attr::kAxis, 1}, {attr::kStart, Dim(0)}, {attr::kCount, Dim(1)}, {attr::kStep, 1}},
+            SliceShape, EvaluateSlice),
+      OpDef(op::kExpand, kView, "x", "`x` broadcast with `shape`", {{attr::kShape, Shape{}}},
+            ExpandShape, EvaluateExpand),
   };
 }
 

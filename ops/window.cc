@@ -1,7 +1,5 @@
 #include "ops/window.h"
 
-#include "ops/ops.h"
-
 namespace detfuse {
 namespace {
 

@@ -23,11 +23,8 @@ Ort::Value InOtherLayout(Ort::ConstValue value, bool channels_last) {
                       : type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 ? DType::kF16
                                                                       : DType::kBF16;
   const auto view = [&](const void* data, bool last) {
-    const int64_t area = shape[2] * shape[3], row = shape[1] * shape[3];
-    return Tensor{
-        dtype, shape,
-        last ? Ints{row * shape[2], 1, row, shape[1]} : Ints{area * shape[1], area, shape[3], 1},
-        static_cast<std::byte*>(const_cast<void*>(data))};
+    return Tensor{dtype, shape, StridesOf(shape, last ? Layout::kChannelsLast : Layout::kRowMajor),
+                  static_cast<std::byte*>(const_cast<void*>(data))};
   };
   Ort::Value copy = HostTensorLike(value);
   CopyElements(view(value.GetTensorRawData(), channels_last),

@@ -1,33 +1,6 @@
 #include "ort/gpu_memory.h"
 
-#include <map>
-#include <mutex>
-
-#include "runtime/cuda/device.h"
-
 namespace detfuse::ort {
-
-struct GpuMemory::State {
-  std::shared_ptr<Gpu> Open(int ordinal) {
-    const std::lock_guard lock(mutex);
-    std::shared_ptr<Gpu>& gpu = opened[ordinal];
-    if (!gpu) gpu = OrThrow(Gpu::Open(driver, gpus.at(ordinal)));
-    return gpu;
-  }
-
-  RunClock ReadClock() {
-    const std::lock_guard lock(mutex);
-    return clock;
-  }
-
-  Driver driver;
-  std::vector<GpuInfo> gpus;
-  std::vector<Ort::MemoryInfo> infos;
-  std::mutex mutex;
-  RunClock clock;
-  std::map<int, std::shared_ptr<Gpu>> opened;
-  std::vector<std::shared_ptr<OrtAllocator>> staging;
-};
 
 namespace {
 
@@ -69,8 +42,8 @@ void CopyBytes(const Gpu& gpu, Ort::ConstValue from, void* to, bool to_gpu, void
 // readers are still queued, so a block serves only the stream that it served before.
 class Allocator : public OrtAllocator {
  public:
-  Allocator(GpuMemory::State& state, int ordinal)
-      : OrtAllocator{kApiVersion}, state_(state), ordinal_(ordinal) {
+  Allocator(GpuMemory& owner, int ordinal)
+      : OrtAllocator{kApiVersion}, owner_(owner), ordinal_(ordinal) {
     Alloc = Reserve = [](OrtAllocator* self, size_t bytes) {
       return static_cast<Allocator*>(self)->Take(bytes, nullptr);
     };
@@ -78,9 +51,9 @@ class Allocator : public OrtAllocator {
       return static_cast<Allocator*>(self)->Take(bytes, HandleOf(stream));
     };
     Free = [](OrtAllocator* self, void* memory) { static_cast<Allocator*>(self)->Keep(memory); };
-    Info = [](const OrtAllocator* self) -> const OrtMemoryInfo* {
+    Info = [](const OrtAllocator* self) {
       const auto& allocator = *static_cast<const Allocator*>(self);
-      return allocator.state_.infos[allocator.ordinal_];
+      return allocator.owner_.InfoOf(allocator.ordinal_);
     };
   }
 
@@ -89,7 +62,7 @@ class Allocator : public OrtAllocator {
     if (bytes == 0) return nullptr;
     const auto stream = reinterpret_cast<uintptr_t>(handle);
     const std::lock_guard lock(mutex_);
-    const RunClock clock = state_.ReadClock();
+    const RunClock clock = owner_.ReadClock();
     if (std::exchange(horizon_, clock.horizon()) != clock.horizon())
       std::erase_if(idle_, [&](const auto& entry) { return entry.second.needed_at < horizon_; });
     auto found = idle_.lower_bound({stream, bytes});
@@ -114,7 +87,7 @@ class Allocator : public OrtAllocator {
 
   // Sizes vary from image to image, so blocks that no longer fit must not pile up.
   DeviceMemory Allocate(size_t bytes) {
-    const std::shared_ptr<Gpu> gpu = state_.Open(ordinal_);
+    const std::shared_ptr<Gpu> gpu = owner_.Open(ordinal_);
     size_t kept = 0;
     for (const auto& [key, block] : idle_) kept += key.second;
     if (kept <= 2 * peak_) {
@@ -132,7 +105,7 @@ class Allocator : public OrtAllocator {
     }
   }
 
-  GpuMemory::State& state_;
+  GpuMemory& owner_;
   const int ordinal_;
   std::mutex mutex_;
   Blocks idle_;
@@ -143,7 +116,7 @@ class Allocator : public OrtAllocator {
 
 class Copier : public OrtDataTransferImpl {
  public:
-  explicit Copier(GpuMemory::State& state) : OrtDataTransferImpl{kApiVersion}, state_(state) {
+  explicit Copier(GpuMemory& owner) : OrtDataTransferImpl{kApiVersion}, owner_(owner) {
     Release = [](OrtDataTransferImpl* self) noexcept { delete static_cast<Copier*>(self); };
     CanCopy = [](const OrtDataTransferImpl*, const OrtMemoryDevice* from,
                  const OrtMemoryDevice* to) noexcept {
@@ -164,11 +137,11 @@ class Copier : public OrtDataTransferImpl {
   void Copy(Ort::ConstValue from, Ort::UnownedValue to, void* stream) const {
     const std::optional<int> source = GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(from)),
                              target = GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(to));
-    CopyBytes(*state_.Open(source.value_or(target.value_or(0))), from, to.GetTensorMutableRawData(),
+    CopyBytes(*owner_.Open(source.value_or(target.value_or(0))), from, to.GetTensorMutableRawData(),
               target.has_value(), stream);
   }
 
-  GpuMemory::State& state_;
+  GpuMemory& owner_;
 };
 
 }  // namespace
@@ -177,26 +150,31 @@ bool IsOnGpu(Ort::ConstValue value) {
   return GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(value)).has_value();
 }
 
-GpuMemory::GpuMemory() : state_(std::make_unique<State>()) {
+GpuMemory::GpuMemory() {
   const StatusOr<Driver> driver = OpenCudaDriver();
   if (!driver.ok()) return;
-  state_->driver = *driver;
-  state_->gpus = ListGpus(*driver).value_or(std::vector<GpuInfo>());
+  driver_ = *driver;
+  gpus_ = ListGpus(*driver).value_or(std::vector<GpuInfo>());
   for (int ordinal = 0; ordinal < count(); ++ordinal) {
-    state_->infos.emplace_back("Cuda", OrtMemoryInfoDeviceType_GPU, kNvidia, ordinal,
-                               OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator);
-    state_->staging.push_back(std::make_shared<Allocator>(*state_, ordinal));
+    infos_.emplace_back("Cuda", OrtMemoryInfoDeviceType_GPU, kNvidia, ordinal,
+                        OrtDeviceMemoryType_DEFAULT, 0, OrtDeviceAllocator);
+    staging_.push_back(std::make_shared<Allocator>(*this, ordinal));
   }
 }
 
-GpuMemory::~GpuMemory() = default;
+std::shared_ptr<Gpu> GpuMemory::Open(int gpu) {
+  const std::lock_guard lock(mutex_);
+  if (!opened_[gpu]) opened_[gpu] = OrThrow(Gpu::Open(driver_, gpus_.at(gpu)));
+  return opened_[gpu];
+}
 
-int GpuMemory::count() const { return state_->gpus.size(); }
-std::string GpuMemory::NameOf(int gpu) const { return state_->gpus[gpu].name; }
-const OrtMemoryInfo* GpuMemory::InfoOf(int gpu) const { return state_->infos[gpu]; }
+RunClock GpuMemory::ReadClock() {
+  const std::lock_guard lock(mutex_);
+  return clock_;
+}
 
 OrtAllocator* GpuMemory::NewAllocator(const OrtMemoryInfo* info) {
-  return new Allocator(*state_, Ort::ConstMemoryInfo(info).GetDeviceId());
+  return new Allocator(*this, Ort::ConstMemoryInfo(info).GetDeviceId());
 }
 
 void GpuMemory::DeleteAllocator(OrtAllocator* allocator) {
@@ -204,25 +182,25 @@ void GpuMemory::DeleteAllocator(OrtAllocator* allocator) {
 }
 
 void GpuMemory::Copy(Ort::ConstValue from, void* to, int gpu, void* stream) {
-  CopyBytes(*state_->Open(gpu), from, to, !IsOnGpu(from), stream);
+  CopyBytes(*Open(gpu), from, to, !IsOnGpu(from), stream);
 }
 
 std::shared_ptr<void> GpuMemory::Upload(Ort::ConstValue value, int gpu, void* stream) {
-  auto* allocator = static_cast<Allocator*>(state_->staging[gpu].get());
+  auto* allocator = static_cast<Allocator*>(staging_[gpu].get());
   const size_t bytes = value.GetTensorSizeInBytes();
   std::shared_ptr<void> copy(allocator->Take(bytes, stream),
                              [=](void* memory) { allocator->Free(allocator, memory); });
   if (!copy && bytes > 0)
     throw std::runtime_error(Cat(NameOf(gpu), " has no ", bytes, " bytes free"));
-  CopyBytes(*state_->Open(gpu), value, copy.get(), true, stream);
+  CopyBytes(*Open(gpu), value, copy.get(), true, stream);
   return copy;
 }
 
 void GpuMemory::CountRun(RunClock::Hand& part) {
-  const std::lock_guard lock(state_->mutex);
-  state_->clock.CountRun(part);
+  const std::lock_guard lock(mutex_);
+  clock_.CountRun(part);
 }
 
-OrtDataTransferImpl* GpuMemory::NewCopier() { return count() == 0 ? nullptr : new Copier(*state_); }
+OrtDataTransferImpl* GpuMemory::NewCopier() { return count() == 0 ? nullptr : new Copier(*this); }
 
 }  // namespace detfuse::ort

@@ -1,9 +1,10 @@
 // How ONNX Runtime allocates and copies the provider's tensors on a GPU.
 #pragma once
 
-#include <memory>
+#include <mutex>
 
 #include "ort/api.h"
+#include "runtime/cuda/gpu.h"
 #include "runtime/run_clock.h"
 
 namespace detfuse::ort {
@@ -18,13 +19,11 @@ class GpuMemory {
  public:
   /// It has no GPUs if there is no driver.
   GpuMemory();
-  ~GpuMemory();
-  GpuMemory(const GpuMemory&) = delete;
-  GpuMemory& operator=(const GpuMemory&) = delete;
 
-  int count() const;
-  std::string NameOf(int gpu) const;
-  const OrtMemoryInfo* InfoOf(int gpu) const;
+  int count() const { return gpus_.size(); }
+  std::string NameOf(int gpu) const { return gpus_[gpu].name; }
+  const OrtMemoryInfo* InfoOf(int gpu) const { return infos_[gpu]; }
+  std::shared_ptr<Gpu> Open(int gpu);
 
   /// What these make must go before this does.
   OrtAllocator* NewAllocator(const OrtMemoryInfo* info);
@@ -39,11 +38,16 @@ class GpuMemory {
 
   /// By these counts, the allocators free the blocks that runs no longer need.
   void CountRun(RunClock::Hand& part);
-
-  struct State;
+  RunClock ReadClock();
 
  private:
-  std::unique_ptr<State> state_;
+  Driver driver_;
+  std::vector<GpuInfo> gpus_;
+  std::vector<Ort::MemoryInfo> infos_;
+  std::mutex mutex_;
+  RunClock clock_;
+  std::map<int, std::shared_ptr<Gpu>> opened_;
+  std::vector<std::shared_ptr<OrtAllocator>> staging_;
 };
 
 }  // namespace detfuse::ort

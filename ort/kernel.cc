@@ -21,7 +21,7 @@ class Batch {
     int64_t* strides = nullptr;
     if (channels_last && shape.size() == 4) {
       const int64_t row = shape[1] * shape[3];
-      strides = lists_.emplace_back(std::vector<int64_t>{row * shape[2], 1, row, shape[1]}).data();
+      strides = lists_.emplace_back(Ints{row * shape[2], 1, row, shape[1]}).data();
     }
     tensors.push_back({const_cast<void*>(data), device_, static_cast<int>(shape.size()), dtype,
                        shape.data(), strides, 0});
@@ -70,8 +70,8 @@ struct Kernel::Runner {
 
   // Working them out costs as much as a small kernel, and most runs repeat the sizes of the last.
   void Bind(const Plan& plan, const Plan& guard, const Tensors& inputs) {
-    Shapes shapes;
-    for (const DLTensor& input : inputs) shapes.emplace_back(input.shape, input.shape + input.ndim);
+    Shapes shapes =
+        ListOf(inputs, [](const DLTensor& x) { return Ints(x.shape, x.shape + x.ndim); });
     if (shapes == input_shapes) return;
     input_shapes.reset();
     output_shapes.clear();

@@ -1,13 +1,13 @@
 #include "ort/provider.h"
 
 #include <detfuse/provider.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <filesystem>
 #include <list>
 #include <span>
 
+#include "base/names.h"
 #include "ort/kernel.h"
 #include "ort/model_writer.h"
 #include "ort/settings.h"
@@ -15,25 +15,8 @@
 namespace detfuse::ort {
 namespace {
 
-std::vector<const char*> Terminated(const std::vector<std::string>& strings) {
-  std::vector<const char*> list(strings.size() + 1);
-  std::ranges::transform(strings, list.begin(), &std::string::c_str);
-  return list;
-}
-
-const char* OrNull(const std::optional<std::string>& text) {
-  return text ? text->c_str() : nullptr;
-}
-
 std::string NameOf(Ort::ConstNode node) {
   return node.GetName().empty() ? node.GetOutputs()[0].GetName() : node.GetName();
-}
-
-bool Matches(const std::string& pattern, const std::vector<Ort::ConstNode>& nodes) {
-  return std::ranges::any_of(nodes, [&](const Ort::ConstNode& node) {
-    const std::string name = NameOf(node);
-    return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-  });
 }
 
 using Partition = std::unique_ptr<detfuse_division, internal::Releaser<detfuse_division_release>>;
@@ -83,10 +66,7 @@ class Provider : public OrtEp {
     if (attached_ || settings_.fallback || graph.GetParentNode() != nullptr) return;
     kernels_.clear();
     const std::vector<Ort::ConstNode> all = graph.GetNodes();
-    for (const std::string& pattern : settings_.keep_fp32) {
-      if (!Matches(pattern, all))
-        throw std::invalid_argument(Cat("no node to keep in fp32 matches ", Quoted(pattern)));
-    }
+    OrThrow(CheckPatterns(settings_.keep_fp32, ListOf(all, NameOf), "keep in fp32"));
     if (!settings_.precision && settings_.PrecisionOn(site_.gpu.has_value()) == DETFUSE_TF32) {
       site_.Log(ORT_LOGGING_LEVEL_INFO,
                 "computing in tf32, as the CUDA provider does by default; if you turn its use_tf32 "
@@ -98,9 +78,8 @@ class Provider : public OrtEp {
 
     std::set<size_t> taken;
     for (size_t i = 0; const detfuse_part* part = detfuse_division_part(partition.get(), i); ++i) {
-      std::vector<Ort::ConstNode> nodes;
-      for (const size_t place : std::span(part->nodes, part->node_count))
-        nodes.push_back(all[place]);
+      const auto nodes = ListOf(std::span(part->nodes, part->node_count),
+                                [&](size_t place) { return all[place]; });
       const std::string title =
           Cat("part ", i, ", of ", nodes.size(), " nodes from ", Quoted(NameOf(nodes[0])));
       try {
@@ -130,7 +109,9 @@ class Provider : public OrtEp {
   Plan CompilePart(const detfuse_part& part, size_t number,
                    const std::vector<Ort::ConstNode>& nodes) {
     std::vector<std::string> patterns = settings_.keep_fp32;
-    std::erase_if(patterns, [&](const std::string& pattern) { return !Matches(pattern, nodes); });
+    std::erase_if(patterns, [names = ListOf(nodes, NameOf)](const std::string& pattern) {
+      return std::ranges::none_of(names, std::bind_front(Matches, pattern));
+    });
     const std::vector<const char*> disable = Terminated(settings_.disable),
                                    keep_fp32 = Terminated(patterns);
     const std::string dumps =

@@ -1,5 +1,4 @@
 #include "ir/verifier.h"
-#include "ops/ops.h"
 #include "ops/roi_align.h"
 #include "ops/view_builder.h"
 #include "passes/analysis/rewrite.h"
@@ -42,8 +41,7 @@ void AbsorbPad(Node& conv, PassContext& context) {
       *edge++ += *amount.constant();
     }
   }
-  Requirements requirements;
-  const StatusOr<Shape> shape = InferShape(padded, requirements);
+  const StatusOr<Shape> shape = InferShape(padded);
   if (shape.ok() && *shape == conv.type.shape && context.MayRewrite("fold-pad", {&pad, &conv}))
     conv = padded;
 }

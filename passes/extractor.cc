@@ -4,17 +4,6 @@
 #include "ops/view_builder.h"
 
 namespace detfuse {
-namespace {
-
-template <class Visitor>
-void ForEachExtent(Attributes& attributes, const Visitor& visit) {
-  for (auto& [name, value] : attributes) {
-    if (auto* extent = std::get_if<Dim>(&value)) visit(*extent);
-    if (auto* shape = std::get_if<Shape>(&value)) std::ranges::for_each(*shape, visit);
-  }
-}
-
-}  // namespace
 
 Extractor::Extractor(const Graph& whole, Substitution solved, Bindings pins)
     : solved_(std::move(solved)), pins_(std::move(pins)) {
@@ -66,9 +55,8 @@ Status Extractor::AddInput(const Node& value, const std::string& name, Layout la
   return {};
 }
 
-Shape Extractor::Solve(Shape outer) const {
-  for (Dim& extent : outer) extent = Solve(extent);
-  return outer;
+Shape Extractor::Solve(const Shape& outer) const {
+  return ListOf(outer, [&](const Dim& extent) { return Solve(extent); });
 }
 
 void Extractor::Learn(const Node& value, Node* copy) {
@@ -96,16 +84,14 @@ StatusOr<Node*> Extractor::Copy(const Node& node) {
     if (!inner) inner = near.Translate(extent);
     extent = inner ? *inner : *translator_.Translate(extent);
   });
-  Requirements requirements;
-  ASSIGN_OR_RETURN(copy.type.shape, InferShape(copy, requirements));
+  ASSIGN_OR_RETURN(copy.type.shape, InferShape(copy));
   Learn(node, &graph.nodes.emplace_back(std::move(copy)));
   return copies[&node];
 }
 
 Shape Extractor::Unknown(const Node& node) const {
   Shape unknown;
-  Attributes attributes = node.attributes;
-  ForEachExtent(attributes, [&](const Dim& extent) {
+  ForEachExtent(node.attributes, [&](const Dim& extent) {
     if (!Translate(extent)) unknown.push_back(Solve(extent));
   });
   return unknown;

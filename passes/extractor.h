@@ -35,7 +35,7 @@ class Extractor {
 
  private:
   Dim Solve(const Dim& outer) const { return solved_.empty() ? outer : outer.Substitute(solved_); }
-  Shape Solve(Shape outer) const;
+  Shape Solve(const Shape& outer) const;
   bool IsSolvedLength(const Shape& shape, size_t axis) const;
   void Learn(const Node& value, Node* copy);
 

@@ -85,8 +85,7 @@ std::optional<Match> MatchAt(const Node& node, int x) {
 
 StatusOr<Tensor> ScaleFilter(const Tensor& filter, const std::vector<double>& scale) {
   if (std::ranges::count(scale, 1) == std::ssize(scale)) return Convert(filter, DType::kF32);
-  ASSIGN_OR_RETURN(Tensor scaled, Tensor::Allocate(DType::kF32, filter.shape));
-  CopyElements(filter, scaled);
+  ASSIGN_OR_RETURN(Tensor scaled, Copy(filter, DType::kF32));
   float* weight = scaled.as<float>();
   for (const double factor : scale) {
     for (int64_t i = 0; i < scaled.strides[0]; ++i) *weight++ *= factor;

@@ -5,7 +5,6 @@
 
 #include "passes/analysis/family.h"
 #include "passes/analysis/sections.h"
-#include "passes/analysis/shape_check.h"
 #include "passes/passes.h"
 
 namespace detfuse {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "passes/analysis/copies.h"
 #include "passes/analysis/family.h"
 #include "passes/analysis/lane_check.h"
+#include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
 
 namespace detfuse {

@@ -6,7 +6,7 @@
 #include "ops/ops.h"
 #include "ops/view_builder.h"
 #include "passes/analysis/rewrite.h"
-#include "passes/analysis/shape_check.h"
+#include "passes/analysis/sections.h"
 #include "passes/passes.h"
 
 namespace detfuse {
@@ -53,9 +53,8 @@ class Mover {
  private:
   // All the columns then share one copy of each list.
   StatusOr<Node*> JoinFirst(const Node& concat) {
-    std::vector<Node*> lists;
-    lists.reserve(concat.operands.size());
-    for (const Node* piece : concat.operands) lists.push_back(piece->operands[0]);
+    const auto lists =
+        ListOf(concat.operands, [](const Node* piece) { return piece->operands[0]; });
     ASSIGN_OR_RETURN(Node * whole, Rebuild(concat, lists));
     return Rebuild(*concat.operands[0], {whole});
   }
@@ -216,11 +215,10 @@ class Mover {
     }
     Node*& made = pulled_[{&value, Cat(Bracketed(axes), Bracketed(shape))}];
     if (made) return made;
-    std::vector<Node*> operands;
-    for (Node* operand : value.operands) {
-      ASSIGN_OR_RETURN(operands.emplace_back(),
-                       Spread(*operand, {axes.end() - operand->type.rank(), axes.end()}, shape));
-    }
+    const auto spread = [&](Node* operand) {
+      return Spread(*operand, {axes.end() - operand->type.rank(), axes.end()}, shape);
+    };
+    ASSIGN_OR_RETURN(const std::vector<Node*> operands, TryListOf(value.operands, spread));
     Node like = value;
     if (value.is(op::kExtents)) like.attributes.Set(attr::kShape, shape);
     ASSIGN_OR_RETURN(made, Rebuild(like, operands));

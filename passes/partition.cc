@@ -1,7 +1,5 @@
 #include "passes/partition.h"
 
-#include <ranges>
-
 #include "absl/strings/strip.h"
 #include "ir/verifier.h"
 #include "ops/ops.h"
@@ -69,8 +67,7 @@ class Partitioner {
       }
     }
     for (size_t i = 0; i < operators_.size(); ++i) {
-      Nodes pending;
-      for (const size_t t : operators_[i].results) pending.push_back(tensors_[t].value);
+      Nodes pending = ListOf(operators_[i].results, [&](size_t t) { return tensors_[t].value; });
       for (size_t k = 0; k < pending.size(); ++k) {
         const Node* node = pending[k];
         if (node && !node->leaf() && authors_.try_emplace(node, i).second)
@@ -137,9 +134,7 @@ class Partitioner {
         }
       }
     }
-    std::vector<Part> ordered;
-    std::ranges::move(std::views::values(parts), std::back_inserter(ordered));
-    return ordered;
+    return ListOf(parts, [](auto& entry) { return std::move(entry.second); });
   }
 
   // What the part's operators read from outside, less what light ones make of the rest. Repeating
@@ -227,8 +222,7 @@ class Partitioner {
   // What may be negative or too large for an extent, as any number may, is passed as its symbols.
   static Status AddSizes(Part& part, const Node& node, Extractor& piece) {
     for (const Dim& unknown : piece.Unknown(node)) {
-      Shape sizes;
-      for (const std::string& name : SymbolsOf({unknown})) sizes.push_back(Dim::Symbol(name));
+      const Shape sizes = ListOf(SymbolsOf({unknown}), Dim::Symbol);
       const bool fits = unknown.IsKnownNonNegative() && !node.is(op::kExtents);
       for (const Dim& size : fits ? Shape{unknown} : sizes) {
         if (piece.Translate(size)) continue;
@@ -378,6 +372,19 @@ class Partitioner {
 };
 
 }  // namespace
+
+void AssignLevels(std::vector<Vertex>& vertices) {
+  for (Vertex& vertex : vertices) {
+    const bool host = vertex.role == Role::kHost;
+    vertex.level = 0;
+    for (const size_t i : vertex.operands)
+      vertex.level = std::max(vertex.level, vertices[i].level + int{host && vertices[i].inside});
+    const bool follows = std::ranges::any_of(vertex.operands, [&](size_t i) {
+      return vertices[i].inside && vertices[i].level == vertex.level;
+    });
+    vertex.inside = !host && (follows || vertex.role == Role::kHeavy);
+  }
+}
 
 StatusOr<Partition> PartitionGraph(const Graph& graph, HostModel model) {
   return Partitioner(graph, model).Run();

@@ -1,7 +1,6 @@
-#include "ops/ops.h"
-#include "passes/analysis/copies.h"
 #include "passes/analysis/family.h"
 #include "passes/analysis/narrowing.h"
+#include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
 
 namespace detfuse {
@@ -26,7 +25,7 @@ Status AssignPrecision(Graph& graph, PassContext& context) {
       node->type.dtype = working;
     }
     if (!node->is(OpKind::kAnchor)) continue;
-    const std::span<Node*> maps = MapsOf(*node);
+    const std::span<Node*> maps = node->maps();
     const bool mixed = std::ranges::any_of(
         maps, [&](const Node* map) { return map->type.dtype != maps[0]->type.dtype; });
     const auto needs_vectors = [&](const Family& family) { return family.needs_vectors(*node, 0); };

@@ -156,12 +156,10 @@ class LevelRule {
     for (const Node* step : steps_) {
       Node scalar = *step;
       scalar.type.shape.clear();
-      std::vector<Tensor> operands;
-      operands.reserve(step->operands.size());
-      for (const Node* operand : step->operands) {
-        operands.push_back(
-            ScalarOf(*operand) ? Tensor{operand->type.dtype, {}, {}, operand->value.data} : value);
-      }
+      const std::vector<Tensor> operands = ListOf(step->operands, [&](const Node* operand) {
+        return ScalarOf(*operand) ? Tensor{operand->type.dtype, {}, {}, operand->value.data}
+                                  : value;
+      });
       value = EvaluateOn(scalar, operands).value_or(Tensor::Scalar(NAN));
       values.push_back(ToVector<float>(value).value_or(Numbers{NAN})[0]);
     }

@@ -36,12 +36,11 @@ constexpr Pass kPasses[] = {
 }  // namespace
 
 std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& options) {
-  const auto grouped = [](const Node& node) { return node.stage != nullptr; };
   const auto placed = [](const Node& node) { return node.stage || !node.computed(); };
-  if (std::ranges::any_of(graph.nodes, grouped) && std::ranges::all_of(graph.nodes, placed) &&
-      options.fuse && options.precision == Precision::kFp32 && !options.native_edges &&
-      options.exclude.empty() && options.disable.empty() && options.keep_fp32.empty() &&
-      !options.limits_rewrites() && !graph.excess_precision) {
+  if (!graph.Groups().empty() && std::ranges::all_of(graph.nodes, placed) && options.fuse &&
+      options.precision == Precision::kFp32 && !options.native_edges && options.exclude.empty() &&
+      options.disable.empty() && options.keep_fp32.empty() && !options.limits_rewrites() &&
+      !graph.excess_precision) {
     return {"dce", "lanes"};
   }
   // Most passes count uses, so dead code goes before each. Moved views leave constants to fold.

@@ -1,5 +1,5 @@
-#include "passes/analysis/copies.h"
 #include "passes/analysis/narrowing.h"
+#include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
 
 namespace detfuse {
@@ -33,7 +33,7 @@ Status Widen(Graph& graph, PassContext& context) {
       ASSIGN_OR_RETURN(node->value, Convert(node->value, DType::kF32));
     }
     // A kernel that narrows takes its maps and filter in one type.
-    const std::span<Node*> maps = MapsOf(*node);
+    const std::span<Node*> maps = node->maps();
     if (!narrows || maps.size() < 2) continue;
     const bool wide = narrowing.wide_anchors.contains(&*node);
     if (wide && node->has(kMultiplies) && stated.at(maps[0]) != DType::kF32)

@@ -12,6 +12,7 @@
 #include <xxhash.h>
 
 #include "api/c/partition.h"
+#include "base/names.h"
 #include "extent.h"
 #include "interruptible.h"
 
@@ -49,13 +50,6 @@ void Translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-std::vector<const char*> Terminated(const Strings& strings) {
-  std::vector<const char*> list(strings.size() + 1);
-  for (size_t i = 0; i < strings.size(); ++i) list[i] = strings[i].c_str();
-  return list;
-}
-
-const char* OrNull(const Text& text) { return text ? text->c_str() : nullptr; }
 std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 // The start of DLPack's DLManagedTensorVersioned, which its header may predate.
@@ -72,8 +66,7 @@ void CheckCapsule(nb::handle object, bool writable, const std::string& name) {
   if (!PyCapsule_IsValid(object.ptr(), kName)) return;
   const auto* head = static_cast<const VersionedHead*>(PyCapsule_GetPointer(object.ptr(), kName));
   if (head->major > 1) {
-    throw nb::type_error(
-        (name + " is of DLPack " + std::to_string(head->major) + ", and detfuse reads 1").c_str());
+    throw nb::type_error(Cat(name, " is of DLPack ", head->major, ", and detfuse reads 1").c_str());
   }
   if (writable && (head->flags & VersionedHead::kIsCopied))
     throw nb::type_error((name + " was exported as a copy, so it cannot be written").c_str());
@@ -96,9 +89,8 @@ class Arrays {
     CheckCapsule(object, !Array::ReadOnly, name);
     Array array;
     if (!nb::try_cast(object, array, false)) {
-      throw nb::type_error((name + " is not a " + (Array::ReadOnly ? "" : "writable ") +
-                            "tensor of numbers in the machine's byte order")
-                               .c_str());
+      const std::string kind = Cat(Array::ReadOnly ? "" : "writable ", "tensor of numbers");
+      throw nb::type_error(Cat(name, " is not a ", kind, " in the machine's byte order").c_str());
     }
     tensors.push_back({const_cast<void*>(static_cast<const void*>(array.data())),
                        {static_cast<DLDeviceType>(array.device_type()), array.device_id()},

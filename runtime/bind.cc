@@ -5,12 +5,18 @@
 namespace detfuse {
 namespace {
 
-StatusOr<Bindings> CheckInputs(const Plan& plan, const std::vector<Tensor>& inputs) {
-  ASSIGN_OR_RETURN(Bindings bindings, BindShapes(plan.inputs, inputs));
-  for (const Condition& requirement : plan.requirements) {
-    if (!requirement.Holds(bindings)) return InvalidArgumentError(requirement.Failure(bindings));
-  }
-  return bindings;
+// With room for every buffer but the variants' scratch.
+StatusOr<BoundPlan> BindInputs(const Plan& plan, const std::vector<Tensor>& inputs) {
+  BoundPlan bound;
+  ASSIGN_OR_RETURN(bound.bindings, BindShapes(plan.inputs, inputs, plan.requirements));
+  for (const Buffer& buffer : plan.buffers)
+    bound.buffer_bytes.push_back(buffer.scratch ? 0 : buffer.bytes.Evaluate(bound.bindings));
+  return bound;
+}
+
+void AddScratch(const Plan& plan, const Variant& variant, BoundPlan& bound) {
+  for (const int buffer : variant.scratch)
+    bound.buffer_bytes[buffer] = plan.buffers[buffer].bytes.Evaluate(bound.bindings);
 }
 
 // Whether each axis steps over everything inside it. Interleaved axes count as overlapping.
@@ -78,11 +84,9 @@ Choice Choose(const Step& step, const Bindings& bindings, const Validate& valida
 }  // namespace
 
 StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Tensor>& inputs) {
-  ASSIGN_OR_RETURN(const Bindings bindings, CheckInputs(plan, inputs));
-  std::vector<Ints> shapes;
-  shapes.reserve(plan.outputs.size());
-  for (const Port& port : plan.outputs) shapes.push_back(Evaluate(port.type.shape, bindings));
-  return shapes;
+  ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(plan.inputs, inputs, plan.requirements));
+  return ListOf(plan.outputs,
+                [&](const Port& port) { return Evaluate(port.type.shape, bindings); });
 }
 
 StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vector<Tensor>& inputs) {
@@ -117,15 +121,9 @@ Workspace LayOutWorkspace(const Plan& plan, const BoundPlan& bound) {
 }
 
 StatusOr<int64_t> WorkspaceBytes(const Plan& plan, const std::vector<Tensor>& inputs) {
-  BoundPlan bound;
-  ASSIGN_OR_RETURN(bound.bindings, CheckInputs(plan, inputs));
-  for (const Buffer& buffer : plan.buffers)
-    bound.buffer_bytes.push_back(buffer.scratch ? 0 : buffer.bytes.Evaluate(bound.bindings));
+  ASSIGN_OR_RETURN(BoundPlan bound, BindInputs(plan, inputs));
   for (const Step& step : plan.steps) {
-    for (const Variant& variant : step.variants) {
-      for (const int buffer : variant.scratch)
-        bound.buffer_bytes[buffer] = plan.buffers[buffer].bytes.Evaluate(bound.bindings);
-    }
+    for (const Variant& variant : step.variants) AddScratch(plan, variant, bound);
   }
   return LayOutWorkspace(plan, bound).bytes;
 }
@@ -141,8 +139,7 @@ Status CallersWorkspace::Holds(int64_t needed) const {
 
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
                          const std::vector<Tensor>& outputs, const Validate& validate) {
-  BoundPlan bound;
-  ASSIGN_OR_RETURN(bound.bindings, CheckInputs(plan, inputs));
+  ASSIGN_OR_RETURN(BoundPlan bound, BindInputs(plan, inputs));
   if (outputs.size() != plan.outputs.size()) {
     return InvalidArgumentError("the model has ", plan.outputs.size(), " outputs but was given ",
                                 outputs.size());
@@ -156,15 +153,9 @@ StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
     if (status.ok()) status = BindMemory(symbols::Output(i), outputs[i], bound.bindings);
     if (!status.ok()) return Annotate(status, Cat("output ", Quoted(plan.outputs[i].name)));
   }
-  for (const Buffer& buffer : plan.buffers) {
-    bound.buffer_bytes.push_back(buffer.scratch ? 0 : buffer.bytes.Evaluate(bound.bindings));
-  }
   for (const Step& step : plan.steps) {
     const Choice& choice = bound.choices.emplace_back(Choose(step, bound.bindings, validate));
-    if (!choice.variant) continue;
-    for (const int buffer : step.variants[*choice.variant].scratch) {
-      bound.buffer_bytes[buffer] = plan.buffers[buffer].bytes.Evaluate(bound.bindings);
-    }
+    if (choice.variant) AddScratch(plan, step.variants[*choice.variant], bound);
   }
   return bound;
 }

@@ -1,6 +1,5 @@
 #include "runtime/dim.h"
 
-#include <algorithm>
 #include <bit>
 #include <charconv>
 #include <cmath>

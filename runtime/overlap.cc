@@ -52,9 +52,7 @@ bool Overlap(const Addresses& a, const Addresses& b) {
         steps[std::abs(tensor.strides[axis]) * SizeOf(tensor.dtype)] += tensor.shape[axis] - 1;
     }
   }
-  std::vector<Term> terms;
-  terms.reserve(steps.size());
-  for (const auto& [stride, most] : steps) terms.push_back({stride, most});
+  std::vector<Term> terms = ListOf(steps, [](const auto& it) { return Term{it.first, it.second}; });
   int64_t reach = 0, divisor = 0;
   for (auto term = terms.rbegin(); term != terms.rend(); ++term) {
     term->reach = reach += term->stride * term->most;

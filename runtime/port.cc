@@ -1,7 +1,5 @@
 #include "runtime/port.h"
 
-#include <algorithm>
-
 namespace detfuse {
 
 std::string ToString(const Type& type) {
@@ -18,7 +16,7 @@ Status UnknownInput(const std::vector<Port>& ports, const std::string& name) {
 StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
                                           const NamedTensors& given) {
   for (const auto& [name, tensor] : given) {
-    if (std::ranges::count(ports, name, &Port::name) == 0) return UnknownInput(ports, name);
+    if (!Contains(ports, name, &Port::name)) return UnknownInput(ports, name);
   }
   std::vector<Tensor> ordered;
   for (const Port& port : ports) {
@@ -31,7 +29,8 @@ StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
   return ordered;
 }
 
-StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs) {
+StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs,
+                              const std::vector<Condition>& requirements) {
   if (inputs.size() != ports.size()) {
     return InvalidArgumentError("the model has ", ports.size(), " inputs but was given ",
                                 inputs.size());
@@ -63,6 +62,9 @@ StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<
         return refuse(*symbol, " is ", extent, " here and ", first, " in ", Quoted(source->name));
       }
     }
+  }
+  for (const Condition& requirement : requirements) {
+    if (!requirement.Holds(bindings)) return InvalidArgumentError(requirement.Failure(bindings));
   }
   return bindings;
 }

@@ -32,7 +32,8 @@ StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
                                           const NamedTensors& given);
 
 /// Checks the types and shapes of a call's inputs, and reads the symbols' values from them.
-StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs);
+StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs,
+                              const std::vector<Condition>& requirements = {});
 
 /// The error for a name that none of `ports` has.
 Status UnknownInput(const std::vector<Port>& ports, const std::string& name);

@@ -16,7 +16,7 @@ inline void FillRandom(const Tensor& tensor, uint64_t seed, float low, float hig
       bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
       bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
       const float value = low + (high - low) * (static_cast<float>(bits >> 40) * 0x1p-24f);
-      T& element = tensor.as<T>()[OffsetOf(index, tensor.strides)];
+      T& element = tensor.at<T>(index);
       if constexpr (std::is_integral_v<T>) {
         element = std::lrint(std::floor(value));
       } else {

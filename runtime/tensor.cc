@@ -1,7 +1,6 @@
 #include "runtime/tensor.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/host_memory.h"
@@ -17,18 +16,15 @@ int64_t CountElements(const Ints& shape) {
 
 template <class From, class To>
 void CopyAs(const Tensor& from, const Tensor& to) {
-  if (from.rank() == 0) {
-    *to.as<To>() = CastElement<To>(*from.as<From>());
-    return;
-  }
+  if (from.rank() == 0) return CopyAs<From, To>(Broadcast(from, {1}), Broadcast(to, {1}));
   // The inner loop takes the longest axis, so that 3x3 filters copy as fast as maps.
   Ints rows = from.shape;
   const int axis = rows.rend() - std::max_element(rows.rbegin(), rows.rend()) - 1;
   const int64_t length = std::exchange(rows[axis], 1);
   const int64_t from_step = from.strides[axis], to_step = to.strides[axis];
   ForEachIndex(rows, [&](const Ints& index) {
-    const From* source = from.as<From>() + OffsetOf(index, from.strides);
-    To* target = to.as<To>() + OffsetOf(index, to.strides);
+    const From* source = &from.at<From>(index);
+    To* target = &to.at<To>(index);
     for (int64_t i = 0; i < length; ++i)
       target[i * to_step] = CastElement<To>(source[i * from_step]);
   });
@@ -53,10 +49,21 @@ Status CheckSize(const Ints& shape) {
 }
 
 Ints Evaluate(const Shape& shape, const Bindings& bindings) {
-  Ints values;
-  values.reserve(shape.size());
-  for (const Dim& dim : shape) values.push_back(dim.Evaluate(bindings));
-  return values;
+  return ListOf(shape, [&](const Dim& dim) { return dim.Evaluate(bindings); });
+}
+
+Ints AllAxes(int rank) {
+  Ints axes(rank);
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
+}
+
+Tensor Broadcast(const Tensor& tensor, const Ints& shape, std::optional<int> first_axis) {
+  Tensor view{tensor.dtype, shape, Ints(shape.size()), tensor.data, tensor.owner};
+  for (int axis = 0, to = first_axis.value_or(view.rank() - tensor.rank()); axis < tensor.rank();
+       ++axis)
+    view.strides[to++] = tensor.shape[axis] == 1 ? 0 : tensor.strides[axis];
+  return view;
 }
 
 StatusOr<Tensor> Tensor::Allocate(DType dtype, const Ints& shape, Layout layout) {
@@ -119,12 +126,15 @@ void CopyElements(const Tensor& from, const Tensor& to) {
   });
 }
 
-StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Layout layout) {
-  const Ints dense = StridesOf(tensor.shape, layout);
-  if (tensor.dtype == dtype && tensor.strides == dense) return tensor;
+StatusOr<Tensor> Copy(const Tensor& tensor, DType dtype, Layout layout) {
   ASSIGN_OR_RETURN(Tensor copy, Tensor::Allocate(dtype, tensor.shape, layout));
   CopyElements(tensor, copy);
   return copy;
+}
+
+StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Layout layout) {
+  const bool is_so = tensor.dtype == dtype && tensor.strides == StridesOf(tensor.shape, layout);
+  return is_so ? tensor : Copy(tensor, dtype, layout);
 }
 
 StatusOr<std::string> ToBytes(const Tensor& tensor) {

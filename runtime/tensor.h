@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "base/status.h"
@@ -13,6 +14,13 @@
 namespace detfuse {
 
 using Ints = std::vector<int64_t>;
+
+inline int64_t OffsetOf(const Ints& index, const Ints& strides) {
+  return std::inner_product(index.begin(), index.end(), strides.begin(), int64_t{0});
+}
+
+/// 0 to `rank - 1`.
+Ints AllAxes(int rank);
 
 /// Copying a tensor shares its elements.
 struct Tensor {
@@ -37,6 +45,11 @@ struct Tensor {
   T* as() const {
     return reinterpret_cast<T*>(data);
   }
+  /// Axes that `index` leaves out are at 0.
+  template <class T>
+  T& at(const Ints& index) const {
+    return as<T>()[OffsetOf(index, strides)];
+  }
 
   /// The bytes that the elements span, as offsets from `data`.
   struct Span {
@@ -54,10 +67,16 @@ inline Ints StridesOf(const Ints& shape, Layout layout = Layout::kRowMajor) {
   return Evaluate(DenseStrides(ToShape(shape), layout), {});
 }
 
+/// A view of the same elements in this shape, with its axis 0 along `first_axis` or, by default,
+/// its last along the last.
+Tensor Broadcast(const Tensor& tensor, const Ints& shape, std::optional<int> first_axis = {});
+
 /// Copies between host tensors of one shape, converting as `CastElement` does.
 void CopyElements(const Tensor& from, const Tensor& to);
 
-/// `tensor` without gaps in this type and layout: itself if it already is so, else a copy.
+/// The elements in new memory, without gaps, in this type and layout.
+StatusOr<Tensor> Copy(const Tensor& tensor, DType dtype, Layout layout = Layout::kRowMajor);
+/// The same, but `tensor` itself if it already is so.
 StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype, Layout layout = Layout::kRowMajor);
 
 /// The elements in row-major order.
@@ -75,9 +94,7 @@ StatusOr<std::vector<T>> ToVector(const Tensor& tensor) {
 /// Calls `visit(index)` for every index of `shape`, in row-major order.
 template <class Visitor>
 void ForEachIndex(const Ints& shape, const Visitor& visit) {
-  for (const int64_t extent : shape) {
-    if (extent == 0) return;
-  }
+  if (Contains(shape, 0)) return;
   Ints index(shape.size());
   for (int axis = 0; axis >= 0;) {
     visit(index);
@@ -86,12 +103,6 @@ void ForEachIndex(const Ints& shape, const Visitor& visit) {
       index[axis] = 0;
     }
   }
-}
-
-inline int64_t OffsetOf(const Ints& index, const Ints& strides) {
-  int64_t offset = 0;
-  for (size_t axis = 0; axis < index.size(); ++axis) offset += index[axis] * strides[axis];
-  return offset;
 }
 
 }  // namespace detfuse

@@ -5,7 +5,6 @@
 #include "base/stopwatch.h"
 #include "codegen/cpu/backend.h"
 #include "ops/interpreter.h"
-#include "tools/inputs.h"
 #include "tools/job.h"
 #include "tools/json.h"
 #include "tools/profile.h"
@@ -14,7 +13,7 @@ namespace detfuse {
 namespace {
 
 struct Timing {
-  std::vector<double> samples, cold_samples;  // Sorted.
+  std::vector<double> samples, cold_samples;
   double compile_ms = 0, load_ms = 0;
   std::string runner;
   Profile profile;
@@ -27,7 +26,6 @@ Status Collect(std::vector<double>& samples, const Sample& sample) {
   while (samples.empty() || (samples.size() < 200 && total.Milliseconds() < 1000)) {
     ASSIGN_OR_RETURN(samples.emplace_back(), sample());
   }
-  std::ranges::sort(samples);
   return {};
 }
 
@@ -96,13 +94,12 @@ StatusOr<Device> TimeModel(Timing& timing, const Flags& flags, const NamedTensor
 }  // namespace
 
 Status BenchCommand(const Flags& flags) {
-  const Sources::Scope sources;
   ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
   Timing timing;
   ASSIGN_OR_RETURN(const Device device,
                    (IsArtifact(flags) ? TimeArtifact : TimeModel)(timing, flags, given));
 
-  const double median = timing.samples[timing.samples.size() / 2];
+  const double median = Median(timing.samples);
   const bool on_gpu = device.real_gpu(), on_cpu = device.kind == DeviceKind::kCpu;
   if (on_cpu) timing.compile_ms += timing.load_ms;  // Linking is the compiler's work.
   const std::string measures =
@@ -110,14 +107,14 @@ Status BenchCommand(const Flags& flags) {
       : on_gpu ? Cat("CUDA events on ", timing.runner)
                : Cat("host time of the ", device.simulated() ? "simulator" : "interpreter",
                      ", which says nothing about GPU speed");
-  const double cold = on_gpu ? timing.cold_samples[timing.cold_samples.size() / 2] : 0;
+  const double cold = on_gpu ? Median(timing.cold_samples) : 0;
   if (flags.json) {
     Json json = {{"device", ToString(device.kind)},
                  {"gpu_time", on_gpu},
                  {"measures", measures},
                  {"median_ms", median},
                  {"cold_l2_ms", on_gpu ? Json(cold) : Json()},
-                 {"min_ms", timing.samples[0]},
+                 {"min_ms", std::ranges::min(timing.samples)},
                  {"samples", timing.samples.size()},
                  {"compile_ms", timing.compile_ms},
                  {"peak_bytes", PeakResidentBytes()}};

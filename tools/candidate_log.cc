@@ -1,9 +1,8 @@
-#include "tools/candidate_log.h"
-
+// The file that `--candidate-log` names. docs/tuning.md has its format.
 #include <cstring>
 #include <fstream>
 
-#include "base/sources.h"
+#include "tools/job.h"
 #include "tools/json.h"
 
 namespace detfuse {

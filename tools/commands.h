@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "compiler/device.h"
-#include "frontend/onnx/import.h"
+#include "frontend/options.h"
 #include "tools/placement.h"
 
 namespace detfuse {

@@ -1,7 +1,6 @@
 #include "absl/strings/str_format.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/nvrtc.h"
-#include "compiler/model.h"
 #include "runtime/artifact.h"
 #include "tools/job.h"
 
@@ -44,7 +43,6 @@ void AddEmbedding(const Flags& flags, std::string_view artifact, Files& files) {
 }  // namespace
 
 Status CompileCommand(const Flags& flags) {
-  const Sources::Scope sources;
   ASSIGN_OR_RETURN(const Graph model, Load(flags));
   ASSIGN_OR_RETURN(std::vector<Device> devices, DevicesToCompileFor(flags));
   if (flags.archs.empty()) devices.resize(1);

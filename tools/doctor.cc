@@ -7,7 +7,6 @@
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
-#include "runtime/cuda/device.h"
 #include "runtime/random.h"
 #include "tools/job.h"
 
@@ -66,7 +65,6 @@ Status Examine(const std::string& label, const StatusOr<Driver>& driver, size_t 
 }  // namespace
 
 Status DoctorCommand(const Flags&) {
-  const Sources::Scope sources;
   std::set<std::string> paths;
   for (const std::string& library : Nvrtc::Candidates()) {
     const StatusOr<Nvrtc> nvrtc = Nvrtc::Open(library);

@@ -1,11 +1,10 @@
-#include "compiler/model.h"
+#include "frontend/onnx/partition.h"
 #include "runtime/artifact.h"
 #include "runtime/explanation.h"
 #include "tools/debug/diagram.h"
 #include "tools/debug/page.h"
 #include "tools/job.h"
 #include "tools/json.h"
-#include "tools/parts.h"
 
 namespace detfuse {
 namespace {
@@ -75,6 +74,41 @@ Status Draw(const Flags& flags, const Compiled& compiled, const std::string& arc
   return WriteFiles(files);
 }
 
+void PrintPart(const OnnxPart& part) {
+  constexpr size_t kShown = 6;
+  std::vector<std::pair<std::string, int>> counts(part.operators.begin(), part.operators.end());
+  std::ranges::stable_sort(counts, std::greater(), &std::pair<std::string, int>::second);
+  counts.resize(std::min(counts.size(), kShown));
+  std::vector<std::string> flags = ListOf(part.from, [](auto& name) { return "--from=" + name; });
+  for (const std::string& name : part.to) flags.push_back("--to=" + name);
+  std::cout << Cat(
+      "  ", part.nodes.size(), part.nodes.size() == 1 ? " node: " : " nodes: ",
+      Join(counts, ", ", [](const auto& count) { return Cat(count.second, " ", count.first); }),
+      part.operators.size() > kShown ? ", ..." : "", "\n    ", ShellCommand(flags), "\n");
+}
+
+// For a model that cannot be imported whole. It prints nothing unless some part would compile.
+void PrintParts(const Path& model, const LoadOptions& options, bool json) {
+  const StatusOr<OnnxPartition> partition =
+      PartitionOnnx(ReadFile(model).value_or(""), model, options);
+  if (!partition.ok() || partition->parts.empty()) return;
+  if (!json) {
+    std::cout << "The parts that would compile:\n";
+    std::ranges::for_each(partition->parts, PrintPart);
+    std::cout << "Left to the host:\n";
+    for (const std::string& line : partition->left) std::cout << "  " << line << "\n";
+    return;
+  }
+  Json list = Json::array();
+  for (const OnnxPart& part : partition->parts) {
+    list.push_back({{"nodes", part.nodes.size()},
+                    {"operators", part.operators},
+                    {"from", part.from},
+                    {"to", part.to}});
+  }
+  PrintJson({{"parts", list}, {"left", partition->left}, {"imported", partition->imported}});
+}
+
 // The plan that `--arch` would get, or the first.
 Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
   if (flags.html || flags.dot)
@@ -92,7 +126,6 @@ Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
 }  // namespace
 
 Status ExplainCommand(const Flags& flags) {
-  const Sources::Scope sources;
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
   if (IsArtifact(flags)) return ExplainArtifact(flags, named);
   StatusOr<Graph> model = Load(flags, named);

@@ -1,5 +1,4 @@
-#include "tools/inputs.h"
-
+// Inputs for the verbs that can do without the user's.
 #include "ops/roi_align.h"
 #include "runtime/random.h"
 #include "tools/job.h"

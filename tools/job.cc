@@ -3,10 +3,8 @@
 #include <malloc.h>
 
 #include "compiler/model.h"
-#include "compiler/tune.h"
 #include "frontend/npy.h"
 #include "runtime/artifact.h"
-#include "tools/candidate_log.h"
 
 namespace detfuse {
 namespace {

@@ -3,6 +3,7 @@
 
 #include "base/sources.h"
 #include "compiler/flags.h"
+#include "compiler/tune.h"
 #include "ops/interpreter.h"
 #include "tools/commands.h"
 
@@ -47,10 +48,27 @@ struct Probe {
 StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
                           std::vector<Tensor> inputs, Probe* probe = nullptr);
 
+/// A model and one call of it, with the device and the options that the flags come to.
+struct Job {
+  const Flags& flags;
+  const Graph& model;
+  std::vector<Tensor> inputs;
+  Device device;
+  CompileOptions options;
+};
+
 /// `flags`, with `--strides` for each input that a row-major file would lay out differently.
 Flags WithStridesOf(const std::vector<Port>& ports, const std::vector<Tensor>& inputs, Flags flags);
 
 /// The flags that say how a call is made.
 std::vector<std::string> CallFlags(const Flags& flags);
+
+/// The inputs that were not given are random, with sizes from the ports or from the others, and a
+/// note says so. The graph tells which are boxes.
+StatusOr<std::vector<Tensor>> CompleteInputs(const std::vector<Port>& ports, const Graph& model,
+                                             NamedTensors given);
+
+/// For `--candidate-log`. It appends a line for all that it hears. An empty path gives no observer.
+StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const GpuExecutable& executable);
 
 }  // namespace detfuse

@@ -12,25 +12,17 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-// The first `=` splits, since paths hold one more often than names do.
-std::pair<std::string, std::string> SplitAssignment(const std::string& flag,
-                                                    const std::string& word) {
-  const size_t at = word.find('=');
-  if (at == std::string::npos)
-    throw CLI::ValidationError(flag, Cat(Quoted(word), " is not NAME=VALUE"));
-  return {word.substr(0, at), word.substr(at + 1)};
-}
-
 // A flag that may be repeated, each time with one `NAME=VALUE`.
 template <class T, class Parse>
 void AddAssignments(CLI::App& app, const std::string& flag, std::map<std::string, T>& values,
                     const std::string& form, const std::string& help, Parse parse) {
   const auto assign = [flag, &values, parse](const Words& words) {
     for (const std::string& word : words) {
-      const auto [name, value] = SplitAssignment(flag, word);
-      if (!values.try_emplace(name, parse(value)).second) {
-        throw CLI::ValidationError(flag, Cat(Quoted(name), " is given twice"));
-      }
+      const size_t at =
+          word.find('=');  // The first, since paths hold one more often than names do.
+      if (at == word.npos) throw CLI::ValidationError(flag, Quoted(word) + " is not NAME=VALUE");
+      if (!values.try_emplace(word.substr(0, at), parse(word.substr(at + 1))).second)
+        throw CLI::ValidationError(flag, Quoted(word.substr(0, at)) + " is given twice");
     }
   };
   app.add_option_function<Words>(flag, assign, help)->type_name(form)->allow_extra_args(false);
@@ -47,17 +39,15 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   app.add_option("MODEL", flags.model,
                  "An ONNX or .dfir file or, for run, bench and explain, a .dfa")
       ->required();
-  app.add_option_function<std::string>(
-         "--device", [&](const std::string& word) { flags.device = *FromName(kDeviceKinds, word); },
-         "Where to run; auto takes a GPU if there is one, else the CPU")
-      ->check(CLI::IsMember(NamesIn(kDeviceKinds)))
-      ->take_last();
-  app.add_option_function<std::string>(
-         "--precision",
-         [&](const std::string& word) { options.precision = *FromName(kPrecisions, word); },
-         "How to compute an fp32 model")
-      ->check(CLI::IsMember(NamesIn(kPrecisions)))
-      ->take_last();
+  const auto add_word = [&](const char* flag, auto& value, const auto& table, const char* help) {
+    const auto set = [&](const std::string& word) { value = *FromName(table, word); };
+    app.add_option_function<std::string>(flag, set, help)
+        ->check(CLI::IsMember(NamesIn(table)))
+        ->take_last();
+  };
+  add_word("--device", flags.device, kDeviceKinds,
+           "Where to run; auto takes a GPU if there is one, else the CPU");
+  add_word("--precision", options.precision, kPrecisions, "How to compute an fp32 model");
   const auto set_archs = [&](const Words& words) {
     for (const std::string& word : words) {
       const Arch arch = OrUsage("--arch", ParseArch(word));
@@ -130,21 +120,12 @@ CLI::Option* AddShortlist(CLI::App& verb, Flags& flags) {
 }
 
 void NoteFlagsThatAnArtifactIgnores(const CLI::App& verb, const Flags& flags) {
-  static const std::set<std::string> kHeeded = {"MODEL",
-                                                "--device",
-                                                "--arch",
-                                                "--input",
-                                                "--output-dir",
-                                                "--json",
-                                                "--separate-buffers",
-                                                "--check",
-                                                "-o",
-                                                "--strides",
-                                                "--profile",
-                                                "--html",
-                                                "--dot"};
+  const Words heeded = absl::StrSplit(
+      "MODEL --device --arch --input --output-dir --json --separate-buffers --check -o --strides "
+      "--profile --html --dot",
+      ' ');
   for (const CLI::Option* option : verb.get_options()) {
-    if (IsArtifact(flags) && option->count() > 0 && !kHeeded.contains(option->get_name()))
+    if (IsArtifact(flags) && option->count() > 0 && !Contains(heeded, option->get_name()))
       Note(option->get_name(), " has no effect on an artifact, which is compiled already");
   }
 }
@@ -237,6 +218,7 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   NoteFlagsThatAnArtifactIgnores(*app.get_subcommands()[0], flags);
+  const Sources::Scope sources;
   Status status = command(flags);
   if (!std::cout.flush()) status.Update(UnavailableError("cannot write to standard output"));
   if (!status.ok()) Note(status.message());

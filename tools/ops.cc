@@ -4,7 +4,7 @@
 #include <span>
 
 #include "absl/strings/str_replace.h"
-#include "frontend/onnx/ops.h"
+#include "frontend/onnx/node.h"
 #include "ir/text.h"
 #include "tools/job.h"
 
@@ -29,7 +29,7 @@ void PrintOps(std::string_view title, std::string_view about, OpKind kind) {
                                        {Takes::kAny, "Any types"}};
     if (op.kind != kind) continue;
     std::cout << Cat(
-        "| `", name, "(", op.operand_names, ")` | ",
+        "| `", name, "(", op.operands.names, ")` | ",
         pointwise ? Cat(NameIn(kTakes, op.takes)) : Join(op.attributes, ", ", Describe), " | ",
         op.summary, " |\n");
   }

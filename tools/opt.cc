@@ -5,7 +5,6 @@
 namespace detfuse {
 
 Status OptCommand(const Flags& flags) {
-  const Sources::Scope sources;
   ASSIGN_OR_RETURN(Graph graph, Load(flags));
   if (!flags.output.empty()) RETURN_IF_ERROR(CheckWritable({flags.output}));
   // The passes need no device, so none is opened.

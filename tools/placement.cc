@@ -1,7 +1,7 @@
 #include "tools/placement.h"
 
 #include "base/host_memory.h"
-#include "base/near_names.h"
+#include "base/names.h"
 #include "ir/lexer.h"
 
 namespace detfuse {

@@ -59,16 +59,10 @@ StepHook Profile::Hook() {
   };
 }
 
-double Profile::Row::Median() const {
-  std::vector<double> sorted = samples;
-  std::ranges::sort(sorted);
-  return sorted[sorted.size() / 2];
-}
-
 Json Profile::ToJson() const {
   Json kernels = Json::array();
   for (const auto& [step, row] : rows_) {
-    const double ms = row.Median();
+    const double ms = Median(row.samples);
     const auto known = [&](double value) { return fused.nodes.empty() ? Json() : Json(value); };
     kernels.push_back({{"name", row.name},
                        {"ops", row.ops},
@@ -84,11 +78,11 @@ Json Profile::ToJson() const {
 std::string Profile::ToTable() const {
   if (rows_.empty()) return "";
   double total = 0;
-  for (const auto& [step, row] : rows_) total += row.Median();
+  for (const auto& [step, row] : rows_) total += Median(row.samples);
   std::string text = absl::StrFormat("\n%-26s %10s %6s %9s %9s  %s\n", "Kernel", "ms", "Share",
                                      "GFLOP/s", "GB/s", "Ops");
   for (const auto& [step, row] : rows_) {
-    const double ms = row.Median();
+    const double ms = Median(row.samples);
     const auto rate = [&](double amount) {
       return fused.nodes.empty() ? "-" : absl::StrFormat("%.4g", amount / ms / 1e6);
     };

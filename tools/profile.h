@@ -24,8 +24,6 @@ class Profile {
     std::vector<std::string> ops;
     double flops = 0, bytes = 0;
     std::vector<double> samples = {};
-
-    double Median() const;
   };
   Row Describe(const Step& step, const Bindings& bindings) const;
 

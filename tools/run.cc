@@ -5,15 +5,13 @@
 namespace detfuse {
 namespace {
 
-Status Check(const Flags& flags, const Device& device, const CompileOptions& options,
-             const Graph& model, const std::vector<Tensor>& inputs, const Results& results) {
-  ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, flags.options.threads));
+Status Check(const Job& job, const Results& results) {
+  const auto& [flags, model, inputs, device, options] = job;
+  ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, options.threads));
   const double tolerance = Tolerance(model, options.precision);
   ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, results, expected));
-  if (const std::string wrong = DescribeWrong(model, worst, tolerance); !wrong.empty()) {
-    return InternalError("check failed: ", wrong,
-                         Diagnose(flags, device, options, model, inputs, results, expected));
-  }
+  if (const std::string wrong = DescribeWrong(model, worst, tolerance); !wrong.empty())
+    return InternalError("check failed: ", wrong, Diagnose(job, results, expected));
   for (size_t i = 0; i < worst.size(); ++i) {
     std::cout << Cat("check passed: output ", Quoted(model.outputs[i].name), " is off ref by ",
                      absl::StrFormat("%.2g", worst[i].error), " of its largest value; ", tolerance,
@@ -23,11 +21,8 @@ Status Check(const Flags& flags, const Device& device, const CompileOptions& opt
 }
 
 std::vector<Path> ResultPaths(const Flags& flags, const std::vector<Port>& ports) {
-  std::vector<Path> paths;
-  paths.reserve(ports.size());
-  for (const Port& port : ports)
-    paths.push_back(flags.output / (EscapeFileName(port.name) + ".npy"));
-  return paths;
+  return ListOf(ports,
+                [&](const Port& it) { return flags.output / (EscapeFileName(it.name) + ".npy"); });
 }
 
 Status WriteResults(const Flags& flags, const std::vector<Port>& ports, const Results& results) {
@@ -59,7 +54,6 @@ Status RunArtifact(const Flags& flags) {
 }  // namespace
 
 Status RunCommand(const Flags& flags) {
-  const Sources::Scope sources;
   if (IsArtifact(flags)) return RunArtifact(flags);
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
   ASSIGN_OR_RETURN(Graph model, Load(flags, named));
@@ -82,7 +76,7 @@ Status RunCommand(const Flags& flags) {
       Compiled compiled,
       CompileToRun(flags, flags.check ? model.Clone() : std::exchange(model, {}), options));
   ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, std::move(compiled.plan), inputs));
-  if (flags.check) RETURN_IF_ERROR(Check(flags, device, options, model, inputs, results));
+  if (flags.check) RETURN_IF_ERROR(Check({flags, model, inputs, device, options}, results));
   return WriteResults(flags, ports, results);
 }
 

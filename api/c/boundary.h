@@ -17,6 +17,13 @@ struct Given {
   bool null;
 };
 
+/// For a call that gives a new handle there, or leaves null if it fails.
+template <class T>
+Given Result(T** handle) {
+  if (handle) *handle = nullptr;
+  return handle;
+}
+
 /// Runs `body` unless one of `required` is null, and turns its failure or exception into a status.
 detfuse_status* Guard(const char* function, std::initializer_list<Given> required,
                       const std::function<Status()>& body) noexcept;

@@ -6,7 +6,7 @@
 #include "api/c/plan.h"
 #include "api/include/detfuse/provider.h"
 #include "frontend/onnx/partition.h"
-#include "passes/analysis/levels.h"
+#include "passes/partition.h"
 
 using namespace detfuse;
 
@@ -44,16 +44,14 @@ Status PartitionFor(Host host, const void* bytes, size_t size,
 
 detfuse_status* detfuse_divide(const void* bytes, size_t size,
                                const detfuse_division_options* given, detfuse_division** division) {
-  if (division) *division = nullptr;
-  return Guard(__func__, {bytes, division},
+  return Guard(__func__, {bytes, Result(division)},
                [&] { return PartitionFor(Host::kAny, bytes, size, given, division); });
 }
 
 detfuse_status* detfuse_divide_for_onnxruntime(const void* bytes, size_t size,
                                                const detfuse_division_options* given,
                                                int32_t device, detfuse_division** division) {
-  if (division) *division = nullptr;
-  return Guard(__func__, {bytes, division}, [&]() -> Status {
+  return Guard(__func__, {bytes, Result(division)}, [&]() -> Status {
     if (device != DETFUSE_CPU && device != DETFUSE_CUDA)
       return InvalidArgumentError("the device must be DETFUSE_CPU or DETFUSE_CUDA");
     return PartitionFor(device == DETFUSE_CPU ? Host::kOnnxRuntimeOnCpu : Host::kOnnxRuntimeOnGpu,
@@ -63,8 +61,7 @@ detfuse_status* detfuse_divide_for_onnxruntime(const void* bytes, size_t size,
 
 detfuse_status* detfuse_division_guard(const detfuse_division* division, size_t index,
                                        detfuse_plan** guard) {
-  if (guard) *guard = nullptr;
-  return Guard(__func__, {division, guard}, [&]() -> Status {
+  return Guard(__func__, {division, Result(guard)}, [&]() -> Status {
     if (index >= division->parts.size()) return InvalidArgumentError("there is no part ", index);
     Plan plan;
     plan.inputs = division->graphs[index].graph.InputPorts();

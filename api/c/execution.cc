@@ -2,7 +2,6 @@
 #include <span>
 
 #include "api/c/plan.h"
-#include "runtime/cuda/device.h"
 
 using namespace detfuse;
 
@@ -74,8 +73,7 @@ StatusOr<bool> AreOnHost(std::optional<int> gpu, std::span<const DLTensor> input
 detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
                                          const detfuse_execution_options* given,
                                          detfuse_execution** execution) {
-  if (execution) *execution = nullptr;
-  return Guard(__func__, {plan, execution}, [&]() -> Status {
+  return Guard(__func__, {plan, Result(execution)}, [&]() -> Status {
     ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
     RETURN_IF_ERROR(CheckThreads(options.threads));
     if (!options.allocator.allocate != !options.allocator.release)

@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_split.h"
 #include "api/c/plan.h"
-#include "base/near_names.h"
+#include "base/names.h"
 #include "compiler/device.h"
 #include "compiler/model.h"
 #include "ir/builder.h"
@@ -76,8 +76,7 @@ StatusOr<Request> Translate(const detfuse_compile_options& raw) {
 
 detfuse_status* detfuse_graph_load_file(const char* path, const detfuse_graph_options* options,
                                         detfuse_graph** graph) {
-  if (graph) *graph = nullptr;
-  return Guard(__func__, {path, graph}, [&] {
+  return Guard(__func__, {path, Result(graph)}, [&] {
     const Sources::Scope sources;
     return MakeGraph(options, graph,
                      [&](const LoadOptions& load, const Path&) { return LoadModel(path, load); });
@@ -87,8 +86,7 @@ detfuse_status* detfuse_graph_load_file(const char* path, const detfuse_graph_op
 detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, int32_t format,
                                           const detfuse_graph_options* options,
                                           detfuse_graph** graph) {
-  if (graph) *graph = nullptr;
-  return Guard(__func__, {bytes, graph}, [&] {
+  return Guard(__func__, {bytes, Result(graph)}, [&] {
     if (format != DETFUSE_ONNX && format != DETFUSE_DFIR)
       return InvalidArgumentError("there is no format ", format);
     const Sources::Scope sources(Sources::InMemory());
@@ -100,8 +98,7 @@ detfuse_status* detfuse_graph_load_memory(const void* bytes, size_t size, int32_
 }
 
 detfuse_status* detfuse_graph_create(detfuse_graph** graph) {
-  if (graph) *graph = nullptr;
-  return Guard(__func__, {graph}, [&] {
+  return Guard(__func__, {Result(graph)}, [&] {
     *graph = new detfuse_graph;
     return OkStatus();
   });
@@ -129,8 +126,7 @@ detfuse_status* detfuse_graph_add_constant(detfuse_graph* graph, const DLTensor*
         (given.size() > 0 && (address == 0 || address % SizeOf(given.dtype) != 0)))
       return InvalidArgumentError(
           "a constant must be in the host's memory, and aligned to its elements");
-    ASSIGN_OR_RETURN(const Tensor copy, Tensor::Allocate(given.dtype, given.shape));
-    CopyElements(given, copy);
+    ASSIGN_OR_RETURN(const Tensor copy, Copy(given, given.dtype));
     return graph->Name(Builder(graph->graph).Constant(copy), value);
   });
 }
@@ -144,15 +140,10 @@ detfuse_status* detfuse_graph_add_op(detfuse_graph* graph, const char* op,
       [&]() -> Status {
         const auto def = Ops().find(op);
         if (def == Ops().end()) {
-          std::vector<std::string> names;
-          for (const auto& [name, known] : Ops()) names.push_back(name);
           return InvalidArgumentError("there is no op ", Quoted(op),
-                                      NearNames(op, std::move(names)));
+                                      NearNames(op, ListOf(Ops(), &OpTable::value_type::first)));
         }
-        std::vector<Node*> nodes(operand_count);
-        for (size_t i = 0; i < operand_count; ++i) {
-          ASSIGN_OR_RETURN(nodes[i], graph->Find(operands[i]));
-        }
+        ASSIGN_OR_RETURN(const std::vector<Node*> nodes, graph->Find({operands, operand_count}));
         ASSIGN_OR_RETURN(const Attributes parsed,
                          Annotate(ParseAttributes(attributes ? attributes : "", def->second),
                                   Cat("the attributes of ", op)));
@@ -209,8 +200,7 @@ detfuse_status* detfuse_graph_type_of(detfuse_graph* graph, detfuse_value value,
 
 detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compile_options* given,
                                 detfuse_plan** plan) {
-  if (plan) *plan = nullptr;
-  return Guard(__func__, {graph, plan}, [&]() -> Status {
+  return Guard(__func__, {graph, Result(plan)}, [&]() -> Status {
     const Sources::Scope sources(graph->sources);
     ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
     ASSIGN_OR_RETURN(Request request, Translate(raw));
@@ -218,9 +208,7 @@ detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compil
     ASSIGN_OR_RETURN(const std::vector<Device> devices, DevicesToCompileFor(request));
     ASSIGN_OR_RETURN(std::vector<Compiled> compiled,
                      CompileForEach(request, devices, graph->graph));
-    std::vector<Plan> plans;
-    plans.reserve(compiled.size());
-    for (Compiled& each : compiled) plans.push_back(std::move(each.plan));
+    auto plans = ListOf(compiled, [](Compiled& each) { return std::move(each.plan); });
     auto made =
         std::make_unique<detfuse_plan>(std::move(plans), raw.log, request.options.cache_dir);
     if (devices[0].kind == DeviceKind::kCpu) {  // A GPU is chosen by each execution.

@@ -14,6 +14,9 @@ struct detfuse_graph {
       return detfuse::InvalidArgumentError("the graph has no value ", value);
     return values[index];
   }
+  detfuse::StatusOr<std::vector<detfuse::Node*>> Find(std::span<const detfuse_value> list) const {
+    return detfuse::TryListOf(list, [&](detfuse_value value) { return Find(value); });
+  }
   detfuse::Status Name(const detfuse::StatusOr<detfuse::Node*>& node, detfuse_value* value) {
     RETURN_IF_ERROR(node.status());
     *value = static_cast<detfuse_value>(first + values.size());

@@ -43,10 +43,7 @@ detfuse_status* detfuse_graph_create_unfolded(detfuse_graph** graph) {
 detfuse_status* detfuse_graph_add_opaque(detfuse_graph* graph, const detfuse_value* operands,
                                          size_t count, const char* type, detfuse_value* value) {
   return Guard(__func__, {graph, type, value}, [&]() -> Status {
-    std::vector<Node*> nodes(count);
-    for (size_t i = 0; i < count; ++i) {
-      ASSIGN_OR_RETURN(nodes[i], graph->Find(operands[i]));
-    }
+    ASSIGN_OR_RETURN(const std::vector<Node*> nodes, graph->Find({operands, count}));
     Lexer lexer(type);
     ASSIGN_OR_RETURN(const Type parsed, ParseType(lexer));
     return graph->Name(Builder(graph->graph).Opaque(nodes, parsed), value);

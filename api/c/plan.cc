@@ -49,8 +49,7 @@ StatusOr<std::shared_ptr<const Executable>> detfuse_plan::LoadOn(std::shared_ptr
 
 detfuse_status* detfuse_plan_load_file(const char* path, const detfuse_artifact_options* options,
                                        detfuse_plan** plan) {
-  if (plan) *plan = nullptr;
-  return Guard(__func__, {path, plan}, [&]() -> Status {
+  return Guard(__func__, {path, Result(plan)}, [&]() -> Status {
     const Sources::Scope sources;
     ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
     return Annotate(Decode(bytes, options, plan), path);
@@ -60,8 +59,7 @@ detfuse_status* detfuse_plan_load_file(const char* path, const detfuse_artifact_
 detfuse_status* detfuse_plan_load_memory(const void* bytes, size_t size,
                                          const detfuse_artifact_options* options,
                                          detfuse_plan** plan) {
-  if (plan) *plan = nullptr;
-  return Guard(__func__, {bytes, plan},
+  return Guard(__func__, {bytes, Result(plan)},
                [&] { return Decode({static_cast<const char*>(bytes), size}, options, plan); });
 }
 

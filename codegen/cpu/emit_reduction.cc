@@ -5,7 +5,7 @@
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
 #include "codegen/cpu/section.h"
-#include "ops/reductions.h"
+#include "ops/ops.h"
 
 namespace detfuse::cpu {
 namespace {

@@ -1,5 +1,5 @@
 #include "codegen/cuda/emit.h"
-#include "ops/reductions.h"
+#include "ops/ops.h"
 
 namespace detfuse {
 namespace {

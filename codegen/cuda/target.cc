@@ -2,7 +2,7 @@
 #include "codegen/cuda/backend.h"
 #include "codegen/cuda/candidates.h"
 #include "codegen/cuda/emit.h"
-#include "ops/reductions.h"
+#include "ops/ops.h"
 #include "ops/roi_align.h"
 
 namespace detfuse {

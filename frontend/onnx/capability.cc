@@ -1,13 +1,9 @@
 #include "frontend/onnx/capability.h"
 
-#include <fnmatch.h>
-
-#include "base/near_names.h"
-#include "frontend/onnx/onnxruntime_costs.h"
-#include "frontend/onnx/onnxruntime_guards.h"
-#include "frontend/onnx/ops.h"
+#include "base/names.h"
+#include "frontend/onnx/node.h"
+#include "frontend/onnx/onnxruntime.h"
 #include "ops/interpreter.h"
-#include "ops/ops.h"
 
 namespace detfuse {
 namespace {
@@ -20,25 +16,10 @@ int64_t WorkOf(const Node& node) {
   return std::max<int64_t>((Product(node.type.shape) * depth).constant().value_or(INT64_MAX), 1);
 }
 
-bool Matches(const std::string& pattern, const std::string& name) {
-  return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-}
-
-Status CheckPatterns(const Cut& cut, const std::vector<std::string>& patterns) {
-  std::vector<std::string> names;
-  for (const onnx::NodeProto* node : cut.nodes) names.push_back(NameOf(*node));
-  for (const std::string& pattern : patterns) {
-    if (std::ranges::none_of(names, std::bind_front(Matches, pattern)))
-      return InvalidArgumentError("no node to exclude matches ", Quoted(pattern),
-                                  NearNames(pattern, names));
-  }
-  return {};
-}
-
 struct Analysis {
   Capability Import(const onnx::NodeProto& node) {
-    if (node.op_type() == "DequantizeLinear")
-      dequantised.insert(node.output().begin(), node.output().end());
+    if (node.op_type == "DequantizeLinear")
+      dequantised.insert(node.output.begin(), node.output.end());
     const size_t failures = importer.failures().size();
     const std::optional<std::string> untyped = importer.FindUntyped(node);
     const std::optional<Nodes> made = importer.Try(node);
@@ -48,7 +29,7 @@ struct Analysis {
                        : Status();
     if (const std::string op = OperatorOf(node); !AllOnnxRules().contains(op))
       taken.Update(
-          InvalidArgumentError(op == node.op_type() ? "it" : Quoted(op), " is not supported"));
+          InvalidArgumentError(op == node.op_type ? "it" : Quoted(op), " is not supported"));
     if (untyped) taken.Update(InvalidArgumentError(kUntyped, Quoted(*untyped)));
     if (!made)
       return {.reason = taken.ok() ? importer.failures()[failures].message : Cat(taken.message())};
@@ -73,8 +54,8 @@ struct Analysis {
 
   // Later nodes would fold a constant result in, out of sight of the part that compares the weight.
   Status CheckAlike(const onnx::NodeProto& node, const Nodes& made, Requirements& guards) {
-    const Node* result = importer.ValueOf(node.output()[0]);
-    for (const std::string& name : node.input()) {
+    const Node* result = importer.ValueOf(node.output[0]);
+    for (const std::string& name : node.input) {
       if (replaceable.contains(name) && result && result->is(OpKind::kConstant))
         return InvalidArgumentError("its result is a constant, unless a run replaces ",
                                     Quoted(name));
@@ -84,15 +65,15 @@ struct Analysis {
 
   // ONNX Runtime fuses quantisers with what lies between them, but only if it has them all.
   Status CheckSpeed(const onnx::NodeProto& node, const Nodes& made) {
-    const Node* right = node.op_type() == "MatMul" ? importer.ValueOf(node.input()[1]) : nullptr;
+    const Node* right = node.op_type == "MatMul" ? importer.ValueOf(node.input[1]) : nullptr;
     if (right && !right->is(OpKind::kConstant) && !IsConstantExpression(*right)) {
       return InvalidArgumentError(
           "it multiplies two matrices that only a run gives, which a library does faster");
     }
     if (options.host == Host::kAny) return {};
     const auto quantised = [&](const std::string& name) { return dequantised.contains(name); };
-    if (node.op_type() == "QuantizeLinear" || node.op_type() == "DequantizeLinear" ||
-        std::ranges::any_of(node.input(), quantised))
+    if (node.op_type == "QuantizeLinear" || node.op_type == "DequantizeLinear" ||
+        std::ranges::any_of(node.input, quantised))
       return InvalidArgumentError("it is quantised, and ONNX Runtime's int8 kernels are faster");
     return CheckKernelSpeed(made, options.host == Host::kOnnxRuntimeOnCpu);
   }
@@ -108,11 +89,11 @@ struct Analysis {
 StatusOr<std::vector<Capability>> ImportForHost(Importer& importer, const Cut& cut,
                                                 const PartitionOptions& options,
                                                 const std::map<std::string, int64_t>& replaceable) {
-  RETURN_IF_ERROR(CheckPatterns(cut, options.exclude));
+  const auto name_of = [](const onnx::NodeProto* node) { return NameOf(*node); };
+  RETURN_IF_ERROR(CheckPatterns(options.exclude, ListOf(cut.nodes, name_of), "exclude"));
   importer.Start(cut).IgnoreError();  // The readers of such an input will tell.
   Analysis analysis{importer, options, replaceable};
-  std::vector<Capability> found;
-  for (const onnx::NodeProto* node : cut.nodes) found.push_back(analysis.Import(*node));
+  auto found = ListOf(cut.nodes, [&](const auto* node) { return analysis.Import(*node); });
   const std::set<std::string> open = importer.selections().NeverPutBack();
   for (size_t i = 0; i < found.size(); ++i) {
     if (found[i].role != Role::kHost && open.contains(Describe(*cut.nodes[i])))

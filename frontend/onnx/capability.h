@@ -2,7 +2,7 @@
 #pragma once
 
 #include "frontend/onnx/importer.h"
-#include "passes/analysis/levels.h"
+#include "passes/partition.h"
 
 namespace detfuse {
 

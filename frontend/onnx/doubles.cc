@@ -16,10 +16,8 @@ StatusOr<Tensor> ValueOf(const Node& node, int depth = 0) {
   if (depth == kMaxDepth || node.operands.empty() || !AttributeSymbols(node).empty() ||
       !(node.elementwise() || node.is(OpKind::kView)))
     return Doubles::Refusal();
-  std::vector<Tensor> operands;
-  for (const Node* operand : node.operands) {
-    ASSIGN_OR_RETURN(operands.emplace_back(), ValueOf(*operand, depth + 1));
-  }
+  const auto value_of = [&](const Node* operand) { return ValueOf(*operand, depth + 1); };
+  ASSIGN_OR_RETURN(std::vector<Tensor> operands, TryListOf(node.operands, value_of));
   return EvaluateOn(node, std::move(operands));
 }
 
@@ -39,27 +37,24 @@ double Real(int64_t bits) { return std::bit_cast<double>(bits); }
 // Those of one operand ignore the second.
 using Arithmetic = double (*)(double, double);
 
-const std::map<std::string, Arithmetic>& Operators() {
-  static const std::map<std::string, Arithmetic> operators = {
-      {"Abs", [](double x, double) { return std::abs(x); }},
-      {"Add", [](double x, double y) { return x + y; }},
-      {"Ceil", [](double x, double) { return std::ceil(x); }},
-      {"Div", [](double x, double y) { return x / y; }},
-      {"Exp", [](double x, double) { return std::exp(x); }},
-      {"Floor", [](double x, double) { return std::floor(x); }},
-      {"Log", [](double x, double) { return std::log(x); }},
-      {"Max", [](double x, double y) { return x > y || std::isnan(x) ? x : y; }},
-      {"Min", [](double x, double y) { return x < y || std::isnan(x) ? x : y; }},
-      {"Mul", [](double x, double y) { return x * y; }},
-      {"Neg", [](double x, double) { return -x; }},
-      {"Pow", [](double x, double y) { return std::pow(x, y); }},
-      {"Reciprocal", [](double x, double) { return 1 / x; }},
-      {"Round", [](double x, double) { return std::nearbyint(x); }},
-      {"Sqrt", [](double x, double) { return std::sqrt(x); }},
-      {"Sub", [](double x, double y) { return x - y; }},
-  };
-  return operators;
-}
+constexpr Named<Arithmetic> kOperators[] = {
+    {[](double x, double) { return std::abs(x); }, "Abs"},
+    {[](double x, double y) { return x + y; }, "Add"},
+    {[](double x, double) { return std::ceil(x); }, "Ceil"},
+    {[](double x, double y) { return x / y; }, "Div"},
+    {[](double x, double) { return std::exp(x); }, "Exp"},
+    {[](double x, double) { return std::floor(x); }, "Floor"},
+    {[](double x, double) { return std::log(x); }, "Log"},
+    {[](double x, double y) { return x > y || std::isnan(x) ? x : y; }, "Max"},
+    {[](double x, double y) { return x < y || std::isnan(x) ? x : y; }, "Min"},
+    {[](double x, double y) { return x * y; }, "Mul"},
+    {[](double x, double) { return -x; }, "Neg"},
+    {[](double x, double y) { return std::pow(x, y); }, "Pow"},
+    {[](double x, double) { return 1 / x; }, "Reciprocal"},
+    {[](double x, double) { return std::nearbyint(x); }, "Round"},
+    {[](double x, double) { return std::sqrt(x); }, "Sqrt"},
+    {[](double x, double y) { return x - y; }, "Sub"},
+};
 
 }  // namespace
 
@@ -106,25 +101,16 @@ StatusOr<Node*> Doubles::To(const Node& held, DType type) {
 }
 
 StatusOr<Node*> Doubles::Compute(const std::string& op, const std::vector<Node*>& inputs) {
-  const auto arithmetic = Operators().find(op);
-  if (arithmetic == Operators().end() || inputs.size() > 2) return Refusal();
-  std::vector<Tensor> operands;
-  for (const Node* input : {inputs.front(), inputs.back()}) {
-    ASSIGN_OR_RETURN(operands.emplace_back(), BitsOf(*input));
-  }
+  const std::optional<Arithmetic> arithmetic = FromName(kOperators, op);
+  if (!arithmetic || inputs.size() > 2) return Refusal();
+  ASSIGN_OR_RETURN(Tensor x, BitsOf(*inputs.front()));
+  ASSIGN_OR_RETURN(Tensor y, BitsOf(*inputs.back()));
   Requirements none;
-  ASSIGN_OR_RETURN(const Shape shape,
-                   BroadcastShapes({inputs.front()->type.shape, inputs.back()->type.shape}, none));
+  ASSIGN_OR_RETURN(const Shape shape, BroadcastShapes({ToShape(x.shape), ToShape(y.shape)}, none));
   ASSIGN_OR_RETURN(Tensor result, Tensor::Allocate(DType::kI64, Evaluate(shape, {})));
-  int64_t* out = result.as<int64_t>();
-  ForEachIndex(result.shape, [&](const Ints& index) {
-    const auto element = [&](const Tensor& x) {
-      int64_t offset = 0;
-      for (int axis = 0; axis < x.rank(); ++axis)
-        offset += index.end()[axis - x.rank()] % x.shape[axis] * x.strides[axis];
-      return Real(x.as<int64_t>()[offset]);
-    };
-    *out++ = Bits(arithmetic->second(element(operands[0]), element(operands[1])));
+  for (Tensor* operand : {&x, &y}) *operand = Broadcast(*operand, result.shape);
+  ForEachIndex(result.shape, [&](const Ints& i) {
+    result.at<int64_t>(i) = Bits((*arithmetic)(Real(x.at<int64_t>(i)), Real(y.at<int64_t>(i))));
   });
   return Hold(std::move(result));
 }

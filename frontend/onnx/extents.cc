@@ -35,9 +35,7 @@ StatusOr<Shape> MoveElements(const Node& node, const std::vector<Shape>& operand
   on_positions.type.dtype = DType::kI64;
   ASSIGN_OR_RETURN(const Tensor moved, EvaluateOn(on_positions, positions));
   ASSIGN_OR_RETURN(const Ints order, ToVector<int64_t>(moved));
-  Shape values;
-  for (const int64_t position : order) values.push_back(table[position]);
-  return values;
+  return ListOf(order, [&](int64_t position) { return table[position]; });
 }
 
 }  // namespace

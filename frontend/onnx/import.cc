@@ -1,7 +1,4 @@
-#include "frontend/onnx/import.h"
-
-#include <algorithm>
-
+// A whole ONNX file to IR.
 #include "base/sources.h"
 #include "frontend/onnx/importer.h"
 
@@ -10,13 +7,11 @@ namespace {
 
 Status CheckShapeNames(const OnnxFile& file, const LoadOptions& options, const Cut& cut) {
   for (const auto& [name, shape] : options.shapes) {
-    const bool before_cut = options.cuts() && std::ranges::count(file.model.graph().input(), name,
-                                                                 &onnx::ValueInfoProto::name) > 0;
-    if (before_cut || std::ranges::count(cut.inputs, name) > 0) continue;
-    std::vector<Port> ports;
-    ports.reserve(cut.inputs.size());
-    for (const std::string& input : cut.inputs) ports.push_back({input});
-    return UnknownInput(ports, name);
+    const auto& own = file.model.graph->input;
+    if (Contains(cut.inputs, name) ||
+        (options.cuts() && Contains(own, name, &onnx::ValueInfoProto::name)))
+      continue;
+    return UnknownInput(ListOf(cut.inputs, [](const std::string& it) { return Port{it}; }), name);
   }
   return {};
 }
@@ -24,9 +19,9 @@ Status CheckShapeNames(const OnnxFile& file, const LoadOptions& options, const C
 // No output may replace them, though a cut leaves some unread.
 void RecordWeightFiles(const OnnxFile& file) {
   std::set<std::string> names;
-  for (const onnx::TensorProto& weight : file.model.graph().initializer()) {
-    for (const auto& entry : weight.external_data()) {
-      if (entry.key() == "location") names.insert(entry.value());
+  for (const onnx::TensorProto& weight : file.model.graph->initializer) {
+    for (const auto& entry : weight.external_data) {
+      if (entry.key == "location") names.insert(entry.value);
     }
   }
   for (const std::string& name : names) Sources::Record(file.path.parent_path() / name);
@@ -37,7 +32,7 @@ void RecordWeightFiles(const OnnxFile& file) {
 StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options) {
   ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, path));
   RecordWeightFiles(file);
-  ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file.model.graph(), options.from, options.to));
+  ASSIGN_OR_RETURN(const Cut cut, Cut::Make(*file.model.graph, options.from, options.to));
   RETURN_IF_ERROR(CheckShapeNames(file, options, cut));
   Importer importer(file, options);
   RETURN_IF_ERROR(importer.Run(cut));

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "frontend/onnx/opaque.h"
-#include "frontend/onnx/ops.h"
 #include "ir/verifier.h"
 #include "ops/ops.h"
 
@@ -34,11 +32,11 @@ Importer::Importer(const OnnxFile& file, const LoadOptions& options, bool for_pa
       if (const auto symbol = extent.symbol()) Symbol(*symbol);
     }
   }
-  const onnx::GraphProto& proto = file.model.graph();
-  if (!proto.name().empty()) graph_.name = proto.name();
-  for (const auto& tensor : proto.initializer()) initializers_[tensor.name()] = &tensor;
-  for (const auto* infos : {&proto.input(), &proto.value_info(), &proto.output()}) {
-    for (const auto& info : *infos) declared_.try_emplace(info.name(), &info);
+  const onnx::GraphProto& proto = *file.model.graph;
+  if (!proto.name.empty()) graph_.name = proto.name;
+  for (const auto& tensor : proto.initializer) initializers_[tensor.name] = &tensor;
+  for (const auto* infos : {&proto.input, &proto.value_info, &proto.output}) {
+    for (const auto& info : *infos) declared_.try_emplace(info.name, &info);
   }
 }
 
@@ -50,15 +48,15 @@ Dim Importer::Symbol(const std::string& name) {
 StatusOr<Type> Importer::DeclaredType(const onnx::ValueInfoProto& info) {
   // What exporters write for an extent that has no name, and so equals no other.
   static const std::set<std::string> kAnyExtent = {"", "?", "*", "-1", "None"};
-  if (!info.type().has_tensor_type()) return InvalidArgumentError("it is not a tensor");
-  const auto& proto = info.type().tensor_type();
+  if (!info.type || !info.type->tensor_type) return InvalidArgumentError("it is not a tensor");
+  const onnx::TensorTypeProto& proto = *info.type->tensor_type;
   Type type;
-  ASSIGN_OR_RETURN(type.dtype, ImportDType(proto.elem_type()));
-  for (const auto& dim : proto.shape().dim()) {
-    const bool named = !kAnyExtent.contains(dim.dim_param());
-    type.shape.push_back(dim.has_dim_value() && dim.dim_value() >= 0 ? dim.dim_value()
-                         : named                                     ? Symbol(dim.dim_param())
-                                 : state_.NewSymbol(Cat(info.name(), "_", type.rank())));
+  ASSIGN_OR_RETURN(type.dtype, ImportDType(proto.elem_type));
+  for (const auto& dim : proto.shape.value_or(onnx::TensorShapeProto()).dim) {
+    const bool named = !kAnyExtent.contains(dim.dim_param);
+    type.shape.push_back(dim.dim_value >= 0 ? dim.dim_value
+                         : named            ? Symbol(dim.dim_param)
+                                            : state_.NewSymbol(Cat(info.name, "_", type.rank())));
   }
   return type;
 }
@@ -66,7 +64,7 @@ StatusOr<Type> Importer::DeclaredType(const onnx::ValueInfoProto& info) {
 // From the most trusted source on: the caller's shape, inference, the file, and a sample.
 StatusOr<Type> Importer::InputType(const std::string& name, const Node* inferred) {
   const auto declared = declared_.find(name);
-  const bool has_type = declared != declared_.end() && declared->second->has_type();
+  const bool has_type = declared != declared_.end() && declared->second->type;
   bool has_shape = true;
   Type type;
   if (inferred) {
@@ -77,7 +75,7 @@ StatusOr<Type> Importer::InputType(const std::string& name, const Node* inferred
         symbols_[Cat(extent)] = state_.NewSymbol(Cat(name, "_", type.rank()));
       type.shape.push_back(extent.constant() ? extent : Symbol(Cat(extent)));
     }
-  } else if (has_type && declared->second->type().tensor_type().has_shape()) {
+  } else if (has_type && declared->second->has_shape()) {
     ASSIGN_OR_RETURN(type, DeclaredType(*declared->second));
   } else {
     has_shape = options_.samples.contains(name);
@@ -129,17 +127,16 @@ StatusOr<Node*> Importer::Find(const std::string& name) {
 }
 
 // A branch's names hide those outside it, and end with it.
-template <class Result>
-Result Importer::InScopeOf(const onnx::GraphProto& branch, const std::function<Result()>& work) {
+auto Importer::InScopeOf(const onnx::GraphProto& branch, const auto& work) {
   auto outer = std::tuple(values_, unbuilt_, lost_, initializers_, nested_);
   nested_ = true;
-  for (const auto& tensor : branch.initializer()) {
-    initializers_[tensor.name()] = &tensor;
-    values_.erase(tensor.name());
-    unbuilt_.erase(tensor.name());
-    lost_.erase(tensor.name());
+  for (const auto& tensor : branch.initializer) {
+    initializers_[tensor.name] = &tensor;
+    values_.erase(tensor.name);
+    unbuilt_.erase(tensor.name);
+    lost_.erase(tensor.name);
   }
-  Result result = work();
+  auto result = work();
   std::tie(values_, unbuilt_, lost_, initializers_, nested_) = std::move(outer);
   return result;
 }
@@ -153,39 +150,33 @@ StatusOr<std::vector<Node*>> Importer::Inline(const onnx::NodeProto& branching,
     return InvalidArgumentError(
         "it is not supported with a condition that is known only at run time");
   }
-  const auto branch = std::ranges::find(branching.attribute(),
+  const auto branch = std::ranges::find(branching.attribute,
                                         condition->front() != 0 ? "then_branch" : "else_branch",
                                         &onnx::AttributeProto::name);
-  if (branch == branching.attribute().end()) return InvalidArgumentError("it lacks a branch");
-  using Outputs = StatusOr<std::vector<Node*>>;
-  return InScopeOf<Outputs>(branch->g(), [&]() -> Outputs {
-    for (const onnx::NodeProto& node : branch->g().node()) {
+  if (branch == branching.attribute.end()) return InvalidArgumentError("it lacks a branch");
+  return InScopeOf(branch->g, [&]() -> StatusOr<std::vector<Node*>> {
+    for (const onnx::NodeProto& node : branch->g.node) {
       if (!AllOnnxRules().contains(OperatorOf(node)))
         return InvalidArgumentError(Describe(node), " is not supported");
       RETURN_IF_ERROR(Add(node));
     }
-    std::vector<Node*> outputs;
-    for (const auto& output : branch->g().output()) {
-      ASSIGN_OR_RETURN(outputs.emplace_back(), Lookup(output.name()));
-    }
-    return outputs;
+    return TryListOf(branch->g.output, [&](const auto& it) { return Lookup(it.name); });
   });
 }
 
 Status Importer::Add(const onnx::NodeProto& proto) {
-  std::vector<Node*> inputs(proto.input_size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (proto.input()[i].empty()) continue;
-    ASSIGN_OR_RETURN(inputs[i], Lookup(proto.input()[i]));
-  }
+  const auto look_up = [&](const std::string& name) {
+    return name.empty() ? nullptr : Lookup(name);
+  };
+  ASSIGN_OR_RETURN(const std::vector<Node*> inputs, TryListOf(proto.input, look_up));
   ++file_.imported;
   state_.builder.set_source(NameOf(proto));
   graph_.sources.try_emplace(NameOf(proto), NameOf(proto));
   ASSIGN_OR_RETURN(const std::vector<Node*> results, OperatorOf(proto) == "If"
                                                          ? Inline(proto, inputs)
                                                          : ImportNode(proto, inputs, state_));
-  for (int i = 0; i < proto.output_size(); ++i) {
-    const std::string& name = proto.output()[i];
+  for (int i = 0; i < std::ssize(proto.output); ++i) {
+    const std::string& name = proto.output[i];
     if (name.empty() || (!nested_ && cut_at_.contains(name))) continue;
     if (!nested_ && (initializers_.contains(name) || values_.contains(name)))
       return InvalidArgumentError(Quoted(name), " is defined twice");
@@ -204,20 +195,20 @@ Status Importer::Add(const onnx::NodeProto& proto) {
 // What the branches of an `If` have in common. It leaves no failure behind.
 std::vector<Type> Importer::TypesOfBranches(const onnx::NodeProto& branching) {
   const auto types_of = [&](const onnx::GraphProto& branch) {
-    return InScopeOf<std::vector<Type>>(branch, [&] {
+    return InScopeOf(branch, [&] {
       const size_t failures = failures_.size();
-      for (const onnx::NodeProto& node : branch.node()) Try(node);
+      for (const onnx::NodeProto& node : branch.node) Try(node);
       failures_.resize(failures);
       std::vector<Type> types;
-      for (const auto& output : branch.output()) {
-        if (!ValueOf(output.name())) break;
-        types.push_back(ValueOf(output.name())->type);
+      for (const auto& output : branch.output) {
+        if (!ValueOf(output.name)) break;
+        types.push_back(ValueOf(output.name)->type);
       }
       return types;
     });
   };
-  std::vector<Type> common = types_of(branching.attribute()[0].g());
-  const std::vector<Type> other = types_of(branching.attribute()[1].g());
+  std::vector<Type> common = types_of(branching.attribute[0].g);
+  const std::vector<Type> other = types_of(branching.attribute[1].g);
   const auto alike = [](const Type& a, const Type& b) {
     return a.dtype == b.dtype && a.rank() == b.rank();
   };
@@ -233,20 +224,18 @@ std::vector<Type> Importer::TypesOfBranches(const onnx::NodeProto& branching) {
 // The operator's definition is trusted before the file, in which a trace may have left one run's
 // sizes.
 void Importer::AddOpaque(const onnx::NodeProto& proto) {
-  std::vector<Node*> inputs;
-  for (const std::string& name : proto.input()) inputs.push_back(ValueOf(name));
-  const std::vector<Type> types = OperatorOf(proto) == "If" && proto.attribute_size() == 2
+  std::vector<Node*> inputs = ListOf(proto.input, std::bind_front(&Importer::ValueOf, this));
+  const std::vector<Type> types = OperatorOf(proto) == "If" && proto.attribute.size() == 2
                                       ? TypesOfBranches(proto)
                                       : OpaqueTypes({proto, inputs, state_});
   std::erase(inputs, nullptr);
   state_.builder.set_source(NameOf(proto));
-  for (size_t i = 0; i < proto.output().size(); ++i) {
-    const std::string& name = proto.output()[i];
+  for (size_t i = 0; i < proto.output.size(); ++i) {
+    const std::string& name = proto.output[i];
     if (nested_) values_.erase(name);
     if (name.empty() || values_.contains(name)) continue;
     const auto declared = nested_ ? declared_.end() : declared_.find(name);
-    const bool told =
-        declared != declared_.end() && declared->second->type().tensor_type().has_shape();
+    const bool told = declared != declared_.end() && declared->second->has_shape();
     const StatusOr<Type> type = i < types.size() ? types[i]
                                 : told           ? DeclaredType(*declared->second)
                                                  : InvalidArgumentError("");
@@ -257,7 +246,7 @@ void Importer::AddOpaque(const onnx::NodeProto& proto) {
 }
 
 void Importer::Hide(const onnx::NodeProto& proto, bool alike) {
-  for (const std::string& name : proto.output()) {
+  for (const std::string& name : proto.output) {
     Node* value = cut_at_.contains(name) ? nullptr : ValueOf(name);
     if (value && !alike) values_.erase(name);
     if (value && alike && !KnownElements(*value))
@@ -267,8 +256,8 @@ void Importer::Hide(const onnx::NodeProto& proto, bool alike) {
 }
 
 void Importer::FindUnsupportedInside(const onnx::NodeProto& proto) {
-  for (const onnx::AttributeProto& attribute : proto.attribute()) {
-    for (const onnx::NodeProto& inner : attribute.g().node()) {
+  for (const onnx::AttributeProto& attribute : proto.attribute) {
+    for (const onnx::NodeProto& inner : attribute.g.node) {
       if (!AllOnnxRules().contains(OperatorOf(inner))) failures_.push_back({&inner, ""});
       FindUnsupportedInside(inner);
     }
@@ -282,7 +271,7 @@ Status Importer::Start(const Cut& cut) {
   std::optional<Importer> before;
   if (!cut.from.empty()) {
     const StatusOr<Cut> earlier =
-        Cut::Make(file_.model.graph(), {}, {cut.from.begin(), cut.from.end()});
+        Cut::Make(*file_.model.graph, {}, {cut.from.begin(), cut.from.end()});
     if (!earlier.ok() || !before.emplace(file_, options_).Run(*earlier).ok()) before.reset();
   }
   Status status;
@@ -324,10 +313,9 @@ std::optional<Nodes> Importer::Try(const onnx::NodeProto& proto) {
     const size_t before = graph_.nodes.size();
     const Status status = Add(proto);
     if (status.ok()) {
-      Nodes made(graph_.nodes.size() - before);
-      std::ranges::transform(std::prev(graph_.nodes.end(), made.size()), graph_.nodes.end(),
-                             made.begin(), [](const Node& node) { return &node; });
-      return made;
+      const auto first = std::prev(graph_.nodes.end(), graph_.nodes.size() - before);
+      return ListOf(std::ranges::subrange(first, graph_.nodes.end()),
+                    [](const Node& node) { return &node; });
     }
     // The builder's errors name the op that the node became.
     const std::string message = Cat(status.message());

@@ -46,8 +46,7 @@ class Importer {
   StatusOr<Node*> Lookup(const std::string& name);
   /// The same, but not a float64 constant, which only an operator's rule may see.
   StatusOr<Node*> Find(const std::string& name);
-  template <class Result>
-  Result InScopeOf(const onnx::GraphProto& branch, const std::function<Result()>& work);
+  auto InScopeOf(const onnx::GraphProto& branch, const auto& work);
   StatusOr<std::vector<Node*>> Inline(const onnx::NodeProto& branching,
                                       const std::vector<Node*>& inputs);
   Status Add(const onnx::NodeProto& proto);
@@ -73,5 +72,9 @@ class Importer {
 
 /// Lets a model of 16-bit floats keep fp32 between its nodes.
 void AllowExcessPrecision(Graph& graph);
+
+/// Imports the nodes that the outputs depend on. `path` is the model's file or, if it has none, the
+/// folder of its external data.
+StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options);
 
 }  // namespace detfuse

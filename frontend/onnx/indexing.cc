@@ -48,7 +48,7 @@ StatusOr<Node*> Split(Import& node) {
   ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", 0), node.rank()));
   ASSIGN_OR_RETURN(Shape sizes,
                    node.Optional(1) ? node.Extents(1) : ToShape(node.List("split", {})));
-  const int64_t count = node.proto.output_size();
+  const int64_t count = node.proto.output.size();
   Shape shape = node.shape();
   if (sizes.empty()) {
     const Dim each = CeilDiv(shape[axis], count);
@@ -71,10 +71,10 @@ StatusOr<Node*> Split(Import& node) {
 }
 
 Status RefuseIndices(const Import& node) {
-  return InvalidArgumentError(
-      "its indices, ", Quoted(node.proto.input()[1]), ", are not supported: they must ",
-      node.proto.op_type() == "Gather" ? "be known before the run, or " : "",
-      "be the rows that NonZero picks along axis 0");
+  return InvalidArgumentError("its indices, ", Quoted(node.proto.input[1]),
+                              ", are not supported: they must ",
+                              node.proto.op_type == "Gather" ? "be known before the run, or " : "",
+                              "be the rows that NonZero picks along axis 0");
 }
 
 // Each stretch of evenly spaced indices is one slice.

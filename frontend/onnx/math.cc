@@ -10,7 +10,7 @@ namespace {
 
 StatusOr<Node*> BatchNorm(Import& node) {
   // Before opset 14, only the outputs for the statistics say so.
-  const auto& outputs = node.proto.output();
+  const auto& outputs = node.proto.output;
   if (node.Int("training_mode", 0) != 0 ||
       std::count(outputs.begin() + 1, outputs.end(), "") != std::ssize(outputs) - 1)
     return InvalidArgumentError("it is in training mode; export after eval()");
@@ -195,7 +195,7 @@ OnnxRule SameAs(OpId op, const std::vector<std::pair<std::string, float>>& attri
       operands.push_back(node.Scalar(node.Float(name, fallback)));
     return node.Add(op, operands);
   };
-  const size_t count = Op(op).min_operands - attributes.size();
+  const size_t count = Op(op).operands.least - attributes.size();
   return {count, count, build, op};
 }
 

@@ -1,7 +1,6 @@
 #include "frontend/onnx/node.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "frontend/onnx/cut.h"
 #include "ops/ops.h"
@@ -13,7 +12,7 @@ namespace detfuse {
 StatusOr<Node*> ImportState::Constant(const onnx::TensorProto& proto, std::string name) {
   ASSIGN_OR_RETURN(const Tensor tensor, tensors.Import(proto));
   Node* constant = builder.Constant(tensor, std::move(name));
-  return proto.data_type() == onnx::TensorProto::DOUBLE ? doubles.Adopt(*constant) : constant;
+  return proto.data_type == onnx::TensorProto::DOUBLE ? doubles.Adopt(*constant) : constant;
 }
 
 Dim ImportState::NewSymbol(std::string hint) {
@@ -22,26 +21,26 @@ Dim ImportState::NewSymbol(std::string hint) {
 
 Import::Import(const onnx::NodeProto& proto, std::vector<Node*> inputs, ImportState& state)
     : proto(proto), inputs(std::move(inputs)), opset(state.opset), state(state) {
-  for (const Proto& attribute : proto.attribute()) unread_[attribute.name()] = &attribute;
+  for (const Proto& attribute : proto.attribute) unread_[attribute.name] = &attribute;
 }
 
 StatusOr<Shape> Import::Extents(size_t i) const {
   if (std::optional<Shape> values = KnownElements(*inputs[i])) return *std::move(values);
   return InvalidArgumentError(
-      "input ", i, ", ", Quoted(proto.input()[i]),
+      "input ", i, ", ", Quoted(proto.input[i]),
       ", must follow from constants and shapes, but is computed at run time");
 }
 
 StatusOr<Ints> Import::Integers(size_t i) const {
   if (const std::optional<Shape> values = KnownElements(*inputs[i]); values && IsConstant(*values))
     return Evaluate(*values, {});
-  return InvalidArgumentError("input ", i, ", ", Quoted(proto.input()[i]),
+  return InvalidArgumentError("input ", i, ", ", Quoted(proto.input[i]),
                               ", must be a short list of constant integers");
 }
 
 StatusOr<Numbers> Import::Floats(size_t i) const {
   if (inputs[i]->is(OpKind::kConstant)) return ToVector<float>(inputs[i]->value);
-  return InvalidArgumentError("input ", i, ", ", Quoted(proto.input()[i]), ", must be a constant");
+  return InvalidArgumentError("input ", i, ", ", Quoted(proto.input[i]), ", must be a constant");
 }
 
 // Whether it needs nothing but this node's inputs.
@@ -81,30 +80,30 @@ StatusOr<Node*> Import::Along(Node* vector, int axis) const {
 
 const Import::Proto* Import::Read(const std::string& name, Proto::AttributeType type) {
   const auto found = unread_.find(name);
-  if (found == unread_.end() || found->second->type() != type) return nullptr;
+  if (found == unread_.end() || found->second->type != type) return nullptr;
   return unread_.extract(found).mapped();
 }
 
 int64_t Import::Int(const std::string& name, int64_t fallback) {
   const Proto* found = Read(name, Proto::INT);
-  return found ? found->i() : fallback;
+  return found ? found->i : fallback;
 }
 
 float Import::Float(const std::string& name, float fallback) {
   const Proto* found = Read(name, Proto::FLOAT);
-  return found ? found->f() : fallback;
+  return found ? found->f : fallback;
 }
 
 Ints Import::List(const std::string& name, const Ints& fallback) {
   const Proto* found = Read(name, Proto::INTS);
-  return found ? Ints(found->ints().begin(), found->ints().end()) : fallback;
+  return found ? found->ints : fallback;
 }
 
 StatusOr<std::string> Import::Word(const std::string& name, const std::vector<std::string>& words) {
   const Proto* found = Read(name, Proto::STRING);
-  if (found == nullptr || found->s().empty()) return words[0];
-  if (std::ranges::count(words, found->s()) > 0) return found->s();
-  return InvalidArgumentError(name, " is ", Quoted(found->s()), " but must be one of ",
+  if (found == nullptr || found->s.empty()) return words[0];
+  if (std::ranges::count(words, found->s) > 0) return found->s;
+  return InvalidArgumentError(name, " is ", Quoted(found->s), " but must be one of ",
                               Join(words, ", "));
 }
 
@@ -133,10 +132,12 @@ StatusOr<Ints> NormalAxes(Ints axes, int rank) {
   return axes;
 }
 
-Ints AllAxes(int rank) {
-  Ints axes(rank);
-  std::iota(axes.begin(), axes.end(), 0);
-  return axes;
+Shape Reduced(const Shape& shape, const Ints& axes, bool keeps) {
+  Shape rest;
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    if (keeps || !Contains(axes, axis)) rest.push_back(Contains(axes, axis) ? 1 : shape[axis]);
+  }
+  return rest;
 }
 
 }  // namespace detfuse

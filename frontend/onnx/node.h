@@ -97,8 +97,9 @@ class Import {
 StatusOr<int64_t> NormalAxis(int64_t axis, int rank);
 /// The same for a list, in which no axis may be repeated.
 StatusOr<Ints> NormalAxes(Ints axes, int rank);
-/// 0 to `rank - 1`.
-Ints AllAxes(int rank);
+
+/// The shape without these axes or, if it `keeps` them, with 1 for their extents.
+Shape Reduced(const Shape& shape, const Ints& axes, bool keeps);
 
 inline constexpr size_t kAnyInputs = SIZE_MAX;
 
@@ -117,5 +118,19 @@ OnnxRules MathRules();
 OnnxRules ReductionRules();
 OnnxRules ShapeRules();
 OnnxRules IndexRules();
+
+/// `If` is listed, but the importer does its work.
+const OnnxRules& AllOnnxRules();
+
+/// Its key in those rules.
+std::string OperatorOf(const onnx::NodeProto& proto);
+
+/// Builds the outputs of a supported node; perhaps not all of them. An input left out is null.
+StatusOr<std::vector<Node*>> ImportNode(const onnx::NodeProto& proto, std::vector<Node*> inputs,
+                                        ImportState& state);
+
+/// Partial types, for as many of the first results as the operator's definition tells. What only a
+/// run can tell is a new symbol. An input that has no type is null.
+std::vector<Type> OpaqueTypes(Import node);
 
 }  // namespace detfuse

@@ -1,16 +1,14 @@
 // Times are in ns on one core. They were fitted to ONNX Runtime 1.24 and 1.32, whichever was
 // faster, on a 2.4 GHz AMD EPYC with AVX2. Only their ratios matter.
-#include "frontend/onnx/onnxruntime_costs.h"
-
 #include <cmath>
 
 #include "codegen/cpu/backend.h"
 #include "codegen/cpu/winograd.h"
 #include "codegen/cuda/backend.h"
-#include "ops/ops.h"
+#include "frontend/onnx/onnxruntime.h"
 #include "ops/window.h"
 #include "passes/analysis/family.h"
-#include "passes/passes.h"
+#include "passes/runner.h"
 
 namespace detfuse {
 namespace {
@@ -250,14 +248,10 @@ Status CheckKernelSpeed(const Nodes& made, bool cpu) {
 Status CheckPartSpeed(const Graph& part, const PartBorder& border, std::vector<Condition>& guards) {
   constexpr double kLeastGain = 1.03, kMostLoss = 1.05;
   Graph graph = part.Clone();  // Neither side pools a box on every level.
-  PassContext context;
-  ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, context.options));
-  RETURN_IF_ERROR(MergePyramids(graph, context));
-  Nodes nodes;
-  for (const Node& node : graph.nodes) nodes.push_back(&node);
-  Estimator estimator(nodes);
-  const Cost usual = CostOfPart(graph, border, estimator);
-  if (usual.theirs < kLeastGain * usual.ours) return Slower(usual);
+  RETURN_IF_ERROR(RunPasses(graph, {"pyramid"}, {}).status());
+  Estimator estimator(graph.AllNodes());
+  const Cost typical = CostOfPart(graph, border, estimator);
+  if (typical.theirs < kLeastGain * typical.ours) return Slower(typical);
 
   // On a small map Winograd waits for its larger weights. A run that is left costs two hand-overs.
   const Dim elements = VaryingElements(graph);

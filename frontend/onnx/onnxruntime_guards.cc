@@ -1,9 +1,7 @@
 // `tests/provider/test_differential.py` holds these rules to the oldest and newest releases.
-#include "frontend/onnx/onnxruntime_guards.h"
-
 #include <cmath>
 
-#include "ops/ops.h"
+#include "frontend/onnx/onnxruntime.h"
 #include "ops/samplers.h"
 #include "ops/window.h"
 
@@ -44,8 +42,8 @@ class Guards {
       : proto_(proto), importer_(importer), guards_(guards) {}
 
   Status OfOperator() {
-    if (proto_.op_type() == "Slice") return OfSlice();
-    if (proto_.op_type() == "Reshape") return OfReshape();
+    if (proto_.op_type == "Slice") return OfSlice();
+    if (proto_.op_type == "Reshape") return OfReshape();
     return CheckBranches(proto_);
   }
 
@@ -72,15 +70,15 @@ class Guards {
   }
 
   Shape ElementsOf(int i) {
-    const Node* input = i < proto_.input_size() ? importer_.ValueOf(proto_.input()[i]) : nullptr;
+    const Node* input = i < std::ssize(proto_.input) ? importer_.ValueOf(proto_.input[i]) : nullptr;
     return input ? KnownElements(*input).value_or(Shape()) : Shape();
   }
 
   // The rules for these need the operands, whose names are gone once a branch is imported.
   static Status CheckBranches(const onnx::NodeProto& proto) {
-    for (const onnx::AttributeProto& attribute : proto.attribute()) {
-      for (const onnx::NodeProto& inner : attribute.g().node()) {
-        if (inner.op_type() == "Slice" || inner.op_type() == "Reshape")
+    for (const onnx::AttributeProto& attribute : proto.attribute) {
+      for (const onnx::NodeProto& inner : attribute.g.node) {
+        if (inner.op_type == "Slice" || inner.op_type == "Reshape")
           return Differs(Cat("may have its own way with ", Describe(inner)));
         RETURN_IF_ERROR(CheckBranches(inner));
       }
@@ -99,10 +97,10 @@ class Guards {
 
   // A size that turns out 0 stands for the input's extent.
   Status OfReshape() {
-    for (const onnx::AttributeProto& attribute : proto_.attribute()) {
-      if (attribute.name() == "allowzero" && attribute.i() != 0) return {};
+    for (const onnx::AttributeProto& attribute : proto_.attribute) {
+      if (attribute.name == "allowzero" && attribute.i != 0) return {};
     }
-    const Node* data = importer_.ValueOf(proto_.input()[0]);
+    const Node* data = importer_.ValueOf(proto_.input[0]);
     const Shape from = data ? data->type.shape : Shape(), to = ElementsOf(1);
     for (size_t i = 0; i < std::min(from.size(), to.size()); ++i) {
       if (!to[i].constant() && to[i] != from[i])

@@ -1,7 +1,6 @@
-#include "frontend/onnx/opaque.h"
-
+// The rules that import a node as opaque, so that those after it can still be imported.
 #include "absl/strings/str_split.h"
-#include "frontend/onnx/ops.h"
+#include "frontend/onnx/node.h"
 
 namespace detfuse {
 namespace {
@@ -50,22 +49,17 @@ Types Slice(Import& node) {
 Types Reshape(Import& node) {
   const int64_t length = node.rank(1) == 1 ? node.shape(1)[0].constant().value_or(-1) : -1;
   if (length < 0 || length > kMaxRank) return InvalidArgumentError("");
-  return OfRank(node,
-                std::max<int64_t>(length, node.proto.op_type() == "Expand" ? node.rank() : 0));
+  return OfRank(node, std::max<int64_t>(length, node.proto.op_type == "Expand" ? node.rank() : 0));
 }
 
 Types Reduce(Import& node) {
-  const bool picks = node.proto.op_type().starts_with("Arg"), keeps = node.Int("keepdims", 1) != 0;
-  const bool untyped = node.inputs.size() > 1 && !node.inputs[1] && !node.proto.input()[1].empty();
+  const bool picks = node.proto.op_type.starts_with("Arg"), keeps = node.Int("keepdims", 1) != 0;
+  const bool untyped = node.inputs.size() > 1 && !node.inputs[1] && !node.proto.input[1].empty();
   if (untyped || node.Int("noop_with_empty_axes", 0) != 0) return InvalidArgumentError("");
   ASSIGN_OR_RETURN(Ints axes, picks ? Ints{node.Int("axis", 0)} : node.ListOrInput("axes", 1));
   ASSIGN_OR_RETURN(axes, NormalAxes(axes, node.rank()));
-  Shape shape;
-  for (int axis = 0; axis < node.rank(); ++axis) {
-    const bool stays = !axes.empty() && std::ranges::count(axes, axis) == 0;
-    if (stays || keeps) shape.push_back(stays ? node.shape()[axis] : 1);
-  }
-  return Of(picks ? DType::kI64 : node.dtype(), shape);
+  return Of(picks ? DType::kI64 : node.dtype(),
+            Reduced(node.shape(), axes.empty() ? AllAxes(node.rank()) : axes, keeps));
 }
 
 struct Rule {

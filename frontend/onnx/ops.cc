@@ -1,6 +1,5 @@
-#include "frontend/onnx/ops.h"
-
-#include <algorithm>
+// The table of the ONNX operators that detfuse imports.
+#include "frontend/onnx/node.h"
 
 namespace detfuse {
 namespace {
@@ -40,11 +39,11 @@ const OnnxRules& AllOnnxRules() {
 }
 
 std::string OperatorOf(const onnx::NodeProto& proto) {
-  if (proto.domain().empty() || proto.domain() == "ai.onnx") return proto.op_type();
+  if (proto.domain.empty() || proto.domain == "ai.onnx") return proto.op_type;
   // mmdeploy writes mmcv's operators under its own name.
   const bool borrowed =
-      proto.domain() == "mmdeploy" && AllOnnxRules().contains("mmcv::" + proto.op_type());
-  return Cat(borrowed ? "mmcv" : proto.domain(), "::", proto.op_type());
+      proto.domain == "mmdeploy" && AllOnnxRules().contains("mmcv::" + proto.op_type);
+  return Cat(borrowed ? "mmcv" : proto.domain, "::", proto.op_type);
 }
 
 StatusOr<std::vector<Node*>> ImportNode(const onnx::NodeProto& proto, std::vector<Node*> inputs,
@@ -53,7 +52,7 @@ StatusOr<std::vector<Node*>> ImportNode(const onnx::NodeProto& proto, std::vecto
   if (inputs.size() > rule.allowed)
     return InvalidArgumentError("it has ", inputs.size(), " inputs but takes at most ",
                                 rule.allowed);
-  if (proto.output_size() == 0) return InvalidArgumentError("it has no output");
+  if (proto.output.empty()) return InvalidArgumentError("it has no output");
   Import node(proto, std::move(inputs), state);
   const size_t needed =
       rule.allowed == kAnyInputs ? std::max(node.inputs.size(), rule.required) : rule.required;
@@ -65,7 +64,7 @@ StatusOr<std::vector<Node*>> ImportNode(const onnx::NodeProto& proto, std::vecto
   ASSIGN_OR_RETURN(Node * first, wide == node.inputs.end()
                                      ? rule.build(node)
                                      : Annotate(BuildOnDoubles(rule, node),
-                                                Quoted(proto.input()[wide - node.inputs.begin()])));
+                                                Quoted(proto.input[wide - node.inputs.begin()])));
   RETURN_IF_ERROR(node.CheckAllRead());
   node.later_outputs.insert(node.later_outputs.begin(), first);
   return std::move(node.later_outputs);

@@ -1,10 +1,7 @@
 #include "frontend/onnx/partition.h"
 
-#include <ranges>
-
-#include "frontend/onnx/onnxruntime_costs.h"
+#include "frontend/onnx/onnxruntime.h"
 #include "passes/partition.h"
-#include "passes/runner.h"
 
 namespace detfuse {
 namespace {
@@ -13,11 +10,11 @@ class OnnxPartitioner {
  public:
   OnnxPartitioner(const OnnxFile& file, const Cut& cut, const PartitionOptions& options)
       : file_(file), cut_(cut), options_(options) {
-    const onnx::GraphProto& graph = file.model.graph();
-    for (const auto& input : graph.input()) edges_.insert(input.name());
-    for (const auto& tensor : graph.initializer()) {
-      if (options.host != Host::kAny && edges_.contains(tensor.name()))
-        replaceable_[tensor.name()] = *Product(ToShape(tensor.dims())).constant();
+    const onnx::GraphProto& graph = *file.model.graph;
+    for (const auto& input : graph.input) edges_.insert(input.name);
+    for (const auto& tensor : graph.initializer) {
+      if (options.host != Host::kAny && edges_.contains(tensor.name))
+        replaceable_[tensor.name] = *Product(ToShape(tensor.dims)).constant();
     }
     edges_.insert(cut.outputs.begin(), cut.outputs.end());
   }
@@ -59,9 +56,9 @@ class OnnxPartitioner {
     };
     for (size_t i = 0; i < found_.size(); ++i) {
       const onnx::NodeProto& node = *cut_.nodes[i];
-      HostOperator op{found_[i].role, {}, {}, node.op_type() == "Shape", found_[i].guards};
+      HostOperator op{found_[i].role, {}, {}, node.op_type == "Shape", found_[i].guards};
       for (const std::string& name : NamesRead(node)) op.operands.push_back(place(name));
-      for (const std::string& name : node.output()) {
+      for (const std::string& name : node.output) {
         if (!name.empty() && !cut_.from.contains(name) && !places.contains(name))
           op.results.push_back(place(name));
       }
@@ -85,7 +82,6 @@ class OnnxPartitioner {
     return CheckHalves(part);
   }
 
-  // The estimate is for a pooler as it will be compiled.
   Status CheckSpeed(Part& part) {
     PartBorder border{part.operators.size(), edges_};
     for (const size_t i : part.operators) {
@@ -93,9 +89,7 @@ class OnnxPartitioner {
         if (model_.tensors[t].replaceable) border.compared += replaceable_[model_.tensors[t].name];
       }
     }
-    Graph graph = part.graph.Clone();
-    RETURN_IF_ERROR(RunPasses(graph, {"pyramid", "dce"}, {}).status());
-    return CheckPartSpeed(graph, border, part.guards);
+    return CheckPartSpeed(part.graph, border, part.guards);
   }
 
   // On the CPU, ONNX Runtime keeps fp32 between the nodes of an fp16 model, which a border cannot.
@@ -105,7 +99,7 @@ class OnnxPartitioner {
       const HostOperator& op = model_.operators[i];
       const bool own = std::ranges::binary_search(part.operators, i);
       for (const size_t t : op.operands) {
-        if (made.contains(t) && !op.measures && cut_.nodes[i]->op_type() != "Cast" &&
+        if (made.contains(t) && !op.measures && cut_.nodes[i]->op_type != "Cast" &&
             std::ranges::count(own ? part.inputs : part.outputs, t) > 0) {
           return InvalidArgumentError(Quoted(model_.tensors[t].name),
                                       " would pass in fp16, where ONNX Runtime keeps fp32");
@@ -123,8 +117,8 @@ class OnnxPartitioner {
     OnnxPart& made = result_.parts.emplace_back();
     for (const size_t i : part.operators) {
       const onnx::NodeProto& node = *cut_.nodes[i];
-      made.nodes.push_back(&node - file_.model.graph().node().data());
-      ++made.operators[node.op_type()];
+      made.nodes.push_back(&node - file_.model.graph->node.data());
+      ++made.operators[node.op_type];
       part.graph.sources.try_emplace(NameOf(node), NameOf(node));
     }
     for (const size_t t : part.inputs) made.from.push_back(model_.tensors[t].name);
@@ -139,11 +133,10 @@ class OnnxPartitioner {
     std::map<std::string, std::vector<size_t>> kinds;
     for (size_t i = 0; i < found_.size(); ++i) {
       const std::string& reason = found_[i].reason;
-      const std::string op = reason.starts_with(kUntyped) ? "" : cut_.nodes[i]->op_type();
+      const std::string op = reason.starts_with(kUntyped) ? "" : cut_.nodes[i]->op_type;
       if (!reason.empty()) kinds[Cat(op, " ", reason.substr(0, reason.find('"')))].push_back(i);
     }
-    std::vector<std::vector<size_t>> groups;
-    std::ranges::move(std::views::values(kinds), std::back_inserter(groups));
+    auto groups = ListOf(kinds, [](const auto& kind) { return kind.second; });
     std::ranges::sort(groups);
     for (const std::vector<size_t>& group : groups) {
       result_.left.push_back(Cat(Describe(*cut_.nodes[group[0]]),
@@ -167,7 +160,7 @@ class OnnxPartitioner {
 StatusOr<OnnxPartition> PartitionOnnx(std::string_view bytes, const Path& folder,
                                       const LoadOptions& load, const PartitionOptions& options) {
   ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, folder));
-  ASSIGN_OR_RETURN(const Cut cut, Cut::Make(file.model.graph(), load.from, load.to));
+  ASSIGN_OR_RETURN(const Cut cut, Cut::Make(*file.model.graph, load.from, load.to));
   return OnnxPartitioner(file, cut, options).Run(load);
 }
 

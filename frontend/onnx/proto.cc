@@ -23,30 +23,30 @@ class Decoder {
   }
 
  private:
-  bool Field(StringStringEntryProto& m) { return At(1, m.key_) || At(2, m.value_); }
-  bool Field(Dimension& m) { return At(1, m.dim_value_) || At(2, m.dim_param_); }
-  bool Field(TensorShapeProto& m) { return At(1, m.dim_); }
-  bool Field(TensorTypeProto& m) { return At(1, m.elem_type_) || At(2, m.shape_); }
-  bool Field(TypeProto& m) { return At(1, m.tensor_type_); }
-  bool Field(ValueInfoProto& m) { return At(1, m.name_) || At(2, m.type_); }
-  bool Field(OperatorSetIdProto& m) { return At(1, m.domain_) || At(2, m.version_); }
-  bool Field(ModelProto& m) { return At(7, m.graph_) || At(8, m.opset_import_); }
+  bool Field(StringStringEntryProto& m) { return At(1, m.key) || At(2, m.value); }
+  bool Field(Dimension& m) { return At(1, m.dim_value) || At(2, m.dim_param); }
+  bool Field(TensorShapeProto& m) { return At(1, m.dim); }
+  bool Field(TensorTypeProto& m) { return At(1, m.elem_type) || At(2, m.shape); }
+  bool Field(TypeProto& m) { return At(1, m.tensor_type); }
+  bool Field(ValueInfoProto& m) { return At(1, m.name) || At(2, m.type); }
+  bool Field(OperatorSetIdProto& m) { return At(1, m.domain) || At(2, m.version); }
+  bool Field(ModelProto& m) { return At(7, m.graph) || At(8, m.opset_import); }
   bool Field(TensorProto& m) {
-    return At(1, m.dims_) || At(2, m.data_type_) || At(4, m.float_data_) || At(5, m.int32_data_) ||
-           At(7, m.int64_data_) || At(8, m.name_) || At(9, m.raw_data_) || At(10, m.double_data_) ||
-           At(13, m.external_data_) || At(14, m.data_location_);
+    return At(1, m.dims) || At(2, m.data_type) || At(4, m.float_data) || At(5, m.int32_data) ||
+           At(7, m.int64_data) || At(8, m.name) || At(9, m.raw_data) || At(10, m.double_data) ||
+           At(13, m.external_data) || At(14, m.data_location);
   }
   bool Field(NodeProto& m) {
-    return At(1, m.input_) || At(2, m.output_) || At(3, m.name_) || At(4, m.op_type_) ||
-           At(5, m.attribute_) || At(7, m.domain_);
+    return At(1, m.input) || At(2, m.output) || At(3, m.name) || At(4, m.op_type) ||
+           At(5, m.attribute) || At(7, m.domain);
   }
   bool Field(GraphProto& m) {
-    return At(1, m.node_) || At(2, m.name_) || At(5, m.initializer_) || At(11, m.input_) ||
-           At(12, m.output_) || At(13, m.value_info_);
+    return At(1, m.node) || At(2, m.name) || At(5, m.initializer) || At(11, m.input) ||
+           At(12, m.output) || At(13, m.value_info);
   }
   bool Field(AttributeProto& m) {
-    return At(1, m.name_) || At(2, m.f_) || At(3, m.i_) || At(4, m.s_) || At(5, m.t_) ||
-           At(6, m.g_) || At(7, m.floats_) || At(8, m.ints_) || At(20, m.type_);
+    return At(1, m.name) || At(2, m.f) || At(3, m.i) || At(4, m.s) || At(5, m.t) || At(6, m.g) ||
+           At(7, m.floats) || At(8, m.ints) || At(20, m.type);
   }
 
   template <class T>
@@ -58,10 +58,15 @@ class Decoder {
   }
 
   template <class T>
-  bool At(uint32_t number, std::optional<T>& field) {
+  bool At(uint32_t number, T& field) {
     if (in_.tag() != number || !Holds<T>()) return false;
-    Read(field ? *field : field.emplace());
+    Read(field);
     return true;
+  }
+
+  template <class T>
+  bool At(uint32_t number, std::optional<T>& field) {
+    return in_.tag() == number && Holds<T>() && At(number, field ? *field : field.emplace());
   }
 
   template <class T>

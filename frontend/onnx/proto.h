@@ -10,26 +10,9 @@
 
 namespace detfuse::onnx {
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names.
-#define DETFUSE_FIELD(Type, name)                         \
-  std::optional<Type> name##_;                            \
-  bool has_##name() const { return name##_.has_value(); } \
-  const Type& name() const {                              \
-    static const Type absent{};                           \
-    return name##_ ? *name##_ : absent;                   \
-  }
-#define DETFUSE_LIST(Type, name)                                               \
-  std::vector<Type> name##_;                                                   \
-  template <class List = std::vector<Type>> /* Type may be incomplete here. */ \
-  int name##_size() const {                                                    \
-    return static_cast<const List&>(name##_).size();                           \
-  }                                                                            \
-  const std::vector<Type>& name() const { return name##_; }
-// NOLINTEND(bugprone-macro-parentheses)
-
 struct StringStringEntryProto {
-  DETFUSE_FIELD(std::string, key)
-  DETFUSE_FIELD(std::string, value)
+  std::string key;
+  std::string value;
 };
 
 struct TensorProto {
@@ -46,87 +29,86 @@ struct TensorProto {
   };
   enum DataLocation { EXTERNAL = 1 };
 
-  DETFUSE_FIELD(std::string, name)
-  DETFUSE_FIELD(int64_t, data_type)
-  DETFUSE_FIELD(int64_t, data_location)
-  DETFUSE_FIELD(std::string_view, raw_data)
-  DETFUSE_LIST(int64_t, dims)
-  DETFUSE_LIST(float, float_data)
-  DETFUSE_LIST(double, double_data)
-  DETFUSE_LIST(int64_t, int32_data)
-  DETFUSE_LIST(int64_t, int64_data)
-  DETFUSE_LIST(StringStringEntryProto, external_data)
+  std::string name;
+  int64_t data_type = 0;
+  int64_t data_location = 0;
+  std::optional<std::string_view> raw_data;
+  std::vector<int64_t> dims;
+  std::vector<float> float_data;
+  std::vector<double> double_data;
+  std::vector<int64_t> int32_data;
+  std::vector<int64_t> int64_data;
+  std::vector<StringStringEntryProto> external_data;
 };
 
 struct Dimension {
-  DETFUSE_FIELD(int64_t, dim_value)
-  DETFUSE_FIELD(std::string, dim_param)
+  int64_t dim_value = -1;
+  std::string dim_param;
 };
 
 struct TensorShapeProto {
-  DETFUSE_LIST(Dimension, dim)
+  std::vector<Dimension> dim;
 };
 
 struct TensorTypeProto {
-  DETFUSE_FIELD(int64_t, elem_type)
-  DETFUSE_FIELD(TensorShapeProto, shape)
+  int64_t elem_type = 0;
+  std::optional<TensorShapeProto> shape;
 };
 
 struct TypeProto {
-  DETFUSE_FIELD(TensorTypeProto, tensor_type)
+  std::optional<TensorTypeProto> tensor_type;
 };
 
 struct ValueInfoProto {
-  DETFUSE_FIELD(std::string, name)
-  DETFUSE_FIELD(TypeProto, type)
+  std::string name;
+  std::optional<TypeProto> type;
+
+  bool has_shape() const { return type && type->tensor_type && type->tensor_type->shape; }
 };
 
 struct AttributeProto;
 
 struct NodeProto {
-  DETFUSE_FIELD(std::string, name)
-  DETFUSE_FIELD(std::string, op_type)
-  DETFUSE_FIELD(std::string, domain)
-  DETFUSE_LIST(std::string, input)
-  DETFUSE_LIST(std::string, output)
-  DETFUSE_LIST(AttributeProto, attribute)
+  std::string name;
+  std::string op_type;
+  std::string domain;
+  std::vector<std::string> input;
+  std::vector<std::string> output;
+  std::vector<AttributeProto> attribute;
 };
 
 struct GraphProto {
-  DETFUSE_FIELD(std::string, name)
-  DETFUSE_LIST(NodeProto, node)
-  DETFUSE_LIST(TensorProto, initializer)
-  DETFUSE_LIST(ValueInfoProto, input)
-  DETFUSE_LIST(ValueInfoProto, output)
-  DETFUSE_LIST(ValueInfoProto, value_info)
+  std::string name;
+  std::vector<NodeProto> node;
+  std::vector<TensorProto> initializer;
+  std::vector<ValueInfoProto> input;
+  std::vector<ValueInfoProto> output;
+  std::vector<ValueInfoProto> value_info;
 };
 
 struct AttributeProto {
   enum AttributeType { FLOAT = 1, INT, STRING, TENSOR, GRAPH, FLOATS, INTS };
 
-  DETFUSE_FIELD(std::string, name)
-  DETFUSE_FIELD(int64_t, type)
-  DETFUSE_FIELD(float, f)
-  DETFUSE_FIELD(int64_t, i)
-  DETFUSE_FIELD(std::string, s)
-  DETFUSE_FIELD(TensorProto, t)
-  DETFUSE_FIELD(GraphProto, g)
-  DETFUSE_LIST(float, floats)
-  DETFUSE_LIST(int64_t, ints)
+  std::string name;
+  int64_t type = 0;
+  float f = 0;
+  int64_t i = 0;
+  std::string s;
+  TensorProto t;
+  GraphProto g;
+  std::vector<float> floats;
+  std::vector<int64_t> ints;
 };
 
 struct OperatorSetIdProto {
-  DETFUSE_FIELD(std::string, domain)
-  DETFUSE_FIELD(int64_t, version)
+  std::string domain;
+  int64_t version = 0;
 };
 
 struct ModelProto {
-  DETFUSE_FIELD(GraphProto, graph)
-  DETFUSE_LIST(OperatorSetIdProto, opset_import)
+  std::optional<GraphProto> graph;
+  std::vector<OperatorSetIdProto> opset_import;
 };
-
-#undef DETFUSE_FIELD
-#undef DETFUSE_LIST
 
 /// None if the bytes are no protocol buffer, or nest too deeply. Raw data point into them.
 std::optional<ModelProto> DecodeModel(std::string_view bytes);

@@ -40,11 +40,7 @@ StatusOr<Node*> Reduce(Import& node, Mode mode) {
       axes, NormalAxes(axes.empty() && !may_skip ? AllAxes(node.rank()) : axes, node.rank()));
   if (axes.empty()) return node.inputs[0];
   std::ranges::sort(axes);
-  Shape shape;
-  for (int axis = 0; axis < node.rank(); ++axis) {
-    const bool reduced = std::ranges::count(axes, axis) > 0;
-    if (!reduced || keeps) shape.push_back(reduced ? 1 : node.shape()[axis]);
-  }
+  const Shape shape = Reduced(node.shape(), axes, keeps);
   if (const std::optional<Dim> known =
           Product(shape) == 1 ? ReduceKnown(node, mode) : std::nullopt) {
     return node.state.extents.Make({*known}, shape, node.inputs[0]->type.dtype);

@@ -1,6 +1,5 @@
 #include "frontend/onnx/selections.h"
 
-#include <algorithm>
 #include <ranges>
 
 #include "ops/ops.h"
@@ -15,33 +14,21 @@ constexpr AttributeId<Shape> kRow{"row"};
 
 const OpDef& NonZeroOp() {
   // `row` is the shape over which each row of the mask is repeated.
-  static const OpDef op{"nonzero",
-                        OpKind::kOpaque,
-                        "",
-                        "",
-                        1,
-                        1,
-                        {{attr::kCount, Dim()}, {kRow, Shape{}}},
-                        [](const Node& node, Requirements&) -> StatusOr<Shape> {
-                          const Shape& row = node.get(kRow);
-                          return Shape{node.get(attr::kCount) * Product(row), std::ssize(row) + 1};
-                        }};
+  constexpr auto kShape = [](const Node& node, Requirements&) -> StatusOr<Shape> {
+    return Shape{node.get(attr::kCount) * Product(node.get(kRow)), std::ssize(node.get(kRow)) + 1};
+  };
+  static const OpDef op("nonzero", OpKind::kOpaque, "mask", "",
+                        {{attr::kCount, Dim()}, {kRow, Shape{}}}, kShape);
   return op;
 }
 
 const OpDef& TakeRowsOp() {
-  static const OpDef op{"take_rows",
-                        OpKind::kOpaque,
-                        "",
-                        "",
-                        1,
-                        1,
-                        {{attr::kCount, Dim()}},
-                        [](const Node& node, Requirements&) -> StatusOr<Shape> {
-                          Shape shape = node.data().type.shape;
-                          shape[0] = node.get(attr::kCount);
-                          return shape;
-                        }};
+  constexpr auto kShape = [](const Node& node, Requirements&) -> StatusOr<Shape> {
+    Shape shape = node.data().type.shape;
+    shape[0] = node.get(attr::kCount);
+    return shape;
+  };
+  static const OpDef op("take_rows", OpKind::kOpaque, "x", "", {{attr::kCount, Dim()}}, kShape);
   return op;
 }
 

@@ -11,32 +11,23 @@ namespace {
 using Proto = Import::Proto;
 
 StatusOr<Node*> Constant(Import& node) {
-  onnx::TensorProto made;
-  const onnx::TensorProto* value = &made;
-  if (const Proto* tensor = node.Read("value", Proto::TENSOR)) {
-    value = &tensor->t();
-  } else if (const Proto* number = node.Read("value_float", Proto::FLOAT)) {
-    return node.Scalar(number->f());
-  } else if (const Proto* numbers = node.Read("value_floats", Proto::FLOATS)) {
-    made.data_type_ = onnx::TensorProto::FLOAT;
-    made.dims_ = {numbers->floats_size()};
-    made.float_data_ = numbers->floats();
-  } else if (const Proto* integer = node.Read("value_int", Proto::INT)) {
-    made.data_type_ = onnx::TensorProto::INT64;
-    made.int64_data_ = {integer->i()};
-  } else if (const Proto* integers = node.Read("value_ints", Proto::INTS)) {
-    made.data_type_ = onnx::TensorProto::INT64;
-    made.dims_ = {integers->ints_size()};
-    made.int64_data_ = integers->ints();
-  } else {
-    return InvalidArgumentError("it has no dense numeric value");
-  }
-  return node.state.Constant(*value);
+  Builder& builder = node.state.builder;
+  if (const Proto* it = node.Read("value", Proto::TENSOR)) return node.state.Constant(it->t);
+  if (const Proto* it = node.Read("value_float", Proto::FLOAT)) return node.Scalar(it->f);
+  if (const Proto* it = node.Read("value_int", Proto::INT))
+    return builder.Constant(Tensor::Integers({it->i}, {}));
+  if (const Proto* it = node.Read("value_ints", Proto::INTS))
+    return builder.Constant(Tensor::Integers(it->ints, {std::ssize(it->ints)}));
+  const Proto* numbers = node.Read("value_floats", Proto::FLOATS);
+  if (!numbers) return InvalidArgumentError("it has no dense numeric value");
+  return node.state.Constant({.data_type = onnx::TensorProto::FLOAT,
+                              .dims = {std::ssize(numbers->floats)},
+                              .float_data = numbers->floats});
 }
 
 StatusOr<Node*> ConstantOfShape(Import& node) {
   const Proto* stated = node.Read("value", Proto::TENSOR);
-  ASSIGN_OR_RETURN(Node * value, stated ? node.state.Constant(stated->t()) : node.Scalar(0));
+  ASSIGN_OR_RETURN(Node * value, stated ? node.state.Constant(stated->t) : node.Scalar(0));
   ASSIGN_OR_RETURN(Node * scalar, node.Reshape(value, {}));
   ASSIGN_OR_RETURN(const Shape shape, node.Extents(0));
   ASSIGN_OR_RETURN(Node * filled, node.Expand(scalar, shape));
@@ -137,11 +128,8 @@ StatusOr<Node*> Squeeze(Import& node) {
     return InvalidArgumentError("it names no axes, so its rank would depend on the sizes of ",
                                 node.inputs[0]->type);
   }
-  Shape shape;
-  for (int axis = 0; axis < node.rank(); ++axis) {
-    const Dim& extent = node.shape()[axis];
-    if (axes.empty() ? extent != 1 : std::ranges::count(axes, axis) == 0) shape.push_back(extent);
-  }
+  Shape shape = Reduced(node.shape(), axes, false);
+  if (axes.empty()) std::erase(shape, 1);
   return node.Reshape(node.inputs[0], shape);
 }
 
@@ -185,7 +173,7 @@ StatusOr<Node*> Transpose(Import& node) {
 StatusOr<Node*> Concat(Import& node) {
   const Proto* stated = node.Read("axis", Proto::INT);
   if (stated == nullptr) return InvalidArgumentError("it has no axis");
-  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(stated->i(), node.rank()));
+  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(stated->i, node.rank()));
   return node.Add(op::kConcat, node.inputs, {{attr::kAxis, axis}});
 }
 

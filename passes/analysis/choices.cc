@@ -1,10 +1,6 @@
 #include "passes/analysis/choices.h"
 
-#include <fnmatch.h>
-
-#include <algorithm>
-
-#include "base/near_names.h"
+#include "base/names.h"
 
 namespace detfuse {
 
@@ -37,18 +33,11 @@ StatusOr<std::set<std::string>> MatchLabels(const Graph& graph,
       labels.try_emplace(name, LabelOf(node));
   }
   labels.erase("");
+  RETURN_IF_ERROR(
+      CheckPatterns(patterns, ListOf(labels, [](auto& it) { return it.first; }), purpose));
   for (const std::string& pattern : patterns) {
-    std::vector<std::string> others;
     for (const auto& [name, label] : labels) {
-      if (name != pattern && fnmatch(pattern.c_str(), name.c_str(), 0) != 0) {
-        others.push_back(name);
-      } else if (in_use.contains(label)) {
-        matched.insert(label);
-      }
-    }
-    if (others.size() == labels.size()) {
-      return InvalidArgumentError("no node to ", purpose, " matches ", Quoted(pattern),
-                                  NearNames(pattern, std::move(others)));
+      if (Matches(pattern, name) && in_use.contains(label)) matched.insert(label);
     }
   }
   return matched;

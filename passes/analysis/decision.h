@@ -51,12 +51,8 @@ inline void AddConditions(std::vector<Condition>& guard, const std::vector<Condi
 /// A no that cost speed.
 struct Refusal : Reason {
   Refusal(std::string rule, const std::vector<const Node*>& about, std::string reason)
-      : Reason{std::move(rule), {}, {}, std::move(reason)} {
-    for (const Node* node : about) {
-      ops.push_back(node->op->name);
-      nodes.push_back(ToString(*node));
-    }
-  }
+      : Reason{std::move(rule), ListOf(about, [](const Node* node) { return node->op->name; }),
+               ListOf(about, [](const Node* node) { return Cat(*node); }), std::move(reason)} {}
 };
 
 }  // namespace detfuse

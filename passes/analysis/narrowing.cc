@@ -2,7 +2,6 @@
 
 #include <ranges>
 
-#include "ops/ops.h"
 #include "passes/analysis/family.h"
 
 namespace detfuse {
@@ -30,10 +29,6 @@ NodeSet FindWide(const Graph& graph, const Choices& choices) {
 }
 
 }  // namespace
-
-std::span<Node*> MapsOf(Node& node) {
-  return std::span(node.operands).subspan(node.op->data_operand, node.count_maps());
-}
 
 Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_edges) {
   const NodeSet wide = FindWide(graph, choices);

@@ -1,8 +1,6 @@
 // Which values kernels may hold in 16 bits.
 #pragma once
 
-#include <span>
-
 #include "ops/ops.h"
 #include "passes/analysis/choices.h"
 #include "passes/analysis/ranges.h"
@@ -20,8 +18,5 @@ struct Narrowing {
 
 /// With `native_edges`, 4-D inputs and outputs are among the values.
 Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_edges);
-
-/// The maps and filter of an anchor, or the factors of a `matmul`. Any other node has none.
-std::span<Node*> MapsOf(Node& node);
 
 }  // namespace detfuse

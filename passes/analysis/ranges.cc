@@ -10,7 +10,6 @@
 
 #include "ops/interpreter.h"
 #include "ops/ops.h"
-#include "ops/reductions.h"
 #include "runtime/random.h"
 
 namespace detfuse {

@@ -1,4 +1,4 @@
-// The loop of a pass that replaces nodes one at a time.
+// How passes change a graph: they replace nodes one at a time, and convert operands.
 #pragma once
 
 #include "ir/builder.h"
@@ -19,5 +19,22 @@ Status RewriteEach(Graph& graph, const Rule& rule) {
   });
   return status;
 }
+
+/// Inserts `copy(value)` before `position`.
+Node* InsertCopy(Graph& graph, Graph::Position position, Node* value, DType dtype, Layout layout);
+
+/// Converts operands, each to a given type and layout only once.
+class Conversions {
+ public:
+  explicit Conversions(Graph& graph) : graph_(graph) {}
+
+  /// Makes `operand`, which belongs to `*user`, name a converted value. A constant is converted
+  /// here and now; anything else gets a `copy`. Visit users in order.
+  Status Apply(Graph::Position user, Node*& operand, DType dtype, Layout layout);
+
+ private:
+  Graph& graph_;
+  absl::flat_hash_map<std::tuple<const Node*, DType, Layout>, Node*> made_;
+};
 
 }  // namespace detfuse

@@ -5,7 +5,6 @@
 #include "ops/ops.h"
 #include "ops/samplers.h"
 #include "passes/analysis/sections.h"
-#include "passes/analysis/shape_check.h"
 
 namespace detfuse {
 namespace {

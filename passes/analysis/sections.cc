@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "passes/analysis/shape_check.h"
-
 namespace detfuse {
 
 Sections::Sections(const Nodes& nodes) {
@@ -53,6 +51,47 @@ Decision CheckSections(const Sections& sections, const Family& family,
         }
       }
     }
+  }
+  return Decision::Yes();
+}
+
+Decision CheckShape(const Shape& kernel, const Node& node) {
+  const Shape& shape = node.type.shape;
+  const auto grows = [&] {
+    return Decision::No(node, " broadcasts ", Bracketed(kernel), " to ", Bracketed(shape));
+  };
+  if (shape.size() != kernel.size()) return grows();
+  Decision decision = Decision::Yes();
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if ((kernel[axis].constant() || shape[axis] == 1) && kernel[axis] != shape[axis])
+      return grows();
+    decision.Require({Cat("axis ", axis, " before ", node, " broadcasts it"), kernel[axis],
+                      Condition::Relation::kEquals, shape[axis]});
+  }
+  return decision;
+}
+
+Decision CheckChain(std::span<const Nodes> stages, const Storage& storage, const Target& target) {
+  Shape written;
+  const Stage* before = nullptr;
+  for (const Nodes& nodes : stages) {
+    const Node& lead = Sections(nodes).lead();
+    if (!target.FamilyOf(lead).has(kChains))
+      return Decision::No(lead.stage->family, " shares no kernel on ", target.name);
+    if (before && lead.data().stage.get() != before)
+      return Decision::No(lead, " does not read the stage before it");
+    for (const Node* node : nodes) {
+      for (Node* const& operand : node->operands) {
+        const View* read = storage.ViewOf(operand);
+        if (read && &operand != &lead.operands[lead.op->data_operand] &&
+            operand->stage != lead.stage && std::ranges::count(written, read->base) > 0)
+          return Decision::No(*node, " needs all of ", *operand, " first");
+      }
+    }
+    for (const Node* node : nodes) {
+      if (const View* view = storage.ViewOf(node)) written.push_back(view->base);
+    }
+    before = lead.stage.get();
   }
   return Decision::Yes();
 }

@@ -1,4 +1,5 @@
-// The sections of a stage, and what makes them one kernel.
+// The shape checks of fusion: the sections of a stage, and what makes them, or several stages, one
+// kernel.
 #pragma once
 
 #include <functional>
@@ -31,5 +32,13 @@ bool CanStartBranch(const Node& node);
 /// read outside the stage.
 Decision CheckSections(const Sections& sections, const Family& family,
                        const std::function<bool(const Node*)>& is_stored);
+
+/// Whether a kernel that visits each element of `kernel` once can compute `node` as it goes.
+/// Where a symbol might be 1 and be broadcast, the guard says that it is not.
+Decision CheckShape(const Shape& kernel, const Node& node);
+
+/// Each stage's map must be a value of the stage before, and it may need nothing else that the
+/// earlier ones write. Whether the target has a kernel for them is for its candidates to say.
+Decision CheckChain(std::span<const Nodes> stages, const Storage& storage, const Target& target);
 
 }  // namespace detfuse

@@ -29,13 +29,9 @@ void ExtentTranslator::Learn(const Shape& outer, const Shape& inner) {
 }
 
 std::optional<Shape> ExtentTranslator::Translate(const Shape& outer) const {
-  Shape shape;
-  for (const Dim& extent : outer) {
-    const std::optional<Dim> inner = Translate(extent);
-    if (!inner) return std::nullopt;
-    shape.push_back(*inner);
-  }
-  return shape;
+  const auto inner = ListOf(outer, [&](const Dim& extent) { return Translate(extent); });
+  if (Contains(inner, std::optional<Dim>())) return std::nullopt;
+  return ListOf(inner, [](const std::optional<Dim>& extent) { return *extent; });
 }
 
 std::optional<Dim> ExtentTranslator::Translate(const Dim& outer) const {

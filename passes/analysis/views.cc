@@ -3,7 +3,6 @@
 #include <bit>
 #include <ranges>
 
-#include "ops/ops.h"
 #include "ops/view_builder.h"
 #include "passes/analysis/target.h"
 

@@ -1,6 +1,5 @@
 #include "runtime/cpu/box_table.h"
 
-#include <cmath>
 #include <numeric>
 #include <span>
 

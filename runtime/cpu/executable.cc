@@ -82,8 +82,7 @@ Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Te
     std::vector<Tensor> copies = inputs;
     for (const size_t i : overlapped) {
       const Type& type = plan.inputs[i].type;
-      ASSIGN_OR_RETURN(copies[i], Tensor::Allocate(type.dtype, inputs[i].shape, type.layout));
-      CopyElements(inputs[i], copies[i]);
+      ASSIGN_OR_RETURN(copies[i], Copy(inputs[i], type.dtype, type.layout));
     }
     return Run(copies, outputs);
   }

@@ -1,7 +1,6 @@
 #include "runtime/cpu/roi_align.h"
 
 #include <atomic>
-#include <cmath>
 
 #include "runtime/device/roi_sampling.cuh"
 

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "base/file.h"
+
 namespace detfuse {
 
 StatusOr<Driver> Driver::Open(const std::string& library) {
@@ -36,6 +38,17 @@ Status Driver::Check(cu::Result result, std::string_view action) const {
   cuGetErrorName(result, &name);
   return UnavailableError(action, ": ", name ? name : "CUDA error", " (", result,
                           "): ", description ? description : "no description");
+}
+
+StatusOr<Driver> OpenCudaDriver() {
+  const std::string chosen = Environment("DETFUSE_CUDA_DRIVER");
+  return Driver::Open(chosen.empty() ? "libcuda.so.1" : chosen);
+}
+
+StatusOr<Driver> OpenSimulator() {
+  const Path chosen = Environment("DETFUSE_SIM");
+  return Annotate(Driver::Open(chosen.empty() ? FindCompanion("libdetfuse_sim.so") : chosen),
+                  "the simulator");
 }
 
 }  // namespace detfuse

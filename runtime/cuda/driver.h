@@ -130,4 +130,10 @@ inline std::string CudaVersionText(int version) {
   return Cat(version / 1000, ".", version % 1000 / 10);
 }
 
+/// The system's driver, or the library in `$DETFUSE_CUDA_DRIVER`.
+StatusOr<Driver> OpenCudaDriver();
+
+/// `libdetfuse_sim.so` from beside the program, or the library in `$DETFUSE_SIM`.
+StatusOr<Driver> OpenSimulator();
+
 }  // namespace detfuse

@@ -1,7 +1,6 @@
 #include "runtime/cuda/executable.h"
 
 #include "runtime/artifact.h"
-#include "runtime/cuda/execution.h"
 
 namespace detfuse {
 
@@ -43,10 +42,6 @@ StatusOr<std::shared_ptr<const GpuExecutable>> GpuExecutable::Load(std::shared_p
 GpuExecutable::~GpuExecutable() {
   const Gpu::Scope scope(*gpu_);
   for (const cu::Module module : modules_) gpu_->driver().cuModuleUnload(module);
-}
-
-std::unique_ptr<Execution> GpuExecutable::Start(Execution::Options options) const {
-  return std::make_unique<GpuExecution>(*this, std::move(options));
 }
 
 Status GpuExecutable::LoadModule(const Module& module) {

@@ -1,7 +1,6 @@
-#include "runtime/cuda/execution.h"
-
-#include <algorithm>
-
+// Runs a plan on one stream of a GPU.
+#include "runtime/cuda/launch_graph.h"
+#include "runtime/cuda/stream_mark.h"
 #include "runtime/overlap.h"
 
 namespace detfuse {
@@ -23,281 +22,320 @@ StreamMark& MarkOf(const WorkspacePool::Block& block) {
   return static_cast<StreamMark&>(*block.end);
 }
 
-}  // namespace
+// Owns the CUDA graph and the count of invalid boxes. A captured run keeps its workspace.
+class GpuExecution final : public Execution {
+ public:
+  GpuExecution(const GpuExecutable& executable, Options options)
+      : Execution(std::move(options)),
+        executable_(executable.shared_from_this(), &executable),
+        graph_(gpu()),
+        last_run_(gpu()) {
+    if (options_.allocate) private_pool_.emplace(WorkspacePool::Key(this, nullptr));
+  }
 
-// The stream may also hold replays of a captured run. But waiting for it would end a capture.
-GpuExecution::~GpuExecution() {
-  const Gpu::Scope scope(gpu());
-  if (!IsCapturing().value_or(true)) gpu().Synchronize(stream()).IgnoreError();
-}
+  // Queued runs, and replays of captured ones, still use the workspace. But waiting for the stream
+  // would end a capture.
+  ~GpuExecution() override {
+    const Gpu::Scope scope(gpu());
+    if (!IsCapturing().value_or(true)) gpu().Synchronize(stream()).IgnoreError();
+  }
 
-// `loan` is set if the memory is to go back to the pool.
-StatusOr<cu::Address> GpuExecution::FindWorkspace(bool capturing, WorkspacePool::Loan& loan) {
-  const int64_t needed = options_.separate_buffers ? 0 : layout_.bytes;
-  const int64_t kept = captured_.empty() ? 0 : captured_.back()->bytes;
-  std::byte* given = callers_workspace_.data;
-  if (given) RETURN_IF_ERROR(callers_workspace_.Holds(needed));
-  const int64_t lacking = given || needed <= kept ? 0 : needed;
-  if (!capturing) {
-    ASSIGN_OR_RETURN(loan, pool().Take(lacking, {this, stream()},
-                                       std::bind_front(&GpuExecution::Allocate, this)));
-  } else if (lacking > 0) {
-    // A capture can follow no work outside it, so no other execution's block will do.
-    WorkspacePool::Loan block = pool().Withdraw(lacking, this);
-    if (!block) {
-      const int64_t bytes = std::max(lacking, kept + kept / 2);
-      ASSIGN_OR_RETURN(DeviceMemory memory, Annotate(Allocate(bytes), "the workspace"));
-      block = std::make_unique<WorkspacePool::Block>(std::move(memory), bytes);
+  // Validates the unproven kernels at typical sizes. If those break a requirement, the first run
+  // does.
+  Status WarmUp() override {
+    const Gpu::Scope scope(gpu());
+    RETURN_IF_ERROR(ReserveCounter());
+    const Plan& plan = executable_->plan();
+    // The typical sizes of symbols may take the simulator minutes.
+    if (gpu().info().simulated() && !plan.typical_sizes.empty()) return {};
+    const Bindings sizes(plan.typical_sizes.begin(), plan.typical_sizes.end());
+    const auto imagine = [&](const std::vector<Port>& ports) {
+      return ListOf(ports, [&](const Port& port) {
+        const Ints shape = Evaluate(port.type.shape, sizes);
+        return Tensor{port.type.dtype, shape, StridesOf(shape, port.type.layout),
+                      reinterpret_cast<std::byte*>(kBufferAlignment)};
+      });
+    };
+    Bind(plan, imagine(plan.inputs), imagine(plan.outputs), Validator(false))
+        .status()
+        .IgnoreError();
+    return {};
+  }
+
+  // Queues one graph or, under the caller's capture, kernel after kernel. It waits only to
+  // validate a kernel, or if the driver does so as the pool shrinks.
+  Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override {
+    const Gpu::Scope scope(gpu());
+    ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
+    Ints call;
+    call.reserve(prepared_for_.size());
+    call.push_back(capturing);
+    AppendKey(inputs, call);
+    AppendKey(outputs, call);
+    if (call != prepared_for_ || options_.separate_buffers) {
+      prepared_for_.clear();
+      ASSIGN_OR_RETURN(bound_, Bind(executable_->plan(), inputs, outputs, Validator(capturing)));
+      RETURN_IF_ERROR(CheckApart(executable_->plan(), inputs, outputs));
+      layout_ = LayOutWorkspace(executable_->plan(), bound_);
     }
-    captured_.push_back(std::move(block));
-  }
-  if (!loan) return AddressOf(given || captured_.empty() ? given : captured_.back()->memory.get());
-  // Even an equal handle may be another stream: each thread's default one has the same.
-  if (loan->end && loan->last.execution != this) RETURN_IF_ERROR(MarkOf(*loan).Precede(stream()));
-  return AddressOf(loan->memory.get());
-}
-
-Status GpuExecution::Return(WorkspacePool::Loan loan) {
-  if (!loan->end) loan->end = std::make_unique<StreamMark>(gpu());
-  loan->last = {this, stream()};
-  Status status = MarkOf(*loan).Set(stream());
-  if (status.ok()) {
-    pool().Return(std::move(loan));
-  } else {
-    gpu().Synchronize(stream()).IgnoreError();  // Before it is freed.
-  }
-  return status;
-}
-
-Status GpuExecution::PlaceBuffers(cu::Address workspace) {
-  if (options_.separate_buffers) {
-    RETURN_IF_ERROR(gpu().Synchronize(stream()));
-    separate_.clear();
-  }
-  for (size_t i = 0; i < layout_.offsets.size(); ++i) {
-    cu::Address address = workspace + layout_.offsets[i];
-    if (options_.separate_buffers) {
-      ASSIGN_OR_RETURN(separate_.emplace_back(), gpu().Allocate(bound_.buffer_bytes[i]));
-      address = AddressOf(separate_.back().get());
+    WorkspacePool::Loan loan;
+    ASSIGN_OR_RETURN(const cu::Address workspace, FindWorkspace(capturing, loan));
+    if (prepared_for_.empty() || workspace != prepared_workspace_) {
+      prepared_for_.clear();
+      RETURN_IF_ERROR(Prepare(workspace));
+      prepared_for_ = std::move(call);
+      prepared_workspace_ = workspace;
     }
-    bound_.bindings[symbols::Buffer(i)] = address;
+    Status status = Launch(capturing);
+    if (loan) status.Update(Return(std::move(loan)));
+    if (!capturing) status.Update(last_run_.Set(stream()));
+    return status;
   }
-  return {};
-}
 
-StatusOr<DeviceMemory> GpuExecution::Allocate(int64_t bytes) const {
-  if (!options_.allocate) return gpu().Allocate(bytes);
-  ASSIGN_OR_RETURN(DeviceMemory memory, options_.allocate(bytes));
-  return DeviceMemory(memory.get(), [memory, executable = executable_](std::byte*) mutable {
-    const Gpu::Scope scope(executable->gpu());
-    memory.reset();
-  });
-}
+  // The device's copies keep the tensors' strides and misalignment.
+  Status RunOnHost(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override {
+    const Plan& plan = executable_->plan();
+    RETURN_IF_ERROR(Bind(plan, inputs, outputs).status());  // Before reading any memory.
+    RETURN_IF_ERROR(CheckApart(plan, {}, outputs));         // The inputs are copied.
+    RETURN_IF_ERROR(CanWait("a run on host tensors"));
+    ASSIGN_OR_RETURN(const std::vector<Tensor> device_inputs, Upload(inputs));
+    ASSIGN_OR_RETURN(const auto device_outputs,
+                     TryListOf(outputs, std::bind_front(&Gpu::AllocateLike, &gpu())));
+    Status status = Run(device_inputs, device_outputs);
+    status.Update(gpu().Synchronize(stream()));
+    RETURN_IF_ERROR(status);
 
-Status GpuExecution::ReserveCounter() {
-  if (!executable_->plan().counts_invalid_boxes || invalid_boxes_) return {};
-  ASSIGN_OR_RETURN(invalid_boxes_, Allocate(sizeof(uint32_t)));
-  return ClearCounter();
-}
-
-Status GpuExecution::ClearCounter() const {
-  if (!invalid_boxes_) return {};
-  const Driver& driver = gpu().driver();
-  return driver.Check(driver.cuMemsetD32Async(AddressOf(invalid_boxes_.get()), 0, 1, stream()),
-                      "clearing the count of invalid boxes");
-}
-
-StatusOr<bool> GpuExecution::IsCapturing() const {
-  const Driver& driver = gpu().driver();
-  int capture = 0;
-  RETURN_IF_ERROR(driver.Check(driver.cuStreamIsCapturing(stream(), &capture), "the stream"));
-  return capture != 0;
-}
-
-Status GpuExecution::CanWait(std::string_view what) const {
-  const Gpu::Scope scope(gpu());
-  ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
-  return capturing ? InvalidArgumentError(what, " waits for the stream, which is being captured")
-                   : OkStatus();
-}
-
-Validate GpuExecution::Validator(bool capturing) const {
-  return [this, capturing](const Step& step, const Variant& variant, const Bindings& bindings) {
-    return executable_->validation().FallbackReason(*executable_, step, variant, bindings, stream(),
-                                                    capturing);
-  };
-}
-
-// If the typical sizes break a requirement, the first run validates.
-Status GpuExecution::WarmUp() {
-  const Gpu::Scope scope(gpu());
-  RETURN_IF_ERROR(ReserveCounter());
-  const Plan& plan = executable_->plan();
-  // The typical sizes of symbols may take the simulator minutes.
-  if (gpu().info().simulated() && !plan.typical_sizes.empty()) return {};
-  const Bindings sizes(plan.typical_sizes.begin(), plan.typical_sizes.end());
-  const auto imagine = [&](const std::vector<Port>& ports) {
-    std::vector<Tensor> tensors;
-    tensors.reserve(ports.size());
-    for (const auto& [name, type] : ports) {
-      tensors.push_back({type.dtype, Evaluate(type.shape, sizes),
-                         Evaluate(DenseStrides(type.shape, type.layout), sizes),
-                         reinterpret_cast<std::byte*>(kBufferAlignment)});
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      // A download covers a tensor's gaps, which are the caller's: it lands in a copy first.
+      const auto [begin, end] = outputs[i].span();
+      if (end - begin > outputs[i].size() * SizeOf(outputs[i].dtype)) {
+        ASSIGN_OR_RETURN(const Tensor copy, Download(device_outputs[i]));
+        CopyElements(copy, outputs[i]);
+      } else {
+        RETURN_IF_ERROR(gpu().Download(device_outputs[i], outputs[i], stream()));
+      }
     }
-    return tensors;
-  };
-  Bind(plan, imagine(plan.inputs), imagine(plan.outputs), Validator(false)).status().IgnoreError();
-  return {};
-}
-
-Status GpuExecution::Prepare(cu::Address workspace) {
-  const Plan& plan = executable_->plan();
-  RETURN_IF_ERROR(PlaceBuffers(workspace));
-  RETURN_IF_ERROR(ReserveCounter());
-  bound_.bindings[symbols::kConstants] = executable_->constants();
-  bound_.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());
-  bound_.bindings[symbols::kMultiprocessors] = gpu().info().multiprocessors;
-
-  calls_.clear();
-  std::vector<std::vector<int>> frontiers(plan.steps.size());
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    const Step& step = plan.steps[i];
-    std::set<int> after;
-    for (const int earlier : step.after)
-      after.insert(frontiers[earlier].begin(), frontiers[earlier].end());
-    frontiers[i].assign(after.begin(), after.end());
-    const std::optional<int> variant = bound_.choices[i].variant;
-    if (!variant) continue;
-    RETURN_IF_ERROR(AppendCalls(*executable_, step, step.variants[*variant], bound_.bindings,
-                                frontiers[i], calls_));
+    return {};
   }
-  return {};
-}
 
-Status GpuExecution::RunStepByStep() {
-  RETURN_IF_ERROR(ClearCounter());
-  auto next = calls_.begin();
-  for (const Step& step : executable_->plan().steps) {
-    std::vector<KernelCall> own;
-    while (next != calls_.end() && next->step == step.name) own.push_back(*next++);
-    const auto run = [&] { return StartCalls(gpu().driver(), own, stream()); };
-    if (!own.empty()) RETURN_IF_ERROR(options_.around_step(*this, step, bound_.bindings, run));
+  StatusOr<int64_t> InvalidBoxes() const override {
+    if (!invalid_boxes_) return 0;
+    RETURN_IF_ERROR(CanWait("the count of invalid boxes"));
+    uint32_t count = 0;
+    const Tensor device{DType::kI32, {}, {}, invalid_boxes_.get(), nullptr};
+    const Tensor host{DType::kI32, {}, {}, reinterpret_cast<std::byte*>(&count), nullptr};
+    RETURN_IF_ERROR(gpu().Download(device, host, stream()));
+    return count;
   }
-  return {};
-}
 
-Status GpuExecution::Launch(bool capturing) {
-  if (options_.around_step) return RunStepByStep();
-  const cu::Address counter = AddressOf(invalid_boxes_.get());
-  if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, stream());
-  RETURN_IF_ERROR(ClearCounter());
-  return StartCalls(gpu().driver(), calls_, stream());
-}
-
-Status GpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
-  const Gpu::Scope scope(gpu());
-  ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
-  Ints call;
-  call.reserve(prepared_for_.size());
-  call.push_back(capturing);
-  AppendKey(inputs, call);
-  AppendKey(outputs, call);
-  if (call != prepared_for_ || options_.separate_buffers) {
-    prepared_for_.clear();
-    ASSIGN_OR_RETURN(bound_, Bind(executable_->plan(), inputs, outputs, Validator(capturing)));
-    RETURN_IF_ERROR(CheckApart(executable_->plan(), inputs, outputs));
-    layout_ = LayOutWorkspace(executable_->plan(), bound_);
+  StatusOr<std::vector<Tensor>> Upload(const std::vector<Tensor>& host) const override {
+    std::vector<Tensor> device(host.size());
+    for (size_t i = 0; i < host.size(); ++i) {
+      ASSIGN_OR_RETURN(device[i], gpu().AllocateLike(host[i]));
+      RETURN_IF_ERROR(gpu().Upload(host[i], device[i], stream()));
+    }
+    return device;
   }
-  WorkspacePool::Loan loan;
-  ASSIGN_OR_RETURN(const cu::Address workspace, FindWorkspace(capturing, loan));
-  if (prepared_for_.empty() || workspace != prepared_workspace_) {
-    prepared_for_.clear();
-    RETURN_IF_ERROR(Prepare(workspace));
-    prepared_for_ = std::move(call);
-    prepared_workspace_ = workspace;
-  }
-  Status status = Launch(capturing);
-  if (loan) status.Update(Return(std::move(loan)));
-  if (!capturing) status.Update(last_run_.Set(stream()));
-  return status;
-}
 
-Status GpuExecution::RunOnHost(const std::vector<Tensor>& inputs,
-                               const std::vector<Tensor>& outputs) {
-  const Plan& plan = executable_->plan();
-  RETURN_IF_ERROR(Bind(plan, inputs, outputs).status());  // Before reading any memory.
-  RETURN_IF_ERROR(CheckApart(plan, {}, outputs));         // The inputs are copied.
-  RETURN_IF_ERROR(CanWait("a run on host tensors"));
-  ASSIGN_OR_RETURN(const std::vector<Tensor> device_inputs, Upload(inputs));
-  std::vector<Tensor> device_outputs(outputs.size());
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    ASSIGN_OR_RETURN(device_outputs[i], gpu().AllocateLike(outputs[i]));
+  StatusOr<Tensor> Download(const Tensor& tensor) const override {
+    const auto [begin, end] = tensor.span();
+    ASSIGN_OR_RETURN(const HostMemory memory, AllocateHost(end - begin));
+    Tensor host{tensor.dtype, tensor.shape, tensor.strides, memory.get() - begin, memory};
+    RETURN_IF_ERROR(gpu().Download(tensor, host, stream()));
+    return host;
   }
-  Status status = Run(device_inputs, device_outputs);
-  status.Update(gpu().Synchronize(stream()));
-  RETURN_IF_ERROR(status);
 
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    // A download covers a tensor's gaps, which are the caller's: it lands in a copy first.
-    const auto [begin, end] = outputs[i].span();
-    if (end - begin > outputs[i].size() * SizeOf(outputs[i].dtype)) {
-      ASSIGN_OR_RETURN(const Tensor copy, Download(device_outputs[i]));
-      CopyElements(copy, outputs[i]);
+  // By CUDA events or, on the simulator, by the host's clock.
+  StatusOr<double> Time(const Work& work, bool cold) override {
+    if (gpu().info().simulated()) {
+      return TimeOnHost([&] {
+        RETURN_IF_ERROR(work());
+        return gpu().Synchronize(stream());
+      });
+    }
+    const Gpu::Scope scope(gpu());
+    if (cold) {
+      const int64_t words = std::max(gpu().info().l2_bytes, 1);  // Four times the cache.
+      ASSIGN_OR_RETURN(filler_, filler_ ? filler_ : gpu().Allocate(4 * words));
+      const Driver& driver = gpu().driver();
+      RETURN_IF_ERROR(driver.Check(
+          driver.cuMemsetD32Async(AddressOf(filler_.get()), 0, words, stream()), "emptying L2"));
+    }
+    const int runs = cold ? 1 : 10;  // One may be shorter than an event resolves.
+    ASSIGN_OR_RETURN(const double milliseconds, gpu().Time(stream(), [&] {
+      for (int i = 0; i < runs; ++i) RETURN_IF_ERROR(work());
+      return OkStatus();
+    }));
+    return milliseconds / runs;
+  }
+
+  std::string Describe() const override { return gpu().info().name; }
+
+ private:
+  const Gpu& gpu() const { return executable_->gpu(); }
+  cu::Stream stream() const { return static_cast<cu::Stream>(options_.stream); }
+  WorkspacePool& pool() { return private_pool_ ? *private_pool_ : executable_->workspaces(); }
+
+  // `loan` is set if the memory is to go back to the pool.
+  StatusOr<cu::Address> FindWorkspace(bool capturing, WorkspacePool::Loan& loan) {
+    const int64_t needed = options_.separate_buffers ? 0 : layout_.bytes;
+    const int64_t kept = captured_.empty() ? 0 : captured_.back()->bytes;
+    std::byte* given = callers_workspace_.data;
+    if (given) RETURN_IF_ERROR(callers_workspace_.Holds(needed));
+    const int64_t lacking = given || needed <= kept ? 0 : needed;
+    if (!capturing) {
+      ASSIGN_OR_RETURN(loan, pool().Take(lacking, {this, stream()},
+                                         std::bind_front(&GpuExecution::Allocate, this)));
+    } else if (lacking > 0) {
+      // A capture can follow no work outside it, so no other execution's block will do.
+      WorkspacePool::Loan block = pool().Withdraw(lacking, this);
+      if (!block) {
+        const int64_t bytes = std::max(lacking, kept + kept / 2);
+        ASSIGN_OR_RETURN(DeviceMemory memory, Annotate(Allocate(bytes), "the workspace"));
+        block = std::make_unique<WorkspacePool::Block>(std::move(memory), bytes);
+      }
+      captured_.push_back(std::move(block));
+    }
+    if (!loan)
+      return AddressOf(given || captured_.empty() ? given : captured_.back()->memory.get());
+    // Even an equal handle may be another stream: each thread's default one has the same.
+    if (loan->end && loan->last.execution != this) RETURN_IF_ERROR(MarkOf(*loan).Precede(stream()));
+    return AddressOf(loan->memory.get());
+  }
+
+  Status Return(WorkspacePool::Loan loan) {
+    if (!loan->end) loan->end = std::make_unique<StreamMark>(gpu());
+    loan->last = {this, stream()};
+    Status status = MarkOf(*loan).Set(stream());
+    if (status.ok()) {
+      pool().Return(std::move(loan));
     } else {
-      RETURN_IF_ERROR(gpu().Download(device_outputs[i], outputs[i], stream()));
+      gpu().Synchronize(stream()).IgnoreError();  // Before it is freed.
     }
+    return status;
   }
-  return {};
-}
 
-StatusOr<int64_t> GpuExecution::InvalidBoxes() const {
-  if (!invalid_boxes_) return 0;
-  RETURN_IF_ERROR(CanWait("the count of invalid boxes"));
-  uint32_t count = 0;
-  const Tensor device{DType::kI32, {}, {}, invalid_boxes_.get(), nullptr};
-  const Tensor host{DType::kI32, {}, {}, reinterpret_cast<std::byte*>(&count), nullptr};
-  RETURN_IF_ERROR(gpu().Download(device, host, stream()));
-  return count;
-}
-
-StatusOr<std::vector<Tensor>> GpuExecution::Upload(const std::vector<Tensor>& host) const {
-  std::vector<Tensor> device(host.size());
-  for (size_t i = 0; i < host.size(); ++i) {
-    ASSIGN_OR_RETURN(device[i], gpu().AllocateLike(host[i]));
-    RETURN_IF_ERROR(gpu().Upload(host[i], device[i], stream()));
+  Status PlaceBuffers(cu::Address workspace) {
+    if (options_.separate_buffers) {
+      RETURN_IF_ERROR(gpu().Synchronize(stream()));
+      separate_.clear();
+    }
+    for (size_t i = 0; i < layout_.offsets.size(); ++i) {
+      cu::Address address = workspace + layout_.offsets[i];
+      if (options_.separate_buffers) {
+        ASSIGN_OR_RETURN(separate_.emplace_back(), gpu().Allocate(bound_.buffer_bytes[i]));
+        address = AddressOf(separate_.back().get());
+      }
+      bound_.bindings[symbols::Buffer(i)] = address;
+    }
+    return {};
   }
-  return device;
-}
 
-StatusOr<Tensor> GpuExecution::Download(const Tensor& tensor) const {
-  const auto [begin, end] = tensor.span();
-  ASSIGN_OR_RETURN(const HostMemory memory, AllocateHost(end - begin));
-  Tensor host{tensor.dtype, tensor.shape, tensor.strides, memory.get() - begin, memory};
-  RETURN_IF_ERROR(gpu().Download(tensor, host, stream()));
-  return host;
-}
-
-StatusOr<double> GpuExecution::Time(const Work& work, bool cold) {
-  if (gpu().info().simulated()) {
-    return TimeOnHost([&] {
-      RETURN_IF_ERROR(work());
-      return gpu().Synchronize(stream());
+  StatusOr<DeviceMemory> Allocate(int64_t bytes) const {
+    if (!options_.allocate) return gpu().Allocate(bytes);
+    ASSIGN_OR_RETURN(DeviceMemory memory, options_.allocate(bytes));
+    return DeviceMemory(memory.get(), [memory, executable = executable_](std::byte*) mutable {
+      const Gpu::Scope scope(executable->gpu());
+      memory.reset();
     });
   }
-  const Gpu::Scope scope(gpu());
-  if (cold) {
-    const int64_t words = std::max(gpu().info().l2_bytes, 1);  // Four times the cache.
-    ASSIGN_OR_RETURN(filler_, filler_ ? filler_ : gpu().Allocate(4 * words));
-    const Driver& driver = gpu().driver();
-    RETURN_IF_ERROR(driver.Check(
-        driver.cuMemsetD32Async(AddressOf(filler_.get()), 0, words, stream()), "emptying L2"));
+
+  Status ReserveCounter() {
+    if (!executable_->plan().counts_invalid_boxes || invalid_boxes_) return {};
+    ASSIGN_OR_RETURN(invalid_boxes_, Allocate(sizeof(uint32_t)));
+    return ClearCounter();
   }
-  const int runs = cold ? 1 : 10;  // One may be shorter than an event resolves.
-  ASSIGN_OR_RETURN(const double milliseconds, gpu().Time(stream(), [&] {
-    for (int i = 0; i < runs; ++i) RETURN_IF_ERROR(work());
-    return OkStatus();
-  }));
-  return milliseconds / runs;
+
+  Status ClearCounter() const {
+    if (!invalid_boxes_) return {};
+    const Driver& driver = gpu().driver();
+    return driver.Check(driver.cuMemsetD32Async(AddressOf(invalid_boxes_.get()), 0, 1, stream()),
+                        "clearing the count of invalid boxes");
+  }
+
+  StatusOr<bool> IsCapturing() const {
+    const Driver& driver = gpu().driver();
+    int capture = 0;
+    RETURN_IF_ERROR(driver.Check(driver.cuStreamIsCapturing(stream(), &capture), "the stream"));
+    return capture != 0;
+  }
+
+  Status CanWait(std::string_view what) const {
+    const Gpu::Scope scope(gpu());
+    ASSIGN_OR_RETURN(const bool capturing, IsCapturing());
+    return capturing ? InvalidArgumentError(what, " waits for the stream, which is being captured")
+                     : OkStatus();
+  }
+
+  Validate Validator(bool capturing) const {
+    return [this, capturing](const Step& step, const Variant& variant, const Bindings& bindings) {
+      return executable_->validation().FallbackReason(*executable_, step, variant, bindings,
+                                                      stream(), capturing);
+    };
+  }
+
+  Status Prepare(cu::Address workspace) {
+    const Plan& plan = executable_->plan();
+    RETURN_IF_ERROR(PlaceBuffers(workspace));
+    RETURN_IF_ERROR(ReserveCounter());
+    bound_.bindings[symbols::kConstants] = executable_->constants();
+    bound_.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());
+    bound_.bindings[symbols::kMultiprocessors] = gpu().info().multiprocessors;
+
+    calls_.clear();
+    std::vector<std::vector<int>> frontiers(plan.steps.size());
+    for (size_t i = 0; i < plan.steps.size(); ++i) {
+      const Step& step = plan.steps[i];
+      std::set<int> after;
+      for (const int earlier : step.after)
+        after.insert(frontiers[earlier].begin(), frontiers[earlier].end());
+      frontiers[i].assign(after.begin(), after.end());
+      const std::optional<int> variant = bound_.choices[i].variant;
+      if (!variant) continue;
+      RETURN_IF_ERROR(AppendCalls(*executable_, step, step.variants[*variant], bound_.bindings,
+                                  frontiers[i], calls_));
+    }
+    return {};
+  }
+
+  Status RunStepByStep() {
+    RETURN_IF_ERROR(ClearCounter());
+    auto next = calls_.begin();
+    for (const Step& step : executable_->plan().steps) {
+      std::vector<KernelCall> own;
+      while (next != calls_.end() && next->step == step.name) own.push_back(*next++);
+      const auto run = [&] { return StartCalls(gpu().driver(), own, stream()); };
+      if (!own.empty()) RETURN_IF_ERROR(options_.around_step(*this, step, bound_.bindings, run));
+    }
+    return {};
+  }
+
+  Status Launch(bool capturing) {
+    if (options_.around_step) return RunStepByStep();
+    const cu::Address counter = AddressOf(invalid_boxes_.get());
+    if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, stream());
+    RETURN_IF_ERROR(ClearCounter());
+    return StartCalls(gpu().driver(), calls_, stream());
+  }
+
+  std::shared_ptr<const GpuExecutable> executable_;
+  std::optional<WorkspacePool> private_pool_;
+  std::vector<WorkspacePool::Loan> captured_;  // The caller's graphs use them. From the smallest.
+  std::vector<DeviceMemory> separate_;
+  DeviceMemory invalid_boxes_;
+  DeviceMemory filler_;  // Of the L2 cache.
+  Workspace layout_;
+  std::vector<KernelCall> calls_;
+  Ints prepared_for_;  // The tensors that those and `bound_` suit, as numbers. Empty for none.
+  cu::Address prepared_workspace_ = 0;
+  LaunchGraph graph_;
+  StreamMark last_run_;  // Outside a capture. It is last, so that it waits before anything goes.
+};
+
+}  // namespace
+
+std::unique_ptr<Execution> GpuExecutable::Start(Execution::Options options) const {
+  return std::make_unique<GpuExecution>(*this, std::move(options));
 }
 
 }  // namespace detfuse

@@ -90,4 +90,12 @@ inline cu::Address AddressOf(const std::byte* pointer) {
   return reinterpret_cast<cu::Address>(pointer);
 }
 
+/// The driver's first GPU, or its first of this architecture.
+StatusOr<GpuInfo> FindGpu(const Driver& driver, std::optional<int> arch);
+
+/// For a guest in another's program: `context`, else the stream's, else the thread's unless that is
+/// on another GPU than `ordinal`, else that GPU's primary one.
+StatusOr<std::shared_ptr<Gpu>> FindContext(cu::Context context, cu::Stream stream,
+                                           std::optional<int> ordinal);
+
 }  // namespace detfuse

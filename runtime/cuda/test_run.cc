@@ -200,8 +200,7 @@ StatusOr<double> TestRun::Microseconds(const Variant& variant) const {
     RETURN_IF_ERROR(replay());  // Keeps the GPU busy while the host queues the timed one.
     ASSIGN_OR_RETURN(sample, gpu.Time(stream_, replay));
   }
-  std::ranges::sort(samples);
-  return samples[kSamples / 2] * 1000 / kRunsInSample;
+  return Median(samples) * 1000 / kRunsInSample;
 }
 
 }  // namespace detfuse

@@ -7,7 +7,6 @@
 #include <thread>
 
 #include "base/cache_folder.h"
-#include "base/descriptor.h"
 #include "runtime/cuda/test_run.h"
 
 namespace detfuse {

@@ -78,7 +78,7 @@ Node* PointwiseStep(Maker& make, Node* x) {
       }
       const OpId op = any(activations);
       std::vector<Node*> operands = {x};
-      if (Op(op).min_operands == 2) operands.push_back(make.Scalar(0.5));
+      if (Op(op).operands.least == 2) operands.push_back(make.Scalar(0.5));
       return make.Add(op, operands, {}, type);
     }
     default:
@@ -101,7 +101,7 @@ Node* IntegerStep(Maker& make, Node* x) {
                                   : make.Constant({make.Value(shape[1]), 1, 1}, -3, 4, DType::kI32);
     const auto op = make.Pick(
         {op::kAdd, op::kSub, op::kMul, op::kDiv, op::kMod, op::kMin, op::kMax, op::kNeg, op::kAbs});
-    value = Op(op).min_operands == 1 ? make.Add(op, {value}) : make.Add(op, {value, other});
+    value = Op(op).operands.least == 1 ? make.Add(op, {value}) : make.Add(op, {value, other});
     if (make.OneIn(6))
       value = make.OneIn(2) ? SampleStep(make, value) : Transpose(make, value, {0, 1, 3, 2});
   }

@@ -15,9 +15,7 @@ Node* Maker::Add(OpId op, std::vector<Node*> operands, Attributes attributes,
   constexpr int64_t kMaxSize = 16'000, kMaxProducts = 1'500'000;
   const StatusOr<Node*> added =
       builder_.Add(Op(op), std::move(operands), std::move(attributes), dtype);
-  Requirements requirements;
-  if (!added.ok() || !InferShape(**added, requirements).ok() ||
-      !AllHold(requirements.open(), model_.sizes))
+  if (!added.ok() || !InferShape(**added).ok() || !AllHold(requirements.open(), model_.sizes))
     throw Misfit();
   const Node& node = **added;
   const Ints shape = Evaluate(node.type.shape, model_.sizes);

@@ -3,7 +3,7 @@
 
 #include "codegen/tuning.h"
 #include "frontend/npy.h"
-#include "frontend/onnx/import.h"
+#include "frontend/onnx/importer.h"
 #include "frontend/onnx/partition.h"
 #include "ir/text.h"
 #include "ops/ops.h"

@@ -2,7 +2,7 @@
 // leaks, and the same objects work once the driver does.
 #include "compiler/compare.h"
 #include "ops/interpreter.h"
-#include "runtime/cuda/device.h"
+#include "runtime/cuda/gpu.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {

@@ -7,7 +7,7 @@
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
-#include "runtime/cuda/device.h"
+#include "runtime/cuda/gpu.h"
 #include "runtime/random.h"
 
 namespace detfuse {

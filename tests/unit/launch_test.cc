@@ -2,7 +2,7 @@
 #include "compiler/compare.h"
 #include "compiler/tune.h"
 #include "ops/interpreter.h"
-#include "runtime/cuda/device.h"
+#include "runtime/cuda/gpu.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {

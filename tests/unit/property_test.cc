@@ -6,7 +6,6 @@
 #include "tools/debug/check.h"
 #include "tools/debug/fault.h"
 #include "tools/debug/history.h"
-#include "tools/debug/rounding.h"
 
 namespace detfuse {
 namespace {

@@ -1,7 +1,7 @@
 // How plans load and launch.
 #include "base/parallel.h"
 #include "codegen/cuda/nvrtc.h"
-#include "runtime/cuda/device.h"
+#include "runtime/cuda/gpu.h"
 #include "tests/unit/harness.h"
 
 namespace detfuse {

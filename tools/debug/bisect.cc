@@ -27,8 +27,7 @@ class Bisection {
     if (!given.fault)
       return InvalidArgumentError(given.fault.text, ", so there is nothing to bisect");
     std::cout << "Fault: " << given.fault.text << "\n";
-    const auto grouped = [](const Node& node) { return node.stage != nullptr; };
-    const bool own_groups = std::ranges::any_of(subject_.model.nodes, grouped);
+    const bool own_groups = !subject_.model.Groups().empty();
     ASSIGN_OR_RETURN(const Outcome all, own_groups ? Attempt(With(budget)) : given);
     if (!all.fault) {
       std::cout
@@ -66,16 +65,12 @@ class Bisection {
       if (!trial.fault) std::cout << "The precision is. Turn it off with: --precision=fp32\n";
     }
     plain = With(0);
-    ASSIGN_OR_RETURN(const Ending ending, RunInChild(plain.flags.timeout, [&](const Send& send) {
-                       const auto find = [&]() -> StatusOr<std::string> {
-                         ASSIGN_OR_RETURN(const Device device, ChooseDevice(plain.flags));
-                         ASSIGN_OR_RETURN(const CompileOptions options,
-                                          OptionsFor(plain.flags, device));
-                         ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, plain.OrderedInputs());
-                         return FindWrongKernel(plain.flags, device, options, plain.model, inputs);
-                       };
-                       if (const StatusOr<std::string> kernel = find(); kernel.ok()) send(*kernel);
-                     }));
+    const auto find = [&](const Send& send) {
+      const StatusOr<Job> job = plain.Prepare();
+      if (const auto kernel = job.ok() ? FindWrongKernel(*job) : job.status(); kernel.ok())
+        send(*kernel);
+    };
+    ASSIGN_OR_RETURN(const Ending ending, RunInChild(plain.flags.timeout, find));
     for (const std::string& message : ending.messages) std::cout << message << "\n";
     return {};
   }
@@ -83,22 +78,21 @@ class Bisection {
   // Each pass's name, and then its text, for as far as the passes get.
   StatusOr<std::vector<std::string>> Texts(int64_t budget) const {
     const Case limited = With(budget);
-    ASSIGN_OR_RETURN(const Ending ending, RunInChild(limited.flags.timeout, [&](const Send& send) {
-                       const StatusOr<Device> device = ChooseDevice(limited.flags);
-                       StatusOr<CompileOptions> options =
-                           device.ok() ? OptionsFor(limited.flags, *device) : device.status();
-                       if (!options.ok()) return;
-                       History history;
-                       options->source_only = true;
-                       options->observe = [&](const std::string& pass, const Graph& graph) {
-                         Graph live = graph.Clone();
-                         live.RemoveDeadNodes();
-                         history.Recorder()(pass, live);
-                         send(pass);
-                         send(history.texts.back().second);
-                       };
-                       Compile(limited.model, *options).status().IgnoreError();
-                     }));
+    const auto compile = [&](const Send& send) {
+      StatusOr<Job> job = limited.Prepare();
+      if (!job.ok()) return;
+      History history;
+      job->options.source_only = true;
+      job->options.observe = [&](const std::string& pass, const Graph& graph) {
+        Graph live = graph.Clone();
+        live.RemoveDeadNodes();
+        history.Recorder()(pass, live);
+        send(pass);
+        send(history.texts.back().second);
+      };
+      Compile(limited.model, job->options).status().IgnoreError();
+    };
+    ASSIGN_OR_RETURN(const Ending ending, RunInChild(limited.flags.timeout, compile));
     return ending.messages;
   }
 
@@ -153,7 +147,6 @@ class Bisection {
 }  // namespace
 
 Status BisectCommand(const Flags& flags) {
-  const Sources::Scope sources;
   ASSIGN_OR_RETURN(Case subject, LoadCase(flags));
   ASSIGN_OR_RETURN(Results expected, Expect(subject));
   return Bisection(std::move(subject), std::move(expected)).Run();

@@ -1,7 +1,6 @@
 // The edits to how a model is called: its symbols, strides and names.
-#include <numeric>
 
-#include "frontend/graph_cut.h"
+#include "frontend/options.h"
 #include "tools/debug/edits.h"
 
 namespace detfuse {
@@ -16,8 +15,8 @@ Status FixSymbols(Case& subject) {
 
 // Without gaps, and with the axes in the same order.
 Ints Compact(const Ints& strides, const Ints& shape) {
-  Ints order(shape.size()), compact(shape.size());
-  std::iota(order.rbegin(), order.rend(), 0);
+  Ints order = AllAxes(shape.size()), compact(shape.size());
+  std::ranges::reverse(order);
   std::ranges::stable_sort(order, {}, [&](int64_t axis) { return std::abs(strides[axis]); });
   for (int64_t step = 1; const int64_t axis : order)
     compact[axis] = std::exchange(step, step * shape[axis]);

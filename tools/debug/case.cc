@@ -2,8 +2,6 @@
 
 #include "compiler/model.h"
 #include "frontend/npy.h"
-#include "tools/inputs.h"
-#include "tools/job.h"
 
 namespace detfuse {
 
@@ -14,6 +12,16 @@ Path InputPath(const Path& model, const std::string& name) {
 StatusOr<std::vector<Tensor>> Case::OrderedInputs() const {
   if (!inputs) return InvalidArgumentError("there are no inputs");
   return OrderInputs(model.InputPorts(), *inputs);
+}
+
+StatusOr<Job> Case::Prepare() const {
+  Job job{flags, model};
+  ASSIGN_OR_RETURN(job.inputs, OrderedInputs());
+  ASSIGN_OR_RETURN(job.device, ChooseDevice(flags));
+  if (job.device.kind == DeviceKind::kRef)
+    return InvalidArgumentError("ref is the reference; choose another --device");
+  ASSIGN_OR_RETURN(job.options, OptionsFor(flags, job.device));
+  return job;
 }
 
 StatusOr<Case> LoadCase(const Flags& flags) {

@@ -1,7 +1,7 @@
 // A model, one call of it and the flags: all that decides a result.
 #pragma once
 
-#include "tools/commands.h"
+#include "tools/job.h"
 
 namespace detfuse {
 
@@ -13,6 +13,8 @@ struct Case {
 
   Case Clone() const { return {flags, model.Clone(), inputs}; }
   StatusOr<std::vector<Tensor>> OrderedInputs() const;
+  /// Opens the device, which must be one that runs plans.
+  StatusOr<Job> Prepare() const;
 };
 
 /// The flags' model and inputs, of which the missing ones are random. Under `--test`, inputs whose

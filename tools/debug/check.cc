@@ -3,10 +3,6 @@
 #include <cmath>
 #include <ranges>
 
-#include "ops/ops.h"
-#include "tools/debug/precision_check.h"
-#include "tools/debug/rounding.h"
-
 namespace detfuse {
 namespace {
 
@@ -73,9 +69,8 @@ std::string DescribeWrong(const Graph& model, const std::vector<Difference>& wor
   return "";
 }
 
-StatusOr<std::string> FindWrongKernel(const Flags& flags, const Device& device,
-                                      CompileOptions options, const Graph& model,
-                                      const std::vector<Tensor>& inputs) {
+StatusOr<std::string> FindWrongKernel(Job job) {
+  auto& [flags, model, inputs, device, options] = job;
   Graph fused;
   options.observe = KeepLast(fused);
   options.dumps = false;
@@ -84,8 +79,7 @@ StatusOr<std::string> FindWrongKernel(const Flags& flags, const Device& device,
   const double tolerance = Tolerance(model, options.precision);
   ASSIGN_OR_RETURN(const NodeMap<Tensor> references,
                    References(model, inputs, fused, call.inputs, tolerance, options.threads));
-  Nodes nodes;
-  for (const Node& node : fused.nodes) nodes.push_back(&node);
+  const Nodes nodes = fused.AllNodes();
   std::string found;
   const auto inspect = [&](Execution& execution, const Step& step, const Bindings& bindings,
                            const Work& run) -> Status {
@@ -110,16 +104,14 @@ StatusOr<std::string> FindWrongKernel(const Flags& flags, const Device& device,
          "memory.";
 }
 
-std::string Diagnose(const Flags& flags, const Device& device, const CompileOptions& options,
-                     const Graph& model, const std::vector<Tensor>& inputs, const Results& got,
-                     const Results& expected) {
+std::string Diagnose(const Job& job, const Results& got, const Results& expected) {
+  const auto& [flags, model, inputs, device, options] = job;
   constexpr int kRuns = 3;  // The model may be large.
-  const StatusOr<std::string> kernel = FindWrongKernel(flags, device, options, model, inputs);
+  const StatusOr<std::string> kernel = FindWrongKernel(job);
   std::string text = Cat(
       "\n", kernel.ok() ? *kernel : Cat("No kernel could be named: ", kernel.status().message()),
       "\n");
-  const PrecisionReport precision =
-      CheckPrecision(flags, device, options, model, inputs, expected).value_or(PrecisionReport());
+  const PrecisionReport precision = CheckPrecision(job, expected).value_or(PrecisionReport());
   text += precision.text;
   if (precision.left_range) return text.substr(0, text.size() - 1);
   const auto slack =

@@ -1,4 +1,4 @@
-// Holds a run's results to the interpreter's, and says where they part.
+// Holds a run's results to the interpreter's, and says where and why they part.
 #pragma once
 
 #include "compiler/compare.h"
@@ -16,13 +16,31 @@ std::string DescribeWrong(const Graph& model, const std::vector<Difference>& wor
                           double tolerance);
 
 /// Runs again one step at a time, and describes the first whose result leaves the reference.
-StatusOr<std::string> FindWrongKernel(const Flags& flags, const Device& device,
-                                      CompileOptions options, const Graph& model,
-                                      const std::vector<Tensor>& inputs);
+StatusOr<std::string> FindWrongKernel(Job job);
 
 /// Lines to follow `DescribeWrong`: that kernel, and the likely cause or the next step.
-std::string Diagnose(const Flags& flags, const Device& device, const CompileOptions& options,
-                     const Graph& model, const std::vector<Tensor>& inputs, const Results& got,
-                     const Results& expected);
+std::string Diagnose(const Job& job, const Results& got, const Results& expected);
+
+struct PrecisionReport {
+  std::string text;         // Whole lines, or "".
+  bool left_range = false;  // Whether a value left the range of f16, and the flags mend that.
+};
+
+/// Names the first value that overflows or underflows, and gives `--keep-fp32` flags with which the
+/// device's result is within the tolerance of `expected`.
+StatusOr<PrecisionReport> CheckPrecision(Job job, const Results& expected);
+
+/// For each element of each output, how far rounding could move it: a few times the most that it
+/// moves when the interpreter's values are jittered at the working precision. It is infinite for an
+/// element that comes and goes as a NaN or an infinity. Boxes are exact, so they are not jittered.
+StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vector<Tensor>& inputs,
+                                            const Results& expected, const CompileOptions& options,
+                                            int runs = 24);
+
+/// The same, when each value is jittered by the tolerance as a share of itself alone. An element
+/// then moves in proportion to the values that it is computed from, whatever lies elsewhere.
+StatusOr<std::vector<Tensor>> WindowSlack(const Graph& model, const std::vector<Tensor>& inputs,
+                                          const Results& expected, const CompileOptions& options,
+                                          int runs);
 
 }  // namespace detfuse

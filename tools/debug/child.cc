@@ -10,9 +10,9 @@
 #include <cstring>
 #include <iostream>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
+#include "base/file.h"
 
 namespace detfuse {
 namespace {
@@ -57,12 +57,9 @@ void CatchInterrupts() {
 StatusOr<Ending> RunInChild(int seconds, const std::function<void(const Send&)>& body) {
   constexpr off_t kOutputBytes = 2000, kMessageBytes = 1 << 30;
   std::cout.flush();
-  const int messages = memfd_create("messages", MFD_CLOEXEC),
-            output = memfd_create("output", MFD_CLOEXEC);
-  const absl::Cleanup close_both = [&] {
-    close(messages);
-    close(output);
-  };
+  const Descriptor first(memfd_create("messages", MFD_CLOEXEC)),
+      second(memfd_create("output", MFD_CLOEXEC));
+  const int messages = first.number, output = second.number;
   const pid_t child = messages < 0 || output < 0 ? -1 : fork();
   if (child == 0) BeChild(seconds, messages, output, body);
   running = child;

@@ -18,10 +18,8 @@ auto* ElementsOf(SomeCase& subject, SomeNode& node) {
 // A leaf's extents, with -1 for an unknown one. An op has none.
 Ints ExtentsOf(const Case& subject, const Node& node) {
   if (const Tensor* elements = ElementsOf(subject, node)) return elements->shape;
-  Ints extents;
-  for (const Dim& extent : node.is(OpKind::kInput) ? node.type.shape : Shape())
-    extents.push_back(extent.constant().value_or(-1));
-  return extents;
+  if (!node.is(OpKind::kInput)) return {};
+  return ListOf(node.type.shape, [](const Dim& extent) { return extent.constant().value_or(-1); });
 }
 
 // Cuts axes of extent `from` down to `to`, keeping their starts or their ends.
@@ -62,12 +60,9 @@ struct Crop {
   }
 
   void Follow(Attributes& all) const {
-    for (auto& [key, value] : all) {
-      if (auto* dim = std::get_if<Dim>(&value); dim && *dim == from) *dim = to;
-      if (auto* shape = std::get_if<Shape>(&value))
-        std::ranges::replace(*shape, Dim(from), Dim(to));
-      if (key == attr::kGroups.name && value == Attribute(from)) value = to;
-    }
+    ForEachExtent(all, [&](Dim& extent) { extent = extent == from ? to : extent; });
+    if (all.contains(attr::kGroups.name) && all.get(attr::kGroups) == from)
+      all.Set(attr::kGroups, to);
   }
 };
 
@@ -86,17 +81,15 @@ void AddCrops(Edits& edits, Crop crop) {
 
 Edit SetAttribute(const Node& node, const std::string& key, const Attribute& value) {
   return [name = node.name, key, value](Case& subject) {
-    std::ranges::find(subject.model.nodes, name, &Node::name)->attributes[key] = value;
+    NodeNamed(subject.model, name).attributes[key] = value;
     return OkStatus();
   };
 }
 
 Edit MapElements(const Node& leaf, float (*plainer)(float)) {
   return [name = leaf.name, plainer](Case& subject) -> Status {
-    Tensor& elements =
-        *ElementsOf(subject, *std::ranges::find(subject.model.nodes, name, &Node::name));
-    ASSIGN_OR_RETURN(const Tensor wide, Tensor::Allocate(DType::kF32, elements.shape));
-    CopyElements(elements, wide);
+    Tensor& elements = *ElementsOf(subject, NodeNamed(subject.model, name));
+    ASSIGN_OR_RETURN(const Tensor wide, Copy(elements, DType::kF32));
     for (float& x : std::span(wide.as<float>(), wide.size())) x = plainer(x);
     ASSIGN_OR_RETURN(elements, Convert(wide, elements.dtype));
     return {};

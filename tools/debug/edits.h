@@ -10,13 +10,17 @@ namespace detfuse {
 using Edit = std::function<Status(Case&)>;
 using Edits = std::vector<Edit>;
 
+inline Node& NodeNamed(Graph& model, const std::string& name) {
+  return *std::ranges::find(model.nodes, name, &Node::name);
+}
+
 /// Removes what nothing needs and works out the shapes again. Fails if the model is not valid.
 Status Resolve(Case& subject);
 
 /// Drops the last `count` ops. What they read becomes the outputs.
-Edit DropLastOps(int count);
+Status DropLastOps(int count, Case& subject);
 /// Drops the first `count` ops. What the others read of them becomes inputs, with its values.
-Edit DropFirstOps(int count);
+Status DropFirstOps(int count, Case& subject);
 
 /// Each lists the edits of one kind, the boldest first.
 Edits OutputEdits(const Case& subject);

@@ -2,31 +2,29 @@
 
 #include "absl/strings/ascii.h"
 #include "tools/debug/check.h"
-#include "tools/debug/rounding.h"
 
 namespace detfuse {
 namespace {
 
-// The first output that `slack_of(runs)` does not excuse, or "". A few runs excuse most, but a rare
+// The first output that `slack_of` does not excuse, or "". A few runs excuse most, but a rare
 // outcome, such as the low bits of a huge number, takes many.
-template <class SlackOf>
-StatusOr<std::string> DescribeUnexplained(const Graph& model, const Results& got,
-                                          const Results& expected, double tolerance, int most_runs,
-                                          const SlackOf& slack_of) {
+StatusOr<std::string> DescribeUnexplained(const Job& job, const Results& got,
+                                          const Results& expected, double tolerance,
+                                          decltype(WindowSlack) slack_of) {
+  const int most_runs = job.flags.by_window ? 288 : 24;  // A user's model may be large.
   for (int runs = 2;; runs = std::min(runs * 12, most_runs)) {
-    ASSIGN_OR_RETURN(const std::vector<Tensor> slack, slack_of(runs));
-    ASSIGN_OR_RETURN(const auto worst, CompareOutputs(model, got, expected, slack));
-    std::string wrong = DescribeWrong(model, worst, tolerance);
+    ASSIGN_OR_RETURN(const auto slack,
+                     slack_of(job.model, job.inputs, expected, job.options, runs));
+    ASSIGN_OR_RETURN(const auto worst, CompareOutputs(job.model, got, expected, slack));
+    std::string wrong = DescribeWrong(job.model, worst, tolerance);
     if (wrong.empty() || runs == most_runs) return wrong;
   }
 }
 
 StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
                               const Examination& how) {
-  const auto& [flags, model, named] = subject;
-  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, subject.OrderedInputs());
-  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
-  ASSIGN_OR_RETURN(const CompileOptions options, OptionsFor(flags, device));
+  ASSIGN_OR_RETURN(const Job job, subject.Prepare());
+  const auto& [flags, model, inputs, device, options] = job;
   ASSIGN_OR_RETURN(const Compiled compiled, Compile(model, options));
   Probe probe;
   ASSIGN_OR_RETURN(const Results got, RunPlan(device, flags, compiled.plan, inputs, &probe));
@@ -37,31 +35,18 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
   const std::string wrong = DescribeWrong(model, worst, tolerance);
   const std::string where = Cat("with --device ", device.kind, " (", ArchName(options), ", ",
                                 NameIn(kPrecisions, options.precision), ")");
-  const auto unexplained = [&](auto* slack, double allowed) {
-    const int most_runs = subject.flags.by_window ? 288 : 24;  // A user's model may be large.
-    return DescribeUnexplained(subject.model, got, expected, allowed, most_runs, [&](int runs) {
-      return slack(subject.model, inputs, expected, options, runs);
-    });
-  };
   if (wrong.empty() && flags.by_window) {
-    ASSIGN_OR_RETURN(const std::string leak, unexplained(WindowSlack, 0));
+    ASSIGN_OR_RETURN(const auto leak, DescribeUnexplained(job, got, expected, 0, WindowSlack));
     if (!leak.empty())
       return Fault{Fault::kWrongAnswer,
                    Cat(where, ", beyond what its own window explains, ", leak)};
   }
   if (wrong.empty()) return Fault{Fault::kNone, Cat(where, " the result agrees with ref")};
   if (!how.weigh_rounding) return Fault{Fault::kWrongAnswer, Cat(where, ", ", wrong)};
-  ASSIGN_OR_RETURN(const std::string rest, unexplained(RoundingSlack, tolerance));
+  ASSIGN_OR_RETURN(const auto rest,
+                   DescribeUnexplained(job, got, expected, tolerance, RoundingSlack));
   return rest.empty() ? Fault{Fault::kRounding, Cat(where, ", ", wrong)}
                       : Fault{Fault::kWrongAnswer, Cat(where, ", ", rest)};
-}
-
-// What is wrong here is no fault of the model's compilation.
-Status CheckMachine(const Flags& flags) {
-  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
-  if (device.kind == DeviceKind::kRef)
-    return InvalidArgumentError("ref is the reference; choose another --device");
-  return OptionsFor(flags, device).status();
 }
 
 }  // namespace
@@ -106,27 +91,26 @@ Fault CrashOf(const Ending& ending) {
 
 StatusOr<Outcome> Try(const Case& subject, const Results& expected, const Examination& how) {
   // A message starts with its kind: `r` for a rewrite, `m` for the machine, or a fault's digit.
-  ASSIGN_OR_RETURN(const Ending ending, RunInChild(subject.flags.timeout, [&](const Send& send) {
-                     std::cerr.setstate(std::ios::failbit);  // No notes.
-                     if (const Status status = CheckMachine(subject.flags); !status.ok())
-                       return send(Cat("m", status.message()));
-                     Case watched = subject.Clone();
-                     watched.flags.options.on_rewrite = [&](const std::string& rewrite) {
-                       send("r" + rewrite);
-                     };
-                     const Fault fault = Examine(watched, expected, how);
-                     send(Cat(static_cast<int>(fault.kind), fault.text));
-                   }));
-  Outcome trial{CrashOf(ending)};
+  const auto work = [&](const Send& send) {
+    std::cerr.setstate(std::ios::failbit);  // No notes.
+    if (const Status status = subject.Prepare().status(); !status.ok())
+      return send(Cat("m", status.message()));
+    Case watched = subject.Clone();
+    watched.flags.options.on_rewrite = [&](const std::string& rewrite) { send("r" + rewrite); };
+    const Fault fault = Examine(watched, expected, how);
+    send(Cat(static_cast<int>(fault.kind), fault.text));
+  };
+  ASSIGN_OR_RETURN(const Ending ending, RunInChild(subject.flags.timeout, work));
+  Outcome outcome{CrashOf(ending)};
   for (const std::string& message : ending.messages) {
     if (message[0] == 'm') return UnavailableError(message.substr(1));
     if (message[0] == 'r') {
-      trial.rewrites.push_back(message.substr(1));
+      outcome.rewrites.push_back(message.substr(1));
     } else {
-      trial.fault = {static_cast<Fault::Kind>(message[0] - '0'), message.substr(1)};
+      outcome.fault = {static_cast<Fault::Kind>(message[0] - '0'), message.substr(1)};
     }
   }
-  return trial;
+  return outcome;
 }
 
 }  // namespace detfuse

@@ -3,7 +3,6 @@
 
 #include "tools/debug/case.h"
 #include "tools/debug/child.h"
-#include "tools/job.h"
 
 namespace detfuse {
 

@@ -1,7 +1,7 @@
 // The edits that remove ops.
 #include <ranges>
 
-#include "frontend/graph_cut.h"
+#include "frontend/options.h"
 #include "ir/verifier.h"
 #include "ops/interpreter.h"
 #include "tools/debug/edits.h"
@@ -9,15 +9,9 @@
 namespace detfuse {
 namespace {
 
-Node& NodeNamed(Graph& model, const std::string& name) {
-  return *std::ranges::find(model.nodes, name, &Node::name);
-}
-
-std::vector<Node*> OpsOf(Graph& model) {
-  std::vector<Node*> ops;
-  for (Node& node : model.nodes) {
-    if (!node.leaf()) ops.push_back(&node);
-  }
+Nodes OpsOf(const Graph& model) {
+  Nodes ops = model.AllNodes();
+  std::erase_if(ops, std::mem_fn(&Node::leaf));
   return ops;
 }
 
@@ -93,8 +87,7 @@ Status Resolve(Case& subject) {
   model.nodes.remove_if([&](const Node& node) { return uses.at(&node) == 0 && !binds(node); });
   for (Node& node : model.nodes) {
     if (node.is(OpKind::kView) && !node.is(op::kConcat)) node.type.dtype = node.data().type.dtype;
-    Requirements requirements;
-    ASSIGN_OR_RETURN(node.type.shape, InferShape(node, requirements));
+    ASSIGN_OR_RETURN(node.type.shape, InferShape(node));
   }
   const std::vector<Port> inputs = model.InputPorts(), outputs = model.OutputPorts();
   const auto lacks = [](const std::vector<Port>& ports, const auto& entry) {
@@ -117,38 +110,34 @@ Status Resolve(Case& subject) {
   return CheckPlacements(subject.flags.strides, inputs, outputs);
 }
 
-Edit DropLastOps(int count) {
-  return [count](Case& subject) -> Status {
-    Graph& model = subject.model;
-    const std::vector<Node*> ops = OpsOf(model);
-    if (count >= std::ssize(ops)) return InvalidArgumentError("nothing would be left");
-    const NodeSet dropped(ops.end() - count, ops.end());
-    std::erase_if(model.outputs,
-                  [&](const Output& output) { return dropped.contains(output.value); });
-    for (const Node* op : std::views::drop(ops, ops.size() - count)) {
-      for (Node* operand : op->operands) {
-        if (!dropped.contains(operand)) AddOutput(model, operand);
-      }
+Status DropLastOps(int count, Case& subject) {
+  Graph& model = subject.model;
+  const Nodes ops = OpsOf(model);
+  if (count >= std::ssize(ops)) return InvalidArgumentError("nothing would be left");
+  const NodeSet dropped(ops.end() - count, ops.end());
+  std::erase_if(model.outputs,
+                [&](const Output& output) { return dropped.contains(output.value); });
+  for (const Node* op : std::views::drop(ops, ops.size() - count)) {
+    for (Node* operand : op->operands) {
+      if (!dropped.contains(operand)) AddOutput(model, operand);
     }
-    return {};
-  };
+  }
+  return {};
 }
 
-Edit DropFirstOps(int count) {
-  return [count](Case& subject) -> Status {
-    const std::vector<Node*> ops = OpsOf(subject.model);
-    if (count >= std::ssize(ops)) return InvalidArgumentError("nothing would be left");
-    NodeSet dropped(ops.begin(), ops.begin() + count);
-    std::erase_if(subject.model.outputs,
-                  [&](const Output& output) { return dropped.contains(output.value); });
-    std::vector<std::string> crossing;
-    for (const Node* op : std::views::drop(ops, count)) {
-      for (const Node* operand : op->operands) {
-        if (dropped.erase(operand) > 0) crossing.push_back(operand->name);
-      }
+Status DropFirstOps(int count, Case& subject) {
+  const Nodes ops = OpsOf(subject.model);
+  if (count >= std::ssize(ops)) return InvalidArgumentError("nothing would be left");
+  NodeSet dropped(ops.begin(), ops.begin() + count);
+  std::erase_if(subject.model.outputs,
+                [&](const Output& output) { return dropped.contains(output.value); });
+  std::vector<std::string> crossing;
+  for (const Node* op : std::views::drop(ops, count)) {
+    for (const Node* operand : op->operands) {
+      if (dropped.erase(operand) > 0) crossing.push_back(operand->name);
     }
-    return crossing.empty() ? Status() : MakeInputs(subject, crossing);
-  };
+  }
+  return crossing.empty() ? Status() : MakeInputs(subject, crossing);
 }
 
 Edits OutputEdits(const Case& subject) {

@@ -1,11 +1,10 @@
-#include "tools/debug/precision_check.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "passes/analysis/narrowing.h"
 #include "tools/debug/check.h"
-
+// Tells whether a run is wrong because values were narrowed, and which nodes to keep in fp32.
 namespace detfuse {
 namespace {
 
@@ -93,10 +92,8 @@ Labels Abbreviate(const Labels& chosen, Labels all) {
 
 }  // namespace
 
-StatusOr<PrecisionReport> CheckPrecision(const Flags& flags, const Device& device,
-                                         CompileOptions options, const Graph& model,
-                                         const std::vector<Tensor>& inputs,
-                                         const Results& expected) {
+StatusOr<PrecisionReport> CheckPrecision(Job job, const Results& expected) {
+  auto& [flags, model, inputs, device, options] = job;
   const bool narrows = options.precision != Precision::kFp32 || model.excess_precision;
   if (options.cpu || !narrows) return PrecisionReport();
   options.dumps = false;

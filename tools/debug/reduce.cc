@@ -96,8 +96,8 @@ class Reducer {
 
   void DropRuns() {
     for (int count = CountOps(best_.subject.model) / 2; count > 0; count /= 2) {
-      while (Accepts(DropLastOps(count))) Exhaust(OutputEdits);
-      while (Accepts(DropFirstOps(count))) continue;
+      while (Accepts(std::bind_front(DropLastOps, count))) Exhaust(OutputEdits);
+      while (Accepts(std::bind_front(DropFirstOps, count))) continue;
     }
   }
 
@@ -129,7 +129,6 @@ StatusOr<Reduced> Reduce(Case subject, const std::function<void(const Case&)>& p
 }
 
 Status ReduceCommand(const Flags& flags) {
-  const Sources::Scope sources;
   ASSIGN_OR_RETURN(Case subject, LoadCase(flags));
   std::vector<Path> paths = {flags.output, flags.output.string() + ".safetensors"};
   for (size_t i = 0; i < subject.model.InputPorts().size(); ++i)

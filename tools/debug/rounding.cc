@@ -1,13 +1,11 @@
-#include "tools/debug/rounding.h"
-
+// Tells a wrong kernel from a model that magnifies honest rounding.
 #include <cmath>
 #include <random>
 #include <ranges>
 #include <span>
 
 #include "compiler/compare.h"
-#include "ops/ops.h"
-#include "passes/analysis/family.h"
+#include "tools/debug/check.h"
 
 namespace detfuse {
 namespace {
@@ -68,8 +66,7 @@ class Jitter {
 
  private:
   StatusOr<Tensor> Shaken(const Tensor& tensor, float of_itself, float of_largest) {
-    ASSIGN_OR_RETURN(Tensor shaken, Tensor::Allocate(DType::kF32, tensor.shape));
-    CopyElements(tensor, shaken);
+    ASSIGN_OR_RETURN(Tensor shaken, Copy(tensor, DType::kF32));
     const std::span elements(shaken.as<float>(), shaken.size());
     float largest = 0;
     for (const float x : elements) largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);

@@ -1,6 +1,4 @@
-#include "passes/analysis/copies.h"
-
-#include "ops/ops.h"
+#include "passes/analysis/rewrite.h"
 
 namespace detfuse {
 

@@ -1,9 +1,15 @@
-// Whether a plan would be faster than ONNX Runtime. Each check fails with the reason why not.
+// What the provider must know of ONNX Runtime: where it computes an operator in a way of its own,
+// and where it would be as fast as a plan. Each check fails with the reason to leave it the work.
 #pragma once
 
-#include "ir/graph.h"
+#include "frontend/onnx/importer.h"
 
 namespace detfuse {
+
+/// Adds what a call must meet for ONNX Runtime to agree with `made`, the nodes that `importer` has
+/// just made of `proto`. Fails if ordinary calls may not.
+Status AddOnnxRuntimeGuards(const onnx::NodeProto& proto, const Nodes& made, Importer& importer,
+                            Requirements& guards);
 
 /// For the nodes that were made of one operator. It fails for a kernel so slow that a part should
 /// end there.

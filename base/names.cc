@@ -1,11 +1,11 @@
-#include "base/near_names.h"
+#include "base/names.h"
+
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <locale>
 #include <set>
 #include <tuple>
-
-#include "base/status.h"
 
 namespace detfuse {
 namespace {
@@ -42,6 +42,20 @@ std::string NearNames(std::string_view wanted, std::vector<std::string> names) {
   if (ranked.empty()) return "";
   return Cat("; the nearest are ",
              Join(ranked, ", ", [](const auto& entry) { return Quoted(std::get<2>(entry)); }));
+}
+
+bool Matches(const std::string& pattern, const std::string& name) {
+  return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+Status CheckPatterns(const std::vector<std::string>& patterns,
+                     const std::vector<std::string>& names, std::string_view purpose) {
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::none_of(names, std::bind_front(Matches, pattern)))
+      return InvalidArgumentError("no node to ", purpose, " matches ", Quoted(pattern),
+                                  NearNames(pattern, names));
+  }
+  return {};
 }
 
 }  // namespace detfuse
