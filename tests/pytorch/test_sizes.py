@@ -12,7 +12,7 @@ import detfuse
 from detfuse._native import Extent, greater, lesser, parse_type
 from detfuse.torch import explain, optimize
 from detfuse.torch.program import Part
-from detfuse.torch.rules.table import RULES, Rule
+from detfuse.torch.rules.table import RULES
 
 STEPS = [(it, it) for it in (operator.add, operator.sub, operator.mul)]
 STEPS += [(lesser, min), (greater, max), (operator.floordiv, operator.floordiv)]
@@ -86,9 +86,9 @@ def test_a_later_part_serves_every_size(name):
 
 
 def test_each_op_is_lowered_once():
-    rule = mock.Mock(side_effect=RULES["torch.conv2d"].lower)
+    rule = mock.Mock(side_effect=RULES["torch.conv2d"])
     fast = optimize(around_pytorch(FINISHES["residual"]))
-    with mock.patch.dict(RULES, {"torch.conv2d": Rule(rule, heavy=True)}):
+    with mock.patch.dict(RULES, {"torch.conv2d": rule}):
         fast(*inputs(6))
     assert compiled(fast) == {""} and rule.call_count == 2
 

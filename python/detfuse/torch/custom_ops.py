@@ -42,7 +42,7 @@ def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Mod
     try:
         maps, *rest = build(described)
         b.result = (maps[0] if isinstance(maps, list) else maps).dtype
-        b.graph.output("result", RULES[f"detfuse.{name}"].lower(b, maps, *rest).id)
+        b.graph.output("result", RULES[f"detfuse.{name}"](b, maps, *rest).id)
     except Unsupported as reason:
         raise InvalidError(f"{name}: {reason}") from None
     return Options().compile(b.graph, device, kept=())

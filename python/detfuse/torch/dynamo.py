@@ -13,7 +13,7 @@ from .capture.nodes import name_of
 from .dispatch import Dispatcher, needs_gradients
 from .options import Options
 from .report import describe
-from .rules.table import is_heavy
+from .rules.table import HEAVY_OPS
 from .specialisation import Failure
 from .unit import Settings
 
@@ -31,7 +31,7 @@ def _is_float(example: Any) -> bool:
 
 
 def _is_heavy(node: torch.fx.Node) -> bool:
-    return node.op == "call_module" or callable(node.target) and is_heavy(name_of(node.target))
+    return node.op == "call_module" or callable(node.target) and name_of(node.target) in HEAVY_OPS
 
 
 def _sizes_among(graph: torch.fx.Graph) -> dict[int, tuple[int, int]]:

@@ -6,7 +6,7 @@ from .options import Options
 from .program import Part
 from .rules.builder import Dim, symbols_of
 from .rules.lowering import Lowering
-from .rules.table import is_heavy
+from .rules.table import HEAVY_OPS
 
 HOST, LIGHT, HEAVY = range(3)
 
@@ -39,7 +39,7 @@ def divide(trace: Trace, lowering: Lowering, options: Options) -> list[Node | Pa
         return operand.id if operand else 0, channels_last, value in wanted
 
     def operator(node: Node) -> tuple[int, list[int], list[int]]:
-        role = HOST if not lowering.lowers(node) else HEAVY if is_heavy(node.name) else LIGHT
+        role = HOST if not lowering.lowers(node) else HEAVY if node.name in HEAVY_OPS else LIGHT
         results = [] if node.kind is Kind.GUARD else node.results
         return role, [numbers[it] for it in node.operands], [numbers[it] for it in results]
 

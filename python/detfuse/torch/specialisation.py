@@ -17,7 +17,7 @@ from .capture.trees import Untraceable, unflatten
 from .partition import divide
 from .program import Miss, Program
 from .rules.lowering import Lowering
-from .rules.table import is_heavy
+from .rules.table import HEAVY_OPS
 from .size_guards import pins
 from .unit import CompileUnit
 
@@ -71,7 +71,7 @@ def _is_far(got: Any, wanted: Any) -> bool:
 
 
 def _require_work(lowering: Lowering) -> None:
-    heavy = [it for it in lowering.nodes if it.kind is Kind.OP and is_heavy(it.name)]
+    heavy = [it for it in lowering.nodes if it.kind is Kind.OP and it.name in HEAVY_OPS]
     if any(map(lowering.lowers, heavy)):
         return
     for node in heavy:
@@ -101,7 +101,7 @@ class Specialisation:
         def before_heavy_work(nodes: list[Node], name: str) -> None:
             """Code that resizes images is refused here, and not after a run of the backbone."""
             nonlocal started
-            if not started and is_heavy(name):
+            if not started and name in HEAVY_OPS:
                 started, inputs = True, [it.results[0] for it in nodes if it.kind is Kind.INPUT]
                 if not unit.whole and any(it.kind is Kind.GUARD for it in nodes):
                     self._lower(unit, Trace(nodes, inputs, [], None, {}))

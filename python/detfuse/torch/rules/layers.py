@@ -19,11 +19,9 @@ def _window(stride: Ints, padding: Ints | str, dilation: Ints) -> dict[str, Any]
     return window | {"pads": pair(0 if isinstance(padding, str) else padding) * 2}
 
 
-def _add_bias(b: Builder, x: Operand, bias: Operand | None) -> Operand:
-    return b.op("bias_add", x, bias) if bias else x
-
-
-def _product(b: Builder, op: str, *operands: Operand, **attributes: Any) -> Operand:
+def _product(
+    b: Builder, op: str, operands: Sequence[Operand], bias: Operand | None, **attributes: Any
+) -> Operand:
     """A conv or a matrix product, as exact as PyTorch's. cuDNN has no deformable conv.
 
     Under autocast the result's type is the one that PyTorch multiplies in.
@@ -31,7 +29,8 @@ def _product(b: Builder, op: str, *operands: Operand, **attributes: Any) -> Oper
     by_cudnn = op in ("conv", "conv_transpose")
     tf32 = b.numerics.tf32_convs if by_cudnn else b.numerics.tf32_products
     factors = [b.cast(it, b.result) for it in operands[:2]]
-    return b.op(op, *factors, *operands[2:], tf32=tf32 and b.result == torch.float32, **attributes)
+    y = b.op(op, *factors, *operands[2:], tf32=tf32 and b.result == torch.float32, **attributes)
+    return b.op("bias_add", y, bias) if bias else y
 
 
 @rule("conv2d", heavy=True)
@@ -48,7 +47,7 @@ def conv2d(
     b.fix(input.shape[1], *weight.shape)
     b.at_least(1, *input.shape[1:])
     window = _window(stride, padding, dilation)
-    return _add_bias(b, _product(b, "conv", input, weight, groups=groups, **window), bias)
+    return _product(b, "conv", [input, weight], bias, groups=groups, **window)
 
 
 @rule("conv_transpose2d", heavy=True)
@@ -70,7 +69,7 @@ def conv_transpose2d(
     swapped = b.op("transpose", grouped, perm=[0, 2, 1, 3, 4])
     weight = b.reshape(swapped, [filters * groups, channels // groups, *taps])
     window = _window(stride, padding, dilation) | {"output_padding": pair(output_padding)}
-    return _add_bias(b, _product(b, "conv_transpose", input, weight, groups=groups, **window), bias)
+    return _product(b, "conv_transpose", [input, weight], bias, groups=groups, **window)
 
 
 @rule("detfuse.deform_conv2d", heavy=True)
@@ -92,7 +91,7 @@ def deform_conv2d(
         b.equate(operand.shape[0], input.shape[0])
     attributes = _window(window[:2], window[2:4], window[4:])
     attributes |= {"groups": groups, "offset_groups": offset_groups}
-    return _add_bias(b, _product(b, "deform_conv", input, weight, *extra, **attributes), bias)
+    return _product(b, "deform_conv", [input, weight, *extra], bias, **attributes)
 
 
 @rule("torchvision.deform_conv2d", heavy=True)
@@ -111,22 +110,8 @@ def linear(b: Builder, input: Operand, weight: Operand, bias: Operand | None = N
         b.fix(input.shape[-1])
     b.same(input.shape[-1:], weight.shape[1:])
     rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])
-    y = _add_bias(b, _product(b, "matmul", rows, b.op("transpose", weight, perm=[1, 0])), bias)
+    y = _product(b, "matmul", [rows, b.op("transpose", weight, perm=[1, 0])], bias)
     return b.reshape(y, [*input.shape[:-1], weight.shape[0]])
-
-
-def _pool(
-    b: Builder,
-    op: str,
-    x: Operand,
-    kernel: Ints,
-    stride: Ints | None,
-    padding: Ints,
-    dilation: Ints,
-    **rest: bool,
-) -> Operand:
-    b.at_least(1, *x.shape[1:])
-    return b.op(op, x, kernel=pair(kernel), **_window(stride or kernel, padding, dilation), **rest)  # type: ignore[arg-type]
 
 
 @rule("max_pool2d")
@@ -140,7 +125,9 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Operand:
-    return _pool(b, "max_pool", input, kernel_size, stride, padding, dilation, ceil=bool(ceil_mode))
+    b.at_least(1, *input.shape[1:])
+    window = _window(stride or kernel_size, padding, dilation)
+    return b.op("max_pool", input, kernel=pair(kernel_size), ceil=bool(ceil_mode), **window)
 
 
 @rule("avg_pool2d")
@@ -155,17 +142,23 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Operand:
     require(divisor_override is None, "it has a divisor of its own")
-    flags = {"ceil": bool(ceil_mode), "count_pads": bool(count_include_pad)}
-    return _pool(b, "avg_pool", input, kernel_size, stride, padding, 1, **flags)
+    b.at_least(1, *input.shape[1:])
+    window = _window(stride or kernel_size, padding, 1) | {"count_pads": bool(count_include_pad)}
+    return b.op("avg_pool", input, kernel=pair(kernel_size), ceil=bool(ceil_mode), **window)
 
 
-def _reduce(
+@rule("mean", mode="mean")
+@rule("sum", mode="sum")
+@rule("amax", mode="max")
+@rule("amin", mode="min")
+def reduce(
     b: Builder,
-    mode: str,
     input: Operand,
     dim: Ints | None = None,
     keepdim: bool = False,
     dtype: None = None,
+    *,
+    mode: str,
 ) -> Operand:
     require(dtype is None, "it converts its operand")
     dims = [dim] if isinstance(dim, int) else dim or range(input.rank)
@@ -176,28 +169,22 @@ def _reduce(
     return y if keepdim else b.reshape(y, [it for i, it in enumerate(y.shape) if i not in axes])
 
 
-for _name, _mode in {"mean": "mean", "sum": "sum", "amax": "max", "amin": "min"}.items():
-    rule(_name)(lambda b, *args, _mode=_mode, **kwargs: _reduce(b, _mode, *args, **kwargs))
-
-
-def _adaptive(
-    b: Builder, mode: str, input: Operand, output_size: Ints, return_indices: bool = False
+@rule("F.adaptive_avg_pool2d", mode="mean")
+@rule("F.adaptive_max_pool2d", mode="max")
+def adaptive_pool(
+    b: Builder, input: Operand, output_size: Ints, return_indices: bool = False, *, mode: str
 ) -> Operand:
     size = pair(output_size)
     b.at_least(1, *input.shape[1:])
     if size == [1, 1]:
-        return _reduce(b, mode, input, [-2, -1], True)
+        return reduce(b, input, [-2, -1], True, mode=mode)
     sides = input.shape[2:]
     even = all(
         isinstance(it, int) and it % count == 0 for it, count in zip(sides, size, strict=True)
     )
     require(even, "its windows vary")
     kernel = [b.example(it) // count for it, count in zip(sides, size, strict=True)]
-    return _pool(b, "avg_pool" if mode == "mean" else "max_pool", input, kernel, None, 0, 1)
-
-
-rule("F.adaptive_avg_pool2d")(lambda b, *args, **kwargs: _adaptive(b, "mean", *args, **kwargs))
-rule("F.adaptive_max_pool2d")(lambda b, *args, **kwargs: _adaptive(b, "max", *args, **kwargs))
+    return b.op("avg_pool" if mode == "mean" else "max_pool", input, kernel=kernel, strides=kernel)
 
 
 @rule("softmax")
@@ -291,7 +278,7 @@ def normalize(
 ) -> Operand:
     require(p == 2 and out is None, "its norm is not the Euclidean one")
     squares = b.op("mul", input, input, dtype=torch.float32)
-    norm = b.op("sqrt", _reduce(b, "sum", squares, dim, True), dtype=b.result)
+    norm = b.op("sqrt", reduce(b, squares, dim, True, mode="sum"), dtype=b.result)
     return b.op("div", input, b.op("max", norm, b.number(eps, b.result)))
 
 

@@ -136,7 +136,7 @@ class Lowering:
             if node.mutated:  # It computes as it otherwise would, and then stores.
                 b.result = promoted(*(it for it in operands if isinstance(it, Operand)))
             args, kwargs = node.arguments(operands)
-            made = RULES[node.name].lower(b, *args, **kwargs)
+            made = RULES[node.name](b, *args, **kwargs)
             if node.mutated:
                 b.same(made.shape, operands[0].shape)
                 made = b.cast(made, first.dtype)

@@ -74,62 +74,52 @@ def _is_on_host(x: Operand) -> bool:
     return x.constant is not None and x.constant.is_cpu
 
 
-def _sum(b: Builder, op: str, x: Number, y: Number, alpha: Dim | float) -> Operand:
-    x, y = _term(b, x, False), _term(b, y, False)
+@rule("add __add__ __radd__ __iadd__", op="add")
+@rule("sub subtract __sub__ __isub__", op="sub")
+def add(b: Builder, input: Number, other: Number, *, alpha: Dim | float = 1, op: str) -> Operand:
+    x, y = _term(b, input, False), _term(b, other, False)
     if alpha != 1:
         wide = torch.float32 if b.result.is_floating_point else torch.int64
         y = b.op("mul", y, _term(b, alpha, False), dtype=wide)
     return _finish(b, op, x, y)
 
 
-@rule("add __add__ __radd__ __iadd__")
-def add(b: Builder, input: Number, other: Number, *, alpha: Dim | float = 1) -> Operand:
-    return _sum(b, "add", input, other, alpha)
+rule("rsub __rsub__")(
+    lambda b, input, other, *, alpha=1: add(b, other, input, alpha=alpha, op="sub")
+)
 
 
-@rule("sub subtract __sub__ __isub__")
-def sub(b: Builder, input: Number, other: Number, *, alpha: Dim | float = 1) -> Operand:
-    return _sum(b, "sub", input, other, alpha)
-
-
-rule("rsub __rsub__")(lambda b, input, other, *, alpha=1: sub(b, other, input, alpha=alpha))
-
-
-@rule("mul multiply __mul__ __rmul__ __imul__")
-def mul(b: Builder, input: Number, other: Number) -> Operand:
-    return _finish(b, "mul", _term(b, input, False), _term(b, other, True))
-
-
-@rule("div divide true_divide __truediv__ __itruediv__ __idiv__")
-def div(b: Builder, input: Number, other: Number, *, rounding_mode: None = None) -> Operand:
+@rule("mul multiply __mul__ __rmul__ __imul__", op="mul")
+@rule("div divide true_divide __truediv__ __itruediv__ __idiv__", op="div")
+def mul(
+    b: Builder, input: Number, other: Number, *, rounding_mode: None = None, op: str
+) -> Operand:
     require(rounding_mode is None, "it rounds its quotient")
-    return _finish(b, "div", _term(b, input, False), _term(b, other, True))
+    return _finish(b, op, _term(b, input, False), _term(b, other, True))
 
 
 @rule("__rdiv__ __rtruediv__")
 def reflected_div(b: Builder, input: Operand, other: Number) -> Operand:
     """PyTorch multiplies by the reciprocal, which has a type and a rounding of its own."""
     x = b.cast(input, promoted(input, 1.0))
-    return mul(b, b.op("div", b.number(1), x, dtype=x.dtype), other)
+    return mul(b, b.op("div", b.number(1), x, dtype=x.dtype), other, op="mul")
 
 
 rule("maximum")(lambda b, input, other: apply(b, "max", input, other))
 rule("minimum")(lambda b, input, other: apply(b, "min", input, other))
 
 
-def _comparison(op: str, swapped: bool) -> Callable[..., Operand]:
-    def lower(b: Builder, input: Operand, other: Number) -> Operand:
-        x, y = (b.number(it, promoted(input, other)) for it in (input, other))
-        b.broadcast(x, y)
-        return b.op(op, *((y, x) if swapped else (x, y)))
-
-    return lower
-
-
-for _name, _op in {"eq": "equal", "lt": "less", "le": "less_equal"}.items():
-    rule(f"{_name} __{_name}__")(_comparison(_op, False))
-for _name, _op in {"gt": "less", "ge": "less_equal"}.items():
-    rule(f"{_name} __{_name}__")(_comparison(_op, True))
+@rule("eq __eq__", op="equal")
+@rule("lt __lt__", op="less")
+@rule("le __le__", op="less_equal")
+@rule("gt __gt__", op="less", swapped=True)
+@rule("ge __ge__", op="less_equal", swapped=True)
+def compare(
+    b: Builder, input: Operand, other: Number, *, op: str, swapped: bool = False
+) -> Operand:
+    x, y = (b.number(it, promoted(input, other)) for it in (input, other))
+    b.broadcast(x, y)
+    return b.op(op, y, x) if swapped else b.op(op, x, y)
 
 
 @rule("torch.where")
@@ -146,7 +136,7 @@ def put_rows(b: Builder, base: Operand, mask: Operand, rows: Operand) -> Operand
     return where(b, b.reshape(mask, [*mask.shape, 1, 1, 1]), rows, base)
 
 
-@rule("clamp clip")
+@rule("clamp clip clamp_min")
 def clamp(
     b: Builder, input: Operand, min: Number | None = None, max: Number | None = None
 ) -> Operand:
@@ -156,7 +146,6 @@ def clamp(
     return apply(b, "max", input, min) if min is not None else apply(b, "min", input, max)  # type: ignore[arg-type]
 
 
-rule("clamp_min")(lambda b, input, min: clamp(b, input, min=min))
 rule("clamp_max")(lambda b, input, max: clamp(b, input, max=max))
 
 

@@ -1,37 +1,31 @@
 """Which of PyTorch's functions can be lowered, and by what."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from .builder import Operand, require
 
 Lower = TypeVar("Lower", bound=Callable[..., Any])
 
-
-@dataclass(frozen=True)
-class Rule:
-    lower: Callable[..., Any]  # Takes a builder, and then the function's own arguments.
-    heavy: bool  # Whether it is worth compiling by itself.
+# Each takes a builder, and then the function's own arguments.
+RULES: dict[str, Callable[..., Any]] = {}
+HEAVY_OPS: set[str] = set()  # The functions that are worth compiling by themselves.
 
 
-RULES: dict[str, Rule] = {}
-
-
-def rule(names: str, heavy: bool = False) -> Callable[[Lower], Lower]:
-    """A name without a dot stands for the function in `torch`, `F` and `Tensor`."""
+def rule(names: str, heavy: bool = False, **bound: Any) -> Callable[[Lower], Lower]:
+    """A name without a dot stands for the function in `torch`, `F` and `Tensor`. A rule that serves
+    several functions tells them apart by its `bound` arguments."""
 
     def register(lower: Lower) -> Lower:
         for name in names.split():
-            spaces = [""] if "." in name else ["torch.", "F.", "Tensor."]
-            RULES.update({space + name: Rule(lower, heavy) for space in spaces})
+            for space in [""] if "." in name else ["torch.", "F.", "Tensor."]:
+                RULES[space + name] = functools.partial(lower, **bound)
+                if heavy:
+                    HEAVY_OPS.add(space + name)
         return lower
 
     return register
-
-
-def is_heavy(name: str) -> bool:
-    return name in RULES and RULES[name].heavy
 
 
 def pair(value: int | Sequence[int]) -> list[int]:

@@ -20,17 +20,13 @@ def _listed(sizes: Sequence[Any], named: dict[str, Any]) -> list[Dim]:
     return dims
 
 
-def _product(dims: Sequence[Dim]) -> Dim:
-    return math.prod(dims)
-
-
 @rule("view reshape")
 def reshape(b: Builder, input: Operand, *sizes: Any, **named: Any) -> Operand:
     shape = _listed(sizes, named)
-    rest = _product([it for it in shape if it != -1])
+    rest = math.prod([it for it in shape if it != -1])
     if -1 in shape:
         b.at_least(1, rest)
-    return b.reshape(input, [_product(input.shape) // rest if it == -1 else it for it in shape])
+    return b.reshape(input, [math.prod(input.shape) // rest if it == -1 else it for it in shape])
 
 
 rule("view_as reshape_as")(lambda b, input, other: b.reshape(input, other.shape))
@@ -39,7 +35,7 @@ rule("view_as reshape_as")(lambda b, input, other: b.reshape(input, other.shape)
 @rule("flatten")
 def flatten(b: Builder, input: Operand, start_dim: int = 0, end_dim: int = -1) -> Operand:
     first, end, shape = axis_of(input, start_dim), axis_of(input, end_dim) + 1, input.shape
-    return b.reshape(input, [*shape[:first], _product(shape[first:end]), *shape[end:]])
+    return b.reshape(input, [*shape[:first], math.prod(shape[first:end]), *shape[end:]])
 
 
 @rule("unsqueeze")
@@ -201,16 +197,14 @@ def full(b: Builder, size: Sequence[Dim], fill_value: Any, **options: Any) -> Op
     return b.op("expand", value, shape=_listed([size], {}))
 
 
-def _fillers(name: str, value: int) -> None:
-    def fill(b: Builder, *sizes: Any, size: Any = None, **options: Any) -> Operand:
-        return full(b, _listed(sizes or [size], {}), value, **options)
-
-    rule(name)(fill)
-    rule(f"new_{name}")(lambda b, input, *sizes, **options: fill(b, *sizes, **options))
-    rule(f"{name}_like")(lambda b, input, **options: fill(b, input.shape, **options))
+@rule("zeros", value=0)
+@rule("ones", value=1)
+def fill(b: Builder, *sizes: Any, size: Any = None, value: int, **options: Any) -> Operand:
+    return full(b, _listed(sizes or [size], {}), value, **options)
 
 
-_fillers("zeros", 0)
-_fillers("ones", 1)
+for _name, _value in {"zeros": 0, "ones": 1}.items():
+    rule(f"new_{_name}", value=_value)(lambda b, input, *sizes, **rest: fill(b, *sizes, **rest))
+    rule(f"{_name}_like", value=_value)(lambda b, input, **rest: fill(b, input.shape, **rest))
 rule("new_full")(lambda b, input, *args, **options: full(b, *args, **options))
 rule("full_like")(lambda b, input, *args, **options: full(b, input.shape, *args, **options))
