@@ -1,7 +1,8 @@
 """detfuse's kernels as PyTorch operators, under `torch.ops.detfuse`."""
 
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Mod
     return Options().compile(b.graph, device, kept=())
 
 
-def _run(name: str, *args: Any, fixed: Sequence[Tensor | None] = ()) -> Tensor:
+def _run(name: str, *args: Any, fixed: Sequence[Tensor | None]) -> Tensor:
     """A plan fixes its tensors' channels and columns, and all extents of those in `fixed`."""
     tensors: list[Tensor] = []
 
@@ -65,7 +66,21 @@ def _run(name: str, *args: Any, fixed: Sequence[Tensor | None] = ()) -> Tensor:
     return _compile(name, device, described)._run(Torch(device), tensors)[0]
 
 
-@torch.library.custom_op("detfuse::roi_align", mutates_args=())
+def _operator(shape_function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """It has that function's name and parameters, and runs the rule of that name."""
+    name, parameters = shape_function.__name__, inspect.signature(shape_function).parameters
+    weights = [i for i, it in enumerate(parameters) if it in ("weight", "bias")]
+    operator = torch.library.custom_op(
+        f"detfuse::{name}",
+        lambda *args: _run(name, *args, fixed=[args[i] for i in weights]),
+        mutates_args=(),
+        schema=torch.library.infer_schema(shape_function, mutates_args=()),
+    )
+    operator.register_fake(shape_function)
+    return operator
+
+
+@_operator
 def roi_align(
     input: Tensor,
     rois: Tensor,
@@ -76,27 +91,17 @@ def roi_align(
     aligned: bool,
     mode: str,
 ) -> Tensor:
-    return _run("roi_align", input, rois, scale, height, width, ratio, aligned, mode)
-
-
-@roi_align.register_fake
-def _(input: Tensor, rois: Tensor, scale: float, height: int, width: int, *rest: Any) -> Tensor:
     return input.new_empty((rois.shape[0], input.shape[1], height, width))
 
 
-@torch.library.custom_op("detfuse::ps_roi_align", mutates_args=())
+@_operator
 def ps_roi_align(
     input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int
 ) -> Tensor:
-    return _run("ps_roi_align", input, rois, scale, height, width, ratio)
-
-
-@ps_roi_align.register_fake
-def _(input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int) -> Tensor:
     return input.new_empty((rois.shape[0], input.shape[1] // (height * width), height, width))
 
 
-@torch.library.custom_op("detfuse::multiscale_roi_align", mutates_args=())
+@_operator
 def multiscale_roi_align(
     maps: list[Tensor],
     rois: Tensor,
@@ -107,16 +112,10 @@ def multiscale_roi_align(
     canonical_size: float,
     canonical_level: int,
 ) -> Tensor:
-    rule = level_range, canonical_size, canonical_level
-    return _run("multiscale_roi_align", maps, rois, scales, size, ratio, *rule)
-
-
-@multiscale_roi_align.register_fake
-def _(maps: list[Tensor], rois: Tensor, scales: list[float], size: list[int], *rest: Any) -> Tensor:
     return maps[0].new_empty((rois.shape[0], maps[0].shape[1], *size))
 
 
-@torch.library.custom_op("detfuse::deform_conv2d", mutates_args=())
+@_operator
 def deform_conv2d(
     input: Tensor,
     weight: Tensor,
@@ -128,10 +127,4 @@ def deform_conv2d(
     offset_groups: int,
 ) -> Tensor:
     """`window` has the strides, the padding and the dilations."""
-    args = input, weight, offset, mask, bias, window, groups, offset_groups
-    return _run("deform_conv2d", *args, fixed=[weight, bias])
-
-
-@deform_conv2d.register_fake
-def _(input: Tensor, weight: Tensor, offset: Tensor, *rest: Any) -> Tensor:
     return input.new_empty((input.shape[0], weight.shape[0], *offset.shape[2:]))
