@@ -25,7 +25,7 @@ def _roots_read(lowering: Lowering) -> set[Value]:
     return {lowering.roots[name][0] for name in symbols_of(*dims)}
 
 
-def divide(trace: Trace, lowering: Lowering, options: Options) -> list[Node | Part]:
+def partition(trace: Trace, lowering: Lowering, options: Options) -> list[Node | Part]:
     """The plans and the nodes that PyTorch runs, in their order. It adds to `lowering.left` the
     nodes that no part could hold."""
     b, nodes = lowering.builder, _operators(lowering)

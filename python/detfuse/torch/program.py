@@ -1,4 +1,4 @@
-"""Runs a divided trace."""
+"""Runs a partitioned trace."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

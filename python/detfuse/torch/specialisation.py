@@ -14,7 +14,7 @@ from .capture.selections import pool_all_rows
 from .capture.strides import guard_moved_axes
 from .capture.tracer import Tracer, is_tensor
 from .capture.trees import Untraceable, unflatten
-from .partition import divide
+from .partition import partition
 from .program import Miss, Program
 from .rules.lowering import Lowering
 from .rules.table import HEAVY_OPS
@@ -121,7 +121,7 @@ class Specialisation:
         guard_moved_axes(trace)
         _require_work(lowering := self._lower(unit, trace))
         try:
-            self.program = Program(trace, divide(trace, lowering, unit.settings.options))
+            self.program = Program(trace, partition(trace, lowering, unit.settings.options))
         except Error as error:
             raise Failure(f"it does not compile: {error}") from error
         _require_work(lowering)  # The parts may have given ops back.

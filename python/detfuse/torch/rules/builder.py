@@ -1,8 +1,7 @@
 """Builds a graph of the IR, whose extents are expressions of its inputs' sizes."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from ... import _native
 from ..._arrays import DTYPES, Torch
 from ..._native import Extent as Extent
+from ..._reports import Error
 from .numerics import Numerics
 
 IR_TYPES = {getattr(torch, name): ir for ir, name in DTYPES.items()}
@@ -19,8 +19,8 @@ TORCH_TYPES = {ir: dtype for dtype, ir in IR_TYPES.items()}
 Dim = int | Extent
 
 
-class Unsupported(Exception):
-    """The op stays with PyTorch, for this reason."""
+class Unsupported(Error):
+    """The op stays with PyTorch for this reason, as it does for any that the compiler gives."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -30,7 +30,7 @@ def require(condition: object, reason: str) -> None:
 
 @dataclass(eq=False)
 class Operand:
-    id: int
+    id: int  # 0 for a tensor whose type the IR lacks.
     dtype: torch.dtype
     shape: list[Dim]
     constant: torch.Tensor | None = None
@@ -58,15 +58,19 @@ def symbols_of(*dims: Dim) -> set[str]:
     return {name for dim in dims if isinstance(dim, Extent) for name in dim.symbols}
 
 
+def is_quotient(dim: Dim) -> bool:
+    return isinstance(dim, Extent) and dim.divides_by_symbol
+
+
 def _print(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_print, value))}]"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _type(dtype: torch.dtype, shape: Sequence[Dim]) -> str:
+def _ir_type(dtype: torch.dtype) -> str:
     require(dtype in IR_TYPES, f"{dtype} is not supported")
-    return IR_TYPES[dtype] + _print(shape)
+    return IR_TYPES[dtype]
 
 
 class Builder:
@@ -100,30 +104,17 @@ class Builder:
         self.examples[name], self._places[name] = example, (place, len(self.examples))
         return Extent(name)
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """What an op has assumed is forgotten if it turns out to be unsupported."""
-        facts, margins = len(self.facts), len(self.margins)
-        try:
-            yield
-        except Unsupported:
-            self.facts = dict(list(self.facts.items())[:facts])
-            del self.margins[margins:]
-            raise
-
     def input(
         self, dtype: torch.dtype, shape: Sequence[Dim], channels_last: bool = False
     ) -> Operand:
         self._inputs += 1
         self._given |= symbols_of(*shape)
-        text = _type(dtype, shape) + " channels_last" * channels_last
+        text = _ir_type(dtype) + _print(shape) + " channels_last" * channels_last
         return self._operand(self.graph.input(f"input{self._inputs - 1}", text))
 
-    def opaque(
-        self, dtype: torch.dtype, shape: Sequence[Dim], operands: Sequence[Operand]
-    ) -> Operand:
+    def opaque(self, dtype: torch.dtype, shape: Sequence[Dim], reads: list[int]) -> Operand:
         """A result of an op that PyTorch runs."""
-        return self._operand(self.graph.opaque([it.id for it in operands], _type(dtype, shape)))
+        return self._operand(self.graph.opaque(reads, _ir_type(dtype) + _print(shape)))
 
     def constant(self, tensor: torch.Tensor) -> Operand:
         kept = tensor.float() if tensor.dtype == torch.float64 and tensor.dim() == 0 else tensor
@@ -134,10 +125,9 @@ class Builder:
     def op(
         self, name: str, *operands: Operand, dtype: torch.dtype | None = None, **attributes: Any
     ) -> Operand:
-        require(dtype is None or dtype in IR_TYPES, f"{dtype} is not supported")
         text = ",".join(f"{key}={_print(value)}" for key, value in attributes.items())
         ids = [operand.id for operand in operands]
-        return self._operand(self.graph.op(name, ids, text, IR_TYPES.get(dtype)))
+        return self._operand(self.graph.op(name, ids, text, _ir_type(dtype) if dtype else None))
 
     def reshape(self, x: Operand, shape: Sequence[Dim]) -> Operand:
         return self.op("reshape", x, shape=shape)
@@ -181,14 +171,10 @@ class Builder:
     def example(self, dim: Dim) -> int:
         return dim if isinstance(dim, int) else dim.evaluate(self.examples)
 
-    @staticmethod
-    def is_quotient(dim: Dim) -> bool:
-        return isinstance(dim, Extent) and dim.divides_by_symbol
-
     def fix(self, *dims: Dim) -> None:
         """Makes constants of their symbols. Those of a quotient may well vary and cancel."""
         free = [*map(self.resolve, dims)]
-        require(not any(map(self.is_quotient, free)), "an extent that must be fixed may vary")
+        require(not any(map(is_quotient, free)), "an extent that must be fixed may vary")
         self.facts |= {name: self.examples[name] for name in sorted(symbols_of(*free))}
 
     def equate(self, a: Dim, b: Dim, in_list: bool = False) -> None:

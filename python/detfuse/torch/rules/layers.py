@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .builder import Builder, Dim, Operand, require
+from .builder import Builder, Dim, Operand, is_quotient, require
 from .table import axis_of, pair, rule
 
 Ints = int | Sequence[int]
@@ -106,7 +106,7 @@ def torchvision_deform_conv2d(b: Builder, *args: Any) -> Operand:
 @rule("F.linear", heavy=True)
 def linear(b: Builder, input: Operand, weight: Operand, bias: Operand | None = None) -> Operand:
     require(weight.constant is not None and weight.rank == 2, "its weight is not a fixed matrix")
-    if not b.is_quotient(input.shape[-1]):
+    if not is_quotient(input.shape[-1]):
         b.fix(input.shape[-1])
     b.same(input.shape[-1:], weight.shape[1:])
     rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])

@@ -39,7 +39,6 @@ class Lowering:
         self.left: dict[Node, str] = {}  # What stays with PyTorch, and why.
         self.roots: dict[str, tuple[Value, int | None]] = {}
         self.tensors: dict[Value, Operand] = {}
-        self._shapes: dict[Value, list[Dim]] = {}  # Also of tensors whose type the IR lacks.
         self._numbers: dict[Value, Extent] = {}
         self._places = {node: i for i, node in enumerate(self.nodes)}
         self._used = {*trace.wanted(), *(it for node in self.nodes for it in node.operands)}
@@ -50,11 +49,7 @@ class Lowering:
         self.left |= {node: "it is excluded" for node in self.nodes if node.excluded}
         for node in self.nodes:
             if self.lowers(node):
-                try:
-                    with self.builder.attempt():
-                        self._lower(node)
-                except Unsupported as reason:
-                    self.left[node] = str(reason)
+                self._attempt(node)
             if node.kind is Kind.INPUT or node in self.left:
                 self._add_roots(node)
         # With the later facts, the IR may be able to work these out after all.
@@ -65,16 +60,18 @@ class Lowering:
         return node.kind is Kind.OP and node not in self.left
 
     def shape(self, value: Value) -> list[Dim]:
-        return [*map(self.builder.resolve, self._shapes.get(value, ()))]
+        return (
+            [*map(self.builder.resolve, self.tensors[value].shape)] if value in self.tensors else []
+        )
 
     def number(self, value: Value) -> Any:
         """A constant, or else an `Extent`."""
         node = value.node
         if node.kind is Kind.SIZE:
             tensor, axis = node.arguments()[0]
-            return self.builder.resolve(self._shapes[tensor][axis])
+            return self.builder.resolve(self.tensors[tensor].shape[axis])
         if node.kind is Kind.NUMBER:
-            with contextlib.suppress(Unsupported, Error):
+            with contextlib.suppress(Error):
                 args = node.arguments([self.number(it) for it in node.operands])[0]
                 if not any(isinstance(it, Extent) for it in args):
                     return value.example
@@ -93,26 +90,24 @@ class Lowering:
 
     def _add_roots(self, node: Node) -> None:
         b = self.builder
-        operands = [self.tensors[it] for it in node.operands if it in self.tensors]
+        known = [self.tensors[it].id for it in node.operands if it in self.tensors]
+        reads = [it for it in known if it]
         for value in filter(lambda it: it.is_tensor, node.results):
             dtype, axes = value.example.dtype, range(len(value.example.shape))
-            shape = [self._root(value, axis) for axis in axes]
-            self._shapes[value] = [*shape]
-            with contextlib.suppress(Unsupported, Error):
-                self.tensors[value] = (
-                    b.opaque(dtype, shape, operands) if node in self.left else b.input(dtype, shape)
-                )
+            shape: list[Dim] = [self._root(value, axis) for axis in axes]
+            try:
+                made = b.opaque(dtype, shape, reads) if node in self.left else b.input(dtype, shape)
+            except Error:
+                made = Operand(0, dtype, shape)
+            self.tensors[value] = made
 
     def _operand(self, value: Value) -> Any:
         if not value.is_tensor:
             return self.number(value)
         if value.node.kind is Kind.CONSTANT and value not in self.tensors:
-            self._bind(value, self.builder.constant(value.node.func))
-        require(value in self.tensors, f"an operand of {value.example.dtype} is not supported")
+            self.tensors[value] = self.builder.constant(value.node.func)
+        require(self.tensors[value].id, f"an operand of {value.example.dtype} is not supported")
         return dataclasses.replace(self.tensors[value], shape=self.shape(value))
-
-    def _bind(self, value: Value, operand: Operand) -> None:
-        self.tensors[value], self._shapes[value] = operand, operand.shape
 
     def _widened(self, operand: Any) -> Any:
         """Autocast has some ops, such as softmax, take 16-bit floats as fp32."""
@@ -120,8 +115,16 @@ class Lowering:
         narrow = isinstance(operand, Operand) and operand.dtype in b.numerics.autocast
         return b.cast(operand, b.result) if narrow and b.result == torch.float32 else operand
 
-    def _lower(self, node: Node) -> None:
-        """Binds its results, or raises `Unsupported`."""
+    def _attempt(self, node: Node) -> None:
+        """What an op has assumed is forgotten if it turns out to be unsupported."""
+        b = self.builder
+        facts, margins = b.facts.copy(), b.margins.copy()
+        try:
+            self.tensors |= self._lower(node)
+        except Error as reason:
+            self.left[node], b.facts, b.margins = str(reason), facts, margins
+
+    def _lower(self, node: Node) -> dict[Value, Operand]:
         b = self.builder
         tensors = [it for it in (*node.operands, *node.results) if it.is_tensor]
         devices = {it.example.device for it in tensors if it.node.kind is not Kind.CONSTANT}
@@ -140,18 +143,16 @@ class Lowering:
             if node.mutated:
                 b.same(made.shape, operands[0].shape)
                 made = b.cast(made, first.dtype)
-        except Error as error:
-            raise Unsupported(str(error)) from error
+        except Error:  # One may also be a ValueError.
+            raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise Unsupported("detfuse does not take these arguments") from error
         operands = made if isinstance(made, list) else [made] * len(node.results)
         results = {value: it for value, it in zip(node.results, operands, strict=True) if it}
         for value, operand in results.items():
-            same_shape = tuple(map(b.example, operand.shape)) == value.example.shape
-            require(
-                same_shape and operand.dtype == value.example.dtype, "its result's type differs"
-            )
-        used = self._used.intersection(node.results)
-        require(used <= results.keys(), "a result is not supported")
-        for value, operand in results.items():
-            self._bind(value, operand)
+            got = operand.dtype, tuple(map(b.example, operand.shape))
+            require(got == (value.example.dtype, value.example.shape), "its result's type differs")
+        require(
+            self._used.intersection(node.results) <= results.keys(), "a result is not supported"
+        )
+        return results
