@@ -1,7 +1,12 @@
 """Stands in for a function: runs a specialisation of it, makes one, or runs the function."""
 
+import itertools
+import sys
 import threading
+import traceback
+import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -9,22 +14,35 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from .._reports import log, progress
-from .capture.calls import Call
+from .capture.calls import Call, CompileUnit
 from .capture.guards import Guards
-from .capture.purity import TENSORS
+from .capture.purity import TENSORS, is_library
 from .capture.trees import Untraceable
 from .options import Options
 from .program import Miss
 from .rules.numerics import Numerics
 from .specialisation import Failure, Specialisation
-from .unit import CompileUnit, Settings
 
 MAX_SPECIALISATIONS = 32
 MAX_BRANCHES = 3  # Specialisations for the same kinds of tensors. Each holds a copy of the weights.
 # Tracing stops after this many in a row that served one call each. One for the same kind of
 # arguments as an earlier one counts as four.
 MAX_WASTE = 32
-_MISSED = object()
+
+
+@dataclass
+class Settings:
+    """Shared by all the modules of one model."""
+
+    options: Options
+    said: set[str] = field(default_factory=set)
+
+    def say_once(self, topic: str, message: str) -> None:
+        if topic not in self.said:
+            self.said.add(topic)
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            inner = itertools.takewhile(lambda it: is_library(it.f_globals.get("__name__")), frames)
+            warnings.warn(f"detfuse: {message}", stacklevel=len(list(inner)) + 1)
 
 
 class Obstacle(NamedTuple):
@@ -35,11 +53,13 @@ class Obstacle(NamedTuple):
 
 
 GRADIENTS = Obstacle("gradients are needed", "Call it under torch.no_grad() or inference_mode().")
+_MISSED = Obstacle("no specialisation holds")
 
 
 class Dispatcher(CompileUnit):
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
-        super().__init__(function, path, settings)
+        super().__init__(function, path)
+        self.settings = settings
         self.specialisations: list[Specialisation] = []
         # Why it is not traced again: under each state of autocast, and the latest of those.
         self._verdicts: dict[Numerics, Untraceable] = {}
@@ -47,6 +67,11 @@ class Dispatcher(CompileUnit):
         self.obstacle: Obstacle | None = None  # Why its last call ran the function.
         self._waste, self._fails_when_empty = 0, False
         self._compiling = threading.RLock()
+
+    @property
+    def name(self) -> str:
+        """For a message."""
+        return self.path
 
     def hindrance(self) -> Obstacle | None:
         """One that lies in its state."""
@@ -68,40 +93,34 @@ class Dispatcher(CompileUnit):
             return self.function(*args, **kwargs)
         call = Call(args, kwargs)
         self.obstacle = obstacle = _unsuitable(call, self.settings.options)
-        for specialisation in () if obstacle else self._holding(specialisations, call):
-            if needs_gradients(specialisation.guards.weights.tensors):
-                obstacle = GRADIENTS
-                break
-            if (result := self._run(specialisation, call)) is not _MISSED:
-                self._waste = 0
-                return result
-        self.note(obstacle := obstacle or self.hindrance())
+        result = obstacle or self._serve(call, specialisations)
+        if type(result) is not Obstacle:
+            self._waste = 0
+            return result
+        self.note(obstacle := self.hindrance() if result is _MISSED else result)
         if obstacle or verdict or (call.empty and self._fails_when_empty):
             result = self.function(*args, **kwargs)
             self._warn_of(call)
             return result
         return self._learn(call, specialisations)
 
-    @staticmethod
-    def _holding(specialisations: list[Specialisation], call: Call) -> Iterable[Specialisation]:
-        return (it for it in specialisations if it.fits(call) and it.guards.hold())
-
-    def _run(self, specialisation: Specialisation, call: Call) -> Any:
-        """A specialisation has no effect unless it succeeds."""
-        try:
-            return specialisation.run(call)
-        except Exception as error:
-            log.debug("a specialisation of %s does not hold", self.path, exc_info=True)
-            if not isinstance(error, Miss):
-                call.error = repr(error)
+    def _serve(self, call: Call, specialisations: list[Specialisation]) -> Any:
+        """The result, or an `Obstacle`. A specialisation has no effect unless it succeeds."""
+        for specialisation in (it for it in specialisations if it.fits(call) and it.guards.hold()):
+            if needs_gradients(specialisation.guards.weights.tensors):
+                return GRADIENTS
+            try:
+                return specialisation.run(call)
+            except Exception as error:
+                log.debug("a specialisation of %s does not hold", self.path, exc_info=True)
+                if not isinstance(error, Miss):
+                    call.error = repr(error)
         return _MISSED
 
     def _learn(self, call: Call, tried: list[Specialisation]) -> Any:
         refusal, guards = self._compile(call, tried)
-        for specialisation in () if refusal else self._holding(self.specialisations, call):
-            if not needs_gradients(specialisation.guards.weights.tensors):
-                if (result := self._run(specialisation, call)) is not _MISSED:
-                    return result
+        if not refusal and type(result := self._serve(call, self.specialisations)) is not Obstacle:
+            return result
         result = self.function(*call.args, **call.kwargs)  # It raises if they were at fault.
         if refusal and not guards.objects_hold():  # It may just have filled a cache.
             refusal = self._compile(Call(call.args, call.kwargs), self.specialisations)[0]
@@ -131,7 +150,7 @@ class Dispatcher(CompileUnit):
         self, call: Call, tried: list[Specialisation]
     ) -> tuple[Untraceable | None, Guards]:
         """Adds a specialisation, or tells why not. Also gives what the trace has read."""
-        guards = Guards()
+        guards, options = Guards(), self.settings.options
         with self._compiling, progress(f"compiling {self.path or 'the model'}"):
             if any(it not in tried and it.fits(call) for it in self.specialisations):
                 return None, guards  # Another thread was first.
@@ -149,7 +168,7 @@ class Dispatcher(CompileUnit):
                 if rivals >= MAX_BRANCHES and not self.whole:
                     raise Untraceable("it needs a new trace for many sizes, strings or floats")
                 self.prepare()
-                specialisation = Specialisation(self, call, guards)
+                specialisation = Specialisation(self, options, call, guards)
             except Untraceable as reason:
                 return type(reason)(*reason.args), guards  # Without the frames, and their tensors.
             except Exception as error:
@@ -157,7 +176,6 @@ class Dispatcher(CompileUnit):
                 return Failure(f"tracing it raised {error!r}"), guards
             self._waste += 4 if known else 1
             self.specialisations = [specialisation, *self.specialisations][:MAX_SPECIALISATIONS]
-        options = self.settings.options
         if options.precision not in (None, "fp32") and not options.on_gpu(specialisation.device):
             self.settings.say_once(
                 "precision", "the CPU computes in fp32, whatever `precision` says"

@@ -10,12 +10,11 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from .._reports import InvalidError, log
 from .capture.nodes import name_of
-from .dispatch import Dispatcher, needs_gradients
+from .dispatch import Dispatcher, Settings, needs_gradients
 from .options import Options
 from .report import describe
 from .rules.table import HEAVY_OPS
 from .specialisation import Failure
-from .unit import Settings
 
 MAX_INSTANCES = 64  # Modules of one class share a graph, each with its own weights.
 

@@ -48,20 +48,17 @@ def _run_node(node: Node, operands: list[Any]) -> list[Any]:
         ]
     args, kwargs = node.arguments(operands)
     result = node.func(*args, **kwargs)
-    if node.kind is Kind.GUARD and result != node.expected:
+    if node.kind is Kind.GUARD and result != node.results[0].example:
         raise Miss
     if node.kind in (Kind.GUARD, Kind.NUMBER):
         return [result]
     results: list[Any] = []
-    if flatten_results(result, results) != node.expected:
+    if flatten_results(result, results) != node.returns:
         raise Miss
     results += [operands[i] for i in node.mutated]
     for value, tensor in zip(node.results, results, strict=True):
-        meta = value.example
-        if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tensor.dim()) != (
-            meta.dtype,
-            len(meta.shape),
-        ):
+        expected = value.example.dtype, len(value.example.shape)
+        if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tensor.dim()) != expected:
             raise Miss
     return results
 

@@ -13,9 +13,8 @@ from torch.nn.modules import module as all_modules
 
 from .._reports import InvalidError
 from .capture.gate import inside
-from .dispatch import GRADIENTS, Dispatcher, Obstacle, needs_gradients
+from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
 from .options import Options
-from .unit import Settings
 
 Exclusion = str | type[nn.Module]
 

@@ -14,7 +14,7 @@ from .rules.lowering import Lowering
 def _from_roots(
     lowering: Lowering, kind: Kind, dims: list[Dim], combine: Callable[[list[int]], Any]
 ) -> Node:
-    """A node whose result is `combine` of their values."""
+    """A node whose result is `combine` of their values. A guard's must be true."""
     roots = {name: lowering.roots[name] for name in sorted(symbols_of(*dims))}
     axes = [(name, axis) for name, (_, axis) in roots.items()]
 
@@ -25,7 +25,7 @@ def _from_roots(
         }
         return combine([it if isinstance(it, int) else it.evaluate(sizes) for it in dims])
 
-    return Node.call(kind, compute, [value for value, _ in roots.values()], None)
+    return Node.call(kind, compute, [value for value, _ in roots.values()], example=True)
 
 
 def formula(lowering: Lowering, dim: Dim) -> Node:
@@ -48,10 +48,7 @@ def assumptions(lowering: Lowering) -> list[Node]:
     groups: dict[frozenset[Value], list[Dim]] = defaultdict(list)
     for margin in dict.fromkeys(it for it in margins if isinstance(it, Extent)):
         groups[frozenset(lowering.roots[name][0] for name in margin.symbols)].append(margin)
-    guards = [_from_roots(lowering, Kind.GUARD, it, _none_negative) for it in groups.values()]
-    for guard in guards:
-        guard.expected = True
-    return guards
+    return [_from_roots(lowering, Kind.GUARD, it, _none_negative) for it in groups.values()]
 
 
 def _none_negative(margins: list[int]) -> bool:
@@ -63,7 +60,7 @@ def pins(lowering: Lowering, guard: Node) -> bool:
     if guard.func is operator.pos:  # The size's value was taken.
         return _varies(lowering, guard.operands[0], 0)
     # A test for 0 or 1, or of the batch against a list's length, has few outcomes.
-    equal = guard.func is (operator.eq if guard.expected else operator.ne)
+    equal = guard.func is (operator.eq if guard.results[0].example else operator.ne)
     size, *others = guard.operands
     return equal and not others and size.example not in (0, 1) and _varies(lowering, size, 1)
 

@@ -1,25 +1,25 @@
 """A function, traced and compiled for one kind of call."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._reports import Error
-from .capture.calls import Call
+from .capture.calls import Call, CompileUnit
 from .capture.guards import Guards
 from .capture.nodes import Kind, Meta, Node, Trace
 from .capture.selections import pool_all_rows
 from .capture.strides import guard_moved_axes
 from .capture.tracer import Tracer, is_tensor
 from .capture.trees import Untraceable, unflatten
+from .options import Options
 from .partition import partition
 from .program import Miss, Program
 from .rules.lowering import Lowering
+from .rules.numerics import Numerics
 from .rules.table import HEAVY_OPS
 from .size_guards import pins
-from .unit import CompileUnit
 
 # The trace's own run is held against the compiled one, to catch a fault of the compiler's.
 # Quantisers let two right answers drift apart, so only a gross difference counts.
@@ -34,14 +34,15 @@ class Failure(Untraceable):
     """What went wrong, as against what the function does that no trace can stand for."""
 
 
-def _signature(arguments: Sequence[Any]) -> list[Any]:
-    """Each tensor's kind, and the first argument that is the same tensor."""
-    first: dict[int, int] = {}
-    return [
+def _signature(call: Call, numerics: Numerics) -> list[Any]:
+    """PyTorch's settings, what a new tensor is made as, and then each tensor's kind and the first
+    argument that is the same tensor."""
+    new, first = torch.empty(0), dict[int, int]()
+    return [numerics, new.dtype, new.device] + [
         (type(it), it.dtype, it.device, it.dim(), it.requires_grad, first.setdefault(id(it), i))
         if is_tensor(it)
         else None
-        for i, it in enumerate(arguments)
+        for i, it in enumerate(call.arguments)
     ]
 
 
@@ -53,12 +54,6 @@ def _copies(arguments: Sequence[Any]) -> list[Any]:
             if is_tensor(it)
         }
     return [made.get(id(it), it) for it in arguments]
-
-
-def _defaults() -> tuple[Any, ...]:
-    """What a new tensor is made as."""
-    tensor = torch.empty(0)
-    return tensor.dtype, tensor.device
 
 
 def _is_far(got: Any, wanted: Any) -> bool:
@@ -83,11 +78,10 @@ def _require_work(lowering: Lowering) -> None:
 class Specialisation:
     """Raises `Untraceable` if it cannot be made."""
 
-    def __init__(self, unit: CompileUnit, call: Call, guards: Guards) -> None:
+    def __init__(self, unit: CompileUnit, options: Options, call: Call, guards: Guards) -> None:
         self.guards, self.device, self._structure = guards, call.tensors[0].device, call.structure
-        self._read_numerics = functools.partial(unit.settings.options.numerics, self.device)
-        self._numerics, self._defaults = self._read_numerics(), _defaults()
-        self._signature = _signature(call.arguments)
+        self._options, self._numerics = options, options.numerics(self.device)
+        self._signature = _signature(call, self._numerics)
         self._orders = [Meta.of(it).order for it in call.tensors]
         trace, expected = self._trace(unit, call)
         self._results, self._warnings = trace.structure, trace.warnings
@@ -106,8 +100,7 @@ class Specialisation:
                 if not unit.whole and any(it.kind is Kind.GUARD for it in nodes):
                     self._lower(unit, Trace(nodes, inputs, [], None, {}))
 
-        tracer = Tracer(self.guards, unit.path, unit.locate, before_heavy_work)
-        return tracer.run(unit.function, call, _copies(call.arguments))
+        return Tracer(unit, self.guards, before_heavy_work).run(call, _copies(call.arguments))
 
     def _lower(self, unit: CompileUnit, trace: Trace) -> Lowering:
         lowering = Lowering(trace, self.device, self._numerics)
@@ -121,7 +114,7 @@ class Specialisation:
         guard_moved_axes(trace)
         _require_work(lowering := self._lower(unit, trace))
         try:
-            self.program = Program(trace, partition(trace, lowering, unit.settings.options))
+            self.program = Program(trace, partition(trace, lowering, self._options))
         except Error as error:
             raise Failure(f"it does not compile: {error}") from error
         _require_work(lowering)  # The parts may have given ops back.
@@ -144,13 +137,9 @@ class Specialisation:
 
     def takes_tensors_of(self, call: Call) -> bool:
         """In another layout they would give results of other strides, and take slow kernels."""
-        return (
-            self._signature == _signature(call.arguments)
-            and (self._numerics, self._defaults) == (self._read_numerics(), _defaults())
-            and all(
-                Meta.of(tensor).order == order or tensor.permute(order).is_contiguous()
-                for tensor, order in zip(call.tensors, self._orders, strict=True)
-            )
+        return self._signature == _signature(call, self._options.numerics(self.device)) and all(
+            Meta.of(tensor).order == order or tensor.permute(order).is_contiguous()
+            for tensor, order in zip(call.tensors, self._orders, strict=True)
         )
 
     def run(self, call: Call) -> Any:

@@ -1,10 +1,25 @@
-"""A call of a function, taken apart."""
+"""A function that is to be compiled, and a call of it, taken apart."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .trees import Objects, Untraceable, flatten
+
+
+class CompileUnit:
+    def __init__(self, function: Callable[..., Any], path: str) -> None:
+        self.function, self.path = function, path
+
+    @property
+    def whole(self) -> bool:
+        """Whether there is nothing smaller to compile, so that a trace for one size will do."""
+        return True
+
+    def locate(self, module: object) -> tuple[str, bool] | None:
+        """The path of a module that it calls, and whether that is excluded."""
+        return None
 
 
 def _is_argument(item: Any) -> bool:

@@ -17,7 +17,7 @@ class Kind(enum.Enum):
     OP = enum.auto()  # A function of PyTorch's.
     SIZE = enum.auto()  # Of a tensor, along an axis.
     NUMBER = enum.auto()  # Arithmetic on sizes.
-    GUARD = enum.auto()  # A comparison of sizes, which must come out as it did.
+    GUARD = enum.auto()  # A comparison of sizes, which must give its result's example again.
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,13 @@ class Node:
     mutated: Sequence[int] = ()  # Operands whose new values follow the results that it returns.
     views: bool = False  # Whether its results share its first operand's memory.
     excluded: bool = False  # Whether the module that ran it is to stay with PyTorch.
-    expected: Any = None  # The structure of what it returns. For a guard, the outcome.
+    returns: Any = None  # The structure of an op's results.
 
     @staticmethod
     def call(kind: Kind, func: Any, args: Sequence[Any], example: Any, source: str = "") -> "Node":
         """One with a single result."""
         node = Node(kind, func, source=source)
-        node.structure = flatten((tuple(args), {}), _is_value, node.operands)
+        node.structure = flatten((tuple(args), {}), lambda it: type(it) is Value, node.operands)
         node.results.append(Value(node, example))
         return node
 
@@ -90,8 +90,7 @@ class Node:
         self, operands: Iterable[Any] | None = None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """With `operands` in the places of its own."""
-        args, kwargs = unflatten(self.structure, iter(operands or self.operands))
-        return args, kwargs
+        return unflatten(self.structure, iter(operands or self.operands))
 
     @property
     def name(self) -> str:
@@ -101,10 +100,6 @@ class Node:
     @property
     def verb(self) -> str:
         return self.name.rpartition(".")[2]
-
-
-def _is_value(item: Any) -> bool:
-    return type(item) is Value
 
 
 def name_of(func: Callable[..., Any]) -> str:

@@ -49,6 +49,7 @@ UNCOPIED_MEMBERS = {
     *("__module__", "__name__"),
 }
 CLASS_CACHES = {"__annotations__", "__annotations_cache__", "__slotnames__"}  # Python adds these.
+CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
 def users_line() -> str:
@@ -63,17 +64,10 @@ def _items(base: Any, container: Any) -> list[Any]:
     return [*itertools.chain(*base.items(container))] if pairs else [*base.__iter__(container)]
 
 
-def _cell(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
 def _slot(member: Any, item: Any) -> Any:
     try:
         return member.__get__(item)
-    except AttributeError:
+    except (AttributeError, ValueError):  # The second is for an empty cell.
         return MISSING
 
 
@@ -90,8 +84,8 @@ class Sandbox:
         self.refusal: Untraceable | None = None  # The first, which the code may have caught.
         self.tensors: list[torch.Tensor] = []  # The shadows of `guards.weights`.
         self.originals: dict[int, Any] = {id(Object): object, id(Type): type, id(shadows.Set): set}
-        self._shadows: dict[int, Any] = {id(object): Object, id(type): Type}
-        self._classes: dict[int, Any] = dict(self._shadows)
+        self.shadows: dict[int, Any] = {id(object): Object, id(type): Type}
+        self._classes: dict[int, Any] = dict(self.shadows)
         self._namespaces: dict[int, Namespace] = {}
         self._members: dict[tuple[int, str], Any] = {}
         self._copies: list[tuple[Callable[[], Any], Any]] = []  # How to read each, and its first.
@@ -133,10 +127,6 @@ class Sandbox:
         ):
             raise Untraceable("it changes its own tensors")
 
-    def state(self) -> list[Any]:
-        """The shadows so far."""
-        return list(self._shadows.values())
-
     def original(self, item: Any) -> Any:
         """What stands for `item` outside the sandbox."""
         if id(item) in self.originals or purity.is_pure(item):
@@ -147,8 +137,8 @@ class Sandbox:
         self.refuse(f"it makes a {name}, which a trace cannot make again")
 
     def shadow(self, item: Any) -> Any:
-        if id(item) in self._shadows:
-            return self._shadows[id(item)]
+        if id(item) in self.shadows:
+            return self.shadows[id(item)]
         if purity.is_pure(item):
             return item
         try:
@@ -160,10 +150,10 @@ class Sandbox:
 
     def _keep(self, item: Any, shadow: Any) -> Any:
         """What may hold itself is kept before it is filled."""
-        if shadow is not item and id(item) not in self._shadows:
-            self.guards.objects[id(item)], self._shadows[id(item)] = item, shadow
+        if shadow is not item and id(item) not in self.shadows:
+            self.guards.objects[id(item)], self.shadows[id(item)] = item, shadow
             self.originals.setdefault(id(shadow), item)
-        return self._shadows.get(id(item), item)
+        return self.shadows.get(id(item), item)
 
     def _make(self, item: Any) -> Any:
         kind, read, shadow = type(item), self.guards.read, self.shadow
@@ -190,9 +180,9 @@ class Sandbox:
             return self._with_attributes(item, copy)
         if kind is types.CellType:
             copy = self._keep(item, kind())
-            if (value := read(_cell, item)) is not MISSING:
+            if (value := read(_slot, CELL_CONTENTS, item)) is not MISSING:
                 copy.cell_contents = shadow(value)
-            return self._check_at_end(copy, functools.partial(_cell, copy))
+            return self._check_at_end(copy, functools.partial(_slot, CELL_CONTENTS, copy))
         if kind is np.ndarray and not item.dtype.hasobject and item.nbytes <= MAX_ARRAY_BYTES:
             copy = item.copy("K")
             self.guards.expect(_array(copy), _array, item)

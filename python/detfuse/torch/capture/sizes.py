@@ -1,6 +1,5 @@
 """The sizes that traced code sees: numbers that record what is done with them."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -8,12 +7,11 @@ from typing import Any, Protocol
 
 import torch
 
-from .nodes import Value
+from .nodes import Kind, Value
 
 
 class Recorder(Protocol):
-    def compute(self, func: Callable[..., Any], *operands: Any) -> Any: ...
-    def decide(self, func: Callable[..., Any], *operands: Any) -> Any: ...
+    def record_size(self, kind: Kind, func: Callable[..., Any], *operands: Any) -> Any: ...
 
 
 class Size:
@@ -21,7 +19,7 @@ class Size:
         self.recorder, self.value = recorder, value
 
     def concrete(self) -> Any:
-        return self.recorder.decide(operator.pos, self)
+        return self.recorder.record_size(Kind.GUARD, operator.pos, self)
 
 
 # PyTorch's argument parser lets its own symbolic types through to a mode, unread. To the traced
@@ -42,31 +40,34 @@ def make_size(recorder: Recorder, value: Value) -> Any:
     return (IntSize if type(value.example) is int else FloatSize)(recorder, value)
 
 
-def _binary(func: Callable[..., Any], how: str, reflected: bool = False) -> Callable[..., Any]:
+def _binary(kind: Kind, func: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Size, other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
-        return getattr(self.recorder, how)(func, *((other, self) if reflected else (self, other)))
+        operands = (other, self) if reflected else (self, other)
+        return self.recorder.record_size(kind, func, *operands)
 
     return method
 
 
-def _of_number(name: str, size: Size) -> Any:
-    return getattr(size.concrete(), name)
+def _unary(func: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *rest: self.recorder.record_size(Kind.NUMBER, func, self, *rest)
+
+
+def _of_number(name: str) -> property:
+    return property(lambda self: getattr(self.concrete(), name))
 
 
 def _define_methods() -> None:
     methods: dict[str, Callable[..., Any]] = {}
     for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
         func = getattr(operator, f"__{name}__")
-        methods[name], methods[f"r{name}"] = (
-            _binary(func, "compute"),
-            _binary(func, "compute", True),
-        )
+        methods[name] = _binary(Kind.NUMBER, func)
+        methods[f"r{name}"] = _binary(Kind.NUMBER, func, reflected=True)
     for name in "eq ne lt le gt ge".split():
-        methods[name] = _binary(getattr(operator, name), "decide")
+        methods[name] = _binary(Kind.GUARD, getattr(operator, name))
     for func in (operator.neg, operator.pos, abs, round, math.ceil, math.floor, math.trunc):
-        methods[func.__name__] = lambda self, *rest, f=func: self.recorder.compute(f, self, *rest)
+        methods[func.__name__] = _unary(func)
     # Python insists on a plain result from these.
     for func in (int, float, operator.index, hash, str, repr, format):
         methods[func.__name__] = lambda self, *rest, f=func: f(self.concrete(), *rest)
@@ -76,7 +77,7 @@ def _define_methods() -> None:
     for name, method in methods.items():
         setattr(Size, f"__{name}__", method)
     for name in "as_integer_ratio bit_length is_integer real".split():
-        setattr(Size, name, property(functools.partial(_of_number, name)))
+        setattr(Size, name, _of_number(name))
 
 
 _define_methods()

@@ -7,7 +7,7 @@ Whatever else is met ends the trace with a reason, before it has any effect.
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,21 +16,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import purity
 from .aliases import MAY_COPY, Alias, Memory
-from .calls import Call
+from .calls import Call, CompileUnit
 from .guards import Guards
 from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
 from .sandbox import users_line
 from .sizes import is_size, make_size
 from .stand_ins import StandIns
-from .trees import (
-    Fixed,
-    Objects,
-    Untraceable,
-    flatten,
-    flatten_results,
-    translate,
-    unflatten,
-)
+from .trees import Fixed, Objects, Untraceable, flatten, flatten_results, translate, unflatten
 
 # What follows from a tensor's type, device and rank, which every call of a trace shares.
 METADATA = {
@@ -74,40 +66,35 @@ def is_traced(item: Any) -> bool:
 
 
 class Tracer(TorchFunctionMode):
-    """Make it in the caller's own modes. `path` is the traced module's, and `locate` gives that of
-    one that it calls, and whether that is excluded. `on_op` sees the nodes so far and the name of
-    each op, before it runs."""
+    """Make it in the caller's own modes. `on_op` sees the nodes so far and the name of each op,
+    before it runs."""
 
     def __init__(
-        self,
-        guards: Guards,
-        path: str,
-        locate: Callable[[object], tuple[str, bool] | None],
-        on_op: Callable[[list[Node], str], None],
+        self, unit: CompileUnit, guards: Guards, on_op: Callable[[list[Node], str], None]
     ) -> None:
         super().__init__()
-        self._guards, self._locate, self._on_op = guards, locate, on_op
+        self._unit, self._guards, self._on_op = unit, guards, on_op
         self._stand_ins = StandIns(guards, self._call_module)
         self._sandbox = self._stand_ins.sandbox
-        self._source, self._excluded, self._paused = path, False, True
+        self._refuse = self._sandbox.refuse
+        self._source, self._excluded, self._paused = unit.path, False, True
         self.nodes: list[Node] = []
         # Each tensor's value, or None if it follows from the state alone, and its version then.
         self._known = WeakIdKeyDictionary()
         self._aliases = WeakIdKeyDictionary()
         self._overwritten: list[torch.UntypedStorage] = []  # Constants that are so no longer.
 
-    def run(
-        self, function: Callable[..., Any], call: Call, arguments: list[Any]
-    ) -> tuple[Trace, list[Any]]:
+    def run(self, call: Call, arguments: list[Any]) -> tuple[Trace, list[Any]]:
         """Returns the trace and its outputs. It may change `arguments`, which are the call's."""
-        self._arguments, inputs = arguments, [self._add_input(item) for item in arguments]
+        self._argument_ids = {*map(id, arguments)}
+        inputs = [self._add_input(item) for item in arguments]
         given = [
             item if value.is_tensor else make_size(self, value)
             for item, value in zip(arguments, inputs, strict=True)
         ]
         with torch.inference_mode(False), torch.no_grad(), self._sandbox as sandbox:
             try:
-                structure, leaves = self._call(function, call, given)
+                structure, leaves = self._call(call, given)
                 sandbox.check()
             except Exception as error:  # Code that catches it would be branching on a size.
                 raise sandbox.refusal or Untraceable(f"tracing it raised {error!r}") from error
@@ -123,9 +110,7 @@ class Tracer(TorchFunctionMode):
         trace = Trace(self.nodes, inputs, outputs, structure, written, self._stand_ins.warnings)
         return trace, [*map(_real, leaves)]
 
-    def _call(
-        self, function: Callable[..., Any], call: Call, given: list[Any]
-    ) -> tuple[Any, list[Any]]:
+    def _call(self, call: Call, given: list[Any]) -> tuple[Any, list[Any]]:
         """Returns the structure of the function's result, and its leaves."""
         sandbox = self._sandbox
         args, kwargs = unflatten(translate(call.structure, sandbox.shadow), iter(given))
@@ -135,7 +120,7 @@ class Tracer(TorchFunctionMode):
             structure = flatten((args, kwargs), self._is_new, leaves, objects)
             return structure, [*map(id, leaves + objects.items)], objects
 
-        before, function = take_apart(), sandbox.shadow(function)
+        before, function = take_apart(), sandbox.shadow(self._unit.function)
         with self:
             self._modes, self._paused = torch._C._len_torch_function_stack(), False
             try:
@@ -146,7 +131,7 @@ class Tracer(TorchFunctionMode):
         if after != [*before[:2]]:
             raise Untraceable("it changes the lists or objects that it is given")
         leaves: list[Any] = []
-        objects.structures |= {id(it): Fixed(it) for it in sandbox.state()}
+        objects.structures |= {id(it): Fixed(it) for it in sandbox.shadows.values()}
         structure = translate(flatten(result, self._is_new, leaves, objects), sandbox.original)
         if any(vars(it) for it in (*given, *leaves) if is_tensor(it)):
             raise Untraceable("it gives a tensor an attribute")
@@ -167,20 +152,24 @@ class Tracer(TorchFunctionMode):
                 raise Untraceable("it returns a view of one of its own tensors or arrays")
         return value
 
-    def _refuse(self, reason: str) -> NoReturn:
-        self._sandbox.refuse(reason)
-
     @contextlib.contextmanager
     def _pause(self) -> Iterator[None]:
+        """For the tracer's own work. An error in it ends the trace, since code that caught it would
+        be branching on a size."""
         was, self._paused = self._paused, True
         try:
             yield
+        except Untraceable as refusal:
+            self._sandbox.refusal = self._sandbox.refusal or refusal
+            raise
+        except Exception as error:
+            self._refuse(f"tracing it raised {error!r}")
         finally:
             self._paused = was
 
     def _call_module(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = self._source, self._excluded
-        if place := self._locate(self._sandbox.originals.get(id(module))):
+        if place := self._unit.locate(self._sandbox.originals.get(id(module))):
             self._source, self._excluded = (self._source, True) if self._excluded else place
         try:
             return module._call_impl(*args, **kwargs)
@@ -240,26 +229,18 @@ class Tracer(TorchFunctionMode):
 
     # Sizes
 
-    def _number(self, kind: Kind, func: Callable[..., Any], operands: Sequence[Any]) -> Node:
-        try:
-            example = func(*map(_real, operands))
-        except Exception as error:  # Code that catches it would be branching on a size.
-            self._refuse(f"tracing it raised {error!r}")
-        node = Node.call(kind, func, [it.value if is_size(it) else it for it in operands], example)
-        node.results[0].data_dependent = any(it.data_dependent for it in node.operands)
-        return node
-
-    def compute(self, func: Callable[..., Any], *operands: Any) -> Any:
+    def record_size(self, kind: Kind, func: Callable[..., Any], *operands: Any) -> Any:
+        """Arithmetic gives another size, and a guard its plain outcome."""
         with self._pause():
-            return make_size(self, self._add(self._number(Kind.NUMBER, func, operands)))
-
-    def decide(self, func: Callable[..., Any], *operands: Any) -> Any:
-        with self._pause():
-            node = self._number(Kind.GUARD, func, operands)
-            if node.results[0].data_dependent:
+            args = [it.value if is_size(it) else it for it in operands]
+            value = self._add(node := Node.call(kind, func, args, func(*map(_real, operands))))
+            value.data_dependent = any(it.data_dependent for it in node.operands)
+            if kind is Kind.NUMBER:
+                return make_size(self, value)
+            if value.data_dependent:
                 self._refuse("it branches on how many elements were selected")
-            node.expected, node.source = self._add(node).example, users_line()
-            return node.expected
+            node.source = users_line()
+            return value.example
 
     def _measure(self, name: str, tensor: torch.Tensor, dim: int | None = None) -> Any:
         value = self._value(tensor)
@@ -288,13 +269,7 @@ class Tracer(TorchFunctionMode):
         if self._paused:
             return func(*args, **kwargs)
         with self._pause():
-            try:
-                return self._op(func, tuple(args), kwargs)
-            except Untraceable as refusal:
-                self._sandbox.refusal = self._sandbox.refusal or refusal
-                raise
-            except Exception as error:  # Code that catches it would be branching on a size.
-                self._refuse(f"tracing it raised {error!r}")
+            return self._op(func, tuple(args), kwargs)
 
     def _op(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
@@ -312,7 +287,9 @@ class Tracer(TorchFunctionMode):
             func, args, kwargs = _without_observer(*args, **kwargs)
         elif name == "Tensor.data":  # Unlike this, it would hide writes.
             func = torch.Tensor.detach
-        elif verb in READS_LAYOUT or (verb in RESHAPES_IN_PLACE and self._is_argument(args[0])):
+        elif verb in READS_LAYOUT or (
+            verb in RESHAPES_IN_PLACE and id(args[0]) in self._argument_ids
+        ):
             self._refuse(f"it uses {name}, which depends on a tensor's layout")
         elif verb in ADMINISTERS or verb.endswith("="):
             self._refuse(f"it uses {name}, which a trace would not repeat")
@@ -323,9 +300,6 @@ class Tracer(TorchFunctionMode):
             self._refuse("it changes PyTorch's settings, such as autocast")
         self._on_op(self.nodes, name)
         return self._record(func, args, kwargs)
-
-    def _is_argument(self, tensor: torch.Tensor) -> bool:
-        return any(tensor is it for it in self._arguments)
 
     def _fixed(self, item: Any) -> Any:
         """An op's argument that is no tensor."""
@@ -352,7 +326,7 @@ class Tracer(TorchFunctionMode):
         result = func(*args, **kwargs)
 
         returned: list[Any] = []
-        node.expected = flatten_results(result, returned)
+        node.returns = flatten_results(result, returned)
         changed = {id(real[i]): i for i, version in versions.items() if real[i]._version != version}
         if changed and name.endswith("_"):
             changed = {id(real[0]): 0}  # Another operand may be a view of it.
@@ -399,7 +373,7 @@ class Tracer(TorchFunctionMode):
             may_share = node.views or node.verb in MAY_COPY or "memory_format" in kwargs
             if first and not alias and may_share and node.verb != "clone":
                 first.memory.adopt(self._aliases[tensor].memory)
-        return unflatten(node.expected, iter(returned))
+        return unflatten(node.returns, iter(returned))
 
 
 def _real(item: Any) -> Any:
