@@ -181,24 +181,14 @@ class MultiScaleRoIAlign(nn.Module):
         if len(maps) == 1:
             return roi_align(maps[0], rois, self.output_size, self.scales[0], self.sampling_ratio)
         levels = [-round(math.log2(scale)) for scale in (self.scales[0], self.scales[-1])]
+        canon = self.canonical_scale, self.canonical_level
+        size, ratio = list(self.output_size), self.sampling_ratio
         if theirs := _stand_in(*maps, rois):
-            canon = {
-                "canonical_scale": self.canonical_scale,
-                "canonical_level": self.canonical_level,
-            }
-            pooler = theirs.MultiScaleRoIAlign(
-                self.featmap_names, self.output_size, self.sampling_ratio
-            )
-            pooler.scales, pooler.map_levels = (
-                self.scales,
-                theirs.poolers.LevelMapper(*levels, **canon),
-            )
+            pooler = theirs.MultiScaleRoIAlign(self.featmap_names, size, ratio)
+            pooler.scales = self.scales
+            pooler.map_levels = theirs.poolers.LevelMapper(*levels, *canon)
             return pooler(x, boxes, image_shapes)
-        rule = levels, self.canonical_scale, self.canonical_level
-        size = list(self.output_size)
-        return custom_ops.multiscale_roi_align(
-            maps, rois, self.scales, size, self.sampling_ratio, *rule
-        )
+        return custom_ops.multiscale_roi_align(maps, rois, self.scales, size, ratio, levels, *canon)
 
     def extra_repr(self) -> str:
         names = "featmap_names", "output_size", "sampling_ratio"

@@ -2,7 +2,6 @@
 
 import difflib
 import fnmatch
-import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,10 +20,6 @@ Exclusion = str | type[nn.Module]
 EVAL = "Call eval() on the optimized model."
 HOOKS = "The modules beside and inside it are still compiled."
 MAX_IDLE_CALLS = 16  # A module outside the model is forgotten after this many that miss it.
-
-
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module.forward(*args, **kwargs)
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -64,7 +59,9 @@ class ModuleDispatcher(Dispatcher):
     """The outermost one that can be traced is compiled whole. The others run their own code."""
 
     def __init__(self, module: nn.Module, path: str, session: "Session") -> None:
-        super().__init__(functools.partial(_forward, module), path, session.settings)
+        super().__init__(
+            lambda *args, **kwargs: module.forward(*args, **kwargs), path, session.settings
+        )
         self.module, self._session = module, weakref.proxy(session)
         self.excluded = False
         self.last_used: int | None = 0  # None for one of the model's own modules.

@@ -10,6 +10,7 @@ from .trees import same
 from .weights import Weights
 
 Reader = Callable[..., Any]
+_call: Reader = operator.methodcaller("__call__")
 
 
 class _Reads:
@@ -33,10 +34,6 @@ class _Reads:
             return True
         changed = itertools.compress(zip(now, past, strict=True), map(operator.is_not, now, past))
         return all(itertools.starmap(same, changed))
-
-
-def _call(reader: Reader) -> Any:
-    return reader()
 
 
 class Guards:

@@ -363,7 +363,8 @@ class Sandbox:
                 members[name] = (DataMember if data else Member)(kind, name)
         if "__del__" in vars(kind):
             members["__new__"] = lambda *_, **__: self.refuse("it makes an object with a __del__")
-        shadow = shadows.make_class(self._class(type(kind)), kind.__name__, tuple(bases), members)
+        # No code of the metaclass's runs.
+        shadow = type.__new__(self._class(type(kind)), kind.__name__, tuple(bases), members)
         self._classes[id(kind)], self.originals[id(shadow)] = shadow, kind
         return shadow
 

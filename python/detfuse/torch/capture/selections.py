@@ -63,11 +63,12 @@ def _chain(rows: Value, mask: Value) -> list[tuple[Node, int]]:
         chain.insert(0, (node, int(node.name in POOLS)))
         node = node.operands[chain[0][1]].node
     picks = _verb(node) in ("__getitem__", "index_select") and _mask_of(_rest(node)[0]) is mask
+    picks = picks and node.operands[0].example.shape[:1] == mask.example.shape
     return [(node, 0), *chain] if picks and any(it.name in POOLS for it, _ in chain) else []
 
 
-def _assignment(node: Node) -> tuple[Value, Value, Value] | None:
-    """The base, the mask and the rows."""
+def _assignment(node: Node) -> tuple[Value, Value, list[tuple[Node, int]]] | None:
+    """The base, the mask and the chain of the rows, if it puts back pooled ones."""
     if _verb(node) not in ("__setitem__", "index_put", "index_copy"):
         return None
     index, *rest = _rest(node)
@@ -76,7 +77,8 @@ def _assignment(node: Node) -> tuple[Value, Value, Value] | None:
     base, mask, rows = node.operands[0], _mask_of(index), rest[0]
     if not mask or base.example.shape != mask.example.shape + rows.example.shape[1:]:
         return None
-    return (base, mask, rows) if base.example.dtype == rows.example.dtype else None
+    chain = _chain(rows, mask)
+    return (base, mask, chain) if chain and base.example.dtype == rows.example.dtype else None
 
 
 def put_rows(base: torch.Tensor, mask: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -90,15 +92,9 @@ def pool_all_rows(trace: Trace) -> None:
     for node in trace.nodes:
         node.operands = [replaced.get(value, value) for value in node.operands]
         nodes.append(node)
-        found = _assignment(node)
-        chain = _chain(found[2], found[1]) if found else []
-        if (
-            not found
-            or not chain
-            or chain[0][0].operands[0].example.shape[0] != found[1].example.shape[0]
-        ):
+        if not (found := _assignment(node)):
             continue
-        base, mask, _ = found
+        base, mask, chain = found
         rows = widened[chain[0][0].results[0]] = chain[0][0].operands[0]
         for step, carrier in chain[1:]:
             copy = dataclasses.replace(step, operands=list(step.operands))

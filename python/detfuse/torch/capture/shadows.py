@@ -42,11 +42,9 @@ class Namespace(dict[str, Any]):
         """Returns the shadow of what the original has under this name."""
         if name not in self._loaded:
             value = current.sandbox.guards.read(dict.get, self.original, name, MISSING)
-            self._loaded[name] = value = (
-                value if value is MISSING else current.sandbox.shadow(value)
-            )
             if value is not MISSING:
-                dict.setdefault(self, name, value)
+                dict.setdefault(self, name, value := current.sandbox.shadow(value))
+            self._loaded[name] = value
         return self._loaded[name]
 
     def replace(self, name: str, value: Any) -> None:
@@ -76,10 +74,9 @@ def _loading(name: str, one_key: bool) -> Callable[..., Any]:
 
 for _name in "__contains__ __delitem__ __getitem__ __setitem__ get pop setdefault".split():
     setattr(Namespace, _name, _loading(_name, True))
-for (
-    _name
-) in """__eq__ __ior__ __iter__ __len__ __ne__ __or__ __repr__ __reversed__ __ror__ clear copy
-items keys popitem update values""".split():
+_OF_ALL_KEYS = """__eq__ __ior__ __iter__ __len__ __ne__ __or__ __repr__ __reversed__ __ror__ clear
+copy items keys popitem update values"""
+for _name in _OF_ALL_KEYS.split():
     setattr(Namespace, _name, _loading(_name, False))
 
 
@@ -108,11 +105,6 @@ class Type(_Meta, metaclass=_Meta):
         return current.sandbox.class_of(args[0])
 
 
-def make_class(meta: Any, name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> Any:
-    """No code of the metaclass's runs."""
-    return type.__new__(meta, name, bases, members)
-
-
 def _get(self: Any, name: str) -> Any:
     if type(attributes := namespace_of(self)) is Namespace:
         attributes.load(name)
@@ -129,7 +121,7 @@ def _set(self: Any, name: str, value: Any = MISSING) -> None:
 
 _class = property(lambda self: current.sandbox.class_of(self))
 # The shadow of `object`.
-Object = make_class(
+Object: Any = type.__new__(
     Type,
     "object",
     (),
