@@ -263,6 +263,20 @@ def test_a_memoized_function_runs_as_often_and_under_the_same_settings(size):
     assert run(optimize) == run(lambda model: model)
 
 
+def test_a_variable_that_is_bound_later_takes_effect():
+    def call(layer, x):
+        try:
+            return layer(x) * gain
+        except NameError:
+            return layer(x)
+
+    fast = optimize(model := Function(call, conv()))
+    assert_close(fast(X), model(X))
+    assert compiled(fast) == {""}
+    gain = 2
+    assert_close(fast(X), model(X))
+
+
 def test_a_set_keeps_its_order():
     order = set(range(64))
     order -= set(range(64)) - {3, 9, 17, 33}

@@ -189,6 +189,13 @@ def test_a_caught_division_by_zero_is_a_branch():
         assert_close(fast(X, count), model(X, count))
 
 
+def test_a_size_has_the_methods_of_a_number():
+    fast = optimize(model := Function(lambda layer, x: layer(x) * x.size(2).bit_length(), conv()))
+    for x in inputs():
+        assert_close(fast(x), model(x))
+    assert compiled(fast) == {"layers.0"} and "one fixed size" in explain(fast).left[""]
+
+
 def test_selections_without_branches_stay_in_the_trace():
     def call(first, second, x):
         y = first(x)
