@@ -24,7 +24,7 @@ const OpDef& OpaqueOp() {
       .name = "opaque",
       .kind = OpKind::kOpaque,
       .operands = "...",
-      .shape = [](const Node& node, Requirements&) -> StatusOr<Shape> { return node.type.shape; },
+      .shape = [](const Node& node, Decision&) -> StatusOr<Shape> { return node.type.shape; },
       .takes = Takes::kAny};
   return op;
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/names.h"
+#include "ir/decision.h"
 #include "ir/formula.h"
 #include "runtime/tensor.h"
 
@@ -88,22 +89,6 @@ struct OpId {
   operator std::string() const { return std::string(name); }
 };
 
-/// What a shape rule needs of the symbols' values.
-class Requirements {
- public:
-  /// Fails if `condition` can never hold, and keeps it if only a call can tell.
-  Status Add(Condition condition) {
-    const std::optional<bool> holds = condition.Decide();
-    if (holds == false) return InvalidArgumentError(condition.Failure());
-    if (!holds) open_.push_back(std::move(condition));
-    return {};
-  }
-  const std::vector<Condition>& open() const { return open_; }
-
- private:
-  std::vector<Condition> open_;
-};
-
 /// One evaluation of an op on the host. Tensors are row-major, of fp32 or 64-bit integers.
 struct Evaluation {
   const Node& node;
@@ -162,8 +147,9 @@ struct OpDef {
   Operands operands = {};
   std::string summary = {};  // For the manual.
   std::vector<AttributeDef> attributes = {};
-  /// Checks operands and attributes, and gives the result's shape.
-  StatusOr<Shape> (*shape)(const Node&, Requirements&) = nullptr;
+  /// Checks operands and attributes, and gives the result's shape. What it needs of extents it
+  /// requires of `valid`, where a no is an error that comes before any that it returns.
+  StatusOr<Shape> (*shape)(const Node&, Decision& valid) = nullptr;
   /// The reference semantics.
   void (*evaluate)(Evaluation&) = nullptr;
   int traits = 0;

@@ -39,7 +39,7 @@ Status CheckSignature(const Node& node) {
   return InvalidArgumentError("it cannot turn ", node.data().type.dtype, " into ", node.type.dtype);
 }
 
-StatusOr<Shape> CheckNode(const Node& node, Requirements& requirements) {
+StatusOr<Shape> CheckNode(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckSignature(node));
   Shape shape = node.type.shape;
   if (node.is(OpKind::kInput)) {
@@ -53,13 +53,19 @@ StatusOr<Shape> CheckNode(const Node& node, Requirements& requirements) {
       return InvalidArgumentError("its elements are ", node.value.dtype);
     shape = ToShape(node.value.shape);
   } else {
-    ASSIGN_OR_RETURN(shape, node.op->shape(node, requirements));
+    ASSIGN_OR_RETURN(shape, node.op->shape(node, valid));
   }
   if (node.type.layout != Layout::kRowMajor && shape.size() != 4) {
     return InvalidArgumentError(node.type.layout, " needs rank 4");
   }
-  RETURN_IF_ERROR(CheckShapeLimits(shape, requirements));
+  RETURN_IF_ERROR(CheckShapeLimits(shape, valid));
   return shape;
+}
+
+StatusOr<Shape> InferShape(const Node& node, Decision& valid) {
+  StatusOr<Shape> shape = CheckNode(node, valid);
+  if (shape.ok()) return shape;
+  return Annotate(valid ? shape.status() : valid.status(), ToString(node));
 }
 
 Status CheckNames(const std::vector<Port>& ports, std::string_view role) {
@@ -98,7 +104,7 @@ Status CheckStages(const Graph& graph, const Node*& at) {
 
 }  // namespace
 
-Status CheckShapeLimits(const Shape& shape, Requirements& requirements) {
+Status CheckShapeLimits(const Shape& shape, Decision& valid) {
   constexpr int64_t kMaxTerms = 256, kMaxProductTerms = 1 << 18;
   if (shape.size() > kMaxRank) {
     return InvalidArgumentError("rank ", shape.size(), " is past the limit of ", kMaxRank);
@@ -114,9 +120,11 @@ Status CheckShapeLimits(const Shape& shape, Requirements& requirements) {
     if (shape[axis].symbol()) continue;  // An input's extent, which a call checks.
     if (shape[axis].constant().value_or(0) < 0)
       return InvalidArgumentError("axis ", axis, " is negative");
-    RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis), shape[axis], kAtMost, kMaxExtent}));
+    valid.Require({Cat("axis ", axis), shape[axis], kAtMost, kMaxExtent});
+    RETURN_IF_ERROR(valid.status());
   }
-  return requirements.Add({"the number of elements", Product(shape), kAtMost, kMaxElements});
+  valid.Require({"the number of elements", Product(shape), kAtMost, kMaxElements});
+  return valid.status();
 }
 
 Status CheckNodeCount(size_t count) {
@@ -135,17 +143,15 @@ Status CheckNoOpaque(const Graph& graph) {
 }
 
 StatusOr<Shape> InferShape(const Node& node) {
-  Requirements requirements;
-  StatusOr<Shape> shape = CheckNode(node, requirements);
-  return shape.ok() ? shape : Annotate(shape.status(), ToString(node));
+  Decision valid = Decision::Yes();
+  return InferShape(node, valid);
 }
 
 StatusOr<std::vector<Condition>> Verify(const Node& node) {
-  Requirements requirements;
-  const StatusOr<Shape> shape = CheckNode(node, requirements);
-  if (!shape.ok()) return Annotate(shape.status(), ToString(node));
-  if (*shape == node.type.shape) return requirements.open();
-  return InvalidArgumentError(node, ": its shape is ", Bracketed(*shape), ", not ",
+  Decision valid = Decision::Yes();
+  ASSIGN_OR_RETURN(const Shape shape, InferShape(node, valid));
+  if (shape == node.type.shape) return valid.guard();
+  return InvalidArgumentError(node, ": its shape is ", Bracketed(shape), ", not ",
                               Bracketed(node.type.shape));
 }
 

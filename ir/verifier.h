@@ -12,8 +12,8 @@
 
 namespace detfuse {
 
-/// Checks the rank, the extents and how complex they are.
-Status CheckShapeLimits(const Shape& shape, Requirements& requirements);
+/// Checks the rank, the extents and how complex they are. It also fails if `valid` is a no.
+Status CheckShapeLimits(const Shape& shape, Decision& valid);
 
 /// Checks one node against its op. Errors name the node.
 StatusOr<Shape> InferShape(const Node& node);

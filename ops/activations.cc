@@ -10,7 +10,7 @@ namespace {
 
 using std::numbers::pi, std::numbers::sqrt2;
 
-StatusOr<Shape> ActivationShape(const Node& node, Requirements&) {
+StatusOr<Shape> ActivationShape(const Node& node, Decision&) {
   const Type& type = node.data().type;
   RETURN_IF_ERROR(CheckFloat(node.data(), "operand", type.rank()));
   return type.shape;

@@ -10,7 +10,7 @@ namespace {
 
 using enum Condition::Relation;
 
-StatusOr<Shape> ConvShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> ConvShape(const Node& node, Decision& valid) {
   const Node& map = *node.operands[0];
   RETURN_IF_ERROR(CheckFloat(map, "map", 4));
   RETURN_IF_ERROR(CheckFloat(*node.operands[1], "filter", 4));
@@ -19,35 +19,30 @@ StatusOr<Shape> ConvShape(const Node& node, Requirements& requirements) {
   if (groups < 1 || groups > kMaxExtent)
     return InvalidArgumentError("it cannot have ", groups, " groups");
   const std::string name = map.is(OpKind::kInput) ? Quoted(map.name) : "the map";
-  RETURN_IF_ERROR(requirements.Add(
-      {Cat("the channel count of ", name), map.type.shape[1], kEquals, filter[1] * groups}));
-  RETURN_IF_ERROR(requirements.Add({"the number of filters", filter[0], kMultipleOf, groups}));
-  return WindowShape(node, filter[0], requirements);
+  valid.Require(
+      {Cat("the channel count of ", name), map.type.shape[1], kEquals, filter[1] * groups});
+  valid.Require({"the number of filters", filter[0], kMultipleOf, groups});
+  return WindowShape(node, filter[0], valid);
 }
 
-StatusOr<Shape> ConvTransposeShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> ConvTransposeShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckList(node, attr::kOutputPadding, 2, 0));
-  return ConvShape(node, requirements);
+  return ConvShape(node, valid);
 }
 
-StatusOr<Shape> DeformConvShape(const Node& node, Requirements& requirements) {
-  ASSIGN_OR_RETURN(Shape shape, ConvShape(node, requirements));
+StatusOr<Shape> DeformConvShape(const Node& node, Decision& valid) {
+  ASSIGN_OR_RETURN(Shape shape, ConvShape(node, valid));
   const int64_t groups = node.get(attr::kOffsetGroups);
   if (groups < 1 || groups > kMaxExtent)
     return InvalidArgumentError("it cannot have ", groups, " offset groups");
-  RETURN_IF_ERROR(
-      requirements.Add({"the channel count", node.data().type.shape[1], kMultipleOf, groups}));
+  valid.Require({"the channel count", node.data().type.shape[1], kMultipleOf, groups});
   const Shape& filter = node.operands[1]->type.shape;
   for (size_t i = 2; i < node.operands.size(); ++i) {
     const std::string role = i == 2 ? "offsets" : "mask";
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, 4));
     Shape needed = shape;
     needed[1] = filter[2] * filter[3] * groups * (i == 2 ? 2 : 1);
-    for (int axis = 0; axis < 4; ++axis) {
-      RETURN_IF_ERROR(
-          requirements.Add({Cat("axis ", axis, " of the ", role),
-                            node.operands[i]->type.shape[axis], kEquals, needed[axis]}));
-    }
+    RequireEach(node.operands[i]->type.shape, Cat("the ", role), kEquals, needed, valid);
   }
   return shape;
 }

@@ -5,7 +5,7 @@
 namespace detfuse {
 namespace {
 
-StatusOr<Shape> MatMulShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> MatMulShape(const Node& node, Decision& valid) {
   std::vector<Shape> batches;
   for (const Node* operand : node.operands) {
     const Shape& shape = operand->type.shape;
@@ -13,9 +13,9 @@ StatusOr<Shape> MatMulShape(const Node& node, Requirements& requirements) {
     batches.emplace_back(shape.begin(), shape.end() - 2);
   }
   const Shape &a = node.operands[0]->type.shape, &b = node.operands[1]->type.shape;
-  RETURN_IF_ERROR(requirements.Add({"the length of a row of the first operand", a.back(),
-                                    Condition::Relation::kEquals, b.end()[-2]}));
-  ASSIGN_OR_RETURN(Shape shape, BroadcastShapes(batches, requirements));
+  valid.Require({"the length of a row of the first operand", a.back(), Condition::Relation::kEquals,
+                 b.end()[-2]});
+  Shape shape = BroadcastShapes(batches, valid);
   shape.insert(shape.end(), {a.end()[-2], b.back()});
   return shape;
 }

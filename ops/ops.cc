@@ -27,16 +27,21 @@ Status CheckAxis(const Type& type, int64_t axis) {
                                          : InvalidArgumentError(type, " has no axis ", axis);
 }
 
-Status RequireExtents(const Shape& shape, Requirements& requirements) {
+void RequireExtents(const Shape& shape, Decision& valid) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis].IsKnownNonNegative()) continue;
-    RETURN_IF_ERROR(
-        requirements.Add({Cat("axis ", axis), shape[axis], Condition::Relation::kAtLeast, 0}));
+    valid.Require({Cat("axis ", axis), shape[axis], Condition::Relation::kAtLeast, 0});
   }
-  return {};
 }
 
-StatusOr<Shape> BroadcastShapes(const std::vector<Shape>& shapes, Requirements& requirements) {
+void RequireEach(const Shape& shape, std::string_view role, Condition::Relation relation,
+                 const Shape& bounds, Decision& valid) {
+  const size_t first = bounds.size() - shape.size();
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    valid.Require({Cat("axis ", axis, " of ", role), shape[axis], relation, bounds[first + axis]});
+}
+
+Shape BroadcastShapes(const std::vector<Shape>& shapes, Decision& valid) {
   Shape result;
   for (const Shape& shape : shapes) {
     if (shape.size() > result.size())
@@ -47,13 +52,8 @@ StatusOr<Shape> BroadcastShapes(const std::vector<Shape>& shapes, Requirements& 
       ++extent;
     }
   }
-  for (size_t i = 0; i < shapes.size(); ++i) {
-    for (size_t axis = 0; axis < shapes[i].size(); ++axis) {
-      RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis, " of operand ", i), shapes[i][axis],
-                                        Condition::Relation::kBroadcastsTo,
-                                        result[result.size() - shapes[i].size() + axis]}));
-    }
-  }
+  for (size_t i = 0; i < shapes.size(); ++i)
+    RequireEach(shapes[i], Cat("operand ", i), Condition::Relation::kBroadcastsTo, result, valid);
   return result;
 }
 

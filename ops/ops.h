@@ -38,10 +38,15 @@ Status CheckFloat(const Node& operand, std::string_view role, int rank);
 Status CheckAxis(const Type& type, int64_t axis);
 
 /// For shape rules: no extent may be negative.
-Status RequireExtents(const Shape& shape, Requirements& requirements);
+void RequireExtents(const Shape& shape, Decision& valid);
+
+/// For shape rules: each extent of `shape`, which is that of `role`, must be so related to its
+/// counterpart among the last axes of `bounds`.
+void RequireEach(const Shape& shape, std::string_view role, Condition::Relation relation,
+                 const Shape& bounds, Decision& valid);
 
 /// For shape rules: the shape that `shapes` broadcast to, as in NumPy.
-StatusOr<Shape> BroadcastShapes(const std::vector<Shape>& shapes, Requirements& requirements);
+Shape BroadcastShapes(const std::vector<Shape>& shapes, Decision& valid);
 
 /// For shape rules: a list attribute must have `count` entries from `least` to `kMaxExtent`.
 Status CheckList(const Node& node, AttributeId<Ints> list, size_t count, int64_t least);

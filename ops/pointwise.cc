@@ -29,27 +29,27 @@ Status CheckTypes(const Node& node) {
   return {};
 }
 
-StatusOr<Shape> PointwiseShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> PointwiseShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckTypes(node));
   std::vector<Shape> shapes(node.operands.size());
   for (int i = 0; i < std::ssize(shapes); ++i) {
     if (!IsPerChannel(node, i)) shapes[i] = node.operands[i]->type.shape;
   }
-  ASSIGN_OR_RETURN(Shape shape, BroadcastShapes(shapes, requirements));
+  Shape shape = BroadcastShapes(shapes, valid);
   for (int i = 1; IsPerChannel(node, i); ++i) {
     const std::string& role = node.op->per_channel[i - 1];
     if (shape.size() < 2) return InvalidArgumentError("the first operand has no channel axis");
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, 1));
-    RETURN_IF_ERROR(requirements.Add(
-        {Cat("the length of the ", role), node.operands[i]->type.shape[0], kEquals, shape[1]}));
+    valid.Require(
+        {Cat("the length of the ", role), node.operands[i]->type.shape[0], kEquals, shape[1]});
   }
   return shape;
 }
 
-StatusOr<Shape> QuantiserShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> QuantiserShape(const Node& node, Decision& valid) {
   if (!IsFloat(node.data().type.dtype))
     return InvalidArgumentError("the scale is ", node.data().type);
-  return PointwiseShape(node, requirements);
+  return PointwiseShape(node, valid);
 }
 
 template <class T>

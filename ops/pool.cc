@@ -7,10 +7,10 @@
 namespace detfuse {
 namespace {
 
-StatusOr<Shape> PoolShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> PoolShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckFloat(*node.operands[0], "map", 4));
   RETURN_IF_ERROR(CheckList(node, attr::kKernel, 2, 1));
-  return WindowShape(node, node.operands[0]->type.shape[1], requirements);
+  return WindowShape(node, node.operands[0]->type.shape[1], valid);
 }
 
 void EvaluatePool(Evaluation& e) {

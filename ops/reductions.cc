@@ -9,7 +9,7 @@
 namespace detfuse {
 namespace {
 
-StatusOr<Shape> AlongAxesShape(const Node& node, Requirements&) {
+StatusOr<Shape> AlongAxesShape(const Node& node, Decision&) {
   const Type& type = node.data().type;
   RETURN_IF_ERROR(CheckFloat(node.data(), "operand", std::max(type.rank(), 1)));
   Shape shape = type.shape;
@@ -20,30 +20,25 @@ StatusOr<Shape> AlongAxesShape(const Node& node, Requirements&) {
   return shape;
 }
 
-StatusOr<Shape> GroupNormShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> GroupNormShape(const Node& node, Decision& valid) {
   const Type& type = node.data().type;
   RETURN_IF_ERROR(CheckFloat(node.data(), "operand", std::max(type.rank(), 2)));
   const int64_t groups = node.get(attr::kGroups);
   if (groups < 0 || groups > kMaxExtent)
     return InvalidArgumentError("it cannot have ", groups, " groups");
-  RETURN_IF_ERROR(
-      requirements.Add({"the channel count", type.shape[1], Condition::Relation::kMultipleOf,
-                        std::max<int64_t>(groups, 1)}));
+  valid.Require({"the channel count", type.shape[1], Condition::Relation::kMultipleOf,
+                 std::max<int64_t>(groups, 1)});
   return type.shape;
 }
 
 // The scale and the bias, its other operands, broadcast to the normalised one.
-template <StatusOr<Shape> (*kNormShape)(const Node&, Requirements&)>
-StatusOr<Shape> AffineShape(const Node& node, Requirements& requirements) {
-  ASSIGN_OR_RETURN(const Shape shape, kNormShape(node, requirements));
+template <StatusOr<Shape> (*kNormShape)(const Node&, Decision&)>
+StatusOr<Shape> AffineShape(const Node& node, Decision& valid) {
+  ASSIGN_OR_RETURN(const Shape shape, kNormShape(node, valid));
   for (const auto& [i, role] : {std::pair(1, "scale"), {2, "bias"}}) {
     const Shape& own = node.operands[i]->type.shape;
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, std::min(own.size(), shape.size())));
-    for (size_t axis = 0; axis < own.size(); ++axis) {
-      RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis, " of the ", role), own[axis],
-                                        Condition::Relation::kBroadcastsTo,
-                                        shape[shape.size() - own.size() + axis]}));
-    }
+    RequireEach(own, Cat("the ", role), Condition::Relation::kBroadcastsTo, shape, valid);
   }
   return shape;
 }

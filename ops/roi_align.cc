@@ -45,7 +45,7 @@ Status CheckLevels(const Node& node) {
   return InvalidArgumentError("level_range ", Bracketed(range), " does not fit ", levels, " maps");
 }
 
-StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> RoiAlignShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckList(node, attr::kSize, 2, 1));
   if (const int64_t ratio = node.get(attr::kRatio); ratio < 0 || ratio > kMaxRatio) {
     return InvalidArgumentError("the sampling ratio is ", ratio, " but must be from 0 to ",
@@ -57,10 +57,8 @@ StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
   for (int i = kRoiMap; i < end_of_maps; ++i) {
     const Shape& map = node.operands[i]->type.shape;
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], "map", 4));
-    RETURN_IF_ERROR(
-        requirements.Add({Cat("the image count of map ", i - kRoiMap), map[0], kEquals, first[0]}));
-    RETURN_IF_ERROR(requirements.Add(
-        {Cat("the channel count of map ", i - kRoiMap), map[1], kEquals, first[1]}));
+    valid.Require({Cat("the image count of map ", i - kRoiMap), map[0], kEquals, first[0]});
+    valid.Require({Cat("the channel count of map ", i - kRoiMap), map[1], kEquals, first[1]});
   }
   Dim count = 0;
   for (int i = 0; i < std::ssize(node.operands); i = std::max(i + 2, end_of_maps)) {
@@ -68,15 +66,14 @@ StatusOr<Shape> RoiAlignShape(const Node& node, Requirements& requirements) {
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], "boxes", 2));
     if (batch.rank() != 1)
       return InvalidArgumentError("the batch indices must be of rank 1, not ", batch);
-    RETURN_IF_ERROR(requirements.Add({"the length of a box", boxes.shape[1], kEquals, 4}));
-    RETURN_IF_ERROR(requirements.Add({"the number of batch indices, one for each of the rois,",
-                                      batch.shape[0], kEquals, boxes.shape[0]}));
+    valid.Require({"the length of a box", boxes.shape[1], kEquals, 4});
+    valid.Require({"the number of batch indices, one for each of the rois,", batch.shape[0],
+                   kEquals, boxes.shape[0]});
     count = count + boxes.shape[0];
   }
   const Ints& size = node.get(attr::kSize);
   const int64_t spread = node.get(attr::kPositionSensitive) ? size[0] * size[1] : 1;
-  RETURN_IF_ERROR(
-      requirements.Add({"the channel count, one for each bin,", first[1], kMultipleOf, spread}));
+  valid.Require({"the channel count, one for each bin,", first[1], kMultipleOf, spread});
   return Shape{count, first[1] / spread, size[0], size[1]};
 }
 

@@ -47,20 +47,20 @@ void MakeExact(SampledAxis& axis) {
   axis.rule = Rule::kExact;
 }
 
-StatusOr<Shape> SampledShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> SampledShape(const Node& node, Decision& valid) {
   Shape shape;
   int blended = 0;
   for (const SampledAxis& axis : SampledAxes(node)) {
     if (axis.rule > Rule::kConstant) {
-      RETURN_IF_ERROR(requirements.Add(
-          {Cat("axis ", shape.size(), " of the operand"), axis.in, kAtLeast, Min(axis.out, 1)}));
+      valid.Require(
+          {Cat("axis ", shape.size(), " of the operand"), axis.in, kAtLeast, Min(axis.out, 1)});
     }
     for (const Dim& shift : {axis.before, axis.before * -1}) {
-      RETURN_IF_ERROR(requirements.Add({"the padding", shift, kAtMost, kMaxExtent}));
+      valid.Require({"the padding", shift, kAtMost, kMaxExtent});
     }
     if (axis.step.constant().value_or(0) > kMaxExtent) {  // Kernels compute it in 64 bits.
-      RETURN_IF_ERROR(requirements.Add(
-          {"the resized extent", axis.out, kAtMost, (int64_t{1} << 62) / *axis.step.constant()}));
+      valid.Require(
+          {"the resized extent", axis.out, kAtMost, (int64_t{1} << 62) / *axis.step.constant()});
     }
     blended += axis.rule == Rule::kLinear;
     shape.push_back(axis.out);
@@ -68,7 +68,7 @@ StatusOr<Shape> SampledShape(const Node& node, Requirements& requirements) {
   if (blended > kMaxBlendedAxes)
     return InvalidArgumentError("it interpolates along more than ", kMaxBlendedAxes, " axes");
   if (blended > 0) RETURN_IF_ERROR(CheckFloat(node.data(), "operand", shape.size()));
-  RETURN_IF_ERROR(RequireExtents(shape, requirements));
+  RequireExtents(shape, valid);
   return shape;
 }
 
@@ -79,28 +79,28 @@ Status CheckLength(const Node& node, std::string_view name, size_t length) {
                               type);
 }
 
-StatusOr<Shape> ResizeShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> ResizeShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckLength(node, "shape", node.get(attr::kShape).size()));
   const Numbers& scales = node.get(attr::kScales);
   if (!scales.empty()) RETURN_IF_ERROR(CheckLength(node, "scales", scales.size()));
   if (!std::ranges::all_of(scales, [](float scale) { return scale > 0 && std::isfinite(scale); })) {
     return InvalidArgumentError("scales ", Bracketed(scales), " must be positive and finite");
   }
-  return SampledShape(node, requirements);
+  return SampledShape(node, valid);
 }
 
-StatusOr<Shape> PadShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> PadShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckLength(node, "before", node.get(attr::kBefore).size()));
   RETURN_IF_ERROR(CheckLength(node, "after", node.get(attr::kAfter).size()));
-  return SampledShape(node, requirements);
+  return SampledShape(node, valid);
 }
 
-StatusOr<Shape> TakeChannelsShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> TakeChannelsShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckFloat(node.data(), "map", 4));
   RETURN_IF_ERROR(CheckList(node, attr::kRange, 2, 0));
-  RETURN_IF_ERROR(requirements.Add(
-      {"the channel count", node.data().type.shape[1], kAtLeast, node.get(attr::kRange)[1]}));
-  return SampledShape(node, requirements);
+  valid.Require(
+      {"the channel count", node.data().type.shape[1], kAtLeast, node.get(attr::kRange)[1]});
+  return SampledShape(node, valid);
 }
 
 template <class T>
@@ -143,9 +143,9 @@ void EvaluateSampler(Evaluation& e) {
   IsFloat(e.result.dtype) ? SampleAs<float>(e) : SampleAs<int64_t>(e);
 }
 
-StatusOr<Shape> ExtentsShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> ExtentsShape(const Node& node, Decision& valid) {
   const Shape &values = node.get(attr::kValues), &shape = node.get(attr::kShape);
-  RETURN_IF_ERROR(RequireExtents(shape, requirements));
+  RequireExtents(shape, valid);
   if (values.size() == 1 || (!values.empty() && values.size() <= kMaxListedExtents &&
                              IsConstant(shape) && Product(shape) == std::ssize(values))) {
     return shape;

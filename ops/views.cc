@@ -9,7 +9,7 @@ namespace {
 
 using enum Condition::Relation;
 
-StatusOr<Shape> TransposeShape(const Node& node, Requirements&) {
+StatusOr<Shape> TransposeShape(const Node& node, Decision&) {
   const Shape& from = node.operands[0]->type.shape;
   const Ints& perm = node.get(attr::kPerm);
   if (!std::ranges::is_permutation(perm, AllAxes(from.size()))) {
@@ -26,7 +26,7 @@ void EvaluateTranspose(Evaluation& e) {
                e.result);
 }
 
-StatusOr<Shape> ConcatShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> ConcatShape(const Node& node, Decision& valid) {
   const Type& first = node.operands[0]->type;
   const int64_t along = node.get(attr::kAxis);
   RETURN_IF_ERROR(CheckAxis(first, along));
@@ -42,8 +42,7 @@ StatusOr<Shape> ConcatShape(const Node& node, Requirements& requirements) {
         shape[axis] = shape[axis] + extent;
         continue;
       }
-      RETURN_IF_ERROR(
-          requirements.Add({Cat("axis ", axis, " of operand ", i), extent, kEquals, shape[axis]}));
+      valid.Require({Cat("axis ", axis, " of operand ", i), extent, kEquals, shape[axis]});
       if (extent.constant()) shape[axis] = extent;
     }
   }
@@ -60,12 +59,12 @@ void EvaluateConcat(Evaluation& e) {
   }
 }
 
-StatusOr<Shape> ReshapeShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> ReshapeShape(const Node& node, Decision& valid) {
   const Shape &from = node.operands[0]->type.shape, &to = node.get(attr::kShape);
-  RETURN_IF_ERROR(CheckShapeLimits(to, requirements));  // Before its product is expanded.
-  RETURN_IF_ERROR(RequireExtents(to, requirements));
-  RETURN_IF_ERROR(requirements.Add(
-      {Cat("the number of elements in ", Bracketed(to)), Product(to), kEquals, Product(from)}));
+  RETURN_IF_ERROR(CheckShapeLimits(to, valid));  // Before its product is expanded.
+  RequireExtents(to, valid);
+  valid.Require(
+      {Cat("the number of elements in ", Bracketed(to)), Product(to), kEquals, Product(from)});
   return to;
 }
 
@@ -74,7 +73,7 @@ void EvaluateReshape(Evaluation& e) {
   e.result.owner = e.operands[0].owner;
 }
 
-StatusOr<Shape> SliceShape(const Node& node, Requirements& requirements) {
+StatusOr<Shape> SliceShape(const Node& node, Decision& valid) {
   const int64_t axis = node.get(attr::kAxis), step = node.get(attr::kStep);
   RETURN_IF_ERROR(CheckAxis(node.operands[0]->type, axis));
   if (step == 0 || step < -kMaxExtent || step > kMaxExtent)
@@ -82,14 +81,14 @@ StatusOr<Shape> SliceShape(const Node& node, Requirements& requirements) {
   Shape shape = node.operands[0]->type.shape;
   const Dim &start = node.get(attr::kStart), &count = node.get(attr::kCount);
   const Dim extent = std::exchange(shape[axis], count), last = start + (count - 1) * step;
-  RETURN_IF_ERROR(RequireExtents(shape, requirements));
+  RequireExtents(shape, valid);
   // An empty slice may start anywhere.
   const Dim any = Min(count, 1), low = step > 0 ? start : last, high = step > 0 ? last : start;
   if (!low.IsKnownNonNegative()) {
-    RETURN_IF_ERROR(requirements.Add({"the least index", low * any, kAtLeast, 0}));
+    valid.Require({"the least index", low * any, kAtLeast, 0});
   }
   if (!(extent - high - 1).IsKnownNonNegative()) {
-    RETURN_IF_ERROR(requirements.Add({Cat("axis ", axis), extent, kAtLeast, (high + 1) * any}));
+    valid.Require({Cat("axis ", axis), extent, kAtLeast, (high + 1) * any});
   }
   return shape;
 }
@@ -103,9 +102,9 @@ void EvaluateSlice(Evaluation& e) {
   CopyElements(view, e.result);
 }
 
-StatusOr<Shape> ExpandShape(const Node& node, Requirements& requirements) {
-  RETURN_IF_ERROR(RequireExtents(node.get(attr::kShape), requirements));
-  return BroadcastShapes({node.get(attr::kShape), node.operands[0]->type.shape}, requirements);
+StatusOr<Shape> ExpandShape(const Node& node, Decision& valid) {
+  RequireExtents(node.get(attr::kShape), valid);
+  return BroadcastShapes({node.get(attr::kShape), node.operands[0]->type.shape}, valid);
 }
 
 void EvaluateExpand(Evaluation& e) {

@@ -49,7 +49,7 @@ std::vector<AttributeDef> WithWindow(std::vector<AttributeDef> own) {
   return own;
 }
 
-StatusOr<Shape> WindowShape(const Node& node, const Dim& channels, Requirements& requirements) {
+StatusOr<Shape> WindowShape(const Node& node, const Dim& channels, Decision& valid) {
   RETURN_IF_ERROR(CheckList(node, attr::kStrides, 2, 1));
   RETURN_IF_ERROR(CheckList(node, attr::kDilations, 2, 1));
   RETURN_IF_ERROR(CheckList(node, attr::kPads, 4, 0));
@@ -61,15 +61,15 @@ StatusOr<Shape> WindowShape(const Node& node, const Dim& channels, Requirements&
   const Window on_one_pixel = Slide(node, {1, 1, 1, 1});
   for (const auto& [in, out, taps, pad, far_pad, stride, dilation] : WindowOf(node)) {
     const std::string side = shape.size() == 2 ? "height" : "width";
-    RETURN_IF_ERROR(requirements.Add({Cat("the window's ", side), taps, kAtLeast, 1}));
+    valid.Require({Cat("the window's ", side), taps, kAtLeast, 1});
     // Otherwise the window fits any map.
     if (transposed || on_one_pixel[shape.size() - 2].out.constant().value_or(0) < 1) {
-      RETURN_IF_ERROR(requirements.Add({Cat("the result's ", side), out, kAtLeast, Min(in, 1)}));
+      valid.Require({Cat("the result's ", side), out, kAtLeast, Min(in, 1)});
     }
     // Kernels compute coordinates in 32 bits.
     const Dim last = (transposed ? in + 1 : out - 1) * stride + (taps - 1) * dilation;
     for (const Dim& extent : {(transposed ? out + stride : in) + pad, last + 1}) {
-      RETURN_IF_ERROR(requirements.Add({Cat("the padded ", side), extent, kAtMost, kMaxExtent}));
+      valid.Require({Cat("the padded ", side), extent, kAtMost, kMaxExtent});
     }
     shape.push_back(out);
   }

@@ -26,7 +26,7 @@ Window WindowOf(const Node& node);
 std::vector<AttributeDef> WithWindow(std::vector<AttributeDef> own);
 
 /// For shape rules: checks those attributes, and gives the result's shape.
-StatusOr<Shape> WindowShape(const Node& node, const Dim& channels, Requirements& requirements);
+StatusOr<Shape> WindowShape(const Node& node, const Dim& channels, Decision& valid);
 
 /// A window axis whose sizes are known.
 struct KnownAxis {

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "codegen/cpu/cpu.h"
-#include "passes/analysis/decision.h"
+#include "ops/ops.h"
 
 namespace detfuse {
 

@@ -34,14 +34,13 @@ struct Analysis {
     if (!made)
       return {.reason = taken.ok() ? importer.failures()[failures].message : Cat(taken.message())};
 
-    Requirements guards;
-    const Status alike = options.host == Host::kAny ? Status() : CheckAlike(node, *made, guards);
-    taken.Update(alike);
+    const StatusOr<std::vector<Condition>> guards = GuardsOf(node, *made);
+    taken.Update(guards.status());
     if (taken.ok() && !options.greedy) taken = CheckSpeed(node, *made);
     Capability found{.reason = Cat(taken.message())};
-    if (alike.ok()) found.guards = guards.open();
+    if (guards.ok()) found.guards = *guards;
     if (!taken.ok()) {
-      importer.Hide(node, alike.ok());
+      importer.Hide(node, guards.ok());
       return found;
     }
     for (const Node* op : *made) {
@@ -53,14 +52,15 @@ struct Analysis {
   }
 
   // Later nodes would fold a constant result in, out of sight of the part that compares the weight.
-  Status CheckAlike(const onnx::NodeProto& node, const Nodes& made, Requirements& guards) {
+  StatusOr<std::vector<Condition>> GuardsOf(const onnx::NodeProto& node, const Nodes& made) {
+    if (options.host == Host::kAny) return std::vector<Condition>();
     const Node* result = importer.ValueOf(node.output[0]);
     for (const std::string& name : node.input) {
       if (replaceable.contains(name) && result && result->is(OpKind::kConstant))
         return InvalidArgumentError("its result is a constant, unless a run replaces ",
                                     Quoted(name));
     }
-    return AddOnnxRuntimeGuards(node, made, importer, guards);
+    return OnnxRuntimeGuards(node, made, importer);
   }
 
   // ONNX Runtime fuses quantisers with what lies between them, but only if it has them all.

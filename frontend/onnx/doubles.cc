@@ -105,8 +105,9 @@ StatusOr<Node*> Doubles::Compute(const std::string& op, const std::vector<Node*>
   if (!arithmetic || inputs.size() > 2) return Refusal();
   ASSIGN_OR_RETURN(Tensor x, BitsOf(*inputs.front()));
   ASSIGN_OR_RETURN(Tensor y, BitsOf(*inputs.back()));
-  Requirements none;
-  ASSIGN_OR_RETURN(const Shape shape, BroadcastShapes({ToShape(x.shape), ToShape(y.shape)}, none));
+  Decision valid = Decision::Yes();
+  const Shape shape = BroadcastShapes({ToShape(x.shape), ToShape(y.shape)}, valid);
+  RETURN_IF_ERROR(valid.status());
   ASSIGN_OR_RETURN(Tensor result, Tensor::Allocate(DType::kI64, Evaluate(shape, {})));
   for (Tensor* operand : {&x, &y}) *operand = Broadcast(*operand, result.shape);
   ForEachIndex(result.shape, [&](const Ints& i) {

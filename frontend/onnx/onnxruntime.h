@@ -6,10 +6,10 @@
 
 namespace detfuse {
 
-/// Adds what a call must meet for ONNX Runtime to agree with `made`, the nodes that `importer` has
-/// just made of `proto`. Fails if ordinary calls may not.
-Status AddOnnxRuntimeGuards(const onnx::NodeProto& proto, const Nodes& made, Importer& importer,
-                            Requirements& guards);
+/// What a call must meet for ONNX Runtime to agree with `made`, the nodes that `importer` has just
+/// made of `proto`. Fails if ordinary calls may not.
+StatusOr<std::vector<Condition>> OnnxRuntimeGuards(const onnx::NodeProto& proto, const Nodes& made,
+                                                   Importer& importer);
 
 /// For the nodes that were made of one operator. It fails for a kernel so slow that a part should
 /// end there.

@@ -14,7 +14,7 @@ constexpr AttributeId<Shape> kRow{"row"};
 
 const OpDef& NonZeroOp() {
   // `row` is the shape over which each row of the mask is repeated.
-  constexpr auto kShape = [](const Node& node, Requirements&) -> StatusOr<Shape> {
+  constexpr auto kShape = [](const Node& node, Decision&) -> StatusOr<Shape> {
     return Shape{node.get(attr::kCount) * Product(node.get(kRow)), std::ssize(node.get(kRow)) + 1};
   };
   static const OpDef op("nonzero", OpKind::kOpaque, "mask", "",
@@ -23,7 +23,7 @@ const OpDef& NonZeroOp() {
 }
 
 const OpDef& TakeRowsOp() {
-  constexpr auto kShape = [](const Node& node, Requirements&) -> StatusOr<Shape> {
+  constexpr auto kShape = [](const Node& node, Decision&) -> StatusOr<Shape> {
     Shape shape = node.data().type.shape;
     shape[0] = node.get(attr::kCount);
     return shape;

@@ -104,9 +104,9 @@ StatusOr<Node*> Reshape(Import& node) {
     if (shape[axis] == 0) shape[axis] = node.shape()[axis];
   }
   if (const auto open = std::ranges::find(shape, -1); open != shape.end()) {
-    Requirements ignored;
+    Decision valid = Decision::Yes();
     *open = 1;
-    RETURN_IF_ERROR(CheckShapeLimits(shape, ignored));
+    RETURN_IF_ERROR(CheckShapeLimits(shape, valid));
     *open = Remainder(node.shape(), shape);
   }
   return node.Reshape(node.inputs[0], shape);

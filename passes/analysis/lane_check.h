@@ -1,7 +1,7 @@
 // The lane check: how many elements of a view one instruction may move.
 #pragma once
 
-#include "passes/analysis/decision.h"
+#include "ir/decision.h"
 #include "passes/analysis/views.h"
 
 namespace detfuse {

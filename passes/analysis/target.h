@@ -11,6 +11,13 @@ namespace detfuse {
 
 struct PassContext;
 
+/// A no that cost speed.
+struct Refusal : Reason {
+  Refusal(std::string rule, const Nodes& about, std::string reason)
+      : Reason{std::move(rule), ListOf(about, [](const Node* node) { return node->op->name; }),
+               ListOf(about, [](const Node* node) { return Cat(*node); }), std::move(reason)} {}
+};
+
 /// A launch, and the code that it needs.
 struct Kernel {
   Module module;  // With source alone if it has yet to be compiled.

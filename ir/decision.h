@@ -1,11 +1,11 @@
-// The answer of every shape and lane check.
+// The answer of every check that may depend on the symbols' values.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "ops/ops.h"
-#include "runtime/plan.h"
+#include "base/status.h"
+#include "runtime/dim.h"
 
 namespace detfuse {
 
@@ -20,7 +20,8 @@ class [[nodiscard]] Decision {
     return decision;
   }
 
-  /// Also needs `condition`: no if that can never hold, a guard if only a call can tell.
+  /// Also needs `condition`: no if that can never hold, a guard if only a call can tell. The first
+  /// no stays.
   void Require(Condition condition) {
     if (!*this) return;
     const std::optional<bool> holds = condition.Decide();
@@ -31,6 +32,7 @@ class [[nodiscard]] Decision {
   explicit operator bool() const { return reason_.empty(); }
   const std::string& reason() const { return reason_; }
   const std::vector<Condition>& guard() const { return guard_; }
+  Status status() const { return *this ? OkStatus() : InvalidArgumentError(reason_); }
 
  private:
   std::string reason_;
@@ -47,12 +49,5 @@ inline void AddConditions(std::vector<Condition>& guard, const std::vector<Condi
     if (std::ranges::none_of(guard, same)) guard.push_back(condition);
   }
 }
-
-/// A no that cost speed.
-struct Refusal : Reason {
-  Refusal(std::string rule, const std::vector<const Node*>& about, std::string reason)
-      : Reason{std::move(rule), ListOf(about, [](const Node* node) { return node->op->name; }),
-               ListOf(about, [](const Node* node) { return Cat(*node); }), std::move(reason)} {}
-};
 
 }  // namespace detfuse
