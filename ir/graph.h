@@ -85,6 +85,15 @@ using Nodes = std::vector<const Node*>;
 /// The nodes of each of its stages.
 using Group = std::vector<Nodes>;
 
+/// Visits `pending` and, breadth first, the operands of each node for which `visit` returns true.
+/// A node is visited once for each way to it, unless `visit` refuses those that it has seen.
+void WalkBack(Nodes pending, const auto& visit) {
+  for (size_t i = 0; i < pending.size(); ++i) {
+    if (const Node* node = pending[i]; visit(node))
+      pending.insert(pending.end(), node->operands.begin(), node->operands.end());
+  }
+}
+
 struct Output {
   std::string name;
   Node* value = nullptr;

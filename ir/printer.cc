@@ -1,7 +1,6 @@
 #include <charconv>
 #include <cmath>
 #include <cstring>
-#include <ranges>
 
 #include "ir/lexer.h"
 #include "ir/text.h"
@@ -85,13 +84,11 @@ void NameNodes(Graph& graph) {
   std::vector<std::pair<Node*, std::string>> unnamed;
   // Dead nodes choose last, so that their going renames no other.
   NodeSet live;
-  for (const Output& output : graph.outputs) live.insert(output.value);
+  WalkBack(ListOf(graph.outputs, [](const Output& it) -> const Node* { return it.value; }),
+           [&](const Node* node) { return live.insert(node).second; });
   std::vector<Node*> order = ListOf(graph.nodes, [](Node& node) { return &node; });
-  for (const Node* node : std::views::reverse(order)) {
-    if (node->is(OpKind::kInput)) live.insert(node);
-    if (live.contains(node)) live.insert(node->operands.begin(), node->operands.end());
-  }
-  std::ranges::stable_partition(order, [&](const Node* node) { return live.contains(node); });
+  std::ranges::stable_partition(
+      order, [&](const Node* node) { return node->is(OpKind::kInput) || live.contains(node); });
   for (Node* node : order) {
     if (!node->name.empty() && taken.try_emplace(node->name, 0).second) continue;
     const std::string& label = NearestLabel(*node);

@@ -256,15 +256,12 @@ class Fuser {
   // A view pins what it reads, so it waits until `value` needs it.
   void PlaceViews(const Node& value) {
     std::map<size_t, const Node*> in_order;
-    for (Nodes pending = {&value}; !pending.empty();) {
-      const auto found = waiting_.extract(pending.back());
-      pending.pop_back();
-      if (found.empty()) continue;
-      in_order[found.mapped()] = found.key();
-      pending.insert(pending.end(), found.key()->operands.begin(), found.key()->operands.end());
-    }
-    const auto listed = std::views::values(in_order);
-    const Nodes views(listed.begin(), listed.end());
+    WalkBack({&value}, [&](const Node* node) {
+      const auto found = waiting_.extract(node);
+      if (found) in_order[found.mapped()] = node;
+      return !found.empty();
+    });
+    const Nodes views = ListOf(in_order, [](const auto& entry) { return entry.second; });
     if (std::ranges::any_of(views, [](const Node* view) { return view->is(op::kConcat); }))
       MergePieces(views);
     for (const Node* view : views) {

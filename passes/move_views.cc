@@ -190,16 +190,11 @@ class Mover {
   }
 
   bool CanPull(const Node& root) {
-    if (!IsMovable(root)) return false;
-    NodeSet seen = {&root};
-    for (Nodes pending = {&root}; !pending.empty() && seen.size() <= kMaxPulledNodes;) {
-      const Node* node = pending.back();
-      pending.pop_back();
-      for (const Node* operand : node->operands) {
-        if (IsMovable(*operand) && seen.insert(operand).second) pending.push_back(operand);
-      }
-    }
-    return seen.size() <= kMaxPulledNodes;
+    NodeSet seen;
+    WalkBack({&root}, [&](const Node* node) {
+      return seen.size() <= kMaxPulledNodes && IsMovable(*node) && seen.insert(node).second;
+    });
+    return !seen.empty() && seen.size() <= kMaxPulledNodes;
   }
 
   // `value` in `shape`. Its axis i runs along `axes[i]`, unless its extent is 1.

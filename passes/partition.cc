@@ -67,12 +67,10 @@ class Partitioner {
       }
     }
     for (size_t i = 0; i < operators_.size(); ++i) {
-      Nodes pending = ListOf(operators_[i].results, [&](size_t t) { return tensors_[t].value; });
-      for (size_t k = 0; k < pending.size(); ++k) {
-        const Node* node = pending[k];
-        if (node && !node->leaf() && authors_.try_emplace(node, i).second)
-          pending.insert(pending.end(), node->operands.begin(), node->operands.end());
-      }
+      WalkBack(ListOf(operators_[i].results, [&](size_t t) { return tensors_[t].value; }),
+               [&](const Node* node) {
+                 return node && !node->leaf() && authors_.try_emplace(node, i).second;
+               });
     }
     for (size_t place = 0; const Node& node : graph_.nodes) order_[&node] = place++;
     repeatable_.assign(operators_.size(), true);
