@@ -23,9 +23,7 @@ Node* Builder::Constant(Tensor value, std::string name) {
 }
 
 StatusOr<Node*> Builder::Opaque(std::vector<Node*> operands, Type type) {
-  Node node{&OpaqueOp(), std::move(operands), {}, std::move(type), "", source_};
-  RETURN_IF_ERROR(InferShape(node).status());
-  return &*graph_.nodes.insert(position_, std::move(node));
+  return Insert({&OpaqueOp(), std::move(operands), {}, std::move(type), "", source_});
 }
 
 StatusOr<Node*> Builder::Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes,
@@ -36,6 +34,10 @@ StatusOr<Node*> Builder::Add(const OpDef& op, std::vector<Node*> operands, Attri
     node.type.dtype = node.operands[op.data_operand]->type.dtype;
   }
   node.type.dtype = dtype.value_or(op.result.value_or(node.type.dtype));
+  return Insert(std::move(node));
+}
+
+StatusOr<Node*> Builder::Insert(Node node) {
   ASSIGN_OR_RETURN(node.type.shape, InferShape(node));
   return &*graph_.nodes.insert(position_, std::move(node));
 }

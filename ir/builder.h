@@ -24,6 +24,8 @@ class Builder {
   /// op says otherwise, of its data operand's type.
   StatusOr<Node*> Add(const OpDef& op, std::vector<Node*> operands, Attributes attributes = {},
                       std::optional<DType> dtype = {});
+  /// Adds a node that is complete but for its shape.
+  StatusOr<Node*> Insert(Node node);
 
  private:
   Graph& graph_;

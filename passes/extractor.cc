@@ -1,6 +1,5 @@
 #include "passes/extractor.h"
 
-#include "ir/verifier.h"
 #include "ops/view_builder.h"
 
 namespace detfuse {
@@ -84,9 +83,9 @@ StatusOr<Node*> Extractor::Copy(const Node& node) {
     if (!inner) inner = near.Translate(extent);
     extent = inner ? *inner : *translator_.Translate(extent);
   });
-  ASSIGN_OR_RETURN(copy.type.shape, InferShape(copy));
-  Learn(node, &graph.nodes.emplace_back(std::move(copy)));
-  return copies[&node];
+  ASSIGN_OR_RETURN(Node * made, builder.Insert(std::move(copy)));
+  Learn(node, made);
+  return made;
 }
 
 Shape Extractor::Unknown(const Node& node) const {

@@ -1,9 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ir/builder.h"
-#include "ops/ops.h"
 #include "passes/analysis/ranges.h"
+#include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
 
 namespace detfuse {
@@ -108,8 +107,8 @@ Decision CheckRange(const Tensor& filter, const std::vector<double>& shift, DTyp
   return Decision::Yes();
 }
 
-// The node that replaces `*node`, or null.
-StatusOr<Node*> Fold(Graph& graph, Graph::Position node, const Match& match,
+// The node that replaces `node`, or null.
+StatusOr<Node*> Fold(Builder& builder, const Node& node, const Match& match,
                      const NodeMap<int>& uses, PassContext& context) {
   const Node& filter = *match.conv->operands[1];
   const DType type = filter.type.dtype;
@@ -119,25 +118,22 @@ StatusOr<Node*> Fold(Graph& graph, Graph::Position node, const Match& match,
   for (const Node* step : match.steps) {
     if (uses.at(step) > 1) decision = Decision::No("the result of ", *step, " has another use");
   }
-  if (!decision && match.scales) {
-    context.refusals.emplace_back("fold-batch-norm", std::vector{match.conv, &std::as_const(*node)},
-                                  decision.reason());
-  }
-  if (!decision || !context.MayRewrite("fold-batch-norm", {match.conv, match.steps.back(), &*node}))
+  if (!decision && match.scales)
+    context.refusals.emplace_back("fold-batch-norm", Nodes{match.conv, &node}, decision.reason());
+  if (!decision || !context.MayRewrite("fold-batch-norm", {match.conv, match.steps.back(), &node}))
     return nullptr;
 
-  Builder builder(graph, node);
   ASSIGN_OR_RETURN(scaled, Convert(scaled, type));
   ASSIGN_OR_RETURN(const Tensor bias, Tensor::Allocate(DType::kF32, {scaled.shape[0]}));
   std::ranges::copy(match.affine.shift, bias.as<float>());
-  Node* new_filter = builder.Constant(scaled, filter.name);
+  Node folded = *match.conv;
+  folded.operands[1] = builder.Constant(scaled, filter.name);
   Node* new_bias = builder.Constant(bias);
-  Node* conv = &*graph.nodes.insert(node, *match.conv);
-  conv->operands[1] = new_filter;
-  builder.set_source(node->source);
+  ASSIGN_OR_RETURN(Node * conv, builder.Insert(std::move(folded)));
+  builder.set_source(node.source);
   ASSIGN_OR_RETURN(Node * result, builder.Add(Op(op::kBiasAdd), {conv, new_bias}));
-  result->type = node->type;
-  result->name = node->name;
+  result->type = node.type;
+  result->name = node.name;
   return result;
 }
 
@@ -145,22 +141,18 @@ StatusOr<Node*> Fold(Graph& graph, Graph::Position node, const Match& match,
 
 Status FoldBatchNorm(Graph& graph, PassContext& context) {
   NodeMap<int> uses = graph.CountUses();
-  Status status;
-  graph.Rewrite([&](Graph::Position node) -> Node* {
-    if (!node->is(OpKind::kPointwise)) return nullptr;
-    for (int x = 0; x < std::ssize(node->operands); ++x) {
-      const std::optional<Match> match = MatchAt(*node, x);
+  return RewriteEach(graph, [&](Builder& builder, const Node& node) -> StatusOr<Node*> {
+    for (int x = 0; node.is(OpKind::kPointwise) && x < std::ssize(node.operands); ++x) {
+      const std::optional<Match> match = MatchAt(node, x);
       if (!match) continue;
-      const StatusOr<Node*> folded = Fold(graph, node, *match, uses, context);
-      status.Update(folded.status());
-      if (!folded.ok() || *folded == nullptr) break;
-      uses.emplace(*folded, int{uses.at(&*node)});
-      uses.emplace((*folded)->operands[0], 1);
-      return *folded;
+      ASSIGN_OR_RETURN(Node * folded, Fold(builder, node, *match, uses, context));
+      if (!folded) break;
+      uses.emplace(folded, int{uses.at(&node)});
+      uses.emplace(folded->operands[0], 1);
+      return folded;
     }
     return nullptr;
   });
-  return status;
 }
 
 }  // namespace detfuse
