@@ -20,19 +20,13 @@ struct Analysis {
   Capability Import(const onnx::NodeProto& node) {
     if (node.op_type == "DequantizeLinear")
       dequantised.insert(node.output.begin(), node.output.end());
-    const size_t failures = importer.failures().size();
-    const std::optional<std::string> untyped = importer.FindUntyped(node);
-    const std::optional<Nodes> made = importer.Try(node);
+    const StatusOr<Nodes> made = importer.Try(node);
     const auto excludes = [&](const std::string& glob) { return Matches(glob, NameOf(node)); };
     Status taken = std::ranges::any_of(options.exclude, excludes)
                        ? InvalidArgumentError("it is excluded")
                        : Status();
-    if (const std::string op = OperatorOf(node); !AllOnnxRules().contains(op))
-      taken.Update(
-          InvalidArgumentError(op == node.op_type ? "it" : Quoted(op), " is not supported"));
-    if (untyped) taken.Update(InvalidArgumentError(kUntyped, Quoted(*untyped)));
-    if (!made)
-      return {.reason = taken.ok() ? importer.failures()[failures].message : Cat(taken.message())};
+    taken.Update(made.status());
+    if (!made.ok()) return {.reason = Cat(taken.message())};
 
     const StatusOr<std::vector<Condition>> guards = GuardsOf(node, *made);
     taken.Update(guards.status());

@@ -6,8 +6,6 @@
 
 namespace detfuse {
 
-inline constexpr char kUntyped[] = "nothing tells the rank and type of ";
-
 /// What runs the nodes that are left.
 enum class Host { kAny, kOnnxRuntimeOnCpu, kOnnxRuntimeOnGpu };
 

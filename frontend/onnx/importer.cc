@@ -12,14 +12,13 @@ namespace detfuse {
 // arithmetic. One that is cast back is there to round.
 void AllowExcessPrecision(Graph& graph) {
   graph.excess_precision = std::ranges::any_of(graph.nodes, &Node::narrow);
-  NodeMap<bool> rounds;
+  NodeSet rounds;
   for (Node& node : std::views::reverse(graph.nodes)) {
     if (node.is(op::kCast) && node.narrow() && node.data().type.dtype == DType::kF32 &&
         !node.data().is(OpKind::kConstant) && !rounds.contains(&node))
       node.op = &Op(op::kCopy);
-    if (node.is(op::kCast) || (node.is(OpKind::kView) && rounds.contains(&node))) {
-      for (const Node* operand : node.operands) rounds[operand] = true;
-    }
+    if (node.is(op::kCast) || (node.is(OpKind::kView) && rounds.contains(&node)))
+      rounds.insert(node.operands.begin(), node.operands.end());
   }
 }
 
@@ -197,7 +196,7 @@ std::vector<Type> Importer::TypesOfBranches(const onnx::NodeProto& branching) {
   const auto types_of = [&](const onnx::GraphProto& branch) {
     return InScopeOf(branch, [&] {
       const size_t failures = failures_.size();
-      for (const onnx::NodeProto& node : branch.node) Try(node);
+      for (const onnx::NodeProto& node : branch.node) Try(node).IgnoreError();
       failures_.resize(failures);
       std::vector<Type> types;
       for (const auto& output : branch.output) {
@@ -299,39 +298,42 @@ Status Importer::Start(const Cut& cut) {
   return status;
 }
 
-std::optional<std::string> Importer::FindUntyped(const onnx::NodeProto& proto) const {
-  for (const std::string& name : NamesRead(proto)) {
-    if (lost_.contains(name)) return name;
+// What only follows from an earlier failure is not noted.
+StatusOr<Nodes> Importer::AddOrNoteFailure(const onnx::NodeProto& proto) {
+  if (const std::string op = OperatorOf(proto); !AllOnnxRules().contains(op)) {
+    failures_.push_back({&proto, ""});
+    return InvalidArgumentError(op == proto.op_type ? "it" : Quoted(op), " is not supported");
   }
-  return std::nullopt;
+  for (const std::string& name : NamesRead(proto)) {
+    if (lost_.contains(name)) return InvalidArgumentError(kUntyped, Quoted(name));
+  }
+  const size_t before = graph_.nodes.size();
+  const Status status = Add(proto);
+  if (status.ok()) {
+    const auto first = std::prev(graph_.nodes.end(), graph_.nodes.size() - before);
+    return ListOf(std::ranges::subrange(first, graph_.nodes.end()),
+                  [](const Node& node) { return &node; });
+  }
+  // The builder's errors name the op that the node became.
+  const std::string message = Cat(status.message());
+  const std::string mention = Cat(" ", Quoted(NameOf(proto)), ": ");
+  const size_t at = message.find(mention);
+  const bool mentions = at != std::string::npos && at == message.find(' ');
+  failures_.push_back({&proto, message.substr(mentions ? at + mention.size() : 0)});
+  return InvalidArgumentError(failures_.back().message);
 }
 
-std::optional<Nodes> Importer::Try(const onnx::NodeProto& proto) {
-  if (!AllOnnxRules().contains(OperatorOf(proto))) {
-    failures_.push_back({&proto, ""});
-  } else if (!FindUntyped(proto)) {
-    const size_t before = graph_.nodes.size();
-    const Status status = Add(proto);
-    if (status.ok()) {
-      const auto first = std::prev(graph_.nodes.end(), graph_.nodes.size() - before);
-      return ListOf(std::ranges::subrange(first, graph_.nodes.end()),
-                    [](const Node& node) { return &node; });
-    }
-    // The builder's errors name the op that the node became.
-    const std::string message = Cat(status.message());
-    const std::string mention = Cat(" ", Quoted(NameOf(proto)), ": ");
-    const size_t at = message.find(mention);
-    const bool mentions = at != std::string::npos && at == message.find(' ');
-    failures_.push_back({&proto, message.substr(mentions ? at + mention.size() : 0)});
-  }
+StatusOr<Nodes> Importer::Try(const onnx::NodeProto& proto) {
+  StatusOr<Nodes> made = AddOrNoteFailure(proto);
+  if (made.ok()) return made;
   FindUnsupportedInside(proto);
   AddOpaque(proto);
-  return std::nullopt;
+  return made;
 }
 
 Status Importer::Run(const Cut& cut) {
   RETURN_IF_ERROR(Start(cut));
-  for (const onnx::NodeProto* node : cut.nodes) Try(*node);
+  for (const onnx::NodeProto* node : cut.nodes) Try(*node).IgnoreError();
   return {};
 }
 
@@ -373,13 +375,7 @@ StatusOr<Graph> Importer::Finish(const Cut& cut) {
   }
   graph_.RemoveDeadNodes();
   AllowExcessPrecision(graph_);
-  if (const auto stray = state_.selections.FindStray(graph_)) {
-    return InvalidArgumentError(
-        stray->first,
-        ": the rows that it picks are supported only until a scatter puts them back, ",
-        "since their number depends on the data, but node ", Quoted(stray->second->source),
-        " keeps them apart");
-  }
+  RETURN_IF_ERROR(state_.selections.CheckPutBack(graph_));
   RETURN_IF_ERROR(Verify(graph_).status());
   return std::move(graph_);
 }

@@ -8,13 +8,11 @@
 
 namespace detfuse {
 
+/// The start of a failure to import a node that reads a tensor of which not even the rank is known.
+inline constexpr char kUntyped[] = "nothing tells the rank and type of ";
+
 class Importer {
  public:
-  struct Failure {
-    const onnx::NodeProto* node;
-    std::string message;  // Empty if the operator is not supported.
-  };
-
   /// `for_partition` is as in `ImportState`.
   Importer(const OnnxFile& file, const LoadOptions& options, bool for_partition = false);
 
@@ -22,16 +20,13 @@ class Importer {
   Status Run(const Cut& cut);
   Status Start(const Cut& cut);
   /// The ops that were made of the node. If it fails, its results are opaque.
-  std::optional<Nodes> Try(const onnx::NodeProto& proto);
+  StatusOr<Nodes> Try(const onnx::NodeProto& proto);
   /// Makes the results of an imported node opaque. If the host's results are `alike`, they keep
   /// their types, and lists of sizes stay known.
   void Hide(const onnx::NodeProto& proto, bool alike);
 
   const Graph& graph() const { return graph_; }
   const Selections& selections() const { return state_.selections; }
-  const std::vector<Failure>& failures() const { return failures_; }
-  /// A tensor that the node reads, of which not even the rank is known.
-  std::optional<std::string> FindUntyped(const onnx::NodeProto& proto) const;
   /// Null if the tensor has no type in the IR.
   Node* ValueOf(const std::string& name) { return Find(name).value_or(nullptr); }
 
@@ -39,6 +34,11 @@ class Importer {
   StatusOr<Graph> Finish(const Cut& cut);
 
  private:
+  struct Failure {
+    const onnx::NodeProto* node;
+    std::string message;  // Empty if the operator is not supported.
+  };
+
   Dim Symbol(const std::string& name);
   StatusOr<Type> DeclaredType(const onnx::ValueInfoProto& info);
   StatusOr<Type> InputType(const std::string& name, const Node* inferred);
@@ -50,6 +50,7 @@ class Importer {
   StatusOr<std::vector<Node*>> Inline(const onnx::NodeProto& branching,
                                       const std::vector<Node*>& inputs);
   Status Add(const onnx::NodeProto& proto);
+  StatusOr<Nodes> AddOrNoteFailure(const onnx::NodeProto& proto);
   std::vector<Type> TypesOfBranches(const onnx::NodeProto& branching);
   void AddOpaque(const onnx::NodeProto& proto);
   void FindUnsupportedInside(const onnx::NodeProto& proto);

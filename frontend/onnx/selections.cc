@@ -191,16 +191,21 @@ std::set<std::string> Selections::NeverPutBack() const {
   return open;
 }
 
-std::optional<std::pair<std::string, const Node*>> Selections::FindStray(const Graph& graph) const {
-  if (askers_.empty()) return std::nullopt;
+Status Selections::CheckPutBack(const Graph& graph) const {
+  if (askers_.empty()) return {};
   for (const Node& node : std::views::reverse(graph.nodes)) {
     std::set<std::string> symbols = AttributeSymbols(node);
     symbols.merge(SymbolsOf(node.type.shape));
     for (const std::string& symbol : symbols) {
-      if (askers_.contains(symbol)) return std::pair(askers_.lower_bound(symbol)->second, &node);
+      if (!askers_.contains(symbol)) continue;
+      return InvalidArgumentError(
+          askers_.lower_bound(symbol)->second,
+          ": the rows that it picks are supported only until a scatter puts them back, ",
+          "since their number depends on the data, but node ", Quoted(node.source),
+          " keeps them apart");
     }
   }
-  return std::nullopt;
+  return {};
 }
 
 }  // namespace detfuse

@@ -26,8 +26,8 @@ class Selections {
   /// `by_element` is for ScatterElements along axis 0; otherwise `indices` are as for ScatterND.
   StatusOr<Node*> PutRows(Node* base, Node* indices, Node* rows, bool by_element);
 
-  /// An asker whose rows `graph` still uses apart, and the last node that does.
-  std::optional<std::pair<std::string, const Node*>> FindStray(const Graph& graph) const;
+  /// Fails if `graph` still uses an asker's rows apart, and names the last node that does.
+  Status CheckPutBack(const Graph& graph) const;
   /// The askers whose rows no scatter has put back.
   std::set<std::string> NeverPutBack() const;
 
