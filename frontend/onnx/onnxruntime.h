@@ -3,6 +3,7 @@
 #pragma once
 
 #include "frontend/onnx/importer.h"
+#include "passes/partition.h"
 
 namespace detfuse {
 
@@ -15,14 +16,9 @@ StatusOr<std::vector<Condition>> OnnxRuntimeGuards(const onnx::NodeProto& proto,
 /// end there.
 Status CheckKernelSpeed(const Nodes& made, bool cpu);
 
-/// What a part has besides its graph.
-struct PartBorder {
-  size_t operators = 0;         // How many of the model's it stands for.
-  std::set<std::string> edges;  // The model's own inputs and outputs.
-  int64_t compared = 0;         // Weights that each run must compare with those of the plan.
-};
-
 /// For a whole part, on the CPU. If it would lose on small inputs, it adds a guard against those.
-Status CheckPartSpeed(const Graph& graph, const PartBorder& border, std::vector<Condition>& guards);
+/// `edges` are the model's own inputs and outputs, and each run must compare `compared` weights
+/// with those of the plan.
+Status CheckPartSpeed(Part& part, const std::set<std::string>& edges, int64_t compared);
 
 }  // namespace detfuse

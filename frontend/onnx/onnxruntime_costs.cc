@@ -197,13 +197,14 @@ Status Slower(const Cost& cost) {
                               std::llround(cost.ours / 1000));
 }
 
-Cost CostOfPart(const Graph& graph, const PartBorder& border, const Estimator& estimator) {
-  constexpr double kKernel = 1200, kOperator = 600, kCompare = 0.4;
-  Cost cost{kHandOver + kCompare * border.compared, kOperator * border.operators};
+// `cost` is what it takes whatever the sizes.
+Cost CostOfGraph(const Graph& graph, Cost cost, const std::set<std::string>& edges,
+                 const Estimator& estimator) {
+  constexpr double kKernel = 1200;
   // Both sides change the layout at the model's edges. Elsewhere ONNX Runtime alone may not need
   // to.
   const auto cross = [&](const std::string& name, const Node& value) {
-    if (!border.edges.contains(name)) cost.ours += kPass * estimator.Elements(value);
+    if (!edges.contains(name)) cost.ours += kPass * estimator.Elements(value);
   };
   for (const Node& node : graph.nodes) {
     cost = cost + estimator.Of(node);
@@ -245,12 +246,13 @@ Status CheckKernelSpeed(const Nodes& made, bool cpu) {
   return {};
 }
 
-Status CheckPartSpeed(const Graph& part, const PartBorder& border, std::vector<Condition>& guards) {
-  constexpr double kLeastGain = 1.03, kMostLoss = 1.05;
-  Graph graph = part.Clone();  // Neither side pools a box on every level.
+Status CheckPartSpeed(Part& part, const std::set<std::string>& edges, int64_t compared) {
+  constexpr double kLeastGain = 1.03, kMostLoss = 1.05, kOperator = 600, kCompare = 0.4;
+  const Cost fixed{kHandOver + kCompare * compared, kOperator * part.operators.size()};
+  Graph graph = part.graph.Clone();  // Neither side pools a box on every level.
   RETURN_IF_ERROR(RunPasses(graph, {"pyramid"}, {}).status());
   Estimator estimator(graph.AllNodes());
-  const Cost typical = CostOfPart(graph, border, estimator);
+  const Cost typical = CostOfGraph(graph, fixed, edges, estimator);
   if (typical.theirs < kLeastGain * typical.ours) return Slower(typical);
 
   // On a small map Winograd waits for its larger weights. A run that is left costs two hand-overs.
@@ -258,10 +260,10 @@ Status CheckPartSpeed(const Graph& part, const PartBorder& border, std::vector<C
   while (estimator.size() > 1 && !elements.constant()) {
     const auto enough = static_cast<int64_t>(estimator.Of(elements));
     estimator.Resize(estimator.size() * 7 / 8);
-    const Cost cost = CostOfPart(graph, border, estimator);
+    const Cost cost = CostOfGraph(graph, fixed, edges, estimator);
     if (cost.ours <= kMostLoss * cost.theirs + 2 * kHandOver) continue;
-    guards.push_back({"for a gain, the inputs' count of elements", elements,
-                      Condition::Relation::kAtLeast, Min(elements, 1) * enough});
+    part.guards.push_back({"for a gain, the inputs' count of elements", elements,
+                           Condition::Relation::kAtLeast, Min(elements, 1) * enough});
     break;
   }
   return {};

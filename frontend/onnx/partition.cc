@@ -1,7 +1,6 @@
 #include "frontend/onnx/partition.h"
 
 #include "frontend/onnx/onnxruntime.h"
-#include "passes/partition.h"
 
 namespace detfuse {
 namespace {
@@ -78,18 +77,14 @@ class OnnxPartitioner {
       return InvalidArgumentError("its ", work, " multiply-adds would not repay the hand-over");
     AllowExcessPrecision(part.graph);
     if (options_.host != Host::kOnnxRuntimeOnCpu) return {};
-    if (!options_.greedy) RETURN_IF_ERROR(CheckSpeed(part));
-    return CheckHalves(part);
-  }
-
-  Status CheckSpeed(Part& part) {
-    PartBorder border{part.operators.size(), edges_};
+    int64_t compared = 0;
     for (const size_t i : part.operators) {
       for (const size_t t : model_.operators[i].operands) {
-        if (model_.tensors[t].replaceable) border.compared += replaceable_[model_.tensors[t].name];
+        if (model_.tensors[t].replaceable) compared += replaceable_[model_.tensors[t].name];
       }
     }
-    return CheckPartSpeed(part.graph, border, part.guards);
+    if (!options_.greedy) RETURN_IF_ERROR(CheckPartSpeed(part, edges_, compared));
+    return CheckHalves(part);
   }
 
   // On the CPU, ONNX Runtime keeps fp32 between the nodes of an fp16 model, which a border cannot.
