@@ -18,52 +18,38 @@ bool IsMap(const Node& node) { return node.type.rank() == 4 && IsFloat(node.type
 
 // An output, a concat or a merging reshape claims a value: whatever computes it then writes
 // straight into that memory. A value can be claimed once. One that cannot be claimed is copied.
-class Claims {
- public:
-  Claims(Graph& graph, const PassContext& context)
-      : graph_(graph), context_(context), uses_(graph.CountUses()) {}
-
-  void Run() {
-    for (Output& output : graph_.outputs) {
-      Claim(output.value, graph_.nodes.end(), output.value->type.dtype, true);
-    }
-    for (auto node = graph_.nodes.end(); node != graph_.nodes.begin();) {
-      if (!IsAliased(*--node)) continue;
-      const bool foreign = node->is(op::kReshape) || is_foreign(*node);
-      for (Node*& operand : node->operands) Claim(operand, node, node->type.dtype, foreign);
-    }
-  }
-
-  /// Whether the value lives in strides that were not chosen for it: the caller's, or a reshape's.
-  bool is_foreign(const Node& node) const {
-    const auto found = claimed_.find(&node);
-    return found != claimed_.end() && found->second;
-  }
-
- private:
+// Returns the values whose strides are foreign: not chosen for them, but the caller's or a
+// reshape's.
+NodeSet ClaimValues(Graph& graph, const PassContext& context) {
+  const NodeMap<int> uses = graph.CountUses();
+  NodeSet claimed, foreigners;
   // Foreign strides may be slow to read, so a value with other uses keeps its own.
-  void Claim(Node*& use, Graph::Position user, DType dtype, bool foreign) {
+  const auto claim = [&](Node*& use, Graph::Position user, DType dtype, bool foreign) {
     Nodes chain = {use};
     while (IsInvertible(*chain.back()) && !IsAliased(*chain.back()))
       chain.push_back(&chain.back()->data());
     const bool taken = std::ranges::any_of(chain, [&](const Node* node) {
-      return claimed_.contains(node) || (foreign && uses_.at(node) > 1);
+      return claimed.contains(node) || (foreign && uses.at(node) > 1);
     });
-    const bool forbidden = user != graph_.nodes.end() && user->is(op::kConcat) &&
-                           !context_.MayRewrite("concat-in-place", {&*user});
+    const bool forbidden = user != graph.nodes.end() && user->is(op::kConcat) &&
+                           !context.MayRewrite("concat-in-place", {&*user});
     if (taken || forbidden || !IsPlaced(*chain.back()) || use->type.dtype != dtype) {
-      use = InsertCopy(graph_, user, use, dtype, use->type.layout);
+      use = InsertCopy(graph, user, use, dtype, use->type.layout);
       if (forbidden) use->source = LabelOf(*user);
       chain = {use};
     }
-    for (const Node* node : chain) claimed_[node] = foreign;
+    claimed.insert(chain.begin(), chain.end());
+    if (foreign) foreigners.insert(chain.begin(), chain.end());
+  };
+  for (Output& output : graph.outputs)
+    claim(output.value, graph.nodes.end(), output.value->type.dtype, true);
+  for (auto node = graph.nodes.end(); node != graph.nodes.begin();) {
+    if (!IsAliased(*--node)) continue;
+    const bool foreign = node->is(op::kReshape) || foreigners.contains(&*node);
+    for (Node*& operand : node->operands) claim(operand, node, node->type.dtype, foreign);
   }
-
-  Graph& graph_;
-  const PassContext& context_;
-  NodeMap<int> uses_;
-  NodeMap<bool> claimed_;
-};
+  return foreigners;
+}
 
 // Whether the channels of a value that the plan does not place can be read as vectors.
 bool HasChannelVectors(const Node& value, const Target& target) {
@@ -81,8 +67,7 @@ bool IsChannelsLast(const Node* value) {
 }  // namespace
 
 Status AssignLayouts(Graph& graph, PassContext& context) {
-  Claims claims(graph, context);
-  claims.Run();
+  const NodeSet foreigners = ClaimValues(graph, context);
   if (context.options.native_edges) {
     for (Node& node : graph.nodes) {
       if (IsMap(node) && node.is(OpKind::kInput)) node.type.layout = kChannelsLast;
@@ -95,7 +80,7 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
   Conversions conversions(graph);
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
     const bool prefers = node->is(OpKind::kAnchor) && !node->has(kReduces);
-    if (IsPlaced(*node) && IsMap(*node) && !claims.is_foreign(*node) &&
+    if (IsPlaced(*node) && IsMap(*node) && !foreigners.contains(&*node) &&
         (prefers || std::ranges::any_of(node->operands, IsChannelsLast))) {
       node->type.layout = kChannelsLast;
     }

@@ -101,11 +101,9 @@ const Node& BehindViews(const Node& node) {
 
 class Prober {
  public:
-  explicit Prober(const Graph& graph) : graph_(graph) {}
-
-  NodeSet Run() && {
-    NodeMap<int> uses = graph_.CountUses();
-    for (const Node& node : graph_.nodes) {
+  NodeSet Run(const Graph& graph) && {
+    NodeMap<int> uses = graph.CountUses();
+    for (const Node& node : graph.nodes) {
       ++seed_;
       const Samples samples = Sample(node);
       if (node.is(OpKind::kConstant) ? !SuitsHalf(LargestMagnitude(node.value))
@@ -189,7 +187,6 @@ class Prober {
     return !std::equal(samples.begin(), samples.begin() + kCount, samples.end() - kCount);
   }
 
-  const Graph& graph_;
   NodeMap<Samples> samples_;
   NodeSet outside_;
   uint64_t seed_ = 0;
@@ -202,6 +199,6 @@ float LargestMagnitude(const Tensor& tensor) {
   return floats.ok() ? Largest(std::span(floats->as<float>(), floats->size())) : 0;
 }
 
-NodeSet FindOutOfRange(const Graph& graph) { return Prober(graph).Run(); }
+NodeSet FindOutOfRange(const Graph& graph) { return Prober().Run(graph); }
 
 }  // namespace detfuse

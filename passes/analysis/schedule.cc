@@ -50,13 +50,8 @@ Section MakeSection(Schedule& schedule, const Nodes& nodes, bool given, const Vi
         section.loads.push_back({operand, 0, *view_of(operand), 1, node});
         continue;
       }
+      if (IsLiteral(*operand) || Contains(nodes, operand) || section.LoadOf(*node, i)) continue;
       const int first = FirstAxis(*node, i);
-      const auto same = [&](const Access& load) {
-        return load.value == operand && load.first_axis == first && load.sampler == nullptr;
-      };
-      if (IsLiteral(*operand) || std::ranges::count(nodes, operand) > 0 ||
-          std::ranges::any_of(section.loads, same))
-        continue;
       section.loads.push_back({operand, first, Broadcast(*view_of(operand), section.shape, first)});
     }
   }
@@ -89,9 +84,7 @@ const Access* Section::LoadOf(const Node& node, int operand) const {
 
 int Schedule::Adopt(const Lanes& lanes) {
   AddConditions(guard, lanes.guard);
-  if (!lanes.reason.empty() && std::ranges::count(narrowed, lanes.reason) == 0) {
-    narrowed.push_back(lanes.reason);
-  }
+  if (!lanes.reason.empty() && !Contains(narrowed, lanes.reason)) narrowed.push_back(lanes.reason);
   return lanes.count;
 }
 
@@ -115,7 +108,7 @@ int ChooseAccessLanes(Schedule& schedule, Access& access, int axis, int limit,
 void ChooseAxes(Schedule& schedule, bool by_channel) {
   const std::vector<int> axes = ContiguousAxes(schedule);
   const int rank = schedule.shape().size();
-  by_channel |= schedule.load_lanes > 1 || (rank == 4 && std::ranges::count(axes, 1) > 0);
+  by_channel |= schedule.load_lanes > 1 || (rank == 4 && Contains(axes, 1));
   schedule.axis = by_channel ? 1 : axes.empty() ? rank - 1 : axes[0];
   const auto other = std::ranges::find_if(axes, [&](int axis) { return axis != schedule.axis; });
   schedule.second_axis = other == axes.end() ? schedule.axis : *other;
