@@ -45,10 +45,25 @@ class Lexer {
     return Expect(close);
   }
 
+  /// The same, for an `item` that gives a value.
+  template <class Item, class T = typename std::invoke_result_t<Item>::value_type>
+  StatusOr<std::vector<T>> Values(std::string_view close, const Item& item) {
+    std::vector<T> values;
+    RETURN_IF_ERROR(List(close, [&]() -> Status {
+      ASSIGN_OR_RETURN(values.emplace_back(), item());
+      return {};
+    }));
+    return values;
+  }
+
   /// The offset of the next token.
   size_t Mark();
   /// `status` with `line:column: ` before its message.
   Status At(size_t mark, const Status& status) const;
+  template <class T>
+  StatusOr<T> At(size_t mark, StatusOr<T> result) const {
+    return result.ok() ? std::move(result) : At(mark, result.status());
+  }
   /// "expected `what`", at the next token.
   Status Expected(std::string_view what);
 

@@ -9,16 +9,6 @@
 namespace detfuse {
 namespace {
 
-template <class T>
-StatusOr<Attribute> ParseList(Lexer& lexer, StatusOr<T> (Lexer::*item)()) {
-  std::vector<T> values;
-  RETURN_IF_ERROR(lexer.List("]", [&]() -> Status {
-    ASSIGN_OR_RETURN(values.emplace_back(), (lexer.*item)());
-    return {};
-  }));
-  return values;
-}
-
 StatusOr<Attribute> ParseAttribute(Lexer& lexer, const Attribute& like) {
   if (std::holds_alternative<int64_t>(like)) return lexer.Integer();
   if (std::holds_alternative<float>(like)) return lexer.Float();
@@ -31,8 +21,9 @@ StatusOr<Attribute> ParseAttribute(Lexer& lexer, const Attribute& like) {
   if (std::holds_alternative<Dim>(like)) return ParseExtent(lexer);
   RETURN_IF_ERROR(lexer.Expect("["));
   if (std::holds_alternative<Shape>(like)) return ParseExtents(lexer);
-  if (std::holds_alternative<Numbers>(like)) return ParseList(lexer, &Lexer::Float);
-  return ParseList(lexer, &Lexer::Integer);
+  if (std::holds_alternative<Numbers>(like))
+    return lexer.Values("]", [&] { return lexer.Float(); });
+  return lexer.Values("]", [&] { return lexer.Integer(); });
 }
 
 Status NamedAttribute(Lexer& lexer, const OpDef& op, Attributes& attributes) {
@@ -117,11 +108,8 @@ class Parser {
     }
     if (const size_t mark = lexer_.Mark(); lexer_.Accept("weights")) {
       ASSIGN_OR_RETURN(const std::string name, lexer_.String());
-      const StatusOr<std::string> bytes = ReadFileBeside(model, name);
-      RETURN_IF_ERROR(lexer_.At(mark, bytes.status()));
-      StatusOr<NamedTensors> weights = Annotate(DecodeSafetensors(*bytes), name);
-      RETURN_IF_ERROR(lexer_.At(mark, weights.status()));
-      weights_ = *std::move(weights);
+      ASSIGN_OR_RETURN(const std::string bytes, lexer_.At(mark, ReadFileBeside(model, name)));
+      ASSIGN_OR_RETURN(weights_, lexer_.At(mark, Annotate(DecodeSafetensors(bytes), name)));
     }
     return {};
   }
@@ -146,9 +134,8 @@ class Parser {
     ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
     RETURN_IF_ERROR(lexer_.Expect(":"));
     ASSIGN_OR_RETURN(const Type type, ParseType(lexer_));
-    const StatusOr<Node*> input = builder_.Input(name, type);
-    RETURN_IF_ERROR(lexer_.At(mark, input.status()));
-    return Define(mark, name, *input);
+    ASSIGN_OR_RETURN(Node * input, lexer_.At(mark, builder_.Input(name, type)));
+    return Define(mark, name, input);
   }
 
   Status Result() {
@@ -215,9 +202,9 @@ class Parser {
           mark, InvalidArgumentError("the text's own constants are past the limit of ",
                                      max_inline_bytes_, " bytes; put them in a weight file"));
     }
-    const StatusOr<Tensor> value = Tensor::Allocate(type.dtype, Evaluate(type.shape, {}));
-    RETURN_IF_ERROR(lexer_.At(mark, value.status()));
-    Node* node = builder_.Constant(*value);
+    ASSIGN_OR_RETURN(const Tensor value,
+                     lexer_.At(mark, Tensor::Allocate(type.dtype, Evaluate(type.shape, {}))));
+    Node* node = builder_.Constant(value);
     node->type = type;
     return node;
   }
@@ -266,20 +253,15 @@ class Parser {
     if (!opaque && !ops_.contains(name))
       return lexer_.At(mark, InvalidArgumentError("there is no op ", name));
     const OpDef& op = opaque ? OpaqueOp() : ops_.at(name);
-    std::vector<Node*> operands;
     RETURN_IF_ERROR(lexer_.Expect("("));
-    RETURN_IF_ERROR(lexer_.List(")", [&]() -> Status {
-      ASSIGN_OR_RETURN(operands.emplace_back(), Use());
-      return {};
-    }));
+    ASSIGN_OR_RETURN(const std::vector<Node*> operands, lexer_.Values(")", [&] { return Use(); }));
     Attributes attributes;
     if (lexer_.Accept("{")) {
       RETURN_IF_ERROR(lexer_.List("}", [&] { return NamedAttribute(lexer_, op, attributes); }));
     }
     if (opaque && !lexer_.Peek(':')) return lexer_.Expected("its type");
-    const StatusOr<Node*> node = builder_.Add(op, operands, attributes);
-    RETURN_IF_ERROR(lexer_.At(mark, node.status()));
-    return WithStatedType(*node);
+    ASSIGN_OR_RETURN(Node * node, lexer_.At(mark, builder_.Add(op, operands, attributes)));
+    return WithStatedType(node);
   }
 
   Lexer lexer_;

@@ -73,12 +73,7 @@ StatusOr<Dim> ParseSum(Lexer& lexer, int depth) {
 StatusOr<Dim> ParseExtent(Lexer& lexer) { return ParseSum(lexer, 0); }
 
 StatusOr<Shape> ParseExtents(Lexer& lexer) {
-  Shape shape;
-  RETURN_IF_ERROR(lexer.List("]", [&]() -> Status {
-    ASSIGN_OR_RETURN(shape.emplace_back(), ParseSum(lexer, 0));
-    return {};
-  }));
-  return shape;
+  return lexer.Values("]", [&] { return ParseExtent(lexer); });
 }
 
 StatusOr<Type> ParseType(Lexer& lexer) {
