@@ -45,7 +45,7 @@ StatusOr<Node*> Slice(Import& node) {
 }
 
 StatusOr<Node*> Split(Import& node) {
-  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", 0), node.rank()));
+  ASSIGN_OR_RETURN(const int64_t axis, node.Axis(0));
   ASSIGN_OR_RETURN(Shape sizes,
                    node.Optional(1) ? node.Extents(1) : ToShape(node.List("split", {})));
   const int64_t count = node.proto.output.size();
@@ -61,13 +61,12 @@ StatusOr<Node*> Split(Import& node) {
   ASSIGN_OR_RETURN(Node * whole,
                    Annotate(node.Reshape(node.inputs[0], shape), "the parts must add up"));
   Dim start = 0;
-  for (const Dim& size : sizes) {
-    ASSIGN_OR_RETURN(node.later_outputs.emplace_back(),
-                     node.Slice(whole, axis, std::exchange(start, start + size), size));
-  }
-  Node* first = node.later_outputs[0];
-  node.later_outputs.erase(node.later_outputs.begin());
-  return first;
+  const auto next = [&](const Dim& size) {
+    return node.Slice(whole, axis, std::exchange(start, start + size), size);
+  };
+  ASSIGN_OR_RETURN(const std::vector<Node*> parts, TryListOf(sizes, next));
+  node.later_outputs.assign(parts.begin() + 1, parts.end());
+  return parts[0];
 }
 
 Status RefuseIndices(const Import& node) {
@@ -98,7 +97,7 @@ StatusOr<Node*> GatherKnown(const Import& node, int64_t axis, Shape indices) {
 }
 
 StatusOr<Node*> Gather(Import& node) {
-  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", 0), node.rank()));
+  ASSIGN_OR_RETURN(const int64_t axis, node.Axis(0));
   const std::optional<Shape> indices = KnownElements(*node.inputs[1]);
   if (!indices && (axis != 0 || !Selections::Picks(*node.inputs[1]))) return RefuseIndices(node);
   ASSIGN_OR_RETURN(Node * taken, indices
@@ -118,7 +117,7 @@ StatusOr<Node*> GatherNd(Import& node) {
 
 StatusOr<Node*> Scatter(Import& node, bool by_element) {
   RETURN_IF_ERROR(node.Word("reduction", {"none"}).status());
-  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", 0), node.rank()));
+  ASSIGN_OR_RETURN(const int64_t axis, node.Axis(0));
   if (axis != 0 || !Selections::Picks(*node.inputs[1])) return RefuseIndices(node);
   return node.state.selections.PutRows(node.inputs[0], node.inputs[1], node.inputs[2], by_element);
 }
@@ -140,8 +139,7 @@ StatusOr<float> PadValue(Import& node) {
 }
 
 StatusOr<Node*> Pad(Import& node) {
-  ASSIGN_OR_RETURN(const std::string mode,
-                   node.Word("mode", {"constant", "edge", "reflect", "wrap"}));
+  ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", NamesIn(kPadModes)));
   ASSIGN_OR_RETURN(const Shape pads,
                    node.Optional(1) ? node.Extents(1) : ToShape(node.List("pads", {})));
   ASSIGN_OR_RETURN(const float value, PadValue(node));

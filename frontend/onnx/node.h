@@ -32,6 +32,11 @@ struct ImportState {
   Selections selections{builder, !for_partition};
 };
 
+/// Counts a negative axis from the end.
+StatusOr<int64_t> NormalAxis(int64_t axis, int rank);
+/// The same for a list, in which no axis may be repeated.
+StatusOr<Ints> NormalAxes(Ints axes, int rank);
+
 /// Every attribute must be read: an unknown one might change the answer.
 class Import {
  public:
@@ -80,6 +85,8 @@ class Import {
   int64_t Int(const std::string& name, int64_t fallback);
   float Float(const std::string& name, float fallback);
   Ints List(const std::string& name, const Ints& fallback);
+  /// The attribute `axis`, as an axis of the first input.
+  StatusOr<int64_t> Axis(int64_t fallback) { return NormalAxis(Int("axis", fallback), rank()); }
   /// The first of `words` is the default.
   StatusOr<std::string> Word(const std::string& name, const std::vector<std::string>& words);
   /// A list that is an attribute in early opsets and input `i` in later ones. It may be absent.
@@ -92,11 +99,6 @@ class Import {
 
   std::map<std::string, const Proto*> unread_;
 };
-
-/// Counts a negative axis from the end.
-StatusOr<int64_t> NormalAxis(int64_t axis, int rank);
-/// The same for a list, in which no axis may be repeated.
-StatusOr<Ints> NormalAxes(Ints axes, int rank);
 
 /// The shape without these axes or, if it `keeps` them, with 1 for their extents.
 Shape Reduced(const Shape& shape, const Ints& axes, bool keeps);

@@ -16,7 +16,7 @@ Types OfRank(Import& node, int64_t rank) {
 }
 
 Types Gather(Import& node) {
-  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", 0), node.rank()));
+  ASSIGN_OR_RETURN(const int64_t axis, node.Axis(0));
   Shape shape = node.shape();
   shape.insert(shape.erase(shape.begin() + axis), node.shape(1).begin(), node.shape(1).end());
   return Of(node.dtype(), shape);
@@ -32,7 +32,7 @@ Types GatherNd(Import& node) {
 }
 
 Types TopK(Import& node) {
-  ASSIGN_OR_RETURN(const int64_t axis, NormalAxis(node.Int("axis", -1), node.rank()));
+  ASSIGN_OR_RETURN(const int64_t axis, node.Axis(-1));
   Shape shape = node.shape();
   shape[axis] = node.state.Unknown();
   return std::vector<Type>{{node.dtype(), shape}, {DType::kI64, shape}};

@@ -59,8 +59,7 @@ StatusOr<Node*> GlobalPool(Import& node, ReduceMode mode) {
 
 // Before opset 13, every axis from `axis` on takes part.
 StatusOr<Node*> Softmax(Import& node) {
-  ASSIGN_OR_RETURN(const int64_t first,
-                   NormalAxis(node.Int("axis", node.opset < 13 ? 1 : -1), node.rank()));
+  ASSIGN_OR_RETURN(const int64_t first, node.Axis(node.opset < 13 ? 1 : -1));
   Ints axes = AllAxes(node.opset < 13 ? node.rank() : first + 1);
   axes.erase(axes.begin(), axes.begin() + first);
   return node.Add(op::kSoftmax, node.inputs, {{attr::kAxes, axes}});
@@ -91,7 +90,7 @@ StatusOr<Node*> Norm(Import& node, int64_t groups) {
 
 StatusOr<Node*> LayerNorm(Import& node) {
   if (node.Int("stash_type", 1) != 1) return InvalidArgumentError("its statistics must be in fp32");
-  ASSIGN_OR_RETURN(const int64_t first, NormalAxis(node.Int("axis", -1), node.rank()));
+  ASSIGN_OR_RETURN(const int64_t first, node.Axis(-1));
   Ints axes = AllAxes(node.rank());
   axes.erase(axes.begin(), axes.begin() + first);
   Node* bias = node.Optional(2) ? node.inputs[2] : node.Scalar(0);
