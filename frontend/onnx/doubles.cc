@@ -64,8 +64,9 @@ Status Doubles::Refusal() {
       "arithmetic on them, that are then cast to another type");
 }
 
-Node* Doubles::Hold(Tensor bits) {
-  Node* constant = builder_.Constant(std::move(bits));
+StatusOr<Node*> Doubles::Hold(StatusOr<Tensor> bits) {
+  RETURN_IF_ERROR(bits.status());
+  Node* constant = builder_.Constant(*std::move(bits));
   held_.insert(constant);
   return constant;
 }
@@ -77,15 +78,9 @@ StatusOr<Tensor> Doubles::BitsOf(const Node& constant) const {
                               : Transform<int64_t, int64_t>(value, Bits);
 }
 
-StatusOr<Node*> Doubles::Adopt(const Node& bits) {
-  ASSIGN_OR_RETURN(Tensor value, ValueOf(bits));
-  return Hold(std::move(value));
-}
+StatusOr<Node*> Doubles::Adopt(const Node& bits) { return Hold(ValueOf(bits)); }
 
-StatusOr<Node*> Doubles::From(const Node& constant) {
-  ASSIGN_OR_RETURN(Tensor bits, BitsOf(constant));
-  return Hold(std::move(bits));
-}
+StatusOr<Node*> Doubles::From(const Node& constant) { return Hold(BitsOf(constant)); }
 
 StatusOr<Node*> Doubles::To(const Node& held, DType type) {
   const auto rounded = [](int64_t bits) { return static_cast<float>(Real(bits)); };

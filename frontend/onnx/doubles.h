@@ -25,7 +25,7 @@ class Doubles {
   StatusOr<Node*> Compute(const std::string& op, const std::vector<Node*>& inputs);
 
  private:
-  Node* Hold(Tensor bits);
+  StatusOr<Node*> Hold(StatusOr<Tensor> bits);
   StatusOr<Tensor> BitsOf(const Node& constant) const;
 
   Builder& builder_;
