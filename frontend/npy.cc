@@ -68,7 +68,7 @@ Status ReadType(const PythonLiteral& descr, Header& header) {
   std::string name = Quoted(descr.text);
   for (const auto& [known, aliases] : kAliases) {
     const std::vector<std::string> names = absl::StrSplit(std::string(aliases), ' ');
-    if (code != known && std::ranges::count(names, code) == 0) continue;
+    if (code != known && !Contains(names, code)) continue;
     code = known;
     name = Cat(name, " (", names[0], ")");
   }

@@ -44,7 +44,7 @@ StatusOr<std::vector<std::string>> FindTensors(const std::vector<std::string>& e
         return InvalidArgumentError("there is no tensor ", Quoted(name), " to cut at",
                                     NearNames(name, {known.begin(), known.end()}));
       }
-      if (std::ranges::count(found, name) == 0) found.push_back(name);
+      if (!Contains(found, name)) found.push_back(name);
     }
   }
   return found;

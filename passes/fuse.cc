@@ -186,7 +186,7 @@ class Fuser {
         return false;
       outside_uses += uses_.at(node);
       for (const Node* operand : node->operands) {
-        const bool inside = std::ranges::count(before.nodes, operand) > 0;
+        const bool inside = Contains(before.nodes, operand);
         outside_uses -= inside;
         if (!inside && anchor.is(op::kConv) && operand->type.shape == node->type.shape &&
             DefaultView(*operand).defaults.strides[1] != 1)

@@ -235,7 +235,7 @@ StatusOr<Negatives> FollowNegativeAreas(const LevelRule& rule,
   for (const float area : {-FLT_TRUE_MIN, -FLT_MAX}) {
     const float id = rule.Trace(area).back();
     in_first += id == first;
-    in_other |= id != first && std::ranges::count(branches, id, &Branch::id) > 0;
+    in_other |= id != first && Contains(branches, id, &Branch::id);
   }
   if (in_first == 2) return Negatives::kFirstMap;
   if (in_other || std::ranges::min(branches, {}, &Branch::id).id < first)

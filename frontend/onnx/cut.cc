@@ -90,7 +90,7 @@ StatusOr<Cut> Cut::Make(const onnx::GraphProto& graph, const std::vector<std::st
     return !name.empty() && needed.contains(name) && !cut.from.contains(name);
   };
   for (auto node = graph.node.rbegin(); node != graph.node.rend(); ++node) {
-    if (std::none_of(node->output.begin(), node->output.end(), is_needed)) continue;
+    if (std::ranges::none_of(node->output, is_needed)) continue;
     for (std::string& name : NamesRead(*node)) needed.insert(std::move(name));
     cut.nodes.push_back(&*node);
   }

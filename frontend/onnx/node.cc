@@ -45,7 +45,7 @@ StatusOr<Numbers> Import::Floats(size_t i) const {
 
 // Whether it needs nothing but this node's inputs.
 bool Import::IsOwn(const Node& value) const {
-  return value.is(OpKind::kConstant) || std::ranges::count(inputs, &value) > 0 ||
+  return value.is(OpKind::kConstant) || Contains(inputs, &value) ||
          (value.source == NameOf(proto) &&
           std::ranges::all_of(value.operands, [&](const Node* it) { return IsOwn(*it); }));
 }
@@ -102,7 +102,7 @@ Ints Import::List(const std::string& name, const Ints& fallback) {
 StatusOr<std::string> Import::Word(const std::string& name, const std::vector<std::string>& words) {
   const Proto* found = Read(name, Proto::STRING);
   if (found == nullptr || found->s.empty()) return words[0];
-  if (std::ranges::count(words, found->s) > 0) return found->s;
+  if (Contains(words, found->s)) return found->s;
   return InvalidArgumentError(name, " is ", Quoted(found->s), " but must be one of ",
                               Join(words, ", "));
 }

@@ -96,7 +96,7 @@ std::vector<Type> OpaqueTypes(Import node) {
   const std::string op = OperatorOf(node.proto);
   for (const auto& [operators, typed, types] : kRules) {
     const std::vector<std::string> names = absl::StrSplit(operators, ' ');
-    if (std::ranges::count(names, op) == 0) continue;
+    if (!Contains(names, op)) continue;
     for (size_t i = 0; i < typed; ++i) {
       if (!node.Optional(i)) return {};
     }

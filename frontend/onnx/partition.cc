@@ -95,7 +95,7 @@ class OnnxPartitioner {
       const bool own = std::ranges::binary_search(part.operators, i);
       for (const size_t t : op.operands) {
         if (made.contains(t) && !op.measures && cut_.nodes[i]->op_type != "Cast" &&
-            std::ranges::count(own ? part.inputs : part.outputs, t) > 0) {
+            Contains(own ? part.inputs : part.outputs, t)) {
           return InvalidArgumentError(Quoted(model_.tensors[t].name),
                                       " would pass in fp16, where ONNX Runtime keeps fp32");
         }

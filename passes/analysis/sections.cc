@@ -46,7 +46,7 @@ Decision CheckSections(const Sections& sections, const Family& family,
       for (size_t i = heads ? 1 : 0; i < node->operands.size(); ++i) {
         const Node* operand = node->operands[i];
         if (operand->stage == node->stage &&
-            !(node->is(OpKind::kPointwise) && std::ranges::count(*section, operand) > 0)) {
+            !(node->is(OpKind::kPointwise) && Contains(*section, operand))) {
           return Decision::No(*node, " needs all of ", *operand, " first");
         }
       }
@@ -84,7 +84,7 @@ Decision CheckChain(std::span<const Nodes> stages, const Storage& storage, const
       for (Node* const& operand : node->operands) {
         const View* read = storage.ViewOf(operand);
         if (read && &operand != &lead.operands[lead.op->data_operand] &&
-            operand->stage != lead.stage && std::ranges::count(written, read->base) > 0)
+            operand->stage != lead.stage && Contains(written, read->base))
           return Decision::No(*node, " needs all of ", *operand, " first");
       }
     }
