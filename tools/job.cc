@@ -122,13 +122,12 @@ StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags) {
 }
 
 StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
-                          std::vector<Tensor> inputs, Probe* probe) {
+                          std::vector<Tensor> inputs, StepHook around_step) {
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, plan, std::move(inputs)));
   ASSIGN_OR_RETURN(const auto executable, LoadOn(flags, device, std::move(plan)));
-  const auto execution = executable->Start(
-      {flags.separate_buffers, probe ? probe->around_step : nullptr, flags.options.threads});
+  const auto execution =
+      executable->Start({flags.separate_buffers, std::move(around_step), flags.options.threads});
   RETURN_IF_ERROR(execution->RunOnHost(call.inputs, call.outputs));
-  if (probe) probe->choices = execution->choices();
   ASSIGN_OR_RETURN(const int64_t invalid_boxes, execution->InvalidBoxes());
   return Results{call.outputs, invalid_boxes};
 }

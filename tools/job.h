@@ -38,15 +38,9 @@ StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags);
 /// The GPU that the flags name, and the artifact's plan for it.
 StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags);
 
-/// What a run may be asked to tell.
-struct Probe {
-  StepHook around_step = nullptr;
-  std::vector<Choice> choices = {};
-};
-
 /// Runs a plan once, on inputs that suit the model.
 StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
-                          std::vector<Tensor> inputs, Probe* probe = nullptr);
+                          std::vector<Tensor> inputs, StepHook around_step = nullptr);
 
 /// A model and one call of it, with the device and the options that the flags come to.
 struct Job {

@@ -31,25 +31,33 @@ struct Tally {
   std::atomic<int64_t> taken, passed, rounding, failed;
 };
 
+// Its rewrites, its kernels and the variants that its call takes.
+Status NoteCase(const Case& subject, Reached& reached) {
+  ASSIGN_OR_RETURN(Job job, subject.Prepare());
+  job.options.source_only = true;
+  job.options.on_rewrite = [&](const std::string& rewrite) { NoteRewrite(rewrite, reached); };
+  ASSIGN_OR_RETURN(const Compiled compiled, Compile(job.model, job.options));
+  ASSIGN_OR_RETURN(const Call call, MakeCall(job.flags, compiled.plan, job.inputs));
+  ASSIGN_OR_RETURN(const BoundPlan bound, Bind(compiled.plan, call.inputs, call.outputs));
+  NotePlan(compiled.plan, bound.choices, reached);
+  return {};
+}
+
 // Sends "c" before each case, and then what it reached, "r" if rounding told, and "f" for a fault.
-void ExamineAll(const RandomModel& model, std::vector<Case> cases, const Send& send) {
+void ExamineAll(const RandomModel& model, const std::vector<Case>& cases, const Send& send) {
   std::cerr.setstate(std::ios::failbit);
   Reached reached;
   NoteModel(model, reached);
-  for (Case& subject : cases) {
+  for (const Case& subject : cases) {
     send("c");
-    subject.flags.options.on_rewrite = [&](const std::string& rewrite) {
-      NoteRewrite(rewrite, reached);
-    };
     const StatusOr<Results> expected = Expect(subject);
     if (!expected.ok())
       return send(Cat("fthe interpreter refuses it: ", expected.status().message()));
-    const Fault fault = Examine(subject, *expected,
-                                {true, [&](const Plan& plan, const std::vector<Choice>& choices) {
-                                   NotePlan(plan, choices, reached);
-                                 }});
+    const Fault fault = Examine(subject, *expected);
     if (fault.kind == Fault::kRounding) send("r");
     if (fault && fault.kind != Fault::kRounding) return send("f" + fault.text);
+    if (const Status noted = NoteCase(subject, reached); !noted.ok())
+      return send(Cat("f", noted.message()));
   }
   for (const std::string& entry : reached) send("+" + entry);
 }

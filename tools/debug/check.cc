@@ -97,8 +97,7 @@ StatusOr<std::string> FindWrongKernel(Job job) {
     }
     return {};
   };
-  Probe probe{inspect};
-  RETURN_IF_ERROR(RunPlan(device, flags, std::move(compiled.plan), inputs, &probe).status());
+  RETURN_IF_ERROR(RunPlan(device, flags, std::move(compiled.plan), inputs, inspect).status());
   if (!found.empty()) return found;
   return "No kernel leaves ref when they run one at a time, so look at their order and shared "
          "memory.";

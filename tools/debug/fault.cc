@@ -25,10 +25,8 @@ StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
                               const Examination& how) {
   ASSIGN_OR_RETURN(const Job job, subject.Prepare());
   const auto& [flags, model, inputs, device, options] = job;
-  ASSIGN_OR_RETURN(const Compiled compiled, Compile(model, options));
-  Probe probe;
-  ASSIGN_OR_RETURN(const Results got, RunPlan(device, flags, compiled.plan, inputs, &probe));
-  if (how.on_run) how.on_run(compiled.plan, probe.choices);
+  ASSIGN_OR_RETURN(Compiled compiled, Compile(model, options));
+  ASSIGN_OR_RETURN(const Results got, RunPlan(device, flags, std::move(compiled.plan), inputs));
 
   const double tolerance = Tolerance(model, options.precision);
   ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, got, expected));

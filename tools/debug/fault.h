@@ -22,8 +22,6 @@ struct Examination {
   /// Whether to tell `kRounding`, which `RoundingSlack` explains, from a wrong answer. It costs
   /// some runs of the interpreter.
   bool weigh_rounding = true;
-  /// Sees the plan and the variants that ran.
-  std::function<void(const Plan&, const std::vector<Choice>&)> on_run = nullptr;
 };
 
 /// The interpreter's results.
