@@ -31,7 +31,6 @@ struct Flags : Request {
   Placements strides;
   bool profile = false;
   std::optional<Path> html, dot;  // Empty for standard output.
-  bool by_window = false;         // Also holds each element to its `WindowSlack`.
   std::string test;               // A shell command.
   int timeout = 600;              // Seconds for one attempt.
 };

@@ -9,9 +9,10 @@ Status Check(const Job& job, const Results& results) {
   const auto& [flags, model, inputs, device, options] = job;
   ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, options.threads));
   const double tolerance = Tolerance(model, options.precision);
-  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, results, expected));
-  if (const std::string wrong = DescribeWrong(model, worst, tolerance); !wrong.empty())
+  ASSIGN_OR_RETURN(const std::string wrong, DescribeWrong(model, results, expected, tolerance));
+  if (!wrong.empty())
     return InternalError("check failed: ", wrong, Diagnose(job, results, expected));
+  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, results, expected));
   for (size_t i = 0; i < worst.size(); ++i) {
     std::cout << Cat("check passed: output ", Quoted(model.outputs[i].name), " is off ref by ",
                      absl::StrFormat("%.2g", worst[i].error), " of its largest value; ", tolerance,

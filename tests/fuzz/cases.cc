@@ -7,7 +7,7 @@
 #include "ir/verifier.h"
 #include "tests/fuzz/dice.h"
 #include "tests/fuzz/generator.h"
-#include "tools/job.h"
+#include "tools/debug/check.h"
 
 namespace detfuse {
 namespace {
@@ -93,13 +93,25 @@ Placement OddPlacement(Dice& dice, const Ints& shape, const Ints& usual) {
   return placement;
 }
 
+// Each value is jittered by the tolerance as a share of itself alone. An element then moves in
+// proportion to the values that it is computed from, whatever lies elsewhere.
+StatusOr<std::vector<Tensor>> WindowSlack(const Job& job, const Results& expected, int runs) {
+  const auto tolerance = static_cast<float>(Tolerance(job.model, job.options.precision));
+  ASSIGN_OR_RETURN(std::vector<Tensor> slack, Slack(job, expected, runs, tolerance / 2, 0));
+  for (size_t i = 0; i < slack.size(); ++i) {
+    ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(expected.outputs[i]));
+    for (float* allowed = slack[i].as<float>(); const float x : wanted)
+      *allowed++ += std::isfinite(x) ? tolerance * std::abs(x) : 0;
+  }
+  return slack;
+}
+
 class CaseMaker {
  public:
   explicit CaseMaker(const RandomModel& model) : model_(model), dice_(~model.seed) {}
 
   void ChooseFlags(const std::string& device, const Path& folder) {
     flags_.device = *FromName(kDeviceKinds, device);
-    flags_.by_window = true;
     flags_.separate_buffers = dice_.OneIn(2);
     CompileOptions& options = flags_.options;
     options.cache_dir = folder;
@@ -160,7 +172,8 @@ class CaseMaker {
   }
 
   void Add(const Bindings& sizes, bool odd) {
-    Case& made = cases_.emplace_back(Case{flags_, model_.graph.Clone(), NamedTensors()});
+    Case& made =
+        cases_.emplace_back(Case{flags_, model_.graph.Clone(), NamedTensors(), 288, WindowSlack});
     const std::vector<Port> inputs = made.model.InputPorts(), outputs = made.model.OutputPorts();
     const int64_t images = inputs[0].type.shape[0].Evaluate(sizes);
     for (const Port& port : inputs)

@@ -17,7 +17,7 @@ void ExpectAgreementWithRef(const std::string& device, int seeds) {
     model.excess_precision = true;
     const Node& kept = *std::next(model.nodes.begin(), seed % model.nodes.size());
     if (!kept.leaf() && !kept.name.empty()) subject.flags.options.keep_fp32 = {kept.name};
-    const Fault fault = Examine(subject, Must(Expect(subject)), {});
+    const Fault fault = Examine(subject, Must(Expect(subject)));
     EXPECT_TRUE(fault.kind == Fault::kNone || fault.kind == Fault::kRounding)
         << "seed " << seed << ": " << fault.text;
   }

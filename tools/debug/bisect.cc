@@ -49,7 +49,7 @@ class Bisection {
   }
 
  private:
-  StatusOr<Outcome> Attempt(const Case& subject) const { return Try(subject, expected_, {false}); }
+  StatusOr<Outcome> Attempt(const Case& subject) const { return Try(subject, expected_); }
 
   Case With(int64_t budget) const {
     Case limited = subject_.Clone();
@@ -148,6 +148,7 @@ class Bisection {
 
 Status BisectCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(Case subject, LoadCase(flags));
+  subject.rounding_runs = 0;
   ASSIGN_OR_RETURN(Results expected, Expect(subject));
   return Bisection(std::move(subject), std::move(expected)).Run();
 }

@@ -11,7 +11,13 @@ struct Case {
   /// Row-major; `flags.strides` has their layouts. None if only the model matters.
   std::optional<NamedTensors> inputs;
 
-  Case Clone() const { return {flags, model.Clone(), inputs}; }
+  /// The most runs of the interpreter that may go to excuse a result as rounding. With 0, none is.
+  int rounding_runs = 24;
+  /// If it is set, each element of a result that is within the tolerance is also held to this.
+  StatusOr<std::vector<Tensor>> (*window_slack)(const Job&, const Results& expected,
+                                                int runs) = nullptr;
+
+  Case Clone() const { return {flags, model.Clone(), inputs, rounding_runs, window_slack}; }
   StatusOr<std::vector<Tensor>> OrderedInputs() const;
   /// Opens the device, which must be one that runs plans.
   StatusOr<Job> Prepare() const;

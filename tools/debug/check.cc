@@ -31,9 +31,9 @@ StatusOr<NodeMap<Tensor>> References(const Graph& model, const std::vector<Tenso
   };
   ASSIGN_OR_RETURN(const Results passed, Interpret(fused, converted, threads, {.after = by_node}));
   ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, threads, {.after = by_label}));
-  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, passed, expected));
+  ASSIGN_OR_RETURN(const std::string wrong, DescribeWrong(model, passed, expected, tolerance));
   labelled.erase("");
-  if (DescribeWrong(model, worst, tolerance).empty()) labelled.clear();
+  if (wrong.empty()) labelled.clear();
   for (const Node& node : std::views::reverse(fused.nodes)) {
     const auto own =
         node.computed() ? labelled.extract(LabelOf(node)) : decltype(labelled)::node_type();
@@ -59,8 +59,9 @@ StatusOr<std::vector<Difference>> CompareOutputs(const Graph& model, const Resul
   return worst;
 }
 
-std::string DescribeWrong(const Graph& model, const std::vector<Difference>& worst,
-                          double tolerance) {
+StatusOr<std::string> DescribeWrong(const Graph& model, const Results& got, const Results& expected,
+                                    double tolerance, const std::vector<Tensor>& slack) {
+  ASSIGN_OR_RETURN(const auto worst, CompareOutputs(model, got, expected, slack));
   for (size_t i = 0; i < worst.size(); ++i) {
     if (worst[i].error <= tolerance) continue;
     return Cat("output ", Quoted(model.outputs[i].name), " leaves ref: its worst element ",
@@ -104,7 +105,6 @@ StatusOr<std::string> FindWrongKernel(Job job) {
 }
 
 std::string Diagnose(const Job& job, const Results& got, const Results& expected) {
-  const auto& [flags, model, inputs, device, options] = job;
   constexpr int kRuns = 3;  // The model may be large.
   const StatusOr<std::string> kernel = FindWrongKernel(job);
   std::string text = Cat(
@@ -113,10 +113,10 @@ std::string Diagnose(const Job& job, const Results& got, const Results& expected
   const PrecisionReport precision = CheckPrecision(job, expected).value_or(PrecisionReport());
   text += precision.text;
   if (precision.left_range) return text.substr(0, text.size() - 1);
-  const auto slack =
-      RoundingSlack(model, inputs, expected, options, kRuns).value_or(std::vector<Tensor>());
-  const auto worst = CompareOutputs(model, got, expected, slack);
-  if (worst.ok() && DescribeWrong(model, *worst, Tolerance(model, options.precision)).empty())
+  const auto slack = RoundingSlack(job, expected, kRuns).value_or(std::vector<Tensor>());
+  const auto wrong =
+      DescribeWrong(job.model, got, expected, Tolerance(job.model, job.options.precision), slack);
+  if (wrong.ok() && wrong->empty())
     return text + "Rounding at this precision can explain it: the model magnifies small errors.";
   return text +
          "`detfuse bisect` finds the rewrite at fault, and `detfuse reduce` shrinks the model.";

@@ -11,9 +11,9 @@ StatusOr<std::vector<Difference>> CompareOutputs(const Graph& model, const Resul
                                                  const Results& expected,
                                                  const std::vector<Tensor>& slack = {});
 
-/// The first output that is past the tolerance, in words, or "".
-std::string DescribeWrong(const Graph& model, const std::vector<Difference>& worst,
-                          double tolerance);
+/// The first output that is then past the tolerance, in words, or "".
+StatusOr<std::string> DescribeWrong(const Graph& model, const Results& got, const Results& expected,
+                                    double tolerance, const std::vector<Tensor>& slack = {});
 
 /// Runs again one step at a time, and describes the first whose result leaves the reference.
 StatusOr<std::string> FindWrongKernel(Job job);
@@ -30,17 +30,18 @@ struct PrecisionReport {
 /// device's result is within the tolerance of `expected`.
 StatusOr<PrecisionReport> CheckPrecision(Job job, const Results& expected);
 
-/// For each element of each output, how far rounding could move it: a few times the most that it
-/// moves when the interpreter's values are jittered at the working precision. It is infinite for an
-/// element that comes and goes as a NaN or an infinity. Boxes are exact, so they are not jittered.
-StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vector<Tensor>& inputs,
-                                            const Results& expected, const CompileOptions& options,
-                                            int runs = 24);
+/// For each element of each output, a few times the most that it moves when the interpreter's
+/// values are jittered: by twice `unit` of themselves or more, as the working precision has it, and
+/// computed ones by `of_largest` too. It is infinite for an element that comes and goes as a NaN or
+/// an infinity. Boxes are exact, so they are not jittered.
+StatusOr<std::vector<Tensor>> Slack(const Job& job, const Results& expected, int runs, float unit,
+                                    float of_largest);
 
-/// The same, when each value is jittered by the tolerance as a share of itself alone. An element
-/// then moves in proportion to the values that it is computed from, whatever lies elsewhere.
-StatusOr<std::vector<Tensor>> WindowSlack(const Graph& model, const std::vector<Tensor>& inputs,
-                                          const Results& expected, const CompileOptions& options,
-                                          int runs);
+/// How far rounding could move each. Sums in another order and fast functions err by a share of the
+/// largest value.
+inline StatusOr<std::vector<Tensor>> RoundingSlack(const Job& job, const Results& expected,
+                                                   int runs) {
+  return Slack(job, expected, runs, 0, 0x1p-19f);
+}
 
 }  // namespace detfuse

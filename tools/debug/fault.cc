@@ -6,43 +6,34 @@
 namespace detfuse {
 namespace {
 
-// The first output that `slack_of` does not excuse, or "". A few runs excuse most, but a rare
-// outcome, such as the low bits of a huge number, takes many.
-StatusOr<std::string> DescribeUnexplained(const Job& job, const Results& got,
-                                          const Results& expected, double tolerance,
-                                          decltype(WindowSlack) slack_of) {
-  const int most_runs = job.flags.by_window ? 288 : 24;  // A user's model may be large.
-  for (int runs = 2;; runs = std::min(runs * 12, most_runs)) {
-    ASSIGN_OR_RETURN(const auto slack,
-                     slack_of(job.model, job.inputs, expected, job.options, runs));
-    ASSIGN_OR_RETURN(const auto worst, CompareOutputs(job.model, got, expected, slack));
-    std::string wrong = DescribeWrong(job.model, worst, tolerance);
-    if (wrong.empty() || runs == most_runs) return wrong;
-  }
-}
-
-StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected,
-                              const Examination& how) {
+StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected) {
   ASSIGN_OR_RETURN(const Job job, subject.Prepare());
   const auto& [flags, model, inputs, device, options] = job;
   ASSIGN_OR_RETURN(Compiled compiled, Compile(model, options));
   ASSIGN_OR_RETURN(const Results got, RunPlan(device, flags, std::move(compiled.plan), inputs));
 
+  // The first output that `slack_of` does not excuse, or "". A few runs excuse most, but a rare
+  // outcome, such as the low bits of a huge number, takes many.
+  const auto unexplained = [&](double allowed, const auto& slack_of) -> StatusOr<std::string> {
+    for (int runs = 2;; runs = std::min(runs * 12, subject.rounding_runs)) {
+      ASSIGN_OR_RETURN(const std::vector<Tensor> slack, slack_of(job, expected, runs));
+      ASSIGN_OR_RETURN(std::string text, DescribeWrong(job.model, got, expected, allowed, slack));
+      if (text.empty() || runs >= subject.rounding_runs) return text;
+    }
+  };
   const double tolerance = Tolerance(model, options.precision);
-  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, got, expected));
-  const std::string wrong = DescribeWrong(model, worst, tolerance);
+  ASSIGN_OR_RETURN(const std::string wrong, DescribeWrong(model, got, expected, tolerance));
   const std::string where = Cat("with --device ", device.kind, " (", ArchName(options), ", ",
                                 NameIn(kPrecisions, options.precision), ")");
-  if (wrong.empty() && flags.by_window) {
-    ASSIGN_OR_RETURN(const auto leak, DescribeUnexplained(job, got, expected, 0, WindowSlack));
+  if (wrong.empty() && subject.window_slack) {
+    ASSIGN_OR_RETURN(const auto leak, unexplained(0, subject.window_slack));
     if (!leak.empty())
       return Fault{Fault::kWrongAnswer,
                    Cat(where, ", beyond what its own window explains, ", leak)};
   }
   if (wrong.empty()) return Fault{Fault::kNone, Cat(where, " the result agrees with ref")};
-  if (!how.weigh_rounding) return Fault{Fault::kWrongAnswer, Cat(where, ", ", wrong)};
-  ASSIGN_OR_RETURN(const auto rest,
-                   DescribeUnexplained(job, got, expected, tolerance, RoundingSlack));
+  if (subject.rounding_runs == 0) return Fault{Fault::kWrongAnswer, Cat(where, ", ", wrong)};
+  ASSIGN_OR_RETURN(const auto rest, unexplained(tolerance, RoundingSlack));
   return rest.empty() ? Fault{Fault::kRounding, Cat(where, ", ", wrong)}
                       : Fault{Fault::kWrongAnswer, Cat(where, ", ", rest)};
 }
@@ -75,8 +66,8 @@ StatusOr<Results> Expect(const Case& subject) {
   return Interpret(subject.model, inputs, subject.flags.options.threads);
 }
 
-Fault Examine(const Case& subject, const Results& expected, const Examination& how) {
-  const StatusOr<Fault> fault = RunAndCompare(subject, expected, how);
+Fault Examine(const Case& subject, const Results& expected) {
+  const StatusOr<Fault> fault = RunAndCompare(subject, expected);
   return fault.ok() ? *fault : Fault{Fault::kError, Cat("it fails: ", fault.status().message())};
 }
 
@@ -87,7 +78,7 @@ Fault CrashOf(const Ending& ending) {
                              output.empty() ? "" : "\n", output)};
 }
 
-StatusOr<Outcome> Try(const Case& subject, const Results& expected, const Examination& how) {
+StatusOr<Outcome> Try(const Case& subject, const Results& expected) {
   // A message starts with its kind: `r` for a rewrite, `m` for the machine, or a fault's digit.
   const auto work = [&](const Send& send) {
     std::cerr.setstate(std::ios::failbit);  // No notes.
@@ -95,7 +86,7 @@ StatusOr<Outcome> Try(const Case& subject, const Results& expected, const Examin
       return send(Cat("m", status.message()));
     Case watched = subject.Clone();
     watched.flags.options.on_rewrite = [&](const std::string& rewrite) { send("r" + rewrite); };
-    const Fault fault = Examine(watched, expected, how);
+    const Fault fault = Examine(watched, expected);
     send(Cat(static_cast<int>(fault.kind), fault.text));
   };
   ASSIGN_OR_RETURN(const Ending ending, RunInChild(subject.flags.timeout, work));

@@ -18,17 +18,11 @@ struct Fault {
 /// `text` without its quoted names and its numbers.
 std::string Gist(std::string_view text);
 
-struct Examination {
-  /// Whether to tell `kRounding`, which `RoundingSlack` explains, from a wrong answer. It costs
-  /// some runs of the interpreter.
-  bool weigh_rounding = true;
-};
-
 /// The interpreter's results.
 StatusOr<Results> Expect(const Case& subject);
 
 /// Compiles and runs it in this process.
-Fault Examine(const Case& subject, const Results& expected, const Examination& how = {});
+Fault Examine(const Case& subject, const Results& expected);
 
 struct Outcome {
   Fault fault;
@@ -37,7 +31,7 @@ struct Outcome {
 
 /// The same in a child, so that a crash or a hang is a fault like any other. A machine that lacks
 /// the device is an error.
-StatusOr<Outcome> Try(const Case& subject, const Results& expected, const Examination& how = {});
+StatusOr<Outcome> Try(const Case& subject, const Results& expected);
 
 /// The fault that an ending shows, if it is a death.
 Fault CrashOf(const Ending& ending);

@@ -4,7 +4,6 @@
 #include <ranges>
 #include <span>
 
-#include "compiler/compare.h"
 #include "tools/debug/check.h"
 
 namespace detfuse {
@@ -22,7 +21,7 @@ bool IsMapOf(const Node& anchor, int operand) {
 
 class Jitter {
  public:
-  // A value moves by at least twice `unit` of itself, and a computed one by `of_largest` too.
+  // `unit` and `of_largest` are as `Slack` takes them.
   Jitter(const Graph& model, const CompileOptions& options, float unit, float of_largest)
       : working_(options.working_type()),
         unit_(
@@ -92,17 +91,20 @@ class Jitter {
   std::mt19937 random_;
 };
 
-StatusOr<std::vector<Tensor>> Slack(const Graph& model, const std::vector<Tensor>& inputs,
-                                    const Results& expected, int threads, int runs, Jitter jitter) {
+}  // namespace
+
+StatusOr<std::vector<Tensor>> Slack(const Job& job, const Results& expected, int runs, float unit,
+                                    float of_largest) {
   constexpr float kMargin = 3;
+  Jitter jitter(job.model, job.options, unit, of_largest);
   std::vector<Tensor> slack;
   for (const Tensor& output : expected.outputs) {
     ASSIGN_OR_RETURN(slack.emplace_back(), Tensor::Allocate(DType::kF32, output.shape));
     std::fill_n(slack.back().as<float>(), output.size(), jitter.Underflow(output.dtype));
   }
   for (int run = 0; run < runs; ++run) {
-    ASSIGN_OR_RETURN(const Results shaken,
-                     Interpret(model, inputs, threads, {std::bind_front(&Jitter::Apply, &jitter)}));
+    ASSIGN_OR_RETURN(const Results shaken, Interpret(job.model, job.inputs, job.options.threads,
+                                                     {std::bind_front(&Jitter::Apply, &jitter)}));
     for (size_t i = 0; i < slack.size(); ++i) {
       ASSIGN_OR_RETURN(const Numbers got, ToVector<float>(shaken.outputs[i]));
       ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(expected.outputs[i]));
@@ -113,29 +115,6 @@ StatusOr<std::vector<Tensor>> Slack(const Graph& model, const std::vector<Tensor
         allowed = std::isnan(moved) ? INFINITY : std::max(allowed, kMargin * moved);
       }
     }
-  }
-  return slack;
-}
-
-}  // namespace
-
-StatusOr<std::vector<Tensor>> RoundingSlack(const Graph& model, const std::vector<Tensor>& inputs,
-                                            const Results& expected, const CompileOptions& options,
-                                            int runs) {
-  // Sums in another order and fast functions err by a share of the largest value.
-  return Slack(model, inputs, expected, options.threads, runs, {model, options, 0, 0x1p-19f});
-}
-
-StatusOr<std::vector<Tensor>> WindowSlack(const Graph& model, const std::vector<Tensor>& inputs,
-                                          const Results& expected, const CompileOptions& options,
-                                          int runs) {
-  const auto tolerance = static_cast<float>(Tolerance(model, options.precision));
-  ASSIGN_OR_RETURN(std::vector<Tensor> slack, Slack(model, inputs, expected, options.threads, runs,
-                                                    {model, options, tolerance / 2, 0}));
-  for (size_t i = 0; i < slack.size(); ++i) {
-    ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(expected.outputs[i]));
-    for (float* allowed = slack[i].as<float>(); const float x : wanted)
-      *allowed++ += std::isfinite(x) ? tolerance * std::abs(x) : 0;
   }
   return slack;
 }
