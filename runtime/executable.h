@@ -1,7 +1,6 @@
 // How every host runs a plan, on any device. `cuda/` and `cpu/` implement it.
 #pragma once
 
-#include "base/float_mode.h"
 #include "base/stopwatch.h"
 #include "runtime/bind.h"
 #include "runtime/workspace_pool.h"
@@ -70,8 +69,6 @@ class Execution {
   /// Later runs use this memory or, if it is null, the pool's.
   void set_workspace(const CallersWorkspace& workspace) { callers_workspace_ = workspace; }
   void set_stream(void* stream) { options_.stream = stream; }
-  /// Later runs on the CPU take this mode, and not that of their thread.
-  void set_float_mode(const femode_t& mode) { float_mode_ = mode; }
 
   /// The tensors in the device's memory, or in the host's, with the same strides.
   virtual StatusOr<std::vector<Tensor>> Upload(const std::vector<Tensor>& host) const {
@@ -88,7 +85,6 @@ class Execution {
  protected:
   Options options_;
   CallersWorkspace callers_workspace_;
-  std::optional<femode_t> float_mode_;
   BoundPlan bound_;
 };
 

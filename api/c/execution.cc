@@ -2,6 +2,7 @@
 #include <span>
 
 #include "api/c/plan.h"
+#include "base/float_mode.h"
 
 using namespace detfuse;
 
@@ -121,7 +122,8 @@ detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs
     ASSIGN_OR_RETURN(const std::vector<Tensor> to, FromDLPack(outputs, output_count, "output"));
     ASSIGN_OR_RETURN(const bool host,
                      AreOnHost(execution->gpu, {inputs, input_count}, {outputs, output_count}));
-    execution->runner->set_float_mode(callers_mode);
+    std::optional<FloatModeScope> mode;  // Only the CPU's kernels take the caller's.
+    if (!execution->gpu) mode.emplace(&callers_mode);
     return host ? execution->runner->RunOnHost(from, to) : execution->runner->Run(from, to);
   });
 }

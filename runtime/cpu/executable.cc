@@ -72,8 +72,6 @@ Status CpuExecution::Reserve(int64_t scratch_bytes, Memory& memory) {
 }
 
 Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
-  std::optional<FloatModeScope> mode;
-  if (float_mode_) mode.emplace(&*float_mode_);
   const Plan& plan = executable_->plan();
   ASSIGN_OR_RETURN(bound_, Bind(plan, inputs, outputs));
   RETURN_IF_ERROR(CheckApart(plan, {}, outputs));
