@@ -22,11 +22,6 @@ std::string ToString(const Difference& difference);
 StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double step = 0,
                              const Tensor* slack = nullptr);
 
-inline StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step = 0) {
-  ASSIGN_OR_RETURN(const Difference worst, Compare(got, expected, step));
-  return worst.error;
-}
-
 /// The distance between the neighbouring values of an output that a quantiser gives, or else 0.
 double QuantiserStep(const Node& output);
 

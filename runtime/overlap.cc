@@ -74,8 +74,6 @@ std::optional<size_t> FindOverlap(const Addresses& one, std::span<const Addresse
 
 }  // namespace
 
-bool Overlap(const Tensor& a, const Tensor& b) { return Overlap(Addresses(a), Addresses(b)); }
-
 Status CheckApart(const Plan& plan, const std::vector<Tensor>& inputs,
                   const std::vector<Tensor>& outputs) {
   const std::vector<Addresses> written(outputs.begin(), outputs.end());

@@ -1,13 +1,11 @@
-// Tensors that share memory.
+// Tensors that share memory. Two overlap if an element of one shares a byte with an element of the
+// other, so views that only interleave do not. Strides so tangled that a few milliseconds cannot
+// tell count as overlapping.
 #pragma once
 
 #include "runtime/plan.h"
 
 namespace detfuse {
-
-/// Whether an element of one shares a byte with an element of the other. Views that only interleave
-/// do not. Strides so tangled that a few milliseconds cannot tell count as overlapping.
-bool Overlap(const Tensor& a, const Tensor& b);
 
 /// Refuses an output that overlaps another, or one of `inputs`, which may be left empty. Reads no
 /// element. The call has passed `Bind`.

@@ -34,8 +34,9 @@ Status TrySmallConv(const Device& device) {
   ASSIGN_OR_RETURN(Compiled compiled, CompileFor(flags, graph.Clone(), options));
   ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, std::move(compiled.plan), {x}));
   ASSIGN_OR_RETURN(const Results expected, Interpret(graph, {x}));
-  ASSIGN_OR_RETURN(const double error, RelativeError(results.outputs[0], expected.outputs[0]));
-  return error <= Tolerance(graph, Precision::kFp16) ? OkStatus() : InternalError("off by ", error);
+  ASSIGN_OR_RETURN(const Difference worst, Compare(results.outputs[0], expected.outputs[0]));
+  return worst.error <= Tolerance(graph, Precision::kFp16) ? OkStatus()
+                                                           : InternalError("off by ", worst.error);
 }
 
 template <class... Parts>

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "codegen/cpu/backend.h"
+#include "compiler/compare.h"
 #include "compiler/compile.h"
 #include "runtime/cpu/executable.h"
 #include "runtime/cuda/executable.h"
@@ -29,6 +30,11 @@ inline std::string ErrorOf(const Status& status) {
 template <class T>
 std::string ErrorOf(const StatusOr<T>& result) {
   return ErrorOf(result.status());
+}
+
+inline StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step = 0) {
+  ASSIGN_OR_RETURN(const Difference worst, Compare(got, expected, step));
+  return worst.error;
 }
 
 Graph ParseGraph(std::string_view text);

@@ -9,6 +9,8 @@ namespace {
 
 using testing::HasSubstr;
 
+bool Overlap(const Tensor& a, const Tensor& b) { return !OverlappedInputs({a}, {b}).empty(); }
+
 std::set<const std::byte*> BytesOf(const Tensor& tensor) {
   std::set<const std::byte*> bytes;
   const int size = SizeOf(tensor.dtype);
