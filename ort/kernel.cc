@@ -101,7 +101,7 @@ Kernel::Kernel(std::string title, Plan plan, Plan guard, const std::vector<Ort::
       plan_(std::move(plan)),
       guard_(std::move(guard)),
       site_(site),
-      fallback_(std::move(model), site.options) {
+      model_(std::move(model)) {
   // On the CPU, ONNX Runtime's keep or drop a NaN by where it lies, and know no infinity.
   static const std::set<std::string> kComparing = {"GlobalMaxPool", "MaxPool", "PRelu", "ReduceMax",
                                                    "ReduceMin"};
@@ -187,10 +187,13 @@ std::string Kernel::ExtremeInput(const Call& call) const {
 
 // Every run is handed the constants, so no copy of them need be kept until one falls back.
 Ort::Session* Kernel::FallbackSession(Call& call) {
-  return fallback_.session([&](std::string& model) {
+  std::call_once(fallback_opened_, [&] {
+    std::string model = model_;
     for (const auto& [name, hash] : constants_)
       AppendWeight(model, name, call.Fetch(operands_.at(name)));
+    fallback_.emplace(model, site_.options);
   });
+  return fallback_->session ? &fallback_->session : nullptr;
 }
 
 void Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {

@@ -46,7 +46,9 @@ class Kernel : public OrtNodeComputeInfo {
   const std::string title_;
   const Plan plan_, guard_;
   const Site& site_;
-  Fallback fallback_;
+  const std::string model_;  // Its nodes, without the constants.
+  std::once_flag fallback_opened_;
+  std::optional<Fallback> fallback_;
   std::map<std::string, Weight> weights_;    // Those in the plan that a run may replace.
   std::map<std::string, size_t> constants_;  // The hashes of the others.
   std::once_flag constants_seen_;
