@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <detfuse/detfuse.hpp>
+#include <future>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -108,24 +109,16 @@ class Arrays {
 // Runs `make(cancel)` so that a signal can interrupt it. It may refer to `borrowed` alone.
 template <class Make>
 auto MakeInterruptibly(nb::handle borrowed, const Make& make) {
-  struct Outcome {
-    std::optional<decltype(make(detfuse_cancel()))> made;
-    std::exception_ptr failure;
-    Strings warnings;
-  };
-  const auto outcome = std::make_shared<Outcome>();
-  python::RunInterruptibly(borrowed, [outcome, make](const detfuse_cancel& cancel) {
-    held_warnings = &outcome->warnings;
-    try {
-      outcome->made = make(cancel);
-    } catch (...) {
-      outcome->failure = std::current_exception();
-    }
+  using Made = decltype(make(detfuse_cancel()));
+  const auto task = std::make_shared<std::packaged_task<Made(const detfuse_cancel&)>>(make);
+  const auto warnings = std::make_shared<Strings>();
+  python::RunInterruptibly(borrowed, [task, warnings](const detfuse_cancel& cancel) {
+    held_warnings = warnings.get();
+    (*task)(cancel);
     held_warnings = nullptr;
   });
-  for (const std::string& warning : outcome->warnings) Log(nullptr, warning.c_str());
-  if (!outcome->made) std::rethrow_exception(outcome->failure);
-  return *std::move(outcome->made);
+  for (const std::string& warning : *warnings) Log(nullptr, warning.c_str());
+  return task->get_future().get();
 }
 
 Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const Strings& shapes,

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <future>
-#include <thread>
 
 #include "base/cache_folder.h"
 #include "runtime/cuda/test_run.h"
@@ -73,21 +72,16 @@ bool IsFullCheck(const Variant& variant, const Bindings& bindings) {
 // kernel then leaves that, and one that is merely interrupted leaves none.
 class Watchdog {
  public:
-  Watchdog(const Record& record, const std::string& verdict)
-      : thread_([record, verdict, ended = end_.get_future()] {
-          if (ended.wait_for(std::chrono::seconds(2)) == std::future_status::timeout)
-            record.Write(verdict);
-        }) {}
-  ~Watchdog() {
-    end_.set_value();
-    thread_.join();
+  Watchdog(const Record& record, const std::string& verdict) {
+    thread_ = std::async(std::launch::async, [record, verdict, ended = end_.get_future()] {
+      if (ended.wait_for(std::chrono::seconds(2)) == std::future_status::timeout)
+        record.Write(verdict);
+    });
   }
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
 
  private:
-  std::promise<void> end_;
-  std::thread thread_;
+  std::future<void> thread_;  // Destroying it joins the thread,
+  std::promise<void> end_;    // and destroying this, which goes first, wakes it.
 };
 
 // The caller has the record's turn, and has found no failure in it.
