@@ -13,9 +13,10 @@ namespace detfuse {
 namespace {
 
 struct Timing {
-  std::vector<double> samples, cold_samples;
-  double compile_ms = 0, load_ms = 0;
-  std::string runner;
+  DeviceKind device = DeviceKind::kRef;
+  std::string measures = "host time of the interpreter, which says nothing about GPU speed";
+  std::vector<double> samples, cold_samples;  // Only a real GPU has cold ones.
+  double compile_ms = 0;
   Profile profile;
 };
 
@@ -34,9 +35,15 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Plan p
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, plan, inputs));
   const Stopwatch loading;
   ASSIGN_OR_RETURN(const auto executable, LoadOn(flags, device, std::move(plan)));
-  timing.load_ms = loading.Milliseconds();
+  const bool on_cpu = device.kind == DeviceKind::kCpu;
+  if (on_cpu) timing.compile_ms += loading.Milliseconds();  // Linking is the compiler's work.
   std::unique_ptr<Execution> execution = executable->Start({.threads = flags.options.threads});
-  timing.runner = execution->Describe();
+  const std::string runner = execution->Describe();
+  timing.device = device.kind;
+  timing.measures =
+      on_cpu ? Cat("wall time of ", cpu::HostCpu(flags.isa).isa, " kernels on ", runner)
+      : device.real_gpu() ? Cat("CUDA events on ", runner)
+                          : "host time of the simulator, which says nothing about GPU speed";
   ASSIGN_OR_RETURN(const std::vector<Tensor> from, execution->Upload(call.inputs));
   ASSIGN_OR_RETURN(const std::vector<Tensor> to, execution->Upload(call.outputs));
   const Work run = [&] { return execution->Run(from, to); };
@@ -62,33 +69,30 @@ int64_t PeakResidentBytes() {
   return kibibytes << 10;
 }
 
-StatusOr<Device> TimeArtifact(Timing& timing, const Flags& flags, const NamedTensors& given) {
+Status TimeArtifact(Timing& timing, const Flags& flags, const NamedTensors& given) {
   ASSIGN_OR_RETURN(const auto opened, OpenArtifact(flags));
   const auto& [device, plan] = opened;
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, CompleteInputs(plan.model_inputs, {}, given));
   if (plan.counts_invalid_boxes && given.size() < inputs.size())
     Note("an artifact does not tell which inputs are boxes; give real ones for a meaningful time");
-  RETURN_IF_ERROR(TimePlan(timing, flags, device, plan, inputs));
-  return device;
+  return TimePlan(timing, flags, device, plan, inputs);
 }
 
-StatusOr<Device> TimeModel(Timing& timing, const Flags& flags, const NamedTensors& given) {
+Status TimeModel(Timing& timing, const Flags& flags, const NamedTensors& given) {
   ASSIGN_OR_RETURN(Graph model, Load(flags, given));
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs,
                    CompleteInputs(model.InputPorts(), model, given));
-  ASSIGN_OR_RETURN(Device device, ChooseDevice(flags));
+  ASSIGN_OR_RETURN(const Device device, ChooseDevice(flags));
   if (device.kind == DeviceKind::kRef) {
     if (flags.profile) Note("ref has no kernels to profile");
     const Work run = [&] { return Interpret(model, inputs, flags.options.threads).status(); };
-    RETURN_IF_ERROR(Collect(timing.samples, [&] { return TimeOnHost(run); }));
-    return device;
+    return Collect(timing.samples, [&] { return TimeOnHost(run); });
   }
   ASSIGN_OR_RETURN(CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
   if (flags.profile) options.observe = KeepLast(timing.profile.fused);
   ASSIGN_OR_RETURN(Compiled compiled, CompileToRun(flags, std::move(model), options));
   timing.compile_ms = compiled.milliseconds;
-  RETURN_IF_ERROR(TimePlan(timing, flags, device, std::move(compiled.plan), inputs));
-  return device;
+  return TimePlan(timing, flags, device, std::move(compiled.plan), inputs);
 }
 
 }  // namespace
@@ -96,22 +100,15 @@ StatusOr<Device> TimeModel(Timing& timing, const Flags& flags, const NamedTensor
 Status BenchCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
   Timing timing;
-  ASSIGN_OR_RETURN(const Device device,
-                   (IsArtifact(flags) ? TimeArtifact : TimeModel)(timing, flags, given));
+  RETURN_IF_ERROR((IsArtifact(flags) ? TimeArtifact : TimeModel)(timing, flags, given));
 
   const double median = Median(timing.samples);
-  const bool on_gpu = device.real_gpu(), on_cpu = device.kind == DeviceKind::kCpu;
-  if (on_cpu) timing.compile_ms += timing.load_ms;  // Linking is the compiler's work.
-  const std::string measures =
-      on_cpu   ? Cat("wall time of ", cpu::HostCpu(flags.isa).isa, " kernels on ", timing.runner)
-      : on_gpu ? Cat("CUDA events on ", timing.runner)
-               : Cat("host time of the ", device.simulated() ? "simulator" : "interpreter",
-                     ", which says nothing about GPU speed");
+  const bool on_gpu = !timing.cold_samples.empty();
   const double cold = on_gpu ? Median(timing.cold_samples) : 0;
   if (flags.json) {
-    Json json = {{"device", ToString(device.kind)},
+    Json json = {{"device", ToString(timing.device)},
                  {"gpu_time", on_gpu},
-                 {"measures", measures},
+                 {"measures", timing.measures},
                  {"median_ms", median},
                  {"cold_l2_ms", on_gpu ? Json(cold) : Json()},
                  {"min_ms", std::ranges::min(timing.samples)},
@@ -122,7 +119,7 @@ Status BenchCommand(const Flags& flags) {
     PrintJson(json);
   } else {
     std::cout << absl::StrFormat("%.4g ms, the median of %d samples: %s\n%.4g ms to compile\n",
-                                 median, timing.samples.size(), measures, timing.compile_ms);
+                                 median, timing.samples.size(), timing.measures, timing.compile_ms);
     if (on_gpu) std::cout << absl::StrFormat("%.4g ms with a cold L2\n", cold);
     if (flags.profile) std::cout << timing.profile.ToTable();
   }
