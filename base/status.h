@@ -2,6 +2,7 @@
 #pragma once
 
 #include <charconv>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -49,17 +50,14 @@ std::string Cat(const Parts&... parts) {
   return text;
 }
 
-template <class Range, class Format>
-std::string Join(const Range& range, std::string_view separator, const Format& format) {
+/// `format` may be a pointer to a member.
+template <class Range, class Format = std::identity>
+std::string Join(const Range& range, std::string_view separator, const Format& format = {}) {
   std::string text;
   std::string_view before;
-  for (const auto& item : range) text += Cat(std::exchange(before, separator), format(item));
+  for (const auto& item : range)
+    text += Cat(std::exchange(before, separator), std::invoke(format, item));
   return text;
-}
-
-template <class Range>
-std::string Join(const Range& range, std::string_view separator) {
-  return Join(range, separator, [](const auto& item) { return item; });
 }
 
 /// `[1,2,3]`.

@@ -125,8 +125,7 @@ std::vector<std::string> Rules(const std::vector<Target>& targets) {
   std::vector<std::string> rules(std::begin(kPassRules), std::end(kPassRules));
   for (const Target& target : targets) {
     for (const Family& family : target.families) {
-      if (family.has(kOptional) && std::ranges::count(rules, family.name) == 0)
-        rules.emplace_back(family.name);
+      if (family.has(kOptional) && !Contains(rules, family.name)) rules.emplace_back(family.name);
     }
     rules.insert(rules.end(), target.rules.begin(), target.rules.end());
   }
@@ -137,7 +136,7 @@ Status CheckNames(const Graph& graph, const PassOptions& options) {
   for (const std::string& entry : options.disable) {
     const std::vector<std::string> rules = Rules();
     const std::string rule = entry.substr(0, entry.find('@'));
-    if (std::ranges::count(rules, rule) > 0) continue;
+    if (Contains(rules, rule)) continue;
     return InvalidArgumentError("there is no rule ", Quoted(rule), " to disable",
                                 NearNames(rule, rules), ". The rules are ", Join(rules, ", "));
   }

@@ -23,7 +23,7 @@ StatusOr<std::vector<Device>> FindGpus(DeviceKind kind, const std::vector<Arch>&
   if (gpus.empty()) return UnavailableError("the driver lists no GPU");
   std::vector<Device> devices;
   for (const GpuInfo& gpu : gpus) {
-    if (std::ranges::count(devices, Arch{gpu.arch}, &Device::arch) == 0)
+    if (!Contains(devices, Arch{gpu.arch}, &Device::arch))
       devices.push_back({kind, {gpu.arch}, driver, gpu});
   }
   return devices;

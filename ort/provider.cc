@@ -170,8 +170,7 @@ class Provider : public OrtEp {
     attached_ = true;
     for (Kernel& kernel : kernels_) {
       const std::string first = kernel.plan().output(0)->name;
-      if (std::ranges::count(fused.GetOutputs(), first, &Ort::ConstValueInfo::GetName) == 0)
-        continue;
+      if (!Contains(fused.GetOutputs(), first, &Ort::ConstValueInfo::GetName)) continue;
       kernel.Attach(fused, channels_last_);
       return &kernel;
     }

@@ -222,8 +222,7 @@ void CheckExpressions(const Plan& plan) {
     }
   }
   for (const std::string& symbol : known)
-    Require(std::ranges::count(plan.typical_sizes, symbol,
-                               [](const auto& entry) { return entry.first; }) > 0);
+    Require(Contains(plan.typical_sizes, symbol, &std::pair<std::string, int64_t>::first));
   sound(plan.requirements);
   for (const Port& port : plan.outputs) bound(port.type.shape);
   for (const Buffer& buffer : plan.buffers) bound({buffer.bytes});

@@ -90,14 +90,12 @@ StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Ten
 }
 
 StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vector<Tensor>& inputs) {
-  ASSIGN_OR_RETURN(const std::vector<Ints> shapes, OutputShapes(plan, inputs));
-  std::vector<Tensor> outputs(shapes.size());
-  for (size_t i = 0; i < shapes.size(); ++i) {
-    const auto& [name, type] = plan.outputs[i];
-    ASSIGN_OR_RETURN(outputs[i], Annotate(Tensor::Allocate(type.dtype, shapes[i], type.layout),
-                                          Cat("output ", Quoted(name))));
-  }
-  return outputs;
+  ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(plan.inputs, inputs, plan.requirements));
+  return TryListOf(plan.outputs, [&](const Port& port) {
+    const auto& [dtype, shape, layout] = port.type;
+    return Annotate(Tensor::Allocate(dtype, Evaluate(shape, bindings), layout),
+                    Cat("output ", Quoted(port.name)));
+  });
 }
 
 Tensor Evaluate(const Region& region, const Bindings& bindings) {

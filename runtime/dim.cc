@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "base/names.h"
 #include "base/status.h"
@@ -350,9 +351,7 @@ bool IsConstant(const Shape& shape) {
 }
 
 Dim Product(const Shape& shape) {
-  Dim product = 1;
-  for (const Dim& extent : shape) product = product * extent;
-  return product;
+  return std::accumulate(shape.begin(), shape.end(), Dim(1), std::multiplies());
 }
 
 std::optional<bool> Condition::Decide() const {

@@ -13,8 +13,7 @@ std::vector<std::string> ConditionsWorthShowing(const std::vector<Condition>& co
 }
 
 std::string FallbacksOf(const Step& step) {
-  return Join(std::span(step.variants).subspan(1), ", or else ",
-              [](const Variant& variant) { return variant.description; });
+  return Join(std::span(step.variants).subspan(1), ", or else ", &Variant::description);
 }
 
 int LanesOf(const Step& step) {

@@ -18,15 +18,10 @@ StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
   for (const auto& [name, tensor] : given) {
     if (!Contains(ports, name, &Port::name)) return UnknownInput(ports, name);
   }
-  std::vector<Tensor> ordered;
-  for (const Port& port : ports) {
-    const auto found = given.find(port.name);
-    if (found == given.end()) {
-      return InvalidArgumentError("input ", Quoted(port.name), " (", port.type, ") was not given");
-    }
-    ordered.push_back(found->second);
-  }
-  return ordered;
+  return TryListOf(ports, [&](const Port& port) -> StatusOr<Tensor> {
+    if (given.contains(port.name)) return given.at(port.name);
+    return InvalidArgumentError("input ", Quoted(port.name), " (", port.type, ") was not given");
+  });
 }
 
 StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs,

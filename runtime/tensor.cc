@@ -9,9 +9,7 @@ namespace detfuse {
 namespace {
 
 int64_t CountElements(const Ints& shape) {
-  int64_t count = 1;
-  for (const int64_t extent : shape) count = SaturatingMul(count, extent);
-  return count;
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, SaturatingMul);
 }
 
 template <class From, class To>

@@ -16,7 +16,7 @@ Nodes BoxInputs(const Node& roi) {
     if (node.is(OpKind::kInput) && (width == 4 || width == 5)) inputs.push_back(&node);
     if (!node.is(OpKind::kView)) continue;
     for (const Node* operand : node.operands) {
-      if (std::ranges::count(pending, operand) == 0) pending.push_back(operand);
+      if (!Contains(pending, operand)) pending.push_back(operand);
     }
   }
   return inputs;

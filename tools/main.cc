@@ -51,7 +51,7 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   const auto set_archs = [&](const Words& words) {
     for (const std::string& word : words) {
       const Arch arch = OrUsage("--arch", ParseArch(word));
-      if (std::ranges::count(flags.archs, arch) == 0) flags.archs.push_back(arch);
+      if (!Contains(flags.archs, arch)) flags.archs.push_back(arch);
     }
     if (flags.archs.size() > 1 && app.get_name() != "compile") {
       throw CLI::ValidationError("--arch", "only compile takes several");

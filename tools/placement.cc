@@ -59,7 +59,7 @@ Status CheckPlacements(const Placements& placements, const std::vector<Port>& in
     }
   }
   for (const auto& [name, placement] : placements) {
-    if (std::ranges::count(names, name) == 0)
+    if (!Contains(names, name))
       return InvalidArgumentError("--strides: there is no input or output ", Quoted(name),
                                   NearNames(name, names));
   }

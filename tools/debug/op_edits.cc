@@ -16,9 +16,9 @@ Nodes OpsOf(const Graph& model) {
 }
 
 void AddOutput(Graph& model, Node* value) {
-  if (value->leaf() || std::ranges::count(model.outputs, value, &Output::value) > 0) return;
+  if (value->leaf() || Contains(model.outputs, value, &Output::value)) return;
   std::string name = value->name;
-  while (std::ranges::count(model.outputs, name, &Output::name) > 0) name += "_";
+  while (Contains(model.outputs, name, &Output::name)) name += "_";
   model.outputs.push_back({name, value});
 }
 
@@ -40,9 +40,8 @@ StatusOr<NamedTensors> ValuesOf(const Case& subject, const std::vector<std::stri
 
 Status MakeInputs(Case& subject, std::vector<std::string> names) {
   Graph& model = subject.model;
-  std::erase_if(model.outputs, [&](const Output& output) {
-    return std::ranges::count(names, output.value->name) > 0;
-  });
+  std::erase_if(model.outputs,
+                [&](const Output& output) { return Contains(names, output.value->name); });
   if (model.outputs.empty() || names.empty()) return InvalidArgumentError("nothing would be left");
   ASSIGN_OR_RETURN(NamedTensors values, ValuesOf(subject, names));
   for (const std::string& name : names) subject.flags.strides.erase(name);
@@ -90,13 +89,13 @@ Status Resolve(Case& subject) {
     ASSIGN_OR_RETURN(node.type.shape, InferShape(node));
   }
   const std::vector<Port> inputs = model.InputPorts(), outputs = model.OutputPorts();
-  const auto lacks = [](const std::vector<Port>& ports, const auto& entry) {
-    return std::ranges::count(ports, entry.first, &Port::name) == 0;
+  const auto unread = [&](const auto& entry) {
+    return !Contains(inputs, entry.first, &Port::name);
   };
-  if (subject.inputs)
-    std::erase_if(*subject.inputs, [&](const auto& entry) { return lacks(inputs, entry); });
-  std::erase_if(subject.flags.strides,
-                [&](const auto& entry) { return lacks(inputs, entry) && lacks(outputs, entry); });
+  if (subject.inputs) std::erase_if(*subject.inputs, unread);
+  std::erase_if(subject.flags.strides, [&](const auto& entry) {
+    return unread(entry) && !Contains(outputs, entry.first, &Port::name);
+  });
   RETURN_IF_ERROR(Verify(model).status());
   // What was ruled out at a node goes with it.
   CompileOptions& options = subject.flags.options;

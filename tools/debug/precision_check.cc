@@ -75,7 +75,7 @@ void Shorten(Labels& labels, const std::function<bool(const Labels&)>& suffice) 
 
 // Patterns for `chosen`, which match no other of `all`. Names that start alike may share one.
 Labels Abbreviate(const Labels& chosen, Labels all) {
-  std::erase_if(all, [&](const std::string& label) { return std::ranges::count(chosen, label); });
+  std::erase_if(all, [&](const std::string& label) { return Contains(chosen, label); });
   Labels patterns;
   for (std::string pattern : chosen) {
     for (size_t end = 0; (end = pattern.find_first_of("./_*?[\\", end)) != std::string::npos;) {
@@ -85,7 +85,7 @@ Labels Abbreviate(const Labels& chosen, Labels all) {
       if (std::ranges::none_of(all, shares) && std::ranges::count_if(chosen, shares) > 1)
         pattern = stem + "*";
     }
-    if (std::ranges::count(patterns, pattern) == 0) patterns.push_back(pattern);
+    if (!Contains(patterns, pattern)) patterns.push_back(pattern);
   }
   return patterns;
 }
