@@ -20,8 +20,6 @@ class Kernel : public OrtNodeComputeInfo {
   Kernel(std::string title, Plan plan, Plan guard, const std::vector<Ort::ConstNode>& nodes,
          std::string model, const Site& site);
   ~Kernel();
-  Kernel(const Kernel&) = delete;
-  Kernel& operator=(const Kernel&) = delete;
 
   const Plan& plan() const { return plan_; }
 

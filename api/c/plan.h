@@ -20,8 +20,6 @@ inline std::function<void(const std::string&)> Logger(detfuse_log log) {
 struct detfuse_plan {
   /// `cache` is the folder whose `checks` hold verdicts, or empty.
   detfuse_plan(std::vector<detfuse::Plan> compiled, detfuse_log log, const detfuse::Path& cache);
-  detfuse_plan(const detfuse_plan&) = delete;
-  detfuse_plan& operator=(const detfuse_plan&) = delete;
 
   /// Executions in one context share its kernels and weights, which go with the last of them.
   detfuse::StatusOr<std::shared_ptr<const detfuse::Executable>> LoadOn(

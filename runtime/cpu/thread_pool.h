@@ -26,8 +26,6 @@ class ThreadPool {
   /// starts none of its own.
   explicit ThreadPool(int threads, Team team = {});
   ~ThreadPool();
-  ThreadPool(const ThreadPool&) = delete;
-  ThreadPool& operator=(const ThreadPool&) = delete;
 
   int size() const { return team_ ? wanted_ : workers_.size() + 1; }
 
