@@ -6,22 +6,6 @@
 #include "tools/json.h"
 
 namespace detfuse {
-namespace {
-
-Json Line(const GpuExecutable& executable, const Step& step, const Variant& variant,
-          const Bindings& bindings) {
-  Json line = {{"version", 1},
-               {"gpu", executable.gpu().info().name},
-               {"step", step.name},
-               {"shape", step.shape},
-               {"candidate", variant.candidate},
-               {"predicted_us", variant.predicted_microseconds}};
-  for (const auto& [symbol, assumed] : executable.plan().typical_sizes)
-    line["sizes"][symbol] = {{"predicted", assumed}, {"measured", bindings.at(symbol)}};
-  return line;
-}
-
-}  // namespace
 
 StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const GpuExecutable& executable) {
   if (path.empty()) return TuneObserver();
@@ -38,7 +22,14 @@ StatusOr<TuneObserver> OpenCandidateLog(const Path& path, const GpuExecutable& e
   return
       [file, flush, &executable](const Step& step, const Variant& variant, const Bindings& bindings,
                                  const std::optional<StatusOr<double>>& outcome) {
-        Json line = Line(executable, step, variant, bindings);
+        Json line = {{"version", 1},
+                     {"gpu", executable.gpu().info().name},
+                     {"step", step.name},
+                     {"shape", step.shape},
+                     {"candidate", variant.candidate},
+                     {"predicted_us", variant.predicted_microseconds}};
+        for (const auto& [symbol, assumed] : executable.plan().typical_sizes)
+          line["sizes"][symbol] = {{"predicted", assumed}, {"measured", bindings.at(symbol)}};
         line["event"] = !outcome ? "launch" : outcome->ok() ? "pass" : "fail";
         if (outcome && !outcome->ok()) line["error"] = Cat(outcome->status().message());
         if (outcome && outcome->ok() && **outcome > 0) line["measured_us"] = **outcome;

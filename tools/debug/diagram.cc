@@ -18,9 +18,9 @@ std::string Shown(const std::string& name, size_t limit = 40) {
   return "…" + text.substr(first);
 }
 
-std::string TypeText(const Type& type) {
-  const std::string text = Cat(type);
-  return text.size() <= 40 ? text : text.substr(0, 39) + "…";
+Box BoxOfPort(const std::string& name, const Type& type, std::set<int> sources) {
+  const std::string text = Cat(type), cut = text.size() <= 40 ? text : text.substr(0, 39) + "…";
+  return {Box::kPort, {Shown(name), cut}, Cat(Quoted(name), ": ", text), "", std::move(sources)};
 }
 
 // Adds the boxes of a graph's ports around those that `box_of` gives its nodes. A node with none
@@ -34,10 +34,7 @@ Diagram Connect(const Graph& graph, const BoxOf& box_of) {
     std::set<int> read;
     for (const Node* operand : node.operands)
       read.insert(makers[operand].begin(), makers[operand].end());
-    if (node.is(OpKind::kInput))
-      diagram.push_back({Box::kPort,
-                         {Shown(node.name), TypeText(node.type)},
-                         Cat(Quoted(node.name), ": ", node.type)});
+    if (node.is(OpKind::kInput)) diagram.push_back(BoxOfPort(node.name, node.type, {}));
     if (const bool drawn = box_of(node, position++, diagram); drawn || node.is(OpKind::kInput)) {
       const int last = diagram.size() - 1;
       read.erase(last);
@@ -46,13 +43,8 @@ Diagram Connect(const Graph& graph, const BoxOf& box_of) {
     }
     makers[&node] = std::move(read);
   }
-  for (const auto& [name, value] : graph.outputs) {
-    diagram.push_back({Box::kPort,
-                       {Shown(name), TypeText(value->type)},
-                       Cat(Quoted(name), ": ", value->type),
-                       "",
-                       makers[value]});
-  }
+  for (const auto& [name, value] : graph.outputs)
+    diagram.push_back(BoxOfPort(name, value->type, makers[value]));
   return diagram;
 }
 

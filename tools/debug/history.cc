@@ -61,7 +61,8 @@ PassObserver History::Recorder() {
   };
 }
 
-Lines Diff(const std::string& before, const std::string& after, int context) {
+Lines Diff(const std::string& before, const std::string& after) {
+  constexpr int kContext = 2;
   const Lines a = absl::StrSplit(before, '\n', absl::SkipEmpty()),
               b = absl::StrSplit(after, '\n', absl::SkipEmpty());
   std::vector<Match> ends = Anchors(a, b);
@@ -76,8 +77,8 @@ Lines Diff(const std::string& before, const std::string& after, int context) {
   bool skipped = false;
   for (int i = 0, count = all.size(); i < count; ++i) {
     const auto changed = [](const std::string& line) { return line[0] != ' '; };
-    const bool near = std::any_of(all.begin() + std::max(i - context, 0),
-                                  all.begin() + std::min(i + context + 1, count), changed);
+    const bool near = std::any_of(all.begin() + std::max(i - kContext, 0),
+                                  all.begin() + std::min(i + kContext + 1, count), changed);
     if (std::exchange(skipped, !near) && near) shown.emplace_back("...");
     if (near) shown.push_back(all[i]);
   }

@@ -15,8 +15,8 @@ struct History {
   WeightFile weights{"weights.safetensors"};
 };
 
-/// Lines that start with `-`, `+` or a space, with `context` unchanged ones around each change and
+/// Lines that start with `-`, `+` or a space, with two unchanged ones around each change and
 /// "..." for the rest. None if the texts differ only in indentation.
-std::vector<std::string> Diff(const std::string& before, const std::string& after, int context = 2);
+std::vector<std::string> Diff(const std::string& before, const std::string& after);
 
 }  // namespace detfuse

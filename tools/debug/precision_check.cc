@@ -1,10 +1,10 @@
-
+// Tells whether a run is wrong because values were narrowed, and which nodes to keep in fp32.
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "passes/analysis/narrowing.h"
 #include "tools/debug/check.h"
-// Tells whether a run is wrong because values were narrowed, and which nodes to keep in fp32.
+
 namespace detfuse {
 namespace {
 
