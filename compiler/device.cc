@@ -1,5 +1,7 @@
 #include "compiler/device.h"
 
+#include <malloc.h>
+
 #include "absl/strings/numbers.h"
 #include "base/sources.h"
 #include "codegen/cpu/backend.h"
@@ -99,6 +101,7 @@ StatusOr<CompileOptions> OptionsFor(const Request& request, const Device& device
 StatusOr<Compiled> CompileFor(const Request& request, Graph model, const CompileOptions& options) {
   ASSIGN_OR_RETURN(Compiled compiled, Compile(std::move(model), options));
   std::ranges::for_each(compiled.remarks, request.remark);
+  if (request.from_command) malloc_trim(0);
   return compiled;
 }
 

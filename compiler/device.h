@@ -63,7 +63,8 @@ StatusOr<std::vector<Device>> DevicesToCompileFor(const Request& request);
 /// on the simulator, which can then check those kernels, any GPU of the architecture counts.
 StatusOr<CompileOptions> OptionsFor(const Request& request, const Device& device);
 
-/// Also passes on the compiler's remarks.
+/// Also passes on the compiler's remarks. The command, whose heap is its own, then gives back the
+/// memory that the compilers used.
 StatusOr<Compiled> CompileFor(const Request& request, Graph model, const CompileOptions& options);
 
 /// A GPU of this machine that cannot be served is left out, with a remark, unless all are.

@@ -90,7 +90,7 @@ Status TimeModel(Timing& timing, const Flags& flags, const NamedTensors& given) 
   }
   ASSIGN_OR_RETURN(CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
   if (flags.profile) options.observe = KeepLast(timing.profile.fused);
-  ASSIGN_OR_RETURN(Compiled compiled, CompileToRun(flags, std::move(model), options));
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(flags, std::move(model), options));
   timing.compile_ms = compiled.milliseconds;
   return TimePlan(timing, flags, device, std::move(compiled.plan), inputs);
 }

@@ -1,7 +1,5 @@
 #include "tools/job.h"
 
-#include <malloc.h>
-
 #include "compiler/model.h"
 #include "frontend/npy.h"
 #include "runtime/artifact.h"
@@ -14,7 +12,7 @@ StatusOr<TunedChoices> TuneOn(const Device& device, const Flags& flags, const Gr
                               CompileOptions options, std::vector<Tensor> inputs) {
   options.all_candidates = true;
   options.dumps = false;
-  ASSIGN_OR_RETURN(Compiled compiled, CompileToRun(flags, model.Clone(), options));
+  ASSIGN_OR_RETURN(Compiled compiled, CompileFor(flags, model.Clone(), options));
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, compiled.plan, std::move(inputs)));
   ASSIGN_OR_RETURN(const auto loaded, LoadOn(flags, device, std::move(compiled.plan)));
   const auto& executable = static_cast<const GpuExecutable&>(*loaded);
@@ -55,12 +53,6 @@ StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& devic
   tuned.merge(options.tuned);
   options.tuned = std::move(tuned);
   return options;
-}
-
-StatusOr<Compiled> CompileToRun(const Flags& flags, Graph model, const CompileOptions& options) {
-  StatusOr<Compiled> compiled = CompileFor(flags, std::move(model), options);
-  malloc_trim(0);
-  return compiled;
 }
 
 LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs) {

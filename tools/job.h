@@ -14,9 +14,6 @@ namespace detfuse {
 StatusOr<CompileOptions> TunedOptionsFor(const Flags& flags, const Device& device,
                                          const Graph& model, const std::vector<Tensor>& inputs);
 
-/// Compiles a plan that this process will run, and gives back the memory that the compilers used.
-StatusOr<Compiled> CompileToRun(const Flags& flags, Graph model, const CompileOptions& options);
-
 /// What the flags ask of the model's file. `inputs` tell the types that the file does not.
 LoadOptions LoadOptionsOf(const Flags& flags, const NamedTensors& inputs = {});
 /// Also checks `--exclude` and `--disable`, which a verb that runs no pass would overlook.

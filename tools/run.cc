@@ -75,7 +75,7 @@ Status RunCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const CompileOptions options, TunedOptionsFor(flags, device, model, inputs));
   ASSIGN_OR_RETURN(
       Compiled compiled,
-      CompileToRun(flags, flags.check ? model.Clone() : std::exchange(model, {}), options));
+      CompileFor(flags, flags.check ? model.Clone() : std::exchange(model, {}), options));
   ASSIGN_OR_RETURN(const Results results, RunPlan(device, flags, std::move(compiled.plan), inputs));
   if (flags.check) RETURN_IF_ERROR(Check({flags, model, inputs, device, options}, results));
   return WriteResults(flags, ports, results);
