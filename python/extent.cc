@@ -4,6 +4,7 @@
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <detfuse/detfuse.hpp>
 
@@ -70,9 +71,8 @@ nb::tuple ReadType(std::string_view text) {
   Lexer lexer(text);
   const StatusOr<Type> type = ParseType(lexer);
   Require(type.ok(), std::string(type.status().message()).c_str());
-  nb::list shape;
-  for (const Dim& extent : type->shape) shape.append(FromDim(extent));
-  return nb::make_tuple(Cat(type->dtype), shape, type->layout == Layout::kChannelsLast);
+  return nb::make_tuple(Cat(type->dtype), ListOf(type->shape, FromDim),
+                        type->layout == Layout::kChannelsLast);
 }
 
 }  // namespace

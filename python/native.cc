@@ -192,10 +192,8 @@ nb::tuple PartitionGraph(const Graph& graph, std::vector<TracedModel::Tensor> te
   const auto made = internal::Get<TracedPartition>(detfuse_graph_partition, graph.get(), &model);
   nb::list parts;
   for (const TracedPartition::Part& part : made.parts) {
-    nb::list sizes;
-    for (const Dim& size : part.sizes) sizes.append(python::FromDim(size));
     parts.append(nb::make_tuple(Graph(part.graph), part.level, part.operators, part.inputs,
-                                part.outputs, sizes));
+                                part.outputs, ListOf(part.sizes, python::FromDim)));
   }
   return nb::make_tuple(parts, made.places);
 }

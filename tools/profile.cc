@@ -8,9 +8,7 @@ namespace detfuse {
 namespace {
 
 double Count(const Shape& shape, const Bindings& bindings) {
-  double count = 1;
-  for (const int64_t extent : Evaluate(shape, bindings)) count *= extent;
-  return count;
+  return Product(shape).Evaluate(bindings);
 }
 
 // Of the op as it is defined, whatever a kernel saves. A multiply and an add are two.
