@@ -2,10 +2,132 @@
 
 #include <algorithm>
 
+#include "base/lists.h"
+#include "codegen/memory.h"
 #include "ir/verifier.h"
+#include "passes/analysis/sections.h"
 
 namespace detfuse {
 namespace {
+
+Step Describe(Stages stages, int index) {
+  Step step{.kind = stages[0][0]->stage->family};
+  step.name = Cat("k", index, "_", step.kind);
+  std::optional<Dim> elements;
+  for (const Nodes& nodes : stages) {
+    for (const Node* node : nodes) {
+      step.ops.push_back(node->op->name);
+      if (!node->source.empty() && !Contains(step.sources, node->source))
+        step.sources.push_back(node->source);
+    }
+    const Nodes body = Sections(nodes).body;
+    for (size_t i = 0; i < body.size(); ++i) {
+      if (i > 0 && body[i]->type.shape == body[i - 1]->type.shape) continue;
+      const Dim count = Product(body[i]->type.shape);
+      elements = elements ? Max(*elements, count) : count;
+    }
+  }
+  step.elements = elements.value_or(0);
+  return step;
+}
+
+// A kernel or more for each stage, none of which needs a check.
+StatusOr<Variant> Proven(Stages stages, Lowering& lowering, bool guarded, const std::string& step) {
+  Variant all;
+  for (const Nodes& nodes : stages) {
+    const Ranking ranking({&nodes, 1}, lowering, guarded);
+    ASSIGN_OR_RETURN(Variant one, ranking.builder->Build(*ranking.Shortlist(1).back(), step));
+    all.description += (all.launches.empty() ? "" : " + ") + one.description;
+    AddConditions(all.guard, one.guard);
+    std::ranges::move(one.launches, std::back_inserter(all.launches));
+    all.scratch.insert(all.scratch.end(), one.scratch.begin(), one.scratch.end());
+  }
+  for (const Node* map : Unstored(stages, lowering.storage))
+    all.scratch.push_back(lowering.storage.views.at(map).buffer);
+  return all;
+}
+
+Status AddVariants(Stages stages, const Ranking& ranking, Lowering& lowering, Step& step) {
+  std::vector<Variant>& variants = step.variants;
+  for (const Candidate* candidate : lowering.options.all_candidates
+                                        ? ranking.Shortlist(lowering.options.shortlist)
+                                        : std::vector{ranking.candidates.data()}) {
+    ASSIGN_OR_RETURN(variants.emplace_back(), ranking.builder->Build(*candidate, step.name));
+  }
+  for (const bool guarded : {true, false}) {
+    if (guarded ? !variants.back().unproven : variants.back().guard.empty()) continue;
+    ASSIGN_OR_RETURN(variants.emplace_back(), Proven(stages, lowering, guarded, step.name));
+  }
+  step.load_lanes = ranking.builder->load_lanes();
+  step.epilogue_lanes =
+      lowering.toolchain.compiler.ok() ? stages.back()[0]->stage->epilogue_lanes : 1;
+  if (const int widest = lowering.context.target.register_lanes)
+    step.epilogue_lanes = std::min(step.epilogue_lanes, widest);
+  step.shape = ranking.shape;
+  std::ranges::copy(ranking.refusals, std::back_inserter(lowering.context.refusals));
+  return {};
+}
+
+// Tells the step what it reads, writes and computes. `positions` are those of the graph's nodes.
+BufferUse NoteMemory(Stages stages, const Storage& storage, const NodeMap<int>& positions,
+                     Step& step) {
+  BufferUse use;
+  const Nodes unstored = Unstored(stages, storage);
+  NodeSet seen(unstored.begin(), unstored.end());
+  const auto note = [&](const Node* value, bool writes) {
+    const View* view = storage.ViewOf(value);
+    if (!view || !seen.insert(value).second) return;
+    if (view->buffer >= 0) (writes ? use.writes : use.reads).push_back(view->buffer);
+    if (view->boundary)
+      (writes ? use.boundary_writes : use.boundary_reads).push_back(Cat(view->base));
+    if (!step.shape.empty()) (writes ? step.writes : step.reads).push_back(view->region());
+    if (writes) step.computes.back().region = view->region();
+  };
+  for (const Nodes& nodes : stages) {
+    for (const Node* node : nodes) {
+      for (const Node* operand : node->operands) note(operand, false);
+      step.computes.push_back({positions.at(node)});
+      note(node, true);
+    }
+  }
+  for (const Variant& variant : step.variants)
+    use.scratch.insert(use.scratch.end(), variant.scratch.begin(), variant.scratch.end());
+  return use;
+}
+
+// Gives the plan its steps, and the buffers that they use.
+Status AddSteps(const Graph& graph, Lowering& lowering, Plan& plan) {
+  NodeMap<int> positions;
+  for (const Node& node : graph.nodes) positions.emplace(&node, positions.size());
+  std::vector<BufferUse> uses;
+  const auto add = [&](Stages stages, const Ranking& ranking) {
+    Step& step = plan.steps.emplace_back(Describe(stages, plan.steps.size()));
+    RETURN_IF_ERROR(AddVariants(stages, ranking, lowering, step));
+    uses.push_back(NoteMemory(stages, lowering.storage, positions, step));
+    return OkStatus();
+  };
+  for (const Stages group : graph.Groups()) {
+    if (group.size() > 1 && !lowering.options.all_candidates) {
+      const StatusOr<Ranking> chain = RankChain(group, lowering);
+      if (chain.ok()) {
+        RETURN_IF_ERROR(add(group, *chain));
+        continue;
+      }
+      // It was written by hand, or fused for another target.
+      lowering.context.refusals.emplace_back("chain", Nodes{group[0][0], group[1][0]},
+                                             Cat(chain.status().message()));
+    }
+    for (Stages rest = group; !rest.empty(); rest = rest.subspan(1)) {
+      RETURN_IF_ERROR(add(rest.first(1), {rest.first(1), lowering, true}));
+      if (rest.size() == 1 || !lowering.options.all_candidates) continue;
+      const StatusOr<Ranking> pair = RankChain(rest.first(2), lowering);
+      if (pair.ok()) RETURN_IF_ERROR(add(rest.first(2), *pair));
+    }
+  }
+  for (const Dim& bytes : lowering.storage.buffer_bytes) plan.buffers.push_back({bytes});
+  PlanMemory(uses, plan);
+  return {};
+}
 
 Status PackConstants(Graph graph, Lowering& lowering, int threads, Plan& plan) {
   plan.constant_bytes = lowering.storage.constant_bytes;
@@ -32,17 +154,14 @@ StatusOr<Plan> Lower(Graph graph, const Toolchain& toolchain, PassContext& conte
   ASSIGN_OR_RETURN(plan.requirements, Verify(graph));
   ASSIGN_OR_RETURN(Storage storage, AssignStorage(graph, context.target));
   const Bindings typical = TypicalSizes(plan.inputs);
-  Lowering lowering{toolchain, context, storage, typical};
-  ASSIGN_OR_RETURN(Steps made, MakeSteps(graph, lowering, options));
-  plan.steps = std::move(made.steps);
+  Lowering lowering{toolchain, options, context, storage, typical};
+  RETURN_IF_ERROR(AddSteps(graph, lowering, plan));
   plan.typical_sizes.assign(typical.begin(), typical.end());
   std::ranges::sort(plan.typical_sizes);
   plan.counts_invalid_boxes =
       std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is(op::kRoiAlign); });
-  plan.modules = std::move(lowering.modules).Take();
+  plan.modules = std::move(lowering.modules);
   RETURN_IF_ERROR(PackConstants(std::move(graph), lowering, threads, plan));
-  for (const Dim& bytes : lowering.storage.buffer_bytes) plan.buffers.push_back({bytes});
-  PlanMemory(made.uses, plan);
   return plan;
 }
 

@@ -1,7 +1,8 @@
-// From a fused graph to a plan.
+// From a fused graph to a plan. A group becomes a step: its fastest kernel, and what stands behind
+// it.
 #pragma once
 
-#include "codegen/steps.h"
+#include "codegen/ranking.h"
 
 namespace detfuse {
 

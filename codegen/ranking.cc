@@ -35,23 +35,21 @@ Bindings TypicalSizes(const std::vector<Port>& inputs) {
   return sizes;
 }
 
-Ranking::Ranking(Stages stages, Lowering& lowering, bool guarded, const CandidateOptions& options)
+Ranking::Ranking(Stages stages, Lowering& lowering, bool guarded)
     : builder(std::make_unique<VariantBuilder>(stages, lowering, guarded)),
       candidates(builder->Propose(refusals)) {
-  if (candidates.empty()) return;
+  if (candidates.empty()) {
+    candidates.emplace_back();
+    return;
+  }
   shape = Join(stages, " | ", ShapeKey);
   std::ranges::stable_sort(candidates, {}, &Candidate::microseconds);
-  const auto known = options.tuned.find(shape);
-  if (known == options.tuned.end()) return;
+  const auto known = lowering.options.tuned.find(shape);
+  if (known == lowering.options.tuned.end()) return;
   const auto choice = std::ranges::find(candidates, known->second.kernel, &Candidate::name);
   if (choice == candidates.end()) return;
   std::rotate(candidates.begin(), choice, choice + 1);
   measured = known->second.microseconds;
-}
-
-const Candidate* Ranking::BestProven() const {
-  const auto best = std::ranges::find(candidates, false, &Candidate::unproven);
-  return best == candidates.end() ? nullptr : &*best;
 }
 
 std::vector<const Candidate*> Ranking::Shortlist(int count) const {
@@ -65,12 +63,12 @@ std::vector<const Candidate*> Ranking::Shortlist(int count) const {
   return list;
 }
 
-StatusOr<Ranking> RankChain(Stages stages, Lowering& lowering, const CandidateOptions& options) {
+StatusOr<Ranking> RankChain(Stages stages, Lowering& lowering) {
   const Target& target = lowering.context.target;
   const Decision flows = CheckChain(stages, lowering.storage, target);
   if (!flows) return InvalidArgumentError(flows.reason());
-  Ranking ranking(stages, lowering, true, options);
-  if (ranking.candidates.empty())
+  Ranking ranking(stages, lowering, true);
+  if (!ranking.has_choice())
     return InvalidArgumentError(target.name, " has no one kernel for them");
   return ranking;
 }
@@ -78,13 +76,13 @@ StatusOr<Ranking> RankChain(Stages stages, Lowering& lowering, const CandidateOp
 bool ChainPays(const CandidateOptions& options, const Bindings& typical, Stages stages,
                Storage& storage, PassContext& context) {
   const Toolchain any;
-  Lowering lowering{any, context, storage, typical};
+  Lowering lowering{any, options, context, storage, typical};
   const StatusOr<Ranking> all =
-      RankChain(options.all_candidates ? stages.last(2) : stages, lowering, options);
+      RankChain(options.all_candidates ? stages.last(2) : stages, lowering);
   if (!all.ok() || options.all_candidates) return all.ok();
-  const Ranking before(stages.first(stages.size() - 1), lowering, true, options),
-      last(stages.last(1), lowering, true, options);
-  if (before.candidates.empty() || last.candidates.empty()) return false;
+  const Ranking before(stages.first(stages.size() - 1), lowering, true),
+      last(stages.last(1), lowering, true);
+  if (!before.has_choice() || !last.has_choice()) return false;
   // What was measured outranks what was not.
   const bool timed = all->measured || before.measured || last.measured;
   const auto time = [&](const Ranking& ranking) {

@@ -1,19 +1,9 @@
 // The candidates for a group, or for some of its stages, in the order of preference.
 #pragma once
 
-#include "codegen/tuning.h"
 #include "codegen/variants.h"
 
 namespace detfuse {
-
-struct CandidateOptions {
-  TunedChoices tuned = {};
-  std::string tuned_on = {};  // The GPU that they are for, if one is known.
-  /// Gives each step all the candidates that are worth timing. Each stage of a chain then has
-  /// a step of its own, and also one with the next.
-  bool all_candidates = false;
-  int shortlist = 4;  // How many that is, of the proven and of the unproven. 0 for all.
-};
 
 /// The sizes that the cost model assumes for a graph's symbols. They are guessed from the ports
 /// alone, so that no input changes what is compiled.
@@ -21,10 +11,10 @@ Bindings TypicalSizes(const std::vector<Port>& inputs);
 
 struct Ranking {
   /// The tuned choice for `shape` goes first, if it is still a candidate, and then the cheapest.
-  Ranking(Stages stages, Lowering& lowering, bool guarded, const CandidateOptions& options);
+  Ranking(Stages stages, Lowering& lowering, bool guarded);
 
-  /// The first that needs no check, or null if there is no choice.
-  const Candidate* BestProven() const;
+  /// If not, the only candidate stands for the family's own kernel.
+  bool has_choice() const { return !shape.empty(); }
   /// The first `count` unproven ones, and then as many proven ones. 0 stands for all.
   std::vector<const Candidate*> Shortlist(int count) const;
 
@@ -36,7 +26,7 @@ struct Ranking {
 };
 
 /// The candidates that compute several stages in one kernel, or why there are none.
-StatusOr<Ranking> RankChain(Stages stages, Lowering& lowering, const CandidateOptions& options);
+StatusOr<Ranking> RankChain(Stages stages, Lowering& lowering);
 
 /// For `Target::chain_pays`. For the tuner, any two stages pay if one kernel can compute them.
 bool ChainPays(const CandidateOptions& options, const Bindings& typical, Stages stages,

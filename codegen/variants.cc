@@ -1,7 +1,6 @@
 #include "codegen/variants.h"
 
-#include <algorithm>
-
+#include "base/lists.h"
 #include "codegen/families.h"
 #include "codegen/prebuilt.h"
 #include "passes/analysis/sections.h"
@@ -18,14 +17,14 @@ LaneLimits LimitsOf(const Nodes& nodes, bool guarded, const Target& target) {
 
 }  // namespace
 
-Launch ModuleSet::Add(Kernel kernel, const std::string& step) {
-  const auto [entry, fresh] = by_source_.try_emplace(kernel.module.source, modules_.size());
+Launch Lowering::Add(Kernel kernel, const std::string& step) {
+  const auto [entry, fresh] = by_source.try_emplace(kernel.module.source, modules.size());
   if (fresh) {
     if (kernel.module.name == kernel.launch.entry) {  // Generated; prebuilt ones keep their names.
-      const int earlier = named_after_[step]++;
+      const int earlier = named_after[step]++;
       kernel.module.name = earlier == 0 ? step : Cat(step, ".", earlier);
     }
-    modules_.push_back(std::move(kernel.module));
+    modules.push_back(std::move(kernel.module));
   }
   kernel.launch.module = entry->second;
   return std::move(kernel.launch);
@@ -54,9 +53,9 @@ VariantBuilder::VariantBuilder(Stages stages, Lowering& lowering, bool guarded)
   if (family_->vector_lanes && stages.size() == 1) {
     for (const int i : {0, 1}) RepackIfNeeded(*lead_.operands[i]);
   }
-  const std::vector<Nodes> parts = stages.size() == 1 ? Split(stages[0]) : Group{stages[0]};
-  for (const Nodes& part : parts)
-    AddPart(&part == &parts[0] ? *family_ : *target_.Find(kPointwise), part, limits_);
+  const std::vector<Nodes> pieces = stages.size() == 1 ? Split(stages[0]) : Group{stages[0]};
+  for (const Nodes& piece : pieces)
+    AddPiece(&piece == &pieces[0] ? *family_ : *target_.Find(kPointwise), piece, limits_);
   for (const Nodes& nodes : stages.subspan(1)) {
     chained_.push_back(MakeSchedule(target_.FamilyOf(*nodes[0]), nodes, view_of(),
                                     LimitsOf(nodes, true, target_)));
@@ -66,7 +65,7 @@ VariantBuilder::VariantBuilder(Stages stages, Lowering& lowering, bool guarded)
 
 const View* VariantBuilder::ViewOfValue(const Node* value) const {
   if (const auto own = scratch_.find(value); own != scratch_.end()) return &own->second;
-  return std::ranges::count(unstored_, value) > 0 ? nullptr : lowering_.storage.ViewOf(value);
+  return Contains(unstored_, value) ? nullptr : lowering_.storage.ViewOf(value);
 }
 
 View VariantBuilder::AddScratch(Type type, Variant& variant) {
@@ -87,7 +86,7 @@ void VariantBuilder::RepackIfNeeded(const Node& operand) {
   const Node& copy =
       repacks_.emplace_back(Node{&Op(op::kCopy), {const_cast<Node*>(&operand)}, {}, packed});
   const View view = scratch_[&copy] = AddScratch(packed, common_);
-  AddPart(*target_.Find(kLayout), {&copy}, {.allow_guard = false});
+  AddPiece(*target_.Find(kLayout), {&copy}, {.allow_guard = false});
   scratch_[&operand] = view;
   if (limits_.load == 1) limits_.load = kMaxLanes;
 }
@@ -95,50 +94,40 @@ void VariantBuilder::RepackIfNeeded(const Node& operand) {
 // Cuts the stage wherever one kernel cannot go on. Values that cross a cut go through scratch.
 std::vector<Nodes> VariantBuilder::Split(const Nodes& nodes) {
   const Nodes body = Sections(nodes).body;
-  std::vector<Nodes> parts(1);
+  std::vector<Nodes> pieces(1);
   for (const Node* node : nodes) {
-    if (node != &lead_ && std::ranges::count(body, node) > 0) {
-      const Node* last = parts.back().back();
+    if (node != &lead_ && Contains(body, node)) {
+      const Node* last = pieces.back().back();
       if ((last == &lead_ && family_->has(kNoEpilogue)) ||
           (!limits_.allow_guard && last->type.shape != node->type.shape)) {
-        parts.emplace_back();
+        pieces.emplace_back();
       }
     }
     for (const Node* operand : node->operands) {
-      if (ViewOfValue(operand) == nullptr && std::ranges::count(parts.back(), operand) == 0) {
+      if (ViewOfValue(operand) == nullptr && !Contains(pieces.back(), operand)) {
         scratch_[operand] = AddScratch(operand->type, common_);
       }
     }
-    parts.back().push_back(node);
+    pieces.back().push_back(node);
   }
-  return parts;
+  return pieces;
 }
 
-void VariantBuilder::AddPart(const Family& family, const Nodes& nodes, const LaneLimits& limits) {
+void VariantBuilder::AddPiece(const Family& family, const Nodes& nodes, const LaneLimits& limits) {
   const Node& lead = Sections(nodes).lead();
   if (Product(lead.type.shape) == 0) return;
-  Part& part = parts_.emplace_back(Part{family, lead});
+  Piece& piece = pieces_.emplace_back(Piece{family, lead});
   if (!lowering_.toolchain.compiler.ok() && nodes.size() == 1 && lead.is(OpKind::kPointwise))
     return;
-  part.schedule = MakeSchedule(family, nodes, view_of(), limits);
-  AddConditions(common_.guard, part.schedule->guard);
-}
-
-const Schedule* VariantBuilder::AnchorSchedule() const {
-  for (const Part& part : parts_) {
-    if (part.schedule && part.schedule->anchor) return &*part.schedule;
-  }
-  return nullptr;
-}
-
-int VariantBuilder::load_lanes() const {
-  return AnchorSchedule() ? AnchorSchedule()->load_lanes : 1;
+  piece.schedule = MakeSchedule(family, nodes, view_of(), limits);
+  AddConditions(common_.guard, piece.schedule->guard);
+  if (piece.schedule->anchor) anchored_ = &*piece.schedule;
 }
 
 std::vector<Candidate> VariantBuilder::Propose(std::vector<Refusal>& refusals) const {
-  if (!family_->propose || !AnchorSchedule()) return {};
+  if (!family_->propose || !anchored_) return {};
   return family_->propose(
-      {*AnchorSchedule(), chained_, lowering_.typical, lowering_.context.choices, refusals});
+      {*anchored_, chained_, lowering_.typical, lowering_.context.choices, refusals});
 }
 
 Allocator VariantBuilder::AllocatorFor(Variant& variant) {
@@ -154,25 +143,24 @@ Allocator VariantBuilder::AllocatorFor(Variant& variant) {
   return {scratch, constants};
 }
 
-StatusOr<Variant> VariantBuilder::Build(const Candidate* candidate, const std::string& step) {
+StatusOr<Variant> VariantBuilder::Build(const Candidate& candidate, const std::string& step) {
   const Toolchain& toolchain = lowering_.toolchain;
   Variant variant = common_;
-  if (candidate) {
-    variant.candidate = candidate->name;
-    variant.unproven = candidate->unproven;
-    variant.predicted_microseconds = candidate->microseconds;
-  }
+  variant.candidate = candidate.name;
+  variant.unproven = candidate.unproven;
+  variant.predicted_microseconds = candidate.microseconds;
   const Allocator allocator = AllocatorFor(variant);
   std::vector<std::string> names;
-  for (const auto& [family, lead, schedule] : parts_) {
+  for (const auto& [family, lead, schedule] : pieces_) {
     for (Kernel& kernel : !schedule ? std::vector{LaunchPointwise(lead, view_of(), toolchain.arch)}
-                          : candidate && schedule->anchor ? candidate->emit(allocator)
-                                                          : family.emit(*schedule, allocator)) {
+                          : candidate.emit && schedule->anchor
+                              ? candidate.emit(allocator)
+                              : family.emit(*schedule, allocator)) {
       if (kernel.module.binary.empty())
         RETURN_IF_ERROR(Annotate(toolchain.compiler, Cat(lead, " needs NVRTC")));
       AddConditions(variant.guard, kernel.guard);
       names.push_back(kernel.role.empty() ? Cat(family.name) : kernel.role);
-      variant.launches.push_back(lowering_.modules.Add(std::move(kernel), step));
+      variant.launches.push_back(lowering_.Add(std::move(kernel), step));
     }
   }
   variant.description = Join(names, " + ");

@@ -2,21 +2,19 @@
 #pragma once
 
 #include "absl/container/node_hash_map.h"
-#include "codegen/toolchain.h"
+#include "codegen/build.h"
+#include "codegen/tuning.h"
 #include "passes/analysis/context.h"
 
 namespace detfuse {
 
-/// Collects the modules of a plan. Kernels with the same source share one.
-class ModuleSet {
- public:
-  /// The kernel's launch, with its module's position filled in.
-  Launch Add(Kernel kernel, const std::string& step);
-  std::vector<Module> Take() && { return std::move(modules_); }
-
- private:
-  std::vector<Module> modules_;
-  absl::flat_hash_map<std::string, int> by_source_, named_after_;
+struct CandidateOptions {
+  TunedChoices tuned = {};
+  std::string tuned_on = {};  // The GPU that they are for, if one is known.
+  /// Gives each step all the candidates that are worth timing. Each stage of a chain then has
+  /// a step of its own, and also one with the next.
+  bool all_candidates = false;
+  int shortlist = 4;  // How many that is, of the proven and of the unproven. 0 for all.
 };
 
 /// What the steps of a plan share, and add to.
@@ -25,12 +23,18 @@ struct Lowering {
     int64_t offset;  // In the constants.
     Allocator::Fill fill;
   };
+  /// The kernel's launch, with its module's position filled in. Kernels with the same source share
+  /// one module.
+  Launch Add(Kernel kernel, const std::string& step);
+
   const Toolchain& toolchain;
+  const CandidateOptions& options;
   PassContext& context;
   Storage& storage;
   const Bindings& typical;  // As in `Problem`.
-  ModuleSet modules = {};
   NodeMap<Packed> packed = {};
+  std::vector<Module> modules = {};
+  absl::flat_hash_map<std::string, int> by_source = {}, named_after = {};
 };
 
 /// Consecutive stages of a group.
@@ -49,13 +53,13 @@ class VariantBuilder {
 
   /// The ways to compute the anchor, if there is a choice. They last as long as the builder.
   std::vector<Candidate> Propose(std::vector<Refusal>& refusals) const;
-  /// With one of those, or null if there are none.
-  StatusOr<Variant> Build(const Candidate* candidate, const std::string& step);
+  /// With one of those or, if there are none, with a candidate that emits nothing.
+  StatusOr<Variant> Build(const Candidate& candidate, const std::string& step);
 
-  int load_lanes() const;
+  int load_lanes() const { return anchored_ ? anchored_->load_lanes : 1; }
 
  private:
-  struct Part {
+  struct Piece {
     const Family& family;
     const Node& lead;
     std::optional<Schedule> schedule;  // None for a prebuilt kernel.
@@ -65,8 +69,7 @@ class VariantBuilder {
   View AddScratch(Type type, Variant& variant);
   void RepackIfNeeded(const Node& operand);
   std::vector<Nodes> Split(const Nodes& nodes);
-  void AddPart(const Family& family, const Nodes& nodes, const LaneLimits& limits);
-  const Schedule* AnchorSchedule() const;
+  void AddPiece(const Family& family, const Nodes& nodes, const LaneLimits& limits);
   ViewOf view_of() const { return std::bind_front(&VariantBuilder::ViewOfValue, this); }
   Allocator AllocatorFor(Variant& variant);
 
@@ -78,7 +81,8 @@ class VariantBuilder {
   absl::node_hash_map<const Node*, View> scratch_;  // These hide the storage's views.
   const Nodes unstored_;                            // So do these.
   std::list<Node> repacks_;
-  std::vector<Part> parts_;
+  std::list<Piece> pieces_;
+  const Schedule* anchored_ = nullptr;  // That of the piece with the anchor.
   std::vector<Schedule> chained_;
   Variant common_;  // The guard and scratch that every candidate has.
 };

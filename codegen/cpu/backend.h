@@ -1,8 +1,8 @@
 // The CPU back end.
 #pragma once
 
+#include "codegen/build.h"
 #include "codegen/cpu/cpu.h"
-#include "codegen/toolchain.h"
 #include "passes/analysis/target.h"
 #include "runtime/cpu/linker.h"
 

@@ -1,7 +1,7 @@
 // The CUDA back end.
 #pragma once
 
-#include "codegen/toolchain.h"
+#include "codegen/build.h"
 #include "passes/analysis/target.h"
 
 namespace detfuse {
