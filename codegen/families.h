@@ -22,12 +22,18 @@ Decision CheckFilterShape(const Node& conv, bool any_filter_count = false);
 /// Whether all of a RoIAlign's maps are of one type.
 Decision CheckMapTypes(const Node& roi);
 
-/// For `Family::emit`, from an emitter of one kernel that asks for no memory.
-template <class Emit, class... Arguments>
-auto OneKernel(Emit emit, Arguments... arguments) {
-  return [=](const Schedule& schedule, const Allocator&) {
-    return std::vector{emit(schedule, arguments...)};
-  };
+inline int64_t CountTiles(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+
+/// The least multiple of `unit` that covers `count` in as few tiles as `most` does.
+inline int64_t EvenTile(int64_t count, int64_t most, int64_t unit) {
+  return CountTiles(CountTiles(count, CountTiles(count, most)), unit) * unit;
+}
+
+/// The strides of an access whose lanes, if it has any, run along `axis`.
+inline Shape StridesAlong(const Access& access, int axis) {
+  Shape strides = access.view.strides;
+  if (access.lanes > 1) strides[axis] = 1;
+  return strides;
 }
 
 /// A copy of `family` for each of these ops, which is named after it.

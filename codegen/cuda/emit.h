@@ -1,4 +1,4 @@
-// One emitter for each way of mapping threads to elements.
+// One emitter for each way of mapping threads to elements, and the choice among those for a conv.
 #pragma once
 
 #include "codegen/cuda/gemm.h"
@@ -30,5 +30,10 @@ std::vector<Kernel> EmitReduction(const Schedule& schedule, const Allocator& all
 
 /// A block for each row of bins of each box.
 Kernel EmitRoiAlign(const Schedule& schedule, int arch);
+
+/// `hopper` allows those on `wgmma`, which may also compute a 1x1 conv that is chained.
+std::vector<Candidate> ProposeGemms(int arch, bool hopper, const Problem& problem);
+
+std::vector<Candidate> ProposeDepthwise(int arch, const Problem& problem);
 
 }  // namespace detfuse

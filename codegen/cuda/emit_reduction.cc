@@ -6,10 +6,10 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// How the operand divides into rows and the items of a row, and those among threads.
+// How the operand divides into rows and the runs of a row, and those among threads.
 struct RowSplit {
-  std::vector<IndexComponent> row_components, item_components;
-  Dim rows, items, slices = 1;
+  std::vector<IndexComponent> row_components, run_components;
+  Dim rows, runs, slices = 1;
   int statistics;  // For each thread.
   bool rows_fastest;
   int team;
@@ -22,7 +22,7 @@ struct RowSplit {
     const auto add = [&](int i) {
       const int run = i == axis ? lanes : 1;
       if (extents[i] == 1) return row_components.push_back({i, CeilDiv(shape[i], run), run});
-      item_components.push_back({i, CeilDiv(extents[i], run), run});
+      run_components.push_back({i, CeilDiv(extents[i], run), run});
       if (extents[i] != shape[i])
         row_components.push_back({i, schedule.anchor->get(attr::kGroups), extents[i]});
     };
@@ -31,17 +31,17 @@ struct RowSplit {
       if (i != axis) add(i);
     }
     rows = CountIndices(row_components);
-    items = CountIndices(item_components);
+    runs = CountIndices(run_components);
     ShareOut(schedule.anchor->is(op::kGroupNorm));
   }
 
   // A row of unknown length is taken to be long. Only a norm's is long enough for two launches.
   void ShareOut(bool is_norm) {
-    constexpr int64_t kItemsForThread = 4, kItemsInSlice = 16, kFewestSlices = 8, kMostSlices = 64;
-    const uint64_t wanted = CeilDiv(items, kItemsForThread).constant().value_or(kThreads);
+    constexpr int64_t kRunsForThread = 4, kRunsInSlice = 16, kFewestSlices = 8, kMostSlices = 64;
+    const uint64_t wanted = CeilDiv(runs, kRunsForThread).constant().value_or(kThreads);
     // Eight neighbouring rows still share a cache line.
     team = std::bit_ceil(std::min<uint64_t>(wanted, rows_fastest ? kThreads / 8 : kThreads));
-    const Dim cuts = Max(Min(CeilDiv(items, team * kItemsInSlice), kMostSlices), 1);
+    const Dim cuts = Max(Min(CeilDiv(runs, team * kRunsInSlice), kMostSlices), 1);
     const bool few_blocks = Blocks().constant().value_or(0) < kThreads;
     if (few_blocks && (cuts.constant() ? *cuts.constant() >= kFewestSlices : is_norm))
       slices = cuts;
@@ -83,7 +83,7 @@ Kernel EmitLaunch(const Schedule& schedule, const RowSplit& split, const Dim& pa
   const Dim& extent = schedule.map().view.shape[schedule.axis];
   source.Line("RowSizes sizes;");
   source.Line("sizes.rows = ", source.Long(split.rows), ";");
-  source.Line("sizes.items = ", source.Long(split.items), ";");
+  source.Line("sizes.runs = ", source.Long(split.runs), ";");
   source.Line("sizes.slices = ", source.Long(split.slices), ";");
   source.Line("sizes.extent = ",
               source.Int(extent.IsKnownMultipleOf(schedule.load_lanes) ? 0 : extent), ";");
@@ -94,11 +94,11 @@ Kernel EmitLaunch(const Schedule& schedule, const RowSplit& split, const Dim& pa
               ";");
   source.Line("const auto find_row = [&](u64 index, int* i) { ",
               source.TakeComponents(split.row_components), "};");
-  source.Line("const auto find_item = [&](u64 index, int* i) { ",
-              source.TakeComponents(split.item_components), "};");
+  source.Line("const auto find_run = [&](u64 index, int* i) { ",
+              source.TakeComponents(split.run_components), "};");
   source.Line("const auto read = ", source.ReadMap(), ";");
   source.Line("ReduceRows<P>(sizes, setting, Global<", StatisticOf(anchor).type, ">(",
-              source.Long(partials), "), find_row, find_item, read, epilogue);");
+              source.Long(partials), "), find_row, find_run, read, epilogue);");
   return source.Finish("rows.cuh", split.Blocks() * (gathers || spreads ? split.slices : 1),
                        kThreads);
 }

@@ -63,9 +63,8 @@ Kernel EmitRoiAlign(const Schedule& schedule, int arch) {
   // As few rounds as the block size allows, and then as few idle threads.
   const Dim vectors = RoundUp(CeilDiv(channels, lanes), std::max(patch, 1));
   const int64_t items = (vectors * settings.bins_x).constant().value_or(kMaxThreads);
-  const int64_t rounds = *CeilDiv(items, kMaxThreads).constant();
-  const int threads = *RoundUp(CeilDiv(items, rounds), 32).constant();
-  // The usual pooler fits in 56 registers, if it is told to. With fewer it spills.
+  const int threads = EvenTile(items, kMaxThreads, 32);
+  // The common pooler fits in 56 registers, if it is told to. With fewer it spills.
   if (settings.mode == roi::Mode::kAverage && settings.ratio > 0 && settings.ratio <= 2 &&
       schedule.body.nodes.size() == 1 && channels.IsKnownMultipleOf(lanes) && threads >= 128) {
     source.ExpectResident((arch == 75 ? 1024 : 1120) / threads);

@@ -1,6 +1,8 @@
 // A conv as a matrix product, and the ways in which kernels divide one.
 #pragma once
 
+#include <numeric>
+
 #include "codegen/families.h"
 #include "ops/window.h"
 
@@ -11,12 +13,26 @@ inline constexpr std::string_view kConvMma = "conv_mma";
 /// Hopper's conv loads filters in sets of this many.
 inline constexpr int kFiltersInSet = 8;
 
-/// The lanes with which a tiled conv can read `view`, its map or its filter.
-Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits);
-
 /// A transposed conv is a plain one for each phase of its strides, with fewer pixels and taps.
 struct Gemm {
-  explicit Gemm(const Schedule& schedule);
+  explicit Gemm(const Schedule& schedule)
+      : pixels(schedule.shape()[0]),
+        groups(schedule.anchor->get(attr::kGroups)),
+        element_bytes(SizeOf(schedule.anchor->data().type.dtype)),
+        transposed(schedule.anchor->is(op::kConvTranspose)),
+        copies_pixels(schedule.prologue.nodes.empty() && !schedule.anchor->is(op::kDeformConv)) {
+    const Ints extents = Evaluate(schedule.anchor_loads[1].view.shape, {});
+    filters = extents[0] / groups;
+    depth = extents[1];
+    const Window window = WindowOf(*schedule.anchor);
+    for (const WindowAxis& axis : window) {
+      const int64_t step = transposed ? axis.stride : 1;
+      pixels = pixels * CeilDiv(axis.out, step);
+      phases *= step;
+      (&axis == &window[0] ? taps_y : taps_x) =
+          CountTiles(axis.taps.Evaluate({}), step / std::gcd(step, axis.dilation));
+    }
+  }
 
   int64_t taps() const { return taps_y * taps_x; }
 
@@ -38,8 +54,6 @@ inline bool VariesByPixel(const Access& access) {
   const Shape& strides = access.view.defaults.strides;
   return strides[0] != 0 || strides[2] != 0 || strides[3] != 0;
 }
-
-inline int64_t CountTiles(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
 /// For `implicit_gemm.cuh`: the pixels and filters of a block, and of each of its four warps.
 struct WarpTiling {

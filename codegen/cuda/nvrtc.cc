@@ -8,6 +8,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/file.h"
+#include "base/lists.h"
 #include "runtime/cuda/driver.h"
 
 namespace detfuse {
@@ -72,7 +73,7 @@ StatusOr<Nvrtc> Nvrtc::Find(int arch, int driver_version) {
       continue;
     }
     found = Cat("NVRTC ", CudaVersionText(nvrtc->version_), " at ", nvrtc->path_);
-    if (std::ranges::count(nvrtc->archs_, arch) == 0) {
+    if (!Contains(nvrtc->archs_, arch)) {
       found += Cat(" targets only sm_", Join(nvrtc->archs_, ", sm_"));
     } else if (driver_version != 0 && driver_version / 1000 < nvrtc->version_ / 1000) {
       found += " is too new for the driver";
@@ -110,20 +111,18 @@ std::vector<std::string> Nvrtc::Options(int arch, bool specific) const {
   return options;
 }
 
-Status Nvrtc::Compile(Module& module, int arch, bool specific,
-                      std::function<bool()> cancelled) const {
+Status Nvrtc::Compile(Module& module, int arch, bool specific, Cancelled cancelled) const {
   void* program = nullptr;
   int result =
       Call("nvrtcCreateProgram", &program, module.source.c_str(), "kernel.cu", 0, nullptr, nullptr);
   if (result != 0) return UnavailableError("NVRTC cannot create a program: error ", result);
   const absl::Cleanup destroy = [&] { Call("nvrtcDestroyProgram", &program); };
   const auto ask = [](void* function, void*) -> int {
-    return (*static_cast<std::function<bool()>*>(function))();
+    return (*static_cast<Cancelled*>(function))();
   };
   if (cancelled) Call("nvrtcSetFlowCallback", program, +ask, static_cast<void*>(&cancelled));
   const std::vector<std::string> options = Options(arch, specific);
-  std::vector<const char*> words(options.size());
-  std::ranges::transform(options, words.begin(), &std::string::c_str);
+  const std::vector<const char*> words = ListOf(options, &std::string::c_str);
   result = Call("nvrtcCompileProgram", program, static_cast<int>(words.size()), words.data());
 
   const auto get = [&](const std::string& what, bool text) {
@@ -142,6 +141,19 @@ Status Nvrtc::Compile(Module& module, int arch, bool specific,
   module.assembly = get("PTX", true);
   module.binary = get("CUBIN", false);
   return {};
+}
+
+Toolchain CudaToolchain(int arch, bool hopper, int driver_version) {
+  Toolchain toolchain{arch};
+  const StatusOr<Nvrtc> nvrtc = Nvrtc::Find(arch, driver_version);
+  toolchain.compiler = nvrtc.status();
+  if (!nvrtc.ok()) return toolchain;
+  toolchain.compiler_version = nvrtc->version();
+  toolchain.identity = Cat(nvrtc->version(), " ", Join(nvrtc->Options(arch, hopper), " "));
+  toolchain.compile = [=](Module& module, const Cancelled& cancelled) {
+    return nvrtc->Compile(module, arch, hopper, cancelled);
+  };
+  return toolchain;
 }
 
 Resources ReadResources(const std::string& log) {

@@ -1,11 +1,10 @@
 // NVRTC, opened at run time.
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
-#include "runtime/plan.h"
+#include "codegen/build.h"
 
 namespace detfuse {
 
@@ -34,7 +33,7 @@ class Nvrtc {
   /// Fills in the module's PTX, cubin and log from its source. Safe on several threads at once.
   /// If it is `specific`, the target is `sm_NNa`. A recent NVRTC fails early once `cancelled`.
   Status Compile(Module& module, int arch, bool specific = false,
-                 std::function<bool()> cancelled = nullptr) const;
+                 Cancelled cancelled = nullptr) const;
 
  private:
   template <class... Arguments>
@@ -45,6 +44,9 @@ class Nvrtc {
   int version_ = 0;
   std::vector<int> archs_;
 };
+
+/// `driver_version` is that of the driver that will load the plan, or 0 if it is not known.
+Toolchain CudaToolchain(int arch, bool hopper, int driver_version);
 
 struct Resources {
   int registers = 0;

@@ -1,5 +1,6 @@
-#include "codegen/cuda/section.h"
-
+// Prints a prologue or an epilogue: the loads, arithmetic and stores for one run.
+#include "absl/strings/str_format.h"
+#include "codegen/cuda/source.h"
 #include "ops/ops.h"
 #include "ops/samplers.h"
 
@@ -16,7 +17,7 @@ std::string Literal(const Node& constant) {
   return VisitDType(constant.type.dtype, [&]<class T>(T) {
     const T value = *constant.value.as<T>();
     return std::is_integral_v<T> ? Whole(CastElement<int64_t>(value))
-                                 : Arguments::Float(CastElement<float>(value));
+                                 : KernelSource::Float(CastElement<float>(value));
   });
 }
 
@@ -31,7 +32,7 @@ std::string Print(const Formula& formula, const std::vector<std::string>& operan
       {kSelect, "Select"},     {kLog2, "Log2"}};
   if (formula.kind == Formula::Kind::kOperand) return operands[formula.operand];
   if (formula.kind == Formula::Kind::kNumber) {
-    return in_float ? Arguments::Float(formula.number)
+    return in_float ? KernelSource::Float(formula.number)
                     : Whole(CastElement<int64_t>(formula.number));
   }
   const auto print = [&](const Formula& argument) { return Print(argument, operands, in_float); };
@@ -41,18 +42,18 @@ std::string Print(const Formula& formula, const std::vector<std::string>& operan
 // Loaded operands are `inN`, values `vN` and results `outN`.
 class SectionPrinter {
  public:
-  SectionPrinter(Arguments& arguments, const Schedule& schedule, const Section& section, int run)
-      : arguments_(arguments), schedule_(schedule), section_(section), run_(run) {}
+  SectionPrinter(KernelSource& source, const Schedule& schedule, const Section& section, int run)
+      : source_(source), schedule_(schedule), section_(section), run_(run) {}
 
   std::string Run(std::string_view name, const Node* kept) {
     for (size_t i = 0; i < section_.loads.size(); ++i) {
       const Access& load = section_.loads[i];
-      Declare(*load.value, Cat("in", i));
-      before_ += Cat(
-          "  ",
-          load.sampler ? Sample(load, Cat("in", i))
-                       : PrintTransfer(arguments_, load, schedule_.axis, run_, false, Cat("in", i)),
-          ";\n");
+      const std::string array = Cat("in", i);
+      Declare(*load.value, array);
+      const std::string call = load.sampler
+                                   ? Sample(load, array)
+                                   : source_.Transfer(load, schedule_.axis, run_, false, array);
+      before_ += Cat("  ", call, ";\n");
     }
     const bool prologue = &section_ == &schedule_.prologue;
     for (const Node* node : section_.nodes) {
@@ -81,30 +82,30 @@ class SectionPrinter {
       if (axis.rule == sampling::Rule::kKeep) return std::string("{}");
       std::string text = Cat("{sampling::Rule(", static_cast<int>(axis.rule), ")");
       for (const Dim& field : {axis.in, axis.out, axis.before})
-        text += Cat(", ", arguments_.Int(field));
+        text += Cat(", ", source_.Int(field));
       if (axis.rule == sampling::Rule::kExact) {
-        return Cat(text, ", {}, 0, ", arguments_.Long(axis.step), ", ",
-                   arguments_.Long(axis.offset), ", ", arguments_.Long(axis.divisor), "}");
+        return Cat(text, ", {}, 0, ", source_.Long(axis.step), ", ", source_.Long(axis.offset),
+                   ", ", source_.Long(axis.divisor), "}");
       }
       return Cat(text, ", sampling::Coordinates(", static_cast<int>(axis.coordinates), "), ",
-                 Arguments::Float(axis.scale), "}");
+                 KernelSource::Float(axis.scale), "}");
     };
     std::string from = Cat("Sampled<", load.view.dtype, ", ", axes.size(), ">{",
-                           arguments_.Pointer(load.view, false));
-    from += Cat(", ", arguments_.Longs(Arguments::StridesOf(load, schedule_.axis)));
+                           source_.Pointer(load.view, false));
+    from += Cat(", ", source_.Longs(StridesAlong(load, schedule_.axis)));
     from += Cat(", {", Join(axes, ", ", print), "}}");
     const bool whole = axes[schedule_.axis].rule == sampling::Rule::kKeep;
     return Cat(whole ? Cat("SampleRun<", std::min(load.lanes, run_), ", ") : "SampleEach<",
                std::ranges::count(axes, sampling::Rule::kLinear, &SampledAxis::rule), ">(", from,
-               ", Narrow<", WideType(*load.value), ">(", Arguments::Float(FillOf(*load.sampler)),
+               ", Narrow<", WideType(*load.value), ">(", KernelSource::Float(FillOf(*load.sampler)),
                "), ", schedule_.axis, ", i, count, ", array, ")");
   }
 
   std::string Extents(const Node& node) {
     const Shape& values = node.get(attr::kValues);
-    if (values.size() == 1) return arguments_.Long(values[0]);
+    if (values.size() == 1) return source_.Long(values[0]);
     const std::string table = Cat("table", names_.size());
-    before_ += Cat("  const i64 ", table, "[] = ", arguments_.Longs(values), ";\n");
+    before_ += Cat("  const i64 ", table, "[] = ", source_.Longs(values), ";\n");
     const Shape strides = DenseStrides(node.type.shape, Layout::kRowMajor);
     std::string index = Cat("min(l, count - 1) * ", strides[schedule_.axis]);
     for (size_t axis = 0; axis < strides.size(); ++axis)
@@ -136,8 +137,7 @@ class SectionPrinter {
         store != section_.stores.end()) {
       const std::string array = Cat("out", store - section_.stores.begin());
       Declare(node, array);
-      after_ +=
-          Cat("  ", PrintTransfer(arguments_, *store, schedule_.axis, run_, true, array), ";\n");
+      after_ += Cat("  ", source_.Transfer(*store, schedule_.axis, run_, true, array), ";\n");
       value = Cat(array, "[l] = ", IsFloat(type) ? value : Cat("Round<", type, ">(", value, ")"));
     }
     const std::string name = Cat("v", names_.size());
@@ -146,7 +146,7 @@ class SectionPrinter {
                    ">(", value, ");  // ", node.op->name, "\n");
   }
 
-  Arguments& arguments_;
+  KernelSource& source_;
   const Schedule& schedule_;
   const Section& section_;
   int run_;
@@ -156,20 +156,9 @@ class SectionPrinter {
 
 }  // namespace
 
-std::string PrintTransfer(Arguments& arguments, const Access& access, int axis, int run,
-                          bool writes, std::string_view array) {
-  const Shape strides = Arguments::StridesOf(access, axis);
-  std::string start = arguments.Pointer(access.view, writes);
-  for (size_t i = 0; i < strides.size(); ++i) {
-    if (strides[i] != 0) start += Cat(" + i[", i, "] * ", arguments.Long(strides[i]));
-  }
-  return Cat(writes ? "Store<" : "Load<", std::min(access.lanes, run), ">(", start, ", ",
-             arguments.Long(strides[axis]), ", count, ", array, ")");
-}
-
-std::string PrintSection(Arguments& arguments, const Schedule& schedule, const Section& section,
-                         int run, std::string_view name, const Node* kept) {
-  return SectionPrinter(arguments, schedule, section, run).Run(name, kept);
+void KernelSource::AddSection(const Schedule& schedule, const Section& section, int run,
+                              std::string_view name, const Node* kept) {
+  functions_ += SectionPrinter(*this, schedule, section, run).Run(name, kept);
 }
 
 }  // namespace detfuse

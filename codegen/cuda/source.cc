@@ -1,19 +1,41 @@
 #include "codegen/cuda/source.h"
 
-#include "codegen/cuda/section.h"
+#include <bit>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
 #include "ops/embedded.h"
 
 namespace detfuse {
 
-Dim CountIndices(const std::vector<IndexComponent>& components) {
-  Dim count = 1;
-  for (const IndexComponent& component : components) count = count * component.extent;
-  return count;
+// The IR's text has one NaN, so the source has one too.
+std::string KernelSource::Float(float value) {
+  if (std::isnan(value)) value = NAN;
+  return absl::StrFormat("__uint_as_float(0x%08x)", std::bit_cast<uint32_t>(value));
+}
+
+std::string KernelSource::Long(const Dim& dim) {
+  if (dim.constant()) return Cat(dim, "LL");
+  const size_t index = std::ranges::find(arguments_, dim) - arguments_.begin();
+  if (index == arguments_.size()) arguments_.push_back(dim);
+  return Cat("a.v[", index, "]");
+}
+
+std::string KernelSource::Transfer(const Access& access, int axis, int run, bool writes,
+                                   std::string_view array) {
+  const Shape strides = StridesAlong(access, axis);
+  std::string start = Pointer(access.view, writes);
+  for (size_t i = 0; i < strides.size(); ++i) {
+    if (strides[i] != 0) start += Cat(" + i[", i, "] * ", Long(strides[i]));
+  }
+  return Cat(writes ? "Store<" : "Load<", std::min(access.lanes, run), ">(", start, ", ",
+             Long(strides[axis]), ", count, ", array, ")");
 }
 
 std::string KernelSource::MapOf(const Access& access, int axis) {
   const std::string pointer = Pointer(access.view, false);
-  return Cat("Map<", access.view.dtype, ">{", pointer, ", ", Longs(StridesOf(access, axis)), "}");
+  return Cat("Map<", access.view.dtype, ">{", pointer, ", ", Longs(StridesAlong(access, axis)),
+             "}");
 }
 
 std::string KernelSource::Print(const Window& window) {
@@ -38,7 +60,7 @@ void KernelSource::LeaveSumsIn(const Splits& splits) {
 }
 
 std::string KernelSource::EpilogueBefore(const Schedule& before) {
-  functions_ += PrintSection(*this, before, before.body, 2, "Between", &schedule_.anchor->data());
+  AddSection(before, before.body, 2, "Between", &schedule_.anchor->data());
   return "[&](const int* i, int count, f32* run) { Between(a, i, count, run); }";
 }
 
@@ -46,10 +68,9 @@ std::string KernelSource::ReadMap() {
   const int lanes = schedule_.load_lanes;
   std::string call = "Prologue(a, i, count, run)";
   if (schedule_.prologue.nodes.empty()) {
-    call = PrintTransfer(*this, schedule_.map(), schedule_.axis, lanes, false, "run");
+    call = Transfer(schedule_.map(), schedule_.axis, lanes, false, "run");
   } else {
-    functions_ += PrintSection(*this, schedule_, schedule_.prologue, lanes, "Prologue",
-                               &schedule_.anchor->data());
+    AddSection(schedule_, schedule_.prologue, lanes, "Prologue", &schedule_.anchor->data());
   }
   return Cat("[&](const int* i, int count, f32 (&run)[", lanes, "]) { ", call, "; }");
 }
@@ -82,13 +103,13 @@ void KernelSource::Define(std::string_view name, int64_t value) {
 
 // Prints the sections, and returns the statements that call them.
 std::string KernelSource::Epilogue() {
-  functions_ += PrintSection(*this, schedule_, schedule_.body, run_, "Epilogue");
+  AddSection(schedule_, schedule_.body, run_, "Epilogue");
   std::string calls = "    Epilogue(a, i, count, run);\n";
   for (size_t i = 0; i < schedule_.branches.size(); ++i) {
     const Section& branch = schedule_.branches[i];
     const Ints& range = branch.nodes[0]->get(attr::kRange);
     const bool whole = (range[1] - range[0]) % run_ == 0;
-    functions_ += PrintSection(*this, schedule_, branch, run_, Cat("Branch", i));
+    AddSection(schedule_, branch, run_, Cat("Branch", i));
     calls +=
         Cat("    if (i[1] >= ", range[0], " && i[1] < ", range[1], ") {\n",
             "      const int at[4] = {i[0], i[1] - ", range[0], ", i[2], i[3]};\n", "      Branch",
@@ -101,8 +122,7 @@ std::string KernelSource::Epilogue() {
 Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int threads,
                             int shared_bytes, const std::string& role) {
   const std::string calls = store_sums_.empty() ? Epilogue() : store_sums_;
-  std::vector<Dim> arguments = values();
-  if (arguments.empty()) arguments.emplace_back();
+  if (arguments_.empty()) arguments_.emplace_back();
   const std::string entry = role.empty() ? Cat(schedule_.family->name) : role;
   const auto include = [](std::string_view name) {
     return Cat("#include \"codegen/cuda/device/", name, "\"\n");
@@ -112,7 +132,7 @@ Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int thre
       "#include \"ops/device/formula.cuh\"\n", include(header),
       samples ? include("sample.cuh") : "",
       "\n// What follows is generated for one group.\n\nusing namespace formula;\n\n",
-      "struct Arguments {\n  i64 v[", arguments.size(), "];\n};\n\n",
+      "struct Arguments {\n  i64 v[", arguments_.size(), "];\n};\n\n",
       constants_.empty() ? "" : Cat("struct P {\n", constants_, "};\n\n"), functions_,
       "extern \"C\" __global__ void __launch_bounds__(", threads,
       resident_ == 0 ? "" : Cat(", ", resident_), ") ", entry, "(const Arguments a",
@@ -123,7 +143,7 @@ Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int thre
       "  };\n", body_, "}\n");
   return {
       {entry, InlineIncludes(source, EmbeddedFiles())},
-      {0, entry, blocks, threads, shared_bytes, std::move(arguments), 0, std::move(descriptors_)},
+      {0, entry, blocks, threads, shared_bytes, std::move(arguments_), 0, std::move(descriptors_)},
       {},
       role};
 }

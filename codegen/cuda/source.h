@@ -2,7 +2,7 @@
 // Nothing that a user named goes into source, and float constants go in as bit patterns.
 #pragma once
 
-#include "codegen/cuda/arguments.h"
+#include "base/lists.h"
 #include "codegen/families.h"
 #include "ops/window.h"
 
@@ -14,8 +14,9 @@ struct IndexComponent {
   Dim extent, weight;
 };
 
-/// The product of their extents.
-Dim CountIndices(const std::vector<IndexComponent>& components);
+inline Dim CountIndices(const std::vector<IndexComponent>& components) {
+  return Product(ListOf(components, &IndexComponent::extent));
+}
 
 /// Where a conv whose depth is split leaves its sums: a channels-last f32 result for each split.
 struct Splits {
@@ -28,11 +29,27 @@ struct Splits {
   }
 };
 
-class KernelSource : public Arguments {
+class KernelSource {
  public:
   /// The kernel calls `epilogue(i, count, run)` for runs of at most `run` elements.
   KernelSource(const Schedule& schedule, int run) : schedule_(schedule), run_(run) {}
 
+  // Literals, or the kernel's arguments.
+  static std::string Float(float value);
+  std::string Long(const Dim& dim);
+  std::string Longs(const Shape& dims) {
+    return Cat("{", Join(dims, ", ", [&](const Dim& dim) { return Long(dim); }), "}");
+  }
+  std::string Int(const Dim& dim) {
+    return dim.constant() ? Cat(dim) : Cat("i32(", Long(dim), ")");
+  }
+  std::string Pointer(const View& view, bool writes) {
+    return Cat("Global<", writes ? "" : "const ", view.dtype, ">(", Long(view.address()), ")");
+  }
+
+  /// A call that moves `count` elements between `array` and the run at `i` along `axis`.
+  std::string Transfer(const Access& access, int axis, int run, bool writes,
+                       std::string_view array);
   /// A `Map` for an operand of the anchor, which is contiguous along `axis` if it has lanes.
   std::string MapOf(const Access& access, int axis = 1);
   /// A `Window`.
@@ -72,10 +89,17 @@ class KernelSource : public Arguments {
                 const std::string& role = "");
 
  private:
+  /// Adds the function `name(a, i, count, run)`, for runs of at most `run` elements. A section that
+  /// follows an anchor takes its first value from `run`. The value of `kept`, if given, is left
+  /// there: rounded to its type by a prologue, and otherwise for the caller to round as it packs
+  /// it.
+  void AddSection(const Schedule& schedule, const Section& section, int run, std::string_view name,
+                  const Node* kept = nullptr);
   std::string Epilogue();
 
   const Schedule& schedule_;
   int run_, resident_ = 0;
+  std::vector<Dim> arguments_;
   std::string constants_, functions_, body_;
   std::string store_sums_;  // In place of the epilogue.
   std::vector<TmaDescriptor> descriptors_;

@@ -1,6 +1,5 @@
 // The table of CUDA's kernel families.
 #include "codegen/cuda/backend.h"
-#include "codegen/cuda/candidates.h"
 #include "codegen/cuda/emit.h"
 #include "ops/ops.h"
 #include "ops/roi_align.h"
@@ -64,6 +63,20 @@ Decision CanRunRoiAlign(const Node& roi) {
   return decision;
 }
 
+// The lanes with which a tiled conv can read `view`, its map or its filter.
+Lanes GemmLanes(const Node& conv, const View& view, const LaneLimits& limits) {
+  // Copies to shared memory move at least 4 bytes, even for a single channel.
+  View padded = view;
+  if (view.shape[1] == 1 && view.dtype != DType::kF32) {
+    padded.shape[1] = 2;
+    padded.strides[1] = padded.defaults.strides[1] = 1;
+  }
+  const Dim channels = conv.operands[1]->type.shape[1] * conv.get(attr::kGroups);
+  int limit = WithinGroup(channels, conv.get(attr::kGroups), limits.load);
+  if (conv.is(op::kDeformConv)) limit = WithinGroup(channels, conv.get(attr::kOffsetGroups), limit);
+  return WidestLanes(padded, 1, limit, limits);
+}
+
 // Gives all the anchor's maps the same lanes.
 void ChooseOneWidth(Schedule& schedule, LaneLimits limits,
                     const std::function<Lanes(const View&, const LaneLimits&)>& widest) {
@@ -117,6 +130,14 @@ int ScheduleReduction(Schedule& schedule, const LaneLimits& limits) {
   const int limit = WithinGroup(map.view.shape[schedule.axis],
                                 grouped ? anchor.get(attr::kGroups) : 1, limits.load);
   return schedule.load_lanes = ChooseAccessLanes(schedule, map, schedule.axis, limit, limits);
+}
+
+// For `Family::emit`, from an emitter of one kernel that asks for no memory.
+template <class Emit, class... Arguments>
+auto OneKernel(Emit emit, Arguments... arguments) {
+  return [=](const Schedule& schedule, const Allocator&) {
+    return std::vector{emit(schedule, arguments...)};
+  };
 }
 
 }  // namespace

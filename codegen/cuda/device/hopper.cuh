@@ -68,7 +68,7 @@ DEVICE void LoadPixels(u32 to, const TmaDescriptor& descriptor, Mbarrier landed,
       : "memory");
 }
 
-// One tap of consecutive filters, from the start of a set of 8. The map decides their order.
+// One tap of consecutive filters, from the start of a set of 8. The descriptor decides their order.
 DEVICE void LoadFilters(u32 to, const TmaDescriptor& descriptor, Mbarrier landed, int set, int c,
                         int tap) {
   asm volatile(

@@ -3,10 +3,10 @@
 // scratch memory, and a second joins them and finishes.
 //
 // `P` holds the constants:
-//   kRank, kAxis, kLanes   an item of a row is a run of `kLanes` elements along `kAxis`
+//   kRank, kAxis, kLanes   a row is made of runs of `kLanes` elements along `kAxis`
 //   kStatistics            `kLanes` if each lane belongs to another row, else 1
 //   kRows, kTeam           rows in a block, and threads in a team
-//   kRowsFastest           whether neighbouring threads take neighbouring rows, rather than items
+//   kRowsFastest           whether neighbouring threads take neighbouring rows, rather than runs
 //   kGathers, kFinishes    which of the two launches this is; both if there is one
 #pragma once
 
@@ -76,7 +76,7 @@ struct Moments {
 };
 
 struct RowSizes {
-  u64 rows, items;
+  u64 rows, runs;
   u32 slices;
   int extent;  // Of `kAxis`, or 0 if every run is whole.
 };
@@ -101,11 +101,11 @@ DEVICE void JoinTeam(int member, S (&statistics)[P::kLanes]) {
   for (int l = 0; l < P::kStatistics; ++l) statistics[l] = shared[l][threadIdx.x - member * kStep];
 }
 
-// `find_row(row, i)` and `find_item(item, i)` add to the coordinate `i`. `read(i, count, run)`
+// `find_row(row, i)` and `find_run(index, i)` add to the coordinate `i`. `read(i, count, run)`
 // gives the operand's elements and `epilogue(i, count, run)` takes the results.
-template <class P, class S, class FindRow, class FindItem, class Read, class Epilogue>
+template <class P, class S, class FindRow, class FindRun, class Read, class Epilogue>
 DEVICE void ReduceRows(const RowSizes& sizes, f32 setting, S* partials, const FindRow& find_row,
-                       const FindItem& find_item, const Read& read, const Epilogue& epilogue) {
+                       const FindRun& find_run, const Read& read, const Epilogue& epilogue) {
   const int member = P::kRowsFastest ? threadIdx.x / P::kRows : threadIdx.x % P::kTeam;
   u64 block = blockIdx.x;
   const int slice = Take(block, P::kGathers || S::kSpreads ? sizes.slices : 1);
@@ -118,15 +118,15 @@ DEVICE void ReduceRows(const RowSizes& sizes, f32 setting, S* partials, const Fi
     return sizes.extent == 0 ? P::kLanes : min(sizes.extent - i[P::kAxis], P::kLanes);
   };
 
-  const u64 length = (sizes.items + sizes.slices - 1) / sizes.slices;
-  const u64 end = exists ? min(sizes.items, (slice + 1) * length) : 0;
-  const auto for_each_item = [&](const auto& visit) {
+  const u64 length = (sizes.runs + sizes.slices - 1) / sizes.slices;
+  const u64 end = exists ? min(sizes.runs, (slice + 1) * length) : 0;
+  const auto for_each_run = [&](const auto& visit) {
 #pragma unroll 1
-    for (u64 item = slice * length + member; item < end; item += P::kTeam) {
+    for (u64 index = slice * length + member; index < end; index += P::kTeam) {
       int i[P::kRank];
 #pragma unroll
       for (int k = 0; k < P::kRank; ++k) i[k] = origin[k];
-      find_item(item, i);
+      find_run(index, i);
       f32 run[P::kLanes];
       read(i, count_at(i), run);
       visit(i, count_at(i), run);
@@ -140,7 +140,7 @@ DEVICE void ReduceRows(const RowSizes& sizes, f32 setting, S* partials, const Fi
     return partials + (row * sizes.slices + of_slice) * P::kStatistics + l;
   };
   if constexpr (P::kGathers) {
-    for_each_item([&](const int*, int count, const f32* run) {
+    for_each_run([&](const int*, int count, const f32* run) {
 #pragma unroll
       for (int l = 0; l < P::kLanes; ++l) {
         if (l < count) statistics[l].Join(S::Of(run[l]));
@@ -157,7 +157,7 @@ DEVICE void ReduceRows(const RowSizes& sizes, f32 setting, S* partials, const Fi
   if constexpr (P::kTeam > 1) JoinTeam<P>(member, statistics);
 
   if constexpr (P::kFinishes && S::kSpreads) {
-    for_each_item([&](const int* i, int count, f32* run) {
+    for_each_run([&](const int* i, int count, f32* run) {
 #pragma unroll
       for (int l = 0; l < P::kLanes; ++l)
         run[l] = statistics[l % P::kStatistics].Apply(run[l], setting);

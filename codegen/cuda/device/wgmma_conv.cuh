@@ -4,7 +4,7 @@
 // while the other has the tensor cores.
 //
 // `P` holds the constants:
-//   kRowBytes, kRingSize              of the ring
+//   kRowBytes, kRingSize            of the ring
 //   kGroupM, kTileN, kTakeTurns     a warpgroup's pixels and filters
 //   kDepth, kFilters, kTapsY, kTapsX
 //   kPhasesY, kPhasesX              of a transposed conv; each phase is one tap
