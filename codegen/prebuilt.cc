@@ -1,7 +1,5 @@
 #include "codegen/prebuilt.h"
 
-#include <bit>
-
 #include "ops/embedded.h"
 #include "ops/ops.h"
 #include "ops/roi_align.h"
@@ -26,33 +24,25 @@ Kernel Prebuilt(const std::string& name, std::string entry, const Shape& shape, 
   return {module, {0, std::move(entry), CeilDiv(Product(shape), kThreads), kThreads}};
 }
 
-void Append(std::vector<Dim>& arguments, Shape values, size_t count) {
-  values.resize(count);
-  arguments.insert(arguments.end(), values.begin(), values.end());
-}
-
-void Append(std::vector<Dim>& arguments, const View& operand, size_t rank) {
-  Append(arguments, {operand.address(), static_cast<int>(operand.dtype)}, 2);
-  Append(arguments, operand.strides, rank);
-}
-
 void AppendPostfix(Shape& program, const Formula& formula) {
   for (const Formula& argument : formula.arguments) AppendPostfix(program, argument);
   const bool number = formula.kind == Formula::Kind::kNumber;
-  Append(program,
-         {static_cast<int>(formula.kind), std::ssize(formula.arguments),
-          number ? int64_t{std::bit_cast<uint32_t>(formula.number)} : formula.operand},
-         kStepWords);
+  program.insert(program.end(), {static_cast<int>(formula.kind), std::ssize(formula.arguments),
+                                 number ? int64_t{BitsOf(formula.number)} : formula.operand});
 }
 
 }  // namespace
+
+void AppendView(Shape& arguments, const View& view) {
+  arguments.insert(arguments.end(), {view.address(), static_cast<int>(view.dtype)});
+  arguments.insert(arguments.end(), view.strides.begin(), view.strides.end());
+}
 
 int PrebuiltVersion() { return std::stoi(std::string(EmbeddedFiles().at("nvrtc"))); }
 
 std::vector<Kernel> LaunchRoiAlign(const Schedule& schedule, int arch) {
   const Node& node = *schedule.anchor;
   const std::vector<Access>& loads = schedule.anchor_loads;
-  const auto bits = [](float number) { return std::bit_cast<uint32_t>(number); };
   std::vector<Kernel> kernels;
   for (const auto& [map, settings, least_area, area_limit] : LevelsOf(node)) {
     if (least_area == area_limit) continue;
@@ -67,13 +57,13 @@ std::vector<Kernel> LaunchRoiAlign(const Schedule& schedule, int arch) {
                     : Prebuilt("roi_align_kernel", Cat("roi_align_", type.dtype), shape, arch));
       std::vector<Dim>& arguments = kernels.back().launch.arguments;
       for (const View& operand : {loads[boxes].view, loads[boxes + 1].view, loads[map].view, out})
-        Append(arguments, operand, operand.shape.size());
+        AppendView(arguments, operand);
       arguments.insert(
           arguments.end(),
           {count, type.shape[0], shape[1], type.shape[2], type.shape[3], settings.bins_y,
-           settings.bins_x, bits(settings.scale), settings.ratio, settings.aligned,
-           static_cast<int>(settings.mode), node.get(attr::kPositionSensitive), bits(least_area),
-           bits(area_limit), DropsNegativeAreas(node), Dim::Symbol(symbols::kInvalidBoxes)});
+           settings.bins_x, BitsOf(settings.scale), settings.ratio, settings.aligned,
+           static_cast<int>(settings.mode), node.get(attr::kPositionSensitive), BitsOf(least_area),
+           BitsOf(area_limit), DropsNegativeAreas(node), Dim::Symbol(symbols::kInvalidBoxes)});
     }
   }
   return kernels;
@@ -84,19 +74,22 @@ Kernel LaunchPointwise(const Node& node, const ViewOf& view_of, int arch) {
   Kernel kernel = Prebuilt("pointwise_kernel", "pointwise", node.type.shape, arch);
   std::vector<Dim>& arguments = kernel.launch.arguments;
   arguments = {ComputesInFloat(node), Product(node.type.shape), node.type.rank()};
-  Append(arguments, node.type.shape, kMaxRank);
-  Append(arguments, *view_of(&node), kMaxRank);
-  for (size_t i = 0; i < kOperands; ++i) {
-    Append(arguments,
-           i < node.operands.size()
-               ? Broadcast(*view_of(node.operands[i]), node.type.shape, FirstAxis(node, i))
-               : *view_of(&node),
-           kMaxRank);
+  const auto append = [&](Shape values, size_t count) {
+    values.resize(count);
+    arguments.insert(arguments.end(), values.begin(), values.end());
+  };
+  append(node.type.shape, kMaxRank);
+  std::vector<View> views(1 + kOperands, *view_of(&node));  // The result's is also the spares'.
+  for (size_t i = 0; i < node.operands.size(); ++i)
+    views[1 + i] = Broadcast(*view_of(node.operands[i]), node.type.shape, FirstAxis(node, i));
+  for (View& view : views) {
+    view.strides.resize(kMaxRank);
+    AppendView(arguments, view);
   }
   Shape program;
   AppendPostfix(program, *node.op->formula);
   arguments.emplace_back(program.size() / kStepWords);
-  Append(arguments, program, kStepWords * kSteps);
+  append(program, kStepWords * kSteps);
   return kernel;
 }
 

@@ -1,6 +1,8 @@
 // The kernels that are compiled when detfuse is built, so that they need no NVRTC to run.
 #pragma once
 
+#include <bit>
+
 #include "passes/analysis/target.h"
 
 namespace detfuse {
@@ -9,6 +11,10 @@ namespace detfuse {
 inline Kernel HandWritten(const std::string& entry, const Dim& items, std::vector<Dim> arguments) {
   return {{"handwritten"}, {.entry = entry, .blocks = items, .arguments = std::move(arguments)}};
 }
+
+/// Adds a view to their arguments: its address, its type and its strides.
+void AppendView(Shape& arguments, const View& view);
+inline uint32_t BitsOf(float number) { return std::bit_cast<uint32_t>(number); }
 
 /// Of the NVRTC that built them: 13000 for 13.0.
 int PrebuiltVersion();

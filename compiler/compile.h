@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/build.h"
-#include "codegen/cpu/cpu.h"
+#include "codegen/cpu/backend.h"
 #include "codegen/ranking.h"
 #include "passes/runner.h"
 

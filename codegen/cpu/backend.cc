@@ -8,22 +8,6 @@
 namespace detfuse::cpu {
 namespace {
 
-struct Isa {
-  Cpu cpu;
-  const char* processor;  // As LLVM names one that has just these features.
-  bool present;
-};
-
-std::vector<Isa> Isas() {
-#ifdef __x86_64__
-  return {{{kIsaNames[0], 4, 16}, "x86-64", true},
-          {{kIsaNames[1], 8, 16}, "x86-64-v3", __builtin_cpu_supports("x86-64-v3") != 0},
-          {{kIsaNames[2], 16, 32}, "x86-64-v4", __builtin_cpu_supports("x86-64-v4") != 0}};
-#else
-  return {{{kIsaNames[0], 4, 32}, "generic", true}};
-#endif
-}
-
 StatusOr<const Llvm*> OpenLlvm() {
   const std::string chosen = Environment("DETFUSE_LLVM");
   const Path path = chosen.empty() ? FindCompanion("libdetfuse_llvm.so") : Path(chosen);
@@ -36,13 +20,16 @@ StatusOr<const Llvm*> OpenLlvm() {
 
 }  // namespace
 
-Cpu HostCpu(std::string_view cap) {
-  Cpu widest = {};
-  for (const Isa& isa : Isas()) {
-    if (isa.present) widest = isa.cpu;
-    if (isa.cpu.isa == cap) break;
-  }
-  return widest;
+Cpu HostCpu([[maybe_unused]] std::string_view cap) {
+#ifdef __x86_64__
+  if (cap == kIsaNames[0] || !__builtin_cpu_supports("x86-64-v3"))
+    return {kIsaNames[0], 4, 16, "x86-64"};
+  if (cap == kIsaNames[1] || !__builtin_cpu_supports("x86-64-v4"))
+    return {kIsaNames[1], 8, 16, "x86-64-v3"};
+  return {kIsaNames[2], 16, 32, "x86-64-v4"};
+#else
+  return {kIsaNames[0], 4, 32, "generic"};
+#endif
 }
 
 StatusOr<Linker> FindLlvm() {
@@ -52,10 +39,7 @@ StatusOr<Linker> FindLlvm() {
 
 StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly) {
   ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
-  std::string processor;
-  for (const Isa& isa : Isas()) {
-    if (isa.cpu.isa == cpu.isa) processor = isa.processor;
-  }
+  const std::string processor(cpu.processor);
   const auto compile = [=](Module& module, const Cancelled& cancelled) {
     const std::string fault = llvm->compile(module.source, processor, module.binary,
                                             with_assembly ? &module.assembly : nullptr, cancelled);

@@ -2,11 +2,20 @@
 #pragma once
 
 #include "codegen/build.h"
-#include "codegen/cpu/cpu.h"
 #include "passes/analysis/target.h"
 #include "runtime/cpu/linker.h"
 
-namespace detfuse::cpu {
+namespace detfuse {
+
+/// An instruction set.
+struct Cpu {
+  std::string_view isa;
+  int lanes;                        // Floats in a vector register.
+  int registers;                    // Of those.
+  std::string_view processor = {};  // As LLVM names one that has just these features.
+};
+
+namespace cpu {
 
 /// From the narrowest up. The first serves any CPU, Arm's included.
 inline constexpr std::string_view kIsaNames[] = {"portable", "avx2", "avx512"};
@@ -22,4 +31,5 @@ StatusOr<Linker> FindLlvm();
 /// `with_assembly` also fills in each module's assembly, which doubles the time to compile.
 StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly);
 
-}  // namespace detfuse::cpu
+}  // namespace cpu
+}  // namespace detfuse

@@ -1,20 +1,9 @@
 #include "codegen/cpu/code.h"
 
 #include "codegen/cpu/math.h"
+#include "codegen/prebuilt.h"
 
 namespace detfuse::cpu {
-namespace {
-
-// A block has more rows than the CPU's own prefetcher follows.
-constexpr int kBlockLookahead = 64;
-
-std::vector<int> LaneOrder(int count, const std::function<int(int)>& source) {
-  std::vector<int> order(count);
-  for (int i = 0; i < count; ++i) order[i] = source(i);
-  return order;
-}
-
-}  // namespace
 
 Value AddressOf(const Memory& memory, const Values& at) {
   Value offset = 0;
@@ -22,11 +11,12 @@ Value AddressOf(const Memory& memory, const Values& at) {
   return memory.base + offset;
 }
 
-Code::Code(const Schedule& schedule, const Cpu& cpu, int lanes)
+Code::Code(const Schedule& schedule, const Allocator& allocator, const Cpu& cpu, int lanes)
     : Function(cpu.lanes == 16),
       schedule(schedule),
+      allocator(allocator),
       cpu(cpu),
-      lanes(lanes > 0 ? lanes : cpu.lanes),
+      lanes(lanes),
       item(Named("%item", "i64")) {}
 
 Value Code::Size(const Dim& dim) {
@@ -38,12 +28,6 @@ Value Code::Size(const Dim& dim) {
     arguments_.push_back(dim);
   }
   return entry->second;
-}
-
-Values Code::Sizes(const Shape& dims) {
-  Values values;
-  for (const Dim& dim : dims) values.push_back(Size(dim));
-  return values;
 }
 
 Value Code::Lookup(const Shape& table, const Value& index) {
@@ -59,9 +43,9 @@ Value Code::Pointer(const Value& address, std::string_view element) {
 
 Value Code::TakeComponent(const Dim& extent) {
   items_ = items_ * extent;
-  Value digit = Typed(item % Size(extent), "i64");
+  Value component = Typed(item % Size(extent), "i64");
   item = item / Size(extent);
-  return digit;
+  return component;
 }
 
 Value Code::Scratch(const Dim& count, std::string_view element) {
@@ -78,8 +62,8 @@ void Code::Once(const Value& key, const std::function<void()>& fill) {
 }
 
 Memory Code::MemoryOf(const Access& access, int axis) {
-  Shape strides = access.view.strides;
-  if (access.lanes > 1 || access.view.shape[axis] == 1) strides[axis] = 1;
+  Shape strides = StridesAlong(access, axis);
+  if (access.view.shape[axis] == 1) strides[axis] = 1;
   if (access.second_lanes > 1) strides[schedule.second_axis] = 1;
   const DType type = access.view.dtype;
   return {Pointer(Size(access.view.address()), StoredAs(type)), type, Sizes(strides)};
@@ -124,11 +108,10 @@ void Code::ForEachRun(const Span& span,
       [&](const Value& offset) { body(offset, whole ? true : Mask(span.count - offset)); });
 }
 
-std::pair<Value, Span> Code::Chunk(int axis, const Dim& extent, int64_t size, const Value& index) {
-  const Value first = index * size;
-  return {first,
-          {axis, extent.IsKnownMultipleOf(size) ? size : Min(Size(extent) - first, size),
-           extent.IsKnownMultipleOf(lanes) && size % lanes == 0}};
+Chunk Code::ChunkAt(int axis, const Dim& extent, int64_t size, const Value& index) {
+  const Value start = index * size;
+  const Value count = extent.IsKnownMultipleOf(size) ? size : Min(Size(extent) - start, size);
+  return {{axis, count, extent.IsKnownMultipleOf(lanes) && size % lanes == 0}, start};
 }
 
 Value Code::Read(const Memory& memory, const Run& run, const Value& inside) {
@@ -142,11 +125,10 @@ Value Code::Read(const Memory& memory, const Run& run, const Value& inside) {
   if (step == 0) return Select(run.mask, Widen(Load(from), memory.dtype), 0);
   if (step == 1) return Widen(Load(from, lanes, run.mask), memory.dtype);
   // A few plain loads, of which every so many lanes are kept, beat a gather.
-  const Value mask =
-      Shuffle(Typed(run.mask, "i1", lanes), false,
-              LaneOrder(lanes * step, [&](int i) { return i % step == 0 ? i / step : lanes; }));
+  const Value mask = Shuffle(Typed(run.mask, "i1", lanes), false, lanes * step,
+                             [&](int i) { return i % step == 0 ? i / step : lanes; });
   const Value all = Load(from, lanes * step, mask);
-  return Widen(Shuffle(all, all, LaneOrder(lanes, [&](int i) { return i * step; })), memory.dtype);
+  return Widen(Shuffle(all, all, lanes, [&](int i) { return i * step; }), memory.dtype);
 }
 
 void Code::Write(const Memory& memory, const Run& run, const Value& wide) {
@@ -162,10 +144,9 @@ Values Code::Transpose(Values block) {
     for (int i = 0; i < lanes; ++i) {
       if ((i & size) != 0) continue;
       const Value a = Typed(block[i], "float", lanes), b = block[i + size];
-      block[i] =
-          Shuffle(a, b, LaneOrder(lanes, [&](int l) { return l & size ? lanes + l - size : l; }));
+      block[i] = Shuffle(a, b, lanes, [&](int l) { return l & size ? lanes + l - size : l; });
       block[i + size] =
-          Shuffle(a, b, LaneOrder(lanes, [&](int l) { return l & size ? lanes + l : l + size; }));
+          Shuffle(a, b, lanes, [&](int l) { return l & size ? lanes + l : l + size; });
     }
   }
   return block;
@@ -173,6 +154,8 @@ Values Code::Transpose(Values block) {
 
 Values Code::ReadBlock(const Memory& memory, const Values& at, const Span& first,
                        const Span& second) {
+  // A block has more rows than the CPU's own prefetcher follows.
+  constexpr int kBlockLookahead = 64;
   const Value mask = second.whole ? true : Mask(second.count);
   Values block;
   for (int i = 0; i < lanes; ++i) {
@@ -193,15 +176,19 @@ void Code::WriteBlock(const Memory& memory, const Values& at, const Span& first,
   }
 }
 
-Kernel Code::Finish() {
+void Code::Prepare(const std::string& entry, const Dim& items, Shape arguments) {
+  kernels_.emplace_back(HandWritten(entry, items, std::move(arguments))).role = entry;
+}
+
+std::vector<Kernel> Code::Finish() {
   const std::string entry = Cat(schedule.family->name);
   const std::string header = Cat(
       "@", entry, "(ptr noalias readonly %arguments, i64 %item, ptr noalias %scratch) nounwind ",
       R"("min-legal-vector-width"=")", cpu.lanes * 32, R"(")");
-  return {
-      {entry, Text(header)},
-      {.entry = entry, .blocks = items_, .arguments = arguments_, .scratch_bytes = scratch_bytes_},
-      guard_};
+  const Launch launch{
+      .entry = entry, .blocks = items_, .arguments = arguments_, .scratch_bytes = scratch_bytes_};
+  kernels_.push_back({{entry, Text(header)}, launch, guard_});
+  return std::move(kernels_);
 }
 
 }  // namespace detfuse::cpu

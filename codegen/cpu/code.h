@@ -1,8 +1,9 @@
-// What every CPU kernel has: its arguments, its item, its thread's scratch memory, and loads and
-// stores of runs. Nothing that a user named goes into its text.
+// What every CPU kernel has: its arguments, its work item, its thread's scratch memory, and loads
+// and stores of runs. Nothing that a user named goes into its text.
 #pragma once
 
-#include "codegen/cpu/cpu.h"
+#include "base/lists.h"
+#include "codegen/cpu/backend.h"
 #include "codegen/cpu/function.h"
 #include "codegen/families.h"
 #include "runtime/cpu/kernel.h"
@@ -35,18 +36,23 @@ struct Span {
   bool whole = false;
 };
 
+/// One of the equal spans of an axis, of which the last may be short.
+struct Chunk : Span {
+  Value start;
+};
+
 class Code : public Function {
  public:
-  /// `lanes` replaces those of the CPU's registers.
-  Code(const Schedule& schedule, const Cpu& cpu, int lanes = 0);
+  Code(const Schedule& schedule, const Allocator& allocator, const Cpu& cpu, int lanes);
 
   const Schedule& schedule;
+  const Allocator& allocator;
   const Cpu cpu;
   const int lanes;
 
   /// A constant, or an argument.
   Value Size(const Dim& dim);
-  Values Sizes(const Shape& dims);
+  Values Sizes(const Shape& dims) { return ListOf(dims, std::bind_front(&Code::Size, this)); }
   /// `table[index]`.
   Value Lookup(const Shape& table, const Value& index);
   Value Pointer(const Value& address, std::string_view element);
@@ -54,6 +60,10 @@ class Code : public Function {
   /// Takes the fastest-changing index component off the work item's number, and leaves the rest in
   /// `item`.
   Value TakeComponent(const Dim& extent);
+  /// Likewise, for a component that counts the chunks of an axis.
+  Chunk TakeChunk(int axis, const Dim& extent, int64_t size) {
+    return ChunkAt(axis, extent, size, TakeComponent(CeilDiv(extent, size)));
+  }
   Value item;
 
   /// Memory of the thread's own.
@@ -74,8 +84,7 @@ class Code : public Function {
   Value Splat(double value) { return Typed(value, "float", lanes); }
   /// `body(offset, mask)` for each vector of `span`.
   void ForEachRun(const Span& span, const std::function<void(const Value&, const Value&)>& body);
-  /// The span of chunk `index` of an axis, and where it starts.
-  std::pair<Value, Span> Chunk(int axis, const Dim& extent, int64_t size, const Value& index);
+  Chunk ChunkAt(int axis, const Dim& extent, int64_t size, const Value& index);
 
   /// Zeros where the mask or `inside` is false.
   Value Read(const Memory& memory, const Run& run, const Value& inside = true);
@@ -86,8 +95,11 @@ class Code : public Function {
   void WriteBlock(const Memory& memory, const Values& at, const Span& first, const Span& second,
                   Values block);
 
-  /// The number of work items is the product of the extents of the components taken.
-  Kernel Finish();
+  /// Launches a hand-written kernel before this one.
+  void Prepare(const std::string& entry, const Dim& items, Shape arguments);
+  /// Those, and this one. The number of its work items is the product of the extents of the
+  /// components taken.
+  std::vector<Kernel> Finish();
 
  private:
   Values Transpose(Values block);
@@ -96,6 +108,7 @@ class Code : public Function {
   absl::flat_hash_map<std::string, Value> loaded_;
   Dim items_ = 1, scratch_bytes_ = kScratchHeaderBytes;
   std::vector<Condition> guard_;
+  std::vector<Kernel> kernels_;
 };
 
 /// `at`, moved along one axis.

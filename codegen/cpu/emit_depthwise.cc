@@ -9,14 +9,13 @@ namespace detfuse::cpu {
 namespace {
 
 // For `count` pixels from the run's on.
-Values Convolve(Code& code, const Window& window, const Run& run, int count) {
+Values Convolve(Code& code, const Run& run, int count) {
+  const Window window = WindowOf(*code.schedule.anchor);
   const Slide y(code, window[0]), x(code, window[1]);
   const Memory filter = code.MemoryOf(code.schedule.anchor_loads[1], 0);
   const Values& at = run.at;
   constexpr int64_t kMaxFetched = 2;
-  std::vector<Variable> sums;
-  sums.reserve(count);
-  for (int i = 0; i < count; ++i) sums.emplace_back(code, code.Splat(0));
+  const std::vector<Variable> sums = Variables(count, code.Splat(0));
   // The rows that are new to this row of results, for the next pixels.
   const Memory map = code.MemoryOf(code.schedule.map(), 1);
   for (int r = 1; r <= std::min({y.stride, *y.taps.known, kMaxFetched}); ++r) {
@@ -26,8 +25,8 @@ Values Convolve(Code& code, const Window& window, const Run& run, int count) {
   }
   code.For(y.taps, [&](const Value& r) {
     const Value row = y.At(at[2], r), left = x.At(at[3], 0), inside = y.Inside(row);
-    std::map<int64_t, std::vector<std::pair<int, Value>>>
-        readers;  // By their distance from `left`.
+    // The pixels and weights that read each column, by its distance from `left`.
+    std::map<int64_t, std::vector<std::pair<int, Value>>> readers;
     for (int s = 0; s < *x.taps.known; ++s) {
       const Value weight = code.Read(filter, {{at[1], 0, r, s}, 0, run.mask});
       for (int i = 0; i < count; ++i)
@@ -40,33 +39,25 @@ Values Convolve(Code& code, const Window& window, const Run& run, int count) {
       for (const auto& [i, weight] : pixels) sums[i].Set(MulAdd(value, weight, *sums[i]));
     }
   });
-  Values results;
-  for (const Variable& sum : sums) results.push_back(*sum);
-  return results;
+  return ListOf(sums, &Variable::operator*);
 }
 
 }  // namespace
 
-Kernel EmitDepthwise(const Schedule& schedule, const Cpu& cpu) {
+void EmitDepthwise(Code& code) {
   constexpr int64_t kMaxPixels = 8, kMaxChannels = 1024, kItemSize = 8192;
-  Code code(schedule, cpu);
-  const Shape& shape = schedule.shape();
+  const Shape& shape = code.schedule.shape();
   const int64_t columns = std::max<int64_t>(shape[3].constant().value_or(kMaxPixels), 1);
-  const int pixels = *CeilDiv(columns, *CeilDiv(columns, kMaxPixels).constant()).constant();
+  const int pixels = EvenTile(columns, kMaxPixels, 1);
   const int64_t width = std::min(*RoundUp(shape[1], code.lanes).constant(), kMaxChannels);
   const int64_t length = *RoundUp(kItemSize / width, pixels).constant();
 
-  const auto channels =
-      code.Chunk(1, shape[1], width, code.TakeComponent(CeilDiv(shape[1], width)));
-  const auto stretch =
-      code.Chunk(3, shape[3], length, code.TakeComponent(CeilDiv(shape[3], length)));
-  const Value y = code.TakeComponent(shape[2]), n = code.TakeComponent(shape[0]);
-  const Region region{{n, channels.first, y, stretch.first}, channels.second, stretch.second};
+  const Region region = TakeRegion(code, shape, 1, width, 3, length);
   const Results results(code, length, width);
   code.For(0, region.second.count, pixels, [&](const Value& slot) {
     code.ForEachRun(region.first, [&](const Value& c, const Value& mask) {
       const Values at = Moved(Moved(region.at, 1, c), 3, slot);
-      const Values sums = Convolve(code, WindowOf(*schedule.anchor), {at, 1, mask}, pixels);
+      const Values sums = Convolve(code, {at, 1, mask}, pixels);
       for (int i = 0; i < pixels; ++i) {
         code.If(shape[3].IsKnownMultipleOf(pixels) ? true : slot + i < region.second.count,
                 [&] { results.Put({Moved(at, 3, i), 1, mask}, slot + i, c, sums[i]); });
@@ -74,7 +65,6 @@ Kernel EmitDepthwise(const Schedule& schedule, const Cpu& cpu) {
     });
   });
   results.Flush(region, 0);
-  return code.Finish();
 }
 
 }  // namespace detfuse::cpu

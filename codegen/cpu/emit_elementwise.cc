@@ -14,7 +14,7 @@ namespace {
 Value FoldTaps(Code& code, const Slide& axis, const Value& output,
                const std::function<Value(const Value&)>& read) {
   const bool averages = code.schedule.anchor->is(op::kAvgPool);
-  const Variable result(code, code.Splat(averages ? 0 : -INFINITY));
+  const Variable result(code.Splat(averages ? 0 : -INFINITY));
   code.For(axis.TapsBefore(output, 0), axis.TapsBefore(output, axis.in), 1, [&](const Value& tap) {
     const Value value = read(axis.At(output, tap));
     result.Set(averages ? *result + value : Max(*result, value));
@@ -71,7 +71,7 @@ Value GeneralConv(Code& code, const Run& run) {
       code.If(spread % axis.stride == 0, [&] { visit(tap, spread / axis.stride); });
     });
   };
-  const Variable sum(code, code.Splat(0));
+  const Variable sum(code.Splat(0));
   for_each_tap(y, at[2], [&](const Value& r, const Value& row) {
     for_each_tap(x, at[3], [&](const Value& s, const Value& column) {
       const Tap tap{at[0], at[2], at[3], r, s, row, column, y.Inside(row) & x.Inside(column)};
@@ -85,10 +85,9 @@ Value GeneralConv(Code& code, const Run& run) {
 
 }  // namespace
 
-Kernel EmitElementwise(const Schedule& schedule, const Cpu& cpu) {
+void EmitElementwise(Code& code) {
   constexpr int64_t kItemSize = 8192, kTransposedWidth = 64, kAnchorWidth = 128;
-  const bool general = schedule.family->name == kConvGeneral;
-  Code code(schedule, cpu, general ? 1 : 0);
+  const Schedule& schedule = code.schedule;
   Shape shape = schedule.shape();
   const int last = shape.size() - 1, axis = schedule.axis;
   int second = schedule.second_axis;
@@ -105,24 +104,13 @@ Kernel EmitElementwise(const Schedule& schedule, const Cpu& cpu) {
                                                    : kItemSize);
   const int64_t height =
       transposes ? 2 * kItemSize / kTransposedWidth : std::max<int64_t>(kItemSize / width, 1);
-  Region region{Values(shape.size(), 0), {axis, 1}, {second, 1}};
-  std::tie(region.at[axis], region.first) =
-      code.Chunk(axis, shape[axis], width, code.TakeComponent(CeilDiv(shape[axis], width)));
-  if (second != axis) {
-    std::tie(region.at[second], region.second) = code.Chunk(
-        second, shape[second], height, code.TakeComponent(CeilDiv(shape[second], height)));
-  }
-  for (int i = last; i >= 0; --i) {
-    if (i != axis && i != second) region.at[i] = code.TakeComponent(shape[i]);
-  }
+  const Region region = TakeRegion(code, shape, axis, width, second, height);
+  if (!schedule.anchor) return EmitTileLoop(code, schedule.body, region);
   const Given conv = [&](const Run& run, const Value&, const Value&) {
     return GeneralConv(code, run);
   };
   EmitTileLoop(code, schedule.body, region,
-               general           ? conv
-               : schedule.anchor ? Pool(code, region, width)
-                                 : nullptr);
-  return code.Finish();
+               schedule.anchor->has(kConvolves) ? conv : Pool(code, region, width));
 }
 
 }  // namespace detfuse::cpu

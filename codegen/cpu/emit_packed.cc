@@ -8,7 +8,6 @@
 #include "codegen/cpu/product.h"
 #include "codegen/cpu/section.h"
 #include "codegen/cpu/taps.h"
-#include "codegen/prebuilt.h"
 #include "runtime/cpu/filter.h"
 
 namespace detfuse::cpu {
@@ -16,20 +15,21 @@ namespace {
 
 class PackedConv {
  public:
-  PackedConv(const Schedule& schedule, const Cpu& cpu)
-      : code_(schedule, cpu),
-        conv_(*schedule.anchor),
+  explicit PackedConv(Code& code)
+      : code_(code),
+        schedule_(code.schedule),
+        conv_(*schedule_.anchor),
         window_(WindowOf(conv_)),
         slides_{Slide(code_, window_[0]), Slide(code_, window_[1])},
         groups_(conv_.get(attr::kGroups)),
         channels_(*conv_.operands[1]->type.shape[1].constant()),
-        filters_(schedule.shape()[1] / groups_),
-        by_pixel_(schedule.map().second_lanes > 1 && schedule.prologue.nodes.empty() &&
+        filters_(schedule_.shape()[1] / groups_),
+        by_pixel_(schedule_.map().second_lanes > 1 && schedule_.prologue.nodes.empty() &&
                   !conv_.is(op::kDeformConv)) {
     constexpr int64_t kBlockFloats = 1 << 16, kFewestRows = 48, kMostRows = 192,
                       kManyFilters = 1024;
     const bool transposed = conv_.is(op::kConvTranspose);
-    pixels_ = schedule.shape()[0];
+    pixels_ = schedule_.shape()[0];
     for (const int i : {0, 1}) {
       const WindowAxis& axis = window_[i];
       axes_[i] = {*axis.taps.constant(), transposed ? axis.stride : 1, axis.dilation,
@@ -37,20 +37,19 @@ class PackedConv {
       pixels_ = pixels_ * CeilDiv(axis.out, axes_[i].phases);
     }
     depth_ = axes_[0].MostTaps() * axes_[1].MostTaps() * channels_;
-    tiling_ = ChooseTiling(cpu, pixels_, filters_.constant().value_or(kManyFilters),
+    tiling_ = ChooseTiling(code.cpu, pixels_, filters_.constant().value_or(kManyFilters),
                            std::clamp<int64_t>(kBlockFloats / depth_, kFewestRows, kMostRows));
     panels_ = CeilDiv(filters_, tiling_.width);
-    pitch_ = Pitch(cpu, by_pixel_ ? tiling_.block : depth_);
+    pitch_ = Pitch(code.cpu, by_pixel_ ? tiling_.block : depth_);
   }
 
-  std::vector<Kernel> Emit(const Allocator& allocator) {
-    std::vector<Kernel> kernels;
-    const Dim weights = PlaceFilter(allocator, kernels);
+  void Emit() {
+    const Dim weights = PlaceFilter();
     const Value panel = code_.TakeComponent(panels_), key = code_.item;
     for (const int i : {1, 0}) EnterPhase(i, code_.TakeComponent(axes_[i].phases));
     group_ = code_.TakeComponent(groups_);
     first_ = code_.TakeComponent(CeilDiv(pixels_, tiling_.block)) * tiling_.block;
-    count_ = Min(code_.Size(code_.schedule.shape()[0]) * slides_[0].out * slides_[1].out - first_,
+    count_ = Min(code_.Size(schedule_.shape()[0]) * slides_[0].out * slides_[1].out - first_,
                  tiling_.block);
     left_ = code_.Scratch(pitch_ * (by_pixel_ ? depth_ : tiling_.block));
     places_ = code_.Scratch(3 * tiling_.block, "i64");
@@ -63,16 +62,14 @@ class PackedConv {
       MultiplyBlock(results, code_.Pointer(code_.Size(weights), "float"), index, panel);
       Flush(results, panel);
     });
-    kernels.push_back(code_.Finish());
-    return kernels;
   }
 
  private:
   Dim CountPanels() const { return groups_ * axes_[0].phases * axes_[1].phases * panels_; }
 
-  Dim PlaceFilter(const Allocator& allocator, std::vector<Kernel>& kernels) const {
+  Dim PlaceFilter() const {
     const Dim panels = CountPanels(), floats = panels * depth_ * tiling_.width;
-    const View& view = code_.schedule.anchor_loads[1].view;
+    const View& view = schedule_.anchor_loads[1].view;
     const auto arguments = [&](const Dim& from, const Shape& strides, const Dim& to) {
       Shape all = {from, static_cast<int>(view.dtype)};
       all.insert(all.end(), strides.begin(), strides.end());
@@ -84,7 +81,7 @@ class PackedConv {
     if (const Node& filter = *conv_.operands[1]; filter.is(OpKind::kConstant)) {
       const Shape all = arguments(reinterpret_cast<int64_t>(filter.value.data),
                                   ToShape(filter.value.strides), Dim::Symbol("to"));
-      return allocator.constants(
+      return code_.allocator.constants(
           conv_, *floats.constant(),
           [all, panels, keeps = filter.value.owner](std::byte* to, int threads) {
             const Ints values = Evaluate(all, {{"to", reinterpret_cast<int64_t>(to)}});
@@ -92,10 +89,8 @@ class PackedConv {
                         [&](int64_t i) { PackFilter(values.data(), i, nullptr); });
           });
     }
-    const Dim packed = allocator.scratch(floats);
-    kernels.push_back(
-        HandWritten("pack_filter", panels, arguments(view.address(), view.strides, packed)));
-    kernels.back().role = "pack_filter";
+    const Dim packed = code_.allocator.scratch(floats);
+    code_.Prepare("pack_filter", panels, arguments(view.address(), view.strides, packed));
     return packed;
   }
 
@@ -177,7 +172,6 @@ class PackedConv {
   std::vector<Stream> Upcoming(const Value& panel, const Value& slot, const Value& step,
                                int64_t slice) {
     constexpr size_t kMaxAccesses = 3;
-    const Schedule& schedule = code_.schedule;
     const Value place = places_ + slot * 3;
     const Values pixel = {Load(place), 0, Load(place + 1), Load(place + 2)};
     std::vector<Stream> streams;
@@ -192,8 +186,8 @@ class PackedConv {
       for (int64_t c = 0; c < channels; c += kLineFloats)
         streams.push_back({first + c, memory.strides[3] * axes_[1].phases, tiling_.rows});
     };
-    std::vector<Access> accesses = schedule.body.stores;
-    accesses.insert(accesses.end(), schedule.body.loads.begin(), schedule.body.loads.end());
+    std::vector<Access> accesses = schedule_.body.stores;
+    accesses.insert(accesses.end(), schedule_.body.loads.begin(), schedule_.body.loads.end());
     std::erase_if(accesses, [](const Access& access) {
       return access.sampler || access.view.defaults.strides[3] == 0 ||
              access.lanes * access.second_lanes == 1;
@@ -203,12 +197,11 @@ class PackedConv {
           tiling_.width);
     if (conv_.is(op::kConv) &&
         axes_[0].taps * axes_[1].taps * groups_ * slides_[0].stride * slides_[1].stride == 1 &&
-        schedule.prologue.nodes.empty() && schedule.load_lanes > 1) {
-      // Each panel fetches a part.
-      const Memory map = code_.MemoryOf(schedule.map(), 1);
-      const int64_t lines =
-          *CeilDiv(by_pixel_ ? slice : CeilDiv(slice * tiling_.rows, kLineFloats), tiling_.panels)
-               .constant();
+        schedule_.prologue.nodes.empty() && schedule_.load_lanes > 1) {
+      // Each panel fetches its share.
+      const Memory map = code_.MemoryOf(schedule_.map(), 1);
+      const int64_t lines = CountTiles(
+          by_pixel_ ? slice : CountTiles(slice * tiling_.rows, kLineFloats), tiling_.panels);
       const Value pitch = by_pixel_ ? map.strides[1] : kLineFloats;
       const Value first = AddressOf(
           map, Moved(Moved(pixel, 3, tiling_.block), 1, by_pixel_ ? step : step * tiling_.rows));
@@ -222,7 +215,7 @@ class PackedConv {
                      const Value& panel) {
     constexpr int64_t kSliceFloats = 1 << 15;
     const int unroll = std::gcd(depth_, 4);
-    const int64_t slices = *CeilDiv(depth_ * tiling_.width, kSliceFloats).constant();
+    const int64_t slices = CountTiles(depth_ * tiling_.width, kSliceFloats);
     const int64_t slice = *RoundUp(CeilDiv(depth_, slices), unroll).constant();
     const int64_t row_pitch = by_pixel_ ? 1 : pitch_, depth_pitch = by_pixel_ ? pitch_ : 1;
     code_.For(0, depth_, slice, [&](const Value& step) {
@@ -277,17 +270,18 @@ class PackedConv {
 
   void Flush(const Results& results, const Value& panel) {
     if (results.direct()) return;
-    const auto filters = code_.Chunk(1, filters_, tiling_.width, panel);
+    const Chunk filters = code_.ChunkAt(1, filters_, tiling_.width, panel);
     const auto flush = [&](const Segment& segment) {
-      const Values at = {segment.n, group_ * code_.Size(filters_) + filters.first,
+      const Values at = {segment.n, group_ * code_.Size(filters_) + filters.start,
                          Placed(0, segment.y), Placed(1, segment.x)};
-      results.Flush({at, filters.second, {3, segment.count}, axes_[1].phases}, segment.slot);
+      results.Flush({at, filters, {3, segment.count}, axes_[1].phases}, segment.slot);
     };
     if (axes_[0].phases * axes_[1].phases > 1 || !code_.Flattens()) return ForEachSegment(flush);
     cpu::ForEachSegment(code_, first_, count_, 1, slides_[0].out * slides_[1].out, flush);
   }
 
-  Code code_;
+  Code& code_;
+  const Schedule& schedule_;
   const Node& conv_;
   const Window window_;
   std::array<Slide, 2> slides_;  // Of the item's phase.
@@ -307,9 +301,6 @@ class PackedConv {
 
 }  // namespace
 
-std::vector<Kernel> EmitPacked(const Schedule& schedule, const Cpu& cpu,
-                               const Allocator& allocator) {
-  return PackedConv(schedule, cpu).Emit(allocator);
-}
+void EmitPacked(Code& code) { PackedConv(code).Emit(); }
 
 }  // namespace detfuse::cpu

@@ -1,6 +1,5 @@
 // Reductions, softmax and group norm. One thread takes each row, and sums in doubles.
 #include <cmath>
-#include <numeric>
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
@@ -31,9 +30,9 @@ class Rows {
       origin_[i] = code.TakeComponent(rows) * code.Size(extents_[i]);
     };
     if (side_by_side_) {
-      const Dim& extent = shape[axis_];
-      std::tie(origin_[axis_], span_) =
-          code.Chunk(axis_, extent, code.lanes, code.TakeComponent(CeilDiv(extent, code.lanes)));
+      const Chunk rows = code.TakeChunk(axis_, shape[axis_], code.lanes);
+      origin_[axis_] = rows.start;
+      span_ = rows;
     } else {
       place(axis_);
       span_ = {axis_, code.Size(extents_[axis_])};
@@ -89,26 +88,20 @@ class Rows {
   // Folds `count` terms of each element over its row, and leaves the results in each of its lanes.
   Values Fold(const std::function<Values(const Value&)>& terms, int count, const Value& none,
               const Combine& combine) {
-    std::vector<Variable> totals;
-    totals.reserve(count);
-    for (int i = 0; i < count; ++i) totals.emplace_back(code_, none);
+    const std::vector<Variable> totals = Variables(count, none);
     const Visit add = [&](const Run& run, const Value& x) {
       const Values values = terms(x);
       for (int i = 0; i < count; ++i)
         totals[i].Set(combine(*totals[i], Select(run.mask, values[i], none)));
     };
     ForEach(add, 0, origin_);
-    Values results;
-    for (const Variable& total : totals) {
+    return ListOf(totals, [&](const Variable& total) {
       Value result = *total;
-      for (int apart = 1; apart < shared_lanes_; apart *= 2) {
-        std::vector<int> partners(code_.lanes);
-        for (int l = 0; l < code_.lanes; ++l) partners[l] = l ^ apart;
-        result = combine(result, Shuffle(result, result, partners));
-      }
-      results.push_back(result);
-    }
-    return results;
+      for (int apart = 1; apart < shared_lanes_; apart *= 2)
+        result =
+            combine(result, Shuffle(result, result, code_.lanes, [&](int l) { return l ^ apart; }));
+      return result;
+    });
   }
 
   Values Sums(const std::function<Values(const Value&)>& terms, int count) {
@@ -138,10 +131,6 @@ class Rows {
 
 }  // namespace
 
-Kernel EmitReduction(const Schedule& schedule, const Cpu& cpu) {
-  Code code(schedule, cpu);
-  Rows(code).Emit();
-  return code.Finish();
-}
+void EmitReduction(Code& code) { Rows(code).Emit(); }
 
 }  // namespace detfuse::cpu

@@ -17,8 +17,8 @@ namespace {
 
 class Pooler {
  public:
-  Pooler(const Schedule& schedule, const Cpu& cpu)
-      : code_(schedule, cpu), levels_(LevelsOf(*schedule.anchor)), settings_(levels_[0].settings) {
+  explicit Pooler(Code& code)
+      : code_(code), levels_(LevelsOf(*code.schedule.anchor)), settings_(levels_[0].settings) {
     Dim longest = 0;
     for (const RoiLevel& level : levels_) {
       const Shape& shape = MapOf(level).view.shape;
@@ -33,12 +33,12 @@ class Pooler {
     record_words_ = terms * 2 + (kBoxFields + bins + 1);
   }
 
-  std::vector<Kernel> Emit(const Allocator& allocator) {
+  void Emit() {
     constexpr int64_t kBoxes = 8, kTileFloats = 1 << 16, kMostChannels = 256;
     const Shape& shape = code_.schedule.shape();
-    const Dim records = allocator.scratch(shape[0] * record_words_),
-              order = allocator.scratch(shape[0]);
-    std::vector<Kernel> kernels = Prepare(records, order);
+    const Dim records = code_.allocator.scratch(shape[0] * record_words_),
+              order = code_.allocator.scratch(shape[0]);
+    Prepare(records, order);
 
     const bool in_place = code_.schedule.map().view.dtype == DType::kF32 && All(&Access::lanes);
     const int64_t bins = int64_t{settings_.bins_y} * settings_.bins_x, lanes = code_.lanes;
@@ -48,19 +48,17 @@ class Pooler {
             : std::clamp(kTileFloats / bins / lanes * lanes, lanes,
                          std::clamp(RoundUp(shape[1], lanes).constant().value_or(kMostChannels),
                                     lanes, kMostChannels));
-    const auto boxes =
-        code_.Chunk(0, shape[0], kBoxes, code_.TakeComponent(CeilDiv(shape[0], kBoxes)));
-    std::tie(first_channel_, channels_) =
-        code_.Chunk(1, shape[1], width, code_.TakeComponent(CeilDiv(shape[1], width)));
+    const Chunk boxes = code_.TakeChunk(0, shape[0], kBoxes);
+    channels_ = code_.TakeChunk(1, shape[1], width);
     const Value plane = code_.Scratch(in_place ? 0 : most_pixels_ * lanes + lanes * lanes);
     const Results results(code_, bins, width);
-    code_.For(boxes.second.count, [&](const Value& i) {
-      box_ = Word(code_.Pointer(code_.Size(order), "i32"), boxes.first + i);
+    code_.For(boxes.count, [&](const Value& i) {
+      box_ = Word(code_.Pointer(code_.Size(order), "i32"), boxes.start + i);
       record_ = code_.Pointer(code_.Size(records), "i32") + box_ * code_.Size(record_words_);
       const Memory map = in_place ? LevelsMap() : CopyRows(plane);
       for (const Access& store : code_.schedule.body.stores) {
         if (in_place || store.second_lanes == 1) continue;
-        const Value first = AddressOf(code_.MemoryOf(store, 1), {box_, first_channel_, 0, 0});
+        const Value first = AddressOf(code_.MemoryOf(store, 1), {box_, channels_.start, 0, 0});
         code_.For(bins * lanes / kLineFloats,
                   [&](const Value& line) { Prefetch(first + line * kLineFloats); });
       }
@@ -71,12 +69,10 @@ class Pooler {
       const bool flat = !results.direct() && code_.Flattens();
       code_.For(flat ? 1 : settings_.bins_y, [&](const Value& y) {
         results.Flush(
-            {{box_, first_channel_, y, 0}, channels_, {3, flat ? bins : settings_.bins_x}},
+            {{box_, channels_.start, y, 0}, channels_, {3, flat ? bins : settings_.bins_x}},
             y * settings_.bins_x);
       });
     });
-    kernels.push_back(code_.Finish());
-    return kernels;
   }
 
  private:
@@ -92,17 +88,11 @@ class Pooler {
     return Widen(Load(words + index), DType::kI32);
   }
 
-  std::vector<Kernel> Prepare(const Dim& records, const Dim& order) const {
+  void Prepare(const Dim& records, const Dim& order) const {
     const Schedule& schedule = code_.schedule;
-    const auto bits = [](float number) { return std::bit_cast<uint32_t>(number); };
-    std::vector<Kernel> kernels;
     for (const BoxList& list : BoxListsOf(*schedule.anchor)) {
       Shape all;
-      for (const int operand : {list.operand, list.operand + 1}) {
-        const View& view = schedule.anchor_loads[operand].view;
-        all.insert(all.end(), {view.address(), static_cast<int>(view.dtype)});
-        all.insert(all.end(), view.strides.begin(), view.strides.end());
-      }
+      for (const int i : {0, 1}) AppendView(all, schedule.anchor_loads[list.operand + i].view);
       all.insert(all.end(), {list.count, records + list.first * record_words_ * 4, record_words_,
                              schedule.map().view.shape[0], settings_.bins_y, settings_.bins_x,
                              settings_.ratio, settings_.aligned, static_cast<int>(settings_.mode),
@@ -111,19 +101,15 @@ class Pooler {
       for (const RoiLevel& level : levels_) {
         const Shape& shape = MapOf(level).view.shape;
         all.insert(all.end(),
-                   {shape[2], shape[3], bits(level.settings.scale), bits(level.least_area)});
+                   {shape[2], shape[3], BitsOf(level.settings.scale), BitsOf(level.least_area)});
       }
-      kernels.push_back(HandWritten("weigh_boxes", CeilDiv(list.count, kBoxesInItem), all));
+      code_.Prepare("weigh_boxes", CeilDiv(list.count, kBoxesInItem), all);
     }
-    kernels.push_back(
-        HandWritten("order_boxes", 1, {schedule.shape()[0], records, record_words_, order}));
-    for (Kernel& kernel : kernels) kernel.role = kernel.launch.entry;
-    return kernels;
+    code_.Prepare("order_boxes", 1, {schedule.shape()[0], records, record_words_, order});
   }
 
   Value OfLevel(const std::function<Dim(const View&)>& fact) {
-    Shape table;
-    for (const RoiLevel& level : levels_) table.push_back(fact(MapOf(level).view));
+    const Shape table = ListOf(levels_, [&](const RoiLevel& at) { return fact(MapOf(at).view); });
     return code_.Lookup(table, Word(record_, kLevel));
   }
 
@@ -138,7 +124,7 @@ class Pooler {
           contiguous ? 1 : OfLevel([&](const View& view) { return view.strides[axis]; }));
     }
     map.base =
-        map.base + (Word(record_, kImage) * map.strides[0] + first_channel_ * map.strides[1]);
+        map.base + (Word(record_, kImage) * map.strides[0] + channels_.start * map.strides[1]);
     return map;
   }
 
@@ -148,7 +134,7 @@ class Pooler {
     const Memory map = LevelsMap();
     const Value width = OfLevel([](const View& view) { return view.shape[3]; });
     const Value top = Word(record_, kTop), bottom = Word(record_, kBottom), held = code_.header();
-    const Values key = {first_channel_ + 1, Word(record_, kImage), Word(record_, kLevel)};
+    const Values key = {channels_.start + 1, Word(record_, kImage), Word(record_, kLevel)};
     const Value from = held + key.size(), until = from + 1;
     Value continues = (Load(from) <= top) & (top <= Load(until));
     for (size_t i = 0; i < key.size(); ++i) {
@@ -185,7 +171,7 @@ class Pooler {
 
   // The sum over the terms of a row or column of bins. There are `count`, unless that is 0.
   Value Weigh(const Value& bin, int count, const std::function<Value(const Value&)>& read) {
-    const Variable sum(code_, code_.Splat(0));
+    const Variable sum(code_.Splat(0));
     const auto add = [&](const Value& term, bool first) {
       const Value weight = Weight(term), value = read(Index(term));
       sum.Set(first ? weight * value : MulAdd(weight, value, *sum));
@@ -202,8 +188,8 @@ class Pooler {
     const auto whole = [&](const Value& bin, BoxField terms) {
       return (Start(bin + 1) - Start(bin) == Word(record_, terms)) & (Word(record_, terms) > 0);
     };
-    const Variable best(code_, Select(whole(row, kRowTerms) & whole(column, kColumnTerms),
-                                      code_.Splat(-INFINITY), 0.0));
+    const Variable best(
+        Select(whole(row, kRowTerms) & whole(column, kColumnTerms), code_.Splat(-INFINITY), 0.0));
     code_.For(Start(row), Start(row + 1), 2, [&](const Value& i) {
       code_.For(Start(column), Start(column + 1), 2, [&](const Value& j) {
         Value sample;
@@ -231,28 +217,24 @@ class Pooler {
           const auto along_row = [&](const Value& y) {
             return Weigh(column, count, std::bind_front(read, y));
           };
-          results.Put({{box_, first_channel_ + c, py, px}, 1, mask}, py * settings_.bins_x + px, c,
+          results.Put({{box_, channels_.start + c, py, px}, 1, mask}, py * settings_.bins_x + px, c,
                       averages() ? Weigh(py, count, along_row) : Largest(py, column, read));
         });
       });
     });
   }
 
-  Code code_;
+  Code& code_;
   const std::vector<RoiLevel> levels_;
   const roi::Settings settings_;
   Dim most_pixels_, record_words_;
 
-  Value first_channel_;
-  Span channels_;
+  Chunk channels_;
   Value box_, record_;
 };
 
 }  // namespace
 
-std::vector<Kernel> EmitRoiAlign(const Schedule& schedule, const Cpu& cpu,
-                                 const Allocator& allocator) {
-  return Pooler(schedule, cpu).Emit(allocator);
-}
+void EmitRoiAlign(Code& code) { Pooler(code).Emit(); }
 
 }  // namespace detfuse::cpu

@@ -8,39 +8,39 @@
 #include "codegen/cpu/section.h"
 #include "codegen/cpu/taps.h"
 #include "codegen/cpu/tile_check.h"
-#include "codegen/cpu/transforms.h"
 
 namespace detfuse::cpu {
 namespace {
 
 class WinogradConv {
  public:
-  WinogradConv(const Schedule& schedule, const Cpu& cpu)
-      : code_(schedule, cpu),
-        conv_(*schedule.anchor),
-        tile_(*ChooseWinograd(conv_, cpu)),
+  explicit WinogradConv(Code& code)
+      : code_(code),
+        conv_(*code.schedule.anchor),
+        tile_(*ChooseWinograd(conv_, code.cpu)),
         y_(code_, WindowOf(conv_)[0]),
         x_(code_, WindowOf(conv_)[1]),
         filters_(conv_.operands[1]->value.shape[0]),
         channels_(conv_.operands[1]->value.shape[1]),
         points_(tile_[0].points() * tile_[1].points()),
         taps_(tile_[0].taps * tile_[1].taps),
-        pitch_(Pitch(cpu, channels_)),
-        down_(CeilDiv(schedule.shape()[2], tile_[0].outputs)),
-        across_(CeilDiv(schedule.shape()[3], tile_[1].outputs)) {
+        pitch_(Pitch(code.cpu, channels_)),
+        down_(CeilDiv(conv_.type.shape[2], tile_[0].outputs)),
+        across_(CeilDiv(conv_.type.shape[3], tile_[1].outputs)),
+        tiles_(conv_.type.shape[0] * down_ * across_) {
     constexpr int64_t kBlockFloats = 1 << 16, kFewestTiles = 48, kMostTiles = 96;
     tiling_ = ChooseTiling(
-        cpu, schedule.shape()[0] * down_ * across_, filters_,
+        code.cpu, tiles_, filters_,
         std::clamp<int64_t>(kBlockFloats / (points_ * pitch_), kFewestTiles, kMostTiles));
-    factor_plane_ = Pitch(cpu, tiling_.block * pitch_);
-    product_plane_ = Pitch(cpu, tiling_.block * tiling_.width);
+    factor_plane_ = Pitch(code.cpu, tiling_.block * pitch_);
+    product_plane_ = Pitch(code.cpu, tiling_.block * tiling_.width);
   }
 
-  Kernel Emit(const Allocator& allocator) {
+  void Emit() {
     // The constants are the transformed filter, the plain one, and the channels' scales.
     const int64_t plane = channels_ * tiling_.width, plain = tiling_.panels * points_ * plane,
                   scales = plain + tiling_.panels * taps_ * plane;
-    const Dim constants = allocator.constants(
+    const Dim constants = code_.allocator.constants(
         conv_, scales + channels_,
         [=, filter = conv_.operands[1]->value, tile = tile_, width = tiling_.width,
          planes = tiling_.panels * taps_](std::byte* bytes, int threads) {
@@ -49,11 +49,10 @@ class WinogradConv {
           ScaleChannels(to + plain, planes, filter.shape[1], width, to + scales);
         });
     const Value weights = code_.Pointer(code_.Size(constants), "float");
-    const Dim tiles = code_.schedule.shape()[0] * down_ * across_;
     const Value panel = code_.TakeComponent(tiling_.panels),
-                block = code_.TakeComponent(CeilDiv(tiles, tiling_.block));
+                block = code_.TakeComponent(CeilDiv(tiles_, tiling_.block));
     const Value first = block * tiling_.block,
-                count = Min(code_.Size(tiles) - first, tiling_.block);
+                count = Min(code_.Size(tiles_) - first, tiling_.block);
     const auto for_each_segment = [&](const std::function<void(const Segment&)>& visit) {
       ForEachSegment(code_, first, count, code_.Size(down_), code_.Size(across_), visit);
     };
@@ -72,7 +71,6 @@ class WinogradConv {
                [&] { MultiplyDirectly(weights + (plain + panel * (taps_ * plane)), slot); });
     });
     for_each_segment([&](const Segment& segment) { Finish(results, panel, segment); });
-    return code_.Finish();
   }
 
  private:
@@ -88,9 +86,7 @@ class WinogradConv {
       columns.push_back(transform(tile_[0], column));
     }
     for (size_t i = 0; i < columns[0].size(); ++i) {
-      Values row;
-      for (const Values& column : columns) row.push_back(column[i]);
-      write(i, transform(tile_[1], row));
+      write(i, transform(tile_[1], ListOf(columns, [&](const Values& at) { return at[i]; })));
     }
   }
 
@@ -129,7 +125,7 @@ class WinogradConv {
   // Each pixel takes the place of a point's factors. Zeros are their own transform, so a tile of
   // nothing else needs no direct product.
   void CopyTile(const Value& slot, const TileCheck::Reader& read) {
-    const Variable bits(code_, code_.Typed(0, "i32", code_.lanes));
+    const Variable bits(code_.Typed(0, "i32", code_.lanes));
     code_.For(points_, [&](const Value& point) {
       code_.ForEachRun({1, channels_}, [&](const Value& c, const Value& mask) {
         const Value pixel = read(point / tile_[1].points(), point % tile_[1].points(), c, mask);
@@ -187,8 +183,8 @@ class WinogradConv {
 
   void Finish(const Results& results, const Value& panel, const Segment& segment) {
     const int height = tile_[0].outputs, width = tile_[1].outputs;
-    const auto filters = code_.Chunk(1, filters_, tiling_.width, panel);
-    const Values corner = {segment.n, filters.first, segment.y * height, segment.x * width};
+    const Chunk filters = code_.ChunkAt(1, filters_, tiling_.width, panel);
+    const Values corner = {segment.n, filters.start, segment.y * height, segment.x * width};
     const auto exists = [&](int axis, const Value& offset) {
       const Dim& extent = code_.schedule.shape()[axis];
       return extent.IsKnownMultipleOf(tile_[axis - 2].outputs)
@@ -197,15 +193,13 @@ class WinogradConv {
     };
     code_.For(segment.count, [&](const Value& t) {
       const Value direct = IsDirect(segment.slot + t);
-      code_.ForEachRun(filters.second, [&](const Value& k, const Value& mask) {
+      code_.ForEachRun(filters, [&](const Value& k, const Value& mask) {
         const Value from = products_ + ((segment.slot + t) * tiling_.width + k);
         const auto read = [&](int i, int j) {
           return Load(from + (i * tile_[1].points() + j) * product_plane_, code_.lanes);
         };
         TransformGrid(TransformOutput, read, [&](int i, const Values& row) {
-          std::vector<Variable> sums;
-          sums.reserve(width);
-          for (const Value& sum : row) sums.emplace_back(code_, sum);
+          const std::vector<Variable> sums(row.begin(), row.end());
           code_.If(direct, [&] {
             for (int j = 0; j < width; ++j) sums[j].Set(read(i, j));
           });
@@ -220,19 +214,18 @@ class WinogradConv {
     });
     if (results.direct()) return;
     code_.For(Min(y_.out - corner[2], height), [&](const Value& i) {
-      results.Flush({Moved(corner, 2, i),
-                     filters.second,
-                     {3, Min(x_.out - corner[3], segment.count * width)}},
-                    i * (tiling_.block * width));
+      results.Flush(
+          {Moved(corner, 2, i), filters, {3, Min(x_.out - corner[3], segment.count * width)}},
+          i * (tiling_.block * width));
     });
   }
 
-  Code code_;
+  Code& code_;
   const Node& conv_;
   const WinogradTile tile_;
   const Slide y_, x_;
   const int64_t filters_, channels_, points_, taps_, pitch_;
-  const Dim down_, across_;  // The tiles of an image.
+  const Dim down_, across_, tiles_;  // The tiles of an image, and of all.
   Tiling tiling_;
   // For each point, a plane with a row for each tile of the block.
   Value factors_, products_;
@@ -242,8 +235,6 @@ class WinogradConv {
 
 }  // namespace
 
-Kernel EmitWinograd(const Schedule& schedule, const Cpu& cpu, const Allocator& allocator) {
-  return WinogradConv(schedule, cpu).Emit(allocator);
-}
+void EmitWinograd(Code& code) { WinogradConv(code).Emit(); }
 
 }  // namespace detfuse::cpu

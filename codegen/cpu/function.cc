@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <ranges>
 
 #include "absl/strings/str_format.h"
+#include "base/lists.h"
 
 namespace detfuse::cpu {
 namespace {
@@ -32,6 +34,10 @@ std::string Name(const Value& value) {
   return value.lanes == 0 ? text : Cat("splat (", value.scalar, " ", text, ")");
 }
 std::string Operand(const Value& value) { return Cat(TypeOf(value), " ", Name(value)); }
+
+std::string Literal(std::string_view scalar, int lanes, const std::function<int(int)>& lane) {
+  return Cat("<", scalar, " ", Join(std::views::iota(0, lanes), Cat(", ", scalar, " "), lane), ">");
+}
 
 // Gives the values one type, and returns their function.
 Function& Unify(std::initializer_list<Value*> values, int lanes = 0) {
@@ -179,12 +185,12 @@ Value Cast(std::string_view conversion, const Value& x, std::string_view scalar)
                             Cat(conversion, " ", Operand(x), " to ", TypeOf(scalar, x.lanes)));
 }
 
-Value Shuffle(const Value& a, const Value& b, const std::vector<int>& order) {
+Value Shuffle(const Value& a, const Value& b, int lanes, const std::function<int(int)>& source) {
   Value x = a, y = b;
   Function& function = Unify({&x, &y});
-  return function.Define(x.scalar, order.size(),
+  return function.Define(x.scalar, lanes,
                          Cat("shufflevector ", Operand(x), ", ", Operand(y), ", ",
-                             TypeOf("i32", order.size()), " <i32 ", Join(order, ", i32 "), ">"));
+                             TypeOf("i32", lanes), " ", Literal("i32", lanes, source)));
 }
 
 Value Load(const Value& pointer, int lanes, const Value& mask) {
@@ -198,7 +204,7 @@ Value Load(const Value& pointer, int lanes, const Value& mask) {
   const Value wanted = function.Typed(mask, "i1", zero.lanes);
   const std::string callee =
       Cat("llvm.masked.", pointer.lanes ? "gather." : "load.", Suffix(zero), ".", Suffix(pointer));
-  const Variable result(function, zero);
+  const Variable result(zero);
   const auto masked = [&] {
     result.Set(function.Define(
         zero.scalar, zero.lanes,
@@ -232,14 +238,18 @@ void Prefetch(const Value& pointer) {
       function.Call("void", "llvm.prefetch.p0", {pointer, setting(0), setting(2), setting(1)}));
 }
 
-Variable::Variable(Function& function, const Value& initial)
-    : slot_(function.Array(TypeOf(initial), 1)), lanes_(initial.lanes) {
+Variable::Variable(const Value& initial)
+    : slot_(initial.function->Array(TypeOf(initial), 1)), lanes_(initial.lanes) {
   slot_.element = initial.scalar;
   Set(initial);
 }
 
 void Variable::Set(const Value& value) const {
   Store(slot_, slot_.function->Typed(value, slot_.element, lanes_));
+}
+
+std::vector<Variable> Variables(int count, const Value& initial) {
+  return ListOf(std::views::iota(0, count), [&](int) { return Variable(initial); });
 }
 
 Value Function::Typed(Value value, std::string_view scalar, int lanes) {
@@ -256,13 +266,11 @@ Value Function::Typed(Value value, std::string_view scalar, int lanes) {
   const Value one = Define(
       value.scalar, 1,
       Cat("insertelement ", TypeOf(value.scalar, 1), " poison, ", Operand(value), ", i32 0"));
-  return Shuffle(one, one, std::vector<int>(lanes));
+  return Shuffle(one, one, lanes, [](int) { return 0; });
 }
 
 Value Function::Iota(std::string_view scalar, int lanes) {
-  std::vector<std::string> elements(lanes);
-  for (int i = 0; i < lanes; ++i) elements[i] = Cat(scalar, " ", i);
-  Value iota = Named(Cat("<", Join(elements, ", "), ">"), scalar);
+  Value iota = Named(Literal(scalar, lanes, std::identity()), scalar);
   iota.lanes = lanes;
   return iota;
 }
@@ -284,7 +292,7 @@ void Function::For(const Value& begin, const Value& end, int64_t step,
     if (*begin.known < *end.known) body(begin);
     return;
   }
-  const Variable counter(*this, begin);
+  const Variable counter(Typed(begin, "i64"));
   If(begin < end, [&] {
     const std::string top = NewLabel(), after = NewLabel();
     Append("br label %" + top);

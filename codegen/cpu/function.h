@@ -18,7 +18,7 @@ class Function;
 /// spread over the lanes of a vector. Integers that are known are folded.
 struct Value {
   Function* function = nullptr;  // Null for a C++ number.
-  std::string scalar;            // As LLVM spells it: `i1`, `i64`, `float`, `ptr`.
+  std::string scalar;            // As LLVM prints it: `i1`, `i64`, `float`, `ptr`.
   int lanes = 0;                 // 0 for a scalar.
   std::string name;              // Empty for a constant.
   std::optional<int64_t> known;  // An integer constant.
@@ -67,8 +67,8 @@ Value Intrinsic(std::string_view name, const Value& x);
 Value Reduce(std::string_view instruction, const Value& x);
 /// `conversion` is the instruction: `sitofp`, `bitcast`.
 Value Cast(std::string_view conversion, const Value& x, std::string_view scalar);
-/// Lane i is lane `order[i]` of `a` and `b` laid end to end.
-Value Shuffle(const Value& a, const Value& b, const std::vector<int>& order);
+/// Lane i of `lanes` is lane `source(i)` of `a` and `b` laid end to end.
+Value Shuffle(const Value& a, const Value& b, int lanes, const std::function<int(int)>& source);
 
 /// `lanes` neighbours, one scalar if that is 0, or what each of a vector of pointers points to.
 /// Lanes that `mask` leaves out are 0, and their memory is not touched.
@@ -80,7 +80,7 @@ void Prefetch(const Value& pointer);
 /// A value that changes in loops and branches.
 class Variable {
  public:
-  Variable(Function& function, const Value& initial);
+  explicit Variable(const Value& initial);  // Not a C++ number.
   Value operator*() const { return Load(slot_, lanes_); }
   void Set(const Value& value) const;
 
@@ -88,6 +88,9 @@ class Variable {
   Value slot_;
   int lanes_;
 };
+
+/// Each starts as `initial`.
+std::vector<Variable> Variables(int count, const Value& initial);
 
 class Function {
  public:

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/lists.h"
+
 namespace detfuse::cpu {
 namespace {
 
@@ -99,8 +101,7 @@ Value Compute(const Formula& formula, const Values& operands) {
     return operands[0].function->Typed(in_float ? Value(value) : Value(CastElement<int64_t>(value)),
                                        operands[0].scalar);
   };
-  Values x;
-  for (const Formula& argument : formula.arguments) x.push_back(Compute(argument, operands));
+  const Values x = ListOf(formula.arguments, [&](auto& step) { return Compute(step, operands); });
   switch (formula.kind) {
     case kOperand:
       return operands[formula.operand];

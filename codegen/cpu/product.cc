@@ -3,11 +3,6 @@
 #include <cmath>
 
 namespace detfuse::cpu {
-namespace {
-
-int64_t Ceil(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-}  // namespace
 
 Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t most_rows) {
   constexpr int kMaxRows = 12, kMaxVectors = 8, kLatency = 8, kManyRows = 1 << 20,
@@ -17,43 +12,43 @@ Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t mo
   Tiling best{};
   double least = INFINITY;
   for (int vectors = 1; vectors <= kMaxVectors; ++vectors) {
-    const int64_t panels = Ceil(filters, vectors * cpu.lanes);
+    const int64_t panels = CountTiles(filters, vectors * cpu.lanes);
     for (int m = 1; m <= kMaxRows && (m + 1) * vectors + spare <= cpu.registers; ++m) {
       // Cycles for its multiply-adds or its loads, and a little for its traffic from the caches.
       const double step = std::max({m * vectors, m + vectors, kLatency}) + 0.3 * vectors + 0.15 * m;
-      if (const double cost = step * panels * Ceil(count, m); cost < least) {
+      if (const double cost = step * panels * CountTiles(count, m); cost < least) {
         least = cost;
         best = {m, vectors, vectors * cpu.lanes, panels};
       }
     }
   }
   // Blocks of about one size, and enough of them to share out.
-  const int64_t passes = Ceil(count, best.rows);
-  const int64_t blocks = std::max(Ceil(passes, std::max<int64_t>(most_rows / best.rows, 1)),
-                                  std::min(Ceil(kFewestItems, best.panels), Ceil(passes, 4)));
-  best.block = Ceil(passes, blocks) * best.rows;
+  const int64_t passes = CountTiles(count, best.rows);
+  const int64_t blocks =
+      std::max(CountTiles(passes, std::max<int64_t>(most_rows / best.rows, 1)),
+               std::min(CountTiles(kFewestItems, best.panels), CountTiles(passes, 4)));
+  best.block = CountTiles(passes, blocks) * best.rows;
   return best;
 }
 
 int64_t Pitch(const Cpu& cpu, int64_t count) {
-  return (Ceil(count + cpu.lanes, kLineFloats) | 1) * kLineFloats;
+  return (CountTiles(count + cpu.lanes, kLineFloats) | 1) * kLineFloats;
 }
 
 Stream ShareOfPanel(const Tiling& tiling, const Value& next, int64_t depth, const Value& pass) {
-  return {next + Min(pass, Ceil(tiling.width, kLineFloats) - 1) * (depth * kLineFloats),
+  return {next + Min(pass, CountTiles(tiling.width, kLineFloats) - 1) * (depth * kLineFloats),
           kLineFloats, depth};
 }
 
 Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
-  std::vector<Variable> sums;
-  sums.reserve(tiling.rows * tiling.vectors);
-  for (int i = 0; i < tiling.rows * tiling.vectors; ++i) sums.emplace_back(code, code.Splat(0));
+  const std::vector<Variable> sums = Variables(tiling.rows * tiling.vectors, code.Splat(0));
   const int64_t rounds = factors.most_depth / factors.unroll;
   code.For(factors.depth / factors.unroll, [&](const Value& round) {
     const Value left = factors.left + round * (factors.unroll * factors.depth_pitch);
     const Value panel = factors.panel + round * (factors.unroll * tiling.width);
     for (const Stream& stream : factors.streams) {
-      const int64_t each = Ceil(stream.lines, rounds), needed = Ceil(stream.lines, each);
+      const int64_t each = CountTiles(stream.lines, rounds),
+                    needed = CountTiles(stream.lines, each);
       const Value first = stream.first + (needed == rounds ? round : Min(round, needed - 1)) *
                                              (stream.pitch * each);
       for (int i = 0; i < each; ++i) Prefetch(first + stream.pitch * i);
@@ -72,9 +67,7 @@ Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
       }
     }
   });
-  Values results;
-  for (const Variable& sum : sums) results.push_back(*sum);
-  return results;
+  return ListOf(sums, &Variable::operator*);
 }
 
 }  // namespace detfuse::cpu

@@ -9,7 +9,7 @@ struct Tiling {
   int rows, vectors;  // Of sums.
   int64_t width;      // The filters in a panel.
   int64_t panels;
-  int64_t block;  // The rows of an item.
+  int64_t block;  // The rows of a work item.
 };
 
 /// For a product of `rows` by `filters`, with at most about `most_rows` in a block.

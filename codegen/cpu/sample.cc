@@ -1,7 +1,6 @@
 // The steps are those of ops/device/axis_sampling.cuh, so the two agree on every tie.
-#include "codegen/cpu/sample.h"
-
 #include "codegen/cpu/math.h"
+#include "codegen/cpu/section.h"
 #include "ops/samplers.h"
 
 namespace detfuse::cpu {

@@ -1,83 +1,29 @@
 #include "codegen/cpu/section.h"
 
 #include "codegen/cpu/math.h"
-#include "codegen/cpu/sample.h"
 #include "ops/ops.h"
 
 namespace detfuse::cpu {
 namespace {
 
-// Where the run of an access lies, if it passes through a transposed block.
-using Detours = absl::flat_hash_map<const Access*, Value>;
+Value Literal(Code& code, const Node& constant) {
+  return VisitDType(constant.type.dtype, [&]<class T>(T) {
+    const T value = *constant.value.as<T>();
+    return std::is_integral_v<T> ? code.Typed(CastElement<int64_t>(value), "i64")
+                                 : code.Typed(CastElement<float>(value), "float");
+  });
+}
 
-class StageEmitter {
- public:
-  StageEmitter(Code& code, const Section& section, const Run& run, const Detours& detours)
-      : code_(code), section_(section), run_(run), detours_(detours) {}
-
-  Value Emit(const std::optional<Value>& given) {
-    for (const Access& load : section_.loads) {
-      loaded_.push_back(load.sampler ? Sample(code_, load, run_)
-                        : detours_.contains(&load)
-                            ? Load(detours_.at(&load), code_.lanes)
-                            : code_.Read(code_.MemoryOf(load, run_.axis), run_));
-    }
-    for (const Node* node : section_.nodes) {
-      const Value exact = given && node == section_.nodes[0] ? *given : ValueOf(*node);
-      values_[node] = Round(code_.Typed(exact, exact.scalar), node->type.dtype);
-    }
-    for (const Access& store : section_.stores) {
-      const Value& value = values_.at(store.value);
-      if (detours_.contains(&store)) {
-        Store(detours_.at(&store), code_.Typed(value, "float", code_.lanes));
-      } else {
-        code_.Write(code_.MemoryOf(store, run_.axis), run_, value);
-      }
-    }
-    return values_.at(section_.nodes.back());
+Value Extents(Code& code, const Node& node, const Run& run) {
+  const Shape strides = DenseStrides(node.type.shape, Layout::kRowMajor);
+  const Shape& values = node.get(attr::kValues);
+  Value index = 0;
+  for (int axis = 0; axis < std::ssize(strides) && values.size() > 1; ++axis) {
+    const Value lane = axis == run.axis ? code.Iota("i64", code.lanes) : 0;
+    index = index + (run.at[axis] + lane) * code.Size(strides[axis]);
   }
-
- private:
-  Value Literal(const Node& constant) {
-    return VisitDType(constant.type.dtype, [&]<class T>(T) {
-      const T value = *constant.value.as<T>();
-      return std::is_integral_v<T> ? code_.Typed(CastElement<int64_t>(value), "i64")
-                                   : code_.Typed(CastElement<float>(value), "float");
-    });
-  }
-
-  Value Extents(const Node& node) {
-    const Shape strides = DenseStrides(node.type.shape, Layout::kRowMajor);
-    const Shape& values = node.get(attr::kValues);
-    Value index = 0;
-    for (int axis = 0; axis < std::ssize(strides) && values.size() > 1; ++axis) {
-      const Value lane = axis == run_.axis ? code_.Iota("i64", code_.lanes) : 0;
-      index = index + (run_.at[axis] + lane) * code_.Size(strides[axis]);
-    }
-    return code_.Lookup(values, Max(Min(index, values.size() - 1), 0));
-  }
-
-  Value Operand(const Node& node, int i) {
-    const Access* load = section_.LoadOf(node, i);
-    if (load) return loaded_[load - section_.loads.data()];
-    return IsLiteral(*node.operands[i]) ? Literal(*node.operands[i]) : values_.at(node.operands[i]);
-  }
-
-  Value ValueOf(const Node& node) {
-    if (node.is(OpKind::kSampler)) return node.is(op::kExtents) ? Extents(node) : Operand(node, 0);
-    Values operands;
-    for (int i = 0; i < std::ssize(node.operands); ++i)
-      operands.push_back(ComputesInFloat(node) ? ToFloat(Operand(node, i)) : Operand(node, i));
-    return Compute(*node.op->formula, operands);
-  }
-
-  Code& code_;
-  const Section& section_;
-  const Run& run_;
-  const Detours& detours_;
-  Values loaded_;
-  NodeMap<Value> values_;
-};
+  return code.Lookup(values, Max(Min(index, values.size() - 1), 0));
+}
 
 std::vector<const Access*> Transposed(const std::vector<Access>& accesses) {
   std::vector<const Access*> found;
@@ -102,8 +48,39 @@ bool RunsInRegisters(const Schedule& schedule) {
 }  // namespace
 
 Value EmitSection(Code& code, const Section& section, const Run& run,
-                  const std::optional<Value>& given) {
-  return StageEmitter(code, section, run, {}).Emit(given);
+                  const std::optional<Value>& given, const Detours& detours) {
+  const Values loaded = ListOf(section.loads, [&](const Access& load) {
+    if (load.sampler) return Sample(code, load, run);
+    if (detours.contains(&load)) return Load(detours.at(&load), code.lanes);
+    return code.Read(code.MemoryOf(load, run.axis), run);
+  });
+  NodeMap<Value> values;
+  const auto operand = [&](const Node& node, int i) {
+    if (const Access* load = section.LoadOf(node, i)) return loaded[load - section.loads.data()];
+    const Node* value = node.operands[i];
+    return IsLiteral(*value) ? Literal(code, *value) : values.at(value);
+  };
+  const auto compute = [&](const Node& node) {
+    if (node.is(op::kExtents)) return Extents(code, node, run);
+    if (node.is(OpKind::kSampler)) return operand(node, 0);
+    Values operands;
+    for (int i = 0; i < std::ssize(node.operands); ++i)
+      operands.push_back(ComputesInFloat(node) ? ToFloat(operand(node, i)) : operand(node, i));
+    return Compute(*node.op->formula, operands);
+  };
+  for (const Node* node : section.nodes) {
+    const Value exact = given && node == section.nodes[0] ? *given : compute(*node);
+    values[node] = Round(code.Typed(exact, exact.scalar), node->type.dtype);
+  }
+  for (const Access& store : section.stores) {
+    const Value& value = values.at(store.value);
+    if (detours.contains(&store)) {
+      Store(detours.at(&store), code.Typed(value, "float", code.lanes));
+    } else {
+      code.Write(code.MemoryOf(store, run.axis), run, value);
+    }
+  }
+  return values.at(section.nodes.back());
 }
 
 Value ReadMap(Code& code, const Run& run, const Value& inside) {
@@ -111,9 +88,20 @@ Value ReadMap(Code& code, const Run& run, const Value& inside) {
   if (schedule.prologue.nodes.empty())
     return code.Typed(code.Read(code.MemoryOf(schedule.map(), schedule.axis), run, inside), "float",
                       code.lanes);
-  const Variable value(code, code.Splat(0));
+  const Variable value(code.Splat(0));
   code.If(inside, [&] { value.Set(EmitSection(code, schedule.prologue, run)); });
   return *value;
+}
+
+Region TakeRegion(Code& code, const Shape& shape, int axis, int64_t width, int second,
+                  int64_t height) {
+  const Chunk along = code.TakeChunk(axis, shape[axis], width);
+  const Chunk across = second == axis ? Chunk{{axis, 1}, along.start}
+                                      : code.TakeChunk(second, shape[second], height);
+  Values at(shape.size());
+  for (int i = shape.size() - 1; i >= 0; --i)
+    at[i] = i == axis ? along.start : i == second ? across.start : code.TakeComponent(shape[i]);
+  return {at, along, across};
 }
 
 void EmitTileLoop(Code& code, const Section& section, const Region& region, const Given& given) {
@@ -124,8 +112,8 @@ void EmitTileLoop(Code& code, const Section& section, const Region& region, cons
   };
   const auto emit = [&](const Value& i, const Value& mask, const Value& j, const Detours& detours) {
     const Run run{at(i, j), first.axis, mask};
-    StageEmitter(code, section, run, detours)
-        .Emit(given ? std::optional(given(run, i, j)) : std::nullopt);
+    EmitSection(code, section, run, given ? std::optional(given(run, i, j)) : std::nullopt,
+                detours);
   };
   const auto loads = Transposed(section.loads), stores = Transposed(section.stores);
   if ((loads.empty() && stores.empty()) || region.step != 1) {
@@ -188,10 +176,10 @@ void Results::Flush(const Region& region, const Value& slot) const {
     const Ints& range = branch.nodes[0]->get(attr::kRange);
     const Value low = Max(region.at[1], range[0]),
                 high = Min(region.at[1] + region.first.count, range[1]);
-    Region part = region;
-    part.at[1] = low - range[0];
-    part.first = {1, high - low, range[0] % code_.lanes == 0 && range[1] % code_.lanes == 0};
-    code_.If(low < high, [&] { EmitTileLoop(code_, branch, part, from(low - region.at[1])); });
+    Region own = region;
+    own.at[1] = low - range[0];
+    own.first = {1, high - low, range[0] % code_.lanes == 0 && range[1] % code_.lanes == 0};
+    code_.If(low < high, [&] { EmitTileLoop(code_, branch, own, from(low - region.at[1])); });
   }
 }
 

@@ -69,12 +69,14 @@ int ScheduleReduction(Schedule& schedule, const LaneLimits& limits) {
 
 Target MakeTarget(const Cpu& cpu) {
   constexpr int kProduct = kOptional | kTiled | kBranches | kPacksFilter;
-  const auto with_memory = [cpu](auto emit) {
+  const auto emitter = [cpu](void (*emit)(Code&), bool scalar = false) {
     return [=](const Schedule& schedule, const Allocator& allocator) {
-      return std::vector<Kernel>{emit(schedule, cpu, allocator)};
+      Code code(schedule, allocator, cpu, scalar ? 1 : cpu.lanes);
+      emit(code);
+      return code.Finish();
     };
   };
-  const auto elementwise = OneKernel(EmitElementwise, cpu);
+  const auto elementwise = emitter(EmitElementwise);
   std::vector<Family> table = {
       {.name = "conv_winograd",
        .computes = [cpu](const Nodes& nodes) { return ChooseWinograd(*nodes[0], cpu).has_value(); },
@@ -82,7 +84,7 @@ Target MakeTarget(const Cpu& cpu) {
        .accepts = CheckWinogradFilter,
        .needs_vectors = FirstMap,
        .schedule = ScheduleChannels,
-       .emit = with_memory(EmitWinograd)},
+       .emit = emitter(EmitWinograd)},
       {.name = "conv_packed",
        .computes = IsDenseConv,
        .features = kProduct | kPrologue,
@@ -90,7 +92,7 @@ Target MakeTarget(const Cpu& cpu) {
        // A plain conv converts its map as it packs it.
        .needs_vectors = [](const Node& conv, int map) { return map == 0 && !conv.is(op::kConv); },
        .schedule = ScheduleChannels,
-       .emit = with_memory(EmitPacked)},
+       .emit = emitter(EmitPacked)},
       {.name = "conv_depthwise",
        .computes = IsDepthwise,
        .features = kOptional | kBranches,
@@ -98,25 +100,24 @@ Target MakeTarget(const Cpu& cpu) {
        .needs_vectors = FirstMap,
        .filter_layout = Layout::kFiltersLast,
        .schedule = ScheduleDepthwise,
-       .emit = OneKernel(EmitDepthwise, cpu)},
+       .emit = emitter(EmitDepthwise)},
       {.name = kConvGeneral,
        .computes = IsConv,
        .features = kPrologue,
        .schedule = ScheduleScalar,
-       .emit = elementwise},
+       .emit = emitter(EmitElementwise, true)},
       {.name = "roi_align",
        .computes = Is(op::kRoiAlign),
        .features = kOptional,
        .accepts = CanRunRoiAlign,
        .fallback = kHandWrittenRoiAlign,
        .schedule = ScheduleChannels,
-       .emit = with_memory(EmitRoiAlign)}};
+       .emit = emitter(EmitRoiAlign)}};
   AddForEach(table, {op::kMaxPool, op::kAvgPool},
              {.needs_vectors = FirstMap, .schedule = ScheduleChannels, .emit = elementwise});
-  AddForEach(table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
-             {.features = kPrologue,
-              .schedule = ScheduleReduction,
-              .emit = OneKernel(EmitReduction, cpu)});
+  AddForEach(
+      table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
+      {.features = kPrologue, .schedule = ScheduleReduction, .emit = emitter(EmitReduction)});
   AddLastRows(table, elementwise, 0);
   return {.name = "the CPU", .families = std::move(table), .register_lanes = cpu.lanes};
 }

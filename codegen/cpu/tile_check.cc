@@ -47,9 +47,7 @@ TileCheck::TileCheck(Code& code, const WinogradTile& tile, int64_t channels, Val
       energies_(code.Scratch(tile[0].points() * pitch_)) {}
 
 void TileCheck::MeasureColumn(const Value& to, const Value& j, const Reader& read) const {
-  std::vector<Variable> sums;
-  sums.reserve(tile_[0].points());
-  for (int i = 0; i < tile_[0].points(); ++i) sums.emplace_back(code_, code_.Splat(0));
+  const std::vector<Variable> sums = Variables(tile_[0].points(), code_.Splat(0));
   code_.ForEachRun({1, channels_}, [&](const Value& c, const Value& mask) {
     const Value scale = Load(scales_ + c, code_.lanes, mask);
     for (int i = 0; i < tile_[0].points(); ++i) {
@@ -82,10 +80,10 @@ Value TileCheck::Passes(const Value& t, const Reader& read, const Value& rows,
               needed = total * (y.taps * x.taps / (kMostUnevenness * y.points() * x.points()));
   Value passes = (total > kLeastEnergy) & (total < INFINITY) & (total - peak >= needed);
   for (int j = 0; j < x.outputs; ++j) {
-    Values parts;
-    for (const Values& row : pixels) parts.push_back(Sum({&row[j], &row[j] + x.taps}));
+    const Values lines =
+        ListOf(pixels, [&](auto& row) { return Sum({&row[j], &row[j] + x.taps}); });
     for (int i = 0; i < y.outputs; ++i) {
-      const Value window = Sum({&parts[i], &parts[i] + y.taps});
+      const Value window = Sum({&lines[i], &lines[i] + y.taps});
       passes = passes & ((window >= needed) | (rows <= i) | (columns <= j));
     }
   }

@@ -1,8 +1,9 @@
-#include "codegen/cpu/transforms.h"
-
+// The transforms of Winograd's minimal filtering, as Toom and Cook's method gives them: a tile and
+// a filter are each evaluated at a few points, multiplied there, and interpolated.
 #include <cmath>
 
 #include "base/parallel.h"
+#include "codegen/cpu/winograd.h"
 
 namespace detfuse::cpu {
 namespace {
@@ -116,16 +117,16 @@ void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t wid
   const int64_t chunks = (channels + kChannelsInItem - 1) / kChannelsInItem;
   ParallelFor((filters + width - 1) / width * chunks, threads, [&](int64_t item) {
     const int64_t panel = item / chunks, k = panel * width, c = item % chunks * kChannelsInItem;
-    Tensor part = filter;
-    part.shape[0] = std::min(width, filters - k);
-    part.shape[1] = std::min(kChannelsInItem, channels - c);
-    part.data += (k * filter.strides[0] + c * filter.strides[1]) * SizeOf(filter.dtype);
-    const int64_t size = part.shape[1] * width, line = tile[1].taps * size;
+    Tensor slice = filter;
+    slice.shape[0] = std::min(width, filters - k);
+    slice.shape[1] = std::min(kChannelsInItem, channels - c);
+    slice.data += (k * filter.strides[0] + c * filter.strides[1]) * SizeOf(filter.dtype);
+    const int64_t size = slice.shape[1] * width, line = tile[1].taps * size;
     std::vector<float> taps(tile[0].taps * line), half;
-    CopyElements(part, {DType::kF32,
-                        part.shape,
-                        {1, width, line, size},
-                        reinterpret_cast<std::byte*>(taps.data())});
+    CopyElements(slice, {DType::kF32,
+                         slice.shape,
+                         {1, width, line, size},
+                         reinterpret_cast<std::byte*>(taps.data())});
     const int count = tile[0].taps * tile[1].taps;
     for (int tap = 0; tap < count; ++tap)
       std::copy_n(&taps[tap * size], size, plain + (panel * count + tap) * plane + c * width);

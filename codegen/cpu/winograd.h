@@ -1,10 +1,11 @@
-// Whether Winograd's minimal filtering pays for a conv on the CPU, and with which tiles.
+// Winograd's minimal filtering on the CPU: whether it pays for a conv, and its tiles' transforms.
 #pragma once
 
 #include <array>
 
-#include "codegen/cpu/cpu.h"
 #include "ops/ops.h"
+#include "codegen/cpu/backend.h"
+#include "codegen/cpu/function.h"
 
 namespace detfuse {
 
@@ -23,4 +24,17 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu);
 /// the exact sums and the exact zeros for which a filter may have been made by hand.
 Decision CheckWinogradFilter(const Node& conv);
 
+namespace cpu {
+
+/// `points()` neighbours along an axis of the map become as many factors.
+Values TransformInput(const WinogradAxis& axis, const Values& inputs);
+/// `points()` products become `outputs` results.
+Values TransformOutput(const WinogradAxis& axis, const Values& products);
+
+/// Writes panels of `width` filters, each ordered by point and then by channel. `plain` gets the
+/// weights as they are, likewise but by tap.
+void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t width, float* to,
+                     float* plain, int threads);
+
+}  // namespace cpu
 }  // namespace detfuse
