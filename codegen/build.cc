@@ -23,7 +23,7 @@ StatusOr<BuildReport> BuildModules(Plan& plan, const Toolchain& toolchain, const
   std::vector<Status> statuses(missing.size());
   ParallelFor(missing.size(), threads, [&](int64_t i) {
     if (!cancelled()) statuses[i] = toolchain.compile(*missing[i], cancelled);
-    if (cancelled()) statuses[i] = CancelledError();
+    if (cancelled()) statuses[i] = CancelledError("the build was cancelled");
   });
   for (size_t i = 0; i < missing.size(); ++i) {
     if (!statuses[i].ok()) continue;

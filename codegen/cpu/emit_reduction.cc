@@ -48,21 +48,19 @@ class Rows {
     if (anchor_.is(op::kSoftmax)) {
       const Value largest = Extreme(1);
       const Value share =
-          narrow(1.0 / Sums([&](const Value& x) { return Values{Wide(Exp(x - largest))}; }, 1)[0]);
+          narrow(1.0 / Sums({[&](const Value& x) { return Wide(Exp(x - largest)); }})[0]);
       return Spread([&](const Value& x) { return Exp(x - largest) * share; });
     }
     if (anchor_.is(op::kGroupNorm)) {
-      const Values sums =
-          Sums([](const Value& x) { return Values{Wide(x), Wide(x) * Wide(x)}; }, 2);
+      const Values sums = Sums({Wide, [](const Value& x) { return Wide(x) * Wide(x); }});
       const Value mean = sums[0] / count, variance = Max(sums[1] / count - mean * mean, 0.0);
       const Value centre = narrow(mean),
                   scale = narrow(1.0 / Intrinsic("sqrt", variance + anchor_.get(attr::kEpsilon)));
       return Spread([&](const Value& x) { return (x - centre) * scale; });
     }
     const ReduceMode mode = anchor_.get(attr::kReduceMode);
-    const auto sum = [&] { return Sums([](const Value& x) { return Values{Wide(x)}; }, 1)[0]; };
-    const Value result = mode == ReduceMode::kSum    ? narrow(sum())
-                         : mode == ReduceMode::kMean ? narrow(sum() / count)
+    const Value result = mode == ReduceMode::kSum    ? narrow(Sums({Wide})[0])
+                         : mode == ReduceMode::kMean ? narrow(Sums({Wide})[0] / count)
                                                      : Extreme(mode == ReduceMode::kMax ? 1 : -1);
     EmitSection(code_, code_.schedule.body,
                 {origin_, axis_, code_.Mask(side_by_side_ ? span_.count : 1)}, result);
@@ -70,6 +68,7 @@ class Rows {
 
  private:
   using Visit = std::function<void(const Run&, const Value&)>;
+  using Term = std::function<Value(const Value&)>;
   using Combine = std::function<Value(const Value&, const Value&)>;
 
   static Value Wide(const Value& x) { return Cast("fpext", x, "double"); }
@@ -85,13 +84,12 @@ class Rows {
               [&](const Value& i) { ForEach(visit, depth + 1, Moved(at, depth, i)); });
   }
 
-  // Folds `count` terms of each element over its row, and leaves the results in each of its lanes.
-  Values Fold(const std::function<Values(const Value&)>& terms, int count, const Value& none,
-              const Combine& combine) {
-    const std::vector<Variable> totals = Variables(count, none);
+  // Folds these terms of each element over its row, and leaves the results in each of its lanes.
+  Values Fold(const std::vector<Term>& terms, const Value& none, const Combine& combine) {
+    const std::vector<Variable> totals = Variables(terms.size(), none);
     const Visit add = [&](const Run& run, const Value& x) {
-      const Values values = terms(x);
-      for (int i = 0; i < count; ++i)
+      const Values values = ListOf(terms, [&](const Term& term) { return term(x); });
+      for (size_t i = 0; i < terms.size(); ++i)
         totals[i].Set(combine(*totals[i], Select(run.mask, values[i], none)));
     };
     ForEach(add, 0, origin_);
@@ -104,16 +102,15 @@ class Rows {
     });
   }
 
-  Values Sums(const std::function<Values(const Value&)>& terms, int count) {
-    return Fold(terms, count, code_.Typed(0, "double", code_.lanes), std::plus<Value>());
+  Values Sums(const std::vector<Term>& terms) {
+    return Fold(terms, code_.Typed(0, "double", code_.lanes), std::plus<Value>());
   }
 
   Value Extreme(int sign) {
-    return Fold([](const Value& x) { return Values{x}; }, 1, code_.Splat(-sign * INFINITY),
-                sign > 0 ? Max : Min)[0];
+    return Fold({std::identity()}, code_.Splat(-sign * INFINITY), sign > 0 ? Max : Min)[0];
   }
 
-  void Spread(const std::function<Value(const Value&)>& apply) {
+  void Spread(const Term& apply) {
     ForEach([&](const Run& run,
                 const Value& x) { EmitSection(code_, code_.schedule.body, run, apply(x)); },
             0, origin_);

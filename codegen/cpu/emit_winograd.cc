@@ -61,7 +61,7 @@ class WinogradConv {
     const Results results(code_, tiling_.block * tile_[0].outputs * tile_[1].outputs,
                           tiling_.width);
     direct_ = code_.Scratch(tiling_.block, "i64");
-    const TileCheck check(code_, tile_, channels_, weights + scales, tiling_.block);
+    const TileCheck check{code_, tile_, channels_, weights + scales, tiling_.block};
     code_.Once(block, [&] {
       for_each_segment([&](const Segment& segment) { TransformMap(segment, check); });
     });

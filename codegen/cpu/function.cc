@@ -162,21 +162,17 @@ Value Max(const Value& a, const Value& b) {
 Value MulAdd(const Value& a, const Value& b, const Value& c) {
   Values x = {a, b, c};
   Function& function = Unify({&x[0], &x[1], &x[2]});
-  return function.Define(x[0].scalar, x[0].lanes,
-                         function.Call(TypeOf(x[0]), "llvm.fmuladd." + Suffix(x[0]), x));
+  return function.Call(x[0].scalar, x[0].lanes, "fmuladd." + Suffix(x[0]), x);
 }
 
 Value Intrinsic(std::string_view name, const Value& x) {
-  return x.function->Define(x.scalar, x.lanes,
-                            x.function->Call(TypeOf(x), Cat("llvm.", name, ".", Suffix(x)), {x}));
+  return x.function->Call(x.scalar, x.lanes, Cat(name, ".", Suffix(x)), {x});
 }
 
 Value Reduce(std::string_view instruction, const Value& x) {
-  Function& function = *x.function;
-  const std::string callee = Cat("llvm.vector.reduce.", instruction, ".", Suffix(x));
-  if (!x.is_float()) return function.Define(x.scalar, 0, function.Call(x.scalar, callee, {x}));
-  std::string call = function.Call(x.scalar, callee, {function.Typed(-0.0, x.scalar), x});
-  return function.Define(x.scalar, 0, call.insert(call.find(' '), " reassoc"));
+  const std::string callee = Cat("vector.reduce.", instruction, ".", Suffix(x));
+  if (!x.is_float()) return x.function->Call(x.scalar, 0, callee, {x});
+  return x.function->Call(x.scalar, 0, callee, {x.function->Typed(-0.0, x.scalar), x}, "reassoc ");
 }
 
 Value Cast(std::string_view conversion, const Value& x, std::string_view scalar) {
@@ -203,12 +199,11 @@ Value Load(const Value& pointer, int lanes, const Value& mask) {
   }
   const Value wanted = function.Typed(mask, "i1", zero.lanes);
   const std::string callee =
-      Cat("llvm.masked.", pointer.lanes ? "gather." : "load.", Suffix(zero), ".", Suffix(pointer));
+      Cat("masked.", pointer.lanes ? "gather." : "load.", Suffix(zero), ".", Suffix(pointer));
   const Variable result(zero);
   const auto masked = [&] {
-    result.Set(function.Define(
-        zero.scalar, zero.lanes,
-        function.Call(TypeOf(zero), callee, {pointer, Alignment(pointer), wanted, zero})));
+    result.Set(function.Call(zero.scalar, zero.lanes, callee,
+                             {pointer, Alignment(pointer), wanted, zero}));
   };
   UnlessWhole(pointer, wanted, masked, [&] { result.Set(Load(pointer, lanes)); });
   return *result;
@@ -223,10 +218,10 @@ void Store(const Value& pointer, const Value& value, const Value& mask) {
         Cat("store ", Operand(whole), ", ", Operand(pointer), ", align ", SizeOf(pointer.element)));
   }
   const Value wanted = function.Typed(mask, "i1", whole.lanes);
-  const std::string callee = Cat("llvm.masked.", pointer.lanes ? "scatter." : "store.",
-                                 Suffix(whole), ".", Suffix(pointer));
+  const std::string callee =
+      Cat("masked.", pointer.lanes ? "scatter." : "store.", Suffix(whole), ".", Suffix(pointer));
   const auto masked = [&] {
-    function.Append(function.Call("void", callee, {whole, pointer, Alignment(pointer), wanted}));
+    function.Call("void", 0, callee, {whole, pointer, Alignment(pointer), wanted});
   };
   UnlessWhole(pointer, wanted, masked, [&] { Store(pointer, whole); });
 }
@@ -234,8 +229,7 @@ void Store(const Value& pointer, const Value& value, const Value& mask) {
 void Prefetch(const Value& pointer) {
   Function& function = *pointer.function;
   const auto setting = [&](int value) { return function.Typed(value, "i32"); };
-  function.Append(
-      function.Call("void", "llvm.prefetch.p0", {pointer, setting(0), setting(2), setting(1)}));
+  function.Call("void", 0, "prefetch.p0", {pointer, setting(0), setting(2), setting(1)});
 }
 
 Variable::Variable(const Value& initial)
@@ -331,12 +325,15 @@ Value Function::Define(std::string_view scalar, int lanes, std::string_view inst
   return value;
 }
 
-std::string Function::Call(std::string_view result, std::string_view callee,
-                           const Values& arguments) {
+Value Function::Call(std::string_view scalar, int lanes, std::string_view callee,
+                     const Values& arguments, std::string_view flags) {
   const auto type = [](const Value& value) { return TypeOf(value); };
-  declarations_.insert(
-      Cat("declare ", result, " @", callee, "(", Join(arguments, ", ", type), ")"));
-  return Cat("call ", result, " @", callee, "(", Join(arguments, ", ", Operand), ")");
+  const std::string head = Cat(TypeOf(scalar, lanes), " @llvm.", callee, "(");
+  declarations_.insert(Cat("declare ", head, Join(arguments, ", ", type), ")"));
+  const std::string call = Cat("call ", flags, head, Join(arguments, ", ", Operand), ")");
+  if (scalar != "void") return Define(scalar, lanes, call);
+  Append(call);
+  return {};
 }
 
 Value Function::Named(std::string name, std::string_view scalar, std::string_view element) {

@@ -119,8 +119,9 @@ class Function {
   /// Appends an instruction that gives a value of this type, or that gives none.
   Value Define(std::string_view scalar, int lanes, std::string_view instruction);
   void Append(std::string_view instruction) { body_ += Cat("  ", instruction, "\n"); }
-  /// Declares the intrinsic, and returns the instruction that calls it.
-  std::string Call(std::string_view result, std::string_view callee, const Values& arguments);
+  /// Declares an intrinsic and calls it. Its result has this type, which may be `void`.
+  Value Call(std::string_view scalar, int lanes, std::string_view callee, const Values& arguments,
+             std::string_view flags = "");
   bool cheap_masks() const { return cheap_masks_; }
 
  protected:

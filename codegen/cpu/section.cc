@@ -121,10 +121,10 @@ void EmitTileLoop(Code& code, const Section& section, const Region& region, cons
       code.ForEachRun(first, [&](const Value& i, const Value& mask) { emit(i, mask, j, {}); });
     });
   }
+  std::vector<const Access*> both = loads;
+  both.insert(both.end(), stores.begin(), stores.end());
   Detours blocks;
-  for (const auto* accesses : {&loads, &stores}) {
-    for (const Access* access : *accesses) blocks[access] = code.Array("float", lanes * lanes);
-  }
+  for (const Access* access : both) blocks[access] = code.Array("float", lanes * lanes);
   code.ForEachRun(first, [&](const Value& i, const Value& mask) {
     code.For(0, second.count, lanes, [&](const Value& j) {
       const Span down{first.axis, first.count - i, mask.is(1)};
@@ -137,9 +137,7 @@ void EmitTileLoop(Code& code, const Section& section, const Region& region, cons
       }
       code.For(across.count, [&](const Value& l) {
         Detours rows;
-        for (const auto* accesses : {&loads, &stores}) {
-          for (const Access* access : *accesses) rows[access] = blocks[access] + l * lanes;
-        }
+        for (const Access* access : both) rows[access] = blocks[access] + l * lanes;
         emit(i, mask, j + l, rows);
       });
       for (const Access* store : stores) {

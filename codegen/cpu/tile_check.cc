@@ -37,40 +37,29 @@ void ScaleChannels(const float* filter, int64_t planes, int64_t channels, int64_
     scales[c] = std::max(kSmallestScale, top > 0 ? scales[c] / top * kLargestScale : 0);
 }
 
-TileCheck::TileCheck(Code& code, const WinogradTile& tile, int64_t channels, Value scales,
-                     int64_t most_tiles)
-    : code_(code),
-      tile_(tile),
-      channels_(channels),
-      pitch_(most_tiles * tile[1].outputs + tile[1].taps - 1),
-      scales_(std::move(scales)),
-      energies_(code.Scratch(tile[0].points() * pitch_)) {}
-
-void TileCheck::MeasureColumn(const Value& to, const Value& j, const Reader& read) const {
-  const std::vector<Variable> sums = Variables(tile_[0].points(), code_.Splat(0));
-  code_.ForEachRun({1, channels_}, [&](const Value& c, const Value& mask) {
-    const Value scale = Load(scales_ + c, code_.lanes, mask);
-    for (int i = 0; i < tile_[0].points(); ++i) {
-      const Value scaled = read(i, j, c, mask) * scale;
-      sums[i].Set(MulAdd(scaled, scaled, *sums[i]));
-    }
-  });
-  for (int i = 0; i < tile_[0].points(); ++i) Store(to + i * pitch_, Reduce("fadd", *sums[i]));
-}
-
 Value TileCheck::Passes(const Value& t, const Reader& read, const Value& rows,
                         const Value& columns) const {
-  const auto [y, x] = tile_;
-  const Value corner = energies_ + t * x.outputs;
+  const WinogradAxis y = tile[0], x = tile[1];
+  const Value corner = energies + t * x.outputs;
   // The tile before this one has measured the columns that they share.
-  code_.For(Select(t == 0, 0, x.taps - 1), x.points(), 1,
-            [&](const Value& j) { MeasureColumn(corner + j, j, read); });
+  code.For(Select(t == 0, 0, x.taps - 1), x.points(), 1, [&](const Value& j) {
+    const Value to = corner + j;
+    const std::vector<Variable> sums = Variables(y.points(), code.Splat(0));
+    code.ForEachRun({1, channels}, [&](const Value& c, const Value& mask) {
+      const Value scale = Load(scales + c, code.lanes, mask);
+      for (int i = 0; i < y.points(); ++i) {
+        const Value scaled = read(i, j, c, mask) * scale;
+        sums[i].Set(MulAdd(scaled, scaled, *sums[i]));
+      }
+    });
+    for (int i = 0; i < y.points(); ++i) Store(to + i * pitch, Reduce("fadd", *sums[i]));
+  });
 
   std::vector<Values> pixels(y.points());
   Values totals;
-  Value peak = code_.Typed(0, "float");
+  Value peak = code.Typed(0, "float");
   for (int i = 0; i < y.points(); ++i) {
-    for (int j = 0; j < x.points(); ++j) pixels[i].push_back(Load(corner + (i * pitch_ + j)));
+    for (int j = 0; j < x.points(); ++j) pixels[i].push_back(Load(corner + (i * pitch + j)));
     totals.push_back(Sum(pixels[i]));
     // An outlier that every window holds must not drown a result whose weight for it is small.
     for (int j = x.outputs - 1; j < x.taps && i >= y.outputs - 1 && i < y.taps; ++j)

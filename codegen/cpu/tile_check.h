@@ -14,26 +14,22 @@ void ScaleChannels(const float* filter, int64_t planes, int64_t channels, int64_
                    float* scales);
 
 /// For the tiles of one row, which are taken from left to right.
-class TileCheck {
- public:
+struct TileCheck {
   /// `read(i, j, c, mask)` gives channels from `c` on, of the tile's pixel in row i and column j.
   using Reader = std::function<Value(const Value&, const Value&, const Value&, const Value&)>;
-
-  TileCheck(Code& code, const WinogradTile& tile, int64_t channels, Value scales,
-            int64_t most_tiles);
 
   /// Whether tile `t` passes. Only `rows` by `columns` of its results exist. One that is not
   /// finite fails, as does one whose norm is 0 or too near to the ends of fp32's range.
   Value Passes(const Value& t, const Reader& read, const Value& rows, const Value& columns) const;
 
- private:
-  void MeasureColumn(const Value& to, const Value& j, const Reader& read) const;
-
-  Code& code_;
-  WinogradTile tile_;
-  int64_t channels_, pitch_;
-  Value scales_;
-  Value energies_;  // The squared norm of each pixel in the row of tiles.
+  Code& code;
+  WinogradTile tile;
+  int64_t channels;
+  Value scales;
+  int64_t most_tiles;
+  int64_t pitch = most_tiles * tile[1].outputs + tile[1].taps - 1;
+  /// The squared norm of each pixel in the row of tiles.
+  Value energies = code.Scratch(tile[0].points() * pitch);
 };
 
 }  // namespace detfuse::cpu

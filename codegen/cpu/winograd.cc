@@ -10,7 +10,7 @@ namespace detfuse {
 namespace {
 
 // Rounding errors grow with the number of points, and those of two axes multiply.
-std::vector<WinogradAxis> Choices(int64_t taps, bool alone) {
+std::vector<WinogradAxis> AxesFor(int64_t taps, bool alone) {
   if (taps == 1) return {{1, 1}};
   std::vector<WinogradAxis> choices;
   for (int points = 4; points <= (alone ? std::min<int64_t>(taps + 5, 10) : 6); points += 2) {
@@ -78,8 +78,8 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
     return std::nullopt;
   std::optional<WinogradTile> best;
   double least = Cost(conv, cpu, std::nullopt) / kLeastGain;
-  for (const WinogradAxis& y : Choices(filter[2], filter[3] == 1)) {
-    for (const WinogradAxis& x : Choices(filter[3], filter[2] == 1)) {
+  for (const WinogradAxis& y : AxesFor(filter[2], filter[3] == 1)) {
+    for (const WinogradAxis& x : AxesFor(filter[3], filter[2] == 1)) {
       if (const double cost = Cost(conv, cpu, WinogradTile{y, x}); cost < least) {
         least = cost;
         best = {y, x};

@@ -60,42 +60,40 @@ double CostModel::Waves(double blocks, double resident) const {
 // The second kernel. At a size that only a call can tell, a split is left for the tuner to prove.
 double CostModel::SplitCycles(int splits) const {
   if (splits == 1) return 0;
-  const Schedule& schedule = problem_.schedule;
-  const double bytes = Typical(Product(schedule.shape())) * (4 * splits + EpilogueBytes(schedule));
+  const double bytes =
+      Typical(Product(schedule_.shape())) * (4 * splits + EpilogueBytes(schedule_));
   const double cycles = kLaunch + 2 * kLatency + bytes / gpu_.multiprocessors / kStoreBytes;
-  return IsConstant(schedule.shape()) ? cycles : 10 * cycles;
+  return IsConstant(schedule_.shape()) ? cycles : 10 * cycles;
 }
 
 // Half of the traffic that may reach DRAM counts as hidden. Only a chain has less of it.
 double CostModel::TrafficCycles() const {
-  const Schedule& schedule = problem_.schedule;
-  const Type& map = schedule.anchor->data().type;
+  const Type& map = schedule_.anchor->data().type;
   double bytes = Typical(Product(map.shape)) * SizeOf(map.dtype);
-  for (const Schedule* conv : {&schedule, ChainedOf(problem_)}) {
+  for (const Schedule* conv : {&schedule_, ChainedOf(problem_)}) {
     if (conv) bytes += Typical(Product(conv->shape())) * EpilogueBytes(*conv);
   }
   return bytes / 2 / gpu_.multiprocessors / kDramBytes;
 }
 
 double CostModel::Of(const WarpTiling& tiling) const {
-  const Schedule& schedule = problem_.schedule;
-  const Gemm gemm(schedule);
+  const Gemm gemm(schedule_);
   const double m = tiling.m, n = tiling.n, row = WarpTiling::kRowBytes;
-  const double rate = schedule.family->name == kConvMma
+  const double rate = schedule_.family->name == kConvMma
                           ? gpu_.half_products * 2 / gemm.element_bytes
                           : gpu_.float_products;
-  const double copies = (m + n) * row / (schedule.load_lanes * gemm.element_bytes);
+  const double copies = (m + n) * row / (schedule_.load_lanes * gemm.element_bytes);
   const double step = std::max({m * n * row / gemm.element_bytes / rate,
                                 (4 * (tiling.warp_m + tiling.warp_n) + m + n) * row / kSharedBytes,
                                 (m + n) * row / kLoadBytes}) +
                       copies / 16 + (gemm.copies_pixels ? 0 : 4 * m);
   const double wait = gemm.copies_pixels ? kLatency / (tiling.ring_size - 1) : kLatency;
-  const double steps = tiling.Steps(gemm, schedule.load_lanes),
+  const double steps = tiling.Steps(gemm, schedule_.load_lanes),
                blocks = Typical(tiling.Blocks(gemm));
   const double epilogue =
-      EpilogueCycles(schedule, m * std::min<double>(n, gemm.filters), 4, tiling.splits);
+      EpilogueCycles(schedule_, m * std::min<double>(n, gemm.filters), 4, tiling.splits);
   const double resident = std::clamp<int>(gpu_.shared_bytes / tiling.shared_bytes(), 1,
-                                          tiling.Resident(gemm, schedule.load_lanes));
+                                          tiling.Resident(gemm, schedule_.load_lanes));
   const double busy = Waves(blocks, 1) * (steps * step + epilogue);
   const double waiting =
       Waves(blocks, resident) * (2 * kLatency + steps * std::max(step, wait) + epilogue);
@@ -104,8 +102,7 @@ double CostModel::Of(const WarpTiling& tiling) const {
 }
 
 double CostModel::Of(const WarpgroupTiling& tiling) const {
-  const Schedule& schedule = problem_.schedule;
-  const Gemm gemm(schedule);
+  const Gemm gemm(schedule_);
   const double m = tiling.m(), n = tiling.n, row = tiling.row_bytes;
   const int warps = tiling.take_turns ? 4 : 8;
   const double step = std::max({m * n * tiling.row_channels() / kWgmmaProducts,
@@ -114,7 +111,7 @@ double CostModel::Of(const WarpgroupTiling& tiling) const {
                       (tiling.take_turns ? 30 : 15);
   double products = tiling.Steps(gemm) * step, start = kLaunch + kHopperStart + 2 * kLatency;
   double epilogue =
-      EpilogueCycles(schedule, m * std::min<double>(n, gemm.filters), warps, tiling.splits);
+      EpilogueCycles(schedule_, m * std::min<double>(n, gemm.filters), warps, tiling.splits);
   if (const Schedule* chained = ChainedOf(problem_)) {
     const Gemm second(*chained);
     products += m * tiling.ChainBytes(second) / 2 / kWgmmaProducts;
@@ -132,16 +129,15 @@ double CostModel::Of(const WarpgroupTiling& tiling) const {
 // Instructions bound it: loads and conversions, which pixels share, and products, which they do
 // not.
 double CostModel::OfDepthwise(int pixels) const {
-  const Schedule& schedule = problem_.schedule;
-  const auto [down, across] = WindowOf(*schedule.anchor);
-  const Shape& shape = schedule.shape();
-  const double lanes = schedule.load_lanes, taps = Typical(across.taps);
+  const auto [down, across] = WindowOf(*schedule_.anchor);
+  const Shape& shape = schedule_.shape();
+  const double lanes = schedule_.load_lanes, taps = Typical(across.taps);
   const double columns =
       std::min(pixels * taps, (pixels - 1) * across.stride + (taps - 1) * across.dilation + 1);
   const double instructions =
       60 + 40 * pixels +
       Typical(down.taps) * ((columns + taps) * (lanes + 6) + pixels * taps * lanes);
-  const double warps = Typical(shape[0] * CeilDiv(shape[1], schedule.load_lanes) * shape[2] *
+  const double warps = Typical(shape[0] * CeilDiv(shape[1], schedule_.load_lanes) * shape[2] *
                                CeilDiv(shape[3], pixels)) /
                        32;
   return (kLaunch + instructions * std::max(warps / 4 / gpu_.multiprocessors, 4.0)) /

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "codegen/cuda/gemm.h"
-#include "passes/analysis/target.h"
 
 namespace detfuse {
 
@@ -33,6 +32,7 @@ class CostModel {
   double TrafficCycles() const;
 
   const Problem& problem_;
+  const Schedule& schedule_ = problem_.schedule;
   Gpu gpu_;
 };
 
