@@ -139,9 +139,7 @@ Status PackConstants(Graph graph, Lowering& lowering, int threads, Plan& plan) {
     CopyElements(node->value, {view.dtype, node->value.shape, Evaluate(view.strides, {}), data});
   }
   graph = {};
-  std::map<int64_t, Allocator::Fill> in_order;
-  for (auto& [owner, packed] : lowering.packed) in_order[packed.offset] = std::move(packed.fill);
-  for (auto& [offset, fill] : in_order)
+  for (auto& [offset, fill] : lowering.fills)
     std::exchange(fill, nullptr)(plan.constants.get() + offset, threads);
   return {};
 }

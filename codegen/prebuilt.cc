@@ -79,12 +79,15 @@ Kernel LaunchPointwise(const Node& node, const ViewOf& view_of, int arch) {
     arguments.insert(arguments.end(), values.begin(), values.end());
   };
   append(node.type.shape, kMaxRank);
-  std::vector<View> views(1 + kOperands, *view_of(&node));  // The result's is also the spares'.
-  for (size_t i = 0; i < node.operands.size(); ++i)
-    views[1 + i] = Broadcast(*view_of(node.operands[i]), node.type.shape, FirstAxis(node, i));
-  for (View& view : views) {
+  const auto append_view = [&](View view) {
     view.strides.resize(kMaxRank);
     AppendView(arguments, view);
+  };
+  append_view(*view_of(&node));
+  for (size_t i = 0; i < kOperands; ++i) {
+    append_view(i < node.operands.size()
+                    ? Broadcast(*view_of(node.operands[i]), node.type.shape, FirstAxis(node, i))
+                    : *view_of(&node));
   }
   Shape program;
   AppendPostfix(program, *node.op->formula);

@@ -12,7 +12,7 @@ inline Kernel HandWritten(const std::string& entry, const Dim& items, std::vecto
   return {{"handwritten"}, {.entry = entry, .blocks = items, .arguments = std::move(arguments)}};
 }
 
-/// Adds a view to their arguments: its address, its type and its strides.
+/// Adds a view to a hand-written kernel's arguments: its address, its type and its strides.
 void AppendView(Shape& arguments, const View& view);
 inline uint32_t BitsOf(float number) { return std::bit_cast<uint32_t>(number); }
 

@@ -30,6 +30,13 @@ Launch Lowering::Add(Kernel kernel, const std::string& step) {
   return std::move(kernel.launch);
 }
 
+Dim Lowering::Pack(const Node& owner, int64_t floats, const Allocator::Fill& fill) {
+  const auto [entry, fresh] = packed.try_emplace(&owner, storage.constant_bytes);
+  if (fresh) storage.constant_bytes += *RoundUp(floats * 4, kBufferAlignment).constant();
+  fills.try_emplace(entry->second, fill);
+  return Dim::Symbol(symbols::kConstants) + entry->second;
+}
+
 Nodes Unstored(Stages stages, const Storage& storage) {
   Nodes maps;
   for (const Nodes& nodes : stages.subspan(1)) {
@@ -130,26 +137,15 @@ std::vector<Candidate> VariantBuilder::Propose(std::vector<Refusal>& refusals) c
       {*anchored_, chained_, lowering_.typical, lowering_.context.choices, refusals});
 }
 
-Allocator VariantBuilder::AllocatorFor(Variant& variant) {
-  const auto scratch = [this, &variant](const Dim& floats) {
-    return AddScratch({DType::kF32, {floats}}, variant).address();
-  };
-  const auto constants = [this](const Node& owner, int64_t floats, const Allocator::Fill& fill) {
-    int64_t& bytes = lowering_.storage.constant_bytes;
-    const auto [entry, fresh] = lowering_.packed.insert({&owner, {bytes, fill}});
-    if (fresh) bytes += *RoundUp(floats * 4, kBufferAlignment).constant();
-    return Dim::Symbol(symbols::kConstants) + entry->second.offset;
-  };
-  return {scratch, constants};
-}
-
 StatusOr<Variant> VariantBuilder::Build(const Candidate& candidate, const std::string& step) {
   const Toolchain& toolchain = lowering_.toolchain;
   Variant variant = common_;
   variant.candidate = candidate.name;
   variant.unproven = candidate.unproven;
   variant.predicted_microseconds = candidate.microseconds;
-  const Allocator allocator = AllocatorFor(variant);
+  const Allocator allocator = {
+      [&](const Dim& floats) { return AddScratch({DType::kF32, {floats}}, variant).address(); },
+      std::bind_front(&Lowering::Pack, &lowering_)};
   std::vector<std::string> names;
   for (const auto& [family, lead, schedule] : pieces_) {
     for (Kernel& kernel : !schedule ? std::vector{LaunchPointwise(lead, view_of(), toolchain.arch)}

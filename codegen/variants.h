@@ -19,20 +19,19 @@ struct CandidateOptions {
 
 /// What the steps of a plan share, and add to.
 struct Lowering {
-  struct Packed {
-    int64_t offset;  // In the constants.
-    Allocator::Fill fill;
-  };
   /// The kernel's launch, with its module's position filled in. Kernels with the same source share
   /// one module.
   Launch Add(Kernel kernel, const std::string& step);
+  /// For `Allocator::constants`.
+  Dim Pack(const Node& owner, int64_t floats, const Allocator::Fill& fill);
 
   const Toolchain& toolchain;
   const CandidateOptions& options;
   PassContext& context;
   Storage& storage;
-  const Bindings& typical;  // As in `Problem`.
-  NodeMap<Packed> packed = {};
+  const Bindings& typical;       // As in `Problem`.
+  NodeMap<int64_t> packed = {};  // The offset in the constants of each owner's weights.
+  std::map<int64_t, Allocator::Fill> fills = {};  // By those offsets.
   std::vector<Module> modules = {};
   absl::flat_hash_map<std::string, int> by_source = {}, named_after = {};
 };
@@ -53,7 +52,7 @@ class VariantBuilder {
 
   /// The ways to compute the anchor, if there is a choice. They last as long as the builder.
   std::vector<Candidate> Propose(std::vector<Refusal>& refusals) const;
-  /// With one of those or, if there are none, with a candidate that emits nothing.
+  /// With one of those or, if there are none, with one that has no `emit`.
   StatusOr<Variant> Build(const Candidate& candidate, const std::string& step);
 
   int load_lanes() const { return anchored_ ? anchored_->load_lanes : 1; }
@@ -71,7 +70,6 @@ class VariantBuilder {
   std::vector<Nodes> Split(const Nodes& nodes);
   void AddPiece(const Family& family, const Nodes& nodes, const LaneLimits& limits);
   ViewOf view_of() const { return std::bind_front(&VariantBuilder::ViewOfValue, this); }
-  Allocator AllocatorFor(Variant& variant);
 
   Lowering& lowering_;
   const Target& target_;

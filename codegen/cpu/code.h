@@ -68,7 +68,7 @@ class Code : public Function {
 
   /// Memory of the thread's own.
   Value Scratch(const Dim& count, std::string_view element = "float");
-  /// Runs `fill` unless the thread's last item in this launch had the same `key`.
+  /// Runs `fill` unless the thread's last work item in this launch had the same `key`.
   void Once(const Value& key, const std::function<void()>& fill);
   /// The `i64`s that start as 0 in each launch. `Once` uses the first.
   Value header() { return Named("%scratch", "ptr", "i64"); }
@@ -84,6 +84,7 @@ class Code : public Function {
   Value Splat(double value) { return Typed(value, "float", lanes); }
   /// `body(offset, mask)` for each vector of `span`.
   void ForEachRun(const Span& span, const std::function<void(const Value&, const Value&)>& body);
+  /// Chunk `index` of an axis, where each has `size` elements.
   Chunk ChunkAt(int axis, const Dim& extent, int64_t size, const Value& index);
 
   /// Zeros where the mask or `inside` is false.

@@ -15,17 +15,7 @@ namespace {
 
 class PackedConv {
  public:
-  explicit PackedConv(Code& code)
-      : code_(code),
-        schedule_(code.schedule),
-        conv_(*schedule_.anchor),
-        window_(WindowOf(conv_)),
-        slides_{Slide(code_, window_[0]), Slide(code_, window_[1])},
-        groups_(conv_.get(attr::kGroups)),
-        channels_(*conv_.operands[1]->type.shape[1].constant()),
-        filters_(schedule_.shape()[1] / groups_),
-        by_pixel_(schedule_.map().second_lanes > 1 && schedule_.prologue.nodes.empty() &&
-                  !conv_.is(op::kDeformConv)) {
+  explicit PackedConv(Code& code) : code_(code) {
     constexpr int64_t kBlockFloats = 1 << 16, kFewestRows = 48, kMostRows = 192,
                       kManyFilters = 1024;
     const bool transposed = conv_.is(op::kConvTranspose);
@@ -281,14 +271,16 @@ class PackedConv {
   }
 
   Code& code_;
-  const Schedule& schedule_;
-  const Node& conv_;
-  const Window window_;
-  std::array<Slide, 2> slides_;  // Of the item's phase.
-  const int64_t groups_, channels_;
-  const Dim filters_;  // These and the channels are of one group.
+  const Schedule& schedule_ = code_.schedule;
+  const Node& conv_ = *schedule_.anchor;
+  const Window window_ = WindowOf(conv_);
+  Slide slides_[2] = {{code_, window_[0]}, {code_, window_[1]}};  // Of the work item's phase.
+  const int64_t groups_ = conv_.get(attr::kGroups);
+  const int64_t channels_ = *conv_.operands[1]->type.shape[1].constant();
+  const Dim filters_ = schedule_.shape()[1] / groups_;  // These and the channels are of one group.
   // Whether the copy moves vectors of pixels, as suits an NCHW map, rather than of channels.
-  const bool by_pixel_;
+  const bool by_pixel_ = schedule_.map().second_lanes > 1 && schedule_.prologue.nodes.empty() &&
+                         !conv_.is(op::kDeformConv);
   std::array<FilterAxis, 2> axes_;
   Dim pixels_, panels_;
   int64_t depth_, pitch_;

@@ -11,11 +11,7 @@ namespace {
 
 class Rows {
  public:
-  explicit Rows(Code& code)
-      : code_(code),
-        anchor_(*code.schedule.anchor),
-        axis_(code.schedule.axis),
-        extents_(RowExtents(anchor_)) {
+  explicit Rows(Code& code) : code_(code) {
     const Shape& shape = anchor_.data().type.shape;
     const bool norm = anchor_.is(op::kGroupNorm);
     // Whole rows may lie side by side in one vector.
@@ -117,9 +113,9 @@ class Rows {
   }
 
   Code& code_;
-  const Node& anchor_;
-  const int axis_;
-  const Shape extents_;
+  const Node& anchor_ = *code_.schedule.anchor;
+  const int axis_ = code_.schedule.axis;
+  const Shape extents_ = RowExtents(anchor_);
   bool side_by_side_;
   int shared_lanes_;  // By one row.
   Values origin_;

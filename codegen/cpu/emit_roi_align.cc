@@ -17,8 +17,7 @@ namespace {
 
 class Pooler {
  public:
-  explicit Pooler(Code& code)
-      : code_(code), levels_(LevelsOf(*code.schedule.anchor)), settings_(levels_[0].settings) {
+  explicit Pooler(Code& code) : code_(code) {
     Dim longest = 0;
     for (const RoiLevel& level : levels_) {
       const Shape& shape = MapOf(level).view.shape;
@@ -113,7 +112,7 @@ class Pooler {
     return code_.Lookup(table, Word(record_, kLevel));
   }
 
-  // The box's map, from its image and the item's first channel on.
+  // The box's map, from its image and the work item's first channel on.
   Memory LevelsMap() {
     const DType type = code_.schedule.map().view.dtype;
     Memory map{code_.Pointer(OfLevel(&View::address), StoredAs(type)), type};
@@ -225,8 +224,8 @@ class Pooler {
   }
 
   Code& code_;
-  const std::vector<RoiLevel> levels_;
-  const roi::Settings settings_;
+  const std::vector<RoiLevel> levels_ = LevelsOf(*code_.schedule.anchor);
+  const roi::Settings settings_ = levels_[0].settings;
   Dim most_pixels_, record_words_;
 
   Chunk channels_;

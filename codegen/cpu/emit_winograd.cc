@@ -14,20 +14,7 @@ namespace {
 
 class WinogradConv {
  public:
-  explicit WinogradConv(Code& code)
-      : code_(code),
-        conv_(*code.schedule.anchor),
-        tile_(*ChooseWinograd(conv_, code.cpu)),
-        y_(code_, WindowOf(conv_)[0]),
-        x_(code_, WindowOf(conv_)[1]),
-        filters_(conv_.operands[1]->value.shape[0]),
-        channels_(conv_.operands[1]->value.shape[1]),
-        points_(tile_[0].points() * tile_[1].points()),
-        taps_(tile_[0].taps * tile_[1].taps),
-        pitch_(Pitch(code.cpu, channels_)),
-        down_(CeilDiv(conv_.type.shape[2], tile_[0].outputs)),
-        across_(CeilDiv(conv_.type.shape[3], tile_[1].outputs)),
-        tiles_(conv_.type.shape[0] * down_ * across_) {
+  explicit WinogradConv(Code& code) : code_(code) {
     constexpr int64_t kBlockFloats = 1 << 16, kFewestTiles = 48, kMostTiles = 96;
     tiling_ = ChooseTiling(
         code.cpu, tiles_, filters_,
@@ -42,8 +29,8 @@ class WinogradConv {
                   scales = plain + tiling_.panels * taps_ * plane;
     const Dim constants = code_.allocator.constants(
         conv_, scales + channels_,
-        [=, filter = conv_.operands[1]->value, tile = tile_, width = tiling_.width,
-         planes = tiling_.panels * taps_](std::byte* bytes, int threads) {
+        [=, filter = filter_, tile = tile_, width = tiling_.width, planes = tiling_.panels * taps_](
+            std::byte* bytes, int threads) {
           auto* to = reinterpret_cast<float*>(bytes);
           TransformFilter(filter, tile, width, to, to + plain, threads);
           ScaleChannels(to + plain, planes, filter.shape[1], width, to + scales);
@@ -85,9 +72,8 @@ class WinogradConv {
       for (int i = 0; i < tile_[0].points(); ++i) column.push_back(read(i, j));
       columns.push_back(transform(tile_[0], column));
     }
-    for (size_t i = 0; i < columns[0].size(); ++i) {
+    for (size_t i = 0; i < columns[0].size(); ++i)
       write(i, transform(tile_[1], ListOf(columns, [&](const Values& at) { return at[i]; })));
-    }
   }
 
   Value IsDirect(const Value& slot) { return Load(direct_ + slot) != 0; }
@@ -221,11 +207,17 @@ class WinogradConv {
   }
 
   Code& code_;
-  const Node& conv_;
-  const WinogradTile tile_;
-  const Slide y_, x_;
-  const int64_t filters_, channels_, points_, taps_, pitch_;
-  const Dim down_, across_, tiles_;  // The tiles of an image, and of all.
+  const Node& conv_ = *code_.schedule.anchor;
+  const WinogradTile tile_ = *ChooseWinograd(conv_, code_.cpu);
+  const Slide y_{code_, WindowOf(conv_)[0]}, x_{code_, WindowOf(conv_)[1]};
+  const Tensor& filter_ = conv_.operands[1]->value;
+  const int64_t filters_ = filter_.shape[0], channels_ = filter_.shape[1];
+  const int64_t points_ = tile_[0].points() * tile_[1].points();
+  const int64_t taps_ = tile_[0].taps * tile_[1].taps, pitch_ = Pitch(code_.cpu, channels_);
+  // The tiles of an image, and of all.
+  const Dim down_ = CeilDiv(conv_.type.shape[2], tile_[0].outputs);
+  const Dim across_ = CeilDiv(conv_.type.shape[3], tile_[1].outputs);
+  const Dim tiles_ = conv_.type.shape[0] * down_ * across_;
   Tiling tiling_;
   // For each point, a plane with a row for each tile of the block.
   Value factors_, products_;

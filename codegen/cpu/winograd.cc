@@ -4,8 +4,6 @@
 #include <cmath>
 #include <span>
 
-#include "ops/window.h"
-
 namespace detfuse {
 namespace {
 
