@@ -3,9 +3,9 @@
 
 #include <array>
 
-#include "ops/ops.h"
 #include "codegen/cpu/backend.h"
 #include "codegen/cpu/function.h"
+#include "ops/ops.h"
 
 namespace detfuse {
 
