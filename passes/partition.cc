@@ -253,13 +253,14 @@ class Partitioner {
       if (!node->leaf()) held[authors_.at(node)] = true;
       works_out_sizes |= node->is(op::kExtents);
     }
-    std::set<std::string> known;
+    std::set<std::pair<Condition::Relation, std::string>> known;
     const auto add = [&](Condition guard) {
       const auto value = piece.Translate(guard.value), bound = piece.Translate(guard.bound);
       if (!value || !bound) return true;
       std::tie(guard.value, guard.bound) = std::pair(*value, *bound);
       const std::optional<bool> holds = guard.Decide();
-      if (!holds && known.insert(Cat(*value - *bound)).second) part.guards.push_back(guard);
+      if (!holds && known.emplace(guard.relation, Cat(*value - *bound)).second)
+        part.guards.push_back(guard);
       return holds != false;
     };
     // Sizes that are worked out, and not passed in, rest on the operators before the part.

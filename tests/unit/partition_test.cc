@@ -90,6 +90,17 @@ TEST(Partition, GuardsAreInThePartsSymbols) {
             "rows is skip_2 but must be at least 3");
 }
 
+TEST(Partition, GuardsThatDifferOnlyInTheirRelationAreBothKept) {
+  using enum Condition::Relation;
+  Divided divided(kTwoLevels);
+  const Dim rows = (Dim::Symbol("h") + 1) / 2;
+  divided.model.operators[4].guards = {
+      {"rows", rows, kAtLeast, 3}, {"rows", rows, kAtMost, 3}, {"again", rows + 1, kAtLeast, 4}};
+  divided.Run();
+  EXPECT_THAT(ListOf(divided.partition.parts[1].guards, &Condition::relation),
+              ElementsAre(kAtLeast, kAtMost));
+}
+
 constexpr char kForeignSize[] = R"(graph @g(%x: f32[1,2,4,4], %other: f32[n]) {
   %w = random 1 1 : f32[2,2,1,1]
   %a = conv(%x, %w)
