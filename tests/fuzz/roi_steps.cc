@@ -89,13 +89,15 @@ Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
     return make.Add(op::kFloor, {make.Add(op::kMin, {make.Add(op::kDiv, {size, make.Scalar(10)}),
                                                      make.Scalar(flaw == 1 ? 2 : 1)})});
   };
+  // One pooler needs maps of one batch, and no input can have an expression for an extent.
+  const Dim& batch = x->type.shape[0];
+  Node* other = batch.constant() || batch.symbol() ? AnotherLevel(make, *x) : x;
   Node *first_level = level(), *result = make.Scalar(make.OneIn(4) ? 3 : 0, x->type.dtype);
   for (const int id : {0, 1}) {
     attributes.Set(attr::kScale, std::ldexp(0.5f, -id));
     if (id == 1 && flaw == 2) attributes.Set(attr::kRatio, int64_t{4});
     Node* pooled = make.Add(
-        op::kRoiAlign,
-        {id == 1 && flaw == 3 ? list(count) : boxes, images, id == 0 ? x : AnotherLevel(make, *x)},
+        op::kRoiAlign, {id == 1 && flaw == 3 ? list(count) : boxes, images, id == 0 ? x : other},
         attributes);
     Node* chosen = make.Add(flaw == 4 ? op::kLessEqual : op::kEqual,
                             {id == 1 && flaw == 5 ? level() : first_level, make.Scalar(id)});
