@@ -31,10 +31,8 @@ StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options) {
 }
 
 StatusOr<Shape> ParseShape(const std::string& extents) {
-  const std::string text = extents + "]";
-  Lexer lexer(text);
-  StatusOr<Shape> shape = ParseExtents(lexer);
-  if (shape.ok() && lexer.AtEnd()) return shape;
+  const StatusOr<Type> type = ParseType(Cat("f32[", extents, "]"));
+  if (type.ok()) return type->shape;
   return InvalidArgumentError(Quoted(extents), " is not a list of numbers and symbols");
 }
 

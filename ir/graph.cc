@@ -40,12 +40,6 @@ std::string ToString(const Node& node) {
   return label.empty() ? node.op->name : Cat(node.op->name, " ", Quoted(label));
 }
 
-std::set<std::string> SymbolsOf(const Shape& shape) {
-  std::set<std::string> names;
-  for (const Dim& extent : shape) extent.CollectSymbols(names);
-  return names;
-}
-
 std::set<std::string> AttributeSymbols(const Node& node) {
   std::set<std::string> names;
   ForEachExtent(node.attributes, [&](const Dim& extent) { extent.CollectSymbols(names); });

@@ -77,8 +77,7 @@ const std::string& NearestLabel(const Node& node);
 /// `conv "stem"`, for messages.
 std::string ToString(const Node& node);
 
-/// The symbols in a shape, and in a node's attributes.
-std::set<std::string> SymbolsOf(const Shape& shape);
+/// The symbols in a node's attributes.
 std::set<std::string> AttributeSymbols(const Node& node);
 
 using Nodes = std::vector<const Node*>;
@@ -139,9 +138,7 @@ struct Graph {
   void Rewrite(const Visitor& visit) {
     NodeMap<Node*> replacements;
     const auto update = [&](Node*& use) {
-      if (const auto found = replacements.find(use); found != replacements.end()) {
-        use = found->second;
-      }
+      if (replacements.contains(use)) use = replacements[use];
     };
     for (auto at = nodes.begin(); at != nodes.end(); ++at) {
       for (Node*& operand : at->operands) update(operand);

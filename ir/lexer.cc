@@ -52,8 +52,6 @@ size_t Lexer::Mark() {
   }
 }
 
-bool Lexer::AtEnd() { return Rest().empty(); }
-bool Lexer::Peek(char c) { return Rest().starts_with(c); }
 bool Lexer::PeekDigit() { return !AtEnd() && absl::ascii_isdigit(Rest()[0]); }
 
 bool Lexer::Accept(std::string_view token) {
@@ -122,8 +120,7 @@ Status Lexer::At(size_t mark, const Status& status) const {
 Status Lexer::Expected(std::string_view what) {
   const std::string_view next =
       Rest().substr(0, std::min<size_t>(Rest().find_first_of(" \r\n"), 20));
-  return At(at_, InvalidArgumentError("expected ", what, " but found ",
-                                      AtEnd() ? "the end" : Quoted(next)));
+  return Fail(at_, "expected ", what, " but found ", AtEnd() ? "the end" : Quoted(next));
 }
 
 }  // namespace detfuse

@@ -20,8 +20,9 @@ class Lexer {
   /// With `carets`, an error also shows its line.
   explicit Lexer(std::string_view text, bool carets = false);
 
-  bool AtEnd();
-  bool Peek(char c);
+  bool AtEnd() { return Rest().empty(); }
+  Status ExpectEnd() { return AtEnd() ? OkStatus() : Expected("the end"); }
+  bool Peek(char c) { return Rest().starts_with(c); }
   /// Consumes `token` if it is next. A word must match whole.
   bool Accept(std::string_view token);
   Status Expect(std::string_view token);
@@ -63,6 +64,9 @@ class Lexer {
   template <class T>
   StatusOr<T> At(size_t mark, StatusOr<T> result) const {
     return result.ok() ? std::move(result) : At(mark, result.status());
+  }
+  Status Fail(size_t mark, const auto&... parts) const {
+    return At(mark, InvalidArgumentError(parts...));
   }
   /// "expected `what`", at the next token.
   Status Expected(std::string_view what);

@@ -20,7 +20,8 @@ StatusOr<Attribute> ParseAttribute(Lexer& lexer, const Attribute& like) {
   }
   if (std::holds_alternative<Dim>(like)) return ParseExtent(lexer);
   RETURN_IF_ERROR(lexer.Expect("["));
-  if (std::holds_alternative<Shape>(like)) return ParseExtents(lexer);
+  if (std::holds_alternative<Shape>(like))
+    return lexer.Values("]", [&] { return ParseExtent(lexer); });
   if (std::holds_alternative<Numbers>(like))
     return lexer.Values("]", [&] { return lexer.Float(); });
   return lexer.Values("]", [&] { return lexer.Integer(); });
@@ -30,11 +31,8 @@ Status NamedAttribute(Lexer& lexer, const OpDef& op, Attributes& attributes) {
   const size_t mark = lexer.Mark();
   ASSIGN_OR_RETURN(const std::string name, lexer.Identifier());
   const auto def = std::ranges::find(op.attributes, name, &AttributeDef::name);
-  if (def == op.attributes.end()) {
-    return lexer.At(mark, InvalidArgumentError(op.name, " has no attribute ", name));
-  }
-  if (attributes.contains(name))
-    return lexer.At(mark, InvalidArgumentError(name, " is given twice"));
+  if (def == op.attributes.end()) return lexer.Fail(mark, op.name, " has no attribute ", name);
+  if (attributes.contains(name)) return lexer.Fail(mark, name, " is given twice");
   RETURN_IF_ERROR(lexer.Expect("="));
   ASSIGN_OR_RETURN(attributes[name], ParseAttribute(lexer, def->value));
   return {};
@@ -47,8 +45,7 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
   const auto element = [&]() -> Status {
     if constexpr (std::is_integral_v<T>) {
       ASSIGN_OR_RETURN(const int64_t value, lexer.Integer());
-      if (static_cast<T>(value) != value)
-        return lexer.At(lexer.Mark(), InvalidArgumentError(value, " does not fit"));
+      if (static_cast<T>(value) != value) return lexer.Fail(lexer.Mark(), value, " does not fit");
       elements.push_back(value);
     } else {
       ASSIGN_OR_RETURN(const float value, lexer.Float());
@@ -63,10 +60,8 @@ Status ParseElements(Lexer& lexer, const Tensor& tensor) {
     return {};
   }
   RETURN_IF_ERROR(lexer.List("]", element));
-  if (std::ssize(elements) != tensor.size()) {
-    return lexer.At(mark, InvalidArgumentError(elements.size(), " elements cannot fill ",
-                                               Bracketed(tensor.shape)));
-  }
+  if (std::ssize(elements) != tensor.size())
+    return lexer.Fail(mark, elements.size(), " elements cannot fill ", Bracketed(tensor.shape));
   std::ranges::copy(elements, tensor.as<T>());
   return {};
 }
@@ -89,7 +84,7 @@ class Parser {
     }
     const size_t mark = lexer_.Mark();
     RETURN_IF_ERROR(lexer_.List("}", [&] { return Result(); }));
-    if (!lexer_.AtEnd()) return lexer_.Expected("the end");
+    RETURN_IF_ERROR(lexer_.ExpectEnd());
     const Node* culprit = nullptr;
     const Status verdict = Verify(graph_, &culprit).status();
     RETURN_IF_ERROR(lexer_.At(culprit ? marks_.at(culprit) : mark, verdict));
@@ -100,11 +95,9 @@ class Parser {
   Status Header(const Path& model) {
     if (const size_t mark = lexer_.Mark(); lexer_.Accept("dfir")) {
       ASSIGN_OR_RETURN(const int64_t version, lexer_.Integer());
-      if (version != kTextVersion) {
-        return lexer_.At(mark,
-                         InvalidArgumentError("the text has format ", version,
-                                              " and this detfuse reads format ", kTextVersion));
-      }
+      if (version != kTextVersion)
+        return lexer_.Fail(mark, "the text has format ", version, " and this detfuse reads format ",
+                           kTextVersion);
     }
     if (const size_t mark = lexer_.Mark(); lexer_.Accept("weights")) {
       ASSIGN_OR_RETURN(const std::string name, lexer_.String());
@@ -119,14 +112,14 @@ class Parser {
     marks_[node] = mark;
     RETURN_IF_ERROR(lexer_.At(mark, CheckNodeCount(marks_.size())));
     if (values_.try_emplace(name, node).second) return {};
-    return lexer_.At(mark, InvalidArgumentError("%", PrintName(name), " is defined twice"));
+    return lexer_.Fail(mark, "%", PrintName(name), " is defined twice");
   }
 
   StatusOr<Node*> Use() {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const std::string name, lexer_.Name("%"));
-    if (const auto found = values_.find(name); found != values_.end()) return found->second;
-    return lexer_.At(mark, InvalidArgumentError("%", PrintName(name), " is not defined"));
+    if (values_.contains(name)) return values_[name];
+    return lexer_.Fail(mark, "%", PrintName(name), " is not defined");
   }
 
   Status Input() {
@@ -192,15 +185,13 @@ class Parser {
     RETURN_IF_ERROR(lexer_.Expect(":"));
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const Type type, ParseType(lexer_));
-    if (!IsConstant(type.shape)) {
-      return lexer_.At(mark, InvalidArgumentError("the shape of a constant cannot hold symbols"));
-    }
+    if (!IsConstant(type.shape))
+      return lexer_.Fail(mark, "the shape of a constant cannot hold symbols");
     const Dim bytes = Product(type.shape) * SizeOf(type.dtype);
     inline_bytes_ = SaturatingAdd(inline_bytes_, std::max<int64_t>(*bytes.constant(), 0));
     if (inline_bytes_ > max_inline_bytes_ && CheckSize(Evaluate(type.shape, {})).ok()) {
-      return lexer_.At(
-          mark, InvalidArgumentError("the text's own constants are past the limit of ",
-                                     max_inline_bytes_, " bytes; put them in a weight file"));
+      return lexer_.Fail(mark, "the text's own constants are past the limit of ", max_inline_bytes_,
+                         " bytes; put them in a weight file");
     }
     ASSIGN_OR_RETURN(const Tensor value,
                      lexer_.At(mark, Tensor::Allocate(type.dtype, Evaluate(type.shape, {}))));
@@ -232,11 +223,8 @@ class Parser {
   StatusOr<Node*> Weight() {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const std::string key, lexer_.String());
-    const auto found = weights_.find(key);
-    if (found == weights_.end()) {
-      return lexer_.At(mark, InvalidArgumentError("no weight file holds ", Quoted(key)));
-    }
-    return WithStatedType(builder_.Constant(found->second));
+    if (!weights_.contains(key)) return lexer_.Fail(mark, "no weight file holds ", Quoted(key));
+    return WithStatedType(builder_.Constant(weights_[key]));
   }
 
   StatusOr<Node*> WithStatedType(Node* node) {
@@ -250,8 +238,7 @@ class Parser {
     const size_t mark = lexer_.Mark();
     ASSIGN_OR_RETURN(const std::string name, lexer_.Identifier());
     const bool opaque = name == OpaqueOp().name;
-    if (!opaque && !ops_.contains(name))
-      return lexer_.At(mark, InvalidArgumentError("there is no op ", name));
+    if (!opaque && !ops_.contains(name)) return lexer_.Fail(mark, "there is no op ", name);
     const OpDef& op = opaque ? OpaqueOp() : ops_.at(name);
     RETURN_IF_ERROR(lexer_.Expect("("));
     ASSIGN_OR_RETURN(const std::vector<Node*> operands, lexer_.Values(")", [&] { return Use(); }));
@@ -282,7 +269,7 @@ StatusOr<Attributes> ParseAttributes(std::string_view text, const OpDef& op) {
   Lexer lexer(closed);
   Attributes attributes;
   RETURN_IF_ERROR(lexer.List("}", [&] { return NamedAttribute(lexer, op, attributes); }));
-  if (!lexer.AtEnd()) return lexer.Expected("the end");
+  RETURN_IF_ERROR(lexer.ExpectEnd());
   return attributes;
 }
 

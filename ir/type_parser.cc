@@ -32,7 +32,7 @@ StatusOr<Dim> ParseFactor(Lexer& lexer, int depth) {
   if (*name == "min") return Min(a, b);
   if (*name == "max") return Max(a, b);
   if (*name == "broadcast") return Broadcast(a, b);
-  return lexer.At(mark, InvalidArgumentError("there is no function ", *name));
+  return lexer.Fail(mark, "there is no function ", *name);
 }
 
 StatusOr<Dim> ParseProduct(Lexer& lexer, int depth) {
@@ -47,9 +47,8 @@ StatusOr<Dim> ParseProduct(Lexer& lexer, int depth) {
     } else if (lexer.Accept("/")) {
       const size_t mark = lexer.Mark();
       ASSIGN_OR_RETURN(const Dim divisor, ParseFactor(lexer, depth));
-      if (divisor.constant().value_or(1) < 1) {
-        return lexer.At(mark, InvalidArgumentError("a divisor must be a positive number"));
-      }
+      if (divisor.constant().value_or(1) < 1)
+        return lexer.Fail(mark, "a divisor must be a positive number");
       product = Quotient(product, divisor);
     } else {
       return product;
@@ -72,20 +71,23 @@ StatusOr<Dim> ParseSum(Lexer& lexer, int depth) {
 
 StatusOr<Dim> ParseExtent(Lexer& lexer) { return ParseSum(lexer, 0); }
 
-StatusOr<Shape> ParseExtents(Lexer& lexer) {
-  return lexer.Values("]", [&] { return ParseExtent(lexer); });
-}
-
 StatusOr<Type> ParseType(Lexer& lexer) {
   const auto accepts = [&](const auto& row) { return lexer.Accept(row.name); };
   const auto* dtype = std::ranges::find_if(kDTypes, accepts);
   if (dtype == std::end(kDTypes))
     return lexer.Expected(Cat("one of ", Join(NamesIn(kDTypes), ", ")));
   RETURN_IF_ERROR(lexer.Expect("["));
-  ASSIGN_OR_RETURN(const Shape shape, ParseExtents(lexer));
+  ASSIGN_OR_RETURN(const Shape shape, lexer.Values("]", [&] { return ParseExtent(lexer); }));
   const auto* layout = std::ranges::find_if(kLayouts, accepts);
   return Type{dtype->value, shape,
               layout == std::end(kLayouts) ? Layout::kRowMajor : layout->value};
+}
+
+StatusOr<Type> ParseType(std::string_view text) {
+  Lexer lexer(text);
+  ASSIGN_OR_RETURN(Type type, ParseType(lexer));
+  RETURN_IF_ERROR(lexer.ExpectEnd());
+  return type;
 }
 
 }  // namespace detfuse

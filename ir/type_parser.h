@@ -8,10 +8,9 @@ namespace detfuse {
 
 StatusOr<Dim> ParseExtent(Lexer& lexer);
 
-/// `n,3,(h+1)/2]`: the extents of a shape whose `[` has been read.
-StatusOr<Shape> ParseExtents(Lexer& lexer);
-
 /// `f16[n,64,h,w] channels_last`.
 StatusOr<Type> ParseType(Lexer& lexer);
+/// The same, from a text that holds nothing else.
+StatusOr<Type> ParseType(std::string_view text);
 
 }  // namespace detfuse

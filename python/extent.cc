@@ -35,11 +35,7 @@ constexpr auto kDivide = [](const Dim& a, const Dim& b) {
   return Quotient(a, b);
 };
 
-std::set<std::string> Symbols(const Dim& dim) {
-  std::set<std::string> names;
-  dim.CollectSymbols(names);
-  return names;
-}
+std::set<std::string> Symbols(const Dim& dim) { return SymbolsOf({dim}); }
 
 nb::object Substitute(const Dim& dim, const nb::dict& values) {
   std::unordered_map<std::string, Dim> known;
@@ -68,8 +64,7 @@ bool DividesBySymbol(const Dim& dim) {
 }
 
 nb::tuple ReadType(std::string_view text) {
-  Lexer lexer(text);
-  const StatusOr<Type> type = ParseType(lexer);
+  const StatusOr<Type> type = ParseType(text);
   Require(type.ok(), std::string(type.status().message()).c_str());
   return nb::make_tuple(Cat(type->dtype), ListOf(type->shape, FromDim),
                         type->layout == Layout::kChannelsLast);

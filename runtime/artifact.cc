@@ -199,10 +199,7 @@ class Reader {
 void CheckExpressions(const Plan& plan) {
   std::set<std::string> known;
   const auto bound = [&](const Shape& dims) {
-    std::set<std::string> used;
-    for (const Dim& dim : dims) dim.CollectSymbols(used);
-    Require(
-        std::ranges::all_of(used, [&](const std::string& name) { return known.contains(name); }));
+    for (const std::string& name : SymbolsOf(dims)) Require(known.contains(name));
   };
   const auto sound = [&](const std::vector<Condition>& conditions) {
     for (const auto& [subject, value, relation, limit] : conditions) {

@@ -350,6 +350,12 @@ bool IsConstant(const Shape& shape) {
   return std::ranges::all_of(shape, [](const Dim& dim) { return dim.constant().has_value(); });
 }
 
+std::set<std::string> SymbolsOf(const Shape& shape) {
+  std::set<std::string> names;
+  for (const Dim& extent : shape) extent.CollectSymbols(names);
+  return names;
+}
+
 Dim Product(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), Dim(1), std::multiplies());
 }

@@ -95,6 +95,7 @@ inline Dim CeilDiv(const Dim& a, int64_t divisor) { return (a + (divisor - 1)) /
 inline Dim RoundUp(const Dim& a, int64_t unit) { return CeilDiv(a, unit) * unit; }
 Dim Product(const Shape& shape);
 bool IsConstant(const Shape& shape);
+std::set<std::string> SymbolsOf(const Shape& shape);
 
 /// A relation between two expressions: a guard, or a requirement.
 struct Condition {

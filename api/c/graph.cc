@@ -109,10 +109,8 @@ void detfuse_graph_release(detfuse_graph* graph) { delete graph; }
 detfuse_status* detfuse_graph_add_input(detfuse_graph* graph, const char* name, const char* type,
                                         detfuse_value* value) {
   return Guard(__func__, {graph, name, type, value}, [&]() -> Status {
-    Lexer lexer(type);
-    const std::string where = Cat("the type of input ", Quoted(name));
-    ASSIGN_OR_RETURN(const Type parsed, Annotate(ParseType(lexer), where));
-    if (!lexer.AtEnd()) return Annotate(lexer.Expected("the end"), where);
+    ASSIGN_OR_RETURN(const Type parsed,
+                     Annotate(ParseType(type), Cat("the type of input ", Quoted(name))));
     return graph->Name(Builder(graph->graph).Input(name, parsed), value);
   });
 }

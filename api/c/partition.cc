@@ -34,7 +34,7 @@ void NamePorts(Graph& graph) {
 }  // namespace
 
 detfuse_status* detfuse_graph_create_unfolded(detfuse_graph** graph) {
-  return Guard(__func__, {graph}, [&] {
+  return Guard(__func__, {Result(graph)}, [&] {
     *graph = new detfuse_graph{.folds_views = false};
     return OkStatus();
   });
@@ -44,8 +44,7 @@ detfuse_status* detfuse_graph_add_opaque(detfuse_graph* graph, const detfuse_val
                                          size_t count, const char* type, detfuse_value* value) {
   return Guard(__func__, {graph, type, value}, [&]() -> Status {
     ASSIGN_OR_RETURN(const std::vector<Node*> nodes, graph->Find({operands, count}));
-    Lexer lexer(type);
-    ASSIGN_OR_RETURN(const Type parsed, ParseType(lexer));
+    ASSIGN_OR_RETURN(const Type parsed, ParseType(type));
     return graph->Name(Builder(graph->graph).Opaque(nodes, parsed), value);
   });
 }

@@ -93,12 +93,11 @@ Status TestRun::Allocate() {
   }
   std::map<std::string, Tensor::Span> spans;
   for (const Region& region : regions) {
-    std::set<std::string> base;
-    region.base.CollectSymbols(base);
-    bindings_.try_emplace(*base.begin(), 0);
+    const std::string base = *SymbolsOf({region.base}).begin();
+    bindings_.try_emplace(base, 0);
     const Tensor span = SpanOf(region);
     const int64_t begin = AddressOf(span.data), end = begin + span.span().end;
-    Tensor::Span& all = spans.try_emplace(*base.begin(), Tensor::Span{begin, end}).first->second;
+    Tensor::Span& all = spans.try_emplace(base, Tensor::Span{begin, end}).first->second;
     all = {std::min(all.begin, begin), std::max(all.end, end)};
   }
   for (const auto& [symbol, span] : spans) {

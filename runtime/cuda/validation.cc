@@ -62,8 +62,7 @@ class Record {
 
 // Whether a pass at these sizes holds for all.
 bool IsFullCheck(const Variant& variant, const Bindings& bindings) {
-  std::set<std::string> symbols;
-  variant.launches[0].blocks.CollectSymbols(symbols);
+  std::set<std::string> symbols = SymbolsOf({variant.launches[0].blocks});
   symbols.erase(symbols::kMultiprocessors);
   return CountTiles(variant, bindings) >= kTilesForFullCheck || symbols.empty();
 }

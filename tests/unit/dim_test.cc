@@ -39,11 +39,10 @@ TEST(Dim, SimplifyingPrintingAndProvingKeepTheValue) {
   for (int trial = 0; trial < 3000; ++trial) {
     const Bindings symbols = {{"a", random() % 20}, {"b", random() % 20}};
     const auto [dim, value] = RandomExpression(random, symbols, 3);
-    const std::string text = Cat(dim, "]");
+    const std::string text = Cat("f32[", dim, "]");
     ASSERT_EQ(dim.Evaluate(symbols), value) << text;
     ASSERT_TRUE(Dim::FromTerms(dim.constant_term(), dim.terms()) == dim) << text;
-    Lexer lexer(text);
-    ASSERT_TRUE(Must(ParseExtents(lexer)) == Shape{dim}) << text;
+    ASSERT_TRUE(Must(ParseType(text)).shape == Shape{dim}) << text;
     for (const auto relation : {kEquals, kAtMost, kAtLeast, kMultipleOf, kBroadcastsTo}) {
       const Condition condition{"it", dim, relation, 4};
       ASSERT_EQ(condition.Decide().value_or(condition.Holds(symbols)), condition.Holds(symbols))
@@ -57,6 +56,11 @@ TEST(Dim, ProvesThatEqualWindowsGiveEqualExtents) {
   EXPECT_TRUE((h + 2 - 3) / 1 + 1 == h);
   EXPECT_TRUE((h + 2 - 3) / 2 + 1 == CeilDiv(h, 2));
   EXPECT_FALSE(h / 2 * 2 == h);
+}
+
+TEST(Dim, NothingMayFollowAWholeType) {
+  EXPECT_EQ(ParseType("f32[n,3] rest").status().message(),
+            R"(1:10: expected the end but found "rest")");
 }
 
 TEST(Dim, SaturatesInPlaceOfOverflowing) {
