@@ -37,8 +37,7 @@ std::string Hex(const char* format, unsigned long long value) {
 constexpr char kDraftPrefix[] = ".detfuse-";
 constexpr char kAccessList[] = "system.posix_acl_access";
 
-template <class Reason>
-Status CannotWrite(const Path& path, const Reason& reason) {
+Status CannotWrite(const Path& path, std::string_view reason) {
   return UnavailableError("cannot write ", path.string(), ": ", reason);
 }
 

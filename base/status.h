@@ -73,34 +73,17 @@ std::string Quoted(std::string_view text);
 
 inline Status OkStatus() { return {}; }
 
+template <StatusCode kCode>
+inline constexpr auto kErrorOf = [](const auto&... parts) { return Status(kCode, Cat(parts...)); };
 /// The caller's model, tensors or options are at fault.
-template <class... Parts>
-Status InvalidArgumentError(const Parts&... parts) {
-  return {StatusCode::kInvalidArgument, Cat(parts...)};
-}
-
+inline constexpr auto InvalidArgumentError = kErrorOf<StatusCode::kInvalidArgument>;
 /// The machine lacks something: a driver, a compiler, memory, a writable folder.
-template <class... Parts>
-Status UnavailableError(const Parts&... parts) {
-  return {StatusCode::kUnavailable, Cat(parts...)};
-}
-
+inline constexpr auto UnavailableError = kErrorOf<StatusCode::kUnavailable>;
 /// Data are not what they should be: a damaged file, or a kernel's result.
-template <class... Parts>
-Status DataLossError(const Parts&... parts) {
-  return {StatusCode::kDataLoss, Cat(parts...)};
-}
-
+inline constexpr auto DataLossError = kErrorOf<StatusCode::kDataLoss>;
 /// detfuse itself is at fault.
-template <class... Parts>
-Status InternalError(const Parts&... parts) {
-  return {StatusCode::kInternal, Cat(parts...)};
-}
-
-template <class... Parts>
-Status CancelledError(const Parts&... parts) {
-  return {StatusCode::kCancelled, Cat(parts...)};
-}
+inline constexpr auto InternalError = kErrorOf<StatusCode::kInternal>;
+inline constexpr auto CancelledError = kErrorOf<StatusCode::kCancelled>;
 
 /// `status` with `where: ` before its message. OK stays OK.
 Status Annotate(const Status& status, std::string_view where);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "ops/ops.h"
+#include "passes/analysis/ranges.h"
 
 namespace detfuse {
 
@@ -52,22 +53,17 @@ StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double s
 
 double QuantiserStep(const Node& output) {
   double step = 0;
-  NodeSet seen = {&output};
-  for (Nodes pending = {&output}; !pending.empty();) {
-    const Node& node = *pending.back();
-    pending.pop_back();
-    if (node.is(op::kQuantize)) step = std::max(step, 1.0);
-    if (node.is(op::kDequantize)) {
-      const Node* scales = node.operands[1];
+  NodeSet seen;
+  WalkBack({&output}, [&](const Node* node) {
+    if (node->is(op::kQuantize)) step = std::max(step, 1.0);
+    if (node->is(op::kDequantize)) {
+      const Node* scales = node->operands[1];
       while (scales->is(op::kReshape)) scales = &scales->data();
-      if (!scales->is(OpKind::kConstant)) continue;
-      for (const float scale : ToVector<float>(scales->value).value_or(Numbers()))
-        step = std::max<double>(step, std::abs(scale));
+      if (scales->is(OpKind::kConstant))
+        step = std::max<double>(step, LargestMagnitude(scales->value));
     }
-    for (const Node* operand : node.operands) {
-      if (node.is(OpKind::kView) && seen.insert(operand).second) pending.push_back(operand);
-    }
-  }
+    return node->is(OpKind::kView) && seen.insert(node).second;
+  });
   return step;
 }
 

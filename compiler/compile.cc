@@ -2,7 +2,6 @@
 
 #include "base/names.h"
 #include "base/stopwatch.h"
-#include "codegen/cpu/backend.h"
 #include "codegen/cuda/backend.h"
 #include "codegen/cuda/nvrtc.h"
 #include "codegen/lower.h"

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <ranges>
 
 #include "base/parallel.h"
 
@@ -146,16 +147,9 @@ bool DropsNegativeAreas(const Node& node) {
 }
 
 float LeastArea(const std::function<bool(float)>& reaches) {
-  uint32_t low = 0, high = std::bit_cast<uint32_t>(INFINITY);  // Floats order as their bits do.
-  while (low < high) {
-    const uint32_t middle = low + (high - low) / 2;
-    if (reaches(std::bit_cast<float>(middle))) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return std::bit_cast<float>(low);
+  const auto bits = std::views::iota(0, std::bit_cast<int>(INFINITY));  // They order as floats do.
+  const auto misses = [&](int area) { return !reaches(std::bit_cast<float>(area)); };
+  return std::bit_cast<float, int>(std::ranges::partition_point(bits, misses) - bits.begin());
 }
 
 std::vector<RoiLevel> LevelsOf(const Node& node) {

@@ -10,15 +10,12 @@ namespace {
 Nodes BoxInputs(const Node& roi) {
   Nodes pending, inputs;
   for (const BoxList& list : BoxListsOf(roi)) pending.push_back(roi.operands[list.operand]);
-  for (size_t i = 0; i < pending.size(); ++i) {
-    const Node& node = *pending[i];
-    const Dim width = node.type.rank() == 2 ? node.type.shape[1] : 0;
-    if (node.is(OpKind::kInput) && (width == 4 || width == 5)) inputs.push_back(&node);
-    if (!node.is(OpKind::kView)) continue;
-    for (const Node* operand : node.operands) {
-      if (!Contains(pending, operand)) pending.push_back(operand);
-    }
-  }
+  NodeSet seen;
+  WalkBack(pending, [&](const Node* node) {
+    const Dim width = node->type.rank() == 2 ? node->type.shape[1] : 0;
+    if (node->is(OpKind::kInput) && (width == 4 || width == 5)) inputs.push_back(node);
+    return node->is(OpKind::kView) && seen.insert(node).second;
+  });
   return inputs;
 }
 

@@ -5,7 +5,6 @@
 #include "codegen/cpu/product.h"
 #include "codegen/cpu/section.h"
 #include "codegen/cpu/taps.h"
-#include "ops/ops.h"
 
 namespace detfuse::cpu {
 namespace {

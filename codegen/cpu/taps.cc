@@ -2,7 +2,6 @@
 
 #include "codegen/cpu/math.h"
 #include "codegen/cpu/section.h"
-#include "ops/ops.h"
 
 namespace detfuse::cpu {
 namespace {

@@ -5,7 +5,6 @@
 
 #include "codegen/cpu/backend.h"
 #include "codegen/cpu/function.h"
-#include "ops/ops.h"
 
 namespace detfuse {
 

@@ -1,7 +1,6 @@
 // The lane check: how many elements of a view one instruction may move.
 #pragma once
 
-#include "ir/decision.h"
 #include "passes/analysis/views.h"
 
 namespace detfuse {
