@@ -15,9 +15,10 @@ Node* Maker::Add(OpId op, std::vector<Node*> operands, Attributes attributes,
   constexpr int64_t kMaxSize = 16'000, kMaxProducts = 1'500'000;
   const StatusOr<Node*> added =
       builder_.Add(Op(op), std::move(operands), std::move(attributes), dtype);
-  if (!added.ok() || !InferShape(**added).ok() || !AllHold(requirements.open(), model_.sizes))
-    throw Misfit();
+  if (!added.ok()) throw Misfit();
   const Node& node = **added;
+  const StatusOr<std::vector<Condition>> requirements = Verify(node);
+  if (!requirements.ok() || !AllHold(*requirements, model_.sizes)) throw Misfit();
   const Ints shape = Evaluate(node.type.shape, model_.sizes);
   const int64_t size = Value(Product(node.type.shape));
   const int64_t products = node.has(kConvolves) ? shape[0] * shape[2] * shape[3] *
