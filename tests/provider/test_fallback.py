@@ -195,6 +195,16 @@ def test_a_constant_that_the_sessions_options_replace(capfd):
     assert 'options replace "mean"' in capfd.readouterr().err
 
 
+def test_a_filter_that_the_sessions_options_replace():
+    """ONNX Runtime alone may have packed the file's filter, so it is given a file with the new."""
+    new = noise(16, 16, 3, 3, seed=1)
+    value, options = onnxruntime.OrtValue.ortvalue_from_numpy(new), settings(1)
+    options.add_initializer("w", value)
+    ours = detfuse.ort.session(source_of(on_images([conv("x", "y")])), "cpu", options)
+    alone = plain(on_images([conv("x", "y")], {"w": new}), settings(1))
+    assert_close(ours.run(None, image())[0], alone.run(None, image())[0])
+
+
 def test_a_max_pool_of_masked_values():
     fill = {"zero": np.float32(0), "hole": np.float32(-np.inf)}
     nodes = [conv("x", "c"), node("Less", "c,zero", "m"), node("Where", "m,hole,c", "a"), POOL]
