@@ -128,6 +128,7 @@ enum Trait {
   kMonotonic = 32,   // With its other operands fixed, it only rises or only falls with any one.
   kWhole = 64,       // Its results are whole numbers.
   kActivates = 128,  // A composite op that, like a pointwise one, takes each element alone.
+  kAllowsPrologue = 256,  // A family may compute its map as it reads it.
 };
 
 inline constexpr int kAnyCount = std::numeric_limits<int>::max();

@@ -33,9 +33,9 @@ Status CheckSignature(const Node& node) {
   if (node.attributes.size() != op.attributes.size())
     return InvalidArgumentError("an attribute is missing");
   if (count == 0 || op.takes == Takes::kAny) return {};
-  const DType usual = op.result.value_or(node.data().type.dtype);
+  const DType natural = op.result.value_or(node.data().type.dtype);
   const bool exact = op.result || node.keeps_type();
-  if (exact ? node.type.dtype == usual : IsFloat(node.type.dtype) == IsFloat(usual)) return {};
+  if (exact ? node.type.dtype == natural : IsFloat(node.type.dtype) == IsFloat(natural)) return {};
   return InvalidArgumentError("it cannot turn ", node.data().type.dtype, " into ", node.type.dtype);
 }
 

@@ -93,13 +93,13 @@ Term GeluTanh(const Term& x) {
 }  // namespace
 
 std::vector<OpDef> ActivationOps() {
-  return {Row<Erf, Erf>("erf", "The error function"),
-          Row<Gelu, Gelu>("gelu", "`x * (1 + erf(x / sqrt(2))) / 2`"),
+  return {Row<Erf, Erf>(op::kErf, "The error function"),
+          Row<Gelu, Gelu>(op::kGelu, "`x * (1 + erf(x / sqrt(2))) / 2`"),
           Row<GeluTanh, GeluTanh>(
-              "gelu_tanh", "`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x * x * x))) / 2`"),
-          Row<Mish, Mish>("mish", "`x * tanh(softplus(x))`"),
+              op::kGeluTanh, "`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x * x * x))) / 2`"),
+          Row<Mish, Mish>(op::kMish, "`x * tanh(softplus(x))`"),
           Row<Silu, Silu>("silu", "`x * sigmoid(x)`"),
-          Row<Softplus, Softplus>("softplus", "`log(1 + exp(x))`")};
+          Row<Softplus, Softplus>(op::kSoftplus, "`log(1 + exp(x))`")};
 }
 
 }  // namespace detfuse

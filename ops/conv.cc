@@ -154,7 +154,7 @@ std::vector<OpDef> ConvOps() {
   return {
       {op::kConv, OpKind::kAnchor, "map, filter",
        "2-D. `tf32` lets fp32 operands round to 10 mantissa bits", WithFilter({}), ConvShape,
-       EvaluateConv, kTraits},
+       EvaluateConv, kTraits | kAllowsPrologue},
       {op::kConvTranspose, OpKind::kAnchor, "map, filter",
        "2-D. The filter is KCRS as for `conv`, which is not the order that ONNX and PyTorch store",
        WithFilter({{attr::kOutputPadding, Ints{0, 0}}}), ConvTransposeShape, EvaluateConvTranspose,

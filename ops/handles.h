@@ -13,15 +13,16 @@ inline constexpr OpId kAbs("abs"), kAdd("add"), kAffineGroupNorm("affine_group_n
     kAvgPool("avg_pool"), kBatchNorm("batch_norm"), kBiasAdd("bias_add"), kCast("cast"),
     kCeil("ceil"), kClip("clip"), kConcat("concat"), kConv("conv"),
     kConvTranspose("conv_transpose"), kCopy("copy"), kDeformConv("deform_conv"),
-    kDequantize("dequantize"), kDiv("div"), kEqual("equal"), kExp("exp"), kExpand("expand"),
-    kExtents("extents"), kFloor("floor"), kGroupNorm("group_norm"), kHardSigmoid("hard_sigmoid"),
-    kHardSwish("hard_swish"), kLayerNorm("layer_norm"), kLess("less"), kLessEqual("less_equal"),
-    kLog("log"), kLog2("log2"), kMatMul("matmul"), kMax("max"), kMaxPool("max_pool"), kMin("min"),
-    kMod("mod"), kMul("mul"), kNeg("neg"), kPad("pad"), kPrelu("prelu"), kQuantize("quantize"),
+    kDequantize("dequantize"), kDiv("div"), kElu("elu"), kEqual("equal"), kErf("erf"), kExp("exp"),
+    kExpand("expand"), kExtents("extents"), kFloor("floor"), kGelu("gelu"), kGeluTanh("gelu_tanh"),
+    kGroupNorm("group_norm"), kHardSigmoid("hard_sigmoid"), kHardSwish("hard_swish"),
+    kLayerNorm("layer_norm"), kLess("less"), kLessEqual("less_equal"), kLog("log"), kLog2("log2"),
+    kMatMul("matmul"), kMax("max"), kMaxPool("max_pool"), kMin("min"), kMish("mish"), kMod("mod"),
+    kMul("mul"), kNeg("neg"), kPad("pad"), kPrelu("prelu"), kQuantize("quantize"),
     kReduce("reduce"), kRelu("relu"), kReshape("reshape"), kResize("resize"),
     kRoiAlign("roi_align"), kRound("round"), kSigmoid("sigmoid"), kSlice("slice"),
-    kSoftmax("softmax"), kSqrt("sqrt"), kSub("sub"), kTakeChannels("take_channels"), kTanh("tanh"),
-    kTranspose("transpose"), kWhere("where");
+    kSoftmax("softmax"), kSoftplus("softplus"), kSqrt("sqrt"), kSub("sub"),
+    kTakeChannels("take_channels"), kTanh("tanh"), kTranspose("transpose"), kWhere("where");
 
 }  // namespace op
 

@@ -173,7 +173,7 @@ std::vector<OpDef> PointwiseOps() {
       Row(op::kRelu, "x", {kMax, {x, 0.0f}}, "`max(x, 0)`", kFloats, kMonotonic),
       Row(op::kPrelu, "x, slope", {kSelect, {{kLess, {x, 0.0f}}, x * y, x}},
           "`x * slope` where `x` is negative"),
-      Row(OpId("elu"), "x, alpha", {kSelect, {{kLess, {x, 0.0f}}, expm1 * y, x}},
+      Row(op::kElu, "x, alpha", {kSelect, {{kLess, {x, 0.0f}}, expm1 * y, x}},
           "`(exp(x) - 1) * alpha` where `x` is negative"),
       Row(op::kClip, "x, low, high", Clamp(x, in(1), in(2)), "`min(max(x, low), high)`", kEither,
           kMonotonic),

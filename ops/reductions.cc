@@ -161,7 +161,7 @@ std::vector<OpDef> ReductionOps() {
   return {
       OpDef(op::kReduce, OpKind::kAnchor, "x", "Over `axes`, which keep an extent of 1",
             {{attr::kAxes, Ints{}}, {attr::kReduceMode, ReduceMode::kMean}}, AlongAxesShape,
-            EvaluateRows, kReduces),
+            EvaluateRows, kReduces | kAllowsPrologue),
       OpDef(op::kSoftmax, OpKind::kAnchor, "x", "Over all of `axes` together",
             {{attr::kAxes, Ints{}}}, AlongAxesShape, EvaluateRows, kReduces),
       OpDef(

@@ -30,7 +30,7 @@ Status AssignPrecision(Graph& graph, PassContext& context) {
         maps, [&](const Node* map) { return map->type.dtype != maps[0]->type.dtype; });
     const auto needs_vectors = [&](const Family& family) { return family.needs_vectors(*node, 0); };
     // Other anchors would gain less from a narrow map than its conversion costs.
-    if (!node->has(kConvolves) && !mixed && !Offers(context, *node, needs_vectors)) continue;
+    if (!node->has(kConvolves) && !mixed && !CouldChoose(context, *node, needs_vectors)) continue;
     for (Node*& operand : maps) {
       if (operand->narrow() != wide) continue;
       RETURN_IF_ERROR(

@@ -77,7 +77,8 @@ Status MergeSiblingConvs(Graph& graph, PassContext& context) {
         context.choices.Excludes(conv) || waiting.contains(&conv)) {
       continue;
     }
-    if (!Offers(context, conv, [](const Family& family) { return family.has(kTiled); })) continue;
+    if (!CouldChoose(context, conv, [](const Family& family) { return family.has(kTiled); }))
+      continue;
     Type filter = conv.operands[1]->type;
     filter.shape[0] = 0;
     // A conv that must read fp32 would lose that in a merger.

@@ -37,7 +37,7 @@ StatusOr<Node*> Clip(Import& node) {
 
 StatusOr<Node*> Gelu(Import& node) {
   ASSIGN_OR_RETURN(const std::string form, node.Word("approximate", {"none", "tanh"}));
-  return node.Add(OpId(form == "none" ? "gelu" : "gelu_tanh"), node.inputs);
+  return node.Add(form == "none" ? op::kGelu : op::kGeluTanh, node.inputs);
 }
 
 StatusOr<Node*> InType(const Import& node, Node* x, DType type) {
@@ -229,9 +229,9 @@ OnnxRules MathRules() {
       {"Clip", {1, 3, Clip, "clip"}},
       {"DequantizeLinear", {2, 3, Dequantize, "dequantize", "For each tensor or each channel"}},
       {"Div", SameAs(op::kDiv)},
-      {"Elu", SameAs(OpId("elu"), {{"alpha", 1}})},
+      {"Elu", SameAs(op::kElu, {{"alpha", 1}})},
       {"Equal", SameAs(op::kEqual)},
-      {"Erf", SameAs(OpId("erf"))},
+      {"Erf", SameAs(op::kErf)},
       {"Exp", SameAs(op::kExp)},
       {"Floor", SameAs(op::kFloor)},
       {"Gelu", {1, 1, Gelu, "gelu, gelu_tanh"}},
@@ -249,7 +249,7 @@ OnnxRules MathRules() {
         "Of floats. A symbolic batch of right-hand matrices is a much slower `reduce`"}},
       {"Max", Repeated(op::kMax)},
       {"Min", Repeated(op::kMin)},
-      {"Mish", SameAs(OpId("mish"))},
+      {"Mish", SameAs(op::kMish)},
       {"Mod", {2, 2, Mod, "mod", "Of integers, without `fmod`"}},
       {"Mul", SameAs(op::kMul)},
       {"Neg", SameAs(op::kNeg)},
@@ -269,7 +269,7 @@ OnnxRules MathRules() {
       {"Relu", SameAs(op::kRelu)},
       {"Round", SameAs(op::kRound)},
       {"Sigmoid", SameAs(op::kSigmoid)},
-      {"Softplus", SameAs(OpId("softplus"))},
+      {"Softplus", SameAs(op::kSoftplus)},
       {"Sqrt", SameAs(op::kSqrt)},
       {"Sub", SameAs(op::kSub)},
       {"Sum", Repeated(op::kAdd)},

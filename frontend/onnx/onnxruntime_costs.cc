@@ -164,8 +164,8 @@ class Estimator {
       return {0.45, 0.7};
     if (node.is(op::kResize, op::kPad)) return {kPass, kPass};
     static const std::map<std::string, Cost> kMeasured = {
-        {"elu", {1.2, 2.1}},       {"erf", {1.9, 0.8}}, {"gelu", {1, 1}},
-        {"gelu_tanh", {0.8, 0.6}}, {"mish", {0.7, 13}}, {"softplus", {2, 13}},
+        {op::kElu, {1.2, 2.1}},      {op::kErf, {1.9, 0.8}}, {op::kGelu, {1, 1}},
+        {op::kGeluTanh, {0.8, 0.6}}, {op::kMish, {0.7, 13}}, {op::kSoftplus, {2, 13}},
         {op::kLayerNorm, {1.3, 1}}};
     if (kMeasured.contains(node.op->name)) return kMeasured.at(node.op->name);
     if (!node.is(OpKind::kPointwise)) return {0.7, 0.6};
@@ -187,8 +187,8 @@ class Estimator {
 // Whether only the family of last resort would take it.
 bool IsScalar(const Node& conv, bool on_cpu) {
   static const PassContext kOnCpu{{}, cpu::MakeTarget(kCpu)}, kOnGpu{{}, CudaTarget(80, false)};
-  return !Offers(on_cpu ? kOnCpu : kOnGpu, conv,
-                 [](const Family& family) { return family.has(kOptional); });
+  return !CouldChoose(on_cpu ? kOnCpu : kOnGpu, conv,
+                      [](const Family& family) { return family.has(kOptional); });
 }
 
 Status Slower(const Cost& cost) {

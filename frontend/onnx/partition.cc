@@ -10,12 +10,12 @@ class OnnxPartitioner {
   OnnxPartitioner(const OnnxFile& file, const Cut& cut, const PartitionOptions& options)
       : file_(file), cut_(cut), options_(options) {
     const onnx::GraphProto& graph = *file.model.graph;
-    for (const auto& input : graph.input) edges_.insert(input.name);
+    for (const auto& input : graph.input) boundary_.insert(input.name);
     for (const auto& tensor : graph.initializer) {
-      if (options.host != Host::kAny && edges_.contains(tensor.name))
+      if (options.host != Host::kAny && boundary_.contains(tensor.name))
         replaceable_[tensor.name] = *Product(ToShape(tensor.dims)).constant();
     }
-    edges_.insert(cut.outputs.begin(), cut.outputs.end());
+    boundary_.insert(cut.outputs.begin(), cut.outputs.end());
   }
 
   StatusOr<OnnxPartition> Run(const LoadOptions& load) && {
@@ -83,7 +83,7 @@ class OnnxPartitioner {
         if (model_.tensors[t].replaceable) compared += replaceable_[model_.tensors[t].name];
       }
     }
-    if (!options_.greedy) RETURN_IF_ERROR(CheckPartSpeed(part, edges_, compared));
+    if (!options_.greedy) RETURN_IF_ERROR(CheckPartSpeed(part, boundary_, compared));
     return CheckHalves(part);
   }
 
@@ -143,7 +143,7 @@ class OnnxPartitioner {
   const OnnxFile& file_;
   const Cut& cut_;
   const PartitionOptions& options_;
-  std::set<std::string> edges_;                 // The file's inputs, and the outputs.
+  std::set<std::string> boundary_;              // The file's inputs, and the outputs.
   std::map<std::string, int64_t> replaceable_;  // The sizes of weights that a run may replace.
   std::vector<Capability> found_;
   HostModel model_;

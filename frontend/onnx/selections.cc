@@ -163,9 +163,8 @@ StatusOr<Node*> Selections::PutRows(Node* base, Node* indices, Node* rows, bool 
   ASSIGN_OR_RETURN(base, WithRows(base, mask->type.shape[0]));
   Shape shape = base->type.shape;
   shape[0] = nonzero.get(attr::kCount);
-  const Shape& spelled = nonzero.get(kRow);
-  const bool whole_rows = !spelled.empty()
-                              ? !by_element && indices == &nonzero && spelled == RowOf(shape)
+  const Shape& row = nonzero.get(kRow);
+  const bool whole_rows = !row.empty() ? !by_element && indices == &nonzero && row == RowOf(shape)
                           : by_element ? indices->type.shape == shape
                                        : indices->type.shape == Shape{shape[0], 1};
   if (!whole_rows)

@@ -65,8 +65,8 @@ Status ResolveFamilies(const Graph& graph, PassContext& context) {
   return {};
 }
 
-bool Offers(const PassContext& context, const Node& anchor,
-            const std::function<bool(const Family&)>& wanted) {
+bool CouldChoose(const PassContext& context, const Node& anchor,
+                 const std::function<bool(const Family&)>& wanted) {
   // The slower families have the quicker checks.
   return std::ranges::any_of(std::views::reverse(context.target.families), [&](const Family& row) {
     return Applies(row, {&anchor}, context) && wanted(row) && CanRun(row, anchor, context) &&

@@ -15,7 +15,7 @@ StatusOr<const Family*> ResolveFamily(const std::shared_ptr<Stage>& stage, const
 Status ResolveFamilies(const Graph& graph, PassContext& context);
 
 /// For passes that run before that choice: whether a `wanted` family could be chosen for `anchor`.
-bool Offers(const PassContext& context, const Node& anchor,
-            const std::function<bool(const Family&)>& wanted);
+bool CouldChoose(const PassContext& context, const Node& anchor,
+                 const std::function<bool(const Family&)>& wanted);
 
 }  // namespace detfuse

@@ -22,7 +22,7 @@ struct Sections {
 
 /// Whether this family can compute `anchor`'s map as it reads it.
 inline bool TakesPrologue(const Family& family, const Node& anchor) {
-  return family.has(kPrologue) && anchor.is(op::kConv, op::kReduce);
+  return family.has(kPrologue) && anchor.has(kAllowsPrologue);
 }
 
 /// Whether `node` takes channels of a conv that never shares a vector with those before them.
