@@ -194,13 +194,12 @@ def test_a_layer_norm_whose_rows_have_a_symbolic_length(tmp_path):
     nodes = [node("LayerNormalization", "x,s", "n"), node("Add", "n,x")]
     proto = model(nodes, X, {"s": noise(8)}, shapes={"x": [2, 6, 9, "w"]})
     (expected,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, X)
-        # A row of one element would broadcast against the scale, which ONNX forbids.
+    # A row of one element would broadcast against the scale, which ONNX forbids.
     narrow = Case(tmp_path, proto, {"x": noise(2, 6, 9, 1)})
     for device in DEVICES:
         assert "must be" in narrow.refusal(device=device)
     for device in DEVICES:
         assert_close(Case(tmp_path, proto, X).run(device=device)["y"], expected)
-
 
 
 def test_a_layer_norm_that_cannot_be_imported(tmp_path):

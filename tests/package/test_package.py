@@ -86,7 +86,7 @@ def test_the_deb_holds_the_same_files(packages, prefix, tmp_path):
 def test_only_the_headers_functions_are_exported(prefix, library):
     header = "".join(it.read_text() for it in sorted(prefix.glob("include/detfuse/*.h")))
     if "runtime" in library:
-                header = header.split("In libdetfuse alone")[0]
+        header = header.split("In libdetfuse alone")[0]
     else:  # The Python package's own calls, whose header is not installed.
         header += (ROOT / "api/c/partition.h").read_text()
 
