@@ -7,10 +7,10 @@
 
 namespace detfuse {
 
-StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& model,
+StatusOr<Graph> ParseModel(std::string_view bytes, bool is_text, const Path& model,
                            const LoadOptions& options) {
   RETURN_IF_ERROR(CheckNotLfsPointer(bytes, "the model"));
-  if (!is_text) return ImportOnnx(std::move(bytes), model, options);
+  if (!is_text) return ImportOnnx(bytes, model, options);
   ASSIGN_OR_RETURN(Graph graph, Parse(bytes, Ops(), model));
   RETURN_IF_ERROR(ApplyLoadOptions(graph, options));
   return graph;
@@ -21,9 +21,9 @@ StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options) {
     return InvalidArgumentError(
         path.string(),
         " is an artifact, which holds no graph; give the model that it was built from");
-  ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
   const bool is_text = HasExtension(path, ".dfir");
-  StatusOr<Graph> graph = ParseModel(std::move(bytes), is_text, path, options);
+  StatusOr<Graph> graph = ParseModel(bytes, is_text, path, options);
   if (graph.ok()) return graph;
   const std::string message = Cat(graph.status().message());
   const bool at_line = is_text && message.find_first_not_of("0123456789") == message.find(':');

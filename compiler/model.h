@@ -10,7 +10,7 @@ namespace detfuse {
 StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options = {});
 
 /// The same from memory. `model` is as `ReadFileBeside` takes it, for the weights that it names.
-StatusOr<Graph> ParseModel(std::string bytes, bool is_text, const Path& model,
+StatusOr<Graph> ParseModel(std::string_view bytes, bool is_text, const Path& model,
                            const LoadOptions& options);
 
 /// `n,3,h,w`.

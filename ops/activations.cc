@@ -28,11 +28,11 @@ StatusOr<Node*> BuildSteps(Builder& builder, const Node& node) {
 }
 
 template <double (*kDefinition)(double), Term (*kSteps)(const Term&)>
-OpDef Row(std::string name, std::string summary) {
-  return {.name = std::move(name),
+OpDef Row(OpId id, const char* summary) {
+  return {.name = id,
           .kind = OpKind::kComposite,
           .operands = "x",
-          .summary = std::move(summary),
+          .summary = summary,
           .shape = ActivationShape,
           .evaluate = EvaluateEach<kDefinition>,
           .traits = kActivates,
@@ -98,7 +98,7 @@ std::vector<OpDef> ActivationOps() {
           Row<GeluTanh, GeluTanh>(
               op::kGeluTanh, "`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x * x * x))) / 2`"),
           Row<Mish, Mish>(op::kMish, "`x * tanh(softplus(x))`"),
-          Row<Silu, Silu>("silu", "`x * sigmoid(x)`"),
+          Row<Silu, Silu>(OpId("silu"), "`x * sigmoid(x)`"),
           Row<Softplus, Softplus>(op::kSoftplus, "`log(1 + exp(x))`")};
 }
 

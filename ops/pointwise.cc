@@ -65,6 +65,7 @@ T Compute(const Formula& formula, const T* operands) {
 template <class T>
 void EvaluateAs(Evaluation& e) {
   std::vector<Tensor> operands;
+  operands.reserve(e.operands.size());
   for (const Tensor& operand : e.operands)
     operands.push_back(Broadcast(operand, e.result.shape, FirstAxis(e.node, operands.size())));
   T* out = e.result.as<T>();

@@ -34,7 +34,7 @@ StatusOr<Shape> GroupNormShape(const Node& node, Decision& valid) {
 // The scale and the bias, its other operands, broadcast to the normalised one.
 template <StatusOr<Shape> (*kNormShape)(const Node&, Decision&)>
 StatusOr<Shape> AffineShape(const Node& node, Decision& valid) {
-  ASSIGN_OR_RETURN(const Shape shape, kNormShape(node, valid));
+  ASSIGN_OR_RETURN(Shape shape, kNormShape(node, valid));
   for (const auto& [i, role] : {std::pair(1, "scale"), {2, "bias"}}) {
     const Shape& own = node.operands[i]->type.shape;
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], role, std::min(own.size(), shape.size())));

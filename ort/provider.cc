@@ -50,6 +50,7 @@ class Provider : public OrtEp {
     options.greedy = settings_.greedy;
     const WholeModel model = WriteModel(graph, !site_.gpu);
     std::vector<detfuse_file> files;
+    files.reserve(model.files.size() + 1);
     for (const auto& [name, bytes] : model.files)
       files.push_back({name.c_str(), bytes.data(), bytes.size()});
     files.emplace_back();

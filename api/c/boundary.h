@@ -48,7 +48,7 @@ StatusOr<Options> ReadOptions(const Options* given) {
 
 // A field added in a struct's tail padding would not change its size, so none may have any.
 #define DETFUSE_ENDS_WITH(type, last) \
-  static_assert(offsetof(type, last) + sizeof(type::last) == sizeof(type))
+  static_assert(offsetof(type, last) + sizeof(decltype(type::last)) == sizeof(type))
 DETFUSE_ENDS_WITH(detfuse_artifact_options, cache_dir);
 DETFUSE_ENDS_WITH(detfuse_compile_options, keep_fp32);
 DETFUSE_ENDS_WITH(detfuse_division_options, files);

@@ -29,7 +29,7 @@ void RecordWeightFiles(const OnnxFile& file) {
 
 }  // namespace
 
-StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options) {
+StatusOr<Graph> ImportOnnx(std::string_view bytes, const Path& path, const LoadOptions& options) {
   ASSIGN_OR_RETURN(const OnnxFile file, OnnxFile::Parse(bytes, path));
   RecordWeightFiles(file);
   ASSIGN_OR_RETURN(const Cut cut, Cut::Make(*file.model.graph, options.from, options.to));

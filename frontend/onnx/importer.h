@@ -76,6 +76,6 @@ void AllowExcessPrecision(Graph& graph);
 
 /// Imports the nodes that the outputs depend on. `path` is the model's file or, if it has none, the
 /// folder of its external data.
-StatusOr<Graph> ImportOnnx(std::string bytes, const Path& path, const LoadOptions& options);
+StatusOr<Graph> ImportOnnx(std::string_view bytes, const Path& path, const LoadOptions& options);
 
 }  // namespace detfuse

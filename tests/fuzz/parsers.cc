@@ -35,7 +35,7 @@ void CheckPrints(const StatusOr<Graph>& graph) {
 void ReadText(std::string_view bytes) { CheckPrints(Parse(bytes, Ops(), "/dev/null", 1 << 20)); }
 
 void ReadOnnx(std::string_view bytes) {
-  const StatusOr<Graph> graph = ImportOnnx(std::string(bytes), "/dev/null", {});
+  const StatusOr<Graph> graph = ImportOnnx(bytes, "/dev/null", {});
   if (!graph.ok()) PartitionOnnx(bytes, "/dev/null", {}).status().IgnoreError();
   CheckPrints(graph);
 }

@@ -34,12 +34,10 @@ struct Divided {
     partition = Must(PartitionGraph(graph, model));
     const auto name = [&](size_t i) { return model.tensors[model.operators[i].results[0]].name; };
     const auto port = [](const Port& it) { return Cat(it.name, ": ", it.type); };
-    std::vector<std::string> lines;
-    for (const Part& part : partition.parts) {
-      lines.push_back(Cat(Join(part.graph.InputPorts(), ", ", port), " | ",
-                          Join(part.operators, " ", name), " | ",
-                          Join(part.graph.OutputPorts(), ", ", port)));
-    }
+    std::vector<std::string> lines = ListOf(partition.parts, [&](const Part& part) {
+      return Cat(Join(part.graph.InputPorts(), ", ", port), " | ", Join(part.operators, " ", name),
+                 " | ", Join(part.graph.OutputPorts(), ", ", port));
+    });
     std::string& host = lines.emplace_back("host");
     for (size_t i = 0; i < partition.places.size(); ++i) {
       if (partition.places[i].on_host) host += Cat(" ", name(i));
