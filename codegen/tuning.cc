@@ -3,6 +3,10 @@
 #include <nlohmann/json.hpp>
 
 namespace detfuse {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TunedChoice, kernel, microseconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tuning::Gpu, arch, winners)
+
 namespace {
 
 using Json = nlohmann::json;
@@ -19,14 +23,7 @@ StatusOr<Tuning> Tuning::Decode(std::string_view text) try {
     return InvalidArgumentError("it has version ", version, ", and this detfuse reads version ",
                                 kVersion);
   }
-  Tuning tuning;
-  for (const auto& [name, gpu] : file.at("gpus").get_ref<const Json::object_t&>()) {
-    Tuning::Gpu& known = tuning.gpus[name];
-    gpu.at("arch").get_to(known.arch);
-    for (const auto& [shape, choice] : gpu.at("winners").get_ref<const Json::object_t&>())
-      known.tuned[shape] = {choice.at("kernel"), choice.at("microseconds")};
-  }
-  return tuning;
+  return Tuning{file.at("gpus").get<std::map<std::string, Gpu>>()};
 } catch (const Json::exception& error) {
   return InvalidArgumentError("it is damaged: ", error.what());
 }
@@ -38,14 +35,7 @@ StatusOr<Tuning> Tuning::Read(const Path& path) {
 }
 
 std::string Tuning::Encode() const {
-  Json all = Json::object();
-  for (const auto& [name, gpu] : gpus) {
-    Json tuned = Json::object();
-    for (const auto& [shape, choice] : gpu.tuned)
-      tuned[shape] = {{"kernel", choice.kernel}, {"microseconds", choice.microseconds}};
-    all[name] = {{"arch", gpu.arch}, {"winners", tuned}};
-  }
-  const Json file = {{"format", kFormat}, {"version", kVersion}, {"gpus", all}};
+  const Json file = {{"format", kFormat}, {"version", kVersion}, {"gpus", gpus}};
   return file.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
@@ -53,7 +43,7 @@ TunedChoices Tuning::For(const std::string& name, int arch) const {
   TunedChoices tuned;
   for (const auto& [known, gpu] : gpus) {
     if (name.empty() ? gpu.arch == arch : known == name)
-      tuned.insert(gpu.tuned.begin(), gpu.tuned.end());
+      tuned.insert(gpu.winners.begin(), gpu.winners.end());
   }
   return tuned;
 }

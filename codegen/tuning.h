@@ -18,7 +18,7 @@ using TunedChoices = std::map<std::string, TunedChoice>;
 struct Tuning {
   struct Gpu {
     int arch = 0;
-    TunedChoices tuned;
+    TunedChoices winners;
   };
 
   /// A missing file is an empty one.

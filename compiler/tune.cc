@@ -65,7 +65,7 @@ Status SaveTuning(const Path& path, const GpuInfo& gpu, const TunedChoices& tune
   ASSIGN_OR_RETURN(Tuning tuning, Tuning::Read(path));
   Tuning::Gpu& known = tuning.gpus[gpu.name];
   known.arch = gpu.arch;
-  for (const auto& [shape, choice] : tuned) known.tuned[shape] = choice;
+  for (const auto& [shape, choice] : tuned) known.winners[shape] = choice;
   const Sources::Scope updating(Sources::Current().Except(path));
   return WriteFiles({{path, tuning.Encode()}});
 }

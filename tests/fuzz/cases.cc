@@ -148,7 +148,7 @@ class CaseMaker {
     if (!compiled.ok()) return;  // The cases will tell.
     for (const Step& step : compiled->plan.steps) {
       const Variant& variant = step.variants[dice_.Below(step.variants.size())];
-      if (!variant.candidate.empty()) gpu.tuned[step.shape] = {variant.candidate, 1};
+      if (!variant.candidate.empty()) gpu.winners[step.shape] = {variant.candidate, 1};
     }
     if (WriteFiles({{file, tuning.Encode()}}).ok()) flags_.tuning = file;
   }
