@@ -64,14 +64,6 @@ bool Overlap(const Addresses& a, const Addresses& b) {
   return CanSumTo(terms, distance - within_elements, distance, budget);
 }
 
-// The index of the first of `others` that `one` overlaps.
-std::optional<size_t> FindOverlap(const Addresses& one, std::span<const Addresses> others) {
-  for (size_t i = 0; i < others.size(); ++i) {
-    if (Overlap(one, others[i])) return i;
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 Status CheckApart(const Plan& plan, const std::vector<Tensor>& inputs,
@@ -82,12 +74,14 @@ Status CheckApart(const Plan& plan, const std::vector<Tensor>& inputs,
                                 " ", Quoted(other.name), " in memory; give it a buffer of its own");
   };
   for (size_t i = 0; i < written.size(); ++i) {
-    if (const auto earlier = FindOverlap(written[i], std::span(written).first(i)))
-      return refuse(i, "output", plan.outputs[*earlier]);
+    for (size_t earlier = 0; earlier < i; ++earlier) {
+      if (Overlap(written[i], written[earlier])) return refuse(i, "output", plan.outputs[earlier]);
+    }
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (const auto output = FindOverlap(Addresses(inputs[i]), written))
-      return refuse(*output, "input", plan.inputs[i]);
+    const auto output =
+        std::ranges::find_if(written, std::bind_front(Overlap, Addresses(inputs[i])));
+    if (output != written.end()) return refuse(output - written.begin(), "input", plan.inputs[i]);
   }
   return {};
 }
@@ -97,7 +91,8 @@ std::vector<size_t> OverlappedInputs(const std::vector<Tensor>& inputs,
   const std::vector<Addresses> written(outputs.begin(), outputs.end());
   std::vector<size_t> overlapped;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (FindOverlap(Addresses(inputs[i]), written)) overlapped.push_back(i);
+    if (std::ranges::any_of(written, std::bind_front(Overlap, Addresses(inputs[i]))))
+      overlapped.push_back(i);
   }
   return overlapped;
 }
