@@ -130,8 +130,8 @@ StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
 StatusOr<std::shared_ptr<const Executable>> LoadOn(const Request& request, const Device& device,
                                                    Plan plan) {
   if (device.kind == kCpu) {
-    ASSIGN_OR_RETURN(const Linker linker, cpu::FindLlvm());
-    return CpuExecutable::Load(std::move(plan), linker);
+    ASSIGN_OR_RETURN(const cpu::Llvm* llvm, cpu::FindLlvm());
+    return CpuExecutable::Load(std::move(plan), llvm->link);
   }
   if (!device.gpu) return InternalError("no plan can be loaded on ", device.kind);
   ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, *device.gpu));

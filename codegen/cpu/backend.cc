@@ -3,12 +3,10 @@
 #include <dlfcn.h>
 
 #include "base/file.h"
-#include "codegen/cpu/llvm/interface.h"
 
 namespace detfuse::cpu {
-namespace {
 
-StatusOr<const Llvm*> OpenLlvm() {
+StatusOr<const Llvm*> FindLlvm() {
   const std::string chosen = Environment("DETFUSE_LLVM");
   const Path path = chosen.empty() ? FindCompanion("libdetfuse_llvm.so") : Path(chosen);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -17,8 +15,6 @@ StatusOr<const Llvm*> OpenLlvm() {
   return UnavailableError("the CPU back end needs LLVM: ", dlerror(),
                           ". Install llvm-19-dev and build detfuse again");
 }
-
-}  // namespace
 
 Cpu HostCpu([[maybe_unused]] std::string_view cap) {
 #ifdef __x86_64__
@@ -32,13 +28,8 @@ Cpu HostCpu([[maybe_unused]] std::string_view cap) {
 #endif
 }
 
-StatusOr<Linker> FindLlvm() {
-  ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
-  return llvm->link;
-}
-
 StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly) {
-  ASSIGN_OR_RETURN(const Llvm* llvm, OpenLlvm());
+  ASSIGN_OR_RETURN(const Llvm* llvm, FindLlvm());
   const std::string processor(cpu.processor);
   const auto compile = [=](Module& module, const Cancelled& cancelled) {
     const std::string fault = llvm->compile(module.source, processor, module.binary,

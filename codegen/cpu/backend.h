@@ -2,8 +2,8 @@
 #pragma once
 
 #include "codegen/build.h"
+#include "codegen/cpu/llvm/interface.h"
 #include "passes/analysis/target.h"
-#include "runtime/cpu/linker.h"
 
 namespace detfuse {
 
@@ -25,8 +25,8 @@ Cpu HostCpu(std::string_view cap = "avx512");
 
 Target MakeTarget(const Cpu& cpu);
 
-/// The linker of `libdetfuse_llvm.so` beside the program, or of the library in `$DETFUSE_LLVM`.
-StatusOr<Linker> FindLlvm();
+/// Opens `libdetfuse_llvm.so` beside the program, or the library in `$DETFUSE_LLVM`.
+StatusOr<const Llvm*> FindLlvm();
 
 /// `with_assembly` also fills in each module's assembly, which doubles the time to compile.
 StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly);

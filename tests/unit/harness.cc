@@ -145,7 +145,7 @@ Subject::Subject(Graph graph, const CompileOptions& options)
     : graph_(std::move(graph)), tolerance_(Tolerance(graph_, options.precision)) {
   if (options.cpu) {
     compiled_ = Must(Compile(graph_, options));
-    executable_ = Must(CpuExecutable::Load(compiled_.plan, Must(cpu::FindLlvm())));
+    executable_ = Must(CpuExecutable::Load(compiled_.plan, Must(cpu::FindLlvm())->link));
   } else {
     const std::shared_ptr<Gpu> gpu = TestGpu(options.arch);
     CompileOptions own = options;

@@ -89,7 +89,7 @@ TEST_P(AtTheEdge, TheLastItemsComputeTheLastPixel) {
   const Tensor x = Whole(in.get()), y = Whole(out.get());
   CopyElements(x_, LastPixel(x));
   const auto linked =
-      Must(CpuExecutable::Load(Must(Compile(graph_, OnCpu())).plan, Must(cpu::FindLlvm())));
+      Must(CpuExecutable::Load(Must(Compile(graph_, OnCpu())).plan, Must(cpu::FindLlvm())->link));
   BoundPlan bound = Must(Bind(linked->plan(), {x}, {y}));
   ASSERT_EQ(linked->plan().steps.size(), 1);
   bound.bindings[symbols::kConstants] = reinterpret_cast<int64_t>(linked->plan().constants.get());
