@@ -46,13 +46,8 @@ Value Divide(const Value& a, const Value& b, bool remainder) {
 
 }  // namespace
 
-std::string_view StoredAs(DType type) {
-  const int bytes = SizeOf(type);
-  return type == DType::kF32 ? "float"
-         : bytes == 1        ? "i8"
-         : bytes == 2        ? "i16"
-         : bytes == 4        ? "i32"
-                             : "i64";
+std::string StoredAs(DType type) {
+  return type == DType::kF32 ? "float" : Cat("i", 8 * SizeOf(type));
 }
 
 Value Widen(const Value& stored, DType type) {

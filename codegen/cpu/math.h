@@ -9,7 +9,7 @@
 namespace detfuse::cpu {
 
 /// How an element lies in memory.
-std::string_view StoredAs(DType type);
+std::string StoredAs(DType type);
 Value Widen(const Value& stored, DType type);
 /// As `CastElement`.
 Value Narrow(const Value& wide, DType type);
