@@ -1,6 +1,5 @@
 #include "ort/call.h"
 
-#include <algorithm>
 #include <span>
 
 #include "runtime/tensor.h"
@@ -79,17 +78,9 @@ Ort::ConstValue Call::Input(size_t index) const {
 
 Ort::ConstValue Call::Detach(size_t index) {
   const Ort::ConstValue value = Input(index);
-  const auto type = value.GetTensorTypeAndShapeInfo();
-  const std::vector<int64_t> shape = type.GetShape();
-  const std::string_view bytes = BytesOf(value);
-  void* data = site_.gpu
-                   ? blocks_.emplace_back(site_.memory.Upload(value, *site_.gpu, stream)).get()
-                   : nullptr;
   Ort::Value copy =
-      !site_.gpu ? HostTensorLike(value)
-                 : Ort::Value::CreateTensor(site_.memory.InfoOf(*site_.gpu), data, bytes.size(),
-                                            shape.data(), shape.size(), type.GetElementType());
-  if (!site_.gpu) std::ranges::copy(bytes, static_cast<char*>(copy.GetTensorMutableRawData()));
+      site_.gpu ? site_.memory.TensorLike(value, *site_.gpu, stream) : HostTensorLike(value);
+  site_.memory.Copy(value, copy.GetUnowned(), stream);
   return copies_.insert_or_assign(index, std::move(copy)).first->second.GetConst();
 }
 
@@ -97,7 +88,7 @@ Ort::ConstValue Call::Fetch(Slot slot) {
   Ort::ConstValue value = Input(slot.index);
   if (site_.gpu && IsOnGpu(value)) {
     Ort::Value& copy = fetched_.emplace_back(HostTensorLike(value));
-    site_.memory.Copy(value, copy.GetTensorMutableRawData(), *site_.gpu, stream);
+    site_.memory.Copy(value, copy.GetUnowned(), stream);
     value = copy.GetConst();
   }
   return slot.channels_last ? fetched_.emplace_back(InOtherLayout(value, true)).GetConst() : value;
@@ -105,9 +96,8 @@ Ort::ConstValue Call::Fetch(Slot slot) {
 
 void Call::Store(Slot slot, Ort::Value value) {
   if (slot.channels_last) value = InOtherLayout(value.GetConst(), false);
-  void* data = context.GetOutput(slot.index, ShapeOf(value.GetConst())).GetTensorMutableRawData();
-  if (site_.gpu) return site_.memory.Copy(value.GetConst(), data, *site_.gpu, stream);
-  std::ranges::copy(BytesOf(value.GetConst()), static_cast<char*>(data));
+  const Ort::ConstValue result = value.GetConst();
+  site_.memory.Copy(result, context.GetOutput(slot.index, ShapeOf(result)), stream);
 }
 
 }  // namespace detfuse::ort

@@ -49,7 +49,6 @@ class Call {
 
  private:
   const Site& site_;
-  std::vector<std::shared_ptr<void>> blocks_;
   std::map<size_t, Ort::Value> copies_;
   std::list<Ort::Value> fetched_;
 };

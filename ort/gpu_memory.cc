@@ -20,22 +20,8 @@ std::optional<int> GpuOf(const OrtMemoryDevice* device) {
   return api.MemoryDevice_GetDeviceId(device);
 }
 
-// It waits unless it stays on a GPU's stream, since the host's memory may be reused at once.
-void CopyBytes(const Gpu& gpu, Ort::ConstValue from, void* to, bool to_gpu, void* handle) {
-  const size_t bytes = from.GetTensorSizeInBytes();
-  if (bytes == 0) return;
-  const Gpu::Scope scope(gpu);
-  const Driver& driver = gpu.driver();
-  const auto stream = static_cast<cu::Stream>(handle);
-  const auto* read = static_cast<const std::byte*>(from.GetTensorRawData());
-  const cu::Address written = AddressOf(static_cast<std::byte*>(to));
-  const bool from_gpu = IsOnGpu(from);
-  OrThrow(driver.Check(!from_gpu ? driver.cuMemcpyHtoDAsync_v2(written, read, bytes, stream)
-                       : !to_gpu
-                           ? driver.cuMemcpyDtoHAsync_v2(to, AddressOf(read), bytes, stream)
-                           : driver.cuMemcpyDtoDAsync_v2(written, AddressOf(read), bytes, stream),
-                       "copying a tensor"));
-  if (!from_gpu || !to_gpu || !stream) OrThrow(gpu.Synchronize(stream));
+std::optional<int> GpuOf(const OrtValue* value) {
+  return GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(value));
 }
 
 // Freeing waits for the GPU, so blocks are kept for reuse. ONNX Runtime frees a tensor while its
@@ -126,29 +112,21 @@ class Copier : public OrtDataTransferImpl {
                      OrtSyncStream** streams, size_t count) noexcept {
       return Catch([&] {
         for (size_t i = 0; i < count; ++i) {
-          static_cast<Copier*>(self)->Copy(Ort::ConstValue(from[i]), Ort::UnownedValue(to[i]),
-                                           HandleOf(streams ? streams[i] : nullptr));
+          static_cast<Copier*>(self)->owner_.Copy(Ort::ConstValue(from[i]),
+                                                  Ort::UnownedValue(to[i]),
+                                                  HandleOf(streams ? streams[i] : nullptr));
         }
       });
     };
   }
 
  private:
-  void Copy(Ort::ConstValue from, Ort::UnownedValue to, void* stream) const {
-    const std::optional<int> source = GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(from)),
-                             target = GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(to));
-    CopyBytes(*owner_.Open(source.value_or(target.value_or(0))), from, to.GetTensorMutableRawData(),
-              target.has_value(), stream);
-  }
-
   GpuMemory& owner_;
 };
 
 }  // namespace
 
-bool IsOnGpu(Ort::ConstValue value) {
-  return GpuOf(Ort::GetEpApi().Value_GetMemoryDevice(value)).has_value();
-}
+bool IsOnGpu(Ort::ConstValue value) { return GpuOf(value).has_value(); }
 
 GpuMemory::GpuMemory() {
   const StatusOr<Driver> driver = OpenCudaDriver();
@@ -181,19 +159,37 @@ void GpuMemory::DeleteAllocator(OrtAllocator* allocator) {
   delete static_cast<Allocator*>(allocator);
 }
 
-void GpuMemory::Copy(Ort::ConstValue from, void* to, int gpu, void* stream) {
-  CopyBytes(*Open(gpu), from, to, !IsOnGpu(from), stream);
+void GpuMemory::Copy(Ort::ConstValue from, Ort::UnownedValue to, void* handle) {
+  const size_t bytes = from.GetTensorSizeInBytes();
+  if (bytes == 0) return;
+  const auto* read = static_cast<const std::byte*>(from.GetTensorRawData());
+  auto* written = static_cast<std::byte*>(to.GetTensorMutableRawData());
+  const std::optional<int> source = GpuOf(from), target = GpuOf(to);
+  if (!source && !target) {
+    std::copy_n(read, bytes, written);
+    return;
+  }
+  const std::shared_ptr<Gpu> gpu = Open(source ? *source : *target);
+  const Gpu::Scope scope(*gpu);
+  const auto stream = static_cast<cu::Stream>(handle);
+  OrThrow(driver_.Check(
+      !source   ? driver_.cuMemcpyHtoDAsync_v2(AddressOf(written), read, bytes, stream)
+      : !target ? driver_.cuMemcpyDtoHAsync_v2(written, AddressOf(read), bytes, stream)
+                : driver_.cuMemcpyDtoDAsync_v2(AddressOf(written), AddressOf(read), bytes, stream),
+      "copying a tensor"));
+  if (!source || !target || !stream) OrThrow(gpu->Synchronize(stream));
 }
 
-std::shared_ptr<void> GpuMemory::Upload(Ort::ConstValue value, int gpu, void* stream) {
+Ort::Value GpuMemory::TensorLike(Ort::ConstValue value, int gpu, void* stream) {
   auto* allocator = static_cast<Allocator*>(staging_[gpu].get());
+  const auto type = value.GetTensorTypeAndShapeInfo();
+  const std::vector<int64_t> shape = type.GetShape();
   const size_t bytes = value.GetTensorSizeInBytes();
-  std::shared_ptr<void> copy(allocator->Take(bytes, stream),
-                             [=](void* memory) { allocator->Free(allocator, memory); });
-  if (!copy && bytes > 0)
+  void* data = allocator->Take(bytes, stream);
+  if (!data && bytes > 0)
     throw std::runtime_error(Cat(NameOf(gpu), " has no ", bytes, " bytes free"));
-  CopyBytes(*Open(gpu), value, copy.get(), true, stream);
-  return copy;
+  return Ort::Value::CreateTensor(allocator, data, bytes, shape.data(), shape.size(),
+                                  type.GetElementType());
 }
 
 void GpuMemory::CountRun(RunClock::Hand& part) {

@@ -30,11 +30,12 @@ class GpuMemory {
   static void DeleteAllocator(OrtAllocator* allocator);
   OrtDataTransferImpl* NewCopier();
 
-  /// Between the host and a GPU, in the order of `stream`. It returns when it is done.
-  void Copy(Ort::ConstValue from, void* to, int gpu, void* stream);
+  /// Between any two places, in the order of `stream`. It waits unless it stays on a GPU's stream,
+  /// since the host's memory may be reused at once.
+  void Copy(Ort::ConstValue from, Ort::UnownedValue to, void* stream);
 
-  /// A copy of a tensor, for work on `stream`. It may be dropped once that work is queued.
-  std::shared_ptr<void> Upload(Ort::ConstValue value, int gpu, void* stream);
+  /// A new tensor on a GPU, for work on `stream`. It may be dropped once that work is queued.
+  Ort::Value TensorLike(Ort::ConstValue value, int gpu, void* stream);
 
   /// By these counts, the allocators free the blocks that runs no longer need.
   void CountRun(RunClock::Hand& part);
