@@ -62,29 +62,25 @@ class Factory : public OrtEpFactory {
     return std::stoi(device.substr(kCuda.size()));
   }
 
-  OrtEpDevice* NewDevice(const OrtHardwareDevice* hardware, const Ort::KeyValuePairs& metadata) {
-    OrtEpDevice* device = nullptr;
-    Ort::ThrowOnError(Ort::GetEpApi().CreateEpDevice(this, hardware, metadata, nullptr, &device));
-    return device;
-  }
-
   // The GPUs are the driver's. In a container ONNX Runtime may see none, and the CPU stands in.
   size_t ListDevices(Hardware hardware, std::span<OrtEpDevice*> devices) {
-    std::vector<const OrtHardwareDevice*> cpus, gpus;
+    std::vector<Ort::ConstHardwareDevice> cpus, gpus;
     for (const OrtHardwareDevice* raw : hardware) {
       const Ort::ConstHardwareDevice device(raw);
-      if (device.Type() == OrtHardwareDeviceType_CPU) cpus.push_back(raw);
+      if (device.Type() == OrtHardwareDeviceType_CPU) cpus.push_back(device);
       if (device.Type() == OrtHardwareDeviceType_GPU && device.VendorId() == kNvidia)
-        gpus.push_back(raw);
+        gpus.push_back(device);
     }
     if (cpus.empty() || devices.empty()) return 0;
     using Pairs = std::unordered_map<std::string, std::string>;
-    devices[0] = NewDevice(cpus[0], Ort::KeyValuePairs(Pairs{{"device", "cpu"}}));
+    const Ort::KeyValuePairs cpu(Pairs{{"device", "cpu"}});
+    devices[0] = Ort::EpDevice(*this, cpus[0], cpu.GetConst()).release();
     const size_t count = std::min<size_t>(gpus_.count(), devices.size() - 1);
     for (size_t i = 0; i < count; ++i) {
       const Ort::KeyValuePairs metadata(
           Pairs{{"device", Cat(kCuda, i)}, {"name", gpus_.NameOf(i)}});
-      devices[i + 1] = NewDevice(i < gpus.size() ? gpus[i] : cpus[0], metadata);
+      devices[i + 1] =
+          Ort::EpDevice(*this, i < gpus.size() ? gpus[i] : cpus[0], metadata.GetConst()).release();
       Ort::ThrowOnError(Ort::GetEpApi().EpDevice_AddAllocatorInfo(devices[i + 1], gpus_.InfoOf(i)));
     }
     return count + 1;

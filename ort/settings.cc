@@ -64,8 +64,7 @@ StatusOr<Settings> Settings::Read(const OrtSessionOptions* session) {
 
 // The CUDA provider's `use_tf32` is on by default. cuDNN and cuBLAS obey the variable over it.
 int Settings::PrecisionOn(bool gpu) const {
-  const char* forced = std::getenv("NVIDIA_TF32_OVERRIDE");
-  const bool tf32 = gpu && !(forced && std::string_view(forced) == "0");
+  const bool tf32 = gpu && Environment("NVIDIA_TF32_OVERRIDE") != "0";
   return precision.value_or(tf32 ? DETFUSE_TF32 : DETFUSE_FP32);
 }
 
