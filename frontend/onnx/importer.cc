@@ -25,7 +25,7 @@ void AllowExcessPrecision(Graph& graph) {
 Importer::Importer(const OnnxFile& file, const LoadOptions& options, bool for_partition)
     : file_(file),
       options_(options),
-      state_(graph_, {file.path, options.files}, file.opset, for_partition) {
+      state_{file.opset, for_partition, Builder(graph_), {file.path, options.files}} {
   for (const auto& [name, shape] : options.shapes) {
     for (const Dim& extent : shape) {
       if (const auto symbol = extent.symbol()) Symbol(*symbol);
@@ -105,10 +105,6 @@ Status Importer::AddInput(const std::string& name, const Node* inferred,
 
 StatusOr<Node*> Importer::Lookup(const std::string& name) {
   if (const auto found = values_.find(name); found != values_.end()) return found->second;
-  if (const auto found = unbuilt_.find(name); found != unbuilt_.end()) {
-    return InvalidArgumentError(Quoted(name), " comes from ", found->second,
-                                ", of which only the first output is supported");
-  }
   const auto initializer = initializers_.find(name);
   if (initializer == initializers_.end()) {
     return InvalidArgumentError(Quoted(name),
@@ -127,16 +123,15 @@ StatusOr<Node*> Importer::Find(const std::string& name) {
 
 // A branch's names hide those outside it, and end with it.
 auto Importer::InScopeOf(const onnx::GraphProto& branch, const auto& work) {
-  auto outer = std::tuple(values_, unbuilt_, lost_, initializers_, nested_);
+  auto outer = std::tuple(values_, lost_, initializers_, nested_);
   nested_ = true;
   for (const auto& tensor : branch.initializer) {
     initializers_[tensor.name] = &tensor;
     values_.erase(tensor.name);
-    unbuilt_.erase(tensor.name);
     lost_.erase(tensor.name);
   }
   auto result = work();
-  std::tie(values_, unbuilt_, lost_, initializers_, nested_) = std::move(outer);
+  std::tie(values_, lost_, initializers_, nested_) = std::move(outer);
   return result;
 }
 
@@ -181,8 +176,8 @@ Status Importer::Add(const onnx::NodeProto& proto) {
       return InvalidArgumentError(Quoted(name), " is defined twice");
     if (nested_) lost_.erase(name);
     if (i >= std::ssize(results)) {
-      values_.erase(name);
-      unbuilt_[name] = Describe(proto);
+      values_[name] = InvalidArgumentError(Quoted(name), " comes from ", Describe(proto),
+                                           ", of which only the first output is supported");
       continue;
     }
     values_[name] = results[i];
@@ -232,7 +227,7 @@ void Importer::AddOpaque(const onnx::NodeProto& proto) {
   for (size_t i = 0; i < proto.output.size(); ++i) {
     const std::string& name = proto.output[i];
     if (nested_) values_.erase(name);
-    if (name.empty() || values_.contains(name)) continue;
+    if (name.empty() || (values_.contains(name) && values_.at(name).ok())) continue;
     const auto declared = nested_ ? declared_.end() : declared_.find(name);
     const bool told = declared != declared_.end() && declared->second->has_shape();
     const StatusOr<Type> type = i < types.size() ? types[i]

@@ -63,8 +63,7 @@ class Importer {
   ImportState state_;
   absl::flat_hash_map<std::string, const onnx::TensorProto*> initializers_;
   absl::flat_hash_map<std::string, const onnx::ValueInfoProto*> declared_;
-  absl::flat_hash_map<std::string, Node*> values_;
-  absl::flat_hash_map<std::string, std::string> unbuilt_;  // Later outputs, and their nodes.
+  absl::flat_hash_map<std::string, StatusOr<Node*>> values_;  // Or why a later output has none.
   std::set<std::string> lost_;  // What depends on a failure, and has no known type.
   absl::flat_hash_map<std::string, Dim> symbols_;
   std::vector<Failure> failures_;

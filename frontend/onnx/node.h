@@ -13,9 +13,6 @@ namespace detfuse {
 
 /// What the nodes of one model share.
 struct ImportState {
-  ImportState(Graph& graph, TensorImporter tensors, int opset, bool for_partition)
-      : opset(opset), for_partition(for_partition), builder(graph), tensors(std::move(tensors)) {}
-
   StatusOr<Node*> Constant(const onnx::TensorProto& proto, std::string name = "");
   Dim NewSymbol(std::string hint);
   /// For an extent that only a run can tell.
@@ -24,9 +21,9 @@ struct ImportState {
   int opset;
   /// Whether a part may start at any node, so that no view is folded into one of an earlier node.
   bool for_partition;
-  std::set<std::string> symbols;
   Builder builder;
   TensorImporter tensors;
+  std::set<std::string> symbols = {};
   ExtentFolder extents{builder};
   Doubles doubles{builder};
   Selections selections{builder, !for_partition};
