@@ -307,9 +307,10 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("set_source", &Graph::SetSource)
       .def("type_of", &Graph::TypeOf)
       .def("partition", Divide)
-      .def("compile", Compile, "device"_a, "precision"_a, "archs"_a.none(), "native_edges"_a,
-           "fuse"_a, "threads"_a, "exclude"_a, "disable"_a, "tuning"_a.none(), "cache_dir"_a.none(),
-           "dump_dir"_a.none(), "keep_fp32"_a);
+      .def("compile", Compile, "device"_a, "precision"_a, "archs"_a.none(),
+           "native_edges"_a = false, "fuse"_a = true, "threads"_a = 0, "exclude"_a = Strings(),
+           "disable"_a = Strings(), "tuning"_a = nb::none(), "cache_dir"_a = nb::none(),
+           "dump_dir"_a = nb::none(), "keep_fp32"_a = Strings());
 }
 
 }  // namespace detfuse::python

@@ -48,14 +48,7 @@ class Options:
             DEVICES["cuda" if on_gpu else "cpu"],
             PRECISIONS[(on_gpu and self.precision) or "fp32"],
             archs=simulate,
-            native_edges=False,
-            fuse=True,
-            threads=0,
-            exclude=[],
             disable=list(self.disable),
-            tuning=None,
-            cache_dir=None,
-            dump_dir=None,
             keep_fp32=sorted({glob.escape(it) for it in kept}),
         )
         return Model(plan, simulated=simulate is not None)
