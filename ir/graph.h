@@ -131,21 +131,6 @@ struct Graph {
   std::vector<Group> Groups() const;
   /// Removes what no output depends on. Inputs stay.
   void RemoveDeadNodes();
-
-  /// Visits the nodes in order. `visit` returns the node that later uses shall name instead, or
-  /// null. It may insert nodes before its position; replaced nodes stay in the graph.
-  template <class Visitor>
-  void Rewrite(const Visitor& visit) {
-    NodeMap<Node*> replacements;
-    const auto update = [&](Node*& use) {
-      if (replacements.contains(use)) use = replacements[use];
-    };
-    for (auto at = nodes.begin(); at != nodes.end(); ++at) {
-      for (Node*& operand : at->operands) update(operand);
-      if (Node* replacement = visit(at)) replacements[&*at] = replacement;
-    }
-    for (Output& output : outputs) update(output.value);
-  }
 };
 
 inline int CountOps(const Graph& graph) {

@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "ir/text.h"
+#include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
 
 namespace detfuse {
@@ -22,16 +23,15 @@ Status EliminateCommonSubexpressions(Graph& graph, PassContext& context) {
   using Key =
       std::tuple<const OpDef*, std::vector<Node*>, std::string, std::string, std::string, bool>;
   std::map<Key, Node*> seen;
-  graph.Rewrite([&](Graph::Position node) -> Node* {
-    if (node->is(OpKind::kInput)) return nullptr;
+  return RewriteEach(graph, [&](Builder&, Node& node) -> Node* {
+    if (node.is(OpKind::kInput)) return nullptr;
     const auto [first, fresh] =
-        seen.try_emplace({node->op, node->operands, PrintAttributes(*node), ToString(node->type),
-                          node->is(OpKind::kConstant) ? Identity(node->value) : "",
-                          !node->leaf() && context.choices.KeepsFp32(*node)},
-                         &*node);
-    return !fresh && context.MayRewrite("cse", {first->second, &*node}) ? first->second : nullptr;
+        seen.try_emplace({node.op, node.operands, PrintAttributes(node), ToString(node.type),
+                          node.is(OpKind::kConstant) ? Identity(node.value) : "",
+                          !node.leaf() && context.choices.KeepsFp32(node)},
+                         &node);
+    return !fresh && context.MayRewrite("cse", {first->second, &node}) ? first->second : nullptr;
   });
-  return {};
 }
 
 }  // namespace detfuse

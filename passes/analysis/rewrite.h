@@ -6,19 +6,9 @@
 
 namespace detfuse {
 
-/// `rule(builder, node)` returns the node's replacement, which it may build, or null.
-template <class Rule>
-Status RewriteEach(Graph& graph, const Rule& rule) {
-  Status status;
-  graph.Rewrite([&](Graph::Position node) -> Node* {
-    Builder builder(graph, node);
-    builder.set_source(LabelOf(*node));
-    const StatusOr<Node*> replacement = rule(builder, *node);
-    status.Update(replacement.status());
-    return replacement.value_or(nullptr);
-  });
-  return status;
-}
+/// Visits the nodes in order. `rule` returns the node that later uses shall name instead, or null.
+/// What it builds goes before the visited node, which stays in the graph.
+Status RewriteEach(Graph& graph, const std::function<StatusOr<Node*>(Builder&, Node&)>& rule);
 
 /// Inserts `copy(value)` before `position`.
 Node* InsertCopy(Graph& graph, Graph::Position position, Node* value, DType dtype, Layout layout);

@@ -4,6 +4,7 @@
 #include "frontend/options.h"
 #include "ir/verifier.h"
 #include "ops/interpreter.h"
+#include "passes/analysis/rewrite.h"
 #include "tools/debug/edits.h"
 
 namespace detfuse {
@@ -61,9 +62,9 @@ Status MakeConstant(Case& subject, const std::string& name) {
 // Its users take one of its operands.
 Status Bypass(Case& subject, const std::string& name, size_t operand) {
   Node& node = NodeNamed(subject.model, name);
-  subject.model.Rewrite(
-      [&](Graph::Position at) { return &*at == &node ? node.operands[operand] : nullptr; });
-  return {};
+  return RewriteEach(subject.model, [&](Builder&, const Node& at) {
+    return &at == &node ? node.operands[operand] : nullptr;
+  });
 }
 
 }  // namespace
