@@ -66,7 +66,10 @@ struct Match {
 };
 
 // Matches `node(conv)` or `node(bias_add(conv))`, when folding would save work.
-std::optional<Match> MatchAt(const Node& node, int x) {
+std::optional<Match> MatchAt(const Node& node) {
+  const auto varies = [](const Node* operand) { return !operand->is(OpKind::kConstant); };
+  const int x = std::ranges::find_if(node.operands, varies) - node.operands.begin();
+  if (!node.is(OpKind::kPointwise) || x == std::ssize(node.operands)) return std::nullopt;
   const Node* bias = node.operands[x]->is(op::kBiasAdd) ? node.operands[x] : nullptr;
   const Node* conv = bias ? bias->operands[0] : node.operands[x];
   if (!conv->has(kConvolves) || !conv->operands[1]->is(OpKind::kConstant)) return std::nullopt;
@@ -108,8 +111,8 @@ Decision CheckRange(const Tensor& filter, const std::vector<double>& shift, DTyp
 }
 
 // The node that replaces `node`, or null.
-StatusOr<Node*> Fold(Builder& builder, const Node& node, const Match& match,
-                     const NodeMap<int>& uses, PassContext& context) {
+StatusOr<Node*> Fold(Builder& builder, const Node& node, const Match& match, NodeMap<int>& uses,
+                     PassContext& context) {
   const Node& filter = *match.conv->operands[1];
   const DType type = filter.type.dtype;
   ASSIGN_OR_RETURN(Tensor scaled, ScaleFilter(filter.value, match.affine.scale));
@@ -134,6 +137,8 @@ StatusOr<Node*> Fold(Builder& builder, const Node& node, const Match& match,
   ASSIGN_OR_RETURN(Node * result, builder.Add(Op(op::kBiasAdd), {conv, new_bias}));
   result->type = node.type;
   result->name = node.name;
+  uses.emplace(result, int{uses.at(&node)});
+  uses.emplace(conv, 1);
   return result;
 }
 
@@ -142,16 +147,8 @@ StatusOr<Node*> Fold(Builder& builder, const Node& node, const Match& match,
 Status FoldBatchNorm(Graph& graph, PassContext& context) {
   NodeMap<int> uses = graph.CountUses();
   return RewriteEach(graph, [&](Builder& builder, const Node& node) -> StatusOr<Node*> {
-    for (int x = 0; node.is(OpKind::kPointwise) && x < std::ssize(node.operands); ++x) {
-      const std::optional<Match> match = MatchAt(node, x);
-      if (!match) continue;
-      ASSIGN_OR_RETURN(Node * folded, Fold(builder, node, *match, uses, context));
-      if (!folded) break;
-      uses.emplace(folded, int{uses.at(&node)});
-      uses.emplace(folded->operands[0], 1);
-      return folded;
-    }
-    return nullptr;
+    const std::optional<Match> match = MatchAt(node);
+    return match ? Fold(builder, node, *match, uses, context) : nullptr;
   });
 }
 
