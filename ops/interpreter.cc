@@ -8,13 +8,11 @@
 namespace detfuse {
 namespace {
 
-DType Widened(DType type) { return IsFloat(type) ? DType::kF32 : DType::kI64; }
-
 StatusOr<Tensor> EvaluateNode(Evaluation& e, bool excess_precision = false) {
   // A pointwise op has one type for its operands and its result.
   const auto held_as = [&](DType type) {
-    if (!e.node.is(OpKind::kPointwise)) return Widened(type);
-    return ComputesInFloat(e.node) ? DType::kF32 : DType::kI64;
+    const bool floats = e.node.is(OpKind::kPointwise) ? ComputesInFloat(e.node) : IsFloat(type);
+    return floats ? DType::kF32 : DType::kI64;
   };
   for (Tensor& operand : e.operands) {
     ASSIGN_OR_RETURN(operand, Convert(operand, held_as(operand.dtype)));
@@ -90,10 +88,6 @@ bool IsConstantExpression(const Node& node) {
   const auto is_constant = [](const Node* operand) { return operand->is(OpKind::kConstant); };
   return (node.elementwise() || node.is(OpKind::kView)) &&
          std::ranges::all_of(node.operands, is_constant) && AttributeSymbols(node).empty();
-}
-
-StatusOr<Tensor> EvaluateConstant(const Node& node) {
-  return EvaluateOn(node, ListOf(node.operands, &Node::value));
 }
 
 }  // namespace detfuse

@@ -27,6 +27,5 @@ StatusOr<Tensor> EvaluateOn(const Node& node, std::vector<Tensor> operands);
 
 /// Whether a node is cheap, and depends on constants alone.
 bool IsConstantExpression(const Node& node);
-StatusOr<Tensor> EvaluateConstant(const Node& node);
 
 }  // namespace detfuse

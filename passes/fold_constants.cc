@@ -11,7 +11,7 @@ Status FoldConstants(Graph& graph, PassContext& context) {
     for (const Node* operand : node.operands) growth -= operand->value.size();
     if (growth > (node.is(op::kExpand) ? 0 : kAllowedGrowth)) continue;
     if (!context.MayRewrite("fold-constants", {&node})) continue;
-    ASSIGN_OR_RETURN(node.value, EvaluateConstant(node));
+    ASSIGN_OR_RETURN(node.value, EvaluateOn(node, ListOf(node.operands, &Node::value)));
     node.op = &ConstantOp();
     node.operands.clear();
     node.attributes.clear();

@@ -207,7 +207,7 @@ StatusOr<Node*> ExtentFolder::Fold(Node* node) {
   const Type& type = node->type;
   if (!IsSmall(type.shape, kMaxListedExtents) || node->operands.empty()) return node;
   if (IsConstantExpression(*node)) {
-    ASSIGN_OR_RETURN(const Tensor value, EvaluateConstant(*node));
+    ASSIGN_OR_RETURN(const Tensor value, EvaluateOn(*node, ListOf(node->operands, &Node::value)));
     return builder_.Constant(value);
   }
   if ((!node->is(OpKind::kView) && !node->is(OpKind::kPointwise)) ||
