@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ir/verifier.h"
-#include "ops/ops.h"
+#include "ops/roi_align.h"
 
 namespace detfuse {
 namespace {
@@ -28,11 +28,8 @@ StatusOr<Tensor> EvaluateNode(Evaluation& e, bool excess_precision = false) {
 // A pooler that is written as a chain of `where` shows every box to each level, so it counts only
 // the invalid boxes of the level that has most.
 int64_t CountInvalidBoxes(const Graph& graph, NodeMap<int64_t> counts) {
-  const auto assigns = [](const Node& node) {
-    return node.is(op::kWhere) && node.operands[1]->is(op::kRoiAlign);
-  };
   for (const Node& node : graph.nodes) {
-    if (!assigns(node) || !assigns(*node.operands[2])) continue;
+    if (!AssignsPooled(node) || !AssignsPooled(*node.operands[2])) continue;
     const int64_t earlier = std::exchange(counts.at(node.operands[2]->operands[1]), 0);
     counts.at(node.operands[1]) = std::max(counts.at(node.operands[1]), earlier);
   }

@@ -28,6 +28,11 @@ bool DropsNegativeAreas(const Node& node);
 std::vector<RoiLevel> LevelsOf(const Node& node);
 std::vector<BoxList> BoxListsOf(const Node& node);
 
+/// Whether it is `where(mask, roi_align(...), rest)`: a link of a pooler that is not yet merged.
+inline bool AssignsPooled(const Node& node) {
+  return node.is(op::kWhere) && node.operands[1]->is(op::kRoiAlign);
+}
+
 /// The least finite area for which `reaches` holds, or infinity. It must hold for all larger ones.
 float LeastArea(const std::function<bool(float)>& reaches);
 

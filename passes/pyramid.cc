@@ -40,9 +40,7 @@ struct Branch {
 };
 
 std::optional<Branch> BranchOf(const Node& node) {
-  if (!node.is(op::kWhere) || !node.operands[1]->is(op::kRoiAlign) ||
-      !SameElements(node.operands[1]->type, node.type))
-    return std::nullopt;
+  if (!AssignsPooled(node) || !SameElements(node.operands[1]->type, node.type)) return std::nullopt;
   const Node& test = Squeezed(*node.operands[0]);
   if (!test.is(op::kEqual) || node.operands[0]->type.shape != Shape{node.type.shape[0], 1, 1, 1})
     return std::nullopt;

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <ranges>
 
+#include "ops/roi_align.h"
+
 namespace detfuse {
 namespace {
 
@@ -22,8 +24,7 @@ StatusOr<NodeMap<Tensor>> References(const Graph& model, const std::vector<Tenso
   const auto by_label = [&](const Node& node, const Tensor& value) {
     labelled[LabelOf(node)] = value;
     // A merged pooler has the label of one link of a chain of `where`, and the value of the last.
-    for (const Node* link = &node; link->is(op::kWhere) && link->operands[1]->is(op::kRoiAlign);
-         link = link->operands[2]) {
+    for (const Node* link = &node; AssignsPooled(*link); link = link->operands[2]) {
       for (const std::string& label : {LabelOf(*link), LabelOf(*link->operands[1])}) {
         if (poolers.contains(label)) labelled[label] = value;
       }
