@@ -9,15 +9,7 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(Builder& builder, const Node& node)
-      : builder_(builder),
-        node_(node),
-        a_(node.operands[0]),
-        b_(node.operands[1]),
-        batch_(node.type.shape.begin(), node.type.shape.end() - 2),
-        rows_(node.type.shape.end()[-2]),
-        depth_(b_->type.shape.end()[-2]),
-        columns_(node.type.shape.back()) {}
+  Lowering(Builder& builder, const Node& node) : builder_(builder), node_(node) {}
 
   // The result's elements, in some shape.
   StatusOr<Node*> Run(PassContext& context) {
@@ -119,9 +111,10 @@ class Lowering {
 
   Builder& builder_;
   const Node& node_;
-  Node *a_, *b_;
-  Shape batch_;
-  Dim rows_, depth_, columns_;
+  Node *a_ = node_.operands[0], *b_ = node_.operands[1];
+  const Shape batch_{node_.type.shape.begin(), node_.type.shape.end() - 2};
+  const Dim rows_ = node_.type.shape.end()[-2], columns_ = node_.type.shape.back();
+  const Dim depth_ = b_->type.shape.end()[-2];
 };
 
 }  // namespace
