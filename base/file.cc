@@ -28,12 +28,6 @@ namespace fs = std::filesystem;
 
 namespace {
 
-std::string Hex(const char* format, unsigned long long value) {
-  char text[24];
-  std::snprintf(text, sizeof(text), format, value);
-  return text;
-}
-
 constexpr char kDraftPrefix[] = ".detfuse-";
 constexpr char kAccessList[] = "system.posix_acl_access";
 
@@ -245,24 +239,6 @@ bool IsDraft(const Path& path) {
   const std::string name = path.filename();
   return name.starts_with(kDraftPrefix) && std::ranges::count(name, '-') == 3 &&
          name.find_first_not_of("0123456789-", std::strlen(kDraftPrefix)) == std::string::npos;
-}
-
-bool HasExtension(const Path& path, std::string_view extension) {
-  return std::ranges::equal(path.extension().native(), extension, {},
-                            [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
-}
-
-std::string EscapeFileName(std::string_view name) {
-  constexpr size_t kLongest = 240;
-  std::string escaped;
-  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a: the same on every machine.
-  for (const unsigned char c : name) {
-    const bool plain = c >= ' ' && c != 0x7f && c != '/' && c != '\\' && c != '%';
-    escaped += plain ? std::string(1, c) : Hex("%%%02llX", c);
-    hash = (hash ^ c) * 0x100000001b3;
-  }
-  if (escaped.size() <= kLongest) return escaped;
-  return escaped.substr(0, kLongest - 18) + Hex("%%%%%016llx", hash);
 }
 
 Path FindCompanion(const std::string& name) {

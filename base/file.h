@@ -50,13 +50,6 @@ Status CreateOwnFolder(const Path& folder, bool secret);
 /// Whether this is the temporary name of a file that is being written.
 bool IsDraft(const Path& path);
 
-/// In any case. `extension` is in lower case, with its dot.
-bool HasExtension(const Path& path, std::string_view extension);
-
-/// A file name for any text: separators, control characters and `%` become `%XX`, and a name too
-/// long for a file system is cut and ends in a hash.
-std::string EscapeFileName(std::string_view name);
-
 /// One of detfuse's own libraries: beside the program or library that is running, or in `../lib`.
 Path FindCompanion(const std::string& name);
 

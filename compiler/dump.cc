@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "base/sources.h"
 #include "compiler/flags.h"
+#include "compiler/model.h"
 #include "frontend/npy.h"
 #include "ir/text.h"
 #include "runtime/explanation.h"
@@ -135,7 +136,7 @@ void Dump::AddReplay(const Graph& graph, const CompileOptions& options,
     words.emplace_back("--tuning=tuning.json");
   }
   for (const auto& [name, tensor] : replay.inputs) {
-    const std::string file = Cat("inputs/", EscapeFileName(name), ".npy");
+    const std::string file = "inputs/" + TensorFileName(name);
     Add(file, EncodeNpy(tensor));
     call.push_back(Cat("--input=", name, "=", file));
   }

@@ -1,11 +1,17 @@
 #include "compiler/model.h"
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
 #include "frontend/onnx/importer.h"
 #include "ir/text.h"
 #include "ir/type_parser.h"
 #include "ops/ops.h"
 
 namespace detfuse {
+
+bool IsArtifact(const Path& path) {
+  return absl::EqualsIgnoreCase(path.extension().native(), ".dfa");
+}
 
 StatusOr<Graph> ParseModel(std::string_view bytes, bool is_text, const Path& model,
                            const LoadOptions& options) {
@@ -17,12 +23,12 @@ StatusOr<Graph> ParseModel(std::string_view bytes, bool is_text, const Path& mod
 }
 
 StatusOr<Graph> LoadModel(const Path& path, const LoadOptions& options) {
-  if (HasExtension(path, ".dfa"))
+  if (IsArtifact(path))
     return InvalidArgumentError(
         path.string(),
         " is an artifact, which holds no graph; give the model that it was built from");
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  const bool is_text = HasExtension(path, ".dfir");
+  const bool is_text = absl::EqualsIgnoreCase(path.extension().native(), ".dfir");
   StatusOr<Graph> graph = ParseModel(bytes, is_text, path, options);
   if (graph.ok()) return graph;
   const std::string message = Cat(graph.status().message());
@@ -44,6 +50,19 @@ StatusOr<Files> SaveModel(const Graph& graph, const Path& path) {
   ASSIGN_OR_RETURN(std::string bytes, EncodeSafetensors(weights.tensors()));
   files.emplace_back(beside, std::move(bytes));
   return files;
+}
+
+std::string TensorFileName(std::string_view name) {
+  constexpr size_t kLongest = 240;
+  std::string escaped;
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a: the same on every machine.
+  for (const unsigned char c : name) {
+    const bool plain = c >= ' ' && c != 0x7f && c != '/' && c != '\\' && c != '%';
+    escaped += plain ? std::string(1, c) : absl::StrFormat("%%%02X", c);
+    hash = (hash ^ c) * 0x100000001b3;
+  }
+  if (escaped.size() <= kLongest) return escaped + ".npy";
+  return escaped.substr(0, kLongest - 18) + absl::StrFormat("%%%%%016x.npy", hash);
 }
 
 }  // namespace detfuse

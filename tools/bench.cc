@@ -100,7 +100,7 @@ Status TimeModel(Timing& timing, const Flags& flags, const NamedTensors& given) 
 Status BenchCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const NamedTensors given, ReadInputs(flags));
   Timing timing;
-  RETURN_IF_ERROR((IsArtifact(flags) ? TimeArtifact : TimeModel)(timing, flags, given));
+  RETURN_IF_ERROR((IsArtifact(flags.model) ? TimeArtifact : TimeModel)(timing, flags, given));
 
   const double median = Median(timing.samples);
   const bool on_gpu = !timing.cold_samples.empty();

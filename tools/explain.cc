@@ -127,7 +127,7 @@ Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
 
 Status ExplainCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
-  if (IsArtifact(flags)) return ExplainArtifact(flags, named);
+  if (IsArtifact(flags.model)) return ExplainArtifact(flags, named);
   StatusOr<Graph> model = Load(flags, named);
   if (!model.ok()) {
     PrintParts(flags.model, LoadOptionsOf(flags, named), flags.json);

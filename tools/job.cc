@@ -1,6 +1,5 @@
 #include "tools/job.h"
 
-#include "compiler/model.h"
 #include "frontend/npy.h"
 #include "runtime/artifact.h"
 

@@ -3,6 +3,7 @@
 
 #include "base/sources.h"
 #include "compiler/flags.h"
+#include "compiler/model.h"
 #include "compiler/tune.h"
 #include "ops/interpreter.h"
 #include "tools/commands.h"
@@ -30,7 +31,6 @@ struct Call {
 /// `--native-edges` the host converts the maps. Then `--strides` moves them.
 StatusOr<Call> MakeCall(const Flags& flags, const Plan& plan, std::vector<Tensor> inputs);
 
-inline bool IsArtifact(const Flags& flags) { return HasExtension(flags.model, ".dfa"); }
 StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags);
 /// The GPU that the flags name, and the artifact's plan for it.
 StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags);

@@ -3,7 +3,6 @@
 
 #include "absl/strings/str_split.h"
 #include "codegen/cpu/backend.h"
-#include "compiler/model.h"
 #include "ir/lexer.h"
 #include "tools/job.h"
 
@@ -125,7 +124,7 @@ void NoteFlagsThatAnArtifactIgnores(const CLI::App& verb, const Flags& flags) {
       "--profile --html --dot",
       ' ');
   for (const CLI::Option* option : verb.get_options()) {
-    if (IsArtifact(flags) && option->count() > 0 && !Contains(heeded, option->get_name()))
+    if (IsArtifact(flags.model) && option->count() > 0 && !Contains(heeded, option->get_name()))
       Note(option->get_name(), " has no effect on an artifact, which is compiled already");
   }
 }

@@ -1,4 +1,3 @@
-#include "compiler/model.h"
 #include "ir/text.h"
 #include "tools/job.h"
 

@@ -22,8 +22,7 @@ Status Check(const Job& job, const Results& results) {
 }
 
 std::vector<Path> ResultPaths(const Flags& flags, const std::vector<Port>& ports) {
-  return ListOf(ports,
-                [&](const Port& it) { return flags.output / (EscapeFileName(it.name) + ".npy"); });
+  return ListOf(ports, [&](const Port& it) { return flags.output / TensorFileName(it.name); });
 }
 
 Status WriteResults(const Flags& flags, const std::vector<Port>& ports, const Results& results) {
@@ -55,7 +54,7 @@ Status RunArtifact(const Flags& flags) {
 }  // namespace
 
 Status RunCommand(const Flags& flags) {
-  if (IsArtifact(flags)) return RunArtifact(flags);
+  if (IsArtifact(flags.model)) return RunArtifact(flags);
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
   ASSIGN_OR_RETURN(Graph model, Load(flags, named));
   ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(model.InputPorts(), named));

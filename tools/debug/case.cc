@@ -1,12 +1,11 @@
 #include "tools/debug/case.h"
 
-#include "compiler/model.h"
 #include "frontend/npy.h"
 
 namespace detfuse {
 
 Path InputPath(const Path& model, const std::string& name) {
-  return model.parent_path() / Cat(model.stem().string(), ".", EscapeFileName(name), ".npy");
+  return model.parent_path() / Cat(model.stem().string(), ".", TensorFileName(name));
 }
 
 StatusOr<Job> Case::Prepare() const {
