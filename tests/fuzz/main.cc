@@ -79,9 +79,9 @@ Status Save(const Settings& settings, int64_t seed, Case subject) {
 
 Status TrySeed(const Settings& settings, int64_t seed, Tally& tally, Reached& reached) {
   constexpr int kSeconds = 300;
-  ASSIGN_OR_RETURN(const ScratchFolder folder, ScratchFolder::Create());
+  ASSIGN_OR_RETURN(const ScratchFolder folder, CreateScratchFolder());
   const RandomModel model = MakeModel(seed);
-  const auto cases = [&] { return MakeCases(model, settings.device, folder.path()); };
+  const auto cases = [&] { return MakeCases(model, settings.device, *folder); };
   ASSIGN_OR_RETURN(const Ending ending, RunInChild(kSeconds, [&](const Send& send) {
                      ExamineAll(model, cases(), send);
                    }));
@@ -102,15 +102,15 @@ Status TrySeed(const Settings& settings, int64_t seed, Tally& tally, Reached& re
 
 // Loads the compiler once, and not in each child.
 void WarmUp(const Settings& settings) {
-  const StatusOr<ScratchFolder> folder = ScratchFolder::Create();
-  Case subject = std::move(MakeCases(MakeModel(0), settings.device, folder.value().path())[0]);
+  const StatusOr<ScratchFolder> folder = CreateScratchFolder();
+  Case subject = std::move(MakeCases(MakeModel(0), settings.device, *folder.value())[0]);
   std::cerr.setstate(std::ios::failbit);
   Examine(subject, Expect(subject).value());
   std::cerr.clear();
 }
 
 Status Campaign(const Settings& settings) {
-  ASSIGN_OR_RETURN(const ScratchFolder notes, ScratchFolder::Create());
+  ASSIGN_OR_RETURN(const ScratchFolder notes, CreateScratchFolder());
   auto& tally =
       *new (mmap(nullptr, sizeof(Tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0))
           Tally{};
@@ -123,7 +123,7 @@ Status Campaign(const Settings& settings) {
     for (int64_t i = 0; status.ok() && stopwatch.Milliseconds() < settings.minutes * 6e4 &&
                         (i = tally.taken++) < settings.count;)
       status = TrySeed(settings, settings.first + i, tally, reached);
-    status.Update(WriteFiles({{notes.path() / Cat(job), Join(reached, "\n")}}));
+    status.Update(WriteFiles({{*notes / Cat(job), Join(reached, "\n")}}));
     if (!status.ok()) Note(status.message());
     _exit(status.ok() ? 0 : 1);
   }
@@ -131,7 +131,7 @@ Status Campaign(const Settings& settings) {
   for (int status = 0; wait(&status) > 0;) workers_ok &= status == 0;
   Reached reached;
   for (int job = 0; job < settings.jobs; ++job)
-    reached.merge(Reached(absl::StrSplit(ReadFile(notes.path() / Cat(job)).value_or(""), '\n')));
+    reached.merge(Reached(absl::StrSplit(ReadFile(*notes / Cat(job)).value_or(""), '\n')));
   const bool cpu = settings.device == "cpu";
   std::cout << Cat(settings.device, ", from seed ", settings.first, ", in ",
                    static_cast<int>(stopwatch.Milliseconds() / 1e3), " s: ", tally.passed.load(),

@@ -40,8 +40,12 @@ inline StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected,
 Graph ParseGraph(std::string_view text);
 
 /// A fresh folder, removed at the end.
-struct TemporaryFolder : ScratchFolder {
-  TemporaryFolder() : ScratchFolder(Must(Create())) {}
+class TemporaryFolder {
+ public:
+  const Path& path() const { return *folder_; }
+
+ private:
+  ScratchFolder folder_ = Must(CreateScratchFolder());
 };
 
 /// Whether `DETFUSE_TEST_DEVICE=cuda` asks for a real GPU in place of the simulator.

@@ -12,8 +12,8 @@ namespace detfuse {
 namespace {
 
 StatusOr<Fault> RunTest(const Case& subject) {
-  ASSIGN_OR_RETURN(const ScratchFolder folder, ScratchFolder::Create());
-  const Path file = folder.path() / subject.flags.output.filename();
+  ASSIGN_OR_RETURN(const ScratchFolder folder, CreateScratchFolder());
+  const Path file = *folder / subject.flags.output.filename();
   RETURN_IF_ERROR(SaveCase(subject, file));
   const std::string line = Cat(subject.flags.test, " ", ShellCommand({file}), " </dev/null");
   ASSIGN_OR_RETURN(const Ending ending, RunInChild(subject.flags.timeout, [&](const Send&) {
