@@ -138,7 +138,7 @@ Status ExplainCommand(const Flags& flags) {
   options.source_only = true;
   if (flags.tune) Note("explain runs nothing, so it shows the choices of earlier tuning, if any");
   History history;
-  if (flags.html || flags.dot) options.observe = history.Recorder();
+  if (flags.html || flags.dot) options.observe = std::bind_front(&History::Record, &history);
   ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(flags, *std::move(model), options));
   const std::string arch = options.cpu ? ArchName(options) : ArchName(compiled.plan);
   if (options.observe) return Draw(flags, compiled, arch, history, named);

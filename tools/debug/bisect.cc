@@ -49,7 +49,7 @@ StatusOr<std::vector<std::string>> Texts(const Case& limited) {
     job->options.observe = [&](const std::string& pass, const Graph& graph) {
       Graph live = graph.Clone();
       live.RemoveDeadNodes();
-      history.Recorder()(pass, live);
+      history.Record(pass, live);
       send(pass);
       send(history.texts.back().second);
     };

@@ -52,13 +52,11 @@ void AppendStretch(std::span<const std::string> a, std::span<const std::string> 
 
 }  // namespace
 
-PassObserver History::Recorder() {
-  return [this](const std::string& pass, const Graph& graph) {
-    if (texts.empty()) first = graph.Clone();
-    last = graph.Clone();
-    NameNodes(last);
-    texts.emplace_back(pass, Print(last, weights));
-  };
+void History::Record(const std::string& pass, const Graph& graph) {
+  if (texts.empty()) first = graph.Clone();
+  last = graph.Clone();
+  NameNodes(last);
+  texts.emplace_back(pass, Print(last, weights));
 }
 
 Lines Diff(const std::string& before, const std::string& after) {

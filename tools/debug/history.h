@@ -2,13 +2,11 @@
 #pragma once
 
 #include "ir/weights.h"
-#include "passes/runner.h"
 
 namespace detfuse {
 
 struct History {
-  /// It must outlive the observer.
-  PassObserver Recorder();
+  void Record(const std::string& pass, const Graph& graph);
 
   Graph first, last;
   std::vector<std::pair<std::string, std::string>> texts;  // The pass, and the IR after it.
