@@ -35,7 +35,6 @@ struct CompileOptions : PassOptions, CandidateOptions {
   Cancelled cancelled = [] { return false; };
 
   bool hopper() const { return !cpu && arch == 90 && !portable; }
-  DType working_type() const { return cpu ? DType::kF32 : WorkingType(precision); }
 };
 
 /// The back end that the options name, as the passes over `graph` take it.

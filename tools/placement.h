@@ -9,8 +9,6 @@ namespace detfuse {
 struct Placement {
   Ints strides;
   int64_t offset = 0;
-
-  bool operator==(const Placement&) const = default;
 };
 
 /// By the name of an input or output.

@@ -180,7 +180,7 @@ class CaseMaker {
     const int64_t images = inputs[0].type.shape[0].Evaluate(sizes);
     for (const Port& port : inputs)
       made.inputs[port.name] =
-          Fill(dice_, model_, port, sizes, images, flags_.options.working_type());
+          Fill(dice_, model_, port, sizes, images, WorkingType(flags_.options.precision));
     for (const std::vector<Port>* ports : {&inputs, &outputs}) {
       for (const auto& [name, type] : *ports) {
         const bool native = flags_.options.native_edges && type.rank() == 4 && IsFloat(type.dtype);

@@ -23,7 +23,7 @@ class Jitter {
  public:
   // `unit` and `of_largest` are as `Slack` takes them.
   Jitter(const Graph& model, const CompileOptions& options, float unit, float of_largest)
-      : working_(options.working_type()),
+      : working_(WorkingType(options.precision)),
         unit_(
             std::max(unit, UnitOf(options.precision == Precision::kTf32 ? DType::kF16 : working_))),
         of_largest_(of_largest) {
