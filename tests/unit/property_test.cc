@@ -108,6 +108,24 @@ TEST_F(AnyGraph, TogetherTheyReachEveryOpRuleRefusalAndFallback) {
   EXPECT_THAT(NotReached(reached, true, true), testing::IsEmpty());
 }
 
+TEST_F(AnyGraph, MayRoundAConcatForAllItsReaders) {
+  Case subject{.model = ParseGraph(R"(graph @g(%x: f32[1,4,1,1]) {
+                 %both = concat(%x, %x)
+                 %w = random 1 0.5 : f32[8,8,1,1]
+                 %one = constant 1 : f32[]
+                 %y = conv(%both, %w)
+                 %rest = sub(%both, %one)
+                 return %y, %rest
+               })"),
+               .inputs = {{"x", Floats({1, 4, 1, 1}, {1.0002f, 2, 3, 4})}},
+               .window_slack = Cases(MakeModel(0))[0].window_slack};
+  subject.flags.device = OnHardware() ? DeviceKind::kCuda : DeviceKind::kSim;
+  subject.flags.options.precision = Precision::kFp16;
+  subject.flags.options.cache_dir = folder_.path();
+  const Fault fault = Examine(subject, Must(Expect(subject)));
+  EXPECT_EQ(fault.kind, Fault::kNone) << fault.text;
+}
+
 class RandomGraphs : public AnyGraph, public testing::WithParamInterface<int> {
  protected:
   void Check(const std::string& device) {

@@ -30,7 +30,9 @@ class Jitter {
     for (const Node& node : model.nodes) {
       const auto rounded = [&](const Node* operand) { return rounded_.contains(operand); };
       if (node.has(kWhole)) continue;  // They are exact.
+      // A concat has memory of its own, which is narrow for all its readers if it is for one.
       if (node.computed() || std::ranges::any_of(node.operands, rounded) ||
+          (node.is(op::kConcat) && working_ != DType::kF32) ||
           (node.is(OpKind::kInput) && options.native_edges && node.type.rank() == 4)) {
         rounded_.insert(&node);
       }
