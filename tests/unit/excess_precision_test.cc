@@ -24,7 +24,9 @@ void ExpectAgreementWithRef(const std::string& device, int seeds) {
   EXPECT_GT(tried, 0);
 }
 
-TEST(ExcessPrecision, AgreesWithRefOnTheSimulator) { ExpectAgreementWithRef("sim", 12); }
+TEST(ExcessPrecision, AgreesWithRefOnAGpu) {
+  ExpectAgreementWithRef(OnHardware() ? "cuda" : "sim", 12);
+}
 
 TEST(ExcessPrecision, AgreesWithRefOnTheCpu) {
   SKIP_WITHOUT_CPU("portable");
