@@ -6,6 +6,7 @@ import pty
 import subprocess
 import sys
 import time
+import types
 import warnings
 from collections import OrderedDict
 from unittest import mock
@@ -68,6 +69,59 @@ def test_hooks_run_once_in_each_call(early):
     hook.remove()
     assert_close(fast(X), model(X))
     assert len(seen) == 4 and "" in compiled(fast)
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("path", ["", "1", "1.0"])
+@pytest.mark.parametrize("owner", ["instance", "class", "Module"])
+def test_a_replaced_call_runs_once_in_each_call(owner, path, early):
+    fast, seen = optimize(model := network()), []
+    module, plain = model.get_submodule(path), nn.Module._call_impl
+    if not early:
+        fast(X)
+
+    def call(self, *args):
+        if self is not module:
+            return plain(self, *args)
+        seen.append(1)
+        return plain(self, *args) + 1
+
+    target = {"instance": module, "class": type(module), "Module": nn.Module}[owner]
+    replacement = types.MethodType(call, module) if owner == "instance" else call
+    with mock.patch.object(target, "_call_impl", replacement):
+        assert_close([fast(X), fast(X), fast.forward(X)], [model(X), model(X), model.forward(X)])
+        assert len(seen) == (6 if path else 4) and "replaced" in explain(fast).left[path]
+        assert owner != "instance" or {"", "0"} & compiled(fast)
+    assert_close(fast(X), model(X))
+
+
+def test_a_replaced_call_also_runs_under_torch_compile():
+    fast = optimize(model := network())
+    model._call_impl = lambda x: model.forward(x) + 1
+    assert_close(torch.compile(lambda x: fast(x), backend="eager")(X), model(X))
+
+
+def test_a_mode_that_follows_the_calls_of_modules_sees_them_all():
+    """NNCF finds each op's quantisers in this way."""
+    calls = []
+
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result * 2 if function is torch.conv2d and calls[-2:] == ["1", "1.0"] else result
+
+    def followed(net, x):
+        for path, it in net.named_modules():
+            it._call_impl = lambda x, it=it, path=path: calls.append(path) or it.forward(x)
+        with Doubling():
+            result = net(x)
+        for it in net.modules():
+            del it._call_impl
+        return result
+
+    model = Function(followed, net := network())
+    assert_close(optimize(model)(X), model(X), 0)
+    assert not torch.allclose(model(X), net(X))
 
 
 @pytest.mark.parametrize("fault", ["compile", "run"])

@@ -35,6 +35,12 @@ def _has_hooks(module: nn.Module) -> bool:
     )
 
 
+def _has_own_call(module: nn.Module) -> bool:
+    """Whether other code stands where PyTorch calls `forward`, as NNCF's does."""
+    home = getattr(module._call_impl, "__globals__", None)
+    return home is not vars(all_modules) or "_call_impl" in vars(module)
+
+
 def _matches(exclusion: Exclusion, path: str, module: nn.Module) -> bool:
     if isinstance(exclusion, str):
         return path == exclusion or fnmatch.fnmatchcase(path, exclusion)
@@ -142,7 +148,7 @@ class Session:
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `forward`, which leaves out its own hooks."""
-        if _has_hooks(self.model):
+        if _has_hooks(self.model) or _has_own_call(self.model):
             return self.run(self.model.forward, *args, **kwargs)
         return self.run(self._call, self.model, *args, **kwargs)
 
@@ -160,5 +166,8 @@ class Session:
                 inside.call = outer
         if _has_hooks(module):
             dispatcher.note(dispatcher.hindrance() or Obstacle("it has backward hooks"))
+            return module._call_impl(*args, **kwargs)
+        if _has_own_call(module):
+            dispatcher.note(Obstacle("its _call_impl has been replaced"))
             return module._call_impl(*args, **kwargs)
         return dispatcher.dispatch(args, kwargs)

@@ -57,6 +57,10 @@ class Twin:
         session = sessions[id(self)]
         return session.run(session.model, *args, **kwargs)
 
+    def _call_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A model's own `__call__` takes the place of this."""
+        return self._call_impl(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(sessions[id(self)].model, name)
 
@@ -123,8 +127,8 @@ def _twin_class(kind: type) -> type:
         )
     }
     methods |= {name: getattr(kind, name) for name in ("__doc__", "__module__", "__qualname__")}
-    own_call = members["__call__"] is not nn.Module.__call__
-    methods["_call_eagerly"] = members["__call__" if own_call else "_call_impl"]
+    if members["__call__"] is not nn.Module.__call__:
+        methods["_call_eagerly"] = members["__call__"]
     construct = {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)}
     meta: Any = type("TwinType", (type(kind),), construct)
     maker: Any = abc.ABCMeta if isinstance(kind, abc.ABCMeta) else type
