@@ -110,7 +110,7 @@ Decision CheckRange(const Tensor& filter, const std::vector<double>& shift, DTyp
   return Decision::Yes();
 }
 
-// The node that replaces `node`, or null.
+// The node that replaces `node`, or null. The new nodes are added to `uses`.
 StatusOr<Node*> Fold(Builder& builder, const Node& node, const Match& match, NodeMap<int>& uses,
                      PassContext& context) {
   const Node& filter = *match.conv->operands[1];

@@ -172,14 +172,12 @@ class CaseMaker {
   }
 
   void Add(const Bindings& sizes, bool odd) {
-    Case& made = cases_.emplace_back(Case{.flags = flags_,
-                                          .model = model_.graph.Clone(),
-                                          .rounding_runs = 288,
-                                          .window_slack = WindowSlack});
+    Case& made =
+        cases_.emplace_back(Case{flags_, model_.graph.Clone(), NamedTensors(), 288, WindowSlack});
     const std::vector<Port> inputs = made.model.InputPorts(), outputs = made.model.OutputPorts();
     const int64_t images = inputs[0].type.shape[0].Evaluate(sizes);
     for (const Port& port : inputs)
-      made.inputs[port.name] =
+      (*made.inputs)[port.name] =
           Fill(dice_, model_, port, sizes, images, WorkingType(flags_.options.precision));
     for (const std::vector<Port>* ports : {&inputs, &outputs}) {
       for (const auto& [name, type] : *ports) {

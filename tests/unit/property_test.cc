@@ -117,7 +117,7 @@ TEST_F(AnyGraph, MayRoundAConcatForAllItsReaders) {
                  %rest = sub(%both, %one)
                  return %y, %rest
                })"),
-               .inputs = {{"x", Floats({1, 4, 1, 1}, {1.0002f, 2, 3, 4})}},
+               .inputs = NamedTensors{{"x", Floats({1, 4, 1, 1}, {1.0002f, 2, 3, 4})}},
                .window_slack = Cases(MakeModel(0))[0].window_slack};
   subject.flags.device = OnHardware() ? DeviceKind::kCuda : DeviceKind::kSim;
   subject.flags.options.precision = Precision::kFp16;

@@ -8,7 +8,8 @@ namespace {
 
 Status FixSymbols(Case& subject) {
   LoadOptions options;
-  for (const auto& [name, tensor] : subject.inputs) options.shapes[name] = ToShape(tensor.shape);
+  for (const auto& [name, tensor] : subject.inputs.value_or(NamedTensors()))
+    options.shapes[name] = ToShape(tensor.shape);
   return ApplyLoadOptions(subject.model, options);
 }
 
@@ -36,9 +37,9 @@ Edits CallEdits(const Case& subject) {
     };
     set(std::nullopt);
     set(Placement{placement.strides});
-    const auto input = subject.inputs.find(key);
-    if (input != subject.inputs.end() && input->second.shape.size() == placement.strides.size())
-      set(Placement{Compact(placement.strides, input->second.shape), placement.offset});
+    if (subject.inputs && subject.inputs->contains(key) &&
+        subject.inputs->at(key).shape.size() == placement.strides.size())
+      set(Placement{Compact(placement.strides, subject.inputs->at(key).shape), placement.offset});
   }
   return edits;
 }
@@ -46,24 +47,28 @@ Edits CallEdits(const Case& subject) {
 Status Anonymize(Case& subject) {
   subject.model.name = "reduced";
   subject.model.sources.clear();
-  const NamedTensors inputs = std::exchange(subject.inputs, {});
-  const Placements strides = std::exchange(subject.flags.strides, {});
-  const auto follow = [&](const std::string& old, const std::string& name) {
-    if (strides.contains(old)) subject.flags.strides[name] = strides.at(old);
-  };
-  for (int count = 0; Node & node : subject.model.nodes) {
+  std::map<std::string, std::string> ports;
+  for (Node& node : subject.model.nodes) {
     node.source.clear();
     const std::string old = std::exchange(node.name, "");
-    if (!node.is(OpKind::kInput)) continue;
-    node.name = Cat("x", count++);
-    follow(old, node.name);
-    if (inputs.contains(old)) subject.inputs[node.name] = inputs.at(old);
+    if (node.is(OpKind::kInput)) node.name = ports[old] = Cat("x", ports.size());
+  }
+  NamedTensors inputs;
+  Placements strides;
+  const auto follow = [&](const std::string& old, const std::string& name) {
+    if (subject.flags.strides.contains(old)) strides[name] = subject.flags.strides[old];
+  };
+  for (const auto& [old, name] : ports) {
+    if (subject.inputs) inputs[name] = subject.inputs->at(old);
+    follow(old, name);
   }
   for (int count = 0; Output & output : subject.model.outputs) {
     const std::string name = Cat("y", count++);
     follow(std::exchange(output.name, name), name);
     if (output.value->name.empty()) output.value->name = name;
   }
+  if (subject.inputs) subject.inputs = std::move(inputs);
+  subject.flags.strides = std::move(strides);
   return {};
 }
 

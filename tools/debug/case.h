@@ -8,8 +8,8 @@ namespace detfuse {
 struct Case {
   Flags flags;
   Graph model;
-  NamedTensors inputs;     // Row-major; `flags.strides` has their layouts.
-  bool has_inputs = true;  // False if only the model matters.
+  /// Row-major; `flags.strides` has their layouts. None if only the model matters.
+  std::optional<NamedTensors> inputs;
 
   /// The most runs of the interpreter that may go to excuse a result as rounding. With 0, none is.
   int rounding_runs = 24;
@@ -17,12 +17,8 @@ struct Case {
   StatusOr<std::vector<Tensor>> (*window_slack)(const Job&, const Results& expected,
                                                 int runs) = nullptr;
 
-  Case Clone() const {
-    return {flags, model.Clone(), inputs, has_inputs, rounding_runs, window_slack};
-  }
-  StatusOr<std::vector<Tensor>> OrderedInputs() const {
-    return OrderInputs(model.InputPorts(), inputs);
-  }
+  Case Clone() const { return {flags, model.Clone(), inputs, rounding_runs, window_slack}; }
+  StatusOr<std::vector<Tensor>> OrderedInputs() const;
   /// Opens the device, which must be one that runs plans.
   StatusOr<Job> Prepare() const;
 };

@@ -10,9 +10,9 @@ namespace {
 // The elements of a constant or an input, if they are known.
 template <class SomeCase, class SomeNode>
 auto* ElementsOf(SomeCase& subject, SomeNode& node) {
-  return node.is(OpKind::kConstant)                      ? &node.value
-         : node.is(OpKind::kInput) && subject.has_inputs ? &subject.inputs.at(node.name)
-                                                         : nullptr;
+  return node.is(OpKind::kConstant)                  ? &node.value
+         : node.is(OpKind::kInput) && subject.inputs ? &subject.inputs->at(node.name)
+                                                     : nullptr;
 }
 
 // A leaf's extents, with -1 for an unknown one. An op has none.

@@ -109,7 +109,7 @@ std::string ToDot(const Diagram& diagram) {
   for (size_t i = 0; i < diagram.size(); ++i) {
     const Box& box = diagram[i];
     text += Cat("  n", i, " [label=\"", Join(box.lines, "\\n", escaped), "\", fillcolor=\"",
-                box.fill, "\"];\n");
+                NameIn(kFills, box.look), "\"];\n");
     for (const int source : box.sources) text += Cat("  n", source, " -> n", i, ";\n");
   }
   return text + "}\n";

@@ -7,10 +7,7 @@
 namespace detfuse {
 
 struct Box {
-  static constexpr std::string_view kPort = "#ffffff", kAnchor = "#cfe3fb", kPointwise = "#d8f0d5",
-                                    kMove = "#ececec";
-
-  std::string_view fill;           // One of those.
+  enum Look { kPort, kAnchor, kPointwise, kMove } look;
   std::vector<std::string> lines;  // The first is its title.
   std::string tip = {};            // All of what the lines cut short.
   std::string link = {};           // A step's name.
@@ -30,5 +27,10 @@ std::string ToSvg(const Diagram& diagram);
 
 /// For HTML and SVG, in an element or an attribute.
 std::string Escaped(std::string_view text);
+
+inline constexpr Named<Box::Look> kFills[] = {{Box::kPort, "#ffffff"},
+                                              {Box::kAnchor, "#cfe3fb"},
+                                              {Box::kPointwise, "#d8f0d5"},
+                                              {Box::kMove, "#ececec"}};
 
 }  // namespace detfuse

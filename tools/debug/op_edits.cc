@@ -26,7 +26,7 @@ void AddOutput(Graph& model, Node* value) {
 // The values of these nodes, if the case has inputs.
 StatusOr<NamedTensors> ValuesOf(const Case& subject, const std::vector<std::string>& names) {
   NamedTensors values;
-  if (!subject.has_inputs) return values;
+  if (!subject.inputs) return values;
   Graph part = subject.model.Clone();
   part.outputs.clear();
   for (const std::string& name : names) part.outputs.push_back({name, &NodeNamed(part, name)});
@@ -46,13 +46,13 @@ Status MakeInputs(Case& subject, std::vector<std::string> names) {
   if (model.outputs.empty() || names.empty()) return InvalidArgumentError("nothing would be left");
   ASSIGN_OR_RETURN(NamedTensors values, ValuesOf(subject, names));
   for (const std::string& name : names) subject.flags.strides.erase(name);
-  subject.inputs.merge(values);
+  if (subject.inputs) subject.inputs->merge(values);
   return ApplyLoadOptions(model, {.from = std::move(names)});
 }
 
 Status MakeConstant(Case& subject, const std::string& name) {
   Node& node = NodeNamed(subject.model, name);
-  if (!subject.has_inputs || !IsConstant(node.type.shape))
+  if (!subject.inputs || !IsConstant(node.type.shape))
     return InvalidArgumentError("its value is not fixed");
   ASSIGN_OR_RETURN(const NamedTensors values, ValuesOf(subject, {name}));
   node = {.op = &ConstantOp(), .type = node.type, .name = name, .value = values.at(name)};
@@ -93,7 +93,7 @@ Status Resolve(Case& subject) {
   const auto unread = [&](const auto& entry) {
     return !Contains(inputs, entry.first, &Port::name);
   };
-  std::erase_if(subject.inputs, unread);
+  if (subject.inputs) std::erase_if(*subject.inputs, unread);
   std::erase_if(subject.flags.strides, [&](const auto& entry) {
     return unread(entry) && !Contains(outputs, entry.first, &Port::name);
   });

@@ -26,7 +26,7 @@ StatusOr<Fault> RunTest(const Case& subject) {
 
 // A candidate that the interpreter refuses is no candidate.
 StatusOr<Fault> FaultOf(const Case& subject) {
-  ASSIGN_OR_RETURN(const Results expected, subject.has_inputs ? Expect(subject) : Results());
+  ASSIGN_OR_RETURN(const Results expected, subject.inputs ? Expect(subject) : Results());
   if (!subject.flags.test.empty()) return RunTest(subject);
   ASSIGN_OR_RETURN(const Outcome trial, Try(subject, expected));
   return trial.fault;
@@ -35,7 +35,7 @@ StatusOr<Fault> FaultOf(const Case& subject) {
 size_t Fingerprint(const Case& subject) {
   WeightFile weights("");
   std::string all = Print(subject.model, weights) + Join(CallFlags(subject.flags), " ");
-  for (const NamedTensors& tensors : {weights.tensors(), subject.inputs}) {
+  for (const NamedTensors& tensors : {weights.tensors(), subject.inputs.value_or(NamedTensors())}) {
     for (const auto& [name, tensor] : tensors)
       all += Bracketed(tensor.shape) + ToBytes(tensor).value_or("");
   }

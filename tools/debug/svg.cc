@@ -142,9 +142,10 @@ class Drawing {
   }
 
   static std::string Draw(const Box& box, const Spot& spot, int x, int top) {
-    std::string svg = Cat("<title>", Escaped(box.tip), "</title><rect x='", x - spot.width / 2,
-                          "' y='", top, "' width='", spot.width, "' height='", spot.height,
-                          "' rx='", box.fill == Box::kPort ? 14 : 4, "' fill='", box.fill, "'/>");
+    std::string svg =
+        Cat("<title>", Escaped(box.tip), "</title><rect x='", x - spot.width / 2, "' y='", top,
+            "' width='", spot.width, "' height='", spot.height, "' rx='",
+            box.look == Box::kPort ? 14 : 4, "' fill='", NameIn(kFills, box.look), "'/>");
     for (int y = top; const std::string& line : box.lines) {
       y += kLine;
       svg += Cat("<text x='", x, "' y='", y, "'>", Escaped(line), "</text>");
