@@ -12,7 +12,7 @@ endif()
 nanobind_add_module(detfuse_python NB_SUPPRESS_WARNINGS ${any_python}
   extent.cc interruptible.cc native.cc)
 set_target_properties(detfuse_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH $ORIGIN/lib)
-# Of the compiler's own code it takes only `Dim`, its parser, and the types that `partition` passes.
+# Of the compiler's own code it takes only `Dim` and its parser.
 target_link_libraries(detfuse_python PRIVATE detfuse::detfuse detfuse_compiler)
 add_dependencies(detfuse_python detfuse)
 

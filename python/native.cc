@@ -6,25 +6,22 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <detfuse/detfuse.hpp>
 #include <future>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "api/c/graph.h"
 #include "api/c/partition.h"
 #include "base/names.h"
 #include "extent.h"
 #include "interruptible.h"
-// After the IR's headers, in which its `Graph` would be ambiguous.
-#include <detfuse/detfuse.hpp>
 
 namespace nb = nanobind;
+using namespace detfuse;
 
-namespace detfuse::python {
 namespace {
 
-using v1::Graph;  // The handle, and not the IR's own.
 using Strings = std::vector<std::string>;
 using Text = std::optional<std::string>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
@@ -115,7 +112,7 @@ auto MakeInterruptibly(nb::handle borrowed, const Make& make) {
   using Made = decltype(make(detfuse_cancel()));
   const auto task = std::make_shared<std::packaged_task<Made(const detfuse_cancel&)>>(make);
   const auto warnings = std::make_shared<Strings>();
-  RunInterruptibly(borrowed, [task, warnings](const detfuse_cancel& cancel) {
+  python::RunInterruptibly(borrowed, [task, warnings](const detfuse_cancel& cancel) {
     held_warnings = warnings.get();
     (*task)(cancel);
     held_warnings = nullptr;
@@ -187,31 +184,18 @@ std::vector<std::vector<int64_t>> OutputShapes(const Plan& plan, const Arrays& i
   return shapes;
 }
 
-// `passes/partition.h` tells what the fields mean. A tensor without a value has 0.
-nb::tuple Divide(
-    const Graph& graph, const std::vector<std::tuple<detfuse_value, bool, bool>>& tensors,
-    const std::vector<std::tuple<int, std::vector<size_t>, std::vector<size_t>>>& operators,
-    const nb::dict& solved) {
-  HostModel model{.exclusive = false};
-  for (const auto& [value, channels_last, wanted] : tensors) {
-    model.tensors.push_back({Cat("tensor", model.tensors.size()),
-                             value != 0 ? graph.get()->Find(value).value() : nullptr,
-                             channels_last ? Layout::kChannelsLast : Layout::kRowMajor, wanted});
+nb::tuple PartitionGraph(const Graph& graph, std::vector<TracedModel::Tensor> tensors,
+                         std::vector<TracedModel::Operator> operators, const nb::dict& solved) {
+  TracedModel model{std::move(tensors), std::move(operators)};
+  for (const auto [name, dim] : solved)
+    model.solved[nb::cast<std::string>(name)] = python::ToDim(dim);
+  const auto made = internal::Get<TracedPartition>(detfuse_graph_partition, graph.get(), &model);
+  nb::list parts;
+  for (const TracedPartition::Part& part : made.parts) {
+    parts.append(nb::make_tuple(Graph(part.graph), part.level, part.operators, part.inputs,
+                                part.outputs, ListOf(part.sizes, python::FromDim)));
   }
-  for (const auto& [role, operands, results] : operators)
-    model.operators.push_back({static_cast<Role>(role), operands, results});
-  for (const auto [name, dim] : solved) model.solved[nb::cast<std::string>(name)] = ToDim(dim);
-  auto made = internal::Get<Partition>(detfuse_graph_partition, graph.get(), &model);
-  nb::list parts, places;
-  for (Part& part : made.parts) {
-    Graph handle;
-    handle.get()->graph = std::move(part.graph);
-    parts.append(nb::make_tuple(std::move(handle), part.level, part.operators, part.inputs,
-                                part.outputs, ListOf(part.sizes, FromDim)));
-  }
-  for (const auto& [level, on_host, reason] : made.places)
-    places.append(nb::make_tuple(level, on_host, reason));
-  return nb::make_tuple(parts, places);
+  return nb::make_tuple(parts, made.places);
 }
 
 // `parallel` is GOMP_parallel, which every OpenMP runtime exports.
@@ -239,8 +223,8 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // Programs may well hold a model as they exit.
   nb::register_exception_translator(Translate);
   module.attr("version") = detfuse_version();
-  WatchExitAndFork();
-  DefineExtent(module);
+  python::WatchExitAndFork();
+  python::DefineExtent(module);
   module.def(
       "digest",
       [](uintptr_t memory, size_t bytes) {
@@ -281,14 +265,12 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("invalid_boxes", &Execution::InvalidBoxes, Unlocked());
 
   nb::class_<Graph>(module, "Graph")
-      .def(
-          "__init__",
-          [](Graph* self, bool folds_views) {
-            (new (self) Graph)->get()->folds_views = folds_views;
-          },
-          "folds_views"_a)
+      .def(nb::init<>())
       .def_static("load", LoadGraph, "source"_a, "format"_a.none(), "shapes"_a, "cut_from"_a,
                   "cut_to"_a)
+      .def_static(
+          "unfolded",
+          [] { return Graph(internal::Get<detfuse_graph*>(detfuse_graph_create_unfolded)); })
       .def("input", &Graph::Input)
       .def("constant",
            [](Graph& graph, const Arrays& one) { return graph.Constant(one.tensors.at(0)); })
@@ -306,11 +288,9 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("output", &Graph::Output)
       .def("set_source", &Graph::SetSource)
       .def("type_of", &Graph::TypeOf)
-      .def("partition", Divide)
+      .def("partition", PartitionGraph)
       .def("compile", Compile, "device"_a, "precision"_a, "archs"_a.none(),
            "native_edges"_a = false, "fuse"_a = true, "threads"_a = 0, "exclude"_a = Strings(),
            "disable"_a = Strings(), "tuning"_a = nb::none(), "cache_dir"_a = nb::none(),
            "dump_dir"_a = nb::none(), "keep_fp32"_a = Strings());
 }
-
-}  // namespace detfuse::python

@@ -26,7 +26,7 @@ struct detfuse_graph {
 
   detfuse::Graph graph;
   bool no_pyramids = false;
-  bool folds_views = true;  // As they are added. A graph that is to be partitioned must not.
+  bool folds_views = true;  // As they are added.
   std::vector<detfuse::Node*> values;
   std::string source, last_type;
   detfuse::Sources sources = detfuse::Sources::InMemory();

@@ -4,10 +4,23 @@
 #include "api/c/graph.h"
 #include "ir/builder.h"
 #include "ir/type_parser.h"
+#include "passes/partition.h"
 
 using namespace detfuse;
 
 namespace {
+
+StatusOr<HostModel> Describe(const detfuse_graph& graph, const TracedModel& traced) {
+  HostModel model{.solved = traced.solved, .exclusive = false};
+  for (const auto& [value, channels_last, wanted] : traced.tensors) {
+    ASSIGN_OR_RETURN(const Node* node, value != 0 ? graph.Find(value) : StatusOr<Node*>(nullptr));
+    model.tensors.push_back({Cat("tensor", model.tensors.size()), node,
+                             channels_last ? Layout::kChannelsLast : Layout::kRowMajor, wanted});
+  }
+  for (const auto& [role, operands, results] : traced.operators)
+    model.operators.push_back({static_cast<Role>(role), operands, results});
+  return model;
+}
 
 // By their places, so that parts that differ only in their weights have the same ports.
 void NamePorts(Graph& graph) {
@@ -20,6 +33,13 @@ void NamePorts(Graph& graph) {
 
 }  // namespace
 
+detfuse_status* detfuse_graph_create_unfolded(detfuse_graph** graph) {
+  return Guard(__func__, {Result(graph)}, [&] {
+    *graph = new detfuse_graph{.folds_views = false};
+    return OkStatus();
+  });
+}
+
 detfuse_status* detfuse_graph_add_opaque(detfuse_graph* graph, const detfuse_value* operands,
                                          size_t count, const char* type, detfuse_value* value) {
   return Guard(__func__, {graph, type, value}, [&]() -> Status {
@@ -29,11 +49,18 @@ detfuse_status* detfuse_graph_add_opaque(detfuse_graph* graph, const detfuse_val
   });
 }
 
-detfuse_status* detfuse_graph_partition(const detfuse_graph* graph, const HostModel* model,
-                                        Partition* partition) {
+detfuse_status* detfuse_graph_partition(const detfuse_graph* graph, const TracedModel* model,
+                                        TracedPartition* partition) {
   return Guard(__func__, {graph, model, partition}, [&]() -> Status {
-    ASSIGN_OR_RETURN(*partition, PartitionGraph(graph->graph, *model));
-    for (Part& part : partition->parts) NamePorts(part.graph);
+    ASSIGN_OR_RETURN(HostModel described, Describe(*graph, *model));
+    ASSIGN_OR_RETURN(Partition made, PartitionGraph(graph->graph, std::move(described)));
+    for (const auto& [level, on_host, reason] : made.places)
+      partition->places.emplace_back(level, on_host, reason);
+    for (Part& part : made.parts) {
+      NamePorts(part.graph);
+      partition->parts.push_back({new detfuse_graph{.graph = std::move(part.graph)}, part.level,
+                                  part.operators, part.inputs, part.outputs, part.sizes});
+    }
     return {};
   });
 }

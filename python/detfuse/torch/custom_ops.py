@@ -27,7 +27,7 @@ class _Port(NamedTuple):
 
 @functools.lru_cache(256)
 def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Model:
-    b = Builder(_native.Graph(folds_views=True), Numerics())
+    b = Builder(_native.Graph(), Numerics())
     b.graph.set_source(name)
     images = b.symbol(2)  # All maps have as many.
 

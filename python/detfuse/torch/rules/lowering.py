@@ -35,7 +35,7 @@ class Lowering:
 
     def __init__(self, trace: Trace, device: torch.device, numerics: Numerics) -> None:
         self.nodes, self.device = _live_nodes(trace), device
-        self.builder = Builder(_native.Graph(folds_views=False), numerics)
+        self.builder = Builder(_native.Graph.unfolded(), numerics)
         self.left: dict[Node, str] = {}  # What stays with PyTorch, and why.
         self.roots: dict[str, tuple[Value, int | None]] = {}
         self.tensors: dict[Value, Operand] = {}
