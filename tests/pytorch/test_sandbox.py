@@ -192,13 +192,19 @@ def test_state_in_any_holder_takes_effect(name):
     "owner, name, patch",
     [
         (F, "relu", torch.tanh),
+        (torch, "relu", lambda x: x.clamp(0, 0.9)),
         (torch.Tensor, "neg", lambda self: self * GAIN * 5),
+        (torch.Tensor, "softmax", lambda self, dim: self.exp() / self.exp().sum(dim, True) * 1.01),
+        (nn.Module, "__call__", lambda self, x: self._call_impl(x) * 1.01),
         (nn.Conv2d, "forward", lambda self, x: x),
         (nn.Conv2d, "__call__", lambda self, x: x * 2),
     ],
 )
 def test_a_patch_of_pytorch_takes_effect(owner, name, patch):
-    fast = optimize(model := Function(lambda layer, x: F.relu(layer(x)).neg(), conv()))
+    def call(layer, x):
+        return F.softmax(F.relu(layer(x)).neg(), 1)
+
+    fast = optimize(model := Function(call, conv()))
     fast(X)
     with mock.patch.object(owner, name, patch):
         assert_close(fast(X), model(X))

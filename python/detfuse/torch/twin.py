@@ -59,7 +59,7 @@ class Twin:
 
     def _call_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         """A model's own `__call__` takes the place of this."""
-        return self._call_impl(*args, **kwargs)
+        return nn.Module.__call__(self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sessions[id(self)].model, name)

@@ -126,6 +126,13 @@ def is_library(module: str | None) -> bool:
     return package in sys.stdlib_module_names or package in ("detfuse", "numpy", "torch")
 
 
+def is_patch(item: Any) -> bool:
+    """Whether this member of a module of PyTorch's is other code, put there for a function."""
+    if type(item) is types.FunctionType:
+        return not is_library(item.__globals__.get("__name__"))
+    return callable(item) and not isinstance(item, type | types.BuiltinFunctionType)
+
+
 @functools.cache
 def _overloads(name: str) -> list[Any]:
     packet = getattr(torch.ops.aten, name, None)

@@ -139,7 +139,7 @@ class Sandbox:
     def shadow(self, item: Any) -> Any:
         if id(item) in self.shadows:
             return self.shadows[id(item)]
-        if purity.is_pure(item):
+        if purity.is_pure(item) and not self._meets_a_patch(item):
             return item
         try:
             shadow = self._stand_in(item)
@@ -147,6 +147,19 @@ class Sandbox:
         except Exception as error:  # The traced code must not take it for one of its own.
             self.refuse(f"it uses a {type(item).__name__}, which raised {error!r} when it was read")
         return self._keep(item, shadow)
+
+    def _meets_a_patch(self, item: Any) -> bool:
+        """`F.relu` is no one op if other code has replaced the `torch.relu` that it calls."""
+        functions = [item] if type(item) is types.FunctionType else []
+        for function in functions:
+            names = function.__code__.co_names
+            scopes = function.__globals__, vars(torch), vars(torch._C._nn)
+            found = [self.guards.read(dict.get, it, n) for it in scopes for n in names if n in it]
+            if self._impure_methods.intersection(names) or any(map(purity.is_patch, found)):
+                return True
+            inner = [it for it in found if type(it) is types.FunctionType and purity.is_pure(it)]
+            functions += [it for it in inner if it not in functions]
+        return False
 
     def _keep(self, item: Any, shadow: Any) -> Any:
         """What may hold itself is kept before it is filled."""
