@@ -1,5 +1,7 @@
 #include "codegen/tuning.h"
 
+#include <climits>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 namespace detfuse {
@@ -22,6 +24,10 @@ StatusOr<Tuning> Tuning::Decode(std::string_view text) try {
   if (const auto version = file.at("version").get<double>(); version != kVersion) {
     return InvalidArgumentError("it has version ", version, ", and this detfuse reads version ",
                                 kVersion);
+  }
+  for (const Json& gpu : file.at("gpus")) {  // The library would cast any number to an int.
+    if (const double arch = gpu.at("arch"); std::abs(arch) > INT_MAX || arch != std::floor(arch))
+      return InvalidArgumentError("it is damaged: there is no architecture ", arch);
   }
   return Tuning{file.at("gpus").get<std::map<std::string, Gpu>>()};
 } catch (const Json::exception& error) {

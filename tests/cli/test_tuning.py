@@ -83,6 +83,9 @@ def test_winners_that_do_not_apply_are_passed_over(head, tmp_path, old, new):
         ('"version": 1', '"version": 2', "it has version 2"),
         ("detfuse-tuning", "other", "its format is not"),
         ('"arch": 90', '"arch": "ninety"', "it is damaged"),
+        ('"arch": 90', '"arch": 9e99', "no architecture 9e+99"),
+        ('"arch": 90', '"arch": 4294967386', "no architecture"),
+        ('"arch": 90', '"arch": 90.5', "no architecture 90.5"),
         ("}", "", "it is damaged"),
     ],
 )
