@@ -51,6 +51,10 @@ StatusOr<NamedTensors> DecodeSafetensors(std::string_view bytes) try {
     const auto dtype = FromName(kDTypes, absl::AsciiStrToLower(type_name));
     if (!dtype)
       return InvalidArgumentError(Quoted(key), " has the unsupported type ", Quoted(type_name));
+    for (const char* list : {"shape", "data_offsets"}) {  // The library would cast a fraction.
+      if (std::ranges::any_of(entry.at(list), &nlohmann::json::is_number_float))
+        return InvalidArgumentError("the ", list, " of ", Quoted(key), " must hold integers");
+    }
     const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
     if (begin > end || end > data.size())
       return InvalidArgumentError("it is cut short in ", Quoted(key));

@@ -84,5 +84,14 @@ TEST(Safetensors, KeepsTypesShapesAndBits) {
     EXPECT_FALSE(DecodeSafetensors(bytes.substr(0, size)).ok()) << size;
 }
 
+TEST(Safetensors, RefusesNumbersThatAreNoIntegers) {
+  for (const char* fields :
+       {R"("shape":[1.5],"data_offsets":[0,1])", R"("shape":[1],"data_offsets":[0,9e99])"}) {
+    const std::string header = Cat(R"({"w":{"dtype":"U8",)", fields, "}}");
+    const std::string bytes = Cat(static_cast<char>(header.size()), std::string(7, 0), header, "x");
+    EXPECT_THAT(ErrorOf(DecodeSafetensors(bytes)), HasSubstr("of \"w\" must hold integers"));
+  }
+}
+
 }  // namespace
 }  // namespace detfuse
