@@ -221,8 +221,8 @@ Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
   return {};
 }
 
-// What the chain does with boxes of negative area. The frameworks take its square root, so that
-// their level is NaN, or the integer that NaN becomes.
+// What the chain does with boxes whose area is negative or NaN. The frameworks take its square
+// root, so that their level is NaN, or the integer that NaN becomes.
 enum class Negatives { kNoMap, kFirstMap, kEither };
 
 StatusOr<Negatives> FollowNegativeAreas(const LevelRule& rule,
@@ -230,12 +230,12 @@ StatusOr<Negatives> FollowNegativeAreas(const LevelRule& rule,
   const float first = rule.Trace(0).back();
   int in_first = 0;
   bool in_other = false;
-  for (const float area : {-FLT_TRUE_MIN, -FLT_MAX}) {
+  for (const float area : {-FLT_TRUE_MIN, -FLT_MAX, NAN}) {
     const float id = rule.Trace(area).back();
     in_first += id == first;
     in_other |= id != first && Contains(branches, id, &Branch::id);
   }
-  if (in_first == 2) return Negatives::kFirstMap;
+  if (in_first == 3) return Negatives::kFirstMap;
   if (in_other || std::ranges::min(branches, {}, &Branch::id).id < first)
     return InvalidArgumentError(
         "a box of negative area may get another map than the least boxes do");

@@ -150,12 +150,12 @@ ODD_BOXES = np.float32(
 )
 
 
-def with_odd_boxes(name, count=None):
+def with_odd_boxes(name):
     proto, inputs = load(name)
     for level in nodes_of(proto, "RoiAlign"):  # ONNX Runtime cannot adapt to a negative side.
         next(it for it in level.attribute if it.name == "sampling_ratio").i = 2
     key = list(inputs)[-1]
-    inputs[key] = np.pad(ODD_BOXES[:count], [(0, 0), (inputs[key].shape[1] - 4, 0)])
+    inputs[key] = np.pad(ODD_BOXES, [(0, 0), (inputs[key].shape[1] - 4, 0)])
     return proto, inputs
 
 
@@ -183,7 +183,7 @@ def test_a_pooler_that_only_ever_chooses_one_map(tmp_path):
 @pytest.mark.parametrize("least_area", [None, 0, -1000])
 def test_a_box_of_negative_area_follows_the_graph(least_area, fill, tmp_path):
     """It may be clamped or shifted before its root is taken, and may overwrite other than zeros."""
-    proto, inputs = with_odd_boxes("torchvision_pooler.traced", 6)
+    proto, inputs = with_odd_boxes("torchvision_pooler.traced")
     graph = proto.graph
     if least_area is not None:
         (root,) = nodes_of(proto, "Sqrt")
