@@ -149,7 +149,8 @@ class Sandbox:
         return self._keep(item, shadow)
 
     def _meets_a_patch(self, item: Any) -> bool:
-        """`F.relu` is no one op if other code has replaced the `torch.relu` that it calls."""
+        """Whether it calls something that other code has replaced, as `F.relu` calls `torch.relu`.
+        Such a function is traced line by line, and not as one op."""
         functions = [item] if type(item) is types.FunctionType else []
         for function in functions:
             names = function.__code__.co_names
