@@ -6,6 +6,7 @@
 #include "codegen/memory.h"
 #include "ir/verifier.h"
 #include "passes/analysis/sections.h"
+#include "runtime/bind.h"
 
 namespace detfuse {
 namespace {
@@ -27,7 +28,7 @@ Step Describe(Stages stages, int index) {
       elements = elements ? Max(*elements, count) : count;
     }
   }
-  step.elements = elements.value_or(0);
+  step.elements = stages[0][0]->counts() ? CountOf(*stages[0][0]).bound : elements.value_or(0);
   return step;
 }
 
@@ -95,16 +96,60 @@ BufferUse NoteMemory(Stages stages, const Storage& storage, const NodeMap<int>& 
   return use;
 }
 
+// A step that holds one of the `known` counts follows the table. It can hold a later one only in
+// groups that were written by hand.
+Status NoteCounts(const Step& step, const std::vector<Count>& counts, size_t known,
+                  BufferUse& use) {
+  if (counts.empty()) return {};
+  std::set<std::string> symbols = SymbolsOf({step.elements});
+  for (const Variant& variant : step.variants) {
+    for (const Launch& launch : variant.launches) {
+      symbols.merge(SymbolsOf(launch.arguments));
+      symbols.merge(SymbolsOf({launch.blocks}));
+    }
+  }
+  for (size_t i = known; i < counts.size(); ++i) {
+    if (symbols.contains(counts[i].symbol))
+      return InvalidArgumentError(step.name, " needs the count ", counts[i].symbol,
+                                  " before it is found");
+  }
+  if (symbols.contains(symbols::kTable)) use.boundary_reads.emplace_back(symbols::kTable);
+  if (step.count >= 0) use.boundary_writes.push_back(counts[step.count].symbol);
+  return {};
+}
+
+// Puts the kernels that write the table after the steps that find the counts.
+void AddTableSteps(Lowering& lowering, std::vector<BufferUse>& uses, Plan& plan) {
+  size_t read = 0;
+  for (auto& [count, kernel] : lowering.table->Writers()) {
+    const auto finder = std::ranges::find(plan.steps, static_cast<int>(count), &Step::count);
+    const std::string kind = kernel.launch.entry;
+    Step step{Cat(finder->name, "_", kind), kind, {kind}};
+    step.elements = 1;
+    step.variants = {
+        {.description = kind, .launches = {lowering.Add(std::move(kernel), step.name)}}};
+    BufferUse use{.boundary_reads = {symbols::kTable}, .boundary_writes = {symbols::kTable}};
+    for (; read <= count; ++read) use.boundary_reads.push_back(plan.counts[read].symbol);
+    uses.insert(uses.begin() + (finder - plan.steps.begin()) + 1, std::move(use));
+    plan.steps.insert(finder + 1, std::move(step));
+  }
+  plan.table_words = lowering.table->words();
+}
+
 // Gives the plan its steps, and the buffers that they use.
 Status AddSteps(const Graph& graph, Lowering& lowering, Plan& plan) {
   NodeMap<int> positions;
   for (const Node& node : graph.nodes) positions.emplace(&node, positions.size());
   std::vector<BufferUse> uses;
+  size_t known = 0;
   const auto add = [&](Stages stages, const Ranking& ranking) {
     Step& step = plan.steps.emplace_back(Describe(stages, plan.steps.size()));
+    if (stages[0][0]->counts()) step.count = known;
+    if (lowering.table) lowering.table->StartStep(step.elements, known);
     RETURN_IF_ERROR(AddVariants(stages, ranking, lowering, step));
     uses.push_back(NoteMemory(stages, lowering.storage, positions, step));
-    return OkStatus();
+    return NoteCounts(step, plan.counts, std::exchange(known, known + (step.count >= 0)),
+                      uses.back());
   };
   for (const Stages group : graph.Groups()) {
     if (group.size() > 1 && !lowering.options.all_candidates) {
@@ -124,6 +169,7 @@ Status AddSteps(const Graph& graph, Lowering& lowering, Plan& plan) {
       if (pair.ok()) RETURN_IF_ERROR(add(rest.first(2), *pair));
     }
   }
+  if (lowering.table) AddTableSteps(lowering, uses, plan);
   for (const Dim& bytes : lowering.storage.buffer_bytes) plan.buffers.push_back({bytes});
   PlanMemory(uses, plan);
   return {};
@@ -150,12 +196,19 @@ StatusOr<Plan> Lower(Graph graph, const Toolchain& toolchain, PassContext& conte
                      const CandidateOptions& options, int threads) {
   Plan plan{toolchain.arch, graph.InputPorts(), graph.OutputPorts()};
   ASSIGN_OR_RETURN(plan.requirements, Verify(graph));
+  plan.counts = TakeCounts(graph, plan.requirements);
   ASSIGN_OR_RETURN(Storage storage, AssignStorage(graph, context.target));
-  const Bindings typical = TypicalSizes(plan.inputs);
+  const Bindings typical = TypicalSizes(graph);
   Lowering lowering{toolchain, options, context, storage, typical};
+  if (plan.arch != 0 && !plan.counts.empty()) lowering.table.emplace(plan.counts);
   RETURN_IF_ERROR(AddSteps(graph, lowering, plan));
-  plan.typical_sizes.assign(typical.begin(), typical.end());
-  std::ranges::sort(plan.typical_sizes);
+  if (!plan.counts.empty()) RETURN_IF_ERROR(CheckBounds(plan, {}));
+  std::set<std::string> symbols;
+  for (const Port& port : plan.inputs) symbols.merge(SymbolsOf(port.type.shape));
+  for (const std::string& symbol : symbols)
+    plan.typical_sizes.emplace_back(symbol, typical.at(symbol));
+  plan.checks_indices =
+      std::ranges::any_of(graph.nodes, [](const Node& node) { return node.has(kIndexes); });
   plan.counts_invalid_boxes =
       std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is(op::kRoiAlign); });
   plan.modules = std::move(lowering.modules);

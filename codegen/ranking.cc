@@ -19,10 +19,10 @@ std::string ShapeKey(const Nodes& nodes) {
 
 }  // namespace
 
-Bindings TypicalSizes(const std::vector<Port>& inputs) {
+Bindings TypicalSizes(const Graph& graph) {
   constexpr int64_t kImageSide = 800, kMapSide = 100, kRois = 300, kLargestRoiMap = 32;
   Bindings sizes;
-  for (const Port& port : inputs) {
+  for (const Port& port : graph.InputPorts()) {
     const Shape& shape = port.type.shape;
     const auto extent = [&](int axis) { return shape[axis].constant().value_or(kMaxExtent); };
     for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -32,6 +32,9 @@ Bindings TypicalSizes(const std::vector<Port>& inputs) {
       if (const auto symbol = shape[axis].symbol()) sizes.try_emplace(*symbol, size);
     }
   }
+  for (const auto& [symbol, value] : graph.definitions)
+    sizes.emplace(symbol, value.Range(sizes, {}).most);
+  for (const auto& [symbol, range] : RangesOf(graph.Counts(), sizes)) sizes[symbol] = range.most;
   return sizes;
 }
 

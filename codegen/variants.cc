@@ -154,6 +154,7 @@ StatusOr<Variant> VariantBuilder::Build(const Candidate& candidate, const std::s
                               : family.emit(*schedule, allocator)) {
       if (kernel.module.binary.empty())
         RETURN_IF_ERROR(Annotate(toolchain.compiler, Cat(lead, " needs NVRTC")));
+      if (lowering_.table) lowering_.table->Serve(kernel);
       AddConditions(variant.guard, kernel.guard);
       names.push_back(kernel.role.empty() ? Cat(family.name) : kernel.role);
       variant.launches.push_back(lowering_.Add(std::move(kernel), step));

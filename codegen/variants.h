@@ -3,6 +3,7 @@
 
 #include "absl/container/node_hash_map.h"
 #include "codegen/build.h"
+#include "codegen/counts.h"
 #include "codegen/tuning.h"
 #include "passes/analysis/context.h"
 
@@ -29,8 +30,9 @@ struct Lowering {
   const CandidateOptions& options;
   PassContext& context;
   Storage& storage;
-  const Bindings& typical;       // As in `Problem`.
-  NodeMap<int64_t> packed = {};  // The offset in the constants of each owner's weights.
+  const Bindings& typical;               // As in `Problem`.
+  std::optional<CountTable> table = {};  // On a GPU.
+  NodeMap<int64_t> packed = {};          // The offset in the constants of each owner's weights.
   std::map<int64_t, Allocator::Fill> fills = {};  // By those offsets.
   std::vector<Module> modules = {};
   absl::flat_hash_map<std::string, int> by_source = {}, named_after = {};

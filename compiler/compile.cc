@@ -114,7 +114,7 @@ Target TargetFor(const CompileOptions& options, const Graph& graph) {
     if (family.propose) Interpose(options.cancelled, family.propose);
   }
   target.chain_pays =
-      std::bind_front(ChainPays, CandidateOptions(options), TypicalSizes(graph.InputPorts()));
+      std::bind_front(ChainPays, CandidateOptions(options), TypicalSizes(graph));
   return target;
 }
 

@@ -13,6 +13,7 @@ class Builder {
   explicit Builder(Graph& graph) : Builder(graph, graph.nodes.end()) {}
   Builder(Graph& graph, Graph::Position position) : graph_(graph), position_(position) {}
 
+  Graph& graph() const { return graph_; }
   /// The source of the nodes added from now on.
   void set_source(std::string source) { source_ = std::move(source); }
 

@@ -46,10 +46,21 @@ std::set<std::string> AttributeSymbols(const Node& node) {
   return names;
 }
 
+Count CountOf(const Node& node) { return {Cat(node.type.shape[0]), node.op->bound(node)}; }
+
+std::vector<Count> Graph::Counts() const {
+  std::vector<Count> counts;
+  for (const Node& node : nodes) {
+    if (node.counts()) counts.push_back(CountOf(node));
+  }
+  return counts;
+}
+
 Graph Graph::Clone() const {
   Graph clone;
   clone.name = name;
   clone.sources = sources;
+  clone.definitions = definitions;
   clone.excess_precision = excess_precision;
   NodeMap<Node*> twins;
   absl::flat_hash_map<const Stage*, std::shared_ptr<Stage>> stages;
@@ -91,11 +102,24 @@ NodeMap<int> Graph::CountUses() const {
 
 void Graph::RemoveDeadNodes() {
   NodeMap<int> uses = CountUses();
+  std::set<std::string> mentioned;
   for (auto node = nodes.end(); node != nodes.begin();) {
     --node;
-    if (uses[&*node] > 0 || node->is(OpKind::kInput)) continue;
+    if (uses[&*node] > 0 || node->is(OpKind::kInput) ||
+        (node->counts() && mentioned.contains(CountOf(*node).symbol))) {
+      mentioned.merge(AttributeSymbols(*node));
+      if (node->is(OpKind::kOpaque)) mentioned.merge(SymbolsOf(node->type.shape));
+      continue;
+    }
     for (const Node* operand : node->operands) --uses[operand];
     node = nodes.erase(node);
+  }
+  for (auto definition = definitions.end(); definition != definitions.begin();) {
+    if (mentioned.contains((--definition)->symbol)) {
+      definition->value.CollectSymbols(mentioned);
+    } else {
+      definition = definitions.erase(definition);
+    }
   }
 }
 

@@ -50,6 +50,8 @@ struct Node {
   bool computed() const { return !leaf() && !is(OpKind::kView); }
   /// Whether any kernel of its shape can compute it, one element at a time.
   bool elementwise() const { return is(OpKind::kPointwise) || is(OpKind::kSampler); }
+  /// Whether it defines a count.
+  bool counts() const { return op->bound != nullptr; }
   /// Whether its type is a 16-bit float.
   bool narrow() const { return IsFloat(type.dtype) && type.dtype != DType::kF32; }
   const Node& data() const { return *operands[op->data_operand]; }
@@ -79,6 +81,15 @@ std::string ToString(const Node& node);
 
 /// The symbols in a node's attributes.
 std::set<std::string> AttributeSymbols(const Node& node);
+
+/// For a node that `counts`. Without its requirements.
+Count CountOf(const Node& node);
+
+/// A name for a long expression of the inputs' extents, and of earlier such names.
+struct Definition {
+  std::string symbol;
+  Dim value;
+};
 
 using Nodes = std::vector<const Node*>;
 /// The nodes of each of its stages.
@@ -112,6 +123,7 @@ struct Graph {
   std::map<std::string, std::string> sources;
   /// Whether only casts and outputs must round to a 16-bit type, so that other ops may keep fp32.
   bool excess_precision = false;
+  std::vector<Definition> definitions;
 
   Graph() = default;
   Graph(Graph&&) = default;
@@ -124,12 +136,13 @@ struct Graph {
   }
   std::vector<Port> InputPorts() const;
   std::vector<Port> OutputPorts() const;
+  std::vector<Count> Counts() const;
   /// How many operands and outputs name each node.
   NodeMap<int> CountUses() const;
   /// The nodes of each stage, in order.
   std::vector<Nodes> Stages() const;
   std::vector<Group> Groups() const;
-  /// Removes what no output depends on. Inputs stay.
+  /// Removes what no output depends on, by its elements or by a count. Inputs stay.
   void RemoveDeadNodes();
 };
 

@@ -21,7 +21,7 @@ struct Node;
 
 using Numbers = std::vector<float>;
 
-/// A string is one word from a fixed list. A `Dim` may hold the symbols of the graph's inputs.
+/// A string is one word from a fixed list. A `Dim` may hold the graph's symbols.
 using Attribute = std::variant<bool, int64_t, float, std::string, Ints, Numbers, Dim, Shape>;
 
 /// The handle of an attribute, which knows its type.
@@ -96,7 +96,10 @@ struct Evaluation {
   std::vector<Tensor> operands;
   Tensor result;
   int threads = 1;
-  int64_t invalid_boxes = 0;
+  int64_t invalid_boxes = 0, bad_indices = 0;
+  /// An op that defines a count gets a result with room for its bound, and says here how many rows
+  /// it filled.
+  int64_t count = 0;
 };
 
 enum class OpKind {
@@ -129,6 +132,7 @@ enum Trait {
   kWhole = 64,       // Its results are whole numbers.
   kActivates = 128,  // A composite op that, like a pointwise one, takes each element alone.
   kAllowsPrologue = 256,  // A family may compute its map as it reads it.
+  kIndexes = 512,         // It reads or writes at computed indices, which may be out of range.
 };
 
 inline constexpr int kAnyCount = std::numeric_limits<int>::max();
@@ -160,6 +164,10 @@ struct OpDef {
   int (*count_maps)(const Node&) = nullptr;
   /// Builds the value of a composite op from simpler ones, which are not composite themselves.
   StatusOr<Node*> (*decompose)(Builder&, const Node&) = nullptr;
+
+  /// If given, the op defines a count: a new symbol, which is its attribute `count` and the extent
+  /// of axis 0 of its result. This is the most that it can be.
+  Dim (*bound)(const Node&) = nullptr;
 
   // Pointwise ops only.
   std::optional<Formula> formula = {};

@@ -79,6 +79,7 @@ class Parser {
     RETURN_IF_ERROR(lexer_.List(")", [&] { return Input(); }));
     graph_.excess_precision = lexer_.Accept("excess_precision");
     RETURN_IF_ERROR(lexer_.Expect("{"));
+    while (lexer_.Accept("let")) RETURN_IF_ERROR(Let());
     while (!lexer_.Accept("return")) {
       RETURN_IF_ERROR(lexer_.Accept("group") ? GroupBlock() : Definition(nullptr));
     }
@@ -129,6 +130,14 @@ class Parser {
     ASSIGN_OR_RETURN(const Type type, ParseType(lexer_));
     ASSIGN_OR_RETURN(Node * input, lexer_.At(mark, builder_.Input(name, type)));
     return Define(mark, name, input);
+  }
+
+  Status Let() {
+    auto& [symbol, value] = graph_.definitions.emplace_back();
+    ASSIGN_OR_RETURN(symbol, lexer_.Identifier());
+    RETURN_IF_ERROR(lexer_.Expect("="));
+    ASSIGN_OR_RETURN(value, ParseExtent(lexer_));
+    return {};
   }
 
   Status Result() {

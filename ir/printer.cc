@@ -118,6 +118,8 @@ std::string Print(const Graph& graph, WeightFile& weights) {
   const auto use = [&](const Node* node) { return Cat("%", PrintName(names.at(node))); };
   std::vector<std::string> inputs;
   std::string body;
+  for (const auto& [symbol, value] : graph.definitions)
+    body += Cat("  let ", symbol, " = ", value, "\n");
   bool stores_weights = false;
   const Stage* open = nullptr;
   for (const Node& node : graph.nodes) {

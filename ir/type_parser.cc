@@ -8,6 +8,22 @@ constexpr int kMaxTerms = 1024;
 
 StatusOr<Dim> ParseSum(Lexer& lexer, int depth);
 
+// An argument that is a float is a number, or another such function.
+StatusOr<Dim> ParseInFloats(Lexer& lexer, dim::Function function, int depth) {
+  Shape arguments;
+  while (arguments.size() < CountArguments(function)) {
+    if (!arguments.empty()) RETURN_IF_ERROR(lexer.Expect(","));
+    if (function <= dim::Function::kF32 || lexer.Peek('f')) {
+      ASSIGN_OR_RETURN(arguments.emplace_back(), ParseSum(lexer, depth + 1));
+    } else {
+      ASSIGN_OR_RETURN(const float number, lexer.Float());
+      arguments.emplace_back(dim::BitsOf(number));
+    }
+  }
+  RETURN_IF_ERROR(lexer.Expect(")"));
+  return InFloats(function, arguments);
+}
+
 StatusOr<Dim> ParseFactor(Lexer& lexer, int depth) {
   if (depth > kMaxDepth) return lexer.Expected("a simpler extent");
   if (lexer.PeekDigit()) return lexer.Integer();
@@ -20,6 +36,8 @@ StatusOr<Dim> ParseFactor(Lexer& lexer, int depth) {
   const StatusOr<std::string> name = lexer.Identifier();
   if (!name.ok()) return lexer.Expected("an extent");
   if (!lexer.Accept("(")) return Dim::Symbol(*name);
+  if (const auto function = FromName(kFloatFunctions, *name))
+    return ParseInFloats(lexer, *function, depth);
   ASSIGN_OR_RETURN(const Dim a, ParseSum(lexer, depth + 1));
   RETURN_IF_ERROR(lexer.Expect(","));
   if (*name == "fmul" || *name == "fdiv") {

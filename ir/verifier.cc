@@ -55,6 +55,8 @@ StatusOr<Shape> CheckNode(const Node& node, Decision& valid) {
   } else {
     ASSIGN_OR_RETURN(shape, node.op->shape(node, valid));
   }
+  if (node.counts() && (shape.empty() || !shape[0].symbol()))
+    return InvalidArgumentError("its count must be a new symbol");
   if (node.type.layout != Layout::kRowMajor && shape.size() != 4) {
     return InvalidArgumentError(node.type.layout, " needs rank 4");
   }
@@ -86,6 +88,8 @@ Status CheckStages(const Graph& graph, const Node*& at) {
       return InvalidArgumentError(first, ": its group is split");
     int anchors = 0;
     for (const Node* node : nodes) {
+      if (node->counts() && nodes.size() > 1)
+        return InvalidArgumentError(*(at = node), ": it must be alone in its group");
       if (!node->elementwise() && !(node->is(OpKind::kAnchor) && ++anchors == 1)) {
         at = node;
         return InvalidArgumentError(*node,
@@ -100,6 +104,25 @@ Status CheckStages(const Graph& graph, const Node*& at) {
     }
   }
   return {};
+}
+
+// Adds the inputs' symbols and the defined ones to `symbols`.
+StatusOr<std::vector<Condition>> CheckDefinitions(const Graph& graph,
+                                                  std::set<std::string>& symbols) {
+  for (const Port& port : graph.InputPorts()) symbols.merge(SymbolsOf(port.type.shape));
+  std::vector<Condition> conditions;
+  for (const auto& [name, value] : graph.definitions) {
+    for (const std::string& used : SymbolsOf({value})) {
+      if (!symbols.contains(used))
+        return InvalidArgumentError("the definition of ", name, ": no input has the extent ", used);
+    }
+    if (!symbols.insert(name).second) return InvalidArgumentError(name, " is defined twice");
+    const std::string subject = Cat("the size ", name);
+    conditions.insert(conditions.end(), {{subject, Dim::Symbol(name), kEquals, value},
+                                         {subject, Dim::Symbol(name), kAtLeast, 0},
+                                         {subject, Dim::Symbol(name), kAtMost, kMaxExtent}});
+  }
+  return conditions;
 }
 
 }  // namespace
@@ -133,6 +156,22 @@ Status CheckNodeCount(size_t count) {
   return InvalidArgumentError("the model is past the limit of ", kMaxNodes, " nodes");
 }
 
+std::vector<Count> TakeCounts(const Graph& graph, std::vector<Condition>& conditions) {
+  std::vector<Count> counts = graph.Counts();
+  if (counts.empty()) return counts;
+  const Intervals ranges = RangesOf(counts, {});
+  std::erase_if(conditions, [&](const Condition& condition) {
+    const std::set<std::string> symbols = SymbolsOf({condition.value, condition.bound});
+    const auto last = std::find_if(counts.rbegin(), counts.rend(), [&](const Count& count) {
+      return symbols.contains(count.symbol);
+    });
+    if (last != counts.rend() && condition.Decide({}, ranges) != true)
+      last->requirements.push_back(condition);
+    return last != counts.rend();
+  });
+  return counts;
+}
+
 Status CheckNoOpaque(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (node.is(OpKind::kOpaque))
@@ -158,10 +197,10 @@ StatusOr<std::vector<Condition>> Verify(const Node& node) {
 StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit) {
   const Node* unwanted = nullptr;
   const Node*& at = culprit ? *culprit : unwanted;
-  std::vector<Condition> conditions;
   absl::flat_hash_set<std::string> known;
   NodeSet defined;
   std::set<std::string> symbols;
+  ASSIGN_OR_RETURN(std::vector<Condition> conditions, CheckDefinitions(graph, symbols));
   bool past_inputs = false;
   for (const Node& node : graph.nodes) {
     at = &node;
@@ -178,11 +217,15 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
       for (const Dim& extent : node.type.shape)
         extent.CollectSymbols(extent.symbol() ? symbols : used);
     }
+    ASSIGN_OR_RETURN(std::vector<Condition> open, Verify(node));
+    if (node.counts() && !symbols.insert(CountOf(node).symbol).second)
+      return InvalidArgumentError(node, ": its count, ", node.type.shape[0], ", is no new symbol");
+    if (node.counts() && SymbolsOf({CountOf(node).bound}).contains(CountOf(node).symbol))
+      return InvalidArgumentError(node, ": its bound holds its own count");
     for (const std::string& symbol : used) {
       if (!symbols.contains(symbol))
         return InvalidArgumentError(node, ": no input has the extent ", symbol);
     }
-    ASSIGN_OR_RETURN(std::vector<Condition> open, Verify(node));
     for (Condition& condition : open) {
       const int relation = static_cast<int>(condition.relation);
       if (!known.insert(Cat(condition.value, " ", relation, " ", condition.bound)).second) continue;

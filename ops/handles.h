@@ -10,9 +10,9 @@ namespace detfuse {
 namespace op {
 
 inline constexpr OpId kAbs("abs"), kAdd("add"), kAffineGroupNorm("affine_group_norm"),
-    kAvgPool("avg_pool"), kBatchNorm("batch_norm"), kBiasAdd("bias_add"), kCast("cast"),
-    kCeil("ceil"), kClip("clip"), kConcat("concat"), kConv("conv"),
-    kConvTranspose("conv_transpose"), kCopy("copy"), kDeformConv("deform_conv"),
+    kAvgPool("avg_pool"), kBatchedConv("batched_conv"), kBatchNorm("batch_norm"),
+    kBiasAdd("bias_add"), kCast("cast"), kCeil("ceil"), kClip("clip"), kConcat("concat"),
+    kConv("conv"), kConvTranspose("conv_transpose"), kCopy("copy"), kDeformConv("deform_conv"),
     kDequantize("dequantize"), kDiv("div"), kElu("elu"), kEqual("equal"), kErf("erf"), kExp("exp"),
     kExpand("expand"), kExtents("extents"), kFloor("floor"), kGelu("gelu"), kGeluTanh("gelu_tanh"),
     kGroupNorm("group_norm"), kHardSigmoid("hard_sigmoid"), kHardSwish("hard_swish"),
@@ -61,6 +61,7 @@ inline constexpr Named<sampling::Rule> kResizeModes[] = {
     {sampling::Rule::kCeil, "ceil"},
     {sampling::Rule::kRoundPreferFloor, "round_prefer_floor"},
     {sampling::Rule::kRoundPreferCeil, "round_prefer_ceil"},
+    {sampling::Rule::kCeilIfShrinking, "ceil_if_shrinking"},
     {sampling::Rule::kLinear, "linear"}};
 
 inline constexpr Named<sampling::Coordinates> kCoordinateModes[] = {

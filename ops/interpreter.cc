@@ -18,9 +18,12 @@ StatusOr<Tensor> EvaluateNode(Evaluation& e, bool excess_precision = false) {
     ASSIGN_OR_RETURN(operand, Convert(operand, held_as(operand.dtype)));
   }
   const Type& type = e.node.type;
-  ASSIGN_OR_RETURN(e.result,
-                   Tensor::Allocate(held_as(type.dtype), Evaluate(type.shape, e.bindings)));
+  Shape room = type.shape;
+  if (e.node.counts()) room[0] = Max(CountOf(e.node).bound, 0);
+  ASSIGN_OR_RETURN(e.result, Tensor::Allocate(held_as(type.dtype), Evaluate(room, e.bindings)));
   if (e.result.size() > 0) e.node.op->evaluate(e);
+  if (e.node.counts()) e.result.shape[0] = e.count;
+  if (e.bad_indices > 0) return InvalidArgumentError("an index is out of range");
   const bool stays_wide = excess_precision && e.node.narrow() && !e.node.is(op::kCast);
   return Convert(e.result, stays_wide ? DType::kF32 : type.dtype);
 }
@@ -43,8 +46,10 @@ int64_t CountInvalidBoxes(const Graph& graph, NodeMap<int64_t> counts) {
 StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads,
                             const Watcher& watcher) {
   RETURN_IF_ERROR(CheckNoOpaque(graph));
-  ASSIGN_OR_RETURN(const std::vector<Condition> requirements, Verify(graph));
-  ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(graph.InputPorts(), inputs, requirements));
+  ASSIGN_OR_RETURN(std::vector<Condition> requirements, Verify(graph));
+  const std::vector<Count> counts = TakeCounts(graph, requirements);
+  auto next_count = counts.begin();
+  ASSIGN_OR_RETURN(Bindings bindings, BindShapes(graph.InputPorts(), inputs, requirements));
   Results results;
   NodeMap<Tensor> values;
   NodeMap<int> uses = graph.CountUses();
@@ -63,6 +68,7 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
     if (watcher.before) watcher.before(node, e.operands);
     ASSIGN_OR_RETURN(values[&node],
                      Annotate(EvaluateNode(e, graph.excess_precision), ToString(node)));
+    if (node.counts()) RETURN_IF_ERROR(next_count++->Learn(e.count, bindings));
     if (watcher.after) watcher.after(node, values[&node]);
     invalid_boxes[&node] = e.invalid_boxes;
   }
@@ -75,9 +81,9 @@ StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& input
   return results;
 }
 
-StatusOr<Tensor> EvaluateOn(const Node& node, std::vector<Tensor> operands) {
-  const Bindings none;
-  Evaluation e{node, none, std::move(operands), {}};
+StatusOr<Tensor> EvaluateOn(const Node& node, std::vector<Tensor> operands,
+                            const Bindings& bindings) {
+  Evaluation e{node, bindings, std::move(operands), {}};
   return Annotate(EvaluateNode(e), ToString(node));
 }
 

@@ -22,8 +22,9 @@ struct Watcher {
 StatusOr<Results> Interpret(const Graph& graph, const std::vector<Tensor>& inputs, int threads = 0,
                             const Watcher& watcher = {});
 
-/// The value of one node, whose shape and attributes hold no symbols, for these operands.
-StatusOr<Tensor> EvaluateOn(const Node& node, std::vector<Tensor> operands);
+/// The value of one node for these operands. `bindings` has the symbols that it holds.
+StatusOr<Tensor> EvaluateOn(const Node& node, std::vector<Tensor> operands,
+                            const Bindings& bindings = {});
 
 /// Whether a node is cheap, and depends on constants alone.
 bool IsConstantExpression(const Node& node);

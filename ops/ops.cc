@@ -7,8 +7,9 @@ namespace detfuse {
 const OpTable& Ops() {
   static const OpTable table = [] {
     OpTable all;
-    for (const auto& family : {PointwiseOps(), ActivationOps(), ViewOps(), SamplerOps(), ConvOps(),
-                               PoolOps(), MatMulOps(), ReductionOps(), RoiOps()}) {
+    for (const auto& family :
+         {PointwiseOps(), ActivationOps(), ViewOps(), SamplerOps(), ConvOps(), PoolOps(),
+          MatMulOps(), ReductionOps(), RoiOps(), SelectionOps(), IndexOps(), MaskOps()}) {
       for (const OpDef& op : family) all.emplace(op.name, op);
     }
     return all;

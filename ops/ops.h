@@ -19,6 +19,9 @@ std::vector<OpDef> PoolOps();
 std::vector<OpDef> MatMulOps();
 std::vector<OpDef> ReductionOps();
 std::vector<OpDef> RoiOps();
+std::vector<OpDef> SelectionOps();
+std::vector<OpDef> IndexOps();
+std::vector<OpDef> MaskOps();
 
 /// Whether a pointwise node computes in fp32 rather than in integers.
 bool ComputesInFloat(const Node& node);

@@ -74,7 +74,8 @@ class Fuser {
     return context_.options.fuse && !context_.choices.Excludes(node);
   }
 
-  // The clusters of the node's operands, the last to run first.
+  // The clusters of the node's operands, the last to run first. Any node's extents or memory may
+  // follow from the counts before it, so the last of those is among them.
   std::vector<Cluster*> Producers(const Node& node) {
     std::vector<Cluster*> producers;
     absl::flat_hash_set<const Cluster*> seen;
@@ -83,6 +84,7 @@ class Fuser {
       if (found != cluster_of_.end() && seen.insert(found->second).second)
         producers.push_back(found->second);
     }
+    if (last_count_ && !seen.contains(last_count_)) producers.push_back(last_count_);
     std::ranges::stable_sort(producers, std::greater(),
                              [](const Cluster* cluster) { return cluster->kernel->rank; });
     return producers;
@@ -136,6 +138,7 @@ class Fuser {
   // Anchors come first, since each needs a kernel anyway.
   Cluster* FindHost(const Node& node, const std::vector<Cluster*>& producers) {
     std::vector<Cluster*> candidates = producers;
+    std::erase_if(candidates, [](const Cluster* host) { return host->first().counts(); });
     std::ranges::stable_partition(candidates, &Cluster::anchored);
     std::vector<Refusal> refusals;
     for (Cluster* host : candidates) {
@@ -207,6 +210,7 @@ class Fuser {
         context_.MayRewrite("prologue", {&node})) {
       Absorb(cluster, cluster.prologue, before);
     } else if (CanStartBranch(node) && before.nodes.size() == 1 &&
+               (!last_count_ || last_count_->rank < before.rank) &&
                context_.target.FamilyOf(before.first()).has(kBranches) && IsOpen(before.first()) &&
                HasRoom(before, {&node}) && context_.MayRewrite("fuse", {&node})) {
       cluster.kernel = &before;
@@ -234,6 +238,7 @@ class Fuser {
       producer->kernel->is_read |= producer->kernel != host->kernel;
     host->nodes.push_back(&node);
     cluster_of_[&node] = host;
+    if (node.counts()) last_count_ = host;
   }
 
   // Pointwise kernels of one shape that fill one concat become one.
@@ -285,6 +290,7 @@ class Fuser {
   NodeMap<Cluster*> copies_;               // The cluster that copies each value.
   NodeMap<std::vector<Refusal>> refused_;  // They count only if the node still starts a kernel.
   int64_t next_rank_ = 0;
+  Cluster* last_count_ = nullptr;
 };
 
 // A stage joins the group before it where the target has a faster kernel for them all.

@@ -23,6 +23,11 @@ bool IsMap(const Node& node) { return node.type.rank() == 4 && IsFloat(node.type
 NodeSet ClaimValues(Graph& graph, const PassContext& context) {
   const NodeMap<int> uses = graph.CountUses();
   NodeSet claimed, foreigners;
+  // The strides in a view may follow from any count before it, which earlier nodes cannot know.
+  NodeMap<int> counts_before;
+  int counts = 0;
+  for (const Node& node : graph.nodes)
+    counts_before[&node] = std::exchange(counts, counts + node.counts());
   // Foreign strides may be slow to read, so a value with other uses keeps its own.
   const auto claim = [&](Node*& use, Graph::Position user, DType dtype, bool foreign) {
     Nodes chain = {use};
@@ -33,7 +38,9 @@ NodeSet ClaimValues(Graph& graph, const PassContext& context) {
     });
     const bool forbidden = user != graph.nodes.end() && user->is(op::kConcat) &&
                            !context.MayRewrite("concat-in-place", {&*user});
-    if (taken || forbidden || !IsPlaced(*chain.back()) || use->type.dtype != dtype) {
+    const bool early =
+        user != graph.nodes.end() && counts_before.at(chain.back()) != counts_before.at(&*user);
+    if (taken || forbidden || early || !IsPlaced(*chain.back()) || use->type.dtype != dtype) {
       use = InsertCopy(graph, user, use, dtype, use->type.layout);
       if (forbidden) use->source = LabelOf(*user);
       chain = {use};

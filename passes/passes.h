@@ -26,6 +26,9 @@ Status LowerMatMul(Graph& graph, PassContext& context);
 /// Replaces pointwise ops, samplers and views of constants by their values.
 Status FoldConstants(Graph& graph, PassContext& context);
 
+/// Stops a selection once it has all the rows that the graph goes on to use.
+Status LimitSelections(Graph& graph, PassContext& context);
+
 /// Gives an anchor the work that exporters put before it: the reshape of a group norm, the zero
 /// padding of a conv, and the joining and casting of RoIAlign's boxes.
 Status AbsorbOperands(Graph& graph, PassContext& context);

@@ -23,6 +23,7 @@ constexpr Pass kPasses[] = {
     {"fold-constants", FoldConstants},
     {"cse", EliminateCommonSubexpressions},
     {"dce", EliminateDeadCode, true},
+    {"limit-selections", LimitSelections},
     {"absorb-operands", AbsorbOperands},
     {"move-views", MoveViews},
     {"fold-batch-norm", FoldBatchNorm},
@@ -45,7 +46,8 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
   }
   // Most passes count uses, so dead code goes before each. Moved views leave constants to fold.
   const std::string_view fusing =
-      "absorb-operands move-views fold-constants cse dce fold-batch-norm dce sibling-convs ";
+      "limit-selections absorb-operands move-views fold-constants cse dce fold-batch-norm dce "
+      "sibling-convs ";
   return absl::StrSplit(Cat("pyramid decompose ", graph.excess_precision ? "widen " : "",
                             "lower-matmul fold-constants cse dce ", options.fuse ? fusing : "",
                             "precision dce layout dce fuse lanes"),

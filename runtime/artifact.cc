@@ -22,6 +22,7 @@ struct Header {
 void Fields(auto& a, Type& x) { a(x.dtype, x.shape, x.layout); }
 void Fields(auto& a, Port& x) { a(x.name, x.type); }
 void Fields(auto& a, Condition& x) { a(x.subject, x.value, x.relation, x.bound); }
+void Fields(auto& a, Count& x) { a(x.symbol, x.bound, x.requirements); }
 void Fields(auto& a, Dim::Factor& x) { a(x.function, x.symbol, x.arguments); }
 void Fields(auto& a, Region& x) { a(x.dtype, x.base, x.offset, x.shape, x.strides); }
 void Fields(auto& a, TmaDescriptor& x) { a(x.tensor, x.box, x.steps, x.lower, x.upper); }
@@ -41,11 +42,13 @@ void Fields(auto& a, Variant& x) {
 void Fields(auto& a, Step& x) {
   a(x.name, x.kind, x.ops, x.sources, x.load_lanes, x.epilogue_lanes, x.elements, x.after,
     x.variants, x.shape, x.reads, x.writes);
+  if (a.version >= 2) a(x.count);
 }
 void Fields(auto& a, Plan& x) {
   a(x.arch, x.specific, x.compiler_version, x.inputs, x.outputs, x.model_inputs, x.model_outputs,
     x.typical_sizes, x.requirements, x.buffers, x.modules, x.steps, x.counts_invalid_boxes,
     x.refusals);
+  if (a.version >= 2) a(x.counts, x.table_words, x.checks_indices);
   a.Weights(x);
 }
 
@@ -60,6 +63,7 @@ class Writer {
     PutText({reinterpret_cast<const char*>(plan.constants.get()), size_t(plan.constant_bytes)});
   }
 
+  const uint64_t version = kArtifactVersion;
   std::string bytes = std::string(sizeof(Header), '\0');
 
  private:
@@ -106,7 +110,9 @@ void Require(bool holds) {
 
 class Reader {
  public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+  Reader(std::string_view bytes, uint64_t version) : version(version), rest_(bytes) {}
+
+  const uint64_t version;
 
   void operator()(auto&... values) { (Get(values), ...); }
   void Weights(Plan& plan) {
@@ -170,8 +176,10 @@ class Reader {
       Get(terms);
       --depth_;
       for (const auto& [coefficient, factors] : terms) {
-        for (const Dim::Factor& factor : factors)
-          Require(factor.arguments.size() == (factor.function == 0 ? 0 : 2));
+        for (const auto& [function, symbol, arguments] : factors) {
+          Require(function >= 0 && function <= static_cast<int>(dim::Function::kF32Max) &&
+                  arguments.size() == CountArguments(static_cast<dim::Function>(function)));
+        }
       }
       dims_[index] = Dim::FromTerms(constant, terms);
       Require(dims_[index].Complexity() <= kMaxTerms);
@@ -220,7 +228,16 @@ void CheckExpressions(const Plan& plan) {
   }
   for (const std::string& symbol : known)
     Require(Contains(plan.typical_sizes, symbol, &std::pair<std::string, int64_t>::first));
-  sound(plan.requirements);
+  for (const Condition& requirement : plan.requirements) {
+    bound({requirement.bound});
+    if (requirement.value.symbol()) requirement.value.CollectSymbols(known);  // It may define it.
+    sound({requirement});
+  }
+  for (const Count& count : plan.counts) {
+    bound({count.bound});
+    Require(known.insert(count.symbol).second);
+    sound(count.requirements);
+  }
   for (const Port& port : plan.outputs) bound(port.type.shape);
   for (const Buffer& buffer : plan.buffers) bound({buffer.bytes});
   for (const auto& [ports, name] :
@@ -235,7 +252,9 @@ void CheckExpressions(const Plan& plan) {
     bound({step.elements});
     for (const Variant& variant : step.variants) sound(variant.guard);
   }
-  known.insert({symbols::kConstants, symbols::kInvalidBoxes, symbols::kMultiprocessors});
+  known.insert({symbols::kConstants, symbols::kInvalidBoxes, symbols::kBadIndices, symbols::kTable,
+                symbols::kMultiprocessors});
+  for (const Count& count : plan.counts) known.insert(symbols::AddressOf(count.symbol));
   for (size_t i = 0; i < plan.buffers.size(); ++i) known.insert(symbols::Buffer(i));
   for (const Step& step : plan.steps) {
     for (const auto* regions : {&step.reads, &step.writes}) std::ranges::for_each(*regions, whole);
@@ -259,6 +278,7 @@ void CheckExpressions(const Plan& plan) {
 // The checksum is no signature, so what the host will index with is checked too.
 void CheckIndices(const Plan& plan) {
   const auto below = [](int index, size_t count) { Require(static_cast<size_t>(index) < count); };
+  Require(plan.table_words >= 0 && plan.table_words <= kMaxExtent);
   Require(plan.arch > 0 && plan.model_inputs.size() == plan.inputs.size() &&
           plan.model_outputs.size() == plan.outputs.size());
   for (const auto* ports : {&plan.inputs, &plan.outputs, &plan.model_inputs, &plan.model_outputs}) {
@@ -267,6 +287,7 @@ void CheckIndices(const Plan& plan) {
   }
   for (const Buffer& buffer : plan.buffers) below(buffer.slot, plan.buffers.size());
   for (const Step& step : plan.steps) {
+    if (step.count != -1) below(step.count, step.ops.empty() ? 0 : plan.counts.size());
     for (const int earlier : step.after) below(earlier, &step - plan.steps.data());
     Require(!step.variants.empty() && step.variants.back().guard.empty() &&
             !step.variants.back().unproven);
@@ -317,7 +338,7 @@ StatusOr<std::vector<Plan>> DecodeArtifact(std::string_view bytes) {
     return DataLossError("the artifact was altered: its checksum does not match");
   std::vector<Plan> plans;
   try {
-    Reader reader(payload);
+    Reader reader(payload, header.version);
     reader(plans);
     Require(reader.done() && !plans.empty());
     std::ranges::for_each(plans, CheckIndices);

@@ -5,7 +5,7 @@
 
 namespace detfuse {
 
-inline constexpr uint32_t kArtifactVersion = 1;
+inline constexpr uint32_t kArtifactVersion = 2;
 
 /// The same plans give the same bytes. Sources and compiler logs are left out.
 std::string EncodeArtifact(const std::vector<Plan>& plans);

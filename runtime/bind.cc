@@ -5,18 +5,41 @@
 namespace detfuse {
 namespace {
 
-// With room for every buffer but the variants' scratch.
-StatusOr<BoundPlan> BindInputs(const Plan& plan, const std::vector<Tensor>& inputs) {
+StatusOr<BoundPlan> BindSymbols(const Plan& plan, const std::vector<Tensor>& inputs) {
   BoundPlan bound;
   ASSIGN_OR_RETURN(bound.bindings, BindShapes(plan.inputs, inputs, plan.requirements));
+  if (plan.counts.empty()) return bound;
+  RETURN_IF_ERROR(CheckBounds(plan, bound.bindings));
+  bound.counts = RangesOf(plan.counts, bound.bindings);
+  for (const Count& count : plan.counts) {
+    bound.bindings[count.symbol] = bound.counts.at(count.symbol).most;
+    for (const Condition& requirement : count.requirements) {
+      if (requirement.Decide(bound.bindings, bound.counts) == false)
+        return InvalidArgumentError(requirement.Failure(bound.bindings));
+    }
+  }
+  return bound;
+}
+
+int64_t Most(const Dim& size, const BoundPlan& bound) {
+  return std::max<int64_t>(size.Most(bound.bindings, bound.counts), 0);
+}
+
+Ints Most(const Shape& shape, const BoundPlan& bound) {
+  return ListOf(shape, [&](const Dim& extent) { return Most(extent, bound); });
+}
+
+// With room for every buffer but the variants' scratch.
+StatusOr<BoundPlan> BindInputs(const Plan& plan, const std::vector<Tensor>& inputs) {
+  ASSIGN_OR_RETURN(BoundPlan bound, BindSymbols(plan, inputs));
   for (const Buffer& buffer : plan.buffers)
-    bound.buffer_bytes.push_back(buffer.scratch ? 0 : buffer.bytes.Evaluate(bound.bindings));
+    bound.buffer_bytes.push_back(buffer.scratch ? 0 : Most(buffer.bytes, bound));
   return bound;
 }
 
 void AddScratch(const Plan& plan, const Variant& variant, BoundPlan& bound) {
   for (const int buffer : variant.scratch)
-    bound.buffer_bytes[buffer] = plan.buffers[buffer].bytes.Evaluate(bound.bindings);
+    bound.buffer_bytes[buffer] = Most(plan.buffers[buffer].bytes, bound);
 }
 
 // Whether each axis steps over everything inside it. Interleaved axes count as overlapping.
@@ -35,11 +58,13 @@ bool ElementsAreDistinct(const Tensor& tensor) {
   return true;
 }
 
-Status CheckOutput(const Type& type, const Tensor& tensor, const Bindings& bindings) {
-  const Ints shape = Evaluate(type.shape, bindings);
+Status CheckOutput(const Type& type, const Tensor& tensor, const BoundPlan& bound) {
+  const Ints shape = Most(type.shape, bound);
   if (tensor.dtype != type.dtype || tensor.shape != shape) {
-    return InvalidArgumentError("it is ", tensor.dtype, Bracketed(tensor.shape),
-                                " but the result is ", type.dtype, Bracketed(shape));
+    return InvalidArgumentError(
+        "it is ", tensor.dtype, Bracketed(tensor.shape),
+        bound.counts.empty() ? " but the result is " : " but the result may be as large as ",
+        type.dtype, Bracketed(shape));
   }
   if (tensor.strides.size() != shape.size())
     return InvalidArgumentError("each axis needs a stride");
@@ -62,16 +87,22 @@ Status BindMemory(const std::string& symbol, const Tensor& tensor, Bindings& bin
   return {};
 }
 
-Choice Choose(const Step& step, const Bindings& bindings, const Validate& validate) {
+// A guard must hold whatever the counts turn out to be.
+Choice Choose(const Step& step, const BoundPlan& bound, const Validate& validate) {
+  const Bindings& bindings = bound.bindings;
+  const auto holds = [&](const Condition& test) {
+    return bound.counts.empty() ? test.Holds(bindings)
+                                : test.Decide(bindings, bound.counts) == true;
+  };
   Choice choice;
-  if (step.elements.Evaluate(bindings) == 0) return choice;
+  if (Most(step.elements, bound) == 0) return choice;
   for (size_t i = 0; i < step.variants.size() && !choice.variant; ++i) {
     const std::vector<Condition>& guard = step.variants[i].guard;
-    const auto broken =
-        std::ranges::find_if(guard, [&](const Condition& test) { return !test.Holds(bindings); });
+    const auto broken = std::ranges::find_if_not(guard, holds);
     std::string reason;
     if (broken != guard.end()) {
-      reason = broken->Failure(bindings);
+      reason = broken->Holds(bindings) ? Cat("only the data can tell whether ", *broken)
+                                       : broken->Failure(bindings);
     } else if (step.variants[i].unproven && validate) {
       reason = validate(step, step.variants[i], bindings);
     }
@@ -83,17 +114,65 @@ Choice Choose(const Step& step, const Bindings& bindings, const Validate& valida
 
 }  // namespace
 
+Status CheckBounds(const Plan& plan, const Bindings& bindings) {
+  const Intervals ranges = RangesOf(plan.counts, bindings);
+  const auto check = [&](const Dim& bytes) -> Status {
+    const int64_t most = bytes.Range(bindings, ranges).most;
+    if (most <= kMaxBoundedBytes) return {};
+    std::set<std::string> symbols = SymbolsOf({bytes});
+    const Step* finder = nullptr;
+    for (auto step = plan.steps.rbegin(); step != plan.steps.rend(); ++step) {
+      if (step->count < 0 || symbols.erase(plan.counts[step->count].symbol) == 0) continue;
+      plan.counts[step->count].bound.CollectSymbols(symbols);
+      if (!finder) finder = &*step;
+    }
+    if (!finder || (bindings.empty() && !symbols.empty())) return {};
+    return InvalidArgumentError(
+        finder->ops[0], " ", Quoted(finder->sources.empty() ? finder->name : finder->sources[0]),
+        " may give as many as ", ranges.at(plan.counts[finder->count].symbol).most,
+        " rows, and a tensor that follows from them would then take ", most,
+        " bytes, which is past the limit of ", kMaxBoundedBytes,
+        "; limit the rows in the model, as a slice or a top-k does, or cut the model there");
+  };
+  for (const Buffer& buffer : plan.buffers) RETURN_IF_ERROR(check(buffer.bytes));
+  for (const Port& port : plan.outputs)
+    RETURN_IF_ERROR(check(Product(port.type.shape) * SizeOf(port.type.dtype)));
+  return {};
+}
+
 StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Tensor>& inputs) {
-  ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(plan.inputs, inputs, plan.requirements));
+  ASSIGN_OR_RETURN(const BoundPlan bound, BindSymbols(plan, inputs));
+  return ListOf(plan.outputs, [&](const Port& port) { return Most(port.type.shape, bound); });
+}
+
+void BindCounters(const Plan& plan, int64_t address, Bindings& bindings) {
+  bindings[symbols::kInvalidBoxes] = address;
+  bindings[symbols::kBadIndices] = address + 4;
+  for (const Count& count : plan.counts) bindings[symbols::AddressOf(count.symbol)] = address += 8;
+  bindings[symbols::kTable] = address + 8;
+}
+
+StatusOr<std::vector<Ints>> ResultShapes(const Plan& plan, Bindings& bindings,
+                                         const Ints& counters) {
+  for (size_t i = 0; i < plan.counts.size(); ++i)
+    RETURN_IF_ERROR(plan.counts[i].Learn(counters[i + 1], bindings));
+  if (counters[0] >> 32 != 0)
+    return InvalidArgumentError(
+        "a gather or a scatter met an index that is out of range; the device ref names the node");
   return ListOf(plan.outputs,
                 [&](const Port& port) { return Evaluate(port.type.shape, bindings); });
 }
 
+std::vector<Tensor> Trim(std::vector<Tensor> outputs, const std::vector<Ints>& shapes) {
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i].shape = shapes[i];
+  return outputs;
+}
+
 StatusOr<std::vector<Tensor>> AllocateOutputs(const Plan& plan, const std::vector<Tensor>& inputs) {
-  ASSIGN_OR_RETURN(const Bindings bindings, BindShapes(plan.inputs, inputs, plan.requirements));
+  ASSIGN_OR_RETURN(const BoundPlan bound, BindSymbols(plan, inputs));
   return TryListOf(plan.outputs, [&](const Port& port) {
     const auto& [dtype, shape, layout] = port.type;
-    return Annotate(Tensor::Allocate(dtype, Evaluate(shape, bindings), layout),
+    return Annotate(Tensor::Allocate(dtype, Most(shape, bound), layout),
                     Cat("output ", Quoted(port.name)));
   });
 }
@@ -147,12 +226,12 @@ StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
     if (!status.ok()) return Annotate(status, Cat("input ", Quoted(plan.inputs[i].name)));
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    Status status = CheckOutput(plan.outputs[i].type, outputs[i], bound.bindings);
+    Status status = CheckOutput(plan.outputs[i].type, outputs[i], bound);
     if (status.ok()) status = BindMemory(symbols::Output(i), outputs[i], bound.bindings);
     if (!status.ok()) return Annotate(status, Cat("output ", Quoted(plan.outputs[i].name)));
   }
   for (const Step& step : plan.steps) {
-    const Choice& choice = bound.choices.emplace_back(Choose(step, bound.bindings, validate));
+    const Choice& choice = bound.choices.emplace_back(Choose(step, bound, validate));
     if (choice.variant) AddScratch(plan, step.variants[*choice.variant], bound);
   }
   return bound;

@@ -15,12 +15,15 @@ struct Choice {
 };
 
 struct BoundPlan {
-  Bindings bindings;            // All but the addresses of the plan's own memory.
+  /// All but the addresses of the plan's own memory. A count stands at its most until it is known.
+  Bindings bindings;
+  Intervals counts;
   std::vector<Choice> choices;  // For each step.
   Ints buffer_bytes;            // For each buffer; 0 for unused scratch.
 };
 
-/// Checks the inputs and the plan's requirements.
+/// Checks the inputs and the plan's requirements. An extent that follows from a count is given as
+/// the most that it can be.
 StatusOr<std::vector<Ints>> OutputShapes(const Plan& plan, const std::vector<Tensor>& inputs);
 
 /// Why an unproven variant whose guard holds may not run, or "".
@@ -29,6 +32,25 @@ using Validate = std::function<std::string(const Step&, const Variant&, const Bi
 /// Also checks the outputs and evaluates the guards. Reads no element of any tensor.
 StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
                          const std::vector<Tensor>& outputs, const Validate& validate = nullptr);
+
+/// A run's counters are 64-bit words that start as zeros: one that holds the numbers of invalid
+/// boxes and of bad indices, and then one for each count. The plan's table follows them.
+inline int64_t CountCounters(const Plan& plan) { return 1 + std::ssize(plan.counts); }
+void BindCounters(const Plan& plan, int64_t address, Bindings& bindings);
+inline int64_t InvalidBoxesIn(const Ints& counters) { return static_cast<uint32_t>(counters[0]); }
+
+/// The true shapes of the outputs of the run that left these counters, or why it failed. It
+/// binds the counts.
+StatusOr<std::vector<Ints>> ResultShapes(const Plan& plan, Bindings& bindings,
+                                         const Ints& counters);
+/// The results in outputs that were allocated for their bounds: the leading corner of each.
+std::vector<Tensor> Trim(std::vector<Tensor> outputs, const std::vector<Ints>& shapes);
+
+/// The most room for a tensor that follows from a count.
+inline constexpr int64_t kMaxBoundedBytes = int64_t{4} << 30;
+/// Refuses sizes at which one would need more. With
+/// no bindings, it looks at the tensors whose room is the same for every call.
+Status CheckBounds(const Plan& plan, const Bindings& bindings);
 
 /// The region of one call, in the device's memory.
 Tensor Evaluate(const Region& region, const Bindings& bindings);

@@ -16,13 +16,39 @@ constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 
 int64_t FloorDiv(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
 
-float FloatOf(int64_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits)); }
+std::string Shortest(float number) {
+  char digits[24];
+  return {digits, std::to_chars(digits, std::end(digits), number).ptr};
+}
 
-int64_t ScaleNumber(int64_t a, float factor, bool divides) {
-  const auto wide = static_cast<float>(a);
-  const float scaled = std::floor(divides ? wide / factor : wide * factor);
-  if (std::abs(scaled) < 0x1p63f) return static_cast<int64_t>(scaled);
-  return scaled < 0 ? -kLargest : kLargest;
+// Of a function that only rises or only falls with each argument, while the other is fixed.
+Interval AtCorners(Interval a, Interval b, const auto& function) {
+  const auto [least, most] =
+      std::minmax<int64_t>({function(a.least, b.least), function(a.least, b.most),
+                            function(a.most, b.least), function(a.most, b.most)});
+  return {least, most};
+}
+
+Interval Hull(Interval a, Interval b) {
+  return {std::min(a.least, b.least), std::max(a.most, b.most)};
+}
+
+Interval RangeOf(dim::Function function, Interval a, Interval b) {
+  using enum dim::Function;
+  const auto apply = [&](int64_t x, int64_t y) { return dim::Apply(function, x, y); };
+  if (a.least == a.most && b.least == b.most) return AtCorners(a, b, apply);
+  if (function == kBroadcast)
+    return a.least > 1 || a.most < 1 ? a : a.least == a.most ? b : Hull(a, b);
+  if (function == kDivide && b.least < 1)
+    return Hull({0, 0}, AtCorners(a, {1, std::max<int64_t>(b.most, 1)}, apply));
+  // Floats that are finite and not negative are in the order of their bits.
+  const auto ordered = [](Interval bits) { return bits.least >= 0 && bits.most < 0x7f800000; };
+  const bool monotonic =
+      function <= kFloatDiv ||
+      (function == kF32 ? a.least >= 0 : function > kF32 && ordered(a) && ordered(b));
+  if (!monotonic || function == kF32Sub || (function == kF32Div && b.least == 0))
+    return {-kLargest, kLargest};
+  return AtCorners(a, b, apply);
 }
 
 bool Relates(int64_t value, Condition::Relation relation, int64_t bound) {
@@ -68,13 +94,18 @@ struct Dim::Atom {
 
   int64_t Evaluate(const Bindings& bindings) const {
     if (function == Function::kSymbol) return bindings.at(text);
-    const int64_t a = arguments[0].Evaluate(bindings);
-    const int64_t b = arguments[1].Evaluate(bindings);
-    if (function == Function::kDivide) return b > 0 ? FloorDiv(a, b) : 0;
-    if (function == Function::kBroadcast) return a == 1 ? b : a;
-    if (function >= Function::kFloatMul)
-      return ScaleNumber(a, FloatOf(b), function == Function::kFloatDiv);
-    return function == Function::kMin ? std::min(a, b) : std::max(a, b);
+    return dim::Apply(function, arguments[0].Evaluate(bindings),
+                      arguments.size() > 1 ? arguments[1].Evaluate(bindings) : 0);
+  }
+  Interval Range(const Bindings& bindings, const Intervals& open) const {
+    if (function != Function::kSymbol) {
+      return RangeOf(function, arguments[0].Range(bindings, open),
+                     arguments.size() > 1 ? arguments[1].Range(bindings, open) : Interval{});
+    }
+    if (const auto found = open.find(text); found != open.end()) return found->second;
+    const auto found = bindings.find(text);
+    return found == bindings.end() ? Interval{0, INT32_MAX}
+                                   : Interval{found->second, found->second};
   }
 };
 
@@ -129,13 +160,38 @@ bool Dim::IsKnownMultipleOf(int64_t factor) const {
 }
 
 bool Dim::IsKnownNonNegative() const {
+  int budget = 24;
+  return IsNonNegativeByCases(budget);
+}
+
+// A least or a greatest is one of its arguments, and is bounded by both on one side.
+bool Dim::IsNonNegativeByCases(int& budget) const {
   const auto atom_is = [](const std::shared_ptr<const Atom>& atom) {
     const auto count = std::ranges::count_if(atom->arguments, &Dim::IsKnownNonNegative);
-    return count >= std::ssize(atom->arguments) - (atom->function == Function::kMax);
+    return atom->function != Function::kF32Sub &&
+           count >= std::ssize(atom->arguments) - (atom->function == Function::kMax);
   };
-  return constant_ >= 0 && std::ranges::all_of(terms_, [&](const Term& term) {
-           return term.coefficient > 0 && std::ranges::all_of(term.factors, atom_is);
-         });
+  const auto term_is = [&](const Term& term) {
+    return term.coefficient > 0 && std::ranges::all_of(term.factors, atom_is);
+  };
+  if (constant_ >= 0 && std::ranges::all_of(terms_, term_is)) return true;
+  for (const bool either : {true, false}) {
+    for (const Term& term : terms_) {
+      const Atom& atom = *term.factors[0];
+      const bool bounded = (term.coefficient < 0) == (atom.function == Function::kMin);
+      if (term.factors.size() > 1 || bounded != either ||
+          (atom.function != Function::kMin && atom.function != Function::kMax))
+        continue;
+      Dim rest = *this;
+      rest.Add({-term.coefficient, term.factors});
+      const auto holds = [&](const Dim& argument) {
+        return --budget >= 0 && (rest + argument * term.coefficient).IsNonNegativeByCases(budget);
+      };
+      return either ? std::ranges::any_of(atom.arguments, holds)
+                    : std::ranges::all_of(atom.arguments, holds);
+    }
+  }
+  return false;
 }
 
 void Dim::CollectSymbols(std::set<std::string>& names) const {
@@ -167,8 +223,9 @@ Dim Dim::FromTerms(int64_t constant, const Terms& terms) {
     if (function == Function::kSymbol) return a;
     if (function == Function::kDivide) return Quotient(a, b);
     if (function == Function::kBroadcast) return Broadcast(a, b);
+    if (function > Function::kFloatDiv) return InFloats(function, factor.arguments);
     if (function >= Function::kFloatMul)
-      return Scale(a, FloatOf(b.constant_), function == Function::kFloatDiv);
+      return Scale(a, dim::FloatOf(b.constant_), function == Function::kFloatDiv);
     return function == Function::kMin ? Min(a, b) : Max(a, b);
   };
   Dim sum = constant;
@@ -209,6 +266,22 @@ int64_t Dim::Evaluate(const Bindings& bindings) const {
     for (const auto& atom : term.factors)
       product = SaturatingMul(product, atom->Evaluate(bindings));
     sum = SaturatingAdd(sum, product);
+  }
+  return sum;
+}
+
+Interval Dim::Range(const Bindings& bindings, const Intervals& open) const {
+  Interval sum{constant_, constant_};
+  for (const Term& term : terms_) {
+    Interval product{term.coefficient, term.coefficient};
+    for (const auto& atom : term.factors)
+      product = AtCorners(product, atom->Range(bindings, open), SaturatingMul);
+    // An end that has overflowed stays open.
+    sum.least = std::min(sum.least, product.least) == -kLargest
+                    ? -kLargest
+                    : SaturatingAdd(sum.least, product.least);
+    sum.most = std::max(sum.most, product.most) == kLargest ? kLargest
+                                                            : SaturatingAdd(sum.most, product.most);
   }
   return sum;
 }
@@ -316,12 +389,24 @@ Dim Broadcast(const Dim& a, const Dim& b) {
 }
 
 Dim Scale(const Dim& a, float factor, bool divides) {
-  if (a.constant()) return ScaleNumber(*a.constant(), factor, divides);
-  char digits[24];
-  const std::string_view shortest(digits, std::to_chars(digits, std::end(digits), factor).ptr);
-  return Dim::Apply(divides ? Dim::Function::kFloatDiv : Dim::Function::kFloatMul,
-                    Cat(divides ? "fdiv(" : "fmul(", a, ",", shortest, ")"),
-                    {a, std::bit_cast<int32_t>(factor)});
+  const Dim::Function function = divides ? Dim::Function::kFloatDiv : Dim::Function::kFloatMul;
+  const int64_t bits = std::bit_cast<int32_t>(factor);
+  if (a.constant()) return dim::Apply(function, *a.constant(), bits);
+  return Dim::Apply(function, Cat(divides ? "fdiv(" : "fmul(", a, ",", Shortest(factor), ")"),
+                    {a, bits});
+}
+
+Dim InFloats(dim::Function function, const std::vector<Dim>& arguments) {
+  if (IsConstant(arguments))
+    return dim::Apply(function, arguments[0].constant_, arguments.back().constant_);
+  const auto print = [&](const Dim& argument) {
+    return argument.constant() && function > dim::Function::kF32
+               ? Shortest(dim::FloatOf(argument.constant_))
+               : ToString(argument);
+  };
+  return Dim::Apply(function,
+                    Cat(NameIn(kFloatFunctions, function), "(", Join(arguments, ",", print), ")"),
+                    arguments);
 }
 
 bool operator==(const Dim& a, const Dim& b) {
@@ -370,6 +455,18 @@ std::optional<bool> Condition::Decide() const {
   }
   const auto difference = (value - bound).constant();
   return difference ? std::optional(Relates(*difference, relation, 0)) : std::nullopt;
+}
+
+std::optional<bool> Condition::Decide(const Bindings& bindings, const Intervals& open) const {
+  const Interval a = value.Range(bindings, open), b = bound.Range(bindings, open);
+  if (a.least == a.most && b.least == b.most) return Relates(a.least, relation, b.least);
+  if (relation == Relation::kMultipleOf || relation == Relation::kBroadcastsTo)
+    return a == Interval{1, 1} && relation == Relation::kBroadcastsTo ? true : Decide();
+  const auto [least, most] = (value - bound).Range(bindings, open);
+  if (Relates(least, relation, 0) && Relates(most, relation, 0)) return true;
+  const bool never =
+      (least > 0 && relation != Relation::kAtLeast) || (most < 0 && relation != Relation::kAtMost);
+  return never ? std::optional(false) : std::nullopt;
 }
 
 bool Condition::Holds(const Bindings& bindings) const {

@@ -13,9 +13,20 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/names.h"
+#include "runtime/device/dim_function.cuh"
+
 namespace detfuse {
 
 using Bindings = std::unordered_map<std::string, int64_t>;
+
+struct Interval {
+  int64_t least, most;
+
+  bool operator==(const Interval&) const = default;
+};
+/// For the symbols of which only that much is known.
+using Intervals = std::unordered_map<std::string, Interval>;
 
 /// Arithmetic that stops at the ends of the range, so that a limit check catches any overflow.
 int64_t SaturatingAdd(int64_t a, int64_t b);
@@ -53,6 +64,13 @@ class Dim {
 
   /// Every symbol must be bound.
   int64_t Evaluate(const Bindings& bindings) const;
+  /// Holds every value that it can have, and perhaps more. A symbol lies in its interval if it has
+  /// one, is else its binding, and with neither may be any extent.
+  Interval Range(const Bindings& bindings, const Intervals& open) const;
+  /// The top of that range. Without intervals, every symbol must be bound.
+  int64_t Most(const Bindings& bindings, const Intervals& open) const {
+    return open.empty() ? Evaluate(bindings) : Range(bindings, open).most;
+  }
 
   friend Dim operator+(const Dim& a, const Dim& b);
   friend Dim operator-(const Dim& a, const Dim& b) { return a + b * -1; }
@@ -67,12 +85,13 @@ class Dim {
   friend Dim Broadcast(const Dim& a, const Dim& b);
   /// `a * factor`, or `a / factor`, computed in fp32 and then rounded down.
   friend Dim Scale(const Dim& a, float factor, bool divides);
+  /// One of `kFloatFunctions`, by which exporters' arithmetic on sizes is followed exactly.
+  friend Dim InFloats(dim::Function function, const std::vector<Dim>& arguments);
   friend bool operator==(const Dim& a, const Dim& b);
   friend std::string ToString(const Dim& dim);
 
  private:
-  // Files hold these numbers. The last two take the bits of a float as their second argument.
-  enum class Function { kSymbol, kDivide, kMin, kMax, kBroadcast, kFloatMul, kFloatDiv };
+  using Function = dim::Function;
   struct Atom;
   struct Term {
     int64_t coefficient;
@@ -84,12 +103,26 @@ class Dim {
   const Atom* OnlyAtom() const;
   std::optional<Dim> WithoutFactorsOf(const Term& divisor) const;
   void Add(Term term);
+  bool IsNonNegativeByCases(int& budget) const;
 
   int64_t constant_;
   std::vector<Term> terms_;  // Sorted by their factors; no coefficient is 0.
 };
 
 using Shape = std::vector<Dim>;
+
+inline constexpr Named<dim::Function> kFloatFunctions[] = {
+    {dim::Function::kF64Ratio, "f64ratio"}, {dim::Function::kF64Scale, "f64scale"},
+    {dim::Function::kF32, "f32"},           {dim::Function::kF32Floor, "f32floor"},
+    {dim::Function::kF32Round, "f32round"}, {dim::Function::kF32Add, "f32add"},
+    {dim::Function::kF32Sub, "f32sub"},     {dim::Function::kF32Mul, "f32mul"},
+    {dim::Function::kF32Div, "f32div"},     {dim::Function::kF32Min, "f32min"},
+    {dim::Function::kF32Max, "f32max"}};
+Dim InFloats(dim::Function function, const std::vector<Dim>& arguments);
+inline size_t CountArguments(dim::Function function) {
+  if (function == dim::Function::kSymbol) return 0;
+  return function >= dim::Function::kF32 && function <= dim::Function::kF32Round ? 1 : 2;
+}
 
 inline Dim CeilDiv(const Dim& a, int64_t divisor) { return (a + (divisor - 1)) / divisor; }
 inline Dim RoundUp(const Dim& a, int64_t unit) { return CeilDiv(a, unit) * unit; }
@@ -108,6 +141,8 @@ struct Condition {
 
   /// Whether it holds, if that is the same for every binding and can be proved.
   std::optional<bool> Decide() const;
+  /// The same for every value in the symbols' ranges, which are as in `Dim::Range`.
+  std::optional<bool> Decide(const Bindings& bindings, const Intervals& open) const;
   bool Holds(const Bindings& bindings) const;
   /// "the length of the bias is 7 but must be 8".
   std::string Failure(const Bindings& bindings) const;

@@ -61,6 +61,9 @@ class Execution {
     return Run(inputs, outputs);
   }
 
+  /// The true shapes of the last run's results, which lie in the leading corners of its outputs.
+  /// Waits for that run, and tells what a GPU found wrong with the data.
+  virtual StatusOr<std::vector<Ints>> ResultShapes() const = 0;
   /// The boxes of the last run that were not finite or named no image. Waits for that run.
   virtual StatusOr<int64_t> InvalidBoxes() const = 0;
   /// The variant that each step took in the last run.

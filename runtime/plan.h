@@ -1,7 +1,7 @@
 // A compiled graph, as plain data.
 //
 // Every size, stride and address in a plan is a `Dim`. Its symbols are the graph's own (`n`,
-// `rois`) and those named below, which stand for facts that only a call can tell.
+// `rois`, counts) and those named below, which stand for facts that only a call can tell.
 #pragma once
 
 #include <optional>
@@ -88,6 +88,8 @@ struct Step {
     std::optional<Region> region;
   };
   std::vector<Computed> computes;  // For the debugging tools. An artifact has none.
+
+  int count = -1;  // Which of the plan's counts it finds, if any. `elements` is then its bound.
 };
 
 /// Workspace memory. Buffers that share a slot are never in use together.
@@ -125,6 +127,11 @@ struct Plan {
   std::vector<Port> model_inputs = {}, model_outputs = {};
   std::vector<std::pair<std::string, int64_t>> typical_sizes = {};  // Of the symbols.
   std::vector<Reason> refusals = {};
+
+  std::vector<Count> counts = {};  // In the order of their steps.
+  /// On a GPU, the 64-bit words in which kernels find the arguments that follow from counts.
+  int64_t table_words = 0;
+  bool checks_indices = false;  // Whether a kernel may find an index out of range.
 };
 
 /// `sm_90a`, or `the CPU`.
@@ -147,6 +154,12 @@ inline std::string Buffer(int index) { return Cat("buffer.", index); }
 inline constexpr char kConstants[] = "plan.constants";
 /// The address of the 32-bit count of invalid boxes.
 inline constexpr char kInvalidBoxes[] = "plan.invalid_boxes";
+/// Likewise, of the indices that were out of range.
+inline constexpr char kBadIndices[] = "plan.bad_indices";
+/// The address of the 64-bit value of a count. It is 0 until the count's step stores it.
+inline std::string AddressOf(const std::string& count) { return Cat(count, ".address"); }
+/// The address of the table of arguments. A test run has none, and passes every argument itself.
+inline constexpr char kTable[] = "plan.table";
 inline constexpr char kMultiprocessors[] = "gpu.multiprocessors";
 
 }  // namespace symbols

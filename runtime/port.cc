@@ -7,6 +7,23 @@ std::string ToString(const Type& type) {
   return type.layout == Layout::kRowMajor ? text : Cat(text, " ", type.layout);
 }
 
+Status Count::Learn(int64_t value, Bindings& bindings) const {
+  bindings[symbol] = value;
+  for (const Condition& requirement : requirements) {
+    if (!requirement.Holds(bindings))
+      return InvalidArgumentError(requirement.Failure(bindings), ", since the data made the count ",
+                                  symbol, " ", value);
+  }
+  return {};
+}
+
+Intervals RangesOf(const std::vector<Count>& counts, const Bindings& bindings, Intervals open) {
+  for (const Count& count : counts)
+    open.try_emplace(count.symbol,
+                     Interval{0, std::max<int64_t>(count.bound.Range(bindings, open).most, 0)});
+  return open;
+}
+
 Status UnknownInput(const std::vector<Port>& ports, const std::string& name) {
   const std::string known = Join(ports, ", ", [](const Port& port) { return Quoted(port.name); });
   return InvalidArgumentError("the model has no input ", Quoted(name), "; it has ",
@@ -59,6 +76,9 @@ StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<
     }
   }
   for (const Condition& requirement : requirements) {
+    if (const std::optional<std::string> symbol = requirement.value.symbol();
+        symbol && !bindings.contains(*symbol))
+      bindings.emplace(*symbol, requirement.bound.Evaluate(bindings));
     if (!requirement.Holds(bindings)) return InvalidArgumentError(requirement.Failure(bindings));
   }
   return bindings;

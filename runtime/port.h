@@ -27,11 +27,25 @@ struct Port {
   Type type;
 };
 
+/// A symbol whose value only the data can tell, such as the number of boxes that NMS keeps.
+struct Count {
+  std::string symbol;
+  Dim bound;                                 // The most that it can be. It may hold earlier counts.
+  std::vector<Condition> requirements = {};  // Those that can be checked once it is known.
+
+  /// Binds it, and checks them.
+  Status Learn(int64_t value, Bindings& bindings) const;
+};
+
+/// What each count can be, given as much as `bindings` and `open` tell.
+Intervals RangesOf(const std::vector<Count>& counts, const Bindings& bindings, Intervals open = {});
+
 /// Puts `given` in the order of `ports`. A missing or unknown name is an error.
 StatusOr<std::vector<Tensor>> OrderInputs(const std::vector<Port>& ports,
                                           const NamedTensors& given);
 
 /// Checks the types and shapes of a call's inputs, and reads the symbols' values from them.
+/// A requirement that an unbound symbol equal something defines that symbol.
 StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<Tensor>& inputs,
                               const std::vector<Condition>& requirements = {});
 

@@ -7,6 +7,7 @@
 #include "ops/interpreter.h"
 #include "ops/ops.h"
 #include "ops/samplers.h"
+#include "passes/analysis/translator.h"
 
 namespace detfuse {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 using enum FormulaKind;
 
 constexpr int64_t kMaxKnownElements = 4096, kMaxTerms = 64;
+constexpr int64_t kMaxSumTerms = 1024;  // A detector may add up a count for each class.
 
 bool IsWhole(float number) { return std::abs(number) <= 0x1p24f && number == std::floor(number); }
 
@@ -36,6 +38,50 @@ StatusOr<Shape> MoveElements(const Node& node, const std::vector<Shape>& operand
   ASSIGN_OR_RETURN(const Tensor moved, EvaluateOn(on_positions, positions));
   ASSIGN_OR_RETURN(const Ints order, ToVector<int64_t>(moved));
   return ListOf(order, [&](int64_t position) { return table[position]; });
+}
+
+// The operands of each element of a pointwise node.
+std::vector<Shape> ByElement(const Node& node, const std::vector<Shape>& operands) {
+  std::vector<Shape> all;
+  ForEachIndex(Evaluate(node.type.shape, {}), [&](const Ints& index) {
+    Shape& elements = all.emplace_back();
+    for (size_t i = 0; i < operands.size(); ++i) {
+      int64_t position = 0;
+      auto at = index.begin() + FirstAxis(node, i);
+      for (const int64_t extent : Evaluate(node.operands[i]->type.shape, {}))
+        position = position * extent + *at++ % extent;
+      elements.push_back(operands[i][position]);
+    }
+  });
+  return all;
+}
+
+// On the bits of floats.
+std::optional<Dim> ComputeInFloats(const Formula& formula, const Shape& operands) {
+  using enum dim::Function;
+  static const std::map<FormulaKind, dim::Function> kFunctions = {{kAdd, kF32Add},
+                                                                  {kSub, kF32Sub},
+                                                                  {kMul, kF32Mul},
+                                                                  {kDiv, kF32Div},
+                                                                  {FormulaKind::kMin, kF32Min},
+                                                                  {FormulaKind::kMax, kF32Max}};
+  if (formula.kind == kOperand) return operands[formula.operand];
+  if (formula.kind == kNumber) return dim::BitsOf(formula.number);
+  if (!kFunctions.contains(formula.kind)) return std::nullopt;
+  const auto a = ComputeInFloats(formula.arguments[0], operands),
+             b = ComputeInFloats(formula.arguments[1], operands);
+  if (!a || !b || a->Complexity() + b->Complexity() > kMaxTerms) return std::nullopt;
+  return InFloats(kFunctions.at(formula.kind), {*a, *b});
+}
+
+// The integer that a `floor`, `ceil`, `round` or `cast` makes of the bits of a float.
+Dim Rounded(const Node& node, const Dim& bits) {
+  using enum dim::Function;
+  if (node.is(op::kRound)) return InFloats(kF32Round, {bits});
+  const Dim down = InFloats(kF32Floor, {bits}),
+            up = InFloats(kF32Floor, {InFloats(kF32Mul, {bits, dim::BitsOf(-1)})}) * -1;
+  if (node.is(op::kCeil)) return up;
+  return node.is(op::kFloor) || bits.IsKnownNonNegative() ? down : Max(down, 0) + Min(up, 0);
 }
 
 }  // namespace
@@ -115,9 +161,11 @@ std::optional<Dim> ExtentFolder::Compute(const Formula& formula, const Shape& op
   Shape x;
   for (const Formula& argument : formula.arguments) {
     const std::optional<Dim> value = Compute(argument, operands, in_float);
-    if (!value || value->Complexity() > kMaxTerms) return std::nullopt;
+    if (!value || value->Complexity() > kMaxSumTerms) return std::nullopt;
     x.push_back(*value);
   }
+  if (x.size() > 1 && x[0].Complexity() * x[1].Complexity() > kMaxTerms * kMaxTerms)
+    return std::nullopt;
   const bool divides = !in_float && x.back() != 0 && IsNonNegative(x.back());
   switch (formula.kind) {
     case kAdd:
@@ -158,21 +206,12 @@ std::optional<Shape> ExtentFolder::FoldPointwise(const Node& node,
   const bool tests = node.is(op::kCast) && type == DType::kBool;
   if (SizeOf(type) < 4 && type != DType::kBool) return std::nullopt;  // It would wrap or round.
   Shape values;
-  bool known = true;
-  ForEachIndex(Evaluate(node.type.shape, {}), [&](const Ints& index) {
-    Shape elements;
-    for (size_t i = 0; i < operands.size(); ++i) {
-      int64_t position = 0;
-      auto at = index.begin() + FirstAxis(node, i);
-      for (const int64_t extent : Evaluate(node.operands[i]->type.shape, {}))
-        position = position * extent + *at++ % extent;
-      elements.push_back(operands[i][position]);
-    }
+  for (const Shape& elements : ByElement(node, operands)) {
     const std::optional<Dim> value = Compute(*node.op->formula, elements, ComputesInFloat(node));
-    known &= value.has_value();
-    if (value) values.push_back(tests ? Less(*value, 0) + Less(0, *value) : *value);
-  });
-  return known ? std::optional(values) : std::nullopt;
+    if (!value) return std::nullopt;
+    values.push_back(tests ? Less(*value, 0) + Less(0, *value) : *value);
+  }
+  return values;
 }
 
 // A size that is scaled as a float, and then rounded.
@@ -203,6 +242,69 @@ std::optional<Shape> ExtentFolder::FoldRounding(const Node& node) {
   return values;
 }
 
+std::optional<Shape> ExtentFolder::Floats(const Node& node) const {
+  if (node.type.dtype != DType::kF32 || !IsSmall(node.type.shape, kMaxListedExtents))
+    return std::nullopt;
+  if (floats_.contains(&node)) return floats_.at(&node);
+  if (node.is(OpKind::kConstant)) {
+    const StatusOr<Numbers> numbers = ToVector<float>(node.value);
+    if (!numbers.ok()) return std::nullopt;
+    return ListOf(*numbers, [](float number) { return Dim(dim::BitsOf(number)); });
+  }
+  std::optional<Shape> values = KnownElements(node);
+  for (size_t i = 0; values && i < values->size(); ++i)
+    (*values)[i] = InFloats(dim::Function::kF32, {(*values)[i]});
+  return values;
+}
+
+// A symbol that the graph defines as `extent`, unless that holds what only a run can tell. Every
+// later shape would otherwise repeat it.
+Dim ExtentFolder::Name(const Dim& extent) {
+  Graph& graph = builder_.graph();
+  std::set<std::string> unknown = SymbolsOf({extent});
+  if (unknown.empty()) return extent;
+  for (const Port& port : graph.InputPorts()) {
+    for (const std::string& symbol : SymbolsOf(port.type.shape)) unknown.erase(symbol);
+  }
+  for (const auto& [symbol, value] : graph.definitions) {
+    if (value == extent) return Dim::Symbol(symbol);
+    unknown.erase(symbol);
+  }
+  if (!unknown.empty()) return extent;
+  graph.definitions.push_back({FreshSymbol("size", symbols_), extent});
+  return Dim::Symbol(graph.definitions.back().symbol);
+}
+
+// Follows fp32 arithmetic on sizes, as when an image is scaled to fit. It gives the node's values
+// once they are rounded to whole numbers.
+std::optional<Shape> ExtentFolder::FoldFloats(const Node& node) {
+  std::vector<Shape> operands;
+  for (const Node* operand : node.operands) {
+    std::optional<Shape> elements = Floats(*operand);
+    if (!elements) return std::nullopt;
+    operands.push_back(*std::move(elements));
+  }
+  const DType type = node.type.dtype;
+  if (SizeOf(type) < 4) return std::nullopt;
+  if (node.is(op::kFloor, op::kCeil, op::kRound) || (node.is(op::kCast) && !IsFloat(type))) {
+    return ListOf(operands[0], [&](const Dim& bits) {
+      return bits.IsKnownNonNegative() ? Name(Rounded(node, bits)) : Rounded(node, bits);
+    });
+  }
+  Shape values;
+  if (node.is(OpKind::kView)) {
+    values = MoveElements(node, operands).value_or(Shape());
+  } else {
+    for (const Shape& elements : ByElement(node, operands)) {
+      const std::optional<Dim> value = ComputeInFloats(*node.op->formula, elements);
+      if (!value) return std::nullopt;
+      values.push_back(*value);
+    }
+  }
+  if (!values.empty()) floats_[&node] = values;
+  return std::nullopt;
+}
+
 StatusOr<Node*> ExtentFolder::Fold(Node* node) {
   const Type& type = node->type;
   if (!IsSmall(type.shape, kMaxListedExtents) || node->operands.empty()) return node;
@@ -215,15 +317,16 @@ StatusOr<Node*> ExtentFolder::Fold(Node* node) {
     return node;
   std::optional<Shape> values = FoldRounding(*node);
   std::vector<Shape> operands;
-  for (size_t i = 0; !values && i < node->operands.size(); ++i) {
-    std::optional<Shape> elements = KnownElements(*node->operands[i]);
-    if (!elements) return node;
-    operands.push_back(*std::move(elements));
+  for (const Node* operand : node->operands) {
+    if (std::optional<Shape> elements = KnownElements(*operand))
+      operands.push_back(*std::move(elements));
   }
-  if (!values && node->is(OpKind::kView)) {
-    ASSIGN_OR_RETURN(values, MoveElements(*node, operands));
+  if (!values && operands.size() == node->operands.size()) {
+    ASSIGN_OR_RETURN(values, node->is(OpKind::kView)
+                                 ? StatusOr<std::optional<Shape>>(MoveElements(*node, operands))
+                                 : FoldPointwise(*node, operands));
   }
-  if (!values) values = FoldPointwise(*node, operands);
+  if (!values) values = FoldFloats(*node);
   return values ? Make(*values, type.shape, type.dtype) : node;
 }
 

@@ -14,7 +14,9 @@ Dim Scaled(const Dim& extent, float factor, bool divides = false);
 
 class ExtentFolder {
  public:
-  explicit ExtentFolder(Builder& builder) : builder_(builder) {}
+  /// `symbols` are the names that are taken.
+  ExtentFolder(Builder& builder, std::set<std::string>& symbols)
+      : builder_(builder), symbols_(symbols) {}
 
   /// Records that no extent of `shape` is negative.
   void Learn(const Shape& shape);
@@ -23,6 +25,10 @@ class ExtentFolder {
   StatusOr<Node*> Make(const Shape& values, const Shape& shape, DType dtype = DType::kI64);
   /// The same for the value of `node` if it is known, and else `node`.
   StatusOr<Node*> Fold(Node* node);
+
+  /// The elements of a small fp32 tensor that follows from constants and shapes, each as its bits.
+  /// `InFloats` computes with those.
+  std::optional<Shape> Floats(const Node& node) const;
 
   // These are exact, and as simple as what is known allows.
   Dim Least(const Dim& a, const Dim& b) const;
@@ -36,7 +42,13 @@ class ExtentFolder {
   std::optional<Shape> FoldPointwise(const Node& node, const std::vector<Shape>& operands);
   std::optional<Shape> FoldRounding(const Node& node);
 
+  std::optional<Shape> FoldFloats(const Node& node);
+  Dim Name(const Dim& extent);
+
   Builder& builder_;
+  std::set<std::string>& symbols_;
+  NodeMap<Shape>
+      floats_;  // Of the nodes that compute on sizes, and whose values need not be whole.
   // For an expression with no constant term, the least one with which it cannot be negative.
   absl::flat_hash_map<std::string, int64_t> margins_;
 };

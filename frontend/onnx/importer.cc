@@ -135,27 +135,45 @@ auto Importer::InScopeOf(const onnx::GraphProto& branch, const auto& work) {
   return result;
 }
 
-// The branch that an `If` takes becomes part of the graph.
-StatusOr<std::vector<Node*>> Importer::Inline(const onnx::NodeProto& branching,
-                                              const std::vector<Node*>& inputs) {
-  const std::optional<Shape> condition =
-      inputs.size() == 1 && inputs[0] ? KnownElements(*inputs[0]) : std::nullopt;
-  if (!condition || condition->size() != 1 || !IsConstant(*condition)) {
-    return InvalidArgumentError(
-        "it is not supported with a condition that is known only at run time");
-  }
-  const auto branch = std::ranges::find(branching.attribute,
-                                        condition->front() != 0 ? "then_branch" : "else_branch",
-                                        &onnx::AttributeProto::name);
+Nodes Importer::NodesFrom(size_t position) const {
+  const auto first = std::prev(graph_.nodes.end(), graph_.nodes.size() - position);
+  return ListOf(std::ranges::subrange(first, graph_.nodes.end()),
+                [](const Node& node) { return &node; });
+}
+
+StatusOr<Branch> Importer::AddBranch(const onnx::NodeProto& branching, const std::string& name) {
+  const auto branch = std::ranges::find(branching.attribute, name, &onnx::AttributeProto::name);
   if (branch == branching.attribute.end()) return InvalidArgumentError("it lacks a branch");
-  return InScopeOf(branch->g, [&]() -> StatusOr<std::vector<Node*>> {
+  const size_t before = graph_.nodes.size();
+  return InScopeOf(branch->g, [&]() -> StatusOr<Branch> {
     for (const onnx::NodeProto& node : branch->g.node) {
       if (!AllOnnxRules().contains(OperatorOf(node)))
         return InvalidArgumentError(Describe(node), " is not supported");
       RETURN_IF_ERROR(Add(node));
     }
-    return TryListOf(branch->g.output, [&](const auto& it) { return Lookup(it.name); });
+    ASSIGN_OR_RETURN(auto results,
+                     TryListOf(branch->g.output, [&](const auto& it) { return Lookup(it.name); }));
+    return Branch{NodesFrom(before), std::move(results)};
   });
+}
+
+// The branch that an `If` takes becomes part of the graph.
+StatusOr<std::vector<Node*>> Importer::Inline(const onnx::NodeProto& branching,
+                                              const std::vector<Node*>& inputs) {
+  if (inputs.size() != 1 || !inputs[0]) return InvalidArgumentError("it needs one condition");
+  const std::optional<Shape> condition = KnownElements(*inputs[0]);
+  if (condition && condition->size() == 1 && IsConstant(*condition)) {
+    ASSIGN_OR_RETURN(const Branch taken,
+                     AddBranch(branching, condition->front() != 0 ? "then_branch" : "else_branch"));
+    return taken.results;
+  }
+  const auto merge = [&]() -> StatusOr<std::vector<Node*>> {
+    ASSIGN_OR_RETURN(const Branch then, AddBranch(branching, "then_branch"));
+    ASSIGN_OR_RETURN(const Branch otherwise, AddBranch(branching, "else_branch"));
+    state_.builder.set_source(NameOf(branching));
+    return MergeBranches(state_, inputs[0], then, otherwise);
+  };
+  return Annotate(merge(), "its condition is known only at run time");
 }
 
 Status Importer::Add(const onnx::NodeProto& proto) {
@@ -304,11 +322,7 @@ StatusOr<Nodes> Importer::AddOrNoteFailure(const onnx::NodeProto& proto) {
   }
   const size_t before = graph_.nodes.size();
   const Status status = Add(proto);
-  if (status.ok()) {
-    const auto first = std::prev(graph_.nodes.end(), graph_.nodes.size() - before);
-    return ListOf(std::ranges::subrange(first, graph_.nodes.end()),
-                  [](const Node& node) { return &node; });
-  }
+  if (status.ok()) return NodesFrom(before);
   // The builder's errors name the op that the node became.
   const std::string message = Cat(status.message());
   const std::string mention = Cat(" ", Quoted(NameOf(proto)), ": ");
@@ -356,10 +370,7 @@ Status Importer::DescribeFailures() const {
                      : describe(*all[0]),
                  count > shown ? Cat(" (and ", count - shown, " more)") : "");
   }
-  return InvalidArgumentError(
-      failures_.size(), " of its nodes cannot be imported:", lines,
-      "\n`detfuse ops` lists the operators, and `detfuse explain` the parts that --from "
-      "and --to could cut out");
+  return InvalidArgumentError(failures_.size(), " of its nodes cannot be imported:", lines);
 }
 
 StatusOr<Graph> Importer::Finish(const Cut& cut) {
@@ -370,7 +381,6 @@ StatusOr<Graph> Importer::Finish(const Cut& cut) {
   }
   graph_.RemoveDeadNodes();
   AllowExcessPrecision(graph_);
-  RETURN_IF_ERROR(state_.selections.CheckPutBack(graph_));
   RETURN_IF_ERROR(Verify(graph_).status());
   return std::move(graph_);
 }

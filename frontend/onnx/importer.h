@@ -2,6 +2,7 @@
 // can be told at once, and the rest can be partitioned.
 #pragma once
 
+#include "frontend/onnx/branches.h"
 #include "frontend/onnx/cut.h"
 #include "frontend/onnx/node.h"
 #include "passes/analysis/translator.h"
@@ -47,6 +48,8 @@ class Importer {
   /// The same, but not a float64 constant, which only an operator's rule may see.
   StatusOr<Node*> Find(const std::string& name);
   auto InScopeOf(const onnx::GraphProto& branch, const auto& work);
+  Nodes NodesFrom(size_t position) const;
+  StatusOr<Branch> AddBranch(const onnx::NodeProto& branching, const std::string& name);
   StatusOr<std::vector<Node*>> Inline(const onnx::NodeProto& branching,
                                       const std::vector<Node*>& inputs);
   Status Add(const onnx::NodeProto& proto);

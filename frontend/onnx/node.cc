@@ -20,7 +20,10 @@ Dim ImportState::NewSymbol(std::string hint) {
 }
 
 Import::Import(const onnx::NodeProto& proto, std::vector<Node*> inputs, ImportState& state)
-    : proto(proto), inputs(std::move(inputs)), opset(state.opset), state(state) {
+    : proto(proto),
+      inputs(std::move(inputs)),
+      opset(proto.opset != 0 ? proto.opset : state.opset),
+      state(state) {
   for (const Proto& attribute : proto.attribute) unread_[attribute.name] = &attribute;
 }
 
@@ -57,7 +60,7 @@ StatusOr<Node*> Import::Add(OpId op, std::vector<Node*> operands, Attributes att
   ASSIGN_OR_RETURN(Node * simpler,
                    node->is(OpKind::kView) ? FoldView(state.builder, *node) : nullptr);
   const bool folds =
-      simpler && (!state.for_partition || IsOwn(*simpler) || Selections::Picks(*simpler));
+      simpler && (!state.for_partition || IsOwn(*simpler) || state.selections.Picks(*simpler));
   return state.extents.Fold(folds ? simpler : node);
 }
 

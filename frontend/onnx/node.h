@@ -24,9 +24,9 @@ struct ImportState {
   Builder builder;
   TensorImporter tensors;
   std::set<std::string> symbols = {};
-  ExtentFolder extents{builder};
+  ExtentFolder extents{builder, symbols};
   Doubles doubles{builder};
-  Selections selections{builder, !for_partition};
+  Selections selections{builder, symbols, !for_partition};
 };
 
 /// Counts a negative axis from the end.
@@ -117,6 +117,10 @@ OnnxRules MathRules();
 OnnxRules ReductionRules();
 OnnxRules ShapeRules();
 OnnxRules IndexRules();
+OnnxRules RankingRules();
+OnnxRules SamplingRules();
+OnnxRules QuantisedRules();
+OnnxRules EinsumRules();
 
 /// `If` is listed, but the importer does its work.
 const OnnxRules& AllOnnxRules();

@@ -29,9 +29,11 @@ StatusOr<Node*> BuildOnDoubles(const OnnxRule& rule, Import& node) {
 const OnnxRules& AllOnnxRules() {
   static const OnnxRules rules = [] {
     OnnxRules all = {
-        {"If", {1, 1, nullptr, "", "The condition must follow from constants and fixed sizes"}}};
-    for (const auto family :
-         {WindowRules, RoiRules, MathRules, ReductionRules, ShapeRules, IndexRules})
+        {"If",
+         {1, 1, nullptr, "",
+          "With a condition that only a run can tell, [in some cases](counts.md#if)"}}};
+    for (const auto family : {WindowRules, RoiRules, MathRules, ReductionRules, ShapeRules,
+                              IndexRules, RankingRules, SamplingRules, QuantisedRules, EinsumRules})
       all.merge(family());
     return all;
   }();

@@ -8,11 +8,10 @@ namespace detfuse {
 
 /// The optional rewrites of the passes. Each back end has rules of its own.
 inline constexpr std::string_view kPassRules[] = {
-    "pyramid",       "flatten-conv",    "fold-constants",
-    "cse",           "group-norm",      "fold-pad",
-    "box-lists",     "move-views",      "fold-batch-norm",
-    "sibling-convs", "concat-in-place", "fuse",
-    "prologue",      "lanes",           "chain"};
+    "pyramid",         "flatten-conv",  "fold-constants",  "cse",
+    "group-norm",      "fold-pad",      "box-lists",       "move-views",
+    "fold-batch-norm", "sibling-convs", "concat-in-place", "fuse",
+    "prologue",        "lanes",         "chain",           "limit-selections"};
 
 class Choices {
  public:

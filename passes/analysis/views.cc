@@ -216,7 +216,7 @@ StatusOr<Storage> AssignStorage(const Graph& graph, const Target& target) {
       storage.constant_bytes += RoundUp(BytesOf(room), kBufferAlignment).Evaluate({});
     } else if (node.is(OpKind::kView)) {
       storage.views.emplace(&node, Derive(node, storage.views.at(node.operands[0])));
-    } else if (storage.reads.contains(&node)) {
+    } else if (storage.reads.contains(&node) || node.counts()) {
       storage.views[&node] = storage.AddBuffer(node.type, Cat("the result of ", node));
     }
   }

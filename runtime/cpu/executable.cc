@@ -27,17 +27,21 @@ class CpuExecution final : public Execution {
         pool_(options_.threads, options_.team) {}
 
   Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override;
-  StatusOr<int64_t> InvalidBoxes() const override { return invalid_boxes_; }
+  StatusOr<std::vector<Ints>> ResultShapes() const override { return shapes_; }
+  StatusOr<int64_t> InvalidBoxes() const override { return InvalidBoxesIn(counters_); }
   std::string Describe() const override {
     return Cat(pool_.size(), pool_.size() == 1 ? " thread" : " threads");
   }
 
  private:
   Status Reserve(int64_t scratch_bytes, Memory& memory);
+  Status RunSteps(const Memory& memory);
+  std::span<const Launch> LaunchesOf(size_t step) const;
 
   std::shared_ptr<const CpuExecutable> executable_;
   ThreadPool pool_;
-  uint32_t invalid_boxes_ = 0;
+  Ints counters_ = Ints(CountCounters(executable_->plan()));
+  StatusOr<std::vector<Ints>> shapes_ = InvalidArgumentError("no run has succeeded");
 };
 
 Status CpuExecution::Reserve(int64_t scratch_bytes, Memory& memory) {
@@ -71,8 +75,44 @@ Status CpuExecution::Reserve(int64_t scratch_bytes, Memory& memory) {
   return {};
 }
 
+std::span<const Launch> CpuExecution::LaunchesOf(size_t step) const {
+  const std::optional<int> variant = bound_.choices[step].variant;
+  return variant ? executable_->plan().steps[step].variants[*variant].launches
+                 : std::span<const Launch>();
+}
+
+// The threads get all the steps up to the next count at once.
+Status CpuExecution::RunSteps(const Memory& memory) {
+  const Plan& plan = executable_->plan();
+  Bindings& bindings = bound_.bindings;
+  std::vector<Task> tasks;
+  tasks.reserve(plan.steps.size());
+  const auto run = [&] {
+    pool_.Run(tasks, memory.scratch);
+    return OkStatus();
+  };
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    const Step& step = plan.steps[i];
+    if (!plan.counts.empty() && step.elements.Evaluate(bindings) == 0) bound_.choices[i] = {};
+    for (const Launch& launch : LaunchesOf(i)) {
+      tasks.push_back({executable_->kernel(launch), Evaluate(launch.arguments, bindings),
+                       launch.blocks.Evaluate(bindings)});
+    }
+    if (!tasks.empty() && (options_.around_step || step.count >= 0)) {
+      RETURN_IF_ERROR(options_.around_step ? options_.around_step(*this, step, bindings, run)
+                                           : run());
+      tasks.clear();
+    }
+    if (step.count >= 0)
+      RETURN_IF_ERROR(plan.counts[step.count].Learn(counters_[step.count + 1], bindings));
+  }
+  pool_.Run(std::move(tasks), memory.scratch);
+  return {};
+}
+
 Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   const Plan& plan = executable_->plan();
+  shapes_ = InvalidArgumentError("the last run failed");
   ASSIGN_OR_RETURN(bound_, Bind(plan, inputs, outputs));
   RETURN_IF_ERROR(CheckApart(plan, {}, outputs));
   if (const std::vector<size_t> overlapped = OverlappedInputs(inputs, outputs);
@@ -84,52 +124,37 @@ Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Te
     }
     return Run(copies, outputs);
   }
-  invalid_boxes_ = 0;
+  std::ranges::fill(counters_, 0);
 
-  const auto launches_of = [&](size_t step) -> std::span<const Launch> {
-    const std::optional<int> variant = bound_.choices[step].variant;
-    return variant ? plan.steps[step].variants[*variant].launches : std::span<const Launch>();
-  };
   Bindings& bindings = bound_.bindings;
   int64_t scratch_bytes = kScratchHeaderBytes;
   for (size_t i = 0; i < plan.steps.size(); ++i) {
-    for (const Launch& launch : launches_of(i))
-      scratch_bytes = std::max(scratch_bytes, launch.scratch_bytes.Evaluate(bindings));
+    for (const Launch& launch : LaunchesOf(i))
+      scratch_bytes = std::max(scratch_bytes, launch.scratch_bytes.Most(bindings, bound_.counts));
   }
   Memory memory;
   const absl::Cleanup give_back = [&] {
     executable_->workspaces().Return(std::move(memory.block));
   };
-  RETURN_IF_ERROR(Reserve(scratch_bytes, memory));
+  RETURN_IF_ERROR(Reserve(*RoundUp(scratch_bytes, kScratchHeaderBytes).constant(), memory));
   bindings[symbols::kConstants] = reinterpret_cast<int64_t>(plan.constants.get());
-  bindings[symbols::kInvalidBoxes] = reinterpret_cast<int64_t>(&invalid_boxes_);
-
-  std::vector<Task> tasks;
-  tasks.reserve(plan.steps.size());
-  const auto run = [&] {
-    pool_.Run(tasks, memory.scratch);
-    return OkStatus();
-  };
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    for (const Launch& launch : launches_of(i)) {
-      tasks.push_back({executable_->kernel(launch), Evaluate(launch.arguments, bindings),
-                       launch.blocks.Evaluate(bindings)});
-    }
-    if (!options_.around_step || tasks.empty()) continue;
-    RETURN_IF_ERROR(options_.around_step(*this, plan.steps[i], bindings, run));
-    tasks.clear();
-  }
-  pool_.Run(std::move(tasks), std::move(memory.scratch));
-  return {};
+  BindCounters(plan, reinterpret_cast<int64_t>(counters_.data()), bindings);
+  RETURN_IF_ERROR(RunSteps(memory));
+  shapes_ = detfuse::ResultShapes(plan, bindings, counters_);
+  return shapes_.status();
 }
 
 }  // namespace
 
 StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan, Linker linker) {
-  static const std::map<std::string, HostKernel> kHandWritten = {{"order_boxes", cpu::OrderBoxes},
-                                                                 {"pack_filter", cpu::PackFilter},
-                                                                 {"roi_align", RoiAlignOnHost},
-                                                                 {"weigh_boxes", cpu::WeighBoxes}};
+  static const HostKernels kHandWritten = [] {
+    HostKernels all = {{"order_boxes", cpu::OrderBoxes},
+                       {"pack_filter", cpu::PackFilter},
+                       {"roi_align", RoiAlignOnHost},
+                       {"weigh_boxes", cpu::WeighBoxes}};
+    for (const auto family : {SelectionKernels, MaskKernels}) all.merge(family());
+    return all;
+  }();
   std::shared_ptr<CpuExecutable> linked(new CpuExecutable(std::move(plan)));
   std::vector<ObjectFile> objects;
   std::map<int, size_t> object_of;  // By module.

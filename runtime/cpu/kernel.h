@@ -10,6 +10,11 @@ namespace detfuse {
 using HostKernel = void (*)(const int64_t* arguments, int64_t item, std::byte* scratch);
 inline constexpr int kScratchHeaderBytes = 64;
 
+/// Hand-written kernels, by the entry that a launch names.
+using HostKernels = std::map<std::string, HostKernel>;
+HostKernels SelectionKernels();
+HostKernels MaskKernels();
+
 /// A tensor among a host kernel's arguments.
 template <int kRank>
 struct HostOperand {

@@ -22,7 +22,7 @@ StreamMark& MarkOf(const WorkspacePool::Block& block) {
   return static_cast<StreamMark&>(*block.end);
 }
 
-// Owns the CUDA graph and the count of invalid boxes. A captured run keeps its workspace.
+// Owns the CUDA graph and the counters. A captured run keeps its workspace.
 class GpuExecution final : public Execution {
  public:
   GpuExecution(const GpuExecutable& executable, Options options)
@@ -44,21 +44,22 @@ class GpuExecution final : public Execution {
   // does.
   Status WarmUp() override {
     const Gpu::Scope scope(gpu());
-    RETURN_IF_ERROR(ReserveCounter());
+    RETURN_IF_ERROR(ReserveCounters());
     const Plan& plan = executable_->plan();
     // The typical sizes of symbols may take the simulator minutes.
     if (gpu().info().simulated() && !plan.typical_sizes.empty()) return {};
     const Bindings sizes(plan.typical_sizes.begin(), plan.typical_sizes.end());
-    const auto imagine = [&](const std::vector<Port>& ports) {
-      return ListOf(ports, [&](const Port& port) {
-        const Ints shape = Evaluate(port.type.shape, sizes);
-        return Tensor{port.type.dtype, shape, StridesOf(shape, port.type.layout),
-                      reinterpret_cast<std::byte*>(kBufferAlignment)};
-      });
+    const auto imagine = [](const Port& port, const Ints& shape) {
+      return Tensor{port.type.dtype, shape, StridesOf(shape, port.type.layout),
+                    reinterpret_cast<std::byte*>(kBufferAlignment)};
     };
-    Bind(plan, imagine(plan.inputs), imagine(plan.outputs), Validator(false))
-        .status()
-        .IgnoreError();
+    const auto inputs = ListOf(plan.inputs, [&](const Port& port) {
+      return imagine(port, Evaluate(port.type.shape, sizes));
+    });
+    std::vector<Tensor> outputs;
+    for (const Ints& shape : OutputShapes(plan, inputs).value_or(std::vector<Ints>()))
+      outputs.push_back(imagine(plan.outputs[outputs.size()], shape));
+    Bind(plan, inputs, outputs, Validator(false)).status().IgnoreError();
     return {};
   }
 
@@ -105,27 +106,35 @@ class GpuExecution final : public Execution {
     status.Update(gpu().Synchronize(stream()));
     RETURN_IF_ERROR(status);
 
-    for (size_t i = 0; i < outputs.size(); ++i) {
+    ASSIGN_OR_RETURN(const std::vector<Ints> shapes, ResultShapes());
+    const std::vector<Tensor> from = Trim(device_outputs, shapes), to = Trim(outputs, shapes);
+    for (size_t i = 0; i < to.size(); ++i) {
       // A download covers a tensor's gaps, which are the caller's: it lands in a copy first.
-      const auto [begin, end] = outputs[i].span();
-      if (end - begin > outputs[i].size() * SizeOf(outputs[i].dtype)) {
-        ASSIGN_OR_RETURN(const Tensor copy, Download(device_outputs[i]));
-        CopyElements(copy, outputs[i]);
+      const auto [begin, end] = to[i].span();
+      if (end - begin > to[i].size() * SizeOf(to[i].dtype)) {
+        ASSIGN_OR_RETURN(const Tensor copy, Download(from[i]));
+        CopyElements(copy, to[i]);
       } else {
-        RETURN_IF_ERROR(gpu().Download(device_outputs[i], outputs[i], stream()));
+        RETURN_IF_ERROR(gpu().Download(from[i], to[i], stream()));
       }
     }
     return {};
   }
 
+  // A plan that neither counts nor gathers has nothing to wait for.
+  StatusOr<std::vector<Ints>> ResultShapes() const override {
+    if (prepared_for_.empty()) return InvalidArgumentError("no run has succeeded");
+    const Plan& plan = executable_->plan();
+    const bool waits = !plan.counts.empty() || plan.checks_indices;
+    ASSIGN_OR_RETURN(const Ints counters, waits ? ReadCounters("the shape of a result") : Ints{0});
+    Bindings bindings = bound_.bindings;
+    return detfuse::ResultShapes(plan, bindings, counters);
+  }
+
   StatusOr<int64_t> InvalidBoxes() const override {
-    if (!invalid_boxes_) return 0;
-    RETURN_IF_ERROR(CanWait("the count of invalid boxes"));
-    uint32_t count = 0;
-    const Tensor device{DType::kI32, {}, {}, invalid_boxes_.get(), nullptr};
-    const Tensor host{DType::kI32, {}, {}, reinterpret_cast<std::byte*>(&count), nullptr};
-    RETURN_IF_ERROR(gpu().Download(device, host, stream()));
-    return count;
+    if (!counters_ || !executable_->plan().counts_invalid_boxes) return 0;
+    ASSIGN_OR_RETURN(const Ints counters, ReadCounters("the count of invalid boxes"));
+    return InvalidBoxesIn(counters);
   }
 
   StatusOr<std::vector<Tensor>> Upload(const std::vector<Tensor>& host) const override {
@@ -240,17 +249,34 @@ class GpuExecution final : public Execution {
     });
   }
 
-  Status ReserveCounter() {
-    if (!executable_->plan().counts_invalid_boxes || invalid_boxes_) return {};
-    ASSIGN_OR_RETURN(invalid_boxes_, Allocate(sizeof(uint32_t)));
-    return ClearCounter();
+  Status ReserveCounters() {
+    const Plan& plan = executable_->plan();
+    if (counters_ || !(plan.counts_invalid_boxes || plan.checks_indices || !plan.counts.empty()))
+      return {};
+    ASSIGN_OR_RETURN(counters_, Allocate((CountCounters(plan) + plan.table_words) * 8));
+    return ClearCounters();
   }
 
-  Status ClearCounter() const {
-    if (!invalid_boxes_) return {};
+  Words counters() const {
+    return {AddressOf(counters_.get()),
+            counters_ ? 2 * size_t(CountCounters(executable_->plan())) : 0};
+  }
+
+  Status ClearCounters() const {
+    if (!counters_) return {};
     const Driver& driver = gpu().driver();
-    return driver.Check(driver.cuMemsetD32Async(AddressOf(invalid_boxes_.get()), 0, 1, stream()),
-                        "clearing the count of invalid boxes");
+    return driver.Check(driver.cuMemsetD32Async(counters().address, 0, counters().count, stream()),
+                        "clearing the counters");
+  }
+
+  StatusOr<Ints> ReadCounters(std::string_view what) const {
+    RETURN_IF_ERROR(CanWait(what));
+    Ints words(CountCounters(executable_->plan()));
+    const auto at = [&](void* data) {
+      return Tensor{DType::kI64, {std::ssize(words)}, {1}, static_cast<std::byte*>(data)};
+    };
+    RETURN_IF_ERROR(gpu().Download(at(counters_.get()), at(words.data()), stream()));
+    return words;
   }
 
   StatusOr<bool> IsCapturing() const {
@@ -277,9 +303,9 @@ class GpuExecution final : public Execution {
   Status Prepare(cu::Address workspace) {
     const Plan& plan = executable_->plan();
     RETURN_IF_ERROR(PlaceBuffers(workspace));
-    RETURN_IF_ERROR(ReserveCounter());
+    RETURN_IF_ERROR(ReserveCounters());
     bound_.bindings[symbols::kConstants] = executable_->constants();
-    bound_.bindings[symbols::kInvalidBoxes] = AddressOf(invalid_boxes_.get());
+    BindCounters(plan, counters().address, bound_.bindings);
     bound_.bindings[symbols::kMultiprocessors] = gpu().info().multiprocessors;
 
     calls_.clear();
@@ -293,28 +319,34 @@ class GpuExecution final : public Execution {
       const std::optional<int> variant = bound_.choices[i].variant;
       if (!variant) continue;
       RETURN_IF_ERROR(AppendCalls(*executable_, step, step.variants[*variant], bound_.bindings,
-                                  frontiers[i], calls_));
+                                  frontiers[i], calls_, bound_.counts));
     }
     return {};
   }
 
+  // The hook sees the counts, so this waits for each.
   Status RunStepByStep() {
-    RETURN_IF_ERROR(ClearCounter());
+    RETURN_IF_ERROR(ClearCounters());
+    const Plan& plan = executable_->plan();
+    Bindings bindings = bound_.bindings;
     auto next = calls_.begin();
-    for (const Step& step : executable_->plan().steps) {
+    for (const Step& step : plan.steps) {
       std::vector<KernelCall> own;
       while (next != calls_.end() && next->step == step.name) own.push_back(*next++);
       const auto run = [&] { return StartCalls(gpu().driver(), own, stream()); };
-      if (!own.empty()) RETURN_IF_ERROR(options_.around_step(*this, step, bound_.bindings, run));
+      if (!own.empty() && step.elements.Evaluate(bindings) != 0)
+        RETURN_IF_ERROR(options_.around_step(*this, step, bindings, run));
+      if (step.count < 0) continue;
+      ASSIGN_OR_RETURN(const Ints counters, ReadCounters("a run step by step"));
+      RETURN_IF_ERROR(plan.counts[step.count].Learn(counters[step.count + 1], bindings));
     }
     return {};
   }
 
   Status Launch(bool capturing) {
     if (options_.around_step) return RunStepByStep();
-    const cu::Address counter = AddressOf(invalid_boxes_.get());
-    if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counter, stream());
-    RETURN_IF_ERROR(ClearCounter());
+    if (!capturing && calls_.size() > 1) return graph_.Launch(calls_, counters(), stream());
+    RETURN_IF_ERROR(ClearCounters());
     return StartCalls(gpu().driver(), calls_, stream());
   }
 
@@ -322,8 +354,8 @@ class GpuExecution final : public Execution {
   std::optional<WorkspacePool> private_pool_;
   std::vector<WorkspacePool::Loan> captured_;  // The caller's graphs use them. From the smallest.
   std::vector<DeviceMemory> separate_;
-  DeviceMemory invalid_boxes_;
-  DeviceMemory filler_;  // Of the L2 cache.
+  DeviceMemory counters_;  // And the table. Null if the plan has no use for them.
+  DeviceMemory filler_;    // Of the L2 cache.
   Workspace layout_;
   std::vector<KernelCall> calls_;
   Ints prepared_for_;  // The tensors that those and `bound_` suit, as numbers. Empty for none.

@@ -6,9 +6,10 @@ namespace detfuse {
 namespace {
 
 StatusOr<cu::TensorMap> Encode(const Driver& driver, const TmaDescriptor& descriptor,
-                               const Bindings& bindings) {
+                               const Bindings& bindings, const Intervals& counts) {
   constexpr int kUint16 = 1, kPromoteTo128Bytes = 2, kElementBytes = 2;
-  const Ints extents = Evaluate(descriptor.tensor.shape, bindings);
+  const Ints extents = ListOf(descriptor.tensor.shape,
+                              [&](const Dim& extent) { return extent.Most(bindings, counts); });
   Ints strides = Evaluate(descriptor.tensor.strides, bindings);
   int64_t reach = 0;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
@@ -43,11 +44,11 @@ StatusOr<cu::TensorMap> Encode(const Driver& driver, const TmaDescriptor& descri
 
 Status AppendCalls(const GpuExecutable& executable, const Step& step, const Variant& variant,
                    const Bindings& bindings, std::vector<int>& frontier,
-                   std::vector<KernelCall>& calls) {
+                   std::vector<KernelCall>& calls, const Intervals& counts) {
   constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
   for (const Launch& launch : variant.launches) {
-    const int64_t blocks = launch.blocks.Evaluate(bindings);
-    if (blocks == 0) continue;
+    const int64_t blocks = launch.blocks.Most(bindings, counts);
+    if (blocks <= 0) continue;
     if (blocks > kMaxBlocks)
       return InvalidArgumentError(step.name, ": ", blocks, " blocks are past the grid limit of ",
                                   kMaxBlocks);
@@ -60,7 +61,7 @@ Status AppendCalls(const GpuExecutable& executable, const Step& step, const Vari
     for (const TmaDescriptor& descriptor : launch.descriptors) {
       ASSIGN_OR_RETURN(
           call.descriptors.emplace_back(),
-          Annotate(Encode(executable.gpu().driver(), descriptor, bindings), step.name));
+          Annotate(Encode(executable.gpu().driver(), descriptor, bindings, counts), step.name));
     }
     call.after = std::exchange(frontier, {static_cast<int>(calls.size()) - 1});
     call.step = step.name;

@@ -18,9 +18,10 @@ struct KernelCall {
 
 /// Appends the launches of a variant that are not empty, one after the other and the first after
 /// the calls in `frontier`. That becomes what must finish for the variant to have finished.
+/// Grids and TMA descriptors cover the most that the `counts` can be.
 Status AppendCalls(const GpuExecutable& executable, const Step& step, const Variant& variant,
                    const Bindings& bindings, std::vector<int>& frontier,
-                   std::vector<KernelCall>& calls);
+                   std::vector<KernelCall>& calls, const Intervals& counts = {});
 
 /// Queues them in order.
 Status StartCalls(const Driver& driver, const std::vector<KernelCall>& calls, cu::Stream stream);

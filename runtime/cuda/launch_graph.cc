@@ -10,14 +10,15 @@ void LaunchGraph::Clear() {
   if (graph_) gpu_.driver().cuGraphDestroy(std::exchange(graph_, nullptr));
 }
 
-Status LaunchGraph::Build(const std::vector<KernelCall>& calls, cu::Address counter) {
+Status LaunchGraph::Build(const std::vector<KernelCall>& calls, Words counters) {
   const Driver& driver = gpu_.driver();
   const auto check = [&](cu::Result result) { return driver.Check(result, "building the graph"); };
   Clear();
   RETURN_IF_ERROR(check(driver.cuGraphCreate(&graph_, 0)));
   std::vector<cu::GraphNode> roots;
-  if (counter != 0) {
-    const cu::MemsetNodeParameters zero{counter, 0, 0, sizeof(uint32_t), 1, 1};
+  if (counters.count != 0) {
+    const cu::MemsetNodeParameters zero{counters.address, 0, 0, sizeof(uint32_t),
+                                        counters.count,   1};
     RETURN_IF_ERROR(check(driver.cuGraphAddMemsetNode(&roots.emplace_back(), graph_, nullptr, 0,
                                                       &zero, gpu_.context())));
   }
@@ -32,7 +33,7 @@ Status LaunchGraph::Build(const std::vector<KernelCall>& calls, cu::Address coun
                      call.step));
   }
   calls_ = calls;
-  counter_ = counter;
+  counters_ = counters;
   return check(driver.cuGraphInstantiateWithFlags(&executable_, graph_, 0));
 }
 
@@ -49,12 +50,12 @@ Status LaunchGraph::Update(const std::vector<KernelCall>& calls) {
   return {};
 }
 
-Status LaunchGraph::Launch(const std::vector<KernelCall>& calls, cu::Address counter,
+Status LaunchGraph::Launch(const std::vector<KernelCall>& calls, Words counters,
                            cu::Stream stream) {
   const bool same_order =
-      executable_ && counter == counter_ &&
+      executable_ && counters == counters_ &&
       std::ranges::equal(calls, calls_, {}, &KernelCall::after, &KernelCall::after);
-  RETURN_IF_ERROR(same_order ? Update(calls) : Build(calls, counter));
+  RETURN_IF_ERROR(same_order ? Update(calls) : Build(calls, counters));
   return gpu_.driver().Check(gpu_.driver().cuGraphLaunch(executable_, stream),
                              "launching the graph");
 }

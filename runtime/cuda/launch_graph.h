@@ -5,6 +5,14 @@
 
 namespace detfuse {
 
+/// 32-bit words of device memory.
+struct Words {
+  cu::Address address = 0;
+  size_t count = 0;
+
+  bool operator==(const Words&) const = default;
+};
+
 class LaunchGraph {
  public:
   explicit LaunchGraph(const Gpu& gpu) : gpu_(gpu) {}
@@ -12,13 +20,13 @@ class LaunchGraph {
   LaunchGraph(const LaunchGraph&) = delete;
   LaunchGraph& operator=(const LaunchGraph&) = delete;
 
-  /// Queues the calls, after zeroing the word at `counter` unless that is 0. If they are ordered as
+  /// Queues the calls, after zeroing the `counters`. If they are ordered as
   /// the last were, only the nodes that differ are updated; otherwise the graph is built anew.
   /// The GPU's context must be current.
-  Status Launch(const std::vector<KernelCall>& calls, cu::Address counter, cu::Stream stream);
+  Status Launch(const std::vector<KernelCall>& calls, Words counters, cu::Stream stream);
 
  private:
-  Status Build(const std::vector<KernelCall>& calls, cu::Address counter);
+  Status Build(const std::vector<KernelCall>& calls, Words counters);
   Status Update(const std::vector<KernelCall>& calls);
   void Clear();
 
@@ -27,7 +35,7 @@ class LaunchGraph {
   cu::GraphExec executable_ = nullptr;
   std::vector<cu::GraphNode> nodes_;
   std::vector<KernelCall> calls_;
-  cu::Address counter_ = 0;
+  Words counters_;
 };
 
 }  // namespace detfuse

@@ -91,6 +91,8 @@ Status TestRun::Allocate() {
         regions.push_back(descriptor.tensor);
     }
   }
+  // An epilogue may gather, and its indices here are arbitrary.
+  regions.push_back({DType::kI32, Dim::Symbol(symbols::kBadIndices), 0, {1}, {1}});
   std::map<std::string, Tensor::Span> spans;
   for (const Region& region : regions) {
     const std::string base = *SymbolsOf({region.base}).begin();
@@ -134,6 +136,7 @@ StatusOr<std::vector<Tensor>> TestRun::Run(const Variant& variant) const {
 StatusOr<TestRun> TestRun::Start(const GpuExecutable& executable, const Step& step,
                                  Bindings bindings, cu::Stream stream) {
   TestRun test(executable, step, std::move(bindings), stream);
+  test.bindings_[symbols::kTable] = 0;
   test.bindings_[symbols::kMultiprocessors] = executable.gpu().info().multiprocessors;
   test.reference_ = &*std::ranges::find_if(step.variants, [&](const Variant& variant) {
     return !variant.unproven && AllHold(variant.guard, test.bindings_);
@@ -193,7 +196,7 @@ StatusOr<double> TestRun::Microseconds(const Variant& variant) const {
   for (int i = 1; i < kRunsInSample; ++i)
     RETURN_IF_ERROR(AppendCalls(*executable_, *step_, variant, bindings_, frontier, calls));
   LaunchGraph graph(gpu);
-  const auto replay = [&] { return graph.Launch(calls, 0, stream_); };
+  const auto replay = [&] { return graph.Launch(calls, {}, stream_); };
   std::vector<double> samples(kSamples);
   for (double& sample : samples) {
     RETURN_IF_ERROR(replay());  // Keeps the GPU busy while the host queues the timed one.

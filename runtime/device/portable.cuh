@@ -5,6 +5,7 @@
 #define PORTABLE __device__ __forceinline__
 #else
 #include <math.h>
+#include <string.h>
 #define PORTABLE inline
 #endif
 

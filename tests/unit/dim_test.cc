@@ -43,12 +43,43 @@ TEST(Dim, SimplifyingPrintingAndProvingKeepTheValue) {
     ASSERT_EQ(dim.Evaluate(symbols), value) << text;
     ASSERT_TRUE(Dim::FromTerms(dim.constant_term(), dim.terms()) == dim) << text;
     ASSERT_TRUE(Must(ParseType(text)).shape == Shape{dim}) << text;
+    ASSERT_TRUE(value >= 0 || !dim.IsKnownNonNegative()) << text;
+    const Intervals open = {{"a", {0, symbols.at("a") + trial % 3}}};
+    const auto [least, most] = dim.Range(symbols, open);
+    ASSERT_TRUE(least <= value && value <= most) << text;
     for (const auto relation : {kEquals, kAtMost, kAtLeast, kMultipleOf, kBroadcastsTo}) {
       const Condition condition{"it", dim, relation, 4};
       ASSERT_EQ(condition.Decide().value_or(condition.Holds(symbols)), condition.Holds(symbols))
           << text;
+      ASSERT_EQ(condition.Decide(symbols, open).value_or(condition.Holds(symbols)),
+                condition.Holds(symbols))
+          << text;
     }
   }
+}
+
+TEST(Dim, ProvesWhatLeastsAndGreatestsBound) {
+  const Dim k = Dim::Symbol("k"), n = Dim::Symbol("n");
+  EXPECT_TRUE((k - Min(Min(k, 300), n)).IsKnownNonNegative());
+  EXPECT_TRUE((Dim(600) - Min(k, 300) - Min(n, 300)).IsKnownNonNegative());
+  EXPECT_FALSE((Dim(599) - Min(k, 300) - Min(n, 300)).IsKnownNonNegative());
+  EXPECT_EQ((Min(k, 100) * 4).Range({}, {{"k", {0, 90000}}}), (Interval{0, 400}));
+}
+
+// As torchvision scales an image, and as a letterbox does.
+TEST(Dim, FollowsArithmeticInFloats) {
+  const char* text =
+      "f32[f32floor(f32mul(f32(h),f32min(f32mul(f32div(1,f32(min(h,w))),800),2.5))),f64scale(w,"
+      "f64ratio(416,w))]";
+  const Type type = Must(ParseType(text));
+  EXPECT_EQ(ToString(type), text);
+  for (int64_t h = 1; h < 1500; h += 7) {
+    const int64_t w = 2000 - h;
+    const float scale = std::min(1 / static_cast<float>(std::min(h, w)) * 800, 2.5f);
+    const Ints expected = {static_cast<int64_t>(h * scale), static_cast<int64_t>(w * (416.0 / w))};
+    ASSERT_EQ(Evaluate(type.shape, {{"h", h}, {"w", w}}), expected);
+  }
+  for (const Dim& extent : type.shape) EXPECT_TRUE(Dim::FromTerms(0, extent.terms()) == extent);
 }
 
 TEST(Dim, ProvesThatEqualWindowsGiveEqualExtents) {

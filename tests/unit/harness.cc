@@ -165,16 +165,16 @@ std::vector<Tensor> Subject::Check(const std::vector<Tensor>& inputs, std::vecto
   if (outputs.empty()) outputs = Must(AllocateOutputs(plan(), inputs));
   if (!executable_->gpu_ordinal()) {
     CheckOnCpu(inputs, outputs, expected.outputs);
-    return outputs;
+    return Trim(outputs, Must(execution_->ResultShapes()));
   }
 
   // First with exact allocations, which expose overruns, and then with slots that are reused.
   const auto shared_workspace = executable_->Start({});
   for (Execution* execution : {execution_.get(), shared_workspace.get()}) {
     Must(execution->RunOnHost(inputs, outputs));
-    Expect(outputs, expected.outputs);
+    Expect(Trim(outputs, Must(execution->ResultShapes())), expected.outputs);
   }
-  return outputs;
+  return Trim(outputs, Must(execution_->ResultShapes()));
 }
 
 void Subject::Expect(const std::vector<Tensor>& outputs,
@@ -192,10 +192,12 @@ void Subject::CheckOnCpu(const std::vector<Tensor>& inputs, const std::vector<Te
                          const std::vector<Tensor>& expected) {
   const std::vector<Tensor> fenced = Fenced(outputs);
   Must(execution_->Run(Fenced(inputs), fenced));
-  Expect(fenced, expected);
+  const std::vector<Ints> shapes = Must(execution_->ResultShapes());
+  const std::vector<Tensor> first = Trim(fenced, shapes), second = Trim(outputs, shapes);
+  Expect(first, expected);
   Must(executable_->Start({.threads = 3})->Run(inputs, outputs));
   for (size_t i = 0; i < outputs.size(); ++i)
-    EXPECT_TRUE(Must(ToBytes(outputs[i])) == Must(ToBytes(fenced[i]))) << Launched();
+    EXPECT_TRUE(Must(ToBytes(first[i])) == Must(ToBytes(second[i]))) << Launched();
 }
 
 std::string Subject::Launched() const {
