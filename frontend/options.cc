@@ -20,15 +20,24 @@ Status CutGraph(Graph& graph, const LoadOptions& options) {
   ASSIGN_OR_RETURN(const std::vector<std::string> to, FindTensors(options.to, names));
   if (!to.empty()) graph.outputs.clear();
   for (const std::string& name : to) graph.outputs.push_back({name, values[name]});
-  for (const std::string& name : from)
+  std::set<std::string> told;
+  for (const std::string& name : from) {
     *values[name] = {.op = &InputOp(), .type = values[name]->type, .name = name};
-  graph.RemoveDeadNodes();
-  const NodeMap<int> uses = graph.CountUses();
+    told.merge(SymbolsOf(values[name]->type.shape));
+  }
+  NodeMap<int> uses;
+  const auto is_told = [&](const Node& node) {  // Only its count is wanted, which an input has.
+    return uses.at(&node) == 0 && node.counts() && told.contains(CountOf(node).symbol);
+  };
+  do {
+    graph.RemoveDeadNodes();
+    uses = graph.CountUses();
+  } while (graph.nodes.remove_if(is_told) > 0);
   for (const std::string& name : from) {
     if (uses.at(values[name]) == 0)
       return InvalidArgumentError("no output of the cut depends on ", Quoted(name));
   }
-  graph.nodes.remove_if([&](const Node& node) { return uses.at(&node) == 0; });
+  graph.nodes.remove_if([&](const Node& node) { return uses.at(&node) == 0 && !node.counts(); });
   return {};
 }
 

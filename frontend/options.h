@@ -15,6 +15,8 @@ struct LoadOptions {
   std::map<std::string, Type> samples = {};
   /// Stand for files of external data. A graph may point into them.
   std::map<std::string, std::string_view> files = {};
+  /// How an image input comes from 8-bit frames, in the words that `ParsePixels` reads.
+  std::optional<std::string> pixels = {};
 
   bool cuts() const { return !from.empty() || !to.empty(); }
 };

@@ -21,6 +21,7 @@ template <class Load>
 Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, const Load& load) {
   ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
   LoadOptions options{.from = Strings(raw.from), .to = Strings(raw.to)};
+  if (raw.pixels) options.pixels = raw.pixels;
   for (const std::string& entry : Strings(raw.shapes)) {
     const size_t at = entry.rfind('=');
     if (at == std::string::npos)

@@ -13,15 +13,22 @@ struct Tap {
   Value low, high, weight = 0.0, inside = true;
 };
 
+Value Factor(Code& code, const SampledAxis& axis) {
+  if (axis.scale_bits)
+    return Cast("bitcast", Cast("trunc", code.Size(*axis.scale_bits), "i32"), "float");
+  if (axis.scale != 0) return code.Typed(axis.scale, "float");
+  return ToFloat(code.Size(axis.out)) / ToFloat(code.Size(axis.in));
+}
+
 Value Position(Code& code, const SampledAxis& axis, const Value& at) {
   const Value out = code.Size(axis.out), from = ToFloat(code.Size(axis.in)), to = ToFloat(out);
-  const Value factor = axis.scale != 0 ? axis.scale : to / from;
+  const Value factor = Factor(code, axis);
   Value centre = (at + 0.5) / factor;
   switch (axis.coordinates) {
     case Coordinates::kAsymmetric:
       return at / factor;
     case Coordinates::kPytorchAsymmetric:
-      return at * (axis.scale != 0 ? 1 / axis.scale : from / to);
+      return at * (axis.scale != 0 || axis.scale_bits ? 1.0 / factor : from / to);
     case Coordinates::kAlignCorners:
       return Select(out == 1, 0.0, at * (from - 1.0) / (to - 1.0));
     case Coordinates::kPytorchHalfPixel:
@@ -46,9 +53,7 @@ Tap Shifted(Code& code, const SampledAxis& axis, const Value& at) {
   return {source, source};
 }
 
-Tap TapAt(Code& code, const SampledAxis& axis, const Value& at) {
-  if (axis.rule == Rule::kKeep) return {at, at};
-  if (axis.rule < Rule::kFloor) return Shifted(code, axis, at);
+Tap Scaled(Code& code, const SampledAxis& axis, const Value& at) {
   if (axis.rule == Rule::kExact) {
     const Value index =
         (at * code.Size(axis.step) + code.Size(axis.offset)) / code.Size(axis.divisor);
@@ -56,13 +61,25 @@ Tap TapAt(Code& code, const SampledAxis& axis, const Value& at) {
     return {nearest, nearest};
   }
   const Value free = Position(code, axis, ToFloat(at)), position = Select(free > 0.0, free, 0.0);
+  const Value up = axis.rule == Rule::kCeilIfShrinking ? Factor(code, axis) < 1.0 : false;
   const Value whole = axis.rule == Rule::kCeil               ? Intrinsic("ceil", position)
                       : axis.rule == Rule::kRoundPreferFloor ? Intrinsic("ceil", position - 0.5)
-                      : axis.rule == Rule::kRoundPreferCeil  ? Intrinsic("floor", position + 0.5)
-                                                             : Intrinsic("floor", position);
+                      : axis.rule == Rule::kRoundPreferCeil
+                          ? Intrinsic("floor", position + 0.5)
+                          : Select(up, Intrinsic("ceil", position), Intrinsic("floor", position));
   const Value last = code.Size(axis.in) - 1, past = whole >= ToFloat(last);
   const Value low = Select(past, last, Cast("fptosi", whole, "i64"));
   return {low, Select(past, last, low + 1), Select(past, 0.0, position - whole)};
+}
+
+Tap TapAt(Code& code, const SampledAxis& axis, const Value& at) {
+  if (axis.rule == Rule::kKeep) return {at, at};
+  if (axis.rule < Rule::kFloor) return Shifted(code, axis, at);
+  if (!axis.inset) return Scaled(code, axis, at);
+  const Value index = at - code.Size(axis.before);
+  Tap tap = Scaled(code, axis, index);
+  tap.inside = (index >= 0) & (index < code.Size(axis.out));
+  return tap;
 }
 
 }  // namespace
@@ -93,10 +110,11 @@ Value Sample(Code& code, const Access& load, const Run& run) {
       offset = offset + source.at[i] * memory.strides[i];
       if (bit != blended.end()) weight = weight * (high ? taps[i].weight : 1.0 - taps[i].weight);
     }
-    const Value value = gathers ? Widen(Load(memory.base + code.Typed(offset, "i64", code.lanes),
-                                             code.lanes, run.mask & inside),
-                                        memory.dtype)
-                                : code.Read(memory, source, inside);
+    Value value = gathers ? Widen(Load(memory.base + code.Typed(offset, "i64", code.lanes),
+                                       code.lanes, run.mask & inside),
+                                  memory.dtype)
+                          : code.Read(memory, source, inside);
+    if (!value.is_float() && IsFloat(load.sampler->type.dtype)) value = ToFloat(value);
     sum = blended.empty() ? value : corner == 0 ? weight * value : MulAdd(weight, value, sum);
   }
   const Value fill = code.Typed(FillOf(*load.sampler), "float");

@@ -18,6 +18,7 @@ enum class Rule {
   kCeil,
   kRoundPreferFloor,
   kRoundPreferCeil,
+  kCeilIfShrinking,  // Else the floor.
   kLinear,
   // The index is `(at * step + offset) / divisor`, in whole numbers, so that no tie is lost.
   kExact,
@@ -45,6 +46,7 @@ struct Axis {
   Coordinates coordinates;
   float scale;  // 0 for `out / in`.
   long long step, offset, divisor;
+  bool inset;  // Whether the `out` scaled indices start at `before`, with a constant around them.
 
   PORTABLE float Position(float at) const {
     const float from = in, to = out, factor = scale != 0 ? scale : to / from;
@@ -73,13 +75,19 @@ struct Axis {
   PORTABLE Tap At(int at) const {
     if (rule == Rule::kKeep) return {at, at, 0};
     if (rule < Rule::kFloor) return {Shifted(at), Shifted(at), 0};
+    if (inset) {
+      const long long index = static_cast<long long>(at) - before;
+      if (index < 0 || index >= out) return {-1, -1, 0};
+      at = index;
+    }
     if (rule == Rule::kExact) {
       const long long index = (at * step + offset) / divisor;
       const int nearest = index < 0 ? 0 : index < in ? index : in - 1;
       return {nearest, nearest, 0};
     }
     const float position = fmaxf(Position(static_cast<float>(at)), 0);
-    const float whole = rule == Rule::kCeil               ? ceilf(position)
+    const bool shrinks = rule == Rule::kCeilIfShrinking && (scale != 0 ? scale < 1 : out < in);
+    const float whole = rule == Rule::kCeil || shrinks    ? ceilf(position)
                         : rule == Rule::kRoundPreferFloor ? ceilf(position - 0.5f)
                         : rule == Rule::kRoundPreferCeil  ? floorf(position + 0.5f)
                                                           : floorf(position);

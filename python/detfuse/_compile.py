@@ -34,6 +34,7 @@ def compile(
     keep_fp32: str | Iterable[str] = (),
     arch: str | Iterable[str] = (),
     shapes: Mapping[str, Sequence[int | str]] | None = None,
+    pixels: str | None = None,
     inputs: str | Iterable[str] = (),
     outputs: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
@@ -48,7 +49,8 @@ def compile(
     """Compiles an ONNX or `.dfir` model, or loads an artifact. `model` is a path, or its bytes.
 
     The options mean what the command's flags do. `inputs` and `outputs` cut the model, as `--from`
-    and `--to` do, and a `cache_dir` of "" turns the cache off.
+    and `--to` do, and a `cache_dir` of "" turns the cache off. With `pixels`, such as
+    "letterbox,bgr", the model takes 8-bit HWC frames in place of its image.
     """
     device_number = choose("device", device, DEVICES)
     precision_number = choose("precision", precision, PRECISIONS)
@@ -73,14 +75,14 @@ def compile(
         if device == "cpu":
             raise InvalidError('an artifact holds kernels for GPUs; device="sim" needs none')
         lists = archs, shapes, cut_from, cut_to, excluded, disabled, kept
-        if any([*lists, precision_number, not fuse, native_edges, tuning, dump_dir]):
+        if pixels is not None or any([*lists, precision_number, not fuse, native_edges, tuning, dump_dir]):
             raise InvalidError("an artifact is compiled already, so only `device` applies to it")
         plan = _native.Plan.load(source, kind is None, cache_dir)
         return Model(plan, simulated=device == "sim")
 
     extents = [f"{name}={','.join(map(str, shape))}" for name, shape in (shapes or {}).items()]
     with progress("compiling the model"):
-        graph = _native.Graph.load(source, kind, extents, cut_from, cut_to)
+        graph = _native.Graph.load(source, kind, extents, cut_from, cut_to, pixels)
         plan = graph.compile(
             device_number,
             precision_number,

@@ -1,5 +1,5 @@
 // Pointwise ops, views and samplers.
-#include "ops/ops.h"
+#include "ops/samplers.h"
 #include "tests/fuzz/maker.h"
 
 namespace detfuse {
@@ -34,7 +34,7 @@ Node* Quantize(Maker& make, Node* x) {
 Node* PointwiseStep(Maker& make, Node* x) {
   const auto any = [&](const std::vector<OpId>& ops) { return make.Pick<OpId>(ops); };
   const std::optional<DType> type = make.OneIn(30) ? std::optional(make.FloatType()) : std::nullopt;
-  switch (make.Below(15)) {
+  switch (make.Below(17)) {
     case 0: {
       const int64_t length = make.Value(x->type.shape[1]);
       return make.Add(op::kBiasAdd, {x, make.OneIn(3) ? make.Input({make.Extent(length)})
@@ -80,6 +80,24 @@ Node* PointwiseStep(Maker& make, Node* x) {
       std::vector<Node*> operands = {x};
       if (Op(op).operands.least == 2) operands.push_back(make.Scalar(0.5));
       return make.Add(op, operands, {}, type);
+    }
+    case 11:
+      if (make.OneIn(2)) return make.Add(any({OpId("sin"), OpId("cos"), OpId("sign")}), {x});
+      if (make.OneIn(2)) return make.Add(OpId("fmod"), {x, make.Scalar(0.75)});
+      if (!make.wild()) x = make.Add(op::kAdd, {make.Add(op::kAbs, {x}), make.Scalar(0.25)});
+      return make.Add(OpId("pow"), {x, make.Scalar(make.Pick<float>({-1, 0.3, 1.5}))});
+    case 12: {  // A grid over some of the last axes.
+      Shape shape(x->type.shape.begin() + make.Below(x->type.rank() + 1), x->type.shape.end()),
+          steps;
+      for (Dim& extent : shape) {
+        steps.push_back(make.Pick<Dim>({0, 1, -1, Min(extent, 2)}));
+        if (make.OneIn(3)) extent = 1;
+      }
+      Node* grid = make.Add(
+          op::kExtents, {},
+          {{attr::kValues, Shape{make.Below(3)}}, {attr::kShape, shape}, {attr::kSteps, steps}},
+          DType::kF32);
+      return make.Add(op::kAdd, {x, make.Add(op::kMul, {grid, make.Scalar(0x1p-5)})});
     }
     default:
       return make.Add(
@@ -203,8 +221,22 @@ Node* SampleStep(Maker& make, Node* x) {
     const int64_t halves = make.Pick({1, 3, 4, 4});
     shape = {from[0], from[1], from[2] * halves / 2, from[3] * 2};
     if (make.OneIn(2)) attributes.Set(attr::kScales, Numbers{1, 1, halves / 2.0f, 2});
+  } else if (!attributes.get(attr::kExact) && make.OneIn(2)) {
+    const auto real = [](const Dim& extent) {
+      return InFloats(dim::Function::kF32, {Max(extent, 1)});
+    };
+    Shape bits(2, dim::BitsOf(1));
+    for (const int axis : {2, 3})
+      bits.push_back(InFloats(dim::Function::kF32Div, {real(shape[axis]), real(from[axis])}));
+    attributes.Set(attr::kScaleBits, bits);
   }
   attributes.Set(attr::kShape, shape);
+  if (make.OneIn(4)) {
+    attributes.Set(attr::kBefore, Shape{0, make.Below(4) / 3, make.Below(3), make.Below(4) - 1});
+    attributes.Set(attr::kAfter, Shape{0, 0, make.Below(3), make.Pick({0, 1, 9})});
+    attributes.Set(attr::kValue, make.Pick<float>({0, -1.5}));
+    return make.Add(op::kResize, {x}, attributes);
+  }
   Node* resized = make.Add(op::kResize, {x}, attributes);
   return shape == like->type.shape ? make.Add(op::kAdd, {like, resized}) : resized;
 }

@@ -39,8 +39,10 @@ DEVICE void SampleRun(const Sampled<T, kRank>& from, Wide fill, int axis, const 
     Wide values[kRun];
     Load<kLanes>(at, from.stride[axis], count, values);
 #pragma unroll
-    for (int l = 0; l < kRun; ++l)
-      run[l] = kBlended == 0 ? values[l] : run[l] + static_cast<Wide>(weight * values[l]);
+    for (int l = 0; l < kRun; ++l) {
+      const Wide share = kBlended == 0 ? values[l] : static_cast<Wide>(weight * values[l]);
+      run[l] = corner == 0 ? share : run[l] + share;
+    }
   }
 }
 
