@@ -2,12 +2,30 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "compiler/advice.h"
 #include "frontend/onnx/importer.h"
+#include "frontend/pixels.h"
 #include "ir/text.h"
 #include "ir/type_parser.h"
 #include "ops/ops.h"
 
 namespace detfuse {
+namespace {
+
+StatusOr<Graph> ParseText(std::string_view bytes, const Path& model, const LoadOptions& options) {
+  ASSIGN_OR_RETURN(Graph graph, Parse(bytes, Ops(), model));
+  RETURN_IF_ERROR(ApplyLoadOptions(graph, options));
+  return graph;
+}
+
+StatusOr<Graph> ParseOnnx(std::string_view bytes, const Path& model, const LoadOptions& options) {
+  StatusOr<Graph> graph = ImportOnnx(bytes, model, options);
+  if (graph.ok()) return graph;
+  return Status(graph.status().code(),
+                Cat(graph.status().message(), AdviceFor(bytes, model, options)));
+}
+
+}  // namespace
 
 bool IsArtifact(const Path& path) {
   return absl::EqualsIgnoreCase(path.extension().native(), ".dfa");
@@ -16,9 +34,10 @@ bool IsArtifact(const Path& path) {
 StatusOr<Graph> ParseModel(std::string_view bytes, bool is_text, const Path& model,
                            const LoadOptions& options) {
   RETURN_IF_ERROR(CheckNotLfsPointer(bytes, "the model"));
-  if (!is_text) return ImportOnnx(bytes, model, options);
-  ASSIGN_OR_RETURN(Graph graph, Parse(bytes, Ops(), model));
-  RETURN_IF_ERROR(ApplyLoadOptions(graph, options));
+  ASSIGN_OR_RETURN(const Pixels pixels,
+                   Annotate(ParsePixels(options.pixels.value_or("")), "pixels"));
+  ASSIGN_OR_RETURN(Graph graph, (is_text ? ParseText : ParseOnnx)(bytes, model, options));
+  if (options.pixels) RETURN_IF_ERROR(Annotate(TakePixels(graph, pixels), "pixels"));
   return graph;
 }
 

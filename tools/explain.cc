@@ -1,3 +1,4 @@
+#include "compiler/advice.h"
 #include "frontend/onnx/partition.h"
 #include "runtime/artifact.h"
 #include "runtime/explanation.h"
@@ -53,60 +54,69 @@ Status Print(const Flags& flags, const Plan& plan, const std::string& arch,
     refusals.push_back({{"rule", rule}, {"ops", ops}, {"nodes", nodes}, {"reason", reason}});
   for (const auto& [name, milliseconds] : report.milliseconds)
     passes.push_back({{"name", name}, {"ms", milliseconds}});
+  Json counts = Json::array();
+  for (const Count& count : plan.counts)
+    counts.push_back({{"symbol", count.symbol}, {"bound", Cat(count.bound)}});
   PrintJson({{"arch", arch},
              {"kernels", kernels},
              {"refusals", refusals},
              {"requirements", ConditionsWorthShowing(plan.requirements)},
+             {"counts", counts},
              {"passes", passes}});
   return {};
 }
 
-Status Draw(const Flags& flags, const Compiled& compiled, const std::string& arch,
-            const History& history, const NamedTensors& named) {
-  ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(flags, compiled.plan, named));
+// Each is made only if its flag asks for it.
+Status Draw(const Flags& flags, const std::function<std::string()>& page,
+            const std::function<Diagram()>& diagram) {
   Files files;
   const auto send = [&](const Path& path, std::string text) {
     if (path.empty()) std::cout << text;
     if (!path.empty()) files.emplace_back(path, std::move(text));
   };
-  if (flags.html) send(*flags.html, Page(flags.model.filename(), arch, compiled, history, choices));
-  if (flags.dot) send(*flags.dot, ToDot(DiagramOfKernels(history.last, compiled.plan)));
+  if (flags.html) send(*flags.html, page());
+  if (flags.dot) send(*flags.dot, ToDot(diagram()));
   return WriteFiles(files);
 }
 
-void PrintPart(const OnnxPart& part) {
+void PrintParts(const OnnxPartition& partition) {
   constexpr size_t kShown = 6;
-  std::vector<std::pair<std::string, int>> counts(part.operators.begin(), part.operators.end());
-  std::ranges::stable_sort(counts, std::greater(), &std::pair<std::string, int>::second);
-  counts.resize(std::min(counts.size(), kShown));
-  std::vector<std::string> flags = ListOf(part.from, [](auto& name) { return "--from=" + name; });
-  for (const std::string& name : part.to) flags.push_back("--to=" + name);
-  std::cout << Cat(
-      "  ", part.nodes.size(), part.nodes.size() == 1 ? " node: " : " nodes: ",
-      Join(counts, ", ", [](const auto& count) { return Cat(count.second, " ", count.first); }),
-      part.operators.size() > kShown ? ", ..." : "", "\n    ", ShellCommand(flags), "\n");
+  std::cout << "Left to the host:\n";
+  for (const std::string& line : partition.left) std::cout << "  " << line << "\n";
+  std::cout << "The parts that would compile:\n";
+  for (const OnnxPart& part : partition.parts) {
+    std::cout << Cat("  ", CountOperators(part.operators, kShown), "\n    ",
+                     FlagsOf({.from = part.from, .to = part.to}), "\n");
+  }
 }
 
-// For a model that cannot be imported whole. It prints nothing unless some part would compile.
-void PrintParts(const Path& model, const LoadOptions& options, bool json) {
+Json Describe(const OnnxPart& part) {
+  return {{"nodes", part.nodes.size()},
+          {"operators", part.operators},
+          {"from", part.from},
+          {"to", part.to}};
+}
+
+// The refusal comes first, so the status that this returns has nothing more to say.
+Status ExplainRefusal(const Flags& flags, const NamedTensors& named, const Status& refusal) {
+  const std::string reason = Cat(refusal.message());
   const StatusOr<OnnxPartition> partition =
-      PartitionOnnx(ReadFile(model).value_or(""), model, options);
-  if (!partition.ok() || partition->parts.empty()) return;
-  if (!json) {
-    std::cout << "The parts that would compile:\n";
-    std::ranges::for_each(partition->parts, PrintPart);
-    std::cout << "Left to the host:\n";
-    for (const std::string& line : partition->left) std::cout << "  " << line << "\n";
-    return;
+      PartitionOnnx(ReadFile(flags.model).value_or(""), flags.model, LoadOptionsOf(flags, named));
+  if (!partition.ok() || partition->left.empty()) return refusal;
+  Note(reason);
+  if (flags.html || flags.dot) {
+    RETURN_IF_ERROR(Draw(
+        flags, [&] { return PageOfParts(flags.model.filename(), reason, *partition); },
+        [&] { return DiagramOfParts(*partition); }));
+  } else if (flags.json) {
+    PrintJson({{"reason", reason},
+               {"parts", ListOf(partition->parts, [](auto& part) { return Describe(part); })},
+               {"left", partition->left},
+               {"imported", partition->imported}});
+  } else if (!partition->parts.empty()) {
+    PrintParts(*partition);
   }
-  Json list = Json::array();
-  for (const OnnxPart& part : partition->parts) {
-    list.push_back({{"nodes", part.nodes.size()},
-                    {"operators", part.operators},
-                    {"from", part.from},
-                    {"to", part.to}});
-  }
-  PrintJson({{"parts", list}, {"left", partition->left}, {"imported", partition->imported}});
+  return {refusal.code(), ""};
 }
 
 // The plan that `--arch` would get, or the first.
@@ -129,10 +139,7 @@ Status ExplainCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const NamedTensors named, ReadInputs(flags));
   if (IsArtifact(flags.model)) return ExplainArtifact(flags, named);
   StatusOr<Graph> model = Load(flags, named);
-  if (!model.ok()) {
-    PrintParts(flags.model, LoadOptionsOf(flags, named), flags.json);
-    return model.status();
-  }
+  if (!model.ok()) return ExplainRefusal(flags, named, model.status());
   ASSIGN_OR_RETURN(const std::vector<Device> devices, DevicesToCompileFor(flags));
   ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(flags, devices[0]));
   options.source_only = true;
@@ -141,8 +148,11 @@ Status ExplainCommand(const Flags& flags) {
   if (flags.html || flags.dot) options.observe = std::bind_front(&History::Record, &history);
   ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(flags, *std::move(model), options));
   const std::string arch = options.cpu ? ArchName(options) : ArchName(compiled.plan);
-  if (options.observe) return Draw(flags, compiled, arch, history, named);
-  return Print(flags, compiled.plan, arch, named, compiled.passes);
+  if (!options.observe) return Print(flags, compiled.plan, arch, named, compiled.passes);
+  ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(flags, compiled.plan, named));
+  return Draw(
+      flags, [&] { return Page(flags.model.filename(), arch, compiled, history, choices); },
+      [&] { return DiagramOfKernels(history.last, compiled.plan); });
 }
 
 }  // namespace detfuse

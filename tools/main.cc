@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_split.h"
 #include "codegen/cpu/backend.h"
+#include "frontend/pixels.h"
 #include "ir/lexer.h"
 #include "tools/job.h"
 
@@ -96,6 +97,14 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       ->type_name("FILE");
   AddAssignments(app, "--shape", flags.load.shapes, "NAME=n,3,h,w", "Replace an input's shape",
                  [](const std::string& value) { return OrUsage("--shape", ParseShape(value)); });
+  const auto set_pixels = [&](const std::string& words) {
+    OrUsage("--pixels", ParsePixels(words));
+    flags.load.pixels = words;
+  };
+  app.add_option_function<std::string>(
+         "--pixels", set_pixels,
+         "Take 8-bit HWC frames for the image, as in letterbox=640x640,bgr or resize,imagenet")
+      ->type_name("WORD,...");
 }
 
 void AddPicture(CLI::App& explain, const char* flag, std::optional<Path>& file, const char* help) {
@@ -220,7 +229,7 @@ int Main(int argc, char** argv) {
   const Sources::Scope sources;
   Status status = command(flags);
   if (!std::cout.flush()) status.Update(UnavailableError("cannot write to standard output"));
-  if (!status.ok()) Note(status.message());
+  if (!status.message().empty()) Note(status.message());
   return status.ok() ? 0 : 1;
 }
 

@@ -68,7 +68,61 @@ Box BoxOfStep(const Step& step, const Node& lead) {
   return box;
 }
 
+Box BoxOfGap(const OnnxGap& gap) {
+  constexpr size_t kShown = 6;
+  Box box{gap.refused.empty() ? Box::kMove : Box::kRefused,
+          {"the host", CountOperators(gap.operators, 2)},
+          CountOperators(gap.operators, SIZE_MAX),
+          "host"};
+  for (const std::string& op : gap.refused) {
+    if (box.lines.size() < kShown) box.lines.push_back(Cat("must run ", Shown(op)));
+  }
+  if (box.lines.size() < gap.refused.size() + 2) box.lines.emplace_back("and others");
+  return box;
+}
+
 }  // namespace
+
+std::string CountOperators(const std::map<std::string, int>& operators, size_t shown) {
+  std::vector<std::pair<std::string, int>> counts(operators.begin(), operators.end());
+  std::ranges::stable_sort(counts, std::greater(), &std::pair<std::string, int>::second);
+  int total = 0;
+  for (const auto& [op, count] : counts) total += count;
+  counts.resize(std::min(counts.size(), shown));
+  const auto print = [](const auto& count) { return Cat(count.second, " ", Shown(count.first)); };
+  return Cat(total, total == 1 ? " node: " : " nodes: ", Join(counts, ", ", print),
+             operators.size() > shown ? ", ..." : "");
+}
+
+Diagram DiagramOfParts(const OnnxPartition& partition) {
+  using Names = std::vector<std::string>;
+  Diagram diagram;
+  std::map<std::string, int> makers;
+  const auto add = [&](Box box, const Names& reads, const Names& makes) {
+    for (const std::string& name : reads) {
+      if (makers.contains(name)) box.sources.insert(makers.at(name));
+    }
+    for (const std::string& name : makes) makers[name] = diagram.size();
+    diagram.push_back(std::move(box));
+  };
+  const auto port = [](const std::string& name) {
+    return Box{Box::kPort, {Shown(name)}, Quoted(name)};
+  };
+  for (const std::string& name : partition.inputs) add(port(name), {}, {name});
+  for (size_t i = 0; i < partition.gaps.size(); ++i) {
+    const OnnxGap& gap = partition.gaps[i];
+    if (!gap.operators.empty()) add(BoxOfGap(gap), gap.reads, gap.makes);
+    if (i == partition.parts.size()) break;
+    const OnnxPart& part = partition.parts[i];
+    add({Box::kAnchor,
+         {PartName(i), CountOperators(part.operators, 3)},
+         CountOperators(part.operators, SIZE_MAX),
+         PartName(i)},
+        part.from, part.to);
+  }
+  for (const std::string& name : partition.outputs) add(port(name), {name}, {});
+  return diagram;
+}
 
 Diagram DiagramOfOps(const Graph& graph) {
   return Connect(graph, [](const Node& node, int, Diagram& diagram) {

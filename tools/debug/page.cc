@@ -1,6 +1,7 @@
 #include "tools/debug/page.h"
 
 #include "absl/strings/str_format.h"
+#include "compiler/advice.h"
 #include "runtime/explanation.h"
 #include "tools/debug/diagram.h"
 
@@ -19,6 +20,7 @@ h2 { margin: 24px 0 8px; } h3 { margin: 0 0 4px; font-size: 14px; }
 code, pre, svg { font: 11.6px/1.4 ui-monospace, "DejaVu Sans Mono", Menlo, monospace; }
 code { overflow-wrap: anywhere; }
 pre { overflow: auto; max-height: 70vh; background: #f6f8fa; padding: 8px; margin: 4px 0; }
+pre.wrapped { white-space: pre-wrap; overflow-wrap: anywhere; }
 .pair { display: flex; gap: 16px; } .pair > div { flex: 1; min-width: 0; }
 .pane { overflow: auto; max-height: 78vh; border: 1px solid #ccd; }
 svg { display: block; margin: auto; max-width: 100%; } svg path { fill: none; stroke: #778; }
@@ -140,6 +142,28 @@ std::string Page(const std::string& model, const std::string& target, const Comp
   std::map<int, std::string> shown;
   for (size_t i = 0; i < plan.steps.size(); ++i)
     html += KernelSection(plan, plan.steps[i], choices.empty() ? nullptr : &choices[i], shown);
+  return html + "</html>\n";
+}
+
+std::string PageOfParts(const std::string& model, const std::string& refusal,
+                        const OnnxPartition& partition) {
+  const std::string title = Escaped(Cat(model, " does not compile whole"));
+  std::string html =
+      Cat(kHead, "<title>", title, "</title>\n<nav><b>", title,
+          "</b><a href='#reasons'>Reasons</a><a href='#graph'>Graph</a><a href='#host'>Host</a>",
+          "<a href='#parts'>Parts</a></nav>\n<h2 id='reasons'>Reasons</h2><pre class='wrapped'>",
+          Escaped(refusal), "</pre>\n<h2 id='graph'>Graph</h2><div class='pane'>",
+          ToSvg(DiagramOfParts(partition)), "</div>\n<h2 id='host'>Left to the host</h2>");
+  for (const std::string& line : partition.left) html += Cat("<p>", Code(line), "\n");
+  html += "<h2 id='parts'>The parts that would compile</h2>";
+  if (partition.parts.empty()) html += "<p class='quiet'>None.";
+  for (size_t i = 0; i < partition.parts.size(); ++i) {
+    const OnnxPart& part = partition.parts[i];
+    html +=
+        Cat("<section id='", PartName(i), "'><h3>", PartName(i), "</h3><dl>",
+            Entry("Holds", Escaped(CountOperators(part.operators, SIZE_MAX))),
+            Entry("Flags", Code(FlagsOf({.from = part.from, .to = part.to}))), "</dl></section>\n");
+  }
   return html + "</html>\n";
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compiler/compile.h"
+#include "frontend/onnx/partition.h"
 #include "runtime/bind.h"
 #include "tools/debug/history.h"
 
@@ -10,5 +11,9 @@ namespace detfuse {
 /// One page with no script and no other file. `choices` are a call's, or none.
 std::string Page(const std::string& model, const std::string& target, const Compiled& compiled,
                  const History& history, const std::vector<Choice>& choices);
+
+/// The same for a model that was refused with this message.
+std::string PageOfParts(const std::string& model, const std::string& refusal,
+                        const OnnxPartition& partition);
 
 }  // namespace detfuse
