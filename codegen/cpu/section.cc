@@ -1,7 +1,9 @@
 #include "codegen/cpu/section.h"
 
+#include "codegen/cpu/indexing.h"
 #include "codegen/cpu/math.h"
 #include "ops/ops.h"
+#include "ops/samplers.h"
 
 namespace detfuse::cpu {
 namespace {
@@ -15,13 +17,14 @@ Value Literal(Code& code, const Node& constant) {
 }
 
 Value Extents(Code& code, const Node& node, const Run& run) {
-  const Shape strides = DenseStrides(node.type.shape, Layout::kRowMajor);
-  const Shape& values = node.get(attr::kValues);
+  const Shape &values = node.get(attr::kValues), steps = StepsOf(node);
   Value index = 0;
-  for (int axis = 0; axis < std::ssize(strides) && values.size() > 1; ++axis) {
-    const Value lane = axis == run.axis ? code.Iota("i64", code.lanes) : 0;
-    index = index + (run.at[axis] + lane) * code.Size(strides[axis]);
+  for (int axis = 0; axis < std::ssize(steps); ++axis) {
+    if (steps[axis] == 0) continue;
+    const Value lane = axis == run.axis ? code.Iota("i64", code.lanes) * run.step : 0;
+    index = index + (run.at[axis] + lane) * code.Size(steps[axis]);
   }
+  if (values.size() == 1) return code.Size(values[0]) + index;
   return code.Lookup(values, Max(Min(index, values.size() - 1), 0));
 }
 
@@ -50,6 +53,7 @@ bool RunsInRegisters(const Schedule& schedule) {
 Value EmitSection(Code& code, const Section& section, const Run& run,
                   const std::optional<Value>& given, const Detours& detours) {
   const Values loaded = ListOf(section.loads, [&](const Access& load) {
+    if (load.sampler && load.sampler->is(op::kGather)) return Gather(code, section, load, run);
     if (load.sampler) return Sample(code, load, run);
     if (detours.contains(&load)) return Load(detours.at(&load), code.lanes);
     return code.Read(code.MemoryOf(load, run.axis), run);

@@ -1,7 +1,7 @@
 // Prints a prologue or an epilogue: the loads, arithmetic and stores for one run.
 #include "absl/strings/str_format.h"
 #include "codegen/cuda/source.h"
-#include "ops/ops.h"
+#include "ops/indexing.h"
 #include "ops/samplers.h"
 
 namespace detfuse {
@@ -25,11 +25,12 @@ std::string Print(const Formula& formula, const std::vector<std::string>& operan
   using enum Formula::Kind;
   // Those of formula.cuh.
   constexpr Named<Formula::Kind> kFunctions[] = {
-      {kAdd, "Add"},           {kSub, "Sub"},  {kMul, "Mul"},     {kDiv, "Div"},
-      {kMin, "Min"},           {kMax, "Max"},  {kSqrt, "Sqrt"},   {kSigmoid, "Sigmoid"},
-      {kTanh, "Tanh"},         {kExp, "Exp"},  {kLog, "Log"},     {kFloor, "Floor"},
-      {kRound, "RoundToEven"}, {kMod, "Mod"},  {kEqual, "Equal"}, {kLess, "Less"},
-      {kSelect, "Select"},     {kLog2, "Log2"}};
+      {kAdd, "Add"},           {kSub, "Sub"},   {kMul, "Mul"},     {kDiv, "Div"},
+      {kMin, "Min"},           {kMax, "Max"},   {kSqrt, "Sqrt"},   {kSigmoid, "Sigmoid"},
+      {kTanh, "Tanh"},         {kExp, "Exp"},   {kLog, "Log"},     {kFloor, "Floor"},
+      {kRound, "RoundToEven"}, {kMod, "Mod"},   {kEqual, "Equal"}, {kLess, "Less"},
+      {kSelect, "Select"},     {kLog2, "Log2"}, {kSin, "Sin"},     {kCos, "Cos"},
+      {kPow, "Pow"},           {kFmod, "Fmod"}};
   if (formula.kind == Formula::Kind::kOperand) return operands[formula.operand];
   if (formula.kind == Formula::Kind::kNumber) {
     return in_float ? KernelSource::Float(formula.number)
@@ -49,7 +50,7 @@ class SectionPrinter {
     for (size_t i = 0; i < section_.loads.size(); ++i) {
       const Access& load = section_.loads[i];
       const std::string array = Cat("in", i);
-      Declare(*load.value, array);
+      Declare(load.sampler ? *load.sampler : *load.value, array);
       const std::string call = load.sampler
                                    ? Sample(load, array)
                                    : source_.Transfer(load, schedule_.axis, run_, false, array);
@@ -76,19 +77,45 @@ class SectionPrinter {
     before_ += Cat("  ", WideType(like), " ", array, "[", run_, "];\n");
   }
 
+  std::string Gather(const Access& load, std::string_view array) {
+    const Node& gather = *load.sampler;
+    const Shape strides = StridesAlong(load, schedule_.axis);
+    std::string start = source_.Pointer(load.view, false), indices;
+    Shape extents, steps;
+    for (int axis = 0; axis < std::ssize(strides); ++axis) {
+      if (IsIndexed(gather, axis)) {
+        extents.push_back(load.view.shape[axis]);
+        steps.push_back(strides[axis]);
+        indices += Cat("in", section_.LoadOf(gather, steps.size()) - section_.loads.data(), ", ");
+      } else if (strides[axis] != 0) {
+        start += Cat(" + i[", axis, "] * ", source_.Long(strides[axis]));
+      }
+    }
+    std::string from = Cat("Gathered<", load.view.dtype, ", ", steps.size(), ">{", start, ", ");
+    from += source_.Long(IsIndexed(gather, schedule_.axis) ? 0 : strides[schedule_.axis]);
+    for (const Shape& list : {extents, steps}) from += Cat(", ", source_.Longs(list));
+    from += Cat(", {", indices, "}, Global<u32>(", source_.Long(Dim::Symbol(symbols::kBadIndices)),
+                ")}");
+    return Cat(GathersRuns(section_, gather, schedule_.axis)
+                   ? Cat("GatherRun<", std::min(load.lanes, run_), ">(")
+                   : "GatherEach(",
+               from, ", count, ", array, ")");
+  }
+
   std::string Sample(const Access& load, std::string_view array) {
+    if (load.sampler->is(op::kGather)) return Gather(load, array);
     const std::vector<SampledAxis> axes = SampledAxes(*load.sampler);
     const auto print = [&](const SampledAxis& axis) {
       if (axis.rule == sampling::Rule::kKeep) return std::string("{}");
       std::string text = Cat("{sampling::Rule(", static_cast<int>(axis.rule), ")");
       for (const Dim& field : {axis.in, axis.out, axis.before})
         text += Cat(", ", source_.Int(field));
-      if (axis.rule == sampling::Rule::kExact) {
-        return Cat(text, ", {}, 0, ", source_.Long(axis.step), ", ", source_.Long(axis.offset),
-                   ", ", source_.Long(axis.divisor), "}");
-      }
-      return Cat(text, ", sampling::Coordinates(", static_cast<int>(axis.coordinates), "), ",
-                 KernelSource::Float(axis.scale), "}");
+      text += Cat(", sampling::Coordinates(", static_cast<int>(axis.coordinates), "), ",
+                  axis.scale_bits ? Cat("__int_as_float(", source_.Int(*axis.scale_bits), ")")
+                                  : KernelSource::Float(axis.scale));
+      for (const Dim& field : {axis.step, axis.offset, axis.divisor})
+        text += Cat(", ", source_.Long(field));
+      return Cat(text, ", ", int{axis.inset}, "}");
     };
     std::string from = Cat("Sampled<", load.view.dtype, ", ", axes.size(), ">{",
                            source_.Pointer(load.view, false));
@@ -97,19 +124,22 @@ class SectionPrinter {
     const bool whole = axes[schedule_.axis].rule == sampling::Rule::kKeep;
     return Cat(whole ? Cat("SampleRun<", std::min(load.lanes, run_), ", ") : "SampleEach<",
                std::ranges::count(axes, sampling::Rule::kLinear, &SampledAxis::rule), ">(", from,
-               ", Narrow<", WideType(*load.value), ">(", KernelSource::Float(FillOf(*load.sampler)),
-               "), ", schedule_.axis, ", i, count, ", array, ")");
+               ", Narrow<", WideType(*load.sampler), ">(",
+               KernelSource::Float(FillOf(*load.sampler)), "), ", schedule_.axis, ", i, count, ",
+               array, ")");
   }
 
   std::string Extents(const Node& node) {
-    const Shape& values = node.get(attr::kValues);
-    if (values.size() == 1) return source_.Long(values[0]);
+    const Shape &values = node.get(attr::kValues), steps = StepsOf(node);
+    std::string index = source_.Long(values.size() == 1 ? values[0] : 0);
+    for (int axis = 0; axis < std::ssize(steps); ++axis) {
+      if (steps[axis] == 0) continue;
+      index += Cat(" + (i[", axis, axis == schedule_.axis ? "] + min(l, count - 1)" : "]", ") * ",
+                   source_.Long(steps[axis]));
+    }
+    if (values.size() == 1) return index;
     const std::string table = Cat("table", names_.size());
     before_ += Cat("  const i64 ", table, "[] = ", source_.Longs(values), ";\n");
-    const Shape strides = DenseStrides(node.type.shape, Layout::kRowMajor);
-    std::string index = Cat("min(l, count - 1) * ", strides[schedule_.axis]);
-    for (size_t axis = 0; axis < strides.size(); ++axis)
-      index += Cat(" + i[", axis, "] * ", strides[axis]);
     return Cat(table, "[", index, "]");
   }
 

@@ -121,16 +121,22 @@ std::string KernelSource::Epilogue() {
 
 Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int threads,
                             int shared_bytes, const std::string& role) {
-  const std::string calls = store_sums_.empty() ? Epilogue() : store_sums_;
+  const std::string epilogue =
+      schedule_.family->has(kNoEpilogue)
+          ? ""
+          : Cat("  const auto epilogue = [&](const int* i, int count, const f32* run) {\n",
+                store_sums_.empty() ? Epilogue() : store_sums_, "  };\n");
   if (arguments_.empty()) arguments_.emplace_back();
   const std::string entry = role.empty() ? Cat(schedule_.family->name) : role;
   const auto include = [](std::string_view name) {
     return Cat("#include \"codegen/cuda/device/", name, "\"\n");
   };
-  const bool samples = functions_.find("Sampled<") != std::string::npos;
+  const auto include_for = [&](std::string_view use, std::string_view name) {
+    return functions_.find(use) == std::string::npos ? "" : include(name);
+  };
   const std::string source = Cat(
       "#include \"ops/device/formula.cuh\"\n", include(header),
-      samples ? include("sample.cuh") : "",
+      include_for("Sampled<", "sample.cuh"), include_for("Gathered<", "gather.cuh"),
       "\n// What follows is generated for one group.\n\nusing namespace formula;\n\n",
       "struct Arguments {\n  i64 v[", arguments_.size(), "];\n};\n\n",
       constants_.empty() ? "" : Cat("struct P {\n", constants_, "};\n\n"), functions_,
@@ -139,8 +145,7 @@ Kernel KernelSource::Finish(std::string_view header, const Dim& blocks, int thre
       descriptors_.empty()
           ? ""
           : Cat(", const __grid_constant__ TmaDescriptors<", descriptors_.size(), "> descriptors"),
-      ") {\n", "  const auto epilogue = [&](const int* i, int count, const f32* run) {\n", calls,
-      "  };\n", body_, "}\n");
+      ") {\n", epilogue, body_, "}\n");
   return {
       {entry, InlineIncludes(source, EmbeddedFiles())},
       {0, entry, blocks, threads, shared_bytes, std::move(arguments_), 0, std::move(descriptors_)},

@@ -1,9 +1,11 @@
-// Operators that take parts of a tensor, pad it, or put rows back.
+// Operators that take parts of a tensor, or pad it.
+#include "ops/indexing.h"
+
 #include <algorithm>
 #include <numeric>
 
-#include "frontend/onnx/cut.h"
 #include "frontend/onnx/node.h"
+#include "ops/samplers.h"
 
 namespace detfuse {
 namespace {
@@ -16,10 +18,8 @@ Dim FromEitherEnd(const Import& node, const Dim& index, const Dim& extent) {
 
 // As Python slices one axis.
 StatusOr<Node*> SliceAxis(const Import& node, Node* x, int axis, Dim start, Dim end, int64_t step) {
-  if (step == 0) return InvalidArgumentError("a step is 0");
   const ExtentFolder& known = node.state.extents;
   const Dim& extent = x->type.shape[axis];
-  step = std::clamp(step, -kMaxExtent, kMaxExtent);
   start = known.Greatest(FromEitherEnd(node, start, extent), 0);
   end = FromEitherEnd(node, end, extent);
   if (step < 0) start = known.Least(start, extent - 1);
@@ -27,21 +27,82 @@ StatusOr<Node*> SliceAxis(const Import& node, Node* x, int axis, Dim start, Dim 
   return node.Slice(x, axis, start, CeilDiv(known.Greatest(span, 0), std::abs(step)), step);
 }
 
+// The same, for bounds that only the run tells. A mask picks the indices between them.
+StatusOr<Node*> SliceAtRunTime(const Import& node, Node* x, int axis, Node* start, Node* end,
+                               int64_t step) {
+  using Value = StatusOr<Node*>;
+  const auto apply = [&](OpId op, const std::vector<Value>& operands) -> Value {
+    ASSIGN_OR_RETURN(const std::vector<Node*> nodes,
+                     TryListOf(operands, [](Value it) { return it; }));
+    return node.Add(op, nodes);
+  };
+  const auto number = [&](const Dim& value) { return node.state.extents.Make({value}, {}); };
+  const Dim extent = x->type.shape[axis];
+  // Where a bound lies in the direction of the step.
+  const auto position = [&](Node* stated, int64_t least) {
+    const Value bound = node.Add(op::kCast, {stated}, {}, DType::kI64);
+    const Value at = apply(op::kWhere, {apply(op::kLess, {bound, number(0)}),
+                                        apply(op::kAdd, {bound, number(extent)}), bound});
+    const Value near = apply(op::kMax, {at, number(least)});
+    return step > 0 ? near
+                    : apply(op::kMax, {apply(op::kSub, {number(extent - 1), near}), number(0)});
+  };
+  const Value first = position(start, 0), last = position(end, -1);
+  const Value index = node.Add(
+      op::kExtents, {}, {{attr::kValues, {Dim()}}, {attr::kShape, {extent}}, {attr::kSteps, {1}}});
+  const Value phase = apply(op::kMod, {apply(op::kSub, {index, first}), number(std::abs(step))});
+  const Value within =
+      apply(op::kMin, {apply(op::kLessEqual, {first, index}), apply(op::kLess, {index, last})});
+  ASSIGN_OR_RETURN(Node * mask, apply(op::kMin, {within, apply(op::kEqual, {phase, number(0)})}));
+  ASSIGN_OR_RETURN(Node * picked, node.state.selections.NonZero(mask));
+  const Dim count = picked->type.shape[0];
+  if (step > 0 && KnownElements(*start) == Shape{0}) return node.Slice(x, axis, 0, count, step);
+  ASSIGN_OR_RETURN(x, step > 0 ? x : node.Slice(x, axis, extent - 1, extent, -1));
+  ASSIGN_OR_RETURN(picked, node.Reshape(picked, {count}));
+  return Take(node.state.builder, x, picked, axis);
+}
+
+// A Slice's starts or ends, each as a vector of one element.
+StatusOr<std::vector<Node*>> BoundsOf(Import& node, const std::string& name, size_t i) {
+  Node* all = node.Optional(i);
+  if (node.opset < 10) {  // They are attributes.
+    if (all) return InvalidArgumentError("before opset 10 it takes one input");
+    const Ints listed = node.List(name, {});
+    all = node.state.builder.Constant(Tensor::Integers(listed, {std::ssize(listed)}));
+  }
+  const int64_t count = all ? Product(all->type.shape).constant().value_or(-1) : -1;
+  if (count < 0 || count > node.rank() || IsFloat(all->type.dtype))
+    return InvalidArgumentError("its ", name, " must be a list of at most ", node.rank(),
+                                " integers");
+  if (const std::optional<Shape> known = KnownElements(*all))
+    return TryListOf(*known, [&](const Dim& it) { return node.state.extents.Make({it}, {1}); });
+  ASSIGN_OR_RETURN(all, node.Reshape(all, {count}));
+  return TryListOf(AllAxes(count), [&](int64_t k) { return node.Slice(all, 0, k, 1); });
+}
+
 StatusOr<Node*> Slice(Import& node) {
-  ASSIGN_OR_RETURN(const Shape starts, node.Extents(1));
-  ASSIGN_OR_RETURN(const Shape ends, node.Extents(2));
-  ASSIGN_OR_RETURN(Ints axes, node.Optional(3) ? node.Integers(3) : AllAxes(starts.size()));
+  ASSIGN_OR_RETURN(const std::vector<Node*> starts, BoundsOf(node, "starts", 1));
+  ASSIGN_OR_RETURN(const std::vector<Node*> ends, BoundsOf(node, "ends", 2));
+  const Ints first_axes = AllAxes(starts.size());
+  ASSIGN_OR_RETURN(Ints axes, node.Optional(3)  ? node.Integers(3)
+                              : node.opset < 10 ? node.List("axes", first_axes)
+                                                : first_axes);
   ASSIGN_OR_RETURN(axes, NormalAxes(axes, node.rank()));
   ASSIGN_OR_RETURN(const Ints steps, node.Optional(4) ? node.Integers(4) : Ints(starts.size(), 1));
   if (ends.size() != starts.size() || axes.size() != starts.size() ||
       steps.size() != starts.size()) {
     return InvalidArgumentError("its starts, ends, axes and steps differ in number");
   }
-  Node* result = node.inputs[0];
+  if (Contains(steps, 0)) return InvalidArgumentError("a step is 0");
+  Node* x = node.inputs[0];
   for (size_t i = 0; i < axes.size(); ++i) {
-    ASSIGN_OR_RETURN(result, SliceAxis(node, result, axes[i], starts[i], ends[i], steps[i]));
+    const int64_t step = std::clamp(steps[i], -kMaxExtent, kMaxExtent);
+    const auto start = KnownElements(*starts[i]), end = KnownElements(*ends[i]);
+    ASSIGN_OR_RETURN(x, start && end
+                            ? SliceAxis(node, x, axes[i], start->front(), end->front(), step)
+                            : SliceAtRunTime(node, x, axes[i], starts[i], ends[i], step));
   }
-  return result;
+  return x;
 }
 
 StatusOr<Node*> Split(Import& node) {
@@ -67,65 +128,6 @@ StatusOr<Node*> Split(Import& node) {
   ASSIGN_OR_RETURN(const std::vector<Node*> parts, TryListOf(sizes, next));
   node.later_outputs.assign(parts.begin() + 1, parts.end());
   return parts[0];
-}
-
-Status RefuseIndices(const Import& node) {
-  return InvalidArgumentError("its indices, ", Quoted(node.proto.input[1]),
-                              ", are not supported: they must ",
-                              node.proto.op_type == "Gather" ? "be known before the run, or " : "",
-                              "be the rows that NonZero picks along axis 0");
-}
-
-// Each stretch of evenly spaced indices is one slice.
-StatusOr<Node*> GatherKnown(const Import& node, int64_t axis, Shape indices) {
-  constexpr size_t kMaxSlices = 64;
-  const Dim& extent = node.shape()[axis];
-  for (Dim& index : indices) index = index + extent * node.state.extents.Less(index, 0);
-  if (indices.empty()) return node.Slice(node.inputs[0], axis, 0, 0);
-  std::vector<Node*> slices;
-  for (size_t first = 0, end = 1; first < indices.size(); first = end++) {
-    const int64_t step =
-        end < indices.size() ? (indices[end] - indices[first]).constant().value_or(0) : 0;
-    while (step != 0 && end < indices.size() && indices[end] - indices[end - 1] == step) ++end;
-    if (slices.size() == kMaxSlices)
-      return InvalidArgumentError("its indices make more than ", kMaxSlices,
-                                  " evenly spaced stretches");
-    ASSIGN_OR_RETURN(slices.emplace_back(),
-                     node.Slice(node.inputs[0], axis, indices[first], end - first, step));
-  }
-  return node.Add(op::kConcat, slices, {{attr::kAxis, axis}});
-}
-
-StatusOr<Node*> Gather(Import& node) {
-  ASSIGN_OR_RETURN(const int64_t axis, node.Axis(0));
-  const std::optional<Shape> indices = KnownElements(*node.inputs[1]);
-  if (!indices && (axis != 0 || !Selections::Picks(*node.inputs[1]))) return RefuseIndices(node);
-  ASSIGN_OR_RETURN(Node * taken, indices
-                                     ? GatherKnown(node, axis, *indices)
-                                     : node.state.selections.TakeRows(
-                                           node.inputs[0], node.inputs[1], Describe(node.proto)));
-  Shape shape = node.shape();
-  shape.insert(shape.erase(shape.begin() + axis), node.shape(1).begin(), node.shape(1).end());
-  return node.Reshape(taken, shape);
-}
-
-StatusOr<Node*> GatherNd(Import& node) {
-  if (node.Int("batch_dims", 0) != 0 || node.rank(1) != 2 || !Selections::Picks(*node.inputs[1]))
-    return RefuseIndices(node);
-  return node.state.selections.TakeRows(node.inputs[0], node.inputs[1], Describe(node.proto));
-}
-
-StatusOr<Node*> Scatter(Import& node, bool by_element) {
-  RETURN_IF_ERROR(node.Word("reduction", {"none"}).status());
-  ASSIGN_OR_RETURN(const int64_t axis, node.Axis(0));
-  if (axis != 0 || !Selections::Picks(*node.inputs[1])) return RefuseIndices(node);
-  return node.state.selections.PutRows(node.inputs[0], node.inputs[1], node.inputs[2], by_element);
-}
-
-StatusOr<Node*> NonZero(Import& node) {
-  ASSIGN_OR_RETURN(Node * coordinates,
-                   node.state.selections.NonZero(node.inputs[0], Describe(node.proto)));
-  return node.Transpose(coordinates, {1, 0});
 }
 
 StatusOr<float> PadValue(Import& node) {
@@ -172,24 +174,14 @@ StatusOr<Node*> Pad(Import& node) {
 }  // namespace
 
 OnnxRules IndexRules() {
-  const std::string picked = "For [rows that a mask picks](onnx.md#the-pyramid-pooler)";
-  const OnnxRule by_element{3, 3, [](Import& node) { return Scatter(node, true); }, "where",
-                            picked};
   return {
-      {"Gather",
-       {2, 2, Gather, "slice, concat",
-        "With indices that follow from constants and shapes, in up to 64 evenly spaced stretches. "
-        "Or f" +
-            picked.substr(1)}},
-      {"GatherND", {2, 2, GatherNd, "", picked}},
-      {"NonZero", {1, 1, NonZero, "", picked}},
       {"Pad",
        {1, 4, Pad, "pad",
         "The value must be constant, and the pads follow from constants and shapes"}},
-      {"Scatter", by_element},
-      {"ScatterElements", by_element},
-      {"ScatterND", {3, 3, [](Import& node) { return Scatter(node, false); }, "where", picked}},
-      {"Slice", {3, 5, Slice, "slice", "The bounds must follow from constants and shapes"}},
+      {"Slice",
+       {1, 5, Slice, "slice",
+        "Or `nonzero` and `gather`, if only the run tells a bound. The axes and steps must be "
+        "constant"}},
       {"Split", {1, 2, Split, "slice"}},
   };
 }

@@ -1,8 +1,7 @@
-// Rows that a mask picks, as in `out[mask] = f(x[mask])`.
+// What a mask picks, and the rows of `out[mask] = f(x[mask])`.
 //
-// How many there are depends on the data, which no plan can follow. So the picked rows are imported
-// with a symbol for their number, and when they are put back, `f` is built again for all the rows
-// and the assignment becomes `where(mask, f(x), out)`. Rows that are not put back are refused.
+// When such rows are put back, `f` is built again for all the rows and the assignment becomes
+// `where(mask, f(x), out)`. That needs no count, and is the form in which a pooler is recognised.
 #pragma once
 
 #include "ir/builder.h"
@@ -11,36 +10,36 @@ namespace detfuse {
 
 class Selections {
  public:
-  /// `folds` tells whether the views of the rows may be folded into those of earlier nodes.
-  Selections(Builder& builder, bool folds) : builder_(builder), folds_(folds) {}
+  /// `symbols` are the names that are taken. `folds` tells whether the views of the rows may be
+  /// folded into those of earlier nodes.
+  Selections(Builder& builder, std::set<std::string>& symbols, bool folds)
+      : builder_(builder), symbols_(symbols), folds_(folds) {}
 
-  /// The coordinates of the true elements, one in each row. `mask` may vary along axis 0 alone.
-  /// `asker` describes the model's node.
-  StatusOr<Node*> NonZero(Node* mask, const std::string& asker);
-  /// How many elements of a vector of bools are true.
-  std::optional<Dim> Count(const Node& mask, const std::string& asker);
+  /// The coordinates of the elements that are not 0, one in each row. Equal masks share a count.
+  StatusOr<Node*> NonZero(Node* mask);
+  /// How many elements of a tensor of bools are true, if only a run can tell.
+  std::optional<Dim> Count(const Node& mask);
+  std::optional<Dim> Count(const Node& mask, const std::string&) { return Count(mask); }
 
   /// Whether `indices` is a result of `NonZero` in some shape.
-  static bool Picks(const Node& indices);
-  StatusOr<Node*> TakeRows(Node* data, Node* indices, const std::string& asker);
-  /// `by_element` is for ScatterElements along axis 0; otherwise `indices` are as for ScatterND.
-  StatusOr<Node*> PutRows(Node* base, Node* indices, Node* rows, bool by_element);
-
-  /// Fails if `graph` still uses an asker's rows apart, and names the last node that does.
-  Status CheckPutBack(const Graph& graph) const;
-  /// The askers whose rows no scatter has put back.
-  std::set<std::string> NeverPutBack() const;
+  bool Picks(const Node& indices) const;
+  /// Null unless the scatter puts whole rows back that can be computed for every row. `by_element`
+  /// is for ScatterElements along axis 0; otherwise `indices` are as for ScatterND.
+  Node* PutRows(Node* base, Node* indices, Node* rows, bool by_element);
 
  private:
-  Dim CountOf(const Node& rows, const std::string& asker);
-  StatusOr<Node*> WithRows(Node* value, const Dim& count);
-  StatusOr<Node*> ForAllRows(Node* value, const Node& nonzero, NodeMap<Node*>& made, int depth);
+  struct Picked {
+    Node* nonzero;
+    Shape row;  // Over which each row of the mask is repeated.
+  };
+
+  StatusOr<Node*> OfElements(Node* mask);
 
   Builder& builder_;
+  std::set<std::string>& symbols_;
   const bool folds_;
-  std::map<std::string, Dim> counts_;               // By what the mask computes.
-  std::multimap<std::string, std::string> askers_;  // By the symbol of the count.
-  std::set<std::string> put_back_;                  // Those symbols.
+  std::map<std::string, Node*> nonzeros_;  // By what the mask computes.
+  NodeMap<Picked> picked_;                 // By the result of `NonZero`.
 };
 
 }  // namespace detfuse

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <span>
 
+#include "ops/indexing.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
 #include "runtime/random.h"
@@ -146,6 +147,14 @@ class Prober {
     if (node.is(op::kGroupNorm)) {
       return Generate([map = RandomMap(seed_)](int i) { return map[i % kCount] / 4; });
     }
+    if (node.is(op::kCumSum)) {
+      const float length =
+          node.type.shape[node.get(attr::kAxis)].constant().value_or(kUnknownExtent);
+      return Generate([&](int i) { return x[i] * length; });
+    }
+    if (node.is(op::kScatter))
+      std::ranges::transform(x, samples_.at(node.operands[1]), x.begin(), Larger);
+    if (node.is(op::kGather, op::kGridSample, op::kScatter)) return x;
     if (node.is(op::kSlice, op::kTakeChannels))  // Two parts of one map differ.
       return Generate([&](int i) { return x[Next(i, seed_ % (kCount - 1) + 1)]; });
     for (const Node* other : std::span(node.operands).subspan(node.op->data_operand + 1)) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/ops.h"
+#include "ops/indexing.h"
 #include "ops/samplers.h"
 #include "passes/analysis/sections.h"
 
@@ -32,6 +32,25 @@ std::vector<int> ContiguousAxes(const Schedule& schedule) {
   return axes;
 }
 
+// Its indices are loaded as a pointwise op's operands are, and before its `x`.
+void AddGatherLoads(Section& section, const Node& gather, const ViewOf& view_of) {
+  for (int i = 1; i < std::ssize(gather.operands); ++i) {
+    const Node* indices = gather.operands[i];
+    if (!section.LoadOf(gather, i))
+      section.loads.push_back({indices, 0, Broadcast(*view_of(indices), section.shape, 0)});
+  }
+  const View& x = *view_of(&gather.data());
+  section.loads.push_back({&gather.data(), 0,
+                           Broadcast(x, GatheredShape(gather, section.shape, x.shape), 0), 1,
+                           &gather});
+}
+
+// Whether a sampler reads neighbours along `axis` for neighbouring results.
+bool SamplesRuns(const Section& section, const Node& sampler, int axis) {
+  return sampler.is(op::kGather) ? GathersRuns(section, sampler, axis)
+                                 : SampledAxes(sampler)[axis].rule == sampling::Rule::kKeep;
+}
+
 // `given` says that the first node's value comes from the anchor.
 Section MakeSection(Schedule& schedule, const Nodes& nodes, bool given, const ViewOf& view_of) {
   if (nodes.empty()) return {};
@@ -43,6 +62,10 @@ Section MakeSection(Schedule& schedule, const Nodes& nodes, bool given, const Vi
       View whole = *view;
       whole.shape = shape;  // As the guard says.
       section.stores.push_back({node, 0, Broadcast(whole, section.shape, 0)});
+    }
+    if (node->is(op::kGather)) {
+      AddGatherLoads(section, *node, view_of);
+      continue;
     }
     for (int i = 0; i < std::ssize(node->operands) && !(given && node == nodes[0]); ++i) {
       const Node* operand = node->operands[i];
@@ -63,9 +86,7 @@ int ChooseSectionLanes(Schedule& schedule, Section& section, int limit, const La
   int widest = 1;
   for (std::vector<Access>* accesses : {&section.loads, &section.stores}) {
     for (Access& access : *accesses) {
-      if (access.sampler &&
-          SampledAxes(*access.sampler)[schedule.axis].rule != sampling::Rule::kKeep)
-        continue;
+      if (access.sampler && !SamplesRuns(section, *access.sampler, schedule.axis)) continue;
       widest = std::max(widest, ChooseAccessLanes(schedule, access, schedule.axis, limit, limits));
     }
   }
@@ -76,10 +97,18 @@ int ChooseSectionLanes(Schedule& schedule, Section& section, int limit, const La
 
 const Access* Section::LoadOf(const Node& node, int operand) const {
   const auto load = std::ranges::find_if(loads, [&](const Access& access) {
-    if (access.sampler || node.is(OpKind::kSampler)) return access.sampler == &node;
+    if (node.is(OpKind::kSampler) && operand == 0) return access.sampler == &node;
+    if (access.sampler) return false;
     return access.value == node.operands[operand] && access.first_axis == FirstAxis(node, operand);
   });
   return load == loads.end() ? nullptr : &*load;
+}
+
+bool GathersRuns(const Section& section, const Node& gather, int axis) {
+  for (int i = 1; i < std::ssize(gather.operands); ++i) {
+    if (section.LoadOf(gather, i)->view.strides[axis] != 0) return false;
+  }
+  return !IsIndexed(gather, axis);
 }
 
 int Schedule::Adopt(const Lanes& lanes) {

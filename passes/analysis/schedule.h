@@ -32,6 +32,9 @@ struct Section {
   const Access* LoadOf(const Node& node, int operand) const;
 };
 
+/// Whether a gather's indices are the same all along `axis`, so that it reads whole runs there.
+bool GathersRuns(const Section& section, const Node& gather, int axis);
+
 /// A thread computes a run of neighbouring elements along one axis.
 struct Schedule {
   const Family* family;

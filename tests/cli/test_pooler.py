@@ -75,8 +75,10 @@ def test_a_levels_result_used_elsewhere(name, tmp_path):
     proto, inputs = load(name)
     level = nodes_of(proto, "RoiAlign")[2]
     proto.graph.output.append(onnx.helper.make_empty_tensor_value_info(level.output[0]))
-    said = Case(tmp_path, proto, inputs).refusal()
-    assert level.name in said and "NonZero" in said
+    results = Case(tmp_path, proto, inputs).run()
+    pooled, of_level = own_answer(proto, inputs)
+    assert_close(results.pop("out0"), pooled)
+    assert_close(*results.values(), of_level)
 
 
 @pytest.mark.parametrize("name", POOLERS)
