@@ -47,10 +47,12 @@ Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_
     for (int i = 0; i < std::ssize(node.operands); ++i) {
       const Node* operand = node.operands[i];
       const int map = i - node.op->data_operand;
-      if (kept || (maps.empty() ? is_in_full : map < 0 || map >= std::ssize(maps))) {
+      const bool passes_on = maps.empty() && !node.is(OpKind::kAnchor);
+      if (kept || (passes_on ? is_in_full : map < 0 || map >= std::ssize(maps))) {
         in_full.insert(operand);
       } else if (!maps.empty()) {
-        if (!reads_wide && ToleratesNarrowMap(node) && !(node.has(kConvolves) && i == 1))
+        if (!reads_wide && ToleratesNarrowMap(node) &&
+            !(node.has(kConvolves) && !node.is(op::kBatchedConv) && i == 1))
           narrow.insert(operand);
       } else if (node.keeps_type() && outputs.contains(&node)) {
         outputs.insert(operand);
