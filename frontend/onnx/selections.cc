@@ -162,7 +162,7 @@ StatusOr<Node*> Selections::OfElements(Node* mask) {
   if (const Shape& shape = mask->type.shape; Product(RowOf(shape)) == 1) {
     ASSIGN_OR_RETURN(mask, Reshape(builder_, mask, {shape[0]}));
   }
-  const Dim count = Dim::Symbol(FreshSymbol("picked", symbols_));
+  const Dim count = Dim::Symbol(FreshSymbol(Cat("picked", nonzeros_.size()), symbols_));
   ASSIGN_OR_RETURN(Node * nonzero, builder_.Add(Op(op::kNonZero), {mask}, {{attr::kCount, count}}));
   if (mask->type.rank() == 1) picked_[nonzero] = {nonzero, {}};
   return nonzeros_[key] = nonzero;

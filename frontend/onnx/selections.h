@@ -19,7 +19,6 @@ class Selections {
   StatusOr<Node*> NonZero(Node* mask);
   /// How many elements of a tensor of bools are true, if only a run can tell.
   std::optional<Dim> Count(const Node& mask);
-  std::optional<Dim> Count(const Node& mask, const std::string&) { return Count(mask); }
 
   /// Whether `indices` is a result of `NonZero` in some shape.
   bool Picks(const Node& indices) const;

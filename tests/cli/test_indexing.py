@@ -42,7 +42,8 @@ def ops_of(case: Case) -> set[str]:
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in node_tests(*OPERATORS.split()) if "volumetric" not in name]
+    "name",
+    [name for name in node_tests(*OPERATORS.split(), doubles=True) if "volumetric" not in name],
 )
 def test_node(name: str, tmp_path: Path) -> None:
     check(name, tmp_path, fixed=["axis"])
