@@ -24,6 +24,10 @@ enum class FormulaKind {
   kLess,
   kSelect,  // The second argument unless the first is 0, else the third.
   kLog2,    // Exact at powers of two.
+  kSin,
+  kCos,
+  kPow,   // As C's `pow`.
+  kFmod,  // Of floats, with the dividend's sign. It is exact.
 };
 
 }  // namespace detfuse

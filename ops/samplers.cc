@@ -1,6 +1,7 @@
 #include "ops/samplers.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 
@@ -47,6 +48,17 @@ void MakeExact(SampledAxis& axis) {
   axis.rule = Rule::kExact;
 }
 
+// Around an axis that is not scaled, margins are a pad.
+void AddMargins(const Node& resize, size_t i, SampledAxis& axis) {
+  const auto of = [&](const Shape& margins) { return margins.empty() ? Dim(0) : margins[i]; };
+  axis.before = of(resize.get(attr::kBefore));
+  axis.after = of(resize.get(attr::kAfter));
+  if (axis.before == 0 && axis.after == 0) return;
+  axis.inset = axis.rule != Rule::kKeep;
+  if (!axis.inset)
+    axis = {Rule::kConstant, axis.in, axis.before + axis.in + axis.after, axis.before};
+}
+
 StatusOr<Shape> SampledShape(const Node& node, Decision& valid) {
   Shape shape;
   int blended = 0;
@@ -63,11 +75,13 @@ StatusOr<Shape> SampledShape(const Node& node, Decision& valid) {
           {"the resized extent", axis.out, kAtMost, (int64_t{1} << 62) / *axis.step.constant()});
     }
     blended += axis.rule == Rule::kLinear;
-    shape.push_back(axis.out);
+    if (axis.inset) RequireExtents({axis.out}, valid);
+    shape.push_back(axis.inset ? axis.before + axis.out + axis.after : axis.out);
   }
   if (blended > kMaxBlendedAxes)
     return InvalidArgumentError("it interpolates along more than ", kMaxBlendedAxes, " axes");
-  if (blended > 0) RETURN_IF_ERROR(CheckFloat(node.data(), "operand", shape.size()));
+  if (blended > 0 && !IsFloat(node.type.dtype))
+    return InvalidArgumentError("it interpolates, so it must give floats, not ", node.type.dtype);
   RequireExtents(shape, valid);
   return shape;
 }
@@ -81,10 +95,25 @@ Status CheckLength(const Node& node, std::string_view name, size_t length) {
 
 StatusOr<Shape> ResizeShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckLength(node, "shape", node.get(attr::kShape).size()));
+  if (IsFloat(node.data().type.dtype) && !IsFloat(node.type.dtype))
+    return InvalidArgumentError("it cannot turn floats into ", node.type.dtype);
+  for (const auto& margins : {attr::kBefore, attr::kAfter}) {
+    if (!node.get(margins).empty())
+      RETURN_IF_ERROR(CheckLength(node, margins.name, node.get(margins).size()));
+  }
   const Numbers& scales = node.get(attr::kScales);
   if (!scales.empty()) RETURN_IF_ERROR(CheckLength(node, "scales", scales.size()));
   if (!std::ranges::all_of(scales, [](float scale) { return scale > 0 && std::isfinite(scale); })) {
     return InvalidArgumentError("scales ", Bracketed(scales), " must be positive and finite");
+  }
+  if (const Shape& computed = node.get(attr::kScaleBits); !computed.empty()) {
+    RETURN_IF_ERROR(CheckLength(node, "scale_bits", computed.size()));
+    if (!scales.empty() || node.get(attr::kExact))
+      return InvalidArgumentError("scale_bits go with neither scales nor exact");
+    for (const Dim& bits : computed) {
+      valid.Require({"a scale, as bits,", bits, kAtLeast, 1});
+      valid.Require({"a scale, as bits,", bits, kAtMost, dim::BitsOf(FLT_MAX)});
+    }
   }
   return SampledShape(node, valid);
 }
@@ -103,7 +132,7 @@ StatusOr<Shape> TakeChannelsShape(const Node& node, Decision& valid) {
   return SampledShape(node, valid);
 }
 
-template <class T>
+template <class From, class T>
 void SampleAs(Evaluation& e) {
   const Tensor& from = e.operands[0];
   std::vector<std::vector<sampling::Tap>> taps;
@@ -111,41 +140,50 @@ void SampleAs(Evaluation& e) {
   for (const SampledAxis& symbolic : SampledAxes(e.node)) {
     const auto wide = [&](const Dim& dim) { return dim.Evaluate(e.bindings); };
     const auto value = [&](const Dim& dim) { return static_cast<int>(wide(dim)); };
-    const sampling::Axis axis{
-        symbolic.rule,          value(symbolic.in),    value(symbolic.out),
-        value(symbolic.before), symbolic.coordinates,  symbolic.scale,
-        wide(symbolic.step),    wide(symbolic.offset), wide(symbolic.divisor)};
+    const float scale =
+        symbolic.scale_bits ? dim::FloatOf(wide(*symbolic.scale_bits)) : symbolic.scale;
+    const sampling::Axis axis{symbolic.rule,          value(symbolic.in),    value(symbolic.out),
+                              value(symbolic.before), symbolic.coordinates,  scale,
+                              wide(symbolic.step),    wide(symbolic.offset), wide(symbolic.divisor),
+                              symbolic.inset};
     taps.emplace_back();
-    for (int at = 0; at < axis.out; ++at) taps.back().push_back(axis.At(at));
+    for (int at = 0; at < e.result.shape[corners.size()]; ++at) taps.back().push_back(axis.At(at));
     corners.push_back(axis.rule == Rule::kLinear ? 2 : 1);
   }
   T* out = e.result.as<T>();
   ForEachIndex(e.result.shape, [&](const Ints& index) {
+    for (int axis = 0; axis < from.rank(); ++axis) {
+      if (taps[axis][index[axis]].low >= 0) continue;
+      *out++ = CastElement<T>(FillOf(e.node));
+      return;
+    }
     using Sum = std::conditional_t<std::is_integral_v<T>, T, double>;
     auto sum = static_cast<Sum>(-0.0);
     ForEachIndex(corners, [&](const Ints& corner) {
       int64_t offset = 0;
       Sum weight = 1;
-      bool inside = true;
       for (int axis = 0; axis < from.rank(); ++axis) {
         const sampling::Tap& tap = taps[axis][index[axis]];
-        inside &= tap.low >= 0;
         offset += (corner[axis] ? tap.high : tap.low) * from.strides[axis];
         weight *= static_cast<Sum>(corner[axis] ? tap.weight : 1 - tap.weight);
       }
-      sum += weight * (inside ? from.as<T>()[offset] : CastElement<T>(FillOf(e.node)));
+      sum += weight * static_cast<Sum>(from.as<From>()[offset]);
     });
     *out++ = sum;
   });
 }
 
 void EvaluateSampler(Evaluation& e) {
-  IsFloat(e.result.dtype) ? SampleAs<float>(e) : SampleAs<int64_t>(e);
+  if (IsFloat(e.operands[0].dtype)) return SampleAs<float, float>(e);
+  IsFloat(e.result.dtype) ? SampleAs<int64_t, float>(e) : SampleAs<int64_t, int64_t>(e);
 }
 
 StatusOr<Shape> ExtentsShape(const Node& node, Decision& valid) {
   const Shape &values = node.get(attr::kValues), &shape = node.get(attr::kShape);
   RequireExtents(shape, valid);
+  if (const size_t steps = node.get(attr::kSteps).size();
+      steps > 0 && (steps != shape.size() || values.size() != 1))
+    return InvalidArgumentError("steps need one value, and an entry for each axis");
   if (values.size() == 1 || (!values.empty() && values.size() <= kMaxListedExtents &&
                              IsConstant(shape) && Product(shape) == std::ssize(values))) {
     return shape;
@@ -155,11 +193,23 @@ StatusOr<Shape> ExtentsShape(const Node& node, Decision& valid) {
 
 void EvaluateExtents(Evaluation& e) {
   const Ints values = Evaluate(e.node.get(attr::kValues), e.bindings);
-  const Tensor table = Tensor::Integers(values, values.size() == 1 ? Ints() : e.result.shape);
-  CopyElements(Broadcast(table, e.result.shape), e.result);
+  const Ints steps = Evaluate(StepsOf(e.node), e.bindings);
+  Ints elements;
+  ForEachIndex(e.result.shape, [&](const Ints& index) {
+    const uint64_t moved =
+        std::inner_product(index.begin(), index.end(), steps.begin(), uint64_t{0},
+                           std::plus<uint64_t>(), std::multiplies<uint64_t>());
+    elements.push_back(values.size() == 1 ? values[0] + moved : values[moved]);
+  });
+  CopyElements(Tensor::Integers(elements, e.result.shape), e.result);
 }
 
 }  // namespace
+
+Shape StepsOf(const Node& node) {
+  if (node.get(attr::kValues).size() > 1) return DenseStrides(node.type.shape, Layout::kRowMajor);
+  return node.get(attr::kSteps).empty() ? Shape(node.type.rank()) : node.get(attr::kSteps);
+}
 
 std::vector<SampledAxis> SampledAxes(const Node& node) {
   std::vector<SampledAxis> axes;
@@ -170,11 +220,16 @@ std::vector<SampledAxis> SampledAxes(const Node& node) {
       const Numbers& scales = node.get(attr::kScales);
       axis.out = node.get(attr::kShape)[i];
       axis.scale = scales.empty() ? 0 : scales[i];
+      if (const Shape& bits = node.get(attr::kScaleBits); !bits.empty()) {
+        axis.scale = dim::FloatOf(bits[i].constant().value_or(0));
+        if (!bits[i].constant()) axis.scale_bits = bits[i];
+      }
       axis.coordinates = node.get(attr::kCoordinates);
-      if (axis.out != in || (axis.scale != 0 && axis.scale != 1))
+      if (axis.out != in || axis.scale_bits || (axis.scale != 0 && axis.scale != 1))
         axis.rule = node.get(attr::kResizeMode);
       if (node.get(attr::kExact) && axis.rule != Rule::kKeep && axis.rule != Rule::kLinear)
         MakeExact(axis);
+      AddMargins(node, i, axis);
     } else if (node.is(op::kPad)) {
       axis.before = node.get(attr::kBefore)[i];
       axis.out = axis.before + in + node.get(attr::kAfter)[i];
@@ -189,18 +244,25 @@ std::vector<SampledAxis> SampledAxes(const Node& node) {
 
 std::vector<OpDef> SamplerOps() {
   constexpr OpKind kSampler = OpKind::kSampler;
-  return {
-      OpDef(op::kResize, kSampler, "x",
-            Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
-                kMaxBlendedAxes,
-                " axes. Positions are as in ONNX, from `scales` or else from the ratio of the "
-                "extents. They are computed in fp32, unless a nearest one is `exact`"),
-            {{attr::kShape, Shape{}},
-             {attr::kScales, Numbers{}},
-             {attr::kResizeMode, Rule::kFloor},
-             {attr::kCoordinates, Coordinates::kAsymmetric},
-             {attr::kExact, false}},
-            ResizeShape, EvaluateSampler),
+  std::vector<OpDef> ops = {
+      OpDef(
+          op::kResize, kSampler, "x",
+          Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
+              kMaxBlendedAxes,
+              " axes. Positions are as in ONNX, from `scales`, from expressions for their fp32 "
+              "bits, or else from the ratio of the "
+              "extents. They are computed in fp32, unless a nearest one is `exact`. "
+              "`before` and `after` add margins of `value`. Integers may give a stated float type"),
+          {{attr::kShape, Shape{}},
+           {attr::kScales, Numbers{}},
+           {attr::kScaleBits, Shape{}},
+           {attr::kResizeMode, Rule::kFloor},
+           {attr::kCoordinates, Coordinates::kAsymmetric},
+           {attr::kExact, false},
+           {attr::kBefore, Shape{}},
+           {attr::kAfter, Shape{}},
+           {attr::kValue, 0.0f}},
+          ResizeShape, EvaluateSampler),
       OpDef(op::kPad, kSampler, "x",
             "Adds elements before and after each axis. A negative amount removes them",
             {{attr::kBefore, Shape{}},
@@ -214,13 +276,15 @@ std::vector<OpDef> SamplerOps() {
       {.name = op::kExtents,
        .kind = kSampler,
        .summary =
-           Cat("Expressions of the symbols, as a tensor: one for all its elements, or up to ",
-               kMaxListedExtents),
-       .attributes = {{attr::kValues, Shape{}}, {attr::kShape, Shape{}}},
+           Cat("Expressions of the symbols, as a tensor: a list of up to ", kMaxListedExtents,
+               ", or one to which each index times its axis's entry in `steps` is added"),
+       .attributes = {{attr::kValues, Shape{}}, {attr::kShape, Shape{}}, {attr::kSteps, Shape{}}},
        .shape = ExtentsShape,
        .evaluate = EvaluateExtents,
        .result = DType::kI64},
   };
+  ops[0].takes = Takes::kAny;  // A resize checks its own types.
+  return ops;
 }
 
 }  // namespace detfuse

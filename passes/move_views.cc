@@ -4,6 +4,7 @@
 //  - Pulling recomputes a small tree that follows no anchor in the shape of its user, with views on
 //    its leaves alone.
 #include "ops/ops.h"
+#include "ops/samplers.h"
 #include "ops/view_builder.h"
 #include "passes/analysis/rewrite.h"
 #include "passes/analysis/sections.h"
@@ -215,7 +216,17 @@ class Mover {
     };
     ASSIGN_OR_RETURN(const std::vector<Node*> operands, TryListOf(value.operands, spread));
     Node like = value;
-    if (value.is(op::kExtents)) like.attributes.Set(attr::kShape, shape);
+    if (value.is(op::kExtents)) {
+      const Shape& own = value.get(attr::kSteps);
+      Shape steps(shape.size());
+      for (size_t i = 0; i < own.size(); ++i) {
+        const Dim& extent = value.type.shape[i];
+        if (extent == 1) continue;  // A call may also make it 1, and broadcast it.
+        steps[axes[i]] = extent == shape[axes[i]] ? own[i] : own[i] * Min(extent - 1, 1);
+      }
+      like.attributes.Set(attr::kShape, shape);
+      like.attributes.Set(attr::kSteps, steps == Shape(shape.size()) ? Shape() : steps);
+    }
     ASSIGN_OR_RETURN(made, Rebuild(like, operands));
     return made;
   }

@@ -18,17 +18,67 @@ Value Polynomial(const Value& x, const std::vector<double>& coefficients) {
   return sum;
 }
 
+Value ToDouble(const Value& x) { return Cast("fpext", x, "double"); }
+Value FromDouble(const Value& x) { return Cast("fptrunc", x, "float"); }
+
 // With x = m * 2^e and m near 1, log m = 2 atanh((m - 1) / (m + 1)). The result is
 // e * of_two + log m * of_e, where those are the logarithms of 2 and of Euler's number.
-Value Log(const Value& x, double of_two, double of_e) {
+Value Log(const Value& x, double of_two, double of_e, bool in_double = false) {
+  const auto wide = [&](const Value& value) { return in_double ? ToDouble(value) : value; };
   const Value tiny = x < 0x1p-126, bits = Bits(Select(tiny, x * 0x1p24, x));
   const Value e = (bits - 0x3f3504f3) >> 23, m = FromBits(bits - (e << 23));  // From sqrt(1/2).
-  const Value s = (m - 1.0) / (m + 1.0);
-  std::vector<double> series = {2. / 9, 2. / 7, 2. / 5, 2. / 3, 2};
-  for (double& coefficient : series) coefficient *= of_e;
+  const Value s = (wide(m) - 1.0) / (wide(m) + 1.0);
+  std::vector<double> series;
+  for (int power = in_double ? 15 : 9; power > 0; power -= 2) series.push_back(2. / power * of_e);
   const Value log =
-      MulAdd(ToFloat(e) - Select(tiny, 24.0, 0.0), of_two, s * Polynomial(s * s, series));
-  return Select(x == 0.0, -INFINITY, Select(x < 0.0, NAN, Select(x < INFINITY, log, x)));
+      MulAdd(wide(ToFloat(e) - Select(tiny, 24.0, 0.0)), of_two, s * Polynomial(s * s, series));
+  return Select(x == 0.0, -INFINITY, Select(x < 0.0, NAN, Select(x < INFINITY, log, wide(x))));
+}
+
+// 2^(y log2 |x|), in float64, so that a power which fp32 can hold is exact.
+Value Pow(const Value& x, const Value& y) {
+  constexpr double kRounder = 0x1.8p52 + 1023;  // It leaves a biased exponent in the low bits.
+  const Value size = Intrinsic("fabs", x), log = Log(size, 1, std::numbers::log2e, true);
+  const Value z = Min(Max(ToDouble(y) * log, -200.0), 200.0), shifted = z + kRounder;
+  std::vector<double> series = {1};
+  for (int power = 1; power <= 10; ++power)
+    series.insert(series.begin(), series[0] * std::numbers::ln2 / power);
+  const Value scale = Cast("bitcast", Cast("bitcast", shifted, "i64") << 52, "double");
+  const Value general = FromDouble(Polynomial(z - (shifted - kRounder), series) * scale);
+  const Value power = Select((y == 0.0) | (x == 1.0) | ((size == 1.0) & (y == y)), 1.0, general);
+  const Value whole = Intrinsic("floor", y);
+  const Value odd = (whole == y) & (Intrinsic("floor", y * 0.5) * 2.0 != y);
+  return Select((x < 0.0) & (x > -INFINITY) & (whole != y), NAN,
+                Select(odd & (Bits(x) < 0), power * -1.0, power));
+}
+
+// Long division, 28 bits at a time, for which each step is exact in float64.
+Value Fmod(const Value& x, const Value& y) {
+  const Value size = Intrinsic("fabs", x), divisor = Intrinsic("fabs", y);
+  Value rest = ToDouble(size);
+  for (int shift = 252; shift >= 0; shift -= 28) {
+    const Value unit = ToDouble(divisor) * std::ldexp(1.0, shift);
+    rest = rest - Intrinsic("floor", rest / unit) * unit;
+  }
+  return Select(size < divisor, x, FromDouble(rest) * Select(Bits(x) < 0, -1.0, 1.0));
+}
+
+// The angle is first reduced to a share of a turn. All but the last piece of 1 / (2 pi) have 29
+// bits, so their products with a float are exact in float64, however large that is.
+Value Sine(const Value& x, bool cosine) {
+  constexpr double kPieces[] = {0x1.45f306dp-3,  0x1.9391054p-32,  0x1.4fe13abp-61,
+                                0x1.d1f534dp-90, 0x1.b81b6c5p-119, 0x1.5993c439041fep-150};
+  const auto fraction = [](const Value& value) { return value - Intrinsic("rint", value); };
+  Value turns = 0.0;
+  for (const double piece : kPieces) turns = fraction(fraction(ToDouble(x) * piece) + turns);
+  const Value near =
+      cosine ? 0.25 - Intrinsic("fabs", turns) : Max(Min(turns, 0.5 - turns), -0.5 - turns);
+  const Value angle = near * (2 * std::numbers::pi);
+  std::vector<double> series = {1};
+  for (int power = 3; power <= 13; power += 2)
+    series.insert(series.begin(), -series[0] / (power * (power - 1)));
+  const Value result = FromDouble(angle * Polynomial(angle * angle, series));
+  return cosine ? result : Select(x == 0.0, x, result);
 }
 
 Value Tanh(const Value& x) {
@@ -128,6 +178,13 @@ Value Compute(const Formula& formula, const Values& operands) {
       return Log(x[0], std::numbers::ln2, 1);
     case kLog2:
       return Log(x[0], 1, std::numbers::log2e);
+    case kSin:
+    case kCos:
+      return Sine(x[0], formula.kind == kCos);
+    case kPow:
+      return Pow(x[0], x[1]);
+    case kFmod:
+      return Fmod(x[0], x[1]);
     case kFloor:
       return Intrinsic("floor", x[0]);
     case kRound:

@@ -16,6 +16,8 @@ PORTABLE float Sigmoid(float x) { return __fdividef(1, __fadd_rn(1, __expf(-x)))
 PORTABLE float Exp(float x) { return expf(x); }
 PORTABLE float Log(float x) { return logf(x); }
 PORTABLE float Log2(float x) { return log2f(x); }
+PORTABLE float Sin(float x) { return sinf(x); }
+PORTABLE float Cos(float x) { return cosf(x); }
 #else
 PORTABLE float Add(float a, float b) { return a + b; }
 PORTABLE float Sub(float a, float b) { return a - b; }
@@ -25,9 +27,14 @@ PORTABLE float Sigmoid(float x) { return 1 / (1 + exp(-static_cast<double>(x)));
 PORTABLE float Exp(float x) { return exp(static_cast<double>(x)); }
 PORTABLE float Log(float x) { return log(static_cast<double>(x)); }
 PORTABLE float Log2(float x) { return log2(static_cast<double>(x)); }
+PORTABLE float Sin(float x) { return sin(static_cast<double>(x)); }
+PORTABLE float Cos(float x) { return cos(static_cast<double>(x)); }
 #endif
 PORTABLE float Mul(float a, float b) { return Times(a, b); }
 PORTABLE float Tanh(float x) { return tanhf(x); }
+// In float64, so that a power which fp32 can hold is exact.
+PORTABLE float Pow(float a, float b) { return pow(static_cast<double>(a), static_cast<double>(b)); }
+PORTABLE float Fmod(float a, float b) { return fmodf(a, b); }
 PORTABLE float Floor(float x) { return floorf(x); }
 PORTABLE float RoundToEven(float x) { return rintf(x); }
 
@@ -99,6 +106,10 @@ PORTABLE T Apply(detfuse::FormulaKind kind, const T* x) {
     if (kind == Kind::kExp) return Exp(a);
     if (kind == Kind::kLog) return Log(a);
     if (kind == Kind::kLog2) return Log2(a);
+    if (kind == Kind::kSin) return Sin(a);
+    if (kind == Kind::kCos) return Cos(a);
+    if (kind == Kind::kPow) return Pow(a, b);
+    if (kind == Kind::kFmod) return Fmod(a, b);
     return kind == Kind::kFloor ? Floor(a) : RoundToEven(a);
   }
 }
