@@ -3,20 +3,80 @@
 #include <algorithm>
 #include <climits>
 
+#include "absl/container/flat_hash_set.h"
+#include "frontend/onnx/functions.h"
 #include "ir/lexer.h"
 #include "ir/verifier.h"
 
 namespace detfuse {
 namespace {
 
-StatusOr<int> FindOpset(const onnx::ModelProto& model) {
-  for (const auto& opset : model.opset_import) {
-    if (!opset.domain.empty() && opset.domain != "ai.onnx") continue;
-    if (opset.version >= kFirstOpset && opset.version <= kLastOpset) return opset.version;
-    return InvalidArgumentError("it has opset ", opset.version, ", and detfuse reads opsets ",
-                                kFirstOpset, " to ", kLastOpset);
+// The names that an outer graph defines, or a graph's own inputs and weights.
+struct Scope {
+  absl::flat_hash_set<std::string> names;
+  const Scope* outer;
+
+  bool Has(const std::string& name) const {
+    return names.contains(name) || (outer && outer->Has(name));
   }
-  return InvalidArgumentError("it names no ONNX opset; the file may be cut short");
+};
+
+// For each node, those that it reads. A name that `given` has is not also a later node's.
+std::vector<std::vector<size_t>> FindProducers(const onnx::GraphProto& graph, const Scope& given) {
+  absl::flat_hash_map<std::string, size_t> makers;
+  for (size_t i = 0; i < graph.node.size(); ++i) {
+    for (const std::string& name : graph.node[i].output) makers.try_emplace(name, i);
+  }
+  std::vector<std::vector<size_t>> producers(graph.node.size());
+  for (size_t i = 0; i < producers.size(); ++i) {
+    for (const std::string& name : NamesRead(graph.node[i])) {
+      const auto found = makers.find(name);
+      if (found != makers.end() && (found->second < i || !given.Has(name)))
+        producers[i].push_back(found->second);
+    }
+  }
+  return producers;
+}
+
+// Depth first, so that a node moves only if an earlier one needs it.
+Status SortNodes(onnx::GraphProto& graph, const Scope* outer) {
+  Scope given{{}, outer};
+  for (const auto& input : graph.input) given.names.insert(input.name);
+  for (const auto& tensor : graph.initializer) given.names.insert(tensor.name);
+  Scope inside{{}, &given};
+  for (const onnx::NodeProto& node : graph.node)
+    inside.names.insert(node.output.begin(), node.output.end());
+  for (onnx::NodeProto& node : graph.node) {
+    // A branch may use the name of its node's own result.
+    for (const std::string& name : node.output) inside.names.erase(name);
+    for (onnx::AttributeProto& attribute : node.attribute) {
+      if (!attribute.g.node.empty()) RETURN_IF_ERROR(SortNodes(attribute.g, &inside));
+    }
+    inside.names.insert(node.output.begin(), node.output.end());
+  }
+  std::vector<std::vector<size_t>> waits = FindProducers(graph, given);
+  enum State { kNew, kOpen, kPlaced };
+  std::vector<State> states(waits.size(), kNew);
+  std::vector<onnx::NodeProto> sorted;
+  for (size_t root = 0; root < waits.size(); ++root) {
+    for (std::vector<size_t> path = {root}; states[root] != kPlaced;) {
+      const size_t at = path.back();
+      states[at] = waits[at].empty() ? kPlaced : kOpen;
+      if (states[at] == kPlaced) {
+        sorted.push_back(std::move(graph.node[at]));
+        path.pop_back();
+        continue;
+      }
+      const size_t next = waits[at].back();
+      waits[at].pop_back();
+      if (states[next] == kOpen)
+        return InvalidArgumentError("it has a cycle: ", Describe(graph.node[next]),
+                                    " depends on its own result");
+      if (states[next] == kNew) path.push_back(next);
+    }
+  }
+  graph.node = std::move(sorted);
+  return {};
 }
 
 }  // namespace
@@ -30,7 +90,14 @@ StatusOr<OnnxFile> OnnxFile::Parse(std::string_view bytes, const Path& path) {
   }
   if (!file.model.graph) return InvalidArgumentError("it is not an ONNX model, or is cut short");
   RETURN_IF_ERROR(CheckNodeCount(file.model.graph->node.size()));
-  ASSIGN_OR_RETURN(file.opset, FindOpset(file.model));
+  ASSIGN_OR_RETURN(file.opset, FindOpset(file.model.opset_import));
+  RETURN_IF_ERROR(InlineFunctions(file.model));
+  for (const onnx::NodeProto& node : file.model.graph->node) {
+    if (file.opset == 0) file.opset = node.opset;  // The graph may hold nothing but calls.
+  }
+  if (file.opset == 0)
+    return InvalidArgumentError("it names no ONNX opset; the file may be cut short");
+  RETURN_IF_ERROR(SortNodes(*file.model.graph, nullptr));
   return file;
 }
 

@@ -7,15 +7,14 @@
 
 namespace detfuse {
 
-inline constexpr int kFirstOpset = 10, kLastOpset = 25;
-
 struct OnnxFile {
   onnx::ModelProto model;
   int opset = 0;
   Path path;  // Of the file or, if it is in memory, of the folder with its external data.
   mutable size_t imported = 0;  // How many times a rule was applied to one of its nodes.
 
-  /// `bytes` must outlive it.
+  /// `bytes` must outlive it. Functions are written out, and each node follows those that it reads.
+  /// A file that needs neither keeps its order.
   static StatusOr<OnnxFile> Parse(std::string_view bytes, const Path& path);
 };
 

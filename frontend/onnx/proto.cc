@@ -30,7 +30,14 @@ class Decoder {
   bool Field(TypeProto& m) { return At(1, m.tensor_type); }
   bool Field(ValueInfoProto& m) { return At(1, m.name) || At(2, m.type); }
   bool Field(OperatorSetIdProto& m) { return At(1, m.domain) || At(2, m.version); }
-  bool Field(ModelProto& m) { return At(7, m.graph) || At(8, m.opset_import); }
+  bool Field(ModelProto& m) {
+    return At(7, m.graph) || At(8, m.opset_import) || At(25, m.functions);
+  }
+  bool Field(FunctionProto& m) {
+    return At(1, m.name) || At(4, m.input) || At(5, m.output) || At(7, m.node) ||
+           At(9, m.opset_import) || At(10, m.domain) || At(11, m.attribute_proto) ||
+           At(13, m.overload);
+  }
   bool Field(TensorProto& m) {
     return At(1, m.dims) || At(2, m.data_type) || At(4, m.float_data) || At(5, m.int32_data) ||
            At(7, m.int64_data) || At(8, m.name) || At(9, m.raw_data) || At(10, m.double_data) ||
@@ -38,7 +45,7 @@ class Decoder {
   }
   bool Field(NodeProto& m) {
     return At(1, m.input) || At(2, m.output) || At(3, m.name) || At(4, m.op_type) ||
-           At(5, m.attribute) || At(7, m.domain);
+           At(5, m.attribute) || At(7, m.domain) || At(8, m.overload);
   }
   bool Field(GraphProto& m) {
     return At(1, m.node) || At(2, m.name) || At(5, m.initializer) || At(11, m.input) ||
@@ -46,7 +53,7 @@ class Decoder {
   }
   bool Field(AttributeProto& m) {
     return At(1, m.name) || At(2, m.f) || At(3, m.i) || At(4, m.s) || At(5, m.t) || At(6, m.g) ||
-           At(7, m.floats) || At(8, m.ints) || At(20, m.type);
+           At(7, m.floats) || At(8, m.ints) || At(20, m.type) || At(21, m.ref_attr_name);
   }
 
   template <class T>

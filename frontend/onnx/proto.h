@@ -72,9 +72,11 @@ struct NodeProto {
   std::string name;
   std::string op_type;
   std::string domain;
+  std::string overload;
   std::vector<std::string> input;
   std::vector<std::string> output;
   std::vector<AttributeProto> attribute;
+  int opset = 0;  // No field: that of the function that it was copied from, if there is one.
 };
 
 struct GraphProto {
@@ -87,9 +89,10 @@ struct GraphProto {
 };
 
 struct AttributeProto {
-  enum AttributeType { FLOAT = 1, INT, STRING, TENSOR, GRAPH, FLOATS, INTS };
+  enum AttributeType : int64_t { FLOAT = 1, INT, STRING, TENSOR, GRAPH, FLOATS, INTS };
 
   std::string name;
+  std::string ref_attr_name;
   int64_t type = 0;
   float f = 0;
   int64_t i = 0;
@@ -105,8 +108,20 @@ struct OperatorSetIdProto {
   int64_t version = 0;
 };
 
+struct FunctionProto {
+  std::string name;
+  std::string domain;
+  std::string overload;
+  std::vector<std::string> input;
+  std::vector<std::string> output;
+  std::vector<AttributeProto> attribute_proto;
+  std::vector<NodeProto> node;
+  std::vector<OperatorSetIdProto> opset_import;
+};
+
 struct ModelProto {
   std::optional<GraphProto> graph;
+  std::vector<FunctionProto> functions;
   std::vector<OperatorSetIdProto> opset_import;
 };
 

@@ -1,9 +1,13 @@
 // Reductions, Softmax and the norms.
 #include <algorithm>
+#include <cmath>
+#include <ranges>
 
 #include "frontend/onnx/cut.h"
 #include "frontend/onnx/node.h"
-#include "ops/ops.h"
+#include "ops/indexing.h"
+#include "ops/selection.h"
+#include "ops/term.h"
 
 namespace detfuse {
 namespace {
@@ -14,8 +18,9 @@ using Mode = std::optional<ReduceMode>;  // None for a product, which only sizes
 // A list of sizes, or a mask whose rows are being counted, is reduced at import.
 std::optional<Dim> ReduceKnown(const Import& node, Mode mode) {
   const Node& x = *node.inputs[0];
-  if (mode == kSum && x.is(op::kCast) && !IsFloat(x.type.dtype))
-    return node.state.selections.Count(x.data(), Describe(node.proto));
+  if (mode == kSum && x.is(op::kCast) && !IsFloat(x.type.dtype)) {
+    if (std::optional<Dim> count = node.state.selections.Count(x.data())) return count;
+  }
   const bool rounds = IsFloat(x.type.dtype) && mode != kMax && mode != kMin;
   const std::optional<Shape> values = rounds ? std::nullopt : KnownElements(x);
   if (!values || values->empty() || mode == kMean) return std::nullopt;
@@ -32,23 +37,114 @@ std::optional<Dim> ReduceKnown(const Import& node, Mode mode) {
   return result;
 }
 
-StatusOr<Node*> Reduce(Import& node, Mode mode) {
+// Along one axis. It first appends what an empty row gives, so that no row is empty.
+StatusOr<Node*> ReduceIntegers(const Import& node, Node* x, int64_t axis, ReduceMode mode) {
+  const int64_t none = VisitDType(node.dtype(), [&]<class T>(T) -> int64_t {
+    if constexpr (std::is_integral_v<T>) {
+      if (mode == kMax) return std::numeric_limits<T>::lowest();
+      if (mode == kMin) return std::numeric_limits<T>::max();
+    }
+    return 0;
+  });
+  ASSIGN_OR_RETURN(Node * last, node.state.extents.Make({none}, {}, node.dtype()));
+  ASSIGN_OR_RETURN(last, node.Expand(last, Reduced(x->type.shape, {axis}, true)));
+  ASSIGN_OR_RETURN(x, node.Add(op::kConcat, {x, last}, {{attr::kAxis, axis}}));
+  if (mode == kMax || mode == kMin) {
+    ASSIGN_OR_RETURN(Node * at, node.Add(op::kArgMax, {x},
+                                         {{attr::kAxis, axis}, {attr::kLargest, mode == kMax}}));
+    return node.Add(op::kGather, {x, at}, {{attr::kAxis, axis}});
+  }
+  ASSIGN_OR_RETURN(x, node.Add(op::kCumSum, {x}, {{attr::kAxis, axis}}));
+  return node.Slice(x, axis, x->type.shape[axis] - 1, 1);
+}
+
+// The axes in order, and the shape of the result.
+StatusOr<std::pair<Ints, Shape>> ReadAxes(Import& node) {
   ASSIGN_OR_RETURN(Ints axes, node.ListOrInput("axes", 1));
   const bool keeps = node.Int("keepdims", 1) != 0,
              may_skip = node.Int("noop_with_empty_axes", 0) != 0;
   ASSIGN_OR_RETURN(
       axes, NormalAxes(axes.empty() && !may_skip ? AllAxes(node.rank()) : axes, node.rank()));
-  if (axes.empty()) return node.inputs[0];
   std::ranges::sort(axes);
-  const Shape shape = Reduced(node.shape(), axes, keeps);
+  return std::pair(axes, Reduced(node.shape(), axes, keeps));
+}
+
+StatusOr<Node*> Reduce(Import& node, Mode mode) {
+  ASSIGN_OR_RETURN(const auto read, ReadAxes(node));
+  const auto& [axes, shape] = read;
+  Node* x = node.inputs[0];
+  if (axes.empty()) return x;
   if (const std::optional<Dim> known =
           Product(shape) == 1 ? ReduceKnown(node, mode) : std::nullopt) {
-    return node.state.extents.Make({*known}, shape, node.inputs[0]->type.dtype);
+    return node.state.extents.Make({*known}, shape, node.dtype());
   }
   if (!mode) return InvalidArgumentError("it is supported only on a list of sizes");
-  ASSIGN_OR_RETURN(Node * result, node.Add(op::kReduce, {node.inputs[0]},
-                                           {{attr::kAxes, axes}, {attr::kReduceMode, *mode}}));
-  return node.Reshape(result, shape);
+  if (IsFloat(node.dtype()) || mode == kMean) {
+    ASSIGN_OR_RETURN(x,
+                     node.Add(op::kReduce, {x}, {{attr::kAxes, axes}, {attr::kReduceMode, *mode}}));
+    return node.Reshape(x, shape);
+  }
+  for (const int64_t axis : std::views::reverse(axes)) {
+    ASSIGN_OR_RETURN(x, ReduceIntegers(node, x, axis, *mode));
+  }
+  return node.Reshape(x, shape);
+}
+
+// The first input, in fp32.
+Term Widened(const Import& node) {
+  const Term x(node.state.builder, node.inputs[0]);
+  return node.inputs[0]->narrow() ? Term::Of(op::kCast, {x}) : x;
+}
+
+Term Over(const Ints& axes, ReduceMode mode, const Term& x) {
+  if (axes.empty()) return Term::Of(op::kCopy, {x});
+  return Term::Of(op::kReduce, {x}, {{attr::kAxes, axes}, {attr::kReduceMode, mode}});
+}
+
+Term L1(const Term& x, const Ints& axes) { return Over(axes, kSum, Term::Of(op::kAbs, {x})); }
+Term SumSquare(const Term& x, const Ints& axes) { return Over(axes, kSum, x * x); }
+Term L2(const Term& x, const Ints& axes) { return Term::Of(op::kSqrt, {SumSquare(x, axes)}); }
+Term LogSum(const Term& x, const Ints& axes) { return Term::Of(op::kLog, {Over(axes, kSum, x)}); }
+Term LogSumExp(const Term& x, const Ints& axes) {
+  constexpr float kFinite = std::numeric_limits<float>::max();
+  const Term largest = Term::Of(op::kClip, {Over(axes, kMax, x), -kFinite, kFinite});
+  return LogSum(Term::Of(op::kExp, {x - largest}), axes) + largest;
+}
+
+OnnxRule SumRule(Term (*steps)(const Term&, const Ints&)) {
+  const auto build = [steps](Import& node) -> StatusOr<Node*> {
+    RETURN_IF_ERROR(CheckFloat(*node.inputs[0], "operand", node.rank()));
+    ASSIGN_OR_RETURN(const auto read, ReadAxes(node));
+    ASSIGN_OR_RETURN(Node * result, steps(Widened(node), read.first).RoundedTo(node.dtype()));
+    return node.Reshape(result, read.second);
+  };
+  return {1, 2, build, "reduce", "Of floats, over constant axes"};
+}
+
+// A row of zeros stays so.
+StatusOr<Node*> LpNorm(Import& node) {
+  ASSIGN_OR_RETURN(const int64_t axis, node.Axis(-1));
+  const int64_t p = node.Int("p", 2);
+  if (p != 1 && p != 2) return InvalidArgumentError("p is ", p, " but must be 1 or 2");
+  const Term x = Widened(node), norm = (p == 1 ? L1 : L2)(x, {axis});
+  const Term divisor = Term::Of(op::kWhere, {Term::Of(op::kEqual, {norm, 0}), INFINITY, norm});
+  return (x / divisor).RoundedTo(node.dtype());
+}
+
+// The mean over neighbouring channels is a pool on a map whose rows are those.
+StatusOr<Node*> LocalResponseNorm(Import& node) {
+  RETURN_IF_ERROR(CheckFloat(*node.inputs[0], "operand", std::max(node.rank(), 2)));
+  const int64_t size = std::max<int64_t>(node.Int("size", 0), 0);
+  const Shape &shape = node.shape(),
+              rows = {shape[0], 1, shape[1], Product({shape.begin() + 2, shape.end()})};
+  const Term x = Widened(node), squares = Term::Of(op::kReshape, {x * x}, {{attr::kShape, rows}});
+  const Term pooled = Term::Of(op::kAvgPool, {squares},
+                               {{attr::kKernel, {size, 1}},
+                                {attr::kPads, {(size - 1) / 2, 0, size / 2, 0}},
+                                {attr::kCountPads, true}});
+  const Term mean = Term::Of(op::kReshape, {pooled}, {{attr::kShape, shape}});
+  const Term base = mean * node.Float("alpha", 1e-4f) + node.Float("bias", 1);
+  return (x * Term::Of(OpId("pow"), {base, -node.Float("beta", 0.75f)})).RoundedTo(node.dtype());
 }
 
 StatusOr<Node*> GlobalPool(Import& node, ReduceMode mode) {
@@ -58,11 +154,22 @@ StatusOr<Node*> GlobalPool(Import& node, ReduceMode mode) {
 }
 
 // Before opset 13, every axis from `axis` on takes part.
-StatusOr<Node*> Softmax(Import& node) {
+StatusOr<Ints> SoftmaxAxes(Import& node) {
   ASSIGN_OR_RETURN(const int64_t first, node.Axis(node.opset < 13 ? 1 : -1));
   Ints axes = AllAxes(node.opset < 13 ? node.rank() : first + 1);
   axes.erase(axes.begin(), axes.begin() + first);
+  return axes;
+}
+
+StatusOr<Node*> Softmax(Import& node) {
+  ASSIGN_OR_RETURN(const Ints axes, SoftmaxAxes(node));
   return node.Add(op::kSoftmax, node.inputs, {{attr::kAxes, axes}});
+}
+
+StatusOr<Node*> LogSoftmax(Import& node) {
+  ASSIGN_OR_RETURN(const Ints axes, SoftmaxAxes(node));
+  const Term x = Widened(node), below = x - Over(axes, kMax, x);
+  return (below - LogSum(Term::Of(op::kExp, {below}), axes)).RoundedTo(node.dtype());
 }
 
 // `groups` is 0 for instance norm. A scale of ones and a bias of zeros become scalars: torch writes
@@ -94,8 +201,16 @@ StatusOr<Node*> LayerNorm(Import& node) {
   Ints axes = AllAxes(node.rank());
   axes.erase(axes.begin(), axes.begin() + first);
   Node* bias = node.Optional(2) ? node.inputs[2] : node.Scalar(0);
+  const float epsilon = node.Float("epsilon", 1e-5f);
+  if (node.proto.output.size() > 1) {
+    const Term x = Widened(node), mean = Over(axes, kMean, x), centred = x - mean;
+    const Term deviation = Term::Of(op::kSqrt, {Over(axes, kMean, centred * centred) + epsilon});
+    for (const Term& statistic : {mean, 1 / deviation}) {
+      ASSIGN_OR_RETURN(node.later_outputs.emplace_back(), statistic.RoundedTo(DType::kF32));
+    }
+  }
   return node.Add(op::kLayerNorm, {node.inputs[0], node.inputs[1], bias},
-                  {{attr::kAxes, axes}, {attr::kEpsilon, node.Float("epsilon", 1e-5f)}});
+                  {{attr::kAxes, axes}, {attr::kEpsilon, epsilon}});
 }
 
 StatusOr<Node*> GroupNorm(Import& node) {
@@ -106,9 +221,11 @@ StatusOr<Node*> GroupNorm(Import& node) {
 }
 
 OnnxRule ReduceRule(Mode mode) {
-  const bool sizes_only = !mode;
-  return {1, 2, [mode](Import& node) { return Reduce(node, mode); }, sizes_only ? "" : "reduce",
-          sizes_only ? "Of a list of sizes" : "Of floats, over constant axes"};
+  const auto build = [mode](Import& node) { return Reduce(node, mode); };
+  if (!mode) return {1, 2, build, "", "Of a list of sizes"};
+  if (mode == kMean) return {1, 2, build, "reduce", "Of floats, over constant axes"};
+  return {1, 2, build, mode == kSum ? "reduce, cumsum" : "reduce, arg_max, gather",
+          "Over constant axes"};
 }
 
 }  // namespace
@@ -120,12 +237,20 @@ OnnxRules ReductionRules() {
       {"GroupNormalization", {3, 3, GroupNorm, "affine_group_norm"}},
       {"InstanceNormalization",
        {3, 3, [](Import& node) { return Norm(node, 0); }, "affine_group_norm"}},
-      {"LayerNormalization", {2, 3, LayerNorm, "layer_norm", "Only its first output"}},
+      {"LRN", {1, 1, LocalResponseNorm, "avg_pool, pow"}},
+      {"LayerNormalization", {2, 3, LayerNorm, "layer_norm"}},
+      {"LogSoftmax", {1, 1, LogSoftmax, "reduce, exp, log"}},
+      {"LpNormalization", {1, 1, LpNorm, "reduce, div"}},
+      {"ReduceL1", SumRule(L1)},
+      {"ReduceL2", SumRule(L2)},
+      {"ReduceLogSum", SumRule(LogSum)},
+      {"ReduceLogSumExp", SumRule(LogSumExp)},
       {"ReduceMax", ReduceRule(kMax)},
       {"ReduceMean", ReduceRule(kMean)},
       {"ReduceMin", ReduceRule(kMin)},
       {"ReduceProd", ReduceRule(std::nullopt)},
       {"ReduceSum", ReduceRule(kSum)},
+      {"ReduceSumSquare", SumRule(SumSquare)},
       {"Softmax", {1, 1, Softmax, "softmax"}},
   };
 }

@@ -1,5 +1,6 @@
 // Operators that make constants and lists of sizes, or change a shape.
 #include <algorithm>
+#include <cmath>
 
 #include "frontend/onnx/node.h"
 #include "ir/verifier.h"
@@ -45,23 +46,90 @@ StatusOr<Node*> ShapeOf(Import& node) {
                                  {end - start});
 }
 
-StatusOr<Node*> Range(Import& node) {
-  Shape bounds;
-  for (const size_t i : {0, 1, 2}) {
-    ASSIGN_OR_RETURN(const Shape value, node.Extents(i));
-    if (value.size() != 1) return InvalidArgumentError("input ", i, " is not a scalar");
-    bounds.push_back(value[0]);
+// How many steps it takes to cover `span`.
+StatusOr<Dim> CountSteps(const Import& node, const Dim& span, const Dim& step) {
+  const ExtentFolder& known = node.state.extents;
+  if (step == 0) return InvalidArgumentError("its step is 0");
+  const Dim sign = Dim(1) - known.Less(step, 0) * 2, stride = known.Greatest(step * sign, 1);
+  return known.Greatest(Quotient(span * sign + stride - 1, stride), 0);
+}
+
+// The same for floats, as in ONNX Runtime: the span is rounded to fp32, and the quotient is not.
+// So both are counted in a unit so small that the step is whole.
+StatusOr<Dim> CountFractionalSteps(const Import& node) {
+  using enum dim::Function;
+  Shape x;
+  for (Node* input : node.inputs) {
+    ASSIGN_OR_RETURN(input,
+                     input->narrow() ? node.Add(op::kCast, {input}, {}, DType::kF32) : input);
+    const std::optional<Shape> bits = node.state.extents.Floats(*input);
+    if (!bits) return InvalidArgumentError("its inputs must follow from constants and shapes");
+    x.push_back(bits->front());
   }
-  const int64_t sign = bounds[2].constant().value_or(0) < 0 ? -1 : 1,
-                step = (bounds[2] * sign).constant().value_or(0);
-  const std::optional<int64_t> count =
-      step > 0 ? Max(CeilDiv((bounds[1] - bounds[0]) * sign, step), 0).constant() : std::nullopt;
-  constexpr int64_t kLongest = 1 << 16;
-  if (!count || *count > kLongest)
-    return InvalidArgumentError("its length must be fixed, and at most ", kLongest);
+  float per_one = 0x1p38f;  // For any step from 2^-15 on.
+  if (const std::optional<int64_t> bits = x[2].constant()) {
+    const float step = dim::FloatOf(*bits);
+    if (!(std::abs(step) >= 0x1p-64f && std::abs(step) < 0x1p62f))
+      return InvalidArgumentError("its step is ", step);
+    for (per_one = step < 0 ? -1 : 1; step * per_one != std::floor(step * per_one);) per_one *= 2;
+  }
+  const auto units = [&](const Dim& bits) {  // Rounded up.
+    return InFloats(kF32Floor, {InFloats(kF32Mul, {bits, dim::BitsOf(-per_one)})}) * -1;
+  };
+  return CountSteps(node, units(InFloats(kF32Sub, {x[1], x[0]})), units(x[2]));
+}
+
+// A short one is listed, so that shape arithmetic may go on with it.
+StatusOr<Node*> Progression(const Import& node, const Dim& start, const Dim& step, const Dim& count,
+                            DType type) {
+  constexpr int64_t kLongestConstant = 4096;
+  const int64_t length = count.constant().value_or(kMaxExtent);
+  if (length > (IsConstant({start, step}) ? kLongestConstant : int64_t{kMaxListedExtents})) {
+    return node.Add(op::kExtents, {},
+                    {{attr::kValues, {start}}, {attr::kShape, {count}}, {attr::kSteps, {step}}},
+                    type);
+  }
   Shape values;
-  for (int64_t i = 0; i < *count; ++i) values.push_back(bounds[0] + bounds[2] * i);
-  return node.state.extents.Make(values, {*count}, node.inputs[0]->type.dtype);
+  for (int64_t i = 0; i < length; ++i) values.push_back(start + step * i);
+  return node.state.extents.Make(values, {count}, type);
+}
+
+StatusOr<Node*> Range(Import& node) {
+  node.Int("stash_type", 1);
+  Shape x;
+  for (const size_t i : {0, 1, 2}) {
+    if (Product(node.shape(i)) != 1) return InvalidArgumentError("input ", i, " is not a scalar");
+    const StatusOr<Shape> value = node.Extents(i);
+    if (value.ok()) x.push_back(value->front());
+    if (!IsFloat(node.inputs[i]->type.dtype)) RETURN_IF_ERROR(value.status());
+  }
+  if (x.size() == 3) {
+    ASSIGN_OR_RETURN(const Dim count, CountSteps(node, x[1] - x[0], x[2]));
+    return Progression(node, x[0], x[2], count, node.dtype());
+  }
+  ASSIGN_OR_RETURN(const Dim count, CountFractionalSteps(node));
+  ASSIGN_OR_RETURN(Node * start, node.Reshape(node.inputs[0], {}));
+  ASSIGN_OR_RETURN(Node * step, node.Reshape(node.inputs[2], {}));
+  ASSIGN_OR_RETURN(Node * values, Progression(node, 0, 1, count, DType::kF32));
+  ASSIGN_OR_RETURN(values, node.Add(op::kMul, {values, step}));
+  return node.Add(op::kAdd, {values, start}, {}, node.dtype());
+}
+
+// It keeps the elements whose column less their row is at least, or at most, `k`.
+StatusOr<Node*> Trilu(Import& node) {
+  if (node.rank() < 2) return InvalidArgumentError("it needs matrices, not ", node.inputs[0]->type);
+  const Shape sides(node.shape().end() - 2, node.shape().end());
+  ASSIGN_OR_RETURN(
+      Node * diagonal,
+      node.Add(op::kExtents, {},
+               {{attr::kValues, {0}}, {attr::kShape, sides}, {attr::kSteps, {-1, 1}}}));
+  ASSIGN_OR_RETURN(Node * k, node.Optional(1) ? node.Reshape(node.inputs[1], {})
+                                              : node.state.extents.Make({0}, {}));
+  const bool upper = node.Int("upper", 1) != 0;
+  ASSIGN_OR_RETURN(Node * kept,
+                   node.Add(op::kLessEqual, {upper ? k : diagonal, upper ? diagonal : k}));
+  ASSIGN_OR_RETURN(Node * zero, node.state.extents.Make({0}, {}, node.dtype()));
+  return node.Add(op::kWhere, {kept, node.inputs[0], zero});
 }
 
 // torch spells `repeat_interleave` with this.
@@ -170,6 +238,27 @@ StatusOr<Node*> Transpose(Import& node) {
   return node.Transpose(node.inputs[0], node.List("perm", {axes.rbegin(), axes.rend()}));
 }
 
+// Both split the map into six axes, reorder those, and join them again.
+StatusOr<Node*> MoveBlocks(Import& node, bool to_space) {
+  const int64_t side = node.Int("blocksize", 0);
+  ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"DCR", "CRD"}));
+  if (node.rank() != 4 || side < 1 || side > kMaxExtent / side)
+    return InvalidArgumentError("it cannot move blocks of ", side, " in ", node.inputs[0]->type);
+  const Shape& from = node.shape();
+  const Dim &n = from[0], c = to_space ? from[1] / (side * side) : from[1];
+  const Dim h = to_space ? from[2] : from[2] / side, w = to_space ? from[3] : from[3] / side;
+  const Shape in_space = {n, c, h, side, w, side};
+  const Ints order = mode == "DCR" ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4};
+  const Shape in_depth = ListOf(order, [&](int64_t axis) { return in_space[axis]; });
+  Ints back(order.size());
+  for (int axis = 0; axis < std::ssize(order); ++axis) back[order[axis]] = axis;
+  ASSIGN_OR_RETURN(Node * x, Annotate(node.Reshape(node.inputs[0], to_space ? in_depth : in_space),
+                                      "it needs whole blocks"));
+  ASSIGN_OR_RETURN(x, node.Transpose(x, to_space ? back : order));
+  return node.Reshape(x,
+                      to_space ? Shape{n, c, h * side, w * side} : Shape{n, c * side * side, h, w});
+}
+
 StatusOr<Node*> Concat(Import& node) {
   const Proto* stated = node.Read("axis", Proto::INT);
   if (stated == nullptr) return InvalidArgumentError("it has no axis");
@@ -193,20 +282,25 @@ OnnxRules ShapeRules() {
       {"Concat", {1, kAnyInputs, Concat, "concat"}},
       {"Constant", {0, 0, Constant, "", "Dense numeric values"}},
       {"ConstantOfShape", {1, 1, ConstantOfShape, "expand", sizes}},
+      {"DepthToSpace",
+       {1, 1, [](Import& node) { return MoveBlocks(node, true); }, "reshape, transpose"}},
       {"Dropout", {1, 3, Dropout, "", "Not in training mode, and without the mask"}},
       {"Expand", {2, 2, Expand, "expand", sizes}},
       {"Flatten", {1, 1, Flatten, "reshape"}},
       {"Identity", {1, 1, [](Import& node) { return node.inputs[0]; }, ""}},
       {"OneHot", {3, 3, OneHot, "", "Of a list of sizes"}},
-      {"Range", {3, 3, Range, "", "Of whole numbers, with a fixed length"}},
+      {"Range", {3, 3, Range, "extents", "Its inputs must follow from constants and shapes"}},
       {"Reshape", {2, 2, Reshape, "reshape", sizes}},
       {"Shape", {1, 1, ShapeOf, ""}},
       {"Size",
        {1, 1, [](Import& node) { return node.state.extents.Make({Product(node.shape())}, {}); },
         ""}},
+      {"SpaceToDepth",
+       {1, 1, [](Import& node) { return MoveBlocks(node, false); }, "reshape, transpose"}},
       {"Squeeze", {1, 2, Squeeze, "reshape", "It must name its axes if the shape is symbolic"}},
       {"Tile", {2, 2, Tile, "expand, reshape", sizes}},
       {"Transpose", {1, 1, Transpose, "transpose"}},
+      {"Trilu", {1, 2, Trilu, "extents, where"}},
       {"Unsqueeze", {1, 2, Unsqueeze, "reshape"}},
   };
 }

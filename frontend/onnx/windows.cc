@@ -3,13 +3,14 @@
 #include <cmath>
 
 #include "frontend/onnx/node.h"
+#include "ops/samplers.h"
 
 namespace detfuse {
 namespace {
 
 StatusOr<Attributes> WindowAttributes(Import& node) {
   if (const Type& map = node.inputs[0]->type; map.rank() != 4) {
-    return InvalidArgumentError("only 2-D windows are supported, and the input is ", map);
+    return InvalidArgumentError("only 1-D and 2-D windows are supported, and the input is ", map);
   }
   ASSIGN_OR_RETURN(const std::string mode,
                    node.Word("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}));
@@ -128,42 +129,97 @@ StatusOr<Node*> MmcvDeformConv(Import& node, bool masked) {
   return FinishConv(node, conv, node.Optional(4));
 }
 
-StatusOr<Node*> Pool(Import& node, bool averages) {
+template <bool kAverages>
+StatusOr<Node*> Pool(Import& node) {
   ASSIGN_OR_RETURN(Attributes attributes, WindowAttributes(node));
   attributes.Set(attr::kKernel, node.List("kernel_shape", {}));
   attributes.Set(attr::kCeil, node.Int("ceil_mode", 0) != 0);
-  if (averages) attributes.Set(attr::kCountPads, node.Int("count_include_pad", 0) != 0);
+  if (kAverages) attributes.Set(attr::kCountPads, node.Int("count_include_pad", 0) != 0);
   node.Int("storage_order", 0);  // It orders only the indices, which are not supported.
-  return node.Add(averages ? op::kAvgPool : op::kMaxPool, node.inputs, attributes);
+  return node.Add(kAverages ? op::kAvgPool : op::kMaxPool, node.inputs, attributes);
+}
+
+// A window along one axis is that of a map of one row.
+template <StatusOr<Node*> (*kOnMaps)(Import&)>
+StatusOr<Node*> OnRowsToo(Import& node) {
+  if (node.rank() != 3) return kOnMaps(node);
+  std::vector<Node*> inputs = node.inputs;
+  for (size_t i = 0; i < std::min<size_t>(inputs.size(), 2); ++i) {
+    if (node.rank(i) != 3) return InvalidArgumentError("its filter is ", inputs[i]->type);
+    const Shape& shape = node.shape(i);
+    ASSIGN_OR_RETURN(inputs[i], node.Reshape(inputs[i], {shape[0], shape[1], 1, shape[2]}));
+  }
+  onnx::NodeProto proto = node.proto;
+  for (Import::Proto& attribute : proto.attribute) {
+    node.Read(attribute.name, static_cast<Import::Proto::AttributeType>(attribute.type));
+    Ints& list = attribute.ints;
+    if (attribute.name == "pads" && list.size() == 2) list = {0, list[0], 0, list[1]};
+    if (list.size() == 1) list.insert(list.begin(), attribute.name == "output_padding" ? 0 : 1);
+  }
+  Import wide(proto, inputs, node.state);
+  ASSIGN_OR_RETURN(Node * map, kOnMaps(wide));
+  RETURN_IF_ERROR(wide.CheckAllRead());
+  return node.Reshape(map, Reduced(map->type.shape, {2}, false));
+}
+
+// Before opset 9 they are an attribute.
+StatusOr<Node*> ScalesOf(Import& node) {
+  if (node.opset >= 9)
+    return node.Optional(node.opset <= 10 || node.proto.op_type == "Upsample" ? 1 : 2);
+  const Import::Proto* listed = node.Read("scales", Import::Proto::FLOATS);
+  if (listed == nullptr) return nullptr;
+  return node.state.Constant({.data_type = onnx::TensorProto::FLOAT,
+                              .dims = {std::ssize(listed->floats)},
+                              .float_data = listed->floats});
+}
+
+// Times element `i` of `factors`, in fp32, and rounded down.
+StatusOr<Dim> ScaledExtent(const Import& node, const Dim& extent, Node* factors, size_t i) {
+  ExtentFolder& known = node.state.extents;
+  if (const std::optional<int64_t> bits = known.Floats(*factors)->at(i).constant()) {
+    const float factor = dim::FloatOf(*bits);
+    if (std::isnormal(factor) && factor > 0) return Scaled(extent, factor);
+    return InvalidArgumentError("it cannot scale an extent of ", extent, " by ", factor);
+  }
+  ASSIGN_OR_RETURN(Node * factor, node.Slice(factors, 0, i, 1));
+  ASSIGN_OR_RETURN(Node * size, known.Make({extent}, {1}, DType::kF32));
+  ASSIGN_OR_RETURN(size, node.Add(op::kMul, {size, factor}));
+  ASSIGN_OR_RETURN(size, node.Add(op::kFloor, {size}));
+  if (const std::optional<Shape> whole = KnownElements(*size)) return whole->front();
+  return InvalidArgumentError("its scales take too many steps to compute");
 }
 
 // The `shape` and `scales` of a resize.
 StatusOr<Attributes> ResizeSizes(Import& node) {
   ASSIGN_OR_RETURN(const Ints axes,
                    NormalAxes(node.List("axes", AllAxes(node.rank())), node.rank()));
-  const auto given = [&](size_t i) { return node.Optional(i) && Product(node.shape(i)) != 0; };
-  const size_t scales_at = node.opset == 10 ? 1 : 2, source = given(3) ? 3 : scales_at;
-  if (given(3) == given(scales_at)) return InvalidArgumentError("it needs either scales or sizes");
-  if (Product(node.shape(source)) != std::ssize(axes))
+  ASSIGN_OR_RETURN(Node * factors, ScalesOf(node));
+  const auto given = [](const Node* list) { return list && Product(list->type.shape) != 0; };
+  const bool sized = given(node.Optional(3));
+  if (sized == given(factors)) return InvalidArgumentError("it needs either scales or sizes");
+  if (Product((sized ? node.inputs[3] : factors)->type.shape) != std::ssize(axes))
     return InvalidArgumentError("it needs ", axes.size(), " scales or sizes");
   Shape shape = node.shape();
-  Numbers scales;
-  if (given(3)) {
+  if (sized) {
     ASSIGN_OR_RETURN(const Shape sizes, node.Extents(3));
     for (size_t i = 0; i < axes.size(); ++i) shape[axes[i]] = sizes[i];
-  } else {
-    ASSIGN_OR_RETURN(const Numbers listed, node.Floats(source));
-    scales.assign(shape.size(), 1);
-    for (size_t i = 0; i < axes.size(); ++i) {
-      if (!std::isnormal(listed[i]) || listed[i] < 0)
-        return InvalidArgumentError("it cannot scale an extent of ", shape[axes[i]], " by ",
-                                    listed[i]);
-      shape[axes[i]] = Scaled(shape[axes[i]], scales[axes[i]] = listed[i]);
-    }
+    return Attributes{{attr::kShape, shape}, {attr::kScales, {}}};
   }
-  return Attributes{{attr::kShape, shape}, {attr::kScales, scales}};
+  const std::optional<Shape> listed = node.state.extents.Floats(*factors);
+  if (!listed)
+    return InvalidArgumentError("its scales must be fp32 that follow from constants and shapes");
+  Shape bits(shape.size(), dim::BitsOf(1));
+  for (size_t i = 0; i < axes.size(); ++i) {
+    bits[axes[i]] = (*listed)[i];
+    ASSIGN_OR_RETURN(shape[axes[i]], ScaledExtent(node, shape[axes[i]], factors, i));
+  }
+  if (!IsConstant(bits))
+    return Attributes{{attr::kShape, shape}, {attr::kScales, {}}, {attr::kScaleBits, bits}};
+  return Attributes{{attr::kShape, shape},
+                    {attr::kScales, ListOf(Evaluate(bits, {}), dim::FloatOf)}};
 }
 
+// For `Upsample` too.
 StatusOr<Node*> Resize(Import& node) {
   ASSIGN_OR_RETURN(Attributes attributes, ResizeSizes(node));
   ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"nearest", "linear"}));
@@ -180,19 +236,20 @@ StatusOr<Node*> Resize(Import& node) {
   node.Float("cubic_coeff_a", 0);
   node.Float("extrapolation_value", 0);
   node.Int("exclude_outside", 0);
-  // Opset 10 leaves the rounding open. This is ONNX Runtime's.
-  if (node.opset == 10 && !attributes.get(attr::kScales).empty()) {
-    const auto [least, most] = std::ranges::minmax(attributes.get(attr::kScales));
-    if (least < 1 && most > 1 && mode == "nearest")
-      return InvalidArgumentError("in opset 10 it cannot both shrink and grow");
+  // Up to opset 10 the positions are left open. These are ONNX Runtime's.
+  const bool old = node.opset <= 10 || node.proto.op_type == "Upsample";
+  const Numbers& scales = attributes.get(attr::kScales);
+  if (old) {
     coordinates = "asymmetric";
-    rounding = least < 1 ? "ceil" : "floor";
+    rounding = !scales.empty() && std::ranges::min(scales) >= 1 ? "floor" : "ceil_if_shrinking";
   }
   attributes.Set(attr::kCoordinates, *FromName(kCoordinateModes, coordinates));
   attributes.Set(attr::kResizeMode, *FromName(kResizeModes, mode == "linear" ? mode : rounding));
-  // PyTorch exports its `nearest` so. Like opset 10, it keeps ONNX Runtime's fp32 arithmetic.
+  // PyTorch exports its `nearest` so. Like an old resize, and one whose scales are computed, it
+  // keeps ONNX Runtime's fp32 arithmetic.
   const bool from_torch = rounding == "floor" && coordinates == "asymmetric";
-  attributes.Set(attr::kExact, mode == "nearest" && node.opset > 10 && !from_torch);
+  attributes.Set(attr::kExact, mode == "nearest" && !old && !from_torch &&
+                                   !attributes.contains(attr::kScaleBits.name));
   return node.Add(op::kResize, {node.inputs[0]}, attributes);
 }
 
@@ -200,23 +257,23 @@ StatusOr<Node*> Resize(Import& node) {
 
 OnnxRules WindowRules() {
   return {
-      {"Conv", {2, 3, Conv, "conv, bias_add", "2-D. The weight and bias may be inputs"}},
+      {"Conv",
+       {2, 3, OnRowsToo<Conv>, "conv, bias_add", "1-D or 2-D. The weight and bias may be inputs"}},
       {"ConvTranspose",
-       {2, 3, ConvTranspose, "conv_transpose, bias_add",
-        "2-D. `output_shape` needs a map of fixed size"}},
+       {2, 3, OnRowsToo<ConvTranspose>, "conv_transpose, bias_add",
+        "1-D or 2-D. `output_shape` needs a map of fixed size"}},
       {"DeformConv", {3, 5, DeformConv, "deform_conv, bias_add", "2-D"}},
       {"mmcv::MMCVDeformConv2d",
        {3, 3, [](Import& node) { return MmcvDeformConv(node, false); }, "deform_conv"}},
       {"mmcv::MMCVModulatedDeformConv2d",
        {4, 5, [](Import& node) { return MmcvDeformConv(node, true); }, "deform_conv, bias_add"}},
-      {"MaxPool",
-       {1, 1, [](Import& node) { return Pool(node, false); }, "max_pool",
-        "2-D, without the indices"}},
-      {"AveragePool", {1, 1, [](Import& node) { return Pool(node, true); }, "avg_pool", "2-D"}},
+      {"MaxPool", {1, 1, OnRowsToo<Pool<false>>, "max_pool", "1-D or 2-D, without the indices"}},
+      {"AveragePool", {1, 1, OnRowsToo<Pool<true>>, "avg_pool", "1-D or 2-D"}},
       {"Resize",
        {1, 4, Resize, "resize",
-        "Nearest or linear, with constant scales or with sizes that follow from shapes. No "
+        "Nearest or linear, with scales or sizes that follow from constants and shapes. No "
         "cropping, antialiasing or aspect-ratio policy"}},
+      {"Upsample", {1, 2, Resize, "resize"}},
   };
 }
 

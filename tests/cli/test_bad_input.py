@@ -16,10 +16,10 @@ def conv(inputs="x,w", weights=W, **attributes):
 MODELS = {
     "op": (model([node("Hardmax", "x", name="pick")], X), ["Hardmax", "pick", "not supported"]),
     "domain": (model([node("Relu", "x", domain="custom")], X), ["custom"]),
-    "old_opset": (model([node("Relu", "x")], X, opset=9), ["opset 9", "10 to 25"]),
-    "new_opset": (model([node("Relu", "x")], X, opset=26), ["opset 26"]),
+    "old_opset": (model([node("Relu", "x")], X, opset=6), ["opset 6", "7 to 29"]),
+    "new_opset": (model([node("Relu", "x")], X, opset=30), ["opset 30"]),
     "undefined": (conv("x,missing"), ["stem", "missing"]),
-    "cycle": (model([node("Relu", "y")], X), ['"y" is no input']),
+    "cycle": (model([node("Relu", "y")], X), ["cycle", "Relu"]),
     "attribute": (conv(stride=2), ["stem", '"stride"']),
     "negative_pads": (conv(pads=[-1, 0, 0, 0]), ["stem", "pads"]),
     "groups": (conv(group=3), ["stem", "4 but must be 12"]),

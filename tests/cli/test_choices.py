@@ -68,9 +68,9 @@ def detector(tmp_path):
     nodes = [
         node("Hardmax", "image", "x", name="first"),
         *NODES,
-        node("Sin", "y", "e", name="second"),
+        node("Atan", "y", "e", name="second"),
         node("Relu", "e", "r"),
-        node("Sin", "r", "out", name="third"),
+        node("Atan", "r", "out", name="third"),
     ]
     return Case(tmp_path, model(nodes, {"image": X["x"]}, W, outputs=["out"]), {"image": X["x"]})
 
@@ -78,20 +78,20 @@ def detector(tmp_path):
 def test_one_message_lists_every_unsupported_op(detector):
     said = detector.refusal()
     assert said.count("detfuse:") == 1 and all(
-        word in said for word in ("Hardmax", "Sin", "second")
+        word in said for word in ("Hardmax", "Atan", "second")
     )
 
 
 def test_those_inside_a_branch_too(tmp_path):
-    branch = model([node("Sin", "h", "inner")], {}, outputs=["inner"]).graph
+    branch = model([node("Atan", "h", "inner")], {}, outputs=["inner"]).graph
     nodes = [node("Hardmax", "x", "h"), node("If", "h", then_branch=branch, else_branch=branch)]
-    assert "Sin is not supported" in Case(tmp_path, model(nodes, X), X).refusal()
+    assert "Atan is not supported" in Case(tmp_path, model(nodes, X), X).refusal()
 
 
 def test_explain_shows_parts_that_do_compile(detector, tmp_path):
     told = json.loads(detfuse("explain", detector.model, "--json", status=1).stdout)
     assert [(it["nodes"], it["from"], it["to"]) for it in told["parts"]] == [(4, ["x"], ["y"])]
-    assert 'Sin node "second" (and 1 more): it is not supported' in told["left"]
+    assert 'Atan node "second" (and 1 more): it is not supported' in told["left"]
     assert "--from=x --to=y" in detfuse("explain", detector.model, status=1).stdout
     y = Case(tmp_path, detector.model, X).run("--from=x", "--to=y")["y"]
     mix = W["w"][..., 0, 0]
