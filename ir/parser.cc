@@ -256,7 +256,12 @@ class Parser {
       RETURN_IF_ERROR(lexer_.List("}", [&] { return NamedAttribute(lexer_, op, attributes); }));
     }
     if (opaque && !lexer_.Peek(':')) return lexer_.Expected("its type");
-    ASSIGN_OR_RETURN(Node * node, lexer_.At(mark, builder_.Add(op, operands, attributes)));
+    std::optional<DType> dtype;  // An op that converts may be valid only in its stated type.
+    if (Lexer ahead = lexer_; op.takes == Takes::kAny && ahead.Accept(":")) {
+      ASSIGN_OR_RETURN(const Type stated, ParseType(ahead));
+      dtype = stated.dtype;
+    }
+    ASSIGN_OR_RETURN(Node * node, lexer_.At(mark, builder_.Add(op, operands, attributes, dtype)));
     return WithStatedType(node);
   }
 

@@ -230,7 +230,8 @@ void CheckExpressions(const Plan& plan) {
     Require(Contains(plan.typical_sizes, symbol, &std::pair<std::string, int64_t>::first));
   for (const Condition& requirement : plan.requirements) {
     bound({requirement.bound});
-    if (requirement.value.symbol()) requirement.value.CollectSymbols(known);  // It may define it.
+    if (requirement.value.symbol() && requirement.relation == Condition::Relation::kEquals)
+      requirement.value.CollectSymbols(known);  // It may define it.
     sound({requirement});
   }
   for (const Count& count : plan.counts) {

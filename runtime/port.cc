@@ -77,7 +77,8 @@ StatusOr<Bindings> BindShapes(const std::vector<Port>& ports, const std::vector<
   }
   for (const Condition& requirement : requirements) {
     if (const std::optional<std::string> symbol = requirement.value.symbol();
-        symbol && !bindings.contains(*symbol))
+        symbol && requirement.relation == Condition::Relation::kEquals &&
+        !bindings.contains(*symbol))
       bindings.emplace(*symbol, requirement.bound.Evaluate(bindings));
     if (!requirement.Holds(bindings)) return InvalidArgumentError(requirement.Failure(bindings));
   }

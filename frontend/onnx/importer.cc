@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "frontend/onnx/pasting.h"
 #include "ir/verifier.h"
 #include "ops/ops.h"
 
@@ -184,9 +185,14 @@ Status Importer::Add(const onnx::NodeProto& proto) {
   ++file_.imported;
   state_.builder.set_source(NameOf(proto));
   graph_.sources.try_emplace(NameOf(proto), NameOf(proto));
-  ASSIGN_OR_RETURN(const std::vector<Node*> results, OperatorOf(proto) == "If"
-                                                         ? Inline(proto, inputs)
-                                                         : ImportNode(proto, inputs, state_));
+  const auto build = [&]() -> StatusOr<std::vector<Node*>> {
+    if (OperatorOf(proto) == "If") return Inline(proto, inputs);
+    if (OperatorOf(proto) != "Loop") return ImportNode(proto, inputs, state_);
+    ASSIGN_OR_RETURN(Node * pasted, ImportPasting({proto, inputs, state_},
+                                                  std::bind_front(&Importer::Find, this)));
+    return std::vector{pasted};
+  };
+  ASSIGN_OR_RETURN(const std::vector<Node*> results, build());
   for (int i = 0; i < std::ssize(proto.output); ++i) {
     const std::string& name = proto.output[i];
     if (name.empty() || (!nested_ && cut_at_.contains(name))) continue;

@@ -122,7 +122,7 @@ OnnxRules SamplingRules();
 OnnxRules QuantisedRules();
 OnnxRules EinsumRules();
 
-/// `If` is listed, but the importer does its work.
+/// `If` and `Loop` are listed, but the importer does their work.
 const OnnxRules& AllOnnxRules();
 
 /// Its key in those rules.

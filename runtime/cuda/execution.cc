@@ -125,8 +125,10 @@ class GpuExecution final : public Execution {
   StatusOr<std::vector<Ints>> ResultShapes() const override {
     if (prepared_for_.empty()) return InvalidArgumentError("no run has succeeded");
     const Plan& plan = executable_->plan();
-    const bool waits = !plan.counts.empty() || plan.checks_indices;
-    ASSIGN_OR_RETURN(const Ints counters, waits ? ReadCounters("the shape of a result") : Ints{0});
+    if (plan.counts.empty() && !plan.checks_indices)
+      return ListOf(plan.outputs,
+                    [&](const Port& port) { return Evaluate(port.type.shape, bound_.bindings); });
+    ASSIGN_OR_RETURN(const Ints counters, ReadCounters("the shape of a result"));
     Bindings bindings = bound_.bindings;
     return detfuse::ResultShapes(plan, bindings, counters);
   }
