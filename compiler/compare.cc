@@ -10,8 +10,13 @@
 namespace detfuse {
 
 std::string ToString(const Difference& difference) {
-  std::string values = absl::StrFormat("%s is %.8g and should be %.8g", Bracketed(difference.index),
-                                       difference.got, difference.expected);
+  if (difference.shape != difference.expected_shape) {
+    return Cat("shape is ", Bracketed(difference.shape), " and should be ",
+               Bracketed(difference.expected_shape));
+  }
+  std::string values =
+      absl::StrFormat("worst element %s is %.8g and should be %.8g", Bracketed(difference.index),
+                      difference.got, difference.expected);
   if (std::isinf(difference.error)) return values;
   return values + absl::StrFormat(", off by %.2g of the largest value", difference.error);
 }
@@ -19,7 +24,7 @@ std::string ToString(const Difference& difference) {
 StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double step,
                              const Tensor* slack) {
   if (got.shape != expected.shape || IsFloat(got.dtype) != IsFloat(expected.dtype))
-    return Difference{INFINITY};
+    return Difference{.error = INFINITY, .shape = got.shape, .expected_shape = expected.shape};
   const bool floats = IsFloat(got.dtype);
   ASSIGN_OR_RETURN(const Tensor a, Convert(got, floats ? DType::kF32 : DType::kI64));
   ASSIGN_OR_RETURN(const Tensor b, Convert(expected, a.dtype));

@@ -13,9 +13,11 @@ struct Difference {
   double error = 0;
   Ints index = {};
   double got = 0, expected = 0;
+  Ints shape = {}, expected_shape = {};  // If they differ.
 };
 
-/// "[0,3] is 1.5 and should be 2, off by 0.25 of the largest value".
+/// "worst element [0,3] is 1.5 and should be 2, off by 0.25 of the largest value", or "shape is
+/// [3,4] and should be [2,4]".
 std::string ToString(const Difference& difference);
 
 /// Each element may be off by `step`, and by its own entry in `slack`, which is row-major fp32.

@@ -52,6 +52,15 @@ std::string Explain(const Plan& plan, const std::string& arch, const std::vector
     text += Cat(std::exchange(heading, ""), "  ", reason.rule, ": ", Join(reason.nodes, ", "),
                 "\n    ", reason.reason, "\n");
   }
+  heading = "Counts, which only the data can tell:\n";
+  for (const Step& step : plan.steps) {
+    if (step.count < 0) continue;
+    const auto& [symbol, bound, requirements] = plan.counts[step.count];
+    text += Cat(std::exchange(heading, ""), "  ", symbol, ": from ", step.name, ", at most ", bound,
+                "\n");
+    for (const std::string& requirement : ConditionsWorthShowing(requirements))
+      text += Cat("    the run fails unless ", requirement, "\n");
+  }
   heading = "Each call must show that:\n";
   for (const std::string& requirement : ConditionsWorthShowing(plan.requirements))
     text += Cat(std::exchange(heading, ""), "  ", requirement, "\n");

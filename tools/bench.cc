@@ -49,12 +49,14 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Plan p
   const Work run = [&] { return execution->Run(from, to); };
   if (!device.simulated()) RETURN_IF_ERROR(run());  // Allocates the workspace and builds the graph.
   RETURN_IF_ERROR(Collect(timing.samples, [&] { return execution->Time(run, false); }));
+  RETURN_IF_ERROR(execution->ResultShapes().status());  // The time of a failure means nothing.
   if (device.real_gpu())
     RETURN_IF_ERROR(Collect(timing.cold_samples, [&] { return execution->Time(run, true); }));
   if (!flags.profile) return {};
 
   // Runs the whole plan each time, so that a kernel finds the caches as the ones before leave them.
-  execution = executable->Start({false, timing.profile.Hook(), flags.options.threads});
+  execution = executable->Start(
+      {false, timing.profile.Hook(executable->plan().counts), flags.options.threads});
   RETURN_IF_ERROR(run());
   timing.profile.Clear();
   std::vector<double> unwanted;

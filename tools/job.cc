@@ -120,7 +120,18 @@ StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
       executable->Start({flags.separate_buffers, std::move(around_step), flags.options.threads});
   RETURN_IF_ERROR(execution->RunOnHost(call.inputs, call.outputs));
   ASSIGN_OR_RETURN(const int64_t invalid_boxes, execution->InvalidBoxes());
-  return Results{call.outputs, invalid_boxes};
+  ASSIGN_OR_RETURN(const std::vector<Ints> shapes, execution->ResultShapes());
+  return Results{Trim(call.outputs, shapes), invalid_boxes};
+}
+
+StatusOr<Bindings> WithTrueCounts(const Execution& execution, const std::vector<Count>& counts,
+                                  Bindings bindings) {
+  for (const Count& count : counts) {
+    const Region word{DType::kI64, Dim::Symbol(symbols::AddressOf(count.symbol))};
+    ASSIGN_OR_RETURN(const Tensor value, execution.Download(Evaluate(word, bindings)));
+    bindings[count.symbol] = *value.as<int64_t>();
+  }
+  return bindings;
 }
 
 Flags WithStridesOf(const std::vector<Port>& ports, const std::vector<Tensor>& inputs,

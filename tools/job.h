@@ -39,6 +39,13 @@ StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags);
 StatusOr<Results> RunPlan(const Device& device, const Flags& flags, Plan plan,
                           std::vector<Tensor> inputs, StepHook around_step = nullptr);
 
+/// A step hook's `bindings`, with each count as the device has it now.
+StatusOr<Bindings> WithTrueCounts(const Execution& execution, const std::vector<Count>& counts,
+                                  Bindings bindings);
+
+/// The operands from which each selection of a model chooses.
+using Selected = NodeMap<std::vector<Tensor>>;
+
 /// A model and one call of it, with the device and the options that the flags come to.
 struct Job {
   const Flags& flags;
@@ -46,6 +53,7 @@ struct Job {
   std::vector<Tensor> inputs;
   Device device;
   CompileOptions options;
+  Selected selected = {};  // If the device has broken near-ties. Otherwise they are ref's own.
 };
 
 /// `flags`, with `--strides` for each input that a row-major file would lay out differently.

@@ -3,28 +3,31 @@
 #include "absl/strings/str_format.h"
 #include "ops/ops.h"
 #include "passes/analysis/schedule.h"
+#include "tools/job.h"
 
 namespace detfuse {
 namespace {
 
-double Count(const Shape& shape, const Bindings& bindings) {
+double Elements(const Shape& shape, const Bindings& bindings) {
   return Product(shape).Evaluate(bindings);
 }
 
 // Of the op as it is defined, whatever a kernel saves. A multiply and an add are two.
 double Flops(const Node& node, const Bindings& bindings) {
-  const double results = Count(node.type.shape, bindings);
+  const double results = Elements(node.type.shape, bindings);
+  if (node.is(op::kBatchedConv))
+    return 2 * results * Elements({node.operands[1]->type.shape[1]}, bindings);
   if (node.has(kConvolves)) {
     const Shape& map = (node.is(op::kConvTranspose) ? node.data() : node).type.shape;
-    return 2 * Count({map[0], map[2], map[3]}, bindings) *
-           Count(node.operands[1]->type.shape, bindings);
+    return 2 * Elements({map[0], map[2], map[3]}, bindings) *
+           Elements(node.operands[1]->type.shape, bindings);
   }
   if (node.is(op::kRoiAlign)) {
     const int64_t ratio = node.get(attr::kRatio);
     return results * 8 * (ratio > 0 ? ratio * ratio : 4);  // An adaptive one counts as 2.
   }
-  if (node.has(kPools)) return results * Count(ToShape(node.get(attr::kKernel)), bindings);
-  if (node.is(OpKind::kAnchor)) return Count(node.data().type.shape, bindings);
+  if (node.has(kPools)) return results * Elements(ToShape(node.get(attr::kKernel)), bindings);
+  if (node.is(OpKind::kAnchor)) return Elements(node.data().type.shape, bindings);
   return node.is(OpKind::kPointwise) && !node.is(op::kCopy) ? results : 0;
 }
 
@@ -34,7 +37,7 @@ Profile::Row Profile::Describe(const Step& step, const Bindings& bindings) const
   Row row{step.name, step.ops};
   std::set<const Node*> seen;
   const auto move = [&](const Node& value) {
-    row.bytes += Count(value.type.shape, bindings) * SizeOf(value.type.dtype);
+    row.bytes += Elements(value.type.shape, bindings) * SizeOf(value.type.dtype);
   };
   for (const auto& [position, region] : step.computes) {
     const Node& node = *std::next(fused.nodes.begin(), position);
@@ -48,11 +51,15 @@ Profile::Row Profile::Describe(const Step& step, const Bindings& bindings) const
   return row;
 }
 
-StepHook Profile::Hook() {
-  return [this](Execution& execution, const Step& step, const Bindings& bindings,
-                const Work& run) -> Status {
-    if (!rows_.contains(&step)) rows_[&step] = Describe(step, bindings);
-    ASSIGN_OR_RETURN(rows_[&step].samples.emplace_back(), execution.Time(run, false));
+StepHook Profile::Hook(const std::vector<Count>& counts) {
+  return [this, counts](Execution& execution, const Step& step, const Bindings& bindings,
+                        const Work& run) -> Status {
+    ASSIGN_OR_RETURN(const double milliseconds, execution.Time(run, false));
+    if (!rows_.contains(&step)) {
+      ASSIGN_OR_RETURN(const Bindings sizes, WithTrueCounts(execution, counts, bindings));
+      rows_[&step] = Describe(step, sizes);
+    }
+    rows_[&step].samples.push_back(milliseconds);
     return {};
   };
 }

@@ -10,7 +10,7 @@ namespace detfuse {
 class Profile {
  public:
   /// Adds a sample for each step of a run.
-  StepHook Hook();
+  StepHook Hook(const std::vector<Count>& counts);
   void Clear() { rows_.clear(); }
 
   Json ToJson() const;

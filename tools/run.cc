@@ -1,14 +1,17 @@
 #include "absl/strings/str_format.h"
 #include "frontend/npy.h"
 #include "tools/debug/check.h"
+#include "tools/debug/ties.h"
 
 namespace detfuse {
 namespace {
 
-Status Check(const Job& job, const Results& results) {
-  const auto& [flags, model, inputs, device, options] = job;
-  ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, options.threads));
-  const double tolerance = Tolerance(model, options.precision);
+Status Check(Job job, const Results& results) {
+  const Graph& model = job.model;
+  ASSIGN_OR_RETURN(Results expected, Interpret(model, job.inputs, job.options.threads));
+  ASSIGN_OR_RETURN(const std::string ties, SettleTies(job, results, expected));
+  if (!ties.empty()) std::cout << ties << "\n";
+  const double tolerance = Tolerance(model, job.options.precision);
   ASSIGN_OR_RETURN(const std::string wrong, DescribeWrong(model, results, expected, tolerance));
   if (!wrong.empty())
     return InternalError("check failed: ", wrong, Diagnose(job, results, expected));

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "ops/roi_align.h"
+#include "tools/debug/ties.h"
 
 namespace detfuse {
 namespace {
@@ -11,9 +12,11 @@ namespace {
 // What each node of the fused graph should hold. If the passes changed the answer, that is the
 // model's own value wherever a label tells which: the last node of a label has the label's value,
 // unless it is a conv, into which a later scale may have been folded.
-StatusOr<NodeMap<Tensor>> References(const Graph& model, const std::vector<Tensor>& inputs,
-                                     const Graph& fused, const std::vector<Tensor>& converted,
-                                     double tolerance, int threads) {
+StatusOr<NodeMap<Tensor>> References(const Job& job, const Graph& fused,
+                                     const std::vector<Tensor>& converted, Follower& follower) {
+  const Graph& model = job.model;
+  const int threads = job.options.threads;
+  const double tolerance = Tolerance(model, job.options.precision);
   NodeMap<Tensor> values;
   std::map<std::string, Tensor> labelled;
   const auto by_node = [&](const Node& node, const Tensor& value) { values[&node] = value; };
@@ -30,8 +33,9 @@ StatusOr<NodeMap<Tensor>> References(const Graph& model, const std::vector<Tenso
       }
     }
   };
-  ASSIGN_OR_RETURN(const Results passed, Interpret(fused, converted, threads, {.after = by_node}));
-  ASSIGN_OR_RETURN(const Results expected, Interpret(model, inputs, threads, {.after = by_label}));
+  ASSIGN_OR_RETURN(const Results expected,
+                   Follower(follower).Run(model, job.inputs, threads, by_label));
+  ASSIGN_OR_RETURN(const Results passed, follower.Run(fused, converted, threads, by_node));
   ASSIGN_OR_RETURN(const std::string wrong, DescribeWrong(model, passed, expected, tolerance));
   labelled.erase("");
   if (wrong.empty()) labelled.clear();
@@ -65,37 +69,40 @@ StatusOr<std::string> DescribeWrong(const Graph& model, const Results& got, cons
   ASSIGN_OR_RETURN(const auto worst, CompareOutputs(model, got, expected, slack));
   for (size_t i = 0; i < worst.size(); ++i) {
     if (worst[i].error <= tolerance) continue;
-    return Cat("output ", Quoted(model.outputs[i].name), " leaves ref: its worst element ",
-               worst[i], std::isinf(worst[i].error) ? "" : Cat("; ", tolerance, " is allowed"));
+    return Cat("output ", Quoted(model.outputs[i].name), " leaves ref: its ", worst[i],
+               std::isinf(worst[i].error) ? "" : Cat("; ", tolerance, " is allowed"));
   }
   return "";
 }
 
 StatusOr<std::string> FindWrongKernel(Job job) {
-  auto& [flags, model, inputs, device, options] = job;
+  ASSIGN_OR_RETURN(const std::vector<Ballot> ballots, ReadBallots(job));
+  auto& [flags, model, inputs, device, options, selected] = job;
   Graph fused;
   options.observe = KeepLast(fused);
   options.dumps = false;
   ASSIGN_OR_RETURN(Compiled compiled, Compile(model, options));
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, compiled.plan, inputs));
   const double tolerance = Tolerance(model, options.precision);
-  ASSIGN_OR_RETURN(const NodeMap<Tensor> references,
-                   References(model, inputs, fused, call.inputs, tolerance, options.threads));
+  Follower follower(ballots, tolerance);
+  ASSIGN_OR_RETURN(const NodeMap<Tensor> references, References(job, fused, call.inputs, follower));
+  const std::vector<Count> counts = compiled.plan.counts;
   const Nodes nodes = fused.AllNodes();
   std::string found;
   const auto inspect = [&](Execution& execution, const Step& step, const Bindings& bindings,
                            const Work& run) -> Status {
     RETURN_IF_ERROR(run());
+    ASSIGN_OR_RETURN(const Bindings sizes, WithTrueCounts(execution, counts, bindings));
     for (const auto& [position, region] : step.computes) {
       if (!region || !found.empty()) continue;
       const Node& node = *nodes[position];
-      ASSIGN_OR_RETURN(const Tensor stored, execution.Download(Evaluate(*region, bindings)));
-      ASSIGN_OR_RETURN(const Difference worst,
-                       Compare(stored, references.at(&node), QuantiserStep(node)));
+      ASSIGN_OR_RETURN(const Tensor stored, execution.Download(Evaluate(*region, sizes)));
+      ASSIGN_OR_RETURN(const Tensor wanted, follower.Nearest(node, references.at(&node), stored));
+      ASSIGN_OR_RETURN(const Difference worst, Compare(stored, wanted, QuantiserStep(node)));
       if (worst.error <= tolerance) continue;
       found = Cat("The first kernel to leave ref is ", step.name, " (", Join(step.ops, ", "), ")",
                   step.sources.empty() ? "" : Cat(", from ", Join(step.sources, ", ", Quoted)),
-                  ":\n  in the result of ", node, ", the worst element ", worst);
+                  ":\n  in the result of ", node, ", the ", worst);
     }
     return {};
   };

@@ -33,7 +33,7 @@ StatusOr<PrecisionReport> CheckPrecision(Job job, const Results& expected);
 /// For each element of each output, a few times the most that it moves when the interpreter's
 /// values are jittered: by twice `unit` of themselves or more, as the working precision has it, and
 /// computed ones by `of_largest` too. It is infinite for an element that comes and goes as a NaN or
-/// an infinity. Boxes are exact, so they are not jittered.
+/// an infinity. Boxes are exact, so they are not jittered, and each selection chooses as it did.
 StatusOr<std::vector<Tensor>> Slack(const Job& job, const Results& expected, int runs, float unit,
                                     float of_largest);
 

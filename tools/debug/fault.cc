@@ -2,15 +2,17 @@
 
 #include "absl/strings/ascii.h"
 #include "tools/debug/check.h"
+#include "tools/debug/ties.h"
 
 namespace detfuse {
 namespace {
 
-StatusOr<Fault> RunAndCompare(const Case& subject, const Results& expected) {
-  ASSIGN_OR_RETURN(const Job job, subject.Prepare());
-  const auto& [flags, model, inputs, device, options] = job;
+StatusOr<Fault> RunAndCompare(const Case& subject, Results expected) {
+  ASSIGN_OR_RETURN(Job job, subject.Prepare());
+  const auto& [flags, model, inputs, device, options, selected] = job;
   ASSIGN_OR_RETURN(Compiled compiled, Compile(model, options));
   ASSIGN_OR_RETURN(const Results got, RunPlan(device, flags, std::move(compiled.plan), inputs));
+  RETURN_IF_ERROR(SettleTies(job, got, expected).status());
 
   // The first output that `slack_of` does not excuse, or "". A few runs excuse most, but a rare
   // outcome, such as the low bits of a huge number, takes many.

@@ -4,6 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "passes/analysis/narrowing.h"
 #include "tools/debug/check.h"
+#include "tools/debug/ties.h"
 
 namespace detfuse {
 namespace {
@@ -93,19 +94,22 @@ Labels Abbreviate(const Labels& chosen, Labels all) {
 }  // namespace
 
 StatusOr<PrecisionReport> CheckPrecision(Job job, const Results& expected) {
-  auto& [flags, model, inputs, device, options] = job;
+  auto& [flags, model, inputs, device, options, selected] = job;
   const bool narrows = options.precision != Precision::kFp32 || model.excess_precision;
   if (options.cpu || !narrows) return PrecisionReport();
   options.dumps = false;
   ASSIGN_OR_RETURN(const Excursions excursions, FindExcursions(model, options, inputs));
 
   const auto error_with = [&](const Labels& more) -> StatusOr<double> {
-    CompileOptions trial = options;
+    Job trial = job;
+    Labels& kept = trial.options.keep_fp32;
     for (const Labels* labels : {&excursions.labels, &more})
-      trial.keep_fp32.insert(trial.keep_fp32.end(), labels->begin(), labels->end());
-    ASSIGN_OR_RETURN(Compiled compiled, Compile(model, trial));
+      kept.insert(kept.end(), labels->begin(), labels->end());
+    ASSIGN_OR_RETURN(Compiled compiled, Compile(model, trial.options));
     ASSIGN_OR_RETURN(const Results got, RunPlan(device, flags, std::move(compiled.plan), inputs));
-    ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, got, expected));
+    Results settled = expected;
+    RETURN_IF_ERROR(SettleTies(trial, got, settled).status());
+    ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, got, settled));
     return std::ranges::max(worst, {}, &Difference::error).error;
   };
   // Half of the tolerance is left for other inputs.

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "tools/debug/check.h"
+#include "tools/debug/ties.h"
 
 namespace detfuse {
 namespace {
@@ -104,11 +105,25 @@ StatusOr<std::vector<Tensor>> Slack(const Job& job, const Results& expected, int
     ASSIGN_OR_RETURN(slack.emplace_back(), Tensor::Allocate(DType::kF32, output.shape));
     std::fill_n(slack.back().as<float>(), output.size(), jitter.Underflow(output.dtype));
   }
+  // A jittered selection would shuffle its rows, and so excuse any fault in them.
+  Selected selected = job.selected;
+  if (selected.empty() && std::ranges::any_of(job.model.nodes, Selects)) {
+    const auto keep = [&](const Node& node, const std::vector<Tensor>& operands) {
+      if (Selects(node)) selected[&node] = operands;
+    };
+    RETURN_IF_ERROR(Interpret(job.model, job.inputs, job.options.threads, {keep}).status());
+  }
+  const auto shake = [&](const Node& node, std::vector<Tensor>& operands) {
+    if (selected.contains(&node)) operands = selected.at(&node);
+    if (!selected.contains(&node)) jitter.Apply(node, operands);
+  };
   for (int run = 0; run < runs; ++run) {
-    ASSIGN_OR_RETURN(const Results shaken, Interpret(job.model, job.inputs, job.options.threads,
-                                                     {std::bind_front(&Jitter::Apply, &jitter)}));
+    const StatusOr<Results> shaken = Interpret(job.model, job.inputs, job.options.threads, {shake});
+    if (shaken.status().code() == StatusCode::kInvalidArgument) continue;  // An index has strayed.
+    RETURN_IF_ERROR(shaken.status());
     for (size_t i = 0; i < slack.size(); ++i) {
-      ASSIGN_OR_RETURN(const Numbers got, ToVector<float>(shaken.outputs[i]));
+      if (shaken->outputs[i].shape != slack[i].shape) continue;
+      ASSIGN_OR_RETURN(const Numbers got, ToVector<float>(shaken->outputs[i]));
       ASSIGN_OR_RETURN(const Numbers wanted, ToVector<float>(expected.outputs[i]));
       for (size_t at = 0; at < got.size(); ++at) {
         if (got[at] == wanted[at] || (std::isnan(got[at]) && std::isnan(wanted[at]))) continue;
