@@ -122,7 +122,7 @@ auto MakeInterruptibly(nb::handle borrowed, const Make& make) {
 }
 
 Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const Strings& shapes,
-                const Strings& from, const Strings& to) {
+                const Strings& from, const Strings& to, const Text& pixels) {
   return MakeInterruptibly(source, [=, bytes = View(source)](const detfuse_cancel&) {
     const auto shape_list = Terminated(shapes), from_list = Terminated(from),
                to_list = Terminated(to);
@@ -130,6 +130,7 @@ Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const String
     options.shapes = shape_list.data();
     options.from = from_list.data();
     options.to = to_list.data();
+    options.pixels = OrNull(pixels);
     return format ? Graph::FromBytes(bytes, static_cast<detfuse_format>(*format), options)
                   : Graph::Load(std::string(bytes), options);
   });
@@ -173,8 +174,13 @@ Plan LoadPlan(const nb::bytes& source, bool is_path, const Text& cache_dir) {
 nb::list Ports(const Plan& plan, bool outputs) {
   nb::list ports;
   const auto get = outputs ? &Plan::output : &Plan::input;
-  for (size_t i = 0; const detfuse_port* port = (plan.*get)(i); ++i)
-    ports.append(nb::make_tuple(Decode(port->name), Decode(port->type)));
+  for (size_t i = 0; const detfuse_port* port = (plan.*get)(i); ++i) {
+    std::vector<int> bounded;
+    for (int axis = 0; outputs && axis < port->rank; ++axis) {
+      if (plan.IsBounded(i, axis)) bounded.push_back(axis);
+    }
+    ports.append(nb::make_tuple(Decode(port->name), Decode(port->type), bounded));
+  }
   return ports;
 }
 
@@ -262,12 +268,13 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
             execution.Run(inputs.tensors, outputs.tensors);
           },
           Unlocked())
+      .def("result_shapes", &Execution::ResultShapes, Unlocked())
       .def("invalid_boxes", &Execution::InvalidBoxes, Unlocked());
 
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
       .def_static("load", LoadGraph, "source"_a, "format"_a.none(), "shapes"_a, "cut_from"_a,
-                  "cut_to"_a)
+                  "cut_to"_a, "pixels"_a = nb::none())
       .def_static(
           "unfolded",
           [] { return Graph(internal::Get<detfuse_graph*>(detfuse_graph_create_unfolded)); })

@@ -53,7 +53,7 @@ DETFUSE_ENDS_WITH(detfuse_artifact_options, cache_dir);
 DETFUSE_ENDS_WITH(detfuse_compile_options, keep_fp32);
 DETFUSE_ENDS_WITH(detfuse_division_options, files);
 DETFUSE_ENDS_WITH(detfuse_execution_options, simulated);
-DETFUSE_ENDS_WITH(detfuse_graph_options, folder);
+DETFUSE_ENDS_WITH(detfuse_graph_options, pixels);
 
 inline Status CheckThreads(int threads) {
   constexpr int kMaxThreads = 1024;

@@ -9,6 +9,7 @@ using namespace detfuse;
 struct detfuse_execution {
   std::unique_ptr<Execution> runner;
   std::optional<int> gpu;  // Its ordinal.
+  bool ran = false;        // Whether the last call of `detfuse_run` succeeded.
 };
 
 namespace {
@@ -117,6 +118,7 @@ detfuse_status* detfuse_execution_set_stream(detfuse_execution* execution, void*
 detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs,
                             size_t input_count, const DLTensor* outputs, size_t output_count) {
   const femode_t callers_mode = CurrentFloatMode();
+  if (execution) execution->ran = false;
   return Guard(__func__, {execution, outputs}, [&]() -> Status {
     ASSIGN_OR_RETURN(const std::vector<Tensor> from, FromDLPack(inputs, input_count, "input"));
     ASSIGN_OR_RETURN(const std::vector<Tensor> to, FromDLPack(outputs, output_count, "output"));
@@ -124,7 +126,28 @@ detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs
                      AreOnHost(execution->gpu, {inputs, input_count}, {outputs, output_count}));
     std::optional<FloatModeScope> mode;  // Only the CPU's kernels take the caller's.
     if (!execution->gpu) mode.emplace(&callers_mode);
-    return host ? execution->runner->RunOnHost(from, to) : execution->runner->Run(from, to);
+    Execution& runner = *execution->runner;
+    RETURN_IF_ERROR(host ? runner.RunOnHost(from, to) : runner.Run(from, to));
+    execution->ran = true;
+    return {};
+  });
+}
+
+detfuse_status* detfuse_execution_result_shapes(detfuse_execution* execution, detfuse_shape* shapes,
+                                                size_t output_count) {
+  return Guard(__func__, {execution, shapes}, [&]() -> Status {
+    if (!execution->ran)
+      return InvalidArgumentError("the execution has not run, or its last run failed");
+    ASSIGN_OR_RETURN(const std::vector<Ints> found, execution->runner->ResultShapes());
+    if (output_count != found.size()) {
+      return InvalidArgumentError("the model has ", found.size(),
+                                  " outputs but was given room for the shapes of ", output_count);
+    }
+    for (size_t i = 0; i < found.size(); ++i) {
+      shapes[i] = {std::ssize(found[i]), {}};
+      std::ranges::copy(found[i], shapes[i].extents);
+    }
+    return {};
   });
 }
 

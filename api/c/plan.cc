@@ -32,6 +32,12 @@ detfuse_plan::detfuse_plan(std::vector<Plan> compiled, detfuse_log log, const Pa
   };
   describe(plans[0].inputs, inputs);
   describe(plans[0].outputs, outputs);
+  const auto holds_count = [&](const Dim& extent) {
+    return std::ranges::any_of(SymbolsOf({extent}), [&](const std::string& symbol) {
+      return Contains(plans[0].counts, symbol, &Count::symbol);
+    });
+  };
+  for (const Port& port : plans[0].outputs) bounded.push_back(ListOf(port.type.shape, holds_count));
 }
 
 StatusOr<std::shared_ptr<const Executable>> detfuse_plan::LoadOn(std::shared_ptr<Gpu> gpu,
@@ -87,6 +93,11 @@ const detfuse_port* detfuse_plan_input(const detfuse_plan* plan, size_t index) {
 
 const detfuse_port* detfuse_plan_output(const detfuse_plan* plan, size_t index) {
   return index < detfuse_plan_output_count(plan) ? &plan->outputs[index] : nullptr;
+}
+
+int32_t detfuse_plan_output_is_bounded(const detfuse_plan* plan, size_t output, int32_t axis) {
+  const detfuse_port* port = detfuse_plan_output(plan, output);
+  return port && axis >= 0 && axis < port->rank && plan->bounded[output][axis];
 }
 
 const char* detfuse_plan_explain(const detfuse_plan* plan) {

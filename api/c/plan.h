@@ -29,6 +29,7 @@ struct detfuse_plan {
   std::shared_ptr<const detfuse::Executable> cpu;  // That one, loaded.
   detfuse::Validation::Options validation;
   std::vector<detfuse_port> inputs, outputs;
+  std::vector<std::vector<bool>> bounded;  // For each axis of each output.
   std::string explanation;
   const detfuse::Sources sources = detfuse::Sources::Current();
 

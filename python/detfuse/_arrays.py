@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -103,6 +104,22 @@ class Library:
         if dtype == "bfloat16":
             raise InvalidError("NumPy has no bfloat16; pass torch tensors, or `out` to `run`")
         return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+
+    def trim(self, tensor: Any, shape: Sequence[int], own: bool) -> Any:
+        """Its leading corner. On the host, a small corner of our `own` tensor lets the rest go."""
+        if not hasattr(tensor, "__getitem__"):
+            if self.gpu is not None and _is_on_gpu(tensor):
+                raise TypeError(
+                    f"a {type(tensor).__name__} cannot be sliced to its true shape; "
+                    "give `run` wait=False, and read `result_shapes`"
+                )
+            tensor = np.from_dlpack(tensor) if hasattr(tensor, "__dlpack__") else np.asarray(tensor)
+        elif isinstance(tensor, memoryview):
+            tensor = np.asarray(tensor)
+        corner = tensor[tuple(slice(extent) for extent in shape)]
+        if not own or self.gpu is not None or 2 * math.prod(shape) >= math.prod(tensor.shape):
+            return corner
+        return corner.copy("K") if isinstance(corner, np.ndarray) else corner.clone()
 
 
 class OnGpu(Library):

@@ -21,12 +21,13 @@ class Port:
     dtype: str
     shape: tuple[int | str, ...]
     channels_last: bool  # Whether that layout is the fast one. Any strides work.
+    bounded: tuple[int, ...] = ()  # The axes whose extents only the data can tell.
 
     @staticmethod
-    def _parse(name: str, text: str) -> "Port":
+    def _parse(name: str, text: str, bounded: Sequence[int]) -> "Port":
         dtype, extents, channels_last = _native.parse_type(text)
         shape = tuple(it if isinstance(it, int) else str(it) for it in extents)
-        return Port(name, DTYPES[dtype], shape, channels_last)
+        return Port(name, DTYPES[dtype], shape, channels_last, tuple(bounded))
 
     @property
     def _order(self) -> list[int]:
@@ -62,6 +63,7 @@ class Model:
         self._plan, self._threads, self._simulated = plan, threads, simulated
         self.inputs = tuple(Port._parse(*port) for port in plan.ports(False))
         self.outputs = tuple(Port._parse(*port) for port in plan.ports(True))
+        self._bounded = [i for i, port in enumerate(self.outputs) if port.bounded]
         self._local = threading.local()
 
     def __call__(self, /, *tensors: Any, **named: Any) -> Any:
@@ -80,14 +82,33 @@ class Model:
         inputs: Sequence[Any] | Mapping[str, Any],
         out: Sequence[Any] | Mapping[str, Any] | None = None,
         stream: int | None = None,
+        wait: bool = True,
     ) -> Outputs:
-        """Like a call, but writes into `out` if that is given. `stream` is a `cudaStream_t`."""
+        """Like a call, but writes into `out` if that is given. `stream` is a `cudaStream_t`.
+
+        On a GPU, a model that has counts or checks indices waits for the run, to learn its true
+        shapes or its error. Without `wait` the results keep the shapes of `output_shapes`, and
+        `result_shapes` tells the rest.
+        """
         tensors = _in_order(inputs, self.inputs, "input")
         given = None if out is None else _in_order(out, self.outputs, "output")
         library = library_of(next(iter(tensors + (given or [])), None), stream)
-        outputs = Outputs(self._run(library, tensors, given))
+        outputs = Outputs(self._run(library, tensors, given, wait=wait))
         outputs.names = tuple(port.name for port in self.outputs)
         return outputs
+
+    def output_shapes(self, inputs: Sequence[Any] | Mapping[str, Any]) -> list[tuple[int, ...]]:
+        """The shapes that `out` must have. A bounded extent is the most that it can be."""
+        tensors = _in_order(inputs, self.inputs, "input")
+        sources = library_of(next(iter(tensors), None), None).view(tensors, writable=False)
+        return [tuple(shape) for shape in self._plan.output_shapes(sources)]
+
+    def result_shapes(self) -> list[tuple[int, ...]]:
+        """The true shapes of this thread's last call. It raises an error that the GPU found."""
+        last = self._executions().last
+        if last is None:
+            raise InvalidError("this thread has not called the model")
+        return [tuple(shape) for shape in last.result_shapes()]
 
     def explain(self) -> str:
         """The kernels, their guards, and why a rule did not apply."""
@@ -114,9 +135,11 @@ class Model:
         inputs: Sequence[Any],
         outputs: list[Any] | None = None,
         orders: Sequence[Sequence[int]] = (),
+        wait: bool = True,
     ) -> list[Any]:
         """New outputs have their ports' layouts, unless `orders` has others."""
         sources = library.view(inputs, writable=False)
+        own = outputs is None
         if outputs is None:
             shapes = self._plan.output_shapes(sources)
             orders = orders or [port._order for port in self.outputs]
@@ -131,6 +154,10 @@ class Model:
         elif library.gpu is not None:
             execution.set_workspace(0, 0)
         execution.run(sources, library.view(outputs, writable=True))
+        if wait and (self._bounded or library.gpu is not None):
+            shapes = execution.result_shapes()
+            for i in self._bounded:
+                outputs[i] = library.trim(outputs[i], shapes[i], own)
         return outputs
 
     def _executions(self) -> _Executions:

@@ -144,6 +144,45 @@ TEST_F(Guest, AFirstRunCanBeCapturedAndOutlivesALargerOne) {
   EXPECT_EQ(call.Download(mine.stream), call.expected);
 }
 
+TEST_F(Guest, EachReplayOfACapturedRunHasItsOwnCounts) {
+  using testing::ElementsAre;
+  const Context mine;
+  detfuse::Graph graph;
+  graph.Output("at", graph.Op("nonzero", {graph.Input("x", "f32[n]")}, "count=k"));
+  const detfuse::Plan plan = graph.Compile();
+  EXPECT_TRUE(plan.IsBounded(0, 0));
+  EXPECT_FALSE(plan.IsBounded(0, 1) || plan.IsBounded(0, 2) || plan.IsBounded(1, 0));
+  Execution execution(plan, mine.options);
+  EXPECT_THAT(ErrorOf([&] { execution.ResultShapes(); }), HasSubstr("has not run"));
+
+  int64_t length = 3;
+  detfuse::Tensors x = {{nullptr, {kDLCUDA, 0}, 1, kF32, &length, nullptr, 0}};
+  std::vector<int64_t> bound = plan.OutputShape(x, 0);
+  ASSERT_THAT(bound, ElementsAre(3, 1));
+  detfuse::Tensors at = {{nullptr, {kDLCUDA, 0}, 2, {kDLInt, 64, 1}, bound.data(), nullptr, 0}};
+  Cu(cuMemAlloc_v2(&x[0].data, 3 * sizeof(float)));
+  Cu(cuMemAlloc_v2(&at[0].data, 3 * sizeof(int64_t)));
+  void *captured = nullptr, *replay = nullptr;
+  Cu(cuStreamBeginCapture_v2(mine.stream, 0));
+  execution.Run(x, at);
+  EXPECT_THAT(ErrorOf([&] { execution.ResultShapes(); }), HasSubstr("is being captured"));
+  Cu(cuStreamEndCapture(mine.stream, &captured));
+  Cu(cuGraphInstantiateWithFlags(&replay, captured, 0));
+  for (const int count : {2, 0, 3}) {
+    std::vector<float> values(3);
+    std::fill_n(values.begin(), count, 1);
+    Cu(cuMemcpyHtoDAsync_v2(x[0].data, values.data(), 3 * sizeof(float), mine.stream));
+    Cu(cuGraphLaunch(replay, mine.stream));
+    EXPECT_THAT(execution.ResultShapes(), ElementsAre(ElementsAre(count, 1)));
+  }
+  detfuse_shape shapes[2];
+  EXPECT_THAT(
+      ErrorOf([&] {
+        detfuse::internal::Check(detfuse_execution_result_shapes(execution.get(), shapes, 2));
+      }),
+      HasSubstr("the model has 1 outputs"));
+}
+
 TEST_F(Guest, ACaptureSurvivesAllocationsReleasesAndRefusedWaits) {
   const Context mine;
   std::set<void*> live;

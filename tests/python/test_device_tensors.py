@@ -99,3 +99,32 @@ def test_versioned_capsules_are_asked_for_and_their_flags_heeded(stream):
     y.copy = True
     with pytest.raises(TypeError, match="output 0 was exported as a copy"):
         model.run([x], [y])
+
+
+class Sliceable(DeviceArray):
+    def __getitem__(self, index):
+        return self.read()[index]
+
+
+def test_a_count_is_waited_for_unless_the_caller_reads_it_later(stream):
+    text = b"graph @g(%x: f32[n]) { %y = nonzero(%x) {count=k} return %y }"
+    model, x = detfuse.compile(text, arch="sm_75"), DeviceArray(np.float32([0, 2, 0, 3]))
+    room = Sliceable(np.zeros((4, 1), np.int64))
+    assert model.run([x], [room], stream.value, wait=False)[0] is room and not room.read().any()
+    assert model.result_shapes() == [(2, 1)] and room.read()[:2].tolist() == [[1], [3]]
+    for values, places in [([4, 0, 5, 6], [[0], [2], [3]]), ([0] * 4, [])]:
+        (y,) = model.run([DeviceArray(np.float32(values))], [room], stream.value)
+        assert y.tolist() == places
+    with pytest.raises(TypeError, match="DeviceArray cannot be sliced"):
+        model.run([x], stream=stream.value)
+
+
+def test_an_index_that_the_device_finds_out_of_range_is_an_error(stream):
+    text = b"graph @g(%x: f32[3], %at: i64[2]) { %y = gather(%x, %at) return %y }"
+    model = detfuse.compile(text, arch="sm_75")
+    inputs = [DeviceArray(np.float32([5, 6, 7])), DeviceArray(np.int64([0, 3]))]
+    with pytest.raises(detfuse.InvalidError, match="out of range"):
+        model.run(inputs, stream=stream.value)
+    model.run(inputs, stream=stream.value, wait=False)
+    with pytest.raises(detfuse.InvalidError, match="out of range"):
+        model.result_shapes()

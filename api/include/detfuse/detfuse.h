@@ -99,11 +99,16 @@ DETFUSE_API size_t detfuse_plan_output_count(const detfuse_plan* plan);
 DETFUSE_API const detfuse_port* detfuse_plan_input(const detfuse_plan* plan, size_t index);
 DETFUSE_API const detfuse_port* detfuse_plan_output(const detfuse_plan* plan, size_t index);
 
+/* Whether only the data can tell this extent of an output, as with the boxes that NMS keeps. */
+DETFUSE_API int32_t detfuse_plan_output_is_bounded(const detfuse_plan* plan, size_t output,
+                                                   int32_t axis);
+
 /* The kernels, guards and refusals, as `detfuse explain` prints them. It lasts as long as the plan.
  */
 DETFUSE_API const char* detfuse_plan_explain(const detfuse_plan* plan);
 
-/* These two read only the inputs' types and shapes. `shape` needs room for the output's rank. */
+/* These two read only the inputs' types and shapes. `shape` needs room for the output's rank.
+ * It is the shape to allocate, in which a bounded extent is the most that it can be. */
 DETFUSE_API detfuse_status* detfuse_plan_output_shape(const detfuse_plan* plan,
                                                       const DLTensor* inputs, size_t input_count,
                                                       size_t output, int64_t* shape);
@@ -139,7 +144,7 @@ typedef struct detfuse_execution_options {
   /* If `has_device` is set, the GPU, by ordinal. A thread's context on another is passed over. */
   int32_t has_device, device;
   int32_t threads;             /* On the CPU. By default, one for each usable core. */
-  detfuse_allocator allocator; /* For the workspace and the count of invalid boxes, on a GPU. */
+  detfuse_allocator allocator; /* For the workspace and a run's counts, on a GPU. */
   detfuse_team team;           /* On the CPU. */
   int64_t simulated; /* Runs a plan for GPUs on the simulator, as its first architecture. */
 } detfuse_execution_options;
@@ -172,6 +177,18 @@ DETFUSE_API detfuse_status* detfuse_run(detfuse_execution* execution, const DLTe
                                         size_t input_count, const DLTensor* outputs,
                                         size_t output_count);
 
+typedef struct detfuse_shape {
+  int64_t rank;
+  int64_t extents[DETFUSE_MAX_RANK];
+} detfuse_shape;
+
+/* The true shape of each output of the last run, or an error that only the device could find, such
+ * as an index out of range. A result is the leading corner of its output, with that output's
+ * strides. It waits for the stream only if the plan has counts or checks indices. */
+DETFUSE_API detfuse_status* detfuse_execution_result_shapes(detfuse_execution* execution,
+                                                            detfuse_shape* shapes,
+                                                            size_t output_count);
+
 /* The boxes of the last run that were not finite or named no image. Waits for the stream. */
 DETFUSE_API detfuse_status* detfuse_execution_invalid_boxes(detfuse_execution* execution,
                                                             int64_t* count);
@@ -187,6 +204,7 @@ typedef struct detfuse_graph_options {
   const char* const* to;
   int32_t no_pyramids; /* Leaves a pyramid pooler as its separate nodes. */
   const char* folder;  /* Holds the weights that a model in memory names. */
+  const char* pixels;  /* As "letterbox,bgr": the image input becomes 8-bit frames. */
 } detfuse_graph_options;
 
 typedef enum detfuse_format { DETFUSE_ONNX = 0, DETFUSE_DFIR = 1 } detfuse_format;

@@ -77,6 +77,9 @@ class Plan {
   size_t output_count() const { return detfuse_plan_output_count(get()); }
   const detfuse_port* input(size_t index) const { return detfuse_plan_input(get(), index); }
   const detfuse_port* output(size_t index) const { return detfuse_plan_output(get(), index); }
+  bool IsBounded(size_t output, int32_t axis) const {
+    return detfuse_plan_output_is_bounded(get(), output, axis) != 0;
+  }
   std::string Explain() const { return detfuse_plan_explain(get()); }
 
   std::vector<int64_t> OutputShape(const Tensors& inputs, size_t index) const {
@@ -97,8 +100,8 @@ class Plan {
 class Execution {
  public:
   explicit Execution(const Plan& plan, const ExecutionOptions& options = {})
-      : handle_(internal::Get<detfuse_execution*>(detfuse_execution_create, plan.get(), &options)) {
-  }
+      : handle_(internal::Get<detfuse_execution*>(detfuse_execution_create, plan.get(), &options)),
+        output_count_(plan.output_count()) {}
 
   void SetWorkspace(void* memory, size_t bytes) {
     internal::Check(detfuse_execution_set_workspace(get(), memory, bytes));
@@ -108,12 +111,21 @@ class Execution {
     internal::Check(
         detfuse_run(get(), inputs.data(), inputs.size(), outputs.data(), outputs.size()));
   }
+  std::vector<std::vector<int64_t>> ResultShapes() {
+    std::vector<detfuse_shape> found(output_count_);
+    internal::Check(detfuse_execution_result_shapes(get(), found.data(), found.size()));
+    std::vector<std::vector<int64_t>> shapes;
+    shapes.reserve(found.size());
+    for (const auto& [rank, extents] : found) shapes.emplace_back(extents, extents + rank);
+    return shapes;
+  }
   int64_t InvalidBoxes() { return internal::Get<int64_t>(detfuse_execution_invalid_boxes, get()); }
 
   detfuse_execution* get() const { return handle_.get(); }
 
  private:
   std::unique_ptr<detfuse_execution, internal::Releaser<detfuse_execution_release>> handle_;
+  size_t output_count_;
 };
 
 /// Not in the runtime library.
