@@ -79,7 +79,10 @@ Ort::ConstValue Call::Input(size_t index) const {
 Ort::ConstValue Call::Detach(size_t index) {
   const Ort::ConstValue value = Input(index);
   Ort::Value copy =
-      site_.gpu ? site_.memory.TensorLike(value, *site_.gpu, stream) : HostTensorLike(value);
+      site_.gpu
+          ? site_.memory.NewTensor(value.GetTensorTypeAndShapeInfo().GetElementType(),
+                                   ShapeOf(value), value.GetTensorSizeInBytes(), *site_.gpu, stream)
+          : HostTensorLike(value);
   site_.memory.Copy(value, copy.GetUnowned(), stream);
   return copies_.insert_or_assign(index, std::move(copy)).first->second.GetConst();
 }
@@ -98,6 +101,38 @@ void Call::Store(Slot slot, Ort::Value value) {
   if (slot.channels_last) value = InOtherLayout(value.GetConst(), false);
   const Ort::ConstValue result = value.GetConst();
   site_.memory.Copy(result, context.GetOutput(slot.index, ShapeOf(result)), stream);
+}
+
+void* Call::Reserve(const Ints& shape, size_t element_bytes) {
+  constexpr auto kBytes = ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8;
+  const int64_t bytes = *(Product(ToShape(shape)) * static_cast<int64_t>(element_bytes)).constant();
+  reserved_.push_back(
+      site_.gpu ? site_.memory.NewTensor(kBytes, {bytes}, bytes, *site_.gpu, stream)
+                : Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), &bytes, 1, kBytes));
+  return reserved_.back().GetTensorMutableRawData();
+}
+
+void Call::StoreCorner(Slot slot, const void* memory, Ints room, Ints shape, size_t element_bytes) {
+  auto* to =
+      static_cast<std::byte*>(context.GetOutput(slot.index, shape).GetTensorMutableRawData());
+  if (Contains(shape, 0)) return;
+  for (Ints* extents : {&room, &shape}) {
+    if (slot.channels_last) std::rotate(extents->begin() + 1, extents->begin() + 2, extents->end());
+  }
+  // The last axis that is cut, and those after it, make one run of bytes.
+  const Ints strides = StridesOf(room);
+  size_t run = element_bytes;
+  for (bool whole = true; whole && !shape.empty(); shape.pop_back()) {
+    whole = shape.back() == room[shape.size() - 1];
+    run *= shape.back();
+  }
+  ForEachIndex(shape, [&](const Ints& index) {
+    const auto* from =
+        static_cast<const std::byte*>(memory) + OffsetOf(index, strides) * element_bytes;
+    if (site_.gpu) site_.memory.CopyOn(*site_.gpu, from, to, run, stream);
+    if (!site_.gpu) std::copy_n(from, run, to);
+    to += run;
+  });
 }
 
 }  // namespace detfuse::ort

@@ -44,13 +44,18 @@ class Call {
   /// The reverse, for an output.
   void Store(Slot slot, Ort::Value value);
 
+  /// Memory on the plan's device, for an output whose shape only the run will tell.
+  void* Reserve(const Ints& shape, size_t element_bytes);
+  /// Makes the output of the leading corner of such memory.
+  void StoreCorner(Slot slot, const void* memory, Ints room, Ints shape, size_t element_bytes);
+
   const Ort::KernelContext context;
   void* const stream;
 
  private:
   const Site& site_;
   std::map<size_t, Ort::Value> copies_;
-  std::list<Ort::Value> fetched_;
+  std::list<Ort::Value> fetched_, reserved_;
 };
 
 }  // namespace detfuse::ort

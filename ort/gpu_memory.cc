@@ -180,16 +180,21 @@ void GpuMemory::Copy(Ort::ConstValue from, Ort::UnownedValue to, void* handle) {
   if (!source || !target || !stream) OrThrow(gpu->Synchronize(stream));
 }
 
-Ort::Value GpuMemory::TensorLike(Ort::ConstValue value, int gpu, void* stream) {
+void GpuMemory::CopyOn(int gpu, const std::byte* from, std::byte* to, size_t bytes, void* stream) {
+  const std::shared_ptr<Gpu> opened = Open(gpu);
+  const Gpu::Scope scope(*opened);
+  OrThrow(driver_.Check(driver_.cuMemcpyDtoDAsync_v2(AddressOf(to), AddressOf(from), bytes,
+                                                     static_cast<cu::Stream>(stream)),
+                        "copying a tensor"));
+}
+
+Ort::Value GpuMemory::NewTensor(ONNXTensorElementDataType type, const Ints& shape, size_t bytes,
+                                int gpu, void* stream) {
   auto* allocator = static_cast<Allocator*>(staging_[gpu].get());
-  const auto type = value.GetTensorTypeAndShapeInfo();
-  const std::vector<int64_t> shape = type.GetShape();
-  const size_t bytes = value.GetTensorSizeInBytes();
   void* data = allocator->Take(bytes, stream);
   if (!data && bytes > 0)
     throw std::runtime_error(Cat(NameOf(gpu), " has no ", bytes, " bytes free"));
-  return Ort::Value::CreateTensor(allocator, data, bytes, shape.data(), shape.size(),
-                                  type.GetElementType());
+  return Ort::Value::CreateTensor(allocator, data, bytes, shape.data(), shape.size(), type);
 }
 
 void GpuMemory::CountRun(RunClock::Hand& part) {

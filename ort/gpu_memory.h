@@ -34,8 +34,12 @@ class GpuMemory {
   /// since the host's memory may be reused at once.
   void Copy(Ort::ConstValue from, Ort::UnownedValue to, void* stream);
 
+  /// Within one GPU. It only queues the copy.
+  void CopyOn(int gpu, const std::byte* from, std::byte* to, size_t bytes, void* stream);
+
   /// A new tensor on a GPU, for work on `stream`. It may be dropped once that work is queued.
-  Ort::Value TensorLike(Ort::ConstValue value, int gpu, void* stream);
+  Ort::Value NewTensor(ONNXTensorElementDataType type, const Ints& shape, size_t bytes, int gpu,
+                       void* stream);
 
   /// By these counts, the allocators free the blocks that runs no longer need.
   void CountRun(RunClock::Hand& part);

@@ -40,6 +40,14 @@ bool Overlap(std::string_view a, std::string_view b) {
   return std::less()(a.data(), b.data() + b.size()) && std::less()(b.data(), a.data() + a.size());
 }
 
+bool ScattersExtremes(Ort::ConstNode node) {
+  Ort::ConstOpAttr attribute;
+  std::string reduction;
+  return node.GetOperatorType().starts_with("Scatter") &&
+         node.GetAttributeByName("reduction", attribute).IsOK() && attribute &&
+         attribute.GetValue(reduction).IsOK() && (reduction == "min" || reduction == "max");
+}
+
 }  // namespace
 
 // An execution for one run at a time. On the CPU it has no threads, and borrows the session's.
@@ -103,11 +111,15 @@ Kernel::Kernel(std::string title, Plan plan, Plan guard, const std::vector<Ort::
       site_(site),
       model_(std::move(model)) {
   // On the CPU, ONNX Runtime's keep or drop a NaN by where it lies, and know no infinity.
-  static const std::set<std::string> kComparing = {"GlobalMaxPool", "MaxPool", "PRelu", "ReduceMax",
-                                                   "ReduceMin"};
+  static const std::set<std::string> kComparing = {"ArgMax",     "ArgMin",   "GlobalMaxPool",
+                                                   "GridSample", "MaxPool",  "PRelu",
+                                                   "ReduceMax",  "ReduceMin"},
+                                     kSelecting = {"NonMaxSuppression", "TopK"};
   for (const Ort::ConstNode& node : nodes) {
-    pools_boxes_ |= node.GetOperatorType() == "RoiAlign";
-    compares_ |= !site.gpu && kComparing.contains(node.GetOperatorType());
+    const std::string op = node.GetOperatorType();
+    pools_boxes_ |= op == "RoiAlign";
+    selects_ |= kSelecting.contains(op);
+    compares_ |= !site.gpu && (selects_ || kComparing.contains(op) || ScattersExtremes(node));
     for (const Ort::ConstValueInfo& weight : node.GetInputs()) {
       if (!weight) continue;
       if (!weight.IsConstantInitializer() && (site.gpu || !IsReplaceableWeight(weight))) continue;
@@ -144,8 +156,11 @@ void Kernel::Attach(Ort::ConstNode fused, const std::set<std::string>& channels_
   const std::map<std::string, Slot> results = slots(fused.GetOutputs());
   for (size_t i = 0; const detfuse_port* port = plan_.input(i); ++i)
     inputs_.push_back(operands_.at(port->name));
-  for (size_t i = 0; const detfuse_port* port = plan_.output(i); ++i)
+  for (size_t i = 0; const detfuse_port* port = plan_.output(i); ++i) {
     outputs_.push_back(results.at(port->name));
+    bounded_.push_back(
+        std::ranges::any_of(AllAxes(port->rank), std::bind_front(&Plan::IsBounded, &plan_, i)));
+  }
 }
 
 // Work that is queued on one stream may still use the execution, so a runner keeps to that stream.
@@ -196,16 +211,26 @@ Ort::Session* Kernel::FallbackSession(Call& call) {
   return fallback_->session ? &fallback_->session : nullptr;
 }
 
-void Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {
-  if (runner.output_shapes.size() < outputs_.size())
-    throw std::runtime_error(runner.fallback_reason);
+// Gives the reason for which the run must be left after all, or "".
+std::string Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {
+  if (runner.output_shapes.size() < outputs_.size()) return runner.fallback_reason;
   Batch outputs(site_.gpu);
   std::vector<std::string_view> written;
   for (size_t i = 0; i < outputs_.size(); ++i) {
     const std::vector<int64_t>& shape = runner.output_shapes[i];
-    const Ort::ConstValue value(call.context.GetOutput(outputs_[i].index, shape));
-    outputs.Add(written.emplace_back(BytesOf(value)).data(), plan_.output(i)->dtype, shape,
-                outputs_[i].channels_last);
+    const DLDataType dtype = plan_.output(i)->dtype;
+    const void* memory = nullptr;
+    if (bounded_[i]) {
+      try {
+        memory = call.Reserve(shape, dtype.bits / 8);
+      } catch (const std::exception& error) {
+        return error.what();
+      }
+    } else {
+      const Ort::ConstValue value(call.context.GetOutput(outputs_[i].index, shape));
+      memory = written.emplace_back(BytesOf(value)).data();
+    }
+    outputs.Add(memory, dtype, shape, outputs_[i].channels_last);
   }
   // A caller may bind an output to an input's memory, as for a recurrent state.
   for (size_t i = 0; i < inputs_.size(); ++i) {
@@ -215,17 +240,36 @@ void Kernel::RunPlan(Call& call, Runner& runner, Tensors& inputs) {
   }
   runner.context = call.context.GetOrtKernelContext();
   runner.execution.SetStream(call.stream);
-  runner.execution.Run(inputs, outputs.tensors);
-  const bool invalid = pools_boxes_ && runner.execution.InvalidBoxes() > 0;
+  Shapes shapes;
+  std::string failure;
+  bool invalid = false;
+  try {
+    runner.execution.Run(inputs, outputs.tensors);
+    if (site_.gpu || Contains(bounded_, true)) shapes = runner.execution.ResultShapes();
+    invalid = pools_boxes_ && runner.execution.InvalidBoxes() > 0;
+  } catch (const Error& error) {  // A bound that is too large, or data that break a requirement.
+    if (error.code() != DETFUSE_INVALID && error.code() != DETFUSE_UNAVAILABLE) throw;
+    failure = error.what();
+  }
   runner.execution.SetStream(nullptr);  // The session destroys its streams before its kernels.
-  if (!invalid || !FallbackSession(call)) return;
-  // New releases refuse a box that names no image, and 1.24 would read past the end of the map.
-  const auto has_wild_box = [&](Slot slot) {
-    return ShapeOf(call.Input(slot.index)).size() != 4 && HasExtremes(call.Fetch(slot));
-  };
-  if (std::ranges::none_of(inputs_, has_wild_box))
-    throw std::runtime_error(Cat(title_, ": a box names no image, or is not finite"));
-  RunFallback(call, "a box is not finite");
+  if (!failure.empty()) return failure;
+  if (invalid && FallbackSession(call)) {
+    // New releases refuse a box that names no image, and 1.24 would read past the end of the map.
+    const auto has_wild_box = [&](Slot slot) {
+      return (selects_ || ShapeOf(call.Input(slot.index)).size() != 4) &&
+             HasExtremes(call.Fetch(slot));
+    };
+    if (std::ranges::none_of(inputs_, has_wild_box))
+      throw std::runtime_error(Cat(title_, ": a box names no image, or is not finite"));
+    return "a box is not finite";
+  }
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const DLTensor& room = outputs.tensors[i];
+    if (bounded_[i])
+      call.StoreCorner(outputs_[i], room.data, runner.output_shapes[i], shapes[i],
+                       room.dtype.bits / 8);
+  }
+  return "";
 }
 
 void Kernel::RunFallback(Call& call, const std::string& reason) {
@@ -268,11 +312,9 @@ void Kernel::Run(Ort::KernelContext context) {
     throw std::runtime_error(Cat(title_, ": ", reason, ", and ONNX Runtime cannot run this part"));
   if (reason.empty())
     reason = runner->fallback_reason.empty() ? ExtremeInput(call) : runner->fallback_reason;
-  if (!reason.empty() && FallbackSession(call)) {
-    RunFallback(call, reason);
-  } else {
-    RunPlan(call, *runner, inputs.tensors);
-  }
+  if (reason.empty() || !FallbackSession(call)) reason = RunPlan(call, *runner, inputs.tensors);
+  if (!reason.empty() && !FallbackSession(call)) throw std::runtime_error(reason);
+  if (!reason.empty()) RunFallback(call, reason);
   const std::lock_guard lock(mutex_);
   idle_.emplace(call.stream, std::move(runner));
 }

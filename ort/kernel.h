@@ -37,7 +37,7 @@ class Kernel : public OrtNodeComputeInfo {
   std::string ReplacedWeight(Call& call);
   std::string ExtremeInput(const Call& call) const;
   Ort::Session* FallbackSession(Call& call);
-  void RunPlan(Call& call, Runner& runner, Tensors& inputs);
+  std::string RunPlan(Call& call, Runner& runner, Tensors& inputs);
   void RunFallback(Call& call, const std::string& reason);
   void Run(Ort::KernelContext context);
 
@@ -51,9 +51,10 @@ class Kernel : public OrtNodeComputeInfo {
   std::map<std::string, size_t> constants_;  // The hashes of the others.
   std::once_flag constants_seen_;
   std::string replaced_;  // Which of those differs, in words.
-  bool pools_boxes_ = false, compares_ = false;
+  bool pools_boxes_ = false, compares_ = false, selects_ = false;
   std::map<std::string, Slot> operands_;  // The fused node's inputs.
   std::vector<Slot> inputs_, outputs_;    // The plan's.
+  std::vector<bool> bounded_;             // Whether only a run tells each output's shape.
   std::atomic_flag told_;
   RunClock::Hand hand_;
   std::mutex mutex_;

@@ -1,11 +1,14 @@
 #include "passes/extractor.h"
 
+#include <ranges>
+
+#include "ops/handles.h"
 #include "ops/view_builder.h"
 
 namespace detfuse {
 
 Extractor::Extractor(const Graph& whole, Substitution solved, Bindings pins)
-    : solved_(std::move(solved)), pins_(std::move(pins)) {
+    : definitions_(whole.definitions), solved_(std::move(solved)), pins_(std::move(pins)) {
   graph.name = whole.name;
   graph.excess_precision = whole.excess_precision;
 }
@@ -45,6 +48,7 @@ Status Extractor::AddInput(const Node& value, const std::string& name, Layout la
       translator_.Learn(Solve(outer[axis]), lengths[axis] = *length);
   }
   Type type{value.type.dtype, shape ? *shape : Declare(name, outer), layout};
+  symbols_.merge(SymbolsOf(type.shape));
   ASSIGN_OR_RETURN(Node * input, builder.Input(name, type));
   for (const auto& [axis, length] : lengths) type.shape[axis] = length;
   if (type.shape != input->type.shape) {
@@ -76,6 +80,7 @@ StatusOr<Node*> Extractor::Copy(const Node& node) {
     near.Learn(Solve(operand->type.shape), copies.at(operand)->type.shape);
     operand = copies.at(operand);
   }
+  if (node.counts()) copy.attributes.Set(attr::kCount, 0);
   ForEachExtent(copy.attributes, [&](Dim& extent) {
     extent = Solve(extent);
     std::optional<Dim> inner = near.Find(extent);
@@ -83,21 +88,48 @@ StatusOr<Node*> Extractor::Copy(const Node& node) {
     if (!inner) inner = near.Translate(extent);
     extent = inner ? *inner : *translator_.Translate(extent);
   });
+  if (node.counts())
+    copy.attributes.Set(attr::kCount, Dim::Symbol(FreshSymbol(CountOf(node).symbol, symbols_)));
   ASSIGN_OR_RETURN(Node * made, builder.Insert(std::move(copy)));
   Learn(node, made);
   return made;
 }
 
-Shape Extractor::Unknown(const Node& node) const {
+Shape Extractor::Unknown(const Node& node) {
   Shape unknown;
   ForEachExtent(node.attributes, [&](const Dim& extent) {
+    if (node.counts() && extent == node.type.shape[0]) return;
     if (!Translate(extent)) unknown.push_back(Solve(extent));
   });
   return unknown;
 }
 
-std::optional<Dim> Extractor::Translate(const Dim& outer) const {
-  return translator_.Translate(Solve(outer));
+void Extractor::RepeatDefinitions(const Dim& outer) {
+  std::set<std::string> needed = SymbolsOf({outer});
+  std::vector<const Definition*> lacking;
+  for (const Definition& definition : std::views::reverse(definitions_)) {
+    if (!needed.contains(definition.symbol) ||
+        translator_.Translate(Dim::Symbol(definition.symbol)))
+      continue;
+    lacking.push_back(&definition);
+    Solve(definition.value).CollectSymbols(needed);
+  }
+  for (const Definition* definition : std::views::reverse(lacking)) {
+    std::optional<Dim> value = translator_.Translate(Solve(definition->value));
+    if (!value) continue;
+    if (!value->constant() && !value->symbol()) {
+      graph.definitions.push_back({FreshSymbol(definition->symbol, symbols_), *value});
+      value = Dim::Symbol(graph.definitions.back().symbol);
+    }
+    translator_.Learn(Dim::Symbol(definition->symbol), *value);
+  }
+}
+
+std::optional<Dim> Extractor::Translate(const Dim& outer) {
+  const Dim solved = Solve(outer);
+  if (auto inner = translator_.Translate(solved); inner || definitions_.empty()) return inner;
+  RepeatDefinitions(solved);
+  return translator_.Translate(solved);
 }
 
 }  // namespace detfuse

@@ -1,4 +1,5 @@
-// Copies a piece of a graph into a graph of its own, whose symbols are extents of its own inputs.
+// Copies a piece of a graph into a graph of its own, whose symbols are extents of its own inputs,
+// its own counts, and those of the whole graph's definitions that follow from its inputs.
 #pragma once
 
 #include "ir/builder.h"
@@ -25,9 +26,10 @@ class Extractor {
 
   /// Copies a node whose operands have their copies, and infers its shape anew.
   StatusOr<Node*> Copy(const Node& node);
-  std::optional<Dim> Translate(const Dim& outer) const;
-  /// The extents in the node's attributes that do not follow from the inputs.
-  Shape Unknown(const Node& node) const;
+  /// It repeats the definitions that it needs.
+  std::optional<Dim> Translate(const Dim& outer);
+  /// The extents that the node's attributes read, and that do not follow from what the piece has.
+  Shape Unknown(const Node& node);
 
   Graph graph;
   Builder builder{graph};
@@ -38,7 +40,9 @@ class Extractor {
   Shape Solve(const Shape& outer) const;
   bool IsSolvedLength(const Shape& shape, size_t axis) const;
   void Learn(const Node& value, Node* copy);
+  void RepeatDefinitions(const Dim& outer);
 
+  const std::vector<Definition> definitions_;  // The whole graph's.
   const Substitution solved_;
   const Bindings pins_;
   ExtentTranslator translator_;

@@ -1,9 +1,12 @@
 #include "passes/partition.h"
 
+#include <ranges>
+
 #include "absl/strings/strip.h"
 #include "ir/verifier.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
+#include "runtime/bind.h"
 
 namespace detfuse {
 namespace {
@@ -66,16 +69,34 @@ class Partitioner {
         makers_[t] = i;
       }
     }
-    for (size_t i = 0; i < operators_.size(); ++i) {
-      WalkBack(ListOf(operators_[i].results, [&](size_t t) { return tensors_[t].value; }),
-               [&](const Node* node) {
-                 return node && !node->leaf() && authors_.try_emplace(node, i).second;
-               });
+    for (size_t place = 0; const Node& node : graph_.nodes) {
+      order_[&node] = place++;
+      if (node.counts()) counters_[CountOf(node).symbol] = &node;
     }
-    for (size_t place = 0; const Node& node : graph_.nodes) order_[&node] = place++;
+    for (size_t i = 0; i < operators_.size(); ++i) {
+      Nodes pending = ListOf(operators_[i].results, [&](size_t t) { return tensors_[t].value; });
+      while (!pending.empty()) {
+        WalkBack(std::exchange(pending, {}), [&](const Node* node) {
+          if (!node || node->leaf() || !authors_.try_emplace(node, i).second) return false;
+          std::ranges::copy(CountersOf(*node), std::back_inserter(pending));
+          return true;
+        });
+      }
+    }
     repeatable_.assign(operators_.size(), true);
     result_.places.resize(operators_.size());
     return {};
+  }
+
+  // The other nodes that define the counts in its attributes.
+  Nodes CountersOf(const Node& node) const {
+    Nodes found;
+    if (counters_.empty()) return found;
+    for (const std::string& symbol : AttributeSymbols(node)) {
+      if (counters_.contains(symbol) && counters_.at(symbol) != &node)
+        found.push_back(counters_.at(symbol));
+    }
+    return found;
   }
 
   bool IsWeight(size_t t) const {
@@ -173,17 +194,24 @@ class Partitioner {
     return false;
   }
 
-  // The nodes between what is given and the outputs, in order.
+  // The nodes between what is given and the outputs, in order. They include those whose counts are
+  // needed, unless an input tells the count or only the host can.
   std::optional<Nodes> FindNodes(const Part& part, const std::vector<size_t>& given,
                                  const std::vector<bool>& held) {
     NodeSet seen;
-    for (const size_t t : given) seen.insert(tensors_[t].value);
+    std::set<std::string> told;
+    for (const size_t t : given) {
+      seen.insert(tensors_[t].value);
+      told.merge(SymbolsOf(tensors_[t].value->type.shape));
+    }
     Nodes nodes;
     bool whole = true;
+    const auto own = [&](const Node* node) {
+      return authors_.contains(node) && held[authors_.at(node)];
+    };
     const auto need = [&](const Node* node, size_t reader) {
       if (seen.contains(node)) return;
-      const bool own = authors_.contains(node) && held[authors_.at(node)];
-      if (own || Is(node, OpKind::kConstant)) {
+      if (own(node) || Is(node, OpKind::kConstant)) {
         nodes.push_back(*seen.insert(node).first);
       } else {
         whole = Blame(part, reader,
@@ -195,9 +223,39 @@ class Partitioner {
     for (size_t k = 0; k < nodes.size(); ++k) {
       const Node& node = *nodes[k];
       for (const Node* operand : node.operands) need(operand, authors_.at(&node));
+      for (const Node* counter : CountersOf(node)) {
+        if (own(counter) && !told.contains(CountOf(*counter).symbol))
+          need(counter, authors_.at(&node));
+      }
+      if (!node.counts()) continue;
+      if (const std::string& reason = operators_[authors_.at(&node)].keeps_count; !reason.empty())
+        whole = Blame(part, authors_.at(&node), reason);
     }
     std::ranges::sort(nodes, {}, [&](const Node* node) { return order_.at(node); });
-    return whole ? std::optional(nodes) : std::nullopt;
+    return whole && CheckBounds(part, nodes) ? std::optional(nodes) : std::nullopt;
+  }
+
+  // A host sizes each tensor for the true count, so it takes one whose bound no plan would.
+  bool CheckBounds(const Part& part, const Nodes& nodes) {
+    Intervals fixed;  // The counts whose bounds are the same in every call.
+    const auto is_fixed = [&](const std::string& symbol) { return fixed.contains(symbol); };
+    for (const Node* node : nodes) {
+      if (node->counts()) {
+        const Count count = CountOf(*node);
+        if (std::ranges::all_of(SymbolsOf({count.bound}), is_fixed))
+          fixed = RangesOf({count}, {}, std::move(fixed));
+      }
+      if (fixed.empty() || !node->computed()) continue;
+      const std::set<std::string> symbols = SymbolsOf(node->type.shape);
+      if (symbols.empty() || !std::ranges::all_of(symbols, is_fixed)) continue;
+      const int64_t bytes = (Product(node->type.shape) * SizeOf(node->type.dtype)).Most({}, fixed);
+      if (bytes > kMaxBoundedBytes) {
+        return Blame(
+            part, authors_.at(counters_.at(*symbols.begin())),
+            Cat("for the most rows that it may give, ", *node, " would take ", bytes, " bytes"));
+      }
+    }
+    return true;
   }
 
   Status AddInputs(Part& part, std::vector<size_t> given, Extractor& piece) const {
@@ -244,8 +302,11 @@ class Partitioner {
     return {};
   }
 
-  // It keeps the guards that the inputs' extents decide.
-  bool AddGuards(Part& part, const Nodes& nodes, const Extractor& piece) {
+  // It keeps the guards that the inputs' extents decide. One that rests on the part's own counts
+  // would be decided too late.
+  bool AddGuards(Part& part, const Nodes& nodes, Extractor& piece) {
+    const Intervals counts = RangesOf(piece.graph.Counts(), {});
+    const auto is_count = [&](const std::string& symbol) { return counts.contains(symbol); };
     std::vector<bool> held(operators_.size());
     for (const size_t i : part.operators) held[i] = true;
     bool works_out_sizes = !part.worked_out.empty();
@@ -254,20 +315,28 @@ class Partitioner {
       works_out_sizes |= node->is(op::kExtents);
     }
     std::set<std::pair<Condition::Relation, std::string>> known;
-    const auto add = [&](Condition guard) {
+    // Why the part cannot keep it, or "".
+    const auto add = [&](Condition guard) -> std::string {
       const auto value = piece.Translate(guard.value), bound = piece.Translate(guard.bound);
-      if (!value || !bound) return true;
+      if (!value || !bound) return "";
       std::tie(guard.value, guard.bound) = std::pair(*value, *bound);
+      if (std::ranges::any_of(SymbolsOf({*value, *bound}), is_count)) {
+        return guard.Decide({}, counts) == true
+                   ? ""
+                   : "the host has its own way with some numbers of rows, which only the data tell";
+      }
       const std::optional<bool> holds = guard.Decide();
       if (!holds && known.emplace(guard.relation, Cat(*value - *bound)).second)
         part.guards.push_back(guard);
-      return holds != false;
+      return holds == false ? guard.Failure() : "";
     };
     // Sizes that are worked out, and not passed in, rest on the operators before the part.
+    bool whole = true;
     for (size_t i = 0; i <= part.operators.back(); ++i) {
       if (!held[i] && !works_out_sizes) continue;
       for (const Condition& guard : operators_[i].guards) {
-        if (!add(guard) && held[i]) return Blame(part, i, guard.Failure());
+        if (const std::string reason = add(guard); !reason.empty() && held[i])
+          whole = Blame(part, i, reason);
       }
     }
     // The whole graph may have relied on the least value of an extent.
@@ -280,7 +349,11 @@ class Partitioner {
         }
       }
     }
-    return true;
+    for (const auto& [symbol, value] : std::views::reverse(piece.graph.definitions)) {
+      part.guards.insert(part.guards.begin(), {Cat("the size ", symbol), Dim::Symbol(symbol),
+                                               Condition::Relation::kEquals, value});
+    }
+    return whole;
   }
 
   // Fills in the rest of the part, or blames operators.
@@ -298,7 +371,9 @@ class Partitioner {
       bool whole = true;
       for (const Node* node : *nodes) {
         const auto copied = [&](const Node* operand) { return piece.copies.contains(operand); };
-        if (!std::ranges::all_of(node->operands, copied)) continue;
+        if (!std::ranges::all_of(node->operands, copied) ||
+            (!whole && !std::ranges::all_of(CountersOf(*node), copied)))
+          continue;
         if (const Status status = CopyFolded(part, *node, piece); !status.ok())
           whole = Blame(part, authors_.at(node), IsSizes(node) ? "" : MessageOf(status, *node));
       }
@@ -311,8 +386,9 @@ class Partitioner {
       const size_t count = pins.size();
       AddPins(*requirements, pins);
       if (pins.size() > count) continue;
+      whole = AddGuards(part, *nodes, piece);
       part.graph = std::move(piece.graph);
-      return AddGuards(part, *nodes, piece);
+      return whole;
     }
     return false;
   }
@@ -361,10 +437,11 @@ class Partitioner {
   const HostModel& model_;
   std::vector<HostTensor>& tensors_;
   std::vector<HostOperator>& operators_;
-  std::vector<size_t> makers_;                // For each tensor.
-  std::vector<std::vector<size_t>> readers_;  // For each tensor.
-  NodeMap<size_t> authors_, order_;           // The operator that made a node, and its place.
-  std::vector<std::set<int>> runners_;        // For each operator.
+  std::vector<size_t> makers_;                   // For each tensor.
+  std::vector<std::vector<size_t>> readers_;     // For each tensor.
+  NodeMap<size_t> authors_, order_;              // The operator that made a node, and its place.
+  std::map<std::string, const Node*> counters_;  // By the counts that they define.
+  std::vector<std::set<int>> runners_;           // For each operator.
   std::vector<bool> repeatable_;
   std::map<size_t, bool> faults_;  // Of this round: whether the operator is its part's own.
   Partition result_;

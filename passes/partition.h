@@ -43,6 +43,8 @@ struct HostOperator {
   std::vector<size_t> operands = {}, results = {};  // Tensors.
   bool measures = false;                            // Whether it reads extents and no elements.
   std::vector<Condition> guards = {};               // Under which the host agrees with the IR.
+  /// If it is given, why the operator is the host's where a part would have to find its count.
+  std::string keeps_count = {};
 };
 
 struct Part {
@@ -51,10 +53,12 @@ struct Part {
   std::vector<size_t> inputs, outputs;  // The tensor of each port.
   std::vector<size_t> worked_out;       // Lists of sizes that it reads, but needs no port for.
   Shape sizes;  // After the inputs, each of these is passed as the extent of a `u8[0,size]`.
-  /// Its symbols are extents of its own inputs. A map that passes only between parts is
-  /// channels-last.
+  /// Its symbols are extents of its own inputs, definitions, and the counts that it finds itself. A
+  /// map that passes only between parts is channels-last.
   Graph graph;
-  std::vector<Condition> guards;  // A call that breaks one must be the host's.
+  /// A call that breaks one must be the host's. They hold no counts, and the first may define
+  /// sizes.
+  std::vector<Condition> guards;
 };
 
 struct HostModel {

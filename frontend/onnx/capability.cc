@@ -37,10 +37,7 @@ struct Analysis {
       importer.Hide(node, guards.ok());
       return found;
     }
-    for (const Node* op : *made) {
-      found.work = SaturatingAdd(found.work, WorkOf(*op));
-      found.picks |= op->is(OpKind::kOpaque);
-    }
+    for (const Node* op : *made) found.work = SaturatingAdd(found.work, WorkOf(*op));
     found.role = options.greedy || found.work > 0 ? Role::kHeavy : Role::kLight;
     return found;
   }
@@ -59,15 +56,21 @@ struct Analysis {
 
   // ONNX Runtime fuses quantisers with what lies between them, but only if it has them all.
   Status CheckSpeed(const onnx::NodeProto& node, const Nodes& made) {
-    const Node* right = node.op_type == "MatMul" ? importer.ValueOf(node.input[1]) : nullptr;
-    if (right && !right->is(OpKind::kConstant) && !IsConstantExpression(*right)) {
+    const auto computed = [&](const std::string& name) {
+      const Node* factor = importer.ValueOf(name);
+      return factor && !factor->is(OpKind::kConstant) && !IsConstantExpression(*factor);
+    };
+    if (node.op_type == "MatMul"
+            ? computed(node.input[1])
+            : node.op_type == "Einsum" && std::ranges::count_if(node.input, computed) > 1) {
       return InvalidArgumentError(
           "it multiplies two matrices that only a run gives, which a library does faster");
     }
     if (options.host == Host::kAny) return {};
     const auto quantised = [&](const std::string& name) { return dequantised.contains(name); };
+    const auto quantises = [](const Node* op) { return op->is(op::kQuantize, op::kDequantize); };
     if (node.op_type == "QuantizeLinear" || node.op_type == "DequantizeLinear" ||
-        std::ranges::any_of(node.input, quantised))
+        std::ranges::any_of(made, quantises) || std::ranges::any_of(node.input, quantised))
       return InvalidArgumentError("it is quantised, and ONNX Runtime's int8 kernels are faster");
     return CheckKernelSpeed(made, options.host == Host::kOnnxRuntimeOnCpu);
   }
@@ -87,13 +90,7 @@ StatusOr<std::vector<Capability>> ImportForHost(Importer& importer, const Cut& c
   RETURN_IF_ERROR(CheckPatterns(options.exclude, ListOf(cut.nodes, name_of), "exclude"));
   importer.Start(cut).IgnoreError();  // The readers of such an input will tell.
   Analysis analysis{importer, options, replaceable};
-  auto found = ListOf(cut.nodes, [&](const auto* node) { return analysis.Import(*node); });
-  const std::set<std::string> open = importer.selections().NeverPutBack();
-  for (size_t i = 0; i < found.size(); ++i) {
-    if (found[i].role != Role::kHost && open.contains(Describe(*cut.nodes[i])))
-      found[i] = {.reason = "the number of its rows depends on the data"};
-  }
-  return found;
+  return ListOf(cut.nodes, [&](const auto* node) { return analysis.Import(*node); });
 }
 
 }  // namespace detfuse

@@ -19,7 +19,6 @@ struct Capability {
   Role role = Role::kHost;
   std::string reason;                  // If it is the host's.
   int64_t work = 0;                    // Multiply-adds, or the most if only a run can tell.
-  bool picks = false;                  // Whether it picks rows by a mask.
   std::vector<Condition> guards = {};  // Under which the host's result has the type inferred.
 };
 

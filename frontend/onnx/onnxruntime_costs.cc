@@ -6,6 +6,8 @@
 #include "codegen/cpu/winograd.h"
 #include "codegen/cuda/backend.h"
 #include "frontend/onnx/onnxruntime.h"
+#include "ops/indexing.h"
+#include "ops/selection.h"
 #include "ops/window.h"
 #include "passes/analysis/family.h"
 #include "passes/runner.h"
@@ -48,7 +50,8 @@ class Estimator {
  public:
   // A batch of maps of unknown size has one. Other symbols are 64, or more if a conv's map would
   // then be small.
-  explicit Estimator(const Nodes& nodes) {
+  explicit Estimator(const Nodes& nodes, std::vector<Definition> definitions = {})
+      : definitions_(std::move(definitions)) {
     constexpr int64_t kLargest = 1024, kLeastSide = 32;
     std::set<std::string> symbols;
     Shape sides;
@@ -62,6 +65,7 @@ class Estimator {
       symbols.merge(AttributeSymbols(*node));
       if (node->has(kConvolves)) sides.push_back(node->type.shape[3]);
     }
+    for (const auto& [symbol, value] : definitions_) value.CollectSymbols(symbols);
     const auto small = [&](const Dim& side) { return !side.constant() && Of(side) < kLeastSide; };
     for (const std::string& symbol : symbols) sizes_[symbol] = 1;
     for (Resize(64); size_ < kLargest && std::ranges::any_of(sides, small);) Resize(size_ * 2);
@@ -71,6 +75,7 @@ class Estimator {
   void Resize(int64_t size) {
     size_ = size;
     for (auto& [symbol, value] : sizes_) value = batches_.contains(symbol) ? 1 : size;
+    for (const auto& [symbol, value] : definitions_) sizes_[symbol] = value.Evaluate(sizes_);
   }
   double Of(const Dim& extent) const { return std::max<int64_t>(extent.Evaluate(sizes_), 1); }
 
@@ -87,6 +92,9 @@ class Estimator {
     if (node.has(kConvolves)) return OfConv(node);
     if (node.is(op::kMatMul)) return OfMatMul(node);
     if (node.is(op::kReduce)) return Cost{0.15, kPass} * Elements(node.data());
+    if (node.is(op::kArgMax)) return Cost{1.1, 1} * Elements(node.data());
+    if (node.is(op::kTopK))
+      return Cost{4, node.get(attr::kCount) == 1 ? 1.4 : 4.5} * Elements(node.data());
     return OfElement(node) * Elements(node);
   }
 
@@ -141,11 +149,7 @@ class Estimator {
     const Shape &shape = product.type.shape, &factor = right.type.shape;
     const double columns = Of(shape.back());
     const double terms = Elements(product) / columns * Of(factor.end()[-2]);
-    // With a symbolic batch of right-hand matrices it is a `reduce`.
-    const bool sums = Product({factor.begin(), factor.end() - 2}) != 1 &&
-                      !IsConstant({shape.begin(), shape.end() - 2});
-    const Cost term{sums ? columns * kPass : InLanes(columns) * kProduct + 2 * kGather,
-                    std::max(columns, 12.0) * kProduct};
+    const Cost term{InLanes(columns) * kProduct + 2 * kGather, std::max(columns, 12.0) * kProduct};
     return term * terms + Cost{IsFixed(right) ? kWeight : 1.5, kWeight} * Elements(right);
   }
 
@@ -164,9 +168,11 @@ class Estimator {
       return {0.45, 0.7};
     if (node.is(op::kResize, op::kPad)) return {kPass, kPass};
     static const std::map<std::string, Cost> kMeasured = {
-        {op::kElu, {1.2, 2.1}},      {op::kErf, {1.9, 0.8}}, {op::kGelu, {1, 1}},
-        {op::kGeluTanh, {0.8, 0.6}}, {op::kMish, {0.7, 13}}, {op::kSoftplus, {2, 13}},
-        {op::kLayerNorm, {1.3, 1}}};
+        {op::kElu, {1.2, 2.1}},      {op::kErf, {1.9, 0.8}},      {op::kGelu, {1, 1}},
+        {op::kGeluTanh, {0.8, 0.6}}, {op::kMish, {0.7, 13}},      {op::kSoftplus, {2, 13}},
+        {op::kLayerNorm, {1.3, 1}},  {"sin", {1.3, 1.8}},         {"cos", {1.3, 1.8}},
+        {"pow", {1.5, 3.6}},         {"fmod", {2.1, 6}},          {op::kCumSum, {0.4, 0.4}},
+        {op::kGather, {0.6, 0.5}},   {op::kGridSample, {7, 9.5}}, {op::kScatter, {0.2, 0.2}}};
     if (kMeasured.contains(node.op->name)) return kMeasured.at(node.op->name);
     if (!node.is(OpKind::kPointwise)) return {0.7, 0.6};
     // Ours are all in some kernel's epilogue. ONNX Runtime's conv takes a sum and an activation.
@@ -178,6 +184,7 @@ class Estimator {
     return {0.05, !fused ? kPass : node.is(op::kRelu) ? 0.05 : kPass / 2};
   }
 
+  const std::vector<Definition> definitions_;
   std::set<std::string> batches_;
   int64_t size_ = 0;
   Bindings sizes_;
@@ -251,7 +258,7 @@ Status CheckPartSpeed(Part& part, const std::set<std::string>& edges, int64_t co
   const Cost fixed{kHandOver + kCompare * compared, kOperator * part.operators.size()};
   Graph graph = part.graph.Clone();  // Neither side pools a box on every level.
   RETURN_IF_ERROR(RunPasses(graph, {"pyramid"}, {}).status());
-  Estimator estimator(graph.AllNodes());
+  Estimator estimator(graph.AllNodes(), graph.definitions);
   const Cost typical = CostOfGraph(graph, fixed, edges, estimator);
   if (typical.theirs < kLeastGain * typical.ours) return Slower(typical);
 

@@ -50,11 +50,16 @@ Shape ElementsOf(const onnx::NodeProto& proto, int i, Importer& importer) {
   return input ? KnownElements(*input).value_or(Shape()) : Shape();
 }
 
+int64_t IntOf(const onnx::NodeProto& proto, const std::string& name, int64_t fallback) {
+  const auto found = std::ranges::find(proto.attribute, name, &onnx::AttributeProto::name);
+  return found == proto.attribute.end() ? fallback : found->i;
+}
+
 // The rules for these need the operands, whose names are gone once a branch is imported.
 Status CheckBranches(const onnx::NodeProto& proto) {
   for (const onnx::AttributeProto& attribute : proto.attribute) {
     for (const onnx::NodeProto& inner : attribute.g.node) {
-      if (inner.op_type == "Slice" || inner.op_type == "Reshape")
+      if (inner.op_type == "Slice" || inner.op_type == "Reshape" || IntOf(inner, "sorted", 1) == 0)
         return Differs(Cat("may have its own way with ", Describe(inner)));
       RETURN_IF_ERROR(CheckBranches(inner));
     }
@@ -73,9 +78,7 @@ Status CheckSlice(const onnx::NodeProto& proto, Importer& importer) {
 
 // A size that turns out 0 stands for the input's extent.
 void GuardReshape(const onnx::NodeProto& proto, Importer& importer, Decision& alike) {
-  for (const onnx::AttributeProto& attribute : proto.attribute) {
-    if (attribute.name == "allowzero" && attribute.i != 0) return;
-  }
+  if (IntOf(proto, "allowzero", 0) != 0) return;
   const Node* data = importer.ValueOf(proto.input[0]);
   const Shape from = data ? data->type.shape : Shape(), to = ElementsOf(proto, 1, importer);
   for (size_t i = 0; i < std::min(from.size(), to.size()); ++i) {
@@ -117,6 +120,7 @@ Status GuardResize(const Node& node, Decision& alike) {
   std::optional<Dim> change;
   for (const SampledAxis& axis : SampledAxes(node)) {
     if (axis.rule == Rule::kKeep) continue;
+    if (axis.scale_bits) return Differs("rounds a size by a computed scale as its release has it");
     if (axis.rule == Rule::kExact && !HasExactPositions(axis))
       return Differs("breaks the ties of this nearest resize by fp32's rounding errors");
     NotEmpty({axis.in, axis.out}, alike);
@@ -154,6 +158,8 @@ Status GuardOperator(const onnx::NodeProto& proto, const Nodes& made, Importer& 
     if (node->is(op::kPad)) GuardPad(*node, alike);
     if (node->is(op::kReduce, op::kLayerNorm)) NotEmpty(node->data().type.shape, alike);
   }
+  if (proto.op_type == "TopK" && IntOf(proto, "sorted", 1) == 0)
+    return Differs("gives an unsorted TopK an order of its own");
   if (proto.op_type == "Slice") return CheckSlice(proto, importer);
   if (proto.op_type != "Reshape") return CheckBranches(proto);
   GuardReshape(proto, importer, alike);

@@ -34,10 +34,12 @@ class OnnxPartitioner {
     ASSIGN_OR_RETURN(Partition partition, PartitionGraph(importer.graph(), model_));
     for (Part& part : partition.parts) AddPart(part);
     for (size_t i = 0; i < found_.size(); ++i) {
-      if (const std::string& reason = partition.places[i].reason; !reason.empty())
-        found_[i].reason = found_[i].picks ? "its rows are used before they are put back" : reason;
+      if (!partition.places[i].reason.empty()) found_[i].reason = partition.places[i].reason;
     }
     AddReasons();
+    AddGaps(partition.parts);
+    result_.inputs = cut_.inputs;
+    result_.outputs = cut_.outputs;
     result_.imported = file_.imported;
     return std::move(result_);
   }
@@ -56,6 +58,9 @@ class OnnxPartitioner {
     for (size_t i = 0; i < found_.size(); ++i) {
       const onnx::NodeProto& node = *cut_.nodes[i];
       HostOperator op{found_[i].role, {}, {}, node.op_type == "Shape", found_[i].guards};
+      if (options_.host == Host::kOnnxRuntimeOnCpu && !options_.greedy)
+        op.keeps_count =
+            "the number of its rows depends on the data, and a plan would gain nothing";
       for (const std::string& name : NamesRead(node)) op.operands.push_back(place(name));
       for (const std::string& name : node.output) {
         if (!name.empty() && !cut_.from.contains(name) && !places.contains(name))
@@ -121,6 +126,31 @@ class OnnxPartitioner {
     for (const size_t t : part.outputs) made.to.push_back(model_.tensors[t].name);
     made.graph = std::move(part.graph);
     made.guards = std::move(part.guards);
+  }
+
+  // Each node goes in the first gap in which it can run.
+  void AddGaps(const std::vector<Part>& parts) {
+    absl::flat_hash_map<size_t, size_t> gap_after;  // By the operators of the parts.
+    for (size_t p = 0; p < parts.size(); ++p) {
+      for (const size_t i : parts[p].operators) gap_after[i] = p + 1;
+    }
+    result_.gaps.resize(parts.size() + 1);
+    std::vector<size_t> ready(model_.tensors.size());
+    for (size_t i = 0; i < model_.operators.size(); ++i) {
+      const HostOperator& op = model_.operators[i];
+      const onnx::NodeProto& node = *cut_.nodes[i];
+      size_t first = gap_after.contains(i) ? gap_after.at(i) : 0;
+      for (const size_t t : op.operands) first = std::max(first, ready[t]);
+      for (const size_t t : op.results) ready[t] = first;
+      if (gap_after.contains(i) || node.op_type == "Constant") continue;
+      OnnxGap& gap = result_.gaps[first];
+      ++gap.operators[node.op_type];
+      if (const std::string& reason = found_[i].reason;
+          !reason.empty() && !reason.starts_with(kUntyped))
+        gap.refused.insert(node.op_type);
+      for (const size_t t : op.operands) gap.reads.push_back(model_.tensors[t].name);
+      for (const size_t t : op.results) gap.makes.push_back(model_.tensors[t].name);
+    }
   }
 
   // A line for each operator and reason, whatever names that quotes.

@@ -102,8 +102,10 @@ std::optional<Dim> ExtentTranslator::OfFactor(Dim::Factor factor, int& budget) c
 std::string FreshSymbol(std::string hint, std::set<std::string>& taken) {
   std::ranges::replace_if(hint, [](char c) { return !absl::ascii_isalnum(c); }, '_');
   if (!IsIdentifier(hint)) hint = Cat("_", hint);
-  while (!taken.insert(hint).second) hint += "_";
-  return hint;
+  std::string name = hint;
+  for (int number = 1; !taken.insert(name).second; ++number)
+    name = Cat(hint, "_", number > 1 ? Cat(number) : "");
+  return name;
 }
 
 }  // namespace detfuse

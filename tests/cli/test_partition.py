@@ -7,7 +7,7 @@ from cli_harness import Case, detfuse, model, node, noise
 
 
 def test_each_node_is_imported_once(tmp_path):
-    """Rows are never put back, a part must pin its channels, and one cannot work out a size."""
+    """A part finds a count, one must pin its channels, and one cannot work out a size."""
     nodes = [
         node("Conv", "x,w", "a"),
         node("NonZero", "kept", "where"),
@@ -26,10 +26,11 @@ def test_each_node_is_imported_once(tmp_path):
     }
     weights = {"w": noise(16, 16, 1, 1), "first": np.int64([0])}
     proto = model(nodes, inputs, weights, outputs=["y", "shape"], shapes={"like": ["n"]})
-    proto.graph.node.append(node("Sin", "shape", "z"))
+    proto.graph.node.append(node("Atan", "shape", "z"))
     proto.graph.output.add().name = "z"
     case = Case(tmp_path, proto, inputs)
     told = json.loads(detfuse("explain", case.model, "--json", status=1).stdout)
-    assert [(it["from"], it["to"]) for it in told["parts"]] == [(["x"], ["a"]), (["tiled"], ["b"])]
+    cuts = [(it["from"], it["to"]) for it in told["parts"]]
+    assert cuts == [(["x", "kept"], ["picked"]), (["tiled"], ["b"])]
     assert "the size n does not follow" in told["left"][-2]
     assert told["imported"] == len(nodes)

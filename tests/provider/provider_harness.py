@@ -86,7 +86,7 @@ def two_stages():
             conv("x", "a", "stem/conv"),
             node("Relu", "a", "r"),
             node("GlobalAveragePool", "r", "mean"),
-            node("Sin", "mean", "gate", name="gate"),
+            node("Atan", "mean", "gate", name="gate"),
             node("Mul", "r,gate", "gated"),
             conv("gated", "y", "head/conv"),
         ]

@@ -22,12 +22,12 @@ def test_a_view_of_a_view_that_the_host_keeps():
     swap = {"perm": [0, 1, 3, 2]}
     nodes = [
         node("Transpose", "x", "t", **swap),
-        node("Sin", "t", "z"),
+        node("Atan", "t", "z"),
         node("Transpose", "t", "back", **swap),
         conv("back", "y"),
     ]
     pair = Pair(on_images(nodes, outputs=["y", "z"]), session_options=as_written())
-    assert pair.check(image()).ran() == {"detfuse": 1, "Sin": 1, "Transpose": 1}
+    assert pair.check(image()).ran() == {"detfuse": 1, "Atan": 1, "Transpose": 1}
 
 
 def test_sizes_that_a_later_part_cannot_work_out_are_passed_as_data():
@@ -37,13 +37,13 @@ def test_sizes_that_a_later_part_cannot_work_out_are_passed_as_data():
         node("Gather", "shape,last", "width"),
         node("Cast", "width", "gain", to=onnx.TensorProto.FLOAT),
         node("GlobalAveragePool", "a", "mean"),
-        node("Sin", "mean", "s"),
+        node("Atan", "mean", "s"),
         conv("s", "b"),
         node("Mul", "b,gain"),
     ]
     proto = on_images(nodes, {"last": np.int64(3)})
     pair = Pair(proto, session_options=as_written(), greedy=True)
-    assert pair.check(image()).check(image(4, 5)).ran() == {"detfuse": 2, "Sin": 1}
+    assert pair.check(image()).check(image(4, 5)).ran() == {"detfuse": 2, "Atan": 1}
 
 
 def test_a_pooler_stays_whole_after_a_border_that_its_boxes_cross():

@@ -20,7 +20,7 @@ def test_parts_end_at_what_it_cannot_run_and_serve_every_size():
     pair = Pair(two_stages())
     for size in [(9, 11), (1, 1), (40, 3)]:
         pair.check(image(*size))
-    assert pair.ran() == {"detfuse": 2, "Sin": 1}
+    assert pair.ran() == {"detfuse": 2, "Atan": 1}
 
 
 @pytest.mark.parametrize("level", [LEVELS.ORT_DISABLE_ALL, LEVELS.ORT_ENABLE_ALL])
@@ -51,7 +51,7 @@ def test_it_leaves_a_product_of_two_results():
 def test_sizes_that_both_sides_need():
     nodes = [
         node("Shape", "x", "shape"),
-        node("Sin", "x", "e"),
+        node("Atan", "x", "e"),
         conv("e", "a"),
         node("Flatten", "a", "flat"),
         node("Reshape", "flat,shape"),
@@ -102,7 +102,7 @@ def test_extents_that_share_a_name_may_differ():
     assert [it.shape[2:] for it in got] == [(9, 11), (2, 3)]
 
 
-@pytest.mark.parametrize("op", ["Sin", "Relu", "Shape"])
+@pytest.mark.parametrize("op", ["Atan", "Relu", "Shape"])
 def test_a_node_that_nothing_reads(op):
     nodes = [conv("x", "a"), node(op, "a", "unread"), conv("x", "idle"), node("Tanh", "a")]
     options = settings()
@@ -233,7 +233,9 @@ def test_fp16_does_not_cross_a_border_where_onnx_runtime_keeps_fp32(capfd):
 
     inputs = {"x": np.float16(image()["x"])}
     assert Pair(in_halves(node("Sqrt", "squares"))).check(inputs, 2e-3).ran() == {"detfuse": 1}
-    pair = Pair(in_halves(node("Pow", "squares,p")), session_options=settings(1), greedy=True)
+    pair = Pair(
+        in_halves(node("Pow", "squares,p")), exclude="y", session_options=settings(1), greedy=True
+    )
     assert "detfuse" not in pair.check(inputs, 2e-3).ran()
     assert '"squares" would pass in fp16' in capfd.readouterr().err
 

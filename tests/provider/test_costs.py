@@ -71,7 +71,7 @@ def test_a_quantised_conv_stays_whole_for_onnx_runtime_to_fuse(capfd):
         *requantise("a", "b"),
         conv("b", "c", weight="v"),
         *requantise("c", "d"),
-        node("Sin", "d", "e"),
+        node("Atan", "d", "e"),
         conv("e", "y"),
     ]
     weights = {"scale": np.float32(0.05), "zero": np.uint8(128)}

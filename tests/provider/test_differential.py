@@ -118,6 +118,75 @@ def reshape(random, shape, opset):
     return node("Reshape", "x,sizes"), {"sizes": np.int64(sizes)}
 
 
+def top_k(random, shape, opset):
+    attributes = {"axis": random.randrange(4)}
+    if opset > 10:
+        attributes |= {"largest": random.randrange(2), "sorted": random.choice([1, 1, 0])}
+    operator = node("TopK", "x,k", "values", **attributes)
+    operator.output.append("y")
+    return operator, {"k": np.int64([random.choice([0, 1, 1, 2, 5])])}
+
+
+def arg_max(random, shape, opset):
+    attributes = {"axis": random.randrange(4), "keepdims": random.randrange(2)}
+    if opset >= 12:
+        attributes["select_last_index"] = random.randrange(2)
+    return node(random.choice(["ArgMax", "ArgMin"]), "x", **attributes), {}
+
+
+def gather(random, shape, opset):
+    op, axis = random.choice(["Gather", "GatherElements", "GatherND"]), random.randrange(4)
+    if op == "GatherND":
+        return node(op, "x,at"), {"at": np.int64([[0, 0, it] for it in draw(random, range(-2, 3))])}
+    at = np.int64(draw(random, range(-3, 3), 4))
+    return node(op, "x,at", axis=axis), {"at": at.reshape(np.roll([4, 1, 1, 1], axis))}
+
+
+def scatter(random, shape, opset):
+    axis, modes = random.randrange(1, 4), ["none", "add", "mul", *["min", "max"] * (opset >= 18)]
+    attributes = {"reduction": random.choice(modes)} if opset >= 16 else {}
+    at = np.int64(draw(random, range(-2, 2), 3)).reshape(np.roll([3, 1, 1, 1], axis))
+    op = "ScatterElements" if opset > 10 else "Scatter"
+    return node(op, "x,at,new", axis=axis, **attributes), {"at": at, "new": noise(*at.shape)}
+
+
+def grid_sample(random, shape, opset):
+    modes = ["linear", "nearest", "cubic"] if opset >= 20 else ["bilinear", "nearest", "bicubic"]
+    attributes = {"mode": random.choice(modes), "align_corners": random.randrange(2)}
+    attributes["padding_mode"] = random.choice(["zeros", "border", "reflection"])
+    grid = noise(1, 5, 6, 2, seed=random.randrange(99))
+    grid[:, :2] = np.round(grid[:, :2] * 2) / 2  # On borders and ties.
+    return node("GridSample", "x,grid", **attributes), {"grid": grid}
+
+
+def cumsum(random, shape, opset):
+    attributes = {"exclusive": random.randrange(2), "reverse": random.randrange(2)}
+    return node("CumSum", "x,axis", **attributes), {"axis": np.int64(random.randrange(-4, 4))}
+
+
+def early(random, shape, opset):
+    """The forms of opsets 7 to 9."""
+    kind = random.choice([conv, pool, pad, reduction, "Slice", "Upsample", "Upsample"])
+    if kind == "Slice":
+        start, end = draw(random, [*range(-9, 10), 2**63 - 1])
+        return node(kind, "x", starts=[start], ends=[end], axes=[random.randrange(4)]), {}
+    if kind != "Upsample":
+        operator, weights = kind(random, shape, 10)
+        for it in list(operator.attribute):
+            if kind is pool and it.name in ("ceil_mode", "dilations"):
+                operator.attribute.remove(it)
+        return operator, weights
+    mode, scales = random.choice(["nearest", "linear"]), draw(random, [1, 1.3, 1.5, 2, 2, 3])
+    scales = np.float32([1, 1, *scales])
+    if opset == 9:
+        return node(kind, "x,scales", mode=mode), {"scales": scales}
+    return node(kind, "x", mode=mode, scales=scales.tolist()), {}
+
+
+OPSETS = {early: [7, 8, 9], grid_sample: [16, 20, 22], gather: [11, 13], cumsum: [11, 14]}
+TIED = [top_k, arg_max]  # Their inputs are rounded.
+
+
 def is_defined(operator, weights, shape):
     """For the others some release of ONNX Runtime itself reads past a tensor, or divides by 0."""
     given = {it.name: get_attribute_value(it) for it in operator.attribute}
@@ -125,6 +194,8 @@ def is_defined(operator, weights, shape):
     if given.get("mode") in (b"reflect", b"wrap"):
         pads = np.reshape(given.get("pads", weights.get("pads")), (2, 4))[:, 2:]
         return (pads < sides + pads.clip(max=0).sum(0)).all()
+    if operator.op_type in ("GridSample", "ArgMax", "ArgMin", "GatherND", "TopK"):
+        return all(shape)
     if "kernel_shape" not in given:
         return True
     reach = (np.array(given["kernel_shape"]) - 1) * given.get("dilations", 1) + 1
@@ -144,7 +215,8 @@ def attempt(session, inputs):
 def compare(make, seed):
     """Counts the results that were compared, and those of them from a node that was taken."""
     random = Random(f"{make.__name__} {seed}")
-    channels, opset = random.choice([1, 3, 16]), random.choice([10, 11, 13, 17, 19, 22])
+    channels = random.choice([1, 3, 16])
+    opset = random.choice(OPSETS.get(make, [10, 11, 13, 17, 19, 22]))
 
     def draw_shape():
         sides = draw(random, [0, 1, 2, 3, *range(1, 15), 10, 20, 40])
@@ -159,7 +231,7 @@ def compare(make, seed):
         return Counter()
     pair, compared = Pair(proto, session_options=settings(4), greedy=True, threads=1), 0
     for shape in filter(lambda it: is_defined(operator, weights, it), shapes):
-        inputs = {"x": noise(*shape)}
+        inputs = {"x": noise(*shape).round() if make in TIED else noise(*shape)}
         got, expected = attempt(pair.ours, inputs), attempt(alone, inputs)
         if expected is None:
             continue
@@ -186,3 +258,9 @@ def attempt_to_open(proto):
 def test_the_result_is_onnx_runtimes(make):
     counts = sum((compare(make, seed) for seed in range(SEEDS)), Counter())
     assert counts["compared"] >= SEEDS and counts["taken"] >= counts["compared"] / 3
+
+
+@pytest.mark.parametrize("make", [top_k, arg_max, gather, scatter, grid_sample, cumsum, early])
+def test_so_it_is_for_selection_indexing_and_early_opsets(make):
+    counts = sum((compare(make, seed) for seed in range(SEEDS // 2)), Counter())
+    assert counts["compared"] >= SEEDS / 3 and counts["taken"] >= counts["compared"] / 3

@@ -159,7 +159,7 @@ def test_a_map_passes_between_a_plan_and_a_fallback_on_many_threads(replaced):
     pair = Pair(proto)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(pair.check, [image() | {replaced: weight}, image()] * 8))
-    assert pair.ran() == {"detfuse": 2, "Sin": 1}
+    assert pair.ran() == {"detfuse": 2, "Atan": 1}
 
 
 def test_weights_that_the_sessions_options_give(capfd):

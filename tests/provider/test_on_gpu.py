@@ -1,8 +1,7 @@
 """On the simulator or, with DETFUSE_TEST_DEVICE=cuda, on a GPU."""
 
 import ctypes
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -16,16 +15,6 @@ pytestmark = needs_provider
 STREAMS = BUILD / "libstream_provider.so"
 
 
-@pytest.fixture
-def apart(monkeypatch):
-    """Runs a function in a process of its own, since the GPUs are listed once."""
-    if DEVICE != "cuda":
-        monkeypatch.setenv("DETFUSE_CUDA_DRIVER", str(BUILD / "libdetfuse_sim.so"))
-        monkeypatch.setenv("DETFUSE_SIM_DEVICES", "80,80")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda function, *args: pool.submit(function, *args).result()
-
-
 def run_two_stages(precision):
     last = list(detfuse.ort.devices())[-1]
     pair = Pair(two_stages(), last, precision=precision)
@@ -37,7 +26,7 @@ def run_two_stages(precision):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_map_stays_on_the_device_between_parts(apart, precision):
     ran = apart(run_two_stages, precision)
-    assert ran["Sin"] == 1 and ran["Conv"] == 0 and ran["MemcpyToHost"] <= 1
+    assert ran["Atan"] == 1 and ran["Conv"] == 0 and ran["MemcpyToHost"] <= 1
 
 
 def device_bytes_in_turn():

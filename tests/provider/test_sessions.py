@@ -59,7 +59,7 @@ def test_the_log_tells_what_was_taken_and_why_the_rest_was_not(capfd):
     said = capfd.readouterr().err
     assert ran["detfuse"] == 1 and ran["Conv"] == 1
     assert 'left Conv node "head/conv": it is excluded' in said
-    assert 'left Sin node "gate": it is not supported' in said
+    assert 'left Atan node "gate": it is not supported' in said
     assert 'took part 0, of 3 nodes from "stem/conv"' in said
 
 

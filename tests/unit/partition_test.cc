@@ -70,6 +70,76 @@ TEST(Partition, PartsHaveSymbolsOfTheirOwnAndPassMapsChannelsLast) {
                           "host top"));
 }
 
+constexpr char kCounting[] = R"(graph @g(%x: f32[1,2,1,w]) {
+  %w = random 1 1 : f32[2,2,1,1]
+  %a = conv(%x, %w)
+  %at = nonzero(%a) {count=k}
+  %n = cast(%at) : f32[k,4]
+  %map = reshape(%n) {shape=[k,2,2,1]}
+  %y = conv(%map, %w)
+  return %y
+})";
+
+TEST(Partition, APartFindsACountUnlessTheHostKeepsItOrMustGuardIt) {
+  EXPECT_THAT(Divided(kCounting).Run(),
+              ElementsAre("x: f32[1,2,1,w] | a at n map y | y: f32[k,2,2,1]", "host"));
+  Divided kept(kCounting);
+  kept.model.operators[1].keeps_count = "it is slow";
+  EXPECT_THAT(kept.Run(), ElementsAre("x: f32[1,2,1,w] | a | a: f32[1,2,1,w]",
+                                      "at: i64[k,4] | n map y | y: f32[k,2,2,1]", "host at"));
+  EXPECT_EQ(kept.partition.places[1].reason, "it is slow");
+
+  Divided guarded(kCounting);
+  guarded.model.operators[3].guards = {
+      {"the rows", Dim::Symbol("k"), Condition::Relation::kAtLeast, 1}};
+  EXPECT_EQ(guarded.Run().back(), "host map");
+  for (const Part& part : guarded.partition.parts) EXPECT_THAT(part.guards, testing::IsEmpty());
+}
+
+TEST(Partition, ACountThatOnlyAnAttributeNamesIsFoundInThePartOrPassedToIt) {
+  constexpr char kText[] = R"(graph @g(%x: f32[1,2,1,w], %v: f32[1,2,1,1]) {
+    %w = random 1 1 : f32[2,2,1,1]
+    %at = nonzero(%x) {count=k}
+    %rows = expand(%v) {shape=[k,2,1,1]}
+    %y = conv(%rows, %w)
+    return %y
+  })";
+  for (const Role role : {Role::kLight, Role::kHost}) {
+    Divided divided(kText, false);
+    divided.model.operators[0].role = role;
+    divided.model.operators[1].operands.push_back(divided.model.operators[0].results[0]);
+    divided.Run();
+    const Graph& part = divided.partition.parts.at(0).graph;
+    EXPECT_EQ(part.Counts().size(), role == Role::kLight);
+    EXPECT_EQ(Cat(part.OutputPorts()[0].type), "f32[k,2,1,1]");
+  }
+}
+
+TEST(Partition, APartRepeatsTheDefinitionsThatItNeedsAndSoDoItsGuards) {
+  Divided divided(R"(graph @g(%x: f32[1,2,1,w]) {
+    let half = (w+1)/2
+    let rest = w-half
+    let idle = 3*w
+    %w = random 1 1 : f32[2,2,1,1]
+    %cut = slice(%x) {axis=3, start=half, count=rest}
+    %a = conv(%cut, %w)
+    %b = opaque(%a) : f32[1,2,1,rest]
+    %y = conv(%b, %w)
+    return %y
+  })");
+  divided.model.operators[1].guards = {
+      {"the width", Dim::Symbol("rest"), Condition::Relation::kAtLeast, 2}};
+  EXPECT_THAT(divided.Run(), ElementsAre("x: f32[1,2,1,w] | cut a | a: f32[1,2,1,rest]",
+                                         "b: f32[1,2,1,rest] | y | y: f32[1,2,1,rest]", "host b"));
+  const Part& first = divided.partition.parts[0];
+  EXPECT_THAT(ListOf(first.graph.definitions, &Definition::symbol), ElementsAre("half", "rest"));
+  EXPECT_THAT(divided.partition.parts[1].graph.definitions, testing::IsEmpty());
+  for (const int width : {3, 4}) {
+    const Tensor x = Must(Tensor::Allocate(DType::kF32, {1, 2, 1, width}));
+    EXPECT_EQ(BindShapes(first.graph.InputPorts(), {x}, first.guards).ok(), width == 4);
+  }
+}
+
 TEST(Partition, ARefusedPartIsTheHostsAndKeepsItsLayouts) {
   Divided divided(kTwoLevels);
   divided.model.accept = [](Part& part) { return part.level == 0; };
