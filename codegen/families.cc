@@ -13,10 +13,19 @@ bool IsDepthwise(const Nodes& nodes) {
 }
 
 Decision CheckFilterShape(const Node& conv, bool any_filter_count) {
-  constexpr int64_t kMaxDepth = 1 << 24;
+  constexpr int64_t kMaxDepth = 1 << 24, kFewestResults = 17;
   const Type& filter = conv.operands[1]->type;
   Shape shape = filter.shape;
+  if (conv.is(op::kBatchedConv)) {
+    const Dim results = shape[0] * conv.type.shape[3];
+    if (results.constant().value_or(kFewestResults) < kFewestResults)
+      return Decision::No("a matrix has ", results, " results, too few to fill a tile");
+    shape[2] = shape[3] = 1;
+  }
+  const bool one_group = conv.get(attr::kGroups) == 1;
+  const bool product = conv.is(op::kConv, op::kBatchedConv) && shape[2] == 1 && shape[3] == 1;
   if (any_filter_count && !shape[0].constant()) shape[0] = 1;
+  if (one_group && product && !shape[1].constant()) shape[1] = 1;
   if (!IsConstant(shape)) {
     return Decision::No("the filter's shape ", Bracketed(filter.shape),
                         " is known only at run time");
@@ -24,7 +33,7 @@ Decision CheckFilterShape(const Node& conv, bool any_filter_count) {
   const Ints extents = Evaluate(shape, {});
   const int64_t depth = Product({extents[1], extents[2], extents[3]}).Evaluate({});
   if (depth < 1 || depth > kMaxDepth || extents[0] > kMaxDepth) {
-    return Decision::No("the filter ", Bracketed(extents), " is empty or too large to tile");
+    return Decision::No("the filter ", Bracketed(filter.shape), " is empty or too large to tile");
   }
   return Decision::Yes();
 }
@@ -49,6 +58,7 @@ void AddLastRows(std::vector<Family>& table, const decltype(Family::emit)& eleme
   const auto only_copies = [](const Nodes& nodes) {
     return std::ranges::all_of(nodes, [](const Node* node) { return node->is(op::kCopy); });
   };
+  for (const auto add : {AddSelectionFamilies, AddMaskFamilies}) add(table, arch);
   table.push_back({.name = kLayout, .computes = only_copies, .emit = elementwise});
   table.push_back({.name = kPointwise,
                    .computes = [](const Nodes& nodes) { return nodes[0]->elementwise(); },

@@ -17,7 +17,8 @@ inline bool IsConv(const Nodes& nodes) { return nodes[0]->has(kConvolves); }
 bool IsDepthwise(const Nodes& nodes);
 inline bool IsDenseConv(const Nodes& nodes) { return IsConv(nodes) && !IsDepthwise(nodes); }
 
-/// Whether a conv's filter has a fixed shape, of a size that a kernel can count through.
+/// Whether a conv's filter has a fixed shape, of a size that a kernel can count through. A matrix
+/// product, which has one tap and one group, may have any depth.
 Decision CheckFilterShape(const Node& conv, bool any_filter_count = false);
 /// Whether all of a RoIAlign's maps are of one type.
 Decision CheckMapTypes(const Node& roi);
@@ -38,7 +39,11 @@ inline Shape StridesAlong(const Access& access, int axis) {
 
 /// A copy of `family` for each of these ops, which is named after it.
 void AddForEach(std::vector<Family>& table, std::initializer_list<OpId> ops, Family family);
-/// The families of stages without an anchor, and the hand-written RoIAlign. `arch` is a plan's.
+// These add the families of other anchors. `arch` is a plan's.
+void AddSelectionFamilies(std::vector<Family>& table, int arch);
+void AddMaskFamilies(std::vector<Family>& table, int arch);
+/// Those, the families of stages without an anchor, and the hand-written RoIAlign. `arch` is a
+/// plan's.
 void AddLastRows(std::vector<Family>& table, const decltype(Family::emit)& elementwise, int arch);
 
 /// The hand-written RoIAlign, as a fused one's `fallback`.

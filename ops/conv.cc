@@ -1,4 +1,4 @@
-// Plain, transposed and deformable conv.
+// Plain, transposed, deformable and batched conv.
 #include <cmath>
 
 #include "base/parallel.h"
@@ -10,7 +10,7 @@ namespace {
 
 using enum Condition::Relation;
 
-StatusOr<Shape> ConvShape(const Node& node, Decision& valid) {
+Status CheckChannels(const Node& node, Decision& valid) {
   const Node& map = *node.operands[0];
   RETURN_IF_ERROR(CheckFloat(map, "map", 4));
   RETURN_IF_ERROR(CheckFloat(*node.operands[1], "filter", 4));
@@ -22,7 +22,12 @@ StatusOr<Shape> ConvShape(const Node& node, Decision& valid) {
   valid.Require(
       {Cat("the channel count of ", name), map.type.shape[1], kEquals, filter[1] * groups});
   valid.Require({"the number of filters", filter[0], kMultipleOf, groups});
-  return WindowShape(node, filter[0], valid);
+  return {};
+}
+
+StatusOr<Shape> ConvShape(const Node& node, Decision& valid) {
+  RETURN_IF_ERROR(CheckChannels(node, valid));
+  return WindowShape(node, node.operands[1]->type.shape[0], valid);
 }
 
 StatusOr<Shape> ConvTransposeShape(const Node& node, Decision& valid) {
@@ -47,6 +52,16 @@ StatusOr<Shape> DeformConvShape(const Node& node, Decision& valid) {
   return shape;
 }
 
+StatusOr<Shape> BatchedConvShape(const Node& node, Decision& valid) {
+  RETURN_IF_ERROR(CheckChannels(node, valid));
+  Shape shape = node.data().type.shape;
+  const Shape& filter = node.operands[1]->type.shape;
+  valid.Require({"axis 2 of the filter", filter[2], kEquals, shape[0]});
+  valid.Require({"axis 3 of the filter", filter[3], kEquals, shape[2]});
+  shape[1] = filter[0];
+  return shape;
+}
+
 // What one weight multiplies: a channel of one image, under one tap.
 struct Term {
   int64_t n, c, r, s;
@@ -60,14 +75,16 @@ void SumTerms(Evaluation& e, const Add& add) {
   const Tensor &map = e.operands[0], &filter = e.operands[1];
   const int64_t filters = filter.shape[0], depth = filter.shape[1];
   const int64_t per_group = filters / e.node.get(attr::kGroups);
+  const bool batched = e.node.is(op::kBatchedConv);  // An image then has one row of the taps.
   ParallelFor(map.shape[0] * filters, e.threads, [&](int64_t plane) {
     const int64_t n = plane / filters, k = plane % filters;
     std::vector<double> sums(e.result.strides[1]);
     const float* weights = filter.as<float>() + k * filter.strides[0];
-    ForEachIndex({depth, filter.shape[2], filter.shape[3]}, [&](const Ints& i) {
-      const int64_t c = k / per_group * depth + i[0];
+    ForEachIndex({depth, batched ? 1 : filter.shape[2], filter.shape[3]}, [&](const Ints& i) {
+      const int64_t c = k / per_group * depth + i[0], r = batched ? n : i[1];
+      const float weight = weights[i[0] * filter.strides[1] + r * filter.strides[2] + i[2]];
       const float* channel = map.as<float>() + n * map.strides[0] + c * map.strides[1];
-      add(Term{n, c, i[1], i[2], channel, *weights++}, sums.data());
+      add(Term{n, c, r, i[2], channel, weight}, sums.data());
     });
     std::ranges::copy(sums, e.result.as<float>() + plane * sums.size());
   });
@@ -102,6 +119,13 @@ void EvaluateConvTranspose(Evaluation& e) {
         row[x.At(ix, term.s)] += term.weight * (inside ? term.channel[iy * x.in + ix] : 0);
       }
     }
+  });
+}
+
+void EvaluateBatchedConv(Evaluation& e) {
+  SumTerms(e, [width = e.result.shape[3]](Term term, double* sums) {
+    for (int64_t i = term.s * width; i < (term.s + 1) * width; ++i)
+      sums[i] += term.weight * term.channel[i];
   });
 }
 
@@ -163,6 +187,15 @@ std::vector<OpDef> ConvOps() {
        "2-D, as in torchvision. Each tap of each offset group has a row offset and then a column "
        "offset",
        WithFilter({{attr::kOffsetGroups, 1}}), DeformConvShape, EvaluateDeformConv, kTraits},
+      {op::kBatchedConv,
+       OpKind::kAnchor,
+       "map, filter",
+       "A 1x1 conv with filters for each row: row `y` of image `n` has `filter[:, :, n, y]`. A "
+       "batch of matrix products runs as one",
+       {{attr::kGroups, 1}, {attr::kTf32, false}},
+       BatchedConvShape,
+       EvaluateBatchedConv,
+       kTraits},
   };
 }
 

@@ -39,7 +39,11 @@ Window Slide(const Node& node, const Shape& map) {
 
 }  // namespace
 
-Window WindowOf(const Node& node) { return Slide(node, node.operands[0]->type.shape); }
+Window WindowOf(const Node& node) {
+  const Shape& map = node.operands[0]->type.shape;
+  if (!node.is(op::kBatchedConv)) return Slide(node, map);
+  return {{{map[2], map[2], 1, 0, 0}, {map[3], map[3], 1, 0, 0}}};
+}
 
 std::vector<AttributeDef> WithWindow(std::vector<AttributeDef> own) {
   own.insert(own.end(), {{attr::kStrides, Ints{1, 1}},

@@ -75,7 +75,9 @@ Value GeneralConv(Code& code, const Run& run) {
     for_each_tap(x, at[3], [&](const Value& s, const Value& column) {
       const Tap tap{at[0], at[2], at[3], r, s, row, column, y.Inside(row) & x.Inside(column)};
       ReadUnderTap(code, tap, group * depth, depth, [&](const Value& c, const Value& value) {
-        sum.Set(MulAdd(value, code.Read(code.MemoryOf(filter, 1), {{at[1], c, r, s}, 1}), *sum));
+        const Values weight =
+            conv.is(op::kBatchedConv) ? Values{at[1], c, at[0], at[2]} : Values{at[1], c, r, s};
+        sum.Set(MulAdd(value, code.Read(code.MemoryOf(filter, 1), {weight, 1}), *sum));
       });
     });
   });

@@ -1,6 +1,7 @@
 // Conv as a matrix product. A thread copies what lies under the taps of a block of pixels into its
 // own cache, and multiplies that by one panel of filters after another. The copy is the only part
-// that knows of strides, padding, types, prologues and deformation.
+// that knows of strides, padding, types, prologues and deformation. A block of a batched conv stays
+// within one row, and takes that row's panels.
 #include <numeric>
 
 #include "base/parallel.h"
@@ -17,7 +18,7 @@ class PackedConv {
  public:
   explicit PackedConv(Code& code) : code_(code) {
     constexpr int64_t kBlockFloats = 1 << 16, kFewestRows = 48, kMostRows = 192,
-                      kManyFilters = 1024;
+                      kSliceFloats = 1 << 15, kManyFilters = 1024, kLongDepth = 1024;
     const bool transposed = conv_.is(op::kConvTranspose);
     pixels_ = schedule_.shape()[0];
     for (const int i : {0, 1}) {
@@ -26,11 +27,16 @@ class PackedConv {
                   transposed ? axis.pad.Evaluate({}) : 0};
       pixels_ = pixels_ * CeilDiv(axis.out, axes_[i].phases);
     }
-    depth_ = axes_[0].MostTaps() * axes_[1].MostTaps() * channels_;
+    if (batched_) pixels_ = window_[1].out;
+    depth_ = channels_ * axes_[0].MostTaps() * axes_[1].MostTaps();
+    const int64_t depth = depth_.constant().value_or(kLongDepth);
     tiling_ = ChooseTiling(code.cpu, pixels_, filters_.constant().value_or(kManyFilters),
-                           std::clamp<int64_t>(kBlockFloats / depth_, kFewestRows, kMostRows));
+                           std::clamp<int64_t>(kBlockFloats / depth, kFewestRows, kMostRows));
     panels_ = CeilDiv(filters_, tiling_.width);
-    pitch_ = Pitch(code.cpu, by_pixel_ ? tiling_.block : depth_);
+    unroll_ = std::gcd(depth, 4);
+    const int64_t slice = CountTiles(depth, CountTiles(depth * tiling_.width, kSliceFloats));
+    slice_ = *RoundUp(slice, depth_.constant() ? unroll_ : kLineFloats).constant();
+    pitch_ = Pitch(code.cpu, by_pixel_ ? tiling_.block : depth_.constant().value_or(slice_));
   }
 
   void Emit() {
@@ -39,23 +45,39 @@ class PackedConv {
     for (const int i : {1, 0}) EnterPhase(i, code_.TakeComponent(axes_[i].phases));
     group_ = code_.TakeComponent(groups_);
     first_ = code_.TakeComponent(CeilDiv(pixels_, tiling_.block)) * tiling_.block;
-    count_ = Min(code_.Size(schedule_.shape()[0]) * slides_[0].out * slides_[1].out - first_,
+    count_ = Min((batched_ ? slides_[1].out
+                           : code_.Size(schedule_.shape()[0]) * slides_[0].out * slides_[1].out) -
+                     first_,
                  tiling_.block);
-    left_ = code_.Scratch(pitch_ * (by_pixel_ ? depth_ : tiling_.block));
+    const Value matrix = batched_ ? code_.TakeComponent(matrices_) : 0;
+    if (batched_) first_ = first_ + matrix * slides_[1].out;
+    const Dim slices = depth_.constant() ? 1 : CeilDiv(depth_, slice_);
+    left_ = code_.Scratch((by_pixel_ ? depth_ : slices * tiling_.block) * pitch_);
     places_ = code_.Scratch(3 * tiling_.block, "i64");
     const Results results(code_, tiling_.block, tiling_.width);
     code_.If(count_ > 0, [&] {
       code_.Once(key, [&] { ForEachSegment([&](const Segment& segment) { Pack(segment); }); });
-      const Value index = ((group_ * axes_[0].phases + phases_[0]) * axes_[1].phases + phases_[1]) *
-                              code_.Size(panels_) +
-                          panel;
+      const Value set =
+          batched_ ? group_ * code_.Size(matrices_) + matrix
+                   : (group_ * axes_[0].phases + phases_[0]) * axes_[1].phases + phases_[1];
+      const Value index = set * code_.Size(panels_) + panel;
       MultiplyBlock(results, code_.Pointer(code_.Size(weights), "float"), index, panel);
       Flush(results, panel);
     });
   }
 
  private:
-  Dim CountPanels() const { return groups_ * axes_[0].phases * axes_[1].phases * panels_; }
+  Dim CountPanels() const {
+    return matrices_ * groups_ * axes_[0].phases * axes_[1].phases * panels_;
+  }
+
+  // Where a step of a pixel's depth lies in the copy. If only a call can tell the depth, each slice
+  // has rows of its own, so that their pitch is still a constant.
+  Value Left(const Value& slot, const Value& step) const {
+    if (by_pixel_) return left_ + (step * pitch_ + slot);
+    if (depth_.constant()) return left_ + (slot * pitch_ + step);
+    return left_ + ((step / slice_ * tiling_.block + slot) * pitch_ + step % slice_);
+  }
 
   Dim PlaceFilter() const {
     const Dim panels = CountPanels(), floats = panels * depth_ * tiling_.width;
@@ -64,8 +86,12 @@ class PackedConv {
       Shape all = {from, static_cast<int>(view.dtype)};
       all.insert(all.end(), strides.begin(), strides.end());
       all.insert(all.end(), {to, tiling_.width, panels_, filters_, channels_});
-      for (const FilterAxis& axis : axes_)
-        all.insert(all.end(), {axis.taps, axis.phases, axis.dilation, axis.pad});
+      for (const int i : {0, 1}) {
+        // The matrices of a batch are packed apart, as phases of one tap are.
+        const FilterAxis& axis = axes_[i];
+        const Dim& taps = view.shape[2 + i];
+        all.insert(all.end(), {taps, batched_ ? taps : axis.phases, axis.dilation, axis.pad});
+      }
       return all;
     };
     if (const Node& filter = *conv_.operands[1]; filter.is(OpKind::kConstant)) {
@@ -118,7 +144,7 @@ class PackedConv {
             conv_.is(op::kConvTranspose) ? (r < slides_[0].taps) & (s < slides_[1].taps) : true;
         visit({segment.n, segment.y, x, r, s, row, slides_[1].At(x, s),
                exists & slides_[0].Inside(row)},
-              (r * columns + s) * channels_);
+              (r * columns + s) * code_.Size(channels_));
       });
     });
   }
@@ -126,31 +152,29 @@ class PackedConv {
   // Each vector may spill over into what is written next.
   void Pack(const Segment& segment) {
     const Slide& x = slides_[1];
-    const Value first_channel = group_ * channels_;
+    const Value channels = code_.Size(channels_), first_channel = group_ * channels;
     code_.For(segment.count, [&](const Value& i) {
       const Values place = {segment.n, Placed(0, segment.y), Placed(1, segment.x + i)};
       for (int j = 0; j < 3; ++j) Store(places_ + ((segment.slot + i) * 3 + j), place[j]);
       if (by_pixel_) return;
       ForEachTap(segment, segment.x + i, [&](Tap tap, const Value& step) {
         tap.inside = tap.inside & x.Inside(tap.column);
-        ReadUnderTap(code_, tap, first_channel, channels_,
-                     [&](const Value& c, const Value& vector) {
-                       Store(left_ + ((segment.slot + i) * pitch_ + step + c), vector);
-                     });
+        ReadUnderTap(code_, tap, first_channel, channels, [&](const Value& c, const Value& vector) {
+          Store(Left(segment.slot + i, step + c), vector);
+        });
       });
     });
     if (!by_pixel_) return;
     ForEachTap(segment, segment.x, [&](const Tap& tap, const Value& step) {
       // A few channels share the work of finding which pixels are inside.
-      const int64_t together = channels_ <= 4 ? channels_ : 1;
-      code_.For(0, channels_, together, [&](const Value& first) {
+      const int64_t together = channels.known.value_or(kMaxExtent) <= 4 ? *channels.known : 1;
+      code_.For(0, channels, together, [&](const Value& first) {
         code_.ForEachRun({3, segment.count}, [&](const Value& i, const Value& mask) {
           const Value column = tap.column + i * x.stride;
           const Value wanted = mask & x.Inside(column + code_.Iota("i64", code_.lanes) * x.stride);
           for (int64_t c = 0; c < together; ++c) {
             const Run run{{tap.n, first_channel + first + c, tap.row, column}, 3, wanted, x.stride};
-            Store(left_ + ((step + first + c) * pitch_ + segment.slot + i),
-                  ReadMap(code_, run, tap.inside));
+            Store(Left(segment.slot + i, step + first + c), ReadMap(code_, run, tap.inside));
           }
         });
       });
@@ -159,8 +183,7 @@ class PackedConv {
 
   // What a pass should fetch: the memory of its epilogue and, for a 1x1 conv, its pixels in the
   // next block. Pixels are taken to follow one another from row to row.
-  std::vector<Stream> Upcoming(const Value& panel, const Value& slot, const Value& step,
-                               int64_t slice) {
+  std::vector<Stream> Upcoming(const Value& panel, const Value& slot, const Value& step) {
     constexpr size_t kMaxAccesses = 3;
     const Value place = places_ + slot * 3;
     const Values pixel = {Load(place), 0, Load(place + 1), Load(place + 2)};
@@ -182,16 +205,16 @@ class PackedConv {
       return access.sampler || access.view.defaults.strides[3] == 0 ||
              access.lanes * access.second_lanes == 1;
     });
-    for (size_t i = 0; i < std::min(accesses.size(), kMaxAccesses) && slice == depth_; ++i)
+    for (size_t i = 0; i < std::min(accesses.size(), kMaxAccesses) && slice_ == depth_; ++i)
       add(accesses[i], Moved(pixel, 1, group_ * code_.Size(filters_) + panel * tiling_.width),
           tiling_.width);
-    if (conv_.is(op::kConv) &&
+    if (conv_.is(op::kConv, op::kBatchedConv) &&
         axes_[0].taps * axes_[1].taps * groups_ * slides_[0].stride * slides_[1].stride == 1 &&
         schedule_.prologue.nodes.empty() && schedule_.load_lanes > 1) {
       // Each panel fetches its share.
       const Memory map = code_.MemoryOf(schedule_.map(), 1);
       const int64_t lines = CountTiles(
-          by_pixel_ ? slice : CountTiles(slice * tiling_.rows, kLineFloats), tiling_.panels);
+          by_pixel_ ? slice_ : CountTiles(slice_ * tiling_.rows, kLineFloats), tiling_.panels);
       const Value pitch = by_pixel_ ? map.strides[1] : kLineFloats;
       const Value first = AddressOf(
           map, Moved(Moved(pixel, 3, tiling_.block), 1, by_pixel_ ? step : step * tiling_.rows));
@@ -203,30 +226,28 @@ class PackedConv {
   // A deep product goes in slices, so that a slice of the panel stays in the cache.
   void MultiplyBlock(const Results& results, const Value& weights, const Value& index,
                      const Value& panel) {
-    constexpr int64_t kSliceFloats = 1 << 15;
-    const int unroll = std::gcd(depth_, 4);
-    const int64_t slices = CountTiles(depth_ * tiling_.width, kSliceFloats);
-    const int64_t slice = *RoundUp(CeilDiv(depth_, slices), unroll).constant();
+    const Value whole = code_.Size(depth_);
     const int64_t row_pitch = by_pixel_ ? 1 : pitch_, depth_pitch = by_pixel_ ? pitch_ : 1;
-    code_.For(0, depth_, slice, [&](const Value& step) {
-      const Value depth = depth_ % slice == 0 ? slice : Min(depth_ - step, slice),
-                  start = index * depth_ + step;
-      const Value next = (start + depth) % code_.Size(CountPanels() * depth_);
+    const bool even = whole.known && *whole.known % slice_ == 0;
+    // With no depth, there are still zeros to finish.
+    code_.For(0, code_.Size(Max(depth_, 1)), slice_, [&](const Value& step) {
+      const Value depth = even ? slice_ : Min(whole - step, slice_), start = index * whole + step;
+      const Value next = (start + depth) % code_.Size(CountPanels() * Max(depth_, 1));
       code_.For((count_ + tiling_.rows - 1) / tiling_.rows, [&](const Value& pass) {
         const Value slot = pass * tiling_.rows;
-        std::vector<Stream> streams = Upcoming(panel, slot, step, slice);
-        streams.push_back(ShareOfPanel(tiling_, weights + next * tiling_.width, slice, pass));
+        std::vector<Stream> streams = Upcoming(panel, slot, step);
+        streams.push_back(ShareOfPanel(tiling_, weights + next * tiling_.width, slice_, pass));
         Values sums =
             Multiply(code_, tiling_,
-                     {left_ + (slot * row_pitch + step * depth_pitch), row_pitch, depth_pitch,
-                      weights + start * tiling_.width, depth, slice, unroll, streams});
+                     {Left(slot, step), row_pitch, depth_pitch, weights + start * tiling_.width,
+                      depth, slice_, unroll_, streams, !whole.known});
         const auto place = [&](size_t i) {
           return results.At(slot + i / tiling_.vectors, i % tiling_.vectors * code_.lanes);
         };
         for (size_t i = 0; i < sums.size() && !step.is(0); ++i)
           sums[i] = sums[i] + Load(Select(step > 0, place(i), code_.Zeros("float")), code_.lanes);
         code_.If(
-            results.direct() ? step + depth == depth_ : false,
+            results.direct() ? step + depth == whole : false,
             [&] { Finish(results, panel, slot, sums); },
             [&] {
               for (size_t i = 0; i < sums.size(); ++i) Store(place(i), sums[i]);
@@ -266,7 +287,8 @@ class PackedConv {
                          Placed(0, segment.y), Placed(1, segment.x)};
       results.Flush({at, filters, {3, segment.count}, axes_[1].phases}, segment.slot);
     };
-    if (axes_[0].phases * axes_[1].phases > 1 || !code_.Flattens()) return ForEachSegment(flush);
+    if (batched_ || axes_[0].phases * axes_[1].phases > 1 || !code_.Flattens())
+      return ForEachSegment(flush);
     cpu::ForEachSegment(code_, first_, count_, 1, slides_[0].out * slides_[1].out, flush);
   }
 
@@ -276,14 +298,18 @@ class PackedConv {
   const Window window_ = WindowOf(conv_);
   Slide slides_[2] = {{code_, window_[0]}, {code_, window_[1]}};  // Of the work item's phase.
   const int64_t groups_ = conv_.get(attr::kGroups);
-  const int64_t channels_ = *conv_.operands[1]->type.shape[1].constant();
+  const bool batched_ = conv_.is(op::kBatchedConv);
+  const Shape& filter_ = conv_.operands[1]->type.shape;
+  const Dim matrices_ = batched_ ? filter_[2] * filter_[3] : 1;
+  const Dim channels_ = filter_[1];
   const Dim filters_ = schedule_.shape()[1] / groups_;  // These and the channels are of one group.
   // Whether the copy moves vectors of pixels, as suits an NCHW map, rather than of channels.
   const bool by_pixel_ = schedule_.map().second_lanes > 1 && schedule_.prologue.nodes.empty() &&
                          !conv_.is(op::kDeformConv);
   std::array<FilterAxis, 2> axes_;
-  Dim pixels_, panels_;
-  int64_t depth_, pitch_;
+  Dim pixels_, panels_, depth_;
+  int64_t slice_, pitch_;
+  int unroll_;
   Tiling tiling_;
 
   Value phases_[2], group_;

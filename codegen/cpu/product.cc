@@ -42,6 +42,19 @@ Stream ShareOfPanel(const Tiling& tiling, const Value& next, int64_t depth, cons
 
 Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
   const std::vector<Variable> sums = Variables(tiling.rows * tiling.vectors, code.Splat(0));
+  const auto step = [&](const Value& left, const Value& panel, int k) {
+    Values weights;
+    for (int j = 0; j < tiling.vectors; ++j)
+      weights.push_back(Load(panel + (k * tiling.width + j * code.lanes), code.lanes));
+    for (int i = 0; i < tiling.rows; ++i) {
+      const Value factor = code.Typed(
+          Load(left + (i * factors.row_pitch + k * factors.depth_pitch)), "float", code.lanes);
+      for (int j = 0; j < tiling.vectors; ++j) {
+        const Variable& sum = sums[i * tiling.vectors + j];
+        sum.Set(MulAdd(factor, weights[j], *sum));
+      }
+    }
+  };
   const int64_t rounds = factors.most_depth / factors.unroll;
   code.For(factors.depth / factors.unroll, [&](const Value& round) {
     const Value left = factors.left + round * (factors.unroll * factors.depth_pitch);
@@ -53,20 +66,14 @@ Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
                                              (stream.pitch * each);
       for (int i = 0; i < each; ++i) Prefetch(first + stream.pitch * i);
     }
-    for (int k = 0; k < factors.unroll; ++k) {
-      Values weights;
-      for (int j = 0; j < tiling.vectors; ++j)
-        weights.push_back(Load(panel + (k * tiling.width + j * code.lanes), code.lanes));
-      for (int i = 0; i < tiling.rows; ++i) {
-        const Value factor = code.Typed(
-            Load(left + (i * factors.row_pitch + k * factors.depth_pitch)), "float", code.lanes);
-        for (int j = 0; j < tiling.vectors; ++j) {
-          const Variable& sum = sums[i * tiling.vectors + j];
-          sum.Set(MulAdd(factor, weights[j], *sum));
-        }
-      }
-    }
+    for (int k = 0; k < factors.unroll; ++k) step(left, panel, k);
   });
+  if (factors.ragged) {
+    code.For(factors.depth / factors.unroll * factors.unroll, factors.depth, 1,
+             [&](const Value& k) {
+               step(factors.left + k * factors.depth_pitch, factors.panel + k * tiling.width, 0);
+             });
+  }
   return ListOf(sums, &Variable::operator*);
 }
 

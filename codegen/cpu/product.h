@@ -31,9 +31,10 @@ struct Factors {
   Value panel;  // `width` floats for each step of depth.
   Value depth;
   int64_t most_depth;
-  int unroll;  // It divides the depth.
+  int unroll;
   /// These are fetched a few lines at each step, so that memory works while the arithmetic does.
   std::vector<Stream> streams;
+  bool ragged = false;  // Whether `unroll` may not divide the depth.
 };
 
 /// The share of the next panel that one pass over this one fetches.

@@ -1,6 +1,7 @@
 // The table of the CPU's kernel families.
 #include "codegen/cpu/backend.h"
 #include "codegen/cpu/emit.h"
+#include "codegen/cpu/indexing.h"
 #include "codegen/cpu/winograd.h"
 
 namespace detfuse::cpu {
@@ -11,9 +12,9 @@ using enum Condition::Relation;
 Decision CanPack(const Node& conv) {
   constexpr int kMaxPhases = 256;  // Each has its own copy of the filter's panels.
   Decision decision = CheckFilterShape(conv, true);
+  if (!conv.is(op::kConvTranspose)) return decision;
   const Ints& strides = conv.get(attr::kStrides);
-  if (conv.is(op::kConvTranspose))
-    decision.Require({"the product of the strides", strides[0] * strides[1], kAtMost, kMaxPhases});
+  decision.Require({"the product of the strides", strides[0] * strides[1], kAtMost, kMaxPhases});
   return decision;
 }
 
@@ -90,7 +91,8 @@ Target MakeTarget(const Cpu& cpu) {
        .features = kProduct | kPrologue,
        .accepts = CanPack,
        // A plain conv converts its map as it packs it.
-       .needs_vectors = [](const Node& conv, int map) { return map == 0 && !conv.is(op::kConv); },
+       .needs_vectors = [](const Node& conv,
+                           int map) { return map == 0 && !conv.is(op::kConv, op::kBatchedConv); },
        .schedule = ScheduleChannels,
        .emit = emitter(EmitPacked)},
       {.name = "conv_depthwise",
@@ -118,6 +120,7 @@ Target MakeTarget(const Cpu& cpu) {
   AddForEach(
       table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
       {.features = kPrologue, .schedule = ScheduleReduction, .emit = emitter(EmitReduction)});
+  AddIndexFamilies(table, {emitter(EmitScatter), emitter(EmitCumSum), emitter(EmitGridSample)});
   AddLastRows(table, elementwise, 0);
   return {.name = "the CPU", .families = std::move(table), .register_lanes = cpu.lanes};
 }

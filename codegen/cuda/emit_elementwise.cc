@@ -37,7 +37,8 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
     return;
   }
   const Access& filter = schedule.anchor_loads[1];
-  source.Line("const auto filter = ", source.MapOf(filter, 0), ";");
+  source.Line("auto filter = ", source.MapOf(filter, 0), ";");
+  if (anchor.is(op::kBatchedConv)) source.Line("filter.data = filter.At(0, 0, i[0], i[2]);");
   if (!general) {
     source.Line("DepthwiseConv<", map.lanes, ", ", filter.lanes,
                 ">(map, filter, window, i, count, run);");

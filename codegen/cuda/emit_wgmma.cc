@@ -121,6 +121,8 @@ Decision CheckWgmma(const Schedule& schedule, bool chained) {
   if (!gemm.copies_pixels)
     return Decision::No("the TMA cannot compute a deformed map or a prologue");
   if (gemm.groups != 1) return Decision::No("the conv has groups");
+  if (gemm.batched) return Decision::No("each row has filters of its own");
+  if (!IsConstant(shape)) return Decision::No("the filter's shape is known only at run time");
   Decision decision = Decision::Yes();
   if (!chained) {
     RequireWindow(decision, *schedule.anchor);

@@ -14,16 +14,23 @@ inline constexpr std::string_view kConvMma = "conv_mma";
 inline constexpr int kFiltersInSet = 8;
 
 /// A transposed conv is a plain one for each phase of its strides, with fewer pixels and taps.
+/// A batched conv is one for each row.
 struct Gemm {
+  /// What tiles are chosen for, where only a call can tell the filters or the depth.
+  static constexpr int64_t kAssumedExtent = 512;
+
   explicit Gemm(const Schedule& schedule)
       : pixels(schedule.shape()[0]),
         groups(schedule.anchor->get(attr::kGroups)),
         element_bytes(SizeOf(schedule.anchor->data().type.dtype)),
         transposed(schedule.anchor->is(op::kConvTranspose)),
+        batched(schedule.anchor->is(op::kBatchedConv)),
         copies_pixels(schedule.prologue.nodes.empty() && !schedule.anchor->is(op::kDeformConv)) {
-    const Ints extents = Evaluate(schedule.anchor_loads[1].view.shape, {});
-    filters = extents[0] / groups;
-    depth = extents[1];
+    const Shape& filter = schedule.anchor_loads[1].view.shape;
+    exact_filters = filter[0] / groups;
+    exact_depth = filter[1];
+    filters = exact_filters.constant().value_or(kAssumedExtent);
+    depth = exact_depth.constant().value_or(kAssumedExtent);
     const Window window = WindowOf(*schedule.anchor);
     for (const WindowAxis& axis : window) {
       const int64_t step = transposed ? axis.stride : 1;
@@ -32,15 +39,20 @@ struct Gemm {
       (&axis == &window[0] ? taps_y : taps_x) =
           CountTiles(axis.taps.Evaluate({}), step / std::gcd(step, axis.dilation));
     }
+    if (!batched) return;
+    pixels = window[1].out;
+    matrices = schedule.shape()[0] * window[0].out;
   }
 
   int64_t taps() const { return taps_y * taps_x; }
 
-  Dim pixels;                                  // In one phase.
+  Dim pixels;  // In one phase, or one matrix.
+  Dim matrices = 1;
   int64_t phases = 1, groups, filters, depth;  // The last two are a group's.
+  Dim exact_filters, exact_depth;
   int64_t taps_y, taps_x;
   int element_bytes;
-  bool transposed;
+  bool transposed, batched;
   bool copies_pixels;  // Or else computes them.
 };
 
@@ -64,8 +76,8 @@ struct WarpTiling {
                       int64_t{kRowBytes} * splits);
   }
   Dim Blocks(const Gemm& gemm) const {
-    return CeilDiv(gemm.pixels, m) * CountTiles(gemm.filters, n) * gemm.groups * gemm.phases *
-           splits;
+    return CeilDiv(gemm.pixels, m) * CeilDiv(gemm.exact_filters, n) * gemm.matrices * gemm.groups *
+           gemm.phases * splits;
   }
   /// The blocks that a multiprocessor has registers for.
   int Resident(const Gemm& gemm, int lanes) const {

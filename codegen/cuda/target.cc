@@ -1,6 +1,7 @@
 // The table of CUDA's kernel families.
 #include "codegen/cuda/backend.h"
 #include "codegen/cuda/emit.h"
+#include "codegen/cuda/indexing.h"
 #include "ops/ops.h"
 #include "ops/roi_align.h"
 
@@ -15,9 +16,11 @@ Decision CanRunGemm(const Node& conv) {
   if (map.dtype != filter.dtype) {
     return Decision::No("the map is ", map.dtype, " but the filter is ", filter.dtype);
   }
-  if (Decision tiles = CheckFilterShape(conv); !tiles) return tiles;
-  const Ints extents = Evaluate(filter.shape, {});
   const int64_t groups = conv.get(attr::kGroups);
+  if (Decision tiles = CheckFilterShape(conv, groups == 1); !tiles) return tiles;
+  // Those that matter below are fixed.
+  const Ints extents =
+      ListOf(filter.shape, [](const Dim& extent) { return extent.constant().value_or(0); });
   if (groups > 1 && extents[0] / groups < kFewestFilters) {
     return Decision::No("a group has ", extents[0] / groups, " filters, too few to fill a tile");
   }
@@ -187,6 +190,7 @@ Target CudaTarget(int arch, bool hopper) {
              {.schedule = ScheduleWindow, .emit = elementwise});
   AddForEach(table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
              {.features = kPrologue, .schedule = ScheduleReduction, .emit = EmitReduction});
+  AddIndexFamilies(table, {EmitScatter, OneKernel(EmitCumSum), OneKernel(EmitGridSample)});
   AddLastRows(table, elementwise, arch);
   return {.name = Cat("sm_", arch, hopper ? "a" : ""),
           .families = std::move(table),

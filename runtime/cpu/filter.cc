@@ -1,12 +1,48 @@
 #include "runtime/cpu/filter.h"
 
+#include <cstring>
 #include <numeric>
 
 namespace detfuse::cpu {
+namespace {
+
+// A product of two computed tensors does this in every run, so it is worth vectors.
+template <class T>
+void CopyTap(const T* from, int64_t filter_stride, int64_t channel_stride, int64_t filters,
+             int64_t channels, float* to, int64_t width) {
+  constexpr int64_t kChannels = 128, kFilters = 8;
+  if (std::is_same_v<T, float> && filter_stride == 1) {
+    for (int64_t c = 0; c < channels && filters > 0; ++c)
+      std::memcpy(to + c * width, from + c * channel_stride, filters * sizeof(float));
+    return;
+  }
+  // A few filters at a time, since their rows may all fall in one set of the cache.
+  for (int64_t block = 0; block < channels; block += kChannels) {
+    for (int64_t few = 0; few < filters; few += kFilters) {
+      for (int64_t c = block; c < std::min(block + kChannels, channels); ++c) {
+        const auto weight = [&](int64_t k) {
+          return CastElement<float>(from[c * channel_stride + (few + k) * filter_stride]);
+        };
+        float* row = to + c * width + few;
+        if (few + kFilters > filters) {
+          for (int64_t k = 0; k < filters - few; ++k) row[k] = weight(k);
+          continue;
+        }
+        float whole[kFilters];
+#pragma GCC unroll 8
+        for (int64_t k = 0; k < kFilters; ++k) whole[k] = weight(k);
+        std::ranges::copy(whole, row);
+      }
+    }
+  }
+}
+
+}  // namespace
 
 PhaseAxis FilterAxis::Phase(int64_t phase) const {
   const int64_t common = std::gcd(phases, dilation), step = phases / common;
-  for (int64_t first = 0; first < std::min(step, taps); ++first) {
+  const int64_t start = dilation == 1 && pad == 0 ? phase : 0;  // A batch may have many phases.
+  for (int64_t first = start; first < std::min(step, taps); ++first) {
     if (const int64_t reach = first * dilation - phase - pad; reach % phases == 0)
       return {first, step, (taps - first - 1) / step + 1, reach / phases, -dilation / common};
   }
@@ -18,7 +54,6 @@ int64_t FilterAxis::MostTaps() const {
 }
 
 void PackFilter(const int64_t* arguments, int64_t item, std::byte*) {
-  constexpr int64_t kChannels = 128, kFilters = 8;
   const auto& a = *reinterpret_cast<const FilterPacking*>(arguments);
   const int64_t first = item % a.panels * a.width, phase = item / a.panels;
   const int64_t count = std::min(a.width, a.filters - first),
@@ -35,16 +70,7 @@ void PackFilter(const int64_t* arguments, int64_t item, std::byte*) {
       const int64_t from = (y.first + r * y.step) * stride[2] + (x.first + s * x.step) * stride[3];
       float* to = panel + tap * a.channels * a.width;
       if (filled < a.width) std::fill_n(to, a.channels * a.width, 0);
-      // A few filters at a time, since their rows may all fall in one set of the cache.
-      for (int64_t block = 0; block < a.channels; block += kChannels) {
-        for (int64_t few = 0; few < filled; few += kFilters) {
-          for (int64_t c = block; c < std::min(block + kChannels, a.channels); ++c) {
-            for (int64_t k = few; k < std::min(few + kFilters, filled); ++k)
-              to[c * a.width + k] =
-                  CastElement<float>(filter[from + c * stride[1] + k * stride[0]]);
-          }
-        }
-      }
+      CopyTap(filter + from, stride[0], stride[1], filled, a.channels, to, a.width);
     }
   });
 }

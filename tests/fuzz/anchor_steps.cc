@@ -97,6 +97,30 @@ Node* Flatten(Maker& make, Node* x) {
   return make.Reshape(x, {shape[0], shape[1] * shape[2] * shape[3]});
 }
 
+// With a matrix for each image and channel, or for each row. Attention may merge the first two.
+Node* BatchedProduct(Maker& make, Node* x) {
+  const Shape shape = x->type.shape;
+  const Dim columns = make.Extent(make.Channels());
+  const auto factor = [&](const Shape& extents, const Dim& depth) {
+    const float scale = 2 / std::sqrt(std::max<int64_t>(make.Value(depth), 1));
+    return make.Input(extents, x->type.dtype, {.scale = scale});
+  };
+  if (make.OneIn(3)) {
+    const int64_t groups = shape[1].IsKnownMultipleOf(2) ? make.Pick({1, 2}) : 1;
+    Node* filter = factor({columns * groups, shape[1] / groups, shape[0], shape[2]}, shape[1]);
+    return make.Add(op::kBatchedConv, {x, filter}, {{attr::kGroups, groups}});
+  }
+  const bool merges = make.OneIn(2);
+  const auto batch = [&](const Dim& extent) { return !merges && make.OneIn(4) ? 1 : extent; };
+  Node* right = factor({batch(shape[0]), batch(shape[1]), shape[3], columns}, shape[3]);
+  if (merges) {
+    x = make.Reshape(x, {shape[0] * shape[1], shape[2], shape[3]});
+    right = make.Reshape(right, {shape[0] * shape[1], shape[3], columns});
+  }
+  if (make.OneIn(2)) x = make.Add(op::kSoftmax, {x}, {{attr::kAxes, Ints{x->type.rank() - 1}}});
+  return make.Reshape(make.Add(op::kMatMul, {x, right}), {shape[0], shape[1], shape[2], columns});
+}
+
 }  // namespace
 
 Node* ConvStep(Maker& make, Node* x) {
@@ -161,6 +185,7 @@ Node* MatMulStep(Maker& make, Node* x) {
                              {x, make.Add(op::kTranspose, {x}, {{attr::kPerm, Ints{0, 1, 3, 2}}})});
     return make.Add(op::kMul, {product, make.Constant({}, 0.1, 0.2)});
   }
+  if (make.OneIn(3)) return BatchedProduct(make, x);
   if (make.OneIn(2)) x = Flatten(make, x);
   const int64_t depth = make.Value(x->type.shape.back()), columns = make.Channels();
   Node* product = PointwiseStep(

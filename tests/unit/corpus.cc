@@ -176,6 +176,7 @@ std::vector<CorpusCase> Products() {
     %u = random 1 0.2 : f32[3,16,3,3]  %v = random 2 0.2 : f32[12,16,3,3]  %w = random 3 0.2 : f32[17,16,3,3]
     %0 = conv(%x, %u)  %a = sigmoid(%0)  %b = conv(%x, %v)  %1 = conv(%x, %w)  %c = relu(%1)
     return %a, %b, %c })";
+  const std::string unknown = Then("%a: f32[n,m,k], %b: f32[n,k,p]", "%0 = matmul(%a, %b)");
   return {
       {"Transposed", {"conv_mma", "conv_packed"}, doubling, At(kFp16)},
       {"TransposedFp32", {"conv_tiled", "conv_packed"}, doubling},
@@ -221,11 +222,28 @@ std::vector<CorpusCase> Products() {
       {"MatMulOfTwoInputs",
        {"conv_tiled", "conv_packed"},
        Then("%a: f32[3,5,6], %b: f32[1,3,6,7]", "%0 = matmul(%a, %b)")},
-      {"MatMulOfUnknownBatch",
-       "reduce",
-       Then("%a: f32[n,5,6], %b: f32[n,6,7]", "%0 = matmul(%a, %b)"),
+      {"MatMulOfUnknownSizes",
+       {"conv_tiled", "conv_packed"},
+       unknown,
        {},
-       {{"n", 2}}},
+       {{"n", 2}, {"m", 70}, {"k", 19}, {"p", 68}}},
+      {"MatMulOfUnknownSizesTf32",
+       {"conv_mma", "conv_packed"},
+       unknown,
+       At(kTf32),
+       {{"n", 3}, {"m", 1}, {"k", 1101}, {"p", 4}}},
+      {"MatMulOfTinyMatrices",
+       "conv_general",
+       Then("%a: f32[n,2,4,k], %b: f32[2,k,4]", "%0 = matmul(%a, %b)"),
+       {},
+       {{"n", 3}, {"k", 5}}},
+      {"Attention",
+       {"conv_mma softmax conv_mma", "conv_packed softmax conv_packed"},
+       R"(graph @g(%q: f32[n,3,m,16], %k: f32[n,3,16,p], %v: f32[n,3,p,16], %mask: f32[n,1,m,p]) {
+         %0 = matmul(%q, %k)  %1 = add(%0, %mask)  %2 = softmax(%1) {axes=[3]}  %y = matmul(%2, %v)
+         return %y })",
+       At(kFp16),
+       {{"n", 2}, {"m", 9}, {"p", 37}}},
       {"UpsampleAndAdd",
        {"conv_mma", "conv_packed"},
        R"(graph @g(%x: f32[1,8,7,9], %top: f32[1,16,4,5]) {
@@ -326,10 +344,10 @@ std::vector<CorpusCase> CpuEdges() {
       winograd("WinogradAlongRows", Conv("[1,96,9,17]", {96, 96, 1, 7}, "pads=[0,3,0,3]")),
       winograd("WinogradDownColumns", Conv("[1,96,17,9]", {96, 96, 7, 1}, "pads=[3,0,3,0]")),
       {"FilterCountAtRunTime",
-       {"conv_general", "conv_packed"},
+       {"conv_tiled", "conv_packed"},
        Then("%a: f32[9,150], %b: f32[150,p]", "%0 = matmul(%a, %b)"),
        {},
-       {{"p", 77}}},
+       {{"p", 76}}},
       packed("DeepProduct", Conv("[5,301,3,4]", {70, 301, 3, 3})),
       packed("ManyBlocks", Conv("[3,5,h,w]", {19, 5, 2, 2}, "strides=[1,2]"),
              {{"h", 17}, {"w", 35}}),
@@ -344,11 +362,22 @@ std::vector<CorpusCase> CpuEdges() {
   };
 }
 
+// `selection_test.cc` has their ties and edges.
+std::vector<CorpusCase> Selections() {
+  return {
+      {"Ranks", "arg_max top_k", R"(graph @g(%x: f16[2,40,70]) {
+         %best = arg_max(%x) {axis=1}  %few = top_k(%x) {axis=2, count=5}  return %best, %few })"},
+      {"Counts", "nonzero nms nms_pack", R"(graph @g(%mask: bool[5,9], %x: f32[2,70,4], %scores: f32[2,3,70]) {
+         %iou = constant 0.3 : f32[]  %set = nonzero(%mask) {count=j}
+         %kept = nms(%x, %scores, %iou) {count=k}  return %set, %kept })"},
+  };
+}
+
 }  // namespace
 
 std::vector<CorpusCase> AllCases() {
   std::vector<CorpusCase> all;
-  for (const auto& cases : {Convs(), Others(), Products(), Rows(), Poolers(), CpuEdges()})
+  for (const auto& cases : {Convs(), Others(), Products(), Rows(), Poolers(), Selections(), CpuEdges()})
     all.insert(all.end(), cases.begin(), cases.end());
   return all;
 }

@@ -9,9 +9,11 @@
 //   kTileM, kTileN, kWarpM, kWarpN   the block's and a warp's pixels and filters
 //   kLanes                           channels in one copy; a tap's channels are padded to this
 //   kRun                             neighbouring filters that the epilogue gets at once
-//   kGroups, kDepth, kFilters        with the channels and filters of one group
+//   kGroups, kDepth, kFilters        with the channels and filters of one group, or -1 if only
+//                                    `Sizes` has them
 //   kTapsY, kTapsX                   the most that any block has
 //   kTransposed                      a block then takes the pixels of one phase
+//   kBatched                         a block then takes the pixels of one row, and its filters
 //   kSplits                          of the depth, as in splits.cuh
 #pragma once
 
@@ -21,13 +23,28 @@
 
 constexpr int kGemmThreads = 128;
 
+// The channels and filters of one group.
+template <class P>
+struct Sizes {
+  int given_depth, given_filters;
+
+  DEVICE int depth() const { return P::kDepth < 0 ? given_depth : P::kDepth; }
+  DEVICE int filters() const { return P::kFilters < 0 ? given_filters : P::kFilters; }
+  DEVICE u32 copies_in_tap() const { return (depth() + (P::kLanes - 1u)) / P::kLanes; }
+  DEVICE u32 copies() const { return P::kTapsY * P::kTapsX * copies_in_tap(); }
+};
+
 // A pixel of the result.
 struct Pixel {
   u32 n, y, x;
 
-  // Counts in 32 bits, so that only the tile's first pixel needs a 64-bit division.
-  DEVICE Pixel Plus(int count, const Window& window) const {
-    const u32 column = x + count, row = y + column / window.x.out;
+  // Counts in 32 bits, so that only the tile's first pixel needs a 64-bit division. Past the row
+  // of a batched conv, the pixel is in no image.
+  template <class P>
+  DEVICE Pixel Plus(int count, const Window& window, u32 images) const {
+    const u32 column = x + count;
+    if constexpr (P::kBatched) return {column < window.x.out ? n : images, y, column};
+    const u32 row = y + column / window.x.out;
     return {n + row / window.y.out, row % window.y.out, column % window.x.out};
   }
 };
@@ -105,27 +122,32 @@ template <class P, class T, class Source>
 struct SlotLoader {
   static constexpr int kCopiesInRow = Rows<P, T>::kCopiesInRow, kRowStep = Rows<P, T>::kStep;
   static constexpr int kFilterRows = (P::kTileN + kRowStep - 1) / kRowStep;
-  static constexpr int kCopiesInTap = (P::kDepth + P::kLanes - 1) / P::kLanes;
-  static constexpr int kCopies = P::kTapsY * P::kTapsX * kCopiesInTap;
-  static constexpr int kSteps = (kCopies - 1) / (kCopiesInRow * P::kSplits) + 1;  // Of each split.
   static constexpr int kSlotBytes = (P::kTileM + P::kTileN) * kRowBytes;
 
   PixelLoader<P, T, Source> pixels;
   const Map<T>& filter;
   const int row = threadIdx.x / kCopiesInRow, column = threadIdx.x % kCopiesInRow;
+  const Sizes<P> sizes;
   const T* filters;
   int filters_left, first_step;
 
   DEVICE SlotLoader(const Source& source, const Map<T>& filter, const Window& window, u32 images,
-                    Pixel first_pixel, int group, int first_filter, int split)
-      : pixels{source, window, images, group * P::kDepth},
+                    Sizes<P> sizes, Pixel first_pixel, int group, int first_filter, int split)
+      : pixels{source, window, images, group * sizes.depth()},
         filter(filter),
-        filters(filter.At(group * P::kFilters + first_filter, 0, 0, 0)),
-        filters_left(P::kFilters - first_filter),
-        first_step(split * kSteps) {
+        sizes(sizes),
+        filters(filter.At(group * sizes.filters() + first_filter, 0, 0, 0)),
+        filters_left(sizes.filters() - first_filter),
+        first_step(split * steps()) {
 #pragma unroll
     for (int i = 0; i < Rows<P, T>::kPixels; ++i)
-      pixels.Aim(i, first_pixel.Plus(row + i * kRowStep, window));
+      pixels.Aim(i, first_pixel.Plus<P>(row + i * kRowStep, window, images));
+  }
+
+  // Of each split.
+  DEVICE int steps() const {
+    constexpr u32 kCopiesInStep = kCopiesInRow * P::kSplits;
+    return (sizes.copies() + kCopiesInStep - 1) / kCopiesInStep;
   }
 
   // `mma.sync` gives a thread two columns of every eight. Filters are stored in the order that
@@ -138,11 +160,14 @@ struct SlotLoader {
   // Whatever lies past the map, the filters or the last step is filled with zeros.
   DEVICE void Start(int step, char* slot) const {
     const u32 copy = (first_step + step) * kCopiesInRow + column;
-    const u32 tap = copy / kCopiesInTap;
-    const int c = copy % kCopiesInTap * P::kLanes, r = tap / P::kTapsX, s = tap % P::kTapsX;
-    const int whole = P::kDepth % P::kLanes == 0 ? P::kLanes : min(P::kLanes, P::kDepth - c);
+    // A depth that is not a constant has one tap, and needs no division.
+    const u32 tap = P::kDepth < 0 ? 0 : copy / sizes.copies_in_tap();
+    const int c = (P::kDepth < 0 ? copy : copy % sizes.copies_in_tap()) * P::kLanes;
+    const int r = tap / P::kTapsX, s = tap % P::kTapsX;
+    const int whole = P::kDepth % P::kLanes == 0 ? P::kLanes : min(P::kLanes, sizes.depth() - c);
     const bool in_phase = !P::kTransposed || (r < pixels.window.y.taps && s < pixels.window.x.taps);
-    const int count = copy < kCopies && (P::kSplits == 1 || step < kSteps) && in_phase ? whole : 0;
+    const int count =
+        copy < sizes.copies() && (P::kSplits == 1 || step < steps()) && in_phase ? whole : 0;
     char* to = slot + TileOffset(row, column * P::kLanes * sizeof(T));
     pixels.Fill(to, c, r, s, count);
     const T* taps = filters + (filter.At(0, c, r, s) - filter.data);
@@ -161,14 +186,15 @@ struct SlotLoader {
 // `epilogue(i, count, run)` gets `count` sums of neighbouring filters, from coordinate `i` on.
 template <class P, class Source, class T, class Epilogue>
 DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whole, u32 images,
-                         const Epilogue& epilogue) {
+                         Sizes<P> sizes, const Epilogue& epilogue) {
   using Loader = SlotLoader<P, T, Source>;
   extern __shared__ __align__(128) char ring[];
   const auto slot = [&](u32 step) { return ring + step % P::kRingSize * Loader::kSlotBytes; };
 
   // Blocks that share pixels are neighbours, so that they find them in L2.
   u64 index = blockIdx.x;
-  const int first_filter = Take(index, (P::kFilters + P::kTileN - 1) / P::kTileN) * P::kTileN;
+  const int first_filter =
+      Take(index, (sizes.filters() + (P::kTileN - 1u)) / P::kTileN) * P::kTileN;
   const int group = Take(index, P::kGroups);
   const int split = Take(index, P::kSplits);
   Window window = whole;
@@ -178,13 +204,19 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
     EnterPhase(phase_y, window.y, filter, 2);
     EnterPhase(phase_x, window.x, filter, 3);
   }
-  index *= P::kTileM;
   Pixel first_pixel;
-  first_pixel.x = Take(index, window.x.out);
+  if constexpr (P::kBatched) {
+    first_pixel.x = Take(index, (window.x.out + (P::kTileM - 1u)) / P::kTileM) * P::kTileM;
+  } else {
+    index *= P::kTileM;
+    first_pixel.x = Take(index, window.x.out);
+  }
   first_pixel.y = Take(index, window.y.out);
   first_pixel.n = index;
+  if constexpr (P::kBatched) filter.data = filter.At(0, 0, first_pixel.n, first_pixel.y);
 
-  const Loader loader(source, filter, window, images, first_pixel, group, first_filter, split);
+  const Loader loader(source, filter, window, images, sizes, first_pixel, group, first_filter,
+                      split);
 #pragma unroll(PixelLoader<P, T, Source>::kAsync ? P::kRingSize : 1)
   for (int step = 0; step < P::kRingSize - 1; ++step) loader.Start(step, slot(step));
 
@@ -195,8 +227,8 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
   f32 sums[P::kWarpM / 16][P::kWarpN / 8][4] = {};
 
   // Given the count, NVRTC unrolls these loops whatever the pragma says.
-  u32 steps = Loader::kSteps;
-  if constexpr (Loader::kSteps > 2) Pin(steps);
+  u32 steps = loader.steps();
+  if (P::kDepth >= 0 && steps > 2) Pin(steps);
 
   // Each step refills the slot of the step before, which every warp has read by the last barrier.
   if constexpr (P::kTensorCores) {
@@ -225,19 +257,20 @@ DEVICE void ImplicitGemm(const Source& source, Map<T> filter, const Window& whol
 
 #pragma unroll
   for (int i = 0; i < P::kWarpM / 8; ++i) {
-    const Pixel pixel = first_pixel.Plus(warp_m + 8 * i + threadIdx.x % 32 / 4, window);
+    const Pixel pixel = first_pixel.Plus<P>(warp_m + 8 * i + threadIdx.x % 32 / 4, window, images);
     const int y = pixel.y * step_y + phase_y, x = pixel.x * step_x + phase_x;
     if (P::kTransposed && (y >= whole.y.out || x >= whole.x.out)) continue;
 #pragma unroll
     for (int span = 0; span < P::kWarpN / (4 * P::kRun); ++span) {
       const int k = first_filter + warp_n + (4 * span + threadIdx.x % 4) * P::kRun;
-      if (pixel.n >= images || (P::kFilters % P::kTileN != 0 && k >= P::kFilters)) continue;
+      if (pixel.n >= images || (P::kFilters % P::kTileN != 0 && k >= sizes.filters())) continue;
       f32 run[P::kRun];
 #pragma unroll
       for (int l = 0; l < P::kRun; ++l)
         run[l] = sums[i / 2][(span * P::kRun + l) / 2][i % 2 * 2 + l % 2];
-      const int at[4] = {static_cast<int>(split * images + pixel.n), group * P::kFilters + k, y, x};
-      epilogue(at, P::kFilters % P::kRun == 0 ? P::kRun : min(P::kRun, P::kFilters - k), run);
+      const int at[4] = {static_cast<int>(split * images + pixel.n), group * sizes.filters() + k, y,
+                         x};
+      epilogue(at, P::kFilters % P::kRun == 0 ? P::kRun : min(P::kRun, sizes.filters() - k), run);
     }
   }
 }
