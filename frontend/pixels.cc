@@ -13,6 +13,7 @@ namespace {
 using enum Pixels::Fit;
 using Sides = std::array<Dim, 2>;  // Height and width.
 
+constexpr char kSource[] = "pixels";
 constexpr std::string_view kSideNames[] = {"height", "width"};
 
 bool CouldBeImage(const Node& input) {
@@ -72,6 +73,15 @@ class FrameReader {
     }
     if (!pixels_.placement.empty()) RETURN_IF_ERROR(AddPlacement());
     graph_.RemoveDeadNodes();
+    const auto converts = [](const Node& node) {
+      return node.is(op::kCast) && node.source == kSource && node.type.rank() == 4 &&
+             node.data().type.dtype == DType::kU8;
+    };
+    if (const auto cast = std::ranges::find_if(graph_.nodes, converts);
+        cast != graph_.nodes.end()) {
+      RETURN_IF_ERROR(ResizeFramesFirst(graph_, *cast));
+      graph_.RemoveDeadNodes();
+    }
     return Verify(graph_).status();
   }
 
@@ -194,8 +204,8 @@ class FrameReader {
     first_old_ = std::ranges::find_if(graph_.nodes,
                                       [](const Node& node) { return !node.is(OpKind::kInput); });
     Builder builder(graph_, first_old_);
-    builder.set_source("pixels");
-    graph_.sources.try_emplace("pixels", "pixels");
+    builder.set_source(kSource);
+    graph_.sources.try_emplace(kSource, kSource);
     const Shape frames = {map_[0], frame_[0], frame_[1], map_[1]};
     const Type taken = image_.type;
     image_.type = {DType::kU8, {frames.end() - taken.rank(), frames.end()}};
@@ -226,7 +236,7 @@ class FrameReader {
 
   Status AddPlacement() {
     Builder builder(graph_);
-    builder.set_source("pixels");
+    builder.set_source(kSource);
     const Shape values = {before_[1], before_[0], picture_[1], picture_[0]};
     ASSIGN_OR_RETURN(Node * list, builder.Add(Op(op::kExtents), {},
                                               {{attr::kValues, values}, {attr::kShape, {4}}}));

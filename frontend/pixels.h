@@ -27,4 +27,8 @@ StatusOr<Pixels> ParsePixels(std::string_view words);
 /// The image input keeps its name and its place.
 Status TakePixels(Graph& graph, const Pixels& pixels);
 
+/// Where the model resizes `floats`, a cast of the frames, it makes that resize read the frames.
+/// It leaves dead nodes.
+Status ResizeFramesFirst(Graph& graph, Node& floats);
+
 }  // namespace detfuse

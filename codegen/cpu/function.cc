@@ -70,11 +70,13 @@ Value Alignment(const Value& pointer) {
   return pointer.function->Typed(SizeOf(pointer.element), "i32");
 }
 
-// Without cheap masks, a whole vector takes the plain way.
+// Without cheap masks, a whole vector takes the plain way. No CPU gathers or scatters
+// bytes, so for those a mask is a branch for each lane.
 void UnlessWhole(const Value& pointer, const Value& mask, const std::function<void()>& masked,
                  const std::function<void()>& plain) {
   Function& function = *pointer.function;
-  if (function.cheap_masks() || pointer.lanes > 0) return masked();
+  if (pointer.lanes > 0 ? mask.is(1) || SizeOf(pointer.element) > 1 : function.cheap_masks())
+    return masked();
   const std::string bits = Cat("i", mask.lanes);
   function.If(function.Define(bits, 0, Cat("bitcast ", Operand(mask), " to ", bits)) == -1, plain,
               masked);

@@ -60,7 +60,9 @@ Tap Scaled(Code& code, const SampledAxis& axis, const Value& at) {
     const Value nearest = Max(Min(index, code.Size(axis.in) - 1), 0);
     return {nearest, nearest};
   }
-  const Value free = Position(code, axis, ToFloat(at)), position = Select(free > 0.0, free, 0.0);
+  // Indices fit in 32 bits, and AVX2 converts no wider vectors.
+  const Value free = Position(code, axis, ToFloat(Cast("trunc", code.Typed(at, "i64"), "i32")));
+  const Value position = Select(free > 0.0, free, 0.0);
   const Value up = axis.rule == Rule::kCeilIfShrinking ? Factor(code, axis) < 1.0 : false;
   const Value whole = axis.rule == Rule::kCeil               ? Intrinsic("ceil", position)
                       : axis.rule == Rule::kRoundPreferFloor ? Intrinsic("ceil", position - 0.5)
@@ -68,7 +70,7 @@ Tap Scaled(Code& code, const SampledAxis& axis, const Value& at) {
                           ? Intrinsic("floor", position + 0.5)
                           : Select(up, Intrinsic("ceil", position), Intrinsic("floor", position));
   const Value last = code.Size(axis.in) - 1, past = whole >= ToFloat(last);
-  const Value low = Select(past, last, Cast("fptosi", whole, "i64"));
+  const Value low = Select(past, last, Cast("sext", Cast("fptosi", whole, "i32"), "i64"));
   return {low, Select(past, last, low + 1), Select(past, 0.0, position - whole)};
 }
 
@@ -82,20 +84,13 @@ Tap TapAt(Code& code, const SampledAxis& axis, const Value& at) {
   return tap;
 }
 
-}  // namespace
-
-Value Sample(Code& code, const Access& load, const Run& run) {
+// The weighted sum of the elements that the taps name, where `inside`.
+Value Blend(Code& code, const Access& load, const Run& run, const std::vector<Tap>& taps,
+            const Value& inside) {
   const std::vector<SampledAxis> axes = SampledAxes(*load.sampler);
   const bool gathers = axes[run.axis].rule != Rule::kKeep;
-  std::vector<Tap> taps;
   std::vector<int> blended;
-  Value inside = true;
   for (int i = 0; i < std::ssize(axes); ++i) {
-    const Value at = code.Typed(run.at[i], "i64");
-    taps.push_back(
-        TapAt(code, axes[i],
-              gathers && i == run.axis ? at + code.Iota("i64", code.lanes) * run.step : at));
-    inside = inside & taps[i].inside;
     if (axes[i].rule == Rule::kLinear) blended.push_back(i);
   }
   const Memory memory = code.MemoryOf(load, run.axis);
@@ -117,8 +112,33 @@ Value Sample(Code& code, const Access& load, const Run& run) {
     if (!value.is_float() && IsFloat(load.sampler->type.dtype)) value = ToFloat(value);
     sum = blended.empty() ? value : corner == 0 ? weight * value : MulAdd(weight, value, sum);
   }
-  const Value fill = code.Typed(FillOf(*load.sampler), "float");
-  return Select(inside, sum, sum.is_float() ? fill : Narrow(fill, DType::kI64));
+  return sum;
+}
+
+}  // namespace
+
+Value Sample(Code& code, const Access& load, const Run& run) {
+  const std::vector<SampledAxis> axes = SampledAxes(*load.sampler);
+  const bool gathers = axes[run.axis].rule != Rule::kKeep;
+  std::vector<Tap> taps;
+  Value inside = true;
+  for (int i = 0; i < std::ssize(axes); ++i) {
+    const Value at = code.Typed(run.at[i], "i64");
+    taps.push_back(
+        TapAt(code, axes[i],
+              gathers && i == run.axis ? at + code.Iota("i64", code.lanes) * run.step : at));
+    inside = inside & taps[i].inside;
+  }
+  const Value number = code.Typed(FillOf(*load.sampler), "float");
+  const Value fill = IsFloat(load.sampler->type.dtype) ? number : Narrow(number, DType::kI64);
+  if (std::ranges::none_of(axes, &SampledAxis::inset))
+    return Select(inside, Blend(code, load, run, taps, inside), fill);
+  const Variable result(code.Typed(fill, fill.scalar, code.lanes));  // Margins may be wide.
+  code.If(inside.lanes > 0 ? Reduce("or", inside) : inside, [&] {
+    result.Set(code.Typed(Select(inside, Blend(code, load, run, taps, inside), fill), fill.scalar,
+                          code.lanes));
+  });
+  return *result;
 }
 
 }  // namespace detfuse::cpu

@@ -168,3 +168,50 @@ TWO = {"z": noise(1, 3, 4, 4)}
 )
 def test_words_that_do_not_suit_the_model_are_refused(tmp_path, proto, words, said):
     assert said in Case(tmp_path, proto, {}).refusal("--pixels", words, device="ref")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_resize_of_integers_may_have_margins_and_be_cropped(tmp_path, device):
+    (tmp_path / "g.dfir").write_text("""graph @g(%x: i32[2,3]) {
+      %y = resize(%x) {shape=[2,6], before=[1,-1], after=[0,2], value=-7}
+      %z = resize(%x) {shape=[2,6], mode=linear, before=[0,1], after=[0,0], value=9} : f32[2,7]
+      return %y, %z
+    }""")
+    case = Case(tmp_path, tmp_path / "g.dfir", {"x": np.int32([[0, 2, 4], [10, 20, 30]])})
+    got = case.run(device=device)
+    assert got["y"].tolist() == [[-7] * 7, [0, 2, 2, 4, 4, -7, -7], [10, 20, 20, 30, 30, -7, -7]]
+    assert got["z"].tolist() == [[9, 0, 1, 2, 3, 4, 4], [9, 10, 15, 20, 25, 30, 30]]
+
+
+OWN_STEPS = {
+    "normalises": ([node("Sub", "mean,x", "t"), node("Div", "t,mean", "even")], True),
+    "divides by it": ([node("Add", "x,mean", "t"), node("Div", "mean,t", "even")], False),
+    "weighs columns": ([node("Mul", "x,columns", "even")], False),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("steps", OWN_STEPS)
+def test_a_models_own_resize_reads_the_frame_where_that_gives_the_same(tmp_path, steps, device):
+    nodes, fuses = OWN_STEPS[steps]
+    nodes = [
+        *nodes,
+        node("Unsqueeze", "even,first", "batch"),
+        node("Resize", "batch,,,size", "small", mode="linear"),
+        node("Squeeze", "small,first", "one"),
+        node("Pad", "one,pads,fill", "padded"),
+        node("Unsqueeze", "padded,first", "map"),
+        node("Conv", "map,w"),
+    ]
+    weights = WEIGHTS | {
+        "mean": np.float32([0.4, 0.5, 0.6]).reshape(3, 1, 1),
+        "columns": noise(40),
+        "size": np.int64([1, 3, 13, 24]),
+        "pads": np.int64([0, 1, 0, 0, 2, 8]),
+        "fill": np.float32(0.25),
+    }
+    floats = {"x": FRAME[0].transpose(2, 0, 1) / np.float32(255)}
+    proto = model(nodes, floats, weights, shapes={"x": [3, "h", 40]})
+    case = Case(tmp_path, proto, {"x": FRAME[0]})
+    assert_close(case.run("--pixels=rgb", device=device)["y"], on_onnxruntime(proto, **floats))
+    assert ("conv" in case.explain("--pixels=rgb")["kernels"][1]["ops"]) == fuses

@@ -134,3 +134,17 @@ def test_the_page_draws_the_parts_and_the_host(tmp_path):
         if "->" in line
     ]
     assert arrows == [f"n{i} -> n{i + 1};" for i in range(4)]
+
+
+@pytest.mark.parametrize("cut", ["--to=zeros", "--from=found"])
+def test_a_text_may_be_cut_before_or_after_a_count(tmp_path, cut):
+    """Only the count of `found` leads to `zeros`."""
+    nodes = [node("NonZero", "x", "where"), node("Transpose", "where", "found")]
+    nodes += [node("Shape", "found", "size"), node("ConstantOfShape", "size", "zeros")]
+    nodes += [node("Cast", "found", "real", to=TensorProto.FLOAT), node("Add", "real,zeros")]
+    x = {"x": np.float32([0, 3, 0, 5])}
+    source = Case(tmp_path, model(nodes, x, outputs=["y", "zeros", "found"]), {}).model
+    detfuse("opt", source, "--passes=none", "-o", tmp_path / "g.dfir")
+    inputs = x if cut == "--to=zeros" else {"found": np.int64([[1], [3]])}
+    got = Case(tmp_path, tmp_path / "g.dfir", inputs).run(cut, device="ref")
+    assert got["zeros"].tolist() == [[0], [0]] and ("y" not in got or got["y"].sum() == 4)
