@@ -16,7 +16,33 @@ int ScheduleAlongResult(Schedule& schedule, const LaneLimits& limits, int count,
   return kMaxLanes;
 }
 
+// Makes the last axis take in those before it that have no gaps, so that a row is one long run.
+void MergeRowAxes(Schedule& schedule) {
+  Shape& shape = schedule.body.shape;
+  const int last = shape.size() - 1;
+  const std::array views = {&schedule.anchor_loads[0].view, &schedule.anchor_loads[1].view,
+                            &schedule.body.stores[0].view};
+  for (int axis = last - 1; ScattersRows(schedule, last) && axis >= 0; --axis) {
+    const Dim merged = shape[axis] * shape[last];
+    if (!ScattersRows(schedule, axis) || merged.constant().value_or(INT64_MAX) > kMaxExtent) return;
+    if (shape[axis] == 1) continue;
+    Decision dense = Decision::Yes();
+    for (const View* view : views) {
+      if (view->defaults.strides[axis] != view->defaults.strides[last] * shape[last]) return;
+      dense.Require({Cat("stride ", axis, " of ", view->label), view->strides[axis],
+                     Condition::Relation::kEquals, view->strides[last] * shape[last]});
+    }
+    if (!dense || (!schedule.allows_guard && !dense.guard().empty())) return;
+    AddConditions(schedule.guard, dense.guard());
+    for (Shape* each : {&shape, &views[0]->shape, &views[1]->shape, &views[2]->shape}) {
+      (*each)[axis] = 1;
+      (*each)[last] = merged;
+    }
+  }
+}
+
 int ScheduleScatter(Schedule& schedule, const LaneLimits& limits) {
+  if (!schedule.body.stores.empty()) MergeRowAxes(schedule);
   return ScheduleAlongResult(schedule, limits, 2,
                              [](const Schedule& it) { return ScattersRows(it, it.axis); });
 }

@@ -23,25 +23,24 @@ void ForEachIn(Code& code, const Box& box, std::optional<int> along,
                          : code.For(box.starts[axis], box.ends[axis], 1, go_on);
   }
   if (!along) return body({at, 0});
-  code.ForEachRun(
-      {*along, box.ends[*along] - box.starts[*along]},
-      [&](const Value& i, const Value& mask) { body({Moved(at, *along, i), *along, mask}); });
+  // A masked vector costs more, so only the last is one.
+  const Value count = box.ends[*along] - box.starts[*along], whole = count - count % code.lanes;
+  code.For(0, whole, code.lanes, [&](const Value& i) { body({Moved(at, *along, i), *along}); });
+  code.If(whole < count,
+          [&] { body({Moved(at, *along, whole), *along, code.Mask(count - whole)}); });
 }
 
-// The result is cut along its first axis that is not indexed, into slabs with long runs.
+// The result is cut along its first axis that is not indexed, into slabs with long stretches of
+// memory.
 Box TakeSlab(Code& code) {
-  constexpr int64_t kItemSize = 8192, kShortestRun = 256, kUnknownExtent = 64;
+  constexpr int64_t kShortestStretch = 4096, kUnknownExtent = 64;
   const Schedule& schedule = code.schedule;
-  const Shape& shape = schedule.shape();
+  const Shape &shape = schedule.shape(), &strides = schedule.body.stores[0].view.defaults.strides;
   Box slab{Values(shape.size(), 0), code.Sizes(shape)};
   for (int axis = 0; axis < std::ssize(shape); ++axis) {
     if (IsIndexed(*schedule.anchor, axis) || shape[axis] == 1) continue;
-    int64_t others = 1;
-    for (int i = 0; i < std::ssize(shape); ++i)
-      others = SaturatingMul(others, i == axis ? 1 : shape[i].constant().value_or(kUnknownExtent));
-    const int64_t unit = axis == schedule.axis ? kShortestRun : 1;
-    const Chunk chunk = code.TakeChunk(
-        axis, shape[axis], (kItemSize / unit / std::max<int64_t>(others, 1) + 1) * unit);
+    const int64_t stride = std::max<int64_t>(strides[axis].constant().value_or(kUnknownExtent), 1);
+    const Chunk chunk = code.TakeChunk(axis, shape[axis], CountTiles(kShortestStretch, stride));
     slab.starts[axis] = chunk.start;
     slab.ends[axis] = chunk.start + chunk.count;
     return slab;

@@ -23,6 +23,11 @@ std::vector<int> ContiguousAxes(const Schedule& schedule) {
   };
   for (const Access& store : schedule.body.stores) add(store.view);
   for (const Access& load : schedule.body.loads) {
+    // The few bytes of a frame's pixel make no vector.
+    const Shape& shape = load.view.shape;
+    if (load.view.dtype == DType::kU8 && shape.size() == 4 &&
+        shape[1].constant().value_or(kMaxLanes) <= 4)
+      continue;
     bool repeats = false;
     for (size_t axis = 0; axis < load.view.shape.size(); ++axis)
       repeats |= load.view.defaults.strides[axis] == 0 && load.view.shape[axis] != 1;

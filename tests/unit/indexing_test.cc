@@ -31,7 +31,7 @@ std::vector<IndexCase> Cases() {
        "%w = random 1 0.3 : f32[12,8,1,1] %c = conv(%x, %w) %g = gather(%t, %i) {axis=2} "
        "%y = add(%c, %g)",
        4, 3},
-      {"ScatterRows", "scatter", "%x: f32[6,300], %u: f32[k,300], %i: i64[k,1]",
+      {"ScatterRows", "scatter", "%x: f32[6,3,10,10], %u: f32[k,3,10,10], %i: i64[k,1,1,1]",
        "%0 = scatter(%x, %u, %i) %y = tanh(%0)", 6, 9},
       {"ScatterPartOfEachLine", "scatter", "%x: f16[4,5,3], %u: f16[3,k,2], %i: i32[3,k,2]",
        "%y = scatter(%x, %u, %i) {axis=1}", 5, 8},
