@@ -50,7 +50,8 @@ def require_compiled(name: str, fast: Any) -> None:
     """Or else eager PyTorch's time would pass for detfuse's."""
     explanation = detfuse.torch.explain(fast)
     heavy = nn.Conv2d | nn.ConvTranspose2d | nn.Linear | MultiScaleRoIAlign
-    left = [it for it in explanation.left if isinstance(fast.get_submodule(it), heavy)]
+    modules = dict(fast.named_modules())
+    left = [it for it in explanation.left if isinstance(modules.get(it), heavy)]
     if left or not explanation.compiled:
         what = f"{left[0]}: {explanation.left[left[0]]}" if left else explanation
         sys.exit(f"{name}: detfuse did not compile {what}")

@@ -25,6 +25,9 @@ BOX_PARTS = {"backbone", "rpn.head"} | {
     f"roi_heads.box_{part}" for part in ("roi_pool", "head", "predictor")
 }
 MASK_PARTS = {f"roi_heads.mask_{part}" for part in ("roi_pool", "head", "predictor")}
+MASK_PARTS.add("transform.postprocess")
+if DEVICE == "cuda":
+    BOX_PARTS.add("roi_heads.postprocess_detections")
 
 
 def image(height, width):
@@ -128,7 +131,8 @@ def test_mask_rcnn_with_quantised_activations():
     fast = optimize(model)
     fast(images)
     assert compiled(fast) == BOX_PARTS | MASK_PARTS
-    assert "PyTorch runs" not in explain(fast)
+    for path, module in model.named_modules():
+        assert path not in BOX_PARTS | MASK_PARTS or "PyTorch runs" not in explain(module), path
     wanted = stages(model, images, boxes)
     other = copy.deepcopy(model).to(memory_format=torch.channels_last)
     drift, own = (

@@ -34,6 +34,8 @@ BORROWED = {
     **{f"__{it}__": it for it in "add sub mul pow eq lt le gt ge".split()},
     **{f"__i{it}__": it for it in "add sub mul".split()},
     **dict.fromkeys(["__truediv__", "__itruediv__", "__idiv__"], "true_divide"),
+    "__and__": "bitwise_and",
+    "__or__": "bitwise_or",
     "__rtruediv__": "__rdiv__",
     "cpu": "float",
     "detach": "float",
@@ -49,6 +51,8 @@ WITHOUT_OPINFO = {
     "roi_align": "test_ops.py holds it against torchvision",
     "ps_roi_align": "test_ops.py holds it against torchvision",
     "multiscale_roi_align": "test_ops.py holds it against torchvision",
+    "paste_masks_in_image": "test_tails.py holds it against torchvision",
+    "positions": "it is `where` of one mask, which test_tails.py has",
     "put_rows": "it is detfuse's own, for the poolers of test_detectors.py",
 }
 # Which of two zeros these give differs between PyTorch's own kernels.

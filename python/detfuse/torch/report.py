@@ -8,14 +8,14 @@ from torch import nn
 from .._reports import InvalidError
 from .capture.nodes import Kind, Node
 from .rules.lowering import VIEWED
-from .session import ModuleDispatcher
+from .session import MethodDispatcher, ModuleDispatcher
 from .specialisation import NothingToCompile, Specialisation
 from .twin import original_of, sessions
 
 
 class Explanation(str):
-    """The text. `compiled` has the plans of each compiled module, and `left` the reason for each
-    other module that was called, both by path."""
+    """The text. `compiled` has the plans of each compiled module or method, and `left` the reason
+    for each other that was called, both by path."""
 
     compiled: dict[str, list[str]]
     left: dict[str, str]
@@ -68,7 +68,11 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
     compiled: dict[str, list[str]] = {}
     left: dict[str, str] = {}
     above, below = ["Compiled:"], ["Left to PyTorch:"]
-    for dispatcher in dispatchers:
+    units: list[ModuleDispatcher | MethodDispatcher] = []
+    for owner in dispatchers:
+        methods = () if owner.excluded else owner.methods.values()
+        units += [owner, *(it for it in methods if it.specialisations or not _is_idle(it))]
+    for dispatcher in units:
         if id(dispatcher.module) in hidden:
             continue
         name = f"  {dispatcher.path or '(the model)'} [{type(dispatcher.module).__name__}]"
@@ -84,7 +88,7 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
                 and root.obstacle
                 and dispatcher.obstacle.advice == root.obstacle.advice
             )
-            trivial = isinstance(dispatcher.verdict, NothingToCompile) and dispatcher.whole
+            trivial = _is_idle(dispatcher) and dispatcher.whole
             if dispatcher is root or not (repeats or trivial):
                 below.append(f"{name}: {reason}")
     lines = [line for section in (above, below) if section[1:] for line in section]
@@ -97,7 +101,11 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
     return explanation
 
 
-def _reason(dispatcher: ModuleDispatcher) -> str:
-    if dispatcher.excluded:
+def _is_idle(dispatcher: ModuleDispatcher | MethodDispatcher) -> bool:
+    return isinstance(dispatcher.verdict, NothingToCompile)
+
+
+def _reason(dispatcher: ModuleDispatcher | MethodDispatcher) -> str:
+    if isinstance(dispatcher, ModuleDispatcher) and dispatcher.excluded:
         return "it is excluded"
     return str(dispatcher.verdict or (dispatcher.obstacle.reason if dispatcher.obstacle else ""))

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,7 +12,8 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 
 from .._reports import InvalidError
-from .capture.gate import inside
+from .capture.gate import MethodGate, inside
+from .capture.vision import add_gates
 from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
 from .options import Options
 
@@ -61,6 +63,29 @@ def require_match(model: nn.Module, exclusion: Exclusion, purpose: str) -> None:
     raise InvalidError(f"no module to {purpose} matches {word!r}; near names are {listed}")
 
 
+class MethodDispatcher(Dispatcher):
+    """For a method that has a gate, of a module that runs its own code."""
+
+    def __init__(self, module: nn.Module, path: str, gate: MethodGate, settings: Settings) -> None:
+        path = f"{path}.{gate.function.__name__}".lstrip(".")
+        super().__init__(functools.partial(gate.traced, module), path, settings)
+        self.module, self.selects = module, gate.selects
+
+    @property
+    def name(self) -> str:
+        return f'the method "{self.path}"'
+
+    @property
+    def whole(self) -> bool:
+        return False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        devices = (it.device for it in args if isinstance(it, torch.Tensor))
+        if self.selects and not any(map(self.settings.options.on_gpu, devices)):
+            return self.function(*args, **kwargs)  # The CPU has no waits for a plan to save.
+        return self.dispatch(args, kwargs)
+
+
 class ModuleDispatcher(Dispatcher):
     """The outermost one that can be traced is compiled whole. The others run their own code."""
 
@@ -70,7 +95,9 @@ class ModuleDispatcher(Dispatcher):
         )
         self.module, self._session = module, weakref.proxy(session)
         self.excluded = False
+        self.methods: dict[MethodGate, MethodDispatcher] = {}
         self.last_used: int | None = 0  # None for one of the model's own modules.
+        add_gates(type(module))
 
     @property
     def name(self) -> str:
@@ -139,31 +166,39 @@ class Session:
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Each module that `function` calls on this thread goes through its dispatcher."""
-        outer, inside.call = inside.call, self._call
+        outer, inside.caller = inside.caller, self
         self._calls += outer is None
         try:
             return function(*args, **kwargs)
         finally:
-            inside.call = outer
+            inside.caller = outer
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `forward`, which leaves out its own hooks."""
         if _has_hooks(self.model) or _has_own_call(self.model):
             return self.run(self.model.forward, *args, **kwargs)
-        return self.run(self._call, self.model, *args, **kwargs)
+        return self.run(self.call, self.model, *args, **kwargs)
 
-    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self, module: nn.Module, gate: MethodGate) -> Callable[..., Any]:
+        owner = self.dispatchers.get(id(module))
+        if not owner or owner.excluded or module.training:
+            return gate.function.__get__(module)
+        if gate not in owner.methods:
+            owner.methods[gate] = MethodDispatcher(module, owner.path, gate, self.settings)
+        return gate.enter(module, owner.methods[gate])
+
+    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         dispatcher = (
             None if isinstance(module, torch.jit.ScriptModule) else self._dispatcher(module)
         )
         if not dispatcher:
             return module._call_impl(*args, **kwargs)
         if dispatcher.excluded:
-            outer, inside.call = inside.call, None
+            outer, inside.caller = inside.caller, None
             try:
                 return module._call_impl(*args, **kwargs)
             finally:
-                inside.call = outer
+                inside.caller = outer
         if _has_hooks(module):
             dispatcher.note(dispatcher.hindrance() or Obstacle("it has backward hooks"))
             return module._call_impl(*args, **kwargs)

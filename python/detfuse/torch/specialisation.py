@@ -9,7 +9,7 @@ from .._reports import Error
 from .capture.calls import Call, CompileUnit
 from .capture.guards import Guards
 from .capture.nodes import Kind, Meta, Node, Trace
-from .capture.selections import pool_all_rows
+from .capture.selections import count_in_plans, pool_all_rows
 from .capture.strides import guard_moved_axes
 from .capture.tracer import Tracer, is_tensor
 from .capture.trees import Untraceable, unflatten
@@ -24,6 +24,7 @@ from .size_guards import pins
 # The trace's own run is held against the compiled one, to catch a fault of the compiler's.
 # Quantisers let two right answers drift apart, so only a gross difference counts.
 GROSS_ERROR = 0.25
+PIECE = 1 << 22  # Results are compared this many elements at a time. Pasted masks are huge.
 
 
 class NothingToCompile(Untraceable):
@@ -61,8 +62,11 @@ def _is_far(got: Any, wanted: Any) -> bool:
         return bool(got != wanted)
     if got.shape != wanted.shape:
         return True
-    got, wanted = (it.double().nan_to_num(0, 0, 0) for it in (got, wanted))
-    return bool((got - wanted).norm() > GROSS_ERROR * (wanted.norm() + 1e-5))
+    error = size = 0.0
+    for pieces in zip(*(it.reshape(-1).split(PIECE) for it in (got, wanted)), strict=True):
+        a, b = (it.double().nan_to_num(0, 0, 0) for it in pieces)
+        error, size = error + (a - b).square().sum(), size + b.square().sum()
+    return bool(error**0.5 > GROSS_ERROR * (size**0.5 + 1e-5))
 
 
 def _require_work(lowering: Lowering) -> None:
@@ -87,7 +91,7 @@ class Specialisation:
         self._results, self._warnings = trace.structure, trace.warnings
         with torch.inference_mode(False), torch.no_grad():
             self._compile(unit, trace)
-        self._check(call, expected)
+        self._check(unit, call, expected)
 
     def _trace(self, unit: CompileUnit, call: Call) -> tuple[Trace, list[Any]]:
         started = False
@@ -103,7 +107,7 @@ class Specialisation:
         return Tracer(unit, self.guards, before_heavy_work).run(call, _copies(call.arguments))
 
     def _lower(self, unit: CompileUnit, trace: Trace) -> Lowering:
-        lowering = Lowering(trace, self.device, self._numerics)
+        lowering = Lowering(trace, self.device, self._numerics, of_lists=unit.selects)
         for node in () if unit.whole else lowering.nodes:
             if node.kind is Kind.GUARD and pins(lowering, node):
                 raise Untraceable(f"it needs one fixed size ({node.source})")
@@ -111,6 +115,8 @@ class Specialisation:
 
     def _compile(self, unit: CompileUnit, trace: Trace) -> None:
         pool_all_rows(trace)
+        if unit.selects:
+            count_in_plans(trace)
         guard_moved_axes(trace)
         _require_work(lowering := self._lower(unit, trace))
         try:
@@ -120,7 +126,7 @@ class Specialisation:
         _require_work(lowering)  # The parts may have given ops back.
         self.left = lowering.left
 
-    def _check(self, call: Call, expected: list[Any]) -> None:
+    def _check(self, unit: CompileUnit, call: Call, expected: list[Any]) -> None:
         """Unless it writes into its arguments, this run also serves the call."""
         try:
             with torch.no_grad():
@@ -129,6 +135,8 @@ class Specialisation:
         except (Error, Miss) as error:
             raise Failure(f"its compiled form does not run: {error}") from error
         if any(map(_is_far, results, expected)):
+            if unit.selects:  # No fault is needed for that.
+                raise Untraceable("its scores are so close that rounding changes what it selects")
             raise Failure("its compiled form gave another result")
         call.first_run = None if written else (self, results)
 

@@ -9,6 +9,10 @@ from .trees import Objects, Untraceable, flatten
 
 
 class CompileUnit:
+    # Whether its plans may hold selections. Memory is then taken for the most that can be selected,
+    # which only code that is known to do little with them can afford.
+    selects = False
+
     def __init__(self, function: Callable[..., Any], path: str) -> None:
         self.function, self.path = function, path
 

@@ -81,6 +81,18 @@ def _assignment(node: Node) -> tuple[Value, Value, list[tuple[Node, int]]] | Non
     return (base, mask, chain) if chain and base.example.dtype == rows.example.dtype else None
 
 
+def positions(mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return torch.where(mask)
+
+
+def count_in_plans(trace: Trace) -> None:
+    """Gives each `where` of one vector the name under which it has a rule."""
+    for node in trace.nodes:
+        if _verb(node) == "where" and node.arguments() == (tuple(node.operands[:1]), {}):
+            if len(node.operands[0].example.shape) == 1:
+                node.func = positions
+
+
 def put_rows(base: torch.Tensor, mask: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return torch.where(mask.view(-1, 1, 1, 1), rows, base)
 

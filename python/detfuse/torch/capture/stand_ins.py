@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch._library.custom_ops import CustomOpDef
 
-from . import purity
-from .gate import Gate
+from . import purity, vision
+from .gate import Gate, MethodGate
 from .guards import Guards
 from .sandbox import Sandbox
 from .shadows import Namespace, View, current
@@ -57,11 +57,12 @@ class _Context(SimpleNamespace):
 
 
 class StandIns:
-    """Make it in the caller's modes. `call_module` takes a module's shadow and its arguments."""
+    """Make it in the caller's modes. `call_module` takes a module's shadow and its arguments, and
+    `selects` is the compile unit's."""
 
-    def __init__(self, guards: Guards, call_module: Call) -> None:
+    def __init__(self, guards: Guards, call_module: Call, selects: bool) -> None:
         self.sandbox, self._guards = Sandbox(guards, self._find), guards
-        self._call_module = call_module
+        self._call_module, self._selects = call_module, selects
         self._modes = {reader: reader() for reader in MODES}
         self._settings: dict[tuple[Any, ...], Any] = {}  # What the code has set, by reader.
         self.warnings: list[Callable[[], None]] = []  # Each issues one that the code has asked for.
@@ -78,6 +79,8 @@ class StandIns:
         kind = type(item)
         if kind is Gate:
             return property(lambda module: functools.partial(self._call_module, module))
+        if issubclass(kind, MethodGate):
+            return self.sandbox.shadow(item.function)
         if item is _APPLY:
             return classmethod(self._apply)
         owner = item.__self__ if kind in (MethodType, BuiltinMethodType) else None
@@ -102,7 +105,7 @@ class StandIns:
         variable = type(item) is BuiltinMethodType and type(item.__self__) is contextvars.ContextVar
         if id(item) in purity.READERS or (variable and item.__name__ == "get"):
             return functools.partial(self._read, item)
-        return self._calls.get(id(item))
+        return self._calls.get(id(item)) or vision.stand_in(item, self.sandbox, self._selects)
 
     # Hidden state
 

@@ -39,7 +39,7 @@ SIZES.add("torch.numel")
 # The number of elements that these give depends on the values that they take.
 SELECTING = {
     *("argwhere", "masked_select", "nms", "nonzero", "repeat_interleave"),
-    *("unique", "unique_consecutive"),
+    *("batched_nms", "unique", "unique_consecutive"),
 }
 READS_LAYOUT = {
     *("as_strided", "as_strided_", "data_ptr", "is_contiguous", "resize_", "resize_as_", "set_"),
@@ -74,7 +74,7 @@ class Tracer(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._unit, self._guards, self._on_op = unit, guards, on_op
-        self._stand_ins = StandIns(guards, self._call_module)
+        self._stand_ins = StandIns(guards, self._call_module, unit.selects)
         self._sandbox = self._stand_ins.sandbox
         self._refuse = self._sandbox.refuse
         self._source, self._excluded, self._paused = unit.path, False, True

@@ -1,7 +1,7 @@
 """Builds a graph of the IR, whose extents are expressions of its inputs' sizes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +85,11 @@ class Builder:
         self.examples: dict[str, int] = {}  # Each symbol's value in the trace.
         self.result = torch.float32  # The type that the op at hand must give.
         self.on_cpu = True  # Whether PyTorch would run it on the CPU.
+        # Makes the symbol for how many rows it selects, which takes no fact.
+        self.new_count: Callable[[], Extent]
+        self.counts: set[str] = set()
+        # Whether matrices are known to be lists, which keep their rows and have fixed columns.
+        self.of_lists = False
         self._places: dict[str, tuple[int, int]] = {}
         self._inputs, self._given = 0, set[str]()  # Their count, and their symbols.
 
@@ -174,7 +179,8 @@ class Builder:
     def fix(self, *dims: Dim) -> None:
         """Makes constants of their symbols. Those of a quotient may well vary and cancel."""
         free = [*map(self.resolve, dims)]
-        require(not any(map(is_quotient, free)), "an extent that must be fixed may vary")
+        varies = any(map(is_quotient, free)) or self.counts & symbols_of(*free)
+        require(not varies, "an extent that must be fixed may vary")
         self.facts |= {name: self.examples[name] for name in sorted(symbols_of(*free))}
 
     def equate(self, a: Dim, b: Dim, in_list: bool = False) -> None:
@@ -187,7 +193,7 @@ class Builder:
         if self.example(a) != self.example(b):
             return
         for free, other in ((a, b), (b, a)):
-            if isinstance(free, Extent) and (name := free.name):
+            if isinstance(free, Extent) and (name := free.name) and name not in self.counts:
                 earlier = all(self._places[it] < self._places[name] for it in symbols_of(other))
                 plain = isinstance(other, int) or other.name
                 if earlier and (plain or in_list or name not in self._given):

@@ -10,12 +10,12 @@ import torch
 from ... import _native
 from ..._reports import Error
 from ..capture.nodes import Kind, Node, Trace, Value
-from . import layers, pointwise, views
+from . import detections, layers, pointwise, views
 from .builder import Builder, Dim, Extent, Operand, Unsupported, promoted, require
 from .numerics import Numerics
 from .table import RULES
 
-__all__ = ["RULES", "VIEWED", "Lowering", "layers", "pointwise", "views"]
+__all__ = ["RULES", "VIEWED", "Lowering", "detections", "layers", "pointwise", "views"]
 
 EXACT = {operator.add, operator.sub, operator.mul}
 VIEWED = "a result is a view, as it is in eager code"
@@ -33,9 +33,12 @@ class Lowering:
     """The graph's symbols are its `roots`: the extents of the inputs and of what PyTorch computes,
     each with its axis, and the numbers that the IR cannot work out."""
 
-    def __init__(self, trace: Trace, device: torch.device, numerics: Numerics) -> None:
+    def __init__(
+        self, trace: Trace, device: torch.device, numerics: Numerics, of_lists: bool
+    ) -> None:
         self.nodes, self.device = _live_nodes(trace), device
         self.builder = Builder(_native.Graph.unfolded(), numerics)
+        self.builder.of_lists = of_lists
         self.left: dict[Node, str] = {}  # What stays with PyTorch, and why.
         self.roots: dict[str, tuple[Value, int | None]] = {}
         self.tensors: dict[Value, Operand] = {}
@@ -88,6 +91,11 @@ class Lowering:
         self.roots[str(symbol)] = value, axis
         return symbol
 
+    def _count(self, value: Value) -> Extent:
+        symbol = self._root(value, 0)
+        self.builder.counts.add(str(symbol))
+        return symbol
+
     def _add_roots(self, node: Node) -> None:
         b = self.builder
         known = [self.tensors[it].id for it in node.operands if it in self.tensors]
@@ -100,6 +108,8 @@ class Lowering:
             except Error:
                 made = Operand(0, dtype, shape)
             self.tensors[value] = made
+            if b.of_lists and node.kind is Kind.INPUT and len(shape) == 2:
+                b.fix(shape[1])
 
     def _operand(self, value: Value) -> Any:
         if not value.is_tensor:
@@ -134,6 +144,7 @@ class Lowering:
         b.graph.set_source(node.source or node.name)
         first = node.results[0].example
         b.result, b.on_cpu = first.dtype, first.device.type == "cpu"
+        b.new_count = lambda: self._count(node.results[0])
         try:
             operands = [self._widened(self._operand(it)) for it in node.operands]
             if node.mutated:  # It computes as it otherwise would, and then stores.

@@ -122,6 +122,14 @@ def compare(
     return b.op(op, y, x) if swapped else b.op(op, x, y)
 
 
+@rule("__and__", op="min")
+@rule("__or__", op="max")
+def logical(b: Builder, input: Operand, other: Operand, *, op: str) -> Operand:
+    require(input.dtype == other.dtype == torch.bool, "it computes on bits")
+    b.broadcast(input, other)
+    return b.op(op, input, other)
+
+
 @rule("torch.where")
 def where(b: Builder, condition: Operand, input: Number, other: Number) -> Operand:
     x, y = (b.number(it, b.result) for it in (input, other))

@@ -8,7 +8,7 @@ import torch
 
 from ..._native import greater, lesser
 from ..capture.nodes import usually_fixed
-from .builder import Builder, Dim, Extent, Operand, require
+from .builder import Builder, Dim, Extent, Operand, require, symbols_of
 from .table import axis_of, rule
 
 
@@ -26,6 +26,10 @@ def reshape(b: Builder, input: Operand, *sizes: Any, **named: Any) -> Operand:
     rest = math.prod([it for it in shape if it != -1])
     if -1 in shape:
         b.at_least(1, rest)
+    if b.of_lists and input.rank == 2 and shape[1:2] == [-1]:
+        if b.example(shape[0]) == b.example(input.shape[0]):
+            b.same(shape[:1], input.shape[:1])
+            shape[1] = input.shape[1] // math.prod(shape[2:])
     return b.reshape(input, [math.prod(input.shape) // rest if it == -1 else it for it in shape])
 
 
@@ -135,6 +139,11 @@ def _bound(b: Builder, index: Dim | None, extent: Dim, default: Dim) -> Dim:
 
 @rule("Tensor.__getitem__")
 def getitem(b: Builder, x: Operand, index: Any) -> Operand:
+    if isinstance(index, Operand) and index.rank == 1 and index.dtype == torch.int64:
+        # A plan that checks indices must be waited for, as one that counts already is.
+        if symbols_of(*index.shape) & b.counts:
+            rows = b.reshape(index, index.shape + [1] * (x.rank - 1))
+            return b.op("gather", x, rows, axis=0)
     items = list(index) if isinstance(index, tuple) else [index]
     basic = all(it is None or it is ... or type(it) in (int, slice) for it in items)
     require(basic, "it indexes with a tensor or a list")
