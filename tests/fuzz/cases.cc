@@ -56,7 +56,7 @@ Tensor Fill(Dice& dice, const RandomModel& model, const Port& port, const Bindin
             : scale * (coarse ? (dice.Below(17) - 8) / 8.0f : dice.Between(-1, 1));
   }
   if (kind == Filling::kBoxes) {
-    for (size_t width = wide.shape[1], row = 0; row < values.size(); row += width) {
+    for (size_t width = wide.shape.back(), row = 0; row < values.size(); row += width) {
       values[row] = image();
       FillBox(dice, &values[row + width - 4]);
     }
@@ -164,7 +164,7 @@ class CaseMaker {
       Bindings other = sizes;
       other[symbol] =
           empty ? 0 : dice_.Pick({1, sizes[symbol] + 1, std::max<int64_t>(sizes[symbol] - 1, 1)});
-      if (dice_.OneIn(2) || !AllHold(requirements, other)) continue;
+      if (dice_.OneIn(2) || !AlwaysHold(requirements, model_.graph, other)) continue;
       sizes = std::move(other);
       if (empty) break;
     }
@@ -182,10 +182,10 @@ class CaseMaker {
     for (const std::vector<Port>* ports : {&inputs, &outputs}) {
       for (const auto& [name, type] : *ports) {
         const bool native = flags_.options.native_edges && type.rank() == 4 && IsFloat(type.dtype);
-        const Ints usual =
-            Evaluate(DenseStrides(type.shape, native ? Layout::kChannelsLast : type.layout), sizes);
+        const Ints shape = MostOf(type.shape, made.model, sizes);
+        const Ints usual = StridesOf(shape, native ? Layout::kChannelsLast : type.layout);
         if (odd && !dice_.OneIn(3)) {
-          made.flags.strides[name] = OddPlacement(dice_, Evaluate(type.shape, sizes), usual);
+          made.flags.strides[name] = OddPlacement(dice_, shape, usual);
         } else if (type.layout != Layout::kRowMajor) {
           made.flags.strides[name] = {usual};
         }

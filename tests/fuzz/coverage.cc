@@ -17,7 +17,6 @@ const Phrases kRefusals = {"pyramid: differ in more than their scales",
                            "pyramid: not a rising function",
                            "pyramid: which no map takes",
                            "pyramid: not simply assigned",
-                           "lower-matmul: not a fixed number",
                            "fold-batch-norm: would not be finite",
                            "fold-batch-norm: has another use",
                            "fuse: no epilogue runs through a view",
@@ -51,6 +50,7 @@ const Phrases kGpuRefusals = {"fold-batch-norm: would not suit f",
                               "conv_wgmma: truncate tf",
                               "conv_wgmma: cannot compute",
                               "conv_wgmma: has groups",
+                              "conv_wgmma: filters of its own",
                               "conv_wgmma: tile its result",
                               "conv_wgmma: the stride is",
                               "conv_wgmma: given at run time"};
@@ -101,8 +101,11 @@ std::vector<std::string> NotReached(const Reached& reached, bool cpu, bool gpu) 
     if (gpu || rule != "chain") wanted.push_back("rule " + rule);
   }
   for (const Target& target : targets) {
-    for (const Family& family : target.families)
-      wanted.insert(wanted.end(), {Cat("kernel ", family.name), Cat("fallback ", family.name)});
+    for (const Family& family : target.families) {
+      wanted.push_back(Cat("kernel ", family.name));
+      // Without an epilogue, a kernel may have nothing to guard.
+      if (!family.has(kNoEpilogue)) wanted.push_back(Cat("fallback ", family.name));
+    }
   }
   std::ranges::remove_copy_if(wanted, std::back_inserter(missing),
                               [&](const std::string& entry) { return reached.contains(entry); });

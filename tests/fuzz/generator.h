@@ -22,6 +22,12 @@ struct RandomModel {
 /// A valid model over any of the ops, whose finite values mostly stay near 1.
 RandomModel MakeModel(uint64_t seed);
 
+/// Whether the requirements hold at these sizes, whatever the graph's counts turn out to be.
+bool AlwaysHold(const std::vector<Condition>& requirements, const Graph& graph,
+                const Bindings& sizes);
+/// The most that each extent can be.
+Ints MostOf(const Shape& shape, const Graph& graph, const Bindings& sizes);
+
 /// The model on a device with flags that follow from its seed. The first is a call in the ports'
 /// layouts, and the others have odd strides, other sizes, no elements, or no fusion. `folder` gets
 /// the kernel cache, and a tuning file that picks unusual candidates.

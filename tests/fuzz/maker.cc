@@ -10,6 +10,18 @@
 
 namespace detfuse {
 
+bool AlwaysHold(const std::vector<Condition>& requirements, const Graph& graph,
+                const Bindings& sizes) {
+  const Intervals counts = RangesOf(graph.Counts(), sizes);
+  return std::ranges::all_of(
+      requirements, [&](const Condition& test) { return test.Decide(sizes, counts) == true; });
+}
+
+Ints MostOf(const Shape& shape, const Graph& graph, const Bindings& sizes) {
+  const Intervals counts = RangesOf(graph.Counts(), sizes);
+  return ListOf(shape, [&](const Dim& extent) { return extent.Most(sizes, counts); });
+}
+
 Node* Maker::Add(OpId op, std::vector<Node*> operands, Attributes attributes,
                  std::optional<DType> dtype) {
   constexpr int64_t kMaxSize = 16'000, kMaxProducts = 1'500'000;
@@ -18,8 +30,8 @@ Node* Maker::Add(OpId op, std::vector<Node*> operands, Attributes attributes,
   if (!added.ok()) throw Misfit();
   const Node& node = **added;
   const StatusOr<std::vector<Condition>> requirements = Verify(node);
-  if (!requirements.ok() || !AllHold(*requirements, model_.sizes)) throw Misfit();
-  const Ints shape = Evaluate(node.type.shape, model_.sizes);
+  if (!requirements.ok() || !AlwaysHold(*requirements, model_.graph, model_.sizes)) throw Misfit();
+  const Ints shape = MostOf(node.type.shape, model_.graph, model_.sizes);
   const int64_t size = Value(Product(node.type.shape));
   const int64_t products = node.has(kConvolves) ? shape[0] * shape[2] * shape[3] *
                                                       Value(Product(node.operands[1]->type.shape))
@@ -31,6 +43,9 @@ Node* Maker::Add(OpId op, std::vector<Node*> operands, Attributes attributes,
 Node* Maker::Input(const Shape& shape, std::optional<DType> dtype, Filling filling) {
   Type type{dtype.value_or(dtype_), shape};
   for (Dim& extent : type.shape) {
+    for (const std::string& symbol : SymbolsOf({extent})) {
+      if (!model_.sizes.contains(symbol)) throw Misfit();  // It is a count.
+    }
     if (!extent.constant() && !extent.symbol()) extent = Extent(Value(extent), 1);
   }
   if (type.rank() == 4 && OneIn(2)) type.layout = Layout::kChannelsLast;
@@ -106,7 +121,8 @@ void Maker::TryStep() {
       {ConvStep,    ConvStep,   ConvStep,      ConvStep,      PoolStep,      MatMulStep,
        ReduceStep,  ReduceStep, PointwiseStep, PointwiseStep, PointwiseStep, PointwiseStep,
        IntegerStep, JoinStep,   JoinStep,      ViewStep,      ViewStep,      ViewStep,
-       SampleStep,  SampleStep, RoiStep,       RoiStep});
+       SampleStep,  SampleStep, RoiStep,       RoiStep,       IndexStep,     IndexStep,
+       PasteStep,   RankStep,   CountStep,     CountStep});
   const size_t exposed = extra_outputs_.size(), weights = weights_.size();
   absl::flat_hash_set<const Node*> earlier;
   for (const Node& node : model_.graph.nodes) earlier.insert(&node);

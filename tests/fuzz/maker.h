@@ -32,7 +32,10 @@ class Maker : public Dice {
 
   /// A new symbol of this value, or just the value.
   Dim Extent(int64_t value, int one_symbol_in = 2);
-  int64_t Value(const Dim& extent) const { return extent.Evaluate(model_.sizes); }
+  /// A symbol for an op to define.
+  Dim NewCount() { return Dim::Symbol(Cat("k", counts_++)); }
+  /// If it holds a count, the most that it can be.
+  int64_t Value(const Dim& extent) const { return MostOf({extent}, model_.graph, model_.sizes)[0]; }
   static int64_t Fixed(const Dim& extent) {
     return extent.constant() ? *extent.constant() : throw Misfit();
   }
@@ -51,6 +54,7 @@ class Maker : public Dice {
   RandomModel model_;
   Builder builder_{model_.graph};
   DType dtype_ = DType::kF32;
+  int counts_ = 0;
   std::vector<Node*> maps_, weights_, extra_outputs_;
 };
 
@@ -64,5 +68,10 @@ Node* JoinStep(Maker& make, Node* x);
 Node* ViewStep(Maker& make, Node* x);
 Node* SampleStep(Maker& make, Node* x);
 Node* RoiStep(Maker& make, Node* x);
+Node* IndexStep(Maker& make, Node* x);
+Node* PasteStep(Maker& make, Node* x);
+Node* RankStep(Maker& make, Node* x);
+/// Its map has a count for an extent.
+Node* CountStep(Maker& make, Node* x);
 
 }  // namespace detfuse
