@@ -48,10 +48,12 @@ StatusOr<Node*> TopK(Import& node) {
   ASSIGN_OR_RETURN(const int64_t axis, node.Axis(-1));
   ASSIGN_OR_RETURN(const Dim count, CountToTake(node, node.shape()[axis]));
   node.Int("sorted", 1);  // Without it, any order will do.
-  ASSIGN_OR_RETURN(Node * indices, node.Add(op::kTopK, {node.inputs[0]},
-                                            {{attr::kAxis, axis},
-                                             {attr::kCount, count},
-                                             {attr::kLargest, node.Int("largest", 1) != 0}}));
+  Attributes attributes = {{attr::kAxis, axis}, {attr::kLargest, node.Int("largest", 1) != 0}};
+  // ONNX Runtime too finds a single element as ArgMax does, which tells what becomes of NaN.
+  if (count == 1) attributes.Set(attr::kSkipsNan, true);
+  if (count != 1) attributes.Set(attr::kCount, count);
+  ASSIGN_OR_RETURN(Node * indices,
+                   node.Add(count == 1 ? op::kArgMax : op::kTopK, {node.inputs[0]}, attributes));
   node.later_outputs = {indices};
   return node.Add(op::kGather, {node.inputs[0], indices}, {{attr::kAxis, axis}});
 }
@@ -93,7 +95,7 @@ OnnxRules RankingRules() {
       {"ArgMax", {1, 1, [](Import& node) { return ArgMax(node, true); }, "arg_max"}},
       {"ArgMin", {1, 1, [](Import& node) { return ArgMax(node, false); }, "arg_max"}},
       {"NonMaxSuppression", {2, 5, NonMaxSuppression, "nms"}},
-      {"TopK", {1, 2, TopK, "top_k, gather", "The result is always sorted"}},
+      {"TopK", {1, 2, TopK, "top_k, arg_max, gather", "The result is always sorted"}},
   };
 }
 

@@ -2,7 +2,6 @@
 #include "runtime/cpu/selection.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "runtime/device/selection.cuh"
@@ -23,11 +22,14 @@ using Floats = float __attribute__((vector_size(4 * kLanes), aligned(4), may_ali
 using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
 
 bool Any(Mask mask) {
-  const auto halves = std::bit_cast<std::array<uint64_t, 2>>(mask);
+  using Halves = uint64_t __attribute__((vector_size(sizeof mask)));
+  const auto halves = reinterpret_cast<Halves>(mask);
   return (halves[0] | halves[1]) != 0;
 }
 
 Floats Splat(float x) { return Floats{x, x, x, x}; }
+Floats Load(const float* from) { return *reinterpret_cast<const Floats*>(from); }
+Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
 
 template <class T>
 T* At(int64_t address) {
@@ -74,49 +76,50 @@ int64_t Find(const Row<T>& row, const Search& search) {
   return found;
 }
 
-// Searches rows that lie `apart`, with one in each lane. Returns false if it meets a NaN.
-template <int kVectors, bool kDense>
-bool FindInLanes(const Row<float>& first, int64_t apart, int vectors, const Search& search,
-                 int32_t* found) {
+// Finds the extreme of a row without gaps, and then its place. Overlapping vectors cover the end.
+int64_t FindAlong(const Row<float>& row, const Search& search) {
+  if (row.step != 1 || row.length < 2 * kLanes) return Find(row, search);
   const float sign = search.largest ? 1 : -1;
-  Floats best[kVectors];
-  Mask at[kVectors], nans = {};
+  const int64_t last = row.length - kLanes;
+  Floats best = Splat(-INFINITY);
+  Mask nans = {};
+  for (int64_t i = 0; i < row.length; i += 2 * kLanes) {
+    const Floats x = sign * Load(row.data + std::min(i, last)),
+                 y = sign * Load(row.data + std::min(i + kLanes, last));
+    nans |= (x != x) | (y != y);
+    best = Larger(best, Larger(x, y));
+  }
+  if (Any(nans)) return Find(row, search);
+  const float extreme = sign * std::max(std::max(best[0], best[1]), std::max(best[2], best[3]));
+  for (int64_t passed = 0;; passed += kLanes) {
+    const int64_t i = search.last ? last - std::min(passed, last) : std::min(passed, last);
+    const Mask lanes = (Load(row.data + i) == extreme) & Mask{1, 2, 4, 8};
+    if (!Any(lanes)) continue;
+    const unsigned bits = lanes[0] | lanes[1] | lanes[2] | lanes[3];
+    return i + (search.last ? std::bit_width(bits) - 1 : std::countr_zero(bits));
+  }
+}
+
+// Searches neighbouring rows, with one in each lane. Returns how many, which is 0 if it met a NaN.
+int64_t FindAcross(const Row<float>& first, int64_t rows, const Search& search, int32_t* found) {
+  const float sign = search.largest ? 1 : -1;
+  const int64_t vectors = first.length == 0 ? 0 : rows / kLanes;
+  Floats best[kSearchedRows / kLanes];
+  Mask at[kSearchedRows / kLanes], nans = {};
   // The last of equals is the first that is met on the way back.
   const int32_t start = search.last ? first.length - 1 : 0, direction = search.last ? -1 : 1;
   std::fill_n(best, vectors, Splat(-INFINITY));
   std::fill_n(at, vectors, Mask{} + start);
-  for (int32_t i = start; i >= 0 && i < first.length; i += direction) {
-    const float* from = first.data + i * first.step;
-    for (int v = 0; v < vectors; ++v, from += kLanes * apart) {
-      const Floats x =
-          sign * (kDense ? *reinterpret_cast<const Floats*>(from)
-                         : Floats{from[0], from[apart], from[2 * apart], from[3 * apart]});
+  for (int32_t i = start; vectors > 0 && i >= 0 && i < first.length; i += direction) {
+    for (int64_t v = 0; v < vectors; ++v) {
+      const Floats x = sign * Load(first.data + i * first.step + v * kLanes);
       nans |= x != x;
-      at[v] = x > best[v] ? Mask{} + i : at[v];
-      best[v] = x > best[v] ? x : best[v];
+      at[v] = x <= best[v] ? at[v] : Mask{} + i;
+      best[v] = Larger(x, best[v]);
     }
   }
   std::memcpy(found, at, vectors * sizeof(Mask));
-  return !Any(nans);
-}
-
-// Returns how many of the rows it has searched.
-int64_t FindInVectors(const Row<float>& first, int64_t apart, int64_t rows, const Search& search,
-                      int32_t* found) {
-  if (first.length == 0) return 0;
-  if (apart == 1) {
-    const int vectors = rows / kLanes;
-    return FindInLanes<kSearchedRows / kLanes, true>(first, 1, vectors, search, found)
-               ? vectors * kLanes
-               : 0;
-  }
-  int64_t done = 0;
-  while (done + kLanes <= rows &&
-         FindInLanes<1, false>({first.data + done * apart, first.step, first.length}, apart, 1,
-                               search, found + done)) {
-    done += kLanes;
-  }
-  return done;
+  return Any(nans) ? 0 : vectors * kLanes;
 }
 
 // An item is up to `kSearchedRows` neighbours along axis 1.
@@ -129,10 +132,13 @@ void ArgMax(const int64_t* arguments, int64_t item, std::byte*) {
   int32_t found[kSearchedRows];
   a.x.Visit([&]<class T>(const T* x) {
     x += Offset(a.x, a.extent, 1, first);
-    int64_t r = 0;
-    if constexpr (std::is_same_v<T, float>)
-      r = FindInVectors({x, a.x.stride[0], a.extent[0]}, apart, rows, search, found);
-    for (; r < rows; ++r) found[r] = Find<T>({x + r * apart, a.x.stride[0], a.extent[0]}, search);
+    const auto row = [&](int64_t r) { return Row<T>{x + r * apart, a.x.stride[0], a.extent[0]}; };
+    if constexpr (std::is_same_v<T, float>) {
+      for (int64_t r = apart == 1 ? FindAcross(row(0), rows, search, found) : 0; r < rows; ++r)
+        found[r] = FindAlong(row(r), search);
+    } else {
+      for (int64_t r = 0; r < rows; ++r) found[r] = Find(row(r), search);
+    }
   });
   int64_t* out = At<int64_t>(a.out.address) + Offset(a.out, a.extent, 1, first);
   for (int64_t r = 0; r < rows; ++r) out[r * a.out.stride[1]] = found[r];
@@ -200,20 +206,34 @@ int64_t NextBest(const Row<T> row, bool largest, Between<R> range, float bar, in
   using Key = decltype(KeyOf(row[0]));
   const Key flip = largest ? 0 : ~Key{};
   const float sign = largest ? 1 : -1;
+  const bool few = wanted <= 5;  // It then keeps them in order as it goes.
   int64_t held = 0;
+  const auto raise_floor = [&] {
+    held = wanted;
+    range.floor = best[wanted - 1];
+    bar = sign * row[PositionOf(range.floor)];
+  };
   for (int64_t first = 0; first < row.length; first += kStretch) {
     if (AllBelow(row, first, sign, bar)) continue;
-    for (int64_t i = first, end = std::min(first + kStretch, row.length); i < end; ++i) {
+    const int64_t end = std::min(first + kStretch, row.length);
+    for (int64_t i = first; few && i < end; ++i) {
+      if (std::is_same_v<T, float> && sign * row[i] <= bar) continue;
+      const R rank = RankOf(KeyOf(row[i]) ^ flip, i);
+      if (!range.Holds(rank)) continue;
+      int64_t place = held++;
+      for (; place > 0 && best[place - 1] < rank; --place) best[place] = best[place - 1];
+      best[place] = rank;
+      if (held >= wanted) raise_floor();
+    }
+    for (int64_t i = first; !few && i < end; ++i) {
       const R rank = best[held] = RankOf(KeyOf(row[i]) ^ flip, i);
       held += range.Holds(rank);
     }
     if (held < 2 * wanted + kStretch) continue;
     Order(best, held, wanted, false);
-    held = wanted;
-    range.floor = best[wanted - 1];
-    bar = sign * row[PositionOf(range.floor)];
+    raise_floor();
   }
-  Order(best, held, wanted, true);
+  if (!few) Order(best, held, wanted, true);
   return std::min(held, wanted);
 }
 
@@ -324,7 +344,7 @@ class KeptBoxes {
 Box LoadBox(const Nms& a, int64_t image, int64_t position) {
   return a.boxes.Visit([&]<class T>(const T* boxes) {
     const Row<T> c{boxes + image * a.boxes.stride[0] + position * a.boxes.stride[1],
-                   a.boxes.stride[2]};
+                   a.boxes.stride[2], 4};
     return MakeBox(static_cast<BoxFormat>(a.format), c[0], c[1], c[2], c[3]);
   });
 }
