@@ -367,7 +367,8 @@ std::vector<CorpusCase> Selections() {
   return {
       {"Ranks", "arg_max top_k", R"(graph @g(%x: f16[2,40,70]) {
          %best = arg_max(%x) {axis=1}  %few = top_k(%x) {axis=2, count=5}  return %best, %few })"},
-      {"Counts", "nonzero nms nms_pack", R"(graph @g(%mask: bool[5,9], %x: f32[2,70,4], %scores: f32[2,3,70]) {
+      {"Counts", "nonzero nms nms_pack",
+       R"(graph @g(%mask: bool[5,9], %x: f32[2,70,4], %scores: f32[2,3,70]) {
          %iou = constant 0.3 : f32[]  %set = nonzero(%mask) {count=j}
          %kept = nms(%x, %scores, %iou) {count=k}  return %set, %kept })"},
   };
@@ -377,7 +378,8 @@ std::vector<CorpusCase> Selections() {
 
 std::vector<CorpusCase> AllCases() {
   std::vector<CorpusCase> all;
-  for (const auto& cases : {Convs(), Others(), Products(), Rows(), Poolers(), Selections(), CpuEdges()})
+  for (const auto& cases :
+       {Convs(), Others(), Products(), Rows(), Poolers(), Selections(), CpuEdges()})
     all.insert(all.end(), cases.begin(), cases.end());
   return all;
 }
