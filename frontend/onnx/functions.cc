@@ -108,7 +108,7 @@ class Inliner {
         found->second = Cat(wanted, "_", ++taken_[wanted]);
     }
     if (bytes_ <= INT_MAX) name = found->second;
-    bytes_ += sizeof(name) + name.size();
+    bytes_ += sizeof(std::string) + name.size();
   }
 
   // Turns a copy of one of the function's nodes into a node of this call.

@@ -72,7 +72,7 @@ constexpr Rule kRules[] = {
     {"Celu Cos CumSum Elu Erf Gelu Hardmax LRN LayerNormalization LogSoftmax LpNormalization Mish "
      "Scatter ScatterElements ScatterND Selu Sign Sin Softplus Softsign",
      1, [](Import& node) { return Of(node.dtype(), node.shape()); }},
-    {"AveragePool Conv ConvTranspose MaxPool Pad Resize Tile", 1,
+    {"AveragePool Conv ConvTranspose MaxPool Pad Resize Tile Upsample", 1,
      [](Import& node) { return OfRank(node, node.rank()); }},
     {"ArgMax ArgMin ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum", 1,
      Reduce},

@@ -136,7 +136,11 @@ StatusOr<Node*> Pool(Import& node) {
   attributes.Set(attr::kCeil, node.Int("ceil_mode", 0) != 0);
   if (kAverages) attributes.Set(attr::kCountPads, node.Int("count_include_pad", 0) != 0);
   node.Int("storage_order", 0);  // It orders only the indices, which are not supported.
-  return node.Add(kAverages ? op::kAvgPool : op::kMaxPool, node.inputs, attributes);
+  if (kAverages || SizeOf(node.dtype()) > 1)
+    return node.Add(kAverages ? op::kAvgPool : op::kMaxPool, node.inputs, attributes);
+  ASSIGN_OR_RETURN(Node * map, node.Add(op::kCast, node.inputs, {}, DType::kF32));
+  ASSIGN_OR_RETURN(map, node.Add(op::kMaxPool, {map}, attributes));
+  return node.Add(op::kCast, {map}, {}, node.dtype());
 }
 
 // A window along one axis is that of a map of one row.
@@ -219,6 +223,14 @@ StatusOr<Attributes> ResizeSizes(Import& node) {
                     {attr::kScales, ListOf(Evaluate(bits, {}), dim::FloatOf)}};
 }
 
+// Whether it holds a quantiser's levels.
+bool IsQuantised(const Node& map) {
+  const Node* at = &map;
+  while (at->is(OpKind::kView) || at->is(op::kCast, op::kMaxPool, op::kPad, op::kResize))
+    at = &at->data();
+  return at->is(op::kQuantize);
+}
+
 // For `Upsample` too.
 StatusOr<Node*> Resize(Import& node) {
   ASSIGN_OR_RETURN(Attributes attributes, ResizeSizes(node));
@@ -250,7 +262,12 @@ StatusOr<Node*> Resize(Import& node) {
   const bool from_torch = rounding == "floor" && coordinates == "asymmetric";
   attributes.Set(attr::kExact, mode == "nearest" && !old && !from_torch &&
                                    !attributes.contains(attr::kScaleBits.name));
-  return node.Add(op::kResize, {node.inputs[0]}, attributes);
+  if (mode == "nearest" || IsFloat(node.dtype()) || !IsQuantised(*node.inputs[0]))
+    return node.Add(op::kResize, {node.inputs[0]}, attributes);
+  // ONNX Runtime rounds toward zero, so its rounding errors decide between two levels. Only a
+  // quantised map tolerates that.
+  ASSIGN_OR_RETURN(Node * map, node.Add(op::kResize, {node.inputs[0]}, attributes, DType::kF32));
+  return node.Add(op::kCast, {map}, {}, node.dtype());
 }
 
 }  // namespace

@@ -344,6 +344,12 @@ def test_blocks_of_a_symbolic_map(tmp_path: Path) -> None:
     compare(tmp_path, proto, X, 0)
 
 
+def test_pixels_are_not_interpolated(tmp_path: Path) -> None:
+    inputs, weights = {"x": np.ones((1, 1, 2, 2), "u1")}, {"s": np.array([1, 1, 3, 3], "f4")}
+    proto = model([node("Resize", "x,,s", mode="linear")], inputs, weights)
+    assert "interpolates" in Case(tmp_path, proto, inputs).refusal()
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self) -> None:
         self.batches = iter([X])
@@ -360,7 +366,9 @@ def quantisable(folder: Path) -> Path:
         node("Mul", "leaky,gate", "gated"),
         node("Add", "gated,x", "sum"),
         node("Concat", "sum,leaky", "both", axis=1),
-        node("AveragePool", "both", "small", kernel_shape=[2, 2], strides=[2, 2]),
+        node("MaxPool", "both", "peaks", kernel_shape=[2, 2], strides=[2, 2]),
+        node("Resize", "peaks,,twice", "large", mode="linear"),
+        node("AveragePool", "large", "small", kernel_shape=[2, 2], strides=[2, 2]),
         node("MatMul", "small,m", "mixed"),
         node("GlobalAveragePool", "mixed", "mean"),
         node("Flatten", "mean", "flat"),
@@ -368,6 +376,7 @@ def quantisable(folder: Path) -> Path:
         node("Softmax", "logits"),
     ]
     weights = {"w": noise(8, 8, 3, 3) / 8, "b": noise(8), "m": noise(2, 3), "g": noise(8, 16)}
+    weights["twice"] = np.array([1, 1, 2, 2], "f4")
     proto = model(nodes, X, weights, outputs=["y", "mixed"])
     onnx.save(onnx.shape_inference.infer_shapes(proto), folder / "floats.onnx")
     return folder / "floats.onnx"
