@@ -99,7 +99,11 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
       const Layout layout = i == 1 ? family->filter_layout : kChannelsLast;
       // A family that reads any layout would lose more by a conversion than it saves.
       if (IsPlaced(*operand)) {
-        operand->type.layout = layout;
+        // A picture's three channels would leave most of a whole register empty as it is made.
+        const bool planar = i == 0 && node->is(op::kConv) && context.target.register_lanes > 0 &&
+                            !family->needs_vectors(*node, i) && operand->elementwise() &&
+                            operand->type.shape[1] == 3;
+        if (!planar) operand->type.layout = layout;
       } else if (family->needs_vectors(*node, i)
                      ? !HasChannelVectors(*operand, context.target)
                      : layout != kChannelsLast && operand->is(OpKind::kConstant) &&

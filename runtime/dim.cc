@@ -166,8 +166,9 @@ bool Dim::IsKnownNonNegative() const {
 
 // A least or a greatest is one of its arguments, and is bounded by both on one side.
 bool Dim::IsNonNegativeByCases(int& budget) const {
-  const auto atom_is = [](const std::shared_ptr<const Atom>& atom) {
-    const auto count = std::ranges::count_if(atom->arguments, &Dim::IsKnownNonNegative);
+  const auto atom_is = [&](const std::shared_ptr<const Atom>& atom) {
+    const auto count = std::ranges::count_if(
+        atom->arguments, [&](const Dim& it) { return it.IsNonNegativeByCases(budget); });
     return atom->function != Function::kF32Sub &&
            count >= std::ssize(atom->arguments) - (atom->function == Function::kMax);
   };
@@ -175,6 +176,7 @@ bool Dim::IsNonNegativeByCases(int& budget) const {
     return term.coefficient > 0 && std::ranges::all_of(term.factors, atom_is);
   };
   if (constant_ >= 0 && std::ranges::all_of(terms_, term_is)) return true;
+  if (budget <= 0) return false;
   for (const bool either : {true, false}) {
     for (const Term& term : terms_) {
       const Atom& atom = *term.factors[0];

@@ -40,6 +40,13 @@ def test_the_sample_of_version_1_gives_its_results(tmp_path):
         assert_close(results[name], np.load(SAMPLE / f"{name}.npy"), 1e-2)
 
 
+@pytest.mark.parametrize("shift", [-9, 0, 9])
+def test_the_sample_of_version_2_gives_its_results(shift, tmp_path):
+    inputs = {"scores": noise(20) + shift, "boxes": noise(20, 4)}
+    kept = Case(tmp_path, ROOT / "tests/samples/dfa-2/model.dfa", inputs).run(env=NO_COMPILER)
+    assert_close(kept["kept"], inputs["boxes"][inputs["scores"] > 0.5][:8], 0)
+
+
 def test_the_same_input_gives_the_same_bytes(source, artifact, tmp_path):
     elsewhere = shutil.copy(source, tmp_path / "renamed.onnx")
     flags = ["--precision=fp16", "--arch=sm_75,sm_90a", "--threads=1", "-o", tmp_path]
