@@ -7,9 +7,9 @@
 namespace detfuse {
 
 std::string FlagsOf(const LoadOptions& options) {
-  std::vector<std::string> flags;
-  for (const auto& [name, shape] : options.shapes)
-    flags.push_back(Cat("--shape=", name, "=", Join(shape, ",")));
+  std::vector<std::string> flags = ListOf(options.shapes, [](const auto& input) {
+    return Cat("--shape=", input.first, "=", Join(input.second, ","));
+  });
   for (const std::string& name : options.from) flags.push_back("--from=" + name);
   for (const std::string& name : options.to) flags.push_back("--to=" + name);
   return ShellCommand(flags);

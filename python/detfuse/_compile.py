@@ -75,7 +75,8 @@ def compile(
         if device == "cpu":
             raise InvalidError('an artifact holds kernels for GPUs; device="sim" needs none')
         lists = archs, shapes, cut_from, cut_to, excluded, disabled, kept
-        if pixels is not None or any([*lists, precision_number, not fuse, native_edges, tuning, dump_dir]):
+        switches = pixels is not None, not fuse, native_edges
+        if any([*lists, *switches, precision_number, tuning, dump_dir]):
             raise InvalidError("an artifact is compiled already, so only `device` applies to it")
         plan = _native.Plan.load(source, kind is None, cache_dir)
         return Model(plan, simulated=device == "sim")
