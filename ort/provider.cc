@@ -130,21 +130,7 @@ class Provider : public OrtEp {
     options.tuning = OrNull(settings_.tuning);
     options.cache_dir = OrNull(settings_.cache_dir);
     options.dump_dir = settings_.dump_dir.value_or("").empty() ? nullptr : dumps.c_str();
-    Plan plan = Division::Compile(part, options);
-    CheckInputs(plan, nodes);
-    return plan;
-  }
-
-  // In 1.24 a fused node does not get what only the branches of an `If` read.
-  static void CheckInputs(const Plan& plan, const std::vector<Ort::ConstNode>& nodes) {
-    std::set<std::string> read;
-    for (const Ort::ConstNode& node : nodes) {
-      for (const auto& value : node.GetInputs()) read.insert(value ? value.GetName() : "");
-    }
-    for (size_t i = 0; const detfuse_port* port = plan.input(i); ++i) {
-      if (!read.contains(port->name))
-        throw Error(DETFUSE_INVALID, Cat("only a branch reads ", Quoted(port->name)).c_str());
-    }
+    return Division::Compile(part, options);
   }
 
   // ONNX Runtime carries a map from part to part as mere bytes, so those may be channels-last as

@@ -356,8 +356,26 @@ class Partitioner {
     return whole;
   }
 
+  bool CheckHidden(const Part& part) {
+    std::vector<bool> at_hand(tensors_.size());
+    for (const size_t i : part.operators) {
+      const HostOperator& op = operators_[i];
+      for (const size_t t : op.results) at_hand[t] = true;
+      for (size_t k = 0; k + op.hidden < op.operands.size(); ++k) at_hand[op.operands[k]] = true;
+    }
+    bool whole = true;
+    for (const size_t i : part.operators) {
+      for (const size_t t : operators_[i].operands) {
+        if (!at_hand[t] && !IsWeight(t))
+          whole = Blame(part, i, Cat("only a branch reads ", Quoted(tensors_[t].name)));
+      }
+    }
+    return whole;
+  }
+
   // Fills in the rest of the part, or blames operators.
   bool Extract(Part& part) {
+    if (!CheckHidden(part)) return false;
     std::vector<bool> held(operators_.size());
     const std::vector<size_t> given = FindGiven(part, held);
     const std::optional<Nodes> nodes = FindNodes(part, given, held);

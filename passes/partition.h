@@ -45,6 +45,8 @@ struct HostOperator {
   std::vector<Condition> guards = {};               // Under which the host agrees with the IR.
   /// If it is given, why the operator is the host's where a part would have to find its count.
   std::string keeps_count = {};
+  /// How many of the last operands the host hands to a part only if other operators read them too.
+  size_t hidden = 0;
 };
 
 struct Part {

@@ -62,6 +62,9 @@ class OnnxPartitioner {
         op.keeps_count =
             "the number of its rows depends on the data, and a plan would gain nothing";
       for (const std::string& name : NamesRead(node)) op.operands.push_back(place(name));
+      // In ONNX Runtime 1.24 a fused node does not get what only branches read.
+      if (options_.host != Host::kAny)
+        op.hidden = op.operands.size() - (node.input.size() - std::ranges::count(node.input, ""));
       for (const std::string& name : node.output) {
         if (!name.empty() && !cut_.from.contains(name) && !places.contains(name))
           op.results.push_back(place(name));

@@ -180,10 +180,11 @@ def test_a_branch_that_fixed_sizes_choose_reads_from_outside(capfd):
         node("If", "single", then_branch=branch("Add"), else_branch=branch("Sub")),
     ]
     other = {"other": noise(16, 1, 1)}
-    options = settings()
+    options = settings(1)
     options.graph_optimization_level = LEVELS.ORT_DISABLE_ALL
     pair = Pair(on_images(nodes, {"one": ints(1)}, more=other), session_options=options)
-    assert "detfuse" not in pair.check(image() | other).ran()
+    ran = pair.check(image() | other).ran()
+    assert (ran["detfuse"], ran["If"], ran["Conv"]) == (1, 1, 0)
     assert 'only a branch reads "other"' in capfd.readouterr().err
 
 
