@@ -177,6 +177,17 @@ TEST_F(Interface, AFailedStepNamesItsCauseAndLeavesTheGraphUsable) {
   EXPECT_STREQ(graph.Compile().output(0)->type, "f16[1,4,8,8]");
 }
 
+TEST_F(Interface, AnImageMayComeAsFrames) {
+  const char* text = "graph @g(%x: f32[n,3,8,8]) { %y = relu(%x)  return %y }";
+  detfuse::GraphOptions load;
+  load.pixels = "letterbox,bgr";
+  EXPECT_STREQ(Graph::FromBytes(text, DETFUSE_DFIR, load).Compile().input(0)->type,
+               "u8[n,frame_height,frame_width,3]");
+  load.pixels = "std=0";
+  EXPECT_THAT(ErrorOf([&] { Graph::FromBytes(text, DETFUSE_DFIR, load); }),
+              HasSubstr("pixels: std: \"0\" is not above 0"));
+}
+
 TEST_F(Interface, OptionsReachTheCompiler) {
   const char *shapes[] = {"x=1,8,5,5", nullptr}, *rules[] = {"conv_mma", nullptr};
   detfuse::GraphOptions load;

@@ -127,6 +127,24 @@ def test_a_fault_before_a_selection_is_no_near_tie(tmp_path, tail):
     assert re.search(r" ops to [2-4] ", detfuse("reduce", *words, "-o", small, **PLANTED).stdout)
 
 
+@needs_plants
+def test_a_fault_behind_a_near_tie_is_still_named(tmp_path):
+    head = [
+        node("Unsqueeze", "rows,sides", "maps"),
+        node("Conv", "maps,filter", "c", name="head"),
+        node("BatchNormalization", "c,scale,shift,mean,variance"),
+    ]
+    proto, inputs = close_calls(ranked())
+    del proto.graph.node[1]
+    proto.graph.node[0].output[0], proto.graph.node[-1].output[0] = "b", "rows"
+    more = model(head, {}, {"sides": np.int64([2, 3]), "filter": noise(1, 3, 1, 1)})
+    proto.graph.MergeFrom(more.graph)
+    del proto.graph.output[1]
+    said = Case(tmp_path, proto, inputs).call("--check", device=CPU, status=1, **PLANTED)
+    assert '"choice" met a near-tie' in said.stdout
+    assert re.search(r'first kernel to leave ref is .*"head"', said.stderr)
+
+
 DEFINED = """graph @g(%x: f32[n], %z: f32[m]) {
   let half = (n+1)/2
   let rest = n-half
