@@ -57,15 +57,21 @@ TEST_F(AnyGraph, KeepsItsTextAndItsAnswerThroughEveryPass) {
     options.native_edges = false;
     const std::vector<Tensor> inputs = Must(subject.OrderedInputs());
     const Results expected = Must(Interpret(model.graph, inputs, 1));
-    const std::vector<Tensor> slack =
-        Must(RoundingSlack({subject.flags, model.graph, inputs, {}, options}, expected, 24));
+    std::vector<Tensor> slack;  // It takes many runs, and few models need it.
     Target target = TargetFor(options, subject.model);
     const auto check = [&](const std::string& pass, const Graph& after) {
       const Graph reread = ThroughFiles(after, folder_.path());
       ASSERT_EQ(Text(reread), Text(after)) << pass;
       const Results got = Must(Interpret(reread, inputs, 1));
       const double tolerance = Tolerance(model.graph, options.precision);
-      ASSERT_EQ(Must(DescribeWrong(model.graph, got, expected, tolerance, slack)), "") << pass;
+      const auto wrong = [&] {
+        return Must(DescribeWrong(model.graph, got, expected, tolerance, slack));
+      };
+      if (slack.empty() && !wrong().empty()) {
+        slack = Must(RoundingSlack({subject.flags, model.graph, inputs, {}, options}, expected,
+                                   subject.rounding_runs));
+      }
+      ASSERT_EQ(wrong(), "") << pass;
     };
     Must(RunPasses(subject.model, DefaultPipeline(subject.model, options), options, target, check));
   }
