@@ -15,26 +15,36 @@ namespace {
 using enum ReduceMode;
 using Mode = std::optional<ReduceMode>;  // None for a product, which only sizes may have.
 
-// A list of sizes, or a mask whose rows are being counted, is reduced at import.
-std::optional<Dim> ReduceKnown(const Import& node, Mode mode) {
+// A table of sizes, or a mask whose rows are being counted, is reduced at import.
+std::optional<Shape> ReduceKnown(const Import& node, Mode mode, const Ints& axes) {
   const Node& x = *node.inputs[0];
-  if (mode == kSum && x.is(op::kCast) && !IsFloat(x.type.dtype)) {
-    if (std::optional<Dim> count = node.state.selections.Count(x.data())) return count;
+  const Shape kept = Reduced(x.type.shape, axes, true);
+  if (mode == kSum && x.is(op::kCast) && !IsFloat(x.type.dtype) && Product(kept) == 1) {
+    if (const std::optional<Dim> count = node.state.selections.Count(x.data()))
+      return Shape{*count};
   }
   const bool rounds = IsFloat(x.type.dtype) && mode != kMax && mode != kMin;
   const std::optional<Shape> values = rounds ? std::nullopt : KnownElements(x);
   if (!values || values->empty() || mode == kMean) return std::nullopt;
-  Dim result = values->front();
-  for (size_t i = 1; i < values->size(); ++i) {
+  Ints strides = StridesOf(Evaluate(kept, {}));
+  for (const int64_t axis : axes) strides[axis] = 0;
+  Shape results;
+  auto next = values->begin();
+  bool simple = true;
+  ForEachIndex(Evaluate(x.type.shape, {}), [&](const Ints& index) {
     constexpr int kMaxTerms = 256;
-    const Dim& value = (*values)[i];
-    if (result.Complexity() > kMaxTerms) return std::nullopt;
+    const Dim& value = *next++;
+    const int64_t row = OffsetOf(index, strides);
+    if (row == std::ssize(results)) return results.push_back(value);
+    Dim& result = results[row];
+    simple &= result.Complexity() <= kMaxTerms;
+    if (!simple) return;
     result = mode == kSum   ? result + value
              : !mode        ? result * value
              : mode == kMax ? Max(result, value)
                             : Min(result, value);
-  }
-  return result;
+  });
+  return simple ? std::optional(results) : std::nullopt;
 }
 
 // Along one axis. It first appends what an empty row gives, so that no row is empty.
@@ -74,10 +84,8 @@ StatusOr<Node*> Reduce(Import& node, Mode mode) {
   const auto& [axes, shape] = read;
   Node* x = node.inputs[0];
   if (axes.empty()) return x;
-  if (const std::optional<Dim> known =
-          Product(shape) == 1 ? ReduceKnown(node, mode) : std::nullopt) {
-    return node.state.extents.Make({*known}, shape, node.dtype());
-  }
+  if (const std::optional<Shape> known = ReduceKnown(node, mode, axes))
+    return node.state.extents.Make(*known, shape, node.dtype());
   if (!mode) return InvalidArgumentError("it is supported only on a list of sizes");
   if (IsFloat(node.dtype()) || mode == kMean) {
     ASSIGN_OR_RETURN(x,

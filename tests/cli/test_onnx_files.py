@@ -303,6 +303,21 @@ def test_integers_are_reduced_and_raised_exactly(tmp_path: Path) -> None:
             np.testing.assert_array_equal(got["power"], part**5)
 
 
+@pytest.mark.parametrize("op", ["ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_table_of_sizes_is_reduced_at_import(op: str, axis: int, tmp_path: Path) -> None:
+    """detectron2 finds the size of its batch so."""
+    nodes = [
+        node("Shape", "x", "sizes"),
+        node("Reshape", "sizes,square", "table"),
+        node(op, "table", "shape", axes=[axis], keepdims=0),
+        node("Expand", "one,shape"),
+    ]
+    weights = {"square": np.array([2, 2]), "one": np.array(1, "f4")}
+    proto = model(nodes, X, weights, 11, shapes={"x": ["n", "c", "h", "w"]})
+    compare(tmp_path, proto, X, devices=["ref"])
+
+
 EQUATIONS = {
     "bchw,bkc->bkhw": [(2, 8, 3, 4), (2, 5, 8)],
     "bmchw,bnmc->bmhwn": [(2, 2, 4, 3, 5), (1, 6, 2, 4)],
