@@ -1,13 +1,12 @@
-"""Whole detectors as ONNX files, on ONNX Runtime with and without the provider."""
+"""Whole detectors as ONNX files, against ONNX Runtime: on the provider, and on detfuse alone."""
 
-import json
+import functools
 import os
 import re
 import subprocess
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import torch
@@ -22,7 +21,7 @@ BUILD = Path(os.environ.get("DETFUSE_BUILD", ROOT / "build")).resolve()
 SMALL = {
     "min_size": 128,
     "max_size": 192,
-    "rpn_post_nms_top_n_test": 40,
+    "rpn_post_nms_top_n_test": 64,  # With fewer, the provider expects no gain from the box head.
     "box_detections_per_img": 8,
 }
 BLANK = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1).repeat(1, 200, 200)
@@ -46,38 +45,37 @@ def exported(request, tmp_path_factory):
     return export(model, tmp_path_factory.mktemp("models") / f"{request.param}.onnx", FULL)
 
 
-def test_the_detections_are_the_same(exported, capfd):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 1
-    ours = detfuse.ort.session(exported, session_options=options)
-    alone = onnxruntime.InferenceSession(exported)
-    said, heads = capfd.readouterr().err, 2 if "mask" in exported.name else 1
-    assert said.count("took part") == 1 + heads and said.count("_roi_align: ") == heads
-    assert not re.search("left (Conv|Gemm|RoiAlign|part|the part)", said)
-    whole = picture(400, 600, FULL)
+def assert_as_onnx_runtime(path, ours):
+    alone, whole = onnxruntime.InferenceSession(path), picture(400, 600, FULL)
     for image in (whole, whole[:, :333, :570].contiguous()):
         wanted = detect(alone, image)
         assert len(wanted["boxes"]) >= 3
-        assert unmatched(detect(ours, image), wanted, 1e-3) <= len(wanted["boxes"]) // 25
-    got, wanted = detect(ours, BLANK), detect(alone, BLANK)
+        assert unmatched(ours(image), wanted, 1e-3) <= len(wanted["boxes"]) // 25
+    got, wanted = ours(BLANK), detect(alone, BLANK)
     assert len(got["boxes"]) == 0
     assert [it.shape for it in got.values()] == [it.shape for it in wanted.values()]
 
 
-def count_nodes(graph):
-    return sum(1 + sum(count_nodes(it.g) for it in node.attribute) for node in graph.node)
+def test_the_provider_gives_the_same_detections(exported, capfd):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 1
+    ours = detfuse.ort.session(exported, session_options=options)
+    said, heads = capfd.readouterr().err, 2 if "mask" in exported.name else 1
+    assert said.count("took part") == 1 + heads and said.count("_roi_align: ") == heads
+    assert not re.search("left (Conv|Gemm|RoiAlign|part|the part)", said)
+    assert_as_onnx_runtime(exported, functools.partial(detect, ours))
 
 
-def test_explain_finds_the_same_parts_in_the_file(exported):
-    words = [BUILD / "detfuse", "explain", exported, "--device=cpu", "--json"]
-    told = json.loads(subprocess.run(words, capture_output=True).stdout)
-    parts, count = told["parts"], count_nodes(onnx.load(exported).graph)
-    assert count / 2 < told["imported"] <= count  # Each once, but for those that have no rule.
-    pooled = [part for part in parts if "RoiAlign" in part["operators"]]
-    assert len(parts) == 1 + len(pooled) == (3 if "mask" in exported.name else 2)
-    cut = [f"--{end}={name}" for end in ("from", "to") for name in pooled[-1][end]]
-    kernels = json.loads(subprocess.check_output([*words, *cut]))["kernels"]
-    assert [it["kind"] for it in kernels].count("roi_align") == 1
+def test_the_file_is_one_plan(exported):
+    model = detfuse.compile(exported, device="cpu")
+    kernels, masks = model.explain(), "mask" in exported.name
+    assert kernels.count("_roi_align: ") == 1 + masks and kernels.count("_paste_masks: ") == masks
+
+    def run(image):
+        outputs = model.run([image])
+        return dict(zip(outputs.names, outputs, strict=True))
+
+    assert_as_onnx_runtime(exported, run)
 
 
 def test_the_example_draws_the_boxes_from_an_installed_package(exported, tmp_path):
