@@ -56,17 +56,19 @@ struct Analysis {
 
   // ONNX Runtime fuses quantisers with what lies between them, but only if it has them all.
   Status CheckSpeed(const onnx::NodeProto& node, const Nodes& made) {
+    if (options.host == Host::kAny) return {};
     const auto computed = [&](const std::string& name) {
       const Node* factor = importer.ValueOf(name);
       return factor && !factor->is(OpKind::kConstant) && !IsConstantExpression(*factor);
     };
-    if (node.op_type == "MatMul"
+    const bool of_results =
+        node.op_type == "MatMul"
             ? computed(node.input[1])
-            : node.op_type == "Einsum" && std::ranges::count_if(node.input, computed) > 1) {
+            : node.op_type == "Einsum" && std::ranges::count_if(node.input, computed) > 1;
+    if (of_results && options.host == Host::kOnnxRuntimeOnGpu) {
       return InvalidArgumentError(
           "it multiplies two matrices that only a run gives, which a library does faster");
     }
-    if (options.host == Host::kAny) return {};
     const auto quantised = [&](const std::string& name) { return dequantised.contains(name); };
     const auto quantises = [](const Node* op) { return op->is(op::kQuantize, op::kDequantize); };
     if (node.op_type == "QuantizeLinear" || node.op_type == "DequantizeLinear" ||

@@ -149,7 +149,10 @@ class Estimator {
     const Shape &shape = product.type.shape, &factor = right.type.shape;
     const double columns = Of(shape.back());
     const double terms = Elements(product) / columns * Of(factor.end()[-2]);
-    const Cost term{InLanes(columns) * kProduct + 2 * kGather, std::max(columns, 12.0) * kProduct};
+    Cost term{InLanes(columns) * kProduct + 2 * kGather, std::max(columns, 12.0) * kProduct};
+    // A computed factor is packed in each run, in whole tiles if its width varies.
+    const double packed = shape.back().constant() ? columns : std::ceil(columns / 48) * 48;
+    if (!IsFixed(right)) term.ours = std::max(term.ours, 1.35 * packed * kProduct);
     return term * terms + Cost{IsFixed(right) ? kWeight : 1.5, kWeight} * Elements(right);
   }
 
@@ -163,7 +166,7 @@ class Estimator {
     }
     if (node.is(op::kRoiAlign)) return {2, 5};
     if (node.is(op::kSoftmax))
-      return {1.8, node.get(attr::kAxes).back() + 1 == node.type.rank() ? 1.1 : 5};
+      return {2.2, node.get(attr::kAxes).back() + 1 == node.type.rank() ? 1.1 : 5};
     if (node.is(op::kResize) && node.get(attr::kResizeMode) == sampling::Rule::kLinear)
       return {0.45, 0.7};
     if (node.is(op::kResize, op::kPad)) return {kPass, kPass};

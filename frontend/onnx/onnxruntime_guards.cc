@@ -76,6 +76,20 @@ Status CheckSlice(const onnx::NodeProto& proto, Importer& importer) {
   return {};
 }
 
+// Sums of such small fractions are exact.
+Status CheckRange(const onnx::NodeProto& proto, Importer& importer) {
+  constexpr float kParts = 16;
+  for (const int i : {0, 2}) {
+    const Node* number = importer.ValueOf(proto.input[i]);
+    if (number && !IsFloat(number->type.dtype)) continue;
+    const bool fixed = number && number->is(OpKind::kConstant);
+    const Numbers value = fixed ? ToVector<float>(number->value).value_or(Numbers()) : Numbers();
+    if (value.size() != 1 || value[0] * kParts != std::floor(value[0] * kParts))
+      return Differs("adds up the steps of a range in fp32, with their rounding errors");
+  }
+  return {};
+}
+
 // A size that turns out 0 stands for the input's extent.
 void GuardReshape(const onnx::NodeProto& proto, Importer& importer, Decision& alike) {
   if (IntOf(proto, "allowzero", 0) != 0) return;
@@ -160,6 +174,7 @@ Status GuardOperator(const onnx::NodeProto& proto, const Nodes& made, Importer& 
   }
   if (proto.op_type == "TopK" && IntOf(proto, "sorted", 1) == 0)
     return Differs("gives an unsorted TopK an order of its own");
+  if (proto.op_type == "Range") return CheckRange(proto, importer);
   if (proto.op_type == "Slice") return CheckSlice(proto, importer);
   if (proto.op_type != "Reshape") return CheckBranches(proto);
   GuardReshape(proto, importer, alike);

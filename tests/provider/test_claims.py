@@ -43,9 +43,18 @@ def test_with_no_fallback_it_takes_everything(name):
     assert pair.check(inputs).ran() == {"detfuse": 1}
 
 
-def test_it_leaves_a_product_of_two_results():
+def run_product_of_two_results(device):
     nodes = [conv("x", "a"), node("Transpose", "a", "t", perm=[0, 1, 3, 2]), node("MatMul", "a,t")]
-    assert Pair(on_images(nodes)).check(image()).ran() == {"detfuse": 1, "MatMul": 1}
+    inputs = {"x": noise(1, 64, 16, 16)}
+    proto = model(nodes, inputs, {"w": noise(64, 64, 3, 3)})
+    return Pair(proto, device, precision="fp32").check(inputs).ran()
+
+
+def test_a_product_of_two_results_is_left_on_a_gpu_or_where_it_is_alone(apart):
+    assert apart(run_product_of_two_results, "cuda")["MatMul"] == 1
+    assert run_product_of_two_results("cpu") == {"detfuse": 1}
+    inputs = {"a": noise(8, 100, 32), "b": noise(8, 32, 100)}
+    assert Pair(model([node("MatMul", "a,b")], inputs)).check(inputs).ran() == {"MatMul": 1}
 
 
 def test_sizes_that_both_sides_need():

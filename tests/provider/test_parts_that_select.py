@@ -108,6 +108,18 @@ def test_a_node_whose_guard_rests_on_a_count_is_left():
     assert pair.ran() == {"detfuse": 1, "ReduceMean": 1}
 
 
+@pytest.mark.parametrize("step,taken", [(0.5, True), (0.1, False)])
+def test_a_range_whose_steps_round_stays(step, taken):
+    nodes = [
+        node("Size", "x", "size"),
+        node("Cast", "size", "end", to=1),
+        node("Range", "start,end,step"),
+    ]
+    inputs, weights = {"x": noise(9000)}, {"start": np.float32(0), "step": np.float32(step)}
+    pair = Pair(model(nodes, inputs, weights, shapes={"x": ["n"]}), greedy=True)
+    assert ("Range" not in pair.check(inputs).ran()) == taken
+
+
 def test_quantised_operators_stay():
     x = {"x": np.uint8(np.abs(noise(1, 16, 32, 32)) * 40)}
     weights = {"w": np.uint8(np.abs(noise(16, 16, 3, 3)) * 40), "s": np.float32(0.01)}
