@@ -50,6 +50,8 @@ std::string Gist(std::string_view text) {
       ++i;
     else if (text[i] == '"')
       quoted = !quoted;
+    else if (!quoted && text.substr(i).starts_with("0x"))
+      i = std::min(text.find_first_not_of("0123456789abcdef", i + 2), text.size()) - 1;
     else if (!quoted && (absl::ascii_isalpha(text[i]) || text[i] == '_'))
       gist += text[i];
     else if (!quoted && text[i] == ' ' && !gist.ends_with(' '))
