@@ -39,7 +39,7 @@ StatusOr<Dim> CountToTake(Import& node, const Dim& length) {
                                                {attr::kShape, Shape{length + 1}},
                                                {attr::kSteps, Shape{1}}}));
   ASSIGN_OR_RETURN(Node * below, node.Add(op::kLess, {positions, k}));
-  const Dim count = node.state.NewSymbol("k");
+  Dim count = node.state.NewSymbol("k");
   RETURN_IF_ERROR(node.Add(op::kNonZero, {below}, {{attr::kCount, count}}).status());
   return count;
 }

@@ -2,7 +2,7 @@
 #include "runtime/cpu/selection.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
 
 #include "runtime/device/selection.cuh"
 #include "runtime/device/selection_arguments.cuh"
@@ -29,7 +29,6 @@ bool Any(Mask mask) {
 
 Floats Splat(float x) { return Floats{x, x, x, x}; }
 Floats Load(const float* from) { return *reinterpret_cast<const Floats*>(from); }
-Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
 
 template <class T>
 T* At(int64_t address) {
@@ -76,50 +75,69 @@ int64_t Find(const Row<T>& row, const Search& search) {
   return found;
 }
 
-// Finds the extreme of a row without gaps, and then its place. Overlapping vectors cover the end.
+// The largest that each lane has met, and where it first did.
+struct Record {
+  void Meet(Floats x, Mask position) {
+    at = x <= best ? at : position;
+    best = x > best ? x : best;
+  }
+
+  Floats best;
+  Mask at;
+};
+
+// The last of equals is the first that is met on the way back. So a search counts its steps, and
+// this turns those into a position.
+int64_t Mirrored(int64_t steps, int64_t last, const Search& search) {
+  return search.last ? last - steps : steps;
+}
+
+// A row without gaps is read in vectors, of which the last two may overlap.
 int64_t FindAlong(const Row<float>& row, const Search& search) {
   if (row.step != 1 || row.length < 2 * kLanes) return Find(row, search);
   const float sign = search.largest ? 1 : -1;
-  const int64_t last = row.length - kLanes;
-  Floats best = Splat(-INFINITY);
-  Mask nans = {};
-  for (int64_t i = 0; i < row.length; i += 2 * kLanes) {
-    const Floats x = sign * Load(row.data + std::min(i, last)),
-                 y = sign * Load(row.data + std::min(i + kLanes, last));
-    nans |= (x != x) | (y != y);
-    best = Larger(best, Larger(x, y));
-  }
+  const int32_t last = row.length - kLanes, direction = search.last ? -1 : 1;
+  const float* first = row.data + Mirrored(0, last, search);
+  const Mask lanes = search.last ? Mask{3, 2, 1, 0} : Mask{0, 1, 2, 3};
+  Record record{Splat(-INFINITY), lanes};
+  Mask nans = {}, steps = lanes;
+  const auto meet = [&](int64_t i, Mask at) {
+    const Floats x = sign * Load(first + i * direction);
+    nans |= x != x;
+    record.Meet(x, at);
+  };
+  for (int64_t i = 0; i < last; i += kLanes, steps += kLanes) meet(i, steps);
+  meet(last, lanes + last);
   if (Any(nans)) return Find(row, search);
-  const float extreme = sign * std::max(std::max(best[0], best[1]), std::max(best[2], best[3]));
-  for (int64_t passed = 0;; passed += kLanes) {
-    const int64_t i = search.last ? last - std::min(passed, last) : std::min(passed, last);
-    const Mask lanes = (Load(row.data + i) == extreme) & Mask{1, 2, 4, 8};
-    if (!Any(lanes)) continue;
-    const unsigned bits = lanes[0] | lanes[1] | lanes[2] | lanes[3];
-    return i + (search.last ? std::bit_width(bits) - 1 : std::countr_zero(bits));
-  }
+  const Floats best = record.best;
+  const float extreme = std::max(std::max(best[0], best[1]), std::max(best[2], best[3]));
+  const Mask at = best == extreme ? record.at : Mask{} + kLastPosition;
+  return Mirrored(std::min(std::min(at[0], at[1]), std::min(at[2], at[3])), row.length - 1, search);
 }
 
 // Searches neighbouring rows, with one in each lane. Returns how many, which is 0 if it met a NaN.
 int64_t FindAcross(const Row<float>& first, int64_t rows, const Search& search, int32_t* found) {
   const float sign = search.largest ? 1 : -1;
-  const int64_t vectors = first.length == 0 ? 0 : rows / kLanes;
-  Floats best[kSearchedRows / kLanes];
-  Mask at[kSearchedRows / kLanes], nans = {};
-  // The last of equals is the first that is met on the way back.
-  const int32_t start = search.last ? first.length - 1 : 0, direction = search.last ? -1 : 1;
-  std::fill_n(best, vectors, Splat(-INFINITY));
-  std::fill_n(at, vectors, Mask{} + start);
-  for (int32_t i = start; vectors > 0 && i >= 0 && i < first.length; i += direction) {
+  const int64_t vectors = first.length == 0 ? 0 : rows / kLanes, last = first.length - 1;
+  Record records[kSearchedRows / kLanes];
+  std::fill_n(records, vectors, Record{Splat(-INFINITY), {}});
+  Mask nans = {};
+  for (int32_t steps = 0; vectors > 0 && steps <= last; ++steps) {
+    const float* from = first.data + Mirrored(steps, last, search) * first.step;
+    // These lie too far apart for the processor to foresee.
+    const float* next =
+        first.data + Mirrored(std::min<int64_t>(steps + 1, last), last, search) * first.step;
     for (int64_t v = 0; v < vectors; ++v) {
-      const Floats x = sign * Load(first.data + i * first.step + v * kLanes);
+      __builtin_prefetch(next + v * kLanes);
+      const Floats x = sign * Load(from + v * kLanes);
       nans |= x != x;
-      at[v] = x <= best[v] ? at[v] : Mask{} + i;
-      best[v] = Larger(x, best[v]);
+      records[v].Meet(x, Mask{} + steps);
     }
   }
-  std::memcpy(found, at, vectors * sizeof(Mask));
-  return Any(nans) ? 0 : vectors * kLanes;
+  if (Any(nans)) return 0;
+  for (int64_t r = 0; r < vectors * kLanes; ++r)
+    found[r] = Mirrored(records[r / kLanes].at[r % kLanes], last, search);
+  return vectors * kLanes;
 }
 
 // An item is up to `kSearchedRows` neighbours along axis 1.
@@ -206,35 +224,42 @@ int64_t NextBest(const Row<T> row, bool largest, Between<R> range, float bar, in
   using Key = decltype(KeyOf(row[0]));
   const Key flip = largest ? 0 : ~Key{};
   const float sign = largest ? 1 : -1;
-  const bool few = wanted <= 5;  // It then keeps them in order as it goes.
   int64_t held = 0;
-  const auto raise_floor = [&] {
-    held = wanted;
-    range.floor = best[wanted - 1];
-    bar = sign * row[PositionOf(range.floor)];
-  };
   for (int64_t first = 0; first < row.length; first += kStretch) {
     if (AllBelow(row, first, sign, bar)) continue;
-    const int64_t end = std::min(first + kStretch, row.length);
-    for (int64_t i = first; few && i < end; ++i) {
-      if (std::is_same_v<T, float> && sign * row[i] <= bar) continue;
-      const R rank = RankOf(KeyOf(row[i]) ^ flip, i);
-      if (!range.Holds(rank)) continue;
-      int64_t place = held++;
-      for (; place > 0 && best[place - 1] < rank; --place) best[place] = best[place - 1];
-      best[place] = rank;
-      if (held >= wanted) raise_floor();
-    }
-    for (int64_t i = first; !few && i < end; ++i) {
+    for (int64_t i = first, end = std::min(first + kStretch, row.length); i < end; ++i) {
       const R rank = best[held] = RankOf(KeyOf(row[i]) ^ flip, i);
       held += range.Holds(rank);
     }
     if (held < 2 * wanted + kStretch) continue;
     Order(best, held, wanted, false);
-    raise_floor();
+    held = wanted;
+    range.floor = best[wanted - 1];
+    bar = sign * row[PositionOf(range.floor)];
   }
-  if (!few) Order(best, held, wanted, true);
+  Order(best, held, wanted, true);
   return std::min(held, wanted);
+}
+
+// For a few of a short row, it is quicker to find the best and strike it out, again and again.
+// Returns false for any other job, and for a row that is not all finite.
+template <class T>
+bool StrikeOut(const Rows& a, const Row<T>& row, int64_t* out) {
+  constexpr int kMostRead = 1024, kFew = 8;
+  if (std::is_integral_v<T> || a.count > kFew || std::max(a.count, 1LL) * row.length > kMostRead)
+    return false;
+  const float sign = a.largest ? 1 : -1;
+  float left[kMostRead];
+  for (int64_t i = 0; i < row.length; ++i) {
+    left[i] = sign * row[i];
+    if (!std::isfinite(left[i])) return false;
+  }
+  for (int64_t i = 0; i < a.count; ++i) {
+    const int64_t found = FindAlong({left, 1, row.length}, {.largest = true});
+    left[found] = -INFINITY;
+    out[i * a.out.stride[0]] = found;
+  }
+  return true;
 }
 
 // An item is a row.
@@ -243,6 +268,7 @@ void TopK(const int64_t* arguments, int64_t item, std::byte* scratch) {
   int64_t* out = At<int64_t>(a.out.address) + Offset(a.out, a.extent, 1, item);
   a.x.Visit([&]<class T>(const T* x) {
     const Row<T> row{x + Offset(a.x, a.extent, 1, item), a.x.stride[0], a.extent[0]};
+    if (StrikeOut(a, row, out)) return;
     const auto range = AllRanks<decltype(KeyOf(row[0]))>();
     auto* best = reinterpret_cast<decltype(range.floor)*>(scratch);
     const int64_t found = NextBest(row, a.largest != 0, range, NAN, a.count, best);

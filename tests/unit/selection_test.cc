@@ -89,7 +89,7 @@ TEST_P(Selection, TopKSortsAsManyAsItIsAsked) {
     return %0, %1 })");
   const auto room = [](int64_t count) { return Must(Tensor::Allocate(DType::kF32, {count})); };
   for (const auto& [length, count] :
-       {std::pair(1, 1), {13, 13}, {100, 7}, {2600, 1}, {2100, 1025}}) {
+       {std::pair(1, 1), {13, 13}, {9, 8}, {100, 7}, {100, 9}, {2600, 1}, {2100, 1025}}) {
     for (const Values values : kAllValues) Check({Scores({1, length}, values), room(count)});
   }
   Check({Spread(Scores({3, 90}, Values::kTied), 1, -1), room(5)});
@@ -151,7 +151,7 @@ TEST_P(Selection, NmsGoesOnPastItsFirstChunk) {
   EXPECT_GT(check(Boxes(1, 1100, 60, DType::kF16), Values::kTied, 5000).size(), 3 * 512);
   // Each box hides only the next, so every other one stays, and no warp is settled in one round.
   Numbers chain;
-  for (float x = 0; x < 100; ++x) chain.insert(chain.end(), {x, 0, x + 2, 1});
+  for (int i = 0; i < 100; ++i) chain.insert(chain.end(), {i + 0.0f, 0, i + 2.0f, 1});
   const Tensor linked = Must(Convert(Floats({1, 100, 4}, chain), DType::kF16));
   EXPECT_EQ(check(linked, Values::kRising, 5000).size(), 3 * 50);
   // All but the worst are one box, so the second that it keeps is the last that it meets.
