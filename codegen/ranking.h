@@ -6,8 +6,8 @@
 namespace detfuse {
 
 /// The sizes that the cost model assumes for a graph's symbols. They are guessed from the ports
-/// alone, so that no input changes what is compiled.
-Bindings TypicalSizes(const std::vector<Port>& inputs);
+/// alone, so that no input changes what is compiled. A count is taken to be its bound.
+Bindings TypicalSizes(const Graph& graph);
 
 struct Ranking {
   /// The tuned choice for `shape` goes first, if it is still a candidate, and then the cheapest.

@@ -27,7 +27,6 @@ class Importer {
   void Hide(const onnx::NodeProto& proto, bool alike);
 
   const Graph& graph() const { return graph_; }
-  const Selections& selections() const { return state_.selections; }
   /// Null if the tensor has no type in the IR.
   Node* ValueOf(const std::string& name) { return Find(name).value_or(nullptr); }
 

@@ -103,6 +103,8 @@ class Library:
         """`order` lists the axes from the outermost in memory."""
         if dtype == "bfloat16":
             raise InvalidError("NumPy has no bfloat16; pass torch tensors, or `out` to `run`")
+        if list(order) == sorted(order):
+            return np.empty(shape, dtype)
         return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
     def trim(self, tensor: Any, shape: Sequence[int], own: bool) -> Any:
@@ -116,7 +118,7 @@ class Library:
             tensor = np.from_dlpack(tensor) if hasattr(tensor, "__dlpack__") else np.asarray(tensor)
         elif isinstance(tensor, memoryview):
             tensor = np.asarray(tensor)
-        corner = tensor[tuple(slice(extent) for extent in shape)]
+        corner = tensor[tuple(map(slice, shape))]
         if not own or self.gpu is not None or 2 * math.prod(shape) >= math.prod(tensor.shape):
             return corner
         return corner.copy("K") if isinstance(corner, np.ndarray) else corner.clone()
@@ -198,6 +200,8 @@ def _is_on_gpu(tensor: Any) -> bool:
 
 
 def library_of(sample: Any, stream: int | None) -> Library:
+    if type(sample) is np.ndarray:
+        return Library()
     torch = sys.modules.get("torch")
     if torch and isinstance(sample, torch.Tensor):
         return Torch(sample.device, stream)

@@ -64,6 +64,8 @@ class Model:
         self.inputs = tuple(Port._parse(*port) for port in plan.ports(False))
         self.outputs = tuple(Port._parse(*port) for port in plan.ports(True))
         self._bounded = [i for i, port in enumerate(self.outputs) if port.bounded]
+        self._names = tuple(port.name for port in self.outputs)
+        self._orders = [port._order for port in self.outputs]
         self._local = threading.local()
 
     def __call__(self, /, *tensors: Any, **named: Any) -> Any:
@@ -94,7 +96,7 @@ class Model:
         given = None if out is None else _in_order(out, self.outputs, "output")
         library = library_of(next(iter(tensors + (given or [])), None), stream)
         outputs = Outputs(self._run(library, tensors, given, wait=wait))
-        outputs.names = tuple(port.name for port in self.outputs)
+        outputs.names = self._names
         return outputs
 
     def output_shapes(self, inputs: Sequence[Any] | Mapping[str, Any]) -> list[tuple[int, ...]]:
@@ -142,7 +144,7 @@ class Model:
         own = outputs is None
         if outputs is None:
             shapes = self._plan.output_shapes(sources)
-            orders = orders or [port._order for port in self.outputs]
+            orders = orders or self._orders
             outputs = [
                 library.empty(shape, port.dtype, order)
                 for shape, port, order in zip(shapes, self.outputs, orders, strict=True)
@@ -179,6 +181,10 @@ class Model:
 def _in_order(
     tensors: Sequence[Any] | Mapping[str, Any], ports: Sequence[Port], role: str
 ) -> list[Any]:
+    if type(tensors) is dict and len(tensors) == len(ports):
+        found = [tensors[port.name] for port in ports if port.name in tensors]
+        if len(found) == len(ports):
+            return found
     if isinstance(tensors, list | tuple):
         return list(tensors)
     if not isinstance(tensors, Mapping):
