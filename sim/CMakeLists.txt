@@ -29,6 +29,7 @@ add_library(detfuse_sim SHARED
   isa/warpgroup.cc
   machine/access.cc
   machine/block.cc
+  machine/global_races.cc
   machine/launch.cc
   machine/mbarriers.cc
   machine/memory.cc

@@ -78,8 +78,11 @@ std::byte* Accessor::Locate(int lane, uint64_t address, uint32_t bytes, const st
   }
   const Allocation* allocation = launch.memory->Find(address, bytes);
   if (!allocation) Refuse(lane, kIllegalAddress, address, bytes, launch.memory->Explain(address));
-  recent_ = *allocation;
-  return recent_.At(address);
+  const bool watched = launch.kernel->has_atomics && !launch.kernel->has_fences &&
+                       block.global_accesses().Record(
+                           {address, bytes, block.index(), warp_.line, use_}, allocation->address);
+  if (!watched) recent_ = *allocation;
+  return allocation->At(address);
 }
 
 }  // namespace sim

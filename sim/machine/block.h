@@ -4,6 +4,7 @@
 #include <array>
 
 #include "sim/error.h"
+#include "sim/machine/global_races.h"
 #include "sim/machine/launch.h"
 #include "sim/machine/mbarriers.h"
 #include "sim/machine/races.h"
@@ -115,6 +116,8 @@ class Block {
   const Launch& launch() const { return launch_; }
   std::vector<std::byte>& shared() { return shared_; }
   RaceDetector& races() { return races_; }
+  GlobalAccesses& global_accesses() { return global_accesses_; }
+  uint64_t index() const { return index_; }
   Mbarriers& mbarriers() { return mbarriers_; }
   Traffic& traffic() { return traffic_; }
   uint64_t steps() const { return steps_; }
@@ -135,13 +138,14 @@ class Block {
   const Launch& launch_;
   const Kernel& kernel_;
   ThreadPlace place_;
-  uint64_t steps_ = 0;
+  uint64_t index_ = 0, steps_ = 0;
   std::vector<Warp> warps_;
   std::vector<std::byte> shared_;
   std::array<Barrier, 16> barriers_;
   RaceDetector races_;
   Mbarriers mbarriers_{races_, shared_};
   Traffic traffic_;
+  GlobalAccesses global_accesses_;
 };
 
 inline RaceDetector::Access Warp::Now(int lane, Use use) const {

@@ -96,6 +96,8 @@ struct Kernel {
 
   std::string name;
   bool hopper = false;  // Whether the target is sm_90a.
+  bool has_atomics = false;
+  bool has_fences = false;  // With which its blocks might order what they do in global memory.
   std::vector<Instruction> code;
   std::map<size_t, Uses> uses;  // By position in the code; kept only for that target.
   uint32_t rows = 0;

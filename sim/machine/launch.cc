@@ -17,6 +17,7 @@ Traffic RunGrid(const Launch& launch, int host_threads) {
   uint64_t failed_block = blocks;
   std::exception_ptr failure;
   Traffic traffic;
+  GlobalAccesses accesses;
 
   const auto work = [&] {
     std::fesetenv(FE_DFL_ENV);  // The host program may have chosen to flush subnormals.
@@ -25,6 +26,7 @@ Traffic RunGrid(const Launch& launch, int host_threads) {
       Block block(launch);
       while ((index = next++) < blocks) block.Run(index);
       const std::lock_guard lock(mutex);
+      accesses.Append(block.global_accesses());
       for (const auto& [site, tally] : block.traffic()) {
         Tally& sum = traffic[site];
         sum = {sum.requests + tally.requests, sum.cost + tally.cost, sum.least + tally.least};
@@ -43,6 +45,7 @@ Traffic RunGrid(const Launch& launch, int host_threads) {
     for (std::jthread& worker : workers) worker = std::jthread(work);
   }
   if (failure) std::rethrow_exception(failure);
+  accesses.Check(*launch.kernel, launch.grid);
   return traffic;
 }
 

@@ -188,6 +188,20 @@ def test_cp_async_reads_late_and_fills_with_zeros() -> None:
     assert run(kernel(body, prelude=PRELUDE), ints(8), 0, block=1)[4:].tolist() == [7, 1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("body", "use"),
+    [
+        ("if (blockIdx.x == 0) out[t + 32 * n] = 0; else atomicMax(out + t, 1);", "write"),
+        ("atomicAdd(out, 1); out[32 + 32 * blockIdx.x + t] = out[n];", "read"),
+    ],
+)
+def test_blocks_race_on_what_an_atomic_changes(body: str, use: str) -> None:
+    ptx = kernel(body)
+    run(ptx, ints(160), 1, grid=4)
+    with fails(719, f"global-memory race: {use} .* changes atomically"):
+        run(ptx, ints(160), 0, grid=4)
+
+
 def test_writes_of_one_value_do_not_race() -> None:
     ptx = kernel("s[0] = n; __syncthreads(); out[t] = s[0];", prelude=PRELUDE)
     assert (run(ptx, ints(64), 5, block=64) == 5).all()
