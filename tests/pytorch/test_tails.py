@@ -2,8 +2,8 @@
 
 import copy
 import functools
+import inspect
 import pickle
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -11,19 +11,26 @@ import torch
 import torch.nn.functional as F
 from detectors import calibrate, detector, picture, unmatched
 from torch import nn
-from torch_harness import DEVICE, Function, assert_close, compiled, nothing_compiles, placed
+from torch_harness import (
+    DEVICE,
+    GPU,
+    SIMULATED,
+    Function,
+    assert_close,
+    compiled,
+    nothing_compiles,
+    placed,
+    waits,
+)
 from torchvision.models.detection import MaskRCNN, roi_heads, transform
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.ops import boxes as box_ops
 
-from detfuse import _model
 from detfuse.torch import explain, optimize
 
 SELECTING, PASTING = "roi_heads.postprocess_detections", "transform.postprocess"
-GPU = None if DEVICE == "cuda" else "sm_80"
-SIMULATED = [None, GPU] if GPU else [None]
 # For an image of 40 rows and 50 columns.
 EDGE_BOXES = [
     [0, 0, 50, 40],
@@ -35,20 +42,6 @@ EDGE_BOXES = [
     [20, 5, 12, 30],
     [7, 7, 35, 35],  # It grows to whole numbers.
 ]
-
-
-def waits(model, *args):
-    """The result, and how often each op ran for which the host would wait on a GPU."""
-    plans = mock.patch.object(_model.Model, "_run", autospec=True, side_effect=_model.Model._run)
-    with plans as runs, torch.autograd.profiler.profile() as profile:
-        result = model(*args)
-    events = Counter(it.name for it in profile.function_events)
-    counting = (any(it.bounded for it in run.args[0].outputs) for run in runs.call_args_list)
-    return result, {
-        "scalars": events["aten::_local_scalar_dense"],
-        "nonzero": events["aten::nonzero"],
-        "plans": sum(counting),
-    }
 
 
 def assert_same_detections(got, wanted, least=1):
@@ -89,19 +82,27 @@ def images(*sizes):
     ("name", "options"),
     [
         ("fasterrcnn_mobilenet_v3_large_320_fpn", {}),
-        ("maskrcnn_resnet50_fpn", {"min_size": 96, "max_size": 160, "rpn_post_nms_top_n_test": 20}),
+        (
+            "maskrcnn_resnet50_fpn",
+            {
+                "min_size": 96,
+                "max_size": 160,
+                "rpn_post_nms_top_n_test": 20,
+                "box_score_thresh": 0.001,
+            },
+        ),
     ],
 )
-def test_a_detector_reads_no_scalars(name, options):
+def test_a_detector_makes_at_most_ten_reads(name, options):
     model = detector(name, box_detections_per_img=12, **options).to(DEVICE)
     fast = optimize(model)
     fast(images((120, 160)))
     got, after = waits(fast, images((150, 100)))
     wanted, before = waits(model, images((150, 100)))
     assert_same_detections(got, wanted, least=5)
-    assert after["scalars"] == 0, (before, after)
+    assert after["scalars"] == 0 and after.total() <= 10, (before, after)
     assert PASTING not in explain(fast).left
-    assert before["scalars"] > 100 or "mask" not in name
+    assert (before["scalars"] > 100 and before["unique"]) or "mask" not in name
 
 
 def test_the_detections_are_the_same_at_every_size():
@@ -112,7 +113,21 @@ def test_the_detections_are_the_same_at_every_size():
     with nothing_compiles():
         got, count = waits(fast, images((50, 47)))
     assert_same_detections(got, model(images((50, 47))), least=10)
-    assert count == {"scalars": 0, "nonzero": 2, "plans": 1}  # The first two are the RPN's.
+    assert count == {"nonzero": 2, "plans": 1, "nms": 2}  # The first two are the RPN's.
+
+
+@pytest.mark.parametrize("simulate", SIMULATED)
+def test_a_detector_whose_boxes_are_taken_class_by_class(simulate):
+    model, image = copy.deepcopy(small_mask_rcnn()), images((60, 90))
+    model.transform.min_size, model.transform.max_size = (128,), 192
+    model.rpn._pre_nms_top_n["testing"], model.rpn._post_nms_top_n["testing"] = 1200, 300
+    model.roi_heads.score_thresh = 0.0
+    fast = optimize(model, simulate=simulate)
+    fast(image)
+    (got, after), (wanted, before) = waits(fast, image), waits(model, image)
+    assert_same_detections(got, wanted, least=10)
+    assert before["unique"] == 2 or DEVICE == "cuda"
+    assert after.total() <= (7 if simulate else 8), after
 
 
 def test_a_batch_of_images():
@@ -176,9 +191,11 @@ def test_a_gpu_waits_once_for_the_thresholds_of_a_batch(first):
         for args in (predictions(7, 30), predictions(0, 1), predictions(5, 5, background=50)):
             got, count = waits(fast, *args)
             assert_close(got, model(*args))
-            assert count == {"scalars": 0, "nonzero": 0, "plans": 1}
-        many = predictions(600, 3)  # On the CPU, `batched_nms` then takes each class in turn.
-        assert_close(fast(*many), model(*many))
+            assert count["plans"] == 1 and count.total() == 1 + sum(len(it) > 0 for it in got[0])
+    many = predictions(600, 3)  # On the CPU, `batched_nms` would take each class in turn.
+    got, count = waits(fast, *many)
+    assert_close(got, model(*many))
+    assert count.total() <= 4 and not count["nonzero"]
     assert waits(model, *predictions(7, 30))[1]["nonzero"] == 4
 
 
@@ -277,7 +294,9 @@ def test_other_tools_see_the_methods_as_they_were():
     wanted = model(image)
     fast(image)
     assert waits(model, image)[1]["scalars"] > 100
-    assert type(model.transform).postprocess.__code__.co_filename == transform.__file__
+    assert (
+        inspect.unwrap(type(model.transform).postprocess).__code__.co_filename == transform.__file__
+    )
     assert b"detfuse" not in (saved := pickle.dumps(fast))
     assert_close(pickle.loads(saved)(image), wanted, 0)
     assert_close(torch.jit.script(model)(image)[1], wanted)
@@ -287,6 +306,21 @@ def test_other_tools_see_the_methods_as_they_were():
         fullgraph=True,
     )
     assert_close(resize(wanted[0]["boxes"])[0]["boxes"], wanted[0]["boxes"] * 2)
+
+
+def test_dynamo_follows_a_subclass_into_the_methods():
+    class Shifting(transform.GeneralizedRCNNTransform):
+        def postprocess(self, *args):
+            return [{"boxes": it["boxes"] + 1} for it in super().postprocess(*args)]
+
+    def resize(module, boxes):
+        return module.postprocess([{"boxes": boxes}], [(4, 4)], [(8, 8)])[0]["boxes"]
+
+    optimize(small_mask_rcnn())(images((60, 90)))
+    module, boxes = Shifting(4, 4, [0], [1]).eval(), torch.rand(3, 4)
+    whole = torch.compile(resize, backend="eager", fullgraph=True)
+    assert_close(whole(module, boxes), boxes * 2 + 1)
+    assert_close(optimize(Function(resize, module))(boxes), boxes * 2 + 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

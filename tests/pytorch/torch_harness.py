@@ -3,6 +3,8 @@ backbones from Hugging Face, a photograph and full sizes."""
 
 import contextlib
 import os
+import sys
+from collections import Counter
 from unittest import mock
 
 import torch
@@ -10,11 +12,14 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import detfuse.torch
+from detfuse._model import Model
 from detfuse.torch.capture.tracer import Tracer
 from detfuse.torch.options import Options
 
 DEVICE = "cuda" if os.environ.get("DETFUSE_TEST_DEVICE") == "cuda" else "cpu"
 FULL = "DETFUSE_TEST_FULL" in os.environ
+GPU = None if DEVICE == "cuda" else "sm_80"
+SIMULATED = [None, GPU] if GPU else [None]
 X = torch.randn(2, 8, 6, 7, generator=torch.Generator().manual_seed(0))
 torch.backends.cudnn.allow_tf32 = False
 
@@ -74,6 +79,38 @@ def assert_close(got, wanted, tolerance=1e-4):
 def compiled(model):
     print(detfuse.torch.explain(model))
     return set(detfuse.torch.explain(model).compiled)
+
+
+# A mask that indexes a tensor runs `nonzero`.
+READS = {
+    "aten::_local_scalar_dense": "scalars",
+    "aten::nonzero": "nonzero",
+    "aten::_unique2": "unique",
+    "aten::unique_consecutive": "unique",
+    "torchvision::nms": "nms",
+}
+
+
+def waits(model, *args):
+    """The result, and how often each op ran for which the host would wait on a GPU."""
+    run, lists = Model._run, 0
+    plans = mock.patch.object(Model, "_run", autospec=True, side_effect=run)
+
+    def note(frame, event, function):  # A patch of `tolist` would be seen, and no op shows it.
+        nonlocal lists
+        if event == "c_call" and function.__name__ == "tolist":
+            lists += isinstance(function.__self__, torch.Tensor)
+
+    with plans as runs, torch.autograd.profiler.profile() as profile:
+        outer = sys.getprofile()
+        sys.setprofile(note)
+        try:
+            result = model(*args)
+        finally:
+            sys.setprofile(outer)
+    events = Counter(READS[it.name] for it in profile.function_events if it.name in READS)
+    counting = (any(it.bounded for it in call.args[0].outputs) for call in runs.call_args_list)
+    return result, events + Counter(lists=lists, plans=sum(counting))
 
 
 @contextlib.contextmanager

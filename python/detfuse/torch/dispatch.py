@@ -92,7 +92,7 @@ class Dispatcher(CompileUnit):
         if verdict and not specialisations:
             return self.function(*args, **kwargs)
         call = Call(args, kwargs)
-        self.obstacle = obstacle = _unsuitable(call, self.settings.options)
+        self.obstacle = obstacle = unsuitable(call, self.settings.options)
         result = obstacle or self._serve(call, specialisations)
         if type(result) is not Obstacle:
             self._waste = 0
@@ -204,7 +204,7 @@ def _is_observed() -> bool:
     )
 
 
-def _unsuitable(call: Call, options: Options) -> Obstacle | None:
+def unsuitable(call: Call, options: Options) -> Obstacle | None:
     tensors = call.tensors
     if _is_observed():
         return Obstacle("another tool is following its ops")

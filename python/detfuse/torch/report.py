@@ -91,6 +91,8 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
             trivial = _is_idle(dispatcher) and dispatcher.whole
             if dispatcher is root or not (repeats or trivial):
                 below.append(f"{name}: {reason}")
+    if id(model) in sessions and sessions[id(model)].suppressor.plans:
+        above += ["  torchvision's batched_nms", "    1 plan in place of its loop over classes"]
     lines = [line for section in (above, below) if section[1:] for line in section]
     if not (compiled or _reason(root)):
         lines.insert(

@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import weakref
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 
 from .._reports import InvalidError
-from .capture.gate import MethodGate, inside
+from .capture.gate import Method, inside
 from .capture.vision import add_gates
 from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
 from .options import Options
+from .suppression import Suppressor
 
 Exclusion = str | type[nn.Module]
 
@@ -66,10 +68,10 @@ def require_match(model: nn.Module, exclusion: Exclusion, purpose: str) -> None:
 class MethodDispatcher(Dispatcher):
     """For a method that has a gate, of a module that runs its own code."""
 
-    def __init__(self, module: nn.Module, path: str, gate: MethodGate, settings: Settings) -> None:
-        path = f"{path}.{gate.function.__name__}".lstrip(".")
-        super().__init__(functools.partial(gate.traced, module), path, settings)
-        self.module, self.selects = module, gate.selects
+    def __init__(self, module: nn.Module, path: str, method: Method, settings: Settings) -> None:
+        path = f"{path}.{method.function.__name__}".lstrip(".")
+        super().__init__(functools.partial(method.traced, module), path, settings)
+        self.module, self.selects = module, method.selects
 
     @property
     def name(self) -> str:
@@ -95,7 +97,7 @@ class ModuleDispatcher(Dispatcher):
         )
         self.module, self._session = module, weakref.proxy(session)
         self.excluded = False
-        self.methods: dict[MethodGate, MethodDispatcher] = {}
+        self.methods: dict[Method, MethodDispatcher] = {}
         self.last_used: int | None = 0  # None for one of the model's own modules.
         add_gates(type(module))
 
@@ -129,6 +131,7 @@ class Session:
     def __init__(self, model: nn.Module, options: Options, exclusions: Iterable[Exclusion]) -> None:
         self.model, self.settings, self.exclusions = model, Settings(options), tuple(exclusions)
         self.dispatchers: dict[int, ModuleDispatcher] = {}  # By their modules' ids.
+        self.suppressor = Suppressor(self.settings)
         self._strangers = weakref.WeakValueDictionary[int, nn.Module]()
         self._calls = 1
 
@@ -179,13 +182,17 @@ class Session:
             return self.run(self.model.forward, *args, **kwargs)
         return self.run(self.call, self.model, *args, **kwargs)
 
-    def method(self, module: nn.Module, gate: MethodGate) -> Callable[..., Any]:
+    def method(self, module: nn.Module, method: Method) -> Callable[..., Any]:
         owner = self.dispatchers.get(id(module))
         if not owner or owner.excluded or module.training:
-            return gate.function.__get__(module)
-        if gate not in owner.methods:
-            owner.methods[gate] = MethodDispatcher(module, owner.path, gate, self.settings)
-        return gate.enter(module, owner.methods[gate])
+            return functools.partial(method.function, module)
+        if method not in owner.methods:
+            owner.methods[method] = MethodDispatcher(module, owner.path, method, self.settings)
+        return method.enter(module, owner.methods[method])
+
+    def suppress(self, loop: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        kept = None if kwargs or self.model.training else self.suppressor.run(loop, args)
+        return loop(*args, **kwargs) if kept is None else kept
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         dispatcher = (

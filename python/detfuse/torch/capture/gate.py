@@ -1,4 +1,4 @@
-"""Where detfuse takes over the call of a module, or of one of a few methods.
+"""Where detfuse takes over the call of a module, or of one of a few functions.
 
 `nn.Module.__call__` calls `_compiled_call_impl` unless that is None, as it is for the class. Here
 it stays None, except on a thread that is inside a call of an optimized model. So no module is
@@ -17,7 +17,8 @@ from torch import nn
 
 class Caller(Protocol):
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any: ...
-    def method(self, module: nn.Module, gate: "MethodGate") -> Callable[..., Any]: ...
+    def method(self, module: nn.Module, method: "Method") -> Callable[..., Any]: ...
+    def suppress(self, loop: FunctionType, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class _Inside(threading.local):
@@ -34,8 +35,29 @@ class Gate:
         return functools.partial(inside.caller.call, module)
 
 
-class MethodGate:
-    """Stands in a class for its method `function`, and gives just that outside such a call."""
+def gated(function: FunctionType, enter: Callable[..., Any]) -> Callable[..., Any]:
+    """Stands for `function`. Inside such a call, `enter` gets the caller and then the arguments.
+
+    Dynamo follows only a plain function through `super()`. TorchScript reads the wrapped one's
+    source, but takes this one's globals, which must therefore be the same.
+    """
+    is_compiling, thread = torch.compiler.is_compiling, inside
+
+    def gate(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or thread.caller is None or not args:
+            return function(*args, **kwargs)
+        return enter(thread.caller, *args, **kwargs)
+
+    made = FunctionType(gate.__code__, function.__globals__, closure=gate.__closure__)
+    return functools.update_wrapper(made, function)
+
+
+def is_gated(item: Any) -> bool:
+    return type(item) is FunctionType and item.__code__ in gated.__code__.co_consts
+
+
+class Method:
+    """One that is compiled by itself, if its module runs its own code."""
 
     def __init__(self, function: FunctionType, selects: bool = False) -> None:
         self.function, self.selects = function, selects  # The second is as in `CompileUnit`.
@@ -45,14 +67,8 @@ class MethodGate:
         """The method, given what stands for `traced`."""
         return compiled
 
-    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
-        if module is None:
-            return self.function
-        if torch.compiler.is_compiling():  # Dynamo cannot bind a method.
-            return functools.partial(self.function, module)
-        if inside.caller is None:
-            return self.function.__get__(module)
-        return inside.caller.method(module, self)
+    def __call__(self, caller: Caller, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return caller.method(module, self)(*args, **kwargs)
 
 
 nn.Module._compiled_call_impl = Gate()  # type: ignore[assignment]

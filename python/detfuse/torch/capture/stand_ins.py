@@ -15,7 +15,7 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 
 from . import purity, vision
-from .gate import Gate, MethodGate
+from .gate import Gate, is_gated
 from .guards import Guards
 from .sandbox import Sandbox
 from .shadows import Namespace, View, current
@@ -79,8 +79,8 @@ class StandIns:
         kind = type(item)
         if kind is Gate:
             return property(lambda module: functools.partial(self._call_module, module))
-        if issubclass(kind, MethodGate):
-            return self.sandbox.shadow(item.function)
+        if is_gated(item):
+            return self.sandbox.shadow(item.__wrapped__)
         if item is _APPLY:
             return classmethod(self._apply)
         owner = item.__self__ if kind in (MethodType, BuiltinMethodType) else None

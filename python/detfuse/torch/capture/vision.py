@@ -1,11 +1,13 @@
 """What is known of torchvision's own code, which is told from a patch by where it was written.
 
 Its detectors select and paste in plain methods, of modules that no trace can stand for. So those
-methods get gates, and a function whose loop or branch follows the data is recorded as one op.
+methods get gates, as does the loop of `batched_nms`. In a trace, a function whose loop or branch
+follows the data is recorded as one op.
 """
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -15,13 +17,14 @@ from torch import nn
 from torch.overrides import handle_torch_function
 
 from . import purity
-from .gate import MethodGate
+from .gate import Caller, Method, gated, is_gated
 from .sandbox import Sandbox
 
 Call = Callable[..., Any]
 
 DETECTION = "torchvision.models.detection"
-BATCHED_NMS = "torchvision.ops.boxes.batched_nms"
+BOXES = "torchvision.ops.boxes"
+BATCHED_NMS, NMS_LOOP = f"{BOXES}.batched_nms", "_batched_nms_vanilla"
 PASTE_MASKS = f"{DETECTION}.roi_heads.paste_masks_in_image"
 
 
@@ -34,14 +37,21 @@ def _own_name(item: Any) -> str:
     return f"{module}.{code.co_name}" if own else ""
 
 
-# Methods
+def _unwrapped(item: Any) -> Any:
+    """Gates and TorchScript's decorators only pass a call on."""
+    plain = type(item) is FunctionType
+    passes = is_gated(item) or plain and purity.is_library(item.__globals__.get("__name__"))
+    return inspect.unwrap(item) if passes else item
+
+
+# Gates
 
 
 def _on_copies(function: Call, module: nn.Module, result: Any, /, *args: Any) -> Any:
     return function(module, [dict(it) for it in result], *args)
 
 
-class _PostprocessGate(MethodGate):
+class _Postprocess(Method):
     """The method writes into the dicts that it is given, which a trace may not."""
 
     def __init__(self, function: FunctionType) -> None:
@@ -60,18 +70,25 @@ class _PostprocessGate(MethodGate):
         return postprocess
 
 
-GATES: dict[str, Callable[[FunctionType], MethodGate]] = {
-    f"{DETECTION}.roi_heads.postprocess_detections": functools.partial(MethodGate, selects=True),
-    f"{DETECTION}.transform.postprocess": _PostprocessGate,
+METHODS: dict[str, Callable[[FunctionType], Method]] = {
+    f"{DETECTION}.roi_heads.postprocess_detections": functools.partial(Method, selects=True),
+    f"{DETECTION}.transform.postprocess": _Postprocess,
 }
 
 
+def _suppress(loop: FunctionType, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
+    return caller.suppress(loop, *args, **kwargs)
+
+
 def add_gates(kind: type) -> None:
-    """To those of a module's classes that are torchvision's."""
+    """To those of a module's classes that are torchvision's, and to the loop of `batched_nms`."""
     for base in (it for it in kind.__mro__ if str(it.__module__).startswith(DETECTION)):
         for name, member in list(vars(base).items()):
-            if gate := GATES.get(_own_name(member)):
-                setattr(base, name, gate(member))
+            if method := METHODS.get(_own_name(member)):
+                setattr(base, name, gated(member, method(member)))
+    loop: Any = getattr(boxes := sys.modules.get(BOXES), NMS_LOOP, None)
+    if not is_gated(loop) and _own_name(_unwrapped(loop)) == f"{BOXES}.{NMS_LOOP}":
+        setattr(boxes, NMS_LOOP, gated(loop, functools.partial(_suppress, loop)))
 
 
 # Functions
@@ -82,17 +99,15 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _is_patched(item: FunctionType, sandbox: Sandbox) -> bool:
+def is_patched(item: FunctionType, sandbox: Sandbox) -> bool:
     """Whether other code stands for any of the helpers or ops that it reaches."""
-    functions, read = [item], sandbox.guards.read
+    functions, read = [_unwrapped(item)], sandbox.guards.read
     for function in functions:
         for name in sorted(_names(read(getattr, function, "__code__"))):
             for op in (read(dict.get, vars(it), name) for it in (torch, nn.functional)):
                 if purity.is_patch(op) or purity.is_pure(op) and sandbox.shadow(op) is not op:
                     return True
-            helper = read(dict.get, function.__globals__, name)
-            if type(helper) is FunctionType and purity.is_library(helper.__globals__["__name__"]):
-                helper = inspect.unwrap(helper)  # TorchScript's decorators only pass it on.
+            helper = _unwrapped(read(dict.get, function.__globals__, name))
             if _own_name(helper).endswith(f".{name}"):
                 functions += [helper] * (helper not in functions)
             elif not (helper is None or isinstance(helper, ModuleType) or purity.is_pure(helper)):
@@ -110,7 +125,7 @@ def _one_op(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
 def stand_in(item: Any, sandbox: Sandbox, selects: bool) -> Call | None:
     """What traced code calls in place of a function, unless that is traced line by line."""
     name = _own_name(item)
-    if not (name == PASTE_MASKS or (selects and name == BATCHED_NMS)) or _is_patched(item, sandbox):
+    if not (name == PASTE_MASKS or (selects and name == BATCHED_NMS)) or is_patched(item, sandbox):
         return None
     sandbox.guards.read(getattr, item, "__defaults__")
     return functools.partial(_one_op, item)
