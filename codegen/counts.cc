@@ -27,11 +27,13 @@ class Printer {
     }
     std::string sum = Cat(dim.constant_term(), "LL");
     for (const auto& [coefficient, factors] : dim.terms()) {
-      sum += Cat(" + ", coefficient, "LL");
+      std::string term = Cat(coefficient, "LL");
       for (const Dim::Factor& factor : factors) {
         const Dim alone = Dim::FromTerms(0, {{1, {factor}}});
-        sum += Cat(" * ", alone == dim ? PrintFactor(factor) : Print(alone));
+        const std::string value = alone == dim ? PrintFactor(factor) : Print(alone);
+        term = term == "1LL" ? value : Cat("Product(", term, ", ", value, ")");
       }
+      sum = sum == "0LL" ? term : Cat("Sum(", sum, ", ", term, ")");
     }
     const std::string name = Cat("v", names_.size());
     body += Cat("  const Number ", name, " = ", sum, ";\n");
@@ -151,7 +153,7 @@ std::map<size_t, Kernel> CountTable::Writers() const {
                       printer.Print(values[i]), ";\n");
     }
     const std::string source =
-        Cat("#include \"runtime/device/dim_function.cuh\"\n\nusing namespace dim;\n\n",
+        Cat("#include \"codegen/cuda/device/saturating.cuh\"\n\nusing namespace dim;\n\n",
             "struct Arguments {\n  Number v[", printer.arguments.size(), "];\n};\n\n",
             "extern \"C\" __global__ void ", kEntry, "(const Arguments a) {\n",
             "  Number* table = reinterpret_cast<Number*>(a.v[0]);\n",

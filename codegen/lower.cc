@@ -5,6 +5,7 @@
 #include "base/lists.h"
 #include "codegen/memory.h"
 #include "ir/verifier.h"
+#include "ops/indexing.h"
 #include "passes/analysis/sections.h"
 #include "runtime/bind.h"
 
@@ -207,8 +208,7 @@ StatusOr<Plan> Lower(Graph graph, const Toolchain& toolchain, PassContext& conte
   for (const Port& port : plan.inputs) symbols.merge(SymbolsOf(port.type.shape));
   for (const std::string& symbol : symbols)
     plan.typical_sizes.emplace_back(symbol, typical.at(symbol));
-  plan.checks_indices =
-      std::ranges::any_of(graph.nodes, [](const Node& node) { return node.has(kIndexes); });
+  plan.checks_indices = std::ranges::any_of(graph.nodes, MayMeetBadIndex);
   plan.counts_invalid_boxes =
       std::ranges::any_of(graph.nodes, [](const Node& node) { return node.is(op::kRoiAlign); });
   plan.modules = std::move(lowering.modules);

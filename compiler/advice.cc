@@ -33,7 +33,7 @@ std::string AdviceFor(std::string_view bytes, const Path& path, const LoadOption
   if (!remedies->shapes.empty())
     suggest("All of it compiles at a fixed size, such as", {.shapes = remedies->shapes});
   suggest_cut(remedies->before, "before");
-  suggest_cut(remedies->after, "after");
+  if (remedies->after && !remedies->after->from.empty()) suggest_cut(remedies->after, "after");
   return Cat(lines,
              "\nIn ONNX Runtime, detfuse's provider runs what compiles and leaves it the rest. "
              "`detfuse explain` shows those parts, and `detfuse ops` lists the operators");

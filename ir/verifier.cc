@@ -117,10 +117,9 @@ StatusOr<std::vector<Condition>> CheckDefinitions(const Graph& graph,
         return InvalidArgumentError("the definition of ", name, ": no input has the extent ", used);
     }
     if (!symbols.insert(name).second) return InvalidArgumentError(name, " is defined twice");
-    const std::string subject = Cat("the size ", name);
+    const std::string& subject = name;
     conditions.insert(conditions.end(), {{subject, Dim::Symbol(name), kEquals, value},
-                                         {subject, Dim::Symbol(name), kAtLeast, 0},
-                                         {subject, Dim::Symbol(name), kAtMost, kMaxExtent}});
+                                         {subject, Dim::Symbol(name), kAtLeast, 0}});
   }
   return conditions;
 }
@@ -138,7 +137,8 @@ Status CheckShapeLimits(const Shape& shape, Decision& valid) {
     product_terms = SaturatingMul(product_terms, terms + 1);
     if (terms > kMaxTerms || product_terms > kMaxProductTerms) {
       return InvalidArgumentError(
-          "its symbolic shape is too complex; give the inputs fixed shapes");
+          "its symbolic shape is too complex; give the inputs fixed shapes, or cut the model "
+          "before it");
     }
     if (shape[axis].symbol()) continue;  // An input's extent, which a call checks.
     if (shape[axis].constant().value_or(0) < 0)
@@ -218,6 +218,10 @@ StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit
         extent.CollectSymbols(extent.symbol() ? symbols : used);
     }
     ASSIGN_OR_RETURN(std::vector<Condition> open, Verify(node));
+    for (const Dim& extent : node.type.shape) {  // Only what is used as an extent has their limit.
+      if (extent.symbol() && Contains(graph.definitions, *extent.symbol(), &Definition::symbol))
+        open.push_back({"an extent", extent, kAtMost, kMaxExtent});
+    }
     if (node.counts() && !symbols.insert(CountOf(node).symbol).second)
       return InvalidArgumentError(node, ": its count, ", node.type.shape[0], ", is no new symbol");
     if (node.counts() && SymbolsOf({CountOf(node).bound}).contains(CountOf(node).symbol))

@@ -1,6 +1,8 @@
 #include "ops/indexing.h"
 
+#include "ir/verifier.h"
 #include "ops/device/formula.cuh"
+#include "ops/selection.h"
 
 namespace detfuse {
 namespace {
@@ -9,6 +11,36 @@ using enum Condition::Relation;
 
 std::span<Node* const> IndicesOf(const Node& node) {
   return std::span(node.operands).subspan(FirstIndices(node));
+}
+
+// What has the same elements, in some order.
+const Node& BehindViews(const Node& node) {
+  return node.is(op::kReshape, op::kTranspose, op::kExpand) ? BehindViews(node.data()) : node;
+}
+
+// The length of axis that holds all these indices, if that is known before a run.
+std::optional<Dim> ReachOf(const Node& indices) {
+  const Node& source = BehindViews(indices);
+  if (source.is(op::kTopK)) return source.data().type.shape[source.get(attr::kAxis)];
+  if (source.is(op::kNonZero) && source.data().type.rank() == 1) return source.data().type.shape[0];
+  if (!source.is(OpKind::kConstant)) return std::nullopt;
+  const StatusOr<Ints> values = ToVector<int64_t>(source.value);
+  int64_t reach = 0;
+  for (const int64_t index : values.value_or(Ints()))
+    reach = std::max(reach, SaturatingAdd(index < 0 ? ~index : index, 1));
+  return values.ok() ? std::optional(reach) : std::nullopt;
+}
+
+void RequireConstantsInRange(const Node& node, const Shape& visited, Decision& valid) {
+  int64_t axis = node.get(attr::kAxis);
+  for (const Node* indices : IndicesOf(node)) {
+    if (const auto reach =
+            BehindViews(*indices).is(OpKind::kConstant) ? ReachOf(*indices) : std::nullopt) {
+      valid.Require({Cat("for its indices to be in range, axis ", axis),
+                     node.data().type.shape[axis], kAtLeast, *reach * Min(Product(visited), 1)});
+    }
+    ++axis;
+  }
 }
 
 Status CheckIndices(const Node& node) {
@@ -28,7 +60,10 @@ StatusOr<Shape> GatherShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckIndices(node));
   std::vector<Shape> shapes = ListOf(node.operands, [](const Node* it) { return it->type.shape; });
   std::fill_n(shapes[0].begin() + node.get(attr::kAxis), CountIndexed(node), 1);
-  return BroadcastShapes(shapes, valid);
+  Shape shape = BroadcastShapes(shapes, valid);
+  RETURN_IF_ERROR(CheckShapeLimits(shape, valid));  // Before its product is expanded.
+  RequireConstantsInRange(node, shape, valid);
+  return shape;
 }
 
 StatusOr<Shape> ScatterShape(const Node& node, Decision& valid) {
@@ -45,6 +80,7 @@ StatusOr<Shape> ScatterShape(const Node& node, Decision& valid) {
     valid.Require(
         {Cat("axis ", axis, " of the updates"), updates.shape[axis], kAtMost, x.shape[axis]});
   }
+  RequireConstantsInRange(node, updates.shape, valid);
   return x.shape;
 }
 
@@ -218,6 +254,16 @@ std::vector<OpDef> IndexOps() {
        .evaluate = EvaluateEither<CumSumAs<float>, CumSumAs<int64_t>>,
        .count_maps = kNoMaps},
       GridSampleOp()};
+}
+
+bool MayMeetBadIndex(const Node& node) {
+  if (!node.has(kIndexes)) return false;
+  auto extent = node.data().type.shape.begin() + node.get(attr::kAxis);
+  return !std::ranges::all_of(IndicesOf(node), [&](const Node* indices) {
+    const std::optional<Dim> reach = ReachOf(*indices);
+    const Dim& length = *extent++;
+    return reach && (*reach == length || BehindViews(*indices).is(OpKind::kConstant));
+  });
 }
 
 }  // namespace detfuse

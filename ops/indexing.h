@@ -61,6 +61,11 @@ inline bool IsIndexed(const Node& node, int axis) {
   return axis >= node.get(attr::kAxis) && axis < node.get(attr::kAxis) + CountIndexed(node);
 }
 
+/// Whether only a run can show that the indices of a gather or a scatter are in range. That is not
+/// so for constants, which its shape rule checks, nor for what a selection found along the same
+/// axis.
+bool MayMeetBadIndex(const Node& node);
+
 /// The shape in which a gather over `shape` reads its `x`.
 template <class Extents>
 Extents GatheredShape(const Node& gather, Extents shape, const Extents& x) {

@@ -158,7 +158,8 @@ StatusOr<std::vector<Ints>> ResultShapes(const Plan& plan, Bindings& bindings,
     RETURN_IF_ERROR(plan.counts[i].Learn(counters[i + 1], bindings));
   if (counters[0] >> 32 != 0)
     return InvalidArgumentError(
-        "a gather or a scatter met an index that is out of range; the device ref names the node");
+        "a gather or a scatter met an index that is out of range; `detfuse run --device ref` names "
+        "the node");
   return ListOf(plan.outputs,
                 [&](const Port& port) { return Evaluate(port.type.shape, bindings); });
 }

@@ -41,14 +41,25 @@ Interval RangeOf(dim::Function function, Interval a, Interval b) {
     return a.least > 1 || a.most < 1 ? a : a.least == a.most ? b : Hull(a, b);
   if (function == kDivide && b.least < 1)
     return Hull({0, 0}, AtCorners(a, {1, std::max<int64_t>(b.most, 1)}, apply));
-  // Floats that are finite and not negative are in the order of their bits.
-  const auto ordered = [](Interval bits) { return bits.least >= 0 && bits.most < 0x7f800000; };
-  const bool monotonic =
-      function <= kFloatDiv ||
-      (function == kF32 ? a.least >= 0 : function > kF32 && ordered(a) && ordered(b));
-  if (!monotonic || function == kF32Sub || (function == kF32Div && b.least == 0))
-    return {-kLargest, kLargest};
-  return AtCorners(a, b, apply);
+  if (function <= kFloatDiv) return AtCorners(a, b, apply);
+  return {-kLargest, kLargest};
+}
+
+// The same for the values of floats. Ends that are infinite stand for anything, NaN included.
+using Floats = std::pair<float, float>;
+constexpr Floats kAnyFloat = {-INFINITY, INFINITY};
+
+Floats RangeOf(dim::Function function, Floats a, Floats b) {
+  if (function == dim::Function::kF32Div && b.first <= 0 && b.second >= 0) return kAnyFloat;
+  Floats range = {INFINITY, -INFINITY};
+  for (const float x : {a.first, a.second}) {
+    for (const float y : {b.first, b.second}) {
+      const float value = dim::FloatOf(dim::Apply(function, dim::BitsOf(x), dim::BitsOf(y)));
+      if (!std::isfinite(x) || !std::isfinite(y) || !std::isfinite(value)) return kAnyFloat;
+      range = {std::min(range.first, value), std::max(range.second, value)};
+    }
+  }
+  return range;
 }
 
 bool Relates(int64_t value, Condition::Relation relation, int64_t bound) {
@@ -97,15 +108,31 @@ struct Dim::Atom {
     return dim::Apply(function, arguments[0].Evaluate(bindings),
                       arguments.size() > 1 ? arguments[1].Evaluate(bindings) : 0);
   }
+  static Floats RangeOfFloat(const Dim& bits, const Bindings& bindings, const Intervals& open) {
+    if (bits.constant()) return {dim::FloatOf(bits.constant_), dim::FloatOf(bits.constant_)};
+    const Atom* atom = bits.constant_ == 0 ? bits.OnlyAtom() : nullptr;
+    if (atom && atom->function == Function::kF32) {
+      const auto [least, most] = atom->arguments[0].Range(bindings, open);
+      return most == kLargest || least == -kLargest ? kAnyFloat : Floats(least, most);
+    }
+    if (!atom || atom->function < Function::kF32Add) return kAnyFloat;
+    return RangeOf(atom->function, RangeOfFloat(atom->arguments[0], bindings, open),
+                   RangeOfFloat(atom->arguments[1], bindings, open));
+  }
   Interval Range(const Bindings& bindings, const Intervals& open) const {
+    if (function == Function::kF32Floor || function == Function::kF32Round) {
+      const auto [least, most] = RangeOfFloat(arguments[0], bindings, open);
+      if (least > -INFINITY && most < INFINITY)
+        return {dim::Apply(function, dim::BitsOf(least), 0),
+                dim::Apply(function, dim::BitsOf(most), 0)};
+    }
     if (function != Function::kSymbol) {
       return RangeOf(function, arguments[0].Range(bindings, open),
                      arguments.size() > 1 ? arguments[1].Range(bindings, open) : Interval{});
     }
     if (const auto found = open.find(text); found != open.end()) return found->second;
     const auto found = bindings.find(text);
-    return found == bindings.end() ? Interval{0, INT32_MAX}
-                                   : Interval{found->second, found->second};
+    return found == bindings.end() ? Interval{0, kLargest} : Interval{found->second, found->second};
   }
 };
 

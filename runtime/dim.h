@@ -65,7 +65,7 @@ class Dim {
   /// Every symbol must be bound.
   int64_t Evaluate(const Bindings& bindings) const;
   /// Holds every value that it can have, and perhaps more. A symbol lies in its interval if it has
-  /// one, is else its binding, and with neither may be any extent.
+  /// one, is else its binding, and with neither may be anything that is not negative.
   Interval Range(const Bindings& bindings, const Intervals& open) const;
   /// The top of that range. Without intervals, every symbol must be bound.
   int64_t Most(const Bindings& bindings, const Intervals& open) const {

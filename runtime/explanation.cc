@@ -7,7 +7,10 @@ namespace detfuse {
 std::vector<std::string> ConditionsWorthShowing(const std::vector<Condition>& conditions) {
   std::vector<std::string> texts;
   for (const Condition& condition : conditions) {
-    if (condition.relation != Condition::Relation::kAtMost) texts.push_back(ToString(condition));
+    const bool not_negative =
+        condition.relation == Condition::Relation::kAtLeast && condition.bound == 0;
+    if (condition.relation != Condition::Relation::kAtMost && !not_negative)
+      texts.push_back(ToString(condition));
   }
   return texts;
 }

@@ -11,8 +11,8 @@ Status Count::Learn(int64_t value, Bindings& bindings) const {
   bindings[symbol] = value;
   for (const Condition& requirement : requirements) {
     if (!requirement.Holds(bindings))
-      return InvalidArgumentError(requirement.Failure(bindings), ", since the data made the count ",
-                                  symbol, " ", value);
+      return InvalidArgumentError(requirement.Failure(bindings), ", where the count ", symbol,
+                                  " is ", value);
   }
   return {};
 }

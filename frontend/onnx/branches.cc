@@ -1,6 +1,7 @@
 #include "frontend/onnx/branches.h"
 
 #include "ir/verifier.h"
+#include "ops/indexing.h"
 #include "ops/ops.h"
 #include "ops/view_builder.h"
 
@@ -12,7 +13,7 @@ namespace {
 Intervals RangesWhile(const Graph& graph, const Dim& condition, int value) {
   Intervals zeros;
   for (const std::string& symbol : SymbolsOf({condition})) {
-    const auto [least, most] = condition.Range({}, {{symbol, {1, kMaxExtent}}});
+    const auto [least, most] = condition.Range({}, {{symbol, {1, INT64_MAX}}});
     if (value < least || value > most) zeros[symbol] = {0, 0};
   }
   return RangesOf(graph.Counts(), {}, zeros);
@@ -84,7 +85,7 @@ StatusOr<std::vector<Node*>> MergeBranches(ImportState& state, Node* condition, 
     RETURN_IF_ERROR(
         Annotate(CheckHarmless(*branch, anything), "a branch might fail when it is not taken"));
     for (const Node* node : branch->nodes) {
-      if (node->has(kIndexes))
+      if (MayMeetBadIndex(*node))
         return InvalidArgumentError(*node, " might meet a bad index when its branch is not taken");
       if (node->has(kMultiplies) && state.for_partition)
         return InvalidArgumentError(*node, " would run even when its branch is not taken");

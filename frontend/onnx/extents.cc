@@ -77,6 +77,9 @@ std::optional<Dim> ComputeInFloats(const Formula& formula, const Shape& operands
 // The integer that a `floor`, `ceil`, `round` or `cast` makes of the bits of a float.
 Dim Rounded(const Node& node, const Dim& bits) {
   using enum dim::Function;
+  if (const Dim::Terms terms = bits.terms();
+      !terms.empty() && terms[0].second[0].function == static_cast<int>(kF32))
+    return terms[0].second[0].arguments[0];
   if (node.is(op::kRound)) return InFloats(kF32Round, {bits});
   const Dim down = InFloats(kF32Floor, {bits}),
             up = InFloats(kF32Floor, {InFloats(kF32Mul, {bits, dim::BitsOf(-1)})}) * -1;
@@ -271,12 +274,13 @@ Dim ExtentFolder::Name(const Dim& extent) {
     unknown.erase(symbol);
   }
   if (!unknown.empty()) return extent;
-  graph.definitions.push_back({FreshSymbol("size", symbols_), extent});
+  graph.definitions.push_back(
+      {FreshSymbol(Cat("size", graph.definitions.size()), symbols_), extent});
   return Dim::Symbol(graph.definitions.back().symbol);
 }
 
 // Follows fp32 arithmetic on sizes, as when an image is scaled to fit. It gives the node's values
-// once they are rounded to whole numbers.
+// once they are cast to integers. Until then the nodes stay, since a float may be infinite or NaN.
 std::optional<Shape> ExtentFolder::FoldFloats(const Node& node) {
   std::vector<Shape> operands;
   for (const Node* operand : node.operands) {
@@ -286,13 +290,17 @@ std::optional<Shape> ExtentFolder::FoldFloats(const Node& node) {
   }
   const DType type = node.type.dtype;
   if (SizeOf(type) < 4) return std::nullopt;
-  if (node.is(op::kFloor, op::kCeil, op::kRound) || (node.is(op::kCast) && !IsFloat(type))) {
-    return ListOf(operands[0], [&](const Dim& bits) {
-      return bits.IsKnownNonNegative() ? Name(Rounded(node, bits)) : Rounded(node, bits);
-    });
-  }
+  const auto rounded = [&](const Dim& bits) {
+    const Dim whole = Rounded(node, bits);
+    return bits.IsKnownNonNegative() && !whole.symbol() ? Name(whole) : whole;
+  };
+  if (node.is(op::kCast) && !IsFloat(type)) return ListOf(operands[0], rounded);
   Shape values;
-  if (node.is(OpKind::kView)) {
+  if (node.is(op::kFloor, op::kCeil, op::kRound)) {
+    values = ListOf(operands[0], [&](const Dim& bits) {
+      return InFloats(dim::Function::kF32, {rounded(bits)});
+    });
+  } else if (node.is(OpKind::kView)) {
     values = MoveElements(node, operands).value_or(Shape());
   } else {
     for (const Shape& elements : ByElement(node, operands)) {

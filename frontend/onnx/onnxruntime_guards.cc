@@ -169,6 +169,8 @@ Status GuardOperator(const onnx::NodeProto& proto, const Nodes& made, Importer& 
       return Differs("takes the maximum of infinities in its own way");
     if (node->has(kConvolves) || node->has(kPools)) RETURN_IF_ERROR(GuardWindow(*node, alike));
     if (node->is(op::kResize)) RETURN_IF_ERROR(GuardResize(*node, alike));
+    if (proto.op_type == "Resize" && node->has(kIndexes))
+      return Differs("treats the edges of a cubic resize as its release has it");
     if (node->is(op::kPad)) GuardPad(*node, alike);
     if (node->is(op::kReduce, op::kLayerNorm)) NotEmpty(node->data().type.shape, alike);
   }

@@ -21,11 +21,16 @@ struct Placement {
 };
 using Placements = std::array<Placement, 2>;
 
-bool IsZeros(const Node& node) {
-  if (node.is(OpKind::kView))
-    return std::ranges::all_of(node.operands, [](const Node* it) { return IsZeros(*it); });
-  const std::optional<Shape> values = KnownElements(node);
-  return values && *values == Shape(values->size());
+bool IsZeros(const Node& value) {
+  NodeSet seen;
+  bool zeros = true;
+  WalkBack({&value}, [&](const Node* node) {
+    if (node->is(OpKind::kView)) return seen.insert(node).second;
+    const std::optional<Shape> values = KnownElements(*node);
+    zeros &= values && *values == Shape(values->size());
+    return false;
+  });
+  return zeros;
 }
 
 // Whether it is a matrix, but for leading axes of extent 1.

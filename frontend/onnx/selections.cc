@@ -181,7 +181,10 @@ StatusOr<Node*> Selections::NonZero(Node* mask) {
 }
 
 std::optional<Dim> Selections::Count(const Node& mask) {
-  if (mask.type.dtype != DType::kBool || KnownElements(mask)) return std::nullopt;
+  if (mask.type.dtype != DType::kBool || KnownElements(mask) || mask.type.rank() == 0)
+    return std::nullopt;
+  // The coordinates of a whole map would take many times its memory.
+  if (Product(RowOf(mask.type.shape)) != 1 && !nonzeros_.contains(KeyOf(mask))) return std::nullopt;
   const StatusOr<Node*> coordinates = NonZero(const_cast<Node*>(&mask));
   return coordinates.ok() ? std::optional((*coordinates)->type.shape[0]) : std::nullopt;
 }

@@ -194,7 +194,7 @@ StatusOr<Node*> Squeeze(Import& node) {
   ASSIGN_OR_RETURN(axes, NormalAxes(axes, node.rank()));
   if (axes.empty() && !IsConstant(node.shape())) {
     return InvalidArgumentError("it names no axes, so its rank would depend on the sizes of ",
-                                node.inputs[0]->type);
+                                node.inputs[0]->type, "; name them, as in `squeeze(1)`");
   }
   Shape shape = Reduced(node.shape(), axes, false);
   if (axes.empty()) std::erase(shape, 1);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "frontend/onnx/cubic.h"
 #include "frontend/onnx/node.h"
 #include "ops/samplers.h"
 
@@ -188,7 +189,7 @@ StatusOr<Dim> ScaledExtent(const Import& node, const Dim& extent, Node* factors,
   ASSIGN_OR_RETURN(Node * factor, node.Slice(factors, 0, i, 1));
   ASSIGN_OR_RETURN(Node * size, known.Make({extent}, {1}, DType::kF32));
   ASSIGN_OR_RETURN(size, node.Add(op::kMul, {size, factor}));
-  ASSIGN_OR_RETURN(size, node.Add(op::kFloor, {size}));
+  ASSIGN_OR_RETURN(size, node.Add(op::kCast, {size}, {}, DType::kI64));
   if (const std::optional<Shape> whole = KnownElements(*size)) return whole->front();
   return InvalidArgumentError("its scales take too many steps to compute");
 }
@@ -234,7 +235,7 @@ bool IsQuantised(const Node& map) {
 // For `Upsample` too.
 StatusOr<Node*> Resize(Import& node) {
   ASSIGN_OR_RETURN(Attributes attributes, ResizeSizes(node));
-  ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"nearest", "linear"}));
+  ASSIGN_OR_RETURN(const std::string mode, node.Word("mode", {"nearest", "linear", "cubic"}));
   ASSIGN_OR_RETURN(
       std::string rounding,
       node.Word("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}));
@@ -244,10 +245,10 @@ StatusOr<Node*> Resize(Import& node) {
                               "half_pixel_symmetric", "tf_half_pixel_for_nn"}));
   RETURN_IF_ERROR(node.Word("keep_aspect_ratio_policy", {"stretch"}).status());
   if (node.Int("antialias", 0) != 0) return InvalidArgumentError("antialias is not supported");
-  // These matter only to cubic interpolation and to crops.
-  node.Float("cubic_coeff_a", 0);
-  node.Float("extrapolation_value", 0);
-  node.Int("exclude_outside", 0);
+  node.Float("extrapolation_value", 0);  // It matters only to crops.
+  const float steepness = node.Float("cubic_coeff_a", -0.75f);
+  if (node.Int("exclude_outside", 0) != 0 && mode == "cubic")
+    return InvalidArgumentError("exclude_outside is not supported");
   // Up to opset 10 the positions are left open. These are ONNX Runtime's.
   const bool old = node.opset <= 10 || node.proto.op_type == "Upsample";
   const Numbers& scales = attributes.get(attr::kScales);
@@ -256,6 +257,7 @@ StatusOr<Node*> Resize(Import& node) {
     rounding = !scales.empty() && std::ranges::min(scales) >= 1 ? "floor" : "ceil_if_shrinking";
   }
   attributes.Set(attr::kCoordinates, *FromName(kCoordinateModes, coordinates));
+  if (mode == "cubic") return ResizeCubic(node, attributes, steepness);
   attributes.Set(attr::kResizeMode, *FromName(kResizeModes, mode == "linear" ? mode : rounding));
   // PyTorch exports its `nearest` so. Like an old resize, and one whose scales are computed, it
   // keeps ONNX Runtime's fp32 arithmetic.
@@ -287,9 +289,9 @@ OnnxRules WindowRules() {
       {"MaxPool", {1, 1, OnRowsToo<Pool<false>>, "max_pool", "1-D or 2-D, without the indices"}},
       {"AveragePool", {1, 1, OnRowsToo<Pool<true>>, "avg_pool", "1-D or 2-D"}},
       {"Resize",
-       {1, 4, Resize, "resize",
-        "Nearest or linear, with scales or sizes that follow from constants and shapes. No "
-        "cropping, antialiasing or aspect-ratio policy"}},
+       {1, 4, Resize, "resize, gather",
+        "Nearest, linear or cubic, with scales or sizes that follow from constants and shapes. No "
+        "cropping, antialiasing, `exclude_outside` or aspect-ratio policy"}},
       {"Upsample", {1, 2, Resize, "resize"}},
   };
 }

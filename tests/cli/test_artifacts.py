@@ -78,7 +78,7 @@ DAMAGE = {
     "checksum": (lambda data: flip(data, 25), "altered"),
     "payload": (lambda data: flip(data, len(data) // 2), "altered"),
     "text mode": (lambda data: data.replace(b"\r\n", b"\n"), "text mode"),
-    "newer": (lambda data: data[:8] + b"\2" + data[9:], "version 2, which is newer"),
+    "newer": (lambda data: data[:8] + b"\3" + data[9:], "version 3, which is newer"),
 }
 
 

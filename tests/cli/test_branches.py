@@ -45,6 +45,12 @@ BRANCHES = {
     "the same the other way about": on_count(SCALED, NOTHING, "Greater"),
     "a default for no rows": on_count([constant("t", np.float32([-1, -2]))], SCALED),
     "nothing for a few rows": on_count(NOTHING, SCALED, "Less", 3),
+    "a top-k in one": on_count(
+        [node("Neg", "x", "t")],
+        [node("Shape", "x", "n"), helper.make_node("TopK", ["x", "n"], ["e", "order"])],
+        "Less",
+        3,
+    ),
     "one shape": on_count([node("Neg", "x", "t")], [node("Abs", "x", "e")], "Less", 3),
 }
 
@@ -101,4 +107,65 @@ def test_a_size_that_is_scaled_to_fit(rounding, tmp_path):
     proto = model(nodes, {"x": noise(3, 3)}, weights, shapes={"x": ["h", "w"]})
     for shape in ((41, 47), (61, 55), (5, 9), (21, 21)):
         assert_matches(tmp_path, proto, {"x": noise(*shape)}, DEVICES[-1:])
-    assert "let size = " in detfuse("opt", tmp_path / "model.onnx").stdout
+    assert "let size0 = " in detfuse("opt", tmp_path / "model.onnx").stdout
+
+
+@pytest.mark.parametrize("length", [0, 3, 4])
+def test_a_rounded_float_that_is_no_size_may_be_anything(length, tmp_path):
+    nodes = [
+        node("Size", "x", "n"),
+        node("Cast", "n", "real", to=TensorProto.FLOAT),
+        node("Sub", "real,three", "gap"),
+        node("Mul", "real,large", "scaled"),
+        node("Div", "scaled,real", "ratio"),
+        node("Div", "ratio,gap", "quotient"),
+        node("Round", "quotient"),
+    ]
+    weights = {"three": np.float32(3), "large": np.float32(1e10)}
+    proto, inputs = (
+        model(nodes, {"x": noise(1)}, weights, shapes={"x": ["n"]}),
+        {"x": noise(length)},
+    )
+    expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)[0]
+    np.testing.assert_array_equal(Case(tmp_path, proto, inputs).run()["y"], expected)
+
+
+def test_a_share_of_a_count_is_bounded(tmp_path):
+    nodes = [
+        node("NonZero", "x", "rows"),
+        node("Size", "rows", "count"),
+        node("Cast", "count", "real", to=TensorProto.FLOAT),
+        node("Sub", "real,half", "less"),
+        node("Mul", "less,half", "share"),
+        node("Ceil", "share", "whole"),
+        node("Cast", "whole", "end", to=TensorProto.INT64),
+        node("Range", "zero,end,one"),
+    ]
+    weights = {"half": np.float32(0.5), "zero": np.int64(0), "one": np.int64(1)}
+    for x in ([0, 0, 0], [1, 0, 1, 1, 1, 0]):
+        inputs = {"x": np.float32(x)}
+        assert_matches(tmp_path, model(nodes, inputs, weights), inputs)
+
+
+def test_the_sum_of_a_large_mask_lists_no_coordinates(tmp_path):
+    nodes = [node("Cast", "x", "ones", to=TensorProto.INT64), node("ReduceSum", "ones")]
+    inputs = {"x": noise(3, 4, 5) > 0}
+    assert_matches(tmp_path, model(nodes, inputs), inputs)
+    assert "nonzero" not in detfuse("opt", tmp_path / "model.onnx").stdout
+
+
+@pytest.mark.parametrize(
+    "positions", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]
+)
+def test_a_cubic_resize(positions, tmp_path):
+    inputs = {"x": noise(1, 2, 5, 7)}
+    how = {"mode": "cubic", "coordinate_transformation_mode": positions}
+    for resize, weights in (
+        (node("Resize", "x,,,sizes", **how), {"sizes": np.int64([1, 2, 1, 12])}),
+        (
+            node("Resize", "x,,scales", cubic_coeff_a=-0.5, **how),
+            {"scales": np.float32([1, 1, 1.7, 0.6])},
+        ),
+    ):
+        proto = model([resize], inputs, weights, shapes={"x": [1, 2, "h", "w"]})
+        assert_matches(tmp_path, proto, inputs, DEVICES[-1:])

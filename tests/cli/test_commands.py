@@ -1,6 +1,7 @@
 """What each verb prints and writes."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -105,7 +106,9 @@ def test_compile_writes_each_kernel_for_each_architecture(case, tmp_path):
     for arch in ("sm_80", "sm_90a"):
         stem = f"{case.out}/k1_conv_mma.{arch}"
         with open(f"{stem}.cu") as source, open(f"{stem}.ptx") as ptx:
-            assert "#include <" not in source.read().replace("#include <math.h>", "")
+            assert not re.search(
+                "#include <(?!math.h|string.h)", source.read()
+            )  # Those are the host's.
             text = ptx.read()
         assert all(word in text for word in ("mma.sync", "ldmatrix", "cp.async", f".target {arch}"))
         assert np.fromfile(f"{stem}.cubin", np.uint8, 4).tobytes() == b"\x7fELF"

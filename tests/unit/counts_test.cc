@@ -123,6 +123,15 @@ TEST_P(Counts, ABrokenRequirementStopsTheRunAndIsNamed) {
   subject.Check({Floats({3}, {1, -1, 1})});
 }
 
+TEST_P(Counts, AnOverflowBreaksARequirementAndDoesNotWrap) {
+  const std::string power = Join(std::vector<std::string>(22, "k"), "*");
+  Subject subject(Picking("", Cat("%y = slice(%scores) {axis=0, start=", power,
+                                  ", count=min(k,1)}\nreturn %y")),
+                  Options());
+  EXPECT_THAT(ErrorOf(Run(subject, {Floats({8}, std::vector(8, 1.0f))})),
+              HasSubstr("where the count k is 8"));
+}
+
 TEST_P(Counts, AnAbsurdBoundIsRefusedBeforeAnythingIsAllocated) {
   const std::string text = Picking("", R"(
     %across = transpose(%rows) {perm=[1,0]}
@@ -164,6 +173,23 @@ TEST(CountsOnHopper, TheHeadKeepsItsKernelAndSurvivesAnArtifact) {
   const std::vector<Tensor> outputs = Must(AllocateOutputs(plan, inputs));
   Must(execution->RunOnHost(inputs, outputs));
   EXPECT_EQ(Elements(Trim(outputs, Must(execution->ResultShapes()))[0]), Elements(expected[0]));
+}
+
+TEST(Indices, OnlyThoseThatARunMustCheckMakeItWait) {
+  const auto checks = [](std::string_view indices) -> StatusOr<bool> {
+    const std::string text = Cat("graph @g(%x: f32[5], %given: i64[3]) {\n%i = ", indices,
+                                 "\n%y = gather(%x, %i) {axis=0}\nreturn %y\n}");
+    ASSIGN_OR_RETURN(Graph graph, Parse(text, Ops()));
+    CompileOptions options;
+    options.source_only = true;
+    return Must(Compile(std::move(graph), options)).plan.checks_indices;
+  };
+  EXPECT_TRUE(Must(checks("copy(%given)")));
+  EXPECT_FALSE(Must(checks("constant [4, -5, 2] : i64[3]")));
+  EXPECT_FALSE(Must(checks("top_k(%x) {axis=0, count=2}")));
+  EXPECT_TRUE(Must(checks("top_k(%given) {axis=0, count=2}")));
+  EXPECT_THAT(ErrorOf(checks("constant [0, -6] : i64[2]")),
+              HasSubstr("axis 0 is 5 but must be at least 6"));
 }
 
 TEST(CountsInText, ACountMustBeNewAndBeFoundBeforeItIsUsed) {
