@@ -136,11 +136,13 @@ Status CheckTogether(const std::map<std::string, Value>& words) {
 StatusOr<Pixels> ParsePixels(std::string_view text) {
   ASSIGN_OR_RETURN(auto words, Split(text));
   std::vector<std::string> known = NamesIn(kWords);
+  std::string presets;
   for (const auto& [name, meaning] : kPresets) {
     const auto given = words.extract(known.emplace_back(name));
     if (!given) continue;
     if (given.mapped()) return InvalidArgumentError(name, ": it takes no value");
     words.merge(*Split(meaning));
+    presets += Cat(" (", name, " is ", meaning, ")");
   }
   Pixels pixels;
   for (const auto& [word, value] : words) {
@@ -150,7 +152,8 @@ StatusOr<Pixels> ParsePixels(std::string_view text) {
                                   Join(known, ", "));
     RETURN_IF_ERROR(Annotate((*set)(value, pixels), word));
   }
-  RETURN_IF_ERROR(CheckTogether(words));
+  if (const Status clash = CheckTogether(words); !clash.ok())
+    return InvalidArgumentError(clash.message(), presets);
   return pixels;
 }
 

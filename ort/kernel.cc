@@ -48,6 +48,15 @@ bool ScattersExtremes(Ort::ConstNode node) {
          attribute.GetValue(reduction).IsOK() && (reduction == "min" || reduction == "max");
 }
 
+// With those of their branches.
+std::vector<Ort::ConstNode> WithInnerNodes(std::vector<Ort::ConstNode> nodes) {
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const auto& [name, branch] : nodes[i].GetSubgraphs())
+      std::ranges::copy(Ort::ConstGraph(branch).GetNodes(), std::back_inserter(nodes));
+  }
+  return nodes;
+}
+
 }  // namespace
 
 // An execution for one run at a time. On the CPU it has no threads, and borrows the session's.
@@ -115,11 +124,13 @@ Kernel::Kernel(std::string title, Plan plan, Plan guard, const std::vector<Ort::
                                                    "GridSample", "MaxPool",  "PRelu",
                                                    "ReduceMax",  "ReduceMin"},
                                      kSelecting = {"NonMaxSuppression", "TopK"};
-  for (const Ort::ConstNode& node : nodes) {
+  for (const Ort::ConstNode& node : WithInnerNodes(nodes)) {
     const std::string op = node.GetOperatorType();
     pools_boxes_ |= op == "RoiAlign";
     selects_ |= kSelecting.contains(op);
     compares_ |= !site.gpu && (selects_ || kComparing.contains(op) || ScattersExtremes(node));
+  }
+  for (const Ort::ConstNode& node : nodes) {
     for (const Ort::ConstValueInfo& weight : node.GetInputs()) {
       if (!weight) continue;
       if (!weight.IsConstantInitializer() && (site.gpu || !IsReplaceableWeight(weight))) continue;

@@ -48,6 +48,7 @@ class Provider : public OrtEp {
     DivisionOptions options;
     options.exclude = exclude.data();
     options.greedy = settings_.greedy;
+    options.counts = 1;
     const WholeModel model = WriteModel(graph, !site_.gpu);
     std::vector<detfuse_file> files;
     files.reserve(model.files.size() + 1);

@@ -51,7 +51,7 @@ StatusOr<Options> ReadOptions(const Options* given) {
   static_assert(offsetof(type, last) + sizeof(decltype(type::last)) == sizeof(type))
 DETFUSE_ENDS_WITH(detfuse_artifact_options, cache_dir);
 DETFUSE_ENDS_WITH(detfuse_compile_options, keep_fp32);
-DETFUSE_ENDS_WITH(detfuse_division_options, files);
+DETFUSE_ENDS_WITH(detfuse_division_options, counts);
 DETFUSE_ENDS_WITH(detfuse_execution_options, simulated);
 DETFUSE_ENDS_WITH(detfuse_graph_options, pixels);
 

@@ -30,7 +30,7 @@ Status PartitionFor(Host host, const void* bytes, size_t size,
   ASSIGN_OR_RETURN(
       made->partition,
       PartitionOnnx({static_cast<const char*>(bytes), size}, FolderOrNone(options.folder), load,
-                    {Strings(options.exclude), options.greedy != 0, host}));
+                    {Strings(options.exclude), options.greedy != 0, host, options.counts != 0}));
   for (OnnxPart& part : made->partition.parts) {
     detfuse_graph& graph = made->graphs.emplace_back();
     graph.graph = std::move(part.graph);

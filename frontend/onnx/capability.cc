@@ -69,6 +69,9 @@ struct Analysis {
       return InvalidArgumentError(
           "it multiplies two matrices that only a run gives, which a library does faster");
     }
+    const Node* condition = node.op_type == "If" ? importer.ValueOf(node.input[0]) : nullptr;
+    if (condition && !condition->is(OpKind::kConstant) && options.host == Host::kOnnxRuntimeOnCpu)
+      return InvalidArgumentError("a plan might run both of its branches");
     const auto quantised = [&](const std::string& name) { return dequantised.contains(name); };
     const auto quantises = [](const Node* op) { return op->is(op::kQuantize, op::kDequantize); };
     if (node.op_type == "QuantizeLinear" || node.op_type == "DequantizeLinear" ||

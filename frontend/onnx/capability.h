@@ -13,6 +13,7 @@ struct PartitionOptions {
   std::vector<std::string> exclude = {};  // Patterns of nodes' names. Each must match one.
   bool greedy = false;                    // Whether to take even what would be no faster.
   Host host = Host::kAny;
+  bool counts = true;  // Whether the host can take an output whose length only the data tells.
 };
 
 struct Capability {

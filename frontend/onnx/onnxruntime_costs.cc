@@ -93,8 +93,10 @@ class Estimator {
     if (node.is(op::kMatMul)) return OfMatMul(node);
     if (node.is(op::kReduce)) return Cost{0.15, kPass} * Elements(node.data());
     if (node.is(op::kArgMax)) return Cost{1.1, 1} * Elements(node.data());
-    if (node.is(op::kTopK))
-      return Cost{4, node.get(attr::kCount) == 1 ? 1.4 : 4.5} * Elements(node.data());
+    if (node.is(op::kTopK)) {
+      const double for_row = 10 / Of(node.data().type.shape[node.get(attr::kAxis)]);
+      return Cost{4 + for_row, node.get(attr::kCount) == 1 ? 1.4 : 4.5} * Elements(node.data());
+    }
     return OfElement(node) * Elements(node);
   }
 
@@ -165,17 +167,21 @@ class Estimator {
       return {0.5 + taps * 0.02, taps * 0.04};
     }
     if (node.is(op::kRoiAlign)) return {2, 5};
+    if (node.is(op::kGather)) {  // ONNX Runtime copies whole slices where it can.
+      const bool slices = node.operands[1]->type.shape.back() == 1;
+      return {CountIndexed(node) > 1 ? 5 : slices ? 0.85 : 2, slices ? 0.2 : 1};
+    }
     if (node.is(op::kSoftmax))
       return {2.2, node.get(attr::kAxes).back() + 1 == node.type.rank() ? 1.1 : 5};
     if (node.is(op::kResize) && node.get(attr::kResizeMode) == sampling::Rule::kLinear)
       return {0.45, 0.7};
     if (node.is(op::kResize, op::kPad)) return {kPass, kPass};
     static const std::map<std::string, Cost> kMeasured = {
-        {op::kElu, {1.2, 2.1}},      {op::kErf, {1.9, 0.8}},      {op::kGelu, {1, 1}},
-        {op::kGeluTanh, {0.8, 0.6}}, {op::kMish, {0.7, 13}},      {op::kSoftplus, {2, 13}},
-        {op::kLayerNorm, {1.3, 1}},  {"sin", {1.3, 1.8}},         {"cos", {1.3, 1.8}},
-        {"pow", {1.5, 3.6}},         {"fmod", {2.1, 6}},          {op::kCumSum, {0.4, 0.4}},
-        {op::kGather, {0.6, 0.5}},   {op::kGridSample, {7, 9.5}}, {op::kScatter, {0.2, 0.2}}};
+        {op::kElu, {1.2, 2.1}},      {op::kErf, {1.9, 0.8}},    {op::kGelu, {1, 1}},
+        {op::kGeluTanh, {0.8, 0.6}}, {op::kMish, {0.7, 13}},    {op::kSoftplus, {2, 13}},
+        {op::kLayerNorm, {1.3, 1}},  {"sin", {1.3, 1.8}},       {"cos", {1.3, 1.8}},
+        {"pow", {1.5, 3.6}},         {"fmod", {2.1, 6}},        {op::kCumSum, {0.4, 0.4}},
+        {op::kGridSample, {7, 9.5}}, {op::kScatter, {0.2, 0.2}}};
     if (kMeasured.contains(node.op->name)) return kMeasured.at(node.op->name);
     if (!node.is(OpKind::kPointwise)) return {0.7, 0.6};
     // Ours are all in some kernel's epilogue. ONNX Runtime's conv takes a sum and an activation.
@@ -243,7 +249,7 @@ Dim VaryingElements(const Graph& graph) {
 Status CheckKernelSpeed(const Nodes& made, bool cpu) {
   constexpr double kSlow = 1.6;
   for (const Node* node : made) {
-    if (node->is(op::kDeformConv) || !node->has(kMultiplies)) continue;
+    if (node->is(op::kDeformConv) || !(node->has(kMultiplies) || node->is(op::kGather))) continue;
     if (node->has(kConvolves) && IsScalar(*node, cpu))
       return InvalidArgumentError(
           "ONNX Runtime is faster than the scalar conv_general that it would take");

@@ -2,7 +2,9 @@
 #include <cmath>
 
 #include "frontend/onnx/onnxruntime.h"
+#include "ops/indexing.h"
 #include "ops/samplers.h"
+#include "ops/selection.h"
 #include "ops/window.h"
 
 namespace detfuse {
@@ -34,6 +36,36 @@ bool FollowsInfinity(const Node& node, int depth = 4) {
   }
   const auto follows = [&](const Node* operand) { return FollowsInfinity(*operand, depth - 1); };
   return depth > 0 && !node.is(OpKind::kAnchor) && std::ranges::any_of(node.operands, follows);
+}
+
+// As far as a few steps show.
+bool IsPositive(const Node& node, int depth = 4) {
+  if (node.is(OpKind::kConstant))
+    return std::ranges::all_of(ToVector<float>(node.value).value_or(Numbers{0}),
+                               [](float x) { return x > 0; });
+  const auto positive = [&](const Node* operand) {
+    return depth > 0 && IsPositive(*operand, depth - 1);
+  };
+  if (node.is(op::kClip)) return positive(node.operands[1]) && positive(node.operands[2]);
+  if (node.is(op::kMax)) return std::ranges::any_of(node.operands, positive);
+  return node.is(op::kDiv) && std::ranges::all_of(node.operands, positive);
+}
+
+// Whether an op since the last conv or product may make a NaN of finite numbers. A run checks only
+// its part's inputs for those.
+bool MayFollowNan(const Node& node) {
+  NodeSet seen;
+  bool found = false;
+  WalkBack({&node}, [&](const Node* at) {
+    if (at->has(kMultiplies) || at->is(OpKind::kOpaque) || !seen.insert(at).second) return false;
+    const bool divides = at->is(op::kDiv, OpId("fmod")) && IsFloat(at->type.dtype);
+    if (divides || at->is(op::kSqrt, op::kLog, op::kLog2, OpId("pow"))) {
+      const Node& risky = *at->operands[divides];
+      found |= !risky.is(OpKind::kConstant) && !risky.is(op::kExtents) && !IsPositive(risky);
+    }
+    return &node == at || IsFloat(at->type.dtype);
+  });
+  return found;
 }
 
 void AtLeast(std::string subject, const Dim& value, const Dim& bound, Decision& alike) {
@@ -171,6 +203,11 @@ Status GuardOperator(const onnx::NodeProto& proto, const Nodes& made, Importer& 
     if (node->is(op::kResize)) RETURN_IF_ERROR(GuardResize(*node, alike));
     if (proto.op_type == "Resize" && node->has(kIndexes))
       return Differs("treats the edges of a cubic resize as its release has it");
+    const bool compares =
+        node->is(op::kTopK, op::kArgMax, op::kGridSample) ||
+        (node->is(op::kScatter) && node->get(attr::kScatterMode) >= ScatterMode::kMin);
+    if (compares && MayFollowNan(*node))
+      return Differs("has its own way with a NaN, which the nodes before may make");
     if (node->is(op::kPad)) GuardPad(*node, alike);
     if (node->is(op::kReduce, op::kLayerNorm)) NotEmpty(node->data().type.shape, alike);
   }

@@ -61,6 +61,9 @@ class OnnxPartitioner {
       if (options_.host == Host::kOnnxRuntimeOnCpu && !options_.greedy)
         op.keeps_count =
             "the number of its rows depends on the data, and a plan would gain nothing";
+      if (!options_.counts)
+        op.keeps_count =
+            "the number of its rows depends on the data, and the option `counts` is off";
       for (const std::string& name : NamesRead(node)) op.operands.push_back(place(name));
       // In ONNX Runtime 1.24 a fused node does not get what only branches read.
       if (options_.host != Host::kAny)

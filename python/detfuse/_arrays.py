@@ -108,7 +108,8 @@ class Library:
         return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
     def trim(self, tensor: Any, shape: Sequence[int], own: bool) -> Any:
-        """Its leading corner. On the host, a small corner of our `own` tensor lets the rest go."""
+        """Its leading corner. On the host, that of our `own` tensor is copied if it is small, which
+        lets the rest go, or if it has gaps."""
         if not hasattr(tensor, "__getitem__"):
             if self.gpu is not None and _is_on_gpu(tensor):
                 raise TypeError(
@@ -119,7 +120,10 @@ class Library:
         elif isinstance(tensor, memoryview):
             tensor = np.asarray(tensor)
         corner = tensor[tuple(map(slice, shape))]
-        if not own or self.gpu is not None or 2 * math.prod(shape) >= math.prod(tensor.shape):
+        if not own or self.gpu is not None:
+            return corner
+        dense = tuple(shape[1:]) == tensor.shape[1:]
+        if dense and 2 * math.prod(shape) >= math.prod(tensor.shape):
             return corner
         return corner.copy("K") if isinstance(corner, np.ndarray) else corner.clone()
 

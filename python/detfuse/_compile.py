@@ -34,7 +34,7 @@ def compile(
     keep_fp32: str | Iterable[str] = (),
     arch: str | Iterable[str] = (),
     shapes: Mapping[str, Sequence[int | str]] | None = None,
-    pixels: str | None = None,
+    pixels: str | Sequence[str] | None = None,
     inputs: str | Iterable[str] = (),
     outputs: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
@@ -83,7 +83,8 @@ def compile(
 
     extents = [f"{name}={','.join(map(str, shape))}" for name, shape in (shapes or {}).items()]
     with progress("compiling the model"):
-        graph = _native.Graph.load(source, kind, extents, cut_from, cut_to, pixels)
+        words = pixels if pixels is None or isinstance(pixels, str) else ",".join(pixels)
+        graph = _native.Graph.load(source, kind, extents, cut_from, cut_to, words)
         plan = graph.compile(
             device_number,
             precision_number,

@@ -92,6 +92,7 @@ class Model:
         shapes or its error. Without `wait` the results keep the shapes of `output_shapes`, and
         `result_shapes` tells the rest.
         """
+        self._executions().last = None
         tensors = _in_order(inputs, self.inputs, "input")
         given = None if out is None else _in_order(out, self.outputs, "output")
         library = library_of(next(iter(tensors + (given or [])), None), stream)
@@ -109,7 +110,7 @@ class Model:
         """The true shapes of this thread's last call. It raises an error that the GPU found."""
         last = self._executions().last
         if last is None:
-            raise InvalidError("this thread has not called the model")
+            raise InvalidError("this thread has not called the model, or its last call was refused")
         return [tuple(shape) for shape in last.result_shapes()]
 
     def explain(self) -> str:

@@ -223,3 +223,25 @@ def test_an_output_that_is_bound_to_an_inputs_memory():
     pair.ours.run_with_iobinding(binding)
     assert_close(state, expected)
     assert pair.ran() == {"detfuse": 1}
+
+
+def test_a_ranking_that_may_meet_a_nan_of_the_parts_own_making_stays():
+    nodes = [
+        conv("x", "a"),
+        node("Relu", "a", "r"),
+        node("Div", "r,r", "odd"),
+        helper.make_node("TopK", ["odd", "k"], ["best", "y"]),
+    ]
+    pair = Pair(on_images(nodes, {"k": np.int64([3])}), greedy=True).check(image())
+    assert pair.ran()["TopK"] == 1
+
+
+def test_a_nan_leaves_the_run_if_a_branch_ranks():
+    ranks = [helper.make_node("TopK", ["a", "k"], ["best", "t"])]
+    result = helper.make_tensor_value_info("t", TensorProto.INT64, None)
+    branch = helper.make_graph(ranks, "branch", [], [result])
+    nodes = [conv("x", "a"), node("If", "flag", then_branch=branch, else_branch=branch)]
+    more = {"flag": np.array(True)}
+    inputs = image() | more
+    inputs["x"][0, :, 4, 5] = np.nan
+    Pair(on_images(nodes, {"k": np.int64([3])}, more=more), greedy=True).check(inputs)

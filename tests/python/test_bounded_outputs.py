@@ -22,6 +22,15 @@ def test_results_have_their_true_shapes(model):
     assert model(blank())["places"].base is None  # It holds no memory for the bound.
 
 
+def test_a_result_on_the_host_has_no_gaps():
+    text = b"""graph @g(%x: f32[3,3]) {
+        %rows = nonzero(%x) {count=k}
+        %y = transpose(%rows) {perm=[1,0]}
+        return %y
+    }"""
+    assert detfuse.compile(text, device="cpu")(1 - np.eye(3, dtype="f4")).flags.c_contiguous
+
+
 def test_ports_tell_which_axes_are_bounded(model):
     assert [it.bounded for it in (*model.inputs, *model.outputs)] == [(), (0,), (0,), (1,)]
     assert model.output_shapes(busy()) == [(MOST_KEPT, 6), (MOST_KEPT, 4), (1, 42)]

@@ -24,7 +24,7 @@ class Paste(torch.nn.Module):
         return paste_masks_in_image(masks, boxes, tuple(image.shape))
 
 
-def inputs(count=len(BOXES), height=19, width=23):
+def inputs(count=6, height=19, width=23):
     masks = np.random.default_rng(0).random((count, 1, 6, 6), "f4")
     return {"masks": masks, "boxes": BOXES[:count], "image": np.zeros((height, width), "f4")}
 

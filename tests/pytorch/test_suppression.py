@@ -88,6 +88,10 @@ def test_the_loop_takes_what_the_plan_cannot():
         assert reads(fast, boxes, scores, labels.masked_fill(labels < 7, 0))["unique"]
 
 
+def test_it_can_be_excluded():
+    assert reads(warmed(exclude="batched_nms"), *candidates())["unique"]
+
+
 def test_a_plan_that_does_not_compile_warns_once():
     fast = optimize(MODEL, disable="no_such_rule")
     with pytest.warns(

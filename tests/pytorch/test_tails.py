@@ -152,8 +152,9 @@ def test_an_image_with_no_detection(empty_first):
         assert count["scalars"] == 0 and PASTING in compiled(fast)
 
 
-def test_an_excluded_module_pastes_by_itself():
-    fast = optimize(small_mask_rcnn(), exclude="transform")
+@pytest.mark.parametrize("excluded", ["transform", "transform.postprocess"])
+def test_an_excluded_module_pastes_by_itself(excluded):
+    fast = optimize(small_mask_rcnn(), exclude=excluded)
     fast(images((60, 90)))
     assert "backbone" in compiled(fast) and PASTING not in compiled(fast)
 

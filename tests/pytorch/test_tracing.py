@@ -208,6 +208,15 @@ def test_selections_without_branches_stay_in_the_trace():
     assert compiled(fast) == {""} and "PyTorch runs 1 topk" in explain(fast)
 
 
+@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+def test_three_unique_values_are_not_taken_for_three_results(unique):
+    model = Function(lambda layer, x, labels: (layer(x), unique(labels)), conv())
+    fast, x = optimize(model), next(iter(inputs()))
+    for labels in ([4, 5, 6, 6], [4, 4, 6, 6]):
+        labels = torch.tensor(labels, device=x.device)
+        assert_close(fast(x, labels), model(x, labels))
+
+
 def test_bad_input_raises_pytorchs_error_and_is_forgotten():
     fast = optimize(model := nn.Sequential(conv(), nn.ReLU()).eval())
     for x in inputs():

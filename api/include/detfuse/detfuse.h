@@ -307,6 +307,9 @@ typedef struct detfuse_division_options {
   /* Stand for files in the folder, up to one whose name is null. Their bytes are not copied, and
    * must outlast the division. */
   const detfuse_file* files;
+  /* Lets a part take NMS and NonZero. The host must then read its outputs' true shapes with
+   * detfuse_execution_result_shapes. */
+  int64_t counts;
 } detfuse_division_options;
 
 /* Its pointers last as long as the division. */

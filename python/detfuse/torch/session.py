@@ -14,9 +14,10 @@ from torch.nn.modules import module as all_modules
 
 from .._reports import InvalidError
 from .capture.gate import Method, inside
-from .capture.vision import add_gates
+from .capture.vision import add_gates, gated_methods
 from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
 from .options import Options
+from .suppression import NAME as SUPPRESSION
 from .suppression import Suppressor
 
 Exclusion = str | type[nn.Module]
@@ -51,6 +52,17 @@ def _matches(exclusion: Exclusion, path: str, module: nn.Module) -> bool:
     return isinstance(module, exclusion)
 
 
+def _method_path(path: str, name: str) -> str:
+    return f"{path}.{name}".lstrip(".")
+
+
+def names_function(model: nn.Module, exclusion: Exclusion) -> bool:
+    """Whether it is the name under which `explain` lists something that is no module."""
+    modules = model.named_modules(remove_duplicate=False)
+    methods = (_method_path(path, it) for path, of in modules for it in gated_methods(type(of)))
+    return exclusion in (SUPPRESSION, *methods)
+
+
 def require_match(model: nn.Module, exclusion: Exclusion, purpose: str) -> None:
     named = list(model.named_modules(remove_duplicate=False))
     if any(_matches(exclusion, *it) for it in named):
@@ -69,7 +81,7 @@ class MethodDispatcher(Dispatcher):
     """For a method that has a gate, of a module that runs its own code."""
 
     def __init__(self, module: nn.Module, path: str, method: Method, settings: Settings) -> None:
-        path = f"{path}.{method.function.__name__}".lstrip(".")
+        path = _method_path(path, method.function.__name__)
         super().__init__(functools.partial(method.traced, module), path, settings)
         self.module, self.selects = module, method.selects
 
@@ -184,14 +196,20 @@ class Session:
 
     def method(self, module: nn.Module, method: Method) -> Callable[..., Any]:
         owner = self.dispatchers.get(id(module))
-        if not owner or owner.excluded or module.training:
+        if (
+            not owner
+            or owner.excluded
+            or module.training
+            or _method_path(owner.path, method.function.__name__) in self.exclusions
+        ):
             return functools.partial(method.function, module)
         if method not in owner.methods:
             owner.methods[method] = MethodDispatcher(module, owner.path, method, self.settings)
         return method.enter(module, owner.methods[method])
 
     def suppress(self, loop: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-        kept = None if kwargs or self.model.training else self.suppressor.run(loop, args)
+        spared = kwargs or self.model.training or SUPPRESSION in self.exclusions
+        kept = None if spared else self.suppressor.run(loop, args)
         return loop(*args, **kwargs) if kept is None else kept
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

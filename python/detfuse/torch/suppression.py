@@ -26,6 +26,8 @@ from .rules.numerics import Numerics
 
 # Every row is as long as the longest. The loop runs if the table would be both large and sparse.
 MAX_CELLS, MAX_CELLS_PER_BOX = 1 << 21, 8
+MAX_CPU_WIDTH = 4096  # On the CPU a wider row costs more than a turn of the loop does.
+NAME = "batched_nms"
 
 
 def _fits(boxes: Any, scores: Any, labels: Any, iou: Any) -> bool:
@@ -59,7 +61,8 @@ def _table(scores: Tensor, labels: Tensor) -> Tensor | None:
     columns = torch.arange(len(labels), device=labels.device) - torch.searchsorted(labels, labels)
     rows = (columns == 0).cumsum(0) - 1
     height, width = (torch.stack([rows[-1], columns.max()]) + 1).tolist()
-    if height * width > max(MAX_CELLS, MAX_CELLS_PER_BOX * len(labels)):
+    large = height * width > MAX_CELLS or (scores.is_cpu and width > MAX_CPU_WIDTH)
+    if large and height * width > MAX_CELLS_PER_BOX * len(labels):
         return None
     return order.new_full((height, width), -1).index_put_((rows, columns), ranked[order])
 
@@ -107,7 +110,7 @@ class Suppressor:
     def _plan(self, device: torch.device) -> Model:
         if device not in self.plans:
             b = Builder(_native.Graph(), Numerics())
-            b.graph.set_source("batched_nms")
+            b.graph.set_source(NAME)
             rows, columns, count = (b.symbol(2) for _ in range(3))
             shapes: list[list[Any]] = [[rows, columns, 4], [rows, 1, columns], []]
             inputs = [b.input(torch.float32, it) for it in shapes]

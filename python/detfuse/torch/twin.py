@@ -15,7 +15,7 @@ from torch import nn
 
 from .._compile import Precision
 from .options import Options
-from .session import Exclusion, Session, require_match
+from .session import Exclusion, Session, names_function, require_match
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -183,7 +183,8 @@ def optimize(
         if not isinstance(exclusion, str | type):
             kind = type(exclusion).__name__
             raise TypeError(f"exclude takes paths, patterns and classes, not {kind}")
-        require_match(model, exclusion, "exclude")
+        if not names_function(model, exclusion):
+            require_match(model, exclusion, "exclude")
     for pattern in options.keep_fp32:
         if not isinstance(pattern, str):
             raise TypeError(f"keep_fp32 takes paths and patterns, not {type(pattern).__name__}")

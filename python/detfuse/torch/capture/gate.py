@@ -6,6 +6,7 @@ changed, and the same modules serve the original and the optimized model.
 """
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from types import FunctionType
@@ -49,6 +50,7 @@ def gated(function: FunctionType, enter: Callable[..., Any]) -> Callable[..., An
         return enter(thread.caller, *args, **kwargs)
 
     made = FunctionType(gate.__code__, function.__globals__, closure=gate.__closure__)
+    vars(made)["__signature__"] = inspect.signature(function)
     return functools.update_wrapper(made, function)
 
 

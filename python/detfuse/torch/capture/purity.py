@@ -95,6 +95,8 @@ IDLE = {
 
 # The namespaces of `torch.ops` whose operators do nothing but compute.
 OPERATOR_SPACES = {"aten", "detfuse", "prims", "torchvision"}
+# `unique` and its kin use the second alone, in the function that picks their results.
+_ANNOUNCING = {"handle_torch_function", "has_torch_function_unary"}
 _OP_MODULES = {"torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special"}
 
 
@@ -108,7 +110,7 @@ def is_pure(item: Any) -> bool:
         return True
     if kind is types.FunctionType:  # These hand themselves to the tracer before they do anything.
         space = item.__globals__.get("__name__")
-        announces = "handle_torch_function" in item.__code__.co_names
+        announces = not _ANNOUNCING.isdisjoint(item.__code__.co_names)
         return announces and space in ("torch.nn.functional", "torch.functional")
     if kind is types.BuiltinFunctionType:
         name = item.__name__

@@ -80,6 +80,13 @@ def _suppress(loop: FunctionType, caller: Caller, /, *args: Any, **kwargs: Any) 
     return caller.suppress(loop, *args, **kwargs)
 
 
+def gated_methods(kind: type) -> list[str]:
+    """The names of those that `add_gates` looks for."""
+    homes = {it.__module__ for it in kind.__mro__}
+    named = (it.rpartition(".") for it in METHODS)
+    return [name for home, _, name in named if home in homes and hasattr(kind, name)]
+
+
 def add_gates(kind: type) -> None:
     """To those of a module's classes that are torchvision's, and to the loop of `batched_nms`."""
     for base in (it for it in kind.__mro__ if str(it.__module__).startswith(DETECTION)):
