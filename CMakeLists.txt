@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(detfuse VERSION 0.1.0 LANGUAGES CXX
-  DESCRIPTION "Compiles the conv and RoI subgraphs of object detectors")
+  DESCRIPTION "Compiles object detectors")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -113,8 +113,7 @@ Target TargetFor(const CompileOptions& options, const Graph& graph) {
     if (family.emit) Interpose(options.cancelled, family.emit);
     if (family.propose) Interpose(options.cancelled, family.propose);
   }
-  target.chain_pays =
-      std::bind_front(ChainPays, CandidateOptions(options), TypicalSizes(graph));
+  target.chain_pays = std::bind_front(ChainPays, CandidateOptions(options), TypicalSizes(graph));
   return target;
 }
 

@@ -214,7 +214,8 @@ bool Dim::IsNonNegativeByCases(int& budget) const {
       Dim rest = *this;
       rest.Add({-term.coefficient, term.factors});
       const auto holds = [&](const Dim& argument) {
-        return --budget >= 0 && (rest + argument * term.coefficient).IsNonNegativeByCases(budget);
+        budget -= 1;
+        return budget >= 0 && (rest + argument * term.coefficient).IsNonNegativeByCases(budget);
       };
       return either ? std::ranges::any_of(atom.arguments, holds)
                     : std::ranges::all_of(atom.arguments, holds);

@@ -139,7 +139,7 @@ void NoteFlagsThatAnArtifactIgnores(const CLI::App& verb, const Flags& flags) {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Fuses the conv and RoI subgraphs of detectors into CUDA and CPU kernels.",
+  CLI::App app("Compiles object detectors, whole or in part, into CUDA and CPU kernels.",
                "detfuse");
   app.require_subcommand(1);
   Flags flags;

@@ -81,8 +81,8 @@ Dim Rounded(const Node& node, const Dim& bits) {
       !terms.empty() && terms[0].second[0].function == static_cast<int>(kF32))
     return terms[0].second[0].arguments[0];
   if (node.is(op::kRound)) return InFloats(kF32Round, {bits});
-  const Dim down = InFloats(kF32Floor, {bits}),
-            up = InFloats(kF32Floor, {InFloats(kF32Mul, {bits, dim::BitsOf(-1)})}) * -1;
+  Dim down = InFloats(kF32Floor, {bits}),
+      up = InFloats(kF32Floor, {InFloats(kF32Mul, {bits, dim::BitsOf(-1)})}) * -1;
   if (node.is(op::kCeil)) return up;
   return node.is(op::kFloor) || bits.IsKnownNonNegative() ? down : Max(down, 0) + Min(up, 0);
 }

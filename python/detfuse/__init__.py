@@ -1,4 +1,4 @@
-"""Compiles the conv and RoI subgraphs of object detectors, for NVIDIA GPUs and CPUs.
+"""Compiles object detectors, for NVIDIA GPUs and CPUs.
 
 `compile` takes a model file. `detfuse.torch` speeds up PyTorch modules, and `detfuse.ort`
 ONNX Runtime's sessions.
