@@ -94,7 +94,7 @@ class Estimator {
     if (node.is(op::kReduce)) return Cost{0.15, kPass} * Elements(node.data());
     if (node.is(op::kArgMax)) return Cost{1.1, 1} * Elements(node.data());
     if (node.is(op::kTopK)) {
-      const double for_row = 10 / Of(node.data().type.shape[node.get(attr::kAxis)]);
+      const double for_row = 20 / Of(node.data().type.shape[node.get(attr::kAxis)]);
       return Cost{4 + for_row, node.get(attr::kCount) == 1 ? 1.4 : 4.5} * Elements(node.data());
     }
     return OfElement(node) * Elements(node);
@@ -169,7 +169,7 @@ class Estimator {
     if (node.is(op::kRoiAlign)) return {2, 5};
     if (node.is(op::kGather)) {  // ONNX Runtime copies whole slices where it can.
       const bool slices = node.operands[1]->type.shape.back() == 1;
-      return {CountIndexed(node) > 1 ? 5 : slices ? 0.85 : 2, slices ? 0.2 : 1};
+      return {CountIndexed(node) > 1 ? 5 : slices ? 0.85 : 3, slices ? 0.2 : 1};
     }
     if (node.is(op::kSoftmax))
       return {2.2, node.get(attr::kAxes).back() + 1 == node.type.rank() ? 1.1 : 5};
