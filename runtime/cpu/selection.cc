@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "runtime/device/selection.cuh"
 #include "runtime/device/selection_arguments.cuh"
@@ -18,7 +19,7 @@ using Nms = NmsArguments<HostOperand>;
 
 // Every instruction set has these, so the kernels are compiled once.
 constexpr int kLanes = 4;
-using Floats = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
 
 bool Any(Mask mask) {
@@ -28,7 +29,13 @@ bool Any(Mask mask) {
 }
 
 Floats Splat(float x) { return Floats{x, x, x, x}; }
-Floats Load(const float* from) { return *reinterpret_cast<const Floats*>(from); }
+
+// From any address, aligned to a vector or not.
+Floats Load(const void* from) {
+  Floats x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
 
 template <class T>
 T* At(int64_t address) {
@@ -210,9 +217,8 @@ static_assert(kSpareRanks >= 3 * kStretch);
 template <class T>
 bool AllBelow(const Row<T>& row, int64_t first, float sign, float bar) {
   if (!std::is_same_v<T, float> || row.step != 1 || first + kStretch > row.length) return false;
-  const auto* x = reinterpret_cast<const Floats*>(row.data + first);
-  return !Any(
-      ~((sign * x[0] <= bar) & (sign * x[1] <= bar) & (sign * x[2] <= bar) & (sign * x[3] <= bar)));
+  const auto below = [&](int64_t v) { return sign * Load(row.data + first + v * kLanes) <= bar; };
+  return !Any(~(below(0) & below(1) & below(2) & below(3)));
 }
 
 // Leaves in `best` up to `wanted` of the row's ranks in `range`, from the best on, and returns how
@@ -331,12 +337,12 @@ void WriteNonZero(const int64_t* arguments, int64_t part, std::byte*) {
 // The boxes that a list has kept, with one in each lane.
 class KeptBoxes {
  public:
-  explicit KeptBoxes(std::byte* memory) : vectors_(reinterpret_cast<BoxOf<Vector>*>(memory)) {}
+  explicit KeptBoxes(std::byte* memory) : vectors_(reinterpret_cast<BoxOf<Floats>*>(memory)) {}
 
   int64_t size() const { return size_; }
 
   bool Hide(const Box& box, float iou) const {
-    const BoxOf<Vector> all = InEachLane(box);
+    const BoxOf<Floats> all = InEachLane(box);
     for (int64_t v = 0; v * kLanes < size_; v += 2) {
       if (Any(Overlap(vectors_[v], all, iou) | Overlap(vectors_[v + 1], all, iou))) return true;
     }
@@ -345,7 +351,7 @@ class KeptBoxes {
 
   // Lanes that are not yet in use repeat a box.
   void Add(const Box& box) {
-    BoxOf<Vector>* vector = vectors_ + size_ / kLanes;
+    BoxOf<Floats>* vector = vectors_ + size_ / kLanes;
     if (size_ % kBoxesInGroup == 0) vector[0] = vector[1] = InEachLane(box);
     const int lane = size_++ % kLanes;
     vector->left[lane] = box.left;
@@ -356,14 +362,13 @@ class KeptBoxes {
   }
 
  private:
-  using Vector = float __attribute__((vector_size(4 * kLanes)));
   static_assert(kBoxesInGroup == 2 * kLanes);
 
-  static BoxOf<Vector> InEachLane(const Box& box) {
+  static BoxOf<Floats> InEachLane(const Box& box) {
     return {Splat(box.left), Splat(box.top), Splat(box.right), Splat(box.bottom), Splat(box.area)};
   }
 
-  BoxOf<Vector>* vectors_;
+  BoxOf<Floats>* vectors_;
   int64_t size_ = 0;
 };
 
