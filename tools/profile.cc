@@ -72,6 +72,7 @@ Json Profile::ToJson() const {
     kernels.push_back({{"name", row.name},
                        {"ops", row.ops},
                        {"ms", ms},
+                       {"min_ms", std::ranges::min(row.samples)},
                        {"flops", known(row.flops)},
                        {"bytes", known(row.bytes)},
                        {"gflops", known(row.flops / ms / 1e6)},

@@ -10,9 +10,10 @@ namespace detfuse {
 /// An instruction set.
 struct Cpu {
   std::string_view isa;
-  int lanes;                        // Floats in a vector register.
-  int registers;                    // Of those.
-  std::string_view processor = {};  // As LLVM names one that has just these features.
+  int lanes;                         // Floats in a vector register.
+  int registers;                     // Of those.
+  std::string_view processor = {};   // As LLVM names one that has just these features.
+  std::string_view extensions = {};  // What it has beside them, as in `+avx512vnni,+avx512vbmi`.
 };
 
 namespace cpu {

@@ -184,7 +184,8 @@ std::vector<Kernel> Code::Finish() {
   const std::string entry = Cat(schedule.family->name);
   const std::string header = Cat(
       "@", entry, "(ptr noalias readonly %arguments, i64 %item, ptr noalias %scratch) nounwind ",
-      R"("min-legal-vector-width"=")", cpu.lanes * 32, R"(")");
+      R"("min-legal-vector-width"=")", cpu.lanes * 32, R"(")",
+      cpu.extensions.empty() ? "" : Cat(R"( "target-features"=")", cpu.extensions, R"(")"));
   const Launch launch{
       .entry = entry, .blocks = items_, .arguments = arguments_, .scratch_bytes = scratch_bytes_};
   kernels_.push_back({{entry, Text(header)}, launch, guard_});

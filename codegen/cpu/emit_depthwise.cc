@@ -2,7 +2,7 @@
 #include <map>
 
 #include "codegen/cpu/emit.h"
-#include "codegen/cpu/section.h"
+#include "codegen/cpu/results.h"
 #include "codegen/cpu/taps.h"
 
 namespace detfuse::cpu {

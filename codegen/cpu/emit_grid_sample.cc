@@ -1,6 +1,6 @@
 // The steps are those of ops/device/grid_taps.cuh, so the two agree on every tie.
 #include "codegen/cpu/indexing.h"
-#include "codegen/cpu/section.h"
+#include "codegen/cpu/results.h"
 
 namespace detfuse::cpu {
 namespace {

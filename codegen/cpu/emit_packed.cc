@@ -7,7 +7,7 @@
 #include "base/parallel.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/product.h"
-#include "codegen/cpu/section.h"
+#include "codegen/cpu/results.h"
 #include "codegen/cpu/taps.h"
 #include "runtime/cpu/filter.h"
 

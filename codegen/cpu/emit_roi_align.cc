@@ -7,7 +7,7 @@
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/math.h"
-#include "codegen/cpu/section.h"
+#include "codegen/cpu/results.h"
 #include "codegen/prebuilt.h"
 #include "ops/roi_align.h"
 #include "runtime/cpu/box_table.h"

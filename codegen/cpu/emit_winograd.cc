@@ -5,7 +5,7 @@
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/product.h"
-#include "codegen/cpu/section.h"
+#include "codegen/cpu/results.h"
 #include "codegen/cpu/taps.h"
 #include "codegen/cpu/tile_check.h"
 

@@ -8,6 +8,8 @@
 namespace detfuse::cpu {
 namespace {
 
+constexpr double kLn2High = 0x1.62e4p-1;  // Its product with an exponent is exact.
+
 Value Bits(const Value& x) { return Cast("bitcast", x, "i32"); }
 Value FromBits(const Value& bits) { return Cast("bitcast", bits, "float"); }
 
@@ -81,6 +83,18 @@ Value Sine(const Value& x, bool cosine) {
   return cosine ? result : Select(x == 0.0, x, result);
 }
 
+// As `Exp`, but shorter, since most convs of some networks end with it. exp(-x) is added to 1, so
+// it need not be a subnormal, and may overflow a little early. The polynomial errs by under 1e-7.
+Value Sigmoid(const Value& x) {
+  constexpr double kRounder = 0x1.8p23 + 127;  // It leaves a biased exponent in the low bits.
+  const Value clamped = Min(Max(x, -89.0), 32.0);
+  const Value shifted = MulAdd(clamped, -std::numbers::log2e, kRounder), n = shifted - kRounder;
+  const Value r = MulAdd(n, std::numbers::ln2 - kLn2High, MulAdd(n, kLn2High, clamped));
+  const Value near =
+      Polynomial(r, {-0.00829030621, 0.0418979761, -0.166676366, 0.499991492, -0.999999707, 1});
+  return 1.0 / MulAdd(near, FromBits(Bits(shifted) << 23), 1.0);
+}
+
 Value Tanh(const Value& x) {
   const Value series = x * Polynomial(x * x, {62. / 2835, -17. / 315, 2. / 15, -1. / 3, 1});
   return Select(Intrinsic("fabs", x) < 0.3, series, 1.0 - 2.0 / (Exp(x + x) + 1.0));
@@ -130,7 +144,7 @@ Value ToFloat(const Value& x) {
 
 // exp x = 2^n * exp r, with r near 0. The power is applied in two halves, each a normal float.
 Value Exp(const Value& x) {
-  constexpr double kRounder = 0x1.8p23, kLn2High = 0x1.62e4p-1;  // The latter times n is exact.
+  constexpr double kRounder = 0x1.8p23;
   const Value clamped = Min(Max(x, -104.0), 89.0);
   const Value shifted = MulAdd(clamped, std::numbers::log2e, kRounder), n = shifted - kRounder;
   const Value r = MulAdd(n, kLn2High - std::numbers::ln2, MulAdd(n, -kLn2High, clamped));
@@ -169,7 +183,7 @@ Value Compute(const Formula& formula, const Values& operands) {
     case kSqrt:
       return Intrinsic("sqrt", x[0]);
     case kSigmoid:
-      return 1.0 / (Exp(x[0] * -1.0) + 1.0);
+      return Sigmoid(x[0]);
     case kTanh:
       return Tanh(x[0]);
     case kExp:
