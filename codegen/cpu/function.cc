@@ -5,16 +5,83 @@
 #include <cmath>
 #include <ranges>
 
-#include "absl/strings/str_format.h"
 #include "base/lists.h"
 
 namespace detfuse::cpu {
 namespace {
 
-std::string TypeOf(std::string_view scalar, int lanes) {
-  return lanes == 0 ? Cat(scalar) : Cat("<", lanes, " x ", scalar, ">");
-}
-std::string TypeOf(const Value& value) { return TypeOf(value.scalar, value.lanes); }
+// Parts of an instruction, which `Line` prints.
+struct TypeOf {
+  TypeOf(std::string_view scalar, int lanes) : scalar(scalar), lanes(lanes) {}
+  explicit TypeOf(const Value& value) : TypeOf(value.scalar, value.lanes) {}
+  std::string_view scalar;
+  int lanes;
+};
+struct Name {
+  const Value& value;
+};
+struct Operand {
+  const Value& value;
+};
+
+// `Cat` with no allocation for a short text. Printing kernels is half of a start from the cache.
+class Line {
+ public:
+  template <class... Parts>
+  explicit Line(const Parts&... parts) {
+    Add(parts...);
+  }
+  Line(const Line&) = delete;
+  Line& operator=(const Line&) = delete;
+
+  void Add(const auto&... parts) { (Put(parts), ...); }
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  operator std::string_view() const { return {start_, end_}; }
+
+ private:
+  char* Room(size_t size) {
+    if (size > static_cast<size_t>(limit_ - end_)) Grow(size);
+    return end_;
+  }
+  void Grow(size_t more) {
+    const size_t size = end_ - start_;
+    spilled_ = std::string(start_, size).append(size + more, ' ');
+    start_ = spilled_.data();
+    end_ = start_ + size;
+    limit_ = start_ + spilled_.size();
+  }
+  [[gnu::always_inline]] void Put(std::string_view text) {
+    end_ = std::copy(text.begin(), text.end(), Room(text.size()));
+  }
+  void Put(int64_t number) {
+    char* digits = Room(20);
+    end_ = std::to_chars(digits, digits + 20, number).ptr;
+  }
+  void Put(TypeOf type) {
+    type.lanes == 0 ? Put(type.scalar) : Add("<", type.lanes, " x ", type.scalar, ">");
+  }
+  void Put(Operand operand) { Add(TypeOf(operand.value), " ", Name(operand.value)); }
+  // Floats are written as bit patterns, which LLVM takes as those of a double.
+  void Put(Name name) {
+    const Value& value = name.value;
+    if (!value.name.empty()) return Put(value.name);
+    if (value.lanes > 0) Add("splat (", value.scalar, " ");
+    if (value.known) {
+      Put(*value.known);
+    } else {
+      const auto bits = std::bit_cast<uint64_t>(
+          value.scalar == "float" ? static_cast<float>(value.number) : value.number);
+      Put("0x");
+      for (int shift = 60; shift >= 0; shift -= 4)
+        Put(std::string_view("0123456789ABCDEF").substr(bits >> shift & 15, 1));
+    }
+    if (value.lanes > 0) Put(")");
+  }
+
+  char own_[200];
+  std::string spilled_;
+  char *start_ = own_, *end_ = own_, *limit_ = std::end(own_);
+};
 
 // As in the name of an intrinsic: `v16f32`.
 std::string Suffix(const Value& value) {
@@ -25,42 +92,41 @@ std::string Suffix(const Value& value) {
                                                                                  : scalar);
 }
 
-// Floats are written as bit patterns, which LLVM takes as those of a double.
-std::string Name(const Value& value) {
-  if (!value.name.empty()) return value.name;
-  const double number = value.scalar == "float" ? static_cast<float>(value.number) : value.number;
-  const std::string text =
-      value.known ? Cat(*value.known) : absl::StrFormat("0x%016X", std::bit_cast<uint64_t>(number));
-  return value.lanes == 0 ? text : Cat("splat (", value.scalar, " ", text, ")");
-}
-std::string Operand(const Value& value) { return Cat(TypeOf(value), " ", Name(value)); }
-
 std::string Literal(std::string_view scalar, int lanes, const std::function<int(int)>& lane) {
-  return Cat("<", scalar, " ", Join(std::views::iota(0, lanes), Cat(", ", scalar, " "), lane), ">");
+  Line text("<");
+  for (int i = 0; i < lanes; ++i) text.Add(i == 0 ? "" : ", ", scalar, " ", lane(i));
+  return Cat(text, ">");
 }
 
 // Gives the values one type, and returns their function.
 Function& Unify(std::initializer_list<Value*> values, int lanes = 0) {
-  const Value typed = **std::ranges::find_if(values, &Value::function);
+  const Value& typed = **std::ranges::find_if(values, &Value::function);
   for (const Value* value : values) lanes = std::max(lanes, value->lanes);
-  for (Value* value : values) *value = typed.function->Typed(*value, typed.scalar, lanes);
+  for (Value* value : values) {
+    if (!value->function || value->lanes != lanes)
+      *value = typed.function->Typed(*value, typed.scalar, lanes);
+  }
   return *typed.function;
 }
 
 // `fold` computes it for integers that are known.
 template <class Fold>
-Value Binary(std::string_view on_integers, std::string_view on_floats, Value a, Value b,
-             const Fold& fold) {
+Value Binary(std::string_view on_integers, std::string_view on_floats, const Value& a,
+             const Value& b, const Fold& fold) {
   if (a.known && b.known) {
     Value folded = fold(*a.known, *b.known);
     folded.function = a.function ? a.function : b.function;
     if (folded.scalar != "i1") folded.scalar = a.function ? a.scalar : b.scalar;
     return folded;
   }
-  Function& function = Unify({&a, &b});
-  return function.Define(
+  if (!a.function || !b.function || a.lanes != b.lanes) {
+    Value x = a, y = b;
+    Unify({&x, &y});
+    return Binary(on_integers, on_floats, x, y, fold);
+  }
+  return a.function->Define(
       on_integers.starts_with("icmp") ? "i1" : a.scalar, a.lanes,
-      Cat(a.is_float() ? on_floats : on_integers, " ", Operand(a), ", ", Name(b)));
+      Line(a.is_float() ? on_floats : on_integers, " ", Operand(a), ", ", Name(b)));
 }
 
 int SizeOf(std::string_view scalar) {
@@ -78,7 +144,7 @@ void UnlessWhole(const Value& pointer, const Value& mask, const std::function<vo
   if (pointer.lanes > 0 ? mask.is(1) || SizeOf(pointer.element) > 1 : function.cheap_masks())
     return masked();
   const std::string bits = Cat("i", mask.lanes);
-  function.If(function.Define(bits, 0, Cat("bitcast ", Operand(mask), " to ", bits)) == -1, plain,
+  function.If(function.Define(bits, 0, Line("bitcast ", Operand(mask), " to ", bits)) == -1, plain,
               masked);
 }
 
@@ -90,7 +156,7 @@ Value operator+(const Value& a, const Value& b) {
   if (a.is(0) && !b.is_float()) return b;
   if (a.scalar != "ptr") return Binary("add", "fadd", a, b, std::plus<uint64_t>());
   Value moved = a.function->Define(
-      "ptr", b.lanes, Cat("getelementptr ", a.element, ", ", Operand(a), ", ", Operand(b)));
+      "ptr", b.lanes, Line("getelementptr ", a.element, ", ", Operand(a), ", ", Operand(b)));
   moved.element = a.element;
   return moved;
 }
@@ -146,7 +212,7 @@ Value Select(const Value& condition, const Value& then, const Value& otherwise) 
   }
   Function& function = Unify({&a, &b}, condition.lanes);
   Value chosen = function.Define(
-      a.scalar, a.lanes, Cat("select ", Operand(condition), ", ", Operand(a), ", ", Operand(b)));
+      a.scalar, a.lanes, Line("select ", Operand(condition), ", ", Operand(a), ", ", Operand(b)));
   chosen.element = a.element;
   return chosen;
 }
@@ -164,7 +230,7 @@ Value Max(const Value& a, const Value& b) {
 Value MulAdd(const Value& a, const Value& b, const Value& c) {
   Values x = {a, b, c};
   Function& function = Unify({&x[0], &x[1], &x[2]});
-  return function.Call(x[0].scalar, x[0].lanes, "fmuladd." + Suffix(x[0]), x);
+  return function.Call(x[0].scalar, x[0].lanes, Line("fmuladd.", Suffix(x[0])), x);
 }
 
 Value Intrinsic(std::string_view name, const Value& x) {
@@ -180,25 +246,25 @@ Value Reduce(std::string_view instruction, const Value& x) {
 Value Cast(std::string_view conversion, const Value& x, std::string_view scalar) {
   if (x.scalar == scalar) return x;
   return x.function->Define(scalar, x.lanes,
-                            Cat(conversion, " ", Operand(x), " to ", TypeOf(scalar, x.lanes)));
+                            Line(conversion, " ", Operand(x), " to ", TypeOf(scalar, x.lanes)));
 }
 
 Value Shuffle(const Value& a, const Value& b, int lanes, const std::function<int(int)>& source) {
   Value x = a, y = b;
   Function& function = Unify({&x, &y});
   return function.Define(x.scalar, lanes,
-                         Cat("shufflevector ", Operand(x), ", ", Operand(y), ", ",
-                             TypeOf("i32", lanes), " ", Literal("i32", lanes, source)));
+                         Line("shufflevector ", Operand(x), ", ", Operand(y), ", ",
+                              TypeOf("i32", lanes), " ", Literal("i32", lanes, source)));
 }
 
 Value Load(const Value& pointer, int lanes, const Value& mask) {
   Function& function = *pointer.function;
-  const Value zero = function.Typed(0, pointer.element, std::max(lanes, pointer.lanes));
   if (mask.is(1) && pointer.lanes == 0) {
-    return function.Define(
-        zero.scalar, lanes,
-        Cat("load ", TypeOf(zero), ", ", Operand(pointer), ", align ", SizeOf(pointer.element)));
+    return function.Define(pointer.element, lanes,
+                           Line("load ", TypeOf(pointer.element, lanes), ", ", Operand(pointer),
+                                ", align ", SizeOf(pointer.element)));
   }
+  const Value zero = function.Typed(0, pointer.element, std::max(lanes, pointer.lanes));
   const Value wanted = function.Typed(mask, "i1", zero.lanes);
   const std::string callee =
       Cat("masked.", pointer.lanes ? "gather." : "load.", Suffix(zero), ".", Suffix(pointer));
@@ -213,19 +279,20 @@ Value Load(const Value& pointer, int lanes, const Value& mask) {
 
 void Store(const Value& pointer, const Value& value, const Value& mask) {
   Function& function = *pointer.function;
-  const Value whole =
-      function.Typed(value, pointer.element, std::max({value.lanes, pointer.lanes, mask.lanes}));
+  const int lanes = std::max({value.lanes, pointer.lanes, mask.lanes});
+  if (!value.function || value.lanes != lanes)
+    return Store(pointer, function.Typed(value, pointer.element, lanes), mask);
   if (mask.is(1) && pointer.lanes == 0) {
-    return function.Append(
-        Cat("store ", Operand(whole), ", ", Operand(pointer), ", align ", SizeOf(pointer.element)));
+    return function.Append(Line("store ", Operand(value), ", ", Operand(pointer), ", align ",
+                                SizeOf(pointer.element)));
   }
-  const Value wanted = function.Typed(mask, "i1", whole.lanes);
+  const Value wanted = function.Typed(mask, "i1", value.lanes);
   const std::string callee =
-      Cat("masked.", pointer.lanes ? "scatter." : "store.", Suffix(whole), ".", Suffix(pointer));
+      Cat("masked.", pointer.lanes ? "scatter." : "store.", Suffix(value), ".", Suffix(pointer));
   const auto masked = [&] {
-    function.Call("void", 0, callee, {whole, pointer, Alignment(pointer), wanted});
+    function.Call("void", 0, callee, {value, pointer, Alignment(pointer), wanted});
   };
-  UnlessWhole(pointer, wanted, masked, [&] { Store(pointer, whole); });
+  UnlessWhole(pointer, wanted, masked, [&] { Store(pointer, value); });
 }
 
 void Prefetch(const Value& pointer) {
@@ -235,7 +302,7 @@ void Prefetch(const Value& pointer) {
 }
 
 Variable::Variable(const Value& initial)
-    : slot_(initial.function->Array(TypeOf(initial), 1)), lanes_(initial.lanes) {
+    : slot_(initial.function->Array(Line(TypeOf(initial)), 1)), lanes_(initial.lanes) {
   slot_.element = initial.scalar;
   Set(initial);
 }
@@ -261,7 +328,7 @@ Value Function::Typed(Value value, std::string_view scalar, int lanes) {
   }
   const Value one = Define(
       value.scalar, 1,
-      Cat("insertelement ", TypeOf(value.scalar, 1), " poison, ", Operand(value), ", i32 0"));
+      Line("insertelement ", TypeOf(value.scalar, 1), " poison, ", Operand(value), ", i32 0"));
   return Shuffle(one, one, lanes, [](int) { return 0; });
 }
 
@@ -295,9 +362,9 @@ void Function::For(const Value& begin, const Value& end, int64_t step,
     Start(top);
     const Value i = *counter;
     body(i);
-    const Value next = Define("i64", 0, Cat("add nsw ", Operand(i), ", ", step));
+    const Value next = Define("i64", 0, Line("add nsw ", Operand(i), ", ", step));
     counter.Set(next);
-    Append(Cat("br ", Operand(next < end), ", label %", top, ", label %", after));
+    Append(Line("br ", Operand(next < end), ", label %", top, ", label %", after));
     Start(after);
   });
 }
@@ -310,7 +377,7 @@ void Function::If(const Value& condition, const std::function<void()>& then,
   }
   const std::string first = NewLabel(), second = NewLabel(), after = NewLabel();
   Append(
-      Cat("br ", Operand(condition), ", label %", first, ", label %", otherwise ? second : after));
+      Line("br ", Operand(condition), ", label %", first, ", label %", otherwise ? second : after));
   for (const auto& [label, branch] : {std::pair(first, &then), std::pair(second, &otherwise)}) {
     if (!*branch) continue;
     Start(label);
@@ -321,18 +388,23 @@ void Function::If(const Value& condition, const std::function<void()>& then,
 }
 
 Value Function::Define(std::string_view scalar, int lanes, std::string_view instruction) {
-  Value value = Named(Cat("%v", count_++), scalar);
+  Value value = Named(std::string(Line("%v", count_++)), scalar);
   value.lanes = lanes;
-  Append(Cat(value.name, " = ", instruction));
+  body_ += Line("  ", value.name, " = ", instruction, "\n");
   return value;
 }
 
 Value Function::Call(std::string_view scalar, int lanes, std::string_view callee,
                      const Values& arguments, std::string_view flags) {
-  const auto type = [](const Value& value) { return TypeOf(value); };
-  const std::string head = Cat(TypeOf(scalar, lanes), " @llvm.", callee, "(");
-  declarations_.insert(Cat("declare ", head, Join(arguments, ", ", type), ")"));
-  const std::string call = Cat("call ", flags, head, Join(arguments, ", ", Operand), ")");
+  const auto list = [&](Line& line, const auto& part) {
+    for (const Value& it : arguments) line.Add(&it == arguments.data() ? "" : ", ", part(it));
+    line.Add(")");
+  };
+  const Line head(TypeOf(scalar, lanes), " @llvm.", callee, "(");
+  Line declaration("declare ", head), call("call ", flags, head);
+  list(declaration, [](const Value& it) { return TypeOf(it); });
+  list(call, [](const Value& it) { return Operand(it); });
+  declarations_.insert(std::string(declaration));
   if (scalar != "void") return Define(scalar, lanes, call);
   Append(call);
   return {};
