@@ -5,12 +5,12 @@
 
 namespace detfuse {
 
-bool IsDepthwise(const Nodes& nodes) {
-  const Node& conv = *nodes[0];
-  if (!conv.is(op::kConv)) return false;
+bool IsByChannel(const Node& conv) {
   const Shape& filter = conv.operands[1]->type.shape;
   return filter[0] == conv.get(attr::kGroups) && filter[1] == 1;
 }
+
+bool IsDepthwise(const Nodes& nodes) { return nodes[0]->is(op::kConv) && IsByChannel(*nodes[0]); }
 
 Decision CheckFilterShape(const Node& conv, bool any_filter_count) {
   constexpr int64_t kMaxDepth = 1 << 24, kFewestResults = 17;

@@ -14,6 +14,7 @@ inline auto Is(OpId id) {
 }
 inline bool IsConv(const Nodes& nodes) { return nodes[0]->has(kConvolves); }
 /// One channel and one filter in each group.
+bool IsByChannel(const Node& conv);
 bool IsDepthwise(const Nodes& nodes);
 inline bool IsDenseConv(const Nodes& nodes) { return IsConv(nodes) && !IsDepthwise(nodes); }
 

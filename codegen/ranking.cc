@@ -85,7 +85,8 @@ bool ChainPays(const CandidateOptions& options, const Bindings& typical, Stages 
   if (!all.ok() || options.all_candidates) return all.ok();
   const Ranking before(stages.first(stages.size() - 1), lowering, true),
       last(stages.last(1), lowering, true);
-  if (!before.has_choice() || !last.has_choice()) return false;
+  // A target that has no times for single stages proposes only the chains that pay.
+  if (!before.has_choice() || !last.has_choice()) return !last.has_choice();
   // What was measured outranks what was not.
   const bool timed = all->measured || before.measured || last.measured;
   const auto time = [&](const Ranking& ranking) {

@@ -30,8 +30,9 @@ Launch Lowering::Add(Kernel kernel, const std::string& step) {
   return std::move(kernel.launch);
 }
 
-Dim Lowering::Pack(const Node& owner, int64_t floats, const Allocator::Fill& fill) {
-  const auto [entry, fresh] = packed.try_emplace(&owner, storage.constant_bytes);
+Dim Lowering::Pack(const Node& owner, std::string_view order, int64_t floats,
+                   const Allocator::Fill& fill) {
+  const auto [entry, fresh] = packed.try_emplace({&owner, Cat(order)}, storage.constant_bytes);
   if (fresh) storage.constant_bytes += *RoundUp(floats * 4, kBufferAlignment).constant();
   fills.try_emplace(entry->second, fill);
   return Dim::Symbol(symbols::kConstants) + entry->second;

@@ -24,7 +24,7 @@ struct Lowering {
   /// one module.
   Launch Add(Kernel kernel, const std::string& step);
   /// For `Allocator::constants`.
-  Dim Pack(const Node& owner, int64_t floats, const Allocator::Fill& fill);
+  Dim Pack(const Node& owner, std::string_view order, int64_t floats, const Allocator::Fill& fill);
 
   const Toolchain& toolchain;
   const CandidateOptions& options;
@@ -32,7 +32,8 @@ struct Lowering {
   Storage& storage;
   const Bindings& typical;               // As in `Problem`.
   std::optional<CountTable> table = {};  // On a GPU.
-  NodeMap<int64_t> packed = {};          // The offset in the constants of each owner's weights.
+  // The offset in the constants of each owner's weights, in each order.
+  std::map<std::pair<const Node*, std::string>, int64_t> packed = {};
   std::map<int64_t, Allocator::Fill> fills = {};  // By those offsets.
   std::vector<Module> modules = {};
   absl::flat_hash_map<std::string, int> by_source = {}, named_after = {};

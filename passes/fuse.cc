@@ -179,7 +179,7 @@ class Fuser {
         before.nodes.back() != &anchor.data()) {
       return false;
     }
-    if (anchor.is(op::kConv) &&
+    if (anchor.is(op::kConv) && !family.has(kReadsOnce) &&
         (!family.has(kTiled) ||
          anchor.operands[1]->type.shape[2] * anchor.operands[1]->type.shape[3] != 1))
       return false;

@@ -64,17 +64,38 @@ NodeSet FindWaiting(const Graph& graph) {
   return waiting;
 }
 
+// Convs whose epilogue's only reader is a depthwise conv that may share their kernel. Merged with a
+// sibling, they would write their wide maps to memory.
+NodeSet FindExpanding(const Graph& graph, const PassContext& context) {
+  const NodeMap<int> uses = graph.CountUses();
+  NodeSet expanding;
+  for (const Node& conv : graph.nodes) {
+    if (!conv.is(op::kConv) || conv.get(attr::kGroups) == 1 || uses.at(&conv.data()) > 1 ||
+        !CouldChoose(context, conv, [](const Family& family) {
+          return family.has(kChains) && !family.has(kTiled);
+        }))
+      continue;
+    NodeSet seen;
+    WalkBack({&conv.data()}, [&](const Node* node) {
+      if (node->is(op::kConv)) expanding.insert(node);
+      return node->is(OpKind::kPointwise) && seen.insert(node).second;
+    });
+  }
+  return expanding;
+}
+
 }  // namespace
 
 Status MergeSiblingConvs(Graph& graph, PassContext& context) {
   std::list<Merger> mergers;
   std::map<std::pair<const Node*, std::string>, Merger*> open;
   NodeMap<Merger*> merger_of;
-  const auto waiting = FindWaiting(graph);
+  NodeSet apart = FindWaiting(graph);
+  apart.merge(FindExpanding(graph, context));
   for (const Node& conv : graph.nodes) {
     if (!conv.is(op::kConv) || conv.get(attr::kGroups) != 1 ||
         !conv.operands[1]->is(OpKind::kConstant) || conv.operands[1]->value.size() == 0 ||
-        context.choices.Excludes(conv) || waiting.contains(&conv)) {
+        context.choices.Excludes(conv) || apart.contains(&conv)) {
       continue;
     }
     if (!CouldChoose(context, conv, [](const Family& family) { return family.has(kTiled); }))

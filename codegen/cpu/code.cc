@@ -182,9 +182,10 @@ void Code::Prepare(const std::string& entry, const Dim& items, Shape arguments) 
 
 std::vector<Kernel> Code::Finish() {
   const std::string entry = Cat(schedule.family->name);
+  // Spilt vectors would otherwise straddle lines of the cache.
   const std::string header = Cat(
       "@", entry, "(ptr noalias readonly %arguments, i64 %item, ptr noalias %scratch) nounwind ",
-      R"("min-legal-vector-width"=")", cpu.lanes * 32, R"(")",
+      "alignstack(64) ", R"("min-legal-vector-width"=")", cpu.lanes * 32, R"(")",
       cpu.extensions.empty() ? "" : Cat(R"( "target-features"=")", cpu.extensions, R"(")"));
   const Launch launch{
       .entry = entry, .blocks = items_, .arguments = arguments_, .scratch_bytes = scratch_bytes_};

@@ -45,7 +45,7 @@ class Code : public Function {
  public:
   Code(const Schedule& schedule, const Allocator& allocator, const Cpu& cpu, int lanes);
 
-  const Schedule& schedule;
+  Schedule schedule;  // In a chain, that of the stage being written.
   const Allocator& allocator;
   const Cpu cpu;
   const int lanes;

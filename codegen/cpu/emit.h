@@ -11,8 +11,8 @@ void EmitElementwise(Code& code);
 /// A work item for each row of a reduction, or each vector of rows.
 void EmitReduction(Code& code);
 
-/// A work item for each stretch of a row of the result.
-void EmitDepthwise(Code& code);
+/// A work item for each few rows of a strip of a conv, or of the last of a chain of them.
+void EmitStrips(Code& code, std::span<const Schedule> chained);
 
 /// A work item for each block of pixels and panel of filters. A filter that is not a constant is
 /// first packed by a kernel of its own.

@@ -28,7 +28,7 @@ class WinogradConv {
     const int64_t plane = channels_ * tiling_.width, plain = tiling_.panels * points_ * plane,
                   scales = plain + tiling_.panels * taps_ * plane;
     const Dim constants = code_.allocator.constants(
-        conv_, scales + channels_,
+        conv_, "winograd", scales + channels_,
         [=, filter = filter_, tile = tile_, width = tiling_.width, planes = tiling_.panels * taps_](
             std::byte* bytes, int threads) {
           auto* to = reinterpret_cast<float*>(bytes);

@@ -2,6 +2,7 @@
 #include "codegen/cpu/backend.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/indexing.h"
+#include "codegen/cpu/strips.h"
 #include "codegen/cpu/winograd.h"
 
 namespace detfuse::cpu {
@@ -23,6 +24,8 @@ Decision CanUnroll(const Node& conv) {
   constexpr int kMaxTaps = 32;
   Decision decision = CheckFilterShape(conv);
   decision.Require({"the filter's width", conv.operands[1]->type.shape[3], kAtMost, kMaxTaps});
+  if (conv.is(op::kConvTranspose))
+    decision.Require({"the stride along a row", conv.get(attr::kStrides)[1], kAtMost, kMaxTaps});
   return decision;
 }
 
@@ -66,6 +69,22 @@ int ScheduleReduction(Schedule& schedule, const LaneLimits& limits) {
   return kMaxLanes;
 }
 
+std::vector<Candidate> ProposeChain(const Cpu& cpu, const Problem& problem) {
+  if (problem.chained.empty()) return {};
+  std::vector<Schedule> stages = {problem.schedule};
+  stages.insert(stages.end(), problem.chained.begin(), problem.chained.end());
+  if (!ChainPays(stages, cpu)) return {};
+  const auto emit = [cpu, &first = problem.schedule,
+                     rest = problem.chained](const Allocator& allocator) {
+    Code code(first, allocator, cpu, cpu.lanes);
+    EmitStrips(code, rest);
+    std::vector<Kernel> kernels = code.Finish();
+    kernels.back().role = "conv_chain";
+    return kernels;
+  };
+  return {{.name = "chain", .emit = emit}};
+}
+
 }  // namespace
 
 Target MakeTarget(const Cpu& cpu) {
@@ -78,6 +97,8 @@ Target MakeTarget(const Cpu& cpu) {
     };
   };
   const auto elementwise = emitter(EmitElementwise);
+  const auto strips = emitter([](Code& code) { EmitStrips(code, {}); });
+  const auto chain = std::bind_front(ProposeChain, cpu);
   std::vector<Family> table = {
       {.name = "conv_winograd",
        .computes = [cpu](const Nodes& nodes) { return ChooseWinograd(*nodes[0], cpu).has_value(); },
@@ -86,23 +107,35 @@ Target MakeTarget(const Cpu& cpu) {
        .needs_vectors = FirstMap,
        .schedule = ScheduleChannels,
        .emit = emitter(EmitWinograd)},
+      {.name = "conv_depthwise",
+       .computes =
+           [](const Nodes& nodes) {
+             return nodes[0]->is(op::kConv, op::kConvTranspose) && IsByChannel(*nodes[0]);
+           },
+       .features = kOptional | kBranches | kPrologue | kReadsOnce | kChains,
+       .accepts = CanUnroll,
+       .needs_vectors = FirstMap,
+       .filter_layout = Layout::kFiltersLast,
+       .schedule = ScheduleDepthwise,
+       .emit = strips,
+       .propose = chain},
+      {.name = "conv_direct",
+       .computes = [cpu](const Nodes& nodes) { return SuitsStrips(*nodes[0], cpu); },
+       .features = kProduct | kPrologue | kReadsOnce | kChains,
+       .needs_vectors = [](const Node& conv, int map) { return map == 0 && !conv.is(op::kConv); },
+       .schedule = ScheduleChannels,
+       .emit = strips,
+       .propose = chain},
       {.name = "conv_packed",
        .computes = IsDenseConv,
-       .features = kProduct | kPrologue,
+       .features = kProduct | kPrologue | kChains,
        .accepts = CanPack,
        // A plain conv converts its map as it packs it.
        .needs_vectors = [](const Node& conv,
                            int map) { return map == 0 && !conv.is(op::kConv, op::kBatchedConv); },
        .schedule = ScheduleChannels,
-       .emit = emitter(EmitPacked)},
-      {.name = "conv_depthwise",
-       .computes = IsDepthwise,
-       .features = kOptional | kBranches,
-       .accepts = CanUnroll,
-       .needs_vectors = FirstMap,
-       .filter_layout = Layout::kFiltersLast,
-       .schedule = ScheduleDepthwise,
-       .emit = emitter(EmitDepthwise)},
+       .emit = emitter(EmitPacked),
+       .propose = chain},
       {.name = kConvGeneral,
        .computes = IsConv,
        .features = kPrologue,

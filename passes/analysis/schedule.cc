@@ -131,9 +131,18 @@ int ChooseAccessLanes(Schedule& schedule, Access& access, int axis, int limit,
                       const LaneLimits& limits) {
   const View& view = access.view;
   access.lanes = schedule.Adopt(WidestLanes(view, axis, limit, limits));
+  // Every other element of a caller's row, as a space-to-depth stem takes them, needs no gather.
+  if (limits.register_lanes > 0 && limits.allow_guard && limit > 1 && view.boundary &&
+      !access.sampler && axis + 1 == std::ssize(view.shape) && view.defaults.strides[axis] == 2) {
+    AddConditions(schedule.guard, {{Cat("stride ", axis, " of ", view.label), view.strides[axis],
+                                    Condition::Relation::kEquals, 2}});
+    access.view.strides[axis] = 2;
+  }
   // Whole registers are transposed in blocks, rather than gathered from each.
+  const bool one_filter =
+      view.shape[axis] == 1 && schedule.anchor && schedule.anchor->has(kConvolves);
   if (limits.register_lanes > 0 && access.lanes == 1 && !access.sampler && IsFloat(view.dtype) &&
-      schedule.second_axis != axis && view.strides[axis] != 0) {
+      schedule.second_axis != axis && (view.strides[axis] != 0 || one_filter)) {
     access.second_lanes = schedule.Adopt(WidestLanes(view, schedule.second_axis, limit, limits));
   }
   return std::max(access.lanes, access.second_lanes);

@@ -29,9 +29,11 @@ struct Kernel {
 /// The memory that a kernel may ask of its plan. Each returns an address.
 struct Allocator {
   std::function<Dim(const Dim& floats)> scratch;
-  /// `fill(address, threads)` writes them as the plan is made, once for each `owner`.
+  /// `fill(address, threads)` writes them as the plan is made, once for each `owner` and each
+  /// `order` that its variants want them in.
   using Fill = std::function<void(std::byte*, int)>;
-  std::function<Dim(const Node& owner, int64_t floats, Fill fill)> constants;
+  std::function<Dim(const Node& owner, std::string_view order, int64_t floats, Fill fill)>
+      constants;
 };
 
 /// One of several ways to compute a group.
@@ -61,6 +63,7 @@ enum Feature {
   kNoEpilogue = 32,    // Its epilogue is a kernel apart.
   kChains = 64,        // It may share a group with a later stage.
   kPacksFilter = 128,  // It keeps a constant filter in an order of its own, and no other copy.
+  kReadsOnce = 256,    // It computes a prologue once for each element, whatever its window.
 };
 
 /// A row of a back end's table. `nodes` are an anchor alone, or a whole stage that has none.

@@ -97,9 +97,7 @@ std::vector<std::string> NotReached(const Reached& reached, bool cpu, bool gpu) 
   std::vector<Target> targets;
   if (cpu) targets.push_back(cpu::MakeTarget(cpu::HostCpu()));
   if (gpu) targets.push_back(CudaTarget(90, true));
-  for (const std::string& rule : Rules(targets)) {
-    if (gpu || rule != "chain") wanted.push_back("rule " + rule);
-  }
+  for (const std::string& rule : Rules(targets)) wanted.push_back("rule " + rule);
   for (const Target& target : targets) {
     for (const Family& family : target.families) {
       wanted.push_back(Cat("kernel ", family.name));

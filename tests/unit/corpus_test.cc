@@ -94,7 +94,7 @@ INSTANTIATE_TEST_SUITE_P(All, CpuCorpus,
 TEST(MainKernels, ShowAFallToTheGeneralConv) {
   SKIP_WITHOUT_CPU("portable");
   CorpusCase entry = AllCases()[0];
-  entry.options.disable = {"conv_mma", "conv_tiled", "conv_winograd", "conv_packed"};
+  entry.options.disable = {"conv_mma", "conv_tiled", "conv_winograd", "conv_direct", "conv_packed"};
   for (const CompileOptions& options : {entry.options, OnCpu("portable", entry.options)}) {
     Subject subject(entry.text, options);
     subject.Check(subject.Inputs());

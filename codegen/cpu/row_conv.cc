@@ -1,0 +1,373 @@
+#include "codegen/cpu/row_conv.h"
+
+#include <map>
+#include <numeric>
+
+#include "codegen/cpu/product.h"
+#include "codegen/cpu/results.h"
+#include "codegen/cpu/taps.h"
+
+namespace detfuse::cpu {
+namespace {
+
+// How a dense conv's filters fill the registers.
+struct Panels : Tiling {
+  // Where they would leave lanes idle, each has this many lanes, for as many neighbouring channels.
+  int together = 1;
+};
+
+Panels PanelsOf(const Node& conv, const Cpu& cpu, bool planar) {
+  constexpr int kMostVectors = 5, kMostSums = 24, kMostPixels = 12;
+  const Shape& filter = conv.operands[1]->type.shape;
+  const int64_t filters = *filter[0].constant(), channels = *filter[1].constant();
+  Panels best{ChooseTiling(cpu, Dim::Symbol("pixels"), filters, 1)};
+  best.rows = std::min(best.rows, kMostSums / best.vectors);
+  if (planar || best.panels > 1) return best;
+  // In instructions for a pixel. Each round of adding neighbouring lanes takes 3 for a vector.
+  const int64_t depth =
+      Product({filter[1], filter[2], filter[3]}).Evaluate({}) /
+      (conv.is(op::kConvTranspose) ? Product(ToShape(conv.get(attr::kStrides))).Evaluate({}) : 1);
+  int64_t least = depth * best.vectors, joining = 0;
+  for (int together = 2; together <= cpu.lanes && channels % together == 0; together *= 2) {
+    joining += 3 * CountTiles(filters * together / 2, cpu.lanes);
+    const int vectors = CountTiles(filters * together, cpu.lanes);
+    const int64_t cost = depth / together * vectors + joining;
+    if (cost >= least || vectors > kMostVectors) continue;
+    least = cost;
+    best.together = together;
+    best.vectors = vectors;
+    best.rows = std::min({kMostPixels, kMostSums / vectors, (cpu.registers - 2) / vectors - 1});
+  }
+  return best;
+}
+
+class RowConv {
+ public:
+  RowConv(Code& code, const Row& row) : code_(code), row_(row) {
+    constexpr int64_t kMostChannels = 1024;
+    if (by_channel_) {
+      tiling_.vectors = 1;
+      tiling_.width = std::min(CountTiles(filters_, code.lanes) * code.lanes, kMostChannels);
+    }
+    if (!row.to)
+      results_.emplace(code, row.most_columns, filters_ < code.lanes ? filters_ : tiling_.width);
+  }
+
+  void Emit() {
+    const Value weights = by_channel_ ? Value(0) : PlaceFilter();
+    const Value count = row_.columns.end - row_.columns.first;
+    code_.For(CountTiles(filters_, tiling_.width), [&](const Value& panel) {
+      filters_now_ = code_.ChunkAt(1, filters_, tiling_.width, panel);
+      panel_ = weights + panel * PanelFloats();
+      code_.For(phases_, [&](const Value& phase) {
+        phase_ = phase;
+        count_ = (count - phase + phases_ - 1) / phases_;
+        ListTaps();
+        code_.For(0, count_, pixels_, [&](const Value& x) { Cover(x); });
+      });
+      if (!results_) return;
+      results_->Flush(
+          {{row_.n, filters_now_.start, row_.y, row_.columns.first}, filters_now_, {3, count}}, 0);
+    });
+  }
+
+ private:
+  // What the first result of the phase reads under a tap, or under a row of a plain depthwise
+  // conv's taps.
+  struct Entry {
+    Value row, column, r, s, address;
+  };
+  static constexpr int kEntryWords = 5;
+  static constexpr int64_t kMostFetched = 2;  // Of the rows or columns in a stride.
+
+  int64_t StepFloats() const { return tiling_.vectors * code_.lanes; }
+  int64_t TapFloats() const { return channels_ / tiling_.together * StepFloats(); }
+  int64_t PanelFloats() const { return *y_.taps.known * *x_.taps.known * TapFloats(); }
+
+  // Panels of `width` filters, each ordered by tap and then by channel.
+  Value PlaceFilter() {
+    const Node& filter = *conv_.operands[1];
+    const int64_t width = tiling_.width, together = tiling_.together, step = StepFloats();
+    const auto fill = [=, from = filter.value, floats = PanelFloats()](std::byte* bytes, int) {
+      const Ints &shape = from.shape, &by = from.strides;
+      const int64_t steps = shape[1] / together;
+      for (int64_t first = 0; first < shape[0]; first += width, bytes += floats * sizeof(float)) {
+        const Ints part = {shape[2], shape[3], steps, together, std::min(width, shape[0] - first)};
+        CopyElements(
+            {from.dtype,
+             part,
+             {by[2], by[3], by[1] * together, by[1], by[0]},
+             from.data + first * by[0] * SizeOf(from.dtype)},
+            {DType::kF32, part, {shape[3] * steps * step, steps * step, step, 1, together}, bytes});
+      }
+    };
+    const Dim address = code_.allocator.constants(conv_, Cat("rows ", together),
+                                                  tiling_.panels * PanelFloats(), fill);
+    return code_.Pointer(code_.Size(address), "float");
+  }
+
+  void ListTaps() {
+    entries_ = code_.Scratch(kEntryWords * *y_.taps.known * *x_.taps.known / span_, "i64");
+    const Variable count(code_.Typed(0, "i64"));
+    // `visit(tap, position)`, for the taps that take part.
+    const auto for_each_tap = [&](const Slide& axis, const Value& taps, const Value& result,
+                                  const std::function<void(const Value&, const Value&)>& visit) {
+      code_.For(taps, [&](const Value& tap) {
+        if (!transposed_) return visit(tap, axis.At(result, tap));
+        const Value spread = result - axis.At(0, tap);
+        code_.If(spread % axis.stride == 0, [&] { visit(tap, spread / axis.stride); });
+      });
+    };
+    const Value first = row_.columns.first + phase_;
+    for_each_tap(y_, y_.taps, row_.y, [&](const Value& r, const Value& row) {
+      for_each_tap(x_, x_.taps / span_, first, [&](const Value& s, const Value& column) {
+        const Value pixel =
+            row_.from ? row_.from->Padded(row, column) : AddressOf(Map(), {row_.n, 0, row, column});
+        const Values words = {row, column, r, s, Cast("ptrtoint", pixel, "i64")};
+        for (int i = 0; i < kEntryWords; ++i)
+          Store(entries_ + (*count * kEntryWords + i), words[i]);
+        count.Set(*count + 1);
+      });
+    });
+    entry_count_ = transposed_ ? *count : y_.taps * x_.taps / span_;
+  }
+
+  void ForEachEntry(const std::function<void(const Entry&)>& visit) {
+    const auto one = [&](const Value& i) {
+      const auto word = [&](int j) { return Load(entries_ + (i * kEntryWords + j)); };
+      visit({word(0), word(1), span_ > 1 ? i : word(2), word(3), word(4)});
+    };
+    // Unrolled, each load walks one row, which the CPU's prefetcher can follow.
+    constexpr int kMostUnrolled = 3;
+    if (span_ > 1 && *entry_count_.known <= kMostUnrolled) {
+      for (int i = 0; i < *entry_count_.known; ++i) one(i);
+      return;
+    }
+    code_.For(entry_count_, one);
+  }
+
+  Memory Map() { return code_.MemoryOf(code_.schedule.map(), 1); }
+  Value PixelPitch() { return row_.from ? row_.from->pixel_pitch : Map().strides[3]; }
+  // Whether a depthwise conv reads the map itself, and so must mind its edges.
+  bool checked() const { return by_channel_ && !row_.from; }
+
+  // Where the pass from `x` on starts, in each row of the map that is new to the next row of
+  // results.
+  Values Upcoming(const Value& x) {
+    if (!row_.fetches) return {};
+    const Value first = row_.columns.first + x * phases_;
+    const Value end = Reach(code_, conv_, 0, {row_.y + 1, row_.y + 2}).end;
+    const Value column = Reach(code_, conv_, 1, {first, first + 1}).end - step_;
+    Values rows;
+    for (int i = 1; i <= std::min({transposed_ ? 1 : y_.stride, *y_.taps.known, kMostFetched}); ++i)
+      rows.push_back(AddressOf(Map(), {row_.n, 0, end - i, column}));
+    return rows;
+  }
+
+  // Each round of a pass fetches its share of those, so that memory works while the arithmetic
+  // does.
+  void FetchDensely(const Values& upcoming, const Entry& entry, const Value& step, int unroll) {
+    const Value tap = entry.r * x_.taps + entry.s;
+    const int64_t taps = *y_.taps.known * *x_.taps.known, steps = channels_ / tiling_.together;
+    for (const Value& first : upcoming) {
+      if (planar_) {
+        for (int u = 0; u < unroll; ++u)
+          Prefetch(first +
+                   ((step + u) * Map().strides[1] + tap * CountTiles(pixels_ * step_, taps)));
+        continue;
+      }
+      const int64_t each = CountTiles(pixels_ * std::min(step_, kMostFetched) * channels_,
+                                      tiling_.panels * taps * steps);
+      const Value done = (filters_now_.start / tiling_.width * taps + tap) * steps;
+      for (int64_t i = 0; i < each * unroll; i += kLineFloats)
+        Prefetch(first + done * each + (step * each + i));
+    }
+  }
+
+  // A whole pass where that fits, and else shorter ones that check each pixel.
+  void Cover(const Value& x) {
+    constexpr int kBusySums = 8;  // Fewer would wait for one another.
+    const int few = checked()     ? pixels_
+                    : by_channel_ ? std::min(kOvershoot + 1, pixels_)
+                                  : std::min<int>(CountTiles(kBusySums, tiling_.vectors), pixels_);
+    Value whole = x + pixels_ <= count_;
+    if (checked()) {
+      const Value first = row_.columns.first + phase_ + x * phases_;
+      const Range rows = Reach(code_, conv_, 0, {row_.y, row_.y + 1}),
+                  columns = Reach(code_, conv_, 1, {first, first + (pixels_ - 1) * phases_ + 1});
+      whole = whole & (rows.first >= 0) & (rows.end <= y_.in) & (columns.first >= 0) &
+              (columns.end <= x_.in);
+    }
+    code_.If(
+        whole, [&] { Pass(x, pixels_, true); },
+        [&] {
+          code_.For(x, Min(x + pixels_, count_), few,
+                    [&](const Value& at) { Pass(at, few, false, Min(x + pixels_, count_)); });
+        });
+  }
+
+  void Pass(const Value& x, int pixels, bool whole, const Value& end = 0) {
+    const auto for_each_pixel = [&](const std::function<void(int)>& visit) {
+      for (int i = 0; i < pixels; ++i)
+        code_.If(whole || i == 0 ? true : x + i < end, [&] { visit(i); });
+    };
+    if (by_channel_) {
+      return code_.ForEachRun(filters_now_, [&](const Value& k, const Value& mask) {
+        const Values sums = SumByChannel(x, pixels, whole, filters_now_.start + k, mask);
+        for_each_pixel([&](int i) { Put(x + i, k, mask, sums[i]); });
+      });
+    }
+    const Values sums = SumDensely(x, pixels, whole);
+    for_each_pixel([&](int i) {
+      Values own(&sums[i * tiling_.vectors], &sums[i * tiling_.vectors] + tiling_.vectors);
+      for (int apart = 1; apart < tiling_.together; apart *= 2) own = AddNeighbours(own);
+      for (int j = 0; j < std::ssize(own); ++j) {
+        const int64_t k = j * code_.lanes,
+                      in_last_panel = filters_ - (tiling_.panels - 1) * tiling_.width - k;
+        const Value left = filters_now_.count - k;
+        code_.If(in_last_panel > 0 ? true : left > 0, [&] {
+          Put(x + i, k,
+              in_last_panel >= code_.lanes || in_last_panel == 0 ? true : code_.Mask(left), own[j]);
+        });
+      }
+    });
+  }
+
+  // Half as many lanes, each the sum of two.
+  Values AddNeighbours(const Values& vectors) const {
+    Values sums;
+    for (size_t j = 0; j < vectors.size(); j += 2) {
+      const auto every_other = [&](int first) {
+        return Shuffle(vectors[j], j + 1 < vectors.size() ? vectors[j + 1] : 0.0, code_.lanes,
+                       [&](int lane) { return 2 * lane + first; });
+      };
+      sums.push_back(every_other(0) + every_other(1));
+    }
+    return sums;
+  }
+
+  Values SumDensely(const Value& x, int pixels, bool whole) {
+    constexpr int64_t kFewSteps = 3;
+    const int together = tiling_.together;
+    const int64_t steps = channels_ / together;
+    const int unroll = steps <= kFewSteps
+                           ? steps
+                           : std::gcd<int64_t>(steps, pixels * tiling_.vectors < 20 ? 2 : 1);
+    const int64_t step_pitch = row_.from ? row_.from->channel_pitch * together : together;
+    const Value pitch = PixelPitch() * step_;
+    const Values upcoming = whole ? Upcoming(x) : Values();
+    const std::vector<Variable> sums = Variables(pixels * tiling_.vectors, code_.Splat(0));
+    ForEachEntry([&](const Entry& entry) {
+      const Value map = code_.Pointer(entry.address, "float") + x * pitch;
+      const Value weights = panel_ + (entry.r * x_.taps + entry.s) * TapFloats();
+      code_.For(0, steps, unroll, [&](const Value& step) {
+        FetchDensely(upcoming, entry, step, unroll);
+        const Value left = map + step * step_pitch, right = weights + step * StepFloats();
+        for (int u = 0; u < unroll; ++u) {
+          Values row;
+          for (int j = 0; j < tiling_.vectors; ++j)
+            row.push_back(Load(right + (u * StepFloats() + j * code_.lanes), code_.lanes));
+          for (int i = 0; i < pixels; ++i) {
+            const Value pixel = left + (whole ? i : Min(count_ - 1 - x, i)) * pitch;
+            const Value few = Load(pixel + u * step_pitch, together);
+            const Value factor =
+                Shuffle(few, few, code_.lanes, [&](int lane) { return lane % together; });
+            for (int j = 0; j < tiling_.vectors; ++j) {
+              const Variable& sum = sums[i * tiling_.vectors + j];
+              sum.Set(MulAdd(factor, row[j], *sum));
+            }
+          }
+        }
+      });
+    });
+    return ListOf(sums, &Variable::operator*);
+  }
+
+  // Neighbouring pixels share each load of the map and of the filter.
+  Values SumByChannel(const Value& x, int pixels, bool whole, const Value& c, const Value& mask) {
+    const Memory filter = code_.MemoryOf(code_.schedule.anchor_loads[1], 0);
+    const std::vector<Variable> sums = Variables(pixels, code_.Splat(0));
+    for (const Value& first : Upcoming(x)) {
+      for (int i = 0; i < pixels * std::min(step_, kMostFetched); ++i)
+        Prefetch(first + c + i * Map().strides[3]);
+    }
+    ForEachEntry([&](const Entry& entry) {
+      // The pixels and weights that read each column, by its distance from the first.
+      std::map<int64_t, std::vector<std::pair<int, Value>>> readers;
+      for (int s = 0; s < span_; ++s) {
+        const Value weight =
+            code_.Read(filter, {{c, 0, entry.r, span_ > 1 ? s : entry.s}, 0, mask});
+        for (int i = 0; i < pixels; ++i)
+          readers[i * step_ + s * *x_.dilation.known].emplace_back(i, weight);
+      }
+      const auto read = [&](int64_t distance) {
+        if (row_.from) {
+          const int64_t pitch = row_.from->pixel_pitch;
+          return Load(
+              code_.Pointer(entry.address, "float") + (x * (step_ * pitch) + c) + distance * pitch,
+              code_.lanes);
+        }
+        const Value column = entry.column + x * step_ + distance;
+        return ReadMap(code_, {{row_.n, c, entry.row, column}, 1, mask},
+                       whole ? true : y_.Inside(entry.row) & (column >= 0) & (column < x_.in));
+      };
+      for (const auto& [distance, products] : readers) {
+        const Value value = read(distance);
+        for (const auto& [i, weight] : products) sums[i].Set(MulAdd(value, weight, *sums[i]));
+      }
+    });
+    return ListOf(sums, &Variable::operator*);
+  }
+
+  // For result `x` of the phase, and the filters from `k` of the panel on.
+  void Put(const Value& x, const Value& k, const Value& mask, const Value& sum) {
+    const Value slot = x * phases_ + phase_;
+    const Run run{{row_.n, filters_now_.start + k, row_.y, row_.columns.first + slot}, 1, mask};
+    if (results_) return results_->Put(run, slot, k, sum);
+    Store(row_.to->At(run.at[2], run.at[3]) + run.at[1],
+          code_.Typed(EmitSection(code_, code_.schedule.body, run, sum), "float", code_.lanes));
+  }
+
+  Code& code_;
+  const Row& row_;
+  const Node& conv_ = *code_.schedule.anchor;
+  const Slide y_{code_, WindowOf(conv_)[0]}, x_{code_, WindowOf(conv_)[1]};
+  const bool by_channel_ = IsByChannel(conv_), transposed_ = conv_.is(op::kConvTranspose);
+  const int64_t filters_ = *conv_.type.shape[1].constant();
+  const int64_t channels_ = *conv_.operands[1]->type.shape[1].constant();
+  // The results of a phase are `phases_` columns apart, and what they read is `step_` apart.
+  const int64_t phases_ = transposed_ ? x_.stride : 1, step_ = transposed_ ? 1 : x_.stride;
+  const int64_t span_ = by_channel_ && !transposed_ ? *x_.taps.known : 1;  // The taps of an entry.
+  const bool planar_ = row_.from != nullptr && row_.from->planar;
+  const int pixels_ = PixelsInPass(conv_, code_.cpu, planar_);
+  Panels tiling_ = PanelsOf(conv_, code_.cpu, planar_);
+  std::optional<Results> results_;
+
+  Chunk filters_now_;
+  Value panel_, phase_, count_, entries_, entry_count_;
+};
+
+}  // namespace
+
+int PixelsInPass(const Node& conv, const Cpu& cpu, bool planar) {
+  constexpr int64_t kMostPixels = 8;
+  if (!IsByChannel(conv)) return PanelsOf(conv, cpu, planar).rows;
+  const int64_t columns = conv.type.shape[3].constant().value_or(kMostPixels);
+  return EvenTile(std::max<int64_t>(columns, 1), kMostPixels, 1);
+}
+
+bool ReadsInPlace(const Schedule& schedule) {
+  const Node& conv = *schedule.anchor;
+  if (!schedule.prologue.nodes.empty()) return false;
+  if (IsByChannel(conv)) return true;
+  const auto stays_inside = [&](const WindowAxis& axis) {
+    return axis.pad == 0 && axis.far_pad == 0 && !conv.is(op::kConvTranspose);
+  };
+  const Access& map = schedule.map();
+  return std::ranges::all_of(WindowOf(conv), stays_inside) && map.view.dtype == DType::kF32 &&
+         map.lanes > 1 && map.view.strides[3].constant();
+}
+
+void EmitRow(Code& code, const Row& row) { RowConv(code, row).Emit(); }
+
+}  // namespace detfuse::cpu

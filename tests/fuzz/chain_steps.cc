@@ -1,0 +1,37 @@
+// Convs one after another, on a map that is wide enough for the CPU to chain them.
+#include "tests/fuzz/maker.h"
+
+namespace detfuse {
+
+Node* ChainStep(Maker& make, Node* x) {
+  const DType dtype = x->type.dtype;
+  if (make.OneIn(2)) {
+    x = make.Input({make.Extent(make.Pick({1, 1, 2})), make.Pick({1, 3, 3, 4, 8, 12}),
+                    make.Extent(make.Pick({2, 5, 14}), 1), make.Extent(make.Pick({15, 29, 43}))},
+                   dtype);
+  }
+  for (int64_t stages = 2 + make.Below(3); stages > 0; --stages) {
+    const int64_t channels = Maker::Fixed(x->type.shape[1]);
+    const bool depthwise = channels > 0 && make.OneIn(2), transposed = make.OneIn(8);
+    const int64_t filters = depthwise ? channels : make.Pick({1, 2, 4, 8, 12, 17, 24});
+    const int64_t depth = depthwise ? 1 : channels;
+    const int64_t rows = depthwise ? make.Pick({3, 3, 5, 2}) : make.Pick({1, 1, 1, 3, 2}),
+                  columns = make.OneIn(5) ? make.Pick({1, 2, 3}) : rows;
+    const int64_t stride = make.Pick({1, 1, 2});
+    Attributes window = {
+        {attr::kGroups, depthwise ? channels : 1},
+        {attr::kStrides, Ints{stride, make.OneIn(6) ? 3 : stride}},
+        {attr::kDilations, Ints{make.Pick({1, 1, 1, 2}), make.Pick({1, 1, 1, 2})}},
+        {attr::kPads, Ints{rows / 2, columns / 2, make.Below(rows), make.Below(columns)}}};
+    x = make.Add(transposed ? op::kConvTranspose : op::kConv,
+                 {x, make.Weight({filters, depth, rows, columns}, depth * rows * columns, dtype)},
+                 window);
+    if (make.OneIn(2)) x = make.Add(op::kBiasAdd, {x, make.Constant({filters}, -1, 1)});
+    if (make.OneIn(4)) x = make.Add(op::kMul, {x, make.Side(*x, true)});
+    if (make.OneIn(2)) x = make.Add(op::kRelu, {x});
+    if (make.OneIn(12)) make.Expose(x);
+  }
+  return x;
+}
+
+}  // namespace detfuse
