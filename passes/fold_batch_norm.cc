@@ -65,14 +65,15 @@ struct Match {
   std::vector<const Node*> steps;  // The conv and its bias, if it has one.
 };
 
-// Matches `node(conv)` or `node(bias_add(conv))`, when folding would save work.
+// Matches `node(conv)` or `node(conv + bias)`, when folding would save work.
 std::optional<Match> MatchAt(const Node& node) {
   const auto varies = [](const Node* operand) { return !operand->is(OpKind::kConstant); };
   const int x = std::ranges::find_if(node.operands, varies) - node.operands.begin();
   if (!node.is(OpKind::kPointwise) || x == std::ssize(node.operands)) return std::nullopt;
-  const Node* bias = node.operands[x]->is(op::kBiasAdd) ? node.operands[x] : nullptr;
+  const Node* bias = node.operands[x]->is(op::kBiasAdd, op::kAdd) ? node.operands[x] : nullptr;
   const Node* conv = bias ? bias->operands[0] : node.operands[x];
   if (!conv->has(kConvolves) || !conv->operands[1]->is(OpKind::kConstant)) return std::nullopt;
+  if (!IsFloat(conv->operands[1]->type.dtype)) return std::nullopt;
   if (conv->type.shape != node.type.shape || conv->operands[1]->value.size() == 0) return {};
   const int64_t channels = conv->operands[1]->value.shape[0];
   std::optional<Affine> affine = AffineOf(node, x, channels);
