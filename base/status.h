@@ -25,29 +25,54 @@ template <class T>
 using StatusOr = absl::StatusOr<T>;
 #endif
 
+namespace internal {
+
+/// A number's text.
+struct Digits {
+  char text[24];
+  size_t size;
+
+  operator std::string_view() const { return {text, size}; }  // NOLINT(google-explicit-constructor)
+};
+
+/// Something that converts to a string view, for as long as `part` lasts.
+template <class T>
+auto TextOf(const T& part) {
+  if constexpr (std::is_same_v<T, char>) {
+    return std::string_view(&part, 1);
+  } else if constexpr (std::is_convertible_v<T, std::string_view>) {
+    return std::string_view(part);
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    Digits digits;
+    char *first = digits.text, *last = std::end(digits.text);
+    if constexpr (std::is_integral_v<T>) {
+      digits.size = std::to_chars(first, last, +part).ptr - first;
+    } else {
+      digits.size = std::to_chars(first, last, part, std::chars_format::general, 6).ptr - first;
+    }
+    return digits;
+  } else if constexpr (requires { part.substr(0); }) {
+    return std::string_view(part.data(), part.size());
+  } else {
+    return ToString(part);
+  }
+}
+
+inline std::string Concatenate(std::initializer_list<std::string_view> parts) {
+  size_t size = 0;
+  for (const std::string_view part : parts) size += part.size();
+  std::string text(size, '\0');
+  char* to = text.data();
+  for (const std::string_view part : parts) to += part.copy(to, part.size());
+  return text;
+}
+
+}  // namespace internal
+
 /// Concatenates strings, numbers and anything with a `ToString` overload. Ignores the locale.
 template <class... Parts>
 std::string Cat(const Parts&... parts) {
-  std::string text;
-  const auto append = [&text]<class T>(const T& part) {
-    [[maybe_unused]] char digits[24];
-    if constexpr (std::is_same_v<T, char>) {
-      text += part;
-    } else if constexpr (std::is_convertible_v<T, std::string_view>) {
-      text += std::string_view(part);
-    } else if constexpr (std::is_integral_v<T>) {
-      text.append(digits, std::to_chars(digits, std::end(digits), +part).ptr);
-    } else if constexpr (std::is_floating_point_v<T>) {
-      text.append(digits,
-                  std::to_chars(digits, std::end(digits), part, std::chars_format::general, 6).ptr);
-    } else if constexpr (requires { part.substr(0); }) {
-      text.append(part.data(), part.size());
-    } else {
-      text += ToString(part);
-    }
-  };
-  (append(parts), ...);
-  return text;
+  return internal::Concatenate({std::string_view(internal::TextOf(parts))...});
 }
 
 /// `format` may be a pointer to a member.
@@ -55,8 +80,10 @@ template <class Range, class Format = std::identity>
 std::string Join(const Range& range, std::string_view separator, const Format& format = {}) {
   std::string text;
   std::string_view before;
-  for (const auto& item : range)
-    text += Cat(std::exchange(before, separator), std::invoke(format, item));
+  for (const auto& item : range) {
+    text += std::exchange(before, separator);
+    text += std::string_view(internal::TextOf(std::invoke(format, item)));
+  }
   return text;
 }
 
