@@ -124,6 +124,81 @@ StatusOr<std::vector<Condition>> CheckDefinitions(const Graph& graph,
   return conditions;
 }
 
+// Of all that `Verify` looks at in a node.
+size_t HashOf(const Node& node) {
+  const auto of_value = [](const Node& it) {
+    return absl::HashOf(it.op, it.type.dtype, it.type.shape, it.type.layout, it.value.dtype,
+                        it.value.shape, it.value.data);
+  };
+  size_t hash = of_value(node);
+  for (const auto& attribute : node.attributes) {
+    hash = std::visit([&](const auto& it) { return absl::HashOf(hash, it); }, attribute.second);
+    hash = absl::HashOf(hash, attribute.first, attribute.second.index());
+  }
+  for (const Node* operand : node.operands) hash = absl::HashOf(hash, of_value(*operand));
+  return hash;
+}
+
+// With `passed`, it gives only some of the conditions.
+StatusOr<std::vector<Condition>> CheckGraph(const Graph& graph, const Node*& at,
+                                            absl::flat_hash_set<size_t>* passed) {
+  absl::flat_hash_set<std::tuple<Dim, Condition::Relation, Dim>> known;
+  NodeSet defined;
+  defined.reserve(graph.nodes.size());
+  std::set<std::string> symbols;
+  ASSIGN_OR_RETURN(std::vector<Condition> conditions, CheckDefinitions(graph, symbols));
+  bool past_inputs = false;
+  for (const Node& node : graph.nodes) {
+    at = &node;
+    if (node.is(OpKind::kInput) && past_inputs)
+      return InvalidArgumentError(node, " follows another op");
+    past_inputs = !node.is(OpKind::kInput);
+    for (const Node* operand : node.operands) {
+      if (!defined.contains(operand))
+        return InvalidArgumentError(node, ": an operand is not defined before it");
+    }
+    defined.insert(&node);
+    std::set<std::string> used = AttributeSymbols(node);
+    if (node.is(OpKind::kInput) || node.is(OpKind::kOpaque)) {
+      for (const Dim& extent : node.type.shape)
+        extent.CollectSymbols(extent.symbol() ? symbols : used);
+    }
+    std::vector<Condition> open;
+    if (const size_t hash = passed ? HashOf(node) : 0; !passed || !passed->contains(hash)) {
+      ASSIGN_OR_RETURN(open, Verify(node));
+      if (passed) passed->insert(hash);
+    }
+    if (node.counts() && !symbols.insert(CountOf(node).symbol).second)
+      return InvalidArgumentError(node, ": its count, ", node.type.shape[0], ", is no new symbol");
+    if (node.counts() && SymbolsOf({CountOf(node).bound}).contains(CountOf(node).symbol))
+      return InvalidArgumentError(node, ": its bound holds its own count");
+    for (const std::string& symbol : used) {
+      if (!symbols.contains(symbol))
+        return InvalidArgumentError(node, ": no input has the extent ", symbol);
+    }
+    if (passed) continue;
+    for (const Dim& extent : node.type.shape) {  // Only what is used as an extent has their limit.
+      if (extent.symbol() && Contains(graph.definitions, *extent.symbol(), &Definition::symbol))
+        open.push_back({"an extent", extent, kAtMost, kMaxExtent});
+    }
+    for (Condition& condition : open) {
+      if (!known.emplace(condition.value, condition.relation, condition.bound).second) continue;
+      condition.subject = Cat(node, ": ", condition.subject);
+      conditions.push_back(std::move(condition));
+    }
+  }
+  RETURN_IF_ERROR(CheckStages(graph, at));
+  at = nullptr;
+  if (graph.outputs.empty()) return InvalidArgumentError("the graph has no outputs");
+  for (const auto& [name, value] : graph.outputs) {
+    if (!defined.contains(value))
+      return InvalidArgumentError("output ", Quoted(name), " is not defined");
+  }
+  RETURN_IF_ERROR(CheckNames(graph.InputPorts(), "input"));
+  RETURN_IF_ERROR(CheckNames(graph.OutputPorts(), "output"));
+  return conditions;
+}
+
 }  // namespace
 
 Status CheckShapeLimits(const Shape& shape, Decision& valid) {
@@ -196,57 +271,12 @@ StatusOr<std::vector<Condition>> Verify(const Node& node) {
 
 StatusOr<std::vector<Condition>> Verify(const Graph& graph, const Node** culprit) {
   const Node* unwanted = nullptr;
-  const Node*& at = culprit ? *culprit : unwanted;
-  absl::flat_hash_set<std::string> known;
-  NodeSet defined;
-  std::set<std::string> symbols;
-  ASSIGN_OR_RETURN(std::vector<Condition> conditions, CheckDefinitions(graph, symbols));
-  bool past_inputs = false;
-  for (const Node& node : graph.nodes) {
-    at = &node;
-    if (node.is(OpKind::kInput) && past_inputs)
-      return InvalidArgumentError(node, " follows another op");
-    past_inputs = !node.is(OpKind::kInput);
-    for (const Node* operand : node.operands) {
-      if (!defined.contains(operand))
-        return InvalidArgumentError(node, ": an operand is not defined before it");
-    }
-    defined.insert(&node);
-    std::set<std::string> used = AttributeSymbols(node);
-    if (node.is(OpKind::kInput) || node.is(OpKind::kOpaque)) {
-      for (const Dim& extent : node.type.shape)
-        extent.CollectSymbols(extent.symbol() ? symbols : used);
-    }
-    ASSIGN_OR_RETURN(std::vector<Condition> open, Verify(node));
-    for (const Dim& extent : node.type.shape) {  // Only what is used as an extent has their limit.
-      if (extent.symbol() && Contains(graph.definitions, *extent.symbol(), &Definition::symbol))
-        open.push_back({"an extent", extent, kAtMost, kMaxExtent});
-    }
-    if (node.counts() && !symbols.insert(CountOf(node).symbol).second)
-      return InvalidArgumentError(node, ": its count, ", node.type.shape[0], ", is no new symbol");
-    if (node.counts() && SymbolsOf({CountOf(node).bound}).contains(CountOf(node).symbol))
-      return InvalidArgumentError(node, ": its bound holds its own count");
-    for (const std::string& symbol : used) {
-      if (!symbols.contains(symbol))
-        return InvalidArgumentError(node, ": no input has the extent ", symbol);
-    }
-    for (Condition& condition : open) {
-      const int relation = static_cast<int>(condition.relation);
-      if (!known.insert(Cat(condition.value, " ", relation, " ", condition.bound)).second) continue;
-      condition.subject = Cat(node, ": ", condition.subject);
-      conditions.push_back(std::move(condition));
-    }
-  }
-  RETURN_IF_ERROR(CheckStages(graph, at));
-  at = nullptr;
-  if (graph.outputs.empty()) return InvalidArgumentError("the graph has no outputs");
-  for (const auto& [name, value] : graph.outputs) {
-    if (!defined.contains(value))
-      return InvalidArgumentError("output ", Quoted(name), " is not defined");
-  }
-  RETURN_IF_ERROR(CheckNames(graph.InputPorts(), "input"));
-  RETURN_IF_ERROR(CheckNames(graph.OutputPorts(), "output"));
-  return conditions;
+  return CheckGraph(graph, culprit ? *culprit : unwanted, nullptr);
+}
+
+Status Reverifier::Verify(const Graph& graph) {
+  const Node* unwanted = nullptr;
+  return CheckGraph(graph, unwanted, &passed_).status();
 }
 
 }  // namespace detfuse

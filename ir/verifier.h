@@ -35,4 +35,14 @@ Status CheckNoOpaque(const Graph& graph);
 /// For a model as it is read. Passes may add more.
 Status CheckNodeCount(size_t count);
 
+/// Verifies a graph after each change to it. An op is not held to its shape rule again if one with
+/// the same types and attributes has passed.
+class Reverifier {
+ public:
+  Status Verify(const Graph& graph);
+
+ private:
+  absl::flat_hash_set<size_t> passed_;  // Hashes.
+};
+
 }  // namespace detfuse

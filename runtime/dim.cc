@@ -102,6 +102,7 @@ struct Dim::Atom {
   Function function;
   std::string text;  // Canonical, so it also orders and identifies atoms.
   std::vector<Dim> arguments;
+  size_t hash = std::hash<std::string>()(text);
 
   int64_t Evaluate(const Bindings& bindings) const {
     if (function == Function::kSymbol) return bindings.at(text);
@@ -146,6 +147,7 @@ Dim Dim::Symbol(const std::string& name) { return Apply(Function::kSymbol, name,
 
 int Dim::Compare(const Term& a, const Term& b) {
   for (size_t i = 0; i < a.factors.size() && i < b.factors.size(); ++i) {
+    if (a.factors[i] == b.factors[i]) continue;
     if (const int order = a.factors[i]->text.compare(b.factors[i]->text)) return order;
   }
   return static_cast<int>(a.factors.size()) - static_cast<int>(b.factors.size());
@@ -161,6 +163,17 @@ void Dim::Add(Term term) {
   }
   at->coefficient = SaturatingAdd(at->coefficient, term.coefficient);
   if (at->coefficient == 0) terms_.erase(at);
+}
+
+size_t Dim::Hash() const {
+  constexpr size_t kOdd = 0x9e3779b97f4a7c15;
+  size_t hash = constant_;
+  const auto mix = [&](size_t value) { hash = std::rotl(hash * kOdd, 29) + value; };
+  for (const Term& term : terms_) {
+    mix(term.coefficient);
+    for (const auto& atom : term.factors) mix(atom->hash);
+  }
+  return hash;
 }
 
 // The atom of an expression of the form `atom + constant`.

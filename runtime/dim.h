@@ -89,6 +89,10 @@ class Dim {
   friend Dim InFloats(dim::Function function, const std::vector<Dim>& arguments);
   friend bool operator==(const Dim& a, const Dim& b);
   friend std::string ToString(const Dim& dim);
+  template <class State>
+  friend State AbslHashValue(State state, const Dim& dim) {
+    return State::combine(std::move(state), dim.Hash());
+  }
 
  private:
   using Function = dim::Function;
@@ -100,6 +104,7 @@ class Dim {
 
   static Dim Apply(Function function, std::string text, std::vector<Dim> arguments);
   static int Compare(const Term& a, const Term& b);
+  size_t Hash() const;
   const Atom* OnlyAtom() const;
   std::optional<Dim> WithoutFactorsOf(const Term& divisor) const;
   void Add(Term term);
