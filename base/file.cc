@@ -19,6 +19,7 @@
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
+#include "base/host_memory.h"
 #include "base/lists.h"
 #include "base/sources.h"
 
@@ -168,7 +169,10 @@ StatusOr<std::string> ReadOpenFile(int file, const Path& path) {
   if (static_cast<uint64_t>(info.st_size) > kMaxFileBytes)
     return InvalidArgumentError(path.string(), " is past the limit of ", kMaxFileBytes,
                                 " bytes for a file");
-  std::string bytes(info.st_size, '\0');
+  std::string bytes;
+  bytes.reserve(info.st_size);
+  AskForHugePages(bytes.data(), info.st_size);
+  bytes.resize(info.st_size);
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t count = read(file, bytes.data() + done, bytes.size() - done);
     if (count == 0) return cannot("it is shorter than its size says");

@@ -17,9 +17,10 @@ StatusOr<HostMemory> Own(void* block, int64_t bytes, const auto& release) {
   return HostMemory(static_cast<std::byte*>(block), release);
 }
 
-StatusOr<HostMemory> Map(int64_t bytes) {
-  return Own(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
-             bytes, [bytes](std::byte* block) { munmap(block, bytes); });
+StatusOr<HostMemory> Map(int64_t bytes, int flags = 0) {
+  flags |= MAP_PRIVATE | MAP_ANONYMOUS;
+  return Own(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0), bytes,
+             [bytes](std::byte* block) { munmap(block, bytes); });
 }
 
 HostMemory Align(const HostMemory& block, int64_t unit) {
@@ -28,14 +29,23 @@ HostMemory Align(const HostMemory& block, int64_t unit) {
 
 }  // namespace
 
+// One call for all the pages costs much less than a fault for each.
+StatusOr<HostMemory> AllocatePages(int64_t bytes) { return Map(bytes, MAP_POPULATE); }
+
+void AskForHugePages(void* memory, int64_t bytes) {
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(memory) & (kHugePage - 1);
+  if (const int64_t pages = (bytes - skipped) / kHugePage; pages > 0)
+    madvise(static_cast<char*>(memory) + skipped, pages * kHugePage, MADV_HUGEPAGE);
+}
+
 StatusOr<HostMemory> AllocateHost(int64_t bytes) {
   // A mapping goes back to the system when it is freed, which the heap's blocks may not.
   const bool large = bytes >= kHugePage;
-  if (!large && bytes >= kLeastMapped) return Map(bytes);
+  if (!large && bytes >= kLeastMapped) return AllocatePages(bytes);
   ASSIGN_OR_RETURN(HostMemory block, large ? Map(bytes + kHugePage)
                                            : Own(std::calloc(bytes + kLine, 1), bytes, std::free));
   block = Align(block, large ? kHugePage : kLine);
-  if (large) madvise(block.get(), bytes, MADV_HUGEPAGE);
+  AskForHugePages(block.get(), bytes);
   return block;
 }
 

@@ -1,6 +1,7 @@
 #include "compiler/compile.h"
 
 #include "base/names.h"
+#include "base/parallel.h"
 #include "base/stopwatch.h"
 #include "codegen/cuda/backend.h"
 #include "codegen/cuda/nvrtc.h"
@@ -67,6 +68,7 @@ void ResolvePrebuilt(const Toolchain& toolchain, Plan& plan) {
 
 Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& result) {
   ResolveArch(options, result);
+  options.threads = ThreadsFor(options.threads);
   ASSIGN_OR_RETURN(Toolchain toolchain,
                    options.cpu
                        ? cpu::MakeToolchain(*options.cpu, options.assembly || dump.wanted())

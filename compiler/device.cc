@@ -31,11 +31,13 @@ StatusOr<std::vector<Device>> FindGpus(DeviceKind kind, const std::vector<Arch>&
   return devices;
 }
 
+Status CheckCpu() { return cpu::MakeToolchain(cpu::HostCpu(), false).status(); }
+
 StatusOr<std::vector<Device>> FindDevices(const Request& request) {
   DeviceKind kind = request.device;
   if (kind == kAuto) {
     const Status gpu = FindGpus(kCuda, {}).status();
-    kind = gpu.ok() ? kCuda : !request.from_command || cpu::FindLlvm().ok() ? kCpu : kRef;
+    kind = gpu.ok() ? kCuda : !request.from_command || CheckCpu().ok() ? kCpu : kRef;
     const std::string why = Cat(", since no GPU was found (", gpu.message(), ")");
     if (!gpu.ok())
       request.remark(request.from_command ? Cat("using --device ", kind, why,
@@ -43,7 +45,7 @@ StatusOr<std::vector<Device>> FindDevices(const Request& request) {
                                           : "using the CPU" + why);
   }
   if (kind == kCuda || kind == kSim) return FindGpus(kind, request.archs);
-  if (kind == kCpu) RETURN_IF_ERROR(cpu::FindLlvm().status());
+  if (kind == kCpu) RETURN_IF_ERROR(CheckCpu());
   return std::vector<Device>{{kind}};
 }
 
@@ -77,7 +79,12 @@ StatusOr<CompileOptions> OptionsFor(const Request& request, const Device& device
   CompileOptions options = request.options;
   if (device.kind == kRef) return options;
   if (device.kind == kCpu) {
-    options.cpu = cpu::HostCpu(request.isa);
+    const std::string cap = request.from_command ? "" : Environment("DETFUSE_ISA");
+    if (!cap.empty() && !Contains(cpu::kIsaNames, cap)) {
+      return InvalidArgumentError("DETFUSE_ISA is ", Quoted(cap), ", but must be one of ",
+                                  Join(cpu::kIsaNames, ", "));
+    }
+    options.cpu = cpu::HostCpu(cap.empty() ? request.isa : cap);
     if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
       request.remark(Cat("the CPU computes in fp32, whatever ",
                          request.from_command ? "--" : "the ", "precision says"));
@@ -108,13 +115,19 @@ StatusOr<Compiled> CompileFor(const Request& request, Graph model, const Compile
 StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
                                                const std::vector<Device>& devices,
                                                const Graph& model) {
+  return CompileForEach(request, devices, model.Clone());
+}
+
+StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
+                                               const std::vector<Device>& devices, Graph&& model) {
   std::vector<Compiled> results;
   Status failure;
   for (const Device& device : devices) {
     ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(request, device));
     if (&device != devices.data() && !options.dump_dir.empty())
       options.dump_dir /= ArchName(options);
-    StatusOr<Compiled> compiled = CompileFor(request, model.Clone(), options);
+    StatusOr<Compiled> compiled = CompileFor(
+        request, &device == &devices.back() ? std::exchange(model, {}) : model.Clone(), options);
     if (compiled.ok()) {
       results.push_back(*std::move(compiled));
       continue;
@@ -129,10 +142,7 @@ StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
 
 StatusOr<std::shared_ptr<const Executable>> LoadOn(const Request& request, const Device& device,
                                                    Plan plan) {
-  if (device.kind == kCpu) {
-    ASSIGN_OR_RETURN(const cpu::Llvm* llvm, cpu::FindLlvm());
-    return CpuExecutable::Load(std::move(plan), llvm->link);
-  }
+  if (device.kind == kCpu) return CpuExecutable::Load(std::move(plan));
   if (!device.gpu) return InternalError("no plan can be loaded on ", device.kind);
   ASSIGN_OR_RETURN(const auto gpu, Gpu::Open(device.driver, *device.gpu));
   const auto warn = [remark = request.remark](const std::string& text) {

@@ -71,6 +71,9 @@ StatusOr<Compiled> CompileFor(const Request& request, Graph model, const Compile
 StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
                                                const std::vector<Device>& devices,
                                                const Graph& model);
+/// This one frees the model's weights as the last plan takes them.
+StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
+                                               const std::vector<Device>& devices, Graph&& model);
 
 /// The verdicts of first-use validation go to the cache folder, and its warnings are remarks.
 StatusOr<std::shared_ptr<const Executable>> LoadOn(const Request& request, const Device& device,

@@ -139,7 +139,7 @@ Graph LoadGraph(const nb::bytes& source, std::optional<int> format, const String
 Plan Compile(const Graph& graph, int device, int precision, const Text& archs, bool native_edges,
              bool fuse, int threads, const Strings& exclude, const Strings& disable,
              const Text& tuning, const Text& cache_dir, const Text& dump_dir,
-             const Strings& keep_fp32) {
+             const Strings& keep_fp32, bool clear) {
   return MakeInterruptibly(nb::find(graph), [=, &graph](const detfuse_cancel& cancel) {
     const auto excluded = Terminated(exclude), disabled = Terminated(disable),
                kept = Terminated(keep_fp32);
@@ -158,7 +158,9 @@ Plan Compile(const Graph& graph, int device, int precision, const Text& archs, b
     options.dump_dir = OrNull(dump_dir);
     options.cancel = cancel;
     options.keep_fp32 = kept.data();
-    return graph.Compile(options);
+    if (!clear) return graph.Compile(options);
+    return Plan(
+        internal::Get<detfuse_plan*>(detfuse_graph_compile_and_clear, graph.get(), &options));
   });
 }
 
@@ -299,5 +301,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("compile", Compile, "device"_a, "precision"_a, "archs"_a.none(),
            "native_edges"_a = false, "fuse"_a = true, "threads"_a = 0, "exclude"_a = Strings(),
            "disable"_a = Strings(), "tuning"_a = nb::none(), "cache_dir"_a = nb::none(),
-           "dump_dir"_a = nb::none(), "keep_fp32"_a = Strings());
+           "dump_dir"_a = nb::none(), "keep_fp32"_a = Strings(), "clear"_a = false);
 }

@@ -152,14 +152,18 @@ void BindCounters(const Plan& plan, int64_t address, Bindings& bindings) {
   bindings[symbols::kTable] = address + 8;
 }
 
+Status CheckIndices(const Ints& counters) {
+  if (counters[0] >> 32 == 0) return {};
+  return InvalidArgumentError(
+      "a gather or a scatter met an index that is out of range; `detfuse run --device ref` names "
+      "the node");
+}
+
 StatusOr<std::vector<Ints>> ResultShapes(const Plan& plan, Bindings& bindings,
                                          const Ints& counters) {
   for (size_t i = 0; i < plan.counts.size(); ++i)
     RETURN_IF_ERROR(plan.counts[i].Learn(counters[i + 1], bindings));
-  if (counters[0] >> 32 != 0)
-    return InvalidArgumentError(
-        "a gather or a scatter met an index that is out of range; `detfuse run --device ref` names "
-        "the node");
+  RETURN_IF_ERROR(CheckIndices(counters));
   return ListOf(plan.outputs,
                 [&](const Port& port) { return Evaluate(port.type.shape, bindings); });
 }

@@ -38,6 +38,8 @@ StatusOr<BoundPlan> Bind(const Plan& plan, const std::vector<Tensor>& inputs,
 inline int64_t CountCounters(const Plan& plan) { return 1 + std::ssize(plan.counts); }
 void BindCounters(const Plan& plan, int64_t address, Bindings& bindings);
 inline int64_t InvalidBoxesIn(const Ints& counters) { return static_cast<uint32_t>(counters[0]); }
+/// Fails if the run that left these counters met a bad index.
+Status CheckIndices(const Ints& counters);
 
 /// The true shapes of the outputs of the run that left these counters, or why it failed. It
 /// binds the counts.

@@ -1,7 +1,10 @@
 // The C interface: graphs and the compiler. The runtime library leaves this file out.
 #include "api/c/graph.h"
 
+#include <malloc.h>
+
 #include "absl/strings/str_split.h"
+#include "api/c/partition.h"
 #include "api/c/plan.h"
 #include "base/names.h"
 #include "compiler/device.h"
@@ -71,6 +74,27 @@ StatusOr<Request> Translate(const detfuse_compile_options& raw) {
   if (raw.cancel.requested)
     options.cancelled = std::bind_front(raw.cancel.requested, raw.cancel.user);
   return request;
+}
+
+// `model` stands for the graph's own.
+Status MakePlan(const detfuse_graph& graph, Graph model, const detfuse_compile_options* given,
+                detfuse_plan** plan) {
+  const Sources::Scope sources(graph.sources);
+  ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
+  ASSIGN_OR_RETURN(Request request, Translate(raw));
+  if (graph.no_pyramids) request.options.disable.insert("pyramid");
+  ASSIGN_OR_RETURN(const std::vector<Device> devices, DevicesToCompileFor(request));
+  ASSIGN_OR_RETURN(std::vector<Compiled> compiled,
+                   CompileForEach(request, devices, std::move(model)));
+  auto plans = ListOf(compiled, [](Compiled& each) { return std::move(each.plan); });
+  std::shared_ptr<const Executable> cpu;  // A GPU is chosen by each execution.
+  if (devices[0].kind == DeviceKind::kCpu) {
+    ASSIGN_OR_RETURN(cpu, LoadOn(request, devices[0], std::move(plans[0])));
+    plans[0] = cpu->plan();
+  }
+  *plan = new detfuse_plan(std::move(plans), raw.log, request.options.cache_dir);
+  (*plan)->cpu = std::move(cpu);
+  return {};
 }
 
 }  // namespace
@@ -199,21 +223,17 @@ detfuse_status* detfuse_graph_type_of(detfuse_graph* graph, detfuse_value value,
 
 detfuse_status* detfuse_compile(const detfuse_graph* graph, const detfuse_compile_options* given,
                                 detfuse_plan** plan) {
-  return Guard(__func__, {graph, Result(plan)}, [&]() -> Status {
-    const Sources::Scope sources(graph->sources);
-    ASSIGN_OR_RETURN(const auto raw, ReadOptions(given));
-    ASSIGN_OR_RETURN(Request request, Translate(raw));
-    if (graph->no_pyramids) request.options.disable.insert("pyramid");
-    ASSIGN_OR_RETURN(const std::vector<Device> devices, DevicesToCompileFor(request));
-    ASSIGN_OR_RETURN(std::vector<Compiled> compiled,
-                     CompileForEach(request, devices, graph->graph));
-    auto plans = ListOf(compiled, [](Compiled& each) { return std::move(each.plan); });
-    auto made =
-        std::make_unique<detfuse_plan>(std::move(plans), raw.log, request.options.cache_dir);
-    if (devices[0].kind == DeviceKind::kCpu) {  // A GPU is chosen by each execution.
-      ASSIGN_OR_RETURN(made->cpu, LoadOn(request, devices[0], made->plans[0]));
-    }
-    *plan = made.release();
-    return {};
+  return Guard(__func__, {graph, Result(plan)},
+               [&] { return MakePlan(*graph, graph->graph.Clone(), given, plan); });
+}
+
+detfuse_status* detfuse_graph_compile_and_clear(detfuse_graph* graph,
+                                                const detfuse_compile_options* given,
+                                                detfuse_plan** plan) {
+  return Guard(__func__, {graph, Result(plan)}, [&] {
+    graph->values.clear();
+    const Status status = MakePlan(*graph, std::exchange(graph->graph, {}), given, plan);
+    malloc_trim(0);
+    return status;
   });
 }

@@ -1,6 +1,6 @@
-// What libdetfuse offers its Python package, which is built with it: the `partition` pass, for a
-// graph that is built op by op. It is not installed. `passes/partition.h` tells what the fields
-// mean.
+// What libdetfuse offers its Python package, which is built with it: above all the `partition`
+// pass, for a graph that is built op by op. It is not installed. `passes/partition.h` tells what
+// the fields mean.
 #pragma once
 
 #include <string>
@@ -52,4 +52,10 @@ DETFUSE_API detfuse_status* detfuse_graph_add_opaque(detfuse_graph* graph,
 DETFUSE_API detfuse_status* detfuse_graph_partition(const detfuse_graph* graph,
                                                     const detfuse::TracedModel* model,
                                                     detfuse::TracedPartition* partition);
+
+/// `detfuse_compile`, for a graph that is not needed again. It frees each weight as the plan takes
+/// it, and gives the freed heap back to the system.
+DETFUSE_API detfuse_status* detfuse_graph_compile_and_clear(detfuse_graph* graph,
+                                                            const detfuse_compile_options* options,
+                                                            detfuse_plan** plan);
 }

@@ -53,6 +53,21 @@ StatusOr<std::shared_ptr<const Executable>> detfuse_plan::LoadOn(std::shared_ptr
   return loaded;
 }
 
+StatusOr<std::shared_ptr<const std::vector<Ints>>> detfuse_plan::OutputShapes(
+    std::vector<Tensor> tensors) const {
+  std::shared_ptr<const Sizes> sizes;
+  if (const std::unique_lock lock{sizes_mutex_, std::try_to_lock}) sizes = sizes_;
+  const auto alike = [](const Tensor& a, const Tensor& b) {
+    return a.dtype == b.dtype && a.shape == b.shape;
+  };
+  if (!sizes || !std::ranges::equal(tensors, sizes->inputs, alike)) {
+    ASSIGN_OR_RETURN(std::vector<Ints> shapes, detfuse::OutputShapes(plans[0], tensors));
+    sizes = std::make_shared<Sizes>(Sizes{std::move(tensors), std::move(shapes)});
+    if (const std::unique_lock lock{sizes_mutex_, std::try_to_lock}) sizes_ = sizes;
+  }
+  return std::shared_ptr<const std::vector<Ints>>(sizes, &sizes->outputs);
+}
+
 detfuse_status* detfuse_plan_load_file(const char* path, const detfuse_artifact_options* options,
                                        detfuse_plan** plan) {
   return Guard(__func__, {path, Result(plan)}, [&]() -> Status {
@@ -107,8 +122,9 @@ const char* detfuse_plan_explain(const detfuse_plan* plan) {
 detfuse_status* detfuse_plan_output_shape(const detfuse_plan* plan, const DLTensor* inputs,
                                           size_t input_count, size_t output, int64_t* shape) {
   return Guard(__func__, {plan}, [&]() -> Status {
-    ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, FromDLPack(inputs, input_count, "input"));
-    ASSIGN_OR_RETURN(const std::vector<Ints> shapes, OutputShapes(plan->plans[0], tensors));
+    ASSIGN_OR_RETURN(std::vector<Tensor> tensors, FromDLPack(inputs, input_count, "input"));
+    ASSIGN_OR_RETURN(const auto known, plan->OutputShapes(std::move(tensors)));
+    const std::vector<Ints>& shapes = *known;
     if (output >= shapes.size())
       return InvalidArgumentError("there is no output ", output, " among ", shapes.size());
     if (shape == nullptr && !shapes[output].empty())

@@ -24,6 +24,9 @@ struct detfuse_plan {
   /// Executions in one context share its kernels and weights, which go with the last of them.
   detfuse::StatusOr<std::shared_ptr<const detfuse::Executable>> LoadOn(
       std::shared_ptr<detfuse::Gpu> gpu, detfuse::cu::Stream stream) const;
+  /// A host asks for each output in turn, and mostly for the shapes of its last call.
+  detfuse::StatusOr<std::shared_ptr<const std::vector<detfuse::Ints>>> OutputShapes(
+      std::vector<detfuse::Tensor> tensors) const;
 
   const std::vector<detfuse::Plan> plans;          // One for the CPU, or any number for GPUs.
   std::shared_ptr<const detfuse::Executable> cpu;  // That one, loaded.
@@ -34,7 +37,15 @@ struct detfuse_plan {
   const detfuse::Sources sources = detfuse::Sources::Current();
 
  private:
+  struct Sizes {
+    std::vector<detfuse::Tensor> inputs;
+    std::vector<detfuse::Ints> outputs;
+  };
+
   std::list<std::string> types_;
   mutable std::mutex mutex_;
   mutable std::map<detfuse::cu::Context, std::weak_ptr<const detfuse::Executable>> loaded_;
+  // Nobody waits for this, so a child that is forked while it is held only goes without.
+  mutable std::mutex sizes_mutex_;
+  mutable std::shared_ptr<const Sizes> sizes_;
 };

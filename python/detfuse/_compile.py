@@ -98,5 +98,6 @@ def compile(
             cache_dir=cache_dir,
             dump_dir=dump_dir,
             keep_fp32=kept,
+            clear=True,
         )
     return Model(plan, threads, simulated=device == "sim")

@@ -98,4 +98,5 @@ class Graph:
         cache_dir: str | None = None,
         dump_dir: str | None = None,
         keep_fp32: Sequence[str] = (),
+        clear: bool = False,
     ) -> Plan: ...

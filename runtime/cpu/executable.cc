@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "runtime/cpu/box_table.h"
 #include "runtime/cpu/filter.h"
+#include "runtime/cpu/linker.h"
 #include "runtime/cpu/thread_pool.h"
 #include "runtime/overlap.h"
 
@@ -16,8 +17,17 @@ namespace {
 struct Memory {
   WorkspacePool::Loan block;       // The workspace, and then each thread's scratch.
   std::vector<HostMemory> fenced;  // In place of that.
-  std::vector<std::byte*> scratch;
 };
+
+// What holds for all calls with the same shapes and strides.
+struct Preparation {
+  std::vector<Tensor> inputs, outputs;  // Of the first such call. They own nothing.
+  std::vector<Choice> choices;          // Before any count is known.
+  Workspace layout;
+  int64_t scratch_bytes = kScratchHeaderBytes;
+};
+
+int64_t AddressOf(const void* data) { return reinterpret_cast<int64_t>(data); }
 
 class CpuExecution final : public Execution {
  public:
@@ -27,126 +37,199 @@ class CpuExecution final : public Execution {
         pool_(options_.threads, options_.team) {}
 
   Status Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override;
-  StatusOr<std::vector<Ints>> ResultShapes() const override { return shapes_; }
+  StatusOr<std::vector<Ints>> ResultShapes() const override;
   StatusOr<int64_t> InvalidBoxes() const override { return InvalidBoxesIn(counters_); }
   std::string Describe() const override {
     return Cat(pool_.size(), pool_.size() == 1 ? " thread" : " threads");
   }
 
  private:
-  Status Reserve(int64_t scratch_bytes, Memory& memory);
-  Status RunSteps(const Memory& memory);
-  std::span<const Launch> LaunchesOf(size_t step) const;
+  bool AreAlike(const std::vector<Tensor>& tensors, const std::vector<Tensor>& earlier) const;
+  Status Prepare(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+  Status Reserve(Memory& memory);
+  void NameAddresses();
+  Status Learn(int count);
+  Status RunSteps();
 
   std::shared_ptr<const CpuExecutable> executable_;
+  const Plan& plan_ = executable_->plan();
+  const HostProgram& program_ = executable_->program();
   ThreadPool pool_;
-  Ints counters_ = Ints(CountCounters(executable_->plan()));
-  StatusOr<std::vector<Ints>> shapes_ = InvalidArgumentError("no run has succeeded");
+  Ints counters_ = Ints(CountCounters(plan_));
+  const char* failure_ = "no run has succeeded";
+
+  std::optional<Preparation> prepared_;
+  Ints cells_;  // The program's.
+  std::vector<Task> tasks_;
+  std::vector<std::byte*> scratch_;
 };
 
-Status CpuExecution::Reserve(int64_t scratch_bytes, Memory& memory) {
-  const auto place = [&](size_t buffer, const std::byte* address) {
-    bound_.bindings[symbols::Buffer(buffer)] = reinterpret_cast<int64_t>(address);
+// Whether `Bind` would say of them what it said of the earlier ones.
+bool CpuExecution::AreAlike(const std::vector<Tensor>& tensors,
+                            const std::vector<Tensor>& earlier) const {
+  return std::ranges::equal(tensors, earlier, [&](const Tensor& a, const Tensor& b) {
+    return a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides &&
+           (a.data == b.data ||
+            (a.data && AddressOf(a.data) % SizeOf(a.dtype) == 0 && !program_.guards_addresses));
+  });
+}
+
+Status CpuExecution::Prepare(const std::vector<Tensor>& inputs,
+                             const std::vector<Tensor>& outputs) {
+  prepared_.reset();
+  ASSIGN_OR_RETURN(bound_, Bind(plan_, inputs, outputs));
+  const auto unowned = [](const Tensor& it) {
+    return Tensor{it.dtype, it.shape, it.strides, it.data};
   };
+  Preparation made{ListOf(inputs, unowned), ListOf(outputs, unowned), bound_.choices,
+                   PackWorkspace(plan_, program_.lifetimes, bound_)};
+  Bindings& bindings = bound_.bindings;
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    if (!made.choices[i].variant) continue;
+    for (const Launch& launch : plan_.steps[i].variants[*made.choices[i].variant].launches) {
+      const int64_t bytes = launch.scratch_bytes.Most(bindings, bound_.counts);
+      made.scratch_bytes = std::max(made.scratch_bytes, bytes);
+    }
+  }
+  made.scratch_bytes = *RoundUp(made.scratch_bytes, kScratchHeaderBytes).constant();
+  bindings[symbols::kConstants] = AddressOf(plan_.constants.get());
+  BindCounters(plan_, AddressOf(counters_.data()), bindings);
+  cells_ = program_.dims.Start(bindings);
+  program_.dims.Run(HostProgram::kSizes, cells_);
+  prepared_ = std::move(made);
+  return {};
+}
+
+Status CpuExecution::Reserve(Memory& memory) {
+  const auto place = [&](size_t buffer, const std::byte* address) {
+    cells_[program_.buffers[buffer]] = AddressOf(address);
+  };
+  scratch_.clear();
   if (options_.separate_buffers) {
     Ints sizes = bound_.buffer_bytes;
-    sizes.insert(sizes.end(), pool_.size(), scratch_bytes);
+    sizes.insert(sizes.end(), pool_.size(), prepared_->scratch_bytes);
     for (size_t i = 0; i < sizes.size(); ++i) {
       ASSIGN_OR_RETURN(memory.fenced.emplace_back(),
                        Annotate(AllocateFenced(sizes[i]), "the workspace"));
       std::byte* address = memory.fenced.back().get();
-      i < bound_.buffer_bytes.size() ? place(i, address) : memory.scratch.push_back(address);
+      i < bound_.buffer_bytes.size() ? place(i, address) : scratch_.push_back(address);
     }
     return {};
   }
 
   // Threads share no page, or each would prefetch another's lines.
-  const auto in_pages = [](int64_t bytes) { return *RoundUp(bytes, 4096).constant(); };
-  const Workspace layout = LayOutWorkspace(executable_->plan(), bound_);
+  const auto in_pages = [](int64_t bytes) { return SaturatingAdd(bytes, 4095) / 4096 * 4096; };
+  const Workspace& layout = prepared_->layout;
   std::byte* given = callers_workspace_.data;
   if (given) RETURN_IF_ERROR(callers_workspace_.Holds(layout.bytes));
-  const int64_t first = given ? 0 : in_pages(layout.bytes), stride = in_pages(scratch_bytes);
+  const int64_t first = given ? 0 : in_pages(layout.bytes),
+                stride = in_pages(prepared_->scratch_bytes);
   const int64_t bytes = SaturatingAdd(first, SaturatingMul(stride, pool_.size()));
   ASSIGN_OR_RETURN(memory.block, executable_->workspaces().Take(bytes, {}, AllocateHost));
   std::byte* own = memory.block->memory.get();
   for (size_t i = 0; i < layout.offsets.size(); ++i)
     place(i, (given ? given : own) + layout.offsets[i]);
-  for (int i = 0; i < pool_.size(); ++i) memory.scratch.push_back(own + first + i * stride);
+  for (int i = 0; i < pool_.size(); ++i) scratch_.push_back(own + first + i * stride);
   return {};
 }
 
-std::span<const Launch> CpuExecution::LaunchesOf(size_t step) const {
-  const std::optional<int> variant = bound_.choices[step].variant;
-  return variant ? executable_->plan().steps[step].variants[*variant].launches
-                 : std::span<const Launch>();
+// For a hook, which takes its symbols by name.
+void CpuExecution::NameAddresses() {
+  const auto name = [&](const std::vector<HostProgram::Cell>& cells, std::string (*symbol)(int)) {
+    for (size_t i = 0; i < cells.size(); ++i) bound_.bindings[symbol(i)] = cells_[cells[i]];
+  };
+  name(program_.inputs, symbols::Input);
+  name(program_.outputs, symbols::Output);
+  name(program_.buffers, symbols::Buffer);
+  for (const auto& [count, range] : bound_.counts) bound_.bindings[count] = range.most;
+}
+
+Status CpuExecution::Learn(int count) {
+  const auto& [cell, sides] = program_.counts[count];
+  const Count& named = plan_.counts[count];
+  bound_.bindings[named.symbol] = cells_[cell] = counters_[count + 1];
+  program_.dims.Run(HostProgram::kFirstCount + count, cells_);
+  for (size_t i = 0; i < sides.size(); ++i) {
+    const Condition known{
+        {}, cells_[sides[i].first], named.requirements[i].relation, cells_[sides[i].second]};
+    if (!known.Holds({})) return named.Learn(cells_[cell], bound_.bindings);
+  }
+  return {};
 }
 
 // The threads get all the steps up to the next count at once.
-Status CpuExecution::RunSteps(const Memory& memory) {
-  const Plan& plan = executable_->plan();
-  Bindings& bindings = bound_.bindings;
-  std::vector<Task> tasks;
-  tasks.reserve(plan.steps.size());
+Status CpuExecution::RunSteps() {
   const auto run = [&] {
-    pool_.Run(tasks, memory.scratch);
+    pool_.Run(tasks_, scratch_);
     return OkStatus();
   };
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    const Step& step = plan.steps[i];
-    if (!plan.counts.empty() && step.elements.Evaluate(bindings) == 0) bound_.choices[i] = {};
-    for (const Launch& launch : LaunchesOf(i)) {
-      tasks.push_back({executable_->kernel(launch), Evaluate(launch.arguments, bindings),
-                       launch.blocks.Evaluate(bindings)});
+  tasks_.clear();
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const auto& [elements, variants] = program_.steps[i];
+    Choice& choice = bound_.choices[i];
+    if (const bool empty = cells_[elements] == 0; empty == choice.variant.has_value())
+      choice = empty ? Choice() : prepared_->choices[i];
+    if (choice.variant) {
+      for (const auto& [kernel, items, arguments] : variants[*choice.variant])
+        tasks_.push_back({kernel, cells_.data() + arguments, cells_[items]});
     }
-    if (!tasks.empty() && (options_.around_step || step.count >= 0)) {
-      RETURN_IF_ERROR(options_.around_step ? options_.around_step(*this, step, bindings, run)
+    const Step& step = plan_.steps[i];
+    const int count = plan_.counts.empty() ? -1 : step.count;
+    if (!tasks_.empty() && (options_.around_step || count >= 0)) {
+      RETURN_IF_ERROR(options_.around_step ? options_.around_step(*this, step, bound_.bindings, run)
                                            : run());
-      tasks.clear();
+      tasks_.clear();
     }
-    if (step.count >= 0)
-      RETURN_IF_ERROR(plan.counts[step.count].Learn(counters_[step.count + 1], bindings));
+    if (count >= 0) RETURN_IF_ERROR(Learn(count));
   }
-  pool_.Run(std::move(tasks), memory.scratch);
-  return {};
+  return run();
 }
 
 Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
-  const Plan& plan = executable_->plan();
-  shapes_ = InvalidArgumentError("the last run failed");
-  ASSIGN_OR_RETURN(bound_, Bind(plan, inputs, outputs));
-  RETURN_IF_ERROR(CheckApart(plan, {}, outputs));
+  failure_ = "the last run failed";
+  if (!prepared_ || !AreAlike(inputs, prepared_->inputs) || !AreAlike(outputs, prepared_->outputs))
+    RETURN_IF_ERROR(Prepare(inputs, outputs));
+  RETURN_IF_ERROR(CheckApart(plan_, {}, outputs));
   if (const std::vector<size_t> overlapped = OverlappedInputs(inputs, outputs);
       !overlapped.empty()) {
     std::vector<Tensor> copies = inputs;
     for (const size_t i : overlapped) {
-      const Type& type = plan.inputs[i].type;
+      const Type& type = plan_.inputs[i].type;
       ASSIGN_OR_RETURN(copies[i], Copy(inputs[i], type.dtype, type.layout));
     }
     return Run(copies, outputs);
   }
   std::ranges::fill(counters_, 0);
 
-  Bindings& bindings = bound_.bindings;
-  int64_t scratch_bytes = kScratchHeaderBytes;
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    for (const Launch& launch : LaunchesOf(i))
-      scratch_bytes = std::max(scratch_bytes, launch.scratch_bytes.Most(bindings, bound_.counts));
-  }
   Memory memory;
   const absl::Cleanup give_back = [&] {
     executable_->workspaces().Return(std::move(memory.block));
   };
-  RETURN_IF_ERROR(Reserve(*RoundUp(scratch_bytes, kScratchHeaderBytes).constant(), memory));
-  bindings[symbols::kConstants] = reinterpret_cast<int64_t>(plan.constants.get());
-  BindCounters(plan, reinterpret_cast<int64_t>(counters_.data()), bindings);
-  RETURN_IF_ERROR(RunSteps(memory));
-  shapes_ = detfuse::ResultShapes(plan, bindings, counters_);
-  return shapes_.status();
+  RETURN_IF_ERROR(Reserve(memory));
+  for (size_t i = 0; i < inputs.size(); ++i) cells_[program_.inputs[i]] = AddressOf(inputs[i].data);
+  for (size_t i = 0; i < outputs.size(); ++i)
+    cells_[program_.outputs[i]] = AddressOf(outputs[i].data);
+  program_.dims.Run(HostProgram::kAddresses, cells_);
+  if (options_.around_step) NameAddresses();
+  RETURN_IF_ERROR(RunSteps());
+  RETURN_IF_ERROR(CheckIndices(counters_));
+  failure_ = nullptr;
+  return {};
+}
+
+StatusOr<std::vector<Ints>> CpuExecution::ResultShapes() const {
+  if (failure_) return InvalidArgumentError(failure_);
+  std::vector<Ints> shapes;
+  for (size_t i = 0; i < plan_.outputs.size(); ++i) {
+    const auto first = cells_.begin() + program_.shapes[i];
+    shapes.emplace_back(first, first + plan_.outputs[i].type.rank());
+  }
+  return shapes;
 }
 
 }  // namespace
 
-StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan, Linker linker) {
+StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan) {
   static const HostKernels kHandWritten = [] {
     HostKernels all = {{"order_boxes", cpu::OrderBoxes},
                        {"pack_filter", cpu::PackFilter},
@@ -155,23 +238,27 @@ StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan, Li
     for (const auto family : {SelectionKernels, MaskKernels}) all.merge(family());
     return all;
   }();
-  std::shared_ptr<CpuExecutable> linked(new CpuExecutable(std::move(plan)));
   std::vector<ObjectFile> objects;
   std::map<int, size_t> object_of;  // By module.
-  for (const Launch* launch : linked->launches()) {
-    const Module& module = linked->plan().modules[launch->module];
-    if (!module.source.empty() && object_of.emplace(launch->module, objects.size()).second)
-      objects.push_back({module.binary, launch->entry});
+  for (const Step& step : plan.steps) {
+    for (const Variant& variant : step.variants) {
+      for (const Launch& launch : variant.launches) {
+        const Module& module = plan.modules[launch.module];
+        if (!module.source.empty() && object_of.emplace(launch.module, objects.size()).second)
+          objects.push_back({module.binary, launch.entry});
+      }
+    }
   }
-  if (const std::string fault = linker(objects, linked->code_); !fault.empty())
-    return UnavailableError("cannot link the kernels: ", fault);
-  for (const Launch* launch : linked->launches()) {
-    const auto object = object_of.find(launch->module);
-    linked->kernels_[launch] = object == object_of.end()
-                                   ? kHandWritten.at(launch->entry)
-                                   : reinterpret_cast<HostKernel>(objects[object->second].address);
-  }
-  return linked;
+  ASSIGN_OR_RETURN(HostMemory code, Link(objects));
+  HostProgram program(plan, [&](const Launch& launch) {
+    const auto object = object_of.find(launch.module);
+    return object == object_of.end()
+               ? kHandWritten.at(launch.entry)
+               : reinterpret_cast<HostKernel>(objects[object->second].address);
+  });
+  plan.modules = ListOf(plan.modules, [](const Module& module) { return Module{module.name}; });
+  return std::shared_ptr<const CpuExecutable>(
+      new CpuExecutable(std::move(plan), std::move(program), std::move(code)));
 }
 
 std::unique_ptr<Execution> CpuExecutable::Start(Execution::Options options) const {

@@ -1,19 +1,20 @@
-// What brings generated kernels into this process. The runtime has none of its own.
+// Brings generated kernels into this process, without the compiler that made them.
 #pragma once
 
-#include <memory>
-#include <string>
+#include <span>
 #include <string_view>
-#include <vector>
+
+#include "base/host_memory.h"
 
 namespace detfuse {
 
 struct ObjectFile {
   std::string_view bytes, entry;
-  void* address = nullptr;  // Of the entry. The linker fills it in.
+  void* address = nullptr;  // Of the entry. `Link` fills it in.
 };
 
-/// The objects stay while `code` lives. Returns why it failed, or nothing.
-using Linker = std::string (*)(std::vector<ObjectFile>& objects, std::shared_ptr<void>& code);
+/// Takes position-independent ELF objects that hold code and constants, and that call only the C
+/// and compiler's libraries. They stay as long as the result.
+StatusOr<HostMemory> Link(std::span<ObjectFile> objects);
 
 }  // namespace detfuse

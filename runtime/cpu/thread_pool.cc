@@ -1,124 +1,174 @@
 #include "runtime/cpu/thread_pool.h"
 
-#include <atomic>
 #include <cstring>
 
-#include "base/float_mode.h"
 #include "base/parallel.h"
 #include "base/stopwatch.h"
 
 namespace detfuse {
+namespace {
 
-// Each thread owns a stretch of each task's items, so that it finds in its cache what it wrote in
-// the task before. It then helps with the others' stretches, and so no task waits for a thread that
-// is late.
-class ThreadPool::Job {
- public:
-  Job(std::vector<Task> tasks, std::vector<std::byte*> scratch)
-      : tasks_(std::move(tasks)),
-        scratch_(std::move(scratch)),
-        taken_(tasks_.size() * scratch_.size()),
-        done_(tasks_.size()) {}
-
-  void Work(int thread) {
-    const FloatModeScope mode(&callers_mode_);
-    for (int task = finished_; task < std::ssize(tasks_); task = finished_) {
-      const int64_t done = Share(task, thread);
-      if (done > 0 && done_[task].value.fetch_add(done) + done == tasks_[task].items) {
-        ++finished_;
-        finished_.notify_all();
-      }
-      AwaitEndOf(task);
-    }
-  }
-
-  // For a team's threads, which are numbered as they come.
-  static void Join(void* job) {
-    Job& self = *static_cast<Job*>(job);
-    if (const int thread = self.joined_++; thread < std::ssize(self.scratch_)) self.Work(thread);
-  }
-
- private:
-  struct alignas(64) Counter {
-    std::atomic<int64_t> value = 0;
-  };
-
-#ifdef __clang__
-  // UBSan would look for a type before a kernel's code, which may start its page.
-  [[clang::no_sanitize("function")]]
+void Pause() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
 #endif
-  int64_t Share(int index, int thread) {
-    const Task& task = tasks_[index];
-    const int64_t threads = scratch_.size();
-    int64_t done = 0;
-    for (int64_t turn = 0; turn < threads; ++turn) {
-      const int64_t owner = (thread + turn) % threads;
-      const int64_t first = task.items * owner / threads, end = task.items * (owner + 1) / threads;
-      std::atomic<int64_t>& taken = taken_[index * threads + owner].value;
-      for (int64_t item = first + taken++; item < end; item = first + taken++) {
-        if (done++ == 0) std::memset(scratch_[thread], 0, kScratchHeaderBytes);
-        task.kernel(task.arguments.data(), item, scratch_[thread]);
-      }
-    }
-    return done;
-  }
+}
 
-  // The wait is mostly shorter than waking from sleep would be.
-  void AwaitEndOf(int task) const {
-    constexpr double kPatienceMilliseconds = 1;
-    const Stopwatch waited;
-    while (finished_ == task && waited.Milliseconds() < kPatienceMilliseconds)
-      std::this_thread::yield();
-    finished_.wait(task);
-  }
-
-  const femode_t callers_mode_ = CurrentFloatMode();
-  const std::vector<Task> tasks_;
-  const std::vector<std::byte*> scratch_;
-  std::vector<Counter> taken_, done_;
-  std::atomic<int> joined_ = 0;
-  alignas(64) std::atomic<int> finished_ = 0;
-};
+}  // namespace
 
 ThreadPool::ThreadPool(int threads, Team team)
-    : wanted_(threads > 0 ? threads : UsableCores()), team_(std::move(team)) {
+    : asked_(threads > 0 ? threads : UsableCores()),
+      team_(std::move(team)),
+      size_(ThreadsFor(threads)),
+      seats_(team_ ? std::max(asked_, size_) : size_) {
+  if (team_) return;
   try {
-    while (size() < wanted_) workers_.emplace_back(&ThreadPool::Serve, this, size());
+    for (int thread = 1; thread < size_; ++thread)
+      workers_.emplace_back(&ThreadPool::Serve, this, thread);
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads will do.
   }
+  present_ = size_ = workers_.size() + 1;
 }
 
 ThreadPool::~ThreadPool() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  posted_.notify_all();
+  stopping_ = true;
+  Announce();
   for (std::thread& worker : workers_) worker.join();
 }
 
+void ThreadPool::Run(std::span<const Task> tasks, std::span<std::byte* const> scratch) {
+  rest_ = tasks;
+  scratch_ = scratch;
+  callers_mode_ = CurrentFloatMode();
+  if (team_) present_ = 0;
+  if (!Deal(0)) return;
+  if (!team_) return WorkToTheEnd(0);
+  // OpenMP would end the threads that it is not asked for, and later start them again.
+  team_(Join, this, asked_);
+  CountCores();
+}
+
 void ThreadPool::Serve(int thread) {
-  for (std::shared_ptr<Job> last;; last->Work(thread)) {
-    std::unique_lock lock(mutex_);
-    posted_.wait(lock, [&] { return stopping_ || job_ != last; });
-    if (stopping_) return;
-    last = job_;
+  for (int seen = news_; !stopping_; seen = news_) {
+    Work(thread);
+    Await(seen);
   }
 }
 
-void ThreadPool::Run(std::vector<Task> tasks, std::vector<std::byte*> scratch) {
-  std::erase_if(tasks, [](const Task& task) { return task.items == 0; });
-  const bool shared = std::ranges::any_of(tasks, [](const Task& task) { return task.items > 1; });
-  const auto job = std::make_shared<Job>(std::move(tasks), std::move(scratch));
-  if (shared && team_) return team_(Job::Join, job.get(), size());
-  if (shared) {
-    {
-      const std::lock_guard lock(mutex_);
-      job_ = job;
-    }
-    posted_.notify_all();
+// A team's threads are numbered as they come. Those for which there is no core leave at once.
+void ThreadPool::Join(void* pool) {
+  ThreadPool& self = *static_cast<ThreadPool*>(pool);
+  const int thread = self.present_++;
+  if (thread < self.asked_) self.seats_[thread].core = sched_getcpu();
+  if (thread < self.size_) self.WorkToTheEnd(thread);
+}
+
+// A host that binds each thread to a core has more cores than the caller's affinity shows.
+void ThreadPool::CountCores() {
+  if (size_ >= asked_) return;
+  const int known = CPU_COUNT(&cores_);
+  for (const Seat& seat : seats_) {
+    if (seat.core >= 0) CPU_SET(seat.core, &cores_);
   }
-  job->Work(0);
+  if (const int seen = CPU_COUNT(&cores_); seen > known)
+    size_ = std::clamp(WithinQuota(seen), size_, asked_);
+}
+
+void ThreadPool::WorkToTheEnd(int thread) {
+  for (int seen = news_; running_; seen = news_) {
+    Work(thread);
+    Await(seen);
+  }
+}
+
+// A task cannot end before this thread reports, so all that it claims is of one task.
+void ThreadPool::Work(int thread) {
+  std::optional<uint32_t> grain = Claim(thread);
+  if (!grain) return;
+  const FloatModeScope mode(&callers_mode_);
+  int64_t done = 0;
+  for (; grain; grain = Claim(thread), ++done)
+    Call(thread, *grain * grain_, std::min((*grain + 1) * grain_, task_.items));
+  if (left_.fetch_sub(done) > done || Deal(thread)) return;
+  running_ = false;
+  Announce();
+}
+
+std::optional<uint32_t> ThreadPool::Claim(int thread) {
+  Seat& own = seats_[thread];
+  for (std::atomic<Stretch>* stretch : {&own.taken, &own.dealt}) {
+    for (Stretch left = *stretch; left.first < left.end;) {
+      if (stretch->compare_exchange_weak(left, {left.first + 1, left.end})) return left.first;
+    }
+  }
+  const int threads = std::min<int>(present_, seats_.size());
+  for (int distance = 1; distance < threads; ++distance) {
+    Seat& other = seats_[(thread + distance) % threads];
+    for (std::atomic<Stretch>* stretch : {&other.dealt, &other.taken}) {
+      for (Stretch left = *stretch; left.first < left.end;) {
+        const uint32_t middle = left.first + (left.end - left.first) / 2;
+        if (!stretch->compare_exchange_weak(left, {left.first, middle})) continue;
+        own.taken = {middle + 1, left.end};
+        return middle;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+#ifdef __clang__
+// UBSan would look for a type before a kernel's code.
+[[clang::no_sanitize("function")]]
+#endif
+void ThreadPool::Call(int thread, int64_t first, int64_t end) {
+  std::byte* scratch = scratch_[thread];
+  if (std::exchange(seats_[thread].turn, turn_) != turn_)
+    std::memset(scratch, 0, kScratchHeaderBytes);
+  for (int64_t item = first; item < end; ++item) task_.kernel(task_.arguments, item, scratch);
+}
+
+// Does the tasks that cannot be shared, and deals the first that can. False if there is none.
+bool ThreadPool::Deal(int thread) {
+  constexpr int64_t kMostGrainsEach = 256;
+  while (!rest_.empty()) {
+    task_ = rest_.front();
+    rest_ = rest_.subspan(1);
+    ++turn_;
+    if (task_.items <= 1 || (team_ ? asked_ : size_) == 1) {
+      Call(thread, 0, task_.items);
+      continue;
+    }
+    grain_ = (task_.items - 1) / (kMostGrainsEach * size_) + 1;
+    const int64_t grains = (task_.items - 1) / grain_ + 1,
+                  threads = std::clamp<int>(present_, 1, size_);
+    const auto start = [&](int64_t i) -> uint32_t { return (grains * i + threads - 1) / threads; };
+    left_.store(grains, std::memory_order_relaxed);
+    running_.store(true, std::memory_order_relaxed);
+    // The task may end, and the next be dealt, as soon as its last grain is out.
+    for (int64_t i = 0; i < threads; ++i) {
+      if (start(i) < start(i + 1))
+        seats_[i].dealt.store({start(i), start(i + 1)}, std::memory_order_release);
+    }
+    Announce();
+    return true;
+  }
+  return false;
+}
+
+void ThreadPool::Announce() {
+  ++news_;
+  news_.notify_all();
+}
+
+// Most waits are shorter than a system call, and nearly all than waking from sleep. After a run
+// the patience is only for a caller that is about to come back.
+void ThreadPool::Await(int seen) const {
+  constexpr double kSpinMilliseconds = 0.01, kIdleMilliseconds = 0.1, kPatienceMilliseconds = 1;
+  for (const Stopwatch waited; news_ == seen;) {
+    const double so_far = waited.Milliseconds();
+    if (so_far > (running_ ? kPatienceMilliseconds : kIdleMilliseconds)) return news_.wait(seen);
+    so_far < kSpinMilliseconds ? Pause() : std::this_thread::yield();
+  }
 }
 
 }  // namespace detfuse

@@ -33,13 +33,15 @@ def test_it_needs_no_nvrtc_and_says_that_it_computes_in_fp32(case):
     assert_close(np.load(case.out / "y.npy"), case.run(device="ref")["y"], 1e-6)
 
 
-def test_threads_default_to_the_cores_that_it_may_use(case):
+def test_threads_are_at_most_the_cores_that_it_may_use(case):
     words = ["bench", case.model, *case.inputs, "--device=cpu", "--json"]
-    assert "on 5 threads" in detfuse(*words, "--threads=5").stdout
+    more = {"DETFUSE_OVERSUBSCRIBE": "1"}
+    assert "on 5 threads" in detfuse(*words, "--threads=5", env=more).stdout
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:
         report = json.loads(detfuse(*words).stdout)
+        assert "on 1 thread" in detfuse(*words, "--threads=5").stdout
     finally:
         os.sched_setaffinity(0, allowed)
     assert (

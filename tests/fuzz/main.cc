@@ -162,6 +162,7 @@ int main(int argc, char** argv) try {
   app.add_flag("--no-reduce", settings.no_reduce, "Save a failure as it is");
   app.add_option("-o", settings.output, "Where failures go")->capture_default_str();
   CLI11_PARSE(app, argc, argv);
+  setenv("DETFUSE_OVERSUBSCRIBE", "1", 1);  // A case gets its threads on any machine.
   const detfuse::Status status = detfuse::Campaign(settings);
   if (!status.ok()) detfuse::Note(status.message());
   return status.ok() ? 0 : 1;

@@ -133,8 +133,11 @@ TEST(ThreadPool, DoesEachItemOnceAndTheTasksInOrder) {
     for (int items = 0; items < 40; ++items) {
       Ints counts(kTasks * items);
       std::vector<Task> tasks(kTasks);
-      for (int task = 0; task < kTasks; ++task)
-        tasks[task] = {Count, {reinterpret_cast<int64_t>(counts.data()), items, task}, items};
+      std::vector<Ints> arguments(kTasks);
+      for (int task = 0; task < kTasks; ++task) {
+        arguments[task] = {reinterpret_cast<int64_t>(counts.data()), items, task};
+        tasks[task] = {Count, arguments[task].data(), items};
+      }
       pool.Run(tasks, scratch);
       ASSERT_THAT(counts, Each(1));
     }

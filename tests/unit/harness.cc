@@ -12,6 +12,9 @@
 
 namespace detfuse {
 
+// A test gets the threads that it asks for, on any machine.
+[[maybe_unused]] static const int oversubscribed = setenv("DETFUSE_OVERSUBSCRIBE", "1", 1);
+
 Graph ParseGraph(std::string_view text) { return Must(Parse(text, Ops())); }
 
 bool OnHardware() { return Environment("DETFUSE_TEST_DEVICE") == "cuda"; }
@@ -145,7 +148,7 @@ Subject::Subject(Graph graph, const CompileOptions& options)
     : graph_(std::move(graph)), tolerance_(Tolerance(graph_, options.precision)) {
   if (options.cpu) {
     compiled_ = Must(Compile(graph_, options));
-    executable_ = Must(CpuExecutable::Load(compiled_.plan, Must(cpu::FindLlvm())->link));
+    executable_ = Must(CpuExecutable::Load(compiled_.plan));
   } else {
     const std::shared_ptr<Gpu> gpu = TestGpu(options.arch);
     CompileOptions own = options;

@@ -88,20 +88,20 @@ TEST_P(AtTheEdge, TheLastItemsComputeTheLastPixel) {
   const HostMemory in = addresses(), out = addresses();
   const Tensor x = Whole(in.get()), y = Whole(out.get());
   CopyElements(x_, LastPixel(x));
-  const auto linked =
-      Must(CpuExecutable::Load(Must(Compile(graph_, OnCpu())).plan, Must(cpu::FindLlvm())->link));
+  const auto linked = Must(CpuExecutable::Load(Must(Compile(graph_, OnCpu())).plan));
   BoundPlan bound = Must(Bind(linked->plan(), {x}, {y}));
   ASSERT_EQ(linked->plan().steps.size(), 1);
   bound.bindings[symbols::kConstants] = reinterpret_cast<int64_t>(linked->plan().constants.get());
-  for (const Launch& launch :
-       linked->plan().steps[0].variants[*bound.choices[0].variant].launches) {
+  const int variant = *bound.choices[0].variant;
+  auto linked_launch = linked->program().steps[0].variants[variant].begin();
+  for (const Launch& launch : linked->plan().steps[0].variants[variant].launches) {
+    const HostKernel kernel = linked_launch++->kernel;
     const HostMemory scratch =
         Must(AllocateHost(launch.scratch_bytes.Evaluate(bound.bindings) + kScratchHeaderBytes));
     const int64_t items = launch.blocks.Evaluate(bound.bindings);
     ASSERT_GT(items, 1000);
     for (int64_t item = items - kLastBlocks; item < items; ++item)
-      linked->kernel(launch)(Evaluate(launch.arguments, bound.bindings).data(), item,
-                             scratch.get());
+      kernel(Evaluate(launch.arguments, bound.bindings).data(), item, scratch.get());
   }
   ExpectRight(LastPixel(y));
 }

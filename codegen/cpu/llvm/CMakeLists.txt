@@ -15,3 +15,9 @@ target_link_options(detfuse_llvm PRIVATE
 # LLVM's own archives have no sanitizer, and its containers must agree with them.
 target_compile_options(detfuse_llvm PRIVATE -fno-sanitize=all)
 target_link_options(detfuse_llvm PRIVATE -fno-sanitize=all)
+
+# With this the kernel cache can be read before the library is opened.
+execute_process(COMMAND ${LLVM_CONFIG} --version OUTPUT_VARIABLE llvm_version
+  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+set_source_files_properties(../backend.cc TARGET_DIRECTORY detfuse_compiler
+  PROPERTIES COMPILE_DEFINITIONS DETFUSE_LLVM_VERSION="${llvm_version}")

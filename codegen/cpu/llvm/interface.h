@@ -2,19 +2,18 @@
 #pragma once
 
 #include <functional>
-
-#include "runtime/cpu/linker.h"
+#include <string>
+#include <string_view>
 
 namespace detfuse::cpu {
 
-/// Each function returns why it failed, or nothing. Both are safe on several threads at once.
 struct Llvm {
   const char* version;
   /// Optimises IR text for a processor as LLVM names it. `assembly` may be null. Once
-  /// `cancelled`, it skips every pass that it can, and its results are of no use.
+  /// `cancelled`, it skips every pass that it can, and its results are of no use. Returns why it
+  /// failed, or nothing. It is safe on several threads at once.
   std::string (*compile)(std::string_view source, const std::string& processor, std::string& object,
                          std::string* assembly, const std::function<bool()>& cancelled);
-  Linker link;
 };
 
 }  // namespace detfuse::cpu

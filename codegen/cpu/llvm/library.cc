@@ -1,7 +1,8 @@
 #include <llvm/AsmParser/Parser.h>
 #include <llvm/Config/llvm-config.h>
-#include <llvm/ExecutionEngine/Orc/LLJIT.h>
+#include <llvm/ExecutionEngine/Orc/JITTargetMachineBuilder.h>
 #include <llvm/IR/LegacyPassManager.h>
+#include <llvm/IR/Module.h>
 #include <llvm/IR/OptBisect.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Passes/PassBuilder.h>
@@ -91,28 +92,6 @@ std::string Compile(std::string_view source, const std::string& processor, std::
   return "";
 }
 
-std::string Link(std::vector<ObjectFile>& objects, std::shared_ptr<void>& code) {
-  auto made = llvm::orc::LLJITBuilder()
-                  .setJITTargetMachineBuilder(Target(""))
-                  .setPlatformSetUp(llvm::orc::setUpInactivePlatform)
-                  .create();
-  if (!made) return toString(made.takeError());
-  const std::shared_ptr<llvm::orc::LLJIT> jit = std::move(*made);
-  for (ObjectFile& object : objects) {
-    auto library =
-        jit->createJITDylib(std::to_string(&object - objects.data()));  // Entries share names.
-    if (!library) return toString(library.takeError());
-    if (llvm::Error error =
-            jit->addObjectFile(*library, llvm::MemoryBuffer::getMemBufferCopy(object.bytes)))
-      return toString(std::move(error));
-    auto address = jit->lookup(*library, object.entry);
-    if (!address) return toString(address.takeError());
-    object.address = address->toPtr<void*>();
-  }
-  code = jit;
-  return "";
-}
-
 }  // namespace
 }  // namespace detfuse::cpu
 
@@ -120,7 +99,7 @@ const detfuse::cpu::Llvm* detfuse_llvm_2() {
   static const detfuse::cpu::Llvm llvm = [] {
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
-    return detfuse::cpu::Llvm{LLVM_VERSION_STRING, detfuse::cpu::Compile, detfuse::cpu::Link};
+    return detfuse::cpu::Llvm{LLVM_VERSION_STRING, detfuse::cpu::Compile};
   }();
   return &llvm;
 }
