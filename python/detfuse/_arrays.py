@@ -1,5 +1,6 @@
 """What a call needs of its tensors' library: a view of them, memory, a stream and threads."""
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -7,6 +8,7 @@ import importlib
 import math
 import mmap
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +32,37 @@ CUDA_DEVICES = (2, 13)  # DLPack's codes for device and managed memory.
 LEGACY_STREAM = 1
 DLPACK_VERSION = (1, 0)
 LEAST_IN_HUGE_PAGES = 32 << 20  # malloc maps such a block afresh, and keeps none of it afterwards.
+LEAST_SPARED, CACHE_LINE = 1 << 20, 64
+ITEM_SIZES = {name: np.dtype(name).itemsize for name in DTYPES.values() if name != "bfloat16"}
 _libc = ctypes.CDLL(None)
+
+
+class Spares:
+    """The memory of a model's large NumPy results that their user has dropped. It serves the next
+    call, since new pages, which the system must clear, can cost a fifth of a run."""
+
+    def __init__(self, most: int) -> None:
+        self.blocks: collections.deque[Any] = collections.deque(maxlen=most)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        size = math.prod(shape) * ITEM_SIZES[dtype]
+        if size < LEAST_SPARED:
+            return np.empty(shape, dtype)
+        block = self._take(size + CACHE_LINE)
+        start = -block.ctypes.data % CACHE_LINE
+        # Every view of this one keeps it alive, since its own base is no array.
+        lent = np.frombuffer(block.data[start : start + size], dtype)
+        weakref.finalize(lent, self.blocks.append, block).atexit = False  # type: ignore[misc]
+        return lent.reshape(shape)
+
+    def _take(self, size: int) -> Any:
+        """Each step is atomic, since any thread may take a block or give one back."""
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self.blocks)):
+                if (block := self.blocks.popleft()).size == size:
+                    return block
+                self.blocks.append(block)
+        return np.empty(size, np.uint8)
 
 
 class Library:
@@ -41,6 +73,7 @@ class Library:
     threads = 0
     openmp = 0
     gives_workspace = False  # Whether the workspace should come from `empty`.
+    spares: Spares | None = None
 
     def view(self, tensors: Sequence[Any], writable: bool) -> _native.Arrays:
         """A call's inputs or outputs, which may be of several libraries."""
@@ -103,9 +136,10 @@ class Library:
         """`order` lists the axes from the outermost in memory."""
         if dtype == "bfloat16":
             raise InvalidError("NumPy has no bfloat16; pass torch tensors, or `out` to `run`")
+        empty = self.spares.empty if self.spares else np.empty
         if list(order) == sorted(order):
-            return np.empty(shape, dtype)
-        return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+            return empty(shape, dtype)
+        return empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
     def trim(self, tensor: Any, shape: Sequence[int], own: bool) -> Any:
         """Its leading corner. On the host, that of our `own` tensor is copied if it is small, which
@@ -203,10 +237,10 @@ def _is_on_gpu(tensor: Any) -> bool:
     return hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] in CUDA_DEVICES
 
 
-def library_of(sample: Any, stream: int | None) -> Library:
+def library_of(sample: Any, stream: int | None, host: Library | None = None) -> Library:
     if type(sample) is np.ndarray:
-        return Library()
+        return host or Library()
     torch = sys.modules.get("torch")
     if torch and isinstance(sample, torch.Tensor):
         return Torch(sample.device, stream)
-    return OnGpu(sample, stream) if _is_on_gpu(sample) else Library()
+    return OnGpu(sample, stream) if _is_on_gpu(sample) else host or Library()

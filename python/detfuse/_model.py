@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._arrays import DTYPES, Library, library_of
+from ._arrays import DTYPES, Library, Spares, library_of
 from ._reports import InvalidError
 
 
@@ -67,6 +67,8 @@ class Model:
         self._names = tuple(port.name for port in self.outputs)
         self._orders = [port._order for port in self.outputs]
         self._local = threading.local()
+        self._spares, self._host = Spares(len(self.outputs)), Library()
+        self._host.spares = self._spares
 
     def __call__(self, /, *tensors: Any, **named: Any) -> Any:
         """Takes the inputs in order or by name. Returns the one output, or `Outputs`."""
@@ -95,7 +97,7 @@ class Model:
         self._executions().last = None
         tensors = _in_order(inputs, self.inputs, "input")
         given = None if out is None else _in_order(out, self.outputs, "output")
-        library = library_of(next(iter(tensors + (given or [])), None), stream)
+        library = library_of((tensors or given or [None])[0], stream, self._host)
         outputs = Outputs(self._run(library, tensors, given, wait=wait))
         outputs.names = self._names
         return outputs
@@ -150,6 +152,7 @@ class Model:
                 library.empty(shape, port.dtype, order)
                 for shape, port, order in zip(shapes, self.outputs, orders, strict=True)
             ]
+            self._spares.blocks.clear()  # Those that this call did not want.
         execution = self._execution(library)
         if library.gives_workspace:
             workspace = library.empty([self._plan.workspace_size(sources)], "uint8", [0])
@@ -164,19 +167,22 @@ class Model:
         return outputs
 
     def _executions(self) -> _Executions:
-        if not hasattr(self._local, "executions"):
-            self._local.executions = _Executions()
-            _Executions.everyones.add(self._local.executions)
-        executions: _Executions = self._local.executions
+        try:
+            executions: _Executions = self._local.executions
+        except AttributeError:
+            executions = self._local.executions = _Executions()
+            _Executions.everyones.add(executions)
         return executions
 
     def _execution(self, library: Library) -> _native.Execution:
         executions = self._executions()
         place = library.gpu, library.stream, self._threads or library.threads, library.openmp
-        if place not in executions.by_place:
-            executions.by_place[place] = _native.Execution(self._plan, *place, self._simulated)
-        executions.last = executions.by_place[place]
-        return executions.last
+        execution = executions.by_place.get(place)
+        if execution is None:
+            execution = _native.Execution(self._plan, *place, self._simulated)
+            executions.by_place[place] = execution
+        executions.last = execution
+        return execution
 
 
 def _in_order(

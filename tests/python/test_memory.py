@@ -2,6 +2,7 @@
 
 import multiprocessing
 import resource
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -91,3 +92,26 @@ def test_a_child_that_is_forked_amid_runs_has_a_working_pool():
         finally:
             stop.set()
     assert [it.result() for it in serving] == [None, None]
+
+
+def test_a_start_from_the_cache_does_not_open_llvm(tmp_path):
+    script = f"""import detfuse, numpy
+model = detfuse.compile({WIDE!r}, device="cpu", cache_dir={str(tmp_path)!r})
+print(model(numpy.ones((1, 1, 2, 2), "f")).item(), "_llvm.so" in open("/proc/self/maps").read())"""
+    starts = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert starts == ["8.0 True\n", "8.0 False\n"]
+
+
+def test_a_large_result_lends_its_memory_to_the_next_only_once_every_view_has_gone():
+    model = detfuse.compile(b"graph @g(%x: f32[n,4]) { %y = neg(%x)  return %y }", device="cpu")
+    x = np.ones((1 << 23, 4), np.float32)
+    first = model(x)
+    address, corner = first.ctypes.data, first[:2].T[1:]
+    del first
+    second = model(x * 2)
+    assert (corner == -1).all() and (second == -2).all()
+    held = resident()
+    del corner
+    assert resident() > held - x.nbytes // 2 and model(x).ctypes.data == address
+    model(x[:1])
+    assert resident() < held - x.nbytes // 2
