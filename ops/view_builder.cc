@@ -116,17 +116,23 @@ StatusOr<Node*> FoldConcat(Builder& builder, const Node& node) {
   Node& first = *node.operands[0];
   if (first.type.dtype != node.type.dtype) return nullptr;
   if (node.operands.size() == 1) return &first;
-  // Neighbouring slices of one value are one slice.
+  // Neighbouring slices of one value are one slice. If that is all of it, it is written in place.
   const int64_t axis = node.get(attr::kAxis);
-  Dim count = 0;
-  for (const Node* piece : node.operands) {
-    if (!piece->is(op::kSlice) || piece->operands[0] != first.operands[0]) return nullptr;
-    const Range range(*piece);
-    if (range.axis != axis || range.step != 1 || range.start != Range(first).start + count)
-      return nullptr;
-    count = count + range.count;
+  const auto is_stretch = [&](const Node& piece) {
+    return piece.is(op::kSlice) && Range(piece).axis == axis && Range(piece).step == 1;
+  };
+  std::vector<Node*> pieces;
+  for (Node* piece : node.operands) {
+    Node* last = pieces.empty() ? nullptr : pieces.back();
+    if (last && is_stretch(*last) && is_stretch(*piece) && last->operands == piece->operands &&
+        Range(*piece).start == Range(*last).start + Range(*last).count) {
+      ASSIGN_OR_RETURN(pieces.back(), Slice(builder, last->operands[0], axis, Range(*last).start,
+                                            Range(*last).count + Range(*piece).count));
+    } else {
+      pieces.push_back(piece);
+    }
   }
-  return Slice(builder, first.operands[0], axis, Range(first).start, count);
+  return pieces.size() == node.operands.size() ? nullptr : Concat(builder, pieces, axis);
 }
 
 StatusOr<Node*> FoldTranspose(Builder& builder, const Node& node) {
