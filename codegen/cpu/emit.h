@@ -7,9 +7,8 @@ namespace detfuse::cpu {
 
 /// A work item for each rectangle: pointwise and layout kernels, pooling and general conv.
 void EmitElementwise(Code& code);
-
-/// A work item for each row of a reduction, or each vector of rows.
-void EmitReduction(Code& code);
+/// Whether that is faster with one lane, because its vectors would be short and gathered.
+bool PrefersScalars(const Schedule& schedule);
 
 /// A work item for each few rows of a strip of a conv, or of the last of a chain of them.
 void EmitStrips(Code& code, std::span<const Schedule> chained);

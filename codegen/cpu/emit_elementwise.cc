@@ -1,57 +1,12 @@
-#include <cmath>
-
 #include "codegen/cpu/emit.h"
-#include "codegen/cpu/math.h"
-#include "codegen/cpu/product.h"
+#include "codegen/cpu/items.h"
+#include "codegen/cpu/pool.h"
 #include "codegen/cpu/section.h"
 #include "codegen/cpu/taps.h"
+#include "ops/samplers.h"
 
 namespace detfuse::cpu {
 namespace {
-
-// Folds the taps of one output that lie on the map.
-Value FoldTaps(Code& code, const Slide& axis, const Value& output,
-               const std::function<Value(const Value&)>& read) {
-  const bool averages = code.schedule.anchor->is(op::kAvgPool);
-  const Variable result(code.Splat(averages ? 0 : -INFINITY));
-  code.For(axis.TapsBefore(output, 0), axis.TapsBefore(output, axis.in), 1, [&](const Value& tap) {
-    const Value value = read(axis.At(output, tap));
-    result.Set(averages ? *result + value : Max(*result, value));
-  });
-  return *result;
-}
-
-// Pools down the columns that the region's row needs, and returns what then pools along it.
-Given Pool(Code& code, const Region& region, int64_t width) {
-  const Node& pool = *code.schedule.anchor;
-  const Window window = WindowOf(pool);
-  const Slide y(code, window[0]), x(code, window[1]);
-  const Values& at = region.at;
-  const int64_t pitch = Pitch(code.cpu, width);
-  const Value columns = code.Scratch(window[1].in * pitch), left = Max(x.At(at[3], 0), 0);
-  code.For(left, Min(x.At(at[3] + region.second.count - 1, x.taps - 1) + 1, x.in), 1,
-           [&](const Value& column) {
-             code.ForEachRun(region.first, [&](const Value& c, const Value& mask) {
-               Store(columns + ((column - left) * pitch + c),
-                     FoldTaps(code, y, at[2], [&](const Value& row) {
-                       return ReadMap(code, {{at[0], at[1] + c, row, column}, 1, mask});
-                     }));
-             });
-           });
-  return [=, &code, &pool](const Run& run, const Value& c, const Value&) {
-    Value result = FoldTaps(code, x, run.at[3], [&](const Value& column) {
-      return Load(columns + ((column - left) * pitch + c), code.lanes);
-    });
-    if (pool.is(op::kMaxPool)) return result;
-    const auto counted = [&](const Slide& axis, const Value& output) {
-      return ToFloat(code.Typed(pool.get(attr::kCountPads)
-                                    ? axis.TapsBefore(output, axis.in + axis.far_pad)
-                                    : axis.TapsBefore(output, axis.in) - axis.TapsBefore(output, 0),
-                                "i64"));
-    };
-    return result * (1.0 / Max(counted(y, run.at[2]) * counted(x, run.at[3]), 1.0));
-  };
-}
 
 // One element, whatever the filter's shape.
 Value GeneralConv(Code& code, const Run& run) {
@@ -84,34 +39,104 @@ Value GeneralConv(Code& code, const Run& run) {
   return *sum;
 }
 
+// About how many operations each vector of results takes.
+int64_t WorkOf(const Schedule& schedule) {
+  const Section& body = schedule.body;
+  const int64_t work = body.nodes.size() + body.loads.size() + body.stores.size();
+  if (!schedule.anchor) return work;
+  if (schedule.anchor->has(kConvolves)) return kItemWork;
+  const Ints& window = schedule.anchor->get(attr::kKernel);
+  return work + window[0] + window[1];
+}
+
+// Whether a resize or a pad moves the elements along the vectors.
+bool Resamples(const Schedule& schedule) {
+  return std::ranges::any_of(schedule.body.loads, [&](const Access& load) {
+    return load.sampler && load.sampler->is(op::kResize, op::kPad) &&
+           SampledAxes(*load.sampler)[schedule.axis].rule != sampling::Rule::kKeep;
+  });
+}
+
+// The taps of each vector of columns are then found only once.
+void WalkColumns(Code& code, const Region& region) {
+  const Section& body = code.schedule.body;
+  const int axis = region.first.axis;
+  code.ForEachRun(region.first, [&](const Value& i, const Value& mask) {
+    code.For(region.second.count, [&](const Value& j) {
+      const Values at = Moved(Moved(region.at, axis, i), region.second.axis, j);
+      for (const Access& store : body.stores)
+        Prefetch(AddressOf(code.MemoryOf(store, axis), at) + 2 * kLineFloats);
+      EmitSection(code, body, {at, axis, mask});
+    });
+  });
+}
+
+// Scalar code has too few lines in flight to keep memory busy.
+void PrefetchRegion(Code& code, const Region& region) {
+  constexpr int kStep = 4;
+  const Section& body = code.schedule.body;
+  const int axis = region.first.axis;
+  code.For(0, region.second.count, kStep, [&](const Value& j) {
+    const Values at = Moved(region.at, region.second.axis, j);
+    code.For(region.first.count, [&](const Value& i) {
+      for (const Access& load : body.loads) {
+        if (!load.sampler) Prefetch(AddressOf(code.MemoryOf(load, axis), Moved(at, axis, i)));
+      }
+      for (const Access& store : body.stores)
+        Prefetch(AddressOf(code.MemoryOf(store, axis), Moved(at, region.second.axis, i)));
+    });
+  });
+}
+
 }  // namespace
 
+bool PrefersScalars(const Schedule& schedule) {
+  constexpr int64_t kWorkToGather = 16, kFew = 4;
+  const int axis = schedule.axis;
+  const int64_t extent = schedule.shape()[axis].constant().value_or(INT64_MAX);
+  if (schedule.anchor || schedule.second_axis != axis || extent > kFew || extent == 1) return false;
+  const int64_t gathers = std::ranges::count_if(schedule.body.loads, [&](const Access& load) {
+    return !load.sampler && load.view.defaults.strides[axis] != 0 &&
+           load.view.defaults.strides[axis] != 1;
+  });
+  return (extent - 1) * WorkOf(schedule) < gathers * kWorkToGather;
+}
+
 void EmitElementwise(Code& code) {
-  constexpr int64_t kItemSize = 8192, kTransposedWidth = 64, kAnchorWidth = 128;
+  constexpr int64_t kBlock = 64, kAnchorWidth = 128, kTypicalRow = 256, kLeastRows = 8;
   const Schedule& schedule = code.schedule;
   Shape shape = schedule.shape();
-  const int last = shape.size() - 1, axis = schedule.axis;
-  int second = schedule.second_axis;
-  if (!schedule.anchor && axis != last - 1 && second != last - 1 && code.Flattens())
-    shape[last] = shape[last] * std::exchange(shape[last - 1], 1);
-  const bool transposes = second != axis && !schedule.anchor;
-  for (int i = last; i >= 0 && second == axis; --i) {
-    if (shape[i] != 1) second = i;
-  }
+  const int last = shape.size() - 1, axis = schedule.axis, second = schedule.second_axis;
+  const bool flat = !schedule.anchor && axis != last - 1 && second != last - 1 && code.Flattens();
+  if (flat) shape[last] = shape[last] * std::exchange(shape[last - 1], 1);
+  const std::vector<int> axes = WideAxes(shape, second, axis);
 
-  const int64_t width = std::min(RoundUp(shape[axis], code.lanes).constant().value_or(kItemSize),
-                                 transposes        ? kTransposedWidth
-                                 : schedule.anchor ? kAnchorWidth
-                                                   : kItemSize);
-  const int64_t height =
-      transposes ? 2 * kItemSize / kTransposedWidth : std::max<int64_t>(kItemSize / width, 1);
-  const Region region = TakeRegion(code, shape, axis, width, second, height);
-  if (!schedule.anchor) return EmitTileLoop(code, schedule.body, region);
-  const Given conv = [&](const Run& run, const Value&, const Value&) {
-    return GeneralConv(code, run);
-  };
-  EmitTileLoop(code, schedule.body, region,
-               schedule.anchor->has(kConvolves) ? conv : Pool(code, region, width));
+  const int64_t vectors = std::max<int64_t>(kItemWork / WorkOf(schedule), 1);
+  int64_t width = schedule.anchor ? kAnchorWidth : second != axis ? kBlock : vectors * code.lanes;
+  const int64_t extent = shape[axis].constant().value_or(0);
+  const bool downwards = !schedule.anchor && second == axis && Resamples(schedule);
+  if (!axes.empty() && downwards) width = std::max<int64_t>(vectors / kLeastRows, 1) * code.lanes;
+  if (!axes.empty() && extent == 0 && !(flat && axis == last)) width = std::min(width, kTypicalRow);
+  if (extent > 0) width = EvenTile(extent, width, code.lanes);
+  const Chunk along = code.TakeChunk(axis, shape[axis], width);
+  const int64_t room = vectors * code.lanes / width, least = second != axis ? kBlock : 1;
+  std::vector<Chunk> chunks = TakeChunks(code, shape, axes, room, least);
+  if (chunks.empty()) chunks.push_back({{axis, 1}, 0});
+
+  const Values start =
+      Moved(Moved(Values(shape.size(), 0), axis, along.start), chunks[0].axis, chunks[0].start);
+  ForEachIndex(code, start, std::span(chunks).subspan(1), [&](const Values& at) {
+    const Region region{at, along, chunks[0]};
+    if (downwards) return WalkColumns(code, region);
+    if (code.lanes == 1 && !schedule.anchor) PrefetchRegion(code, region);
+    if (!schedule.anchor) return EmitTileLoop(code, schedule.body, region);
+    const Given conv = [&](const Run& run, const Value&, const Value&) {
+      return GeneralConv(code, run);
+    };
+    EmitTileLoop(
+        code, schedule.body, region,
+        schedule.anchor->has(kConvolves) ? conv : Pool(code, region, width, std::max(room, least)));
+  });
 }
 
 }  // namespace detfuse::cpu

@@ -1,5 +1,6 @@
 // The steps are those of ops/device/grid_taps.cuh, so the two agree on every tie.
 #include "codegen/cpu/indexing.h"
+#include "codegen/cpu/items.h"
 #include "codegen/cpu/results.h"
 
 namespace detfuse::cpu {
@@ -46,34 +47,82 @@ std::vector<Tap> TapsAt(Code& code, const Value& coordinate, const Dim& extent) 
   return taps;
 }
 
+constexpr int64_t kPoints = 64;  // Of a work item.
+constexpr int64_t kOutside = INT64_MIN;
+
+// One tap of each of a work item's points: its offset in the map, or `kOutside`, and its weight.
+struct Column {
+  Value offsets, weights;
+};
+
+// Works them out a vector of points at a time.
+std::vector<Column> WeighPoints(Code& code, const Memory& map, const Value& xs, const Value& ys,
+                                const Value& count) {
+  const Shape& extents = code.schedule.map().view.shape;
+  std::vector<Column> columns;
+  code.For(0, count, code.lanes, [&](const Value& slot) {
+    const auto across = TapsAt(code, Load(xs + slot, code.lanes), extents[3]);
+    for (const Tap& y : TapsAt(code, Load(ys + slot, code.lanes), extents[2])) {
+      for (const Tap& x : across) {
+        columns.push_back({code.Array("i64", kPoints), code.Array("float", kPoints)});
+        const Value offset = y.pixel * map.strides[2] + x.pixel * map.strides[3];
+        Store(columns.back().offsets + slot,
+              Select(y.inside & x.inside, code.Typed(offset, "i64"), kOutside));
+        Store(columns.back().weights + slot, code.Typed(y.weight * x.weight, "float", code.lanes));
+      }
+    }
+  });
+  return columns;
+}
+
 }  // namespace
 
 void EmitGridSample(Code& code) {
-  constexpr int64_t kMaxWidth = 128, kPixels = 64;
+  constexpr int64_t kMaxWidth = 128;
   const Schedule& schedule = code.schedule;
-  const Shape &shape = schedule.shape(), &extents = schedule.map().view.shape;
+  const Shape& shape = schedule.shape();
   const int64_t width =
       std::min(RoundUp(shape[1], code.lanes).constant().value_or(kMaxWidth), kMaxWidth);
-  const Region region = TakeRegion(code, shape, 1, width, 3, kPixels);
+  const Chunk channels = code.TakeChunk(1, shape[1], width);
+  const std::vector<Chunk> chunks = TakeChunks(code, shape, {3, 2}, kPoints);
+  const Chunk &row = chunks[0], &rows = chunks[1];
+  const Values start = {code.TakeComponent(shape[0]), channels.start, rows.start, row.start};
   const Memory map = code.MemoryOf(schedule.map(), 1),
-               points = code.MemoryOf(schedule.anchor_loads[1], 3);
-  const Results results(code, kPixels, width);
-  code.For(region.second.count, [&](const Value& slot) {
-    const Values at = Moved(region.at, 3, slot);
-    const auto across = TapsAt(code, ReadOne(points, {at[0], at[2], at[3], 0}), extents[3]);
-    const auto down = TapsAt(code, ReadOne(points, {at[0], at[2], at[3], 1}), extents[2]);
-    code.ForEachRun(region.first, [&](const Value& c, const Value& mask) {
-      Value sum = code.Splat(0);
-      for (const Tap& y : down) {
-        for (const Tap& x : across) {
-          const Run source{{at[0], at[1] + c, y.pixel, x.pixel}, 1, mask};
-          sum = MulAdd(y.weight * x.weight, code.Read(map, source, y.inside & x.inside), sum);
-        }
+               grid = code.MemoryOf(schedule.anchor_loads[1], 3);
+
+  const Value xs = code.Scratch(kPoints), ys = code.Scratch(kPoints);
+  code.For(rows.count, [&](const Value& j) {
+    code.For(row.count, [&](const Value& i) {
+      for (const int k : {0, 1}) {
+        Store((k == 0 ? xs : ys) + (j * row.count + i),
+              ReadOne(grid, {start[0], start[2] + j, start[3] + i, k}));
       }
-      results.Put({Moved(at, 1, c), 1, mask}, slot, c, sum);
     });
   });
-  results.Flush(region, 0);
+  const std::vector<Column> columns = WeighPoints(code, map, xs, ys, rows.count * row.count);
+
+  const Results results(code, kPoints, width);
+  code.For(rows.count, [&](const Value& j) {
+    const Region region{Moved(start, 2, j), channels, row};
+    code.For(row.count, [&](const Value& i) {
+      const Value point = j * row.count + i;
+      const Values offsets =
+          ListOf(columns, [&](const Column& c) { return Load(c.offsets + point); });
+      const Values weights =
+          ListOf(columns, [&](const Column& c) { return Load(c.weights + point); });
+      code.ForEachRun(channels, [&](const Value& c, const Value& mask) {
+        Value sum = code.Splat(0);
+        for (size_t tap = 0; tap < columns.size(); ++tap) {
+          const Value value =
+              code.Read({map.base + offsets[tap], map.dtype, map.strides},
+                        {{start[0], start[1] + c, 0, 0}, 1, mask}, offsets[tap] != kOutside);
+          sum = MulAdd(weights[tap], value, sum);
+        }
+        results.Put({Moved(Moved(region.at, 3, i), 1, c), 1, mask}, i, c, sum);
+      });
+    });
+    results.Flush(region, 0);
+  });
 }
 
 }  // namespace detfuse::cpu

@@ -2,7 +2,7 @@
 //
 // A channels-last fp32 map is read where it lies. Any other is never converted whole: a thread
 // takes one vector of channels through all its boxes, and copies the rows that they reach into its
-// own cache just before it needs them.
+// own cache just before it needs them. If the boxes are few, it copies only what each one samples.
 #include <cmath>
 
 #include "codegen/cpu/emit.h"
@@ -22,7 +22,7 @@ class Pooler {
     for (const RoiLevel& level : levels_) {
       const Shape& shape = MapOf(level).view.shape;
       longest = Max(longest, shape[2] + shape[3]);
-      most_pixels_ = Max(most_pixels_, shape[2] * shape[3]);
+      most_pixels_ = Max(most_pixels_, shape[2] * RoundUp(shape[3], code.lanes));
     }
     // Adaptive samples are at least half a pixel apart, and only neighbouring bins can overlap.
     const int64_t bins = int64_t{settings_.bins_y} + settings_.bins_x;
@@ -49,7 +49,7 @@ class Pooler {
                                     lanes, kMostChannels));
     const Chunk boxes = code_.TakeChunk(0, shape[0], kBoxes);
     channels_ = code_.TakeChunk(1, shape[1], width);
-    const Value plane = code_.Scratch(in_place ? 0 : most_pixels_ * lanes + lanes * lanes);
+    const Value plane = code_.Scratch(in_place ? 0 : most_pixels_ * lanes);
     const Results results(code_, bins, width);
     code_.For(boxes.count, [&](const Value& i) {
       box_ = Word(code_.Pointer(code_.Size(order), "i32"), boxes.start + i);
@@ -132,7 +132,39 @@ class Pooler {
     const int lanes = code_.lanes;
     const Memory map = LevelsMap();
     const Value width = OfLevel([](const View& view) { return view.shape[3]; });
-    const Value top = Word(record_, kTop), bottom = Word(record_, kBottom), held = code_.header();
+    const Value pitch = ((width + (lanes - 1)) & -lanes) * lanes;
+    const auto copy = [&](const Value& y, const Value& left, const Value& right) {
+      const Value row = plane + y * pitch;
+      if (!All(&Access::second_lanes)) {
+        return code_.For(left, right, 1, [&](const Value& x) {
+          const Value vector = code_.Read(map, {{0, 0, y, x}, 1, code_.Mask(channels_.count)});
+          Store(row + x * lanes, code_.Typed(vector, "float", lanes));
+        });
+      }
+      code_.For(left & -lanes, right, lanes, [&](const Value& x) {
+        const Values block = code_.ReadBlock(map, {0, 0, y, x}, channels_, {3, width - x});
+        for (int l = 0; l < lanes; ++l) Store(row + (x + l) * lanes, block[l]);
+      });
+    };
+
+    const Value top = Word(record_, kTop), height = Word(record_, kBottom) - top;
+    const Value rows = Start(settings_.bins_y), terms = Start(settings_.bins_y + settings_.bins_x);
+    const Variable left(code_.Typed(0, "i64")), right(width);
+    const Value boxes = code_.Size(code_.schedule.shape()[0]);
+    const Value pixels = OfLevel([](const View& view) { return view.shape[2] * view.shape[3]; });
+    const auto copies_less = [&](const Value& columns) {
+      return Min(rows, height) * (columns + lanes) * 2 < pixels / Max(boxes, 1);
+    };
+    code_.If(copies_less(0), [&] {
+      left.Set(width);
+      right.Set(0);
+      code_.For(rows, terms, 1, [&](const Value& term) {
+        left.Set(Min(*left, Index(term)));
+        right.Set(Max(*right, Index(term) + 1));
+      });
+    });
+    const Value alone = copies_less(0) & copies_less(*right - *left);
+    const Value bottom = Select(alone, top, top + height), held = code_.header();
     const Values key = {channels_.start + 1, Word(record_, kImage), Word(record_, kLevel)};
     const Value from = held + key.size(), until = from + 1;
     Value continues = (Load(from) <= top) & (top <= Load(until));
@@ -143,20 +175,15 @@ class Pooler {
     const Value start = Select(continues, Load(until), top);
     Store(from, Select(continues, Load(from), top));
     Store(until, Max(start, bottom));
-    code_.For(start, bottom, 1, [&](const Value& y) {
-      const Value row = plane + y * width * lanes;
-      if (!All(&Access::second_lanes)) {
-        return code_.For(width, [&](const Value& x) {
-          const Value vector = code_.Read(map, {{0, 0, y, x}, 1, code_.Mask(channels_.count)});
-          Store(row + x * lanes, code_.Typed(vector, "float", lanes));
-        });
-      }
-      code_.For(0, width, lanes, [&](const Value& x) {
-        const Values block = code_.ReadBlock(map, {0, 0, y, x}, channels_, {3, width - x});
-        for (int l = 0; l < lanes; ++l) Store(row + (x + l) * lanes, block[l]);
-      });
+    // A box that is alone copies the rows of its terms, of which neighbours often name the same.
+    code_.For(Select(alone, rows, bottom - start), [&](const Value& i) {
+      const auto row = [&](int back) { return Index(Select(alone, Max(i - back, 0), 0)); };
+      const Value y = Select(alone, row(0), start + i);
+      const Value repeats = alone & (i > 1) & ((y == row(1)) | (y == row(2)));
+      code_.If(repeats == false,
+               [&] { copy(y, Select(alone, *left, 0), Select(alone, *right, width)); });
     });
-    return {plane, DType::kF32, {0, 1, width * lanes, lanes}};
+    return {plane, DType::kF32, {0, 1, pitch, lanes}};
   }
 
   bool averages() const { return settings_.mode == roi::Mode::kAverage; }

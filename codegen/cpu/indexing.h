@@ -21,7 +21,7 @@ void EmitScatter(Code& code);
 /// A work item for each line, or for a few vectors of lines.
 void EmitCumSum(Code& code);
 
-/// A work item for each stretch of a row of the result.
+/// A work item for a few dozen points and a stretch of channels.
 void EmitGridSample(Code& code);
 
 /// One element.

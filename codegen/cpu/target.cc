@@ -2,6 +2,8 @@
 #include "codegen/cpu/backend.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/indexing.h"
+#include "codegen/cpu/pool.h"
+#include "codegen/cpu/reduction.h"
 #include "codegen/cpu/strips.h"
 #include "codegen/cpu/winograd.h"
 
@@ -62,13 +64,6 @@ int ScheduleDepthwise(Schedule& schedule, const LaneLimits& limits) {
   return limit;
 }
 
-int ScheduleReduction(Schedule& schedule, const LaneLimits& limits) {
-  ChooseReductionAxis(schedule);
-  schedule.load_lanes =
-      ChooseAccessLanes(schedule, schedule.maps()[0], schedule.axis, limits.load, limits);
-  return kMaxLanes;
-}
-
 std::vector<Candidate> ProposeChain(const Cpu& cpu, const Problem& problem) {
   if (problem.chained.empty()) return {};
   std::vector<Schedule> stages = {problem.schedule};
@@ -96,9 +91,11 @@ Target MakeTarget(const Cpu& cpu) {
       return code.Finish();
     };
   };
-  const auto elementwise = emitter(EmitElementwise);
   const auto strips = emitter([](Code& code) { EmitStrips(code, {}); });
   const auto chain = std::bind_front(ProposeChain, cpu);
+  const auto elementwise = [=](const Schedule& schedule, const Allocator& allocator) {
+    return emitter(EmitElementwise, PrefersScalars(schedule))(schedule, allocator);
+  };
   std::vector<Family> table = {
       {.name = "conv_winograd",
        .computes = [cpu](const Nodes& nodes) { return ChooseWinograd(*nodes[0], cpu).has_value(); },
@@ -149,10 +146,13 @@ Target MakeTarget(const Cpu& cpu) {
        .schedule = ScheduleChannels,
        .emit = emitter(EmitRoiAlign)}};
   AddForEach(table, {op::kMaxPool, op::kAvgPool},
-             {.needs_vectors = FirstMap, .schedule = ScheduleChannels, .emit = elementwise});
-  AddForEach(
-      table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
-      {.features = kPrologue, .schedule = ScheduleReduction, .emit = emitter(EmitReduction)});
+             {.needs_vectors = PoolNeedsVectors, .schedule = SchedulePool, .emit = elementwise});
+  AddForEach(table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
+             {.features = kPrologue,
+              .schedule = ScheduleReduction,
+              .emit = [cpu](const Schedule& schedule, const Allocator& allocator) {
+                return EmitReduction(schedule, allocator, cpu);
+              }});
   AddIndexFamilies(table, {emitter(EmitScatter), emitter(EmitCumSum), emitter(EmitGridSample)});
   AddLastRows(table, elementwise, 0);
   return {.name = "the CPU", .families = std::move(table), .register_lanes = cpu.lanes};

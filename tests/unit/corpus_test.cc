@@ -13,8 +13,8 @@ using testing::HasSubstr;
 
 // `launched` as `Kernels` lists it.
 std::string MainKernels(const std::string& launched) {
-  const std::set<std::string> helpers = {"layout", "split_sum", "pack_filter", "weigh_boxes",
-                                         "order_boxes"};
+  const std::set<std::string> helpers = {"layout",      "split_sum",   "pack_filter",
+                                         "weigh_boxes", "order_boxes", "fold_pieces"};
   std::vector<std::string> names =
       absl::StrSplit(launched, absl::ByAnyChar(";+ "), absl::SkipEmpty());
   std::erase_if(names, [&](const std::string& name) { return helpers.contains(name); });
