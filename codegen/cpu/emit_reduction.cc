@@ -40,7 +40,8 @@ struct Division {
     const bool norm = anchor.is(op::kGroupNorm), softmax = anchor.is(op::kSoftmax);
     const int64_t along = extents[axis].constant().value_or(0);
     side_by_side = along == 1 || (norm && axis == 1 && along > 0 && lanes % along == 0);
-    shared_lanes = along > 0 && along < lanes ? std::bit_ceil<uint64_t>(along) : lanes;
+    const bool short_row = along > 0 && along < lanes && Product(extents) == along;
+    shared_lanes = side_by_side || short_row ? std::bit_ceil<uint64_t>(along) : lanes;
 
     int64_t work = softmax ? 8 : norm ? 4 : 2;  // For one row, or one vector of them.
     bool one_line = axis != 0;                  // Whether an image's rows all lie along `axis`.
@@ -88,7 +89,17 @@ class Rows {
     const bool spreads = !anchor_.is(op::kReduce);
     for (const int axis : WideAxes(extents, spreads ? second : axis_, axis_))
       others_.push_back({{axis, code.Size(extents[axis])}, 0});
-    if (others_.empty()) others_.push_back({{axis_, 1}, 0});
+    span_ = {axis_, code.Size(extents[axis_])};
+    if (others_.empty()) {
+      others_.push_back({{axis_, 1}, 0});
+    } else if (!spreads && !division.side_by_side && code.schedule.prologue.nodes.empty()) {
+      // Lines that follow one another in memory are one, which fills the vectors of a small map.
+      const Values strides = code.MemoryOf(code.schedule.map(), axis_).strides;
+      Chunk& lines = others_[0];
+      const Value joined = strides[lines.axis] == strides[axis_] * span_.count;
+      span_.count = Select(joined, span_.count * lines.count, span_.count);
+      lines.count = Select(joined, 1, lines.count);
+    }
   }
 
   void EmitPartials() {
@@ -124,6 +135,8 @@ class Rows {
   }
 
  private:
+  static constexpr int kBlock = 16;
+
   // What is folded over a row. `c` is the offset of its totals.
   struct Folding {
     std::function<Values(const Run&, const Value& x, const Value& c)> terms;
@@ -178,7 +191,6 @@ class Rows {
     const int second = anchor_.is(op::kReduce) ? code_.schedule.second_axis : axis_;
     std::vector<int> axes = WideAxes(rows, second, axis_);
     start_.assign(rows.size(), 0);
-    span_ = {axis_, code_.Size(division_.extents[axis_])};
     if (division_.side_by_side) {
       const Chunk across =
           code_.TakeChunk(axis_, anchor_.data().type.shape[axis_], division_.width);
@@ -213,9 +225,16 @@ class Rows {
     if (const Value rest = span.count - whole; !rest.is(0)) visit(whole, {axis_, rest});
   }
 
+  // The next block, since the CPU's own prefetcher does not follow the turns.
+  void FetchAhead(const Values& at) {
+    const Schedule& schedule = code_.schedule;
+    if (!schedule.prologue.nodes.empty() || others_[0].count.known.value_or(INT64_MAX) <= kBlock)
+      return;
+    Prefetch(AddressOf(code_.MemoryOf(schedule.map(), axis_), Moved(at, others_[0].axis, kBlock)));
+  }
+
   // A block is folded in registers. Across rows, its vectors take turns, so memory is read once.
   void Fold(const Values& origin, const Folding& folding, const Totals& totals) {
-    constexpr int kBlock = 16;
     const bool across = division_.side_by_side;
     const Chunk inner = across ? others_[0] : Chunk{span_, 0};
     const int64_t step = across ? kBlock : 2 * kBlock * code_.lanes;
@@ -235,7 +254,10 @@ class Rows {
         }
       };
       if (across) {
-        code_.For(count, [&](const Value& i) { add(i, mask); });
+        code_.For(count, [&](const Value& i) {
+          FetchAhead(Moved(at, inner.axis, i));
+          add(i, mask);
+        });
       } else {
         Peel({axis_, count}, [&](const Value& first, const Span& part) {
           code_.ForEachRun(part,

@@ -75,6 +75,12 @@ TEST_P(CpuRows, LongRowsOfFewChannelsAreFoldedInPieces) {
   EXPECT_EQ(Check("f32[2,20,5,5] channels_last", {results[0]}), "reduce");
 }
 
+TEST_P(CpuRows, AReductionJoinsLinesOnlyIfTheyAreNeighbours) {
+  Subject subject(Text("f32[2,5,7,7]", {"reduce(%x) {axes=[2,3]}"}), OnCpu(GetParam()));
+  subject.Check(subject.Inputs());
+  subject.Check({Spread(subject.Inputs()[0], 2, 2)});
+}
+
 TEST_P(CpuRows, AReductionTransposesItsResults) {
   Check("f32[2,19,70,3] channels_last",
         {"reduce(%x) {axes=[3], mode=sum}", "reduce(%x) {axes=[0], mode=min}"});
