@@ -26,6 +26,7 @@ import detfuse
 
 Array = np.ndarray[Any, Any]
 Job = tuple[str, dict[str, Array]]  # A graph in ONNX's text, and its inputs.
+Run = Callable[[dict[str, Array]], list[Array]]
 
 
 def scores(*shape: int, seed: int = 0) -> Array:
@@ -104,8 +105,10 @@ JOBS: dict[str, Callable[[int, int], Job]] = {
 }
 
 
-def load(who: str, text: str) -> Callable[[dict[str, Array]], list[Array]]:
+def load(who: str, text: str, weights: dict[str, Array] | None = None) -> Run:
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    for name, value in (weights or {}).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
     if who == "detfuse":
         compiled = detfuse.compile(model.SerializeToString(), device="cpu", threads=1)
         return lambda inputs: list(compiled.run(inputs))
@@ -113,6 +116,20 @@ def load(who: str, text: str) -> Callable[[dict[str, Array]], list[Array]]:
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda inputs: list(session.run(None, inputs))
+
+
+def milliseconds(
+    runs: dict[str, Run], calls: list[dict[str, Array]], seconds: float
+) -> list[float]:
+    """The median time of a call for each contender. They take turns."""
+    samples: list[list[float]] = [[] for _ in runs]
+    while math.fsum(map(math.fsum, samples)) * len(calls) < seconds:
+        for times, run in zip(samples, runs.values(), strict=True):
+            start = time.thread_time()
+            for inputs in calls:
+                run(inputs)
+            times.append((time.thread_time() - start) / len(calls))
+    return [statistics.median(times) * 1e3 for times in samples]
 
 
 def peak_bytes() -> int:
@@ -135,14 +152,7 @@ def measure(name: str, count: int, seconds: float) -> list[str]:
     pairs = zip(runs["detfuse"](first), runs["peer"](first), strict=True)
     if not all(np.array_equal(got, wanted) for got, wanted in pairs):
         sys.exit(f"{name}: the results for {count} boxes differ")
-    samples: dict[str, list[float]] = {who: [] for who in runs}
-    while math.fsum(samples["detfuse"] + samples["peer"]) * len(jobs) < seconds:
-        for who, run in runs.items():
-            start = time.thread_time()
-            for _, inputs in jobs:
-                run(inputs)
-            samples[who].append((time.thread_time() - start) / len(jobs))
-    ours, theirs = (statistics.median(it) * 1e3 for it in samples.values())
+    ours, theirs = milliseconds(runs, [inputs for _, inputs in jobs], seconds)
     memory = []
     for who in runs:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
