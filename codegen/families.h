@@ -12,7 +12,10 @@ inline constexpr std::string_view kPointwise = "pointwise", kLayout = "layout",
 inline auto Is(OpId id) {
   return [id](const Nodes& nodes) { return nodes[0]->is(id); };
 }
-inline bool IsConv(const Nodes& nodes) { return nodes[0]->has(kConvolves); }
+/// Of floats.
+inline bool IsConv(const Nodes& nodes) {
+  return nodes[0]->has(kConvolves) && !nodes[0]->is(op::kIntegerConv);
+}
 /// One channel and one filter in each group.
 bool IsByChannel(const Node& conv);
 bool IsDepthwise(const Nodes& nodes);

@@ -1,4 +1,4 @@
-// Plain, transposed, deformable and batched conv.
+// Plain, transposed, deformable, batched and integer conv.
 #include <cmath>
 
 #include "base/parallel.h"
@@ -10,10 +10,17 @@ namespace {
 
 using enum Condition::Relation;
 
+Status CheckBytes(const Node& operand, std::string_view role, int rank) {
+  if (IsByte(operand.type.dtype) && operand.type.rank() == rank) return {};
+  return InvalidArgumentError("the ", role, " must be i8 or u8 of rank ", rank, ", not ",
+                              operand.type);
+}
+
 Status CheckChannels(const Node& node, Decision& valid) {
   const Node& map = *node.operands[0];
-  RETURN_IF_ERROR(CheckFloat(map, "map", 4));
-  RETURN_IF_ERROR(CheckFloat(*node.operands[1], "filter", 4));
+  const auto check = node.is(op::kIntegerConv) ? CheckBytes : CheckFloat;
+  RETURN_IF_ERROR(check(map, "map", 4));
+  RETURN_IF_ERROR(check(*node.operands[1], "filter", 4));
   const Shape& filter = node.operands[1]->type.shape;
   const int64_t groups = node.get(attr::kGroups);
   if (groups < 1 || groups > kMaxExtent)
@@ -62,6 +69,25 @@ StatusOr<Shape> BatchedConvShape(const Node& node, Decision& valid) {
   return shape;
 }
 
+StatusOr<Shape> IntegerConvShape(const Node& node, Decision& valid) {
+  ASSIGN_OR_RETURN(Shape shape, ConvShape(node, valid));
+  const Node& filter = *node.operands[1];
+  if (!filter.is(OpKind::kConstant) || filter.value.size() == 0)
+    return InvalidArgumentError("the filter must be a constant that is not empty");
+  if (const int64_t depth = filter.value.size() / filter.value.shape[0]; depth > kMaxIntegerDepth) {
+    return InvalidArgumentError("a sum of ", depth, " products could overflow i32; the limit is ",
+                                kMaxIntegerDepth);
+  }
+  const Type &zero = node.operands[2]->type, each{filter.type.dtype, {shape[1], 1, 1, 1}};
+  if (zero.dtype != node.data().type.dtype || zero.rank() != 0)
+    return InvalidArgumentError("the zero point must be a scalar of the map's type, not ", zero);
+  if (const Node& zeros = *node.operands.back();
+      node.operands.size() > 3 && (!zeros.is(OpKind::kConstant) || zeros.type.dtype != each.dtype ||
+                                   zeros.type.shape != each.shape))
+    return InvalidArgumentError("the filter's zero points must be a constant ", each);
+  return shape;
+}
+
 // What one weight multiplies: a channel of one image, under one tap.
 struct Term {
   int64_t n, c, r, s;
@@ -101,6 +127,24 @@ void EvaluateConv(Evaluation& e) {
       }
     }
   });
+}
+
+// Floats hold the differences from the zero points, and doubles their sums, exactly.
+void EvaluateIntegerConv(Evaluation& e) {
+  std::vector<float> differences[2];
+  Evaluation plain = e;
+  for (const size_t i : {0, 1}) {
+    const Tensor& whole = e.operands[i];
+    differences[i].resize(whole.size());
+    for (size_t j = 0; j < differences[i].size(); ++j) {
+      const size_t at = i == 0 ? 0 : j / whole.strides[0];
+      const int64_t zero = i + 2 < e.operands.size() ? e.operands[i + 2].as<int64_t>()[at] : 0;
+      differences[i][j] = static_cast<float>(whole.as<int64_t>()[j] - zero);
+    }
+    plain.operands[i] = {DType::kF32, whole.shape, whole.strides,
+                         reinterpret_cast<std::byte*>(differences[i].data())};
+  }
+  EvaluateConv(plain);
 }
 
 // As above: the map is surrounded by zeros.
@@ -196,6 +240,20 @@ std::vector<OpDef> ConvOps() {
        BatchedConvShape,
        EvaluateBatchedConv,
        kTraits},
+      {.name = op::kIntegerConv,
+       .kind = OpKind::kAnchor,
+       .operands = "map, filter, zero, [filter_zeros]",
+       .summary =
+           Cat("A `conv` of `map - zero` and `filter - filter_zeros`, which are i8 or u8. "
+               "Padding is `zero`, a scalar. The filter is a constant, and so are its zero "
+               "points, one a filter. A sum of up to ",
+               kMaxIntegerDepth,
+               " products is exact in i32, and is then rounded to f32. `tf32` has no effect"),
+       .attributes = WithFilter({}),
+       .shape = IntegerConvShape,
+       .evaluate = EvaluateIntegerConv,
+       .traits = kTraits,
+       .result = DType::kF32},
   };
 }
 

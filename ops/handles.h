@@ -23,6 +23,7 @@ inline constexpr OpId kAbs("abs"), kAdd("add"), kAffineGroupNorm("affine_group_n
     kRoiAlign("roi_align"), kRound("round"), kSigmoid("sigmoid"), kSlice("slice"),
     kSoftmax("softmax"), kSoftplus("softplus"), kSqrt("sqrt"), kSub("sub"),
     kTakeChannels("take_channels"), kTanh("tanh"), kTranspose("transpose"), kWhere("where");
+inline constexpr OpId kIntegerConv("integer_conv");
 
 }  // namespace op
 

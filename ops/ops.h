@@ -23,6 +23,12 @@ std::vector<OpDef> SelectionOps();
 std::vector<OpDef> IndexOps();
 std::vector<OpDef> MaskOps();
 
+/// Whether a type is one of those that a quantiser's steps are stored in.
+inline bool IsByte(DType type) { return type == DType::kI8 || type == DType::kU8; }
+
+/// The most products in a sum of an `integer_conv`. Each factor is within 255 of 0.
+inline constexpr int64_t kMaxIntegerDepth = INT32_MAX / (255 * 255);
+
 /// Whether a pointwise node computes in fp32 rather than in integers.
 bool ComputesInFloat(const Node& node);
 

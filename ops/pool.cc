@@ -44,10 +44,10 @@ std::vector<OpDef> PoolOps() {
   return {
       {op::kMaxPool, OpKind::kAnchor, "map", "2-D. Padding takes no part",
        WithWindow({{attr::kKernel, Ints{}}, {attr::kCeil, false}}), PoolShape, EvaluatePool,
-       kPools},
+       kPools | kAllowsPrologue},
       {op::kAvgPool, OpKind::kAnchor, "map", "2-D. Padding adds to the divisor if `count_pads`",
        WithWindow({{attr::kKernel, Ints{}}, {attr::kCeil, false}, {attr::kCountPads, false}}),
-       PoolShape, EvaluatePool, kPools},
+       PoolShape, EvaluatePool, kPools | kAllowsPrologue},
   };
 }
 

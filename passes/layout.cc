@@ -2,6 +2,7 @@
 
 #include "passes/analysis/family.h"
 #include "passes/analysis/lane_check.h"
+#include "passes/analysis/quantised.h"
 #include "passes/analysis/rewrite.h"
 #include "passes/passes.h"
 
@@ -66,9 +67,13 @@ bool HasChannelVectors(const Node& value, const Target& target) {
   return pairs && pairs.guard().empty();
 }
 
-bool IsChannelsLast(const Node* value) {
-  if (!value->is(op::kSlice) || !IsMap(*value)) return value->type.layout == kChannelsLast;
-  return DefaultView(*value).defaults.strides[1] == 1;
+// A picture's few channels would leave most of a whole register empty as it is made.
+bool SuitsPlanes(const Node& conv) {
+  constexpr int64_t kMostBytes = 15;
+  const Node& map = conv.data();
+  if (conv.is(op::kIntegerConv))
+    return map.type.shape[1].constant().value_or(kMaxExtent) <= kMostBytes;
+  return conv.is(op::kConv) && map.elementwise() && map.type.shape[1] == 3;
 }
 
 }  // namespace
@@ -84,11 +89,18 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
     }
   }
 
+  const auto is_map = [bytes = HasIntegerConvs(graph)](const Node& node) {
+    return IsMap(node) || (bytes && node.type.rank() == 4 && IsByte(node.type.dtype));
+  };
+  const auto is_channels_last = [&](const Node* value) {
+    if (!value->is(op::kSlice) || !is_map(*value)) return value->type.layout == kChannelsLast;
+    return DefaultView(*value).defaults.strides[1] == 1;
+  };
   Conversions conversions(graph);
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
     const bool prefers = node->is(OpKind::kAnchor) && !node->has(kReduces);
-    if (IsPlaced(*node) && IsMap(*node) && !foreigners.contains(&*node) &&
-        (prefers || std::ranges::any_of(node->operands, IsChannelsLast))) {
+    if (IsPlaced(*node) && is_map(*node) && !foreigners.contains(&*node) &&
+        (prefers || std::ranges::any_of(node->operands, is_channels_last))) {
       node->type.layout = kChannelsLast;
     }
     if (!node->is(OpKind::kAnchor)) continue;
@@ -99,10 +111,8 @@ Status AssignLayouts(Graph& graph, PassContext& context) {
       const Layout layout = i == 1 ? family->filter_layout : kChannelsLast;
       // A family that reads any layout would lose more by a conversion than it saves.
       if (IsPlaced(*operand)) {
-        // A picture's three channels would leave most of a whole register empty as it is made.
-        const bool planar = i == 0 && node->is(op::kConv) && context.target.register_lanes > 0 &&
-                            !family->needs_vectors(*node, i) && operand->elementwise() &&
-                            operand->type.shape[1] == 3;
+        const bool planar = i == 0 && context.target.register_lanes > 0 &&
+                            !family->needs_vectors(*node, i) && SuitsPlanes(*node);
         if (!planar) operand->type.layout = layout;
       } else if (family->needs_vectors(*node, i)
                      ? !HasChannelVectors(*operand, context.target)

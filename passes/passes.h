@@ -23,6 +23,10 @@ Status Widen(Graph& graph, PassContext& context);
 /// map as its window, so that the map can stay channels-last.
 Status LowerMatMul(Graph& graph, PassContext& context);
 
+/// Rewrites a conv of dequantised 8-bit integers as an `integer_conv` and a scale, if the target
+/// has a tiled family for that. Must precede `FoldConstants`.
+Status MakeIntegerConvs(Graph& graph, PassContext& context);
+
 /// Replaces pointwise ops, samplers and views of constants by their values.
 Status FoldConstants(Graph& graph, PassContext& context);
 
@@ -44,6 +48,11 @@ Status FoldBatchNorm(Graph& graph, PassContext& context);
 /// Makes convs that slide one window over one map a single conv, from which each takes its
 /// channels. Must follow `FoldBatchNorm`.
 Status MergeSiblingConvs(Graph& graph, PassContext& context);
+
+/// Keeps the maps between integer convs 8-bit: it moves views and nearest resizes onto the
+/// integers, drops quantisers that change nothing, and gives a conv's scale its quantiser's
+/// division. Must follow `MoveViews` and the last `EliminateCommonSubexpressions`.
+Status KeepBytes(Graph& graph, PassContext& context);
 
 /// Gives equal computations one node.
 Status EliminateCommonSubexpressions(Graph& graph, PassContext& context);

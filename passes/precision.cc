@@ -13,6 +13,7 @@ Status AssignPrecision(Graph& graph, PassContext& context) {
   const bool tf32 = context.precision() == Precision::kTf32;
   Conversions conversions(graph);
   for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
+    if (node->is(op::kIntegerConv)) continue;
     const bool wide = narrowing.wide_anchors.contains(&*node);
     // tf32 has the digits of fp16, and the range of fp32.
     if (node->has(kConvolves) && (tf32 || wide)) node->attributes.Set(attr::kTf32, true);

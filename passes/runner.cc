@@ -20,6 +20,7 @@ constexpr Pass kPasses[] = {
     {"decompose", Decompose},
     {"widen", Widen},
     {"lower-matmul", LowerMatMul},
+    {"integer-convs", MakeIntegerConvs},
     {"fold-constants", FoldConstants},
     {"cse", EliminateCommonSubexpressions},
     {"dce", EliminateDeadCode, true},
@@ -28,6 +29,7 @@ constexpr Pass kPasses[] = {
     {"move-views", MoveViews},
     {"fold-batch-norm", FoldBatchNorm},
     {"sibling-convs", MergeSiblingConvs},
+    {"keep-bytes", KeepBytes},
     {"precision", AssignPrecision},
     {"layout", AssignLayouts},
     {"fuse", Fuse, true},
@@ -47,10 +49,10 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
   // Most passes count uses, so dead code goes before each. Moved views leave constants to fold.
   const std::string_view fusing =
       "limit-selections absorb-operands move-views fold-constants cse dce fold-batch-norm dce "
-      "sibling-convs ";
+      "sibling-convs keep-bytes ";
   return absl::StrSplit(Cat("pyramid decompose ", graph.excess_precision ? "widen " : "",
-                            "lower-matmul fold-constants cse dce ", options.fuse ? fusing : "",
-                            "precision dce layout dce fuse lanes"),
+                            "lower-matmul integer-convs fold-constants cse dce ",
+                            options.fuse ? fusing : "", "precision dce layout dce fuse lanes"),
                         ' ');
 }
 

@@ -20,9 +20,14 @@ Cpu HostCpu([[maybe_unused]] std::string_view cap) {
 #ifdef __x86_64__
   if (cap == kIsaNames[0] || !__builtin_cpu_supports("x86-64-v3"))
     return {kIsaNames[0], 4, 16, "x86-64"};
-  if (cap == kIsaNames[1] || !__builtin_cpu_supports("x86-64-v4"))
-    return {kIsaNames[1], 8, 16, "x86-64-v3"};
-  return {kIsaNames[2], 16, 32, "x86-64-v4"};
+  if (cap == kIsaNames[1] || cap == kAvx2Vnni || !__builtin_cpu_supports("x86-64-v4")) {
+    if (cap == kIsaNames[1] || !__builtin_cpu_supports("avxvnni"))
+      return {kIsaNames[1], 8, 16, "x86-64-v3"};
+    return {kAvx2Vnni, 8, 16, "x86-64-v3", "+avxvnni"};
+  }
+  if (cap == kAvx512NoVnni) return {kAvx512NoVnni, 16, 32, "x86-64-v4"};
+  return {kIsaNames[2], 16, 32, "x86-64-v4",
+          __builtin_cpu_supports("avx512vnni") ? "+avx512vnni" : ""};
 #else
   return {kIsaNames[0], 4, 32, "generic"};
 #endif

@@ -21,6 +21,16 @@ namespace cpu {
 /// From the narrowest up. The first serves any CPU, Arm's included.
 inline constexpr std::string_view kIsaNames[] = {"portable", "avx2", "avx512"};
 
+/// These differ from the two wider ones only in how they multiply 8-bit integers: `avx2` never
+/// uses VNNI, and `avx512` does where the machine has it.
+inline constexpr std::string_view kAvx2Vnni = "avx2-vnni", kAvx512NoVnni = "avx512-no-vnni";
+inline constexpr std::string_view kAllIsaNames[] = {kIsaNames[0], kIsaNames[1], kAvx2Vnni,
+                                                    kAvx512NoVnni, kIsaNames[2]};
+
+inline bool HasVnni(const Cpu& cpu) {
+  return cpu.extensions.find("vnni") != std::string_view::npos;
+}
+
 /// The widest instruction set that this machine has, up to `cap`.
 Cpu HostCpu(std::string_view cap = "avx512");
 

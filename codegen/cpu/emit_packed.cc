@@ -1,11 +1,15 @@
 // Conv as a matrix product. A thread copies what lies under the taps of a block of pixels into its
 // own cache, and multiplies that by one panel of filters after another. The copy is the only part
 // that knows of strides, padding, types, prologues and deformation. A block of a batched conv stays
-// within one row, and takes that row's panels.
+// within one row, and takes that row's panels. Depth counts words, each of which is one float or a
+// few integers.
 #include <numeric>
 
 #include "base/parallel.h"
+#include "codegen/cpu/byte_taps.h"
 #include "codegen/cpu/emit.h"
+#include "codegen/cpu/integer_filter.h"
+#include "codegen/cpu/math.h"
 #include "codegen/cpu/product.h"
 #include "codegen/cpu/results.h"
 #include "codegen/cpu/taps.h"
@@ -13,6 +17,8 @@
 
 namespace detfuse::cpu {
 namespace {
+
+constexpr int kPlaceSize = 4;  // A pixel's image, row and column, and its offset in the map.
 
 class PackedConv {
  public:
@@ -28,10 +34,11 @@ class PackedConv {
       pixels_ = pixels_ * CeilDiv(axis.out, axes_[i].phases);
     }
     if (batched_) pixels_ = window_[1].out;
-    depth_ = channels_ * axes_[0].MostTaps() * axes_[1].MostTaps();
+    depth_ = CeilDiv(channels_ * axes_[0].MostTaps() * axes_[1].MostTaps(), ElementsIn(word_));
     const int64_t depth = depth_.constant().value_or(kLongDepth);
-    tiling_ = ChooseTiling(code.cpu, pixels_, filters_.constant().value_or(kManyFilters),
-                           std::clamp<int64_t>(kBlockFloats / depth, kFewestRows, kMostRows));
+    tiling_ =
+        ChooseTiling(code.cpu, pixels_, filters_.constant().value_or(kManyFilters),
+                     std::clamp<int64_t>(kBlockFloats / depth, kFewestRows, kMostRows), word_);
     panels_ = CeilDiv(filters_, tiling_.width);
     unroll_ = std::gcd(depth, 4);
     const int64_t slice = CountTiles(depth, CountTiles(depth * tiling_.width, kSliceFloats));
@@ -40,7 +47,7 @@ class PackedConv {
   }
 
   void Emit() {
-    const Dim weights = PlaceFilter();
+    const Dim weights = integer_ ? PlaceIntegerFilter(code_, word_, tiling_.width) : PlaceFilter();
     const Value panel = code_.TakeComponent(panels_), key = code_.item;
     for (const int i : {1, 0}) EnterPhase(i, code_.TakeComponent(axes_[i].phases));
     group_ = code_.TakeComponent(groups_);
@@ -52,8 +59,11 @@ class PackedConv {
     const Value matrix = batched_ ? code_.TakeComponent(matrices_) : 0;
     if (batched_) first_ = first_ + matrix * slides_[1].out;
     const Dim slices = depth_.constant() ? 1 : CeilDiv(depth_, slice_);
-    left_ = code_.Scratch((by_pixel_ ? depth_ : slices * tiling_.block) * pitch_);
-    places_ = code_.Scratch(3 * tiling_.block, "i64");
+    const std::string_view element = integer_ ? "i32" : "float";
+    if (!in_place_)
+      left_ = code_.Scratch((by_pixel_ ? depth_ : slices * tiling_.block) * pitch_, element);
+    if (integer_) bytes_.emplace(code_, word_, group_);
+    places_ = code_.Scratch(kPlaceSize * tiling_.block, "i64");
     const Results results(code_, tiling_.block, tiling_.width);
     code_.If(count_ > 0, [&] {
       code_.Once(key, [&] { ForEachSegment([&](const Segment& segment) { Pack(segment); }); });
@@ -61,7 +71,7 @@ class PackedConv {
           batched_ ? group_ * code_.Size(matrices_) + matrix
                    : (group_ * axes_[0].phases + phases_[0]) * axes_[1].phases + phases_[1];
       const Value index = set * code_.Size(panels_) + panel;
-      MultiplyBlock(results, code_.Pointer(code_.Size(weights), "float"), index, panel);
+      MultiplyBlock(results, code_.Pointer(code_.Size(weights), element), index, panel);
       Flush(results, panel);
     });
   }
@@ -69,6 +79,33 @@ class PackedConv {
  private:
   Dim CountPanels() const {
     return matrices_ * groups_ * axes_[0].phases * axes_[1].phases * panels_;
+  }
+
+  // Whether each pixel's depth is already a row of words in the map.
+  bool ReadsInPlace() const {
+    const Access& map = schedule_.map();
+    const auto plain = [](const WindowAxis& axis) {
+      return axis.taps == 1 && axis.pad == 0 && axis.far_pad == 0;
+    };
+    if (getenv("NOINPLACE")) return false;
+    if (conv_.is(op::kConvTranspose, op::kDeformConv) || !schedule_.prologue.nodes.empty() ||
+        map.lanes == 1 || !std::ranges::all_of(window_, plain))
+      return false;
+    return map.view.dtype == DType::kF32 ||
+           (map.view.dtype == DType::kU8 && word_ == Word::kBytes &&
+            channels_.IsKnownMultipleOf(4));
+  }
+
+  // Where the rows of a pass lie in the map. Those past the block repeat its last.
+  Values RowsInPlace(const Value& slot, const Value& step) {
+    const Memory map = code_.MemoryOf(schedule_.map(), 1);
+    Values rows;
+    for (int i = 0; i < tiling_.rows; ++i) {
+      Value row = map.base + Load(places_ + (Min(slot + i, count_ - 1) * kPlaceSize + 3));
+      if (integer_) row.element = "i32";
+      rows.push_back(row + step);
+    }
+    return rows;
   }
 
   // Where a step of a pixel's depth lies in the copy. If only a call can tell the depth, each slice
@@ -155,8 +192,15 @@ class PackedConv {
     const Value channels = code_.Size(channels_), first_channel = group_ * channels;
     code_.For(segment.count, [&](const Value& i) {
       const Values place = {segment.n, Placed(0, segment.y), Placed(1, segment.x + i)};
-      for (int j = 0; j < 3; ++j) Store(places_ + ((segment.slot + i) * 3 + j), place[j]);
-      if (by_pixel_) return;
+      const Value to = places_ + (segment.slot + i) * kPlaceSize;
+      for (int j = 0; j < 3; ++j) Store(to + j, place[j]);
+      if (in_place_) {
+        const Values strides = code_.MemoryOf(schedule_.map(), 1).strides;
+        Store(to + 3, segment.n * strides[0] + first_channel +
+                          slides_[0].At(segment.y, 0) * strides[2] +
+                          x.At(segment.x + i, 0) * strides[3]);
+      }
+      if (by_pixel_ || in_place_ || integer_) return;
       ForEachTap(segment, segment.x + i, [&](Tap tap, const Value& step) {
         tap.inside = tap.inside & x.Inside(tap.column);
         ReadUnderTap(code_, tap, first_channel, channels, [&](const Value& c, const Value& vector) {
@@ -164,6 +208,8 @@ class PackedConv {
         });
       });
     });
+    if (bytes_ && by_pixel_) return bytes_->CopyByPixel(segment, left_, pitch_);
+    if (bytes_ && !in_place_) return bytes_->CopyByChannel(segment, left_, pitch_);
     if (!by_pixel_) return;
     ForEachTap(segment, segment.x, [&](const Tap& tap, const Value& step) {
       // A few channels share the work of finding which pixels are inside.
@@ -185,18 +231,18 @@ class PackedConv {
   // next block. Pixels are taken to follow one another from row to row.
   std::vector<Stream> Upcoming(const Value& panel, const Value& slot, const Value& step) {
     constexpr size_t kMaxAccesses = 3;
-    const Value place = places_ + slot * 3;
+    const Value place = places_ + slot * kPlaceSize;
     const Values pixel = {Load(place), 0, Load(place + 1), Load(place + 2)};
     std::vector<Stream> streams;
     const auto add = [&](const Access& access, const Values& at, int64_t channels) {
       const Memory memory = code_.MemoryOf(access, 1);
       const Value first = AddressOf(memory, at);
+      const int64_t line = kLineFloats * 4 / SizeOf(access.view.dtype);
       if (access.second_lanes > 1) return streams.push_back({first, memory.strides[1], channels});
       if (access.view.shape[1].constant().value_or(kMaxExtent) <= channels)
         return streams.push_back(
-            {first, kLineFloats,
-             *CeilDiv(access.view.shape[1] * tiling_.rows, kLineFloats).constant()});
-      for (int64_t c = 0; c < channels; c += kLineFloats)
+            {first, line, *CeilDiv(access.view.shape[1] * tiling_.rows, line).constant()});
+      for (int64_t c = 0; c < channels; c += line)
         streams.push_back({first + c, memory.strides[3] * axes_[1].phases, tiling_.rows});
     };
     std::vector<Access> accesses = schedule_.body.stores;
@@ -229,23 +275,39 @@ class PackedConv {
     const Value whole = code_.Size(depth_);
     const int64_t row_pitch = by_pixel_ ? 1 : pitch_, depth_pitch = by_pixel_ ? pitch_ : 1;
     const bool even = whole.known && *whole.known % slice_ == 0;
+    const Dim size = depth_ + (integer_ ? 1 : 0);
+    // An integer sum starts with what the zero point adds to it, negated.
+    const Value origins = integer_ ? code_.Array("i32", tiling_.width) : code_.Zeros("float");
+    for (int64_t k = 0; bytes_ && k < tiling_.width; k += code_.lanes) {
+      const Value totals = weights + ((index * code_.Size(size) + whole) * tiling_.width + k);
+      Store(origins + k, Load(totals, code_.lanes) * (bytes_->Zero() * -1));
+    }
     // With no depth, there are still zeros to finish.
     code_.For(0, code_.Size(Max(depth_, 1)), slice_, [&](const Value& step) {
-      const Value depth = even ? slice_ : Min(whole - step, slice_), start = index * whole + step;
-      const Value next = (start + depth) % code_.Size(CountPanels() * Max(depth_, 1));
+      const Value depth = even ? slice_ : Min(whole - step, slice_),
+                  start = index * code_.Size(size) + step;
+      const Value next = (start + depth) % code_.Size(CountPanels() * Max(size, 1));
       code_.For((count_ + tiling_.rows - 1) / tiling_.rows, [&](const Value& pass) {
         const Value slot = pass * tiling_.rows;
         std::vector<Stream> streams = Upcoming(panel, slot, step);
         streams.push_back(ShareOfPanel(tiling_, weights + next * tiling_.width, slice_, pass));
-        Values sums =
-            Multiply(code_, tiling_,
-                     {Left(slot, step), row_pitch, depth_pitch, weights + start * tiling_.width,
-                      depth, slice_, unroll_, streams, !whole.known});
+        Values sums = Multiply(code_, tiling_,
+                               {in_place_ ? Value() : Left(slot, step), row_pitch, depth_pitch,
+                                weights + start * tiling_.width, depth, slice_, unroll_, streams,
+                                !whole.known, in_place_ ? RowsInPlace(slot, step) : Values()});
         const auto place = [&](size_t i) {
           return results.At(slot + i / tiling_.vectors, i % tiling_.vectors * code_.lanes);
         };
-        for (size_t i = 0; i < sums.size() && !step.is(0); ++i)
-          sums[i] = sums[i] + Load(Select(step > 0, place(i), code_.Zeros("float")), code_.lanes);
+        for (size_t i = 0; i < sums.size() && (integer_ || !step.is(0)); ++i) {
+          Value earlier = place(i);
+          earlier.element = origins.element;
+          const Value origin = origins + (integer_ ? i % tiling_.vectors * code_.lanes : 0);
+          sums[i] = sums[i] + Load(Select(step > 0, earlier, origin), code_.lanes);
+          // Until it is whole, it waits in the tile as its bits.
+          if (integer_)
+            sums[i] =
+                Select(step + depth == whole, ToFloat(sums[i]), Cast("bitcast", sums[i], "float"));
+        }
         code_.If(
             results.direct() ? step + depth == whole : false,
             [&] { Finish(results, panel, slot, sums); },
@@ -261,7 +323,7 @@ class PackedConv {
     for (int i = 0; i < tiling_.rows; ++i) {
       const Value slot = first_slot + i;
       code_.If(i == 0 ? true : slot < count_, [&] {
-        const Value place = places_ + slot * 3;
+        const Value place = places_ + slot * kPlaceSize;
         const Values pixel = {Load(place), group_ * code_.Size(filters_), Load(place + 1),
                               Load(place + 2)};
         for (int j = 0; j < tiling_.vectors; ++j) {
@@ -298,14 +360,18 @@ class PackedConv {
   const Window window_ = WindowOf(conv_);
   Slide slides_[2] = {{code_, window_[0]}, {code_, window_[1]}};  // Of the work item's phase.
   const int64_t groups_ = conv_.get(attr::kGroups);
-  const bool batched_ = conv_.is(op::kBatchedConv);
+  const bool batched_ = conv_.is(op::kBatchedConv), integer_ = conv_.is(op::kIntegerConv);
+  const Word word_ = integer_ ? ChooseWord(conv_, code_.cpu) : Word::kFloat;
   const Shape& filter_ = conv_.operands[1]->type.shape;
   const Dim matrices_ = batched_ ? filter_[2] * filter_[3] : 1;
   const Dim channels_ = filter_[1];
   const Dim filters_ = schedule_.shape()[1] / groups_;  // These and the channels are of one group.
   // Whether the copy moves vectors of pixels, as suits an NCHW map, rather than of channels.
-  const bool by_pixel_ = schedule_.map().second_lanes > 1 && schedule_.prologue.nodes.empty() &&
-                         !conv_.is(op::kDeformConv);
+  const bool by_pixel_ = integer_
+                             ? schedule_.map().lanes == 1
+                             : schedule_.map().second_lanes > 1 &&
+                                   schedule_.prologue.nodes.empty() && !conv_.is(op::kDeformConv);
+  const bool in_place_ = ReadsInPlace();
   std::array<FilterAxis, 2> axes_;
   Dim pixels_, panels_, depth_;
   int64_t slice_, pitch_;
@@ -314,7 +380,8 @@ class PackedConv {
 
   Value phases_[2], group_;
   Value first_, count_;  // Of the block's pixels.
-  Value left_, places_;  // What lies under their taps, and their coordinates.
+  Value left_, places_;  // What lies under their taps, and their places.
+  std::optional<ByteTaps> bytes_;
 };
 
 }  // namespace

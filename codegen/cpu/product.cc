@@ -4,11 +4,55 @@
 
 namespace detfuse::cpu {
 
-Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t most_rows) {
+namespace {
+
+// A word's elements, in lanes of their own.
+Value Unpacked(const Value& words, int each) {
+  const std::string element = Cat("i", 32 / each);
+  return words.function->Define(element, words.lanes * each,
+                                Cat("bitcast <", words.lanes, " x i32> ", words.name, " to <",
+                                    words.lanes * each, " x ", element, ">"));
+}
+
+// The sums of the products of neighbouring 16-bit lanes.
+Value MultiplyPairs(Code& code, const Value& a, const Value& b) {
+  if (code.lanes > 4) {
+    return code.Call("i32", code.lanes,
+                     code.lanes == 16 ? "x86.avx512.pmaddw.d.512" : "x86.avx2.pmadd.wd", {a, b});
+  }
+  const Value products = Cast("sext", a, "i32") * Cast("sext", b, "i32");
+  const auto every_other = [&](int first) {
+    return Shuffle(products, products, code.lanes, [&](int i) { return 2 * i + first; });
+  };
+  return every_other(0) + every_other(1);
+}
+
+Value Accumulate(Code& code, Word word, const Value& left, const Value& weights, const Value& sum) {
+  if (word == Word::kFloat) return MulAdd(left, weights, sum);
+  const int lanes = code.lanes, each = ElementsIn(word);
+  if (HasVnni(code.cpu)) {
+    return code.Call(
+        "i32", lanes,
+        Cat("x86.avx512.", word == Word::kBytes ? "vpdpbusd." : "vpdpwssd.", lanes * 32),
+        {sum, left, weights});
+  }
+  const Value a = Unpacked(left, each), b = Unpacked(weights, each);
+  if (word == Word::kShorts) return sum + MultiplyPairs(code, a, b);
+  const Value pairs = code.Call(
+      "i16", 2 * lanes, lanes == 16 ? "x86.avx512.pmaddubs.w.512" : "x86.avx2.pmadd.ub.sw", {a, b});
+  return sum + MultiplyPairs(code, pairs, code.Typed(1, "i16", 2 * lanes));
+}
+
+}  // namespace
+
+Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t most_rows,
+                    Word word) {
   constexpr int kMaxRows = 12, kMaxVectors = 8, kLatency = 8, kManyRows = 1 << 20,
                 kFewestItems = 16;
   const int64_t count = std::max<int64_t>(rows.constant().value_or(kManyRows), 1);
-  const int spare = cpu.lanes == 4 ? 2 : 1;  // For a broadcast, and a product that is not fused.
+  // For a broadcast, a product that is not fused, and the ones that add pairs of bytes' products.
+  const bool fused = word == Word::kFloat ? cpu.lanes > 4 : HasVnni(cpu);
+  const int spare = fused ? 1 : word == Word::kBytes ? 3 : 2;
   Tiling best{};
   double least = INFINITY;
   for (int vectors = 1; vectors <= kMaxVectors; ++vectors) {
@@ -18,7 +62,7 @@ Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t mo
       const double step = std::max({m * vectors, m + vectors, kLatency}) + 0.3 * vectors + 0.15 * m;
       if (const double cost = step * panels * CountTiles(count, m); cost < least) {
         least = cost;
-        best = {m, vectors, vectors * cpu.lanes, panels};
+        best = {m, vectors, vectors * cpu.lanes, panels, 0, word};
       }
     }
   }
@@ -41,24 +85,29 @@ Stream ShareOfPanel(const Tiling& tiling, const Value& next, int64_t depth, cons
 }
 
 Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
-  const std::vector<Variable> sums = Variables(tiling.rows * tiling.vectors, code.Splat(0));
-  const auto step = [&](const Value& left, const Value& panel, int k) {
+  const std::vector<Variable> sums =
+      Variables(tiling.rows * tiling.vectors,
+                code.Typed(0, tiling.word == Word::kFloat ? "float" : "i32", code.lanes));
+  // Step `first + k`.
+  const auto step = [&](const Value& first, int k) {
+    const Value moved = first * factors.depth_pitch, panel = factors.panel + first * tiling.width;
+    const Value left = factors.rows.empty() ? factors.left + moved : Value();
     Values weights;
     for (int j = 0; j < tiling.vectors; ++j)
       weights.push_back(Load(panel + (k * tiling.width + j * code.lanes), code.lanes));
     for (int i = 0; i < tiling.rows; ++i) {
-      const Value factor = code.Typed(
-          Load(left + (i * factors.row_pitch + k * factors.depth_pitch)), "float", code.lanes);
+      const Value word =
+          Load(factors.rows.empty() ? left + (i * factors.row_pitch + k * factors.depth_pitch)
+                                    : factors.rows[i] + moved + k * factors.depth_pitch);
+      const Value factor = code.Typed(word, word.scalar, code.lanes);
       for (int j = 0; j < tiling.vectors; ++j) {
         const Variable& sum = sums[i * tiling.vectors + j];
-        sum.Set(MulAdd(factor, weights[j], *sum));
+        sum.Set(Accumulate(code, tiling.word, factor, weights[j], *sum));
       }
     }
   };
   const int64_t rounds = factors.most_depth / factors.unroll;
   code.For(factors.depth / factors.unroll, [&](const Value& round) {
-    const Value left = factors.left + round * (factors.unroll * factors.depth_pitch);
-    const Value panel = factors.panel + round * (factors.unroll * tiling.width);
     for (const Stream& stream : factors.streams) {
       const int64_t each = CountTiles(stream.lines, rounds),
                     needed = CountTiles(stream.lines, each);
@@ -66,13 +115,11 @@ Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
                                              (stream.pitch * each);
       for (int i = 0; i < each; ++i) Prefetch(first + stream.pitch * i);
     }
-    for (int k = 0; k < factors.unroll; ++k) step(left, panel, k);
+    for (int k = 0; k < factors.unroll; ++k) step(round * factors.unroll, k);
   });
   if (factors.ragged) {
     code.For(factors.depth / factors.unroll * factors.unroll, factors.depth, 1,
-             [&](const Value& k) {
-               step(factors.left + k * factors.depth_pitch, factors.panel + k * tiling.width, 0);
-             });
+             [&](const Value& k) { step(k, 0); });
   }
   return ListOf(sums, &Variable::operator*);
 }

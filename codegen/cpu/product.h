@@ -5,15 +5,26 @@
 
 namespace detfuse::cpu {
 
+/// What a step of depth holds, in the 32 bits of a lane. The integers of the left factor are 0 to
+/// 255, and their sums are `i32`. Without VNNI, two neighbouring products of bytes must fit in 16
+/// bits.
+enum class Word { kFloat, kShorts, kBytes };
+
+inline int ElementsIn(Word word) {
+  return word == Word::kFloat ? 1 : word == Word::kShorts ? 2 : 4;
+}
+
 struct Tiling {
   int rows, vectors;  // Of sums.
   int64_t width;      // The filters in a panel.
   int64_t panels;
   int64_t block;  // The rows of a work item.
+  Word word = Word::kFloat;
 };
 
 /// For a product of `rows` by `filters`, with at most about `most_rows` in a block.
-Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t most_rows);
+Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t most_rows,
+                    Word word = Word::kFloat);
 
 /// A distance between rows that holds `count` floats and one vector more, and spreads the rows
 /// over the sets of the cache.
@@ -28,13 +39,15 @@ struct Stream {
 struct Factors {
   Value left;  // Element (i, k) is at `i * row_pitch + k * depth_pitch`.
   int64_t row_pitch, depth_pitch;
-  Value panel;  // `width` floats for each step of depth.
+  Value panel;  // `width` words for each step of depth.
   Value depth;
   int64_t most_depth;
   int unroll;
   /// These are fetched a few lines at each step, so that memory works while the arithmetic does.
   std::vector<Stream> streams;
   bool ragged = false;  // Whether `unroll` may not divide the depth.
+  /// If given, where each row starts. These replace `left` and `row_pitch`.
+  Values rows = {};
 };
 
 /// The share of the next panel that one pass over this one fetches.

@@ -1,7 +1,11 @@
 #include "codegen/cpu/section.h"
 
+#include <cmath>
+#include <ranges>
+
 #include "codegen/cpu/indexing.h"
 #include "codegen/cpu/math.h"
+#include "codegen/cpu/tables.h"
 #include "ops/ops.h"
 #include "ops/samplers.h"
 
@@ -28,6 +32,49 @@ Value Extents(Code& code, const Node& node, const Run& run) {
   return code.Lookup(values, Max(Min(index, values.size() - 1), 0));
 }
 
+// Few CPUs convert 64-bit lanes.
+Value AsFloat(const Value& wide, DType type) {
+  const bool narrow = !wide.is_float() && !wide.known && type != DType::kI64;
+  return ToFloat(narrow ? Cast("trunc", wide, "i32") : wide);
+}
+
+// A quantiser to 8 bits whose zero point and bounds are whole literals that its type holds.
+std::optional<Value> QuantiseToByte(const Node& node, const Values& operands) {
+  constexpr double kRounder = 0x1.8p23;  // It leaves the nearest integer in the low bits.
+  if (!node.is(op::kQuantize) || !IsByte(node.type.dtype)) return std::nullopt;
+  const double least = node.type.dtype == DType::kI8 ? -128 : 0;
+  std::vector<double> numbers;
+  for (const int i : {2, 3, 4}) {
+    if (!IsLiteral(*node.operands[i])) return std::nullopt;
+    const Tensor& value = node.operands[i]->value;
+    const double number =
+        VisitDType(value.dtype, [&]<class T>(T) { return CastElement<float>(*value.as<T>()); });
+    if (number != std::floor(number) || number < least || number > least + 255) return std::nullopt;
+    numbers.push_back(number);
+  }
+  const double zero = numbers[0], low = numbers[1] - zero, high = numbers[2] - zero;
+  const Value x = operands[0] / operands[1], raised = Select(x > low, x, low);
+  Value steps = Cast("bitcast", Select(raised < high, raised, high) + kRounder, "i32") +
+                static_cast<int>(zero);
+  if (numbers[1] != 0 || high < low) steps = Select(x == x, steps, 0);  // NaN is stored as 0.
+  return Widen(Cast("trunc", steps, "i8"), node.type.dtype);
+}
+
+// The nodes that the section's results need, where tables stand for some.
+NodeSet FindNeeded(const Section& section, const NodeMap<Use>& tables) {
+  NodeSet needed = {section.nodes.back()};
+  for (const Access& store : section.stores) needed.insert(store.value);
+  for (const Node* node : std::views::reverse(section.nodes)) {
+    if (!needed.contains(node)) continue;
+    if (tables.contains(node)) {
+      needed.insert(tables.at(node).value());
+    } else {
+      needed.insert(node->operands.begin(), node->operands.end());
+    }
+  }
+  return needed;
+}
+
 std::vector<const Access*> Transposed(const std::vector<Access>& accesses) {
   std::vector<const Access*> found;
   for (const Access& access : accesses) {
@@ -46,6 +93,8 @@ Value EmitSection(Code& code, const Section& section, const Run& run,
     if (detours.contains(&load)) return Load(detours.at(&load), code.lanes);
     return code.Read(code.MemoryOf(load, run.axis), run);
   });
+  const NodeMap<Use> tables = FindTables(section);
+  const NodeSet needed = tables.empty() ? NodeSet() : FindNeeded(section, tables);
   NodeMap<Value> values;
   const auto operand = [&](const Node& node, int i) {
     if (const Access* load = section.LoadOf(node, i)) return loaded[load - section.loads.data()];
@@ -55,12 +104,21 @@ Value EmitSection(Code& code, const Section& section, const Run& run,
   const auto compute = [&](const Node& node) {
     if (node.is(op::kExtents)) return Extents(code, node, run);
     if (node.is(OpKind::kSampler)) return operand(node, 0);
+    if (tables.contains(&node)) {
+      const Use& index = tables.at(&node);
+      return LookUp(code, node, *index.value(), operand(*index.user, index.operand));
+    }
     Values operands;
-    for (int i = 0; i < std::ssize(node.operands); ++i)
-      operands.push_back(ComputesInFloat(node) ? ToFloat(operand(node, i)) : operand(node, i));
+    for (int i = 0; i < std::ssize(node.operands); ++i) {
+      const Value wide = operand(node, i);
+      operands.push_back(ComputesInFloat(node) ? AsFloat(wide, node.operands[i]->type.dtype)
+                                               : wide);
+    }
+    if (std::optional<Value> steps = QuantiseToByte(node, operands)) return *std::move(steps);
     return Compute(*node.op->formula, operands);
   };
   for (const Node* node : section.nodes) {
+    if (!tables.empty() && !needed.contains(node)) continue;
     const Value exact = given && node == section.nodes[0] ? *given : compute(*node);
     values[node] = Round(code.Typed(exact, exact.scalar), node->type.dtype);
   }

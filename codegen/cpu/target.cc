@@ -57,6 +57,16 @@ int ScheduleChannels(Schedule& schedule, const LaneLimits& limits) {
   return kMaxLanes;
 }
 
+// Bytes are never transposed in blocks, but the copy reads an NCHW map along its rows.
+int ScheduleBytes(Schedule& schedule, const LaneLimits& limits) {
+  const int limit = ScheduleChannels(schedule, limits);
+  if (Access& map = schedule.maps()[0]; map.lanes == 1) {
+    schedule.load_lanes = map.second_lanes =
+        schedule.Adopt(WidestLanes(map.view, 3, limits.load, limits));
+  }
+  return limit;
+}
+
 int ScheduleDepthwise(Schedule& schedule, const LaneLimits& limits) {
   const int limit = ScheduleChannels(schedule, limits);
   Access& filter = schedule.maps()[1];
@@ -133,6 +143,11 @@ Target MakeTarget(const Cpu& cpu) {
        .schedule = ScheduleChannels,
        .emit = emitter(EmitPacked),
        .propose = chain},
+      {.name = "conv_integer",
+       .computes = Is(op::kIntegerConv),
+       .features = kTiled | kPacksFilter,
+       .schedule = ScheduleBytes,
+       .emit = emitter(EmitPacked)},
       {.name = kConvGeneral,
        .computes = IsConv,
        .features = kPrologue,
@@ -146,7 +161,10 @@ Target MakeTarget(const Cpu& cpu) {
        .schedule = ScheduleChannels,
        .emit = emitter(EmitRoiAlign)}};
   AddForEach(table, {op::kMaxPool, op::kAvgPool},
-             {.needs_vectors = PoolNeedsVectors, .schedule = SchedulePool, .emit = elementwise});
+             {.features = kPrologue,
+              .needs_vectors = PoolNeedsVectors,
+              .schedule = SchedulePool,
+              .emit = elementwise});
   AddForEach(table, {op::kReduce, op::kSoftmax, op::kGroupNorm},
              {.features = kPrologue,
               .schedule = ScheduleReduction,
@@ -155,7 +173,10 @@ Target MakeTarget(const Cpu& cpu) {
               }});
   AddIndexFamilies(table, {emitter(EmitScatter), emitter(EmitCumSum), emitter(EmitGridSample)});
   AddLastRows(table, elementwise, 0);
-  return {.name = "the CPU", .families = std::move(table), .register_lanes = cpu.lanes};
+  return {.name = "the CPU",
+          .families = std::move(table),
+          .rules = {"integer-convs", "keep-bytes"},
+          .register_lanes = cpu.lanes};
 }
 
 }  // namespace detfuse::cpu

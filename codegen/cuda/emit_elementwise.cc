@@ -28,7 +28,9 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
   const Access& map = schedule.map();
   source.Line("const auto window = ", source.Print(WindowOf(anchor)), ";");
   const bool general = schedule.family->name == kConvGeneral;
-  source.Line("const auto map = ", general ? source.ConvSource() : source.MapOf(map), ";");
+  source.Line("const auto map = ",
+              general && !anchor.is(op::kIntegerConv) ? source.ConvSource() : source.MapOf(map),
+              ";");
   if (!anchor.has(kConvolves)) {
     source.Line(anchor.is(op::kMaxPool)
                     ? Cat("MaxPool<", map.lanes)
@@ -46,6 +48,15 @@ void EmitAnchor(const Schedule& schedule, KernelSource& source) {
   }
   const std::string depth = source.Int(filter.view.shape[1]);
   const std::string filters = source.Int(filter.view.shape[0] / anchor.get(attr::kGroups));
+  if (anchor.is(op::kIntegerConv)) {
+    const std::vector<Access>& loads = schedule.anchor_loads;
+    const std::string zero = source.Pointer(loads[2].view, false);
+    const std::string zeros =
+        loads.size() > 3 ? Cat("*", source.MapOf(loads[3], 0), ".At(i[1], 0, 0, 0)") : "0";
+    source.Line("run[0] = IntegerConv(map, *", zero, ", filter, ", zeros, ", window, ", depth, ", ",
+                filters, ", i);");
+    return;
+  }
   source.Line("GeneralConv<", int{anchor.is(op::kConvTranspose)}, ">(map, filter, window, ", depth,
               ", ", filters, ", i, run);");
 }

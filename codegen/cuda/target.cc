@@ -35,6 +35,8 @@ Decision CanRunGemm(const Node& conv) {
   return Decision::Yes();
 }
 
+bool Convolves(const Nodes& nodes) { return nodes[0]->has(kConvolves); }
+
 // Tensor cores cannot keep the accuracy of fp32.
 bool IsReducedConv(const Nodes& nodes) {
   return IsDenseConv(nodes) && (nodes[0]->data().narrow() || nodes[0]->get(attr::kTf32));
@@ -174,7 +176,7 @@ Target CudaTarget(int arch, bool hopper) {
                                 .emit = elementwise,
                                 .propose = std::bind_front(ProposeDepthwise, arch)},
                                {.name = kConvGeneral,
-                                .computes = IsConv,
+                                .computes = Convolves,
                                 .features = kPrologue | kBranches,
                                 .schedule = ScheduleScalar,
                                 .emit = elementwise},

@@ -38,6 +38,10 @@ Narrowing FindNarrowing(const Graph& graph, const Choices& choices, bool native_
     (native_edges && output.value->type.rank() == 4 ? narrow : outputs).insert(output.value);
   }
   for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (node.is(op::kIntegerConv)) {  // Its types are fixed.
+      narrow.erase(&node);
+      continue;
+    }
     const bool is_in_full = in_full.contains(&node);
     const bool kept = choices.KeepsFp32(node) && wide.contains(&node);
     const auto maps = std::span(node.operands).subspan(node.op->data_operand, node.count_maps());

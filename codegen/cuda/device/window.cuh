@@ -119,6 +119,24 @@ DEVICE void GeneralConv(const Source& source, Map<F> filter, Window window, int 
   }
 }
 
+// Likewise, for integers. Padding is the zero point, and so adds nothing.
+template <class T, class F>
+DEVICE int IntegerConv(const Map<T>& map, int zero, const Map<F>& filter, int filter_zero,
+                       const Window& window, int depth, int filters, const int (&i)[4]) {
+  int sum = 0;
+  for (int r = 0; r < window.y.taps; ++r) {
+    for (int s = 0; s < window.x.taps; ++s) {
+      const int y = window.y.At(i[2], r), x = window.x.At(i[3], s);
+      if (!window.y.Inside(y) || !window.x.Inside(x)) continue;
+      for (int c = 0; c < depth; ++c) {
+        sum += (*map.At(i[0], i[1] / filters * depth + c, y, x) - zero) *
+               (*filter.At(i[1], c, r, s) - filter_zero);
+      }
+    }
+  }
+  return sum;
+}
+
 // The taps that fall on the map. A small window tests each instead, so that its loops unroll.
 DEVICE int2 TapsToVisit(const WindowAxis& axis, int output) {
   if (axis.taps <= 16) return {0, axis.taps};

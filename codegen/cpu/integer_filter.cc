@@ -1,0 +1,94 @@
+#include "codegen/cpu/integer_filter.h"
+
+#include "base/parallel.h"
+
+namespace detfuse::cpu {
+namespace {
+
+class Weights {
+ public:
+  explicit Weights(const Node& conv) : filter_(conv.operands[1]->value) {
+    if (conv.operands.size() > 3) zeros_ = conv.operands[3]->value;
+  }
+
+  int64_t filters() const { return filter_.shape[0]; }
+  int64_t depth() const { return filter_.size() / filters(); }
+
+  // Those of one filter less its zero point, by tap and then by channel.
+  void Read(int64_t k, int16_t* to) const {
+    filter_.dtype == DType::kI8 ? ReadAs<int8_t>(k, to) : ReadAs<uint8_t>(k, to);
+  }
+
+ private:
+  template <class T>
+  void ReadAs(int64_t k, int16_t* to) const {
+    const T zero = zeros_ ? zeros_->as<T>()[k * zeros_->strides[0]] : 0;
+    const Ints &shape = filter_.shape, &strides = filter_.strides;
+    const int64_t channels = shape[1], step = strides[1];
+    for (int64_t tap = 0; tap < shape[2] * shape[3]; ++tap) {
+      const T* from = filter_.as<T>() + k * strides[0] + tap / shape[3] * strides[2] +
+                      tap % shape[3] * strides[3];
+      for (int64_t c = 0; c < channels; ++c) *to++ = from[c * step] - zero;
+    }
+  }
+
+  Tensor filter_;
+  std::optional<Tensor> zeros_;
+};
+
+template <class T>
+void PackPanel(const Weights& weights, int64_t first, int64_t count, int64_t width,
+               int32_t* panel) {
+  constexpr int kEach = sizeof(int32_t) / sizeof(T);
+  const int64_t words = CountTiles(weights.depth(), kEach);
+  std::fill_n(panel, (words + 1) * width, 0);
+  std::vector<int16_t> row(words * kEach);
+  for (int64_t k = 0; k < count; ++k) {
+    weights.Read(first + k, row.data());
+    for (int64_t w = 0; w < words; ++w) {
+      std::array<T, kEach> word{};
+      for (int i = 0; i < kEach; ++i) word[i] = static_cast<T>(row[w * kEach + i]);
+      panel[w * width + k] = std::bit_cast<int32_t>(word);
+    }
+    panel[words * width + k] = std::accumulate(row.begin(), row.end(), 0);
+  }
+}
+
+}  // namespace
+
+Word ChooseWord(const Node& conv, const Cpu& cpu) {
+  if (cpu.lanes == 4) return Word::kShorts;
+  const bool vnni = HasVnni(cpu);
+  if (vnni && conv.operands.size() == 3 && conv.operands[1]->type.dtype == DType::kI8)
+    return Word::kBytes;
+  const Weights weights(conv);
+  std::vector<int16_t> row(CountTiles(weights.depth(), 2) * 2);
+  for (int64_t k = 0; k < weights.filters(); ++k) {
+    weights.Read(k, row.data());
+    for (size_t i = 0; i < row.size(); i += 2) {
+      const auto [low, high] = std::minmax(row[i], row[i + 1]);
+      // Without VNNI, the sum of two neighbouring products saturates at 16 bits.
+      if (low < INT8_MIN || high > INT8_MAX || (!vnni && std::abs(low + high) * 255 > INT16_MAX))
+        return Word::kShorts;
+    }
+  }
+  return Word::kBytes;
+}
+
+Dim PlaceIntegerFilter(const Code& code, Word word, int64_t width) {
+  const Node& conv = *code.schedule.anchor;
+  const Weights weights(conv);
+  const int64_t groups = conv.get(attr::kGroups), filters = weights.filters() / groups;
+  const int64_t panels = CountTiles(filters, width),
+                size = (CountTiles(weights.depth(), ElementsIn(word)) + 1) * width;
+  const auto pack = word == Word::kBytes ? PackPanel<int8_t> : PackPanel<int16_t>;
+  return code.allocator.constants(conv, groups * panels * size, [=](std::byte* to, int threads) {
+    ParallelFor(groups * panels, threads, [&](int64_t i) {
+      const int64_t first = i % panels * width;
+      pack(weights, i / panels * filters + first, std::min(width, filters - first), width,
+           reinterpret_cast<int32_t*>(to) + i * size);
+    });
+  });
+}
+
+}  // namespace detfuse::cpu

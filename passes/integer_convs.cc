@@ -1,0 +1,142 @@
+// conv(dequantize(x), dequantize(w)) is a sum of products of integers, times both scales.
+#include <cmath>
+
+#include "ops/view_builder.h"
+#include "passes/analysis/family.h"
+#include "passes/analysis/quantised.h"
+#include "passes/analysis/rewrite.h"
+#include "passes/passes.h"
+
+namespace detfuse {
+namespace {
+
+constexpr std::string_view kRule = "integer-convs";
+
+// Whether a node gives other strides to any elements, as those before a matrix product's conv do.
+bool OnlyStrides(const Node& node) {
+  return node.is(op::kTranspose) ||
+         (node.is(op::kReshape) && OnlySplits(node.data().type.shape, node.type.shape));
+}
+
+const Node& BehindStrides(const Node& node) {
+  const Node* at = &node;
+  while (OnlyStrides(*at)) at = &at->data();
+  return *at;
+}
+
+// An operand of the filter's dequantiser, for each weight. Nothing is copied.
+std::optional<Tensor> ForEachWeight(const Node& filter, int operand) {
+  Nodes views;
+  for (const Node* at = &filter; OnlyStrides(*at); at = &at->data()) views.push_back(at);
+  const Node& dequantize = BehindStrides(filter);
+  const std::optional<Tensor> value = ConstantValue(*dequantize.operands[operand]);
+  if (!value) return std::nullopt;
+  Tensor tensor = Broadcast(*value, Evaluate(dequantize.type.shape, {}));
+  for (auto view = views.rbegin(); view != views.rend(); ++view) {
+    const Node& node = **view;
+    const Ints before = std::exchange(tensor.strides, Ints(node.type.rank()));
+    tensor.shape = Evaluate(node.type.shape, {});
+    if (node.is(op::kTranspose)) {
+      tensor.strides = ListOf(node.get(attr::kPerm), [&](int64_t axis) { return before[axis]; });
+      continue;
+    }
+    for (const auto& [from, to] : MatchAxes(node.data().type.shape, node.type.shape)) {
+      int64_t stride = from.empty() ? 0 : before[from[0]];
+      for (auto axis = to.rbegin(); axis != to.rend(); ++axis)
+        tensor.strides[*axis] = std::exchange(stride, stride * tensor.shape[*axis]);
+    }
+  }
+  return tensor;
+}
+
+// The same as floats, if it is one for each filter.
+std::optional<Tensor> ForEachFilter(const Node& filter, int operand) {
+  std::optional<Tensor> each = ForEachWeight(filter, operand);
+  if (!each) return std::nullopt;
+  for (const int axis : {1, 2, 3}) {
+    if (std::exchange(each->shape[axis], 1) > 1 && each->strides[axis] != 0) return std::nullopt;
+  }
+  const StatusOr<Tensor> floats = Copy(*each, DType::kF32);
+  return floats.ok() ? std::optional(*floats) : std::nullopt;
+}
+
+bool All(const Tensor& floats, const std::function<bool(float)>& holds) {
+  return std::all_of(floats.as<float>(), floats.as<float>() + floats.size(), holds);
+}
+
+bool Holds(DType type, float value) {
+  const float least = type == DType::kI8 ? -128 : 0;
+  return value >= least && value <= least + 255 && value == std::floor(value);
+}
+
+// The product of two of these is a normal float, and so is any sum in that unit.
+bool IsTame(float scale) {
+  return scale == 0 || (std::abs(scale) > 0x1p-60f && std::abs(scale) < 0x1p40f);
+}
+
+StatusOr<Node*> Rewrite(Builder& builder, const Node& conv, PassContext& context) {
+  const Node &filter = *conv.operands[1], &stored = BehindStrides(filter);
+  if (conv.type.dtype != DType::kF32 || !DequantisesBytes(stored) ||
+      !IsConstant(stored.type.shape) || !IsConstant(filter.type.shape) ||
+      Product(filter.type.shape) == 0)
+    return nullptr;
+  // A depthwise conv has no sum over channels to take four at a time.
+  if (filter.type.shape[1] == 1 && conv.get(attr::kGroups) > 1) return nullptr;
+  Node probe = conv;
+  probe.op = &Op(op::kIntegerConv);
+  if (!CouldChoose(context, probe, [](const Family& family) { return family.has(kTiled); }) ||
+      context.choices.Disables(kRule, conv))
+    return nullptr;
+  const auto refuse = [&](std::string reason) {
+    context.refusals.emplace_back(Cat(kRule), Nodes{&conv}, std::move(reason));
+    return nullptr;
+  };
+  const Dim depth = Product({filter.type.shape.begin() + 1, filter.type.shape.end()});
+  if (depth.Evaluate({}) > kMaxIntegerDepth)
+    return refuse(Cat("a sum of ", depth, " products could overflow i32"));
+  const std::optional<Quantised> map = AsQuantised(builder, *conv.operands[0], context.choices);
+  if (!map) return refuse("its map is not 8-bit integers with one scale and one zero point");
+  const std::optional<Tensor> weights = ForEachWeight(filter, 0), scales = ForEachFilter(filter, 1),
+                              zeros = ForEachFilter(filter, 2);
+  if (!weights || !scales || !zeros)
+    return refuse("its filters are not constants with one scale and one zero point each");
+  const DType type = map->bytes->type.dtype;
+  const std::optional<float> zero = ScalarValue(*map->zero);
+  if (!(zero ? Holds(type, *zero) : map->zero->type.dtype == type) ||
+      !All(*zeros, std::bind_front(Holds, weights->dtype)))
+    return refuse("a zero point is not of its integers' type");
+  if (!IsTame(ScalarValue(*map->scale).value_or(1)) || !All(*scales, IsTame))
+    return refuse("the product of its scales may leave the range of f32");
+  if (!context.MayRewrite(kRule, {&stored, &conv})) return nullptr;
+
+  ASSIGN_OR_RETURN(const Tensor dense, Convert(*weights, weights->dtype));
+  ASSIGN_OR_RETURN(const Tensor origin, Convert(Tensor::Scalar(zero.value_or(0)), type));
+  std::vector<Node*> operands = {map->bytes, builder.Constant(dense, stored.operands[0]->name)};
+  ASSIGN_OR_RETURN(operands.emplace_back(),
+                   zero ? builder.Constant(origin) : Reshape(builder, map->zero, {}));
+  if (!All(*zeros, [](float value) { return value == 0; })) {
+    ASSIGN_OR_RETURN(const Tensor whole, Convert(*zeros, dense.dtype));
+    operands.push_back(builder.Constant(whole));
+  }
+  ASSIGN_OR_RETURN(Node * sums, builder.Add(*probe.op, operands, conv.attributes));
+  ASSIGN_OR_RETURN(Node * of_filters,
+                   Reshape(builder, builder.Constant(*scales), {filter.type.shape[0], 1, 1}));
+  ASSIGN_OR_RETURN(Node * of_map, Reshape(builder, map->scale, {}));
+  ASSIGN_OR_RETURN(Node * unit, builder.Add(Op(op::kMul), {of_filters, of_map}));
+  ASSIGN_OR_RETURN(Node * result, builder.Add(Op(op::kDequantize),
+                                              {sums, unit, builder.Constant(Tensor::Scalar(0))}));
+  result->name = conv.name;
+  return result;
+}
+
+}  // namespace
+
+Status MakeIntegerConvs(Graph& graph, PassContext& context) {
+  RETURN_IF_ERROR(RewriteEach(graph, [&](Builder& builder, const Node& node) -> StatusOr<Node*> {
+    return node.is(op::kConv) ? Rewrite(builder, node, context) : nullptr;
+  }));
+  graph.RemoveDeadNodes();  // The filters' dequantisers must not be folded.
+  return {};
+}
+
+}  // namespace detfuse
