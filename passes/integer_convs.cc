@@ -74,6 +74,26 @@ bool IsTame(float scale) {
   return scale == 0 || (std::abs(scale) > 0x1p-60f && std::abs(scale) < 0x1p40f);
 }
 
+// PyTorch's fake quantiser keeps its steps as floats, having first replaced NaN, which alone no
+// integer holds. Returns the 8-bit type for such steps.
+std::optional<DType> TypeOfSteps(const Node& quantize) {
+  if (!quantize.is(op::kQuantize) || quantize.type.dtype != DType::kF32) return std::nullopt;
+  const Node& x = *quantize.operands[0];
+  if (!x.is(op::kWhere) || !x.operands[0]->is(op::kEqual) ||
+      std::ranges::count(x.operands[0]->operands, x.operands[1]) != 2 ||
+      std::isnan(ScalarValue(*x.operands[2]).value_or(NAN)) ||
+      ScalarValue(*quantize.operands[1]) != 1)
+    return std::nullopt;
+  const DType type = ScalarValue(*quantize.operands[3]).value_or(0) < 0 ? DType::kI8 : DType::kU8;
+  for (const int i : {2, 3, 4}) {
+    const std::optional<Tensor> value = ConstantValue(*quantize.operands[i]);
+    if (!value) return std::nullopt;
+    const StatusOr<Tensor> floats = Convert(*value, DType::kF32);
+    if (!floats.ok() || !All(*floats, std::bind_front(Holds, type))) return std::nullopt;
+  }
+  return type;
+}
+
 StatusOr<Node*> Rewrite(Builder& builder, const Node& conv, PassContext& context) {
   const Node &filter = *conv.operands[1], &stored = BehindStrides(filter);
   if (conv.type.dtype != DType::kF32 || !DequantisesBytes(stored) ||
@@ -132,7 +152,15 @@ StatusOr<Node*> Rewrite(Builder& builder, const Node& conv, PassContext& context
 }  // namespace
 
 Status MakeIntegerConvs(Graph& graph, PassContext& context) {
+  if (!Contains(context.target.rules, kRule)) return {};
+  const NodeMap<int> uses = graph.CountUses();
   RETURN_IF_ERROR(RewriteEach(graph, [&](Builder& builder, const Node& node) -> StatusOr<Node*> {
+    if (node.is(op::kDequantize)) {
+      Node& steps = *node.operands[0];
+      const std::optional<DType> type = TypeOfSteps(steps);
+      if (type && uses.at(&steps) == 1 && context.MayRewrite(kRule, {&node, &steps}))
+        steps.type.dtype = *type;
+    }
     return node.is(op::kConv) ? Rewrite(builder, node, context) : nullptr;
   }));
   graph.RemoveDeadNodes();  // The filters' dequantisers must not be folded.

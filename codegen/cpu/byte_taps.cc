@@ -59,14 +59,14 @@ void ByteTaps::CopyByChannel(const Segment& segment, const Value& to, int64_t pi
 void ByteTaps::CopyByPixel(const Segment& segment, const Value& to, int64_t pitch) const {
   constexpr int kMaxSkipped = 4;
   const int lanes = code_.lanes;
-  const int64_t channels = filter_[1], depth = channels * filter_[2] * filter_[3];
+  const int64_t channels = filter_[1];
   const int64_t span = lanes * x_.stride;
   const bool plain = map_.strides[3].is(1) && x_.stride <= kMaxSkipped;
-  code_.For(CountTiles(depth, each_), [&](const Value& word) {
+  code_.For(CountTiles(depth_, each_), [&](const Value& word) {
     std::vector<Values> starts;
     Value rows_inside = true;
     for (int j = 0; j < each_; ++j) {
-      const Value step = Min(word * each_ + j, depth - 1), tap = step / channels;
+      const Value step = Min(word * each_ + j, depth_ - 1), tap = step / channels;
       starts.push_back({segment.n, first_channel_ + step % channels,
                         y_.At(segment.y, tap / filter_[3]), x_.At(segment.x, tap % filter_[3])});
       rows_inside = rows_inside & y_.Inside(starts[j][2]);
@@ -98,6 +98,31 @@ void ByteTaps::CopyByPixel(const Segment& segment, const Value& to, int64_t pitc
           [&] { put(masked); });
     });
   });
+}
+
+Value ByteTaps::Ones(const Value& word) const {
+  constexpr int kOnes = 0x01010101;
+  const Value all = code_.Typed(kOnes, "i32", code_.lanes);
+  return depth_ % 4 == 0 ? all : Select(word < depth_ / 4, all, kOnes >> (4 - depth_ % 4) * 8);
+}
+
+Value ByteTaps::SumRow(const Value& row) const {
+  const Variable sum(code_.Typed(0, "i32", code_.lanes));
+  code_.ForEachRun({1, CountTiles(depth_, 4)}, [&](const Value& first, const Value& mask) {
+    const Value ones =
+        Ones(code_.Iota("i32", code_.lanes) + Cast("trunc", code_.Typed(first, "i64"), "i32"));
+    sum.Set(Accumulate(code_, Word::kBytes, Load(row + first, code_.lanes, mask), ones, *sum));
+  });
+  return Reduce("add", *sum);
+}
+
+Value ByteTaps::SumColumns(const Value& first, int64_t pitch) const {
+  const Variable sum(code_.Typed(0, "i32", code_.lanes));
+  code_.For(CountTiles(depth_, 4), [&](const Value& word) {
+    sum.Set(
+        Accumulate(code_, Word::kBytes, Load(first + word * pitch, code_.lanes), Ones(word), *sum));
+  });
+  return *sum;
 }
 
 }  // namespace detfuse::cpu

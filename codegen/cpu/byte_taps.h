@@ -20,7 +20,14 @@ class ByteTaps {
   /// written.
   void CopyByPixel(const Segment& segment, const Value& to, int64_t pitch) const;
 
+  /// The sum of a pixel's bytes, whose words lie in a row.
+  Value SumRow(const Value& row) const;
+  /// Those of a vector of pixels, whose words lie `pitch` apart.
+  Value SumColumns(const Value& first, int64_t pitch) const;
+
  private:
+  /// Ones for the bytes of these words that lie within the depth.
+  Value Ones(const Value& word) const;
   Value Unsigned(const Value& stored) const;
 
   Code& code_;
@@ -28,7 +35,8 @@ class ByteTaps {
   const Ints& filter_ = conv_.operands[1]->value.shape;
   const Slide y_{code_, WindowOf(conv_)[0]}, x_{code_, WindowOf(conv_)[1]};
   const Memory map_ = code_.MemoryOf(code_.schedule.map(), 1);
-  const int each_;  // Elements in a word.
+  const int64_t depth_ = filter_[1] * filter_[2] * filter_[3];  // In elements.
+  const int each_;                                              // Elements in a word.
   const Value first_channel_;
   Value zero_;
 };

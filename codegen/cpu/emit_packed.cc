@@ -47,7 +47,7 @@ class PackedConv {
   }
 
   void Emit() {
-    const Dim weights = integer_ ? PlaceIntegerFilter(code_, word_, tiling_.width) : PlaceFilter();
+    const Dim weights = integer_ ? PlaceIntegerFilter(code_, plan_, tiling_.width) : PlaceFilter();
     const Value panel = code_.TakeComponent(panels_), key = code_.item;
     for (const int i : {1, 0}) EnterPhase(i, code_.TakeComponent(axes_[i].phases));
     group_ = code_.TakeComponent(groups_);
@@ -62,11 +62,15 @@ class PackedConv {
     const std::string_view element = integer_ ? "i32" : "float";
     if (!in_place_)
       left_ = code_.Scratch((by_pixel_ ? depth_ : slices * tiling_.block) * pitch_, element);
+    if (plan_.offset) pixel_sums_ = code_.Scratch(tiling_.block + code_.lanes, "i32");
     if (integer_) bytes_.emplace(code_, word_, group_);
     places_ = code_.Scratch(kPlaceSize * tiling_.block, "i64");
     const Results results(code_, tiling_.block, tiling_.width);
     code_.If(count_ > 0, [&] {
-      code_.Once(key, [&] { ForEachSegment([&](const Segment& segment) { Pack(segment); }); });
+      code_.Once(key, [&] {
+        ForEachSegment([&](const Segment& segment) { Pack(segment); });
+        if (bytes_ && plan_.offset) SumPixels(*bytes_);
+      });
       const Value set =
           batched_ ? group_ * code_.Size(matrices_) + matrix
                    : (group_ * axes_[0].phases + phases_[0]) * axes_[1].phases + phases_[1];
@@ -96,16 +100,20 @@ class PackedConv {
             channels_.IsKnownMultipleOf(4));
   }
 
-  // Where the rows of a pass lie in the map. Those past the block repeat its last.
-  Values RowsInPlace(const Value& slot, const Value& step) {
-    const Memory map = code_.MemoryOf(schedule_.map(), 1);
-    Values rows;
-    for (int i = 0; i < tiling_.rows; ++i) {
-      Value row = map.base + Load(places_ + (Min(slot + i, count_ - 1) * kPlaceSize + 3));
-      if (integer_) row.element = "i32";
-      rows.push_back(row + step);
-    }
-    return rows;
+  // Where a pixel's depth lies in the map. The slots past the block repeat its last.
+  Value RowInPlace(const Value& slot) {
+    Value row = code_.MemoryOf(schedule_.map(), 1).base +
+                Load(places_ + (Min(slot, count_ - 1) * kPlaceSize + 3));
+    if (integer_) row.element = "i32";
+    return row;
+  }
+
+  void SumPixels(const ByteTaps& bytes) {
+    code_.For(0, count_, by_pixel_ ? code_.lanes : 1, [&](const Value& slot) {
+      Store(pixel_sums_ + slot, by_pixel_
+                                    ? bytes.SumColumns(Left(slot, 0), pitch_)
+                                    : bytes.SumRow(in_place_ ? RowInPlace(slot) : Left(slot, 0)));
+    });
   }
 
   // Where a step of a pixel's depth lies in the copy. If only a call can tell the depth, each slice
@@ -275,13 +283,12 @@ class PackedConv {
     const Value whole = code_.Size(depth_);
     const int64_t row_pitch = by_pixel_ ? 1 : pitch_, depth_pitch = by_pixel_ ? pitch_ : 1;
     const bool even = whole.known && *whole.known % slice_ == 0;
-    const Dim size = depth_ + (integer_ ? 1 : 0);
+    const Dim size = depth_ + plan_.extra_rows();
     // An integer sum starts with what the zero point adds to it, negated.
     const Value origins = integer_ ? code_.Array("i32", tiling_.width) : code_.Zeros("float");
-    for (int64_t k = 0; bytes_ && k < tiling_.width; k += code_.lanes) {
-      const Value totals = weights + ((index * code_.Size(size) + whole) * tiling_.width + k);
-      Store(origins + k, Load(totals, code_.lanes) * (bytes_->Zero() * -1));
-    }
+    const Value totals = weights + (index * code_.Size(size) + whole) * tiling_.width;
+    for (int64_t k = 0; bytes_ && k < tiling_.width; k += code_.lanes)
+      Store(origins + k, Load(totals + k, code_.lanes) * (bytes_->Zero() * -1));
     // With no depth, there are still zeros to finish.
     code_.For(0, code_.Size(Max(depth_, 1)), slice_, [&](const Value& step) {
       const Value depth = even ? slice_ : Min(whole - step, slice_),
@@ -291,22 +298,30 @@ class PackedConv {
         const Value slot = pass * tiling_.rows;
         std::vector<Stream> streams = Upcoming(panel, slot, step);
         streams.push_back(ShareOfPanel(tiling_, weights + next * tiling_.width, slice_, pass));
-        Values sums = Multiply(code_, tiling_,
-                               {in_place_ ? Value() : Left(slot, step), row_pitch, depth_pitch,
-                                weights + start * tiling_.width, depth, slice_, unroll_, streams,
-                                !whole.known, in_place_ ? RowsInPlace(slot, step) : Values()});
+        Values rows;
+        for (int i = 0; in_place_ && i < tiling_.rows; ++i)
+          rows.push_back(RowInPlace(slot + i) + step);
+        Values sums = Multiply(
+            code_, tiling_,
+            {in_place_ ? Value() : Left(slot, step), row_pitch, depth_pitch,
+             weights + start * tiling_.width, depth, slice_, unroll_, streams, !whole.known, rows});
         const auto place = [&](size_t i) {
           return results.At(slot + i / tiling_.vectors, i % tiling_.vectors * code_.lanes);
         };
         for (size_t i = 0; i < sums.size() && (integer_ || !step.is(0)); ++i) {
+          const int64_t column = i % tiling_.vectors * code_.lanes;
           Value earlier = place(i);
           earlier.element = origins.element;
-          const Value origin = origins + (integer_ ? i % tiling_.vectors * code_.lanes : 0);
-          sums[i] = sums[i] + Load(Select(step > 0, earlier, origin), code_.lanes);
+          sums[i] = sums[i] +
+                    Load(Select(step > 0, earlier, origins + (integer_ ? column : 0)), code_.lanes);
+          if (!integer_) continue;
+          Value sum = sums[i];
+          if (plan_.offset) {
+            sum = sum + Load(totals + (tiling_.width + column), code_.lanes) *
+                            Load(pixel_sums_ + (slot + i / tiling_.vectors));
+          }
           // Until it is whole, it waits in the tile as its bits.
-          if (integer_)
-            sums[i] =
-                Select(step + depth == whole, ToFloat(sums[i]), Cast("bitcast", sums[i], "float"));
+          sums[i] = Select(step + depth == whole, ToFloat(sum), Cast("bitcast", sums[i], "float"));
         }
         code_.If(
             results.direct() ? step + depth == whole : false,
@@ -361,7 +376,8 @@ class PackedConv {
   Slide slides_[2] = {{code_, window_[0]}, {code_, window_[1]}};  // Of the work item's phase.
   const int64_t groups_ = conv_.get(attr::kGroups);
   const bool batched_ = conv_.is(op::kBatchedConv), integer_ = conv_.is(op::kIntegerConv);
-  const Word word_ = integer_ ? ChooseWord(conv_, code_.cpu) : Word::kFloat;
+  const IntegerPlan plan_ = integer_ ? PlanIntegers(conv_, code_.cpu) : IntegerPlan{Word::kFloat};
+  const Word word_ = plan_.word;
   const Shape& filter_ = conv_.operands[1]->type.shape;
   const Dim matrices_ = batched_ ? filter_[2] * filter_[3] : 1;
   const Dim channels_ = filter_[1];
@@ -381,6 +397,7 @@ class PackedConv {
   Value phases_[2], group_;
   Value first_, count_;  // Of the block's pixels.
   Value left_, places_;  // What lies under their taps, and their places.
+  Value pixel_sums_;
   std::optional<ByteTaps> bytes_;
 };
 

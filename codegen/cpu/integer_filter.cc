@@ -37,55 +37,61 @@ class Weights {
 };
 
 template <class T>
-void PackPanel(const Weights& weights, int64_t first, int64_t count, int64_t width,
-               int32_t* panel) {
+void PackPanel(const Weights& weights, const IntegerPlan& plan, int64_t first, int64_t count,
+               int64_t width, int32_t* panel) {
   constexpr int kEach = sizeof(int32_t) / sizeof(T);
-  const int64_t words = CountTiles(weights.depth(), kEach);
-  std::fill_n(panel, (words + 1) * width, 0);
+  const int64_t depth = weights.depth(), words = CountTiles(depth, kEach);
+  std::fill_n(panel, (words + plan.extra_rows()) * width, 0);
   std::vector<int16_t> row(words * kEach);
   for (int64_t k = 0; k < count; ++k) {
     weights.Read(first + k, row.data());
+    panel[words * width + k] = std::accumulate(row.begin(), row.end(), 0);
+    if (plan.offset) {
+      const int lack = *std::min_element(row.begin(), row.begin() + depth) - INT8_MIN;
+      for (int64_t i = 0; i < depth; ++i) row[i] -= lack;
+      panel[(words + 1) * width + k] = lack;
+    }
     for (int64_t w = 0; w < words; ++w) {
       std::array<T, kEach> word{};
       for (int i = 0; i < kEach; ++i) word[i] = static_cast<T>(row[w * kEach + i]);
       panel[w * width + k] = std::bit_cast<int32_t>(word);
     }
-    panel[words * width + k] = std::accumulate(row.begin(), row.end(), 0);
   }
 }
 
 }  // namespace
 
-Word ChooseWord(const Node& conv, const Cpu& cpu) {
-  if (cpu.lanes == 4) return Word::kShorts;
+IntegerPlan PlanIntegers(const Node& conv, const Cpu& cpu) {
+  if (cpu.lanes == 4) return {Word::kShorts};
   const bool vnni = HasVnni(cpu);
   if (vnni && conv.operands.size() == 3 && conv.operands[1]->type.dtype == DType::kI8)
-    return Word::kBytes;
+    return {Word::kBytes};
   const Weights weights(conv);
   std::vector<int16_t> row(CountTiles(weights.depth(), 2) * 2);
   for (int64_t k = 0; k < weights.filters(); ++k) {
     weights.Read(k, row.data());
     for (size_t i = 0; i < row.size(); i += 2) {
       const auto [low, high] = std::minmax(row[i], row[i + 1]);
+      if (low < INT8_MIN || high > INT8_MAX) return {vnni ? Word::kBytes : Word::kShorts, vnni};
       // Without VNNI, the sum of two neighbouring products saturates at 16 bits.
-      if (low < INT8_MIN || high > INT8_MAX || (!vnni && std::abs(low + high) * 255 > INT16_MAX))
-        return Word::kShorts;
+      if (!vnni && std::abs(low + high) * UINT8_MAX > INT16_MAX) return {Word::kShorts};
     }
   }
-  return Word::kBytes;
+  return {Word::kBytes};
 }
 
-Dim PlaceIntegerFilter(const Code& code, Word word, int64_t width) {
+Dim PlaceIntegerFilter(const Code& code, const IntegerPlan& plan, int64_t width) {
   const Node& conv = *code.schedule.anchor;
   const Weights weights(conv);
   const int64_t groups = conv.get(attr::kGroups), filters = weights.filters() / groups;
   const int64_t panels = CountTiles(filters, width),
-                size = (CountTiles(weights.depth(), ElementsIn(word)) + 1) * width;
-  const auto pack = word == Word::kBytes ? PackPanel<int8_t> : PackPanel<int16_t>;
+                size = (CountTiles(weights.depth(), ElementsIn(plan.word)) + plan.extra_rows()) *
+                       width;
+  const auto pack = plan.word == Word::kBytes ? PackPanel<int8_t> : PackPanel<int16_t>;
   return code.allocator.constants(conv, groups * panels * size, [=](std::byte* to, int threads) {
     ParallelFor(groups * panels, threads, [&](int64_t i) {
       const int64_t first = i % panels * width;
-      pack(weights, i / panels * filters + first, std::min(width, filters - first), width,
+      pack(weights, plan, i / panels * filters + first, std::min(width, filters - first), width,
            reinterpret_cast<int32_t*>(to) + i * size);
     });
   });

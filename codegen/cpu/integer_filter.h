@@ -5,12 +5,23 @@
 
 namespace detfuse::cpu {
 
+struct IntegerPlan {
+  Word word;
+  /// Whether the weights keep their zero points, for which each pixel's own sum then makes up.
+  /// Without them some would not fit in a byte.
+  bool offset = false;
+
+  /// A panel's rows after those of its depth. The first has the sum of each filter's true weights,
+  /// and the second what its packed weights lack of those.
+  int extra_rows() const { return word == Word::kFloat ? 0 : offset ? 2 : 1; }
+};
+
 /// The fastest that is exact for this conv's weights, whatever its map holds.
-Word ChooseWord(const Node& conv, const Cpu& cpu);
+IntegerPlan PlanIntegers(const Node& conv, const Cpu& cpu);
 
 /// Returns the address of the panels, which are ordered by group. A panel has a row of `width`
-/// words for each word of depth, which runs over taps and then channels, and one more row with the
-/// sum of each filter. The filter's zero points are already subtracted, and what it lacks is zero.
-Dim PlaceIntegerFilter(const Code& code, Word word, int64_t width);
+/// words for each word of depth, which runs over taps and then channels. What the filter lacks is
+/// 0.
+Dim PlaceIntegerFilter(const Code& code, const IntegerPlan& plan, int64_t width);
 
 }  // namespace detfuse::cpu

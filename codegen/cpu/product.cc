@@ -27,6 +27,17 @@ Value MultiplyPairs(Code& code, const Value& a, const Value& b) {
   return every_other(0) + every_other(1);
 }
 
+// LLVM would otherwise regroup the additions of several steps, and run out of registers.
+Value Pinned(const Value& sum) {
+  if (sum.lanes == 4) return sum;
+  const std::string type = Cat("<", sum.lanes, " x i32>");
+  return sum.function->Define("i32", sum.lanes,
+                              Cat("call ", type, R"( asm "", "=v,0"()", type, " ", sum.name,
+                                  ") memory(none) nounwind willreturn"));
+}
+
+}  // namespace
+
 Value Accumulate(Code& code, Word word, const Value& left, const Value& weights, const Value& sum) {
   if (word == Word::kFloat) return MulAdd(left, weights, sum);
   const int lanes = code.lanes, each = ElementsIn(word);
@@ -37,18 +48,16 @@ Value Accumulate(Code& code, Word word, const Value& left, const Value& weights,
         {sum, left, weights});
   }
   const Value a = Unpacked(left, each), b = Unpacked(weights, each);
-  if (word == Word::kShorts) return sum + MultiplyPairs(code, a, b);
+  if (word == Word::kShorts) return Pinned(sum + MultiplyPairs(code, a, b));
   const Value pairs = code.Call(
       "i16", 2 * lanes, lanes == 16 ? "x86.avx512.pmaddubs.w.512" : "x86.avx2.pmadd.ub.sw", {a, b});
-  return sum + MultiplyPairs(code, pairs, code.Typed(1, "i16", 2 * lanes));
+  return Pinned(sum + MultiplyPairs(code, pairs, code.Typed(1, "i16", 2 * lanes)));
 }
-
-}  // namespace
 
 Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t most_rows,
                     Word word) {
   constexpr int kMaxRows = 12, kMaxVectors = 8, kLatency = 8, kManyRows = 1 << 20,
-                kFewestItems = 16;
+                kFewestItems = 32;
   const int64_t count = std::max<int64_t>(rows.constant().value_or(kManyRows), 1);
   // For a broadcast, a product that is not fused, and the ones that add pairs of bytes' products.
   const bool fused = word == Word::kFloat ? cpu.lanes > 4 : HasVnni(cpu);

@@ -53,6 +53,9 @@ struct Factors {
 /// The share of the next panel that one pass over this one fetches.
 Stream ShareOfPanel(const Tiling& tiling, const Value& next, int64_t depth, const Value& pass);
 
+/// `sum`, plus the products of each lane's two words.
+Value Accumulate(Code& code, Word word, const Value& left, const Value& weights, const Value& sum);
+
 /// The sums, row after row.
 Values Multiply(Code& code, const Tiling& tiling, const Factors& factors);
 

@@ -1,5 +1,6 @@
 #include "codegen/cpu/section.h"
 
+#include <bit>
 #include <cmath>
 #include <ranges>
 
@@ -54,10 +55,10 @@ std::optional<Value> QuantiseToByte(const Node& node, const Values& operands) {
   }
   const double zero = numbers[0], low = numbers[1] - zero, high = numbers[2] - zero;
   const Value x = operands[0] / operands[1], raised = Select(x > low, x, low);
-  Value steps = Cast("bitcast", Select(raised < high, raised, high) + kRounder, "i32") +
-                static_cast<int>(zero);
+  Value steps = Cast("bitcast", Select(raised < high, raised, high) + kRounder, "i32") -
+                std::bit_cast<int32_t>(static_cast<float>(kRounder - zero));
   if (numbers[1] != 0 || high < low) steps = Select(x == x, steps, 0);  // NaN is stored as 0.
-  return Widen(Cast("trunc", steps, "i8"), node.type.dtype);
+  return Cast("sext", steps, "i64");
 }
 
 // The nodes that the section's results need, where tables stand for some.
@@ -101,9 +102,12 @@ Value EmitSection(Code& code, const Section& section, const Run& run,
     const Node* value = node.operands[i];
     return IsLiteral(*value) ? Literal(code, *value) : values.at(value);
   };
+  const auto rounded = [&](const Value& exact, const Node& node) {
+    return Round(code.Typed(exact, exact.scalar), node.type.dtype);
+  };
   const auto compute = [&](const Node& node) {
-    if (node.is(op::kExtents)) return Extents(code, node, run);
-    if (node.is(OpKind::kSampler)) return operand(node, 0);
+    if (node.is(op::kExtents)) return rounded(Extents(code, node, run), node);
+    if (node.is(OpKind::kSampler)) return rounded(operand(node, 0), node);
     if (tables.contains(&node)) {
       const Use& index = tables.at(&node);
       return LookUp(code, node, *index.value(), operand(*index.user, index.operand));
@@ -115,12 +119,12 @@ Value EmitSection(Code& code, const Section& section, const Run& run,
                                                : wide);
     }
     if (std::optional<Value> steps = QuantiseToByte(node, operands)) return *std::move(steps);
-    return Compute(*node.op->formula, operands);
+    return rounded(Compute(*node.op->formula, operands), node);
   };
   for (const Node* node : section.nodes) {
     if (!tables.empty() && !needed.contains(node)) continue;
-    const Value exact = given && node == section.nodes[0] ? *given : compute(*node);
-    values[node] = Round(code.Typed(exact, exact.scalar), node->type.dtype);
+    const Value value = given && node == section.nodes[0] ? rounded(*given, *node) : compute(*node);
+    values[node] = value;
   }
   for (const Access& store : section.stores) {
     const Value& value = values.at(store.value);

@@ -86,7 +86,8 @@ Value LookUp(Code& code, const Node& quantize, const Node& index, const Value& w
                                  in_registers ? Fill<uint8_t>(chain, to) : Fill<int32_t>(chain, to);
                                });
   const Value table = code.Pointer(code.Size(address), "i32");
-  const Value at = Cast("zext", Cast("trunc", code.Typed(wide, "i64", lanes), "i8"), "i32");
+  Value at = Cast("trunc", code.Typed(wide, "i64", lanes), "i32");
+  if (index.type.dtype == DType::kI8) at = at & (kEntries - 1);
   Value entries;
   if (in_registers) {
     // Two permutations find the word that holds each entry, and a rotation finds its byte.

@@ -46,6 +46,38 @@ struct Conv {
     return make.Add(op::kConv, {x, Filter(count)}, attributes);
   }
 
+  // The scales are powers of two, so that integers and floats break the same ties.
+  Node* Quantised(Node* x) const {
+    const auto bytes = [&](const Ints& shape, DType type, float reach) {
+      const float middle = type == DType::kU8 ? 128 : 0;
+      return make.Constant(shape, middle - reach, middle + reach, type);
+    };
+    const auto quantize = [&](Node* value, Node* scale, Node* zero) {
+      const float least = zero->type.dtype == DType::kU8 ? 0 : -128;
+      return make.Add(op::kQuantize,
+                      {value, scale, zero, make.Scalar(least), make.Scalar(least + 255)}, {},
+                      zero->type.dtype);
+    };
+    const auto any_type = [&] { return make.Pick({DType::kI8, DType::kU8}); };
+    const DType type = any_type();
+    Node *scale = make.Scalar(0x1p-5), *zero = bytes({}, any_type(), 20);
+    Node* map = quantize(x, scale, zero);
+    Node* weights = bytes({filters, channels / groups, rows, columns}, type, make.Pick({60, 127}));
+    Node* zeros = bytes({filters, 1, 1, 1}, type, make.Pick({0, 0, 30}));
+    Node *unit = make.Scalar(0x1p-9), *y = nullptr;
+    if (make.OneIn(3)) {
+      y = make.Add(op::kIntegerConv, {map, weights, zero, zeros}, attributes);
+      y = make.Add(op::kMul, {y, make.Scalar(0x1p-14)});
+    } else {
+      map = make.Add(op::kDequantize, {map, scale, zero});
+      y = make.Add(op::kConv, {map, make.Add(op::kDequantize, {weights, unit, zeros})}, attributes);
+    }
+    if (make.OneIn(4)) return y;
+    y = make.Add(op::kDequantize, {quantize(y, scale, zero), scale, zero});
+    y = make.Add(op::kMul, {y, make.Add(op::kRelu, {y})});
+    return make.Add(op::kDequantize, {quantize(y, scale, zero), scale, zero});
+  }
+
   Node* Transposed(Node* x) {
     if (make.OneIn(2)) {  // Windows that tile the result.
       rows = columns = make.Pick({2, 2, 2, 3, 17});
@@ -161,6 +193,8 @@ Node* ConvStep(Maker& make, Node* x) {
           {{attr::kPads, Ints(4, make.Below(2))}});
       return Normalize(make, x);
     }
+    case 7:
+      return conv.Quantised(x);
     default:
       break;
   }
