@@ -6,9 +6,11 @@
 
 namespace detfuse::cpu {
 
+constexpr char kLibrary[] = "libdetfuse_llvm.so";
+
 StatusOr<const Llvm*> FindLlvm() {
   const std::string chosen = Environment("DETFUSE_LLVM");
-  const Path path = chosen.empty() ? FindCompanion("libdetfuse_llvm.so") : Path(chosen);
+  const Path path = chosen.empty() ? FindCompanion(kLibrary) : Path(chosen);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* open = library ? dlsym(library, "detfuse_llvm_2") : nullptr;
   if (open) return reinterpret_cast<decltype(&detfuse_llvm_2)>(open)();
@@ -33,17 +35,29 @@ Cpu HostCpu([[maybe_unused]] std::string_view cap) {
 #endif
 }
 
-StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly) {
+// The library is large, and kernels from the cache need only its version. That of the one that was
+// built with this program is known.
+static StatusOr<std::string> LlvmVersion() {
+#ifdef DETFUSE_LLVM_VERSION
+  if (Environment("DETFUSE_LLVM").empty() && access(FindCompanion(kLibrary).c_str(), R_OK) == 0)
+    return DETFUSE_LLVM_VERSION;
+#endif
   ASSIGN_OR_RETURN(const Llvm* llvm, FindLlvm());
+  return llvm->version;
+}
+
+StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly) {
+  ASSIGN_OR_RETURN(const std::string version, LlvmVersion());
   const std::string processor(cpu.processor);
-  const auto compile = [=](Module& module, const Cancelled& cancelled) {
+  const auto compile = [=](Module& module, const Cancelled& cancelled) -> Status {
+    ASSIGN_OR_RETURN(const Llvm* llvm, FindLlvm());
     const std::string fault = llvm->compile(module.source, processor, module.binary,
                                             with_assembly ? &module.assembly : nullptr, cancelled);
     return fault.empty() ? OkStatus() : InternalError("LLVM failed on ", module.name, ": ", fault);
   };
-  return Toolchain{.identity = Cat("LLVM ", llvm->version, " ", processor,
-                                   with_assembly ? " with assembly" : ""),
-                   .compile = compile};
+  return Toolchain{
+      .identity = Cat("LLVM ", version, " ", processor, with_assembly ? " with assembly" : ""),
+      .compile = compile};
 }
 
 }  // namespace detfuse::cpu
