@@ -39,8 +39,14 @@ class PackedConv {
     tiling_ =
         ChooseTiling(code.cpu, pixels_, filters_.constant().value_or(kManyFilters),
                      std::clamp<int64_t>(kBlockFloats / depth, kFewestRows, kMostRows), word_);
+    // One filter would fill one lane, so the lanes run along the depth.
+    if (filters_ == 1 && !integer_ && !by_pixel_ && depth_.constant() &&
+        depth >= 2 * int64_t{code.lanes} && depth <= kSliceFloats)
+      tiling_.width = 1;
     panels_ = CeilDiv(filters_, tiling_.width);
-    unroll_ = std::gcd(depth, 4);
+    unroll_ = word_ == Word::kPairedBytes && depth % 2 == 1 ? 2 : std::gcd(depth, 4);
+    // With no loop left, LLVM would move each row's products into its epilogue, and spill.
+    if (depth == 4) unroll_ = 2;
     const int64_t slice = CountTiles(depth, CountTiles(depth * tiling_.width, kSliceFloats));
     slice_ = *RoundUp(slice, depth_.constant() ? unroll_ : kLineFloats).constant();
     pitch_ = Pitch(code.cpu, by_pixel_ ? tiling_.block : depth_.constant().value_or(slice_));
@@ -69,6 +75,10 @@ class PackedConv {
     code_.If(count_ > 0, [&] {
       code_.Once(key, [&] {
         ForEachSegment([&](const Segment& segment) { Pack(segment); });
+        // The rows that fill the last pass must be on the map too.
+        code_.For(in_place_ ? count_ : tiling_.block, tiling_.block, 1, [&](const Value& slot) {
+          Store(places_ + (slot * kPlaceSize + 3), Load(places_ + 3));
+        });
         if (bytes_ && plan_.offset) SumPixels(*bytes_);
       });
       const Value set =
@@ -91,19 +101,17 @@ class PackedConv {
     const auto plain = [](const WindowAxis& axis) {
       return axis.taps == 1 && axis.pad == 0 && axis.far_pad == 0;
     };
-    if (getenv("NOINPLACE")) return false;
     if (conv_.is(op::kConvTranspose, op::kDeformConv) || !schedule_.prologue.nodes.empty() ||
         map.lanes == 1 || !std::ranges::all_of(window_, plain))
       return false;
     return map.view.dtype == DType::kF32 ||
-           (map.view.dtype == DType::kU8 && word_ == Word::kBytes &&
+           (map.view.dtype == DType::kU8 && ElementsIn(word_) == 4 &&
             channels_.IsKnownMultipleOf(4));
   }
 
-  // Where a pixel's depth lies in the map. The slots past the block repeat its last.
+  // Where a pixel's depth lies in the map.
   Value RowInPlace(const Value& slot) {
-    Value row = code_.MemoryOf(schedule_.map(), 1).base +
-                Load(places_ + (Min(slot, count_ - 1) * kPlaceSize + 3));
+    Value row = code_.MemoryOf(schedule_.map(), 1).base + Load(places_ + (slot * kPlaceSize + 3));
     if (integer_) row.element = "i32";
     return row;
   }
@@ -283,7 +291,7 @@ class PackedConv {
     const Value whole = code_.Size(depth_);
     const int64_t row_pitch = by_pixel_ ? 1 : pitch_, depth_pitch = by_pixel_ ? pitch_ : 1;
     const bool even = whole.known && *whole.known % slice_ == 0;
-    const Dim size = depth_ + plan_.extra_rows();
+    const Dim size = depth_ + plan_.ExtraRows(depth_.constant().value_or(0), tiling_.width);
     // An integer sum starts with what the zero point adds to it, negated.
     const Value origins = integer_ ? code_.Array("i32", tiling_.width) : code_.Zeros("float");
     const Value totals = weights + (index * code_.Size(size) + whole) * tiling_.width;
@@ -293,18 +301,29 @@ class PackedConv {
     code_.For(0, code_.Size(Max(depth_, 1)), slice_, [&](const Value& step) {
       const Value depth = even ? slice_ : Min(whole - step, slice_),
                   start = index * code_.Size(size) + step;
-      const Value next = (start + depth) % code_.Size(CountPanels() * Max(size, 1));
+      const Value next = (start + Select(step + depth == whole, code_.Size(size) - step, depth)) %
+                         code_.Size(CountPanels() * Max(size, 1));
       code_.For((count_ + tiling_.rows - 1) / tiling_.rows, [&](const Value& pass) {
         const Value slot = pass * tiling_.rows;
         std::vector<Stream> streams = Upcoming(panel, slot, step);
         streams.push_back(ShareOfPanel(tiling_, weights + next * tiling_.width, slice_, pass));
-        Values rows;
+        Factors factors{in_place_ ? Value() : Left(slot, step),
+                        row_pitch,
+                        depth_pitch,
+                        weights + start * tiling_.width,
+                        depth,
+                        slice_,
+                        unroll_,
+                        streams,
+                        whole.known.value_or(-1) % unroll_ != 0};
         for (int i = 0; in_place_ && i < tiling_.rows; ++i)
-          rows.push_back(RowInPlace(slot + i) + step);
-        Values sums = Multiply(
-            code_, tiling_,
-            {in_place_ ? Value() : Left(slot, step), row_pitch, depth_pitch,
-             weights + start * tiling_.width, depth, slice_, unroll_, streams, !whole.known, rows});
+          factors.rows.push_back(RowInPlace(slot + i) + step);
+        if (word_ == Word::kPairedBytes) {
+          factors.strays = totals + (tiling_.width + 1);
+          factors.stray_count =
+              Select(step == 0, Cast("sext", Load(totals + tiling_.width), "i64"), 0);
+        }
+        Values sums = (tiling_.width == 1 ? MultiplyByVector : Multiply)(code_, tiling_, factors);
         const auto place = [&](size_t i) {
           return results.At(slot + i / tiling_.vectors, i % tiling_.vectors * code_.lanes);
         };

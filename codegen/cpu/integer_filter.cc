@@ -36,16 +36,44 @@ class Weights {
   std::optional<Tensor> zeros_;
 };
 
+// Whether the products of these weights with any bytes have a sum that fits in 16 bits.
+bool FitsShort(std::initializer_list<int> weights) {
+  int sum = 0, sizes = 0;
+  for (const int weight : weights) {
+    sum += weight;
+    sizes += std::abs(weight);
+  }
+  return (std::abs(sum) + sizes) / 2 * UINT8_MAX <= INT16_MAX;
+}
+
+// Of the eight weights of two steps.
+bool CanPair(const int16_t* w) {
+  return FitsShort({w[0], w[1], w[4], w[5]}) && FitsShort({w[2], w[3], w[6], w[7]});
+}
+
+// The second of two steps that some filter cannot pair is taken alone, after the others.
+void MoveStrays(const std::vector<bool>& unfit, int64_t words, int64_t width, int32_t* panel) {
+  int32_t* count = panel + (words + 1) * width;
+  for (int32_t step = 1; step < words; step += 2) {
+    if (!unfit[step / 2]) continue;
+    int32_t* stray = count + 1 + (*count)++ * (width + 1);
+    *stray = step;
+    std::swap_ranges(stray + 1, stray + 1 + width, panel + step * width);
+  }
+}
+
 template <class T>
 void PackPanel(const Weights& weights, const IntegerPlan& plan, int64_t first, int64_t count,
                int64_t width, int32_t* panel) {
   constexpr int kEach = sizeof(int32_t) / sizeof(T);
   const int64_t depth = weights.depth(), words = CountTiles(depth, kEach);
-  std::fill_n(panel, (words + plan.extra_rows()) * width, 0);
+  std::fill_n(panel, (words + plan.ExtraRows(words, width)) * width, 0);
   std::vector<int16_t> row(words * kEach);
+  std::vector<bool> unfit(plan.word == Word::kPairedBytes ? words / 2 : 0);
   for (int64_t k = 0; k < count; ++k) {
     weights.Read(first + k, row.data());
     panel[words * width + k] = std::accumulate(row.begin(), row.end(), 0);
+    for (size_t i = 0; i < unfit.size(); ++i) unfit[i] = unfit[i] || !CanPair(&row[8 * i]);
     if (plan.offset) {
       const int lack = *std::min_element(row.begin(), row.begin() + depth) - INT8_MIN;
       for (int64_t i = 0; i < depth; ++i) row[i] -= lack;
@@ -57,6 +85,7 @@ void PackPanel(const Weights& weights, const IntegerPlan& plan, int64_t first, i
       panel[w * width + k] = std::bit_cast<int32_t>(word);
     }
   }
+  if (!unfit.empty()) MoveStrays(unfit, words, width, panel);
 }
 
 }  // namespace
@@ -68,16 +97,21 @@ IntegerPlan PlanIntegers(const Node& conv, const Cpu& cpu) {
     return {Word::kBytes};
   const Weights weights(conv);
   std::vector<int16_t> row(CountTiles(weights.depth(), 2) * 2);
+  int64_t unfit = 0;
   for (int64_t k = 0; k < weights.filters(); ++k) {
     weights.Read(k, row.data());
     for (size_t i = 0; i < row.size(); i += 2) {
       const auto [low, high] = std::minmax(row[i], row[i + 1]);
       if (low < INT8_MIN || high > INT8_MAX) return {vnni ? Word::kBytes : Word::kShorts, vnni};
       // Without VNNI, the sum of two neighbouring products saturates at 16 bits.
-      if (!vnni && std::abs(low + high) * UINT8_MAX > INT16_MAX) return {Word::kShorts};
+      if (!vnni && !FitsShort({low, high})) return {Word::kShorts};
     }
+    for (size_t i = 0; i + 8 <= row.size(); i += 8) unfit += CanPair(&row[i]) ? 0 : 1;
   }
-  return {Word::kBytes};
+  // Two steps take three multiplications in place of four, and a stray two more. One filter makes a
+  // stray of the step for a whole panel.
+  const int64_t pairs = weights.filters() * (weights.depth() / 8);
+  return {!vnni && 2 * unfit * 2 * cpu.lanes < pairs ? Word::kPairedBytes : Word::kBytes};
 }
 
 Dim PlaceIntegerFilter(const Code& code, const IntegerPlan& plan, int64_t width) {
@@ -85,9 +119,9 @@ Dim PlaceIntegerFilter(const Code& code, const IntegerPlan& plan, int64_t width)
   const Weights weights(conv);
   const int64_t groups = conv.get(attr::kGroups), filters = weights.filters() / groups;
   const int64_t panels = CountTiles(filters, width),
-                size = (CountTiles(weights.depth(), ElementsIn(plan.word)) + plan.extra_rows()) *
-                       width;
-  const auto pack = plan.word == Word::kBytes ? PackPanel<int8_t> : PackPanel<int16_t>;
+                words = CountTiles(weights.depth(), ElementsIn(plan.word)),
+                size = (words + plan.ExtraRows(words, width)) * width;
+  const auto pack = plan.word == Word::kShorts ? PackPanel<int16_t> : PackPanel<int8_t>;
   return code.allocator.constants(conv, groups * panels * size, [=](std::byte* to, int threads) {
     ParallelFor(groups * panels, threads, [&](int64_t i) {
       const int64_t first = i % panels * width;

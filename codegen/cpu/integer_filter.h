@@ -11,9 +11,13 @@ struct IntegerPlan {
   /// Without them some would not fit in a byte.
   bool offset = false;
 
-  /// A panel's rows after those of its depth. The first has the sum of each filter's true weights,
-  /// and the second what its packed weights lack of those.
-  int extra_rows() const { return word == Word::kFloat ? 0 : offset ? 2 : 1; }
+  /// A panel's rows after those of its `words`. The first has the sum of each filter's true
+  /// weights. Then comes what its packed weights lack of those, or the count of its strays and room
+  /// for them.
+  int64_t ExtraRows(int64_t words, int64_t width) const {
+    if (word == Word::kPairedBytes) return 1 + CountTiles(1 + words / 2 * (width + 1), width);
+    return word == Word::kFloat ? 0 : offset ? 2 : 1;
+  }
 };
 
 /// The fastest that is exact for this conv's weights, whatever its map holds.

@@ -36,22 +36,37 @@ Value Pinned(const Value& sum) {
                                   ") memory(none) nounwind willreturn"));
 }
 
+// The sums of the products of neighbouring bytes, in 16 bits.
+Value MultiplyBytes(Code& code, const Value& left, const Value& weights) {
+  return code.Call("i16", 2 * code.lanes,
+                   code.lanes == 16 ? "x86.avx512.pmaddubs.w.512" : "x86.avx2.pmadd.ub.sw",
+                   {Unpacked(left, 4), Unpacked(weights, 4)});
+}
+
+Value AddPairs(Code& code, const Value& pairs, const Value& sum) {
+  return Pinned(sum + MultiplyPairs(code, pairs, code.Typed(1, "i16", pairs.lanes)));
+}
+
+// Step `first + k` of row `i`.
+Value LeftAt(const Factors& factors, int i, const Value& first, int k) {
+  const Value moved = first * factors.depth_pitch;
+  if (!factors.rows.empty()) return factors.rows[i] + moved + k * factors.depth_pitch;
+  return factors.left + moved + (i * factors.row_pitch + k * factors.depth_pitch);
+}
+
 }  // namespace
 
 Value Accumulate(Code& code, Word word, const Value& left, const Value& weights, const Value& sum) {
   if (word == Word::kFloat) return MulAdd(left, weights, sum);
-  const int lanes = code.lanes, each = ElementsIn(word);
+  const int lanes = code.lanes;
   if (HasVnni(code.cpu)) {
     return code.Call(
         "i32", lanes,
         Cat("x86.avx512.", word == Word::kBytes ? "vpdpbusd." : "vpdpwssd.", lanes * 32),
         {sum, left, weights});
   }
-  const Value a = Unpacked(left, each), b = Unpacked(weights, each);
-  if (word == Word::kShorts) return Pinned(sum + MultiplyPairs(code, a, b));
-  const Value pairs = code.Call(
-      "i16", 2 * lanes, lanes == 16 ? "x86.avx512.pmaddubs.w.512" : "x86.avx2.pmadd.ub.sw", {a, b});
-  return Pinned(sum + MultiplyPairs(code, pairs, code.Typed(1, "i16", 2 * lanes)));
+  if (word != Word::kShorts) return AddPairs(code, MultiplyBytes(code, left, weights), sum);
+  return Pinned(sum + MultiplyPairs(code, Unpacked(left, 2), Unpacked(weights, 2)));
 }
 
 Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t most_rows,
@@ -61,12 +76,13 @@ Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t mo
   const int64_t count = std::max<int64_t>(rows.constant().value_or(kManyRows), 1);
   // For a broadcast, a product that is not fused, and the ones that add pairs of bytes' products.
   const bool fused = word == Word::kFloat ? cpu.lanes > 4 : HasVnni(cpu);
-  const int spare = fused ? 1 : word == Word::kBytes ? 3 : 2;
+  const int steps = word == Word::kPairedBytes ? 2 : 1;
+  const int spare = fused ? 1 : word == Word::kShorts || word == Word::kFloat ? 2 : 2 + steps;
   Tiling best{};
   double least = INFINITY;
   for (int vectors = 1; vectors <= kMaxVectors; ++vectors) {
     const int64_t panels = CountTiles(filters, vectors * cpu.lanes);
-    for (int m = 1; m <= kMaxRows && (m + 1) * vectors + spare <= cpu.registers; ++m) {
+    for (int m = 1; m <= kMaxRows && (m + steps) * vectors + spare <= cpu.registers; ++m) {
       // Cycles for its multiply-adds or its loads, and a little for its traffic from the caches.
       const double step = std::max({m * vectors, m + vectors, kLatency}) + 0.3 * vectors + 0.15 * m;
       if (const double cost = step * panels * CountTiles(count, m); cost < least) {
@@ -97,24 +113,41 @@ Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
   const std::vector<Variable> sums =
       Variables(tiling.rows * tiling.vectors,
                 code.Typed(0, tiling.word == Word::kFloat ? "float" : "i32", code.lanes));
-  // Step `first + k`.
-  const auto step = [&](const Value& first, int k) {
-    const Value moved = first * factors.depth_pitch, panel = factors.panel + first * tiling.width;
-    const Value left = factors.rows.empty() ? factors.left + moved : Value();
+  const auto weights_at = [&](const Value& row) {
     Values weights;
     for (int j = 0; j < tiling.vectors; ++j)
-      weights.push_back(Load(panel + (k * tiling.width + j * code.lanes), code.lanes));
+      weights.push_back(Load(row + j * code.lanes, code.lanes));
+    return weights;
+  };
+  const auto row_of = [&](const Value& first, int k) {
+    return factors.panel + first * tiling.width + k * tiling.width;
+  };
+  const auto spread = [&](int i, const Value& first, int k) {
+    const Value word = Load(LeftAt(factors, i, first, k));
+    return code.Typed(word, word.scalar, code.lanes);
+  };
+  const auto step = [&](const Value& first, int k, const Value& row) {
+    const Values weights = weights_at(row);
     for (int i = 0; i < tiling.rows; ++i) {
-      const Value word =
-          Load(factors.rows.empty() ? left + (i * factors.row_pitch + k * factors.depth_pitch)
-                                    : factors.rows[i] + moved + k * factors.depth_pitch);
-      const Value factor = code.Typed(word, word.scalar, code.lanes);
+      const Value factor = spread(i, first, k);
       for (int j = 0; j < tiling.vectors; ++j) {
         const Variable& sum = sums[i * tiling.vectors + j];
         sum.Set(Accumulate(code, tiling.word, factor, weights[j], *sum));
       }
     }
   };
+  const auto two_steps = [&](const Value& first, int k) {
+    const Values even = weights_at(row_of(first, k)), odd = weights_at(row_of(first, k + 1));
+    for (int i = 0; i < tiling.rows; ++i) {
+      const Value a = spread(i, first, k), b = spread(i, first, k + 1);
+      for (int j = 0; j < tiling.vectors; ++j) {
+        const Variable& sum = sums[i * tiling.vectors + j];
+        const Value pairs = MultiplyBytes(code, a, even[j]);
+        sum.Set(AddPairs(code, pairs + MultiplyBytes(code, b, odd[j]), *sum));
+      }
+    }
+  };
+  const bool paired = tiling.word == Word::kPairedBytes;
   const int64_t rounds = factors.most_depth / factors.unroll;
   code.For(factors.depth / factors.unroll, [&](const Value& round) {
     for (const Stream& stream : factors.streams) {
@@ -124,13 +157,34 @@ Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
                                              (stream.pitch * each);
       for (int i = 0; i < each; ++i) Prefetch(first + stream.pitch * i);
     }
-    for (int k = 0; k < factors.unroll; ++k) step(round * factors.unroll, k);
+    const Value first = round * factors.unroll;
+    for (int k = 0; k < factors.unroll; k += paired ? 2 : 1)
+      paired ? two_steps(first, k) : step(first, k, row_of(first, k));
   });
   if (factors.ragged) {
     code.For(factors.depth / factors.unroll * factors.unroll, factors.depth, 1,
-             [&](const Value& k) { step(k, 0); });
+             [&](const Value& k) { step(k, 0, row_of(k, 0)); });
   }
+  code.For(factors.stray_count, [&](const Value& i) {
+    const Value stray = factors.strays + i * (tiling.width + 1);
+    step(Cast("sext", Load(stray), "i64"), 0, stray + 1);
+  });
   return ListOf(sums, &Variable::operator*);
+}
+
+Values MultiplyByVector(Code& code, const Tiling& tiling, const Factors& factors) {
+  const std::vector<Variable> sums = Variables(tiling.rows, code.Splat(0));
+  const auto step = [&](const Value& k, const Value& mask) {
+    const Value weights = Load(factors.panel + k, code.lanes, mask);
+    for (int i = 0; i < tiling.rows; ++i)
+      sums[i].Set(MulAdd(Load(LeftAt(factors, i, k, 0), code.lanes, mask), weights, *sums[i]));
+  };
+  const Value whole = factors.depth / code.lanes * code.lanes;
+  code.For(0, whole, code.lanes, [&](const Value& k) { step(k, true); });
+  code.If(whole < factors.depth, [&] { step(whole, code.Mask(factors.depth - whole)); });
+  return ListOf(sums, [&](const Variable& sum) {
+    return code.Typed(Reduce("fadd", *sum), "float", code.lanes);
+  });
 }
 
 }  // namespace detfuse::cpu

@@ -6,9 +6,13 @@
 namespace detfuse::cpu {
 
 /// What a step of depth holds, in the 32 bits of a lane. The integers of the left factor are 0 to
-/// 255, and their sums are `i32`. Without VNNI, two neighbouring products of bytes must fit in 16
-/// bits.
-enum class Word { kFloat, kShorts, kBytes };
+/// 255, and their sums are `i32`.
+enum class Word {
+  kFloat,
+  kShorts,
+  kBytes,        // Without VNNI, the sum of two neighbouring products must fit in 16 bits.
+  kPairedBytes,  // So must that of those two and the same two of the next step, from an even step.
+};
 
 inline int ElementsIn(Word word) {
   return word == Word::kFloat ? 1 : word == Word::kShorts ? 2 : 4;
@@ -48,6 +52,9 @@ struct Factors {
   bool ragged = false;  // Whether `unroll` may not divide the depth.
   /// If given, where each row starts. These replace `left` and `row_pitch`.
   Values rows = {};
+  /// For paired bytes, the steps that would not fit and are zeros in the panel. Each is its number
+  /// and its `width` words.
+  Value strays = {}, stray_count = 0;
 };
 
 /// The share of the next panel that one pass over this one fetches.
@@ -58,5 +65,8 @@ Value Accumulate(Code& code, Word word, const Value& left, const Value& weights,
 
 /// The sums, row after row.
 Values Multiply(Code& code, const Tiling& tiling, const Factors& factors);
+
+/// The same for floats and a panel of one filter, with the lanes along the depth.
+Values MultiplyByVector(Code& code, const Tiling& tiling, const Factors& factors);
 
 }  // namespace detfuse::cpu

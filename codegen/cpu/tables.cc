@@ -41,7 +41,6 @@ int AddLinks(const Node& node, std::vector<Link>& chain, NodeMap<int>& positions
 }
 
 // The first link is the index. Entry i is for the index whose byte is i.
-template <class Entry>
 void Fill(const std::vector<Link>& chain, std::byte* to) {
   std::array<uint8_t, kEntries> bytes{};
   std::iota(bytes.begin(), bytes.end(), 0);
@@ -58,7 +57,18 @@ void Fill(const std::vector<Link>& chain, std::byte* to) {
         : link.operands.empty() ? Tensor{link.dtype, {kEntries}, {0}, link.literal.data}
                                 : EvaluateOn(node, ListOf(node.operands, &Node::value)).value();
   }
-  std::copy_n(nodes.back().value.as<uint8_t>(), kEntries, reinterpret_cast<Entry*>(to));
+  std::copy_n(nodes.back().value.data, kEntries, to);
+}
+
+// AVX-512: two permutations find the word that holds each entry, and a rotation finds its byte.
+Value ByPermutations(Code& code, const Value& table, const Value& at) {
+  const int lanes = code.lanes;
+  const auto half = [&](int first) {
+    return code.Call("i32", lanes, "x86.avx512.vpermi2var.d.512",
+                     {Load(table + first, lanes), at >> 2, Load(table + (first + lanes), lanes)});
+  };
+  const Value words = Select(at < kEntries / 2, half(0), half(2 * lanes));
+  return code.Call("i32", lanes, "fshr.v16i32", {words, words, at << 3});
 }
 
 }  // namespace
@@ -76,34 +86,16 @@ NodeMap<Use> FindTables(const Section& section) {
 
 Value LookUp(Code& code, const Node& quantize, const Node& index, const Value& wide) {
   const int lanes = code.lanes;
-  const bool in_registers = lanes == 16;
   std::vector<Link> chain = {{index.op, index.type.dtype, {}, {}}};
   NodeMap<int> positions = {{&index, 0}};
   AddLinks(quantize, chain, positions);
-  const Dim address =
-      code.allocator.constants(quantize, in_registers ? kEntries / 4 : kEntries,
-                               [chain = std::move(chain), in_registers](std::byte* to, int) {
-                                 in_registers ? Fill<uint8_t>(chain, to) : Fill<int32_t>(chain, to);
-                               });
-  const Value table = code.Pointer(code.Size(address), "i32");
+  const Value address = code.Size(code.allocator.constants(
+      quantize, kEntries / 4, [chain = std::move(chain)](std::byte* to, int) { Fill(chain, to); }));
   Value at = Cast("trunc", code.Typed(wide, "i64", lanes), "i32");
   if (index.type.dtype == DType::kI8) at = at & (kEntries - 1);
-  Value entries;
-  if (in_registers) {
-    // Two permutations find the word that holds each entry, and a rotation finds its byte.
-    const auto half = [&](int first) {
-      return code.Call("i32", lanes, "x86.avx512.vpermi2var.d.512",
-                       {Load(table + first, lanes), at >> 2, Load(table + (first + lanes), lanes)});
-    };
-    const Value words = Select(at < kEntries / 2, half(0), half(2 * lanes));
-    entries = code.Call("i32", lanes, "fshr.v16i32", {words, words, at << 3});
-  } else if (lanes == 8) {
-    entries = code.Call("i32", lanes, "x86.avx2.gather.d.d.256",
-                        {code.Typed(0, "i32", lanes), table, at, code.Typed(-1, "i32", lanes),
-                         code.Typed(4, "i8")});
-  } else {
-    entries = Load(table + at, lanes);
-  }
+  // On AVX2, eight plain loads measure faster than a gather or than shuffles.
+  const Value entries = lanes == 16 ? ByPermutations(code, code.Pointer(address, "i32"), at)
+                                    : Load(code.Pointer(address, "i8") + at, lanes);
   return Widen(Cast("trunc", entries, "i8"), quantize.type.dtype);
 }
 

@@ -6,6 +6,24 @@
 namespace detfuse::cpu {
 namespace {
 
+using Quad = float __attribute__((vector_size(16), aligned(4), may_alias));
+
+// Four channels of four filters, whose channels are contiguous.
+void CopySquare(const float* from, int64_t filter_stride, float* to, int64_t width) {
+  const auto filter = [&](int k) -> Quad {
+    return *reinterpret_cast<const Quad*>(from + k * filter_stride);
+  };
+  const Quad a = filter(0), b = filter(1), c = filter(2), d = filter(3);
+  const auto put = [&](int channel, const Quad& upper, const Quad& lower) {
+    *reinterpret_cast<Quad*>(to + channel * width) =
+        __builtin_shufflevector(upper, lower, 0, 1, 4, 5);
+    *reinterpret_cast<Quad*>(to + (channel + 1) * width) =
+        __builtin_shufflevector(upper, lower, 2, 3, 6, 7);
+  };
+  put(0, __builtin_shufflevector(a, b, 0, 4, 1, 5), __builtin_shufflevector(c, d, 0, 4, 1, 5));
+  put(2, __builtin_shufflevector(a, b, 2, 6, 3, 7), __builtin_shufflevector(c, d, 2, 6, 3, 7));
+}
+
 // A product of two computed tensors does this in every run, so it is worth vectors.
 template <class T>
 void CopyTap(const T* from, int64_t filter_stride, int64_t channel_stride, int64_t filters,
@@ -19,7 +37,15 @@ void CopyTap(const T* from, int64_t filter_stride, int64_t channel_stride, int64
   // A few filters at a time, since their rows may all fall in one set of the cache.
   for (int64_t block = 0; block < channels; block += kChannels) {
     for (int64_t few = 0; few < filters; few += kFilters) {
-      for (int64_t c = block; c < std::min(block + kChannels, channels); ++c) {
+      const int64_t end = std::min(block + kChannels, channels);
+      int64_t c = block;
+      if constexpr (std::is_same_v<T, float>) {
+        for (; channel_stride == 1 && few + kFilters <= filters && c + 4 <= end; c += 4) {
+          for (const int64_t k : {few, few + 4})
+            CopySquare(from + k * filter_stride + c, filter_stride, to + c * width + k, width);
+        }
+      }
+      for (; c < end; ++c) {
         const auto weight = [&](int64_t k) {
           return CastElement<float>(from[c * channel_stride + (few + k) * filter_stride]);
         };

@@ -111,6 +111,21 @@ TEST_P(IntegersOn, NeitherSaturatesNorRoundsEarly) {
   }
 }
 
+// Without VNNI two steps of small weights share 16 bits, but for those few that would overflow.
+TEST_P(IntegersOn, PairsSmallWeights) {
+  Ints weights(size_t{19} * 140, 3);
+  for (const int first : {8, 140 * 18 + 26}) {
+    for (const int i : {0, 1, 4, 5}) weights[first + i] = first == 8 ? 60 : -33;
+  }
+  const std::string text = Cat(
+      "graph @g(%x: u8[1,140,1,7] channels_last) { %w = constant ", Bracketed(weights),
+      " : i8[19,140,1,1] %zero = constant 9 : u8[] %y = integer_conv(%x, %w, %zero) return %y }");
+  Subject subject(text, options());
+  const std::vector<Tensor> inputs = subject.Inputs();
+  FillRandom(inputs[0], 1, 250, 256);
+  ExpectExact(text, subject, inputs);
+}
+
 // Each scale is a power of two, so floats and integers agree on every tie.
 constexpr char kNetwork[] = R"(graph @g(%x: f32[1,3,8,20]) {
   %s = constant 0.03125 : f32[]  %t = constant 0.0625 : f32[]  %u = constant 0.015625 : f32[]

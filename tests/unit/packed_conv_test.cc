@@ -1,0 +1,37 @@
+// The ways in which the CPU's packed conv avoids or shortens its copies.
+#include "tests/unit/harness.h"
+
+namespace detfuse {
+namespace {
+
+class PackedConvOn : public testing::TestWithParam<std::string_view> {
+ protected:
+  void SetUp() override { SKIP_WITHOUT_CPU(GetParam()); }
+
+  static void Check(std::string_view text) {
+    Subject subject(text, OnCpu(GetParam()));
+    subject.Check(subject.Inputs({{"n", 2}, {"w", 7}}));
+    EXPECT_THAT(subject.Launched(), testing::EndsWith("conv_packed"));
+  }
+};
+
+TEST_P(PackedConvOn, ReadsAMapInPlace) {
+  Check(R"(graph @g(%x: f32[n,10,3,w] channels_last) { %w = random 1 1 : f32[6,5,1,1]
+    %y = conv(%x, %w) {groups=2, strides=[2,1]}  return %y })");
+}
+
+TEST_P(PackedConvOn, MultipliesByOneFilter) {
+  Check(R"(graph @g(%x: f32[n,37,3,w] channels_last, %w: f32[1,37,1,1]) {
+    %y = conv(%x, %w)  return %y })");
+  Check(R"(graph @g(%x: f32[1,5,4,w] channels_last, %w: f32[1,5,3,3]) {
+    %y = conv(%x, %w) {pads=[1,1,1,1]}  return %y })");
+}
+
+TEST_P(PackedConvOn, TransposesAFilterThatIsAnInput) {
+  Check(R"(graph @g(%x: f32[1,134,1,w], %w: f32[19,134,1,1]) { %y = conv(%x, %w)  return %y })");
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, PackedConvOn, testing::ValuesIn(cpu::kIsaNames));
+
+}  // namespace
+}  // namespace detfuse
