@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "passes/analysis/family.h"
+#include "passes/analysis/quantised.h"
 #include "passes/analysis/sections.h"
 #include "passes/passes.h"
 
@@ -179,6 +180,7 @@ class Fuser {
         before.nodes.back() != &anchor.data()) {
       return false;
     }
+    if (anchor.has(kPools) && !late_.dequantisers().contains(&anchor.data())) return false;
     if (anchor.is(op::kConv) && !family.has(kReadsOnce) &&
         (!family.has(kTiled) ||
          anchor.operands[1]->type.shape[2] * anchor.operands[1]->type.shape[3] != 1))
@@ -223,8 +225,9 @@ class Fuser {
     if (context_.choices.Excludes(node))
       context_.refusals.emplace_back("fuse", Nodes{&node}, "it is excluded");
     const std::vector<Cluster*> producers = Producers(node);
-    Cluster* host =
-        IsOpen(node) && node.is(OpKind::kPointwise) ? FindHost(node, producers) : nullptr;
+    const bool joins =
+        IsOpen(node) && node.is(OpKind::kPointwise) && !late_.dequantisers().contains(&node);
+    Cluster* host = joins ? FindHost(node, producers) : nullptr;
     if (host == nullptr) {
       host = &Start(node);
     } else {
@@ -283,6 +286,7 @@ class Fuser {
   Graph& graph_;
   PassContext& context_;
   const NodeMap<int> uses_;
+  const LateUses late_{graph_};
   NodeMap<Graph::Position> positions_;
   NodeMap<size_t> waiting_;  // Views that are not placed yet, with their order.
   std::deque<Cluster> clusters_;

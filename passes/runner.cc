@@ -60,7 +60,8 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
                                const PassOptions& options, Target target,
                                const PassObserver& observe) {
   RETURN_IF_ERROR(CheckNoOpaque(graph));
-  RETURN_IF_ERROR(Verify(graph).status());
+  Reverifier verifier;
+  RETURN_IF_ERROR(verifier.Verify(graph));
   PassReport context{{options, std::move(target)}};
   ASSIGN_OR_RETURN(context.choices, Choices::Resolve(graph, options));
   context.quantises =
@@ -79,7 +80,7 @@ StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& nam
     RETURN_IF_ERROR(Annotate(pass->run(graph, context), Cat("pass ", name)));
     context.milliseconds.emplace_back(name, stopwatch.Milliseconds());
     if (observe) observe(name, graph);
-    if (const Status status = Verify(graph).status(); !status.ok()) {
+    if (const Status status = verifier.Verify(graph); !status.ok()) {
       return InternalError("pass ", name, " broke the graph: ", status.message());
     }
   }

@@ -62,7 +62,7 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
       ->delimiter(',')
       ->allow_extra_args(false);
   app.add_option("--isa", flags.isa, "The widest instruction set that the CPU may use")
-      ->check(CLI::IsMember(Words(std::begin(cpu::kIsaNames), std::end(cpu::kIsaNames))));
+      ->check(CLI::IsMember(Words(std::begin(cpu::kAllIsaNames), std::end(cpu::kAllIsaNames))));
   app.add_option("--threads", options.threads, "Host threads; by default, one for each usable core")
       ->check(CLI::Range(1, 1024))
       ->take_last();

@@ -12,8 +12,8 @@ StatusOr<const Llvm*> FindLlvm() {
   const std::string chosen = Environment("DETFUSE_LLVM");
   const Path path = chosen.empty() ? FindCompanion(kLibrary) : Path(chosen);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* open = library ? dlsym(library, "detfuse_llvm_2") : nullptr;
-  if (open) return reinterpret_cast<decltype(&detfuse_llvm_2)>(open)();
+  void* open = library ? dlsym(library, "detfuse_llvm_3") : nullptr;
+  if (open) return reinterpret_cast<decltype(&detfuse_llvm_3)>(open)();
   return UnavailableError("the CPU back end needs LLVM: ", dlerror(),
                           ". Install llvm-19-dev and build detfuse again");
 }

@@ -18,4 +18,4 @@ struct Llvm {
 
 }  // namespace detfuse::cpu
 
-extern "C" __attribute__((visibility("default"))) const detfuse::cpu::Llvm* detfuse_llvm_2();
+extern "C" __attribute__((visibility("default"))) const detfuse::cpu::Llvm* detfuse_llvm_3();

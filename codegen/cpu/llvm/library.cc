@@ -95,7 +95,7 @@ std::string Compile(std::string_view source, const std::string& processor, std::
 }  // namespace
 }  // namespace detfuse::cpu
 
-const detfuse::cpu::Llvm* detfuse_llvm_2() {
+const detfuse::cpu::Llvm* detfuse_llvm_3() {
   static const detfuse::cpu::Llvm llvm = [] {
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
