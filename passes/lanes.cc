@@ -16,10 +16,27 @@ Status ResolveLanes(int& stated, int widest, const Node& first, std::string_view
                               " lanes, but its operands allow ", widest);
 }
 
+// A stage that was fused for another target may have a prologue that its family here cannot take.
+void DetachPrologues(Graph& graph, const Target& target) {
+  NodeMap<std::shared_ptr<Stage>> detached;
+  for (const Nodes& nodes : graph.Stages()) {
+    const Sections sections(nodes);
+    const Node& lead = sections.lead();
+    if (!lead.has(kAllowsPrologue) || TakesPrologue(target.FamilyOf(lead), lead)) continue;
+    const auto stage = std::make_shared<Stage>();
+    for (const Node* node : sections.prologue) detached[node] = stage;
+  }
+  for (Node& node : graph.nodes) {
+    if (detached.contains(&node)) node.stage = detached.at(&node);
+  }
+}
+
 }  // namespace
 
 Status ChooseLanes(Graph& graph, PassContext& context) {
   const Target& target = context.target;
+  RETURN_IF_ERROR(ResolveFamilies(graph, context));
+  DetachPrologues(graph, target);
   RETURN_IF_ERROR(ResolveFamilies(graph, context));
   ASSIGN_OR_RETURN(const Storage storage, AssignStorage(graph, target));
   const ViewOf view_of = std::bind_front(&Storage::ViewOf, &storage);

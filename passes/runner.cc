@@ -46,14 +46,18 @@ std::vector<std::string> DefaultPipeline(const Graph& graph, const PassOptions& 
       !graph.excess_precision) {
     return {"dce", "lanes"};
   }
+  const bool bytes = std::ranges::any_of(
+      graph.nodes, [](const Node& node) { return node.is(op::kDequantize, op::kIntegerConv); });
   // Most passes count uses, so dead code goes before each. Moved views leave constants to fold.
-  const std::string_view fusing =
-      "limit-selections absorb-operands move-views fold-constants cse dce fold-batch-norm dce "
-      "sibling-convs keep-bytes ";
-  return absl::StrSplit(Cat("pyramid decompose ", graph.excess_precision ? "widen " : "",
-                            "lower-matmul integer-convs fold-constants cse dce ",
-                            options.fuse ? fusing : "", "precision dce layout dce fuse lanes"),
-                        ' ');
+  const std::string fusing =
+      Cat("limit-selections absorb-operands move-views fold-constants cse dce fold-batch-norm dce "
+          "sibling-convs ",
+          bytes ? "keep-bytes " : "");
+  return absl::StrSplit(
+      Cat("pyramid decompose ", graph.excess_precision ? "widen " : "", "lower-matmul ",
+          bytes ? "integer-convs " : "", "fold-constants cse dce ", options.fuse ? fusing : "",
+          "precision dce layout dce fuse lanes"),
+      ' ');
 }
 
 StatusOr<PassReport> RunPasses(Graph& graph, const std::vector<std::string>& names,
