@@ -1,172 +1,147 @@
-"""Times detfuse beside its CPU peers in fp32, after checking every answer.
+"""Times detfuse beside its CPU peers, on the zoo's detectors and the workloads.
 
-Prints Markdown tables, and writes them and a plot to BUILD/bench.
+It checks every answer. BUILD/bench gets the tables in cpu.md, each kernel's share of its limit in
+kernels.md, and a plot.
 """
 
 import argparse
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
-from matplotlib.figure import Figure
-from peer import PEERS
-from workloads import WORKLOADS, Workload, error_of
+import cpu_tables
+import processes
+from contender import LAYOUTS, OPENVINO, ORT, input_files
+from limits import Kernel, Peaks
+from race import Failure, Race, Track
+from workloads import WORKLOADS
+from zoo import OFFLINE, ZOO
 
-TOLERANCE = 1e-4
-Timing = dict[str, float]
-
-
-@dataclass
-class Result:
-    gflop: float
-    errors: dict[str, float] = field(default_factory=dict)
-    rounds: dict[str, list[Timing]] = field(default_factory=dict)
-    cold_ms: float = 0
-
-    def median(self, who: str, key: str = "median_ms") -> float:
-        return statistics.median(timing[key] for timing in self.rounds[who])
-
-    def ratio(self, *peers: str) -> float:
-        """To the fastest of these, or else of all."""
-        return min(map(self.median, peers or PEERS)) / self.median("detfuse")
+SETS = {"The zoo": list(ZOO), "The workloads": list(WORKLOADS)}
+# For OpenVINO and PyTorch. ONNX Runtime has no such switch.
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 
 
-def ask(worker: "subprocess.Popen[str]", line: str) -> Timing:
-    assert worker.stdin and worker.stdout
-    print(line, end="", file=worker.stdin, flush=True)
-    answer: Timing = json.loads(worker.stdout.readline() or sys.exit(f"{worker.args!r} failed"))
-    time.sleep(0.3)  # Its threads spin for a while.
-    return answer
+def cpu_info(key: str) -> str:
+    found = re.findall(rf"^{key}\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return str(found[0]) if found else ""
 
 
-def measure(name: str, options: argparse.Namespace, folder: Path) -> Result:
-    workload = Workload.build(name)
-    expected = workload.export(folder)
-    result = Result(workload.flops() / 1e9)
-
-    def detfuse(*words: str) -> str:
-        flags = ["--device=cpu", f"--threads={options.threads}", *workload.arguments(folder)]
-        env = os.environ | {"DETFUSE_CACHE_DIR": str(folder / "cache")}
-        return subprocess.check_output(
-            [options.build / "detfuse", *words, *flags], env=env, text=True
-        )
-
-    result.cold_ms = json.loads(detfuse("bench", "--json"))["compile_ms"]
-    detfuse("run", f"--output-dir={folder / 'detfuse'}")
-    with ExitStack() as stack:
-        workers = {}
-        for peer in PEERS:
-            script = Path(__file__).with_name("peer.py")
-            command = [sys.executable, str(script), peer, name, str(folder), str(options.threads)]
-            worker = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-            )
-            workers[peer] = stack.enter_context(worker)
-            ask(worker, "")
-        result.errors = {who: error_of(folder / who, expected) for who in ["detfuse", *PEERS]}
-        for _ in range(options.rounds):
-            result.rounds.setdefault("detfuse", []).append(json.loads(detfuse("bench", "--json")))
-            for peer, worker in workers.items():
-                result.rounds.setdefault(peer, []).append(ask(worker, "\n"))
-    return result
+def ort_is_wider(options: argparse.Namespace) -> bool:
+    return options.isa == "avx2" and "avx512f" in cpu_info("flags").split()
 
 
-def table(heads: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in [heads, ["---"] * len(heads), *rows])
+def folder_of(name: str, options: argparse.Namespace) -> Path:
+    """A model that is nowhere yet is made. Its inputs' folder comes last, and marks it as whole."""
+    places: list[Path] = [it / name for it in [*options.models, options.build / "models"]]
+    for folder in places:
+        if (folder / "inputs").is_dir():
+            return folder
+    print(f"{name}: making it in {folder}", file=sys.stderr)
+    script = Path(__file__).with_name("zoo.py" if name in ZOO else "workloads.py")
+    subprocess.run(processes.python(script, name, folder), stdout=sys.stderr, check=True)
+    (partial := folder / "partial").mkdir(exist_ok=True)
+    for file in list(folder.glob("*.npy")):
+        file.rename(partial / file.name)
+    partial.rename(folder / "inputs")
+    return folder
 
 
-def report(results: dict[str, Result], peak: float, threads: int) -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["A CPU"]
-    versions = ", ".join(f"{it} {version(it)}" for it in ("onnxruntime", "openvino", "torch"))
-    times, costs = [], []
-    for name, it in results.items():
-        share = f"{it.gflop / it.median('detfuse') * 1000 / peak:.0%}" if it.gflop else ""
-        medians = [f"{it.median(who):.1f}" for who in ["detfuse", *PEERS]]
-        times.append([f"`{name}`", *medians, f"{it.ratio():.2f}x", share])
-        memory = [
-            f"{it.median(who, 'peak_bytes') / 2**20:.0f}" for who in ("detfuse", "ONNX Runtime")
-        ]
-        compiling = [f"{it.cold_ms:.0f}", f"{it.median('detfuse', 'compile_ms'):.0f}"]
-        costs.append([f"`{name}`", *memory, *compiling, f"{it.errors['detfuse']:.1e}"])
-    convs = [it.ratio() for it in results.values() if it.gflop]
-    mean = (
-        f" The conv workloads' geometric mean is {statistics.geometric_mean(convs):.2f}x."
-        if convs
-        else ""
+def measure(folder: Path, options: argparse.Namespace, peaks: Peaks) -> Race:
+    peers = [ORT, OPENVINO, *(LAYOUTS if options.pytorch and folder.name in WORKLOADS else [])]
+    rivals = [it for it in peers if it != ORT or not ort_is_wider(options)]
+    with tempfile.TemporaryDirectory() as scratch:
+        env = os.environ | OFFLINE | (AVX2 if options.isa == "avx2" else {})
+        env |= {"DETFUSE_CACHE_DIR": f"{scratch}/cache", "DETFUSE_ISA": options.isa}
+        env["PYTHONPATH"] = str(options.build / "python")
+        track = Track(folder, Path(scratch), options.threads, env)
+        race = track.race(peers, rivals, options.seconds, options.starts)
+        flags = [f"--input={name}={file}" for name, file in input_files(folder).items()]
+        flags += ["--device=cpu", f"--isa={options.isa}", f"--threads={options.threads}"]
+        command = [options.build / "detfuse", "bench", folder / "model.onnx", "--profile", "--json"]
+        profile = json.loads(subprocess.check_output([*command, *flags], env=env))
+    race.kernels = [Kernel.of(it, peaks) for it in profile["kernels"]]
+    return race
+
+
+def preamble(options: argparse.Namespace, peaks: Peaks) -> str:
+    packages = ["onnxruntime", "openvino", *["torch"] * options.pytorch]
+    lines = [
+        f"{cpu_info('model name') or 'A CPU'}, {options.threads} threads, `--isa {options.isa}`, "
+        f"with {', '.join(f'{it} {version(it)}' for it in packages)}. Times are in ms.",
+        str(peaks),
+    ]
+    if ort_is_wider(options):
+        lines.append(f"{ORT} cannot be held to AVX2, so the gains are over the other peers.")
+    return "\n".join(lines)
+
+
+def write(races: dict[str, Race], head: str, out: Path) -> str:
+    sections = [head]
+    for title, names in (SETS | {"Others": [*races.keys() - {*ZOO, *WORKLOADS}]}).items():
+        if members := {name: race for name, race in races.items() if name in names}:
+            sections.append(f"### {title}\n\n{cpu_tables.report(members)}")
+    text = "\n\n".join(sections)
+    out.mkdir(exist_ok=True)
+    (out / "cpu.md").write_text(f"{text}\n", encoding="utf-8")
+    kernels = cpu_tables.kernels_report(races)
+    (out / "kernels.md").write_text(f"{head}\n\n{kernels}\n", encoding="utf-8")
+    return text
+
+
+def parse() -> argparse.Namespace:
+    known = [*ZOO, *WORKLOADS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("build", type=Path, help="the folder of detfuse, fma_peak and python/")
+    add("names", nargs="*", default=known, metavar="NAME", help=f"by default {', '.join(known)}")
+    add(
+        "--models",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="holds NAME/model.onnx and NAME/inputs/INPUT.npy; the rest are made in BUILD/models",
     )
-    return "\n".join(
-        [
-            f"{processor[0]}, {threads} threads, with an FMA peak of {peak:.0f} GFLOP/s.",
-            f"{versions}.\n",
-            f"Times are in ms.{mean}\n",
-            table(["Workload", "detfuse", *PEERS, "Over the fastest", "Of the FMA peak"], times),
-            table(
-                [
-                    "Workload",
-                    "Peak MiB",
-                    "ONNX Runtime's",
-                    "Compile, ms",
-                    "From the cache",
-                    "Error",
-                ],
-                costs,
-            ),
-        ]
-    )
-
-
-def plot(results: dict[str, Result], path: Path) -> None:
-    figure = Figure(figsize=(8, 1.2 + 0.7 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    for i, peer in enumerate(PEERS):
-        ratios = [it.ratio(peer) for it in results.values()]
-        rows = [row + (i - 1.5) / 5 for row in range(len(results))]
-        bars = axes.barh(rows, [ratio - 1 for ratio in ratios], 0.2, left=1, label=peer)
-        axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=2, fontsize=8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(results)), list(results))
-    axes.invert_yaxis()
-    axes.margins(x=0.08)
-    axes.set_xlabel("detfuse's speed-up over each peer")
-    axes.legend(loc="lower right")
-    figure.savefig(path, dpi=100)
+    add("--threads", type=int, default=2)
+    add("--isa", choices=["avx2", "avx512"], default="avx512", help="the widest that may be used")
+    add("--seconds", type=float, default=10, help="for the rounds of each model")
+    add("--starts", type=int, default=3, help="how many new processes time each start")
+    add("--pytorch", action="store_true", help="PyTorch races on the workloads too")
+    options = parser.parse_intermixed_args()
+    if min(options.threads, options.starts) < 1:
+        parser.error("--threads and --starts must be at least 1")
+    for name in options.names:
+        if name not in known and not any((it / name / "inputs").is_dir() for it in options.models):
+            parser.error(f"there is no model {name!r}; there are {', '.join(known)}")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("build", type=Path, help="the folder of detfuse and fma_peak")
-    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="all by default")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    torch.set_grad_enabled(False)
-    peak = float(subprocess.check_output([options.build / "fma_peak", str(options.threads)]))
-    results = {}
-    for name in options.workload or WORKLOADS:
-        with tempfile.TemporaryDirectory() as folder:
-            results[name] = measure(name, options, Path(folder))
-        print(f"{name}: {results[name].ratio():.2f}x", file=sys.stderr)
-    text, out = report(results, peak, options.threads), options.build / "bench"
-    out.mkdir(exist_ok=True)
-    (out / "cpu.md").write_text(text, encoding="utf-8")
-    plot(results, out / "cpu.png")
-    print(f"{text}\nThe plot is {out / 'cpu.png'}")
-    for name, result in results.items():
-        for who, error in result.errors.items():
-            if not error <= TOLERANCE:
-                print(f"{who} is off PyTorch's result by {error:.1e} on {name}", file=sys.stderr)
-    sys.exit(not all(it.errors["detfuse"] <= TOLERANCE for it in results.values()))
+    options = parse()
+    peaks = Peaks.measure(options.build, options.threads, options.isa)
+    head, out = preamble(options, peaks), options.build / "bench"
+    races: dict[str, Race] = {}
+    faults = []
+    for name in options.names:
+        try:
+            races[name] = race = measure(folder_of(name, options), options, peaks)
+        except (Failure, subprocess.CalledProcessError) as failure:
+            faults.append(f"{name}: {failure}")
+            continue
+        if not race.right():
+            faults.append(f"{name}: detfuse's result is not {ORT}'s")
+        print(f"{name}: {race.gain():.2f}x", file=sys.stderr)
+        text = write(races, head, out)  # So that an interrupted run keeps its figures.
+    if races:
+        cpu_tables.plot(races, out / "cpu.png")
+        print(f"{text}\n\nThese tables, each kernel's figures and a plot are in {out}.")
+    sys.exit("\n".join(faults) or 0)
 
 
 if __name__ == "__main__":

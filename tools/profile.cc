@@ -42,6 +42,8 @@ Profile::Row Profile::Describe(const Step& step, const Bindings& bindings) const
   for (const auto& [position, region] : step.computes) {
     const Node& node = *std::next(fused.nodes.begin(), position);
     row.flops += Flops(node, bindings);
+    if (node.has(kConvolves) && !IsFloat(node.data().type.dtype))
+      row.integer_flops += Flops(node, bindings);
     for (const Node* operand : node.operands) {
       if (!IsLiteral(*operand) && seen.insert(operand).second) move(*operand);
     }
@@ -74,6 +76,7 @@ Json Profile::ToJson() const {
                        {"ms", ms},
                        {"min_ms", std::ranges::min(row.samples)},
                        {"flops", known(row.flops)},
+                       {"integer_flops", known(row.integer_flops)},
                        {"bytes", known(row.bytes)},
                        {"gflops", known(row.flops / ms / 1e6)},
                        {"gbps", known(row.bytes / ms / 1e6)}});

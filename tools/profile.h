@@ -22,7 +22,7 @@ class Profile {
   struct Row {
     std::string name;
     std::vector<std::string> ops;
-    double flops = 0, bytes = 0;
+    double flops = 0, integer_flops = 0, bytes = 0;
     std::vector<double> samples = {};
   };
   Row Describe(const Step& step, const Bindings& bindings) const;
