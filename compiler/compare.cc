@@ -72,14 +72,19 @@ double QuantiserStep(const Node& output) {
   return step;
 }
 
-double Tolerance(const Graph& model, Precision precision) {
+double SettledTolerance(const Graph& model, Precision precision) {
   bool reduced = precision != Precision::kFp32, coarse = precision == Precision::kBf16;
   for (const Node& node : model.nodes) {
     reduced |= node.type.dtype == DType::kF16 || (node.has(kMultiplies) && node.get(attr::kTf32));
-    reduced |= node.is(op::kQuantize);  // A value near a tie may round either way.
     coarse |= node.type.dtype == DType::kBF16;
   }
   return coarse ? 8e-2 : reduced ? 1e-2 : 1e-4;  // bf16 has three bits fewer than f16.
+}
+
+double Tolerance(const Graph& model, Precision precision) {
+  const auto quantises = [](const Node& node) { return node.is(op::kQuantize); };
+  return std::max(SettledTolerance(model, precision),
+                  std::ranges::any_of(model.nodes, quantises) ? 1e-2 : 0);
 }
 
 }  // namespace detfuse

@@ -27,7 +27,11 @@ StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double s
 /// The distance between the neighbouring values of an output that a quantiser gives, or else 0.
 double QuantiserStep(const Node& output);
 
-/// What detfuse promises for this model at this precision.
+/// What detfuse promises for this model at this precision, against a reference that has broken
+/// near-ties as the device did.
+double SettledTolerance(const Graph& model, Precision precision);
+
+/// The same against one that broke them in its own way, for a model too shallow to spread that.
 double Tolerance(const Graph& model, Precision precision);
 
 }  // namespace detfuse

@@ -10,12 +10,12 @@ Status Check(Job job, const Results& results) {
   const Graph& model = job.model;
   ASSIGN_OR_RETURN(Results expected, Interpret(model, job.inputs, job.options.threads));
   ASSIGN_OR_RETURN(const std::string ties, SettleTies(job, results, expected));
-  if (!ties.empty()) std::cout << ties << "\n";
-  const double tolerance = Tolerance(model, job.options.precision);
+  std::cout << ties;
+  const double tolerance = SettledTolerance(model, job.options.precision);
   ASSIGN_OR_RETURN(const std::string wrong, DescribeWrong(model, results, expected, tolerance));
   if (!wrong.empty())
     return InternalError("check failed: ", wrong, Diagnose(job, results, expected));
-  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, results, expected));
+  ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(results, expected));
   for (size_t i = 0; i < worst.size(); ++i) {
     std::cout << Cat("check passed: output ", Quoted(model.outputs[i].name), " is off ref by ",
                      absl::StrFormat("%.2g", worst[i].error), " of its largest value; ", tolerance,

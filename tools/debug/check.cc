@@ -16,7 +16,7 @@ StatusOr<NodeMap<Tensor>> References(const Job& job, const Graph& fused,
                                      const std::vector<Tensor>& converted, Follower& follower) {
   const Graph& model = job.model;
   const int threads = job.options.threads;
-  const double tolerance = Tolerance(model, job.options.precision);
+  const double tolerance = SettledTolerance(model, job.options.precision);
   NodeMap<Tensor> values;
   std::map<std::string, Tensor> labelled;
   const auto by_node = [&](const Node& node, const Tensor& value) { values[&node] = value; };
@@ -42,7 +42,8 @@ StatusOr<NodeMap<Tensor>> References(const Job& job, const Graph& fused,
   for (const Node& node : std::views::reverse(fused.nodes)) {
     const auto own =
         node.computed() ? labelled.extract(LabelOf(node)) : decltype(labelled)::node_type();
-    if (own && !node.has(kConvolves) && own.mapped().shape == values[&node].shape)
+    if (own && !node.has(kConvolves) && own.mapped().shape == values[&node].shape &&
+        IsFloat(own.mapped().dtype) == IsFloat(node.type.dtype))
       values[&node] = own.mapped();
   }
   for (size_t i = 0; i < fused.outputs.size(); ++i)
@@ -52,13 +53,11 @@ StatusOr<NodeMap<Tensor>> References(const Job& job, const Graph& fused,
 
 }  // namespace
 
-StatusOr<std::vector<Difference>> CompareOutputs(const Graph& model, const Results& got,
-                                                 const Results& expected,
+StatusOr<std::vector<Difference>> CompareOutputs(const Results& got, const Results& expected,
                                                  const std::vector<Tensor>& slack) {
   std::vector<Difference> worst(got.outputs.size());
   for (size_t i = 0; i < worst.size(); ++i) {
-    ASSIGN_OR_RETURN(worst[i], Compare(got.outputs[i], expected.outputs[i],
-                                       QuantiserStep(*model.outputs[i].value),
+    ASSIGN_OR_RETURN(worst[i], Compare(got.outputs[i], expected.outputs[i], 0,
                                        slack.empty() ? nullptr : &slack[i]));
   }
   return worst;
@@ -66,7 +65,7 @@ StatusOr<std::vector<Difference>> CompareOutputs(const Graph& model, const Resul
 
 StatusOr<std::string> DescribeWrong(const Graph& model, const Results& got, const Results& expected,
                                     double tolerance, const std::vector<Tensor>& slack) {
-  ASSIGN_OR_RETURN(const auto worst, CompareOutputs(model, got, expected, slack));
+  ASSIGN_OR_RETURN(const auto worst, CompareOutputs(got, expected, slack));
   for (size_t i = 0; i < worst.size(); ++i) {
     if (worst[i].error <= tolerance) continue;
     return Cat("output ", Quoted(model.outputs[i].name), " leaves ref: its ", worst[i],
@@ -76,15 +75,15 @@ StatusOr<std::string> DescribeWrong(const Graph& model, const Results& got, cons
 }
 
 StatusOr<std::string> FindWrongKernel(Job job) {
-  ASSIGN_OR_RETURN(const std::vector<Ballot> ballots, ReadBallots(job));
+  ASSIGN_OR_RETURN(const Evidence evidence, GatherEvidence(job));
   auto& [flags, model, inputs, device, options, selected] = job;
   Graph fused;
   options.observe = KeepLast(fused);
   options.dumps = false;
   ASSIGN_OR_RETURN(Compiled compiled, Compile(model, options));
   ASSIGN_OR_RETURN(const Call call, MakeCall(flags, compiled.plan, inputs));
-  const double tolerance = Tolerance(model, options.precision);
-  Follower follower(ballots, tolerance);
+  const double tolerance = SettledTolerance(model, options.precision);
+  Follower follower(evidence, tolerance);
   ASSIGN_OR_RETURN(const NodeMap<Tensor> references, References(job, fused, call.inputs, follower));
   const std::vector<Count> counts = compiled.plan.counts;
   const Nodes nodes = fused.AllNodes();
@@ -97,8 +96,9 @@ StatusOr<std::string> FindWrongKernel(Job job) {
       if (!region || !found.empty()) continue;
       const Node& node = *nodes[position];
       ASSIGN_OR_RETURN(const Tensor stored, execution.Download(Evaluate(*region, sizes)));
-      ASSIGN_OR_RETURN(const Tensor wanted, follower.Nearest(node, references.at(&node), stored));
-      ASSIGN_OR_RETURN(const Difference worst, Compare(stored, wanted, QuantiserStep(node)));
+      ASSIGN_OR_RETURN(const Tensor wanted,
+                       follower.doubts.Nearest(node, references.at(&node), stored));
+      ASSIGN_OR_RETURN(const Difference worst, Compare(stored, wanted));
       if (worst.error <= tolerance) continue;
       found = Cat("The first kernel to leave ref is ", step.name, " (", Join(step.ops, ", "), ")",
                   step.sources.empty() ? "" : Cat(", from ", Join(step.sources, ", ", Quoted)),
@@ -122,8 +122,8 @@ std::string Diagnose(const Job& job, const Results& got, const Results& expected
   text += precision.text;
   if (precision.left_range) return text.substr(0, text.size() - 1);
   const auto slack = RoundingSlack(job, expected, kRuns).value_or(std::vector<Tensor>());
-  const auto wrong =
-      DescribeWrong(job.model, got, expected, Tolerance(job.model, job.options.precision), slack);
+  const auto wrong = DescribeWrong(job.model, got, expected,
+                                   SettledTolerance(job.model, job.options.precision), slack);
   if (wrong.ok() && wrong->empty())
     return text + "Rounding at this precision can explain it: the model magnifies small errors.";
   return text +

@@ -7,8 +7,7 @@
 namespace detfuse {
 
 /// The worst element of each output. `slack` is that of `RoundingSlack`, or empty.
-StatusOr<std::vector<Difference>> CompareOutputs(const Graph& model, const Results& got,
-                                                 const Results& expected,
+StatusOr<std::vector<Difference>> CompareOutputs(const Results& got, const Results& expected,
                                                  const std::vector<Tensor>& slack = {});
 
 /// The first output that is then past the tolerance, in words, or "".

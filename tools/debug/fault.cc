@@ -23,7 +23,7 @@ StatusOr<Fault> RunAndCompare(const Case& subject, Results expected) {
       if (text.empty() || runs >= subject.rounding_runs) return text;
     }
   };
-  const double tolerance = Tolerance(model, options.precision);
+  const double tolerance = SettledTolerance(model, options.precision);
   ASSIGN_OR_RETURN(const std::string wrong, DescribeWrong(model, got, expected, tolerance));
   const std::string where = Cat("with --device ", device.kind, " (", ArchName(options), ", ",
                                 NameIn(kPrecisions, options.precision), ")");

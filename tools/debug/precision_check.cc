@@ -109,11 +109,11 @@ StatusOr<PrecisionReport> CheckPrecision(Job job, const Results& expected) {
     ASSIGN_OR_RETURN(const Results got, RunPlan(device, flags, std::move(compiled.plan), inputs));
     Results settled = expected;
     RETURN_IF_ERROR(SettleTies(trial, got, settled).status());
-    ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(model, got, settled));
+    ASSIGN_OR_RETURN(const std::vector<Difference> worst, CompareOutputs(got, settled));
     return std::ranges::max(worst, {}, &Difference::error).error;
   };
   // Half of the tolerance is left for other inputs.
-  const double goal = Tolerance(model, options.precision) / 2;
+  const double goal = SettledTolerance(model, options.precision) / 2;
   const auto suffice = [&](const Labels& more) { return error_with(more).value_or(1) <= goal; };
 
   PrecisionReport report{excursions.first};
