@@ -12,13 +12,22 @@ namespace detfuse {
 StatusOr<std::vector<Condition>> OnnxRuntimeGuards(const onnx::NodeProto& proto, const Nodes& made,
                                                    Importer& importer);
 
+/// The places of the nodes that ONNX Runtime may make one 8-bit kernel, if it has them all: an
+/// operator, the dequantisers that it reads, and the quantisers of its results with any `Relu` or
+/// `Clip` before them.
+std::vector<std::vector<size_t>> QuantisedUnits(const std::vector<const onnx::NodeProto*>& nodes);
+
+/// The sizes of the weights that a run may replace, by name.
+using Replaceable = std::map<std::string, int64_t>;
+
 /// For the nodes that were made of one operator. It fails for a kernel so slow that a part should
 /// end there.
-Status CheckKernelSpeed(const Nodes& made, bool cpu);
+Status CheckKernelSpeed(const Nodes& made, bool cpu, const Replaceable& replaceable);
 
 /// For a whole part, on the CPU. If it would lose on small inputs, it adds a guard against those.
-/// `edges` are the model's own inputs and outputs, and each run must compare `compared` weights
-/// with those of the plan.
-Status CheckPartSpeed(Part& part, const std::set<std::string>& edges, int64_t compared);
+/// `edges` are the model's own inputs and outputs, and each run must compare the part's
+/// `replaceable` weights with those of the plan.
+Status CheckPartSpeed(Part& part, const std::set<std::string>& edges,
+                      const Replaceable& replaceable);
 
 }  // namespace detfuse

@@ -37,6 +37,26 @@ bool IsFixed(const Node& node, int depth = 4) {
          AttributeSymbols(node).empty() && std::ranges::all_of(node.operands, fixed);
 }
 
+const Node& BehindViews(const Node& node) {
+  return node.is(OpKind::kView) && !node.operands.empty() ? BehindViews(node.data()) : node;
+}
+
+bool IsDequantised(const Node* node) { return BehindViews(*node).is(op::kDequantize); }
+
+// Whether ONNX Runtime multiplies its factors as 8-bit integers. A plan does if the second is
+// fixed.
+bool IsQuantised(const Node& product) {
+  return product.is(op::kConv, op::kMatMul) && IsDequantised(product.operands[0]) &&
+         IsDequantised(product.operands[1]);
+}
+
+// One multiply-add of 8-bit integers. Without VNNI, ONNX Runtime's may saturate and ours do not.
+Cost ByteProduct() {
+  static const bool kHasVnni =
+      __builtin_cpu_supports("avx512vnni") || __builtin_cpu_supports("avxvnni");
+  return kHasVnni ? Cost{kProduct / 3, kProduct / 3.3} : Cost{kProduct / 1.3, kProduct / 1.5};
+}
+
 double InLanes(double count) { return std::ceil(count / kCpu.lanes) * kCpu.lanes; }
 
 // ONNX Runtime computes four vectors of filters at once, and fewer at a lower rate.
@@ -50,8 +70,9 @@ class Estimator {
  public:
   // A batch of maps of unknown size has one. Other symbols are 64, or more if a conv's map would
   // then be small.
-  explicit Estimator(const Nodes& nodes, std::vector<Definition> definitions = {})
-      : definitions_(std::move(definitions)) {
+  Estimator(const Nodes& nodes, const Replaceable& replaceable,
+            std::vector<Definition> definitions = {})
+      : replaceable_(replaceable), definitions_(std::move(definitions)) {
     constexpr int64_t kLargest = 1024, kLeastSide = 32;
     std::set<std::string> symbols;
     Shape sides;
@@ -89,6 +110,7 @@ class Estimator {
     if (node.leaf() || IsFixed(node)) return {};
     // Not every release has a kernel for these.
     if (node.is(op::kDeformConv) || node.type.dtype == DType::kBF16) return {0, INFINITY};
+    if (IsQuantised(node)) return OfQuantised(node);
     if (node.has(kConvolves)) return OfConv(node);
     if (node.is(op::kMatMul)) return OfMatMul(node);
     if (node.is(op::kReduce)) return Cost{0.15, kPass} * Elements(node.data());
@@ -108,6 +130,32 @@ class Estimator {
     return std::max(1 - std::min(padding, reach) / 4 / Of(axis.in), 1 / Of(axis.taps));
   }
 
+  // ONNX Runtime has its blocked layout only for a filter that no run can replace. Otherwise it
+  // copies what lies under the taps, and passes over the result again for the bias and activation.
+  // This is for one tap of one pixel of one group.
+  static double OfPlainConv(const Window& window, double taps, double depth, double filters) {
+    const bool strided = window[1].stride > 1;
+    const double copy = strided ? 3 * kPass : taps > 1 ? kPass : 0;
+    return depth * (filters * kProduct + copy) + filters * kPass / taps;
+  }
+
+  // Both sides copy bytes from under the taps. ONNX Runtime then passes over the sums in memory.
+  Cost OfQuantised(const Node& product) const {
+    constexpr double kRequantise = 0.4;
+    const Node& right = *product.operands[1];
+    const Shape& factor = right.type.shape;
+    const bool conv = product.is(op::kConv);
+    const double filters = conv ? Of(factor[0]) / product.get(attr::kGroups) : Of(factor.back());
+    const double depth = conv ? Elements(right) / Of(factor[0]) : Of(factor.end()[-2]);
+    const Cost term = ByteProduct() * InLanes(filters) + Cost{kGather, kGather} * 0.25;
+    Cost cost = term * (Elements(product) / filters * depth) +
+                Cost{kWeight, kWeight} * (Elements(right) / 4);
+    const bool depthwise = conv && factor[1] == 1 && filters == 1;
+    if (depthwise) cost.theirs = Elements(product) * depth * kProduct;
+    if (depthwise || !IsFixed(right)) cost.ours = (conv ? OfConv(product) : OfMatMul(product)).ours;
+    return cost + Cost{0, kRequantise} * Elements(product);
+  }
+
   Cost OfConv(const Node& conv) const {
     const Node& filter = *conv.operands[1];
     const Window window = WindowOf(conv);
@@ -118,13 +166,13 @@ class Estimator {
     const double pixels = transposed ? Elements(conv.data()) / depth : Elements(conv) / filters;
     const double packed =
         depth * InLanes(filters) * kProduct + std::max<double>(depth, kCpu.lanes) * kGather;
-    const double inside = fixed ? ShareInside(window[0]) * ShareInside(window[1]) : 1;
+    const double inside = ShareInside(window[0]) * ShareInside(window[1]);
     Cost cost;  // For one tap of one pixel of one group.
     if (transposed) {
       cost = {packed + filters / 2, filters * (depth * kProduct + 0.5) + depth * kGather / taps};
     } else if (filters == 1 && depth == 1) {
       cost = {InLanes(groups) / groups * (0.15 / taps + 2 * kProduct),
-              fixed && groups > 1 ? 2 * kProduct * inside : 6 * kProduct};
+              groups > 1 ? 2 * kProduct * inside : 6 * kProduct};
     } else {
       cost = {packed, depth * InSets(filters) * kProduct * inside};
       cost.theirs += (depth + filters) * kPass / 8 / taps;
@@ -132,6 +180,9 @@ class Estimator {
       // It must transpose what ONNX Runtime hands over, once for each tap.
       if (conv.data().is(OpKind::kInput) && depth >= kCpu.lanes) cost.ours *= 1.3;
     }
+    if (const Node& weight = BehindViews(filter);
+        !transposed && (!fixed || replaceable_.contains(weight.name)))
+      cost.theirs = OfPlainConv(window, taps, depth, filters);
     cost = cost * (pixels * taps) + Cost{fixed ? kWeight : 1.5, kWeight} * weights;
     const std::optional<WinogradTile> tile = ChooseWinograd(conv, kCpu);
     if (tile && !suits_winograd_.contains(&conv))
@@ -161,6 +212,11 @@ class Estimator {
   // For each element of the result.
   static Cost OfElement(const Node& node) {
     if (node.is(op::kReshape, op::kExtents, op::kBiasAdd)) return {};
+    // Either side has these inside other kernels, and a table for a function of 8-bit integers.
+    if (node.is(op::kDequantize)) return {};
+    if (node.is(op::kQuantize)) return {0.08, 0};
+    if (node.is(OpKind::kPointwise) && std::ranges::any_of(node.operands, IsDequantised))
+      return {0.05, kPass};
     if (node.is(op::kConcat, op::kSlice, op::kExpand)) return {kPass / 2, kPass};
     if (node.has(kPools)) {
       const double taps = node.get(attr::kKernel)[0] * node.get(attr::kKernel)[1];
@@ -193,6 +249,7 @@ class Estimator {
     return {0.05, !fused ? kPass : node.is(op::kRelu) ? 0.05 : kPass / 2};
   }
 
+  const Replaceable& replaceable_;
   const std::vector<Definition> definitions_;
   std::set<std::string> batches_;
   int64_t size_ = 0;
@@ -246,14 +303,14 @@ Dim VaryingElements(const Graph& graph) {
 
 }  // namespace
 
-Status CheckKernelSpeed(const Nodes& made, bool cpu) {
+Status CheckKernelSpeed(const Nodes& made, bool cpu, const Replaceable& replaceable) {
   constexpr double kSlow = 1.6;
   for (const Node* node : made) {
     if (node->is(op::kDeformConv) || !(node->has(kMultiplies) || node->is(op::kGather))) continue;
     if (node->has(kConvolves) && IsScalar(*node, cpu))
       return InvalidArgumentError(
           "ONNX Runtime is faster than the scalar conv_general that it would take");
-    const Estimator estimator({node});
+    const Estimator estimator({node}, replaceable);
     const Cost cost = estimator.Of(*node);
     const double cut =
         kHandOver + 2 * kPass * (estimator.Elements(node->data()) + estimator.Elements(*node));
@@ -262,12 +319,16 @@ Status CheckKernelSpeed(const Nodes& made, bool cpu) {
   return {};
 }
 
-Status CheckPartSpeed(Part& part, const std::set<std::string>& edges, int64_t compared) {
+Status CheckPartSpeed(Part& part, const std::set<std::string>& edges,
+                      const Replaceable& replaceable) {
   constexpr double kLeastGain = 1.03, kMostLoss = 1.05, kOperator = 600, kCompare = 0.4;
-  const Cost fixed{kHandOver + kCompare * compared, kOperator * part.operators.size()};
+  const auto fused = std::ranges::count_if(
+      part.graph.nodes, [](const Node& node) { return node.is(op::kQuantize, op::kDequantize); });
+  Cost fixed{kHandOver, kOperator * std::max<int64_t>(std::ssize(part.operators) - fused, 1)};
+  for (const auto& [name, size] : replaceable) fixed.ours += kCompare * size;
   Graph graph = part.graph.Clone();  // Neither side pools a box on every level.
   RETURN_IF_ERROR(RunPasses(graph, {"pyramid"}, {}).status());
-  Estimator estimator(graph.AllNodes(), graph.definitions);
+  Estimator estimator(graph.AllNodes(), replaceable, graph.definitions);
   const Cost typical = CostOfGraph(graph, fixed, edges, estimator);
   if (typical.theirs < kLeastGain * typical.ours) return Slower(typical);
 

@@ -31,7 +31,7 @@ class OnnxPartitioner {
       }
       return taken.ok();
     };
-    ASSIGN_OR_RETURN(Partition partition, PartitionGraph(importer.graph(), model_));
+    ASSIGN_OR_RETURN(Partition partition, Divide(importer.graph()));
     for (Part& part : partition.parts) AddPart(part);
     for (size_t i = 0; i < found_.size(); ++i) {
       if (!partition.places[i].reason.empty()) found_[i].reason = partition.places[i].reason;
@@ -77,6 +77,34 @@ class OnnxPartitioner {
     for (const std::string& name : cut_.outputs) model_.tensors[place(name)].wanted = true;
   }
 
+  // A unit that a border would cut goes to ONNX Runtime whole, which may move other borders.
+  StatusOr<Partition> Divide(const Graph& graph) {
+    constexpr int kMaxRounds = 16;  // Then every unit goes.
+    if (options_.host != Host::kOnnxRuntimeOnCpu || options_.greedy)
+      return PartitionGraph(graph, model_);
+    const std::vector<std::vector<size_t>> units = QuantisedUnits(cut_.nodes);
+    for (int round = 1;; ++round) {
+      result_.left.clear();
+      ASSIGN_OR_RETURN(Partition partition, PartitionGraph(graph, model_));
+      std::vector<bool> taken(found_.size());
+      for (const Part& part : partition.parts) {
+        for (const size_t i : part.operators) taken[i] = true;
+      }
+      bool whole = true;
+      for (const std::vector<size_t>& unit : units) {
+        const auto ours = std::ranges::count_if(unit, [&](size_t i) { return taken[i]; });
+        if (ours == 0 || (ours == std::ssize(unit) && round <= kMaxRounds)) continue;
+        whole = false;
+        for (const size_t i : unit) {
+          if (!taken[i]) continue;
+          model_.operators[i].role = Role::kHost;
+          found_[i].reason = "ONNX Runtime may fuse it with a quantised node that it keeps";
+        }
+      }
+      if (whole) return partition;
+    }
+  }
+
   Status Check(Part& part) {
     constexpr int64_t kLeastWork = 4096;
     constexpr int kMaxParts = 512;
@@ -88,10 +116,11 @@ class OnnxPartitioner {
       return InvalidArgumentError("its ", work, " multiply-adds would not repay the hand-over");
     AllowExcessPrecision(part.graph);
     if (options_.host != Host::kOnnxRuntimeOnCpu) return {};
-    int64_t compared = 0;
+    Replaceable compared;
     for (const size_t i : part.operators) {
       for (const size_t t : model_.operators[i].operands) {
-        if (model_.tensors[t].replaceable) compared += replaceable_[model_.tensors[t].name];
+        if (model_.tensors[t].replaceable)
+          compared.insert(*replaceable_.find(model_.tensors[t].name));
       }
     }
     if (!options_.greedy) RETURN_IF_ERROR(CheckPartSpeed(part, boundary_, compared));
@@ -179,8 +208,8 @@ class OnnxPartitioner {
   const OnnxFile& file_;
   const Cut& cut_;
   const PartitionOptions& options_;
-  std::set<std::string> boundary_;              // The file's inputs, and the outputs.
-  std::map<std::string, int64_t> replaceable_;  // The sizes of weights that a run may replace.
+  std::set<std::string> boundary_;  // The file's inputs, and the outputs.
+  Replaceable replaceable_;
   std::vector<Capability> found_;
   HostModel model_;
   OnnxPartition result_;
