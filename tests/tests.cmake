@@ -69,3 +69,11 @@ plant(passes/analysis/schedule.cc "(channels / groups)" lanes "channels")
 plant(codegen/cpu/winograd.cc "conv.get(attr::kStrides)" stride "Ints(2, 1)")
 # A merged pooler takes its first level's scale for every level.
 plant(passes/pyramid.cc "branch->roi->get(attr::kScale)" pyramid "first.get(attr::kScale)")
+# Each result of a table is one step too high.
+plant(codegen/cpu/tables.cc [[Cast("trunc", entries, "i8")]] step [[Cast("trunc", entries + 1, "i8")]])
+# An integer conv pads with the byte 0, and not with its zero point.
+plant(codegen/cpu/byte_taps.cc [[code_.Typed(zero_, "i8", size)]] padding [[code_.Typed(0, "i8", size)]])
+# Products of bytes are taken in pairs whose sum may saturate.
+plant(codegen/cpu/integer_filter.cc INT16_MAX saturation INT32_MAX)
+# The pass gives an integer conv the wrong zero point.
+plant(passes/integer_convs.cc "zero.value_or(0)" zero "zero.value_or(0) + 1")
