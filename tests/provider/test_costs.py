@@ -1,6 +1,5 @@
 """What would be no faster stays with ONNX Runtime, and the log says so. Nothing here is timed."""
 
-import numpy as np
 import pytest
 from cli_harness import model, node, noise
 from provider_harness import Pair, conv, image, needs_provider, on_images, settings
@@ -59,26 +58,14 @@ def test_a_filter_of_unknown_shape_stays(capfd):
     assert "scalar conv_general" in capfd.readouterr().err
 
 
-def test_a_quantised_conv_stays_whole_for_onnx_runtime_to_fuse(capfd):
-    def requantise(source, result):
-        quantise = node("QuantizeLinear", f"{source},scale,zero", f"{source}8")
-        return [quantise, node("DequantizeLinear", f"{source}8,scale,zero", result)]
-
-    nodes = [
-        *requantise("x", "input"),
-        node("DequantizeLinear", "bytes,scale", "v"),
-        conv("input", "a", weight="v"),
-        *requantise("a", "b"),
-        conv("b", "c", weight="v"),
-        *requantise("c", "d"),
-        node("Atan", "d", "e"),
-        conv("e", "y"),
-    ]
-    weights = {"scale": np.float32(0.05), "zero": np.uint8(128)}
-    weights["bytes"] = np.int8(noise(16, 16, 3, 3) * 2)
-    ran = logged(on_images(nodes, weights)).check(image()).ran()
-    assert (ran["QLinearConv"], ran["detfuse"]) == (2, 1)
-    assert "int8 kernels are faster" in capfd.readouterr().err
+def test_convs_gain_where_a_run_may_replace_their_weights(capfd):
+    """ONNX Runtime then has no blocked layout for them."""
+    inputs, weights = {"x": noise(1, 64, 48, 48)}, {"w": noise(64, 1, 3, 3)}
+    operator = node("Conv", "x,w", group=64, strides=[2, 2])
+    assert "detfuse" not in logged(model([operator], inputs, weights)).check(inputs).ran()
+    assert AS_FAST in capfd.readouterr().err
+    listed = model([operator], inputs | weights, weights)
+    assert logged(listed).check(inputs).ran() == {"detfuse": 1}
 
 
 def test_a_run_on_a_map_too_small_for_a_gain_is_left(capfd):

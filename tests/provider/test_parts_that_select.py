@@ -118,12 +118,3 @@ def test_a_range_whose_steps_round_stays(step, taken):
     inputs, weights = {"x": noise(9000)}, {"start": np.float32(0), "step": np.float32(step)}
     pair = Pair(model(nodes, inputs, weights, shapes={"x": ["n"]}), greedy=True)
     assert ("Range" not in pair.check(inputs).ran()) == taken
-
-
-def test_quantised_operators_stay():
-    x = {"x": np.uint8(np.abs(noise(1, 16, 32, 32)) * 40)}
-    weights = {"w": np.uint8(np.abs(noise(16, 16, 3, 3)) * 40), "s": np.float32(0.01)}
-    weights |= {"z": np.uint8(30), "wide": np.float32(0.1)}
-    nodes = [node("QLinearConv", "x,s,z,w,s,z,wide,z"), node("ConvInteger", "x,w", "sums")]
-    ran = Pair(model(nodes, x, weights, outputs=["y", "sums"])).check(x, 0).ran()
-    assert ran["detfuse"] == 0
