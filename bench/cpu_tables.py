@@ -27,7 +27,7 @@ def summary(races: Races) -> str:
     ]
     weakest = min(gains, key=gains.__getitem__)
     words = f"The weakest row is `{weakest}`, at {gains[weakest]:.2f}x."
-    if not counted:
+    if len(counted) < 2:
         return words
     mean = statistics.geometric_mean(counted)
     return (

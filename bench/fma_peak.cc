@@ -118,8 +118,8 @@ int main(int argc, char** argv) {
   }
   const Loops loops = LoopsFor(argv[2]);
   std::printf(R"({"fp32": %.1f, "int8": %.1f, "copy": {)",
-              Rate(threads, 50, [&](int) { return loops.fp32(); }),
-              Rate(threads, 50, [&](int) { return loops.int8(); }));
+              Rate(threads, 200, [&](int) { return loops.fp32(); }),
+              Rate(threads, 200, [&](int) { return loops.int8(); }));
   constexpr size_t kLeast = 1 << 18, kMost = 1 << 28;
   for (size_t bytes = kLeast; bytes <= kMost; bytes *= 4)
     std::printf(R"("%zu": %.1f%s)", bytes, CopyRate(threads, bytes), bytes < kMost ? ", " : "}}\n");

@@ -8,9 +8,13 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import limits
+import numpy as np
 import pytest
+import race
 import torch
 import whole
+from contender import OPENVINO, ORT, OURS
 from torch import nn
 from torch_harness import conv
 
@@ -90,3 +94,38 @@ def test_a_whole_model_keeps_its_figure_when_kernels_fault(tmp_path, monkeypatch
     assert section.summary.endswith("| a figure |"), section.details
     assert (section.summary.count("- FAILED: wgmma-"), section.failed) == (lost, lost > 0)
     assert ("With --disable conv_wgmma" in section.summary) == (earlier > 0)
+
+
+def test_a_race_gives_every_figure_and_leaves_out_a_peer_that_fails(tmp_path):
+    (tmp_path / "inputs").mkdir()
+    x = torch.randn(1, 8, 5, 5)
+    np.save(tmp_path / "inputs/x.npy", x.numpy())
+    torch.onnx.export(conv(), (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=False)
+    env = os.environ | {"DETFUSE_CACHE_DIR": str(tmp_path / "cache")}
+    peers = [ORT, "PyTorch"]  # It knows only the workloads.
+    found = race.Track(tmp_path, tmp_path, 1, env).race(peers, peers, seconds=0, starts=1)
+    assert found.rivals == [ORT] and found.right()
+    assert {who: len(it) for who, it in found.rounds.items()} == {OURS: 5, ORT: 5}
+    assert all(found.start(who, "peak_bytes") > 2**20 for who in (OURS, ORT))
+
+
+def test_a_gain_is_over_the_faster_peer_round_by_round():
+    rounds = {OURS: [1.0, 2.0, 10.0], ORT: [3.0, 9.0, 30.0], OPENVINO: [2.0, 8.0, 20.0]}
+    assert race.Race([ORT, OPENVINO], rounds).gain() == 2
+    assert race.Race([ORT], rounds).gain() == 3
+
+
+def test_detections_may_change_places_but_not_scores():
+    wanted = np.array([[600, 0.9], [300, 0.5], [100, 0.5]])
+    assert race.error(wanted[[0, 2, 1]], wanted) == 0
+    assert race.error(wanted + [0, 0.01], wanted) == pytest.approx(0.01)
+    assert race.error(wanted[:2], wanted) == race.error(wanted * np.nan, wanted) == np.inf
+    assert not race.Race([], errors={OURS: 1e-3, OPENVINO: np.inf}).right()
+
+
+def test_a_kernel_is_held_to_the_nearer_of_its_limits():
+    peaks = limits.Peaks(fp32=100, int8=400, copy={10**5: 200, 10**7: 20})
+    row = {"name": "k0_conv_packed", "ops": ["conv"], "ms": 2, "flops": 1e8, "integer_flops": 0}
+    for change, share in [({}, 0.5), ({"integer_flops": 1e8}, 0.125), ({"bytes": 3e7}, 0.75)]:
+        kernel = limits.Kernel.of(row | {"bytes": 1e6} | change, peaks)
+        assert limits.share_of_limit([kernel]) == pytest.approx(share)
