@@ -43,7 +43,7 @@ DETFUSE_SPIN(Avx512, target("avx512f"), Sixteen, 32, sum = sum * x + x)
 
 // For the intrinsics of these, GCC would copy each sum in each step.
 #define DETFUSE_BYTES(spare)                                                                      \
-  asm("vpmaddubsw %0, %1, " spare "; vpmaddwd %1, " spare ", " spare "; vpaddd " spare ", %0, %0" \
+  asm("vpmaddubsw %1, %1, " spare "; vpmaddwd %1, " spare ", " spare "; vpaddd " spare ", %0, %0" \
       : "+x"(sum)                                                                                 \
       : "x"(x)                                                                                    \
       : "xmm15")
