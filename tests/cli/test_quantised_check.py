@@ -92,6 +92,6 @@ def test_a_wrong_pass_is_pinned_and_reduced(tmp_path, monkeypatch):
     case = Case(tmp_path, *net.build(net.conv(net.quantised("x"), "conv"), 2))
     words = [case.model, *case.inputs, "--device=cpu"]
     found = detfuse("bisect", *words, **planted).stdout
-    assert "--disable=integer-convs  (the result is then right)" in found
+    assert "--disable=integer-convs@conv  (the result is then right)" in found
     detfuse("reduce", *words, "-o", tmp_path / "small.dfir", **planted)
     assert len(re.findall(r"= \w+\(", (tmp_path / "small.dfir").read_text())) <= 6
