@@ -1,6 +1,5 @@
 #include "codegen/cpu/tile_check.h"
 
-#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -18,19 +17,36 @@ constexpr double kMostUnevenness = 16;
 
 Value Sum(const Values& terms) { return std::accumulate(terms.begin() + 1, terms.end(), terms[0]); }
 
+// Lane i of the results, laid end to end, is the sum of the lanes of vector i, or else 0. Each
+// round adds neighbouring lanes, and so puts two vectors into one.
+Values SumEach(Code& code, Values vectors) {
+  for (int left = code.lanes; left > 1; left /= 2) {
+    if (vectors.size() % 2 == 1) vectors.push_back(code.Splat(0));
+    for (size_t i = 0; i < vectors.size(); i += 2) {
+      const auto half = [&](int odd) {
+        return Shuffle(vectors[i], vectors[i + 1], code.lanes, [&](int l) { return 2 * l + odd; });
+      };
+      const Value even = half(0);
+      vectors[i / 2] = even + half(1);
+    }
+    vectors.resize(vectors.size() / 2);
+  }
+  return vectors;
+}
+
 }  // namespace
 
 void ScaleChannels(const float* filter, int64_t planes, int64_t channels, int64_t width,
                    float* scales) {
-  // Magnitudes are ordered as their bits are, and integers vectorise.
-  std::vector<int32_t> largest(channels * width);
-  for (int64_t plane = 0; plane < planes; ++plane) {
-    for (int32_t& bits : largest)
-      bits = std::max(bits, std::bit_cast<int32_t>(std::abs(*filter++)));
-  }
-  for (int64_t c = 0; c < channels; ++c) {
-    const auto first = largest.begin() + c * width;
-    scales[c] = std::bit_cast<float>(*std::max_element(first, first + width));
+  constexpr int kLanes = 4;
+  std::fill_n(scales, channels, 0);
+  for (int64_t row = 0; row < planes * channels; ++row, filter += width) {
+    // In lanes of a fixed number, which the compiler vectorises.
+    float largest[kLanes] = {scales[row % channels]};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      for (int l = 0; l < kLanes; ++l) largest[l] = std::max(largest[l], std::abs(filter[i + l]));
+    }
+    scales[row % channels] = std::ranges::max(largest);
   }
   const float top = *std::max_element(scales, scales + channels);
   for (int64_t c = 0; c < channels; ++c)
@@ -40,43 +56,51 @@ void ScaleChannels(const float* filter, int64_t planes, int64_t channels, int64_
 Value TileCheck::Passes(const Value& t, const Reader& read, const Value& rows,
                         const Value& columns) const {
   const WinogradAxis y = tile[0], x = tile[1];
-  const Value corner = energies + t * x.outputs;
+  const int step = x.outputs * x.stride, part = std::min(height, code.lanes);
+  const Value corner = energies + t * (std::min(step, x.pixels()) * height);
   // The tile before this one has measured the columns that they share.
-  code.For(Select(t == 0, 0, x.taps - 1), x.points(), 1, [&](const Value& j) {
-    const Value to = corner + j;
-    const std::vector<Variable> sums = Variables(y.points(), code.Splat(0));
+  code.For(Select(t == 0, 0, std::max(x.pixels() - step, 0)), x.pixels(), 1, [&](const Value& j) {
+    const std::vector<Variable> sums = Variables(y.pixels(), code.Splat(0));
     code.ForEachRun({1, channels}, [&](const Value& c, const Value& mask) {
       const Value scale = Load(scales + c, code.lanes, mask);
-      for (int i = 0; i < y.points(); ++i) {
+      for (int i = 0; i < y.pixels(); ++i) {
         const Value scaled = read(i, j, c, mask) * scale;
         sums[i].Set(MulAdd(scaled, scaled, *sums[i]));
       }
     });
-    for (int i = 0; i < y.points(); ++i) Store(to + i * pitch, Reduce("fadd", *sums[i]));
+    Values parts = SumEach(code, ListOf(sums, &Variable::operator*));
+    parts.resize(height / part, code.Splat(0));
+    for (size_t i = 0; i < parts.size(); ++i)
+      Store(corner + (j * height + i * part), Shuffle(parts[i], 0, part, std::identity()));
   });
 
-  std::vector<Values> pixels(y.points());
-  Values totals;
+  Values pixels;  // By columns.
   Value peak = code.Typed(0, "float");
-  for (int i = 0; i < y.points(); ++i) {
-    for (int j = 0; j < x.points(); ++j) pixels[i].push_back(Load(corner + (i * pitch + j)));
-    totals.push_back(Sum(pixels[i]));
+  for (int j = 0; j < x.pixels(); ++j) {
+    pixels.push_back(Load(corner + j * height, height));
     // An outlier that every window holds must not drown a result whose weight for it is small.
-    for (int j = x.outputs - 1; j < x.taps && i >= y.outputs - 1 && i < y.taps; ++j)
-      peak = Select(peak < pixels[i][j], pixels[i][j], peak);
-  }
-  const Value total = Sum(totals),
-              needed = total * (y.taps * x.taps / (kMostUnevenness * y.points() * x.points()));
-  Value passes = (total > kLeastEnergy) & (total < INFINITY) & (total - peak >= needed);
-  for (int j = 0; j < x.outputs; ++j) {
-    const Values lines =
-        ListOf(pixels, [&](auto& row) { return Sum({&row[j], &row[j] + x.taps}); });
-    for (int i = 0; i < y.outputs; ++i) {
-      const Value window = Sum({&lines[i], &lines[i] + y.taps});
-      passes = passes & ((window >= needed) | (rows <= i) | (columns <= j));
+    for (int i = y.pixels() - y.taps; i < y.taps && j >= x.pixels() - x.taps && j < x.taps; ++i) {
+      const Value pixel = Load(corner + (j * height + i));
+      peak = Select(peak < pixel, pixel, peak);
     }
   }
-  return passes;
+  const Value total = Reduce("fadd", Sum(pixels)),
+              needed = total * (y.taps * x.taps / (kMostUnevenness * y.pixels() * x.pixels()));
+  Value least = code.Typed(INFINITY, "float", height);  // For each row of windows.
+  for (int j = 0; j < x.outputs; ++j) {
+    const auto first = pixels.begin() + j * x.stride;
+    const Value lines = Sum({first, first + x.taps});
+    Values taps;
+    for (int tap = 0; tap < y.taps; ++tap) {
+      taps.push_back(Shuffle(lines, lines, height,
+                             [&](int i) { return std::min(i, y.outputs - 1) * y.stride + tap; }));
+    }
+    const Value windows = Sum(taps);
+    least = Select(j < columns, Select(windows < least, windows, least), least);
+  }
+  const Value exists = code.Iota("i32", height) < Cast("trunc", Min(rows, height), "i32");
+  return (total > kLeastEnergy) & (total < INFINITY) & (total - peak >= needed) &
+         (Reduce("or", exists & (least < needed)) == false);
 }
 
 }  // namespace detfuse::cpu

@@ -3,13 +3,16 @@
 // result's own window is not much less.
 #pragma once
 
+#include <bit>
+
 #include "codegen/cpu/code.h"
 #include "codegen/cpu/winograd.h"
 
 namespace detfuse::cpu {
 
 /// Writes a scale for each channel, which says how much its values count towards a norm: its
-/// largest weight, beside the other channels'. `filter` has `planes` of `channels` by `width`.
+/// largest weight, beside the other channels'. `filter` has `planes` of `channels` by `width`,
+/// which is a multiple of 4.
 void ScaleChannels(const float* filter, int64_t planes, int64_t channels, int64_t width,
                    float* scales);
 
@@ -27,9 +30,9 @@ struct TileCheck {
   int64_t channels;
   Value scales;
   int64_t most_tiles;
-  int64_t pitch = most_tiles * tile[1].outputs + tile[1].taps - 1;
-  /// The squared norm of each pixel in the row of tiles.
-  Value energies = code.Scratch(tile[0].points() * pitch);
+  /// The squared norm of each pixel in the row of tiles. A column is a vector that ends in zeros.
+  int height = std::max<int>(std::bit_ceil<unsigned>(tile[0].pixels()), 4);
+  Value energies = code.Scratch(most_tiles * tile[1].pixels() * height);
 };
 
 }  // namespace detfuse::cpu

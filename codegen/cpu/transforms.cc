@@ -2,7 +2,6 @@
 // a filter are each evaluated at a few points, multiplied there, and interpolated.
 #include <cmath>
 
-#include "base/parallel.h"
 #include "codegen/cpu/winograd.h"
 
 namespace detfuse::cpu {
@@ -10,13 +9,15 @@ namespace {
 
 using Numbers = std::vector<double>;
 
-// 0, then pairs of opposite points. The last point, infinity, is not listed. Magnitudes near 1 keep
-// the error low, and these have few enough bits that the map's and the result's transforms are
-// exact in fp32.
+// Pairs of opposite points, after 0 if their number is odd. The last point, infinity, is not
+// listed. Magnitudes near 1 keep the error low, and these have few enough bits that the map's and
+// the result's transforms are exact in fp32.
 Numbers FinitePoints(const WinogradAxis& axis) {
   switch (axis.points()) {
     case 4:
       return {0, 1, -1};
+    case 5:
+      return {0.5, -0.5, 1.25, -1.25};
     case 6:
       return {0, 0.625, -0.625, 1.5, -1.5};
     case 8:
@@ -40,6 +41,14 @@ Numbers Vanishing(const Numbers& points, size_t spared) {
   return coefficients;
 }
 
+// What weighs a phase's taps for finite point p.
+Numbers Powers(const Numbers& points, size_t p, size_t taps) {
+  Numbers row = {1};
+  for (const double other : points) row[0] /= other == points[p] ? 1 : points[p] - other;
+  while (row.size() < taps) row.push_back(row.back() * points[p]);
+  return row;
+}
+
 // Of the terms `first`, `first + step` and so on.
 Value Dot(const Numbers& coefficients, const Values& values, size_t first = 0, size_t step = 1) {
   std::optional<Value> sum;
@@ -55,48 +64,65 @@ Value Dot(const Numbers& coefficients, const Values& values, size_t first = 0, s
   return *sum;
 }
 
-// Row p weighs the taps for point p.
-std::vector<Numbers> FilterMatrix(const WinogradAxis& axis) {
-  const Numbers points = FinitePoints(axis);
-  std::vector<Numbers> matrix(axis.points(), Numbers(axis.taps));
-  for (size_t p = 0; p < points.size(); ++p) {
-    double scale = 1;
-    for (const double other : points) scale *= other == points[p] ? 1 : points[p] - other;
-    for (int tap = 0; tap < axis.taps; ++tap) matrix[p][tap] = std::pow(points[p], tap) / scale;
+// `row(p)` weighs the values for finite point p. Opposite points share their even and their odd
+// terms, of which one kind changes its sign: the odd if 0 is a point, and else the even.
+Values AtFinitePoints(const Numbers& points, const Values& values,
+                      const std::function<Numbers(size_t)>& row) {
+  const size_t changing = points.size() % 2;
+  Values results;
+  if (changing == 1) results.push_back(Dot(row(0), values));
+  for (size_t p = changing; p < points.size(); p += 2) {
+    Numbers terms = row(p);
+    if (terms.size() == 1) {
+      results.insert(results.end(), {Dot(terms, values), Dot(row(p + 1), values)});
+      continue;
+    }
+    const Value same = Dot(terms, values, 1 - changing, 2);
+    // The last changing term's coefficient is applied with the sign, which saves a product.
+    const double scale = terms[terms.size() - 1 - (terms.size() - 1 + changing) % 2];
+    for (double& term : terms) term /= scale;
+    const Value rest = Dot(terms, values, changing, 2);
+    results.insert(results.end(), {MulAdd(rest, scale, same), MulAdd(rest, -scale, same)});
   }
-  matrix.back().back() = 1;
-  return matrix;
-}
-
-// The sum of the rows of `weights`, each of `count` floats and `step` apart, times their factors.
-void Combine(const Numbers& factors, const float* __restrict weights, int64_t step, int64_t count,
-             float* __restrict sum) {
-  for (const float factor : factors) {
-    for (int64_t i = 0; i < count && factor != 0; ++i) sum[i] += factor * weights[i];
-    weights += step;
-  }
+  return results;
 }
 
 }  // namespace
 
-// Opposite points share their even and their odd terms.
 Values TransformInput(const WinogradAxis& axis, const Values& inputs) {
   const Numbers points = FinitePoints(axis);
-  Values factors;
-  if (!points.empty()) factors.push_back(Dot(Vanishing(points, 0), inputs));
-  for (size_t p = 1; p < points.size(); p += 2) {
-    const Value even = Dot(Vanishing(points, p), inputs, 0, 2),
-                odd = Dot(Vanishing(points, p), inputs, 1, 2);
-    factors.insert(factors.end(), {even + odd, even - odd});
+  Values factors = AtFinitePoints(points, inputs, [&](size_t p) { return Vanishing(points, p); });
+  if (inputs.size() > points.size())
+    factors.push_back(Dot(Vanishing(points, points.size()), inputs));
+  return factors;
+}
+
+Values TransformFilter(const WinogradAxis& axis, const Values& taps) {
+  const Numbers points = FinitePoints(axis);
+  Values weights =
+      AtFinitePoints(points, taps, [&](size_t p) { return Powers(points, p, taps.size()); });
+  if (axis.outputs + std::ssize(taps) > axis.points()) weights.push_back(taps.back());
+  return weights;
+}
+
+std::vector<double> WeighTaps(const WinogradAxis& axis, int pixel) {
+  const Numbers points = FinitePoints(axis);
+  const size_t point = pixel / axis.stride;
+  Numbers factors(axis.taps);
+  if (point == points.size()) {
+    factors[pixel - (axis.outputs - 1) * axis.stride] = 1;
+    return factors;
   }
-  factors.push_back(Dot(Vanishing(points, points.size()), inputs));
+  const Numbers powers = Powers(points, point, axis.taps);
+  for (int tap = pixel % axis.stride; tap < axis.taps; tap += axis.stride)
+    factors[tap] = powers[tap / axis.stride];
   return factors;
 }
 
 Values TransformOutput(const WinogradAxis& axis, const Values& products) {
   const Numbers points = FinitePoints(axis);
   Values terms[2] = {products, products}, results;  // For even and for odd powers.
-  for (size_t p = 1; p < points.size(); p += 2) {
+  for (size_t p = points.size() % 2; p < points.size(); p += 2) {
     terms[0][p] = products[p] + products[p + 1];
     terms[1][p] = products[p] - products[p + 1];
   }
@@ -107,39 +133,6 @@ Values TransformOutput(const WinogradAxis& axis, const Values& products) {
     results.push_back(Dot(row, terms[power % 2]));
   }
   return results;
-}
-
-void TransformFilter(const Tensor& filter, const WinogradTile& tile, int64_t width, float* to,
-                     float* plain, int threads) {
-  constexpr int64_t kChannelsInItem = 32;
-  const auto rows = FilterMatrix(tile[0]), columns = FilterMatrix(tile[1]);
-  const int64_t filters = filter.shape[0], channels = filter.shape[1], plane = channels * width;
-  const int64_t chunks = (channels + kChannelsInItem - 1) / kChannelsInItem;
-  ParallelFor((filters + width - 1) / width * chunks, threads, [&](int64_t item) {
-    const int64_t panel = item / chunks, k = panel * width, c = item % chunks * kChannelsInItem;
-    Tensor slice = filter;
-    slice.shape[0] = std::min(width, filters - k);
-    slice.shape[1] = std::min(kChannelsInItem, channels - c);
-    slice.data += (k * filter.strides[0] + c * filter.strides[1]) * SizeOf(filter.dtype);
-    const int64_t size = slice.shape[1] * width, line = tile[1].taps * size;
-    std::vector<float> taps(tile[0].taps * line), half;
-    CopyElements(slice, {DType::kF32,
-                         slice.shape,
-                         {1, width, line, size},
-                         reinterpret_cast<std::byte*>(taps.data())});
-    const int count = tile[0].taps * tile[1].taps;
-    for (int tap = 0; tap < count; ++tap)
-      std::copy_n(&taps[tap * size], size, plain + (panel * count + tap) * plane + c * width);
-    float* out = to + panel * rows.size() * columns.size() * plane + c * width;
-    for (const Numbers& row : rows) {
-      half.assign(line, 0);
-      Combine(row, taps.data(), line, line, half.data());
-      for (const Numbers& column : columns) {
-        std::fill_n(out, size, 0);
-        Combine(column, half.data(), size, size, std::exchange(out, out + plane));
-      }
-    }
-  });
 }
 
 }  // namespace detfuse::cpu

@@ -4,39 +4,57 @@
 #include <cmath>
 #include <span>
 
+#include "codegen/families.h"
+
 namespace detfuse {
 namespace {
 
-// Rounding errors grow with the number of points, and those of two axes multiply.
-std::vector<WinogradAxis> AxesFor(int64_t taps, bool alone) {
-  if (taps == 1) return {{1, 1}};
+// Rounding errors grow with the number of points, and those of two axes multiply. With a stride,
+// more outputs would overflow the registers.
+std::vector<WinogradAxis> AxesFor(int64_t taps, int stride, bool alone) {
+  if (taps == 1) return {{1, 1, stride}};
   std::vector<WinogradAxis> choices;
-  for (int points = 4; points <= (alone ? std::min<int64_t>(taps + 5, 10) : 6); points += 2) {
-    if (taps < points)
-      choices.push_back({points + 1 - static_cast<int>(taps), static_cast<int>(taps)});
+  const int64_t longest = (taps - 1) / stride + 1;  // Of the phases.
+  for (const int points : {4, 5, 6, 8, 10}) {
+    const int64_t outputs = points + 1 - longest;
+    if (longest > 1 && outputs > 1 && outputs <= (stride > 1 ? 4 : 6) && (alone || points <= 6))
+      choices.push_back({static_cast<int>(outputs), static_cast<int>(taps), stride});
   }
   return choices;
 }
 
-// In the time of one vector's multiply-add. Sizes that only a call can tell are taken to be large.
-double Cost(const Node& conv, const Cpu& cpu, const std::optional<WinogradTile>& tile) {
-  constexpr double kCopy = 2, kTransform = 8, kWeightFromMemory = 8, kRowsInPass = 3;
+// Of the whole batch. A size that only a call can tell is taken to be a middling one.
+double TilesOf(const Node& conv, const WinogradTile& tile) {
   const Shape& shape = conv.type.shape;
+  double tiles = shape[0].constant().value_or(IsConstant({shape[2], shape[3]}) ? 16 : 1);
+  for (const int i : {0, 1})
+    tiles *= CountTiles(shape[2 + i].constant().value_or(32), tile[i].outputs);
+  return tiles;
+}
+
+// In the time of one vector's multiply-add.
+double Cost(const Node& conv, const Cpu& cpu, const std::optional<WinogradTile>& tile) {
+  // For a vector of a tile's pixel, for one of its products, and for checking a pixel and a tile.
+  const double per_pixel = 10 + cpu.lanes / 2.0;
+  constexpr double kProduct = 6, kCheckPixel = 4, kCheckTile = 50;
+  // For a vector of weights.
+  constexpr double kTransformWeight = 6, kFetchWeight = 4;
+  constexpr double kRowsInPass = 3;
   const Ints filter = conv.operands[1]->value.shape;
-  const auto vectors = [&](int64_t count) { return *CeilDiv(count, cpu.lanes).constant(); };
-  double rows = shape[0].constant().value_or(IsConstant({shape[2], shape[3]}) ? 16 : 1), planes = 1;
-  for (int i = 0; i < 2; ++i) {
-    rows *= CeilDiv(shape[2 + i], tile ? (*tile)[i].outputs : 1)
-                .constant()
-                .value_or(tile ? 64 / (*tile)[i].outputs : 64);
-    planes *= tile ? (*tile)[i].points() : filter[2 + i];
-  }
-  const double weights = planes * filter[1] * vectors(filter[0]);
-  const double moves =
-      tile ? kTransform * (vectors(filter[0]) + vectors(filter[1])) : kCopy * vectors(filter[1]);
-  return weights *
-             (std::ceil(rows / kRowsInPass) * kRowsInPass + kWeightFromMemory * cpu.lanes / 16) +
-         rows * planes * moves;
+  const auto vectors = [&](int64_t count) { return CountTiles(count, cpu.lanes); };
+  const auto [y, x] = tile.value_or(
+      WinogradTile{{{1, static_cast<int>(filter[2])}, {1, static_cast<int>(filter[3])}}});
+  const double rows = TilesOf(conv, {y, x}), planes = 1.0 * y.pixels() * x.pixels(),
+               points = 1.0 * y.points() * x.points();
+  const double per_weight =
+      tile && !StoresTransformed(conv, *tile)
+          ? kTransformWeight * std::max(std::ceil(rows / kTilesPerTransform), 1.0)
+          : kFetchWeight * cpu.lanes / 16;
+  const double moves = planes * (per_pixel * vectors(filter[1]) + kCheckPixel) +
+                       kProduct * points * vectors(filter[0]) + kCheckTile;
+  return planes * filter[1] * vectors(filter[0]) *
+             (std::ceil(rows / kRowsInPass) * kRowsInPass + per_weight) +
+         (tile ? rows * moves : 0);
 }
 
 // A multiple of 1/256, such as a whole number or a binomial weight.
@@ -64,20 +82,20 @@ bool HasBlindSpot(const Tensor& filter) {
 }  // namespace
 
 std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
-  constexpr int64_t kFewestChannels = 16, kMostChannels = 1 << 13;
-  constexpr double kLeastGain = 1.2;
+  constexpr int64_t kFewestChannels = 8, kMostChannels = 1 << 13, kLongestStride = 2;
+  constexpr double kLeastGain = 1.1;
   if (!conv.is(op::kConv) || !conv.operands[1]->is(OpKind::kConstant) ||
-      conv.get(attr::kGroups) != 1 || conv.get(attr::kStrides) != Ints{1, 1} ||
-      conv.get(attr::kDilations) != Ints{1, 1}) {
+      conv.get(attr::kGroups) != 1 || conv.get(attr::kDilations) != Ints{1, 1}) {
     return std::nullopt;
   }
-  const Ints& filter = conv.operands[1]->value.shape;
-  if (std::min(filter[0], filter[1]) < kFewestChannels || filter[1] > kMostChannels)
+  const Ints &filter = conv.operands[1]->value.shape, strides = conv.get(attr::kStrides);
+  if (std::ranges::max(strides) > kLongestStride ||
+      std::min(filter[0], filter[1]) < kFewestChannels || filter[1] > kMostChannels)
     return std::nullopt;
   std::optional<WinogradTile> best;
   double least = Cost(conv, cpu, std::nullopt) / kLeastGain;
-  for (const WinogradAxis& y : AxesFor(filter[2], filter[3] == 1)) {
-    for (const WinogradAxis& x : AxesFor(filter[3], filter[2] == 1)) {
+  for (const WinogradAxis& y : AxesFor(filter[2], strides[0], filter[3] == 1)) {
+    for (const WinogradAxis& x : AxesFor(filter[3], strides[1], filter[2] == 1)) {
       if (const double cost = Cost(conv, cpu, WinogradTile{y, x}); cost < least) {
         least = cost;
         best = {y, x};
@@ -85,6 +103,14 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
     }
   }
   return best;
+}
+
+bool StoresTransformed(const Node& conv, const WinogradTile& tile) {
+  constexpr int kManyTiles = 256;  // The maps then take about as much memory as the weights.
+  constexpr int64_t kMostFloats = 640 << 10;  // 2.5 MiB.
+  const Ints& filter = conv.operands[1]->value.shape;
+  return filter[0] * filter[1] * tile[0].pixels() * tile[1].pixels() <= kMostFloats ||
+         TilesOf(conv, tile) >= kManyTiles;
 }
 
 Decision CheckWinogradFilter(const Node& conv) {

@@ -21,15 +21,17 @@ Tensor Squared(const Tensor& tensor) {
 }
 
 struct Conv {
-  explicit Conv(int64_t rows = 3, int64_t columns = 3)
-      : graph(ParseGraph(Cat("graph @g(%x: f32[2,", kChannels, ",h,w]) { %w = random 1 0.1 : f32[",
-                             kFilters, ",", kChannels, ",", rows, ",", columns,
+  explicit Conv(int64_t rows = 3, int64_t columns = 3, const Ints& strides = {1, 1},
+                int64_t channels = kChannels, int64_t filters = kFilters)
+      : graph(ParseGraph(Cat("graph @g(%x: f32[2,", channels, ",h,w]) { %w = random 1 0.1 : f32[",
+                             filters, ",", channels, ",", rows, ",", columns,
                              "] %y = conv(%x, %w) {pads=[", rows / 2, ",", columns / 2, ",",
-                             rows / 2, ",", columns / 2, "]} return %y }"))) {}
+                             rows / 2, ",", columns / 2, "], strides=", Bracketed(strides),
+                             "} return %y }"))) {}
 
   const Tensor& filter() const { return graph.outputs[0].value->operands[1]->value; }
-  Tensor Map() const {
-    return RandomInputs(graph.InputPorts(), {{"h", kHeight}, {"w", kWidth}})[0];
+  Tensor Map(int64_t height = kHeight, int64_t width = kWidth) const {
+    return RandomInputs(graph.InputPorts(), {{"h", height}, {"w", width}})[0];
   }
   std::string Refusals() const { return Subject(graph.Clone(), OnCpu()).Refusals(); }
 
@@ -62,16 +64,18 @@ void Edit(const Tensor& tensor, const std::function<void(const Ints&, float&)>& 
 }
 
 // They fall on many places of a tile.
-bool IsSpot(const Ints& at) { return at[1] == 50 && at[2] % 7 == at[0] && at[3] % 11 == at[2] % 3; }
+bool IsSpot(const Ints& at) { return at[1] == 10 && at[2] % 7 == at[0] && at[3] % 11 == at[2] % 3; }
 bool IsHole(const Ints& at) { return at[2] > 2 && at[2] < 16 && at[3] > 4; }
 
-class Winograd : public testing::TestWithParam<std::tuple<const char*, Ints>> {
+// The instruction set, the taps and the strides.
+class Winograd : public testing::TestWithParam<std::tuple<const char*, Ints, Ints>> {
   void SetUp() override { SKIP_WITHOUT_CPU(std::get<0>(GetParam())); }
 };
 
 TEST_P(Winograd, HoldsEachResultToItsOwnWindow) {
-  const auto& [isa, taps] = GetParam();
-  const Conv conv(taps[0], taps[1]);
+  const auto& [isa, taps, strides] = GetParam();
+  const int more = taps == Ints{3, 3} && strides[0] > 1 ? 10 : 0;  // Or it would not pay.
+  const Conv conv(taps[0], taps[1], strides, kChannels + more, kFilters + more);
   Subject subject(conv.graph.Clone(), OnCpu(isa));
   EXPECT_LT(conv.WorstError(subject, conv.Map()), 5e-5);
   for (const float outlier : {30.f, 100.f, 300.f, 1e6f, -3.4e38f, INFINITY, NAN}) {
@@ -86,12 +90,48 @@ TEST_P(Winograd, HoldsEachResultToItsOwnWindow) {
   }
 }
 
+auto Tile(const char* isa, const Ints& taps, const Ints& strides = {1, 1}) {
+  return std::tuple(isa, taps, strides);
+}
+
+INSTANTIATE_TEST_SUITE_P(Tiles, Winograd,
+                         testing::Values(Tile("portable", {3, 3}), Tile("avx512", {3, 3}),
+                                         Tile("avx2", {3, 3}), Tile("avx2", {5, 5}),
+                                         Tile("avx2", {1, 3}), Tile("avx2", {7, 1}),
+                                         Tile("avx2", {1, 9})));
 INSTANTIATE_TEST_SUITE_P(
-    Tiles, Winograd,
-    testing::Values(std::tuple("portable", Ints{3, 3}), std::tuple("avx512", Ints{3, 3}),
-                    std::tuple("avx2", Ints{3, 3}), std::tuple("avx2", Ints{5, 5}),
-                    std::tuple("avx2", Ints{1, 3}), std::tuple("avx2", Ints{7, 1}),
-                    std::tuple("avx2", Ints{1, 9})));
+    Phases, Winograd,
+    testing::Values(Tile("portable", {3, 3}, {2, 2}), Tile("avx2", {3, 3}, {2, 2}),
+                    Tile("avx512", {3, 3}, {2, 2}), Tile("avx512", {3, 3}, {1, 2}),
+                    Tile("avx2", {4, 5}, {2, 2}), Tile("avx512", {7, 7}, {2, 2}),
+                    Tile("avx2", {7, 1}, {2, 2})));
+
+class WinogradSizes : public testing::TestWithParam<const char*> {
+  void SetUp() override { SKIP_WITHOUT_CPU(GetParam()); }
+};
+
+// The last slice of its channels and its last panel are short.
+TEST_P(WinogradSizes, TransformsALargeFilterAsItRuns) {
+  for (const int stride : {1, 2}) {
+    const Conv conv(3, 3, {stride, stride}, 171, 125);
+    Subject subject(conv.graph.Clone(), OnCpu(GetParam()));
+    EXPECT_LT(subject.plan().constant_bytes, conv.filter().size() * 4 * 1.2);
+    const Tensor map = conv.Map(5 * stride, 6 * stride);
+    map.at<float>({0, 170, 0, 0}) = 1e6;
+    map.at<float>({1, 3, 4, 5}) = NAN;
+    EXPECT_LT(conv.WorstError(subject, map), 1e-4) << stride;
+  }
+}
+
+// Blocks start within a row and within an image, and end in passes of every length.
+TEST_P(WinogradSizes, TakesFewChannelsAndAnyNumberOfTiles) {
+  const Conv conv(3, 3, {1, 1}, 12, 31);
+  Subject subject(conv.graph.Clone(), OnCpu(GetParam()));
+  for (int width = 1; width < 60; width += 4)
+    EXPECT_LT(conv.WorstError(subject, conv.Map(width < 30 ? 3 : 9, width)), 1e-4) << width;
+}
+
+INSTANTIATE_TEST_SUITE_P(Isas, WinogradSizes, testing::Values("portable", "avx2", "avx512"));
 
 class WinogradFilter : public testing::Test {
   void SetUp() override { SKIP_WITHOUT_CPU("portable"); }
