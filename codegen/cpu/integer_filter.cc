@@ -122,13 +122,14 @@ Dim PlaceIntegerFilter(const Code& code, const IntegerPlan& plan, int64_t width)
                 words = CountTiles(weights.depth(), ElementsIn(plan.word)),
                 size = (words + plan.ExtraRows(words, width)) * width;
   const auto pack = plan.word == Word::kShorts ? PackPanel<int16_t> : PackPanel<int8_t>;
-  return code.allocator.constants(conv, groups * panels * size, [=](std::byte* to, int threads) {
-    ParallelFor(groups * panels, threads, [&](int64_t i) {
-      const int64_t first = i % panels * width;
-      pack(weights, plan, i / panels * filters + first, std::min(width, filters - first), width,
-           reinterpret_cast<int32_t*>(to) + i * size);
-    });
-  });
+  return code.allocator.constants(
+      conv, "integer", groups * panels * size, [=](std::byte* to, int threads) {
+        ParallelFor(groups * panels, threads, [&](int64_t i) {
+          const int64_t first = i % panels * width;
+          pack(weights, plan, i / panels * filters + first, std::min(width, filters - first), width,
+               reinterpret_cast<int32_t*>(to) + i * size);
+        });
+      });
 }
 
 }  // namespace detfuse::cpu

@@ -90,7 +90,8 @@ Value LookUp(Code& code, const Node& quantize, const Node& index, const Value& w
   NodeMap<int> positions = {{&index, 0}};
   AddLinks(quantize, chain, positions);
   const Value address = code.Size(code.allocator.constants(
-      quantize, kEntries / 4, [chain = std::move(chain)](std::byte* to, int) { Fill(chain, to); }));
+      quantize, "table", kEntries / 4,
+      [chain = std::move(chain)](std::byte* to, int) { Fill(chain, to); }));
   Value at = Cast("trunc", code.Typed(wide, "i64", lanes), "i32");
   if (index.type.dtype == DType::kI8) at = at & (kEntries - 1);
   // On AVX2, eight plain loads measure faster than a gather or than shuffles.
