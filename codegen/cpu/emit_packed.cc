@@ -3,6 +3,7 @@
 // that knows of strides, padding, types, prologues and deformation. A block of a batched conv stays
 // within one row, and takes that row's panels. Depth counts words, each of which is one float or a
 // few integers.
+#include <cmath>
 #include <numeric>
 
 #include "base/parallel.h"
@@ -49,6 +50,11 @@ class PackedConv {
     if (depth == 4) unroll_ = 2;
     const int64_t slice = CountTiles(depth, CountTiles(depth * tiling_.width, kSliceFloats));
     slice_ = *RoundUp(slice, depth_.constant() ? unroll_ : kLineFloats).constant();
+    if (const int64_t part = PartOfTap(); part > 0) {
+      skips_padding_ = true;
+      slice_ = part;
+      unroll_ = std::gcd(part, 4);
+    }
     pitch_ = Pitch(code.cpu, by_pixel_ ? tiling_.block : depth_.constant().value_or(slice_));
   }
 
@@ -93,6 +99,38 @@ class PackedConv {
  private:
   Dim CountPanels() const {
     return matrices_ * groups_ * axes_[0].phases * axes_[1].phases * panels_;
+  }
+
+  // With a large dilation most taps lie on padding, which adds nothing to finite weights. Returns a
+  // slice of the depth that stays within one tap, so that it can be skipped, or else 0.
+  int64_t PartOfTap() const {
+    constexpr int64_t kLargeDilation = 4, kShortestPart = 32;
+    const auto sparse = [](const WindowAxis& axis) {
+      return axis.taps != 1 && axis.dilation >= kLargeDilation && axis.pad != 0;
+    };
+    const Node& filter = *conv_.operands[1];
+    if (!conv_.is(op::kConv) || !filter.is(OpKind::kConstant) ||
+        std::ranges::none_of(window_, sparse))
+      return 0;
+    const int64_t channels = filter.value.shape[1];
+    int64_t part = std::min(channels, slice_);
+    while (channels % part != 0) --part;
+    const StatusOr<std::vector<float>> weights = ToVector<float>(filter.value);
+    const auto finite = [](float weight) { return std::isfinite(weight); };
+    return part >= kShortestPart && weights.ok() && std::ranges::all_of(*weights, finite) ? part
+                                                                                          : 0;
+  }
+
+  // Whether any pixel of the pass from `slot` on has the map under the tap of this step.
+  Value TouchesMap(const Value& slot, const Value& step) {
+    const Value tap = step / code_.Size(channels_);
+    Value touches = false;
+    for (int i = 0; i < tiling_.rows; ++i) {
+      const Value place = places_ + Min(slot + i, count_ - 1) * kPlaceSize;
+      touches = touches | (slides_[0].Inside(slides_[0].At(Load(place + 1), tap / axes_[1].taps)) &
+                           slides_[1].Inside(slides_[1].At(Load(place + 2), tap % axes_[1].taps)));
+    }
+    return touches;
   }
 
   // Whether each pixel's depth is already a row of words in the map.
@@ -316,6 +354,7 @@ class PackedConv {
                         unroll_,
                         streams,
                         whole.known.value_or(-1) % unroll_ != 0};
+        if (skips_padding_) factors.depth = Select(TouchesMap(slot, step), depth, 0);
         for (int i = 0; in_place_ && i < tiling_.rows; ++i)
           factors.rows.push_back(RowInPlace(slot + i) + step);
         if (word_ == Word::kPairedBytes) {
@@ -411,6 +450,7 @@ class PackedConv {
   Dim pixels_, panels_, depth_;
   int64_t slice_, pitch_;
   int unroll_;
+  bool skips_padding_ = false;
   Tiling tiling_;
 
   Value phases_[2], group_;

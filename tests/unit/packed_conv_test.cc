@@ -31,6 +31,14 @@ TEST_P(PackedConvOn, TransposesAFilterThatIsAnInput) {
   Check(R"(graph @g(%x: f32[1,134,1,w], %w: f32[19,134,1,1]) { %y = conv(%x, %w)  return %y })");
 }
 
+// Padding times an infinite weight is NaN, so the second may skip nothing.
+TEST_P(PackedConvOn, SkipsTapsThatLieOnPadding) {
+  for (const std::string_view filter : {"random 1 1", "constant inf"}) {
+    Check(Cat("graph @g(%x: f32[n,34,9,29] channels_last) { %w = ", filter, R"( : f32[3,34,3,3]
+      %map = abs(%x)  %y = conv(%map, %w) {dilations=[6,14], pads=[6,14,5,14]}  return %y })"));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Each, PackedConvOn, testing::ValuesIn(cpu::kIsaNames));
 
 }  // namespace
