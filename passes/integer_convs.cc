@@ -60,6 +60,61 @@ std::optional<Tensor> ForEachFilter(const Node& filter, int operand) {
   return floats.ok() ? std::optional(*floats) : std::nullopt;
 }
 
+// `(weights - zeros) * scales`, where the last two are floats, one for each filter.
+struct Filter {
+  Tensor weights, scales, zeros;
+};
+
+std::optional<Filter> StoredFilter(const Node& filter) {
+  const std::optional<Tensor> weights = ForEachWeight(filter, 0), scales = ForEachFilter(filter, 1),
+                              zeros = ForEachFilter(filter, 2);
+  if (!weights || !scales || !zeros) return std::nullopt;
+  return Filter{*weights, *scales, *zeros};
+}
+
+// A step of which each weight is a multiple, to a float's rounding, and the largest at most 255.
+std::optional<double> CommonStep(std::span<const float> weights) {
+  constexpr double kRounding = 0x1p-22;
+  double largest = 0;
+  for (const float weight : weights) largest = std::max<double>(largest, std::abs(weight));
+  for (int steps = 1; steps <= UINT8_MAX; ++steps) {
+    const double step = largest == 0 ? 1 : largest / steps;
+    const auto is_multiple = [&](double weight) {
+      return std::abs(weight - std::rint(weight / step) * step) <= std::abs(weight) * kRounding;
+    };
+    if (std::ranges::all_of(weights, is_multiple)) return step;
+  }
+  return std::nullopt;
+}
+
+// PyTorch's trace, and some exporters, have already folded a filter's fake quantiser into floats.
+std::optional<Filter> FoldedFilter(const Node& filter) {
+  const std::optional<Tensor> value = ConstantValue(filter);
+  if (!value) return std::nullopt;
+  const Ints each = {value->shape[0], 1, 1, 1};
+  const StatusOr<Tensor> floats = Convert(*value, DType::kF32),
+                         weights = Tensor::Allocate(DType::kI8, value->shape),
+                         scales = Tensor::Allocate(DType::kF32, each),
+                         zeros = Tensor::Allocate(DType::kF32, each);
+  if (!floats.ok() || !weights.ok() || !scales.ok() || !zeros.ok()) return std::nullopt;
+  const int64_t depth = value->size() / each[0];
+  for (int64_t k = 0; k < each[0]; ++k) {
+    const std::span<const float> row(floats->as<float>() + k * depth, depth);
+    const std::optional<double> step = CommonStep(row);
+    if (!step) return std::nullopt;
+    const auto steps = [&](float weight) { return static_cast<int>(std::lrint(weight / *step)); };
+    const int low = std::min(steps(std::ranges::min(row)), 0),
+              high = std::max(steps(std::ranges::max(row)), 0);
+    if (high - low > UINT8_MAX) return std::nullopt;
+    const int zero = low < INT8_MIN || high > INT8_MAX ? INT8_MIN - low : 0;
+    for (int64_t i = 0; i < depth; ++i)
+      weights->as<int8_t>()[k * depth + i] = static_cast<int8_t>(steps(row[i]) + zero);
+    scales->as<float>()[k] = static_cast<float>(*step);
+    zeros->as<float>()[k] = static_cast<float>(zero);
+  }
+  return Filter{*weights, *scales, *zeros};
+}
+
 bool All(const Tensor& floats, const std::function<bool(float)>& holds) {
   return std::all_of(floats.as<float>(), floats.as<float>() + floats.size(), holds);
 }
@@ -96,7 +151,8 @@ std::optional<DType> TypeOfSteps(const Node& quantize) {
 
 StatusOr<Node*> Rewrite(Builder& builder, const Node& conv, PassContext& context) {
   const Node &filter = *conv.operands[1], &stored = BehindStrides(filter);
-  if (conv.type.dtype != DType::kF32 || !DequantisesBytes(stored) ||
+  const bool folded = stored.is(OpKind::kConstant);
+  if (conv.type.dtype != DType::kF32 || !(folded || DequantisesBytes(stored)) ||
       !IsConstant(stored.type.shape) || !IsConstant(filter.type.shape) ||
       Product(filter.type.shape) == 0)
     return nullptr;
@@ -111,36 +167,38 @@ StatusOr<Node*> Rewrite(Builder& builder, const Node& conv, PassContext& context
     context.refusals.emplace_back(Cat(kRule), Nodes{&conv}, std::move(reason));
     return nullptr;
   };
-  const Dim depth = Product({filter.type.shape.begin() + 1, filter.type.shape.end()});
-  if (depth.Evaluate({}) > kMaxIntegerDepth)
-    return refuse(Cat("a sum of ", depth, " products could overflow i32"));
   const std::optional<Quantised> map = AsQuantised(builder, *conv.operands[0], context.choices);
+  const std::optional<Filter> found = !map     ? std::nullopt
+                                      : folded ? FoldedFilter(filter)
+                                               : StoredFilter(filter);
+  if (folded && !found) return nullptr;
   if (!map) return refuse("its map is not 8-bit integers with one scale and one zero point");
-  const std::optional<Tensor> weights = ForEachWeight(filter, 0), scales = ForEachFilter(filter, 1),
-                              zeros = ForEachFilter(filter, 2);
-  if (!weights || !scales || !zeros)
-    return refuse("its filters are not constants with one scale and one zero point each");
+  if (!found) return refuse("its filters are not constants with one scale and one zero point each");
+  const auto& [weights, scales, zeros] = *found;
+  if (const int64_t depth = weights.size() / weights.shape[0]; depth > kMaxIntegerDepth)
+    return refuse(Cat("a sum of ", depth, " products could overflow i32"));
   const DType type = map->bytes->type.dtype;
   const std::optional<float> zero = ScalarValue(*map->zero);
   if (!(zero ? Holds(type, *zero) : map->zero->type.dtype == type) ||
-      !All(*zeros, std::bind_front(Holds, weights->dtype)))
+      !All(zeros, std::bind_front(Holds, weights.dtype)))
     return refuse("a zero point is not of its integers' type");
-  if (!IsTame(ScalarValue(*map->scale).value_or(1)) || !All(*scales, IsTame))
+  if (!IsTame(ScalarValue(*map->scale).value_or(1)) || !All(scales, IsTame))
     return refuse("the product of its scales may leave the range of f32");
   if (!context.MayRewrite(kRule, {&stored, &conv})) return nullptr;
 
-  ASSIGN_OR_RETURN(const Tensor dense, Convert(*weights, weights->dtype));
+  ASSIGN_OR_RETURN(const Tensor dense, Convert(weights, weights.dtype));
   ASSIGN_OR_RETURN(const Tensor origin, Convert(Tensor::Scalar(zero.value_or(0)), type));
-  std::vector<Node*> operands = {map->bytes, builder.Constant(dense, stored.operands[0]->name)};
+  std::vector<Node*> operands = {
+      map->bytes, builder.Constant(dense, (folded ? stored : *stored.operands[0]).name)};
   ASSIGN_OR_RETURN(operands.emplace_back(),
                    zero ? builder.Constant(origin) : Reshape(builder, map->zero, {}));
-  if (!All(*zeros, [](float value) { return value == 0; })) {
-    ASSIGN_OR_RETURN(const Tensor whole, Convert(*zeros, dense.dtype));
+  if (!All(zeros, [](float value) { return value == 0; })) {
+    ASSIGN_OR_RETURN(const Tensor whole, Convert(zeros, dense.dtype));
     operands.push_back(builder.Constant(whole));
   }
   ASSIGN_OR_RETURN(Node * sums, builder.Add(*probe.op, operands, conv.attributes));
   ASSIGN_OR_RETURN(Node * of_filters,
-                   Reshape(builder, builder.Constant(*scales), {filter.type.shape[0], 1, 1}));
+                   Reshape(builder, builder.Constant(scales), {filter.type.shape[0], 1, 1}));
   ASSIGN_OR_RETURN(Node * of_map, Reshape(builder, map->scale, {}));
   ASSIGN_OR_RETURN(Node * unit, builder.Add(Op(op::kMul), {of_filters, of_map}));
   ASSIGN_OR_RETURN(Node * result, builder.Add(Op(op::kDequantize),
