@@ -111,8 +111,10 @@ Stream ShareOfPanel(const Tiling& tiling, const Value& next, int64_t depth, cons
 
 Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
   const std::vector<Variable> sums =
-      Variables(tiling.rows * tiling.vectors,
-                code.Typed(0, tiling.word == Word::kFloat ? "float" : "i32", code.lanes));
+      !factors.sums.empty()
+          ? factors.sums
+          : Variables(tiling.rows * tiling.vectors,
+                      code.Typed(0, tiling.word == Word::kFloat ? "float" : "i32", code.lanes));
   const auto weights_at = [&](const Value& row) {
     Values weights;
     for (int j = 0; j < tiling.vectors; ++j)
@@ -123,8 +125,8 @@ Values Multiply(Code& code, const Tiling& tiling, const Factors& factors) {
     return factors.panel + first * tiling.width + k * tiling.width;
   };
   const auto spread = [&](int i, const Value& first, int k) {
-    const Value word = Load(LeftAt(factors, i, first, k));
-    return code.Typed(word, word.scalar, code.lanes);
+    const Value words = Load(LeftAt(factors, i, first, k), tiling.together);
+    return Shuffle(words, words, code.lanes, [&](int lane) { return lane % tiling.together; });
   };
   const auto step = [&](const Value& first, int k, const Value& row) {
     const Values weights = weights_at(row);

@@ -1,4 +1,5 @@
-// The micro-kernel of both convs: a few rows of one matrix times a panel of another, in registers.
+// The micro-kernel of the dense convs: a few rows of one matrix times a panel of another, in
+// registers.
 #pragma once
 
 #include "codegen/cpu/code.h"
@@ -24,6 +25,9 @@ struct Tiling {
   int64_t panels;
   int64_t block;  // The rows of a work item.
   Word word = Word::kFloat;
+  /// Where few filters would leave lanes idle, each has this many, for as many floats of the left
+  /// factor. A step of depth then takes all those.
+  int together = 1;
 };
 
 /// For a product of `rows` by `filters`, with at most about `most_rows` in a block.
@@ -55,6 +59,8 @@ struct Factors {
   /// For paired bytes, the steps that would not fit and are zeros in the panel. Each is its number
   /// and its `width` words.
   Value strays = {}, stray_count = 0;
+  /// If given, the sums go on in these.
+  std::vector<Variable> sums = {};
 };
 
 /// The share of the next panel that one pass over this one fetches.

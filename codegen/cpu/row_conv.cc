@@ -2,63 +2,29 @@
 
 #include <map>
 #include <numeric>
+#include <ranges>
 
-#include "codegen/cpu/product.h"
 #include "codegen/cpu/results.h"
+#include "codegen/cpu/strip_filter.h"
 #include "codegen/cpu/taps.h"
 
 namespace detfuse::cpu {
 namespace {
 
-// How a dense conv's filters fill the registers.
-struct Panels : Tiling {
-  // Where they would leave lanes idle, each has this many lanes, for as many neighbouring channels.
-  int together = 1;
-};
-
-Panels PanelsOf(const Node& conv, const Cpu& cpu, bool planar) {
-  constexpr int kMostVectors = 5, kMostSums = 24, kMostPixels = 12;
-  const Shape& filter = conv.operands[1]->type.shape;
-  const int64_t filters = *filter[0].constant(), channels = *filter[1].constant();
-  Panels best{ChooseTiling(cpu, Dim::Symbol("pixels"), filters, 1)};
-  best.rows = std::min(best.rows, kMostSums / best.vectors);
-  if (planar || best.panels > 1) return best;
-  // In instructions for a pixel. Each round of adding neighbouring lanes takes 3 for a vector.
-  const int64_t depth =
-      Product({filter[1], filter[2], filter[3]}).Evaluate({}) /
-      (conv.is(op::kConvTranspose) ? Product(ToShape(conv.get(attr::kStrides))).Evaluate({}) : 1);
-  int64_t least = depth * best.vectors, joining = 0;
-  for (int together = 2; together <= cpu.lanes && channels % together == 0; together *= 2) {
-    joining += 3 * CountTiles(filters * together / 2, cpu.lanes);
-    const int vectors = CountTiles(filters * together, cpu.lanes);
-    const int64_t cost = depth / together * vectors + joining;
-    if (cost >= least || vectors > kMostVectors) continue;
-    least = cost;
-    best.together = together;
-    best.vectors = vectors;
-    best.rows = std::min({kMostPixels, kMostSums / vectors, (cpu.registers - 2) / vectors - 1});
-  }
-  return best;
-}
-
 class RowConv {
  public:
   RowConv(Code& code, const Row& row) : code_(code), row_(row) {
-    constexpr int64_t kMostChannels = 1024;
-    if (by_channel_) {
-      tiling_.vectors = 1;
-      tiling_.width = std::min(CountTiles(filters_, code.lanes) * code.lanes, kMostChannels);
-    }
     if (!row.to)
       results_.emplace(code, row.most_columns, filters_ < code.lanes ? filters_ : tiling_.width);
   }
 
   void Emit() {
-    const Value weights = by_channel_ ? Value(0) : PlaceFilter();
+    const Value weights = by_channel_ ? Value() : PlaceStripFilter(code_, tiling_);
     const Value count = row_.columns.end - row_.columns.first;
-    code_.For(CountTiles(filters_, tiling_.width), [&](const Value& panel) {
+    code_.For(tiling_.panels, [&](const Value& panel) {
       filters_now_ = code_.ChunkAt(1, filters_, tiling_.width, panel);
-      panel_ = weights + panel * PanelFloats();
+      panel_ = panel;
+      if (!by_channel_) weights_ = weights + panel * (taps_ * TapFloats(conv_, code_.cpu, tiling_));
       code_.For(phases_, [&](const Value& phase) {
         phase_ = phase;
         count_ = (count - phase + phases_ - 1) / phases_;
@@ -80,34 +46,8 @@ class RowConv {
   static constexpr int kEntryWords = 5;
   static constexpr int64_t kMostFetched = 2;  // Of the rows or columns in a stride.
 
-  int64_t StepFloats() const { return tiling_.vectors * code_.lanes; }
-  int64_t TapFloats() const { return channels_ / tiling_.together * StepFloats(); }
-  int64_t PanelFloats() const { return *y_.taps.known * *x_.taps.known * TapFloats(); }
-
-  // Panels of `width` filters, each ordered by tap and then by channel.
-  Value PlaceFilter() {
-    const Node& filter = *conv_.operands[1];
-    const int64_t width = tiling_.width, together = tiling_.together, step = StepFloats();
-    const auto fill = [=, from = filter.value, floats = PanelFloats()](std::byte* bytes, int) {
-      const Ints &shape = from.shape, &by = from.strides;
-      const int64_t steps = shape[1] / together;
-      for (int64_t first = 0; first < shape[0]; first += width, bytes += floats * sizeof(float)) {
-        const Ints part = {shape[2], shape[3], steps, together, std::min(width, shape[0] - first)};
-        CopyElements(
-            {from.dtype,
-             part,
-             {by[2], by[3], by[1] * together, by[1], by[0]},
-             from.data + first * by[0] * SizeOf(from.dtype)},
-            {DType::kF32, part, {shape[3] * steps * step, steps * step, step, 1, together}, bytes});
-      }
-    };
-    const Dim address = code_.allocator.constants(conv_, Cat("rows ", together),
-                                                  tiling_.panels * PanelFloats(), fill);
-    return code_.Pointer(code_.Size(address), "float");
-  }
-
   void ListTaps() {
-    entries_ = code_.Scratch(kEntryWords * *y_.taps.known * *x_.taps.known / span_, "i64");
+    entries_ = code_.Scratch(kEntryWords * taps_ / span_, "i64");
     const Variable count(code_.Typed(0, "i64"));
     // `visit(tap, position)`, for the taps that take part.
     const auto for_each_tap = [&](const Slide& axis, const Value& taps, const Value& result,
@@ -129,7 +69,7 @@ class RowConv {
         count.Set(*count + 1);
       });
     });
-    entry_count_ = transposed_ ? *count : y_.taps * x_.taps / span_;
+    entry_count_ = transposed_ ? *count : taps_ / span_;
   }
 
   void ForEachEntry(const std::function<void(const Entry&)>& visit) {
@@ -147,7 +87,6 @@ class RowConv {
   }
 
   Memory Map() { return code_.MemoryOf(code_.schedule.map(), 1); }
-  Value PixelPitch() { return row_.from ? row_.from->pixel_pitch : Map().strides[3]; }
   // Whether a depthwise conv reads the map itself, and so must mind its edges.
   bool checked() const { return by_channel_ && !row_.from; }
 
@@ -164,24 +103,13 @@ class RowConv {
     return rows;
   }
 
-  // Each round of a pass fetches its share of those, so that memory works while the arithmetic
-  // does.
-  void FetchDensely(const Values& upcoming, const Entry& entry, const Value& step, int unroll) {
-    const Value tap = entry.r * x_.taps + entry.s;
-    const int64_t taps = *y_.taps.known * *x_.taps.known, steps = channels_ / tiling_.together;
-    for (const Value& first : upcoming) {
-      if (planar_) {
-        for (int u = 0; u < unroll; ++u)
-          Prefetch(first +
-                   ((step + u) * Map().strides[1] + tap * CountTiles(pixels_ * step_, taps)));
-        continue;
-      }
-      const int64_t each = CountTiles(pixels_ * std::min(step_, kMostFetched) * channels_,
-                                      tiling_.panels * taps * steps);
-      const Value done = (filters_now_.start / tiling_.width * taps + tap) * steps;
-      for (int64_t i = 0; i < each * unroll; i += kLineFloats)
-        Prefetch(first + done * each + (step * each + i));
-    }
+  // A tap's share of those, which its products fetch as they go.
+  Stream ShareOfTap(const Value& upcoming, const Value& tap) {
+    if (planar_)
+      return {upcoming + tap * CountTiles(pixels_ * step_, taps_), Map().strides[1], channels_};
+    const int64_t floats = pixels_ * std::min(step_, kMostFetched) * channels_,
+                  each = CountTiles(floats, tiling_.panels * taps_);
+    return {upcoming + (panel_ * taps_ + tap) * each, kLineFloats, CountTiles(each, kLineFloats)};
   }
 
   // A whole pass where that fits, and else shorter ones that check each pixel.
@@ -219,8 +147,8 @@ class RowConv {
     }
     const Values sums = SumDensely(x, pixels, whole);
     for_each_pixel([&](int i) {
-      Values own(&sums[i * tiling_.vectors], &sums[i * tiling_.vectors] + tiling_.vectors);
-      for (int apart = 1; apart < tiling_.together; apart *= 2) own = AddNeighbours(own);
+      const auto first = sums.begin() + int64_t{i} * tiling_.vectors;
+      const Values own = JoinLanes({first, first + tiling_.vectors}, tiling_);
       for (int j = 0; j < std::ssize(own); ++j) {
         const int64_t k = j * code_.lanes,
                       in_last_panel = filters_ - (tiling_.panels - 1) * tiling_.width - k;
@@ -233,54 +161,32 @@ class RowConv {
     });
   }
 
-  // Half as many lanes, each the sum of two.
-  Values AddNeighbours(const Values& vectors) const {
-    Values sums;
-    for (size_t j = 0; j < vectors.size(); j += 2) {
-      const auto every_other = [&](int first) {
-        return Shuffle(vectors[j], j + 1 < vectors.size() ? vectors[j + 1] : 0.0, code_.lanes,
-                       [&](int lane) { return 2 * lane + first; });
-      };
-      sums.push_back(every_other(0) + every_other(1));
-    }
-    return sums;
-  }
-
   Values SumDensely(const Value& x, int pixels, bool whole) {
-    constexpr int64_t kFewSteps = 3;
-    const int together = tiling_.together;
-    const int64_t steps = channels_ / together;
-    const int unroll = steps <= kFewSteps
-                           ? steps
-                           : std::gcd<int64_t>(steps, pixels * tiling_.vectors < 20 ? 2 : 1);
-    const int64_t step_pitch = row_.from ? row_.from->channel_pitch * together : together;
-    const Value pitch = PixelPitch() * step_;
+    constexpr int64_t kFewSteps = 3, kManySums = 20;
+    Tiling tiling = tiling_;
+    tiling.rows = pixels;
+    tiling.width = int64_t{tiling.vectors} * code_.lanes;
+    const int count = pixels * tiling.vectors;
+    const int64_t steps = channels_ / tiling.together;
+    const Value pitch = (row_.from ? row_.from->pixel_pitch : Map().strides[3]) * step_;
     const Values upcoming = whole ? Upcoming(x) : Values();
-    const std::vector<Variable> sums = Variables(pixels * tiling_.vectors, code_.Splat(0));
+    Factors factors{.depth_pitch = (planar_ ? row_.from->channel_pitch : 1) * tiling.together,
+                    .depth = steps,
+                    .most_depth = steps,
+                    .unroll = static_cast<int>(
+                        steps <= kFewSteps ? steps : std::gcd(steps, count < kManySums ? 2 : 1)),
+                    .sums = Variables(count, code_.Splat(0))};
     ForEachEntry([&](const Entry& entry) {
-      const Value map = code_.Pointer(entry.address, "float") + x * pitch;
-      const Value weights = panel_ + (entry.r * x_.taps + entry.s) * TapFloats();
-      code_.For(0, steps, unroll, [&](const Value& step) {
-        FetchDensely(upcoming, entry, step, unroll);
-        const Value left = map + step * step_pitch, right = weights + step * StepFloats();
-        for (int u = 0; u < unroll; ++u) {
-          Values row;
-          for (int j = 0; j < tiling_.vectors; ++j)
-            row.push_back(Load(right + (u * StepFloats() + j * code_.lanes), code_.lanes));
-          for (int i = 0; i < pixels; ++i) {
-            const Value pixel = left + (whole ? i : Min(count_ - 1 - x, i)) * pitch;
-            const Value few = Load(pixel + u * step_pitch, together);
-            const Value factor =
-                Shuffle(few, few, code_.lanes, [&](int lane) { return lane % together; });
-            for (int j = 0; j < tiling_.vectors; ++j) {
-              const Variable& sum = sums[i * tiling_.vectors + j];
-              sum.Set(MulAdd(factor, row[j], *sum));
-            }
-          }
-        }
+      const Value tap = entry.r * x_.taps + entry.s,
+                  map = code_.Pointer(entry.address, "float") + x * pitch;
+      factors.panel = weights_ + tap * TapFloats(conv_, code_.cpu, tiling);
+      factors.streams = ListOf(upcoming, [&](const Value& row) { return ShareOfTap(row, tap); });
+      factors.rows = ListOf(std::views::iota(0, pixels), [&](int i) {
+        return map + (whole ? i : Min(count_ - 1 - x, i)) * pitch;
       });
+      Multiply(code_, tiling, factors);
     });
-    return ListOf(sums, &Variable::operator*);
+    return ListOf(factors.sums, &Variable::operator*);
   }
 
   // Neighbouring pixels share each load of the map and of the filter.
@@ -339,21 +245,25 @@ class RowConv {
   const int64_t phases_ = transposed_ ? x_.stride : 1, step_ = transposed_ ? 1 : x_.stride;
   const int64_t span_ = by_channel_ && !transposed_ ? *x_.taps.known : 1;  // The taps of an entry.
   const bool planar_ = row_.from != nullptr && row_.from->planar;
-  const int pixels_ = PixelsInPass(conv_, code_.cpu, planar_);
-  Panels tiling_ = PanelsOf(conv_, code_.cpu, planar_);
+  const int64_t taps_ = *y_.taps.known * *x_.taps.known;
+  const Tiling tiling_ = TilingOf(conv_, code_.cpu, planar_);
+  const int pixels_ = tiling_.rows;
   std::optional<Results> results_;
 
   Chunk filters_now_;
-  Value panel_, phase_, count_, entries_, entry_count_;
+  Value panel_, weights_, phase_, count_, entries_, entry_count_;
 };
 
 }  // namespace
 
-int PixelsInPass(const Node& conv, const Cpu& cpu, bool planar) {
-  constexpr int64_t kMostPixels = 8;
-  if (!IsByChannel(conv)) return PanelsOf(conv, cpu, planar).rows;
-  const int64_t columns = conv.type.shape[3].constant().value_or(kMostPixels);
-  return EvenTile(std::max<int64_t>(columns, 1), kMostPixels, 1);
+Tiling TilingOf(const Node& conv, const Cpu& cpu, bool planar) {
+  constexpr int64_t kMostPixels = 8, kMostChannels = 1024;
+  if (!IsByChannel(conv)) return StripTiling(conv, cpu, planar);
+  const int64_t columns = std::max<int64_t>(conv.type.shape[3].constant().value_or(kMostPixels), 1),
+                channels = *conv.type.shape[1].constant(),
+                width = std::min(CountTiles(channels, cpu.lanes) * cpu.lanes, kMostChannels);
+  return {static_cast<int>(EvenTile(columns, kMostPixels, 1)), 1, width,
+          CountTiles(channels, width)};
 }
 
 bool ReadsInPlace(const Schedule& schedule) {

@@ -1,12 +1,13 @@
 // One row of a strip of a conv, dense or depthwise, plain or transposed.
 #pragma once
 
+#include "codegen/cpu/product.h"
 #include "codegen/cpu/ring.h"
 
 namespace detfuse::cpu {
 
-/// The results along a row whose sums are in registers together.
-int PixelsInPass(const Node& conv, const Cpu& cpu, bool planar);
+/// Its rows are the results of a pass, whose sums are in registers together.
+Tiling TilingOf(const Node& conv, const Cpu& cpu, bool planar);
 
 /// Whether `EmitRow` can read a schedule's map where it lies.
 bool ReadsInPlace(const Schedule& schedule);

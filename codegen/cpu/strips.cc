@@ -68,7 +68,7 @@ Strips PlanStrips(std::span<const Schedule> stages, const Cpu& cpu) {
   constexpr int64_t kItemProducts = 1 << 19, kMostBand = 16;
   const Node& last = *stages.back().anchor;
   const int64_t pass =
-      PixelsInPass(last, cpu, stages.size() == 1 && IsPlanar(stages[0])) * Phases(last);
+      TilingOf(last, cpu, stages.size() == 1 && IsPlanar(stages[0])).rows * Phases(last);
   const int64_t width = std::max<int64_t>(last.type.shape[3].constant().value_or(kMaxExtent), 1);
   int64_t passes = CountTiles(std::min(width, kMostColumns), pass);
   while ((passes - 1) * pass >= kFewestColumns &&
