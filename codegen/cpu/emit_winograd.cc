@@ -19,8 +19,9 @@ class WinogradConv {
  public:
   explicit WinogradConv(Code& code) : code_(code) {
     constexpr int64_t kSumsInFlight = 8, kMostDepth = 128;
-    // Narrow panels leave more of the cache to the tiles, and make more work items.
-    const bool pairs = CountTiles(filters_, code.lanes) % 2 == 0;
+    // Panels of two vectors make more work items. Where those abound, wider ones load less.
+    const int64_t vectors = CountTiles(filters_, code.lanes);
+    const bool pairs = vectors % 2 == 0 && !(vectors % 4 == 0 && HasManyTiles(conv_, tile_));
     tiling_ = ChooseTiling(code.cpu, tiles_, pairs ? 2 * code.lanes : filters_, 1);
     tiling_.panels = CountTiles(filters_, tiling_.width);
     few_rows_ = tiles_.constant()

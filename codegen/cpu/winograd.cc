@@ -105,12 +105,13 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
   return best;
 }
 
+bool HasManyTiles(const Node& conv, const WinogradTile& tile) { return TilesOf(conv, tile) >= 256; }
+
 bool StoresTransformed(const Node& conv, const WinogradTile& tile) {
-  constexpr int kManyTiles = 256;  // The maps then take about as much memory as the weights.
   constexpr int64_t kMostFloats = 640 << 10;  // 2.5 MiB.
   const Ints& filter = conv.operands[1]->value.shape;
   return filter[0] * filter[1] * tile[0].pixels() * tile[1].pixels() <= kMostFloats ||
-         TilesOf(conv, tile) >= kManyTiles;
+         HasManyTiles(conv, tile);
 }
 
 Decision CheckWinogradFilter(const Node& conv) {

@@ -23,8 +23,11 @@ using WinogradTile = std::array<WinogradAxis, 2>;
 /// The fastest tile, if it beats a direct conv and keeps the accuracy of fp32.
 std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu);
 
-/// Whether the plan holds the transformed weights beside the plain ones. A large filter is instead
-/// transformed as it is used, once for every `kTilesPerTransform` tiles or fewer.
+/// Whether its maps are known to be so large that even large weights take no more memory.
+bool HasManyTiles(const Node& conv, const WinogradTile& tile);
+
+/// Whether the plan holds the transformed weights beside the plain ones. A large filter without
+/// many tiles is instead transformed as it is used, once for up to `kTilesPerTransform` tiles.
 bool StoresTransformed(const Node& conv, const WinogradTile& tile);
 inline constexpr int kTilesPerTransform = 96;
 

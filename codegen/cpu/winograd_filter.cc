@@ -56,16 +56,20 @@ std::vector<Terms> AllTerms(const WinogradTile& tile) {
   return all;
 }
 
+// `width` is a multiple of `4 * kVectors`.
+template <int kVectors>
 void Combine(const Terms& terms, const float* taps, int64_t width, float* to) {
-  constexpr int kLanes = 4;
-  using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
-  for (int64_t k = 0; k < width; k += kLanes) {
-    Vector sum = {}, weights;
+  using Vector [[gnu::vector_size(4 * sizeof(float))]] = float;
+  for (int64_t k = 0; k < width; k += 4 * kVectors) {
+    Vector sums[kVectors] = {}, weights;
     for (const auto& [tap, factor] : terms) {
-      std::memcpy(&weights, taps + tap * width + k, sizeof(weights));
-      sum += factor * weights;
+#pragma GCC unroll 4
+      for (int i = 0; i < kVectors; ++i) {
+        std::memcpy(&weights, taps + tap * width + k + 4 * i, sizeof(weights));
+        sums[i] += factor * weights;
+      }
     }
-    std::memcpy(to + k, &sum, sizeof(sum));
+    std::memcpy(to + k, sums, sizeof(sums));
   }
 }
 
@@ -80,6 +84,7 @@ void WinogradFilter::Write(std::byte* to, int threads) const {
   const int64_t channels = filter.shape[1], panels = CountTiles(filter.shape[0], width);
   const int64_t step = width * tile[0].taps * tile[1].taps;
   const std::vector<Terms> all = stored ? AllTerms(tile) : std::vector<Terms>();
+  const auto combine = width % 16 == 0 ? Combine<4> : Combine<1>;
   ParallelFor(panels, threads, [&](int64_t panel) {
     float* plain = floats + panel * channels * step;
     PackPanel(filter, panel * width, width, plain);
@@ -87,7 +92,7 @@ void WinogradFilter::Write(std::byte* to, int threads) const {
     for (int64_t first = 0; first < channels; first += slice) {
       for (const Terms& terms : all) {
         for (int64_t c = first; c < std::min(first + slice, channels); ++c, next += width)
-          Combine(terms, plain + c * step, width, next);
+          combine(terms, plain + c * step, width, next);
       }
     }
   });

@@ -18,6 +18,7 @@ struct WinogradFilter {
   int64_t zeros() const { return scales() + filter.shape[1]; }
   int64_t size() const { return zeros() + filter.shape[1]; }
 
+  /// The size of all panels, with this many weights for each filter and channel.
   int64_t Floats(int64_t planes) const;
   void Write(std::byte* to, int threads) const;
 
