@@ -83,8 +83,8 @@ detfuse_library(detfuse_compiler FOLDERS ir ops passes passes/analysis codegen c
   frontend frontend/onnx compiler
   EXCEPT ${embed_sources} USES detfuse_nvrtc nlohmann_json::nlohmann_json)
 target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
-# Their loops over weights are most of a compilation from the cache.
-set_source_files_properties(codegen/cpu/transforms.cc codegen/cpu/winograd.cc PROPERTIES COMPILE_OPTIONS -O3)
+# Its loops over weights are much of a compilation from the cache.
+set_source_files_properties(codegen/cpu/winograd.cc PROPERTIES COMPILE_OPTIONS -O3)
 detfuse_library(detfuse_commands FOLDERS tools tools/debug EXCEPT tools/embed.cc tools/main.cc
   USES detfuse_compiler)
 

@@ -190,7 +190,7 @@ class Estimator {
     double tiles = Of(conv.type.shape[0]), points = 1;
     for (int i = 0; i < 2; ++i) {
       tiles *= std::ceil(Of(window[i].out) / (*tile)[i].outputs);
-      points *= (*tile)[i].points();
+      points *= (*tile)[i].pixels();
     }
     const double point = depth * InLanes(filters) * kProduct + (depth + filters) * 1.5 * kGather;
     return {points * (tiles * point + depth * filters * 1.5 * kWeight), cost.theirs};

@@ -182,6 +182,16 @@ Node* ConvStep(Maker& make, Node* x) {
                       {x, make.Weight({make.Channels(), depth, 1, 1}, depth, x->type.dtype)});
     }
     case 6: {  // One that is wide enough for Winograd and for tensor cores' whole tiles.
+      if (make.OneIn(4)) {  // A stride takes more. The wider filter is transformed as it runs.
+        const int64_t depth = make.Pick({47, 99});
+        Node* map = make.Input({x->type.shape[0], depth, make.Extent(3 + make.Below(9), 1),
+                                make.Extent(3 + make.Below(9), 1)},
+                               x->type.dtype);
+        return Normalize(
+            make,
+            make.Add(op::kConv, {map, make.Weight({96, depth, 3, 3}, 9 * depth, x->type.dtype)},
+                     {{attr::kPads, Ints(4, make.Below(2))}, {attr::kStrides, Ints{2, 2}}}));
+      }
       const int64_t depth = make.Pick({16, 17, 32, 64}), count = make.Pick({16, 17, 32, 33});
       const Shape shape = {x->type.shape[0], depth, make.Extent(4 + make.Below(9)),
                            make.Extent(4 + make.Below(9))};
