@@ -162,7 +162,7 @@ class RowConv {
   }
 
   Values SumDensely(const Value& x, int pixels, bool whole) {
-    constexpr int64_t kFewSteps = 3, kManySums = 20;
+    constexpr int64_t kFewSteps = 3;
     Tiling tiling = tiling_;
     tiling.rows = pixels;
     tiling.width = int64_t{tiling.vectors} * code_.lanes;
@@ -170,11 +170,14 @@ class RowConv {
     const int64_t steps = channels_ / tiling.together;
     const Value pitch = (row_.from ? row_.from->pixel_pitch : Map().strides[3]) * step_;
     const Values upcoming = whole ? Upcoming(x) : Values();
+    // LLVM moves the loads of unrolled steps far ahead, and spills unless registers abound.
+    const int64_t unroll = 2 * count > code_.cpu.registers ? 1
+                           : steps <= kFewSteps            ? steps
+                                                           : std::gcd(steps, 2);
     Factors factors{.depth_pitch = (planar_ ? row_.from->channel_pitch : 1) * tiling.together,
                     .depth = steps,
                     .most_depth = steps,
-                    .unroll = static_cast<int>(
-                        steps <= kFewSteps ? steps : std::gcd(steps, count < kManySums ? 2 : 1)),
+                    .unroll = static_cast<int>(unroll),
                     .sums = Variables(count, code_.Splat(0))};
     ForEachEntry([&](const Entry& entry) {
       const Value tap = entry.r * x_.taps + entry.s,

@@ -82,7 +82,8 @@ bool HasBlindSpot(const Tensor& filter) {
 }  // namespace
 
 std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
-  constexpr int64_t kFewestChannels = 8, kMostChannels = 1 << 13, kLongestStride = 2;
+  constexpr int64_t kFewestChannels = 8, kMostChannels = 1 << 13, kLongestStride = 2,
+                    kMostStridedChannels = 192;
   constexpr double kLeastGain = 1.1;
   if (!conv.is(op::kConv) || !conv.operands[1]->is(OpKind::kConstant) ||
       conv.get(attr::kGroups) != 1 || conv.get(attr::kDilations) != Ints{1, 1}) {
@@ -92,6 +93,8 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
   if (std::ranges::max(strides) > kLongestStride ||
       std::min(filter[0], filter[1]) < kFewestChannels || filter[1] > kMostChannels)
     return std::nullopt;
+  // A strided tile has so many pixels that a block of more channels would leave the cache.
+  if (std::ranges::max(strides) > 1 && filter[1] > kMostStridedChannels) return std::nullopt;
   std::optional<WinogradTile> best;
   double least = Cost(conv, cpu, std::nullopt) / kLeastGain;
   for (const WinogradAxis& y : AxesFor(filter[2], strides[0], filter[3] == 1)) {
