@@ -213,4 +213,20 @@ Value Compute(const Formula& formula, const Values& operands) {
   return Select(x[0] != 0, x[1], x[2]);
 }
 
+Values AddNeighbours(Values vectors, int count) {
+  for (; count > 1; count /= 2) {
+    Values halved;
+    for (size_t j = 0; j < vectors.size(); j += 2) {
+      const auto every_other = [&](int first) {
+        return Shuffle(vectors[j], j + 1 < vectors.size() ? vectors[j + 1] : 0.0, vectors[j].lanes,
+                       [&](int lane) { return 2 * lane + first; });
+      };
+      const Value even = every_other(0);
+      halved.push_back(even + every_other(1));
+    }
+    vectors = std::move(halved);
+  }
+  return vectors;
+}
+
 }  // namespace detfuse::cpu

@@ -20,6 +20,9 @@ Value ToFloat(const Value& x);
 /// Within 2 units in the last place.
 Value Exp(const Value& x);
 
+/// Laid end to end, each lane of the results is the sum of `count` neighbouring ones, or else 0.
+Values AddNeighbours(Values vectors, int count);
+
 /// The operands are all floats or all integers.
 Value Compute(const Formula& formula, const Values& operands);
 

@@ -145,17 +145,16 @@ class RowConv {
         for_each_pixel([&](int i) { Put(x + i, k, mask, sums[i]); });
       });
     }
-    const Values sums = SumDensely(x, pixels, whole);
+    const std::vector<Values> sums = JoinLanes(SumDensely(x, pixels, whole), tiling_);
     for_each_pixel([&](int i) {
-      const auto first = sums.begin() + int64_t{i} * tiling_.vectors;
-      const Values own = JoinLanes({first, first + tiling_.vectors}, tiling_);
-      for (int j = 0; j < std::ssize(own); ++j) {
+      for (int j = 0; j < std::ssize(sums[i]); ++j) {
         const int64_t k = j * code_.lanes,
                       in_last_panel = filters_ - (tiling_.panels - 1) * tiling_.width - k;
         const Value left = filters_now_.count - k;
         code_.If(in_last_panel > 0 ? true : left > 0, [&] {
           Put(x + i, k,
-              in_last_panel >= code_.lanes || in_last_panel == 0 ? true : code_.Mask(left), own[j]);
+              in_last_panel >= code_.lanes || in_last_panel == 0 ? true : code_.Mask(left),
+              sums[i][j]);
         });
       }
     });

@@ -1,5 +1,7 @@
 #include "codegen/cpu/strip_filter.h"
 
+#include "codegen/cpu/math.h"
+
 namespace detfuse::cpu {
 
 Tiling StripTiling(const Node& conv, const Cpu& cpu, bool planar) {
@@ -55,19 +57,19 @@ Value PlaceStripFilter(Code& code, const Tiling& tiling) {
   return code.Pointer(code.Size(address), "float");
 }
 
-Values JoinLanes(Values sums, const Tiling& tiling) {
-  for (int apart = 1; apart < tiling.together; apart *= 2) {
-    Values halved;
-    for (size_t j = 0; j < sums.size(); j += 2) {
-      const auto every_other = [&](int first) {
-        return Shuffle(sums[j], j + 1 < sums.size() ? sums[j + 1] : 0.0, sums[j].lanes,
-                       [&](int lane) { return 2 * lane + first; });
-      };
-      halved.push_back(every_other(0) + every_other(1));
-    }
-    sums = std::move(halved);
+std::vector<Values> JoinLanes(const Values& sums, const Tiling& tiling) {
+  // A pixel with one vector leaves most of it idle as its lanes are joined, so such pixels share.
+  const bool share = tiling.vectors == 1 && tiling.together > 1;
+  const Values shared = share ? AddNeighbours(sums, tiling.together) : Values();
+  const int lanes = sums[0].lanes, each = lanes / tiling.together;
+  std::vector<Values> pixels;
+  for (auto first = sums.begin(); first != sums.end(); first += tiling.vectors) {
+    const int i = pixels.size();
+    const auto own = [&](int lane) { return i % tiling.together * each + lane % each; };
+    pixels.push_back(share ? Values{Shuffle(shared[i / tiling.together], 0.0, lanes, own)}
+                           : AddNeighbours({first, first + tiling.vectors}, tiling.together));
   }
-  return sums;
+  return pixels;
 }
 
 }  // namespace detfuse::cpu

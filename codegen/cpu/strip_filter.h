@@ -14,7 +14,7 @@ int64_t TapFloats(const Node& conv, const Cpu& cpu, const Tiling& tiling);
 /// The panels of the code's conv, each ordered by tap and then by channel.
 Value PlaceStripFilter(Code& code, const Tiling& tiling);
 
-/// Of a pixel's vectors of sums, those with one lane for each filter.
-Values JoinLanes(Values sums, const Tiling& tiling);
+/// For each pixel of a pass, its sums with one lane for each filter.
+std::vector<Values> JoinLanes(const Values& sums, const Tiling& tiling);
 
 }  // namespace detfuse::cpu

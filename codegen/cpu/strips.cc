@@ -60,10 +60,9 @@ Strips LayOut(std::span<const Schedule> stages, const Cpu& cpu, int64_t columns)
 }  // namespace
 
 bool SuitsStrips(const Node& conv, const Cpu& cpu) {
-  // More weights repay the copy of a packed conv. A 1x1 conv needs no copy, and wastes little there
-  // unless it has few channels or filters.
-  constexpr int64_t kMostAlone = 40 << 10, kMany = 64;
-  if (!FitsStrips(conv, cpu) || Weights(conv) > kMostAlone) return false;
+  // A packed 1x1 conv needs no copy, and wastes little unless it has few channels or filters.
+  constexpr int64_t kMany = 64;
+  if (!FitsStrips(conv, cpu) || Weights(conv) > kMostStripWeights) return false;
   const Ints& filter = conv.operands[1]->value.shape;
   return !IsPointwise(conv) || std::min(filter[0], filter[1]) < kMany;
 }

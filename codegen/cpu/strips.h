@@ -5,6 +5,9 @@
 
 namespace detfuse::cpu {
 
+/// More weights repay the copy of a packed conv.
+inline constexpr int64_t kMostStripWeights = 40 << 10;
+
 /// Whether a dense conv by itself is faster in strips than packed.
 bool SuitsStrips(const Node& conv, const Cpu& cpu);
 

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "codegen/cpu/math.h"
+
 namespace detfuse::cpu {
 namespace {
 
@@ -16,23 +18,6 @@ constexpr double kLeastEnergy = 0x1p-100;
 constexpr double kMostUnevenness = 16;
 
 Value Sum(const Values& terms) { return std::accumulate(terms.begin() + 1, terms.end(), terms[0]); }
-
-// Lane i of the results, laid end to end, is the sum of the lanes of vector i, or else 0. Each
-// round adds neighbouring lanes, and so puts two vectors into one.
-Values SumEach(Code& code, Values vectors) {
-  for (int left = code.lanes; left > 1; left /= 2) {
-    if (vectors.size() % 2 == 1) vectors.push_back(code.Splat(0));
-    for (size_t i = 0; i < vectors.size(); i += 2) {
-      const auto half = [&](int odd) {
-        return Shuffle(vectors[i], vectors[i + 1], code.lanes, [&](int l) { return 2 * l + odd; });
-      };
-      const Value even = half(0);
-      vectors[i / 2] = even + half(1);
-    }
-    vectors.resize(vectors.size() / 2);
-  }
-  return vectors;
-}
 
 }  // namespace
 
@@ -68,7 +53,7 @@ Value TileCheck::Passes(const Value& t, const Reader& read, const Value& rows,
         sums[i].Set(MulAdd(scaled, scaled, *sums[i]));
       }
     });
-    Values parts = SumEach(code, ListOf(sums, &Variable::operator*));
+    Values parts = AddNeighbours(ListOf(sums, &Variable::operator*), code.lanes);
     parts.resize(height / part, code.Splat(0));
     for (size_t i = 0; i < parts.size(); ++i)
       Store(corner + (j * height + i * part), Shuffle(parts[i], 0, part, std::identity()));

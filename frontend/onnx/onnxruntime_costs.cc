@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codegen/cpu/backend.h"
+#include "codegen/cpu/strips.h"
 #include "codegen/cpu/winograd.h"
 #include "codegen/cuda/backend.h"
 #include "frontend/onnx/onnxruntime.h"
@@ -163,19 +164,27 @@ class Estimator {
     const double taps = Of(window[0].taps) * Of(window[1].taps);
     const bool transposed = conv.is(op::kConvTranspose), fixed = IsFixed(filter);
     const double pixels = transposed ? Elements(conv.data()) / depth : Elements(conv) / filters;
-    const double packed =
-        depth * InLanes(filters) * kProduct + std::max<double>(depth, kCpu.lanes) * kGather;
+    // Strips copy each pixel once at most, and few filters fill their lanes. A 1x1 conv needs no
+    // copy.
+    const bool strips = fixed && groups == 1 && weights <= cpu::kMostStripWeights;
+    const double copied = strips ? (taps > 1 ? 1 / taps : 0) : taps > 1 ? 1 : 0;
+    const double dense = depth * (strips ? std::max(filters, 4.0) : InLanes(filters)) * kProduct +
+                         std::max<double>(depth, kCpu.lanes) * kGather * copied;
+    const bool depthwise = filters == 1 && depth == 1;
+    const double by_channel = InLanes(groups) / groups * (0.08 / taps + 1.5 * kProduct);
     const double inside = ShareInside(window[0]) * ShareInside(window[1]);
     Cost cost;  // For one tap of one pixel of one group.
     if (transposed) {
-      cost = {packed + filters / 2, filters * (depth * kProduct + 0.5) + depth * kGather / taps};
-    } else if (filters == 1 && depth == 1) {
-      cost = {InLanes(groups) / groups * (0.15 / taps + 2 * kProduct),
-              groups > 1 ? 2 * kProduct * inside : 6 * kProduct};
+      cost = {depthwise ? by_channel + kProduct : dense + (strips ? 0.5 : filters / 2),
+              filters * (depth * kProduct + 0.5) + depth * kGather / taps};
+    } else if (depthwise) {
+      cost = {by_channel, groups > 1 ? 2 * kProduct * inside : 6 * kProduct};
     } else {
-      cost = {packed, depth * InSets(filters) * kProduct * inside};
+      cost = {dense, depth * InSets(filters) * kProduct * inside};
       cost.theirs += (depth + filters) * kPass / 8 / taps;
       if (groups > 1) cost.ours *= 1.2;
+      if (fixed && !strips && window[1].dilation >= 4 && depth >= 32)
+        cost.ours *= std::sqrt(inside);
       // It must transpose what ONNX Runtime hands over, once for each tap.
       if (conv.data().is(OpKind::kInput) && depth >= kCpu.lanes) cost.ours *= 1.3;
     }
@@ -219,7 +228,7 @@ class Estimator {
     if (node.is(op::kConcat, op::kSlice, op::kExpand)) return {kPass / 2, kPass};
     if (node.has(kPools)) {
       const double taps = node.get(attr::kKernel)[0] * node.get(attr::kKernel)[1];
-      return {0.5 + taps * 0.02, taps * 0.04};
+      return {0.2 + taps * 0.02, taps * 0.04};
     }
     if (node.is(op::kRoiAlign)) return {2, 5};
     if (node.is(op::kGather)) {  // ONNX Runtime copies whole slices where it can.
@@ -227,7 +236,7 @@ class Estimator {
       return {CountIndexed(node) > 1 ? 5 : slices ? 0.85 : 3, slices ? 0.2 : 1};
     }
     if (node.is(op::kSoftmax))
-      return {2.2, node.get(attr::kAxes).back() + 1 == node.type.rank() ? 1.1 : 5};
+      return {1, node.get(attr::kAxes).back() + 1 == node.type.rank() ? 1.1 : 5};
     if (node.is(op::kResize) && node.get(attr::kResizeMode) == sampling::Rule::kLinear)
       return {0.45, 0.7};
     if (node.is(op::kResize, op::kPad)) return {kPass, kPass};
@@ -244,7 +253,8 @@ class Estimator {
         node.is(op::kRelu, op::kClip, op::kPrelu, op::kHardSigmoid, op::kHardSwish, op::kAdd) &&
         std::ranges::any_of(node.operands,
                             [](const Node* x) { return x->is(op::kConv, op::kBiasAdd); });
-    if (node.is(op::kSigmoid, op::kTanh, op::kExp, op::kLog)) return {0.7, 0.35};
+    if (node.is(op::kSigmoid)) return {0.35, 0.35};
+    if (node.is(op::kTanh, op::kExp, op::kLog)) return {0.7, 0.35};
     return {0.05, !fused ? kPass : node.is(op::kRelu) ? 0.05 : kPass / 2};
   }
 
