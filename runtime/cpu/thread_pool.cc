@@ -60,7 +60,7 @@ void ThreadPool::Join(void* pool) {
   ThreadPool& self = *static_cast<ThreadPool*>(pool);
   const int thread = self.present_++;
   if (thread < self.asked_) self.seats_[thread].core = sched_getcpu();
-  if (thread < self.size_) self.WorkToTheEnd(thread);
+  if (thread < std::ssize(self.scratch_)) self.WorkToTheEnd(thread);
 }
 
 // A host that binds each thread to a core has more cores than the caller's affinity shows.
@@ -140,7 +140,7 @@ bool ThreadPool::Deal(int thread) {
     }
     grain_ = (task_.items - 1) / (kMostGrainsEach * size_) + 1;
     const int64_t grains = (task_.items - 1) / grain_ + 1,
-                  threads = std::clamp<int>(present_, 1, size_);
+                  threads = std::clamp<int64_t>(present_, 1, scratch_.size());
     const auto start = [&](int64_t i) -> uint32_t { return (grains * i + threads - 1) / threads; };
     left_.store(grains, std::memory_order_relaxed);
     running_.store(true, std::memory_order_relaxed);

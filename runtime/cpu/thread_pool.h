@@ -34,7 +34,8 @@ class ThreadPool {
   /// The most threads that work in the next run.
   int size() const { return size_; }
 
-  /// Runs the tasks in order, each on all the threads. `scratch` has an entry for each thread.
+  /// Runs the tasks in order, each on all the threads. `scratch` has an entry for each thread that
+  /// `size` once gave. A team may have grown since, and its other threads then stay idle.
   void Run(std::span<const Task> tasks, std::span<std::byte* const> scratch);
 
  private:

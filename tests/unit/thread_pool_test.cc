@@ -154,6 +154,17 @@ TEST(ThreadPool, ATeamWhoseThreadsAreBoundHasAllTheirCores) {
   });
 }
 
+TEST(ThreadPool, ATeamThatHasGrownKeepsToTheScratchThatItIsGiven) {
+  ThreadPool pool(4, OnNewThreads);
+  ASSERT_EQ(pool.size(), 4);
+  Ints numbers(1'000'000), memory(kScratchHeaderBytes / 8);
+  const auto address = reinterpret_cast<int64_t>(numbers.data());
+  const Task task{Number, &address, std::ssize(numbers)};
+  const std::array<std::byte*, 4> scratch = {reinterpret_cast<std::byte*>(memory.data())};
+  pool.Run({&task, 1}, std::span(scratch).first(1));
+  EXPECT_EQ(memory[0], numbers.size());
+}
+
 TEST(ParallelFor, HelpersHaveTheCallersFloatMode) {
   const FloatModeScope restore(FE_DFL_MODE);
   std::fesetround(FE_UPWARD);
