@@ -66,8 +66,9 @@ std::vector<Column> WeighPoints(Code& code, const Memory& map, const Value& xs, 
       for (const Tap& x : across) {
         columns.push_back({code.Array("i64", kPoints), code.Array("float", kPoints)});
         const Value offset = y.pixel * map.strides[2] + x.pixel * map.strides[3];
+        // On a map of one pixel the offset folds to a scalar.
         Store(columns.back().offsets + slot,
-              Select(y.inside & x.inside, code.Typed(offset, "i64"), kOutside));
+              Select(y.inside & x.inside, code.Typed(offset, "i64", code.lanes), kOutside));
         Store(columns.back().weights + slot, code.Typed(y.weight * x.weight, "float", code.lanes));
       }
     }

@@ -137,6 +137,13 @@ TEST_P(CpuRows, GridSampleTakesSeveralShortRows) {
   subject.Check(subject.Inputs({{"w", 67}}));
 }
 
+TEST_P(CpuRows, GridSampleReflectsInAMapOfOnePixel) {
+  Subject subject(R"(graph @g(%x: f32[1,3,1,1], %grid: f32[1,5,6,2]) {
+    %y = grid_sample(%x, %grid) {padding=reflection, aligned=true}  return %y })",
+                  OnCpu(GetParam()));
+  subject.Check(subject.Inputs());
+}
+
 // Of the same boxes, the small ones copy their own pixels and the others whole rows.
 TEST_P(CpuRows, FewBoxesCopyOnlyWhatTheySample) {
   for (const int ratio : {0, 2}) {
