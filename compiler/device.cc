@@ -80,9 +80,9 @@ StatusOr<CompileOptions> OptionsFor(const Request& request, const Device& device
   if (device.kind == kRef) return options;
   if (device.kind == kCpu) {
     const std::string cap = request.from_command ? "" : Environment("DETFUSE_ISA");
-    if (!cap.empty() && !Contains(cpu::kIsaNames, cap)) {
+    if (!cap.empty() && !Contains(cpu::kAllIsaNames, cap)) {
       return InvalidArgumentError("DETFUSE_ISA is ", Quoted(cap), ", but must be one of ",
-                                  Join(cpu::kIsaNames, ", "));
+                                  Join(cpu::kAllIsaNames, ", "));
     }
     options.cpu = cpu::HostCpu(cap.empty() ? request.isa : cap);
     if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
