@@ -5,6 +5,9 @@
 
 namespace detfuse::cpu {
 
+// A transposed block has more rows than the CPU's own prefetcher follows.
+constexpr int kBlockLookahead = 64;
+
 Value AddressOf(const Memory& memory, const Values& at) {
   Value offset = 0;
   for (size_t axis = 0; axis < at.size(); ++axis) offset = offset + at[axis] * memory.strides[axis];
@@ -154,8 +157,6 @@ Values Code::Transpose(Values block) {
 
 Values Code::ReadBlock(const Memory& memory, const Values& at, const Span& first,
                        const Span& second) {
-  // A block has more rows than the CPU's own prefetcher follows.
-  constexpr int kBlockLookahead = 64;
   const Value mask = second.whole ? true : Mask(second.count);
   Values block;
   for (int i = 0; i < lanes; ++i) {
@@ -171,8 +172,10 @@ void Code::WriteBlock(const Memory& memory, const Values& at, const Span& first,
   const Value mask = second.whole ? true : Mask(second.count);
   block = Transpose(block);
   for (int i = 0; i < lanes; ++i) {
-    If(first.whole ? true : i < first.count,
-       [&] { Write(memory, {Moved(at, first.axis, i), second.axis, mask}, block[i]); });
+    If(first.whole ? true : i < first.count, [&] {
+      Prefetch(AddressOf(memory, Moved(at, first.axis, i)) + kBlockLookahead);
+      Write(memory, {Moved(at, first.axis, i), second.axis, mask}, block[i]);
+    });
   }
 }
 

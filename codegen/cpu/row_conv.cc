@@ -77,9 +77,10 @@ class RowConv {
       const auto word = [&](int j) { return Load(entries_ + (i * kEntryWords + j)); };
       visit({word(0), word(1), span_ > 1 ? i : word(2), word(3), word(4)});
     };
-    // Unrolled, each load walks one row, which the CPU's prefetcher can follow.
+    // Unrolled, each load walks one row, which the CPU's prefetcher can follow. With a dilation
+    // the pixels share few loads, and there are too many.
     constexpr int kMostUnrolled = 3;
-    if (span_ > 1 && *entry_count_.known <= kMostUnrolled) {
+    if (span_ > 1 && *entry_count_.known <= kMostUnrolled && x_.dilation.is(1)) {
       for (int i = 0; i < *entry_count_.known; ++i) one(i);
       return;
     }
