@@ -24,7 +24,7 @@ def test_auto_takes_it_when_there_is_no_gpu(case):
         detfuse("explain", case.model, "--json", "--isa=portable", env=NO_GPU).stdout
     )
     assert report["arch"] == "portable"
-    assert [(it["kind"], it["lanes"]) for it in report["kernels"]] == [("conv_packed", 4)]
+    assert [(it["kind"], it["lanes"]) for it in report["kernels"]] == [("conv_direct", 4)]
 
 
 def test_it_needs_no_nvrtc_and_says_that_it_computes_in_fp32(case):
@@ -69,7 +69,7 @@ def test_stored_format_1(name, tmp_path):
 def test_each_instruction_set_keeps_to_its_registers(case, tmp_path):
     for isa, used, unused in (("portable", "%xmm", "%ymm"), ("avx2", "%ymm", "%zmm")):
         case.run("--isa", isa, "--dump-dir", tmp_path / isa, device="cpu")
-        assembly = (tmp_path / isa / "k0_conv_packed.s").read_text()
+        assembly = (tmp_path / isa / "k0_conv_direct.s").read_text()
         assert used in assembly and unused not in assembly
 
 

@@ -37,18 +37,23 @@ def test_a_part_with_no_gain_stays_unless_the_provider_is_greedy(operator, x, we
 @pytest.mark.parametrize(
     "op,attributes,weight,reason",
     [
-        ("ConvTranspose", {"strides": [2, 2]}, (16, 1, 4, 4), AS_FAST),
-        ("ConvTranspose", {"strides": [2, 2], "group": 16}, (16, 1, 4, 4), AS_FAST),
         ("Conv", {"dilations": [48, 48], "pads": [48] * 4}, (64, 16, 3, 3), AS_FAST),
         ("Conv", {"group": 16, "pads": [0, 16] * 2}, (16, 1, 1, 33), "scalar conv_general"),
     ],
-    ids=["to one channel", "depthwise", "dilated", "wide"],
+    ids=[ "dilated", "wide"],
 )
 def test_a_part_ends_at_a_slow_kernel(op, attributes, weight, reason, capfd):
     nodes = [conv("x", "a"), node(op, "a,v", name="slow", **attributes)]
     assert logged(on_images(nodes, {"v": noise(*weight)})).check(image()).ran()["detfuse"] == 1
     lines = capfd.readouterr().err.splitlines()
     assert any(f'left {op} node "slow"' in it and reason in it for it in lines)
+
+
+@pytest.mark.parametrize("groups", [1, 16], ids=["to one channel", "depthwise"])
+def test_a_transposed_conv_with_one_filter_in_a_group_is_taken(groups):
+    nodes = [conv("x", "a"), node("ConvTranspose", "a,v", strides=[2, 2], group=groups)]
+    pair = logged(on_images(nodes, {"v": noise(16, 1, 4, 4)}))
+    assert pair.check(image()).ran() == {"detfuse": 1}
 
 
 def test_a_filter_of_unknown_shape_stays(capfd):

@@ -46,7 +46,7 @@ std::vector<CorpusCase> Convs() {
        At(kFp16),
        {{"n", 2}, {"h", 9}, {"w", 8}}},
       {"MediumTile",
-       {"conv_mma", "conv_packed"},
+       {"conv_mma", "conv_direct"},
        Conv("[n,8,h,w]", {52, 8, 1, 1}),
        At(kFp16),
        {{"n", 3}, {"h", 7}, {"w", 9}}},
@@ -75,7 +75,7 @@ std::vector<CorpusCase> Convs() {
        Conv("[1,8,12,15]", {8, 8, 2, 3}, "strides=[1,3], dilations=[3,2], pads=[0,4,2,1]"),
        At(kFp16)},
       {"SameLower",
-       {"conv_mma", "conv_packed"},
+       {"conv_mma", "conv_direct"},
        Conv("[1,8,h,w]", {8, 8, 4, 2}, "strides=[2,3], padding=same_lower"),
        At(kFp16),
        {{"h", 7}, {"w", 10}}},
@@ -184,7 +184,7 @@ std::vector<CorpusCase> Products() {
       {"Transposed", {"conv_mma", "conv_packed"}, doubling, At(kFp16)},
       {"TransposedFp32", {"conv_tiled", "conv_packed"}, doubling},
       {"TransposedOverlapping",
-       {"conv_mma", "conv_packed"},
+       {"conv_mma", "conv_direct"},
        Transposed("[1,8,h,w]", {8, 8, 4, 3},
                   "strides=[2,3], dilations=[1,2], pads=[1,0,2,1], output_padding=[1,0]"),
        At(kFp16),
@@ -193,7 +193,7 @@ std::vector<CorpusCase> Products() {
        {"conv_tiled", "conv_packed"},
        Transposed("[1,4,3,3]", {5, 4, 1, 2}, "strides=[3,4]")},
       {"TransposedDepthwise",
-       {"conv_general", "conv_packed"},
+       {"conv_general", "conv_depthwise"},
        Transposed("[1,5,4,4]", {5, 1, 4, 4}, "groups=5, strides=[2,2], pads=[1,1,1,1]")},
       {"Deformable",
        {"pointwise conv_mma", "pointwise conv_packed"},
@@ -333,12 +333,15 @@ std::vector<CorpusCase> CpuEdges() {
   const auto packed = [](const char* name, std::string text, Bindings sizes = {}) {
     return CorpusCase{name, {"conv_tiled", "conv_packed"}, std::move(text), {}, std::move(sizes)};
   };
+  const auto direct = [](const char* name, std::string text, Bindings sizes = {}) {
+    return CorpusCase{name, {"conv_tiled", "conv_direct"}, std::move(text), {}, std::move(sizes)};
+  };
   const std::string same = "pads=[1,1,1,1]";
   const std::string residual = R"(graph @g(%x: f32[2,32,h,w]) {
     %w = random 1 0.1 : f32[32,32,3,3]  %v = random 2 0.1 : f32[32,32,1,1]
     %0 = conv(%x, %w) {pads=[1,1,1,1]}  %1 = relu(%0)  %2 = conv(%1, %v)  %y = add(%2, %x)
     return %y })";
-  const Kernels both("conv_tiled conv_tiled", "conv_winograd conv_packed");
+  const Kernels both("conv_tiled conv_tiled", "conv_winograd conv_direct");
   return {
       winograd("Winograd", Conv("[2,35,23,18]", {41, 35, 3, 3}, same)),
       {"WinogradInRegisters", both, residual, {}, {{"h", 9}, {"w", 37}}},
@@ -348,15 +351,29 @@ std::vector<CorpusCase> CpuEdges() {
       winograd("WinogradFiveByFive", Conv("[1,48,12,13]", {48, 48, 5, 5}, "pads=[2,2,2,2]")),
       winograd("WinogradAlongRows", Conv("[1,96,9,17]", {96, 96, 1, 7}, "pads=[0,3,0,3]")),
       winograd("WinogradDownColumns", Conv("[1,96,17,9]", {96, 96, 7, 1}, "pads=[3,0,3,0]")),
+      winograd("WinogradWithAStride",
+               Conv("[1,64,h,w]", {96, 64, 3, 3}, "strides=[2,2], pads=[1,1,1,1]"),
+               {{"h", 9}, {"w", 12}}),
+      {"InvertedResidual",
+       {"conv_tiled conv_depthwise conv_tiled", "conv_chain"},
+       R"(graph @g(%x: f32[1,8,h,w]) {
+         %u = random 1 0.3 : f32[40,8,1,1]  %v = random 2 0.3 : f32[40,1,3,3]  %w = random 3 0.3 : f32[8,40,1,1]
+         %0 = conv(%x, %u)  %1 = relu(%0)  %2 = conv(%1, %v) {groups=40, pads=[1,1,1,1]}  %3 = relu(%2)
+         %4 = conv(%3, %w)  %y = add(%4, %x)  return %y })",
+       {},
+       {{"h", 5}, {"w", 19}}},
+      {"IntegerConv", {"conv_general", "conv_integer"}, R"(graph @g(%x: u8[1,2,5,6]) {
+         %w = constant [127, -128, 5, 90, -77, 127, 3, -128] : i8[1,2,2,2]  %zero = constant 200 : u8[]
+         %y = integer_conv(%x, %w, %zero) {pads=[1,0,0,1]}  return %y })"},
       {"FilterCountAtRunTime",
        {"conv_tiled", "conv_packed"},
        Then("%a: f32[9,150], %b: f32[150,p]", "%0 = matmul(%a, %b)"),
        {},
        {{"p", 76}}},
       packed("DeepProduct", Conv("[5,301,3,4]", {70, 301, 3, 3})),
-      packed("ManyBlocks", Conv("[3,5,h,w]", {19, 5, 2, 2}, "strides=[1,2]"),
+      direct("ManyBlocks", Conv("[3,5,h,w]", {19, 5, 2, 2}, "strides=[1,2]"),
              {{"h", 17}, {"w", 35}}),
-      packed("WideStrides", Conv("[1,3,9,90]", {16, 3, 3, 3}, "strides=[2,5], pads=[1,1,1,1]")),
+      direct("WideStrides", Conv("[1,3,9,90]", {16, 3, 3, 3}, "strides=[2,5], pads=[1,1,1,1]")),
       packed("EmptyMapInItsPadding", Conv("[1,4,h,3]", {8, 4, 1, 1}, same), {{"h", 0}}),
       {"DepthwiseInStretches", "conv_depthwise",
        Conv("[1,1030,2,19]", {1030, 1, 3, 3}, "groups=1030, pads=[1,1,1,1]")},

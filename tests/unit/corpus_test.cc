@@ -81,6 +81,12 @@ TEST_P(CpuCorpus, MatchesTheInterpreter) {
   const auto own = entry.kernels.by_isa.find(std::string(isa));
   EXPECT_EQ(MainKernels(subject.Launched()),
             own == entry.kernels.by_isa.end() ? entry.kernels.cpu : own->second);
+  if (subject.Launched().find("conv_direct") == std::string::npos) return;
+  CompileOptions options = OnCpu(isa, entry.options);
+  options.disable.emplace("conv_direct");
+  Subject packed(entry.text, options);
+  packed.Check(packed.Inputs(entry.sizes));
+  EXPECT_THAT(packed.Launched(), HasSubstr("conv_packed"));
 }
 
 INSTANTIATE_TEST_SUITE_P(All, CpuCorpus,

@@ -9,7 +9,9 @@ class PackedConvOn : public testing::TestWithParam<std::string_view> {
   void SetUp() override { SKIP_WITHOUT_CPU(GetParam()); }
 
   static void Check(std::string_view text) {
-    Subject subject(text, OnCpu(GetParam()));
+    CompileOptions options = OnCpu(GetParam());
+    options.disable = {"conv_direct"};
+    Subject subject(text, options);
     subject.Check(subject.Inputs({{"n", 2}, {"w", 7}}));
     EXPECT_THAT(subject.Launched(), testing::EndsWith("conv_packed"));
   }

@@ -104,8 +104,8 @@ TEST_P(Strips, AChainMaySkipPixelsOrSpreadThem) {
 
 TEST_P(Strips, AMapThatIsWantedElsewhereEndsAChain) {
   EXPECT_EQ(Run(Network(8, "", {{24, 1, 1}, {kDepthwise, 3, 3, kSame}, {8, 1, 1}}, "",
-                        "%s = reduce(%v1) {axes=[2,3]} return %v3, %s")),
-            "conv_direct; conv_chain; reduce");
+                        "return %v3, %v1")),
+            "conv_direct; conv_chain");
 }
 
 TEST_P(Strips, ASiblingDoesNotEndAChain) {
