@@ -24,7 +24,7 @@ Code::Code(const Schedule& schedule, const Allocator& allocator, const Cpu& cpu,
 
 Value Code::Size(const Dim& dim) {
   if (dim.constant()) return Typed(*dim.constant(), "i64");
-  const auto [entry, fresh] = loaded_.try_emplace(Cat(dim));
+  const auto [entry, fresh] = loaded_.try_emplace(dim);
   if (fresh) {
     entry->second =
         AtEntry([&] { return Load(Named("%arguments", "ptr", "i64") + arguments_.size()); });

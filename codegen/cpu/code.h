@@ -106,7 +106,7 @@ class Code : public Function {
   Values Transpose(Values block);
 
   std::vector<Dim> arguments_;
-  absl::flat_hash_map<std::string, Value> loaded_;
+  absl::flat_hash_map<Dim, Value> loaded_;
   Dim items_ = 1, scratch_bytes_ = kScratchHeaderBytes;
   std::vector<Condition> guard_;
   std::vector<Kernel> kernels_;

@@ -1,11 +1,8 @@
 #include "codegen/cpu/ring.h"
 
-#include "codegen/cpu/taps.h"
-
 namespace detfuse::cpu {
 
-Range Reach(Code& code, const Node& conv, int axis, const Range& results) {
-  const Slide slide(code, WindowOf(conv)[axis]);
+Range Reach(const Node& conv, const Slide& slide, const Range& results) {
   if (!conv.is(op::kConvTranspose))
     return {slide.At(results.first, 0), slide.At(results.end - 1, slide.taps - 1) + 1};
   // Division rounds towards zero, so these are first moved to the right of it.
@@ -15,17 +12,17 @@ Range Reach(Code& code, const Node& conv, int axis, const Range& results) {
 }
 
 int64_t MostReach(const Node& conv, int axis, int64_t results) {
-  const WindowAxis window = WindowOf(conv)[axis];
-  const int64_t span = SaturatingMul(*window.taps.constant() - 1, window.dilation);
-  if (conv.is(op::kConvTranspose)) return SaturatingAdd(span, results - 1) / window.stride + 1;
-  return SaturatingAdd(SaturatingMul(results - 1, window.stride), SaturatingAdd(span, 1));
+  const int64_t taps = *conv.operands[1]->type.shape[2 + axis].constant(),
+                stride = conv.get(attr::kStrides)[axis],
+                span = SaturatingMul(taps - 1, conv.get(attr::kDilations)[axis]);
+  if (conv.is(op::kConvTranspose)) return SaturatingAdd(span, results - 1) / stride + 1;
+  return SaturatingAdd(SaturatingMul(results - 1, stride), SaturatingAdd(span, 1));
 }
 
 RingLayout::RingLayout(const Node& conv, const Cpu& cpu, int64_t results, bool planar)
     : planar(planar), rows(std::min(MostReach(conv, 0, 1), kMaxExtent)) {
-  const Window window = WindowOf(conv);
   const int64_t channels = *conv.data().type.shape[1].constant();
-  const int64_t phases = conv.is(op::kConvTranspose) ? window[1].stride : 1;
+  const int64_t phases = conv.is(op::kConvTranspose) ? conv.get(attr::kStrides)[1] : 1;
   const int64_t columns = std::min(MostReach(conv, 1, results + kOvershoot * phases), kMaxExtent);
   pixel_pitch = planar ? 1 : CountTiles(channels, cpu.lanes) * cpu.lanes;
   // Odd numbers of lines spread these over the sets of the cache.
@@ -42,8 +39,8 @@ Ring::Ring(Code& code, const Node& conv, const RingLayout& layout, const Range& 
       conv_(conv),
       data_(code.Scratch(floats())),
       next_row_(code.Scratch(1, "i64")),
-      height_(code.Size(conv.data().type.shape[2])) {
-  const Range reach = Reach(code, conv, 1, columns);
+      y_(code, WindowOf(conv)[0]) {
+  const Range reach = Reach(conv, Slide(code, WindowOf(conv)[1]), columns);
   origin_ = reach.first;
   columns_ = {Max(reach.first, 0), Min(reach.end, code.Size(conv.data().type.shape[3]))};
 }
@@ -53,8 +50,8 @@ Value Ring::At(const Value& row, const Value& column) const {
 }
 
 Value Ring::Padded(const Value& row, const Value& column) const {
-  const Value inside = Slide(code_, WindowOf(conv_)[0]).Inside(row);
-  return data_ + (Select(inside, row % rows, rows) * row_pitch + (column - origin_) * pixel_pitch);
+  return data_ +
+         (Select(y_.Inside(row), row % rows, rows) * row_pitch + (column - origin_) * pixel_pitch);
 }
 
 void Ring::Clear() const {
@@ -63,8 +60,8 @@ void Ring::Clear() const {
 }
 
 void Ring::Fill(const Value& y, const std::function<void(const Value&)>& write) const {
-  const Range reach = Reach(code_, conv_, 0, {y, y + 1});
-  const Value first = Max(Load(next_row_), reach.first), end = Min(reach.end, height_);
+  const Range reach = Reach(conv_, y_, {y, y + 1});
+  const Value first = Max(Load(next_row_), reach.first), end = Min(reach.end, y_.in);
   code_.For(first, end, 1, write);
   Store(next_row_, Max(first, end));
 }

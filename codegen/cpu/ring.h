@@ -1,8 +1,7 @@
 // The last few rows of a map, in a thread's cache: what a window needs as it moves down a strip.
 #pragma once
 
-#include "codegen/cpu/code.h"
-#include "ops/window.h"
+#include "codegen/cpu/taps.h"
 
 namespace detfuse::cpu {
 
@@ -12,7 +11,7 @@ struct Range {
 };
 
 /// Those of a conv's map that these of its result read. Some may be padding.
-Range Reach(Code& code, const Node& conv, int axis, const Range& results);
+Range Reach(const Node& conv, const Slide& slide, const Range& results);
 /// The most that so many results read.
 int64_t MostReach(const Node& conv, int axis, int64_t results);
 
@@ -52,7 +51,8 @@ class Ring : public RingLayout {
   Code& code_;
   const Node& conv_;
   Value data_, next_row_;
-  Value origin_, height_;
+  Slide y_;
+  Value origin_;
   Range columns_;
 };
 

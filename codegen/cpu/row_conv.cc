@@ -96,8 +96,8 @@ class RowConv {
   Values Upcoming(const Value& x) {
     if (!row_.fetches) return {};
     const Value first = row_.columns.first + x * phases_;
-    const Value end = Reach(code_, conv_, 0, {row_.y + 1, row_.y + 2}).end;
-    const Value column = Reach(code_, conv_, 1, {first, first + 1}).end - step_;
+    const Value end = Reach(conv_, y_, {row_.y + 1, row_.y + 2}).end;
+    const Value column = Reach(conv_, x_, {first, first + 1}).end - step_;
     Values rows;
     for (int i = 1; i <= std::min({transposed_ ? 1 : y_.stride, *y_.taps.known, kMostFetched}); ++i)
       rows.push_back(AddressOf(Map(), {row_.n, 0, end - i, column}));
@@ -122,8 +122,8 @@ class RowConv {
     Value whole = x + pixels_ <= count_;
     if (checked()) {
       const Value first = row_.columns.first + phase_ + x * phases_;
-      const Range rows = Reach(code_, conv_, 0, {row_.y, row_.y + 1}),
-                  columns = Reach(code_, conv_, 1, {first, first + (pixels_ - 1) * phases_ + 1});
+      const Range rows = Reach(conv_, y_, {row_.y, row_.y + 1}),
+                  columns = Reach(conv_, x_, {first, first + (pixels_ - 1) * phases_ + 1});
       whole = whole & (rows.first >= 0) & (rows.end <= y_.in) & (columns.first >= 0) &
               (columns.end <= x_.in);
     }

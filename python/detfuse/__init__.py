@@ -5,12 +5,15 @@ ONNX Runtime's sessions.
 """
 
 import importlib
+from typing import TYPE_CHECKING
 
-from . import ort
 from ._compile import compile
 from ._model import Model, Outputs, Port
 from ._native import version as __version__
 from ._reports import DamagedError, Error, InvalidError, UnavailableError
+
+if TYPE_CHECKING:
+    from . import ort
 
 __all__ = [
     "DamagedError",
@@ -27,7 +30,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`detfuse.torch` is imported on first use, since only it needs PyTorch."""
-    if name == "torch":
-        return importlib.import_module(".torch", __name__)
+    """These are imported on first use, which keeps a start short. Only one needs PyTorch."""
+    if name in ("ort", "torch"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

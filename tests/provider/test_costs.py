@@ -40,7 +40,7 @@ def test_a_part_with_no_gain_stays_unless_the_provider_is_greedy(operator, x, we
         ("Conv", {"dilations": [48, 48], "pads": [48] * 4}, (64, 16, 3, 3), AS_FAST),
         ("Conv", {"group": 16, "pads": [0, 16] * 2}, (16, 1, 1, 33), "scalar conv_general"),
     ],
-    ids=[ "dilated", "wide"],
+    ids=["dilated", "wide"],
 )
 def test_a_part_ends_at_a_slow_kernel(op, attributes, weight, reason, capfd):
     nodes = [conv("x", "a"), node(op, "a,v", name="slow", **attributes)]
