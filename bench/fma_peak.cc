@@ -18,14 +18,14 @@ namespace {
 constexpr int kChains = 12, kSteps = 2'000'000;
 volatile int opaque = 1;
 
-// Defines a function that takes `step` again and again, and returns how many operations it did.
-#define DETFUSE_SPIN(name, attribute, Vector, operations, step)      \
+// Defines a function that repeats its last argument, and returns how many operations it did.
+#define DETFUSE_SPIN(name, attribute, Vector, operations, ...)       \
   [[gnu::attribute]] double name() {                                 \
     Vector x = {}, sums[kChains] = {};                               \
     x[0] = opaque;                                                   \
     _Pragma("GCC unroll 12") for (auto& sum : sums) sum[0] = opaque; \
     for (int i = 0; i < kSteps; ++i) {                               \
-      _Pragma("GCC unroll 12") for (auto& sum : sums) step;          \
+      _Pragma("GCC unroll 12") for (auto& sum : sums)(step);         \
     }                                                                \
     _Pragma("GCC unroll 12") for (const auto& sum : sums) x += sum;  \
     asm volatile("" : : "m"(x));                                     \

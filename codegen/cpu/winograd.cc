@@ -89,7 +89,7 @@ std::optional<WinogradTile> ChooseWinograd(const Node& conv, const Cpu& cpu) {
       conv.get(attr::kGroups) != 1 || conv.get(attr::kDilations) != Ints{1, 1}) {
     return std::nullopt;
   }
-  const Ints &filter = conv.operands[1]->value.shape, strides = conv.get(attr::kStrides);
+  const Ints &filter = conv.operands[1]->value.shape, &strides = conv.get(attr::kStrides);
   if (std::ranges::max(strides) > kLongestStride ||
       std::min(filter[0], filter[1]) < kFewestChannels || filter[1] > kMostChannels)
     return std::nullopt;

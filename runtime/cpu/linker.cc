@@ -169,7 +169,7 @@ StatusOr<HostMemory> Link(std::span<ObjectFile> objects) {
   uint64_t size = 1;
   for (size_t i = 0; i < objects.size(); ++i)
     RETURN_IF_ERROR(Annotate(placed[i].Place(objects[i].bytes, size), about(i)));
-  ASSIGN_OR_RETURN(const HostMemory image, Annotate(AllocatePages(size), "the kernels"));
+  ASSIGN_OR_RETURN(HostMemory image, Annotate(AllocatePages(size), "the kernels"));
   for (size_t i = 0; i < objects.size(); ++i) {
     ASSIGN_OR_RETURN(objects[i].address,
                      Annotate(placed[i].Load(image.get(), objects[i].entry), about(i)));

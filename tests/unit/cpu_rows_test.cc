@@ -93,8 +93,8 @@ TEST_P(CpuRows, AResizePicksFromARowOrGathers) {
       "resize(%x) {shape=[1,2,7,70]}",
       "resize(%x) {shape=[1,2,20,2*w], before=[0,0,2,0], after=[0,0,1,0]}",
       "resize(%x) {shape=[1,2,7,37], exact=true, coordinates=half_pixel}",
-      "resize(%x) {shape=[1,2,7,37], mode=linear, coordinates=half_pixel, before=[0,0,1,20], "
-      "after=[0,0,2,3]}",
+      ("resize(%x) {shape=[1,2,7,37], mode=linear, coordinates=half_pixel, before=[0,0,1,20], "
+       "after=[0,0,2,3]}"),
       "pad(%x) {before=[0,0,1,19], after=[0,0,0,18], value=3}",
       "pad(%x) {before=[0,0,1,19], after=[0,0,0,2], mode=edge}"};
   Subject subject(Text("f32[1,2,5,w]", results), OnCpu(GetParam()));

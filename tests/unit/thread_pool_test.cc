@@ -76,6 +76,7 @@ TEST(ThreadPool, EachThreadsHeaderIsClearedOnceForEachTask) {
     const Ints addresses =
         ListOf(numbers, [](const Ints& it) { return reinterpret_cast<int64_t>(it.data()); });
     std::vector<Task> tasks;
+    tasks.reserve(numbers.size());
     for (const Ints& task : numbers)
       tasks.push_back({Number, &addresses[tasks.size()], std::ssize(task)});
     RunOn(pool, tasks);
