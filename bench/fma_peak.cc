@@ -25,7 +25,7 @@ volatile int opaque = 1;
     x[0] = opaque;                                                   \
     _Pragma("GCC unroll 12") for (auto& sum : sums) sum[0] = opaque; \
     for (int i = 0; i < kSteps; ++i) {                               \
-      _Pragma("GCC unroll 12") for (auto& sum : sums)(step);         \
+      _Pragma("GCC unroll 12") for (auto& sum : sums) __VA_ARGS__;   \
     }                                                                \
     _Pragma("GCC unroll 12") for (const auto& sum : sums) x += sum;  \
     asm volatile("" : : "m"(x));                                     \
