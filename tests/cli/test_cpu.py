@@ -20,9 +20,8 @@ def case(tmp_path):
 
 def test_auto_takes_it_when_there_is_no_gpu(case):
     assert "using --device cpu" in case.call("--check", device="auto", env=NO_GPU).stderr
-    report = json.loads(
-        detfuse("explain", case.model, "--json", "--isa=portable", env=NO_GPU).stdout
-    )
+    words = ["explain", case.model, "--json", "--isa=portable", "--disable=conv_winograd"]
+    report = json.loads(detfuse(*words, env=NO_GPU).stdout)
     assert report["arch"] == "portable"
     assert [(it["kind"], it["lanes"]) for it in report["kernels"]] == [("conv_direct", 4)]
 
@@ -68,7 +67,8 @@ def test_stored_format_1(name, tmp_path):
 
 def test_each_instruction_set_keeps_to_its_registers(case, tmp_path):
     for isa, used, unused in (("portable", "%xmm", "%ymm"), ("avx2", "%ymm", "%zmm")):
-        case.run("--isa", isa, "--dump-dir", tmp_path / isa, device="cpu")
+        flags = ["--isa", isa, "--disable=conv_winograd", "--dump-dir", tmp_path / isa]
+        case.run(*flags, device="cpu")
         assembly = (tmp_path / isa / "k0_conv_direct.s").read_text()
         assert used in assembly and unused not in assembly
 

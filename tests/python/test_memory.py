@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,7 +103,15 @@ print(model(numpy.ones((1, 1, 2, 2), "f")).item(), "_llvm.so" in open("/proc/sel
     assert starts == ["8.0 True\n", "8.0 False\n"]
 
 
-def test_a_large_result_lends_its_memory_to_the_next_only_once_every_view_has_gone():
+@pytest.fixture
+def allocated():
+    """Counts NumPy's bytes. The heap may keep what is freed, so the resident size cannot tell."""
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+
+
+def test_a_large_result_lends_its_memory_to_the_next_only_once_every_view_has_gone(allocated):
     model = detfuse.compile(b"graph @g(%x: f32[n,4]) { %y = neg(%x)  return %y }", device="cpu")
     x = np.ones((1 << 23, 4), np.float32)
     first = model(x)
@@ -110,8 +119,8 @@ def test_a_large_result_lends_its_memory_to_the_next_only_once_every_view_has_go
     del first
     second = model(x * 2)
     assert (corner == -1).all() and (second == -2).all()
-    held = resident()
+    held = allocated()
     del corner
-    assert resident() > held - x.nbytes // 2 and model(x).ctypes.data == address
+    assert allocated() > held - x.nbytes // 2 and model(x).ctypes.data == address
     model(x[:1])
-    assert resident() < held - x.nbytes // 2
+    assert allocated() < held - x.nbytes // 2
