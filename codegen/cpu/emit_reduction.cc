@@ -2,9 +2,9 @@
 // in memory, across them. The order of each sum follows from the shape alone.
 #include <bit>
 #include <cmath>
-#include <numbers>
 
 #include "codegen/cpu/items.h"
+#include "codegen/cpu/math.h"
 #include "codegen/cpu/reduction.h"
 #include "codegen/cpu/section.h"
 #include "ops/ops.h"
@@ -13,17 +13,11 @@ namespace detfuse::cpu {
 namespace {
 
 // 2^32 * exp(-x), for an x that is not negative. With that factor all that a softmax does not round
-// to 0 is a normal float, and so fast to add. The polynomial errs by under 1e-7.
+// to 0 is a normal float, and so fast to add.
 Value ScaledDecay(const Value& x) {
-  constexpr double kRounder = 0x1.8p23 + 127 + 32;  // It leaves a biased exponent in the low bits.
-  constexpr double kLn2High = 0x1.62e4p-1, kVanishes = 110;
-  const Value clamped = Min(x, kVanishes);
-  const Value shifted = MulAdd(clamped, -std::numbers::log2e, kRounder), n = shifted - kRounder;
-  const Value r = MulAdd(n, std::numbers::ln2 - kLn2High, MulAdd(n, kLn2High, clamped));
-  Value near = -0.00829030621;
-  for (const double next : {0.0418979761, -0.166676366, 0.499991492, -0.999999707, 1.0})
-    near = MulAdd(near, r, next);
-  return near * Cast("bitcast", Cast("bitcast", shifted, "i32") << 23, "float");
+  constexpr double kVanishes = 110;
+  const auto [near, power] = Decay(Min(x, kVanishes), 32);
+  return near * power;
 }
 
 Value Wide(const Value& x) { return Cast("fpext", x, "double"); }

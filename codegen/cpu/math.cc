@@ -83,16 +83,10 @@ Value Sine(const Value& x, bool cosine) {
   return cosine ? result : Select(x == 0.0, x, result);
 }
 
-// As `Exp`, but shorter, since most convs of some networks end with it. exp(-x) is added to 1, so
-// it need not be a subnormal, and may overflow a little early. The polynomial errs by under 1e-7.
+// exp(-x) is added to 1, so it need not be a subnormal, and may overflow a little early.
 Value Sigmoid(const Value& x) {
-  constexpr double kRounder = 0x1.8p23 + 127;  // It leaves a biased exponent in the low bits.
-  const Value clamped = Min(Max(x, -89.0), 32.0);
-  const Value shifted = MulAdd(clamped, -std::numbers::log2e, kRounder), n = shifted - kRounder;
-  const Value r = MulAdd(n, std::numbers::ln2 - kLn2High, MulAdd(n, kLn2High, clamped));
-  const Value near =
-      Polynomial(r, {-0.00829030621, 0.0418979761, -0.166676366, 0.499991492, -0.999999707, 1});
-  return 1.0 / MulAdd(near, FromBits(Bits(shifted) << 23), 1.0);
+  const auto [near, power] = Decay(Min(Max(x, -89.0), 32.0), 0);
+  return 1.0 / MulAdd(near, power, 1.0);
 }
 
 Value Tanh(const Value& x) {
@@ -151,6 +145,14 @@ Value Exp(const Value& x) {
   const Value power = Bits(shifted) - 0x4b400000, half = power >> 1;
   return Polynomial(r, {1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 0.5, 1, 1}) *
          FromBits((half + 127) << 23) * FromBits((power - half + 127) << 23);
+}
+
+std::pair<Value, Value> Decay(const Value& x, int shift) {
+  const double rounder = 0x1.8p23 + 127 + shift;  // It leaves a biased exponent in the low bits.
+  const Value shifted = MulAdd(x, -std::numbers::log2e, rounder), n = shifted - rounder;
+  const Value r = MulAdd(n, std::numbers::ln2 - kLn2High, MulAdd(n, kLn2High, x));
+  return {Polynomial(r, {-0.00829030621, 0.0418979761, -0.166676366, 0.499991492, -0.999999707, 1}),
+          FromBits(Bits(shifted) << 23)};
 }
 
 Value Compute(const Formula& formula, const Values& operands) {

@@ -19,6 +19,9 @@ inline Value Round(const Value& wide, DType type) { return Widen(Narrow(wide, ty
 Value ToFloat(const Value& x);
 /// Within 2 units in the last place.
 Value Exp(const Value& x);
+/// 2^shift * exp(-x), as a factor near 1 and a power of two, which must be normal or infinite. It
+/// is shorter than `Exp`, and its polynomial errs by under 1e-7.
+std::pair<Value, Value> Decay(const Value& x, int shift);
 
 /// Laid end to end, each lane of the results is the sum of `count` neighbouring ones, or else 0.
 Values AddNeighbours(Values vectors, int count);
