@@ -10,12 +10,12 @@ import torch
 from ... import _native
 from ..._reports import Error
 from ..capture.nodes import Kind, Node, Trace, Value
-from . import detections, layers, pointwise, views
+from . import boxes, detections, layers, pointwise, views
 from .builder import Builder, Dim, Extent, Operand, Unsupported, promoted, require
 from .numerics import Numerics
 from .table import RULES
 
-__all__ = ["RULES", "VIEWED", "Lowering", "detections", "layers", "pointwise", "views"]
+__all__ = ["RULES", "VIEWED", "Lowering", "boxes", "detections", "layers", "pointwise", "views"]
 
 EXACT = {operator.add, operator.sub, operator.mul}
 VIEWED = "a result is a view, as it is in eager code"
