@@ -51,6 +51,8 @@ WITHOUT_OPINFO = {
     "roi_align": "test_ops.py holds it against torchvision",
     "ps_roi_align": "test_ops.py holds it against torchvision",
     "multiscale_roi_align": "test_ops.py holds it against torchvision",
+    "roi_align_rotated": "test_box_pooling.py holds it against grid_sample",
+    "roi_pool": "test_box_pooling.py holds it against torchvision",
     "paste_masks_in_image": "test_tails.py holds it against torchvision",
     "positions": "it is `where` of one mask, which test_tails.py has",
     "put_rows": "it is detfuse's own, for the poolers of test_detectors.py",

@@ -8,7 +8,16 @@ if _torch.torch_version.TorchVersion(_torch.__version__) < (2, 7):  # type: igno
 
 from . import ops
 from .dynamo import backend
-from .ops import MultiScaleRoIAlign, ROIAlign, RoIAlign, deform_conv2d, ps_roi_align, roi_align
+from .ops import (
+    MultiScaleRoIAlign,
+    ROIAlign,
+    RoIAlign,
+    deform_conv2d,
+    ps_roi_align,
+    roi_align,
+    roi_align_rotated,
+    roi_pool,
+)
 from .report import Explanation, explain
 from .twin import optimize
 
@@ -24,4 +33,6 @@ __all__ = [
     "optimize",
     "ps_roi_align",
     "roi_align",
+    "roi_align_rotated",
+    "roi_pool",
 ]

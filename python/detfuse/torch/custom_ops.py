@@ -102,6 +102,32 @@ def ps_roi_align(
 
 
 @_operator
+def roi_align_rotated(
+    input: Tensor,
+    rois: Tensor,
+    scale: float,
+    height: int,
+    width: int,
+    ratio: int,
+    aligned: bool,
+    angle_scale: float,
+) -> Tensor:
+    """A row of `rois` is an image, a centre, a width, a height and an angle.
+
+    `angle_scale` is the radians, anticlockwise, in one unit of that angle.
+    """
+    return input.new_empty((rois.shape[0], input.shape[1], height, width))
+
+
+@_operator
+def roi_pool(
+    input: Tensor, rois: Tensor, scale: float, height: int, width: int, convention: str
+) -> Tensor:
+    """`convention` is "torchvision" or "mmcv"."""
+    return input.new_empty((rois.shape[0], input.shape[1], height, width))
+
+
+@_operator
 def multiscale_roi_align(
     maps: list[Tensor],
     rois: Tensor,

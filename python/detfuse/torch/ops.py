@@ -1,7 +1,7 @@
 """Drop-in replacements for the RoI and deformable ops of torchvision, mmcv and detectron2.
 
 They have no backward pass of their own. A call that needs gradients, or is in float64, goes to
-torchvision.
+torchvision if that has the op.
 """
 
 import importlib
@@ -24,6 +24,8 @@ __all__ = [
     "deform_conv2d",
     "ps_roi_align",
     "roi_align",
+    "roi_align_rotated",
+    "roi_pool",
 ]
 
 Boxes = Tensor | Sequence[Tensor]
@@ -88,6 +90,28 @@ def ps_roi_align(
     if theirs := _stand_in(input, rois):
         return theirs.ps_roi_align(input, rois, output_size, spatial_scale, sampling_ratio)
     return custom_ops.ps_roi_align(input, rois, spatial_scale, *_pair(output_size), sampling_ratio)
+
+
+def roi_align_rotated(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Pair,
+    spatial_scale: float,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    clockwise: bool = False,
+) -> Tensor:
+    """As `mmcv.ops.roi_align_rotated`: `rois` is Kx6, with angles in radians."""
+    sampling = sampling_ratio, aligned, -1.0 if clockwise else 1.0
+    return custom_ops.roi_align_rotated(input, rois, spatial_scale, *_pair(output_size), *sampling)
+
+
+def roi_pool(input: Tensor, boxes: Boxes, output_size: Pair, spatial_scale: float = 1.0) -> Tensor:
+    """As `torchvision.ops.roi_pool`."""
+    rois = _rois(boxes)
+    if theirs := _stand_in(input, rois):
+        return theirs.roi_pool(input, rois, output_size, spatial_scale)
+    return custom_ops.roi_pool(input, rois, spatial_scale, *_pair(output_size), "torchvision")
 
 
 def deform_conv2d(
