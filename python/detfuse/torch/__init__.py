@@ -7,6 +7,7 @@ if _torch.torch_version.TorchVersion(_torch.__version__) < (2, 7):  # type: igno
     raise ImportError(f"detfuse.torch needs PyTorch 2.7 or later, and this is {_torch.__version__}")
 
 from . import ops
+from .capture.equivalents import register_equivalent
 from .dynamo import backend
 from .ops import (
     MultiScaleRoIAlign,
@@ -32,6 +33,7 @@ __all__ = [
     "ops",
     "optimize",
     "ps_roi_align",
+    "register_equivalent",
     "roi_align",
     "roi_align_rotated",
     "roi_pool",

@@ -30,6 +30,7 @@ def _compile(name: str, device: torch.device, described: tuple[Any, ...]) -> Mod
     b = Builder(_native.Graph(), Numerics())
     b.graph.set_source(name)
     images = b.symbol(2)  # All maps have as many.
+    b.new_count = lambda: b.symbol(2)
 
     def build(item: Any) -> Any:
         if not isinstance(item, _Port):
@@ -154,3 +155,9 @@ def deform_conv2d(
 ) -> Tensor:
     """`window` has the strides, the padding and the dilations."""
     return input.new_empty((input.shape[0], weight.shape[0], *offset.shape[2:]))
+
+
+@_operator
+def nms_in_order(boxes: Tensor, iou: float) -> Tensor:
+    """The indices of the boxes that no earlier one suppresses."""
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)

@@ -10,16 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
 
 from .._reports import log, progress
 from .capture.calls import Call, CompileUnit
 from .capture.guards import Guards
 from .capture.purity import TENSORS, is_library
+from .capture.steps import Declined, Miss
 from .capture.trees import Untraceable
+from .observers import Unobserved, is_observed
 from .options import Options
-from .program import Miss
 from .rules.numerics import Numerics
 from .specialisation import Failure, Specialisation
 
@@ -36,6 +35,7 @@ class Settings:
 
     options: Options
     said: set[str] = field(default_factory=set)
+    changes: int = 0  # How often a dispatcher has begun or ceased to run compiled code.
 
     def say_once(self, topic: str, message: str) -> None:
         if topic not in self.said:
@@ -56,6 +56,11 @@ GRADIENTS = Obstacle("gradients are needed", "Call it under torch.no_grad() or i
 _MISSED = Obstacle("no specialisation holds")
 
 
+class _Unserved(NamedTuple):
+    refusal: Untraceable | None  # That of a new trace.
+    guards: Guards  # What that had read.
+
+
 class Dispatcher(CompileUnit):
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
         super().__init__(function, path)
@@ -66,6 +71,7 @@ class Dispatcher(CompileUnit):
         self.verdict: Untraceable | None = None
         self.obstacle: Obstacle | None = None  # Why its last call ran the function.
         self._waste, self._fails_when_empty = 0, False
+        self.served = False  # Whether compiled code has served its last call.
         self._compiling = threading.RLock()
 
     @property
@@ -86,23 +92,55 @@ class Dispatcher(CompileUnit):
             message = f"{obstacle.reason}, so its original code runs. {obstacle.advice}"
             self.settings.say_once(obstacle.advice, message)
 
-    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        specialisations = self.specialisations
+    def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any], refused: bool) -> Any:
+        """It is `refused` if no trace can stand for it, and not only for this call."""
+        return self.function(*args, **kwargs)
+
+    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Any = None) -> Any:
+        """`hooks` is NNCF's mode, if that has this function's module on top of its stack."""
         verdict = self.verdict and self._verdicts.get(Numerics.current(with_tf32=False))
-        if verdict and not specialisations:
-            return self.function(*args, **kwargs)
-        call = Call(args, kwargs)
+        if verdict and not self.specialisations:
+            return self.run_original(args, kwargs, True)
+        with (unobserved := Unobserved(hooks)):
+            result = self._attempt(call := Call(args, kwargs, hooks), learn=not verdict)
+        served = type(result) is not _Unserved
+        self.settings.changes += served != self.served
+        self.served = served
+        if served:
+            for effect in call.effects:
+                effect()
+            return result
+        refusal, guards = result
+        result = self.run_original(args, kwargs, bool(refusal or verdict))  # It may well raise.
+        with unobserved:
+            if refusal and not hooks and not guards.objects_hold():  # It may have filled a cache.
+                refusal = self._compile(Call(args, kwargs), self.specialisations)[0]
+                self.settings.changes += 1
+        self._warn_of(call, refusal)
+        # Code often has a way of its own for empty tensors, which tells nothing about the others.
+        if refusal and call.empty:
+            self._fails_when_empty = True
+        elif refusal:
+            self.verdict = self._verdicts[Numerics.current(with_tf32=False)] = refusal
+        return result
+
+    def _attempt(self, call: Call, learn: bool) -> Any:
+        """The result of compiled code, or else `_Unserved`."""
+        tried = self.specialisations
         self.obstacle = obstacle = unsuitable(call, self.settings.options)
-        result = obstacle or self._serve(call, specialisations)
+        result = obstacle or self._serve(call, tried)
         if type(result) is not Obstacle:
             self._waste = 0
             return result
         self.note(obstacle := self.hindrance() if result is _MISSED else result)
-        if obstacle or verdict or (call.empty and self._fails_when_empty):
-            result = self.function(*args, **kwargs)
-            self._warn_of(call)
+        if obstacle or not learn or (call.empty and self._fails_when_empty):
+            return _Unserved(None, Guards())
+        refusal, guards = self._compile(call, tried)
+        result = _MISSED if refusal else self._serve(call, self.specialisations)
+        if type(result) is not Obstacle:
             return result
-        return self._learn(call, specialisations)
+        self.note(None if result is _MISSED else result)
+        return _Unserved(refusal, guards)
 
     def _serve(self, call: Call, specialisations: list[Specialisation]) -> Any:
         """The result, or an `Obstacle`. A specialisation has no effect unless it succeeds."""
@@ -111,26 +149,13 @@ class Dispatcher(CompileUnit):
                 return GRADIENTS
             try:
                 return specialisation.run(call)
+            except Declined as reason:
+                return Obstacle(str(reason))
             except Exception as error:
                 log.debug("a specialisation of %s does not hold", self.path, exc_info=True)
                 if not isinstance(error, Miss):
                     call.error = repr(error)
         return _MISSED
-
-    def _learn(self, call: Call, tried: list[Specialisation]) -> Any:
-        refusal, guards = self._compile(call, tried)
-        if not refusal and type(result := self._serve(call, self.specialisations)) is not Obstacle:
-            return result
-        result = self.function(*call.args, **call.kwargs)  # It raises if they were at fault.
-        if refusal and not guards.objects_hold():  # It may just have filled a cache.
-            refusal = self._compile(Call(call.args, call.kwargs), self.specialisations)[0]
-        self._warn_of(call, refusal)
-        # Code often has a way of its own for empty tensors, which tells nothing about the others.
-        if refusal and call.empty:
-            self._fails_when_empty = True
-        elif refusal:
-            self.verdict = self._verdicts[Numerics.current(with_tf32=False)] = refusal
-        return result
 
     def _warn_of(self, call: Call, refusal: Untraceable | None = None) -> None:
         """For a call that the original code has served, so that its arguments were not at fault."""
@@ -171,9 +196,9 @@ class Dispatcher(CompileUnit):
                 specialisation = Specialisation(self, options, call, guards)
             except Untraceable as reason:
                 return type(reason)(*reason.args), guards  # Without the frames, and their tensors.
-            except Exception as error:
+            except Exception:
                 log.debug("tracing %s failed", self.path, exc_info=True)
-                return Failure(f"tracing it raised {error!r}"), guards
+                return Failure('tracing it failed, as the logger "detfuse" tells at DEBUG'), guards
             self._waste += 4 if known else 1
             self.specialisations = [specialisation, *self.specialisations][:MAX_SPECIALISATIONS]
         if options.precision not in (None, "fp32") and not options.on_gpu(specialisation.device):
@@ -192,21 +217,9 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return dense and not any(name[:7] != "_dynamo" for name in vars(tensor))
 
 
-def _is_observed() -> bool:
-    """Whether another tool wants to see each op, or to change it."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    return bool(
-        torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or forward_ad._current_level >= 0
-        or any(type(it) is not DeviceContext for it in modes)
-    )
-
-
 def unsuitable(call: Call, options: Options) -> Obstacle | None:
     tensors = call.tensors
-    if _is_observed():
+    if is_observed():
         return Obstacle("another tool is following its ops")
     if not tensors or not all(map(_is_plain, tensors)):
         return Obstacle("it takes no plain tensors")

@@ -14,7 +14,7 @@ HOST, LIGHT, HEAVY = range(3)
 def _operators(lowering: Lowering) -> list[Node]:
     nodes = [it for it in lowering.nodes if it.kind not in (Kind.INPUT, Kind.CONSTANT)]
     nodes = [size_guards.measurement(lowering, it) if it.kind is Kind.SIZE else it for it in nodes]
-    return nodes + size_guards.assumptions(lowering)
+    return nodes + size_guards.assumptions(lowering) + size_guards.meters(lowering)
 
 
 def _roots_read(lowering: Lowering) -> set[Value]:

@@ -2,23 +2,29 @@
 
 import textwrap
 from collections import Counter
+from typing import Any
 
 from torch import nn
 
 from .._reports import InvalidError
 from .capture.nodes import Kind, Node
+from .capture.script import is_module
+from .costs import Meter, percent
+from .dispatch import Dispatcher
 from .rules.lowering import VIEWED
-from .session import MethodDispatcher, ModuleDispatcher
+from .session import MethodDispatcher, ModuleDispatcher, Session
 from .specialisation import NothingToCompile, Specialisation
 from .twin import original_of, sessions
 
 
 class Explanation(str):
     """The text. `compiled` has the plans of each compiled module or method, and `left` the reason
-    for each other that was called, both by path."""
+    for each other that was called, both by path, the costliest first. `share` is the part of the
+    multiply-adds that is compiled, from 0 to 1, or None before the first call."""
 
     compiled: dict[str, list[str]]
     left: dict[str, str]
+    share: float | None
 
 
 def _verb(node: Node) -> str:
@@ -44,16 +50,55 @@ def describe(specialisation: Specialisation, kernels: bool) -> list[str]:
     return lines + [f"PyTorch runs {path}: it is excluded" for path in excluded]
 
 
-def _dispatchers(model: nn.Module) -> list[ModuleDispatcher]:
-    """Those of a twin's own session or, for a plain module, of the latest that has it."""
+def _called(session: Session) -> Session:
+    """One that was never called may have a copy that was, as `YOLO.predict` makes one."""
+    copies = (_called(copy) for it in session.copies[::-1] if (copy := it()))
+    return session if session.meter else next((it for it in copies if it.meter), session)
+
+
+def _find(model: nn.Module) -> tuple[Session, list[ModuleDispatcher]]:
+    """A twin's own session or, for a plain module, the latest that has it, with its dispatchers."""
     for session in [sessions[id(model)]] if id(model) in sessions else [*sessions.values()][::-1]:
+        if (module := original_of(model)) is session.model:
+            (session := _called(session)).list_modules()
+            return session, list(session.dispatchers.values())
         session.list_modules()
-        known, module = session.dispatchers, original_of(model)
-        if module is session.model:
-            return list(known.values())
-        if id(module) in known:
-            return [known[id(it)] for it in module.modules()]
+        if id(module) in (known := session.dispatchers):
+            return session, [known[id(it)] for it in module.modules()]
     raise InvalidError("explain takes a model that detfuse.torch.optimize returned")
+
+
+def _amount(count: int) -> str:
+    units = (it for it in ((10**9, " billion"), (10**6, " million")) if count >= it[0])
+    return next((f"{count / unit:.3g}{name}" for unit, name in units), f"{count:,}")
+
+
+def _headline(meter: Meter | None, compiled: bool) -> str:
+    if not meter:
+        return (
+            ""
+            if compiled
+            else "Nothing is compiled yet: a call of the optimized model compiles its parts."
+        )
+    if not meter.total:
+        return "The call had no multiply-adds: no conv, linear layer or matrix product."
+    share = percent(meter.compiled, meter.total)
+    return (
+        f"{share} of the model's multiply-adds are compiled, of {_amount(meter.total)} in a call."
+    )
+
+
+def _costs(meter: Meter | None, shown: list[Any]) -> dict[Any, list[int]]:
+    """The multiply-adds and the elements that PyTorch computes for each, with those of the modules
+    inside it that are not shown."""
+    costs, by_path = {it: [0, 0] for it in shown}, {it.path: it for it in shown}
+    for owner in meter.owners if meter else ():
+        steps = owner.path.split(".")
+        paths = (".".join(steps[:count]) for count in range(len(steps), -1, -1))
+        if meter and (nearest := next((by_path[it] for it in paths if it in by_path), None)):
+            costs[nearest][0] += meter.left[owner]
+            costs[nearest][1] += meter.elements[owner]
+    return costs
 
 
 def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
@@ -61,53 +106,68 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
 
     With `kernels`, each plan's kernels, guards and refusals follow it.
     """
-    dispatchers = _dispatchers(model)
-    root = dispatchers[0]
+    session, dispatchers = _find(model)
+    root, meter, whole = dispatchers[0], session.meter, dispatchers[0].module is session.model
     excluded = [it.module for it in dispatchers if it.excluded]
     hidden = {id(it) for top in excluded for it in top.modules() if it is not top}
-    compiled: dict[str, list[str]] = {}
-    left: dict[str, str] = {}
-    above, below = ["Compiled:"], ["Left to PyTorch:"]
-    units: list[ModuleDispatcher | MethodDispatcher] = []
-    for owner in dispatchers:
+    units: list[Dispatcher] = []
+    for owner in (it for it in dispatchers if id(it.module) not in hidden):
         methods = () if owner.excluded else owner.methods.values()
         units += [owner, *(it for it in methods if it.specialisations or not _is_idle(it))]
-    for dispatcher in units:
-        if id(dispatcher.module) in hidden:
-            continue
-        name = f"  {dispatcher.path or '(the model)'} [{type(dispatcher.module).__name__}]"
-        if made := dispatcher.specialisations:
-            parts = [part for it in made for part in it.program.parts]
-            compiled[dispatcher.path] = [part.model.explain() for part in parts]
-            above += [name, *(f"    {line}" for it in made for line in describe(it, kernels))]
-        if reason := _reason(dispatcher):
-            left[dispatcher.path] = reason
-            # Echoes of the model's own obstacle, and lone activations, would bury the rest.
-            repeats = (
-                dispatcher.obstacle
-                and root.obstacle
-                and dispatcher.obstacle.advice == root.obstacle.advice
-            )
-            trivial = _is_idle(dispatcher) and dispatcher.whole
-            if dispatcher is root or not (repeats or trivial):
-                below.append(f"{name}: {reason}")
-    if id(model) in sessions and sessions[id(model)].suppressor.plans:
+    units += session.functions if whole else []
+    compiled: dict[str, list[str]] = {}
+    above = ["Compiled:"]
+    for unit in (it for it in units if it.specialisations):
+        made = unit.specialisations
+        compiled[unit.path] = [part.model.explain() for it in made for part in it.program.parts]
+        above += [_title(unit), *(f"    {line}" for it in made for line in describe(it, kernels))]
+    if whole and session.suppressor.plans:
         above += ["  torchvision's batched_nms", "    1 plan in place of its loop over classes"]
-    lines = [line for section in (above, below) if section[1:] for line in section]
-    if not (compiled or _reason(root)):
-        lines.insert(
-            0, "Nothing is compiled yet: a call of the optimized model compiles its parts."
-        )
-    explanation = Explanation("\n".join(lines))
-    explanation.compiled, explanation.left = compiled, left
+
+    reasons = {it: reason for it in units if (reason := _reason(it))}
+    # Echoes of the model's own obstacle, and lone activations, would bury the rest.
+    shown = [
+        it for it in reasons if it is root or not (_echoes(it, root) or _is_trivial(it, meter))
+    ]
+    costs = _costs(meter, shown + [it for it in units if it.specialisations and it not in shown])
+    shown.sort(key=costs.__getitem__, reverse=True)
+    below = ["Left to PyTorch, the costliest first:"]
+    for unit in shown:
+        cost = f", {percent(costs[unit][0], meter.total)}" if meter and costs[unit][0] else ""
+        below.append(f"{_title(unit)}{cost}: {reasons[unit]}")
+    lines = [_headline(meter, bool(compiled or reasons))]
+    if id(model) in sessions and session is not sessions[id(model)]:
+        lines.append("The model itself was not called. This tells of its latest copy that was.")
+    lines += [line for section in (above, below) if section[1:] for line in section]
+    explanation = Explanation("\n".join(filter(None, lines)))
+    explanation.compiled = compiled
+    explanation.left = {it.path: reasons[it] for it in (*shown, *reasons)}
+    explanation.share = meter and (
+        meter.compiled / meter.total if meter.total else float(bool(compiled))
+    )
     return explanation
 
 
-def _is_idle(dispatcher: ModuleDispatcher | MethodDispatcher) -> bool:
+def _title(unit: Dispatcher) -> str:
+    if not isinstance(unit, ModuleDispatcher | MethodDispatcher):
+        return f"  {unit.path}"
+    kind = getattr(unit.module, "original_name", None) if is_module(unit.module) else None
+    return f"  {unit.path or '(the model)'} [{kind or type(unit.module).__name__}]"
+
+
+def _echoes(unit: Dispatcher, root: Dispatcher) -> bool:
+    return bool(unit.obstacle and root.obstacle and unit.obstacle.advice == root.obstacle.advice)
+
+
+def _is_trivial(unit: Dispatcher, meter: Meter | None) -> bool:
+    return _is_idle(unit) and unit.whole and not (meter and meter.left[unit])
+
+
+def _is_idle(dispatcher: Dispatcher) -> bool:
     return isinstance(dispatcher.verdict, NothingToCompile)
 
 
-def _reason(dispatcher: ModuleDispatcher | MethodDispatcher) -> str:
+def _reason(dispatcher: Dispatcher) -> str:
     if isinstance(dispatcher, ModuleDispatcher) and dispatcher.excluded:
         return "it is excluded"
     return str(dispatcher.verdict or (dispatcher.obstacle.reason if dispatcher.obstacle else ""))

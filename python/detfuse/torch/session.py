@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -13,9 +13,13 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 
 from .._reports import InvalidError
-from .capture.gate import Method, inside
+from . import costs, script_calls
+from .capture import nncf, script
+from .capture.gate import Method, gate_native, inside, routed
 from .capture.vision import add_gates, gated_methods
 from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
+from .frameworks import MMCV_NMS
+from .observers import Unobserved, is_observed
 from .options import Options
 from .suppression import NAME as SUPPRESSION
 from .suppression import Suppressor
@@ -25,6 +29,8 @@ Exclusion = str | type[nn.Module]
 EVAL = "Call eval() on the optimized model."
 HOOKS = "The modules beside and inside it are still compiled."
 MAX_IDLE_CALLS = 16  # A module outside the model is forgotten after this many that miss it.
+MAX_COPIES = 4  # So many modules outside the model are compiled in their first call.
+LITTLE = 0.5  # A warning tells of a model with less than this share of its multiply-adds compiled.
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -41,9 +47,13 @@ def _has_hooks(module: nn.Module) -> bool:
 
 
 def _has_own_call(module: nn.Module) -> bool:
-    """Whether other code stands where PyTorch calls `forward`, as NNCF's does."""
+    """Whether other code stands where PyTorch calls `forward`."""
     home = getattr(module._call_impl, "__globals__", None)
     return home is not vars(all_modules) or "_call_impl" in vars(module)
+
+
+def _is_training(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # A frozen TorchScript module has no such mode.
 
 
 def _matches(exclusion: Exclusion, path: str, module: nn.Module) -> bool:
@@ -111,6 +121,7 @@ class ModuleDispatcher(Dispatcher):
         self.excluded = False
         self.methods: dict[Method, MethodDispatcher] = {}
         self.last_used: int | None = 0  # None for one of the model's own modules.
+        self._opened: Callable[..., Any] | None = None
         add_gates(type(module))
 
     @property
@@ -121,6 +132,12 @@ class ModuleDispatcher(Dispatcher):
     def whole(self) -> bool:
         return not self.module._modules
 
+    def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any], refused: bool) -> Any:
+        if not (refused and script.is_module(self.module)) or self.whole:
+            return self.function(*args, **kwargs)
+        self._opened = self._opened or script_calls.opened(self.module, self._session.call)
+        return self._opened(*args, **kwargs)
+
     def locate(self, module: object) -> tuple[str, bool] | None:
         dispatcher = self._session.dispatchers.get(id(module))
         return dispatcher and (dispatcher.path, dispatcher.excluded)
@@ -129,7 +146,7 @@ class ModuleDispatcher(Dispatcher):
         if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
             return Obstacle("every module has forward hooks", "Remove them to compile it.")
         for path, module in self.module.named_modules(prefix=self.path):
-            if module.training:
+            if _is_training(module):
                 return Obstacle(f"{path or 'the model'} is in training mode", EVAL)
             if module._forward_hooks or module._forward_pre_hooks:
                 return Obstacle(f"{path or 'the model'} has forward hooks", HOOKS)
@@ -139,42 +156,67 @@ class ModuleDispatcher(Dispatcher):
         self._session.list_modules()
 
 
+_Dispatchers = dict[int, ModuleDispatcher]  # By their modules' ids.
+
+
 class Session:
     def __init__(self, model: nn.Module, options: Options, exclusions: Iterable[Exclusion]) -> None:
         self.model, self.settings, self.exclusions = model, Settings(options), tuple(exclusions)
-        self.dispatchers: dict[int, ModuleDispatcher] = {}  # By their modules' ids.
+        self.dispatchers: _Dispatchers = {}
         self.suppressor = Suppressor(self.settings)
         self._strangers = weakref.WeakValueDictionary[int, nn.Module]()
-        self._calls = 1
+        self._functions: dict[Callable[..., Any], Dispatcher] = {}
+        self._calls, self._copies = 1, 0
+        self.copies: list[weakref.ref[Session]] = []  # Those of the model's copies.
+        self.meter: costs.Meter | None = None  # That of the last call that was counted.
+        self._counted: dict[Any, int] = {}  # The changes so far, for each kind of call.
+        gate_native(MMCV_NMS)
 
-    def list_modules(self) -> None:
-        """Takes the model's modules as they are now."""
-        known, members, hidden = self.dispatchers, {}, set[int]()
-        for path, module in self.model.named_modules(remove_duplicate=False):
-            if id(module) not in members:
-                members[id(module)] = known.get(id(module)) or ModuleDispatcher(module, path, self)
-                members[id(module)].path = path
+    @property
+    def functions(self) -> list[Dispatcher]:
+        return [*self._functions.values()]
+
+    def _list(self, root: nn.Module, prefix: str, skipped: Container[int] = ()) -> _Dispatchers:
+        members, hidden = dict[int, ModuleDispatcher](), set[int]()
+        for path, module in root.named_modules(remove_duplicate=False):
+            if id(module) not in members and id(module) not in skipped:
+                full = f"{prefix}.{path}".strip(".")
+                known = self.dispatchers.get(id(module)) or ModuleDispatcher(module, full, self)
+                members[id(module)], known.path = known, full
             if any(_matches(it, path, module) for it in self.exclusions):
                 hidden.update(map(id, module.modules()))
         for key, dispatcher in members.items():
-            dispatcher.excluded, dispatcher.last_used = key in hidden, None
+            dispatcher.excluded = key in hidden
+        return members
+
+    def list_modules(self) -> None:
+        """Takes the model's modules as they are now."""
+        members = self._list(self.model, "")
+        for dispatcher in members.values():
+            dispatcher.last_used = None
         self.dispatchers = members | {
             key: it
-            for key, it in list(known.items())
+            for key, it in list(self.dispatchers.items())
             if key not in members and it.last_used and self._calls - it.last_used < MAX_IDLE_CALLS
         }
 
     def _dispatcher(self, module: nn.Module) -> ModuleDispatcher | None:
-        """A module outside the model, such as a framework's copy of it, gets one in its second
-        call. Many are made for one call alone."""
-        if id(module) not in self.dispatchers:
+        """Many modules outside the model are made for one call alone, and so get one only in their
+        second call, if they hold anything. A framework's copy of the model gets one at once."""
+        bare = not (module._modules or module._parameters or module._buffers)
+        if id(module) not in self.dispatchers and not (bare and id(module) in self._strangers):
             self.list_modules()
         if not (dispatcher := self.dispatchers.get(id(module))):
-            if id(module) not in self._strangers:
+            if bare or id(module) not in self._strangers:
                 self._strangers[id(module)] = module
-                return None
-            dispatcher = ModuleDispatcher(module, f"<{type(module).__name__}>", self)
-            self.dispatchers[id(module)] = dispatcher
+                if not module._modules or self._copies >= MAX_COPIES:
+                    return None
+                self._copies += 1
+            found = self._list(module, f"<{type(module).__name__}>", self.dispatchers)
+            for it in found.values():
+                it.last_used = self._calls
+            self.dispatchers = self.dispatchers | found
+            dispatcher = found[id(module)]
         if dispatcher.last_used is not None:
             dispatcher.last_used = self._calls
         return dispatcher
@@ -184,9 +226,48 @@ class Session:
         outer, inside.caller = inside.caller, self
         self._calls += outer is None
         try:
-            return function(*args, **kwargs)
+            kind = (
+                getattr(function, "__name__", ""),
+                torch.is_grad_enabled(),
+                _is_training(self.model),
+            )
+            if outer is self or self._counted.get(kind) == self.settings.changes:
+                return function(*args, **kwargs)
+            return self._count(kind, functools.partial(function, *args, **kwargs))
         finally:
             inside.caller = outer
+
+    def _count(self, kind: Any, call: Callable[[], Any]) -> Any:
+        """Makes the call with a meter on."""
+        with Unobserved():
+            observed = is_observed()
+        if observed or _meter_of(self):
+            return call()
+        meter = costs.Meter(self)
+        with meter.counting():
+            result = call()
+        self._counted[kind] = self.settings.changes
+        if meter.owners:
+            self.meter = meter
+            self._warn_of_little(meter)
+        return result
+
+    def _warn_of_little(self, meter: costs.Meter) -> None:
+        """Unless a warning has told why already, or the user has asked for it."""
+        wanted = meter.total - sum(n for it, n in meter.left.items() if it and it.excluded)
+        nothing = not any(it.specialisations for it in self.dispatchers.values())
+        waiting = any(
+            it.specialisations and it in meter.left for it in meter.owners if not it.served
+        )
+        if self.settings.said or waiting or meter.total and not wanted:
+            return
+        if nothing or meter.compiled < LITTLE * wanted:
+            share = f"only {costs.percent(meter.compiled, meter.total)} of its multiply-adds are"
+            self.settings.say_once(
+                "little",
+                f"{'nothing of it is' if nothing else share} compiled, so the model will be little "
+                "faster. detfuse.torch.explain(model) tells why.",
+            )
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `forward`, which leaves out its own hooks."""
@@ -199,7 +280,7 @@ class Session:
         if (
             not owner
             or owner.excluded
-            or module.training
+            or _is_training(module)
             or _method_path(owner.path, method.function.__name__) in self.exclusions
         ):
             return functools.partial(method.function, module)
@@ -207,27 +288,48 @@ class Session:
             owner.methods[method] = MethodDispatcher(module, owner.path, method, self.settings)
         return method.enter(module, owner.methods[method])
 
+    def function(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For mmcv's `nms`, which models call where no module is traced."""
+        if _is_training(self.model) or SUPPRESSION in self.exclusions:
+            return function(*args, **kwargs)
+        if function not in self._functions:
+            name = f"{function.__module__}.{function.__name__}"
+            self._functions[function] = Dispatcher(function, name, self.settings)
+        return self._functions[function].dispatch(args, kwargs)
+
     def suppress(self, loop: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-        spared = kwargs or self.model.training or SUPPRESSION in self.exclusions
-        kept = None if spared else self.suppressor.run(loop, args)
+        spared = kwargs or _is_training(self.model) or SUPPRESSION in self.exclusions
+        with Unobserved():
+            kept = None if spared else self.suppressor.run(loop, args)
         return loop(*args, **kwargs) if kept is None else kept
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        dispatcher = (
-            None if isinstance(module, torch.jit.ScriptModule) else self._dispatcher(module)
-        )
-        if not dispatcher:
+        if not (dispatcher := self._dispatcher(module)):
             return module._call_impl(*args, **kwargs)
+        if not (meter := _meter_of(self)):
+            return self._call(dispatcher, args, kwargs)
+        with meter.owned_by(dispatcher):
+            return self._call(dispatcher, args, kwargs)
+
+    def _call(self, dispatcher: ModuleDispatcher, args: Any, kwargs: Any) -> Any:
+        module = dispatcher.module
         if dispatcher.excluded:
-            outer, inside.caller = inside.caller, None
-            try:
+            with routed(None):
                 return module._call_impl(*args, **kwargs)
-            finally:
-                inside.caller = outer
         if _has_hooks(module):
             dispatcher.note(dispatcher.hindrance() or Obstacle("it has backward hooks"))
-            return module._call_impl(*args, **kwargs)
-        if _has_own_call(module):
+        elif not _has_own_call(module):
+            return dispatcher.dispatch(args, kwargs)
+        elif nncf.has_wrapped_call(module) and (mode := nncf.current_mode()):
+            mode.push_module_call_stack(vars(module)["_call_impl"].__self__)
+            try:
+                return dispatcher.dispatch(args, kwargs, mode)
+            finally:
+                mode.pop_module_call_stack()
+        else:
             dispatcher.note(Obstacle("its _call_impl has been replaced"))
-            return module._call_impl(*args, **kwargs)
-        return dispatcher.dispatch(args, kwargs)
+        return module._call_impl(*args, **kwargs)
+
+
+def _meter_of(session: Session) -> costs.Meter | None:
+    return next((it for it in costs.active() if it.key == id(session)), None)

@@ -1,11 +1,15 @@
 """What a call must work out and check of sizes. It needs the roots alone for that, and so none of
 the tensors inside a plan."""
 
+import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from . import costs
+from .capture.caches import as_key
 from .capture.nodes import Kind, Node, Value, usually_fixed
 from .rules.builder import Dim, Extent, symbols_of
 from .rules.lowering import Lowering
@@ -51,13 +55,40 @@ def assumptions(lowering: Lowering) -> list[Node]:
     return [_from_roots(lowering, Kind.GUARD, it, _none_negative) for it in groups.values()]
 
 
+def meters(lowering: Lowering) -> list[Node]:
+    """Nodes that count the multiply-adds of a call, if a meter is on."""
+    groups: dict[frozenset[Value], list[tuple[Node, list[Dim]]]] = defaultdict(list)
+    for node in (it for it in lowering.nodes if it.kind is Kind.OP and it.results):
+        tensors = [it for it in (*node.operands, node.results[0]) if it.is_tensor]
+        *shapes, result = (lowering.shape(it) or it.example.shape for it in tensors)
+        for factors in costs.products(node.verb, node.arguments()[0], shapes, result):
+            roots = frozenset(lowering.roots[it][0] for it in symbols_of(*factors))
+            groups[roots].append((node, factors))
+    return [_meter(lowering, it) for it in groups.values()]
+
+
+def _meter(lowering: Lowering, terms: list[tuple[Node, list[Dim]]]) -> Node:
+    dims = [*{dim: None for _, factors in terms for dim in factors}]
+    left = lowering.left  # Partitioning adds to it.
+
+    def add(values: list[int]) -> None:
+        value = dict(zip(dims, values, strict=True))
+        for node, factors in terms:
+            costs.add(math.prod(map(value.__getitem__, factors)), node not in left)
+
+    node = _from_roots(lowering, Kind.STATE, dims, lambda it: ([], functools.partial(add, it)))
+    count, node.results = node.func, []
+    node.func = lambda *roots: count(*roots) if costs.active() else ([], None)
+    return node
+
+
 def _none_negative(margins: list[int]) -> bool:
     return min(margins) >= 0
 
 
 def pins(lowering: Lowering, guard: Node) -> bool:
     """Whether a trace's own guard holds for one size of image alone, or one count of boxes."""
-    if guard.func is operator.pos:  # The size's value was taken.
+    if guard.func in (operator.pos, as_key):  # The size's value was taken.
         return _varies(lowering, guard.operands[0], 0)
     # A test for 0 or 1, or of the batch against a list's length, has few outcomes.
     equal = guard.func is (operator.eq if guard.results[0].example else operator.ne)

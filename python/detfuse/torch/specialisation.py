@@ -1,21 +1,25 @@
 """A function, traced and compiled for one kind of call."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._reports import Error
+from .capture.caches import Hashed, is_test
 from .capture.calls import Call, CompileUnit
+from .capture.comparison import is_far
 from .capture.guards import Guards
 from .capture.nodes import Kind, Meta, Node, Trace
 from .capture.selections import count_in_plans, pool_all_rows
+from .capture.steps import Declined, Miss
 from .capture.strides import guard_moved_axes
 from .capture.tracer import Tracer, is_tensor
 from .capture.trees import Untraceable, unflatten
 from .options import Options
 from .partition import partition
-from .program import Miss, Program
+from .program import Program
 from .rules.lowering import Lowering
 from .rules.numerics import Numerics
 from .rules.table import HEAVY_OPS
@@ -24,7 +28,6 @@ from .size_guards import pins
 # The trace's own run is held against the compiled one, to catch a fault of the compiler's.
 # Quantisers let two right answers drift apart, so only a gross difference counts.
 GROSS_ERROR = 0.25
-PIECE = 1 << 22  # Results are compared this many elements at a time. Pasted masks are huge.
 
 
 class NothingToCompile(Untraceable):
@@ -36,10 +39,10 @@ class Failure(Untraceable):
 
 
 def _signature(call: Call, numerics: Numerics) -> list[Any]:
-    """PyTorch's settings, what a new tensor is made as, and then each tensor's kind and the first
-    argument that is the same tensor."""
+    """PyTorch's settings, what a new tensor is made as, the place among NNCF's hooks, and then each
+    tensor's kind and the first argument that is the same tensor."""
     new, first = torch.empty(0), dict[int, int]()
-    return [numerics, new.dtype, new.device] + [
+    return [numerics, new.dtype, new.device, call.position] + [
         (type(it), it.dtype, it.device, it.dim(), it.requires_grad, first.setdefault(id(it), i))
         if is_tensor(it)
         else None
@@ -57,18 +60,6 @@ def _copies(arguments: Sequence[Any]) -> list[Any]:
     return [made.get(id(it), it) for it in arguments]
 
 
-def _is_far(got: Any, wanted: Any) -> bool:
-    if not is_tensor(wanted):
-        return bool(got != wanted)
-    if got.shape != wanted.shape:
-        return True
-    error = size = 0.0
-    for pieces in zip(*(it.reshape(-1).split(PIECE) for it in (got, wanted)), strict=True):
-        a, b = (it.double().nan_to_num(0, 0, 0) for it in pieces)
-        error, size = error + (a - b).square().sum(), size + b.square().sum()
-    return bool(error**0.5 > GROSS_ERROR * (size**0.5 + 1e-5))
-
-
 def _require_work(lowering: Lowering) -> None:
     heavy = [it for it in lowering.nodes if it.kind is Kind.OP and it.name in HEAVY_OPS]
     if any(map(lowering.lowers, heavy)):
@@ -79,6 +70,18 @@ def _require_work(lowering: Lowering) -> None:
     raise NothingToCompile("it has no conv, linear layer or RoIAlign")
 
 
+def _pinning(lowering: Lowering) -> list[Node]:
+    return [it for it in lowering.nodes if it.kind is Kind.GUARD and pins(lowering, it)]
+
+
+def _require_free(pinning: list[Node]) -> None:
+    if pinning:
+        raise Untraceable(f"it needs one fixed size ({pinning[0].source})")
+
+
+_Traced = tuple[Trace, Lowering, list[Any]]  # The last are the outputs of the trace's own run.
+
+
 class Specialisation:
     """Raises `Untraceable` if it cannot be made."""
 
@@ -87,13 +90,26 @@ class Specialisation:
         self._options, self._numerics = options, options.numerics(self.device)
         self._signature = _signature(call, self._numerics)
         self._orders = [Meta.of(it).order for it in call.tensors]
-        trace, expected = self._trace(unit, call)
+        trace, lowering, expected = self._trace_past_caches(unit, call)
         self._results, self._warnings = trace.structure, trace.warnings
         with torch.inference_mode(False), torch.no_grad():
-            self._compile(unit, trace)
+            self._compile(trace, lowering)
         self._check(unit, call, expected)
 
-    def _trace(self, unit: CompileUnit, call: Call) -> tuple[Trace, list[Any]]:
+    def _trace_past_caches(self, unit: CompileUnit, call: Call) -> _Traced:
+        """Code that seems to need one size may only have found it in a cache."""
+        try:
+            traced = self._trace(unit, call, self.guards, [])
+        except Hashed as hashed:
+            traced = self._trace(unit, call, Guards(), hashed.tests)
+        if tests := [*filter(is_test, _pinning(traced[1]))]:
+            with contextlib.suppress(Untraceable):
+                traced = self._trace(unit, call, Guards(), tests)
+        if not unit.whole:
+            _require_free(_pinning(traced[1]))
+        return traced
+
+    def _trace(self, unit: CompileUnit, call: Call, guards: Guards, tests: list[Node]) -> _Traced:
         started = False
 
         def before_heavy_work(nodes: list[Node], name: str) -> None:
@@ -102,23 +118,24 @@ class Specialisation:
             if not started and name in HEAVY_OPS:
                 started, inputs = True, [it.results[0] for it in nodes if it.kind is Kind.INPUT]
                 if not unit.whole and any(it.kind is Kind.GUARD for it in nodes):
-                    self._lower(unit, Trace(nodes, inputs, [], None, {}))
+                    pinning = _pinning(self._lower(unit, Trace(nodes, inputs, [], None, {})))
+                    _require_free([it for it in pinning if not is_test(it)])
 
-        return Tracer(unit, self.guards, before_heavy_work).run(call, _copies(call.arguments))
+        tracer = Tracer(unit, guards, before_heavy_work, tests)
+        trace, expected = tracer.run(call, _copies(call.arguments))
+        with torch.inference_mode(False), torch.no_grad():
+            pool_all_rows(trace)
+            if unit.selects:
+                count_in_plans(trace)
+            guard_moved_axes(trace)
+            self.guards, lowering = guards, self._lower(unit, trace)
+        return trace, lowering, expected
 
     def _lower(self, unit: CompileUnit, trace: Trace) -> Lowering:
-        lowering = Lowering(trace, self.device, self._numerics, of_lists=unit.selects)
-        for node in () if unit.whole else lowering.nodes:
-            if node.kind is Kind.GUARD and pins(lowering, node):
-                raise Untraceable(f"it needs one fixed size ({node.source})")
-        return lowering
+        return Lowering(trace, self.device, self._numerics, of_lists=unit.selects)
 
-    def _compile(self, unit: CompileUnit, trace: Trace) -> None:
-        pool_all_rows(trace)
-        if unit.selects:
-            count_in_plans(trace)
-        guard_moved_axes(trace)
-        _require_work(lowering := self._lower(unit, trace))
+    def _compile(self, trace: Trace, lowering: Lowering) -> None:
+        _require_work(lowering)
         try:
             self.program = Program(trace, partition(trace, lowering, self._options))
         except Error as error:
@@ -131,14 +148,16 @@ class Specialisation:
         try:
             with torch.no_grad():
                 written = self.program.written
-                results = self.program.run(_copies(call.arguments) if written else call.arguments)
+                ran = self.program.run(_copies(call.arguments) if written else call.arguments)
+        except Declined:
+            return
         except (Error, Miss) as error:
             raise Failure(f"its compiled form does not run: {error}") from error
-        if any(map(_is_far, results, expected)):
+        if any(is_far(*it, GROSS_ERROR) for it in zip(ran[0], expected, strict=True)):
             if unit.selects:  # No fault is needed for that.
                 raise Untraceable("its scores are so close that rounding changes what it selects")
             raise Failure("its compiled form gave another result")
-        call.first_run = None if written else (self, results)
+        call.first_run = None if written else (self, ran)
 
     def fits(self, call: Call) -> bool:
         return self._structure == call.structure and self.takes_tensors_of(call)
@@ -152,18 +171,19 @@ class Specialisation:
 
     def run(self, call: Call) -> Any:
         """Raises `Miss` if the arguments share with the state, or each other, what the trace's
-        did not."""
+        did not. It leaves its effects to the caller, in `call.effects`."""
         if not self.guards.objects.keys().isdisjoint(call.identities()):
             raise Miss
         for written in (call.arguments[i] for i in self.program.written):
             others = (it for it in call.tensors + self.guards.weights.tensors if it is not written)
             if any(it.untyped_storage() is written.untyped_storage() for it in others):
                 raise Miss
-        specialisation, results = call.first_run or (None, [])
-        results = results if specialisation is self else self.program.run(call.arguments)
+        specialisation, ran = call.first_run or (None, None)
+        results, effects = ran if specialisation is self else self.program.run(call.arguments)
         try:
             for issue in self._warnings:
                 issue()
         except Warning as error:  # The function's own code may catch it.
             raise Miss from error
+        call.effects = effects
         return unflatten(self._results, iter(results), list(call.objects))

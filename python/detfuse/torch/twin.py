@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from .._compile import Precision
+from .capture import script
 from .options import Options
 from .session import Exclusion, Session, names_function, require_match
 
@@ -65,7 +66,8 @@ class Twin:
         return getattr(sessions[id(self)].model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        mine = type(value) is MethodType and value.__self__ is self
+        # NNCF's replacement of the call must see the module that its parent has.
+        mine = type(value) is MethodType and value.__self__ is self and name != "_call_impl"
         setattr(original_of(self), name, original_of(value) if mine else value)
 
     def __delattr__(self, name: str) -> None:
@@ -127,6 +129,8 @@ def _twin_class(kind: type) -> type:
         )
     }
     methods |= {name: getattr(kind, name) for name in ("__doc__", "__module__", "__qualname__")}
+    if script.is_module_class(kind):  # Its methods are not its class's.
+        methods["forward"] = property(lambda self: sessions[id(self)].forward)
     if members["__call__"] is not nn.Module.__call__:
         methods["_call_eagerly"] = members["__call__"]
     construct = {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)}
@@ -148,7 +152,9 @@ def become_twin(twin: Any, session: Session) -> Any:
 
 def _like(example: Any, twin: Any, model: nn.Module) -> Any:
     session = sessions[id(example)]
-    return become_twin(twin, Session(model, session.settings.options, session.exclusions))
+    made = Session(model, session.settings.options, session.exclusions)
+    session.copies = [*(it for it in session.copies if it()), weakref.ref(made)]
+    return become_twin(twin, made)
 
 
 def optimize(
@@ -169,8 +175,8 @@ def optimize(
     kernels on the simulator, for CPU tensors. `disable` turns off rules of the compiler, such as
     "conv_wgmma".
     """
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise TypeError(f"optimize takes a Python nn.Module, not {type(model).__name__}")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"optimize takes an nn.Module, not {type(model).__name__}")
     if type(model) in (nn.ModuleDict, nn.ModuleList):
         warnings.warn(
             f"detfuse: a {type(model).__name__} is never called, so nothing will be compiled. "

@@ -12,8 +12,8 @@ from .trees import flatten_results
 
 # These never copy, whatever the sizes and strides.
 VIEWS = {
-    *("__getitem__", "chunk", "detach", "narrow", "permute", "select", "split", "squeeze"),
-    *("transpose", "unbind", "unsqueeze", "view"),
+    *("__getitem__", "chunk", "detach", "narrow", "permute", "select", "slice", "split"),
+    *("squeeze", "transpose", "unbind", "unsqueeze", "view"),
 }
 # These copy or not, as the sizes and strides have it.
 MAY_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as", "unflatten"}

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from . import nncf
+from .nodes import Effect
 from .trees import Objects, Untraceable, flatten
 
 
@@ -33,10 +35,13 @@ def _is_argument(item: Any) -> bool:
 class Call:
     """Its tensors and integers are a trace's `arguments`. The rest must be the same each time."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Any = None) -> None:
         self.args, self.kwargs = args, kwargs
+        self.hooks = hooks  # NNCF's mode, if the call is inside a model of its.
+        self.position = hooks and nncf.position(hooks)
         self.error = ""  # What a compiled specialisation raised for it.
-        self.first_run: tuple[object, list[Any]] | None = None  # A new one, and its results.
+        self.first_run: tuple[object, Any] | None = None  # A new one, and what its program gave.
+        self.effects: list[Effect] = []  # Those of the specialisation that has served it.
         self.arguments: list[Any] = []
         objects = Objects()
         try:

@@ -5,11 +5,13 @@ it stays None, except on a thread that is inside a call of an optimized model. S
 changed, and the same modules serve the original and the optimized model.
 """
 
+import contextlib
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable
-from types import FunctionType
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +21,7 @@ from torch import nn
 class Caller(Protocol):
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any: ...
     def method(self, module: nn.Module, method: "Method") -> Callable[..., Any]: ...
+    def function(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
     def suppress(self, loop: FunctionType, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
@@ -27,6 +30,16 @@ class _Inside(threading.local):
 
 
 inside = _Inside()
+
+
+@contextlib.contextmanager
+def routed(caller: Caller | None) -> Iterator[None]:
+    """The gates lead to `caller` on this thread, or to the original code."""
+    outer, inside.caller = inside.caller, caller
+    try:
+        yield
+    finally:
+        inside.caller = outer
 
 
 class Gate:
@@ -52,6 +65,19 @@ def gated(function: FunctionType, enter: Callable[..., Any]) -> Callable[..., An
     made = FunctionType(gate.__code__, function.__globals__, closure=gate.__closure__)
     vars(made)["__signature__"] = inspect.signature(function)
     return functools.update_wrapper(made, function)
+
+
+def gate_native(name: str) -> None:
+    """Gives a gate to the function of this dotted name, if its extension module is loaded."""
+    home, _, verb = name.rpartition(".")
+    if type(native := getattr(sys.modules.get(home), verb, None)) is not BuiltinFunctionType:
+        return
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return native(*args, **kwargs)
+
+    made = gated(call, lambda caller, *args, **kwargs: caller.function(native, *args, **kwargs))  # type: ignore[arg-type]
+    setattr(sys.modules[home], verb, functools.update_wrapper(made, native))
 
 
 def is_gated(item: Any) -> bool:

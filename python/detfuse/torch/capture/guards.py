@@ -2,8 +2,8 @@
 
 import itertools
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from .trees import same
@@ -19,12 +19,23 @@ class _Reads:
     def __init__(self) -> None:
         self.columns: list[list[Any]] = []  # One for each argument.
         self.results: list[Any] = []
+        self._counts: list[int] = []  # Of each call's results.
 
-    def add(self, arguments: Sequence[Any], results: Iterable[Any]) -> None:
+    def add(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
         self.columns = self.columns or [[] for _ in arguments]
         for column, argument in zip(self.columns, arguments, strict=True):
             column.append(argument)
         self.results += results
+        self._counts.append(len(results))
+
+    def remove(self, matches: Callable[..., bool]) -> bool:
+        """Drops the calls whose arguments match, and tells whether there were any."""
+        kept = [not it for it in map(matches, *self.columns)]
+        self.columns = [[*itertools.compress(it, kept)] for it in self.columns]
+        repeated = itertools.chain(*map(itertools.repeat, kept, self._counts))
+        self.results = [*itertools.compress(self.results, repeated)]
+        self._counts = [*itertools.compress(self._counts, kept)]
+        return not all(kept)
 
     def match(self, results: Iterable[Any]) -> bool:
         now, past = list(results), self.results
@@ -69,6 +80,29 @@ class Guards:
         for reader, items in zip(readers, columns, strict=True):
             self._lists[reader].add([container], items)
         return [*itertools.chain(*zip(*columns, strict=True))]
+
+    def release(self, container: Any, keys: Collection[Any] | None) -> None:
+        """Lets these items of a dict or a list change. None stands for all."""
+
+        def is_it(first: Any, *rest: Any) -> bool:
+            return first is container
+
+        whole = any([it.remove(is_it) for it in self._lists.values()])
+        whole |= any(it is container for it in self._empty)
+        self._empty = [it for it in self._empty if it is not container]
+        if isinstance(container, list):
+            for i in set(range(len(container))).difference(keys or ()):
+                self.read(list.__getitem__, container, i)
+            return
+        for (reader, _), reads in self._values.items():
+            if reader is dict.get:
+                reads.remove(lambda it, key, *_: it is container and (not keys or key in keys))
+            elif reader in (dict.__len__, OrderedDict.__len__):
+                reads.remove(is_it)
+        if whole and keys:
+            self.expect(True, frozenset.issuperset, frozenset({*container, *keys}), container)
+            for key in container.keys() - keys:
+                self.expect(container[key], dict.__getitem__, container, key)
 
     def objects_hold(self) -> bool:
         if any(self._empty):

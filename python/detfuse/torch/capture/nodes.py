@@ -18,6 +18,10 @@ class Kind(enum.Enum):
     SIZE = enum.auto()  # Of a tensor, along an axis.
     NUMBER = enum.auto()  # Arithmetic on sizes.
     GUARD = enum.auto()  # A comparison of sizes, which must give its result's example again.
+    STATE = enum.auto()  # It gives a list of results and an `Effect`, or None. It always runs.
+
+
+Effect = Callable[[], None]  # What a call does besides giving its results.
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ class Node:
     views: bool = False  # Whether its results share its first operand's memory.
     excluded: bool = False  # Whether the module that ran it is to stay with PyTorch.
     returns: Any = None  # The structure of an op's results.
+    site: Any = None  # For a guard, the instruction.
 
     @staticmethod
     def call(kind: Kind, func: Any, args: Sequence[Any], example: Any, source: str = "") -> "Node":
@@ -119,6 +124,16 @@ def name_of(func: Callable[..., Any]) -> str:
     return f"torch.{name}" if module.partition(".")[0] == "torch" else f"{module}.{name}"
 
 
+def live_nodes(nodes: list[Node], wanted: Iterable[Value]) -> list[Node]:
+    live = set(wanted)
+    found = []
+    for node in reversed(nodes):
+        if node.kind in (Kind.INPUT, Kind.GUARD, Kind.STATE) or not live.isdisjoint(node.results):
+            live.update(node.operands)
+            found.append(node)
+    return found[::-1]
+
+
 @dataclass
 class Trace:
     nodes: list[Node]  # Each after its operands.
@@ -126,7 +141,7 @@ class Trace:
     outputs: list[Value]
     structure: Any  # Of the outputs.
     written: dict[int, Value]  # The last values of the inputs that were changed in place.
-    warnings: Sequence[Callable[[], None]] = ()  # Each issues one.
+    warnings: Sequence[Effect] = ()  # Each issues one.
 
     def wanted(self) -> list[Value]:
         return [*self.outputs, *self.written.values()]

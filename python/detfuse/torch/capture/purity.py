@@ -81,6 +81,7 @@ READERS = {*map(id, _named(torch._C, _SETTINGS))}
 # These change a thread's settings, and each has a reader. The setting is the last argument.
 WRITERS: dict[int, Callable[..., Any]] = {
     id(torch._C._set_grad_enabled): torch.is_grad_enabled,
+    id(torch._C._set_tracing_state): torch._C._get_tracing_state,
     id(torch.set_autocast_enabled): torch.is_autocast_enabled,
     id(torch.set_autocast_dtype): torch.get_autocast_dtype,
     id(torch.set_autocast_cache_enabled): torch.is_autocast_cache_enabled,
@@ -111,11 +112,12 @@ def is_pure(item: Any) -> bool:
     if kind is types.FunctionType:  # These hand themselves to the tracer before they do anything.
         space = item.__globals__.get("__name__")
         announces = not _ANNOUNCING.isdisjoint(item.__code__.co_names)
+        announces &= item.__name__ != "multi_head_attention_forward"  # Its layers have rules.
         return announces and space in ("torch.nn.functional", "torch.functional")
     if kind is types.BuiltinFunctionType:
         name = item.__name__
         is_op = item is getattr(torch._C._VariableFunctions, name, None)
-        is_op = is_op and name not in ("_print", "from_file") and bool(_overloads(name))
+        is_op = is_op and name not in ("_print", "from_file") and bool(overloads(name))
         return is_op or item.__module__ in _OP_MODULES
     if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
         return id(item.__objclass__) in _PURE_IDS or item.__objclass__ is torch._C.TensorBase
@@ -136,7 +138,7 @@ def is_patch(item: Any) -> bool:
 
 
 @functools.cache
-def _overloads(name: str) -> list[Any]:
+def overloads(name: str) -> list[Any]:
     packet = getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return []
@@ -145,7 +147,7 @@ def _overloads(name: str) -> list[Any]:
 
 @functools.cache
 def _is_seeded(name: str) -> bool:
-    return any(torch.Tag.nondeterministic_seeded in it.tags for it in _overloads(name))
+    return any(torch.Tag.nondeterministic_seeded in it.tags for it in overloads(name))
 
 
 def draws(func: Callable[..., Any], verb: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -157,7 +159,7 @@ def draws(func: Callable[..., Any], verb: str, args: Sequence[Any], kwargs: dict
         bound.apply_defaults()
         calls = [dict(bound.arguments)]
     elif _is_seeded(verb):
-        schemas = [it._schema.arguments for it in _overloads(verb)]
+        schemas = [it._schema.arguments for it in overloads(verb)]
         calls = [
             {it.name: it.default_value for it in schema}
             | dict(zip([it.name for it in schema], args, strict=False))

@@ -2,19 +2,20 @@
 
 The code runs as it is, but all that it can reach is a shadow: its arguments, its globals, their
 attributes and classes, and the functions that it calls. A shadow reads its original through the
-guards. A write lands in the shadow, and ends the trace. So does a call of native code that is not
-known to be pure, before it is made. A trace that ends early has therefore done nothing.
+guards. A write lands in the shadow. A call of native code that is not known to be pure ends the
+trace, before it is made. A trace that ends early has therefore done nothing.
 """
 
 import abc
 import contextvars
 import functools
 import itertools
+import operator
 import sys
 import threading
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,6 +23,7 @@ import numpy as np
 import torch
 
 from ..._native import digest
+from ..._reports import log
 from . import purity, shadows
 from .guards import Guards
 from .shadows import MISSING, WRITES, DataMember, Member, Namespace, Object, Type, View
@@ -52,11 +54,20 @@ CLASS_CACHES = {"__annotations__", "__annotations_cache__", "__slotnames__"}  # 
 CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
-def users_line() -> str:
-    frame: types.FrameType | None = sys._getframe()
+def _users_frame(frame: types.FrameType | None) -> types.FrameType | None:
     while frame and purity.is_library(dict.get(frame.f_globals, "__name__")):
         frame = frame.f_back
+    return frame
+
+
+def users_line(start: types.FrameType | None = None) -> str:
+    frame = _users_frame(start or sys._getframe())
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"
+
+
+def users_site() -> Any:
+    frame = _users_frame(sys._getframe())
+    return frame and (frame.f_code, frame.f_lasti)
 
 
 def _items(base: Any, container: Any) -> list[Any]:
@@ -89,6 +100,9 @@ class Sandbox:
         self._namespaces: dict[int, Namespace] = {}
         self._members: dict[tuple[int, str], Any] = {}
         self._copies: list[tuple[Callable[[], Any], Any]] = []  # How to read each, and its first.
+        self._tables: list[
+            tuple[Any, ...]
+        ] = []  # Dicts and lists, with their copies as they began.
         self._budget = MAX_ITEMS
         self._impure_methods = set(purity.IMPURE_METHODS)
 
@@ -116,16 +130,37 @@ class Sandbox:
         raise Untraceable(*self.refusal.args)
 
     def check(self) -> None:
-        """Raises `Untraceable` unless the code has only read."""
+        """Raises `Untraceable` unless the code has changed nothing but what `writes` gives."""
         if self.refusal:
             raise Untraceable(*self.refusal.args)
-        written = any(it.is_written() for it in list(self._namespaces.values()))
-        if written or not all(same(read(), first) for read, first in self._copies):
+        if not all(same(read(), first) for read, first in self._copies):
             raise Untraceable(WRITES)
         if any(it._version for it in self.tensors) or not self.guards.weights.unchanged(
             self.tensors
         ):
             raise Untraceable("it changes its own tensors")
+
+    def writes(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Each real dict or list whose shadow has changed, with the key and the new item. That is
+        `MISSING` for any other change. An object's attributes are such a dict."""
+        for namespace in list(self._namespaces.values()):
+            yield from ((namespace.original, *it) for it in namespace.changes())
+        for original, base, copy, first in list(self._tables):
+            if base is not list:
+                keys, items, past = [*base.keys(copy)], [*base.values(copy)], first[1::2]
+                intact = len(keys) >= len(past) and all(map(same, keys, first[::2]))
+            else:
+                keys, items, past = [*range(len(first))], _items(list, copy), first
+                intact = len(items) == len(past)
+            if not intact:
+                yield original, None, MISSING
+            elif len(items) > len(past) or not all(map(operator.is_, items, past)):
+                changes = itertools.zip_longest(keys, items, past, fillvalue=MISSING)
+                yield from ((original, key, it) for key, it, old in changes if not same(it, old))
+
+    def tables(self) -> list[Any]:
+        """The real containers that were read."""
+        return [it for it in self.guards.objects.values() if isinstance(it, CONTAINERS)]
 
     def original(self, item: Any) -> Any:
         """What stands for `item` outside the sandbox."""
@@ -144,8 +179,9 @@ class Sandbox:
         try:
             shadow = self._stand_in(item)
             shadow = self._make(item) if shadow is None else shadow
-        except Exception as error:  # The traced code must not take it for one of its own.
-            self.refuse(f"it uses a {type(item).__name__}, which raised {error!r} when it was read")
+        except Exception:  # The traced code must not take it for one of its own.
+            log.debug("reading a %s failed", type(item), exc_info=True)
+            self.refuse(f"it uses a {type(item).__name__}, which a trace cannot read")
         return self._keep(item, shadow)
 
     def _meets_a_patch(self, item: Any) -> bool:
@@ -239,7 +275,10 @@ class Sandbox:
             vars(copy)["order"] = items
         else:
             base.extend(copy, items)
-        self._check_at_end(copy, lambda: tuple(_items(base, copy)))
+        if base in (dict, defaultdict, list, OrderedDict):
+            self._tables.append((container, base, copy, items))
+        else:
+            self._check_at_end(copy, lambda: tuple(_items(base, copy)))
 
     def _with_attributes(self, item: Any, copy: Any) -> Any:
         """For an object that would not ask a `Namespace` for them."""

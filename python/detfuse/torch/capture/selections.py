@@ -12,7 +12,10 @@ import torch
 
 from .nodes import Kind, Node, Trace, Value
 
-POOLS = {"torchvision.roi_align", "detfuse.roi_align"}
+POOLS = {
+    *("torchvision.roi_align", "torchvision.roi_pool"),
+    *("detfuse.roi_align", "detfuse.roi_align_rotated", "detfuse.roi_pool"),
+}
 CASTS = {"to", "float", "half", "bfloat16", "type", "type_as", "contiguous"}
 # These keep all the indices of a `nonzero` of a vector.
 RESHAPES = {"squeeze", "view", "reshape", "flatten", "unbind", "contiguous"}
@@ -111,9 +114,12 @@ def pool_all_rows(trace: Trace) -> None:
         for step, carrier in chain[1:]:
             copy = dataclasses.replace(step, operands=list(step.operands))
             copy.operands[carrier] = rows
-            meta = step.results[0].example
-            rows = Value(copy, dataclasses.replace(meta, shape=mask.example.shape + meta.shape[1:]))
-            copy.results, widened[step.results[0]] = [rows], rows
+            metas = [it.example for it in step.results]
+            copy.results = [
+                Value(copy, dataclasses.replace(it, shape=mask.example.shape + it.shape[1:]))
+                for it in metas
+            ]
+            rows = widened[step.results[0]] = copy.results[0]
             nodes.append(copy)
         nodes.append(Node.call(Kind.OP, put_rows, (base, mask, rows), base.example, node.source))
         replaced.update(dict.fromkeys(node.results, nodes[-1].results[0]))

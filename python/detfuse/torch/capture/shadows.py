@@ -59,9 +59,10 @@ class Namespace(dict[str, Any]):
                 if self.load(name) is not MISSING and dict.__contains__(self, name):
                     dict.__setitem__(self, name, dict.pop(self, name))  # In the original's order.
 
-    def is_written(self) -> bool:
-        names = {*dict.keys(self), *self._loaded}
-        return not all(same(self.load(it), dict.get(self, it, MISSING)) for it in names)
+    def changes(self) -> Iterator[tuple[str, Any]]:
+        for name in [*{**self._loaded, **dict.fromkeys(dict.keys(self))}]:
+            if not same(self.load(name), value := dict.get(self, name, MISSING)):
+                yield name, value
 
 
 def _loading(name: str, one_key: bool) -> Callable[..., Any]:
@@ -112,11 +113,9 @@ def _get(self: Any, name: str) -> Any:
 
 
 def _set(self: Any, name: str, value: Any = MISSING) -> None:
-    attributes = namespace_of(self)
-    past = attributes.load(name) if type(attributes) is Namespace else None
+    if type(attributes := namespace_of(self)) is Namespace:
+        attributes.load(name)
     object.__delattr__(self, name) if value is MISSING else object.__setattr__(self, name, value)
-    if type(attributes) is Namespace and not same(past, dict.get(attributes, name, MISSING)):
-        current.sandbox.refuse(WRITES)
 
 
 _class = property(lambda self: current.sandbox.class_of(self))

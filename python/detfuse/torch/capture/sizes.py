@@ -8,10 +8,12 @@ from typing import Any, Protocol
 import torch
 
 from .nodes import Kind, Value
+from .trees import flatten, unflatten
 
 
 class Recorder(Protocol):
     def record_size(self, kind: Kind, func: Callable[..., Any], *operands: Any) -> Any: ...
+    def hash_size(self, size: "Size") -> int: ...
 
 
 class Size:
@@ -20,6 +22,21 @@ class Size:
 
     def concrete(self) -> Any:
         return self.recorder.record_size(Kind.GUARD, operator.pos, self)
+
+    @property
+    def node(self) -> Any:
+        """PyTorch asks for it where no mode is told, as in `torch.Tensor([size])`."""
+        return _Plain(self.concrete())
+
+
+class _Plain:
+    """What PyTorch's native code needs of a symbolic number, to make it a plain one."""
+
+    def __init__(self, number: float) -> None:
+        self.is_int, self.is_float = (lambda: type(number) is int), (lambda: type(number) is float)
+        self.guard_int = self.guard_float = lambda file, line: number
+        self.is_nested_int = self.is_symbolic = lambda: False
+        self.constant_int = self.maybe_as_int = self.int_ = lambda: number
 
 
 # PyTorch's argument parser lets its own symbolic types through to a mode, unread. To the traced
@@ -34,6 +51,13 @@ class FloatSize(Size, torch.SymFloat):
 
 def is_size(item: Any) -> bool:
     return type(item) in (IntSize, FloatSize)
+
+
+def plain(tree: Any) -> Any:
+    """With numbers in place of its sizes, which fixes them."""
+    sizes: list[Any] = []
+    structure = flatten(tree, is_size, sizes)
+    return unflatten(structure, (it.concrete() for it in sizes)) if sizes else tree
 
 
 def make_size(recorder: Recorder, value: Value) -> Any:
@@ -69,8 +93,9 @@ def _define_methods() -> None:
     for func in (operator.neg, operator.pos, abs, round, math.ceil, math.floor, math.trunc):
         methods[func.__name__] = _unary(func)
     # Python insists on a plain result from these.
-    for func in (int, float, operator.index, hash, str, repr, format):
+    for func in (int, float, operator.index, str, repr, format):
         methods[func.__name__] = lambda self, *rest, f=func: f(self.concrete(), *rest)
+    methods["hash"] = lambda self: self.recorder.hash_size(self)
     methods["bool"] = lambda self: self != 0
     methods["divmod"] = lambda self, other: (self // other, self % other)
     methods["copy"] = methods["deepcopy"] = lambda self, *memo: self

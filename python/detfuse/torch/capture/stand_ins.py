@@ -8,19 +8,22 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import BuiltinMethodType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._library.custom_ops import CustomOpDef
+from torch.overrides import handle_torch_function
 
-from . import purity, vision
+from . import equivalents, nncf, purity, script, vision
+from .finite import assume_finite
 from .gate import Gate, is_gated
 from .guards import Guards
 from .sandbox import Sandbox
-from .shadows import Namespace, View, current
-from .sizes import is_size
-from .trees import flatten, unflatten
+from .shadows import WRITES, Namespace, View, current
+from .sizes import is_size, plain
+from .trees import Fixed, Objects, flatten, flatten_results, translate, unflatten
 
 Call = Callable[..., Any]
 _MEMOIZED = type(functools.lru_cache(int))
@@ -28,21 +31,21 @@ _APPLY = vars(torch.autograd.Function)["apply"]
 MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled  # A trace turns these off.
 
 
-def _plain(tree: Any) -> Any:
-    """With numbers in place of its sizes, which fixes them."""
-    sizes: list[Any] = []
-    structure = flatten(tree, is_size, sizes)
-    return unflatten(structure, (it.concrete() for it in sizes)) if sizes else tree
-
-
-def _length(item: Any) -> Any:
-    """`len` would make a plain number of a size."""
-    return type(item).__len__(item) if hasattr(type(item), "__len__") else len(item)
-
-
 def _has_room(function: Any) -> bool:
     info = function.cache_info()
     return info.maxsize is None or info.currsize < info.maxsize
+
+
+def _memoized(function: Call, structure: Any) -> Call:
+    """An op that gives copies of what the function has for some sizes."""
+
+    def recall(*sizes: Any) -> Any:
+        args, kwargs = unflatten(structure, iter(sizes))
+        returns = flatten_results(function(*args, **kwargs), tensors := list[Any]())
+        return unflatten(returns, (it.clone() for it in tensors))
+
+    recall.__name__ = function.__name__
+    return recall
 
 
 class _Context(SimpleNamespace):
@@ -56,18 +59,29 @@ class _Context(SimpleNamespace):
         current.sandbox.refuse("it asks which inputs need gradients")
 
 
-class StandIns:
-    """Make it in the caller's modes. `call_module` takes a module's shadow and its arguments, and
-    `selects` is the compile unit's."""
+class Modules(Protocol):
+    def call_module(self, shadow: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+    def inside(self, module: Any) -> AbstractContextManager[None]: ...
 
-    def __init__(self, guards: Guards, call_module: Call, selects: bool) -> None:
+
+class StandIns:
+    """Make it in the caller's modes. `selects` is the compile unit's."""
+
+    def __init__(self, guards: Guards, modules: Modules, selects: bool) -> None:
         self.sandbox, self._guards = Sandbox(guards, self._find), guards
-        self._call_module, self._selects = call_module, selects
+        self._call_module, self._selects = modules.call_module, selects
+        self.hooks = nncf.Hooks(self.sandbox)
+        self._scripts = script.Scripts(self.sandbox, modules.inside)
+        self.counted: set[int] = set()  # The ids of the real dicts whose length was taken.
         self._modes = {reader: reader() for reader in MODES}
         self._settings: dict[tuple[Any, ...], Any] = {}  # What the code has set, by reader.
         self.warnings: list[Callable[[], None]] = []  # Each issues one that the code has asked for.
         self._calls: dict[int, Call] = {
-            id(len): _length,
+            id(len): self._length,
+            id(torch._C.DisableTorchFunction): self.hooks.disabled,
+            id(torch.nn.Module.to): self._to,
+            id(nncf.quantize_range): nncf.quantize_range,
+            id(assume_finite): assume_finite,
             id(callable): lambda it: callable(self.sandbox.originals.get(id(it), it)),
             id(id): self._id,
             id(warnings.warn): self._warn,
@@ -81,6 +95,14 @@ class StandIns:
             return property(lambda module: functools.partial(self._call_module, module))
         if is_gated(item):
             return self.sandbox.shadow(item.__wrapped__)
+        if script.is_module(item):
+            return self._scripts.module(item, self._call_module)
+        if script.is_function(item):
+            return View(item, functools.partial(self._scripts.call, item, None))
+        if nncf.is_wrapper(item):
+            return View(item, functools.partial(self.hooks.run_model, item))
+        if equivalent := equivalents.find(item, self.sandbox):
+            return View(item, functools.partial(self._apart, equivalent))
         if item is _APPLY:
             return classmethod(self._apply)
         owner = item.__self__ if kind in (MethodType, BuiltinMethodType) else None
@@ -97,7 +119,7 @@ class StandIns:
         if id(item) in purity.IDLE:
             return lambda *args: False
         if id(item) in purity.NUMPY_FUNCTIONS:
-            return lambda *args, **kwargs: item(*_plain(args), **_plain(kwargs))
+            return lambda *args, **kwargs: item(*plain(args), **plain(kwargs))
         if id(item) in purity.WRITERS:
             return functools.partial(self._write, purity.WRITERS[id(item)])
         if type(item) is _MEMOIZED:
@@ -105,7 +127,16 @@ class StandIns:
         variable = type(item) is BuiltinMethodType and type(item.__self__) is contextvars.ContextVar
         if id(item) in purity.READERS or (variable and item.__name__ == "get"):
             return functools.partial(self._read, item)
-        return self._calls.get(id(item)) or vision.stand_in(item, self.sandbox, self._selects)
+        if whole := vision.stand_in(item, self.sandbox, self._selects):
+            return functools.partial(self._apart, whole)
+        return self._calls.get(id(item))
+
+    def _apart(self, stand_in: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """For one that runs other ops than its original, which would upset NNCF's counts."""
+        if self.hooks.has_own():
+            self.sandbox.refuse("NNCF has quantised the ops around an extension op")
+        with self.hooks.disabled():
+            return stand_in(*args, **kwargs)
 
     # Hidden state
 
@@ -115,14 +146,16 @@ class StandIns:
         try:
             with torch._C.DisableTorchFunction():
                 return self._guards.read(reader, *args)
-        except Exception as error:
-            self.sandbox.refuse(f"tracing it raised {error!r}")
+        except Exception:
+            self.sandbox.refuse(
+                f"it calls {getattr(reader, '__name__', 'a function')}, which fails"
+            )
 
     def _request(self, reader: Call, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The reader and its arguments, as they are outside."""
-        named = {name: self.sandbox.original(it) for name, it in _plain(kwargs).items()}
+        named = {name: self.sandbox.original(it) for name, it in plain(kwargs).items()}
         reader = functools.partial(reader, **named) if named else reader
-        return reader, *self.sandbox.original(_plain(args))
+        return reader, *self.sandbox.original(plain(args))
 
     def _read(self, reader: Call, /, *args: Any, **kwargs: Any) -> Any:
         key = self._request(reader, args, kwargs)
@@ -138,14 +171,25 @@ class StandIns:
             self.sandbox.refuse(f"it calls {function.__name__}, whose cache is full")
         if self.changed_settings():
             self.sandbox.refuse(f"it calls {function.__name__} under settings of its own")
+        sizes: list[Any] = []
+        objects = Objects()
+        objects.structures = {id(it): Fixed(it) for it in self.sandbox.shadows.values()}
+        structure = translate(
+            flatten((args, kwargs), is_size, sizes, objects), self.sandbox.original
+        )
+        real = unflatten(structure, (it.value.example for it in sizes))
         gradients, inference = self._modes.values()
         with (
             torch._C.DisableTorchFunction(),
             torch.inference_mode(inference),
             torch.set_grad_enabled(gradients),
         ):
-            result = self._outside(*self._request(function, args, kwargs))
-        return self.sandbox.shadow(result)
+            result = self._outside(*self._request(function, *real))
+        flatten_results(result, leaves := list[Any]())
+        if not (sizes and leaves and all(type(it) is torch.Tensor for it in leaves)):
+            plain(sizes)
+            return self.sandbox.shadow(result)
+        return handle_torch_function(_memoized(function, structure), (), *sizes)
 
     def _write(self, reader: Call, *args: Any) -> None:
         """The setting stays as it is. Only the code's own reads see the new one."""
@@ -158,6 +202,20 @@ class StandIns:
         }
 
     # Others
+
+    def _length(self, item: Any) -> Any:
+        """`len` would make a plain number of a size."""
+        self.counted.add(id(self.sandbox.originals.get(id(item))))
+        return type(item).__len__(item) if hasattr(type(item), "__len__") else len(item)
+
+    def _to(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A module's, which may only ask for what it is already."""
+        with torch._C.DisableTorchFunction():
+            if any(
+                it.to(*args, **kwargs) is not it for it in (*module.parameters(), *module.buffers())
+            ):
+                self.sandbox.refuse(WRITES)
+        return module
 
     def _id(self, item: Any) -> int:
         if id(item) not in self.sandbox.originals:
@@ -194,6 +252,9 @@ class StandIns:
 
     def _apply(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An autograd function's, which with no gradients is its `forward`."""
+        real, forward = (self.sandbox.originals.get(id(it)) for it in (kind, kind.forward))
+        if equivalent := equivalents.find(forward, self.sandbox, real):
+            return self._apart(equivalent, *args, **kwargs)
         if kind.setup_context is self.sandbox.shadow(torch.autograd.Function).setup_context:
             args = _Context(), *args
         with self.sandbox.shadow(torch.no_grad)():

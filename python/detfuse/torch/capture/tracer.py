@@ -5,7 +5,11 @@ Whatever else is met ends the trace with a reason, before it has any effect.
 """
 
 import contextlib
+import functools
 import math
+import operator
+import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,12 +18,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import purity
+from ..._reports import log
+from . import caches, finite, nncf, purity
 from .aliases import MAY_COPY, Alias, Memory
+from .caches import Run
 from .calls import Call, CompileUnit
 from .guards import Guards
 from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
-from .sandbox import users_line
+from .probe import Probe
+from .sandbox import users_line, users_site
 from .sizes import is_size, make_size
 from .stand_ins import StandIns
 from .trees import Fixed, Objects, Untraceable, flatten, flatten_results, translate, unflatten
@@ -67,22 +74,31 @@ def is_traced(item: Any) -> bool:
 
 class Tracer(TorchFunctionMode):
     """Make it in the caller's own modes. `on_op` sees the nodes so far and the name of each op,
-    before it runs."""
+    before it runs. `tests` are guards of an earlier trace that may test the key of a cache."""
 
     def __init__(
-        self, unit: CompileUnit, guards: Guards, on_op: Callable[[list[Node], str], None]
+        self,
+        unit: CompileUnit,
+        guards: Guards,
+        on_op: Callable[[list[Node], str], None],
+        tests: Sequence[Node] = (),
     ) -> None:
         super().__init__()
         self._unit, self._guards, self._on_op = unit, guards, on_op
-        self._stand_ins = StandIns(guards, self._call_module, unit.selects)
+        self._stand_ins = StandIns(guards, self, unit.selects)
         self._sandbox = self._stand_ins.sandbox
         self._refuse = self._sandbox.refuse
         self._source, self._excluded, self._paused = unit.path, False, True
-        self.nodes: list[Node] = []
+        self._probe = Probe(self._sandbox, tests)
         # Each tensor's value, or None if it follows from the state alone, and its version then.
         self._known = WeakIdKeyDictionary()
         self._aliases = WeakIdKeyDictionary()
+        self._storages = weakref.WeakSet[torch.UntypedStorage]()  # Those of tensors that vary.
         self._overwritten: list[torch.UntypedStorage] = []  # Constants that are so no longer.
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self._probe.run.nodes
 
     def run(self, call: Call, arguments: list[Any]) -> tuple[Trace, list[Any]]:
         """Returns the trace and its outputs. It may change `arguments`, which are the call's."""
@@ -92,23 +108,43 @@ class Tracer(TorchFunctionMode):
             item if value.is_tensor else make_size(self, value)
             for item, value in zip(arguments, inputs, strict=True)
         ]
-        with torch.inference_mode(False), torch.no_grad(), self._sandbox as sandbox:
-            try:
-                structure, leaves = self._call(call, given)
-                sandbox.check()
-            except Exception as error:  # Code that catches it would be branching on a size.
-                raise sandbox.refusal or Untraceable(f"tracing it raised {error!r}") from error
-            if self._stand_ins.changed_settings():
-                raise Untraceable("it changes PyTorch's settings")
-            if not self._guards.objects.keys().isdisjoint(call.identities()):
-                raise Untraceable("an argument is also part of its state")
-            outputs = [self._output(leaf) for leaf in leaves]
+
+        def again(failing: set[Any] | None) -> Run:
+            self._probe.start(failing)
+            return self._run_once(call, given)[0]
+
+        with torch.inference_mode(False), torch.no_grad(), self._sandbox:
+            first, leaves = self._run_once(call, given)
             last = {i: self._value(item) for i, item in enumerate(given)}
-        written = {i: value for i, value in last.items() if value.node.kind is not Kind.INPUT}
-        if written and self._stand_ins.warnings:  # One that raised would come after the write.
-            raise Untraceable("it both warns and writes into its arguments")
-        trace = Trace(self.nodes, inputs, outputs, structure, written, self._stand_ins.warnings)
+            written = {i: value for i, value in last.items() if value.node.kind is not Kind.INPUT}
+            trace = Trace(
+                first.nodes, inputs, first.outputs, first.structure, written, first.warnings
+            )
+            if written and (first.stored or first.warnings):  # Either would come after the write.
+                raise Untraceable("it has other effects besides writing into its arguments")
+            if first.stored or self._probe.expects_cache:
+                caches.trace_with_caches(first, again, trace)
+                self._probe.release(self._stand_ins.counted)
+        trace.nodes += finite.guards_for(trace.nodes, nncf.QUANTISER)
+        if effect := self._stand_ins.hooks.effect:
+            trace.nodes.append(Node(Kind.STATE, lambda: ([], effect)))
         return trace, [*map(_real, leaves)]
+
+    def _run_once(self, call: Call, given: list[Any]) -> tuple[Run, list[Any]]:
+        run, sandbox = self._probe.run, self._sandbox
+        self._stand_ins.warnings = run.warnings
+        try:
+            run.structure, leaves = self._call(call, given)
+            sandbox.check()
+        except Exception as error:  # Code that catches it would be branching on a size.
+            raise sandbox.refusal or _failure(error) from error
+        if self._stand_ins.changed_settings():
+            raise Untraceable("it changes PyTorch's settings")
+        if not self._guards.objects.keys().isdisjoint(call.identities()):
+            raise Untraceable("an argument is also part of its state")
+        run.outputs = [self._output(leaf) for leaf in leaves]
+        self._probe.finish(self._output)
+        return run, leaves
 
     def _call(self, call: Call, given: list[Any]) -> tuple[Any, list[Any]]:
         """Returns the structure of the function's result, and its leaves."""
@@ -121,6 +157,10 @@ class Tracer(TorchFunctionMode):
             return structure, [*map(id, leaves + objects.items)], objects
 
         before, function = take_apart(), sandbox.shadow(self._unit.function)
+        if call.hooks:
+            function = functools.partial(
+                self._stand_ins.hooks.run_module, call.hooks, self._unit.function
+            )
         with self:
             self._modes, self._paused = torch._C._len_torch_function_stack(), False
             try:
@@ -163,18 +203,30 @@ class Tracer(TorchFunctionMode):
             self._sandbox.refusal = self._sandbox.refusal or refusal
             raise
         except Exception as error:
-            self._refuse(f"tracing it raised {error!r}")
+            self._sandbox.refusal = self._sandbox.refusal or _failure(error)
+            raise Untraceable(*self._sandbox.refusal.args) from error
         finally:
             self._paused = was
 
-    def _call_module(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def inside(self, module: Any) -> Iterator[None]:
         outer = self._source, self._excluded
-        if place := self._unit.locate(self._sandbox.originals.get(id(module))):
+        if place := self._unit.locate(module):
             self._source, self._excluded = (self._source, True) if self._excluded else place
         try:
-            return module._call_impl(*args, **kwargs)
+            yield
         finally:
             self._source, self._excluded = outer
+
+    def call_module(self, shadow: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module, hooks = self._sandbox.originals.get(id(shadow)), self._stand_ins.hooks
+        with self.inside(module):
+            if not hooks.mode:
+                return shadow._call_impl(*args, **kwargs)
+            with hooks.calling(
+                shadow if module is None else module
+            ):  # NNCF replaces the instance's.
+                return shadow.__class__._call_impl(shadow, *args, **kwargs)
 
     # Values
 
@@ -192,6 +244,7 @@ class Tracer(TorchFunctionMode):
 
     def _bind(self, tensor: torch.Tensor, value: Value, alias: Alias | None = None) -> None:
         self._known[tensor] = value, tensor._version
+        self._storages.add(tensor.untyped_storage())
         self._aliases[tensor] = alias or Alias(Memory(value, tensor._version))
 
     def _is_constant(self, item: Any) -> bool:
@@ -200,7 +253,7 @@ class Tracer(TorchFunctionMode):
         if type(item) not in purity.TENSORS or item.layout != torch.strided or item.is_quantized:
             self._refuse("it uses a sparse, quantised or subclassed tensor")
         if item not in self._known:
-            if not self._is_state(item):
+            if item.untyped_storage() in self._storages:
                 self._refuse("it uses a tensor from code that cannot be traced")
             return True
         value, version = self._known[item]
@@ -231,9 +284,16 @@ class Tracer(TorchFunctionMode):
 
     def record_size(self, kind: Kind, func: Callable[..., Any], *operands: Any) -> Any:
         """Arithmetic gives another size, and a guard its plain outcome."""
+        if self._paused and kind is Kind.GUARD:  # A dict is being read, whose keys hold sizes.
+            return func(*map(_real, operands))
         with self._pause():
             args = [it.value if is_size(it) else it for it in operands]
-            value = self._add(node := Node.call(kind, func, args, func(*map(_real, operands))))
+            node = Node.call(kind, func, args, func(*map(_real, operands)))
+            if kind is Kind.GUARD:
+                node.site = users_site()
+                if self._probe.fails(node):
+                    return func is operator.ne
+            value = self._add(node)
             value.data_dependent = any(it.data_dependent for it in node.operands)
             if kind is Kind.NUMBER:
                 return make_size(self, value)
@@ -241,6 +301,15 @@ class Tracer(TorchFunctionMode):
                 self._refuse("it branches on how many elements were selected")
             node.source = users_line()
             return value.example
+
+    def hash_size(self, size: Any) -> int:
+        if self._probe.sizes_hash_alike:
+            return 0
+        return hash(
+            size.value.example
+            if self._paused
+            else self.record_size(Kind.GUARD, caches.as_key, size)
+        )
 
     def _measure(self, name: str, tensor: torch.Tensor, dim: int | None = None) -> Any:
         value = self._value(tensor)
@@ -283,6 +352,8 @@ class Tracer(TorchFunctionMode):
         if name in SIZES:
             constant = self._is_constant(args[0])
             return func(*args, **kwargs) if constant else self._measure(name, *args, **kwargs)
+        if finite.is_assumption(func):
+            return self.nodes.append(finite.guard(self._value(args[0])))
         if name == "torch.fused_moving_avg_obs_fake_quant":
             func, args, kwargs = _without_observer(*args, **kwargs)
         elif name == "Tensor.data":  # Unlike this, it would hide writes.
@@ -315,6 +386,7 @@ class Tracer(TorchFunctionMode):
         structure = translate(flatten((args, kwargs), is_traced, leaves), self._fixed)
         node = Node(Kind.OP, func, structure, source=self._source, excluded=self._excluded)
         constant = all([*map(self._is_constant, leaves)])
+        self._probe.used.update(map(id, leaves))
         node.operands = [] if constant else [self._value(leaf) for leaf in leaves]
         real = [*map(_real, leaves)]
         versions = {i: it._version for i, it in enumerate(real) if is_tensor(it)}
@@ -374,6 +446,13 @@ class Tracer(TorchFunctionMode):
             if first and not alias and may_share and node.verb != "clone":
                 first.memory.adopt(self._aliases[tensor].memory)
         return unflatten(node.returns, iter(returned))
+
+
+def _failure(error: Exception) -> Untraceable:
+    """The exception would tell users more about the trace than about their code."""
+    log.debug("tracing raised", exc_info=error)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return Untraceable(f"it does something that a trace cannot follow ({users_line(frames[-1])})")
 
 
 def _real(item: Any) -> Any:

@@ -5,6 +5,7 @@ So a storage that keeps its mark is unchanged, and any other is hashed whole.
 """
 
 import functools
+import itertools
 import operator
 import threading
 import weakref
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._native import digest
 
@@ -31,6 +33,7 @@ _marks: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Mark | None]" = (
     weakref.WeakKeyDictionary()
 )
 _marking = threading.Lock()
+_held = WeakIdKeyDictionary()  # The tensors that a TorchScript module holds too.
 
 
 _is_marked: Any = getattr(torch._C, "_is_cow_tensor", None)
@@ -40,7 +43,7 @@ _is_current: Any = operator.attrgetter("current")
 def _holders(tensor: Tensor) -> tuple[int, int]:
     """A view, a NumPy array, a DLPack capsule and an op that is under way each add to these."""
     storage = tensor.untyped_storage()
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    return tensor._use_count() - (tensor in _held), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -104,8 +107,14 @@ def _weighted_sums(data: Tensor) -> list[Tensor]:
 def digests(tensors: Iterable[Tensor]) -> list[Any]:
     """The host waits once for all those on a GPU."""
     results: list[Any] = []
-    for data in map(_bytes, tensors):
-        results.append(digest(data.data_ptr(), len(data)) if data.is_cpu else _weighted_sums(data))
+    for tensor in tensors:
+        plain = (
+            tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        )
+        data = tensor if plain else _bytes(tensor)
+        results.append(
+            digest(data.data_ptr(), data.nbytes) if data.is_cpu else _weighted_sums(data)
+        )
     sums = [it for result in results if type(result) is list for it in result]
     numbers = iter(torch.stack([it.to(sums[0].device) for it in sums]).tolist() if sums else ())
     return [[next(numbers) for _ in it] if type(it) is list else it for it in results]
@@ -137,6 +146,15 @@ class Weights:
             torch._lazy_clone(copy)
         return copy
 
+    def allow_holder(self, tensor: Tensor) -> None:
+        _held[tensor] = True
+
+    def release(self, tensor: Tensor) -> None:
+        """Lets it change."""
+        kept = [it is not tensor for it in self.tensors]
+        for column in (self.tensors, self._digests, self._marks, *self._layouts):
+            column[:] = itertools.compress(column, kept)
+
     def unchanged(self, copies: Sequence[Tensor]) -> bool:
         """Whether the copies that `add` gave are as they were, now that the trace's ops have run.
 
@@ -147,7 +165,10 @@ class Weights:
             if _sole_holder() and not _is_marked(copy):
                 with _marking:
                     _marks.setdefault(tensor.untyped_storage(), None)
-        return digests(copies) == self._digests
+        now = digests(copies)
+        for copy in copies if _sole_holder() else ():  # The trace may run again.
+            torch._lazy_clone(copy)
+        return now == self._digests
 
     def hold(self) -> bool:
         """It also marks them, so ask only for a trace that stands."""

@@ -16,6 +16,17 @@ def positions(b: Builder, mask: Operand) -> list[Operand]:
     return [b.reshape(found, found.shape[:1])]
 
 
+@rule("detfuse.nms_in_order", heavy=True)
+def nms_in_order(b: Builder, boxes: Operand, iou: float) -> Operand:
+    require(boxes.rank == 2 and boxes.dtype == torch.float32, "its boxes are no list in fp32")
+    b.fix(boxes.shape[1])
+    rows = b.reshape(boxes, [1, *boxes.shape])
+    scores = b.op("expand", b.number(1.0), shape=[1, 1, boxes.shape[0]])  # Ties go to the first.
+    limits = b.number(iou), b.number(0.0)
+    found = b.op("nms", rows, scores, *limits, count=b.new_count(), boxes="ordered")
+    return b.reshape(b.slice(found, 1, 2, 1), found.shape[:1])
+
+
 def _grown(b: Builder, boxes: Operand, scale: float) -> Operand:
     """About their centres. They are then truncated, so each step must round as PyTorch's does."""
 

@@ -19,7 +19,7 @@ def _window(stride: Ints, padding: Ints | str, dilation: Ints) -> dict[str, Any]
     return window | {"pads": pair(0 if isinstance(padding, str) else padding) * 2}
 
 
-def _product(
+def product(
     b: Builder, op: str, operands: Sequence[Operand], bias: Operand | None, **attributes: Any
 ) -> Operand:
     """A conv or a matrix product, as exact as PyTorch's. cuDNN has no deformable conv.
@@ -47,7 +47,7 @@ def conv2d(
     b.fix(input.shape[1], *weight.shape)
     b.at_least(1, *input.shape[1:])
     window = _window(stride, padding, dilation)
-    return _product(b, "conv", [input, weight], bias, groups=groups, **window)
+    return product(b, "conv", [input, weight], bias, groups=groups, **window)
 
 
 @rule("conv_transpose2d", heavy=True)
@@ -69,7 +69,7 @@ def conv_transpose2d(
     swapped = b.op("transpose", grouped, perm=[0, 2, 1, 3, 4])
     weight = b.reshape(swapped, [filters * groups, channels // groups, *taps])
     window = _window(stride, padding, dilation) | {"output_padding": pair(output_padding)}
-    return _product(b, "conv_transpose", [input, weight], bias, groups=groups, **window)
+    return product(b, "conv_transpose", [input, weight], bias, groups=groups, **window)
 
 
 @rule("detfuse.deform_conv2d", heavy=True)
@@ -91,7 +91,7 @@ def deform_conv2d(
         b.equate(operand.shape[0], input.shape[0])
     attributes = _window(window[:2], window[2:4], window[4:])
     attributes |= {"groups": groups, "offset_groups": offset_groups}
-    return _product(b, "deform_conv", [input, weight, *extra], bias, **attributes)
+    return product(b, "deform_conv", [input, weight, *extra], bias, **attributes)
 
 
 @rule("torchvision.deform_conv2d", heavy=True)
@@ -110,7 +110,7 @@ def linear(b: Builder, input: Operand, weight: Operand, bias: Operand | None = N
         b.fix(input.shape[-1])
     b.same(input.shape[-1:], weight.shape[1:])
     rows = b.reshape(input, [math.prod(input.shape[:-1]), weight.shape[1]])
-    y = _product(b, "matmul", [rows, b.op("transpose", weight, perm=[1, 0])], bias)
+    y = product(b, "matmul", [rows, b.op("transpose", weight, perm=[1, 0])], bias)
     return b.reshape(y, [*input.shape[:-1], weight.shape[0]])
 
 

@@ -9,24 +9,17 @@ import torch
 
 from ... import _native
 from ..._reports import Error
-from ..capture.nodes import Kind, Node, Trace, Value
-from . import boxes, detections, layers, pointwise, views
+from ..capture.nodes import Kind, Node, Trace, Value, live_nodes
+from . import aten, boxes, detections, layers, pointwise, products, views
 from .builder import Builder, Dim, Extent, Operand, Unsupported, promoted, require
 from .numerics import Numerics
 from .table import RULES
 
-__all__ = ["RULES", "VIEWED", "Lowering", "boxes", "detections", "layers", "pointwise", "views"]
+__all__ = ["RULES", "VIEWED", "Lowering"]
+_FILL_THE_TABLE = aten, boxes, detections, layers, pointwise, products, views
 
 EXACT = {operator.add, operator.sub, operator.mul}
 VIEWED = "a result is a view, as it is in eager code"
-
-
-def _live_nodes(trace: Trace) -> list[Node]:
-    live = {value.node for value in trace.wanted()}
-    for node in reversed(trace.nodes):
-        if node in live or node.kind in (Kind.INPUT, Kind.GUARD):
-            live.update([node, *(value.node for value in node.operands)])
-    return [node for node in trace.nodes if node in live]
 
 
 class Lowering:
@@ -36,7 +29,7 @@ class Lowering:
     def __init__(
         self, trace: Trace, device: torch.device, numerics: Numerics, of_lists: bool
     ) -> None:
-        self.nodes, self.device = _live_nodes(trace), device
+        self.nodes, self.device = live_nodes(trace.nodes, trace.wanted()), device
         self.builder = Builder(_native.Graph.unfolded(), numerics)
         self.builder.of_lists = of_lists
         self.left: dict[Node, str] = {}  # What stays with PyTorch, and why.
@@ -53,7 +46,7 @@ class Lowering:
         for node in self.nodes:
             if self.lowers(node):
                 self._attempt(node)
-            if node.kind is Kind.INPUT or node in self.left:
+            if node.kind in (Kind.INPUT, Kind.STATE) or node in self.left:
                 self._add_roots(node)
         # With the later facts, the IR may be able to work these out after all.
         for value, symbol in list(self._numbers.items()):
@@ -104,7 +97,8 @@ class Lowering:
             dtype, axes = value.example.dtype, range(len(value.example.shape))
             shape: list[Dim] = [self._root(value, axis) for axis in axes]
             try:
-                made = b.opaque(dtype, shape, reads) if node in self.left else b.input(dtype, shape)
+                given = node.kind is Kind.INPUT
+                made = b.input(dtype, shape) if given else b.opaque(dtype, shape, reads)
             except Error:
                 made = Operand(0, dtype, shape)
             self.tensors[value] = made

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .builder import Builder, Dim, Extent, Operand, promoted, require
+from ..capture.nncf import QUANTISER, steps_of
+from .builder import Builder, Dim, Extent, Operand, Unsupported, promoted, require
 from .table import axis_of, rule
 
 Number = Operand | Dim | float
@@ -34,7 +35,8 @@ def _unary(names: str, lower: Callable[[Builder, Operand], Operand]) -> None:
     rule(names)(lambda b, input, inplace=False: lower(b, input))
 
 
-for _op in "abs ceil erf exp floor log log2 mish neg relu round sigmoid silu sqrt tanh".split():
+_PLAIN = "abs ceil cos erf exp floor log log2 mish neg relu round sigmoid silu sin sqrt tanh"
+for _op in _PLAIN.split():
     _unary(_op, lambda b, x, op=_op: apply(b, op, x))  # type: ignore[misc]
 _unary("rsqrt", lambda b, x: _finish(b, "div", b.number(1), _wide(b, "sqrt", b.cast(x, b.result))))
 _unary("reciprocal", lambda b, x: apply(b, "div", 1, x))
@@ -137,6 +139,12 @@ def where(b: Builder, condition: Operand, input: Number, other: Number) -> Opera
     return b.op("where", condition, x, y, dtype=b.result)
 
 
+@rule("masked_fill")
+def masked_fill(b: Builder, input: Operand, mask: Operand, value: float) -> Operand:
+    require(input.dtype.is_floating_point and isinstance(value, int | float), "it checks its value")
+    return where(b, mask, value, input)
+
+
 @rule("detfuse.torch.capture.selections.put_rows")
 def put_rows(b: Builder, base: Operand, mask: Operand, rows: Operand) -> Operand:
     for other in (base, rows):
@@ -226,9 +234,32 @@ def fake_quantize(
     scale, zero = b.number(scale), b.number(zero_point)
     b.fix(*scale.shape, *zero.shape)
     scaled = _wide(b, "mul", input, _wide(b, "div", 1, scale))
+    return _on_steps(b, scaled, scale, zero, quant_min, quant_max)
+
+
+def _on_steps(
+    b: Builder, scaled: Operand, scale: Operand, zero: Operand, least: int, most: int
+) -> Operand:
+    """In the form that the compiler takes for 8-bit integers, which hold no NaN."""
     scaled = _wide(b, "where", b.op("equal", scaled, scaled), scaled, -math.inf)
-    steps = b.op("quantize", scaled, b.number(1), zero, b.number(quant_min), b.number(quant_max))
+    steps = b.op("quantize", scaled, b.number(1), zero, b.number(least), b.number(most))
     return b.op("dequantize", steps, scale, zero, dtype=b.result)
+
+
+@rule(QUANTISER)
+def quantize_range(b: Builder, x: Operand, low: Operand, extent: Operand, levels: int) -> Operand:
+    """A guard has shown that `x` holds no NaN."""
+    require(x.dtype == torch.float32, "it rounds each of its steps to 16 bits")
+    if low.constant is None or extent.constant is None:
+        raise Unsupported("its range varies")
+    density, zero = steps_of(low.constant, extent.constant, levels)
+    require((density > 0).all() and density.isfinite().all(), "its range is empty")
+    b.broadcast(x, low)
+    scaled = _wide(
+        b, "mul", _wide(b, "sub", x, low) if low.constant.any() else x, b.constant(density)
+    )
+    scaled = _wide(b, "sub", scaled, b.constant(zero)) if zero.any() else scaled
+    return _on_steps(b, scaled, b.constant(1 / density), b.constant(zero + 0), 0, levels - 1)
 
 
 @rule("fake_quantize_per_channel_affine")

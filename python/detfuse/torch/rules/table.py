@@ -28,6 +28,12 @@ def rule(names: str, heavy: bool = False, **bound: Any) -> Callable[[Lower], Low
     return register
 
 
+def alias(name: str, verb: str) -> None:
+    """Gives `name` the rule of PyTorch's function of that verb."""
+    known = next(it + verb for it in ("torch.", "F.") if it + verb in RULES)
+    rule(name, heavy=known in HEAVY_OPS)(RULES[known])
+
+
 def pair(value: int | Sequence[int]) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     require(all(type(it) is int for it in values), "its window depends on a size")

@@ -68,6 +68,19 @@ def transpose(b: Builder, input: Operand, dim0: int, dim1: int) -> Operand:
     return permute(b, input, order)
 
 
+rule("t")(lambda b, input: transpose(b, input, 0, -1))
+rule("Tensor.mT")(lambda b, input: transpose(b, input, -2, -1))
+
+
+@rule("unflatten")
+def unflatten(b: Builder, input: Operand, dim: int, sizes: Sequence[Dim]) -> Operand:
+    axis, rest = axis_of(input, dim), math.prod([it for it in sizes if it != -1])
+    b.at_least(1, rest)
+    split = [input.shape[axis] // rest if it == -1 else it for it in sizes]
+    b.same([math.prod(split)], [input.shape[axis]])
+    return b.reshape(input, [*input.shape[:axis], *split, *input.shape[axis + 1 :]])
+
+
 @rule("expand")
 def expand(b: Builder, input: Operand, *sizes: Any, **named: Any) -> Operand:
     shape = _listed(sizes, named)
@@ -141,7 +154,7 @@ def _bound(b: Builder, index: Dim | None, extent: Dim, default: Dim) -> Dim:
 def getitem(b: Builder, x: Operand, index: Any) -> Operand:
     if isinstance(index, Operand) and index.rank == 1 and index.dtype == torch.int64:
         # A plan that checks indices must be waited for, as one that counts already is.
-        if symbols_of(*index.shape) & b.counts:
+        if b.of_lists and symbols_of(*index.shape) & b.counts:
             rows = b.reshape(index, index.shape + [1] * (x.rank - 1))
             return b.op("gather", x, rows, axis=0)
     items = list(index) if isinstance(index, tuple) else [index]
@@ -166,6 +179,18 @@ def getitem(b: Builder, x: Operand, index: Any) -> Operand:
             shape.append(x.shape[axis])
         axis += 1
     return b.reshape(x, shape)
+
+
+@rule("select")
+def select(b: Builder, input: Operand, dim: int, index: int) -> Operand:
+    return getitem(b, input, (*[slice(None)] * axis_of(input, dim), index))
+
+
+@rule("narrow")
+def narrow(b: Builder, input: Operand, dim: int, start: Dim, length: Dim) -> Operand:
+    require(not isinstance(start, Operand), "it slices at a tensor")
+    b.at_least(0, start, length, input.shape[dim] - start - length)
+    return b.slice(input, axis_of(input, dim), start, length)
 
 
 @rule("F.pad")

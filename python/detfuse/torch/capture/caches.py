@@ -1,0 +1,323 @@
+"""Code that keeps what it has worked out from sizes, and makes it again for other sizes.
+
+Such code is run twice more: once with each test of a key failing, and once as it is, which hits.
+If every run computes the same, the run that missed stands for all. What it stored becomes the
+result of a `Cache`, which in each call looks into the real state or fills it.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from .nodes import Effect, Kind, Node, Trace, Value, live_nodes, name_of
+from .shadows import MISSING, WRITES
+from .steps import Miss, Steps
+from .trees import Untraceable, flatten, unflatten
+from .weights import digests
+
+# Of these operands an op takes only the type and the device.
+PROTOTYPES = {"to": 1, "type_as": 1} | {
+    f"new_{it}": 0 for it in ("empty", "full", "ones", "tensor", "zeros")
+}
+
+
+def as_key(size: int) -> int:
+    """The guard for a size that was hashed."""
+    return size
+
+
+def is_test(guard: Node) -> bool:
+    """Whether it may belong to the test of a key."""
+    return guard.kind is Kind.GUARD and guard.func in (operator.eq, operator.ne, as_key)
+
+
+class Hashed(Untraceable):
+    """The code must be traced again with sizes that all hash alike, so that dicts compare them."""
+
+    tests = [Node(Kind.GUARD, as_key)]
+
+
+class Stored(NamedTuple):
+    """An item that a run has put in a dict or a list. An attribute is one."""
+
+    container: Any  # The real one.
+    structure: Any  # Of the key and the item.
+    leaves: list[Value | int]
+    sized_key: bool
+    test: int  # How many tests had failed before.
+
+
+@dataclass
+class Run:
+    # Which tests fail: those at these places in the code or, for None, any of an earlier run's key.
+    failing: set[Any] | None
+    nodes: list[Node] = field(default_factory=list)
+    structure: Any = None
+    outputs: list[Value] = field(default_factory=list)
+    stored: list[Stored] = field(default_factory=list)
+    tests: list[Node] = field(default_factory=list)  # They are in `nodes` unless they were failed.
+    warnings: list[Effect] = field(default_factory=list)
+
+
+# In a call
+
+
+def _is_leaf(item: Any) -> bool:
+    return type(item) is int or isinstance(item, torch.Tensor)
+
+
+def _read(container: Any, key: Any) -> Any:
+    if isinstance(container, dict):
+        return dict.get(container, key, MISSING)
+    return list.__getitem__(container, key)
+
+
+class _Content(NamedTuple):
+    """An item, taken apart."""
+
+    form: Any
+    leaves: list[Any]
+
+    @staticmethod
+    def of(item: Any) -> "_Content":
+        leaves: list[Any] = []
+        structure = flatten(item, _is_leaf, leaves)
+        return _Content((structure, [type(it) is int or it.dim() for it in leaves]), leaves)
+
+    def outline(self) -> Any:
+        """All but the values in its tensors."""
+        leaves = self.leaves
+        return self.form, [
+            it if type(it) is int else (it.dtype, it.device, it.shape) for it in leaves
+        ]
+
+
+class _Slot(NamedTuple):
+    container: Any
+    sized_key: bool
+    compared: list[tuple[int, int | None]]  # The leaves that a test reads, and a tensor's axis.
+    empty: Any  # The form that it had before its first filling.
+
+
+class Cache:
+    """`fill` gives the leaves of each slot's key and item, for the sizes of a call."""
+
+    def __init__(self, slots: list[_Slot], structures: list[Any], fill: Steps) -> None:
+        self._slots, self._structures, self._fill = slots, structures, fill
+        self._tested = any(it.compared or it.sized_key for it in slots)
+        self._last: Any = None, [], []  # Some sizes, and the keys and the outlines for them.
+
+    def __call__(self, *sizes: int) -> tuple[list[torch.Tensor], Effect | None]:
+        last, keys, outlines = self._last
+        if sizes == last and self._tested:
+            present = self._present(keys)
+            if [it.outline() for it in present] == outlines:
+                return _tensors(present), None
+        leaves = iter(self._fill.run(sizes)[0])
+        keys, items = zip(*(unflatten(it, leaves) for it in self._structures), strict=True)
+        present, made = self._present(keys), [*map(_Content.of, items)]
+        self._last = sizes, keys, (outlines := [it.outline() for it in made])
+        if not self._tested or any(map(_misses, self._slots, present, made)):
+            return _tensors(made), functools.partial(self._store, keys, items)
+        if [it.outline() for it in present] != outlines:
+            raise Miss
+        return _tensors(present), None
+
+    def _present(self, keys: Iterable[Any]) -> list[_Content]:
+        containers = (it.container for it in self._slots)
+        return [*map(_Content.of, map(_read, containers, keys))]
+
+    def _store(self, keys: Iterable[Any], items: Iterable[Any]) -> None:
+        for slot, key, item in zip(self._slots, keys, items, strict=True):
+            slot.container[key] = item
+
+
+def _tensors(contents: list[_Content]) -> list[torch.Tensor]:
+    return [it for content in contents for it in content.leaves if type(it) is not int]
+
+
+def _misses(slot: _Slot, present: _Content, made: _Content) -> bool:
+    if present.form != made.form:
+        if (slot.compared or slot.sized_key) and present.form != slot.empty:
+            raise Miss
+        return present.form == slot.empty
+    pairs = [(present.leaves[i], made.leaves[i], axis) for i, axis in slot.compared]
+    return any(a != b if axis is None else a.size(axis) != b.size(axis) for a, b, axis in pairs)
+
+
+# In a trace
+
+
+class _Classes:
+    """Gives each value the first that is computed in the same way."""
+
+    def __init__(self) -> None:
+        self._first: dict[Value, Value] = {}
+        self._nodes: dict[Any, list[Node]] = defaultdict(list)
+
+    def first(self, value: Any) -> Any:
+        return self._first.get(value, value)
+
+    def add(self, nodes: Iterable[Node]) -> list[Node]:
+        """Returns those that compute something new."""
+        return [it for it in nodes if self._is_new(it)]
+
+    def _is_new(self, node: Node) -> bool:
+        if node.kind is Kind.INPUT:
+            return True
+        if node.kind is Kind.CONSTANT:  # Hashing a weight itself would cost it its mark.
+            what: Any = node.results[0].example, str(digests([node.func.clone()]))
+        else:  # A function may be made anew in each run.
+            what = getattr(node.func, "__code__", None) or name_of(node.func)
+        peers = self._nodes[what, tuple(map(self.first, node.operands))]
+        for peer in peers:
+            if peer.structure == node.structure and len(peer.results) == len(node.results):
+                self._first.update(zip(node.results, peer.results, strict=True))
+                return False
+        peers.append(node)
+        return True
+
+    def outcome(self, run: Run) -> Any:
+        return run.structure, [*map(self.first, run.outputs)], len(run.warnings)
+
+    def writes(self, run: Run) -> list[Any]:
+        return [(id(it[0]), it.structure, [*map(self.first, it.leaves)]) for it in run.stored]
+
+
+def _from_sizes(nodes: Iterable[Node]) -> set[Value]:
+    """The values that no element of an input bears on."""
+    found: set[Value] = set()
+    for node in nodes:
+        spared = PROTOTYPES.get(node.verb) if node.kind is Kind.OP else None
+        if all(it in found or i == spared for i, it in enumerate(node.operands)):
+            found.update(
+                it for it in node.results if node.kind is not Kind.INPUT or not it.is_tensor
+            )
+        elif node.kind is Kind.SIZE and not node.results[0].data_dependent:
+            found.update(node.results)
+    return found
+
+
+def _values(stored: Iterable[Stored]) -> list[Value]:
+    return [it for item in stored for it in item.leaves if isinstance(it, Value)]
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise Untraceable(WRITES)
+
+
+def _require_order(nodes: list[Node], wanted: list[Value]) -> None:
+    """All that is wanted follows from `nodes`, each of which comes after its operands."""
+    done: set[Value] = set()
+    for node in live_nodes(nodes, wanted):
+        _require(done.issuperset(node.operands))
+        done.update(node.results)
+    _require(done.issuperset(wanted))
+
+
+def _filling(
+    nodes: list[Node], stored: list[Stored], classes: _Classes
+) -> tuple[list[Value], Steps]:
+    """The sizes that `stored` follows from, and a copy of the ops between."""
+    known, needed = _from_sizes(nodes), set(_values(stored))
+    sizes: list[Value] = []
+    steps: list[Node] = []
+    for node in reversed(nodes):
+        if needed.isdisjoint(node.results):
+            continue
+        if node.kind is Kind.INPUT or node.kind is Kind.SIZE and node.operands[0] not in known:
+            sizes += node.results
+            continue
+        steps.append(node := dataclasses.replace(node, operands=list(node.operands)))
+        for i, operand in enumerate(node.operands):
+            if operand not in known:
+                empty = torch.empty(0, dtype=operand.example.dtype, device=operand.example.device)
+                steps.append(Node.call(Kind.CONSTANT, empty, (), operand.example))
+                node.operands[i] = steps[-1].results[0]
+        needed.update(node.operands)
+    results = []
+    for leaf in (it for item in stored for it in item.leaves):
+        if not isinstance(leaf, Value):
+            steps.append(Node.call(Kind.CONSTANT, leaf, (), leaf))
+        results.append(leaf if isinstance(leaf, Value) else steps[-1].results[0])
+    return [*map(classes.first, sizes)], Steps(steps[::-1], sizes, results)
+
+
+def _slot(stored: Stored, tests: list[Node], classes: _Classes) -> _Slot:
+    compared: list[tuple[int, int | None]] = []
+    leaves = [*map(classes.first, stored.leaves)]
+    for test in tests:
+        for operand in test.operands:
+            size = operand.node.arguments()[0] if operand.node.kind is Kind.SIZE else (None, None)
+            for value, axis in ((operand, None), size):
+                if (value := classes.first(value)) in leaves and isinstance(value, Value):
+                    compared.append((leaves.index(value), axis))
+    if stored.sized_key:
+        return _Slot(stored.container, True, [], _Content.of(MISSING).form)
+    # An index is the first leaf, and no part of the item.
+    key = unflatten(stored.structure.children[0], iter(stored.leaves))
+    skipped = len(_Content.of(key).leaves)
+    empty = _Content.of(_read(stored.container, key)).form
+    return _Slot(stored.container, False, [(i - skipped, axis) for i, axis in compared], empty)
+
+
+def _cache(
+    nodes: list[Node], stored: list[Stored], tests: list[Node], classes: _Classes
+) -> tuple[Node, list[Value]]:
+    """Its node, and the values that its results take the place of."""
+    sizes, fill = _filling(nodes, stored, classes)
+    slots = [_slot(it, tests, classes) for it in stored]
+    node = Node.call(Kind.STATE, Cache(slots, [it.structure for it in stored], fill), sizes, None)
+    tensors = [it for it in _values(stored) if it.is_tensor]
+    node.results = [Value(node, it.example) for it in tensors]
+    return node, tensors
+
+
+def trace_with_caches(first: Run, again: Callable[[set[Any] | None], Run], trace: Trace) -> None:
+    """Fills in `trace`, for code whose `first` run has stored something. `again` runs it once more,
+    with the state that the last run left."""
+    shared = [it for it in first.nodes if it.kind in (Kind.INPUT, Kind.CONSTANT)]
+    stored = _values(first.stored)
+    _require(_from_sizes(first.nodes).issuperset(stored))
+    _require(any(it.node.kind is not Kind.CONSTANT for it in stored))
+    if any(it.func is as_key for it in first.nodes):
+        raise Hashed(WRITES)
+    _require((miss := again(None)).stored)
+    hit = again(set())
+    # A key may have several tests, of which the first to fail skips the others.
+    sites = {it.site for it in hit.tests} - {it.site for it in miss.tests}
+    others = [again({it}) for it in sites]
+
+    classes, nodes = _Classes(), [*shared, *miss.nodes]
+    classes.add(nodes)
+    _require_order(nodes, miss.outputs + _values(miss.stored))  # It has only tested the old keys.
+    own = [it for it in first.nodes if it.kind not in (Kind.INPUT, Kind.CONSTANT, Kind.GUARD)]
+    nodes += classes.add([*own, *hit.nodes])
+    for run in others:
+        classes.add(run.nodes)
+    outcome, writes = classes.outcome(miss), classes.writes(miss)
+    _require(all(classes.outcome(it) == outcome for it in (first, hit, *others)))
+    _require(all(it in writes for run in (first, hit, *others) for it in classes.writes(run)))
+    _require(_from_sizes(nodes).issuperset(_values(miss.stored)))
+    for node in nodes[len(shared) + len(miss.nodes) :]:
+        node.operands = [*map(classes.first, node.operands)]
+
+    groups: dict[Any, list[Stored]] = defaultdict(list)
+    for item in miss.stored:
+        groups[id(item) if item.sized_key else item.test].append(item)
+    tests = [] if hit.stored else hit.tests
+    replaced: dict[Value, Value] = {}
+    for node, tensors in [_cache(nodes, it, tests, classes) for it in groups.values()]:
+        nodes.insert(max((nodes.index(it.node) + 1 for it in node.operands), default=0), node)
+        replaced.update(zip(tensors, node.results, strict=True))
+    for values in (miss.outputs, *(it.operands for it in nodes)):
+        values[:] = [replaced.get(it, it) for it in values]
+    _require_order(nodes, miss.outputs)
+    trace.nodes, trace.outputs, trace.warnings = nodes, miss.outputs, miss.warnings

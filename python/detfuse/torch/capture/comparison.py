@@ -1,0 +1,21 @@
+"""Holds one run's results against another's."""
+
+from typing import Any
+
+import torch
+
+PIECE = 1 << 22  # Tensors are compared this many elements at a time. Pasted masks are huge.
+
+
+def is_far(got: Any, wanted: Any, tolerance: float) -> bool:
+    """Whether a tensor is off by more than this share of its length as a vector. Anything else must
+    be equal."""
+    if not (isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor)):
+        return isinstance(got, torch.Tensor) or isinstance(wanted, torch.Tensor) or got != wanted
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return True
+    error = size = 0.0
+    for pieces in zip(*(it.reshape(-1).split(PIECE) for it in (got, wanted)), strict=True):
+        a, b = (it.double().nan_to_num(0, 0, 0) for it in pieces)
+        error, size = error + (a - b).square().sum(), size + b.square().sum()
+    return bool(error**0.5 > tolerance * (size**0.5 + 1e-5))

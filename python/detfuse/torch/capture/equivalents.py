@@ -1,0 +1,148 @@
+"""Python code that a trace follows in place of a function that it cannot follow.
+
+The function itself runs too, on copies, and the trace ends unless the two agree.
+"""
+
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+
+from .comparison import is_far
+from .gate import routed
+from .sandbox import Sandbox
+from .sizes import is_size
+from .trees import Branch, flatten, flatten_results, translate, unflatten
+
+Call = Callable[..., Any]
+F = TypeVar("F", bound=Call)
+
+OPERATORS = torch._ops.OpOverloadPacket, torch._ops.OpOverload, CustomOpDef
+# Of the length of a result. A GPU may multiply in tf32, and 16-bit floats round as coarsely.
+FP32_TOLERANCE, COARSE_TOLERANCE = 1e-4, 1e-2
+
+# Each with its tolerance, by the original or by its name.
+EQUIVALENTS: dict[Any, tuple[Call, float]] = {}
+
+
+def register_equivalent(
+    original: Call | type | str, *, tolerance: float = FP32_TOLERANCE
+) -> Callable[[F], F]:
+    """Declares that the decorated function computes what `original` does, from the same arguments.
+
+    `original` is a native function, an operator of `torch.ops`, a Python function or method, or a
+    subclass of `torch.autograd.Function`, whose arguments are those of `apply`. Its dotted name
+    will do, such as "package.module.Class.method" or "namespace::operator". It must have no effect
+    other than on its arguments. Where the two would differ, return `NotImplemented`.
+
+    Each trace runs both, and leaves the original alone if a result, as a vector, is off by more than
+    `tolerance` of its length.
+    """
+    key: Any = original
+    if isinstance(original, type) and issubclass(original, torch.autograd.Function):
+        key = original.forward, "apply"
+    elif type(key) in OPERATORS:
+        key = _name(key)
+    elif type(key) not in (str, FunctionType, BuiltinFunctionType):
+        raise TypeError(
+            "register_equivalent takes a function, an operator, an autograd function or a name, "
+            f"not {original!r}. For a module, give it the forward of the module's class."
+        )
+
+    def register(equivalent: F) -> F:
+        EQUIVALENTS[key] = equivalent, tolerance
+        return equivalent
+
+    return register
+
+
+def _name(item: Any) -> str:
+    if type(item) is FunctionType:  # A wrapper may have taken another function's name.
+        own = item.__qualname__.rpartition(".")[2] == item.__code__.co_name
+        return f"{item.__globals__.get('__name__')}.{item.__qualname__}" if own else ""
+    if type(item) is BuiltinFunctionType:
+        return f"{item.__module__}.{item.__name__}"
+    op = item._opoverload if type(item) is CustomOpDef else item
+    return str(getattr(op, "overloadpacket", op)).replace(".", "::")
+
+
+def find(item: Any, sandbox: Sandbox, applied: type | None = None) -> Call | None:
+    """What traced code calls in place of `item`, if that has an equivalent. For the `forward` of an
+    autograd function, `applied` is its class."""
+    if type(item) not in (FunctionType, BuiltinFunctionType, *OPERATORS):
+        return None
+    name = _name(item).removesuffix(".forward" if applied else "")
+    own = (item, "apply") if applied else item
+    if not (keys := [it for it in (own, name) if it in EQUIVALENTS]):
+        return None
+    sandbox.guards.read(getattr, item, "__code__", None)
+    equivalent, tolerance = sandbox.shadow(sandbox.guards.read(dict.get, EQUIVALENTS, keys[0]))
+    original = applied.apply if applied else item  # type: ignore[attr-defined]
+    title = applied.__name__ if applied else name or item.__name__
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = checked(sandbox, title, original, equivalent, args, kwargs, tolerance)
+        if result is NotImplemented:
+            sandbox.refuse(f"the equivalent of {title} does not take its arguments")
+        return result
+
+    return call
+
+
+def outside(sandbox: Sandbox, tree: Any) -> Any:
+    """What stands for traced values in real code, which gets copies of the tensors."""
+
+    def is_leaf(item: Any) -> bool:
+        return is_size(item) or isinstance(item, torch.Tensor) or id(item) in sandbox.originals
+
+    def real(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.detach().clone()
+        return item.value.example if is_size(item) else sandbox.original(item)
+
+    leaves: list[Any] = []
+    structure = translate(flatten(tree, is_leaf, leaves), sandbox.original)
+    with torch._C.DisableTorchFunction():
+        return unflatten(structure, map(real, leaves))
+
+
+def checked(
+    sandbox: Sandbox,
+    name: str,
+    original: Call,
+    traced: Call,
+    args: Any,
+    kwargs: Any,
+    tolerance: float = FP32_TOLERANCE,
+) -> Any:
+    """Returns what `traced` does."""
+    copies = outside(sandbox, (args, kwargs))
+    if (result := traced(*args, **kwargs)) is NotImplemented:
+        return result
+    with torch._C.DisableTorchFunction(), routed(None):
+        try:
+            wanted = original(*copies[0], **copies[1])
+        except Exception as error:
+            sandbox.refuse(f"{name} fails: {str(error).strip().rpartition(chr(10))[2]}")
+        if _differ(outside(sandbox, (result, (args, kwargs))), (wanted, copies), tolerance):
+            sandbox.refuse(f"{name} gives another result than the code that stands for it")
+    return result
+
+
+def _outline(structure: Any) -> Any:
+    """TorchScript makes the class of a named tuple anew in each call."""
+    if type(structure) is not Branch:
+        return structure
+    return structure.kind.__name__, structure.keys, [*map(_outline, structure.children)]
+
+
+def _differ(ours: Any, theirs: Any, tolerance: float) -> bool:
+    got, wanted = list[Any](), list[Any]()
+    if _outline(flatten_results(ours, got)) != _outline(flatten_results(theirs, wanted)):
+        return True
+    floats = [it for it in wanted if isinstance(it, torch.Tensor) and it.is_floating_point()]
+    exact = all(it.is_cpu and it.itemsize >= 4 for it in floats)
+    tolerance = tolerance if exact else max(tolerance, COARSE_TOLERANCE)
+    return any(a is not b and is_far(a, b, tolerance) for a, b in zip(got, wanted, strict=True))

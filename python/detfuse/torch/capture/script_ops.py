@@ -1,0 +1,192 @@
+"""What the names mean in the Python that PyTorch prints for a TorchScript graph."""
+
+import functools
+import math
+import operator
+import typing
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from . import purity
+from .shadows import current
+from .sizes import is_size, plain
+
+Call = Callable[..., Any]
+
+# TorchScript's numbers for the types that a trace takes.
+_CODES = "uint8 0 int8 1 int16 2 int32 3 int64 4 float16 5 float32 6 float64 7 bool 11 bfloat16 15"
+DTYPES = {getattr(torch, k): int(v) for k, v in zip(*[iter(_CODES.split())] * 2, strict=True)}
+
+
+class Boxed(NamedTuple):
+    """An integer in a tensor of rank 0, which is how a traced graph works out its sizes."""
+
+    number: Any
+
+
+def _named(names: str) -> dict[str, Call]:
+    return {it: getattr(operator, it) for it in names.split()}
+
+
+def _truncate(a: Any, b: Any) -> Any:
+    return a // b if (a >= 0) == (b > 0) else -(-a // b)
+
+
+ON_BOXED = _named("add sub mul neg") | {
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "detach": operator.pos,
+}
+ROUNDINGS = {"floor": operator.floordiv, "trunc": _truncate}
+# Of numbers, lists, dicts and strings.
+ON_OTHERS = _named("add sub mul neg eq ne lt le gt ge floordiv __and__ __or__ __contains__") | {
+    "div": operator.truediv,
+    "remainder": operator.mod,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "len": len,
+    "list": list,
+    "copy": list,
+    "dict": dict,
+    "append": list.append,
+    "extend": list.extend,
+    "insert": list.insert,
+    "pop": lambda items, *key: items.pop(*key),
+    "reverse": list.reverse,
+    "add_": operator.iadd,
+    "_set_item": operator.setitem,
+    "keys": list,
+    "values": lambda items: [*items.values()],
+    "items": lambda items: [*items.items()],
+    "slice": lambda items, start=None, end=None, step=1: items[start:end:step],
+    "list_with_default": lambda sizes, defaults: sizes,
+    "format": lambda text, *args: text,  # Only a message has any use for it.
+    "warn": lambda *args, **kwargs: None,  # TorchScript warns once, in its own first run.
+    "__not__": operator.not_,
+    "__derive_index": lambda index, start, step: start + index * step,
+}
+ON_ANY: dict[str, Call] = {"__is__": operator.is_, "__isnot__": operator.is_not}
+ON_TENSORS: dict[str, Call] = {
+    "size": lambda x, *axis: x.size(*axis) if axis else [*x.shape],
+    "len": lambda x: x.shape[0],
+    **{it: getattr(torch.Tensor, it) for it in ("dim", "numel", "is_floating_point")},
+}
+
+
+def unboxed(item: Any) -> Any:
+    if type(item) is Boxed:
+        return torch.scalar_tensor(item.number, dtype=torch.int64, device="cpu")
+    if type(item) is dict:
+        return {key: unboxed(it) for key, it in item.items()}
+    return type(item)(map(unboxed, item)) if type(item) in (list, tuple) else item
+
+
+def _is_integer(item: Any) -> bool:
+    return type(item) is Boxed or type(item) is not bool and isinstance(item, int)
+
+
+def _operator(space: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    first = args[0] if args else None
+    if space == "aten":
+        if name in ON_ANY:
+            return ON_ANY[name](*args)
+        if type(first) is Boxed and all(map(_is_integer, args)):
+            rounding = ROUNDINGS.get(kwargs.get("rounding_mode", "")) if name == "div" else None
+            if function := rounding if kwargs else ON_BOXED.get(name):
+                return Boxed(function(*(it.number if type(it) is Boxed else it for it in args)))
+        if name in ON_OTHERS and type(first) is not Boxed and not isinstance(first, torch.Tensor):
+            return ON_OTHERS[name](*args, **kwargs)
+    args, kwargs = unboxed((args, kwargs))
+    if space == "aten" and name in ON_TENSORS:
+        return ON_TENSORS[name](*args)
+    op = getattr(getattr(torch.ops, space), name)
+    if space != "aten":
+        return current.sandbox.shadow(op)(*args, **kwargs)
+    schemas = [it._schema for it in purity.overloads(name)]
+    if not all(it.returns for it in schemas if not it.is_mutable) or name == "from_file":
+        current.sandbox.refuse(f"it calls {op}, which is not known to be pure")
+    if any(isinstance(it, torch.Tensor) for it in args) or not _has_scalar_form(op, args):
+        return op(*args, **kwargs)
+    with torch._C.DisableTorchFunction():
+        return op(*plain(args), **kwargs)
+
+
+def _has_scalar_form(op: Any, args: tuple[Any, ...]) -> bool:
+    """As `sqrt` of a number has, and `zeros` of a list has not."""
+    numbers = all(isinstance(it, int | float | str) for it in args)
+    schemas = (it._schema for it in purity.overloads(op.__name__))
+    return numbers and any("Tensor" not in str(it) for it in schemas)
+
+
+def _raise(message: Any, kind: Any = None) -> None:
+    current.sandbox.refuse("its TorchScript raises an exception")
+
+
+def _number(kind: type) -> Call:
+    def convert(item: Any) -> Any:
+        item = item.number if type(item) is Boxed else item
+        if not is_size(item):
+            return kind(item)
+        return item != 0 if kind is bool else math.trunc(item) if kind is int else item * 1.0
+
+    return convert
+
+
+PRIMITIVES: dict[str, Call] = {
+    "NumToTensor": lambda it: Boxed(it) if _is_integer(it) else torch.ops.prim.NumToTensor(it),
+    "RaiseException": _raise,
+    "dtype": lambda x: DTYPES[unboxed(x).dtype],
+    "layout": lambda x: 0,
+    "max": max,
+    "min": min,
+    "abs": abs,
+    "data": lambda x: x.detach(),
+    **{it: operator.attrgetter(it) for it in ("device", "is_cuda", "is_cpu", "is_nested", "type")},
+}
+
+
+class _Space:
+    def __init__(self, find: Callable[[str], Any]) -> None:
+        self._find = find
+
+    def __getattr__(self, name: str) -> Any:
+        return self._find(name)
+
+
+def _operators(space: str) -> _Space:
+    def find(name: str) -> Call:
+        if space == "prim" and name not in PRIMITIVES:
+            current.sandbox.refuse(f"its TorchScript uses prim::{name}")
+        return PRIMITIVES[name] if space == "prim" else functools.partial(_operator, space, name)
+
+    return _Space(find)
+
+
+def classes(known: dict[str, type], path: str = "__torch__") -> Any:
+    """The space in which a graph names its classes, of which it may only make these."""
+
+    class Space(_Space):
+        def __call__(self, *args: Any) -> None:
+            current.sandbox.refuse(f"its TorchScript makes a {path.rpartition('.')[2]}")
+
+    return known.get(path) or Space(lambda name: classes(known, f"{path}.{name}"))
+
+
+SCOPE: dict[str, Any] = {
+    "torch": _operators("aten"),
+    "ops": _Space(_operators),
+    "annotate": lambda kind, value: (
+        value.number if type(value) is Boxed and kind is not torch.Tensor else value
+    ),
+    "unchecked_cast": lambda kind, value: value,
+    "uninitialized": lambda kind: None,
+    "Tensor": torch.Tensor,
+    **{it: getattr(typing, it) for it in "Any Dict List Optional Tuple Union".split()},
+    **dict.fromkeys(["Device", "NoneType", "number"], object),
+    **{it.__name__: _number(it) for it in (int, float, bool)},
+    "inf": math.inf,
+    "nan": math.nan,
+    "__builtins__": {it.__name__: it for it in (getattr, isinstance, range, str)},
+}
