@@ -62,7 +62,8 @@ std::vector<Kernel> LaunchRoiAlign(const Schedule& schedule, int arch) {
           arguments.end(),
           {count, type.shape[0], shape[1], type.shape[2], type.shape[3], settings.bins_y,
            settings.bins_x, BitsOf(settings.scale), settings.ratio, settings.aligned,
-           static_cast<int>(settings.mode), node.get(attr::kPositionSensitive), BitsOf(least_area),
+           static_cast<int>(settings.mode), static_cast<int>(settings.method),
+           BitsOf(settings.angle_scale), node.get(attr::kPositionSensitive), BitsOf(least_area),
            BitsOf(area_limit), DropsNegativeAreas(node), Dim::Symbol(symbols::kInvalidBoxes)});
     }
   }

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "base/parallel.h"
+#include "runtime/device/roi_regions.cuh"
 
 namespace detfuse {
 namespace {
@@ -46,12 +47,29 @@ Status CheckLevels(const Node& node) {
   return InvalidArgumentError("level_range ", Bracketed(range), " does not fit ", levels, " maps");
 }
 
+Status CheckMethod(const Node& node) {
+  const bool rotated = node.get(attr::kRotated), pools = node.get(attr::kRoiPool) != RoiPool::kNone;
+  const float angle_scale = node.get(attr::kAngleScale);
+  if (!std::isnormal(angle_scale)) return InvalidArgumentError("angle_scale is 0 or not finite");
+  if (!rotated && angle_scale != 1)
+    return InvalidArgumentError("it has an angle_scale but is not rotated");
+  if (pools && (rotated || node.get(attr::kAligned) || node.get(attr::kRatio) != 0))
+    return InvalidArgumentError("roi_pool takes no rotated, aligned or ratio");
+  if ((rotated || pools) &&
+      (node.get(attr::kRoiMode) != roi::Mode::kAverage || node.get(attr::kPositionSensitive))) {
+    return InvalidArgumentError(rotated ? "rotated" : "roi_pool",
+                                " takes no mode or position_sensitive");
+  }
+  return {};
+}
+
 StatusOr<Shape> RoiAlignShape(const Node& node, Decision& valid) {
   RETURN_IF_ERROR(CheckList(node, attr::kSize, 2, 1));
   if (const int64_t ratio = node.get(attr::kRatio); ratio < 0 || ratio > kMaxRatio) {
     return InvalidArgumentError("the sampling ratio is ", ratio, " but must be from 0 to ",
                                 kMaxRatio);
   }
+  RETURN_IF_ERROR(CheckMethod(node));
   RETURN_IF_ERROR(CheckLevels(node));
   const Shape& first = node.data().type.shape;
   const int end_of_maps = kRoiMap + CountLevels(node);
@@ -67,7 +85,7 @@ StatusOr<Shape> RoiAlignShape(const Node& node, Decision& valid) {
     RETURN_IF_ERROR(CheckFloat(*node.operands[i], "boxes", 2));
     if (batch.rank() != 1)
       return InvalidArgumentError("the batch indices must be of rank 1, not ", batch);
-    valid.Require({"the length of a box", boxes.shape[1], kEquals, 4});
+    valid.Require({"the length of a box", boxes.shape[1], kEquals, BoxLengthOf(node)});
     valid.Require({"the number of batch indices, one for each of the rois,", batch.shape[0],
                    kEquals, boxes.shape[0]});
     count = count + boxes.shape[0];
@@ -81,27 +99,32 @@ StatusOr<Shape> RoiAlignShape(const Node& node, Decision& valid) {
 // Returns whether the box is valid.
 bool PoolBox(const Evaluation& e, const std::vector<RoiLevel>& levels, int list, int64_t r,
              float* out) {
-  float box[4];
-  std::copy_n(e.operands[list].as<float>() + 4 * r, 4, box);
+  const roi::Method method = levels[0].settings.method;
+  const int length = roi::BoxLength(method);
+  roi::Box box = {};
+  std::copy_n(e.operands[list].as<float>() + length * r, length, box);
   const Tensor& batch = e.operands[list + 1];
   const int64_t image =
       IsFloat(batch.dtype) ? CastElement<int64_t>(batch.as<float>()[r]) : batch.as<int64_t>()[r];
   const RoiLevel& level =
-      *std::ranges::upper_bound(levels, roi::Area(box), {}, &RoiLevel::area_limit);
+      *std::ranges::upper_bound(levels, roi::Area(box, method), {}, &RoiLevel::area_limit);
   const roi::Settings& settings = level.settings;
   const Tensor& map = e.operands[level.operand];
   if (!roi::IsValid(box, image, map.shape[0])) return false;
-  if (roi::HasNegativeArea(box) && DropsNegativeAreas(e.node)) return true;
-  const roi::Axis y(box[1], box[3], settings.bins_y, map.shape[2], settings);
-  const roi::Axis x(box[0], box[2], settings.bins_x, map.shape[3], settings);
+  if (roi::HasNegativeArea(box, method) && DropsNegativeAreas(e.node)) return true;
   const bool spreads = e.node.get(attr::kPositionSensitive);
-  int64_t element = 0;
-  ForEachIndex({e.result.shape[1], settings.bins_y, settings.bins_x}, [&](const Ints& i) {
-    const float* channel =
-        map.as<float>() + image * map.strides[0] + (spreads ? element : i[0]) * map.strides[1];
-    out[element++] = roi::PoolBin<double>(
-        settings.mode, y, x, i[1], i[2],
-        [&](int row, int column) { return channel[row * map.strides[2] + column]; });
+  roi::VisitRegion(box, map.shape[2], map.shape[3], settings, [&](const auto& region) {
+    int64_t element = 0;
+    ForEachIndex({e.result.shape[1], settings.bins_y, settings.bins_x}, [&](const Ints& i) {
+      const float* channel =
+          map.as<float>() + image * map.strides[0] + (spreads ? element : i[0]) * map.strides[1];
+      const auto read = [&](int y, int x) {
+        return [pixel = channel[y * map.strides[2] + x]](int) { return pixel; };
+      };
+      double value[1];
+      region.PoolBin(i[1], i[2], read, 1, value);
+      out[element++] = value[0];
+    });
   });
   return true;
 }
@@ -137,6 +160,13 @@ float PositionByRule(const Node& node, float area) {
 
 }  // namespace
 
+roi::Method MethodOf(const Node& node) {
+  const RoiPool pool = node.get(attr::kRoiPool);
+  if (pool == RoiPool::kTorchvision) return roi::Method::kRoundedPixels;
+  if (pool == RoiPool::kMmcv) return roi::Method::kUnroundedPixels;
+  return node.get(attr::kRotated) ? roi::Method::kRotated : roi::Method::kUpright;
+}
+
 int CountLevels(const Node& node) { return std::max<int>(node.get(attr::kScales).size(), 1); }
 
 bool DropsNegativeAreas(const Node& node) {
@@ -162,7 +192,9 @@ std::vector<RoiLevel> LevelsOf(const Node& node) {
                                  scales.empty() ? node.get(attr::kScale) : scales[i],
                                  static_cast<int>(node.get(attr::kRatio)),
                                  node.get(attr::kAligned),
-                                 node.get(attr::kRoiMode)};
+                                 node.get(attr::kRoiMode),
+                                 MethodOf(node),
+                                 node.get(attr::kAngleScale)};
     const auto reaches = [&](float area) { return PositionByRule(node, area) >= i; };
     const float least = i == 0 ? 0 : areas.empty() ? LeastArea(reaches) : areas[i - 1];
     if (i > 0) levels.back().area_limit = least;
@@ -188,6 +220,9 @@ std::vector<OpDef> RoiOps() {
                                                 {attr::kAligned, false},
                                                 {attr::kRoiMode, roi::Mode::kAverage},
                                                 {attr::kPositionSensitive, false},
+                                                {attr::kRotated, false},
+                                                {attr::kAngleScale, 1.0f},
+                                                {attr::kRoiPool, RoiPool::kNone},
                                                 {attr::kScales, Numbers{}},
                                                 {attr::kLevels, LevelRule::kAreas},
                                                 {attr::kAreas, Numbers{}},
@@ -197,7 +232,9 @@ std::vector<OpDef> RoiOps() {
                                                 {attr::kFinestSize, 56.0f},
                                                 {attr::kNegativeArea, NegativeArea::kZeros}};
   return {{op::kRoiAlign, OpKind::kAnchor, "boxes, batch, map, ..., [boxes, batch], ...",
-           Cat("[RoIAlign](roi.md) on one map or a pyramid. `ratio` is at most ", kMaxRatio),
+           Cat("[RoIAlign](roi.md), upright or rotated, or RoIPool, on one map or a pyramid. "
+               "`ratio` is at most ",
+               kMaxRatio),
            attributes, RoiAlignShape, EvaluateRoiAlign, 0, kRoiMap, CountLevels}};
 }
 

@@ -1,5 +1,6 @@
-// RoIAlign: `roi_align(%boxes, %batch, %map, ...)`. One map for each level of a pyramid may be
-// followed by further pairs of boxes and batch indices, whose results follow those of the first.
+// RoIAlign, upright or rotated, and RoIPool: `roi_align(%boxes, %batch, %map, ...)`. One map for
+// each level of a pyramid may be followed by further pairs of boxes and batch indices, whose
+// results follow those of the first.
 #pragma once
 
 #include <functional>
@@ -9,6 +10,18 @@
 namespace detfuse {
 
 inline constexpr int kRoiBoxes = 0, kRoiBatch = 1, kRoiMap = 2;  // Operand positions.
+
+enum class RoiPool { kNone, kTorchvision, kMmcv };
+inline constexpr Named<RoiPool> kRoiPools[] = {
+    {RoiPool::kNone, "none"}, {RoiPool::kTorchvision, "torchvision"}, {RoiPool::kMmcv, "mmcv"}};
+
+namespace attr {
+
+inline constexpr AttributeId<bool> kRotated{"rotated"};
+inline constexpr AttributeId<float> kAngleScale{"angle_scale"};
+inline constexpr AttributeId<RoiPool> kRoiPool{"roi_pool", kRoiPools};
+
+}  // namespace attr
 
 struct RoiLevel {
   int operand;
@@ -22,6 +35,8 @@ struct BoxList {
   Dim first, count;
 };
 
+roi::Method MethodOf(const Node& node);
+inline int BoxLengthOf(const Node& node) { return roi::BoxLength(MethodOf(node)); }
 int CountLevels(const Node& node);
 /// Whether a box that `roi::HasNegativeArea` pools to 0. It is still a valid box.
 bool DropsNegativeAreas(const Node& node);

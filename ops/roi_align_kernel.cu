@@ -1,9 +1,9 @@
-// The hand-written RoIAlign kernels: any strides, any channel count, every mode, 64-bit offsets.
+// The hand-written RoIAlign kernels: any strides, any channel count, every method, 64-bit offsets.
 // They run when a fused kernel cannot, and are compiled when detfuse is built.
 //
 // A launch pools the boxes of one list that belong to one level. A thread computes one element.
 #include "ops/device/any_tensor.cuh"
-#include "runtime/device/roi_sampling.cuh"
+#include "runtime/device/roi_regions.cuh"
 
 // `LaunchRoiAlign` in prebuilt.cc fills this in.
 struct Arguments {
@@ -11,8 +11,8 @@ struct Arguments {
   AnyTensor<1> batch;
   AnyTensor<4> map, out;
   i64 rois, images, channels, height, width;
-  i64 bins_y, bins_x, scale_bits, ratio, aligned, mode, position_sensitive;
-  i64 least_area_bits, area_limit_bits, drops_negative_areas;
+  i64 bins_y, bins_x, scale_bits, ratio, aligned, mode, method, angle_scale_bits;
+  i64 position_sensitive, least_area_bits, area_limit_bits, drops_negative_areas;
   i64 invalid_boxes;
 };
 
@@ -28,36 +28,42 @@ DEVICE void RoiAlign(const Arguments& a) {
   const i64 r = index;
   if (r >= a.rois) return;
 
-  float box[4];
-  for (int i = 0; i < 4; ++i)
-    box[i] = a.boxes.Load<f32>(r * a.boxes.stride[0] + i * a.boxes.stride[1]);
-  const float area = roi::Area(box);
+  const auto method = static_cast<roi::Method>(a.method);
+  roi::Box box = {};
+  for (int i = 0; i < 5; ++i) {
+    if (i < roi::BoxLength(method))
+      box[i] = a.boxes.Load<f32>(r * a.boxes.stride[0] + i * a.boxes.stride[1]);
+  }
+  const float area = roi::Area(box, method);
   if (area < __uint_as_float(a.least_area_bits) || area >= __uint_as_float(a.area_limit_bits))
     return;
   const i64 image = a.batch.Load<i64>(r * a.batch.stride[0]);
 
-  float value = 0;
+  float value[1] = {};
   if (!roi::IsValid(box, image, a.images)) {
     if (channel == 0 && py == 0 && px == 0) atomicAdd(Global<u32>(a.invalid_boxes), 1);
-  } else if (!a.drops_negative_areas || !roi::HasNegativeArea(box)) {
+  } else if (!a.drops_negative_areas || !roi::HasNegativeArea(box, method)) {
     const roi::Settings settings{static_cast<int>(a.bins_y),
                                  static_cast<int>(a.bins_x),
                                  __uint_as_float(a.scale_bits),
                                  static_cast<int>(a.ratio),
                                  a.aligned != 0,
-                                 static_cast<roi::Mode>(a.mode)};
-    const roi::Axis y(box[1], box[3], settings.bins_y, a.height, settings);
-    const roi::Axis x(box[0], box[2], settings.bins_x, a.width, settings);
+                                 static_cast<roi::Mode>(a.mode),
+                                 method,
+                                 __uint_as_float(a.angle_scale_bits)};
     const i64 source = a.position_sensitive ? (channel * a.bins_y + py) * a.bins_x + px : channel;
     const T* plane =
         Global<const T>(a.map.address) + image * a.map.stride[0] + source * a.map.stride[1];
-    value = roi::PoolBin<float>(settings.mode, y, x, py, px, [&](int row, int column) {
-      return Widen(plane[row * a.map.stride[2] + column * a.map.stride[3]]);
-    });
+    const auto read = [&](int y, int x) {
+      const float pixel = Widen(plane[y * a.map.stride[2] + x * a.map.stride[3]]);
+      return [=](int) { return pixel; };
+    };
+    roi::VisitRegion(box, a.height, a.width, settings,
+                     [&](const auto& region) { region.PoolBin(py, px, read, 1, value); });
   }
   a.out.Store(
       r * a.out.stride[0] + channel * a.out.stride[1] + py * a.out.stride[2] + px * a.out.stride[3],
-      value);
+      value[0]);
 }
 
 extern "C" __global__ void roi_align_f32(const Arguments a) { RoiAlign<f32>(a); }

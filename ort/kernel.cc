@@ -120,13 +120,13 @@ Kernel::Kernel(std::string title, Plan plan, Plan guard, const std::vector<Ort::
       site_(site),
       model_(std::move(model)) {
   // On the CPU, ONNX Runtime's keep or drop a NaN by where it lies, and know no infinity.
-  static const std::set<std::string> kComparing = {"ArgMax",     "ArgMin",   "GlobalMaxPool",
-                                                   "GridSample", "MaxPool",  "PRelu",
-                                                   "ReduceMax",  "ReduceMin"},
+  static const std::set<std::string> kComparing = {"ArgMax",     "ArgMin",    "GlobalMaxPool",
+                                                   "GridSample", "MaxPool",   "MaxRoiPool",
+                                                   "PRelu",      "ReduceMax", "ReduceMin"},
                                      kSelecting = {"NonMaxSuppression", "TopK"};
   for (const Ort::ConstNode& node : WithInnerNodes(nodes)) {
     const std::string op = node.GetOperatorType();
-    pools_boxes_ |= op == "RoiAlign";
+    pools_boxes_ |= op == "RoiAlign" || op == "MaxRoiPool";
     selects_ |= kSelecting.contains(op);
     compares_ |= !site.gpu && (selects_ || kComparing.contains(op) || ScattersExtremes(node));
   }

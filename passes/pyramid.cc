@@ -85,23 +85,27 @@ std::vector<std::string> PrintRows(const Node& value, int64_t column = 0, int de
   return texts.empty() ? std::vector{itself} : texts;
 }
 
-StatusOr<std::vector<std::string>> PrintColumns(Builder& builder, Node* matrix) {
+StatusOr<std::vector<std::string>> PrintColumns(Builder& builder, const Node& roi) {
   std::vector<std::string> texts;
-  for (int column = 0; column < 4; ++column) {
-    ASSIGN_OR_RETURN(const Node* slice, Slice(builder, matrix, 1, column, 1));
+  for (int column = 0; column < BoxLengthOf(roi); ++column) {
+    ASSIGN_OR_RETURN(const Node* slice, Slice(builder, roi.operands[kRoiBoxes], 1, column, 1));
     std::ranges::move(PrintRows(*slice), std::back_inserter(texts));
   }
   return texts;
 }
 
-StatusOr<Node*> BuildArea(Builder& builder, Node* boxes) {
+StatusOr<Node*> BuildArea(Builder& builder, const Node& roi) {
+  Node* boxes = roi.operands[kRoiBoxes];
   std::vector<Node*> sides;
   for (const int axis : {0, 1}) {
-    ASSIGN_OR_RETURN(Node * low, Slice(builder, boxes, 1, axis, 1));
-    ASSIGN_OR_RETURN(Node * high, Slice(builder, boxes, 1, axis + 2, 1));
-    ASSIGN_OR_RETURN(sides.emplace_back(), builder.Add(Op(op::kSub), {high, low}, {}, DType::kF32));
+    ASSIGN_OR_RETURN(Node * side, Slice(builder, boxes, 1, axis + 2, 1));
+    if (!roi.get(attr::kRotated)) {
+      ASSIGN_OR_RETURN(Node * low, Slice(builder, boxes, 1, axis, 1));
+      ASSIGN_OR_RETURN(side, builder.Add(Op(op::kSub), {side, low}, {}, DType::kF32));
+    }
+    sides.push_back(side);
   }
-  return builder.Add(Op(op::kMul), sides);
+  return builder.Add(Op(op::kMul), sides, {}, DType::kF32);
 }
 
 // The lists that were joined to give these vectors.
@@ -205,12 +209,12 @@ std::vector<std::string> PrintBatch(const Node& roi) {
 
 Status CheckAlike(Builder& builder, const std::vector<Branch>& branches) {
   const Node& first = *branches[0].roi;
-  ASSIGN_OR_RETURN(const auto boxes, PrintColumns(builder, first.operands[kRoiBoxes]));
+  ASSIGN_OR_RETURN(const auto boxes, PrintColumns(builder, first));
   for (const Branch& branch : branches) {
     const Node& roi = *branch.roi;
     Attributes attributes = roi.attributes;
     attributes.Set(attr::kScale, first.get(attr::kScale));
-    ASSIGN_OR_RETURN(const auto own, PrintColumns(builder, roi.operands[kRoiBoxes]));
+    ASSIGN_OR_RETURN(const auto own, PrintColumns(builder, roi));
     if (attributes != first.attributes || roi.operands.size() != 3)
       return InvalidArgumentError(roi, " and ", first, " differ in more than their scales");
     if (own != boxes || PrintBatch(roi) != PrintBatch(first))
@@ -257,7 +261,7 @@ StatusOr<Node*> BuildPooler(Builder& builder, const std::vector<Branch>& branche
   RETURN_IF_ERROR(CheckAlike(builder, branches));
   const Node& first = *branches.back().roi;
   const LevelRule rule(*branches[0].level);
-  ASSIGN_OR_RETURN(const Node* area, BuildArea(builder, first.operands[kRoiBoxes]));
+  ASSIGN_OR_RETURN(const Node* area, BuildArea(builder, first));
   if (rule.PrintArgument() != PrintRows(*area) || !rule.StaysInRange()) {
     return InvalidArgumentError(
         "the level is not a rising function of the boxes' fp32 area; it follows from ",

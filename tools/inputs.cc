@@ -1,4 +1,6 @@
 // Inputs for the verbs that can do without the user's.
+#include <numbers>
+
 #include "ops/roi_align.h"
 #include "runtime/random.h"
 #include "tools/job.h"
@@ -6,14 +8,16 @@
 namespace detfuse {
 namespace {
 
-// The Kx4 and Kx5 inputs that the boxes of `roi` are views of.
+// The inputs that the boxes of `roi` are views of, with or without a first column of images.
 Nodes BoxInputs(const Node& roi) {
   Nodes pending, inputs;
   for (const BoxList& list : BoxListsOf(roi)) pending.push_back(roi.operands[list.operand]);
   NodeSet seen;
+  const int length = BoxLengthOf(roi);
   WalkBack(pending, [&](const Node* node) {
     const Dim width = node->type.rank() == 2 ? node->type.shape[1] : 0;
-    if (node->is(OpKind::kInput) && (width == 4 || width == 5)) inputs.push_back(node);
+    if (node->is(OpKind::kInput) && (width == length || width == length + 1))
+      inputs.push_back(node);
     return node->is(OpKind::kView) && seen.insert(node).second;
   });
   return inputs;
@@ -25,14 +29,17 @@ Status FillBoxes(const Node& roi, const Bindings& bindings, const std::string& n
                  const Tensor& boxes) {
   const Ints map = Evaluate(roi.data().type.shape, bindings);
   const float scale = LevelsOf(roi)[0].settings.scale, image[2] = {map[3] / scale, map[2] / scale};
+  const bool rotated = roi.get(attr::kRotated);
+  const float turn = 2 * std::numbers::pi_v<float> / roi.get(attr::kAngleScale);
   ASSIGN_OR_RETURN(const Tensor wide, Tensor::Allocate(DType::kF32, boxes.shape));
   FillRandom(wide, 1, 0, 1);
   for (int64_t i = 0, width = boxes.shape[1]; i < wide.size(); ++i) {
     float* side = wide.as<float>() + i;
-    const int64_t corner = i % width - (width - 4);
-    *side = corner < 0   ? 0
-            : corner < 2 ? *side * 0.75f * image[corner]
-                         : side[-2] + *side * 0.25f * image[corner - 2];
+    const int64_t column = i % width - (width - BoxLengthOf(roi));
+    *side = column < 0   ? 0
+            : column < 2 ? (*side * 0.75f + (rotated ? 0.125f : 0)) * image[column]
+            : column < 4 ? (rotated ? 0 : side[-2]) + *side * 0.25f * image[column - 2]
+                         : *side * turn;
   }
   CopyElements(wide, boxes);
   Note("input ", Quoted(name), " is random boxes in ", image[0], "x", image[1]);

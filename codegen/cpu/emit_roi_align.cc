@@ -1,4 +1,5 @@
-// Fused RoIAlign, with vectors across channels. Boxes are visited down each map in turn.
+// Fused RoIAlign and RoIPool, with vectors across channels. Boxes are visited down each map in
+// turn.
 //
 // A channels-last fp32 map is read where it lies. Any other is never converted whole: a thread
 // takes one vector of channels through all its boxes, and copies the rows that they reach into its
@@ -61,10 +62,16 @@ class Pooler {
         code_.For(bins * lanes / kLineFloats,
                   [&](const Value& line) { Prefetch(first + line * kLineFloats); });
       }
-      code_.If(
-          averages() && !MergesTerms(settings_.ratio, settings_.mode) ? Word(record_, kRegular) != 0
-                                                                      : false,
-          [&] { PoolBins(map, 2 * settings_.ratio, results); }, [&] { PoolBins(map, 0, results); });
+      if (rotated()) {
+        PoolRotated(map, width, results);
+      } else {
+        code_.If(
+            averages() && !MergesTerms(settings_.ratio, settings_.mode)
+                ? Word(record_, kRegular) != 0
+                : false,
+            [&] { PoolBins(map, 2 * settings_.ratio, results); },
+            [&] { PoolBins(map, 0, results); });
+      }
       const bool flat = !results.direct() && code_.Flattens();
       code_.For(flat ? 1 : settings_.bins_y, [&](const Value& y) {
         results.Flush(
@@ -87,6 +94,10 @@ class Pooler {
     return Widen(Load(words + index), DType::kI32);
   }
 
+  static Value Number(const Value& words, const Value& index) {
+    return Cast("bitcast", Load(words + index), "float");
+  }
+
   void Prepare(const Dim& records, const Dim& order) const {
     const Schedule& schedule = code_.schedule;
     for (const BoxList& list : BoxListsOf(*schedule.anchor)) {
@@ -95,6 +106,7 @@ class Pooler {
       all.insert(all.end(), {list.count, records + list.first * record_words_ * 4, record_words_,
                              schedule.map().view.shape[0], settings_.bins_y, settings_.bins_x,
                              settings_.ratio, settings_.aligned, static_cast<int>(settings_.mode),
+                             static_cast<int>(settings_.method), BitsOf(settings_.angle_scale),
                              DropsNegativeAreas(*schedule.anchor),
                              Dim::Symbol(symbols::kInvalidBoxes), std::ssize(levels_)});
       for (const RoiLevel& level : levels_) {
@@ -148,22 +160,11 @@ class Pooler {
     };
 
     const Value top = Word(record_, kTop), height = Word(record_, kBottom) - top;
-    const Value rows = Start(settings_.bins_y), terms = Start(settings_.bins_y + settings_.bins_x);
-    const Variable left(code_.Typed(0, "i64")), right(width);
+    const Value left = Word(record_, kLeft), right = Word(record_, kRight);
+    const Value rows = rotated() ? height : Start(settings_.bins_y);
     const Value boxes = code_.Size(code_.schedule.shape()[0]);
     const Value pixels = OfLevel([](const View& view) { return view.shape[2] * view.shape[3]; });
-    const auto copies_less = [&](const Value& columns) {
-      return Min(rows, height) * (columns + lanes) * 2 < pixels / Max(boxes, 1);
-    };
-    code_.If(copies_less(0), [&] {
-      left.Set(width);
-      right.Set(0);
-      code_.For(rows, terms, 1, [&](const Value& term) {
-        left.Set(Min(*left, Index(term)));
-        right.Set(Max(*right, Index(term) + 1));
-      });
-    });
-    const Value alone = copies_less(0) & copies_less(*right - *left);
+    const Value alone = Min(rows, height) * (right - left + lanes) * 2 < pixels / Max(boxes, 1);
     const Value bottom = Select(alone, top, top + height), held = code_.header();
     const Values key = {channels_.start + 1, Word(record_, kImage), Word(record_, kLevel)};
     const Value from = held + key.size(), until = from + 1;
@@ -177,23 +178,25 @@ class Pooler {
     Store(until, Max(start, bottom));
     // A box that is alone copies the rows of its terms, of which neighbours often name the same.
     code_.For(Select(alone, rows, bottom - start), [&](const Value& i) {
-      const auto row = [&](int back) { return Index(Select(alone, Max(i - back, 0), 0)); };
+      const auto row = [&](int back) {
+        return rotated() ? top + (i - back) : Index(Select(alone, Max(i - back, 0), 0));
+      };
       const Value y = Select(alone, row(0), start + i);
       const Value repeats = alone & (i > 1) & ((y == row(1)) | (y == row(2)));
       code_.If(repeats == false,
-               [&] { copy(y, Select(alone, *left, 0), Select(alone, *right, width)); });
+               [&] { copy(y, Select(alone, left, 0), Select(alone, right, width)); });
     });
     return {plane, DType::kF32, {0, 1, pitch, lanes}};
   }
 
-  bool averages() const { return settings_.mode == roi::Mode::kAverage; }
+  bool upright() const { return settings_.method == roi::Method::kUpright; }
+  bool rotated() const { return settings_.method == roi::Method::kRotated; }
+  bool averages() const { return upright() && settings_.mode == roi::Mode::kAverage; }
   // Bins are numbered through the rows and then the columns.
   Value Start(const Value& bin) const { return Word(record_, bin + static_cast<int>(kBoxFields)); }
   Value Terms() const { return record_ + (kBoxFields + settings_.bins_y + settings_.bins_x + 1); }
   Value Index(const Value& term) const { return Word(Terms(), term * 2); }
-  Value Weight(const Value& term) const {
-    return Cast("bitcast", Load(Terms() + (term * 2 + 1)), "float");
-  }
+  Value Weight(const Value& term) const { return Number(Terms(), term * 2 + 1); }
 
   // The sum over the terms of a row or column of bins. There are `count`, unless that is 0.
   Value Weigh(const Value& bin, int count, const std::function<Value(const Value&)>& read) {
@@ -232,6 +235,19 @@ class Pooler {
     return *best;
   }
 
+  Value LargestPixel(const Value& row, const Value& column,
+                     const std::function<Value(const Value&, const Value&)>& read) {
+    const Value filled = (Start(row) < Start(row + 1)) & (Start(column) < Start(column + 1));
+    const Variable best(Select(filled, code_.Splat(-roi::kLargestFloat), 0.0));
+    code_.For(Start(row), Start(row + 1), 1, [&](const Value& i) {
+      code_.For(Start(column), Start(column + 1), 1, [&](const Value& j) {
+        const Value pixel = read(Index(i), Index(j));
+        best.Set(Select(pixel > *best, pixel, *best));
+      });
+    });
+    return *best;
+  }
+
   void PoolBins(const Memory& map, int count, const Results& results) {
     code_.For(settings_.bins_y, [&](const Value& py) {
       code_.For(settings_.bins_x, [&](const Value& px) {
@@ -244,7 +260,87 @@ class Pooler {
             return Weigh(column, count, std::bind_front(read, y));
           };
           results.Put({{box_, channels_.start + c, py, px}, 1, mask}, py * settings_.bins_x + px, c,
-                      averages() ? Weigh(py, count, along_row) : Largest(py, column, read));
+                      averages()  ? Weigh(py, count, along_row)
+                      : upright() ? Largest(py, column, read)
+                                  : LargestPixel(py, column, read));
+        });
+      });
+    });
+  }
+
+  // `roi::SampleAt`, for a vector of positions on an axis that is not empty.
+  struct Samples {
+    Value inside, pixels[2], weights[2];
+  };
+  Samples SamplesAt(const Value& positions, int axis) {
+    const Value length = OfLevel([&](const View& view) { return view.shape[axis]; });
+    const Value last = Cast("trunc", length - 1, "i32");
+    const Value inside = (positions >= -1.0) & (positions <= Cast("sitofp", length, "float"));
+    const Value clamped = Select(inside & (positions > 0.0), positions, 0.0);
+    const Value ends = clamped >= Cast("sitofp", last, "float");
+    const Value low = Select(ends, last, Cast("fptosi", clamped, "i32"));
+    const Value weight = Select(ends, 0.0, clamped - Cast("sitofp", low, "float"));
+    return {inside, {low, Select(ends, last, low + 1)}, {1.0 - weight, weight}};
+  }
+
+  // Adds the samples of one row term and `count` column terms, at most a vector, to the sums of
+  // their bins, which are `width` apart. Their pixels and weights are found in the vectors' lanes.
+  void AddRotatedSamples(const Memory& map, const Value& row, const Value& column,
+                         const Value& count, const Value& sums, int64_t width) {
+    const int lanes = code_.lanes;
+    const Value words =
+        code_.Read({Terms() + 1, DType::kI32, {2}}, {{column}, 0, code_.Mask(count)});
+    const Value v = Weight(row), u = Cast("bitcast", Cast("trunc", words, "i32"), "float");
+    const Value sine = Number(record_, int{kSine}), cosine = Number(record_, int{kCosine});
+    const Samples y = SamplesAt(v * cosine - u * sine + Number(record_, int{kCentreY}), 2);
+    const Samples x = SamplesAt(v * sine + u * cosine + Number(record_, int{kCentreX}), 3);
+    const auto spill = [&](const Value& vector) {
+      Value array = code_.Array(vector.scalar, lanes);
+      Store(array, vector);
+      return array;
+    };
+    const Value inside = spill(Cast("zext", y.inside & x.inside, "i32"));
+    const Values ys = ListOf(y.pixels, spill), xs = ListOf(x.pixels, spill);
+    Values weights;
+    for (const int corner : {0, 1, 2, 3})
+      weights.push_back(spill(y.weights[corner / 2] * x.weights[corner % 2]));
+
+    code_.For(count, [&](const Value& l) {
+      code_.If(Word(inside, l) != 0, [&] {
+        const auto word = [&](const Value& array) { return Word(array, l); };
+        const Values rows = ListOf(ys, word), columns = ListOf(xs, word);
+        const Values shares = ListOf(weights, [&](const Value& array) { return Load(array + l); });
+        const Value bin = sums + Index(column + l) * width;
+        code_.ForEachRun(channels_, [&](const Value& c, const Value& mask) {
+          Value sample;
+          for (const int corner : {0, 1, 2, 3}) {
+            const Value pixel =
+                code_.Read(map, {{0, c, rows[corner / 2], columns[corner % 2]}, 1, mask});
+            sample = corner == 0 ? shares[0] * pixel : MulAdd(shares[corner], pixel, sample);
+          }
+          Store(bin + c, Load(bin + c, lanes) + sample);
+        });
+      });
+    });
+  }
+
+  // A rotated box's weights are not separable, so a row of bins gathers its samples one by one.
+  void PoolRotated(const Memory& map, int64_t width, const Results& results) {
+    const int bins_y = settings_.bins_y, bins_x = settings_.bins_x;
+    const Value sums = code_.Scratch(bins_x * width);
+    const Value first = Start(bins_y), end = Start(bins_y + bins_x);
+    code_.For(bins_y, [&](const Value& py) {
+      code_.For(0, bins_x * width, code_.lanes,
+                [&](const Value& i) { Store(sums + i, code_.Splat(0)); });
+      code_.For(Start(py), Start(py + 1), 1, [&](const Value& row) {
+        code_.For(first, end, code_.lanes, [&](const Value& column) {
+          AddRotatedSamples(map, row, column, Min(end - column, code_.lanes), sums, width);
+        });
+      });
+      code_.For(bins_x, [&](const Value& px) {
+        code_.ForEachRun(channels_, [&](const Value& c, const Value& mask) {
+          results.Put({{box_, channels_.start + c, py, px}, 1, mask}, py * bins_x + px, c,
+                      Load(sums + (px * width + c), code_.lanes) * Number(record_, int{kShare}));
         });
       });
     });

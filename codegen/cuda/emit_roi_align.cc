@@ -9,14 +9,16 @@ void DefineLocate(const Schedule& schedule, const std::vector<RoiLevel>& levels,
                   KernelSource& source) {
   source.Line("const auto locate = [&](int r, Box& box, Level<", schedule.map().view.dtype,
               ">& level) {");
+  const std::string box = "(box.numbers, static_cast<roi::Method>(P::kMethod))";
   const std::vector<BoxList> lists = BoxListsOf(*schedule.anchor);
   for (const BoxList& list : lists) {
     const std::string test =
         &list == &lists.back() ? "" : Cat("if (r < ", source.Int(list.first + list.count), ") ");
     const std::string boxes = source.MapOf(schedule.anchor_loads[list.operand]);
     const std::string batch = source.MapOf(schedule.anchor_loads[list.operand + 1]);
-    source.Line(&list == &lists[0] ? "  " : "  else ", test, "box = LoadBox(", boxes, ", ", batch,
-                ", r - ", source.Int(list.first), ");");
+    source.Line(&list == &lists[0] ? "  " : "  else ", test, "box = LoadBox<",
+                BoxLengthOf(*schedule.anchor), ">(", boxes, ", ", batch, ", r - ",
+                source.Int(list.first), ");");
   }
   for (const RoiLevel& level : levels) {
     const Access& map = schedule.anchor_loads[level.operand];
@@ -24,11 +26,12 @@ void DefineLocate(const Schedule& schedule, const std::vector<RoiLevel>& levels,
     for (const int axis : {2, 3}) fields += Cat(", ", source.Int(map.view.shape[axis]));
     source.Line(&level == &levels[0]
                     ? "  "
-                    : Cat("  if (roi::Area(box.corners) >= ", source.Float(level.least_area), ") "),
-                "level = {", fields, ", ", source.Float(level.settings.scale), "};");
+                    : Cat("  if (roi::Area", box, " >= ", source.Float(level.least_area), ") "),
+                "level = {", fields, ", ", source.Float(level.settings.scale), ", ",
+                source.Float(level.settings.angle_scale), "};");
   }
   if (DropsNegativeAreas(*schedule.anchor))  // Every sample is then off the map.
-    source.Line("  if (roi::HasNegativeArea(box.corners)) level.height = 0;");
+    source.Line("  if (roi::HasNegativeArea", box, ") level.height = 0;");
   source.Line("};");
 }
 
@@ -67,6 +70,14 @@ Kernel EmitRoiAlign(const Schedule& schedule, int arch) {
   source.Define("kRatio", settings.ratio);
   source.Define("kAligned", settings.aligned);
   source.Define("kMode", static_cast<int>(settings.mode));
+  source.Define("kMethod", static_cast<int>(settings.method));
+  const bool upright = settings.method == roi::Method::kUpright;
+  const bool rotated = settings.method == roi::Method::kRotated;
+  source.Declare(Cat("  using Region = roi::",
+                     upright   ? "Upright"
+                     : rotated ? "Rotated"
+                               : "Pixel",
+                     "Region;\n"));
   source.Define("kPositionSensitive", schedule.anchor->get(attr::kPositionSensitive));
   source.Define("kLanes", lanes);
   // Four vectors are still whole 32-byte sectors of the map. A warp is quicker with one bin,
@@ -99,7 +110,7 @@ Kernel EmitRoiAlign(const Schedule& schedule, int arch) {
               ">(locate, images, channels, parts, rows, invalid_boxes, epilogue);");
   // The common pooler fits in 56 registers and other plain averages in 72, if they are told to.
   int resident = kMaxThreads;  // In threads.
-  if (settings.mode == roi::Mode::kAverage && schedule.body.nodes.size() == 1 &&
+  if (upright && settings.mode == roi::Mode::kAverage && schedule.body.nodes.size() == 1 &&
       channels.IsKnownMultipleOf(lanes) && threads >= 128) {
     resident = settings.ratio == 0 || settings.ratio > 2 ? 896 : arch == 75 ? 1024 : 1120;
   }

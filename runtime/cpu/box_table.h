@@ -3,20 +3,28 @@
 #pragma once
 
 #include "runtime/cpu/roi_align.h"
-#include "runtime/device/roi_sampling.cuh"
 
 namespace detfuse::cpu {
 
 /// A box's record is 32-bit words: these fields; where the terms of each row of bins and then of
 /// each column of bins start, and where the last end; then the terms, each an index and a weight.
+/// RoIPool's have no weight. A rotated box's are its samples along its own axes, each a bin and a
+/// position.
 enum BoxField {
   kLevel,
   kImage,
-  kTop,  // The rows of the map that it reads.
+  kTop,  // The rows and columns of the map that it reads.
   kBottom,
+  kLeft,
+  kRight,
   kRegular,   // Whether each bin has `2 * ratio` terms along each axis.
   kRowTerms,  // Those of a bin whose samples are all on the map, unless they are merged.
   kColumnTerms,
+  kCentreY,  // These are floats, and only a rotated box has them.
+  kCentreX,
+  kSine,
+  kCosine,
+  kShare,
   kBoxFields,
 };
 
@@ -32,8 +40,8 @@ inline bool MergesTerms(int64_t ratio, roi::Mode mode) {
 /// Each level's height, width, and the bits of its scale and its least area follow.
 struct BoxWeighing {
   HostBoxes list;
-  int64_t count, records, record_words, images, bins_y, bins_x, ratio, aligned, mode,
-      drops_negative_areas, invalid_boxes, levels;
+  int64_t count, records, record_words, images, bins_y, bins_x, ratio, aligned, mode, method,
+      angle_scale_bits, drops_negative_areas, invalid_boxes, levels;
 };
 
 struct BoxOrdering {

@@ -1,7 +1,8 @@
-// The CPU's hand-written RoIAlign: any strides, types and channel count, and every mode.
+// The CPU's hand-written RoIAlign: any strides, types and channel count, and every method and mode.
 #pragma once
 
 #include "runtime/cpu/kernel.h"
+#include "runtime/device/roi_sampling.cuh"
 
 namespace detfuse {
 
@@ -10,7 +11,7 @@ struct HostBoxes {
   HostOperand<1> batch;
 
   /// Returns the box's image.
-  int64_t Load(int64_t r, float (&box)[4]) const;
+  int64_t Load(int64_t r, roi::Method method, roi::Box& box) const;
 };
 
 inline float FromBits(int64_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits)); }

@@ -12,29 +12,55 @@ enum class Mode {
   kMaxCorner,  // The largest weighted corner, as in ONNX.
 };
 
+enum class Method {
+  kUpright,
+  kRotated,
+  kRoundedPixels,    // RoIPool, as in torchvision and ONNX.
+  kUnroundedPixels,  // RoIPool, as in mmcv.
+};
+
 struct Settings {
   int bins_y, bins_x;
   float scale;
   int ratio;  // Samples a bin along each axis; 0 adapts to the box.
   bool aligned;
   Mode mode;
+  Method method;
+  float angle_scale;
 };
 
+inline constexpr float kLargestFloat = 0x1.fffffep127f;
+
+// Left, top, right, bottom and 0. A rotated box has its centre's x and y, width, height and angle.
+using Box = float[5];
+
+PORTABLE constexpr int BoxLength(Method method) { return method == Method::kRotated ? 5 : 4; }
+
 // A box that fails this pools to 0 and is counted.
-PORTABLE bool IsValid(const float (&box)[4], long long image, long long images) {
+PORTABLE bool IsValid(const Box& box, long long image, long long images) {
   bool valid = image >= 0 && image < images;
-  for (const float corner : box) valid = valid && fabsf(corner) <= 0x1.fffffep127f;
+  for (const float number : box) valid = valid && fabsf(number) <= kLargestFloat;
   return valid;
 }
 
+PORTABLE float SignedArea(const Box& box, Method method) {
+  return method == Method::kRotated ? Times(box[2], box[3])
+                                    : Times(box[2] - box[0], box[3] - box[1]);
+}
+
 // What chooses a box's level. It is finite and not negative, whatever the box.
-PORTABLE float Area(const float (&box)[4]) {
-  return fminf(fmaxf(Times(box[2] - box[0], box[3] - box[1]), 0), 0x1.fffffep127f);
+PORTABLE float Area(const Box& box, Method method) {
+  return fminf(fmaxf(SignedArea(box, method), 0), kLargestFloat);
 }
 
 // Whether the square root of its area is NaN, so that the frameworks' pyramids give it no map.
-PORTABLE bool HasNegativeArea(const float (&box)[4]) {
-  return !(Times(box[2] - box[0], box[3] - box[1]) >= 0);
+PORTABLE bool HasNegativeArea(const Box& box, Method method) {
+  return !(SignedArea(box, method) >= 0);
+}
+
+// A coordinate of the image, on the map.
+PORTABLE float Scaled(float coordinate, const Settings& settings) {
+  return Times(coordinate, settings.scale) - (settings.aligned ? 0.5f : 0.0f);
 }
 
 // Two neighbours along one axis, and the weight of the second. `low` is -1 outside the map.
@@ -42,6 +68,15 @@ struct Sample {
   int low, high;
   float weight;
 };
+
+PORTABLE Sample SampleAt(float position, int length) {
+  const bool inside = position >= -1 && position <= static_cast<float>(length);
+  if (!inside || length == 0) return {-1, -1, 0};
+  const float clamped = fmaxf(position, 0);
+  if (clamped >= static_cast<float>(length - 1)) return {length - 1, length - 1, 0};
+  const int low = static_cast<int>(clamped);
+  return {low, low + 1, clamped - static_cast<float>(low)};
+}
 
 // The samples of a bin that need visiting. All others lie outside the map.
 struct Range {
@@ -56,12 +91,13 @@ struct Axis {
   bool adaptive;
 
   PORTABLE Axis(float low, float high, int bins, int map_length, const Settings& settings)
-      : length(map_length), adaptive(settings.ratio == 0) {
-    const float shift = settings.aligned ? 0.5f : 0.0f;
-    start = Times(low, settings.scale) - shift;
-    const float size = Times(high, settings.scale) - shift - start;
-    bin = (settings.aligned ? size : fmaxf(size, 1)) / static_cast<float>(bins);
-    samples = adaptive ? static_cast<int>(fminf(fmaxf(ceilf(bin), 0), 0x1p30f)) : settings.ratio;
+      : start(Scaled(low, settings)), length(map_length) {
+    Divide(Scaled(high, settings) - start, bins, settings);
+  }
+
+  // One of a rotated box's own axes, on which its centre is 0. It has only positions.
+  PORTABLE Axis(float size, int bins, const Settings& settings) : length(0) {
+    start = Times(Divide(Times(size, settings.scale), bins, settings), -0.5f);
   }
 
   PORTABLE float Position(int p, int i) const {
@@ -69,14 +105,20 @@ struct Axis {
            Times(static_cast<float>(i) + 0.5f, bin) / static_cast<float>(samples);
   }
 
-  PORTABLE Sample At(int p, int i) const {
-    const float position = Position(p, i);
-    const bool inside = position >= -1 && position <= static_cast<float>(length);
-    if (!inside || length == 0) return {-1, -1, 0};
-    const float clamped = fmaxf(position, 0);
-    if (clamped >= static_cast<float>(length - 1)) return {length - 1, length - 1, 0};
-    const int low = static_cast<int>(clamped);
-    return {low, low + 1, clamped - static_cast<float>(low)};
+  PORTABLE Sample At(int p, int i) const { return SampleAt(Position(p, i), length); }
+
+  // The first adaptive sample of a bin that is not below `position`.
+  PORTABLE int FirstFrom(int p, float position) const {
+    int first = 0;
+    for (int end = samples; first < end;) {
+      const int middle = first + (end - first) / 2;
+      if (Position(p, middle) < position) {
+        first = middle + 1;
+      } else {
+        end = middle;
+      }
+    }
+    return first;
   }
 
   // Adaptive samples rise by at least half a pixel, so however large the box, bisection finds the
@@ -84,16 +126,18 @@ struct Axis {
   PORTABLE Range Visited(int p) const {
     const long long most = 2LL * length + 4;
     if (!adaptive || samples <= most) return {0, samples};
-    int first = 0;
-    for (int end = samples; first < end;) {
-      const int middle = first + (end - first) / 2;
-      if (Position(p, middle) < -1) {
-        first = middle + 1;
-      } else {
-        end = middle;
-      }
-    }
+    const int first = FirstFrom(p, -1);
     return {first, samples - first < most ? samples - first : static_cast<int>(most)};
+  }
+
+ private:
+  // Returns the size that the bins share.
+  PORTABLE float Divide(float size, int bins, const Settings& settings) {
+    if (!settings.aligned) size = fmaxf(size, 1);
+    bin = size / static_cast<float>(bins);
+    adaptive = settings.ratio == 0;
+    samples = adaptive ? static_cast<int>(fminf(fmaxf(ceilf(bin), 0), 0x1p30f)) : settings.ratio;
+    return size;
   }
 };
 
@@ -135,27 +179,6 @@ PORTABLE float Share(Mode mode, int samples_y, int samples_x) {
 
 PORTABLE bool Skips(Range y, int samples_y, Range x, int samples_x) {
   return y.count < samples_y || x.count < samples_x || y.count == 0 || x.count == 0;
-}
-
-// Bin (py, px) of one channel, whose elements `read(y, x)` returns.
-template <class Real, class Read>
-PORTABLE Real PoolBin(Mode mode, const Axis& y, const Axis& x, int py, int px, const Read& read) {
-  const Range rows = y.Visited(py), columns = x.Visited(px);
-  Pool<Real> pool;
-  pool.Start(mode, Skips(rows, y.samples, columns, x.samples));
-  for (int i = 0; i < rows.count; ++i) {
-    const Sample sy = y.At(py, rows.first + i);
-    for (int j = 0; j < columns.count; ++j) {
-      const Sample sx = x.At(px, columns.first + j);
-      if (sy.low < 0 || sx.low < 0) {
-        pool.AddOutside(mode);
-      } else {
-        pool.Add(mode, sy, sx, read(sy.low, sx.low), read(sy.low, sx.high), read(sy.high, sx.low),
-                 read(sy.high, sx.high));
-      }
-    }
-  }
-  return pool.value * Share(mode, y.samples, x.samples);
 }
 
 }  // namespace roi

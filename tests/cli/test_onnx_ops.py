@@ -13,6 +13,8 @@ ROIS = {
     "r": np.float32([[1, 2, 15, 20], [-6, -3, 9, 30], [5, 5, 5.5, 6], [14, 3, 28, 9]]),
     "i": np.int64([0, 1, 1, 0]),
 }
+# Halves, a reversed box, one off the map and an enormous one.
+ODD_ROIS = [[0, -0.5, 2.5, 6.5, 8.5], [1, 7, 8, 2, 3], [0, 20, 0, 30, 9], [1, -1e6, -9, 1e6, 1e4]]
 NORM = {"s": noise(6), "b": noise(6, seed=1), "m": noise(6, seed=2), "v": noise(6, seed=3) ** 2}
 BOUND = {"c": np.float32(0.25)}
 
@@ -45,6 +47,18 @@ CASES = {
     "roi_opset_16": roi_align(16, sampling_ratio=2),
     "roi_unaligned": roi_align(16, coordinate_transformation_mode="output_half_pixel"),
     "roi_max": roi_align(16, mode="max", sampling_ratio=2),
+    "max_roi_pool": (
+        [node("MaxRoiPool", "x,r", pooled_shape=[3, 2], spatial_scale=0.5)],
+        {"x": ROIS["x"] - 1, "r": np.float32(np.c_[ROIS["i"], ROIS["r"]])},
+        {},
+        13,
+    ),
+    "max_roi_pool_of_odd_boxes": (
+        [node("MaxRoiPool", "x,r", pooled_shape=[7, 7])],
+        {"x": ROIS["x"], "r": np.float32(ODD_ROIS)},
+        {},
+        21,
+    ),
     "batch_norm": ([node("BatchNormalization", "x,s,b,m,v", epsilon=0.1)], X, NORM, 15),
     "batch_norm_at_run_time": ([node("BatchNormalization", "x,s,b,m,v")], X | NORM, {}, 10),
     "clip_attributes": ([node("Clip", "x", min=-0.5, max=0.25)], X, {}, 10),
@@ -264,6 +278,19 @@ def test_mmcv_roi_align(tmp_path):
         case = Case(tmp_path, mmcv("MMCVRoiAlign", inputs, {}, **sizes, **attributes), inputs)
         for flags in ([], ["--no-fuse"]):
             assert case.run(*flags)["y"].ravel().tolist() == expected
+
+
+def test_mmcv_roi_align_rotated(tmp_path):
+    ramp = np.float32(np.arange(4)[:, None] * 10 + np.arange(4))
+    inputs = {"x": ramp[None, None], "r": np.float32([[0, 4, 4, 4, 2, np.pi / 2]])}
+    sizes = dict(output_height=1, output_width=2, spatial_scale=0.5, sampling_ratio=1)
+    for attributes, expected in [
+        ({}, [21.5, 11.5]),
+        (dict(clockwise=1), [11.5, 21.5]),
+        (dict(aligned=0, clockwise=0), [27, 17]),
+    ]:
+        proto = mmcv("MMCVRoIAlignRotated", inputs, {}, **sizes, **attributes)
+        assert_close(Case(tmp_path, proto, inputs).run()["y"].ravel(), np.float32(expected))
 
 
 def test_mmcv_deformable_conv(tmp_path):

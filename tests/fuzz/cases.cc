@@ -1,5 +1,6 @@
 // The flags and the calls for a random model.
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <span>
 
@@ -30,6 +31,18 @@ void FillBox(Dice& dice, float* box) {
   }
 }
 
+// The same box, by its centre and size, and turned.
+void FillRotatedBox(Dice& dice, float* box) {
+  constexpr float kPi = std::numbers::pi_v<float>;
+  FillBox(dice, box);
+  for (const int axis : {0, 1}) {
+    box[axis + 2] -= box[axis];
+    box[axis] += box[axis + 2] / 2;
+  }
+  box[4] = dice.OneIn(3) ? dice.Pick<float>({0, 0, kPi / 2, -kPi, 90, -180, 1e20, NAN})
+                         : dice.Between(-100, 100);
+}
+
 // A rectangle of each image, in all channels.
 void ZeroRegion(Dice& dice, const Tensor& map) {
   const int64_t top = dice.Below(map.shape[2]), bottom = top + 1 + dice.Below(map.shape[2]);
@@ -55,10 +68,11 @@ Tensor Fill(Dice& dice, const RandomModel& model, const Port& port, const Bindin
             ? image()
             : scale * (coarse ? (dice.Below(17) - 8) / 8.0f : dice.Between(-1, 1));
   }
-  if (kind == Filling::kBoxes) {
+  if (kind == Filling::kBoxes || kind == Filling::kRotatedBoxes) {
     for (size_t width = wide.shape.back(), row = 0; row < values.size(); row += width) {
       values[row] = image();
-      FillBox(dice, &values[row + width - 4]);
+      if (kind == Filling::kBoxes) FillBox(dice, &values[row + width - 4]);
+      if (kind == Filling::kRotatedBoxes) FillRotatedBox(dice, &values[row + width - 5]);
     }
   }
   const bool plain = kind == Filling::kValues && IsFloat(port.type.dtype) && !values.empty();

@@ -5,6 +5,7 @@
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/backend.h"
 #include "ops/ops.h"
+#include "ops/roi_align.h"
 #include "tools/debug/fault.h"
 
 namespace detfuse {
@@ -77,8 +78,13 @@ bool Has(const Reached& reached, const std::string& phrase) {
 }  // namespace
 
 void NoteModel(const RandomModel& model, Reached& reached) {
-  for (const Node& node : model.graph.nodes)
+  for (const Node& node : model.graph.nodes) {
     reached.insert({"op " + node.op->name, Cat("type ", node.type.dtype)});
+    if (!node.is(op::kRoiAlign)) continue;
+    reached.insert(node.get(attr::kRotated)
+                       ? "rotated boxes"
+                       : Cat("roi_pool ", NameIn(kRoiPools, node.get(attr::kRoiPool))));
+  }
 }
 
 void NoteRewrite(const std::string& rewrite, Reached& reached) {
@@ -100,11 +106,12 @@ void NotePlan(const Plan& plan, const std::vector<Choice>& choices, Reached& rea
 }
 
 std::vector<std::string> NotReached(const Reached& reached, bool cpu, bool gpu) {
-  Phrases wanted = {"empty step"}, refusals = kRefusals, missing;
+  Phrases wanted = {"empty step", "rotated boxes"}, refusals = kRefusals, missing;
   if (cpu) refusals.insert(refusals.end(), kCpuRefusals.begin(), kCpuRefusals.end());
   if (gpu) refusals.insert(refusals.end(), kGpuRefusals.begin(), kGpuRefusals.end());
   for (const auto& [name, op] : Ops()) wanted.push_back("op " + name);
   for (const auto& [dtype, type] : kDTypes) wanted.push_back(Cat("type ", type));
+  for (const auto& [pool, name] : kRoiPools) wanted.push_back(Cat("roi_pool ", name));
   std::vector<Target> targets;
   if (cpu) targets.push_back(cpu::MakeTarget(cpu::HostCpu()));
   if (gpu) targets.push_back(CudaTarget(90, true));

@@ -7,7 +7,7 @@ namespace detfuse {
 
 /// How to fill an input.
 struct Filling {
-  enum Kind { kValues, kBoxes, kImages } kind = kValues;
+  enum Kind { kValues, kBoxes, kRotatedBoxes, kImages } kind = kValues;
   float scale = 1;
 };
 

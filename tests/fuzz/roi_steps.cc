@@ -1,7 +1,8 @@
-// RoIAlign, with each form of boxes and of pyramid. Boxes lie in an image of about 32x32, and the
-// levels part at sides of 10 and 20.
+// RoIAlign and RoIPool, with each form of boxes and of pyramid. Boxes lie in an image of about
+// 32x32, and the levels part at sides of 10 and 20.
 #include <cmath>
 
+#include "ops/roi_align.h"
 #include "tests/fuzz/maker.h"
 
 namespace detfuse {
@@ -12,9 +13,14 @@ using enum roi::Mode;
 
 constexpr DType kF32 = DType::kF32;
 
-Node* BoxList(Maker& make, Filling::Kind kind = Filling::kBoxes, int64_t width = 4) {
-  return make.Input({make.Extent(make.Pick({1, 2, 3, 5})), width},
-                    make.OneIn(12) ? DType::kF16 : kF32, {kind});
+Filling FillingOf(int64_t length) {
+  return {length == 4 ? Filling::kBoxes : Filling::kRotatedBoxes};
+}
+
+// Boxes of this length, which may follow a column of images.
+Node* BoxList(Maker& make, int64_t length, bool indexed = false) {
+  return make.Input({make.Extent(make.Pick({1, 2, 3, 5})), length + indexed},
+                    make.OneIn(12) ? DType::kF16 : kF32, FillingOf(length));
 }
 
 Node* Images(Maker& make, const Node& boxes) {
@@ -24,19 +30,20 @@ Node* Images(Maker& make, const Node& boxes) {
 }
 
 // The boxes, and then their images.
-std::vector<Node*> Boxes(Maker& make) {
+std::vector<Node*> Boxes(Maker& make, int64_t length) {
   Node* boxes = nullptr;
   if (make.OneIn(6)) {  // As torchvision has them.
-    Node* rois = BoxList(make, Filling::kBoxes, 5);
+    Node* rois = BoxList(make, length, true);
     Node* images = make.Reshape(make.Slice(rois, 1, 0, 1), {rois->type.shape[0]});
-    return {make.Slice(rois, 1, 1, 4), make.Cast(images, DType::kI64)};
+    return {make.Slice(rois, 1, 1, length), make.Cast(images, DType::kI64)};
   }
-  boxes = BoxList(make);
-  if (make.OneIn(5)) boxes = make.Add(op::kConcat, {boxes, BoxList(make)}, {{attr::kAxis, 0}});
+  boxes = BoxList(make, length);
+  if (make.OneIn(5))
+    boxes = make.Add(op::kConcat, {boxes, BoxList(make, length)}, {{attr::kAxis, 0}});
   if (make.OneIn(6)) {  // Decoded.
     Node* deltas = make.Input(boxes->type.shape, kF32);
-    boxes =
-        make.Add(op::kAdd, {make.Add(op::kMul, {deltas, make.Constant({4}, 1, 3, kF32)}), boxes});
+    boxes = make.Add(op::kAdd,
+                     {make.Add(op::kMul, {deltas, make.Constant({length}, 1, 3, kF32)}), boxes});
     if (make.OneIn(2)) make.Expose(boxes);
   }
   return {boxes, Images(make, *boxes)};
@@ -70,18 +77,19 @@ void AddLevels(Maker& make, std::vector<Node*>& operands, Attributes& attributes
 }
 
 // A pooler as exporters spell it, and now and then with a `flaw` that keeps its levels apart.
-Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
+Node* SpelledPyramid(Maker& make, Node* x, int64_t length, Attributes attributes) {
   const int64_t flaw = make.Below(12);
   const bool clamps = make.OneIn(4);
   const auto list = [&](const Dim& count) {
-    return make.Input({count, 4}, kF32, {Filling::kBoxes});
+    return make.Input({count, length}, kF32, FillingOf(length));
   };
   Node* boxes = list(make.Extent(3));
   Node* images = Images(make, *boxes);
   const Dim count = boxes->type.shape[0];
   const auto level = [&] {
     const auto side = [&](int axis) {
-      return make.Add(op::kSub, {make.Slice(boxes, 1, axis + 2, 1), make.Slice(boxes, 1, axis, 1)});
+      Node* far = make.Slice(boxes, 1, axis + 2, 1);
+      return length == 4 ? make.Add(op::kSub, {far, make.Slice(boxes, 1, axis, 1)}) : far;
     };
     Node* width = side(0);
     Node* area = make.Add(flaw == 0 ? op::kAdd : op::kMul, {width, side(1)});
@@ -95,7 +103,7 @@ Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
   Node *first_level = level(), *result = make.Scalar(make.OneIn(4) ? 3 : 0, x->type.dtype);
   for (const int id : {0, 1}) {
     attributes.Set(attr::kScale, std::ldexp(0.5f, -id));
-    if (id == 1 && flaw == 2) attributes.Set(attr::kRatio, int64_t{4});
+    if (id == 1 && flaw == 2) attributes.Set(attr::kNegativeArea, NegativeArea::kFirstMap);
     Node* pooled = make.Add(
         op::kRoiAlign, {id == 1 && flaw == 3 ? list(count) : boxes, images, id == 0 ? x : other},
         attributes);
@@ -109,31 +117,43 @@ Node* SpelledPyramid(Maker& make, Node* x, Attributes attributes) {
 }  // namespace
 
 Node* RoiStep(Maker& make, Node* x) {
-  Attributes attributes = {
-      {attr::kSize,
-       Ints{make.Pick({1, 2, 3, 7}), make.OneIn(25) ? 65 : make.Pick({1, 2, 3, 4, 7})}},
-      {attr::kScale, make.Pick<float>({0.25, 0.5, 0.3})},
-      {attr::kRatio, make.Pick({0, 0, 1, 2, 2, 3})},
-      {attr::kAligned, make.OneIn(2)},
-      {attr::kRoiMode, make.Pick({kAverage, kAverage, kAverage, kMaxSample, kMaxCorner})}};
-  if (make.OneIn(6)) return SpelledPyramid(make, x, attributes);
-  if (make.OneIn(6)) {
+  Attributes attributes = {{attr::kSize, Ints{make.Pick({1, 2, 3, 7}),
+                                              make.OneIn(25) ? 65 : make.Pick({1, 2, 3, 4, 7})}},
+                           {attr::kScale, make.Pick<float>({0.25, 0.5, 0.3})}};
+  const bool rotated = make.OneIn(4), pools = !rotated && make.OneIn(4);
+  if (pools) {
+    attributes.Set(attr::kRoiPool, make.Pick({RoiPool::kTorchvision, RoiPool::kMmcv}));
+  } else {
+    attributes.Set(attr::kRatio, make.Pick({0, 0, 1, 2, 2, 3}));
+    attributes.Set(attr::kAligned, make.OneIn(2));
+  }
+  if (rotated) {
+    attributes.Set(attr::kRotated, true);
+    attributes.Set(attr::kAngleScale, make.Pick<float>({1, -1, 0.017453292}));
+  } else if (!pools) {
+    attributes.Set(attr::kRoiMode,
+                   make.Pick({kAverage, kAverage, kAverage, kMaxSample, kMaxCorner}));
+  }
+  const int64_t length = rotated ? 5 : 4;
+  if (make.OneIn(6)) return SpelledPyramid(make, x, length, attributes);
+  if (!rotated && !pools && make.OneIn(6)) {
     attributes.Set(attr::kPositionSensitive, true);
     attributes.Set(attr::kSize, Ints{make.Pick({1, 2, 3}), make.Pick({1, 2})});
   }
-  std::vector<Node*> operands = Boxes(make);
+  std::vector<Node*> operands = Boxes(make, length);
   if (make.OneIn(8)) {  // So wide that a warp has one bin.
     x = make.Input({x->type.shape[0], 256, 3, 4}, x->type.dtype);
     attributes.Set(attr::kSize, Ints{make.Pick({1, 2}), make.Pick({2, 3, 4})});
   } else if (make.OneIn(8)) {  // So many that a block has several rows of bins.
-    Node* boxes = make.Input({make.Extent(make.Pick({300, 1030})), 4}, kF32, {Filling::kBoxes});
+    Node* boxes =
+        make.Input({make.Extent(make.Pick({300, 1030})), length}, kF32, FillingOf(length));
     operands = {boxes, Images(make, *boxes)};
     x = make.Input({x->type.shape[0], 2, 9, 8}, x->type.dtype);
     attributes.Set(attr::kSize, Ints{7, 1});
   }
   operands.push_back(x);
   if (make.OneIn(3)) AddLevels(make, operands, attributes);
-  if (make.OneIn(10)) std::ranges::copy(Boxes(make), std::back_inserter(operands));
+  if (make.OneIn(10)) std::ranges::copy(Boxes(make, length), std::back_inserter(operands));
   return make.Add(op::kRoiAlign, operands, attributes);
 }
 

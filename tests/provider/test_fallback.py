@@ -113,6 +113,17 @@ def test_boxes_that_are_not_finite_or_name_no_image():
         np.testing.assert_array_equal(pair.ours.run(None, inputs)[0], expected)
 
 
+def test_a_max_roi_pool_of_nan_or_of_a_box_that_names_no_image():
+    inputs = image() | {"rois": np.float32([[0, 1, 1, 6, 6], [0, -3, 2.5, 20, 7]])}
+    proto = model([node("MaxRoiPool", "x,rois", pooled_shape=[2, 3])], inputs)
+    pair = Pair(proto, greedy=True).check(inputs)
+    with pytest.raises(Exception, match="a box names no image"):
+        pair.ours.run(None, inputs | {"rois": inputs["rois"] + 1})
+    inputs["x"][0, :, 6] = np.nan
+    np.testing.assert_array_equal(*(it.run(None, inputs)[0] for it in (pair.ours, pair.alone)))
+    assert pair.ran() == {"detfuse": 1}
+
+
 def test_weights_that_are_listed_as_inputs_are_constants_until_a_run_replaces_them(capfd):
     weight = noise(16, 16, 3, 3) / 12
     pair = logged(on_images([conv("x", "y")], more={"w": weight}))

@@ -304,24 +304,53 @@ std::vector<CorpusCase> Rows() {
 }
 
 std::vector<CorpusCase> Poolers() {
-  const auto pyramid = [](int channels) {
+  const auto pyramid = [](int channels, std::string_view how = "ratio=2", int length = 4) {
     return Then(Cat("%p: f32[2,", channels, ",16,16], %q: f32[2,", channels, ",8,8], %r: f32[2,",
-                    channels, ",4,4], %boxes: f32[rois,4], %batch: i64[rois]"),
-                "%0 = roi_align(%boxes, %batch, %p, %q, %r) {size=[3,4], ratio=2, "
-                "scales=[1,0.5,0.25], areas=[60,140]}");
+                    channels, ",4,4], %boxes: f32[rois,", length, "], %batch: i64[rois]"),
+                Cat("%0 = roi_align(%boxes, %batch, %p, %q, %r) {size=[3,4], ", how,
+                    ", scales=[1,0.5,0.25], areas=[60,140]}"));
   };
+  const auto rotated = [](std::string_view map, std::string_view how) {
+    return Then(Cat("%x: ", map, ", %boxes: f32[3,5], %batch: i64[3]"),
+                Cat("%0 = roi_align(%boxes, %batch, %x) {rotated=true, ", how, "}"));
+  };
+  const std::string by_level = Cat("roi_align_handwritten roi_align_handwritten ", kHandWritten);
   const std::string sensitive = Roi("f32[2,18,16,16]", "size=[2,3], position_sensitive=true");
   CompileOptions unfused;
   unfused.fuse = false;
   return {
       {"Pyramid", "roi_align", pyramid(16), At(kFp16), {{"rois", 20}}},
-      {"PyramidHandWritten",
-       {Cat("roi_align_handwritten roi_align_handwritten ", kHandWritten), "roi_align"},
-       pyramid(3),
-       {},
-       {{"rois", 20}}},
+      {"PyramidHandWritten", {by_level, "roi_align"}, pyramid(3), {}, {{"rois", 20}}},
       {"PositionSensitive", {"roi_align", kHandWritten}, sensitive},
       {"PositionSensitiveHandWritten", kHandWritten, sensitive, unfused},
+      {"RotatedPyramid",
+       "roi_align",
+       pyramid(16, "rotated=true, ratio=2, aligned=true", 5),
+       At(kFp16),
+       {{"rois", 20}}},
+      {"RotatedPyramidHandWritten",
+       by_level.c_str(),
+       pyramid(3, "rotated=true", 5),
+       unfused,
+       {{"rois", 20}}},
+      {"RotatedAdaptive", "roi_align",
+       rotated("f32[2,20,9,16] channels_last", "size=[2,3], scale=1.5, angle_scale=-1")},
+      {"RotatedOnALargeMap", "roi_align",
+       rotated("f32[2,18,90,100]", "size=[2,7], ratio=3, aligned=true")},
+      {"RoiPoolPyramid",
+       "roi_align",
+       pyramid(16, "roi_pool=torchvision"),
+       At(kFp16),
+       {{"rois", 20}}},
+      {"RoiPoolPyramidHandWritten",
+       by_level.c_str(),
+       pyramid(3, "roi_pool=mmcv"),
+       unfused,
+       {{"rois", 20}}},
+      {"RoiPoolUnrounded", "roi_align",
+       Roi("f32[2,20,9,16] channels_last", "size=[7,2], scale=0.7, roi_pool=mmcv")},
+      {"RoiPoolOnALargeMap", "roi_align",
+       Roi("f32[2,18,150,160]", "size=[3,7], roi_pool=torchvision")},
   };
 }
 

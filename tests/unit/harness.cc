@@ -70,6 +70,7 @@ std::vector<Tensor> RandomInputs(const std::vector<Port>& ports, const Bindings&
       FillRandom(tensor, seed, IsFloat(type.dtype) ? -1 : 0, IsFloat(type.dtype) ? 1 : 2);
       continue;
     }
+    FillRandom(tensor, seed + 2, -4, 4);  // What is left of these is a rotated box's angle.
     Tensor corners = tensor;
     corners.shape[1] = 2;
     FillRandom(corners, seed, -3, 9);

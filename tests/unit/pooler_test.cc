@@ -75,6 +75,43 @@ TEST(Pooler, CountsEachInvalidBoxOnceAndPoolsItToZero) {
   }
 }
 
+// Every combination of extreme numbers, for boxes of this length.
+Tensor ExtremeBoxes(int64_t length) {
+  const std::vector<float> numbers = {5, -3e38, 3e38, 4e3, 3e9};
+  std::vector<float> boxes;
+  ForEachIndex(Ints(4, numbers.size()), [&](const Ints& picks) {
+    for (const int64_t pick : picks) boxes.push_back(numbers[pick]);
+    const float angles[] = {0, 0.8, 1.5707964, -2.5, 3e38, NAN, INFINITY};
+    if (length == 5) boxes.push_back(angles[boxes.size() % std::size(angles)]);
+  });
+  return Floats({std::ssize(boxes) / length, length}, boxes);
+}
+
+TEST(Pooler, NoRotatedBoxOrRoiPoolLeavesItsMapOrTakesLong) {
+  std::vector<CompileOptions> targets = {At(kFp32)};
+  if (cpu::FindLlvm().ok()) targets.push_back(OnCpu());
+  for (const std::string how : {"rotated=true", "rotated=true, aligned=true, ratio=3",
+                                "roi_pool=torchvision", "roi_pool=mmcv"}) {
+    const Tensor boxes = ExtremeBoxes(how.starts_with("rotated") ? 5 : 4);
+    const std::string text =
+        Cat("graph @g(%x: f32[2,2,h,13], %boxes: f32", Bracketed(boxes.shape), ", %batch: i64[",
+            boxes.shape[0], "]) { %y = roi_align(%boxes, %batch, %x) {size=[2,3], scale=2, ", how,
+            "} return %y }");
+    for (CompileOptions options : targets) {
+      for (const bool fuse : {true, false}) {
+        SCOPED_TRACE(Cat(how, options.cpu ? " on the CPU" : "", fuse ? "" : ", unfused"));
+        options.fuse = fuse;
+        Subject subject(text, options);
+        for (const int height : {12, 0}) {
+          std::vector<Tensor> inputs = subject.Inputs({{"h", height}});
+          inputs[1] = boxes;
+          subject.Check(inputs);
+        }
+      }
+    }
+  }
+}
+
 // Runs on the simulator, with `variable` naming a file, which it returns.
 std::ifstream Observe(const Plan& plan, const std::vector<Tensor>& inputs, const char* variable) {
   const TemporaryFolder folder;

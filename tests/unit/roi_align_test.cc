@@ -1,4 +1,4 @@
-// RoIAlign's reference semantics, on maps whose answers can be worked out by hand.
+// The reference semantics of RoIAlign and RoIPool, on maps whose answers can be worked out by hand.
 #include "ops/interpreter.h"
 #include "tests/unit/harness.h"
 
@@ -15,11 +15,12 @@ std::vector<float> Pool(const std::vector<float>& box, std::string_view attribut
   std::vector<float> map(16);
   for (size_t i = 0; i < map.size(); ++i)
     map[i] = offset + static_cast<float>(i / 4 * 10 + i % 4);  // NOLINT(bugprone-integer-division)
+  const int64_t length = box.size();
   const Graph graph =
-      ParseGraph(Cat("graph @g(%map: f32[1,1,4,4], %boxes: f32[1,4], %batch: i64[1]) {",
+      ParseGraph(Cat("graph @g(%map: f32[1,1,4,4], %boxes: f32[1,", length, "], %batch: i64[1]) {",
                      "%y = roi_align(%boxes, %batch, %map) {", attributes, "} return %y }"));
   return Elements(
-      Must(Interpret(graph, {Floats({1, 1, 4, 4}, map), Floats({1, 4}, box), Indices({0})}))
+      Must(Interpret(graph, {Floats({1, 1, 4, 4}, map), Floats({1, length}, box), Indices({0})}))
           .outputs[0]);
 }
 
@@ -57,6 +58,40 @@ TEST(RoiAlign, AnEnormousBoxCostsNoMoreThanTheMap) {
   EXPECT_THAT(Pool({-8, -8, side - 8, side - 8}, "size=[1,1]"),
               ElementsAre(FloatNear(25 * 16.5 / side / side, 1e-13)));
   EXPECT_THAT(Pool({-3e38, -3e38, 3e38, 3e38}, "size=[1,1]"), ElementsAre(0));
+}
+
+TEST(RoiAlign, APositiveAngleTurnsABoxAnticlockwise) {
+  const std::string how = "size=[1,2], ratio=1, aligned=true, rotated=true";
+  const auto near = [](float x) { return FloatNear(x, 1e-5); };
+  EXPECT_THAT(Pool({2, 2, 2, 1, 0}, how), ElementsAre(16, 17));
+  EXPECT_THAT(Pool({2, 2, 2, 1, 90}, how + ", angle_scale=0.017453292"),
+              ElementsAre(near(21.5), near(11.5)));
+  EXPECT_THAT(Pool({2, 2, 2, 1, 1.5707964}, how + ", angle_scale=-1"),
+              ElementsAre(near(11.5), near(21.5)));
+}
+
+TEST(RoiAlign, AnEnormousRotatedBoxVisitsEverySampleOnTheMap) {
+  // Its samples lie as those of a smaller box do, which also covers the map.
+  const float small = Pool({2, 2, 16, 16, 0.5}, "size=[1,1], rotated=true")[0] * 16 * 16;
+  const float side = 1 << 12;
+  EXPECT_NEAR(small, 25 * 16.5, 40);
+  EXPECT_FLOAT_EQ(Pool({2, 2, side, side, 0.5}, "size=[1,1], rotated=true")[0] * side * side,
+                  small);
+  EXPECT_THAT(Pool({0, 0, 3e38, 3e38, 1}, "size=[1,1], scale=2, rotated=true"), ElementsAre(0));
+}
+
+TEST(RoiPool, OnlyTorchvisionRoundsTheCorners) {
+  EXPECT_THAT(Pool({0, 0, 1.4, 0.5}, "size=[1,2], roi_pool=torchvision"), ElementsAre(10, 11));
+  EXPECT_THAT(Pool({0, 0, 1.4, 0.5}, "size=[1,2], roi_pool=mmcv"), ElementsAre(11, 12));
+  EXPECT_THAT(Pool({2, 2, 0, 0}, "size=[1,1], roi_pool=torchvision"), ElementsAre(22));
+  EXPECT_THAT(Pool({2, 2, 0, 0}, "size=[1,1], roi_pool=mmcv"), ElementsAre(0));
+}
+
+TEST(RoiPool, OnlyABinWithNoPixelIsZero) {
+  for (const char* how : {"size=[1,2], roi_pool=torchvision", "size=[1,2], roi_pool=mmcv"}) {
+    EXPECT_THAT(Pool({2, 0, 5, 0}, how, -100), ElementsAre(-97, 0));
+    EXPECT_THAT(Pool({2, 0, 5, 0}, how, NAN), ElementsAre(std::numeric_limits<float>::lowest(), 0));
+  }
 }
 
 }  // namespace

@@ -1,16 +1,17 @@
 // Fused RoIAlign. A block pools some rows of bins of one box. A few threads read the box and list
 // the taps of each row and column once, in shared memory. Each thread then uses them for a vector
-// of channels, down one column of bins.
+// of channels, down one column of bins. A rotated box, or one of RoIPool, has no such lists: one
+// thread places it on its map, as a `P::Region`, and each thread finds its own bin's pixels.
 //
-// `P` holds the constants: kBinsY, kBinsX, kRatio, kAligned, kMode, kPositionSensitive, kThreads,
-// kMostRows of bins in a block, and kLanes, with kWholeRuns if the channels divide by the lanes. If
-// kPatch is not 0, only that many neighbouring threads share a bin. A warp then spans the columns
-// along which an NCHW result is stored, either at once or, with kExchange, after an exchange.
-// kWarpHasOneBin says that the threads of a warp always share their bin.
+// `P` holds the constants: kBinsY, kBinsX, kRatio, kAligned, kMode, kMethod, kPositionSensitive,
+// kThreads, kMostRows of bins in a block, and kLanes, with kWholeRuns if the channels divide by the
+// lanes. If kPatch is not 0, only that many neighbouring threads share a bin. A warp then spans the
+// columns along which an NCHW result is stored, either at once or, with kExchange, after an
+// exchange. kWarpHasOneBin says that the threads of a warp always share their bin.
 #pragma once
 
 #include "codegen/cuda/device/access.cuh"
-#include "runtime/device/roi_sampling.cuh"
+#include "runtime/device/roi_regions.cuh"
 
 // An average of bilinear samples is a weighted sum of pixels, and a pixel's weight is the product
 // of one for its row and one for its column. These are the rows or columns of one bin, each once.
@@ -168,14 +169,14 @@ DEVICE void PoolSamples(const Map<T>& map, int channel, const roi::Axis& y, cons
 }
 
 struct Box {
-  f32 corners[4];
+  roi::Box numbers;
   i64 image;
 };
 
-template <class B, class I>
+template <int kLength, class B, class I>
 DEVICE Box LoadBox(const Map<B>& boxes, const Map<I>& batch, int r) {
   Box box;
-  Load<1>(boxes.At(r, 0, 0, 0), boxes.stride[1], 4, box.corners);
+  Load<1>(boxes.At(r, 0, 0, 0), boxes.stride[1], kLength, box.numbers);
   box.image = Narrow<i64>(Widen(*batch.At(r, 0, 0, 0)));
   return box;
 }
@@ -184,14 +185,16 @@ template <class T>
 struct Level {
   Map<T> map;
   int height, width;
-  f32 scale;
+  f32 scale, angle_scale;
 };
 
 // What a block knows of its box.
 template <class P, class T>
 struct SharedBox {
   static constexpr roi::Mode kMode = static_cast<roi::Mode>(P::kMode);
-  static constexpr bool kSeparable = kMode == roi::Mode::kAverage;
+  static constexpr roi::Method kMethod = static_cast<roi::Method>(P::kMethod);
+  static constexpr bool kUpright = kMethod == roi::Method::kUpright;
+  static constexpr bool kSeparable = kUpright && kMode == roi::Mode::kAverage;
   static constexpr bool kOnlyTaps = kSeparable && Taps<P>::kAlwaysFit;
 
   struct alignas(16) Part {
@@ -199,7 +202,7 @@ struct SharedBox {
   } part;
   Map<T> map;  // Of the box's image.
   union {
-    roi::Axis axes[2];
+    typename P::Region region;
   };
   Taps<P> taps[kSeparable ? P::kBinsX + P::kMostRows : 1];  // The columns, and then the rows.
 
@@ -213,26 +216,30 @@ struct SharedBox {
     Box box;
     Level<T> level;
     locate(r, box, level);
-    if (roi::IsValid(box.corners, box.image, images)) {
+    if (roi::IsValid(box.numbers, box.image, images)) {
       level.map.data += box.image * level.map.stride[0];
     } else {
       if (top == 0 && threadIdx.x == 0) atomicAdd(invalid_boxes, 1);
       level.height = 0;  // Every sample is then off the map.
     }
-    const roi::Settings settings{P::kBinsY, P::kBinsX, level.scale, P::kRatio, P::kAligned};
-    const roi::Axis y(box.corners[1], box.corners[3], P::kBinsY, level.height, settings);
-    const roi::Axis x(box.corners[0], box.corners[2], P::kBinsX, level.width, settings);
+    const roi::Settings settings{P::kBinsY,   P::kBinsX, level.scale, P::kRatio,
+                                 P::kAligned, kMode,     kMethod,     level.angle_scale};
+    const typename P::Region placed(box.numbers, level.height, level.width, settings);
     if (threadIdx.x == 0) {
       part = {r, top, rows};
       if (!kOnlyTaps || P::kLanes == 1) {
         map = level.map;
-        axes[0] = y;
-        axes[1] = x;
+        region = placed;
       }
     }
+    if constexpr (kSeparable) ListTaps(placed.y, placed.x, level, top, rows);
+  }
+
+  DEVICE void ListTaps(const roi::Axis& y, const roi::Axis& x, const Level<T>& level, int top,
+                       int rows) {
     const f32 share = roi::Share(kMode, y.samples, x.samples);
 #pragma unroll 1
-    for (int i = threadIdx.x; kSeparable && i < P::kBinsX + rows; i += P::kThreads) {
+    for (int i = threadIdx.x; i < P::kBinsX + rows; i += P::kThreads) {
       const bool row = i >= P::kBinsX;
       const roi::Axis axis = row ? y : x;
       const i64 start = row ? reinterpret_cast<i64>(level.map.data) : 0;
@@ -250,7 +257,16 @@ struct SharedBox {
         return SumTaps<T>(down, across, channel * step * i64{sizeof(T)}, count, run);
       }
     }
-    PoolSamples<P>(map, channel, axes[0], axes[1], part.top + row, px, count, run);
+    if constexpr (kUpright) {
+      PoolSamples<P>(map, channel, region.y, region.x, part.top + row, px, count, run);
+    } else {
+      const auto read = [&](int y, int x) {
+        f32 pixel[P::kLanes];
+        Load<P::kLanes>(map.At(0, channel, y, x), map.stride[1], count, pixel);
+        return [=](int l) { return pixel[l]; };
+      };
+      region.PoolBin(part.top + row, px, read, P::kLanes, run);
+    }
   }
 };
 
