@@ -19,7 +19,10 @@ HUB = {
 # timm's MobileNetV3 has torchvision's layers under other names. This is their order.
 LAYER_ORDER = "conv_stem conv_pw bn1 conv_dw bn2 conv_reduce conv_expand conv_pwl bn3 conv".split()
 # The spread of the results of the layers whose paths match. Any other's is 1.
-SPREADS = {r"bbox_pred|bbox_reg|regression_head\.module_list|offset|conv3": 0.3, r"cls_score": 2.0}
+SPREADS = {
+    r"bbox_pred|bbox_reg|regression_head\.module_list|offset|conv3|anchor_deltas|(rpn|fc)_reg": 0.3,
+    r"cls_score|fc_cls": 2.0,
+}
 
 Detections = Mapping[str, torch.Tensor]
 
@@ -31,7 +34,8 @@ def calibrate(model: nn.Module, run: Callable[[], Any], keep: nn.Module | None =
 
     def scale(spread: float, layer: Any, args: Any, result: torch.Tensor) -> torch.Tensor:
         handles[layer].remove()
-        bias = 0 if layer.bias is None else layer.bias.view(-1, *[1] * (result.dim() - 2))
+        own = getattr(layer, "bias", None)
+        bias = 0 if own is None else own.view(-1, *[1] * (result.dim() - 2))
         factor = spread / (result - bias).square().mean().sqrt().clamp(min=1e-20)
         layer.weight.mul_(factor)
         return (result - bias) * factor + bias

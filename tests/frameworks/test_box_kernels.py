@@ -25,13 +25,6 @@ IMAGE = torch.tensor([92.0, 68.0])  # Its width and height.
 TARGETS = list(itertools.product([None, "sm_80"], [(), "roi_align"]))
 
 
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
 def features():
     return torch.randn(2, 20, 17, 23)
 

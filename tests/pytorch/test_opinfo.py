@@ -23,7 +23,7 @@ from detfuse.torch.rules.lowering import RULES
 
 CHOICE = os.environ.get("DETFUSE_TEST_OPINFO", "0")
 SHARE = 3  # How many samples a rule must lower before a seeded run goes on to the next rule.
-SPACES = {"torch": torch, "F": F, "Tensor": torch.Tensor}
+SPACES = {"torch": torch, "F": F, "Tensor": torch.Tensor, "aten": torch.ops.aten}
 FLOATS = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # And their tolerances.
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool]
 # Whether equal extents change too, and the new one's factor and offset.
@@ -31,7 +31,7 @@ RESIZES = (True, 1, 3), (True, 1, -1), (False, 1, 1), (False, 0, 1), (True, 0, 0
 
 # Rules that take the samples of another function.
 BORROWED = {
-    **{f"__{it}__": it for it in "add sub mul pow eq lt le gt ge".split()},
+    **{f"__{it}__": it for it in "add sub mul matmul pow eq lt le gt ge".split()},
     **{f"__i{it}__": it for it in "add sub mul".split()},
     **dict.fromkeys(["__truediv__", "__itruediv__", "__idiv__"], "true_divide"),
     "__and__": "bitwise_and",
@@ -55,6 +55,12 @@ WITHOUT_OPINFO = {
     "roi_pool": "test_box_pooling.py holds it against torchvision",
     "paste_masks_in_image": "test_tails.py holds it against torchvision",
     "positions": "it is `where` of one mask, which test_tails.py has",
+    "nms_in_order": "test_equivalents.py holds it against torchvision",
+    "quantize_range": "test_equivalents.py holds it against its definition",
+    **dict.fromkeys(
+        ["_convolution", "convolution", "upsample_bilinear2d", "upsample_nearest2d", "slice"],
+        "test_torchscript.py has it",
+    ),
     "put_rows": "it is detfuse's own, for the poolers of test_detectors.py",
 }
 # Which of two zeros these give differs between PyTorch's own kernels.
@@ -66,6 +72,7 @@ EITHER_ZERO = {
 SUMS = {
     *"adaptive_avg_pool2d avg_pool2d batch_norm conv2d conv_transpose2d group_norm".split(),
     *"instance_norm interpolate layer_norm linear mean sum".split(),
+    *"__matmul__ addmm baddbmm bmm matmul mm scaled_dot_product_attention".split(),
 }
 VERBS = sorted({name.rpartition(".")[2] for name in RULES})
 

@@ -524,14 +524,9 @@ def test_an_iterator_is_not_frozen():
             "markupsafe._speedups._escape_inner",
         ),
         (lambda x: (time.time(), x)[1], "calls time.time"),
-        ("script", "not known to be pure"),
     ],
 )
 def test_native_code_that_is_not_known_ends_a_trace(foreign, words):
-    if foreign == "script":
-        if not hasattr(torch.jit, "script"):
-            pytest.skip("this PyTorch has no TorchScript")
-        foreign = torch.jit.script(nn.Flatten().eval())
     fast = optimize(model := Function(lambda layer, x: foreign(layer(x)), conv()))
     assert_close(fast(X), model(X))
     assert words in explain(fast).left[""] and compiled(fast) == {"layers.0"}

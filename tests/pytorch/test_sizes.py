@@ -103,7 +103,7 @@ def test_a_later_op_fixes_an_extent_for_the_earlier_ones():
 def test_a_call_that_breaks_an_assumption_is_traced_again():
     def call(first, second, x, rows):
         y = first(x)
-        return second(y.cumsum(3)[:, :, :rows].sin()) + y
+        return second(y.cumsum(3)[:, :, :rows].atan()) + y
 
     fast = optimize(model := Function(call, conv(stride=2), conv()))
     (x,) = inputs(6)
@@ -115,7 +115,7 @@ def test_a_call_that_breaks_an_assumption_is_traced_again():
 def test_a_copy_of_a_map_that_passes_between_parts_has_eagers_strides():
     def call(first, second, x):
         y = first(x)
-        return y.clone(), second(y * y.mean([2, 3], True).sin())
+        return y.clone(), second(y * y.mean([2, 3], True).atan())
 
     fast = optimize(model := Function(call, conv(), conv()))
     (x,) = inputs(6)

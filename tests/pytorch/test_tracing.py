@@ -42,7 +42,7 @@ def through_a_reshape(layer, x):
         (lambda layer, x: sum(layer(x)[:, :, i] for i in range(x.size(2))), "one fixed size"),
         (lambda layer, x: layer(x) * {6: 1, 9: 2, 4: 3}[x.size(2)], "one fixed size"),
         (lambda layer, x: layer(x).as_strided((5,), (3,)), "layout"),
-        (lambda layer, x: layer(x) + torch.Tensor([1]), "cannot be traced"),
+        (lambda layer, x: layer(x) + nn.Parameter(x + 1, False), "cannot be traced"),
         (lambda layer, x: layer(x) * x.is_contiguous(), "layout"),
         (lambda layer, x: layer(x.unsqueeze_(0)[0]), "layout"),
         (lambda layer, x: (layer(x), layer.bias[:2]), "a view of one of its own"),
@@ -350,7 +350,7 @@ def test_a_caught_error_is_a_branch():
         except RuntimeError:
             return x
 
-    assert_left(Function(call, conv()), "raised")
+    assert_left(Function(call, conv()), "a trace cannot follow (test_tracing.py:")
 
 
 def test_attention_serves_every_length():

@@ -54,6 +54,7 @@ class Meter(TorchDispatchMode):
         self.owner: Any = None
         self.owners: set[Any] = set()
         self.compiled = 0
+        self.excluded = 0  # Those that a compiled owner leaves because the user has asked for it.
         self.left: Counter[Any] = Counter()  # Multiply-adds, by their owners.
         self.elements: Counter[Any] = Counter()  # Those that each owner's ops have written.
 
@@ -128,9 +129,16 @@ def active() -> tuple[Meter, ...]:
     return _active.meters
 
 
-def add(count: int, compiled: bool) -> None:
+def add(count: int, compiled: bool, excluded: bool) -> None:
     for meter in _active.meters:
+        meter.excluded += count * excluded
         if compiled:
             meter.compiled += count
         else:
             meter.left[meter.owner] += count
+
+
+def count_as_compiled(owner: Any) -> None:
+    """Its own code has run for the last time."""
+    for meter in _active.meters:
+        meter.compiled += meter.left.pop(owner, 0)

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .._reports import log, progress
+from . import costs
 from .capture.calls import Call, CompileUnit
+from .capture.finite import NotFinite
 from .capture.guards import Guards
 from .capture.purity import TENSORS, is_library
 from .capture.steps import Declined, Miss
@@ -27,6 +29,7 @@ MAX_BRANCHES = 3  # Specialisations for the same kinds of tensors. Each holds a 
 # Tracing stops after this many in a row that served one call each. One for the same kind of
 # arguments as an earlier one counts as four.
 MAX_WASTE = 32
+MAX_CHANGES = 6  # Each makes the next call a counted one, which is slower.
 
 
 @dataclass
@@ -70,8 +73,8 @@ class Dispatcher(CompileUnit):
         self._verdicts: dict[Numerics, Untraceable] = {}
         self.verdict: Untraceable | None = None
         self.obstacle: Obstacle | None = None  # Why its last call ran the function.
-        self._waste, self._fails_when_empty = 0, False
-        self.served = False  # Whether compiled code has served its last call.
+        self._waste, self.fails_when_empty = 0, False
+        self._served, self._changes = False, 0  # Whether compiled code has served its last call.
         self._compiling = threading.RLock()
 
     @property
@@ -103,9 +106,7 @@ class Dispatcher(CompileUnit):
             return self.run_original(args, kwargs, True)
         with (unobserved := Unobserved(hooks)):
             result = self._attempt(call := Call(args, kwargs, hooks), learn=not verdict)
-        served = type(result) is not _Unserved
-        self.settings.changes += served != self.served
-        self.served = served
+        self._set_served(served := type(result) is not _Unserved)
         if served:
             for effect in call.effects:
                 effect()
@@ -115,14 +116,21 @@ class Dispatcher(CompileUnit):
         with unobserved:
             if refusal and not hooks and not guards.objects_hold():  # It may have filled a cache.
                 refusal = self._compile(Call(args, kwargs), self.specialisations)[0]
-                self.settings.changes += 1
+                if not refusal:
+                    self._set_served(True)
+                    costs.count_as_compiled(self)
         self._warn_of(call, refusal)
         # Code often has a way of its own for empty tensors, which tells nothing about the others.
         if refusal and call.empty:
-            self._fails_when_empty = True
+            self.fails_when_empty = True
         elif refusal:
             self.verdict = self._verdicts[Numerics.current(with_tf32=False)] = refusal
         return result
+
+    def _set_served(self, served: bool) -> None:
+        if served != self._served and self._changes < MAX_CHANGES:
+            self._changes, self.settings.changes = self._changes + 1, self.settings.changes + 1
+        self._served = served
 
     def _attempt(self, call: Call, learn: bool) -> Any:
         """The result of compiled code, or else `_Unserved`."""
@@ -133,10 +141,13 @@ class Dispatcher(CompileUnit):
             self._waste = 0
             return result
         self.note(obstacle := self.hindrance() if result is _MISSED else result)
-        if obstacle or not learn or (call.empty and self._fails_when_empty):
+        if obstacle or not learn or (call.empty and self.fails_when_empty):
             return _Unserved(None, Guards())
         refusal, guards = self._compile(call, tried)
-        result = _MISSED if refusal else self._serve(call, self.specialisations)
+        if type(refusal) is NotFinite:
+            refusal, result = None, Obstacle(str(refusal))
+        else:
+            result = _MISSED if refusal else self._serve(call, self.specialisations)
         if type(result) is not Obstacle:
             return result
         self.note(None if result is _MISSED else result)

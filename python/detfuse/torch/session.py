@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import weakref
 from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -62,14 +63,18 @@ def _matches(exclusion: Exclusion, path: str, module: nn.Module) -> bool:
     return isinstance(module, exclusion)
 
 
-def _method_path(path: str, name: str) -> str:
-    return f"{path}.{name}".lstrip(".")
+def _outline(module: nn.Module) -> tuple[type, list[str]]:
+    return type(module), [name for name, _ in module.named_children()]
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}".strip(".")
 
 
 def names_function(model: nn.Module, exclusion: Exclusion) -> bool:
     """Whether it is the name under which `explain` lists something that is no module."""
     modules = model.named_modules(remove_duplicate=False)
-    methods = (_method_path(path, it) for path, of in modules for it in gated_methods(type(of)))
+    methods = (_joined(path, it) for path, of in modules for it in gated_methods(type(of)))
     return exclusion in (SUPPRESSION, *methods)
 
 
@@ -91,7 +96,7 @@ class MethodDispatcher(Dispatcher):
     """For a method that has a gate, of a module that runs its own code."""
 
     def __init__(self, module: nn.Module, path: str, method: Method, settings: Settings) -> None:
-        path = _method_path(path, method.function.__name__)
+        path = _joined(path, method.function.__name__)
         super().__init__(functools.partial(method.traced, module), path, settings)
         self.module, self.selects = module, method.selects
 
@@ -110,6 +115,13 @@ class MethodDispatcher(Dispatcher):
         return self.dispatch(args, kwargs)
 
 
+@dataclass
+class _Visit:
+    """Shared by a module outside the model and those inside it."""
+
+    last_call: int
+
+
 class ModuleDispatcher(Dispatcher):
     """The outermost one that can be traced is compiled whole. The others run their own code."""
 
@@ -120,7 +132,7 @@ class ModuleDispatcher(Dispatcher):
         self.module, self._session = module, weakref.proxy(session)
         self.excluded = False
         self.methods: dict[Method, MethodDispatcher] = {}
-        self.last_used: int | None = 0  # None for one of the model's own modules.
+        self.visit: _Visit | None = None  # None for one of the model's own modules.
         self._opened: Callable[..., Any] | None = None
         add_gates(type(module))
 
@@ -177,13 +189,17 @@ class Session:
         return [*self._functions.values()]
 
     def _list(self, root: nn.Module, prefix: str, skipped: Container[int] = ()) -> _Dispatchers:
+        """A copy of one of the model's modules takes that one's exclusions."""
         members, hidden = dict[int, ModuleDispatcher](), set[int]()
+        own = self.model.named_modules() if prefix else [("", root)]
+        homes = [path for path, it in own if _outline(it) == _outline(root)]
         for path, module in root.named_modules(remove_duplicate=False):
             if id(module) not in members and id(module) not in skipped:
-                full = f"{prefix}.{path}".strip(".")
+                full = _joined(prefix, path)
                 known = self.dispatchers.get(id(module)) or ModuleDispatcher(module, full, self)
                 members[id(module)], known.path = known, full
-            if any(_matches(it, path, module) for it in self.exclusions):
+            paths = [_joined(it, path) for it in homes or [prefix]]
+            if any(_matches(it, path, module) for it in self.exclusions for path in paths):
                 hidden.update(map(id, module.modules()))
         for key, dispatcher in members.items():
             dispatcher.excluded = key in hidden
@@ -193,11 +209,11 @@ class Session:
         """Takes the model's modules as they are now."""
         members = self._list(self.model, "")
         for dispatcher in members.values():
-            dispatcher.last_used = None
+            dispatcher.visit = None
         self.dispatchers = members | {
             key: it
             for key, it in list(self.dispatchers.items())
-            if key not in members and it.last_used and self._calls - it.last_used < MAX_IDLE_CALLS
+            if key not in members and it.visit and self._calls - it.visit.last_call < MAX_IDLE_CALLS
         }
 
     def _dispatcher(self, module: nn.Module) -> ModuleDispatcher | None:
@@ -213,12 +229,13 @@ class Session:
                     return None
                 self._copies += 1
             found = self._list(module, f"<{type(module).__name__}>", self.dispatchers)
+            visit = _Visit(self._calls)
             for it in found.values():
-                it.last_used = self._calls
+                it.visit = visit
             self.dispatchers = self.dispatchers | found
             dispatcher = found[id(module)]
-        if dispatcher.last_used is not None:
-            dispatcher.last_used = self._calls
+        if dispatcher.visit:
+            dispatcher.visit.last_call = self._calls
         return dispatcher
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -241,7 +258,7 @@ class Session:
         """Makes the call with a meter on."""
         with Unobserved():
             observed = is_observed()
-        if observed or _meter_of(self):
+        if observed or _meter_of(self) or torch.autograd._profiler_enabled():
             return call()
         meter = costs.Meter(self)
         with meter.counting():
@@ -254,19 +271,23 @@ class Session:
 
     def _warn_of_little(self, meter: costs.Meter) -> None:
         """Unless a warning has told why already, or the user has asked for it."""
-        wanted = meter.total - sum(n for it, n in meter.left.items() if it and it.excluded)
-        nothing = not any(it.specialisations for it in self.dispatchers.values())
-        waiting = any(
-            it.specialisations and it in meter.left for it in meter.owners if not it.served
+        wanted = (
+            meter.total
+            - meter.excluded
+            - sum(n for it, n in meter.left.items() if it and it.excluded)
         )
-        if self.settings.said or waiting or meter.total and not wanted:
-            return
-        if nothing or meter.compiled < LITTLE * wanted:
-            share = f"only {costs.percent(meter.compiled, meter.total)} of its multiply-adds are"
+        if meter.total:
+            little = meter.compiled < LITTLE * wanted
+        else:
+            little = not any(
+                it.specialisations or it.fails_when_empty or it.excluded for it in meter.owners
+            )
+        if little and not self.settings.said:
+            share = costs.percent(meter.compiled, meter.total)
+            what = f"only {share} of its multiply-adds are" if meter.compiled else "nothing is"
+            advice = "detfuse.torch.explain(model) tells why."
             self.settings.say_once(
-                "little",
-                f"{'nothing of it is' if nothing else share} compiled, so the model will be little "
-                "faster. detfuse.torch.explain(model) tells why.",
+                "little", f"the model gains little, since {what} compiled. {advice}"
             )
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -281,7 +302,7 @@ class Session:
             not owner
             or owner.excluded
             or _is_training(module)
-            or _method_path(owner.path, method.function.__name__) in self.exclusions
+            or _joined(owner.path, method.function.__name__) in self.exclusions
         ):
             return functools.partial(method.function, module)
         if method not in owner.methods:

@@ -74,7 +74,7 @@ def _meter(lowering: Lowering, terms: list[tuple[Node, list[Dim]]]) -> Node:
     def add(values: list[int]) -> None:
         value = dict(zip(dims, values, strict=True))
         for node, factors in terms:
-            costs.add(math.prod(map(value.__getitem__, factors)), node not in left)
+            costs.add(math.prod(map(value.__getitem__, factors)), node not in left, node.excluded)
 
     node = _from_roots(lowering, Kind.STATE, dims, lambda it: ([], functools.partial(add, it)))
     count, node.results = node.func, []
@@ -86,21 +86,26 @@ def _none_negative(margins: list[int]) -> bool:
     return min(margins) >= 0
 
 
-def pins(lowering: Lowering, guard: Node) -> bool:
-    """Whether a trace's own guard holds for one size of image alone, or one count of boxes."""
+def pins(lowering: Lowering, guard: Node, at_first: bool = False) -> bool:
+    """Whether a trace's own guard holds for one size of image alone, or one count of boxes. A size
+    that a later op has fixed counts only `at_first`."""
     if guard.func in (operator.pos, as_key):  # The size's value was taken.
-        return _varies(lowering, guard.operands[0], 0)
+        return _varies(lowering, guard.operands[0], 0, at_first)
     # A test for 0 or 1, or of the batch against a list's length, has few outcomes.
     equal = guard.func is (operator.eq if guard.results[0].example else operator.ne)
     size, *others = guard.operands
-    return equal and not others and size.example not in (0, 1) and _varies(lowering, size, 1)
+    return (
+        equal and not others and size.example not in (0, 1) and _varies(lowering, size, 1, at_first)
+    )
 
 
-def _varies(lowering: Lowering, number: Value, first_axis: int) -> bool:
+def _varies(lowering: Lowering, number: Value, first_axis: int, at_first: bool) -> bool:
     if number.node.kind is not Kind.SIZE:
-        return any(_varies(lowering, it, first_axis) for it in number.node.operands)
+        return any(_varies(lowering, it, first_axis, at_first) for it in number.node.operands)
     tensor, axis = number.node.arguments()[0]
     fixed = axis < first_axis or axis in usually_fixed(len(tensor.example.shape))
+    if at_first:
+        return not fixed and isinstance(lowering.tensors[tensor].shape[axis], Extent)
     # What PyTorch computes, such as a product, tends to keep its operands' fixed extents.
     for operand in tensor.node.operands if tensor.node in lowering.left else ():
         fixed |= number.example in lowering.shape(operand)

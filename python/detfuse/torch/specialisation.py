@@ -1,6 +1,5 @@
 """A function, traced and compiled for one kind of call."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,8 +69,8 @@ def _require_work(lowering: Lowering) -> None:
     raise NothingToCompile("it has no conv, linear layer or RoIAlign")
 
 
-def _pinning(lowering: Lowering) -> list[Node]:
-    return [it for it in lowering.nodes if it.kind is Kind.GUARD and pins(lowering, it)]
+def _pinning(lowering: Lowering, at_first: bool = False) -> list[Node]:
+    return [it for it in lowering.nodes if it.kind is Kind.GUARD and pins(lowering, it, at_first)]
 
 
 def _require_free(pinning: list[Node]) -> None:
@@ -102,9 +101,16 @@ class Specialisation:
             traced = self._trace(unit, call, self.guards, [])
         except Hashed as hashed:
             traced = self._trace(unit, call, Guards(), hashed.tests)
-        if tests := [*filter(is_test, _pinning(traced[1]))]:
-            with contextlib.suppress(Untraceable):
-                traced = self._trace(unit, call, Guards(), tests)
+        # If that fails, it is tried with only those guards that would rule the trace out.
+        failed: list[Node] = []
+        for at_first in (True, False):
+            tests = [*filter(is_test, _pinning(traced[1], at_first))]
+            if tests and tests != failed:
+                try:
+                    traced = self._trace(unit, call, Guards(), tests)
+                    break
+                except Untraceable:
+                    failed = tests
         if not unit.whole:
             _require_free(_pinning(traced[1]))
         return traced

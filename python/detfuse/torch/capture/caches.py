@@ -17,7 +17,7 @@ import torch
 
 from .nodes import Effect, Kind, Node, Trace, Value, live_nodes, name_of
 from .shadows import MISSING, WRITES
-from .steps import Miss, Steps
+from .steps import Declined, Miss, Steps
 from .trees import Untraceable, flatten, unflatten
 from .weights import digests
 
@@ -34,7 +34,7 @@ def as_key(size: int) -> int:
 
 def is_test(guard: Node) -> bool:
     """Whether it may belong to the test of a key."""
-    return guard.kind is Kind.GUARD and guard.func in (operator.eq, operator.ne, as_key)
+    return bool(guard.site) and guard.func in (operator.eq, operator.ne, as_key)
 
 
 class Hashed(Untraceable):
@@ -102,7 +102,7 @@ class _Slot(NamedTuple):
     container: Any
     sized_key: bool
     compared: list[tuple[int, int | None]]  # The leaves that a test reads, and a tensor's axis.
-    empty: Any  # The form that it had before its first filling.
+    empty: Any  # The form in which it is known to be filled anew.
 
 
 class Cache:
@@ -126,7 +126,7 @@ class Cache:
         if not self._tested or any(map(_misses, self._slots, present, made)):
             return _tensors(made), functools.partial(self._store, keys, items)
         if [it.outline() for it in present] != outlines:
-            raise Miss
+            raise Declined("its cache holds what its own code would not put there")
         return _tensors(present), None
 
     def _present(self, keys: Iterable[Any]) -> list[_Content]:
@@ -264,7 +264,8 @@ def _slot(stored: Stored, tests: list[Node], classes: _Classes) -> _Slot:
     # An index is the first leaf, and no part of the item.
     key = unflatten(stored.structure.children[0], iter(stored.leaves))
     skipped = len(_Content.of(key).leaves)
-    empty = _Content.of(_read(stored.container, key)).form
+    first = _read(stored.container, key)
+    empty = _Content.of(first if compared else None).form
     return _Slot(stored.container, False, [(i - skipped, axis) for i, axis in compared], empty)
 
 

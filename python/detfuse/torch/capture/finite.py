@@ -5,6 +5,7 @@ from torch.overrides import handle_torch_function
 
 from .nodes import Kind, Node, Value
 from .steps import Declined
+from .trees import Untraceable
 
 # These give finite results for finite operands, short of an overflow.
 _TAME = """__add__ __getitem__ __iadd__ __imul__ __isub__ __mul__ __radd__ __rmul__ __sub__ add
@@ -32,6 +33,17 @@ def assume_finite(tensor: torch.Tensor) -> None:
 
 def is_assumption(func: object) -> bool:
     return func is _check
+
+
+class NotFinite(Untraceable):
+    """It ends this trace, and says nothing about the next."""
+
+
+def require(tensor: torch.Tensor) -> None:
+    try:
+        _check(tensor)
+    except Declined as reason:
+        raise NotFinite(*reason.args) from None
 
 
 def guards_for(nodes: list[Node], name: str) -> list[Node]:

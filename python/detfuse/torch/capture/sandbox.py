@@ -66,8 +66,11 @@ def users_line(start: types.FrameType | None = None) -> str:
 
 
 def users_site() -> Any:
-    frame = _users_frame(sys._getframe())
-    return frame and (frame.f_code, frame.f_lasti)
+    """The instruction of traced code that is running, unless it is a library's."""
+    frame: Any = sys._getframe()
+    while frame and type(frame.f_globals) is not Namespace:
+        frame = frame.f_back
+    return (frame.f_code, frame.f_lasti) if frame and frame is _users_frame(frame) else None
 
 
 def _items(base: Any, container: Any) -> list[Any]:

@@ -129,7 +129,9 @@ def _number(kind: type) -> Call:
         item = item.number if type(item) is Boxed else item
         if not is_size(item):
             return kind(item)
-        return item != 0 if kind is bool else math.trunc(item) if kind is int else item * 1.0
+        if kind is int:
+            return item if isinstance(item, int) else math.trunc(item)
+        return item != 0 if kind is bool else item * 1.0
 
     return convert
 

@@ -353,6 +353,7 @@ class Tracer(TorchFunctionMode):
             constant = self._is_constant(args[0])
             return func(*args, **kwargs) if constant else self._measure(name, *args, **kwargs)
         if finite.is_assumption(func):
+            finite.require(args[0])
             return self.nodes.append(finite.guard(self._value(args[0])))
         if name == "torch.fused_moving_avg_obs_fake_quant":
             func, args, kwargs = _without_observer(*args, **kwargs)

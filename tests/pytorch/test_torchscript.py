@@ -1,0 +1,181 @@
+"""TorchScript modules and functions, as users save and load them."""
+
+import copy
+import io
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+from torch_harness import X, Function, assert_close, conv, inputs, network, nothing_compiles
+
+from detfuse.torch import explain, optimize
+
+pytestmark = [
+    pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"),
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "error:detfuse"),
+]
+
+
+def reloaded(script):
+    torch.jit.save(script, file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+FORMS = {
+    "scripted": lambda model: torch.jit.script(model),
+    "traced": lambda model: torch.jit.trace(model, X, strict=False),
+    "scripted and loaded": lambda model: reloaded(torch.jit.script(model)),
+    "traced and loaded": lambda model: reloaded(torch.jit.trace(model, X, strict=False)),
+    "frozen": lambda model: reloaded(torch.jit.freeze(torch.jit.script(model))),
+}
+
+
+class Neck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.up = network(), nn.ConvTranspose2d(8, 8, 2, 2)
+        self.norms = nn.ModuleList([nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True)])
+        self.last, self.head, self.sides = nn.LayerNorm(8), nn.Linear(8, 3), [1, 2]
+        self.eval()
+
+    def forward(self, x):
+        y = self.body(x)
+        batch, channels, height, width = y.shape
+        maps = [self.up(y), F.interpolate(y, scale_factor=2.0)]
+        maps.append(F.interpolate(y, [2 * height, 2 * width], mode="bilinear"))
+        y = maps[0] + maps[1] * F.elu(maps[2])
+        for norm in self.norms:
+            y = norm(y)
+        for side in self.sides:
+            y = F.max_pool2d(F.pad(y, [side, 0]), 2, 1)
+        y = torch.cat([y[:, channels // 2 :], y[:, : channels // 2].sigmoid()], 1)
+        rows = self.last(y.view(batch, channels, -1).transpose(1, 2))
+        return {"scores": self.head(rows).softmax(-1), "first": rows[:, 0] * 2}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_module_is_one_plan_for_every_size(form):
+    fast = optimize(model := FORMS[form](Neck()))
+    assert_close(fast(X), model(X))
+    with nothing_compiles():
+        for x in inputs():
+            assert_close([fast(x), fast.forward(x)], [model(x)] * 2)
+    report = explain(fast)
+    assert len(report.compiled[""]) == 1 and not report.left and "PyTorch runs" not in report
+    assert report.share == 1
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_submodule_is_compiled_with_the_python_around_it(form):
+    fast = optimize(model := Function(lambda a, b, x: b(a(x)), FORMS[form](network()), conv()))
+    assert_close(fast(X), model(X))
+    assert len(explain(fast).compiled[""]) == 1 and not explain(fast).left
+
+
+def test_a_scripted_function_is_compiled():
+    @torch.jit.script
+    def gate(x: Tensor, steps: int = 2) -> Tensor:
+        for _ in range(steps):
+            x = x * x.sigmoid()
+        return x
+
+    fast = optimize(model := Function(lambda layer, x: gate(layer(x)), conv()))
+    assert_close(fast(X), model(X))
+    assert "1 conv2d" in explain(fast) and "2 sigmoid" in explain(fast)
+
+
+class Pair(NamedTuple):
+    maps: tuple[Tensor, Tensor]
+    extra: Tensor | None
+
+
+class Options(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.factor, self.shifts = conv(), 2.0, [1.0]
+        self.eval()
+
+    def forward(self, x, negate: bool = False):
+        y = self.layer(x) * self.factor + self.shifts[0]
+        return Pair((-y if negate else y, y + 1), None if x.size(2) < 8 else y * 2)
+
+
+def test_arguments_branches_and_named_tuples_are_as_in_torchscript():
+    fast = optimize(model := reloaded(torch.jit.script(Options())))
+    for x in inputs():
+        for named in ({}, {"negate": True}):
+            got, wanted = fast(x, **named), model(x, **named)
+            assert_close([got.maps, got.extra], [wanted.maps, wanted.extra])
+    assert "" in explain(fast).compiled
+
+
+def test_a_change_of_a_weight_an_attribute_or_a_submodule_takes_effect():
+    fast = optimize(model := reloaded(torch.jit.script(Options())))
+    edits = [
+        lambda: model.layer.weight.mul_(2),
+        lambda: model.layer.weight.data.add_(1),
+        lambda: setattr(model.layer, "bias", torch.ones(8)),
+        lambda: setattr(model, "factor", 3.0),
+        lambda: setattr(model, "shifts", [5.0]),
+        lambda: setattr(model, "layer", copy.deepcopy(model.layer)),
+        lambda: model.layer.weight.neg_(),
+    ]
+    for edit in [lambda: None, *edits]:
+        edit()
+        assert_close([fast(X).maps, fast(X).maps], [model(X).maps] * 2)
+    assert not explain(fast).left
+
+
+def test_a_submodule_can_be_excluded():
+    fast = optimize(model := reloaded(torch.jit.script(network())), exclude="1")
+    assert_close(fast(X), model(X))
+    assert "PyTorch runs 1: it is excluded" in explain(fast) and explain(fast).share == 0.5
+
+
+def test_an_optimized_module_is_saved_and_copied_as_torchscript():
+    fast = optimize(model := torch.jit.script(network()))
+    assert_close([fast(X), reloaded(fast)(X), copy.deepcopy(fast)(X)], [model(X)] * 3)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.calls = network(), 0
+        self.eval()
+
+    def forward(self, x):
+        self.calls += 1
+        y = self.body(x)
+        return y * self.calls if bool(y.sum() > 0) else -y
+
+
+def test_torchscript_runs_what_cannot_be_traced_and_its_submodules_are_compiled():
+    fast, model = (reloaded(it) for it in [torch.jit.script(Counting())] * 2)
+    fast = optimize(fast)
+    for x in inputs():
+        assert_close(fast(x), model(x))
+    assert fast.calls == 3 and list(explain(fast).compiled) == ["body"]
+    assert "changes its own state" in explain(fast).left[""] and explain(fast).share == 1
+
+
+@pytest.mark.filterwarnings("ignore:RCNN always returns")
+def test_a_scripted_detector_has_its_layers_compiled():
+    backbone = nn.Sequential(conv(3, 16, stride=4), nn.ReLU())
+    backbone.out_channels = 16
+    model = torchvision.models.detection.MaskRCNN(
+        backbone,
+        3,
+        min_size=48,
+        max_size=64,
+        rpn_anchor_generator=torchvision.models.detection.rpn.AnchorGenerator(((16,),), ((1,),)),
+        rpn_post_nms_top_n_test=8,
+        box_detections_per_img=3,
+    )
+    fast = optimize(model := reloaded(torch.jit.script(model.eval())))
+    for _ in range(2):
+        images = [torch.rand(3, 48, 64)]
+        assert_close(fast(images)[1], model(images)[1], 1e-3)
+    assert explain(fast).share > 0.95, explain(fast)
