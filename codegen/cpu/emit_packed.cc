@@ -189,7 +189,7 @@ class PackedConv {
       const Shape all = arguments(reinterpret_cast<int64_t>(filter.value.data),
                                   ToShape(filter.value.strides), Dim::Symbol("to"));
       return code_.allocator.constants(
-          conv_, "packed", *floats.constant(),
+          conv_, Cat("packed ", tiling_.width), *floats.constant(),
           [all, panels, keeps = filter.value.owner](std::byte* to, int threads) {
             const Ints values = Evaluate(all, {{"to", reinterpret_cast<int64_t>(to)}});
             ParallelFor(*panels.constant(), threads,

@@ -54,6 +54,17 @@ TEST_F(OnTheCpu, RoiAlignIsHandWrittenForAStridedMapOrPositionSensitiveBins) {
   EXPECT_EQ(sensitive.Refusals(), "roi_align: its bins read different channels");
 }
 
+TEST_F(OnTheCpu, AStridedMapTakesAFilterThatIsPackedForItsOwnKernel) {
+  // With one filter, the lanes run along the row if that is contiguous, and else along the depth.
+  Subject conv(R"(graph @g(%x: f32[1,4,1,2]) {
+    %w = random 1 0.5 : f32[1,4,3,3]  %y = conv(%x, %w) {pads=[1,1,1,1]}  return %y })",
+               OnCpu());
+  const std::vector<Tensor> inputs = conv.Inputs();
+  conv.Check(inputs);
+  conv.Check({Spread(inputs[0], 3, 2)});
+  EXPECT_EQ(conv.GuardFailures(), "stride 3 of input \"x\" is 2 but must be 1\n");
+}
+
 TEST_F(OnTheCpu, AnInfinityUnderAWeightOfZeroIsNan) {
   for (const char* mode : {", ratio=0", ", ratio=2", ", ratio=5", ", mode=max_sample"}) {
     Subject roi(Pooler("", mode), OnCpu());
