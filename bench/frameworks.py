@@ -94,7 +94,7 @@ def nncf(threads: int) -> Iterator[Case]:
     fast = detfuse.torch.optimize(model)
 
     def agree(got: Any, wanted: Any) -> bool:
-        """Quantisers magnify rounding, so eager's own change under a little noise is the measure."""
+        """Quantisers magnify rounding, so the measure is what a little noise does to eager."""
         (noisy,) = model(image * (1 + 1e-6 * torch.randn_like(image)))
         apart = [(it["scores"] - wanted["scores"]).abs().mean() for it in (got, noisy)]
         return bool(apart[0] <= max(1e-4, 3 * apart[1]))

@@ -68,6 +68,13 @@ def test_modules_are_compiled_under_a_model_that_is_not():
     assert integer_convs(fast) == 6
 
 
+def test_an_input_that_has_left_its_quantisers_levels_is_not_rounded():
+    fast = optimize(model := models.quantised(Network(traceable=False), [IMAGE]))
+    fast(IMAGE)
+    getattr(model, "__nncf_hooks").post_hooks["x__0"]["0"].disable_quantization()
+    assert_alike(fast(IMAGE), model(IMAGE))
+
+
 def test_an_optimized_child_keeps_its_quantisers():
     model = models.quantised(Network(), [IMAGE])
     wanted, plain = model(IMAGE), model.body(IMAGE)
@@ -103,7 +110,9 @@ def test_mask_rcnn_is_compiled_with_and_without_detections():
     small = {"min_size": 128, "max_size": 160, "rpn_post_nms_top_n_test": 30}
     model = models.nncf_mask_rcnn((128, 160), False, box_detections_per_img=5, **small)
     fast, image = optimize(model), picture(128, 160)[None]
-    assert_close(fast(image)[0]["scores"], model(image)[0]["scores"], 0.1)
+    noisy = (model(image * (1 + 1e-6 * torch.randn_like(image))) for _ in range(3))
+    got, wanted, *others = (it[0]["scores"] for it in (fast(image), model(image), *noisy))
+    assert_close(got, wanted, 3 * max(error(it, wanted) for it in others))
     assert explain(fast).share == 1
     model.roi_heads.score_thresh = 1.0
     assert_close(fast(image), model(image))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
-from torch_harness import SIMULATED, X, Function, assert_close, conv, inputs, nothing_compiles
+from torch_harness import SIMULATED, Function, X, assert_close, conv, inputs, nothing_compiles
 
 from detfuse.torch import custom_ops, explain, optimize, register_equivalent
 from detfuse.torch.capture.equivalents import EQUIVALENTS

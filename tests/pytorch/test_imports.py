@@ -24,3 +24,12 @@ def test_imports_run_one_way():
         later = FOLDERS[FOLDERS.index(file.parent) + 1 :]
         assert not [it for it in others if it.parent in later], file
     graphlib.TopologicalSorter(needs).prepare()  # It raises for a cycle.
+
+
+def test_no_framework_is_imported():
+    frameworks = {"detectron2", "mmcv", "mmdet", "nncf", "torchvision", "ultralytics"}
+    for file in ROOT.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+                names = [getattr(node, "module", None) or it.name for it in node.names]
+                assert frameworks.isdisjoint(it.partition(".")[0] for it in names), file

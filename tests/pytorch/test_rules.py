@@ -1,6 +1,7 @@
 """Each lowering against PyTorch, behind a conv, at the traced size and at others."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from test_opinfo import check as agree
 from torch import nn
 from torch_harness import DEVICE, Function, assert_close, conv, nothing_compiles, placed
 
-from detfuse.torch import explain, optimize
+from detfuse.torch import explain, optimize, reference
 from detfuse.torch.rules.lowering import RULES
 
 SIZES = [(2, 14, 10), (1, 9, 23), (3, 4, 4)]
@@ -328,3 +329,8 @@ def test_a_narrow_model_keeps_its_type(dtype):
     x, fast = torch.randn(1, 8, 9, 9, dtype=dtype, device=DEVICE), optimize(model)
     assert_close(fast(x), model(x), 2e-2)
     assert "PyTorch runs" not in explain(fast) and explain(fast).compiled
+
+
+def test_the_manual_lists_the_rules():
+    page = Path(__file__).parents[2] / "docs/pytorch-functions.md"
+    assert page.read_text() == reference.page() + "\n"

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
-from torch_harness import X, Function, assert_close, conv, network
+from torch_harness import Function, X, assert_close, conv, network
 
 from detfuse.torch import explain, optimize
 from detfuse.torch.twin import sessions

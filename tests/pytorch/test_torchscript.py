@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
-from torch_harness import X, Function, assert_close, conv, inputs, network, nothing_compiles
+from torch_harness import Function, X, assert_close, conv, inputs, network, nothing_compiles
 
 from detfuse.torch import explain, optimize
 

@@ -84,7 +84,7 @@ class Meter(TorchDispatchMode):
                 self.elements[self.owner] += first.numel()
                 with contextlib.suppress(LookupError):  # Another library's op may have any name.
                     terms = products(verb, args, shapes, first.shape)
-                    self.left[self.owner] += sum(map(math.prod, terms))
+                    self.left[self.owner] += sum(map(math.prod, terms))  # type: ignore[assignment]
         return result
 
     @contextlib.contextmanager

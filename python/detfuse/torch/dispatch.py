@@ -67,7 +67,7 @@ class _Unserved(NamedTuple):
 class Dispatcher(CompileUnit):
     def __init__(self, function: Callable[..., Any], path: str, settings: Settings) -> None:
         super().__init__(function, path)
-        self.settings = settings
+        self.settings, self.excluded = settings, False
         self.specialisations: list[Specialisation] = []
         # Why it is not traced again: under each state of autocast, and the latest of those.
         self._verdicts: dict[Numerics, Untraceable] = {}

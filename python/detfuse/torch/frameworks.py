@@ -10,15 +10,12 @@ from . import custom_ops
 from .capture.equivalents import register_equivalent
 from .capture.finite import assume_finite
 from .capture.nncf import quantize_range
+from .rules.table import pair
 
 Pair = int | Sequence[int]
 
 MMCV_NMS = "mmcv._ext.nms"
 TIES = 1e-2  # NNCF's own three forms of a quantiser round a few values to different levels.
-
-
-def _pair(value: Pair) -> list[int]:
-    return [value, value] if isinstance(value, int) else list(value)
 
 
 @register_equivalent("mmcv.ops.roi_align.RoIAlignFunction")
@@ -31,7 +28,7 @@ def _roi_align(
     pool_mode: str = "avg",
     aligned: bool = True,
 ) -> Tensor:
-    size = _pair(output_size)
+    size = pair(output_size)
     return custom_ops.roi_align(
         input, rois, spatial_scale, *size, sampling_ratio, aligned, pool_mode
     )
@@ -48,7 +45,7 @@ def _roi_align_rotated(
     clockwise: bool = False,
 ) -> Tensor:
     sampling = sampling_ratio, aligned, -1.0 if clockwise else 1.0
-    return custom_ops.roi_align_rotated(input, rois, spatial_scale, *_pair(output_size), *sampling)
+    return custom_ops.roi_align_rotated(input, rois, spatial_scale, *pair(output_size), *sampling)
 
 
 @register_equivalent("detectron2.layers.roi_align_rotated._ROIAlignRotated")
@@ -56,12 +53,12 @@ def _roi_align_in_degrees(
     input: Tensor, rois: Tensor, output_size: Pair, spatial_scale: float, sampling_ratio: int
 ) -> Tensor:
     sampling = sampling_ratio, True, math.pi / 180
-    return custom_ops.roi_align_rotated(input, rois, spatial_scale, *_pair(output_size), *sampling)
+    return custom_ops.roi_align_rotated(input, rois, spatial_scale, *pair(output_size), *sampling)
 
 
 @register_equivalent("mmcv.ops.roi_pool.RoIPoolFunction")
 def _roi_pool(input: Tensor, rois: Tensor, output_size: Pair, spatial_scale: float = 1.0) -> Tensor:
-    return custom_ops.roi_pool(input, rois, spatial_scale, *_pair(output_size), "mmcv")
+    return custom_ops.roi_pool(input, rois, spatial_scale, *pair(output_size), "mmcv")
 
 
 @register_equivalent("mmcv.ops.modulated_deform_conv.ModulatedDeformConv2dFunction")
@@ -80,7 +77,7 @@ def _modulated_deform_conv(
 ) -> Tensor:
     operands = input, weight, offset, mask, bias
     typed = [it if it is None else it.type_as(offset) for it in operands]
-    window = _pair(stride) + _pair(padding) + _pair(dilation)
+    window = pair(stride) + pair(padding) + pair(dilation)
     return custom_ops.deform_conv2d(*typed, window, groups, offset_groups)
 
 

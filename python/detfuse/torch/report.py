@@ -11,8 +11,9 @@ from .capture.nodes import Kind, Node
 from .capture.script import is_module
 from .costs import Meter, percent
 from .dispatch import Dispatcher
+from .module_dispatch import MethodDispatcher, ModuleDispatcher
 from .rules.lowering import VIEWED
-from .session import MethodDispatcher, ModuleDispatcher, Session
+from .session import Session
 from .specialisation import NothingToCompile, Specialisation
 from .twin import original_of, sessions
 
@@ -142,9 +143,9 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
     explanation = Explanation("\n".join(filter(None, lines)))
     explanation.compiled = compiled
     explanation.left = {it.path: reasons[it] for it in (*shown, *reasons)}
-    explanation.share = meter and (
-        meter.compiled / meter.total if meter.total else float(bool(compiled))
-    )
+    explanation.share = None
+    if meter:
+        explanation.share = meter.compiled / meter.total if meter.total else float(bool(compiled))
     return explanation
 
 

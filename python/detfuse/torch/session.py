@@ -1,11 +1,9 @@
 """The compiled side of one optimized model: a dispatcher for each module that it calls."""
 
-import difflib
-import fnmatch
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -13,24 +11,21 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
-from .._reports import InvalidError
-from . import costs, script_calls
-from .capture import nncf, script
+from . import costs
+from .capture import nncf
 from .capture.gate import Method, gate_native, inside, routed
-from .capture.vision import add_gates, gated_methods
-from .dispatch import GRADIENTS, Dispatcher, Obstacle, Settings, needs_gradients
+from .dispatch import Dispatcher, Obstacle, Settings
+from .exclusions import Exclusion, joined, matches
 from .frameworks import MMCV_NMS
+from .module_dispatch import MethodDispatcher, ModuleDispatcher, Visit, is_training
 from .observers import Unobserved, is_observed
 from .options import Options
 from .suppression import NAME as SUPPRESSION
 from .suppression import Suppressor
 
-Exclusion = str | type[nn.Module]
-
-EVAL = "Call eval() on the optimized model."
-HOOKS = "The modules beside and inside it are still compiled."
 MAX_IDLE_CALLS = 16  # A module outside the model is forgotten after this many that miss it.
 MAX_COPIES = 4  # So many modules outside the model are compiled in their first call.
+LEAST_BOXES = 400  # For fewer, the way into a plan costs more than mmcv's `nms` does.
 LITTLE = 0.5  # A warning tells of a model with less than this share of its multiply-adds compiled.
 
 
@@ -53,119 +48,8 @@ def _has_own_call(module: nn.Module) -> bool:
     return home is not vars(all_modules) or "_call_impl" in vars(module)
 
 
-def _is_training(module: nn.Module) -> bool:
-    return getattr(module, "training", False)  # A frozen TorchScript module has no such mode.
-
-
-def _matches(exclusion: Exclusion, path: str, module: nn.Module) -> bool:
-    if isinstance(exclusion, str):
-        return path == exclusion or fnmatch.fnmatchcase(path, exclusion)
-    return isinstance(module, exclusion)
-
-
 def _outline(module: nn.Module) -> tuple[type, list[str]]:
     return type(module), [name for name, _ in module.named_children()]
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}".strip(".")
-
-
-def names_function(model: nn.Module, exclusion: Exclusion) -> bool:
-    """Whether it is the name under which `explain` lists something that is no module."""
-    modules = model.named_modules(remove_duplicate=False)
-    methods = (_joined(path, it) for path, of in modules for it in gated_methods(type(of)))
-    return exclusion in (SUPPRESSION, *methods)
-
-
-def require_match(model: nn.Module, exclusion: Exclusion, purpose: str) -> None:
-    named = list(model.named_modules(remove_duplicate=False))
-    if any(_matches(exclusion, *it) for it in named):
-        return
-    if isinstance(exclusion, str):
-        word, names = exclusion, [path for path, _ in named]
-    else:
-        word, names = exclusion.__name__, sorted({type(it).__name__ for _, it in named})
-    holding = sorted((it for it in names if word.strip("*") in it), key=len)
-    near = dict.fromkeys(holding[:3] + difflib.get_close_matches(word, names, 5, 0))
-    listed = ", ".join(repr(name) for name in near if name)
-    raise InvalidError(f"no module to {purpose} matches {word!r}; near names are {listed}")
-
-
-class MethodDispatcher(Dispatcher):
-    """For a method that has a gate, of a module that runs its own code."""
-
-    def __init__(self, module: nn.Module, path: str, method: Method, settings: Settings) -> None:
-        path = _joined(path, method.function.__name__)
-        super().__init__(functools.partial(method.traced, module), path, settings)
-        self.module, self.selects = module, method.selects
-
-    @property
-    def name(self) -> str:
-        return f'the method "{self.path}"'
-
-    @property
-    def whole(self) -> bool:
-        return False
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        devices = (it.device for it in args if isinstance(it, torch.Tensor))
-        if self.selects and not any(map(self.settings.options.on_gpu, devices)):
-            return self.function(*args, **kwargs)  # The CPU has no waits for a plan to save.
-        return self.dispatch(args, kwargs)
-
-
-@dataclass
-class _Visit:
-    """Shared by a module outside the model and those inside it."""
-
-    last_call: int
-
-
-class ModuleDispatcher(Dispatcher):
-    """The outermost one that can be traced is compiled whole. The others run their own code."""
-
-    def __init__(self, module: nn.Module, path: str, session: "Session") -> None:
-        super().__init__(
-            lambda *args, **kwargs: module.forward(*args, **kwargs), path, session.settings
-        )
-        self.module, self._session = module, weakref.proxy(session)
-        self.excluded = False
-        self.methods: dict[Method, MethodDispatcher] = {}
-        self.visit: _Visit | None = None  # None for one of the model's own modules.
-        self._opened: Callable[..., Any] | None = None
-        add_gates(type(module))
-
-    @property
-    def name(self) -> str:
-        return f'the module "{self.path}"' if self.path else "the model"
-
-    @property
-    def whole(self) -> bool:
-        return not self.module._modules
-
-    def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any], refused: bool) -> Any:
-        if not (refused and script.is_module(self.module)) or self.whole:
-            return self.function(*args, **kwargs)
-        self._opened = self._opened or script_calls.opened(self.module, self._session.call)
-        return self._opened(*args, **kwargs)
-
-    def locate(self, module: object) -> tuple[str, bool] | None:
-        dispatcher = self._session.dispatchers.get(id(module))
-        return dispatcher and (dispatcher.path, dispatcher.excluded)
-
-    def hindrance(self) -> Obstacle | None:
-        if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
-            return Obstacle("every module has forward hooks", "Remove them to compile it.")
-        for path, module in self.module.named_modules(prefix=self.path):
-            if _is_training(module):
-                return Obstacle(f"{path or 'the model'} is in training mode", EVAL)
-            if module._forward_hooks or module._forward_pre_hooks:
-                return Obstacle(f"{path or 'the model'} has forward hooks", HOOKS)
-        return GRADIENTS if needs_gradients(self.module.parameters()) else None
-
-    def prepare(self) -> None:
-        self._session.list_modules()
 
 
 _Dispatchers = dict[int, ModuleDispatcher]  # By their modules' ids.
@@ -195,11 +79,11 @@ class Session:
         homes = [path for path, it in own if _outline(it) == _outline(root)]
         for path, module in root.named_modules(remove_duplicate=False):
             if id(module) not in members and id(module) not in skipped:
-                full = _joined(prefix, path)
+                full = joined(prefix, path)
                 known = self.dispatchers.get(id(module)) or ModuleDispatcher(module, full, self)
                 members[id(module)], known.path = known, full
-            paths = [_joined(it, path) for it in homes or [prefix]]
-            if any(_matches(it, path, module) for it in self.exclusions for path in paths):
+            paths = [joined(it, path) for it in homes or [prefix]]
+            if any(matches(it, path, module) for it in self.exclusions for path in paths):
                 hidden.update(map(id, module.modules()))
         for key, dispatcher in members.items():
             dispatcher.excluded = key in hidden
@@ -229,7 +113,7 @@ class Session:
                     return None
                 self._copies += 1
             found = self._list(module, f"<{type(module).__name__}>", self.dispatchers)
-            visit = _Visit(self._calls)
+            visit = Visit(self._calls)
             for it in found.values():
                 it.visit = visit
             self.dispatchers = self.dispatchers | found
@@ -246,7 +130,7 @@ class Session:
             kind = (
                 getattr(function, "__name__", ""),
                 torch.is_grad_enabled(),
-                _is_training(self.model),
+                is_training(self.model),
             )
             if outer is self or self._counted.get(kind) == self.settings.changes:
                 return function(*args, **kwargs)
@@ -258,7 +142,7 @@ class Session:
         """Makes the call with a meter on."""
         with Unobserved():
             observed = is_observed()
-        if observed or _meter_of(self) or torch.autograd._profiler_enabled():
+        if observed or _meter_of(self) or torch._C._autograd._profiler_enabled():
             return call()
         meter = costs.Meter(self)
         with meter.counting():
@@ -301,8 +185,8 @@ class Session:
         if (
             not owner
             or owner.excluded
-            or _is_training(module)
-            or _joined(owner.path, method.function.__name__) in self.exclusions
+            or is_training(module)
+            or joined(owner.path, method.function.__name__) in self.exclusions
         ):
             return functools.partial(method.function, module)
         if method not in owner.methods:
@@ -311,15 +195,22 @@ class Session:
 
     def function(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For mmcv's `nms`, which models call where no module is traced."""
-        if _is_training(self.model) or SUPPRESSION in self.exclusions:
+        many = args and isinstance(args[0], torch.Tensor) and args[0].numel() >= 4 * LEAST_BOXES
+        if (
+            not (many and args[0].is_cpu)
+            or is_training(self.model)
+            or SUPPRESSION in self.exclusions
+        ):
             return function(*args, **kwargs)
         if function not in self._functions:
             name = f"{function.__module__}.{function.__name__}"
             self._functions[function] = Dispatcher(function, name, self.settings)
-        return self._functions[function].dispatch(args, kwargs)
+        dispatcher, meter = self._functions[function], _meter_of(self)
+        with meter.owned_by(dispatcher) if meter else contextlib.nullcontext():
+            return dispatcher.dispatch(args, kwargs)
 
     def suppress(self, loop: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-        spared = kwargs or _is_training(self.model) or SUPPRESSION in self.exclusions
+        spared = kwargs or is_training(self.model) or SUPPRESSION in self.exclusions
         with Unobserved():
             kept = None if spared else self.suppressor.run(loop, args)
         return loop(*args, **kwargs) if kept is None else kept

@@ -1,16 +1,19 @@
 """A function, traced and compiled for one kind of call."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._reports import Error
+from .capture import finite, nncf
 from .capture.caches import Hashed, is_test
 from .capture.calls import Call, CompileUnit
 from .capture.comparison import is_far
 from .capture.guards import Guards
 from .capture.nodes import Kind, Meta, Node, Trace
+from .capture.quantised_inputs import round_again
 from .capture.selections import count_in_plans, pool_all_rows
 from .capture.steps import Declined, Miss
 from .capture.strides import guard_moved_axes
@@ -125,12 +128,15 @@ class Specialisation:
                 started, inputs = True, [it.results[0] for it in nodes if it.kind is Kind.INPUT]
                 if not unit.whole and any(it.kind is Kind.GUARD for it in nodes):
                     pinning = _pinning(self._lower(unit, Trace(nodes, inputs, [], None, {})))
-                    _require_free([it for it in pinning if not is_test(it)])
+                    _require_free([it for it in pinning if it.func is operator.pos])
 
         tracer = Tracer(unit, guards, before_heavy_work, tests)
         trace, expected = tracer.run(call, _copies(call.arguments))
         with torch.inference_mode(False), torch.no_grad():
             pool_all_rows(trace)
+            if call.hooks:
+                round_again(trace, call.arguments, call.hooks)
+            trace.nodes += finite.guards_for(trace.nodes, nncf.QUANTISER)
             if unit.selects:
                 count_in_plans(trace)
             guard_moved_axes(trace)
@@ -184,7 +190,7 @@ class Specialisation:
             others = (it for it in call.tensors + self.guards.weights.tensors if it is not written)
             if any(it.untyped_storage() is written.untyped_storage() for it in others):
                 raise Miss
-        specialisation, ran = call.first_run or (None, None)
+        specialisation, ran = call.first_run or (None, ([], []))
         results, effects = ran if specialisation is self else self.program.run(call.arguments)
         try:
             for issue in self._warnings:

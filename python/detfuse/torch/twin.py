@@ -15,8 +15,9 @@ from torch import nn
 
 from .._compile import Precision
 from .capture import script
+from .exclusions import Exclusion, names_function, require_match
 from .options import Options
-from .session import Exclusion, Session, names_function, require_match
+from .session import Session
 
 M = TypeVar("M", bound=nn.Module)
 

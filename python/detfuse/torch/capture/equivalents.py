@@ -37,7 +37,7 @@ def register_equivalent(
     will do, such as "package.module.Class.method" or "namespace::operator". It must have no effect
     other than on its arguments. Where the two would differ, return `NotImplemented`.
 
-    Each trace runs both, and leaves the original alone if a result, as a vector, is off by more than
+    Each trace runs both, and keeps the original if a result, as a vector, is off by more than
     `tolerance` of its length.
     """
     key: Any = original

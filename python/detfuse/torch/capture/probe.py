@@ -89,7 +89,7 @@ class Probe:
                 structure = translate(
                     flatten((key, item), _is_leaf, leaves), self._sandbox.original
                 )
-                values = [it if type(it) is int else value_of(it) for it in leaves]
+                values: list[Any] = [it if type(it) is int else value_of(it) for it in leaves]
             except Untraceable:
                 raise Untraceable(WRITES) from None
             self._tensors += [

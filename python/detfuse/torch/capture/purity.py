@@ -81,7 +81,7 @@ READERS = {*map(id, _named(torch._C, _SETTINGS))}
 # These change a thread's settings, and each has a reader. The setting is the last argument.
 WRITERS: dict[int, Callable[..., Any]] = {
     id(torch._C._set_grad_enabled): torch.is_grad_enabled,
-    id(torch._C._set_tracing_state): torch._C._get_tracing_state,
+    id(torch._C._set_tracing_state): torch._C._get_tracing_state,  # type: ignore[attr-defined]
     id(torch.set_autocast_enabled): torch.is_autocast_enabled,
     id(torch.set_autocast_dtype): torch.get_autocast_dtype,
     id(torch.set_autocast_cache_enabled): torch.is_autocast_cache_enabled,

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from ..._reports import log
 from . import equivalents, script_ops
 from .sandbox import Sandbox
-from .shadows import WRITES, View
+from .shadows import WRITES, View, current
 
 Call = Callable[..., Any]
 
@@ -62,7 +63,7 @@ def _named_tuple(value: Any) -> type:
     while "(" in fields:
         fields = re.sub(r"\([^()]*\)", "", fields)
     name = value.type().annotation_str.rpartition(".")[2]
-    return collections.namedtuple(name, re.findall(r"(\w+) ?:", fields))  # type: ignore[misc]
+    return collections.namedtuple(name, re.findall(r"(\w+) ?:", fields))
 
 
 def _as_python(graph: Any) -> tuple[Call, list[Any], dict[str, type]]:
@@ -74,7 +75,7 @@ def _as_python(graph: Any) -> tuple[Call, list[Any], dict[str, type]]:
     _rename(graph, "detfuse::call", "prim::CallMethod")
     constants, tuples = [], {}
     for node in walk(graph):
-        kind = node.output().type() if node.outputsSize() == 1 else None
+        kind: Any = node.output().type() if node.outputsSize() == 1 else None
         if node.kind() == "prim::TupleConstruct" and kind.annotation_str.startswith("__torch__"):
             tuples[kind.annotation_str] = _named_tuple(node.output())
         elif node.kind() == "prim::Constant" and node.hasAttribute("value"):
@@ -82,7 +83,7 @@ def _as_python(graph: Any) -> tuple[Call, list[Any], dict[str, type]]:
                 constants.append(node.output().toIValue())
                 node.output().replaceAllUsesWith(graph.addInput().setType(kind))
                 node.destroy()
-    source = torch._C._create_function_from_graph("function", graph).code
+    source: Any = torch._C._create_function_from_graph("function", graph).code
     scope = script_ops.SCOPE | {"__name__": __name__, "__torch__": script_ops.classes(tuples)}
     flags = __future__.annotations.compiler_flag
     exec(compile(source, "<TorchScript>", "exec", flags, dont_inherit=True), scope)
@@ -123,7 +124,11 @@ class Scripts:
         """Stands for a function, or for a method of `module`."""
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            return script_ops.unboxed(self._run(function, module, *args, **kwargs))
+            try:
+                return script_ops.unboxed(self._run(function, module, *args, **kwargs))
+            except Exception:
+                log.debug("tracing TorchScript raised", exc_info=True)
+                self._sandbox.refuse("its TorchScript does something that a trace cannot follow")
 
         return equivalents.checked(self._sandbox, "its TorchScript", function, traced, args, kwargs)
 
@@ -176,4 +181,4 @@ class _Object:
         return object.__getattribute__(self, "find")(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        script_ops.current.sandbox.refuse(WRITES)
+        current.sandbox.refuse(WRITES)

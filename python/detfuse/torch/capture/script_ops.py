@@ -34,6 +34,12 @@ def _truncate(a: Any, b: Any) -> Any:
     return a // b if (a >= 0) == (b > 0) else -(-a // b)
 
 
+def _from_data(make: Call, data: Any, dtype: int | None = None, **options: Any) -> Any:
+    """Only TorchScript itself can call these operators with a list."""
+    named = next((it for it, code in DTYPES.items() if code == dtype), dtype)
+    return make(unboxed(data), dtype=named, **options)
+
+
 ON_BOXED = _named("add sub mul neg") | {
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
@@ -67,7 +73,12 @@ ON_OTHERS = _named("add sub mul neg eq ne lt le gt ge floordiv __and__ __or__ __
     "__not__": operator.not_,
     "__derive_index": lambda index, start, step: start + index * step,
 }
-ON_ANY: dict[str, Call] = {"__is__": operator.is_, "__isnot__": operator.is_not}
+ON_ANY: dict[str, Call] = {
+    "__is__": operator.is_,
+    "__isnot__": operator.is_not,
+    "tensor": functools.partial(_from_data, torch.tensor),
+    "as_tensor": functools.partial(_from_data, torch.as_tensor),
+}
 ON_TENSORS: dict[str, Call] = {
     "size": lambda x, *axis: x.size(*axis) if axis else [*x.shape],
     "len": lambda x: x.shape[0],
@@ -91,7 +102,7 @@ def _operator(space: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     first = args[0] if args else None
     if space == "aten":
         if name in ON_ANY:
-            return ON_ANY[name](*args)
+            return ON_ANY[name](*args, **kwargs)
         if type(first) is Boxed and all(map(_is_integer, args)):
             rounding = ROUNDINGS.get(kwargs.get("rounding_mode", "")) if name == "div" else None
             if function := rounding if kwargs else ON_BOXED.get(name):

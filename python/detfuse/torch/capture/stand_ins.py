@@ -177,14 +177,16 @@ class StandIns:
         structure = translate(
             flatten((args, kwargs), is_size, sizes, objects), self.sandbox.original
         )
-        real = unflatten(structure, (it.value.example for it in sizes))
+        args, kwargs = unflatten(structure, (it.value.example for it in sizes))
         gradients, inference = self._modes.values()
         with (
             torch._C.DisableTorchFunction(),
             torch.inference_mode(inference),
             torch.set_grad_enabled(gradients),
         ):
-            result = self._outside(*self._request(function, *real))
+            result = self._outside(
+                functools.partial(function, **kwargs) if kwargs else function, *args
+            )
         flatten_results(result, leaves := list[Any]())
         if not (sizes and leaves and all(type(it) is torch.Tensor for it in leaves)):
             plain(sizes)

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._reports import log
-from . import caches, finite, nncf, purity
+from . import caches, finite, purity
 from .aliases import MAY_COPY, Alias, Memory
 from .caches import Run
 from .calls import Call, CompileUnit
@@ -125,7 +125,6 @@ class Tracer(TorchFunctionMode):
             if first.stored or self._probe.expects_cache:
                 caches.trace_with_caches(first, again, trace)
                 self._probe.release(self._stand_ins.counted)
-        trace.nodes += finite.guards_for(trace.nodes, nncf.QUANTISER)
         if effect := self._stand_ins.hooks.effect:
             trace.nodes.append(Node(Kind.STATE, lambda: ([], effect)))
         return trace, [*map(_real, leaves)]

@@ -1,4 +1,4 @@
-"""ATen's own operators, which TorchScript and exported programs call."""
+"""ATen's own forms of layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +43,8 @@ def batch_norm(b: Builder, input: Operand, weight: Any, bias: Any, *rest: Any) -
 
 @rule("aten.instance_norm torch.instance_norm")
 def instance_norm(b: Builder, input: Operand, weight: Any, bias: Any, *rest: Any) -> Operand:
-    return layers.instance_norm(b, input, *rest[:2], weight, bias, *rest[2:5])
+    mean, variance, own, momentum, eps, _ = rest
+    return layers.instance_norm(b, input, mean, variance, weight, bias, own, momentum, eps)
 
 
 # The last argument of each says whether cuDNN may run it.

@@ -1,4 +1,4 @@
-"""Products of two tensors that both vary, as attention has them."""
+"""Matrix products and attention."""
 
 import math
 
