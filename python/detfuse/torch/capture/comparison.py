@@ -14,6 +14,8 @@ def is_far(got: Any, wanted: Any, tolerance: float) -> bool:
         return isinstance(got, torch.Tensor) or isinstance(wanted, torch.Tensor) or got != wanted
     if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
         return True
+    if torch.equal(got, wanted):
+        return False
     error = size = 0.0
     for pieces in zip(*(it.reshape(-1).split(PIECE) for it in (got, wanted)), strict=True):
         a, b = (it.double().nan_to_num(0, 0, 0) for it in pieces)

@@ -68,38 +68,15 @@ def _name(item: Any) -> str:
     return str(getattr(op, "overloadpacket", op)).replace(".", "::")
 
 
-def find(item: Any, sandbox: Sandbox, applied: type | None = None) -> Call | None:
-    """What traced code calls in place of `item`, if that has an equivalent. For the `forward` of an
-    autograd function, `applied` is its class."""
-    if type(item) not in (FunctionType, BuiltinFunctionType, *OPERATORS):
-        return None
-    name = _name(item).removesuffix(".forward" if applied else "")
-    own = (item, "apply") if applied else item
-    if not (keys := [it for it in (own, name) if it in EQUIVALENTS]):
-        return None
-    sandbox.guards.read(getattr, item, "__code__", None)
-    equivalent, tolerance = sandbox.shadow(sandbox.guards.read(dict.get, EQUIVALENTS, keys[0]))
-    original = applied.apply if applied else item  # type: ignore[attr-defined]
-    title = applied.__name__ if applied else name or item.__name__
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = checked(sandbox, title, original, equivalent, args, kwargs, tolerance)
-        if result is NotImplemented:
-            sandbox.refuse(f"the equivalent of {title} does not take its arguments")
-        return result
-
-    return call
-
-
-def outside(sandbox: Sandbox, tree: Any) -> Any:
-    """What stands for traced values in real code, which gets copies of the tensors."""
+def outside(sandbox: Sandbox, tree: Any, copied: bool = True) -> Any:
+    """What stands for traced values in real code."""
 
     def is_leaf(item: Any) -> bool:
         return is_size(item) or isinstance(item, torch.Tensor) or id(item) in sandbox.originals
 
     def real(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return item.detach().clone()
+            return item.detach().clone() if copied else item
         return item.value.example if is_size(item) else sandbox.original(item)
 
     leaves: list[Any] = []
@@ -108,27 +85,58 @@ def outside(sandbox: Sandbox, tree: Any) -> Any:
         return unflatten(structure, map(real, leaves))
 
 
-def checked(
-    sandbox: Sandbox,
-    name: str,
-    original: Call,
-    traced: Call,
-    args: Any,
-    kwargs: Any,
-    tolerance: float = FP32_TOLERANCE,
-) -> Any:
-    """Returns what `traced` does."""
-    copies = outside(sandbox, (args, kwargs))
-    if (result := traced(*args, **kwargs)) is NotImplemented:
+class Equivalents:
+    """Those of one trace."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox, self._checked = sandbox, list[Any]()
+
+    def find(self, item: Any, applied: Any = None) -> Call | None:
+        """What traced code calls in place of `item`, if that has an equivalent. For the `forward`
+        of an autograd function, `applied` is its class."""
+        if type(item) not in (FunctionType, BuiltinFunctionType, *OPERATORS):
+            return None
+        sandbox, name = self._sandbox, _name(item).removesuffix(".forward" if applied else "")
+        own = (item, "apply") if applied else item
+        if not (keys := [it for it in (own, name) if it in EQUIVALENTS]):
+            return None
+        sandbox.guards.read(getattr, item, "__code__", None)
+        equivalent, tolerance = sandbox.shadow(sandbox.guards.read(dict.get, EQUIVALENTS, keys[0]))
+        original = applied.apply if applied else item
+        title = getattr(applied or item, "__qualname__", "") if type(item) is FunctionType else name
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = self.run(title, original, equivalent, (args, kwargs), tolerance)
+            if result is NotImplemented:
+                sandbox.refuse(f"the equivalent of {title} does not take its arguments")
+            return result
+
+        return call
+
+    def run(
+        self, name: str, original: Call, traced: Call, given: Any, tolerance: float = FP32_TOLERANCE
+    ) -> Any:
+        """Calls `traced` with the positional and named arguments `given`. The first call with
+        such types, ranks and other arguments is checked."""
+        sandbox, tensors = self._sandbox, list[Any]()
+        with torch._C.DisableTorchFunction():
+            structure = flatten(outside(sandbox, given, False), torch.is_tensor, tensors)
+            kind = original, structure, [(it.dtype, it.dim()) for it in tensors]
+        if kind in self._checked:
+            return traced(*given[0], **given[1])
+        copies = outside(sandbox, given)
+        if (result := traced(*given[0], **given[1])) is NotImplemented:
+            return result
+        with torch._C.DisableTorchFunction(), routed(None):
+            try:
+                wanted = original(*copies[0], **copies[1])
+            except Exception as error:
+                cause = str(error).strip().rpartition("\n")[2]
+                sandbox.refuse(f"{name} does not take its arguments: {cause}")
+            if _differ(outside(sandbox, (result, given), False), (wanted, copies), tolerance):
+                sandbox.refuse(f"{name} gives another result than the code that stands for it")
+        self._checked.append(kind)
         return result
-    with torch._C.DisableTorchFunction(), routed(None):
-        try:
-            wanted = original(*copies[0], **copies[1])
-        except Exception as error:
-            sandbox.refuse(f"{name} fails: {str(error).strip().rpartition(chr(10))[2]}")
-        if _differ(outside(sandbox, (result, (args, kwargs))), (wanted, copies), tolerance):
-            sandbox.refuse(f"{name} gives another result than the code that stands for it")
-    return result
 
 
 def _outline(structure: Any) -> Any:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from ..._reports import log
-from . import equivalents, script_ops
+from . import script_ops
+from .equivalents import Equivalents, outside
 from .sandbox import Sandbox
 from .shadows import WRITES, View, current
 
@@ -103,8 +104,13 @@ def _as_tuples(module: Any, name: str) -> Any:
 class Scripts:
     """Those of one trace. Ops are put down to a module while `inside` it."""
 
-    def __init__(self, sandbox: Sandbox, inside: Callable[[Any], AbstractContextManager[None]]):
-        self._sandbox, self._inside = sandbox, inside
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        checker: Equivalents,
+        inside: Callable[[Any], AbstractContextManager[None]],
+    ) -> None:
+        self._sandbox, self._checker, self._inside = sandbox, checker, inside
         self._functions: dict[Any, tuple[Call, list[Any], dict[str, type]]] = {}
 
     def module(self, module: Any, call_module: Call) -> Any:
@@ -130,7 +136,7 @@ class Scripts:
                 log.debug("tracing TorchScript raised", exc_info=True)
                 self._sandbox.refuse("its TorchScript does something that a trace cannot follow")
 
-        return equivalents.checked(self._sandbox, "its TorchScript", function, traced, args, kwargs)
+        return self._checker.run("its TorchScript", function, traced, (args, kwargs))
 
     def _run(self, function: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = [] if module is None else [_Object(self, module)]
@@ -140,7 +146,7 @@ class Scripts:
         python, constants, tuples = self._functions[graph]
         self._sandbox.originals |= {id(it): it for it in tuples.values()}
         self._sandbox.guards.objects |= {id(it): it for it in tuples.values()}
-        copies = [*map(_constant, equivalents.outside(self._sandbox, constants))]
+        copies = [*map(_constant, outside(self._sandbox, constants))]
         with self._inside(module):
             result = python(
                 *owner, *with_defaults(function.schema, len(owner), args, kwargs), *copies

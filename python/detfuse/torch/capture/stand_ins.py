@@ -16,7 +16,8 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch.overrides import handle_torch_function
 
-from . import equivalents, nncf, purity, script, vision
+from . import nncf, purity, script, vision
+from .equivalents import Equivalents
 from .finite import assume_finite
 from .gate import Gate, is_gated
 from .guards import Guards
@@ -71,7 +72,8 @@ class StandIns:
         self.sandbox, self._guards = Sandbox(guards, self._find), guards
         self._call_module, self._selects = modules.call_module, selects
         self.hooks = nncf.Hooks(self.sandbox)
-        self._scripts = script.Scripts(self.sandbox, modules.inside)
+        self._equivalents = Equivalents(self.sandbox)
+        self._scripts = script.Scripts(self.sandbox, self._equivalents, modules.inside)
         self.counted: set[int] = set()  # The ids of the real dicts whose length was taken.
         self._modes = {reader: reader() for reader in MODES}
         self._settings: dict[tuple[Any, ...], Any] = {}  # What the code has set, by reader.
@@ -101,7 +103,7 @@ class StandIns:
             return View(item, functools.partial(self._scripts.call, item, None))
         if nncf.is_wrapper(item):
             return View(item, functools.partial(self.hooks.run_model, item))
-        if equivalent := equivalents.find(item, self.sandbox):
+        if equivalent := self._equivalents.find(item):
             return View(item, functools.partial(self._apart, equivalent))
         if item is _APPLY:
             return classmethod(self._apply)
@@ -255,7 +257,7 @@ class StandIns:
     def _apply(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An autograd function's, which with no gradients is its `forward`."""
         real, forward = (self.sandbox.originals.get(id(it)) for it in (kind, kind.forward))
-        if equivalent := equivalents.find(forward, self.sandbox, real):
+        if equivalent := self._equivalents.find(forward, real):
             return self._apart(equivalent, *args, **kwargs)
         if kind.setup_context is self.sandbox.shadow(torch.autograd.Function).setup_context:
             args = _Context(), *args

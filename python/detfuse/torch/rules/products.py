@@ -11,6 +11,8 @@ from .views import transpose
 
 # PyTorch's attention never holds all the scores of a head, which matters beyond this many.
 MAX_SCORES = 1 << 18
+LEAST_SIDE = 12  # A matrix with a shorter side fills too little of a tile.
+SLIGHT = 1 << 16  # So few multiply-adds cost less than the end of a plan does.
 
 
 @rule("matmul __matmul__ bmm mm", heavy=True)
@@ -18,6 +20,10 @@ def matmul(b: Builder, input: Operand, other: Operand) -> Operand:
     require(min(input.rank, other.rank) >= 2, "an operand is a vector")
     require(b.result.is_floating_point, "it multiplies integers")
     require(b.on_cpu or other.constant is not None, "cuBLAS runs it")
+    sides = [b.example(it) for it in (*input.shape[-2:], other.shape[-1])]
+    slight = b.example(math.prod([*input.shape, other.shape[-1]])) <= SLIGHT
+    thin = min(sides[other.constant is not None :]) < LEAST_SIDE
+    require(slight or not thin, "PyTorch is faster for such thin matrices")
     b.at_least(1, input.shape[-1])
     b.equate(input.shape[-1], other.shape[-2])
     b.same(input.shape[-1:], other.shape[-2:-1])
