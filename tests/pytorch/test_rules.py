@@ -334,3 +334,24 @@ def test_a_narrow_model_keeps_its_type(dtype):
 def test_the_manual_lists_the_rules():
     page = Path(__file__).parents[2] / "docs/pytorch-functions.md"
     assert page.read_text() == reference.page() + "\n"
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="cuBLAS keeps these products")
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multi_head_attention_is_one_plan(need_weights):
+    def call(layer, attention, x):
+        rows = layer(x).flatten(2).permute(2, 0, 1)
+        return attention(rows, rows * 2, rows + 1, need_weights=need_weights)[0] + 1
+
+    fast = optimize(model := Function(call, conv(8, 32), nn.MultiheadAttention(32, 2)))
+    fast(torch.randn(2, 8, 5, 4))
+    with nothing_compiles():
+        for batch, *size in SIZES:
+            assert_close(fast(x := torch.randn(batch, 8, *size)), model(x))
+    assert len(explain(fast).compiled[""]) == 1 and explain(fast).share == 1
+
+
+def test_many_thin_products_stay_with_pytorch():
+    fast = optimize(model := Function(lambda layer, x: layer(x) @ x, conv()))
+    assert_close(fast(x := torch.randn(600, 8, 4, 4)), model(x))
+    assert "1 matmul: PyTorch is faster for such thin matrices" in explain(fast)

@@ -97,7 +97,7 @@ def test_the_share_follows_a_change():
     [
         (Untraceable(8), {}, "since nothing is compiled"),
         (nn.ReLU().eval(), {}, "since nothing is compiled"),
-        (side_by_side(Untraceable(12), conv(8, 4)), {}, "only 25% of its multiply-adds"),
+        (side_by_side(Untraceable(12), conv(8, 4)), {}, "since 25% of its multiply-adds"),
         (side_by_side(Untraceable(4), conv(8, 12)), {}, None),
         (side_by_side(conv(8, 12), conv(8, 4)), {"exclude": "layers.0"}, None),
         (conv().train(), {}, "training mode"),

@@ -168,7 +168,7 @@ class Session:
             )
         if little and not self.settings.said:
             share = costs.percent(meter.compiled, meter.total)
-            what = f"only {share} of its multiply-adds are" if meter.compiled else "nothing is"
+            what = f"{share} of its multiply-adds are" if meter.compiled else "nothing is"
             advice = "detfuse.torch.explain(model) tells why."
             self.settings.say_once(
                 "little", f"the model gains little, since {what} compiled. {advice}"

@@ -32,7 +32,16 @@ def matmul(b: Builder, input: Operand, other: Operand) -> Operand:
 
 
 @rule("addmm baddbmm", heavy=True)
-def addmm(b: Builder, input: Operand, first: Operand, second: Operand) -> Operand:
+def addmm(
+    b: Builder,
+    input: Operand,
+    first: Operand,
+    second: Operand,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Operand:
+    require(beta == alpha == 1, "it scales its terms")
     y = matmul(b, first, second)
     b.broadcast(y, input)
     return b.op("add", y, input, dtype=b.result)

@@ -69,7 +69,6 @@ def transpose(b: Builder, input: Operand, dim0: int, dim1: int) -> Operand:
 
 
 rule("t")(lambda b, input: transpose(b, input, 0, -1))
-rule("Tensor.mT")(lambda b, input: transpose(b, input, -2, -1))
 
 
 @rule("unflatten")
