@@ -154,3 +154,13 @@ def test_a_compiled_function_inside_a_counted_call_is_still_compiled():
     fast(X), fast(X)
     assert len(graphs) == 1
     assert_close(fast(X), model(X))
+
+
+def test_a_method_that_makes_many_calls_is_not_counted_to_its_end():
+    class Looping(nn.Sequential):
+        def process(self, frames):
+            return [(self(it), torch._C._len_torch_dispatch_stack())[1] for it in frames]
+
+    fast = optimize(Looping(conv()).eval())
+    modes = fast.process([X] * 100)
+    assert (modes[0], modes[-1]) == (1, 0) and explain(fast).share == 1

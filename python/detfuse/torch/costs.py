@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .capture.purity import TENSORS
 from .rules.builder import Dim
 
 PRODUCTS = {"__matmul__", "bmm", "dot", "linear", "matmul", "mm", "mv"}
+MAX_CALLS = 64  # A method may run a whole video or a training, which must not all be slowed.
 FUSED_ATTENTION = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
 
@@ -53,6 +55,7 @@ class Meter(TorchDispatchMode):
         self.key = id(session)
         self.owner: Any = None
         self.owners: set[Any] = set()
+        self._calls = 0  # Of outermost modules.
         self.compiled = 0
         self.excluded = 0  # Those that a compiled owner leaves because the user has asked for it.
         self.left: Counter[Any] = Counter()  # Multiply-adds, by their owners.
@@ -95,6 +98,9 @@ class Meter(TorchDispatchMode):
             yield
         finally:
             self.owner = outer
+            self._calls += outer is None
+            if self._calls >= MAX_CALLS and outer is None:
+                self._stop()
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
@@ -104,12 +110,17 @@ class Meter(TorchDispatchMode):
         try:
             yield
         finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        count = torch._C._len_torch_dispatch_stack()
+        if count and torch._C._get_dispatch_stack_at(count - 1) is self:
             torch._C._pop_torch_dispatch_stack(None)
-            _active.meters = _active.meters[:-1]
+            _active.meters = tuple(it for it in _active.meters if it is not self)
 
 
 def _is_dense(item: Any) -> bool:
-    return isinstance(item, torch.Tensor) and not item.is_nested
+    return type(item) in TENSORS and not item.is_nested
 
 
 class _Active(threading.local):

@@ -1,5 +1,7 @@
 """Guards for code that stands for the original only while some tensors hold no NaN or infinity."""
 
+import math
+
 import torch
 from torch.overrides import handle_torch_function
 
@@ -8,11 +10,12 @@ from .steps import Declined
 from .trees import Untraceable
 
 # These give finite results for finite operands, short of an overflow.
-_TAME = """__add__ __getitem__ __iadd__ __imul__ __isub__ __mul__ __radd__ __rmul__ __sub__ add
-adaptive_avg_pool2d avg_pool2d batch_norm bmm cat chunk clone contiguous conv2d conv_transpose2d
-detach dropout expand flatten gelu group_norm hardsigmoid hardswish hardtanh interpolate layer_norm
-leaky_relu linear matmul __matmul__ max_pool2d mean mul permute relu relu6 reshape sigmoid silu
-softmax split stack sub tanh transpose unbind unsqueeze view"""
+_TAME = """__add__ __getitem__ __iadd__ __imul__ __isub__ __matmul__ __mul__ __radd__ __rmul__
+__rsub__ __sub__ abs adaptive_avg_pool2d add avg_pool2d batch_norm bmm cat chunk clamp clone
+contiguous conv2d conv_transpose2d detach dropout elu expand flatten float gelu group_norm
+hardsigmoid hardswish hardtanh interpolate layer_norm leaky_relu linear matmul max_pool2d mean mish
+mul neg pad permute pixel_shuffle prelu relu relu6 reshape sigmoid silu softmax split stack sub sum
+tanh to transpose type_as unbind unflatten unsqueeze view"""
 TAME = set(_TAME.split())
 
 
@@ -46,6 +49,19 @@ def require(tensor: torch.Tensor) -> None:
         raise NotFinite(*reason.args) from None
 
 
+def _is_tame(node: Node) -> bool:
+    args, kwargs = node.arguments()
+    numbers = [it for it in (*args, *kwargs.values()) if type(it) in (int, float)]
+    divides = (
+        node.verb in ("__truediv__", "div")
+        and len(args) == 2
+        and bool(numbers)
+        and all(numbers)
+        and type(args[0]) is Value
+    )
+    return (node.verb in TAME or divides) and all(map(math.isfinite, numbers))
+
+
 def guards_for(nodes: list[Node], name: str) -> list[Node]:
     """They show that the ops of this name, whose results are finite, get no NaN."""
     needed: dict[Value, None] = {}
@@ -53,7 +69,7 @@ def guards_for(nodes: list[Node], name: str) -> list[Node]:
     for node in reversed(nodes):
         wanted = [it for it in node.results if it in needed and it.example.dtype.is_floating_point]
         is_op = node.kind is Kind.OP
-        if is_op and (node.name == name or wanted and node.verb in TAME):
+        if is_op and (node.name == name or wanted and _is_tame(node)):
             needed |= dict.fromkeys(it for it in node.operands if it.is_tensor)
         elif node.kind is not Kind.CONSTANT or wanted and not node.func.isfinite().all():
             found += map(guard, wanted)
