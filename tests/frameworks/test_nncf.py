@@ -116,3 +116,17 @@ def test_mask_rcnn_is_compiled_with_and_without_detections():
     assert explain(fast).share == 1
     model.roi_heads.score_thresh = 1.0
     assert_close(fast(image), model(image))
+
+
+def test_an_effect_happens_once_in_each_call():
+    class Counting(Network):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    fast = optimize(model := models.quantised(Counting(), [IMAGE]))
+    model.calls = 0
+    fast(IMAGE), fast(IMAGE)
+    assert model.calls == 2

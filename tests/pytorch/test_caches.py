@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -49,6 +50,13 @@ class EachSide(Cached):
         height, width = y.shape[2:]
         if height != self.height or width != self.width:
             self.height, self.width, self.anchors = height, width, grid(height, width)
+        return self.anchors
+
+
+class ByFloats(Cached):
+    def lookup(self, y):
+        if self.shape != (key := (y.shape[2] / 4, 0.5, y.shape[3])):
+            self.shape, self.anchors = key, grid(*y.shape[2:])
         return self.anchors
 
 
@@ -122,7 +130,7 @@ def state(model):
 
 @pytest.mark.parametrize("filled", [None, SHAPES[0], (1, 3, 3)])
 @pytest.mark.parametrize(
-    "kind", [Cached, EachSide, InList, InDict, InBuffer, Always, TwoDepths, Memoized]
+    "kind", [Cached, EachSide, ByFloats, InList, InDict, InBuffer, Always, TwoDepths, Memoized]
 )
 def test_a_cache_splits_nothing_and_a_new_size_compiles_nothing(kind, filled):
     model = kind()
@@ -154,6 +162,22 @@ def test_an_edit_of_the_cache_takes_effect(edit):
             it.shape, it.anchors = None, None
     for shape in SHAPES:
         assert_close(fast(x := image(*shape)), plain(x))
+    assert not explain(fast).left
+
+
+@pytest.mark.filterwarnings("error:detfuse")
+def test_a_cache_stays_stale_when_the_weight_behind_it_changes():
+    class Positions(Cached):
+        def lookup(self, y):
+            if self.shape != y.shape:
+                self.shape, self.anchors = y.shape, self.first.bias[0] * grid(*y.shape[2:]) * 100
+            return self.anchors
+
+    fast = optimize(model := Positions())
+    plain = copy.deepcopy(model)
+    for shape in SHAPES[:3]:
+        assert_close(fast(x := image(*shape)), plain(x))
+        model.first.bias.add_(1), plain.first.bias.add_(1)
     assert not explain(fast).left
 
 
@@ -245,6 +269,42 @@ class KeepsOne(InDict):
         return super().lookup(y)
 
 
+class BoundedByItsKeys(InDict):
+    def lookup(self, y):
+        for key in [*self.grids][:-1]:
+            del self.grids[key]
+        return super().lookup(y)
+
+
+class LeastRecent(InDict):
+    def __init__(self):
+        super().__init__()
+        self.grids = OrderedDict()
+
+    def lookup(self, y):
+        found = super().lookup(y)
+        self.grids.move_to_end((*y.shape[2:], y.dtype))
+        return found
+
+
+class BothMustDiffer(EachSide):
+    def lookup(self, y):
+        height, width = y.shape[2:]
+        if height != self.height and width != self.width:
+            self.height, self.width, self.anchors = height, width, grid(height, width).sum()
+        return self.anchors
+
+
+class OneSlotForTwoLevels(Cached):
+    def lookup(self, y):
+        total = 0
+        for level, it in enumerate([y, y[:, :, :3]]):
+            if self.shape != it.shape:
+                self.shape, self.anchors = it.shape, grid(*it.shape[2:]).sum() + level
+            total = total + self.anchors
+        return total
+
+
 class BesideATable(InDict):
     def __init__(self):
         super().__init__()
@@ -260,7 +320,7 @@ class BesideATable(InDict):
     [
         *(TooShortAKey, CountsMisses, SumsSizes, OtherOnAMiss, OtherOnTheFirstMiss),
         *(OtherForEachSide, UsesTheLastSize, KeepsData, WritesIntoIt, Bounded, KeepsOne),
-        BesideATable,
+        *(BesideATable, BoundedByItsKeys, LeastRecent, BothMustDiffer, OneSlotForTwoLevels),
     ],
 )
 def test_state_that_is_more_than_a_cache_behaves_as_in_eager_code(kind, filled):

@@ -99,10 +99,10 @@ def test_a_function_may_fill_its_argument():
     "equivalent, words",
     [
         (lambda x, slope: F.leaky_relu(x, slope * 1.01), "gives another result"),
-        (lambda x, slope: F.leaky_relu(x, slope).double(), "gives another result"),
+        (lambda x, slope: F.leaky_relu(x, slope)[:1], "gives another result"),
         (lambda x, slope: F.leaky_relu_(x, slope), "gives another result"),
         (lambda x, slope: NotImplemented, "does not take its arguments"),
-        (lambda x: x, "a trace cannot follow"),
+        (lambda x: x, "the equivalent of native fails: "),
     ],
 )
 def test_the_original_runs_unless_its_equivalent_agrees(equivalent, words):
@@ -110,6 +110,13 @@ def test_the_original_runs_unless_its_equivalent_agrees(equivalent, words):
     fast = optimize(model := around(native))
     assert_close(fast(X), model(X))
     assert words in explain(fast).left[""]
+
+
+def test_an_equivalent_is_not_trusted_on_empty_tensors():
+    register_equivalent(native)(lambda x, slope: -x)
+    fast = optimize(model := around(native))
+    for x in (X[:0], X):
+        assert_close(fast(x), model(x))
 
 
 def test_a_patch_of_the_original_takes_effect():

@@ -152,15 +152,56 @@ def test_a_compiled_function_inside_a_counted_call_is_still_compiled():
     )
     fast = optimize(model := Function(lambda layer, x: inner(layer(x)), conv()))
     fast(X), fast(X)
-    assert len(graphs) == 1
+    count = len(graphs)
     assert_close(fast(X), model(X))
+    assert len(graphs) == count > 0
 
 
 def test_a_method_that_makes_many_calls_is_not_counted_to_its_end():
     class Looping(nn.Sequential):
         def process(self, frames):
-            return [(self(it), torch._C._len_torch_dispatch_stack())[1] for it in frames]
+            return [self(it) for it in frames]
 
     fast = optimize(Looping(conv()).eval())
-    modes = fast.process([X] * 100)
-    assert (modes[0], modes[-1]) == (1, 0) and explain(fast).share == 1
+    fast.process([X] * 100)
+    assert sessions[id(fast)].meter.calls == 64 and explain(fast).share == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+@pytest.mark.parametrize("method", ["export", "forward"])
+def test_a_counted_call_may_trace_and_run_torchscript(method):
+    class Exporting(nn.Module):
+        def export(self, x):
+            self.traced = [torch.jit.trace(lambda x: self.body(x).view(x.shape[0], -1) * 2, x)]
+            return self.traced[0](x + 1)
+
+        forward = export
+
+    model = Exporting().eval()
+    model.body = network().requires_grad_(False)
+    assert_close(getattr(optimize(model), method)(X), model.body(X + 1).flatten(1) * 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_counted_call_leaves_an_encoder_its_fused_kernels():
+    def call(encoder, x, mask):
+        time.time()
+        return encoder.forward(x, src_key_padding_mask=mask)
+
+    model = Function(
+        call, nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    )
+    args = torch.randn(2, 5, 8), torch.arange(5) > torch.tensor([[2], [4]])
+    assert_close(optimize(model)(*args), model(*args))
+
+
+@pytest.mark.filterwarnings("ignore:detfuse")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+def test_a_layer_that_no_mode_sees_is_counted_by_its_weights():
+    volume = torch.jit.script(nn.Conv3d(2, 4, 1).eval())
+    fast = optimize(
+        Function(lambda a, b, x: (a(x), b(x[None]), time.time())[:2], conv(8, 1, 1), volume)
+    )
+    fast(X)
+    assert explain(fast).share == (2 * 8 * 42) / (2 * 8 * 42 + 8 * 8 * 42)

@@ -15,7 +15,7 @@ from detfuse.torch import explain, optimize
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"),
-    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "error:detfuse"),
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
 ]
 
 
@@ -57,6 +57,7 @@ class Neck(nn.Module):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.filterwarnings("error:detfuse")
 def test_a_module_is_one_plan_for_every_size(form):
     fast = optimize(model := FORMS[form](Neck()))
     assert_close(fast(X), model(X))
@@ -152,6 +153,7 @@ class Counting(nn.Module):
         return y * self.calls if bool(y.sum() > 0) else -y
 
 
+@pytest.mark.filterwarnings("error:detfuse")
 def test_torchscript_runs_what_cannot_be_traced_and_its_submodules_are_compiled():
     fast, model = (reloaded(it) for it in [torch.jit.script(Counting())] * 2)
     fast = optimize(fast)
@@ -179,3 +181,96 @@ def test_a_scripted_detector_has_its_layers_compiled():
         images = [torch.rand(3, 48, 64)]
         assert_close(fast(images)[1], model(images)[1], 1e-3)
     assert explain(fast).share > 0.95, explain(fast)
+
+
+class CountingInABuffer(nn.Module):
+    seen: dict[str, Tensor]
+
+    def __init__(self, in_dict):
+        super().__init__()
+        self.body, self.in_dict, self.seen = network(), in_dict, {"calls": torch.zeros(1)}
+        self.register_buffer("calls", torch.zeros(1))
+        self.eval()
+
+    def forward(self, x):
+        if self.in_dict:
+            self.seen["calls"] = self.seen["calls"] + x.size(2)
+            return self.body(x) * self.seen["calls"]
+        return self.body(x) * self.calls.add_(1)
+
+
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_an_effect_happens_once_in_each_call(in_dict):
+    fast, model = (reloaded(it) for it in [torch.jit.script(CountingInABuffer(in_dict))] * 2)
+    fast = optimize(fast)
+    for x in inputs():
+        assert_close(fast(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:detfuse")
+def test_a_traced_module_that_is_not_compiled_whole_still_runs():
+    model = torch.jit.trace(
+        Function(lambda a, b, x: b(a(x)[:, :, x[0, 0, 0].argmax()]) * 2, conv(), nn.Linear(7, 2)), X
+    )
+    for options in ({}, {"exclude": "layers.1"}):
+        assert_close((fast := optimize(model, **options))(X), model(X))
+        with torch.enable_grad():
+            assert_close(fast(X), model(X))
+
+
+class Appending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = conv()
+
+    def forward(self, x, found: list[Tensor] | None):
+        if found is not None:
+            found.append(self.layer(x))
+        return x
+
+
+class Calling(Counting):
+    def __init__(self):
+        super().__init__()
+        self.child = Appending().eval()
+
+    def forward(self, x):
+        self.calls += 1
+        found = [self.body(x)]
+        self.child(x, found)
+        return found
+
+
+class Forking(Counting):
+    def forward(self, x):
+        self.calls += 1
+        return self.body(torch.jit.wait(torch.jit.fork(self.body, x)))
+
+
+class Raising(Counting):
+    def __init__(self):
+        super().__init__()
+        self.body = Checked()
+
+
+class Checked(nn.Conv2d):
+    def __init__(self):
+        super().__init__(8, 8, 1)
+        self.eval()
+
+    def forward(self, x):
+        if x.size(2) == 4:
+            raise ValueError("too small")
+        return F.conv2d(x, self.weight)
+
+
+@pytest.mark.filterwarnings("ignore:detfuse")
+@pytest.mark.parametrize("kind", [Calling, Forking, Raising])
+def test_submodules_behave_as_in_torchscript(kind):
+    fast, model = (reloaded(it) for it in [torch.jit.script(kind())] * 2)
+    fast = optimize(fast)
+    for x in inputs(6, 9, 6, 9):
+        assert_close(fast(x), model(x))
+    if kind is Raising:
+        with pytest.raises(torch.jit.Error, match="too small"):
+            fast(*inputs(4))

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .._reports import log, progress
-from . import costs
+from . import meter
 from .capture.calls import Call, CompileUnit
-from .capture.finite import NotFinite
 from .capture.guards import Guards
 from .capture.purity import TENSORS, is_library
 from .capture.steps import Declined, Miss
-from .capture.trees import Untraceable
+from .capture.trees import Postponed, Untraceable
 from .observers import Unobserved, is_observed
 from .options import Options
 from .rules.numerics import Numerics
@@ -74,7 +73,7 @@ class Dispatcher(CompileUnit):
         self.verdict: Untraceable | None = None
         self.obstacle: Obstacle | None = None  # Why its last call ran the function.
         self._waste, self.fails_when_empty = 0, False
-        self._served, self._changes = False, 0  # Whether compiled code has served its last call.
+        self.served, self._changes = False, 0  # Whether compiled code has served its last call.
         self._compiling = threading.RLock()
 
     @property
@@ -99,13 +98,13 @@ class Dispatcher(CompileUnit):
         """It is `refused` if no trace can stand for it, and not only for this call."""
         return self.function(*args, **kwargs)
 
-    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Any = None) -> Any:
-        """`hooks` is NNCF's mode, if that has this function's module on top of its stack."""
+    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], nncf_mode: Any = None) -> Any:
+        """`nncf_mode` is given if it has this function's module on top of its stack."""
         verdict = self.verdict and self._verdicts.get(Numerics.current(with_tf32=False))
         if verdict and not self.specialisations:
             return self.run_original(args, kwargs, True)
-        with (unobserved := Unobserved(hooks)):
-            result = self._attempt(call := Call(args, kwargs, hooks), learn=not verdict)
+        with (unobserved := Unobserved(nncf_mode)):
+            result = self._attempt(call := Call(args, kwargs, nncf_mode), learn=not verdict)
         self._set_served(served := type(result) is not _Unserved)
         if served:
             for effect in call.effects:
@@ -114,11 +113,13 @@ class Dispatcher(CompileUnit):
         refusal, guards = result
         result = self.run_original(args, kwargs, bool(refusal or verdict))  # It may well raise.
         with unobserved:
-            if refusal and not hooks and not guards.objects_hold():  # It may have filled a cache.
+            if (
+                refusal and not nncf_mode and not guards.objects_hold()
+            ):  # It may have filled a cache.
                 refusal = self._compile(Call(args, kwargs), self.specialisations)[0]
                 if not refusal:
                     self._set_served(True)
-                    costs.count_as_compiled(self)
+                    meter.count_as_compiled(self)
         self._warn_of(call, refusal)
         # Code often has a way of its own for empty tensors, which tells nothing about the others.
         if refusal and call.empty:
@@ -128,9 +129,9 @@ class Dispatcher(CompileUnit):
         return result
 
     def _set_served(self, served: bool) -> None:
-        if served != self._served and self._changes < MAX_CHANGES:
+        if served != self.served and self._changes < MAX_CHANGES:
             self._changes, self.settings.changes = self._changes + 1, self.settings.changes + 1
-        self._served = served
+        self.served = served
 
     def _attempt(self, call: Call, learn: bool) -> Any:
         """The result of compiled code, or else `_Unserved`."""
@@ -144,7 +145,8 @@ class Dispatcher(CompileUnit):
         if obstacle or not learn or (call.empty and self.fails_when_empty):
             return _Unserved(None, Guards())
         refusal, guards = self._compile(call, tried)
-        if type(refusal) is NotFinite:
+        if type(refusal) is Postponed and not call.empty:
+            self._waste += 4
             refusal, result = None, Obstacle(str(refusal))
         else:
             result = _MISSED if refusal else self._serve(call, self.specialisations)

@@ -28,7 +28,7 @@ class Host(Protocol):
     dispatchers: dict[int, "ModuleDispatcher"]
 
     def list_modules(self) -> None: ...
-    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any: ...
+    def call_script(self, module: nn.Module, /, *args: Any) -> Any: ...
 
 
 def is_training(module: nn.Module) -> bool:
@@ -69,8 +69,10 @@ class ModuleDispatcher(Dispatcher):
     """The outermost one that can be traced is compiled whole. The others run their own code."""
 
     def __init__(self, module: nn.Module, path: str, session: Host) -> None:
+        # Only TorchScript may call a submodule of one that was traced. This is what it calls.
+        called = vars(module).get("_actual_script_module", module)
         super().__init__(
-            lambda *args, **kwargs: module.forward(*args, **kwargs), path, session.settings
+            lambda *args, **kwargs: called.forward(*args, **kwargs), path, session.settings
         )
         self.module, self._session = module, weakref.proxy(session)
         self.methods: dict[Method, MethodDispatcher] = {}
@@ -89,8 +91,14 @@ class ModuleDispatcher(Dispatcher):
     def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any], refused: bool) -> Any:
         if not (refused and script.is_module(self.module)) or self.whole:
             return self.function(*args, **kwargs)
-        self._opened = self._opened or script_calls.opened(self.module, self._session.call)
+        self._opened = self._opened or script_calls.opened(self.module, self._route)
         return self._opened(*args, **kwargs)
+
+    def _route(self, module: nn.Module) -> Callable[..., Any] | None:
+        place, session = self.locate(module), self._session
+        return (
+            (lambda *args: session.call_script(module, *args)) if place and not place[1] else None
+        )
 
     def locate(self, module: object) -> tuple[str, bool] | None:
         dispatcher = self._session.dispatchers.get(id(module))

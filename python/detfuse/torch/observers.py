@@ -6,7 +6,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from .costs import Meter
+from .meter import Meter
 
 
 def is_observed() -> bool:
@@ -24,19 +24,16 @@ def is_observed() -> bool:
 class Unobserved:
     """Sets the meters aside, and NNCF's mode if it is given."""
 
-    def __init__(self, hooks: Any = None) -> None:
-        self._hooks, self._meters = hooks, list[Meter]()
+    def __init__(self, nncf_mode: Any = None) -> None:
+        self._nncf_mode, self._modes = nncf_mode, list[Any]()
 
     def __enter__(self) -> None:
-        while count := torch._C._len_torch_dispatch_stack():
-            if type(torch._C._get_dispatch_stack_at(count - 1)) is not Meter:
+        while count := torch._C._len_torch_function_stack():
+            mode = torch._C._get_function_stack_at(count - 1)
+            if type(mode) is not Meter and mode is not self._nncf_mode:
                 break
-            self._meters.append(torch._C._pop_torch_dispatch_stack(None))
-        if self._hooks:
-            torch._C._pop_torch_function_stack()
+            self._modes.append(torch._C._pop_torch_function_stack())
 
     def __exit__(self, *error: Any) -> None:
-        if self._hooks:
-            torch._C._push_on_torch_function_stack(self._hooks)
-        while self._meters:
-            torch._C._push_on_torch_dispatch_stack(self._meters.pop())
+        while self._modes:
+            torch._C._push_on_torch_function_stack(self._modes.pop())

@@ -9,8 +9,9 @@ from torch import nn
 from .._reports import InvalidError
 from .capture.nodes import Kind, Node
 from .capture.script import is_module
-from .costs import Meter, percent
+from .costs import percent
 from .dispatch import Dispatcher
+from .meter import Meter
 from .module_dispatch import MethodDispatcher, ModuleDispatcher
 from .rules.lowering import VIEWED
 from .session import Session
@@ -82,7 +83,7 @@ def _headline(meter: Meter | None, compiled: bool) -> str:
             else "Nothing is compiled yet: a call of the optimized model compiles its parts."
         )
     if not meter.total:
-        return "The call had no multiply-adds: no conv, linear layer or matrix product."
+        return "No multiply-adds were seen: no conv, linear layer or matrix product."
     share = percent(meter.compiled, meter.total)
     return (
         f"{share} of the model's multiply-adds are compiled, of {_amount(meter.total)} in a call."

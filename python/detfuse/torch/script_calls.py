@@ -5,7 +5,6 @@ which each such call goes through Python.
 """
 
 import functools
-import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +12,26 @@ from typing import Any
 import torch
 
 from .capture.script import walk, with_defaults
+from .rules.table import HEAVY_OPS
+
+Route = Callable[[Any], Callable[..., Any] | None]
+NEW_CONTAINERS = {"aten::list", "aten::size", "prim::DictConstruct", "prim::ListConstruct"}
 
 
 class _Running(threading.local):
     callees: list[Any]
+    error: BaseException | None = None  # TorchScript would hand it on as another.
 
 
 _running = _Running()
 
 
 def _call(packed: Any) -> Any:
-    return _running.callees[packed[0]](*packed[1:])
+    try:
+        return _running.callees[packed[0]](*packed[1:])
+    except BaseException as error:
+        _running.error = error
+        raise
 
 
 @functools.cache
@@ -47,55 +55,77 @@ def _receiver(value: Any, root: Any) -> Any:
     return owner._modules[node.s("name")] if node.s("name") in owner._modules else None
 
 
-def _can_go_through_python(call: Any, module: Any) -> bool:
+def _is_new(container: Any) -> bool:
+    """Whether it is surely no argument of its graph's, nor part of one."""
+    node = container.node()
+    if node.kind() == "prim::If":
+        return all(_is_new([*it.outputs()][container.offset()]) for it in node.blocks())
+    return node.kind() in (*NEW_CONTAINERS, "prim::Uninitialized")
+
+
+def _suits_python(call: Any, nodes: list[Any]) -> bool:
     """Python gets copies of lists and dicts, and has none of a saved file's classes."""
-    values = [*call.inputs(), call.output()][1:]
-    if call.s("name") != "forward" or any("__torch__" in it.type().annotation_str for it in values):
+    types = [it.type().annotation_str for it in (*call.inputs(), call.output())][1:]
+    if call.s("name") != "forward" or any("__torch__" in it for it in types):
         return False
-    inputs = list((graph := module._c._get_method("forward").inlined_graph).inputs())[1:]
-    uses = (use for it in inputs if it.type().kind() != "TensorType" for use in it.uses())
-    return graph and not any(it.offset == 0 and "!" in it.user.schema() for it in uses)
+    changed = (it.inputsAt(0) for it in nodes if "!" in it.schema())
+    return not any("List" in it or "Dict" in it for it in types[:-1]) or all(
+        it.type().kind() == "TensorType" or _is_new(it) for it in changed
+    )
 
 
-def _expand(graph: Any, root: Any, callees: list[Any]) -> bool:
-    """Replaces the calls of modules' methods, and tells whether there were any."""
-    calls = [it for it in walk(graph) if it.kind() == "prim::CallMethod"]
-    found = [(it, _receiver(it.inputsAt(0), root)) for it in calls]
-    for call, module in (found := [it for it in found if it[1] is not None]):
+def _expand(graph: Any, root: Any, route: Route, callees: list[Any]) -> bool:
+    """Replaces the calls of methods that have work for a plan, and tells whether there were any."""
+    found = False
+    for call in (it for it in walk(graph) if it.kind() == "prim::CallMethod"):
+        if (module := _receiver(call.inputsAt(0), root)) is None:
+            continue
+        method, callee = module._c._get_method(call.s("name")), route(module)
+        nodes = walk(whole := method.inlined_graph)
+        if not (
+            callee and whole and any(it.kind().replace("::", ".") in HEAVY_OPS for it in nodes)
+        ):
+            continue
         graph.setInsertPoint(call)
-        inputs = list(call.inputs())
-        if module is not root and _can_go_through_python(call, module):
+        inputs, found = list(call.inputs()), True
+        if module is not root and _suits_python(call, nodes):
             items = [graph.insertConstant(len(callees)), *inputs[1:]]
             packed = graph.insertNode(graph.create("prim::TupleConstruct", items)).output()
             packed.setType(torch._C.TupleType([it.type() for it in items]))
             (result,) = graph.insertGraph(_python_call(), [packed])
             result.setType(call.output().type())
-            callees.append(module)
+            callees.append(callee)
         else:
-            (result,) = graph.insertGraph(module._c._get_method(call.s("name")).graph, inputs)
+            (result,) = graph.insertGraph(method.graph, inputs)
         call.output().replaceAllUsesWith(result)
         graph.setInsertPoint(graph.block())
         call.destroy()
-    return bool(found)
+    return found
 
 
-def opened(module: Any, through: Callable[..., Any]) -> Callable[..., Any]:
-    """Stands for the module's `forward`. `through` gets each submodule, and then its arguments."""
-    method, children = module._c._get_method("forward"), list[Any]()
+def opened(module: Any, route: Route) -> Callable[..., Any]:
+    """Stands for the module's `forward`. `route` gives what is to be called for a submodule."""
+    method, callees = module._c._get_method("forward"), list[Any]()
     graph = method.graph.copy()
-    while _expand(graph, module, children):
+    # After a fork, TorchScript may go on in another thread.
+    forks = (whole := method.inlined_graph) and any(it.kind() == "prim::fork" for it in walk(whole))
+    while not forks and _expand(graph, module, route, callees):
         pass
+    if not callees:
+        return method
     function = torch._C._create_function_from_graph("forward", graph)
-    callees = [functools.partial(through, it) for it in children]
-    members = [*module.modules()]
+    owners = [it._modules._python_modules for it in module.modules()]
+    children = [*map(dict, owners)]
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if not children or not all(map(operator.is_, module.modules(), members)):
+        if owners != children:
             return method(*args, **kwargs)
         outer, _running.callees = getattr(_running, "callees", []), callees
         try:
             return function(module._c, *with_defaults(method.schema, 1, args, kwargs))
+        except Exception as error:
+            raise (_running.error or error) from None
         finally:
-            _running.callees = outer
+            _running.callees, _running.error = outer, None
 
     return forward

@@ -1,6 +1,5 @@
 """The compiled side of one optimized model: a dispatcher for each module that it calls."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Container, Iterable
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
-from . import costs
+from . import costs, meter
 from .capture import nncf
 from .capture.gate import Method, gate_native, inside, routed
 from .dispatch import Dispatcher, Obstacle, Settings
@@ -21,12 +20,11 @@ from .module_dispatch import MethodDispatcher, ModuleDispatcher, Visit, is_train
 from .observers import Unobserved, is_observed
 from .options import Options
 from .suppression import NAME as SUPPRESSION
-from .suppression import Suppressor
+from .suppression import Suppressor, is_worth_a_plan
 
 MAX_IDLE_CALLS = 16  # A module outside the model is forgotten after this many that miss it.
 MAX_COPIES = 4  # So many modules outside the model are compiled in their first call.
-LEAST_BOXES = 400  # For fewer, the way into a plan costs more than mmcv's `nms` does.
-LITTLE = 0.5  # A warning tells of a model with less than this share of its multiply-adds compiled.
+LITTLE = "the model gains little, since {} compiled. detfuse.torch.explain(model) tells why."
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -64,7 +62,7 @@ class Session:
         self._functions: dict[Callable[..., Any], Dispatcher] = {}
         self._calls, self._copies = 1, 0
         self.copies: list[weakref.ref[Session]] = []  # Those of the model's copies.
-        self.meter: costs.Meter | None = None  # That of the last call that was counted.
+        self.meter: meter.Meter | None = None  # That of the last call that was counted.
         self._counted: dict[Any, int] = {}  # The changes so far, for each kind of call.
         gate_native(MMCV_NMS)
 
@@ -134,45 +132,26 @@ class Session:
             )
             if outer is self or self._counted.get(kind) == self.settings.changes:
                 return function(*args, **kwargs)
-            return self._count(kind, functools.partial(function, *args, **kwargs))
+            with (made := meter.Meter(id(self))).counting():
+                result = function(*args, **kwargs)
         finally:
             inside.caller = outer
-
-    def _count(self, kind: Any, call: Callable[[], Any]) -> Any:
-        """Makes the call with a meter on."""
-        with Unobserved():
-            observed = is_observed()
-        if observed or _meter_of(self) or torch._C._autograd._profiler_enabled():
-            return call()
-        meter = costs.Meter(self)
-        with meter.counting():
-            result = call()
         self._counted[kind] = self.settings.changes
-        if meter.owners:
-            self.meter = meter
-            self._warn_of_little(meter)
+        if made.owners:
+            self.meter = made
+            if meter.is_little(made) and not self.settings.said:  # Another warning has told why.
+                share = costs.percent(made.compiled, made.total)
+                what = f"{share} of its multiply-adds are" if made.compiled else "nothing is"
+                self.settings.say_once("little", LITTLE.format(what))
         return result
 
-    def _warn_of_little(self, meter: costs.Meter) -> None:
-        """Unless a warning has told why already, or the user has asked for it."""
-        wanted = (
-            meter.total
-            - meter.excluded
-            - sum(n for it, n in meter.left.items() if it and it.excluded)
-        )
-        if meter.total:
-            little = meter.compiled < LITTLE * wanted
-        else:
-            little = not any(
-                it.specialisations or it.fails_when_empty or it.excluded for it in meter.owners
-            )
-        if little and not self.settings.said:
-            share = costs.percent(meter.compiled, meter.total)
-            what = f"{share} of its multiply-adds are" if meter.compiled else "nothing is"
-            advice = "detfuse.torch.explain(model) tells why."
-            self.settings.say_once(
-                "little", f"the model gains little, since {what} compiled. {advice}"
-            )
+    def _metered(self, dispatcher: Dispatcher, module: Any, call: Callable[[], Any]) -> Any:
+        if found := meter.find(id(self)):
+            with Unobserved():
+                observed = torch._C._get_tracing_state() or found.owner is None and is_observed()
+            if not observed:
+                return found.run(dispatcher, module, call)
+        return call()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `forward`, which leaves out its own hooks."""
@@ -195,19 +174,13 @@ class Session:
 
     def function(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For mmcv's `nms`, which models call where no module is traced."""
-        many = args and isinstance(args[0], torch.Tensor) and args[0].numel() >= 4 * LEAST_BOXES
-        if (
-            not (many and args[0].is_cpu)
-            or is_training(self.model)
-            or SUPPRESSION in self.exclusions
-        ):
+        if not is_worth_a_plan(args) or is_training(self.model) or SUPPRESSION in self.exclusions:
             return function(*args, **kwargs)
         if function not in self._functions:
             name = f"{function.__module__}.{function.__name__}"
             self._functions[function] = Dispatcher(function, name, self.settings)
-        dispatcher, meter = self._functions[function], _meter_of(self)
-        with meter.owned_by(dispatcher) if meter else contextlib.nullcontext():
-            return dispatcher.dispatch(args, kwargs)
+        dispatcher = self._functions[function]
+        return self._metered(dispatcher, None, lambda: dispatcher.dispatch(args, kwargs))
 
     def suppress(self, loop: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         spared = kwargs or is_training(self.model) or SUPPRESSION in self.exclusions
@@ -218,10 +191,12 @@ class Session:
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not (dispatcher := self._dispatcher(module)):
             return module._call_impl(*args, **kwargs)
-        if not (meter := _meter_of(self)):
-            return self._call(dispatcher, args, kwargs)
-        with meter.owned_by(dispatcher):
-            return self._call(dispatcher, args, kwargs)
+        return self._metered(dispatcher, module, lambda: self._call(dispatcher, args, kwargs))
+
+    def call_script(self, module: nn.Module, /, *args: Any) -> Any:
+        """For a call that TorchScript makes, which runs no hooks of Python's."""
+        dispatcher = self.dispatchers[id(module)]
+        return self._metered(dispatcher, module, lambda: dispatcher.dispatch(args, {}))
 
     def _call(self, dispatcher: ModuleDispatcher, args: Any, kwargs: Any) -> Any:
         module = dispatcher.module
@@ -241,7 +216,3 @@ class Session:
         else:
             dispatcher.note(Obstacle("its _call_impl has been replaced"))
         return module._call_impl(*args, **kwargs)
-
-
-def _meter_of(session: Session) -> costs.Meter | None:
-    return next((it for it in costs.active() if it.key == id(session)), None)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from . import costs
+from . import costs, meter
 from .capture.caches import as_key
 from .capture.nodes import Kind, Node, Value, usually_fixed
 from .rules.builder import Dim, Extent, symbols_of
@@ -74,11 +74,11 @@ def _meter(lowering: Lowering, terms: list[tuple[Node, list[Dim]]]) -> Node:
     def add(values: list[int]) -> None:
         value = dict(zip(dims, values, strict=True))
         for node, factors in terms:
-            costs.add(math.prod(map(value.__getitem__, factors)), node not in left, node.excluded)
+            meter.add(math.prod(map(value.__getitem__, factors)), node not in left, node.excluded)
 
     node = _from_roots(lowering, Kind.STATE, dims, lambda it: ([], functools.partial(add, it)))
     count, node.results = node.func, []
-    node.func = lambda *roots: count(*roots) if costs.active() else ([], None)
+    node.func = lambda *roots: count(*roots) if meter.active() else ([], None)
     return node
 
 

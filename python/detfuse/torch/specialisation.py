@@ -78,7 +78,7 @@ def _pinning(lowering: Lowering, at_first: bool = False) -> list[Node]:
 
 def _require_free(pinning: list[Node]) -> None:
     if pinning:
-        raise Untraceable(f"it needs one fixed size ({pinning[0].source})")
+        raise Untraceable(f"it needs one fixed size{pinning[0].source}")
 
 
 _Traced = tuple[Trace, Lowering, list[Any]]  # The last are the outputs of the trace's own run.
@@ -110,7 +110,8 @@ class Specialisation:
             tests = [*filter(is_test, _pinning(traced[1], at_first))]
             if tests and tests != failed:
                 try:
-                    traced = self._trace(unit, call, Guards(), tests)
+                    # The first trace has seen what the cache holds, which may be out of date.
+                    traced = *self._trace(unit, call, Guards(), tests)[:2], traced[2]
                     break
                 except Untraceable:
                     failed = tests
@@ -134,8 +135,8 @@ class Specialisation:
         trace, expected = tracer.run(call, _copies(call.arguments))
         with torch.inference_mode(False), torch.no_grad():
             pool_all_rows(trace)
-            if call.hooks:
-                round_again(trace, call.arguments, call.hooks)
+            if call.nncf_mode:
+                round_again(trace, call.arguments, call.nncf_mode)
             trace.nodes += finite.guards_for(trace.nodes, nncf.QUANTISER)
             if unit.selects:
                 count_in_plans(trace)

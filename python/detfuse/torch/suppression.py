@@ -28,6 +28,13 @@ from .rules.numerics import Numerics
 MAX_CELLS, MAX_CELLS_PER_BOX = 1 << 21, 8
 MAX_CPU_WIDTH = 4096  # On the CPU a wider row costs more than a turn of the loop does.
 NAME = "batched_nms"
+LEAST_BOXES = 400  # For fewer, the way into a plan costs more than mmcv's `nms` does on the CPU.
+
+
+def is_worth_a_plan(args: tuple[Any, ...]) -> bool:
+    """Of the arguments of mmcv's `nms`."""
+    boxes = args[0] if args else None
+    return isinstance(boxes, Tensor) and boxes.is_cpu and boxes.numel() >= 4 * LEAST_BOXES
 
 
 def _fits(boxes: Any, scores: Any, labels: Any, iou: Any) -> bool:

@@ -8,7 +8,7 @@ result of a `Cache`, which in each call looks into the real state or fills it.
 import dataclasses
 import functools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import torch
 
 from .nodes import Effect, Kind, Node, Trace, Value, live_nodes, name_of
 from .shadows import MISSING, WRITES
+from .sizes import is_size
 from .steps import Declined, Miss, Steps
 from .trees import Untraceable, flatten, unflatten
 from .weights import digests
@@ -48,7 +49,7 @@ class Stored(NamedTuple):
 
     container: Any  # The real one.
     structure: Any  # Of the key and the item.
-    leaves: list[Value | int]
+    leaves: list[Value | float]
     sized_key: bool
     test: int  # How many tests had failed before.
 
@@ -68,8 +69,8 @@ class Run:
 # In a call
 
 
-def _is_leaf(item: Any) -> bool:
-    return type(item) is int or isinstance(item, torch.Tensor)
+def is_leaf(item: Any) -> bool:
+    return type(item) in (int, float) or is_size(item) or issubclass(type(item), torch.Tensor)
 
 
 def _read(container: Any, key: Any) -> Any:
@@ -87,14 +88,16 @@ class _Content(NamedTuple):
     @staticmethod
     def of(item: Any) -> "_Content":
         leaves: list[Any] = []
-        structure = flatten(item, _is_leaf, leaves)
-        return _Content((structure, [type(it) is int or it.dim() for it in leaves]), leaves)
+        structure = flatten(item, is_leaf, leaves)
+        return _Content(
+            (structure, [it.dim() if torch.is_tensor(it) else None for it in leaves]), leaves
+        )
 
     def outline(self) -> Any:
         """All but the values in its tensors."""
         leaves = self.leaves
         return self.form, [
-            it if type(it) is int else (it.dtype, it.device, it.shape) for it in leaves
+            (it.dtype, it.device, it.shape) if torch.is_tensor(it) else it for it in leaves
         ]
 
 
@@ -139,7 +142,7 @@ class Cache:
 
 
 def _tensors(contents: list[_Content]) -> list[torch.Tensor]:
-    return [it for content in contents for it in content.leaves if type(it) is not int]
+    return [it for content in contents for it in content.leaves if torch.is_tensor(it)]
 
 
 def _misses(slot: _Slot, present: _Content, made: _Content) -> bool:
@@ -292,9 +295,13 @@ def trace_with_caches(first: Run, again: Callable[[set[Any] | None], Run], trace
         raise Hashed(WRITES)
     _require((miss := again(None)).stored)
     hit = again(set())
+    _require(not (hit.stored and hit.tests))
+    # The first difference must decide a miss.
+    failed, passed = (Counter(test.site for test in it.tests) for it in (miss, hit))
+    _require(failed <= passed or any(it.sized_key for it in miss.stored))
     # A key may have several tests, of which the first to fail skips the others.
-    sites = {it.site for it in hit.tests} - {it.site for it in miss.tests}
-    others = [again({it}) for it in sites]
+    others = [again({it}) for it in passed.keys() - failed.keys()]
+    _require(all(it.stored for it in others))
 
     classes, nodes = _Classes(), [*shared, *miss.nodes]
     classes.add(nodes)
@@ -313,9 +320,8 @@ def trace_with_caches(first: Run, again: Callable[[set[Any] | None], Run], trace
     groups: dict[Any, list[Stored]] = defaultdict(list)
     for item in miss.stored:
         groups[id(item) if item.sized_key else item.test].append(item)
-    tests = [] if hit.stored else hit.tests
     replaced: dict[Value, Value] = {}
-    for node, tensors in [_cache(nodes, it, tests, classes) for it in groups.values()]:
+    for node, tensors in [_cache(nodes, it, hit.tests, classes) for it in groups.values()]:
         nodes.insert(max((nodes.index(it.node) + 1 for it in node.operands), default=0), node)
         replaced.update(zip(tensors, node.results, strict=True))
     for values in (miss.outputs, *(it.operands for it in nodes)):

@@ -35,10 +35,12 @@ def _is_argument(item: Any) -> bool:
 class Call:
     """Its tensors and integers are a trace's `arguments`. The rest must be the same each time."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Any = None) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], nncf_mode: Any = None
+    ) -> None:
         self.args, self.kwargs = args, kwargs
-        self.hooks = hooks  # NNCF's mode, if the call is inside a model of its.
-        self.position = hooks and nncf.position(hooks)
+        self.nncf_mode = nncf_mode  # It is given inside a model that NNCF has quantised.
+        self.position = nncf_mode and nncf.position(nncf_mode)
         self.error = ""  # What a compiled specialisation raised for it.
         self.first_run: tuple[object, Any] | None = None  # A new one, and what its program gave.
         self.effects: list[Effect] = []  # Those of the specialisation that has served it.

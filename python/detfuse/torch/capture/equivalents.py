@@ -3,6 +3,7 @@
 The function itself runs too, on copies, and the trace ends unless the two agree.
 """
 
+import functools
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, TypeVar
@@ -11,16 +12,15 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 
 from .comparison import is_far
-from .gate import routed
-from .sandbox import Sandbox
+from .sandbox import Sandbox, users_line
 from .sizes import is_size
-from .trees import Branch, flatten, flatten_results, translate, unflatten
+from .trees import Branch, Postponed, Untraceable, flatten, flatten_results, translate, unflatten
 
 Call = Callable[..., Any]
 F = TypeVar("F", bound=Call)
 
 OPERATORS = torch._ops.OpOverloadPacket, torch._ops.OpOverload, CustomOpDef
-# Of the length of a result. A GPU may multiply in tf32, and 16-bit floats round as coarsely.
+# Relative L2 errors. A GPU may multiply in tf32, and 16-bit floats round as coarsely.
 FP32_TOLERANCE, COARSE_TOLERANCE = 1e-4, 1e-2
 
 # Each with its tolerance, by the original or by its name.
@@ -37,8 +37,8 @@ def register_equivalent(
     will do, such as "package.module.Class.method" or "namespace::operator". It must have no effect
     other than on its arguments. Where the two would differ, return `NotImplemented`.
 
-    Each trace runs both, and keeps the original if a result, as a vector, is off by more than
-    `tolerance` of its length.
+    Each trace runs both, and keeps the original if the relative L2 error of a result is above
+    `tolerance`.
     """
     key: Any = original
     if isinstance(original, type) and issubclass(original, torch.autograd.Function):
@@ -89,7 +89,7 @@ class Equivalents:
     """Those of one trace."""
 
     def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox, self._checked = sandbox, list[Any]()
+        self._sandbox, self._checked, self._seen = sandbox, list[Any](), list[Call]()
 
     def find(self, item: Any, applied: Any = None) -> Call | None:
         """What traced code calls in place of `item`, if that has an equivalent. For the `forward`
@@ -106,7 +106,10 @@ class Equivalents:
         title = getattr(applied or item, "__qualname__", "") if type(item) is FunctionType else name
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            result = self.run(title, original, equivalent, (args, kwargs), tolerance)
+            try:
+                result = self.run(title, original, equivalent, (args, kwargs), tolerance)
+            except Exception as error:
+                sandbox.refuse(f"the equivalent of {title} fails: {error}")
             if result is NotImplemented:
                 sandbox.refuse(f"the equivalent of {title} does not take its arguments")
             return result
@@ -122,21 +125,35 @@ class Equivalents:
         with torch._C.DisableTorchFunction():
             structure = flatten(outside(sandbox, given, False), torch.is_tensor, tensors)
             kind = original, structure, [(it.dtype, it.dim()) for it in tensors]
-        if kind in self._checked:
+            empty = any(it.numel() == 0 for it in tensors)
+        if empty and original not in self._seen:
+            self._seen.append(original)
+            sandbox.comparisons.append(functools.partial(self._require_checked, name, original))
+        if empty or kind in self._checked:
             return traced(*given[0], **given[1])
-        copies = outside(sandbox, given)
+        copies, line = outside(sandbox, given), users_line()
         if (result := traced(*given[0], **given[1])) is NotImplemented:
             return result
-        with torch._C.DisableTorchFunction(), routed(None):
+        ours = outside(sandbox, (result, given))
+
+        def compare() -> None:
             try:
                 wanted = original(*copies[0], **copies[1])
             except Exception as error:
                 cause = str(error).strip().rpartition("\n")[2]
-                sandbox.refuse(f"{name} does not take its arguments: {cause}")
-            if _differ(outside(sandbox, (result, given), False), (wanted, copies), tolerance):
-                sandbox.refuse(f"{name} gives another result than the code that stands for it")
+                raise Untraceable(f"{name} does not take its arguments: {cause}{line}") from None
+            if _differ(ours, (wanted, copies), tolerance):
+                raise Untraceable(
+                    f"{name} gives another result than the code that stands for it{line}"
+                )
+
         self._checked.append(kind)
+        sandbox.comparisons.append(compare)
         return result
+
+    def _require_checked(self, name: str, original: Call) -> None:
+        if not any(it[0] == original for it in self._checked):
+            raise Postponed(f"{name} has had only empty tensors, on which nothing can be checked")
 
 
 def _outline(structure: Any) -> Any:

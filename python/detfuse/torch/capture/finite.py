@@ -7,7 +7,7 @@ from torch.overrides import handle_torch_function
 
 from .nodes import Kind, Node, Value
 from .steps import Declined
-from .trees import Untraceable
+from .trees import Postponed
 
 # These give finite results for finite operands, short of an overflow.
 _TAME = """__add__ __getitem__ __iadd__ __imul__ __isub__ __matmul__ __mul__ __radd__ __rmul__
@@ -38,15 +38,11 @@ def is_assumption(func: object) -> bool:
     return func is _check
 
 
-class NotFinite(Untraceable):
-    """It ends this trace, and says nothing about the next."""
-
-
 def require(tensor: torch.Tensor) -> None:
     try:
         _check(tensor)
     except Declined as reason:
-        raise NotFinite(*reason.args) from None
+        raise Postponed(*reason.args) from None
 
 
 def _is_tame(node: Node) -> bool:

@@ -21,6 +21,7 @@ from . import equivalents
 from .gate import routed
 from .nodes import Effect
 from .sandbox import Sandbox
+from .trees import Untraceable
 
 QUANTISER = f"{__name__}.quantize_range"
 
@@ -93,6 +94,7 @@ class Hooks:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox, self._called = sandbox, set[int]()
+        self._compared: list[Any] = []
         self.mode: Any = None
         self.effect: Effect | None = None
 
@@ -140,13 +142,19 @@ class Hooks:
         finally:
             self.mode = None
 
-    def _compare(self, function: Callable[..., Any], copies: Any, *modes: Any) -> None:
-        """Runs the real code, in which the very same hooks must fire."""
-        log = _Log()
-        with _only_modes(*modes), routed(log):
-            function(*copies[0], **copies[1])
-        if log != self._called:
-            self._sandbox.refuse("this version of NNCF runs other hooks than a trace does")
+    def _compare(self, function: Callable[..., Any], copies: Any, mode: Any = None) -> None:
+        """Has the real code run, in which the very same hooks must fire."""
+        called, log = self._called, _Log()
+
+        def compare() -> None:
+            with _rewound(mode) if mode else contextlib.nullcontext(), routed(log):
+                function(*copies[0], **copies[1])
+            if log != called:
+                raise Untraceable("this version of NNCF runs other hooks than a trace does")
+
+        if function not in self._compared:
+            self._compared.append(function)
+            self._sandbox.comparisons.append(compare)
 
     def run_model(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stands for the wrapper of a model's `forward`."""
@@ -170,24 +178,18 @@ class Hooks:
             result = self._sandbox.shadow(function)(*args, **kwargs)
         counts = dict(mode.op_calls.items() - real.op_calls.items())
         self.effect = functools.partial(_carry_on, counts)
-        state = dict(vars(real))
-        real.op_calls, real.module_call_stack = copy.copy(real.op_calls), [*real.module_call_stack]
-        real.cache_parameters, real.counter_reusing_shared_weights = {}, {}
-        try:
-            self._compare(function, copies, real)
-        finally:
-            vars(real).update(state)
+        self._compare(function, copies, real)
         return result
 
 
 @contextlib.contextmanager
-def _only_modes(*modes: Any) -> Iterator[None]:
-    """These take the place of the innermost mode, which is the tracer."""
-    tracer = torch._C._pop_torch_function_stack()
+def _rewound(mode: Any) -> Iterator[None]:
+    """Enters a call's own mode, and leaves it as it was."""
+    state = dict(vars(mode))
+    mode.op_calls, mode.module_call_stack = copy.copy(mode.op_calls), [*mode.module_call_stack]
+    mode.cache_parameters, mode.counter_reusing_shared_weights = {}, {}
     try:
-        with contextlib.ExitStack() as stack:
-            for mode in modes:
-                stack.enter_context(mode)
+        with mode:
             yield
     finally:
-        torch._C._push_on_torch_function_stack(tracer)
+        vars(mode).update(state)

@@ -6,20 +6,19 @@ from typing import Any
 
 import torch
 
-from .caches import Run, Stored, as_key
+from .caches import Run, Stored, as_key, is_leaf
 from .nodes import Kind, Node, Value
 from .sandbox import Sandbox
 from .shadows import MISSING, WRITES
-from .sizes import is_size
+from .sizes import holds_sizes
 from .trees import Untraceable, flatten, same, translate
 
+# A dict that is keyed by sizes is given so many other entries, to see whether it evicts any.
+FILLERS = 4096
 
-def _is_leaf(item: Any) -> bool:
-    return is_size(item) or type(item) is int or issubclass(type(item), torch.Tensor)
 
-
-def _holds_sizes(key: Any) -> bool:
-    return is_size(key) or isinstance(key, tuple) and any(map(_holds_sizes, key))
+class _Filler:
+    pass
 
 
 def _has_number_keys(table: Any) -> bool:
@@ -38,12 +37,18 @@ class Probe:
         # Each write so far, with its container, its key and the number of its run's failed tests.
         self._writes: dict[Any, tuple[Any, Any, Any, int]] = {}
         self._new: dict[Any, None] = {}  # Those of this run.
+        self._filled: set[int] = set()
         self._tensors: list[tuple[Any, Value]] = []
 
     def start(self, failing: set[Any] | None) -> None:
         shared = Kind.INPUT, Kind.CONSTANT
         self._earlier.update(it for it in self.run.nodes if it.kind not in shared)
         self.run, self._new = Run(failing), {}
+        for container, key, item, _ in self._writes.values():
+            if holds_sizes(key) and id(container) not in self._filled:
+                self._filled.add(id(container))
+                shadow = self._sandbox.shadows[id(container)]
+                dict.update(shadow, {_Filler(): item for _ in range(FILLERS)})
 
     def _is_old(self, value: Value) -> bool:
         node = value.node
@@ -65,17 +70,20 @@ class Probe:
         return fails
 
     def _note_writes(self) -> None:
-        seen = set()
+        seen, fillers = set(), 0
         for container, key, item in self._sandbox.writes():
             if item is MISSING:
                 raise Untraceable(WRITES)
-            seen.add(place := (id(container), id(key) if _holds_sizes(key) else key))
+            if type(key) is _Filler:
+                fillers += 1
+                continue
+            seen.add(place := (id(container), id(key) if holds_sizes(key) else key))
             if place not in self._writes or not same(self._writes[place][2], item):
                 self._writes[place], self._new[place] = (
                     (container, key, item, len(self.run.tests)),
                     None,
                 )
-        if seen != self._writes.keys():
+        if seen != self._writes.keys() or fillers != FILLERS * len(self._filled):
             raise Untraceable(WRITES)
 
     def finish(self, value_of: Callable[[Any], Value]) -> None:
@@ -86,31 +94,31 @@ class Probe:
         for container, key, item, test in (it for k, it in self._writes.items() if k in self._new):
             leaves: list[Any] = []
             try:
-                structure = translate(
-                    flatten((key, item), _is_leaf, leaves), self._sandbox.original
-                )
-                values: list[Any] = [it if type(it) is int else value_of(it) for it in leaves]
+                structure = translate(flatten((key, item), is_leaf, leaves), self._sandbox.original)
+                values: list[Any] = [
+                    it if type(it) in (int, float) else value_of(it) for it in leaves
+                ]
             except Untraceable:
                 raise Untraceable(WRITES) from None
             self._tensors += [
-                it for it in zip(leaves, values, strict=True) if type(it[0]) is not int
+                it for it in zip(leaves, values, strict=True) if isinstance(it[1], Value)
             ]
-            self.run.stored.append(Stored(container, structure, values, _holds_sizes(key), test))
+            self.run.stored.append(Stored(container, structure, values, holds_sizes(key), test))
 
-    def release(self, counted: set[int]) -> None:
-        """Takes the guards off the caches. `counted` has the ids of what `len` was asked of."""
+    def release(self) -> None:
+        """Takes the guards off the caches."""
         guards, shadows = self._sandbox.guards, self._sandbox.shadows
         slots: dict[int, tuple[Any, set[Any] | None]] = {}
         for container, key, *_ in self._writes.values():
             keys = slots.get(id(container), (None, set()))[1]
             slots[id(container)] = (
                 container,
-                None if keys is None or _holds_sizes(key) else keys | {key},
+                None if keys is None or holds_sizes(key) else keys | {key},
             )
         by_sizes = {key for key, (_, keys) in slots.items() if keys is None}
-        # Such a dict may be bounded, and a size could not have been found in any other.
+        # A size could not have been found in any other dict.
         others = (it for it in self._sandbox.tables() if id(it) not in by_sizes)
-        if by_sizes & counted or self.sizes_hash_alike and any(map(_has_number_keys, others)):
+        if self.sizes_hash_alike and any(map(_has_number_keys, others)):
             raise Untraceable(WRITES)
         for container, keys in slots.values():
             guards.release(container, keys)

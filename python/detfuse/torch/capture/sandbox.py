@@ -27,7 +27,7 @@ from ..._reports import log
 from . import purity, shadows
 from .guards import Guards
 from .shadows import MISSING, WRITES, DataMember, Member, Namespace, Object, Type, View
-from .sizes import is_size
+from .sizes import holds_sizes, is_size
 from .trees import Untraceable, same
 
 # Beyond these, the guards would cost more than compiled code gains.
@@ -61,8 +61,10 @@ def _users_frame(frame: types.FrameType | None) -> types.FrameType | None:
 
 
 def users_line(start: types.FrameType | None = None) -> str:
+    """That of the traced code, in brackets after a space. TorchScript has none."""
     frame = _users_frame(start or sys._getframe())
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"
+    traced = frame and type(frame.f_globals) is Namespace
+    return f" ({Path(frame.f_code.co_filename).name}:{frame.f_lineno})" if frame and traced else ""
 
 
 def users_site() -> Any:
@@ -106,6 +108,8 @@ class Sandbox:
         self._tables: list[
             tuple[Any, ...]
         ] = []  # Dicts and lists, with their copies as they began.
+        # Each runs real code. They wait until the trace has shown that this can do no harm.
+        self.comparisons: list[Callable[[], None]] = []
         self._budget = MAX_ITEMS
         self._impure_methods = set(purity.IMPURE_METHODS)
 
@@ -129,7 +133,7 @@ class Sandbox:
             del shadows.current.sandbox
 
     def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or Untraceable(f"{reason} ({users_line()})")
+        self.refusal = self.refusal or Untraceable(reason + users_line())
         raise Untraceable(*self.refusal.args)
 
     def check(self) -> None:
@@ -149,7 +153,9 @@ class Sandbox:
         for namespace in list(self._namespaces.values()):
             yield from ((namespace.original, *it) for it in namespace.changes())
         for original, base, copy, first in list(self._tables):
-            if base is not list:
+            if base is OrderedDict and any(map(holds_sizes, dict.keys(copy))):
+                intact = False  # Its order may matter, and reading it would compare the keys.
+            elif base is not list:
                 keys, items, past = [*base.keys(copy)], [*base.values(copy)], first[1::2]
                 intact = len(keys) >= len(past) and all(map(same, keys, first[::2]))
             else:

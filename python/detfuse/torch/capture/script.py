@@ -130,11 +130,16 @@ class Scripts:
         """Stands for a function, or for a method of `module`."""
 
         def traced(*args: Any, **kwargs: Any) -> Any:
+            before = len([*self._sandbox.writes()])
             try:
-                return script_ops.unboxed(self._run(function, module, *args, **kwargs))
+                result = script_ops.unboxed(self._run(function, module, *args, **kwargs))
             except Exception:
                 log.debug("tracing TorchScript raised", exc_info=True)
                 self._sandbox.refuse("its TorchScript does something that a trace cannot follow")
+            # Its lists and dicts are only copies, so it can have no cache.
+            if len([*self._sandbox.writes()]) != before:
+                self._sandbox.refuse(WRITES)
+            return result
 
         return self._checker.run("its TorchScript", function, traced, (args, kwargs))
 

@@ -44,6 +44,7 @@ ON_BOXED = _named("add sub mul neg") | {
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
     "detach": operator.pos,
+    "rsub": lambda a, b: b - a,
 }
 ROUNDINGS = {"floor": operator.floordiv, "trunc": _truncate}
 # Of numbers, lists, dicts and strings.
@@ -68,7 +69,10 @@ ON_OTHERS = _named("add sub mul neg eq ne lt le gt ge floordiv __and__ __or__ __
     "items": lambda items: [*items.items()],
     "slice": lambda items, start=None, end=None, step=1: items[start:end:step],
     "list_with_default": lambda sizes, defaults: sizes,
-    "format": lambda text, *args: text,  # Only a message has any use for it.
+    "format": lambda text, *args: text.format(*plain(args)),
+    "sum": sum,
+    "any": any,
+    "all": all,
     "warn": lambda *args, **kwargs: None,  # TorchScript warns once, in its own first run.
     "__not__": operator.not_,
     "__derive_index": lambda index, start, step: start + index * step,
@@ -201,5 +205,7 @@ SCOPE: dict[str, Any] = {
     **{it.__name__: _number(it) for it in (int, float, bool)},
     "inf": math.inf,
     "nan": math.nan,
-    "__builtins__": {it.__name__: it for it in (getattr, isinstance, range, str)},
+    "__builtins__": {
+        it.__name__: it for it in (dict, getattr, isinstance, list, range, str, tuple)
+    },
 }

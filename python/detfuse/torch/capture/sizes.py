@@ -53,6 +53,10 @@ def is_size(item: Any) -> bool:
     return type(item) in (IntSize, FloatSize)
 
 
+def holds_sizes(key: Any) -> bool:
+    return is_size(key) or isinstance(key, tuple) and any(map(holds_sizes, key))
+
+
 def plain(tree: Any) -> Any:
     """With numbers in place of its sizes, which fixes them."""
     sizes: list[Any] = []

@@ -32,6 +32,11 @@ _APPLY = vars(torch.autograd.Function)["apply"]
 MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled  # A trace turns these off.
 
 
+def _length(item: Any) -> Any:
+    """`len` would make a plain number of a size."""
+    return type(item).__len__(item) if hasattr(type(item), "__len__") else len(item)
+
+
 def _has_room(function: Any) -> bool:
     info = function.cache_info()
     return info.maxsize is None or info.currsize < info.maxsize
@@ -74,12 +79,11 @@ class StandIns:
         self.hooks = nncf.Hooks(self.sandbox)
         self._equivalents = Equivalents(self.sandbox)
         self._scripts = script.Scripts(self.sandbox, self._equivalents, modules.inside)
-        self.counted: set[int] = set()  # The ids of the real dicts whose length was taken.
         self._modes = {reader: reader() for reader in MODES}
         self._settings: dict[tuple[Any, ...], Any] = {}  # What the code has set, by reader.
         self.warnings: list[Callable[[], None]] = []  # Each issues one that the code has asked for.
         self._calls: dict[int, Call] = {
-            id(len): self._length,
+            id(len): _length,
             id(torch._C.DisableTorchFunction): self.hooks.disabled,
             id(torch.nn.Module.to): self._to,
             id(nncf.quantize_range): nncf.quantize_range,
@@ -206,11 +210,6 @@ class StandIns:
         }
 
     # Others
-
-    def _length(self, item: Any) -> Any:
-        """`len` would make a plain number of a size."""
-        self.counted.add(id(self.sandbox.originals.get(id(item))))
-        return type(item).__len__(item) if hasattr(type(item), "__len__") else len(item)
 
     def _to(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A module's, which may only ask for what it is already."""

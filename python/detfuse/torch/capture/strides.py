@@ -32,5 +32,5 @@ def guard_moved_axes(trace: Trace) -> None:
         reached.update(value.node for value in node.operands)
         for axis in _moved_axes(node) if node.verb in TRANSPOSES else ():
             size = Node.call(Kind.SIZE, torch.Tensor.size, (node.operands[0], axis), 1)
-            guard = Node.call(Kind.GUARD, operator.eq, (size.results[0], 1), True, node.source)
+            guard = Node.call(Kind.GUARD, operator.eq, (size.results[0], 1), True)
             trace.nodes += [size, guard]

@@ -23,6 +23,7 @@ from . import caches, finite, purity
 from .aliases import MAY_COPY, Alias, Memory
 from .caches import Run
 from .calls import Call, CompileUnit
+from .gate import routed
 from .guards import Guards
 from .nodes import Kind, Meta, Node, Trace, Value, name_of, usually_fixed
 from .probe import Probe
@@ -124,7 +125,10 @@ class Tracer(TorchFunctionMode):
                 raise Untraceable("it has other effects besides writing into its arguments")
             if first.stored or self._probe.expects_cache:
                 caches.trace_with_caches(first, again, trace)
-                self._probe.release(self._stand_ins.counted)
+                self._probe.release()
+            with routed(None):
+                for compare in self._sandbox.comparisons:
+                    compare()
         if effect := self._stand_ins.hooks.effect:
             trace.nodes.append(Node(Kind.STATE, lambda: ([], effect)))
         return trace, [*map(_real, leaves)]
@@ -156,9 +160,9 @@ class Tracer(TorchFunctionMode):
             return structure, [*map(id, leaves + objects.items)], objects
 
         before, function = take_apart(), sandbox.shadow(self._unit.function)
-        if call.hooks:
+        if call.nncf_mode:
             function = functools.partial(
-                self._stand_ins.hooks.run_module, call.hooks, self._unit.function
+                self._stand_ins.hooks.run_module, call.nncf_mode, self._unit.function
             )
         with self:
             self._modes, self._paused = torch._C._len_torch_function_stack(), False
@@ -452,7 +456,7 @@ def _failure(error: Exception) -> Untraceable:
     """The exception would tell users more about the trace than about their code."""
     log.debug("tracing raised", exc_info=error)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return Untraceable(f"it does something that a trace cannot follow ({users_line(frames[-1])})")
+    return Untraceable(f"it does something that a trace cannot follow{users_line(frames[-1])}")
 
 
 def _real(item: Any) -> Any:

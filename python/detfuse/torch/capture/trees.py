@@ -22,6 +22,10 @@ class Untraceable(BaseException):
     """Ends a trace, with the reason. The traced code's own handlers must not catch it."""
 
 
+class Postponed(Untraceable):
+    """This call's values have ended it, which says nothing about the next's."""
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether one can stand for the other. 1 cannot stand for 1.0, nor 0.0 for -0.0."""
     if a is b or (kind := type(a)) is not type(b):
