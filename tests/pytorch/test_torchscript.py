@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 from typing import NamedTuple
 
 import pytest
@@ -74,6 +75,25 @@ def test_a_submodule_is_compiled_with_the_python_around_it(form):
     fast = optimize(model := Function(lambda a, b, x: b(a(x)), FORMS[form](network()), conv()))
     assert_close(fast(X), model(X))
     assert len(explain(fast).compiled[""]) == 1 and not explain(fast).left
+
+
+def test_arithmetic_on_numbers_is_torchscripts():
+    @torch.jit.script
+    def scaled(x: Tensor) -> Tensor:
+        width = x.size(1)
+        factor = (
+            width**-0.5
+            + 2**width
+            + math.sqrt(width)
+            + round(2.5)
+            + sum([width, 1])
+            + (7 - width) % 5
+        )
+        return {"by {}".format(width): x * factor}["by 8"]  # noqa: UP032
+
+    fast = optimize(model := Function(lambda layer, x: scaled(layer(x)), conv()))
+    assert_close(fast(X), model(X))
+    assert not explain(fast).left
 
 
 def test_a_scripted_function_is_compiled():
@@ -181,6 +201,7 @@ def test_a_scripted_detector_has_its_layers_compiled():
         images = [torch.rand(3, 48, 64)]
         assert_close(fast(images)[1], model(images)[1], 1e-3)
     assert explain(fast).share > 0.95, explain(fast)
+    assert "roi_heads.box_roi_pool" in explain(fast).compiled
 
 
 class CountingInABuffer(nn.Module):

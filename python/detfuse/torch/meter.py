@@ -1,7 +1,7 @@
 """Counts the multiply-adds of a call, both the compiled ones and those that PyTorch computes.
 
-It follows PyTorch's functions, and only inside modules. A mode at the level of ATen's operators would
-see more, but breaks `torch.jit.trace` and the graphs that it has made.
+It follows PyTorch's functions, and only inside modules. A mode at the level of ATen's operators
+would see more, but breaks `torch.jit.trace` and the graphs that it has made.
 """
 
 import contextlib

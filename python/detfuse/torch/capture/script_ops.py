@@ -77,6 +77,9 @@ ON_OTHERS = _named("add sub mul neg eq ne lt le gt ge floordiv __and__ __or__ __
     "__not__": operator.not_,
     "__derive_index": lambda index, start, step: start + index * step,
 }
+ON_NUMBERS: dict[str, Call] = {it: getattr(math, it) for it in "exp log log10 pow sqrt".split()} | {
+    "round": lambda number: float(round(number))
+}
 ON_ANY: dict[str, Call] = {
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
@@ -124,8 +127,9 @@ def _operator(space: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
         current.sandbox.refuse(f"it calls {op}, which is not known to be pure")
     if any(isinstance(it, torch.Tensor) for it in args) or not _has_scalar_form(op, args):
         return op(*args, **kwargs)
-    with torch._C.DisableTorchFunction():
-        return op(*plain(args), **kwargs)
+    if name not in ON_NUMBERS:  # Python's call of an operator may pick another overload.
+        current.sandbox.refuse(f"its TorchScript uses {op} on numbers")
+    return ON_NUMBERS[name](*plain(args))
 
 
 def _has_scalar_form(op: Any, args: tuple[Any, ...]) -> bool:

@@ -19,6 +19,7 @@ POOLS = {
 CASTS = {"to", "float", "half", "bfloat16", "type", "type_as", "contiguous"}
 # These keep all the indices of a `nonzero` of a vector.
 RESHAPES = {"squeeze", "view", "reshape", "flatten", "unbind", "contiguous"}
+PICKS = {"__getitem__", "index", "index_select"}
 
 
 def _verb(node: Node) -> str:
@@ -65,7 +66,7 @@ def _chain(rows: Value, mask: Value) -> list[tuple[Node, int]]:
     while not node.mutated and _verb(node) and (node.verb in CASTS or node.name in POOLS):
         chain.insert(0, (node, int(node.name in POOLS)))
         node = node.operands[chain[0][1]].node
-    picks = _verb(node) in ("__getitem__", "index_select") and _mask_of(_rest(node)[0]) is mask
+    picks = _verb(node) in PICKS and _mask_of(_rest(node)[0]) is mask
     picks = picks and node.operands[0].example.shape[:1] == mask.example.shape
     return [(node, 0), *chain] if picks and any(it.name in POOLS for it, _ in chain) else []
 
