@@ -75,6 +75,7 @@ ON_OTHERS = _named("add sub mul neg eq ne lt le gt ge floordiv __and__ __or__ __
     "all": all,
     "warn": lambda *args, **kwargs: None,  # TorchScript warns once, in its own first run.
     "__not__": operator.not_,
+    "__range_length": lambda *ends: len(range(*ends)),
     "__derive_index": lambda index, start, step: start + index * step,
 }
 ON_NUMBERS: dict[str, Call] = {it: getattr(math, it) for it in "exp log log10 pow sqrt".split()} | {
