@@ -9,6 +9,7 @@ import io
 import pickle
 import subprocess
 import sys
+import time
 import weakref
 from pathlib import Path
 from types import MethodType
@@ -257,3 +258,15 @@ def test_a_model_that_is_dropped_is_freed():
 def test_a_container_that_cannot_be_called_is_pointed_out():
     with pytest.warns(match="Optimize each of its modules"):
         optimize(nn.ModuleDict({"backbone": conv()}))
+
+
+def test_a_slice_that_each_call_makes_leaves_its_modules_to_be_compiled():
+    class Slicing(nn.Sequential):
+        def forward(self, x):
+            time.time()
+            return nn.Sequential(*list(self)[:1])(x)
+
+    fast = optimize(Slicing(conv(), conv()).eval())
+    fast(X)
+    with nothing_compiles():
+        assert convs_in_pytorch(lambda: fast(X)) == 0

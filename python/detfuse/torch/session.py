@@ -107,7 +107,8 @@ class Session:
         if not (dispatcher := self.dispatchers.get(id(module))):
             if bare or id(module) not in self._strangers:
                 self._strangers[id(module)] = module
-                if not module._modules or self._copies >= MAX_COPIES:
+                borrows = any(id(it) in self.dispatchers for it in module.modules())
+                if borrows or not module._modules or self._copies >= MAX_COPIES:
                     return None
                 self._copies += 1
             found = self._list(module, f"<{type(module).__name__}>", self.dispatchers)
@@ -125,11 +126,8 @@ class Session:
         outer, inside.caller = inside.caller, self
         self._calls += outer is None
         try:
-            kind = (
-                getattr(function, "__name__", ""),
-                torch.is_grad_enabled(),
-                is_training(self.model),
-            )
+            name = getattr(function, "__name__", "")
+            kind = name, torch.is_grad_enabled(), is_training(self.model)
             if outer is self or self._counted.get(kind) == self.settings.changes:
                 return function(*args, **kwargs)
             with (made := meter.Meter(id(self))).counting():

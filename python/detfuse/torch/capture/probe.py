@@ -36,14 +36,14 @@ class Probe:
         self._earlier: set[Node] = set()
         # Each write so far, with its container, its key and the number of its run's failed tests.
         self._writes: dict[Any, tuple[Any, Any, Any, int]] = {}
-        self._new: dict[Any, None] = {}  # Those of this run.
+        self._new: set[Any] = set()  # Those of this run.
         self._filled: set[int] = set()
         self._tensors: list[tuple[Any, Value]] = []
 
     def start(self, failing: set[Any] | None) -> None:
         shared = Kind.INPUT, Kind.CONSTANT
         self._earlier.update(it for it in self.run.nodes if it.kind not in shared)
-        self.run, self._new = Run(failing), {}
+        self.run, self._new = Run(failing), set()
         for container, key, item, _ in self._writes.values():
             if holds_sizes(key) and id(container) not in self._filled:
                 self._filled.add(id(container))
@@ -79,10 +79,8 @@ class Probe:
                 continue
             seen.add(place := (id(container), id(key) if holds_sizes(key) else key))
             if place not in self._writes or not same(self._writes[place][2], item):
-                self._writes[place], self._new[place] = (
-                    (container, key, item, len(self.run.tests)),
-                    None,
-                )
+                self._writes[place] = container, key, item, len(self.run.tests)
+                self._new.add(place)
         if seen != self._writes.keys() or fillers != FILLERS * len(self._filled):
             raise Untraceable(WRITES)
 
@@ -111,10 +109,8 @@ class Probe:
         slots: dict[int, tuple[Any, set[Any] | None]] = {}
         for container, key, *_ in self._writes.values():
             keys = slots.get(id(container), (None, set()))[1]
-            slots[id(container)] = (
-                container,
-                None if keys is None or holds_sizes(key) else keys | {key},
-            )
+            keys = None if keys is None or holds_sizes(key) else keys | {key}
+            slots[id(container)] = container, keys
         by_sizes = {key for key, (_, keys) in slots.items() if keys is None}
         # A size could not have been found in any other dict.
         others = (it for it in self._sandbox.tables() if id(it) not in by_sizes)
