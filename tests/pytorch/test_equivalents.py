@@ -39,6 +39,13 @@ def leak(x: torch.Tensor, slope: float) -> torch.Tensor:
     return native(x, slope)
 
 
+class Foreign:
+    """As the functions of Cython, nanobind and ctypes, which are objects of their own classes."""
+
+    __hash__ = None
+    __call__ = staticmethod(native)
+
+
 def around(op):
     return Function(lambda a, b, x: b(op(a(x), 0.25)), conv(), conv())
 
@@ -49,6 +56,8 @@ def around(op):
         (native, native),
         (f"{__name__}.native", native),
         (Leak, Leak.apply),
+        (Leak.apply, Leak.apply),
+        (foreign := Foreign(), foreign),
         (f"{__name__}.Leak", Leak.apply),
         (leak, torch.ops.detfuse_tests.leak),
         ("detfuse_tests::leak", leak),
@@ -117,6 +126,16 @@ def test_an_equivalent_is_not_trusted_on_empty_tensors():
     fast = optimize(model := around(native))
     for x in (X[:0], X):
         assert_close(fast(x), model(x))
+
+
+def test_an_excluded_module_runs_the_original():
+    register_equivalent(native)(F.leaky_relu)
+    inner = Function(lambda x: native(x, 0.5))
+    fast = optimize(Function(lambda a, b, x: b(a(x)), conv(), inner), exclude="layers.1")
+    fast(X)
+    with mock.patch.object(time, "time") as clock:
+        fast(X)
+    assert clock.called and list(explain(fast).compiled) == ["layers.0"]
 
 
 def test_a_patch_of_the_original_takes_effect():

@@ -205,3 +205,16 @@ def test_a_layer_that_no_mode_sees_is_counted_by_its_weights():
     )
     fast(X)
     assert explain(fast).share == (2 * 8 * 42) / (2 * 8 * 42 + 8 * 8 * 42)
+
+
+@pytest.mark.filterwarnings("ignore:detfuse")
+def test_what_a_compiled_module_leaves_is_ranked_too():
+    def call(first, second, third, x):
+        return first(x), second(x), third(x.flatten(2))
+
+    fast = optimize(Function(call, conv(8, 1, 1), conv(8, 3, 1), nn.Conv1d(8, 6, 1)), "layers.1")
+    fast(X)
+    assert explain(fast).splitlines()[-2:] == [
+        "  conv1d in (the model) [Function], 60%: detfuse has no such op",
+        "  layers.1 [Conv2d], 30%: it is excluded",
+    ]

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from .capture.aliases import VIEWS
+from .capture.nodes import Node
 from .capture.purity import TENSORS
 from .costs import products
 
@@ -67,7 +68,7 @@ class Meter(TorchFunctionMode):
         self.owner: Any = None
         self.owners: set[Any] = set()
         self.compiled = 0
-        self.excluded = 0  # Those that a compiled owner leaves because the user has asked for it.
+        self.between: Counter[Node] = Counter()  # Those that specialisations leave, by their ops.
         self.left: Counter[Any] = Counter()  # Multiply-adds, by their owners.
         self.elements: Counter[Any] = Counter()  # Those that each owner's ops have written.
 
@@ -149,14 +150,14 @@ def find(key: int) -> Meter | None:
     return None
 
 
-def add(count: int, compiled: bool, excluded: bool) -> None:
+def add(node: Node, count: int, compiled: bool) -> None:
     """For an op of a specialisation."""
     for meter in active():
-        meter.excluded += count * excluded
         if compiled:
             meter.compiled += count
         else:
             meter.left[meter.owner] += count
+            meter.between[node] += count
 
 
 def count_as_compiled(owner: Any) -> None:
@@ -171,5 +172,5 @@ def is_little(meter: Meter) -> bool:
         return not any(
             it.specialisations or it.fails_when_empty or it.excluded for it in meter.owners
         )
-    excluded = meter.excluded + sum(count for it, count in meter.left.items() if it.excluded)
+    excluded = sum(count for it, count in (meter.left + meter.between).items() if it.excluded)
     return 2 * meter.compiled < meter.total - excluded

@@ -90,6 +90,18 @@ def _headline(meter: Meter | None, compiled: bool) -> str:
     )
 
 
+def _between(meter: Meter | None, unit: Dispatcher) -> Counter[Node]:
+    """The multiply-adds of the ops that PyTorch runs between its plans."""
+    steps = (step for it in unit.specialisations for step in it.program.steps)
+    return Counter(
+        {
+            it: meter.between[it]
+            for it in steps
+            if meter and it in meter.between and isinstance(it, Node)
+        }
+    )
+
+
 def _costs(meter: Meter | None, shown: list[Any]) -> dict[Any, list[int]]:
     """The multiply-adds and the elements that PyTorch computes for each, with those of the modules
     inside it that are not shown."""
@@ -98,8 +110,11 @@ def _costs(meter: Meter | None, shown: list[Any]) -> dict[Any, list[int]]:
         steps = owner.path.split(".")
         paths = (".".join(steps[:count]) for count in range(len(steps), -1, -1))
         if meter and (nearest := next((by_path[it] for it in paths if it in by_path), None)):
-            costs[nearest][0] += meter.left[owner]
+            costs[nearest][0] += meter.left[owner] - _between(meter, owner).total()
             costs[nearest][1] += meter.elements[owner]
+    for node, count in meter.between.items() if meter else ():
+        if node.excluded and node.source in by_path:
+            costs[by_path[node.source]][0] += count
     return costs
 
 
@@ -133,10 +148,12 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
     ]
     costs = _costs(meter, shown + [it for it in units if it.specialisations and it not in shown])
     shown.sort(key=costs.__getitem__, reverse=True)
+    rows = [(costs[it][0], _title(it), reasons[it]) for it in shown]
+    rows += [row for it in units for row in _ops_left(meter, it)]
     below = ["Left to PyTorch, the costliest first:"]
-    for unit in shown:
-        cost = f", {percent(costs[unit][0], meter.total)}" if meter and costs[unit][0] else ""
-        below.append(f"{_title(unit)}{cost}: {reasons[unit]}")
+    for cost, title, reason in sorted(rows, key=lambda row: -row[0]):
+        share = f", {percent(cost, meter.total)}" if meter and cost else ""
+        below.append(f"{title}{share}: {reason}")
     lines = [_headline(meter, bool(compiled or reasons))]
     if id(model) in sessions and session is not sessions[id(model)]:
         lines.append("The model itself was not called. This tells of its latest copy that was.")
@@ -148,6 +165,16 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
     if meter:
         explanation.share = meter.compiled / meter.total if meter.total else float(bool(compiled))
     return explanation
+
+
+def _ops_left(meter: Meter | None, unit: Dispatcher) -> list[tuple[int, str, str]]:
+    """The cost, title and reason for each op with multiply-adds that its plans leave."""
+    costs = Counter[tuple[str, str]]()
+    for made in unit.specialisations:
+        for node, count in _between(meter, unit).items():
+            if node in made.left and not node.excluded:
+                costs[_verb(node), made.left[node]] += count
+    return [(it, f"  {verb} in {_title(unit).strip()}", why) for (verb, why), it in costs.items()]
 
 
 def _title(unit: Dispatcher) -> str:

@@ -74,7 +74,7 @@ def _meter(lowering: Lowering, terms: list[tuple[Node, list[Dim]]]) -> Node:
     def add(values: list[int]) -> None:
         value = dict(zip(dims, values, strict=True))
         for node, factors in terms:
-            meter.add(math.prod(map(value.__getitem__, factors)), node not in left, node.excluded)
+            meter.add(node, math.prod(map(value.__getitem__, factors)), node not in left)
 
     node = _from_roots(lowering, Kind.STATE, dims, lambda it: ([], functools.partial(add, it)))
     count, node.results = node.func, []

@@ -5,7 +5,7 @@ The function itself runs too, on copies, and the trace ends unless the two agree
 
 import functools
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -23,8 +23,8 @@ OPERATORS = torch._ops.OpOverloadPacket, torch._ops.OpOverload, CustomOpDef
 # Relative L2 errors. A GPU may multiply in tf32, and 16-bit floats round as coarsely.
 FP32_TOLERANCE, COARSE_TOLERANCE = 1e-4, 1e-2
 
-# Each with its tolerance, by the original or by its name.
-EQUIVALENTS: dict[Any, tuple[Call, float]] = {}
+# Each with its tolerance and its original, by the name of that or by its id.
+EQUIVALENTS: dict[Any, tuple[Call, float, Any]] = {}
 
 
 def register_equivalent(
@@ -40,19 +40,22 @@ def register_equivalent(
     Each trace runs both, and keeps the original if the relative L2 error of a result is above
     `tolerance`.
     """
+    owner = getattr(original, "__self__", original)  # That of an autograd function's `apply`.
     key: Any = original
-    if isinstance(original, type) and issubclass(original, torch.autograd.Function):
-        key = original.forward, "apply"
-    elif type(key) in OPERATORS:
-        key = _name(key)
-    elif type(key) not in (str, FunctionType, BuiltinFunctionType):
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        key, original = (id(owner.forward), "apply"), owner.forward
+    elif type(original) in OPERATORS:
+        key = _name(original)
+    elif callable(original) and not isinstance(original, type | MethodType | torch.nn.Module):
+        key = id(original)
+    elif type(original) is not str:
         raise TypeError(
             "register_equivalent takes a function, an operator, an autograd function or a name, "
             f"not {original!r}. For a module, give it the forward of the module's class."
         )
 
     def register(equivalent: F) -> F:
-        EQUIVALENTS[key] = equivalent, tolerance
+        EQUIVALENTS[key] = equivalent, tolerance, original
         return equivalent
 
     return register
@@ -64,6 +67,8 @@ def _name(item: Any) -> str:
         return f"{item.__globals__.get('__name__')}.{item.__qualname__}" if own else ""
     if type(item) is BuiltinFunctionType:
         return f"{item.__module__}.{item.__name__}"
+    if type(item) not in OPERATORS:
+        return ""
     op = item._opoverload if type(item) is CustomOpDef else item
     return str(getattr(op, "overloadpacket", op)).replace(".", "::")
 
@@ -94,16 +99,15 @@ class Equivalents:
     def find(self, item: Any, applied: Any = None) -> Call | None:
         """What traced code calls in place of `item`, if that has an equivalent. For the `forward`
         of an autograd function, `applied` is its class."""
-        if type(item) not in (FunctionType, BuiltinFunctionType, *OPERATORS):
-            return None
         sandbox, name = self._sandbox, _name(item).removesuffix(".forward" if applied else "")
-        own = (item, "apply") if applied else item
+        own = (id(item), "apply") if applied else id(item)
         if not (keys := [it for it in (own, name) if it in EQUIVALENTS]):
             return None
         sandbox.guards.read(getattr, item, "__code__", None)
-        equivalent, tolerance = sandbox.shadow(sandbox.guards.read(dict.get, EQUIVALENTS, keys[0]))
+        entry = sandbox.guards.expect(EQUIVALENTS[keys[0]], dict.get, EQUIVALENTS, keys[0])
+        equivalent, tolerance = sandbox.shadow(entry[0]), entry[1]
         original = applied.apply if applied else item
-        title = getattr(applied or item, "__qualname__", "") if type(item) is FunctionType else name
+        title = getattr(applied or item, "__name__", None) or name or type(item).__name__
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:

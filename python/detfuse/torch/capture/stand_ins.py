@@ -66,6 +66,8 @@ class _Context(SimpleNamespace):
 
 
 class Modules(Protocol):
+    excluded: bool  # Whether the module that is running is to stay with PyTorch.
+
     def call_module(self, shadow: Any, /, *args: Any, **kwargs: Any) -> Any: ...
     def inside(self, module: Any) -> AbstractContextManager[None]: ...
 
@@ -75,7 +77,7 @@ class StandIns:
 
     def __init__(self, guards: Guards, modules: Modules, selects: bool) -> None:
         self.sandbox, self._guards = Sandbox(guards, self._find), guards
-        self._call_module, self._selects = modules.call_module, selects
+        self._modules, self._call_module, self._selects = modules, modules.call_module, selects
         self.hooks = nncf.Hooks(self.sandbox)
         self._equivalents = Equivalents(self.sandbox)
         self._scripts = script.Scripts(self.sandbox, self._equivalents, modules.inside)
@@ -108,7 +110,7 @@ class StandIns:
         if nncf.is_wrapper(item):
             return View(item, functools.partial(self.hooks.run_model, item))
         if equivalent := self._equivalents.find(item):
-            return View(item, functools.partial(self._apart, equivalent))
+            return View(item, functools.partial(self._instead, equivalent))
         if item is _APPLY:
             return classmethod(self._apply)
         owner = item.__self__ if kind in (MethodType, BuiltinMethodType) else None
@@ -136,6 +138,12 @@ class StandIns:
         if whole := vision.stand_in(item, self.sandbox, self._selects):
             return functools.partial(self._apart, whole)
         return self._calls.get(id(item))
+
+    def _instead(self, equivalent: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """The equivalents of NNCF's quantisers are PyTorch's own ops."""
+        if self._modules.excluded and not self.hooks.mode:
+            self.sandbox.refuse("it calls an excluded module, whose extension op must run")
+        return self._apart(equivalent, *args, **kwargs)
 
     def _apart(self, stand_in: Call, /, *args: Any, **kwargs: Any) -> Any:
         """For one that runs other ops than its original, which would upset NNCF's counts."""
@@ -257,7 +265,7 @@ class StandIns:
         """An autograd function's, which with no gradients is its `forward`."""
         real, forward = (self.sandbox.originals.get(id(it)) for it in (kind, kind.forward))
         if equivalent := self._equivalents.find(forward, real):
-            return self._apart(equivalent, *args, **kwargs)
+            return self._instead(equivalent, *args, **kwargs)
         if kind.setup_context is self.sandbox.shadow(torch.autograd.Function).setup_context:
             args = _Context(), *args
         with self.sandbox.shadow(torch.no_grad)():

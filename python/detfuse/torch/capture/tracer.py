@@ -89,7 +89,7 @@ class Tracer(TorchFunctionMode):
         self._stand_ins = StandIns(guards, self, unit.selects)
         self._sandbox = self._stand_ins.sandbox
         self._refuse = self._sandbox.refuse
-        self._source, self._excluded, self._paused = unit.path, False, True
+        self._source, self.excluded, self._paused = unit.path, False, True
         self._probe = Probe(self._sandbox, tests)
         # Each tensor's value, or None if it follows from the state alone, and its version then.
         self._known = WeakIdKeyDictionary()
@@ -213,13 +213,13 @@ class Tracer(TorchFunctionMode):
 
     @contextlib.contextmanager
     def inside(self, module: Any) -> Iterator[None]:
-        outer = self._source, self._excluded
+        outer = self._source, self.excluded
         if place := self._unit.locate(module):
-            self._source, self._excluded = (self._source, True) if self._excluded else place
+            self._source, self.excluded = (self._source, True) if self.excluded else place
         try:
             yield
         finally:
-            self._source, self._excluded = outer
+            self._source, self.excluded = outer
 
     def call_module(self, shadow: Any, /, *args: Any, **kwargs: Any) -> Any:
         module, hooks = self._sandbox.originals.get(id(shadow)), self._stand_ins.hooks
@@ -388,7 +388,7 @@ class Tracer(TorchFunctionMode):
     def _record(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         leaves: list[Any] = []
         structure = translate(flatten((args, kwargs), is_traced, leaves), self._fixed)
-        node = Node(Kind.OP, func, structure, source=self._source, excluded=self._excluded)
+        node = Node(Kind.OP, func, structure, source=self._source, excluded=self.excluded)
         constant = all([*map(self._is_constant, leaves)])
         self._probe.used.update(map(id, leaves))
         node.operands = [] if constant else [self._value(leaf) for leaf in leaves]
