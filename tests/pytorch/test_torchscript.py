@@ -159,6 +159,7 @@ def test_a_submodule_can_be_excluded():
 def test_an_optimized_module_is_saved_and_copied_as_torchscript():
     fast = optimize(model := torch.jit.script(network()))
     assert_close([fast(X), reloaded(fast)(X), copy.deepcopy(fast)(X)], [model(X)] * 3)
+    assert fast.forward.code == model.code
 
 
 class Counting(nn.Module):

@@ -118,6 +118,19 @@ def _method(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 _METHOD = _method("", len).__code__
 
 
+class _ScriptForward:
+    """It also has the method's `graph`, `code` and `schema`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._session.forward(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._session.model.forward, name)
+
+
 def _twin_class(kind: type) -> type:
     members = {name: it for base in reversed(kind.__mro__) for name, it in vars(base).items()}
     methods: dict[str, Any] = {
@@ -131,7 +144,7 @@ def _twin_class(kind: type) -> type:
     }
     methods |= {name: getattr(kind, name) for name in ("__doc__", "__module__", "__qualname__")}
     if script.is_module_class(kind):  # Its methods are not its class's.
-        methods["forward"] = property(lambda self: sessions[id(self)].forward)
+        methods["forward"] = property(lambda self: _ScriptForward(sessions[id(self)]))
     if members["__call__"] is not nn.Module.__call__:
         methods["_call_eagerly"] = members["__call__"]
     construct = {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)}
