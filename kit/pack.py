@@ -16,7 +16,8 @@ HOSTS = ["jit", "capture", "ahead"]
 FOLDERS = ["bench", "docs", "examples"]
 FOLDERS += [f"tests/{name}" for name in ("cli", "exports", "provider", "pytorch", "samples")]
 PYTHONS = ["3.11", "3.12", "3.13"]
-MAX_BYTES = 56 << 20
+MAX_BYTES = 50 << 20
+RPATH = "$ORIGIN/../lib:$ORIGIN/../python/detfuse/lib"
 # Every machine has these, and its driver may need its own.
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 
@@ -70,13 +71,14 @@ def pack(build: Path, kit: Path, scratch: Path) -> int:
             shutil.rmtree(kit / folder, ignore_errors=True)
     binaries = [build / name for name in BINARIES] + build_hosts(build, scratch)
     libraries = {file.name: file for binary in binaries for file in libraries_of(binary)}
-    libraries.pop("libdetfuse_sim.so")
+    for name in ("libdetfuse_sim.so", "libdetfuse.so.1"):  # The Python package has the second.
+        libraries.pop(name)
     for folder, files in (("bin", binaries), ("lib", list(libraries.values()))):
         (kit / folder).mkdir(parents=True)
         for file in files:
             copy = shutil.copy(file, kit / folder)
             subprocess.run(["strip", "--strip-unneeded", copy], check=True)
-            subprocess.run(["patchelf", "--set-rpath", "$ORIGIN/../lib", copy], check=True)
+            subprocess.run(["patchelf", "--set-rpath", RPATH, copy], check=True)
     real_driver = ["--replace-needed", "libdetfuse_sim.so", "libcuda.so.1"]
     subprocess.run(["patchelf", *real_driver, kit / "bin/capture"], check=True)
     pack_python(build, kit / "python", scratch)
