@@ -6,7 +6,6 @@ import torch as _torch
 if _torch.torch_version.TorchVersion(_torch.__version__) < (2, 7):  # type: ignore[operator]
     raise ImportError(f"detfuse.torch needs PyTorch 2.7 or later, and this is {_torch.__version__}")
 
-from . import frameworks as frameworks
 from . import ops
 from .capture.equivalents import register_equivalent
 from .dynamo import backend

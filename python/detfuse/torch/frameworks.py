@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import custom_ops
+from . import custom_ops, ops
 from .capture.equivalents import register_equivalent
 from .capture.finite import assume_finite
 from .capture.nncf import quantize_range
@@ -34,18 +34,7 @@ def _roi_align(
     )
 
 
-@register_equivalent("mmcv.ops.roi_align_rotated.RoIAlignRotatedFunction")
-def _roi_align_rotated(
-    input: Tensor,
-    rois: Tensor,
-    output_size: Pair,
-    spatial_scale: float,
-    sampling_ratio: int = 0,
-    aligned: bool = True,
-    clockwise: bool = False,
-) -> Tensor:
-    sampling = sampling_ratio, aligned, -1.0 if clockwise else 1.0
-    return custom_ops.roi_align_rotated(input, rois, spatial_scale, *pair(output_size), *sampling)
+register_equivalent("mmcv.ops.roi_align_rotated.RoIAlignRotatedFunction")(ops.roi_align_rotated)
 
 
 @register_equivalent("detectron2.layers.roi_align_rotated._ROIAlignRotated")

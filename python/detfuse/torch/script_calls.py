@@ -81,10 +81,9 @@ def _expand(graph: Any, root: Any, route: Route, callees: list[Any]) -> bool:
         if (module := _receiver(call.inputsAt(0), root)) is None:
             continue
         method, callee = module._c._get_method(call.s("name")), route(module)
-        nodes = walk(whole := method.inlined_graph)
-        if not (
-            callee and whole and any(it.kind().replace("::", ".") in HEAVY_OPS for it in nodes)
-        ):
+        whole = method.inlined_graph  # Its nodes last only as long as it does.
+        nodes = walk(whole)
+        if not callee or HEAVY_OPS.isdisjoint(it.kind().replace("::", ".") for it in nodes):
             continue
         graph.setInsertPoint(call)
         inputs, found = list(call.inputs()), True
@@ -106,9 +105,9 @@ def _expand(graph: Any, root: Any, route: Route, callees: list[Any]) -> bool:
 def opened(module: Any, route: Route) -> Callable[..., Any]:
     """Stands for the module's `forward`. `route` gives what is to be called for a submodule."""
     method, callees = module._c._get_method("forward"), list[Any]()
-    graph = method.graph.copy()
+    graph, whole = method.graph.copy(), method.inlined_graph
     # After a fork, TorchScript may go on in another thread.
-    forks = (whole := method.inlined_graph) and any(it.kind() == "prim::fork" for it in walk(whole))
+    forks = any(it.kind() == "prim::fork" for it in walk(whole))
     while not forks and _expand(graph, module, route, callees):
         pass
     if not callees:
