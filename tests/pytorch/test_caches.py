@@ -97,6 +97,37 @@ class InBuffer(Cached):
         return self.table
 
 
+class ByCount(Cached):
+    """Its tests read functions of what it holds, and one of them never matches."""
+
+    def lookup(self, y):
+        if self.anchors.numel() == 0 or self.anchors.numel() - 1 != y.shape[3]:
+            self.anchors = torch.arange(y.shape[3] + 1.0)
+        return self.anchors[1:]
+
+
+class InEachBlock(Cached):
+    """Both caches hold the very same sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), Block()])
+        self.eval()
+
+    def lookup(self, y):
+        sides = y.shape[2:]
+        return self.blocks[0](sides) * self.blocks[1](sides)
+
+
+class Block(nn.Module):
+    sides = None
+
+    def forward(self, sides):
+        if self.sides != sides:
+            self.sides, self.mask = sides, grid(*sides)
+        return self.mask
+
+
 class Always(Cached):
     def lookup(self, y):
         self.anchors, self.shape = grid(*y.shape[2:]), y.shape
@@ -130,7 +161,11 @@ def state(model):
 
 @pytest.mark.parametrize("filled", [None, SHAPES[0], (1, 3, 3)])
 @pytest.mark.parametrize(
-    "kind", [Cached, EachSide, ByFloats, InList, InDict, InBuffer, Always, TwoDepths, Memoized]
+    "kind",
+    [
+        *(Cached, EachSide, ByFloats, ByCount, InList, InDict, InBuffer, InEachBlock),
+        *(Always, TwoDepths, Memoized),
+    ],
 )
 def test_a_cache_splits_nothing_and_a_new_size_compiles_nothing(kind, filled):
     model = kind()
@@ -332,6 +367,76 @@ def test_state_that_is_more_than_a_cache_behaves_as_in_eager_code(kind, filled):
         assert_close(fast(x := image(*shape)), plain(x))
         assert kind is KeepsData or state(model) == state(plain)
     assert explain(fast).share == 1
+
+
+class ByArea(Cached):
+    def lookup(self, y):
+        if self.anchors.shape[0] - 1 != y.shape[2] * y.shape[3]:
+            self.anchors = torch.cat([torch.ones(1), grid(*y.shape[2:]).flatten()])
+        return self.anchors[1:].view(y.shape[2:])
+
+
+class BySum(EachSide):
+    def lookup(self, y):
+        if self.height + self.width != sum(y.shape[2:]):
+            self.height, self.width = y.shape[2:]
+        return torch.ones(1) * self.height
+
+
+class ByHalf(EachSide):
+    def lookup(self, y):
+        if self.height // 2 != y.shape[2] // 2:
+            self.height = y.shape[2]
+        return torch.ones(1) * self.height
+
+
+class ByADifference(EachSide):
+    def lookup(self, y):
+        if self.height - y.shape[2] != 0:
+            self.height, self.width = y.shape[2:]
+        return torch.ones(1) * self.width
+
+
+class BothTestsFirst(EachSide):
+    def lookup(self, y):
+        height, width = y.shape[2:]
+        taller, wider = self.height != height, self.width != width
+        if taller:
+            self.height, self.rows = height, torch.ones(1) * width
+        if wider:
+            self.width, self.columns = width, torch.ones(1) * height
+        return self.rows - 2 * self.columns
+
+
+class HoldsAnotherKey(EachSide):
+    def lookup(self, y):
+        height, width = y.shape[2:]
+        if self.height != height:
+            self.height = height
+        if self.width != width:
+            self.width, self.shape = width, height
+        return torch.ones(1) * self.shape
+
+
+class OneKeyTwice(EachSide):
+    def lookup(self, y):
+        if self.height != y.shape[2]:
+            self.anchors = torch.ones(1) * y.shape[3]
+        if self.height != y.shape[2]:
+            self.height = y.shape[2]
+        return self.anchors
+
+
+@pytest.mark.parametrize(
+    "kind", [ByArea, BySum, ByHalf, ByADifference, BothTestsFirst, HoldsAnotherKey, OneKeyTwice]
+)
+@pytest.mark.filterwarnings("error:detfuse")
+def test_a_key_that_tells_too_few_sizes_apart_gives_the_stale_hits_of_eager_code(kind):
+    fast = optimize(model := kind())
+    plain = copy.deepcopy(model)
+    for sides in [(8, 12), (8, 12), (12, 8), (14, 8), (14, 6), (8, 6), (8, 12), (10, 12), (12, 10)]:
+        assert_close(fast(x := image(2, *sides)), plain(x))
+        assert state(model) == state(plain)
 
 
 def test_a_call_that_fails_stores_nothing():

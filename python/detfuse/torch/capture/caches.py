@@ -7,6 +7,7 @@ result of a `Cache`, which in each call looks into the real state or fills it.
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -38,6 +39,11 @@ def is_test(guard: Node) -> bool:
     return bool(guard.site) and guard.func in (operator.eq, operator.ne, as_key)
 
 
+def has_matched(test: Node) -> bool:
+    """Whether it finds its two numbers equal, unless it is made to fail."""
+    return bool(test.results[0].example == (test.func is operator.eq))
+
+
 class Hashed(Untraceable):
     """The code must be traced again with sizes that all hash alike, so that dicts compare them."""
 
@@ -51,7 +57,7 @@ class Stored(NamedTuple):
     structure: Any  # Of the key and the item.
     leaves: list[Value | float]
     sized_key: bool
-    test: int  # How many tests had failed before.
+    test: int  # How many tests had failed before, of those that would have matched.
 
 
 @dataclass
@@ -103,17 +109,20 @@ class _Content(NamedTuple):
 
 class _Slot(NamedTuple):
     container: Any
-    sized_key: bool
-    compared: list[tuple[int, int | None]]  # The leaves that a test reads, and a tensor's axis.
+    tested: bool  # Whether a test reads its key or its item.
     empty: Any  # The form in which it is known to be filled anew.
 
 
 class Cache:
-    """`fill` gives the leaves of each slot's key and item, for the sizes of a call."""
+    """`fill` gives the leaves of each slot's key and item, for the sizes of a call. From the leaves
+    of the items in the tested slots, `compared` gives the numbers that the tests compare."""
 
-    def __init__(self, slots: list[_Slot], structures: list[Any], fill: Steps) -> None:
-        self._slots, self._structures, self._fill = slots, structures, fill
-        self._tested = any(it.compared or it.sized_key for it in slots)
+    def __init__(
+        self, slots: list[_Slot], structures: list[Any], fill: Steps, compared: Steps
+    ) -> None:
+        self._slots, self._structures = slots, structures
+        self._fill, self._compared = fill, compared
+        self._tested = any(it.tested for it in slots)
         self._last: Any = None, [], []  # Some sizes, and the keys and the outlines for them.
 
     def __call__(self, *sizes: int) -> tuple[list[torch.Tensor], Effect | None]:
@@ -126,11 +135,22 @@ class Cache:
         keys, items = zip(*(unflatten(it, leaves) for it in self._structures), strict=True)
         present, made = self._present(keys), [*map(_Content.of, items)]
         self._last = sizes, keys, (outlines := [it.outline() for it in made])
-        if not self._tested or any(map(_misses, self._slots, present, made)):
+        if not self._tested or self._misses(present, made):
             return _tensors(made), functools.partial(self._store, keys, items)
         if [it.outline() for it in present] != outlines:
             raise Declined("its cache holds what its own code would not put there")
         return _tensors(present), None
+
+    def _misses(self, present: list[_Content], made: list[_Content]) -> bool:
+        rows = zip(self._slots, present, made, strict=True)
+        odd = [(slot, it.form == slot.empty) for slot, it, new in rows if it.form != new.form]
+        if any(slot.tested and not empty for slot, empty in odd):
+            raise Miss
+        return any(empty for _, empty in odd) or self._numbers(present) != self._numbers(made)
+
+    def _numbers(self, contents: list[_Content]) -> list[Any]:
+        tested = itertools.compress(contents, (it.tested for it in self._slots))
+        return self._compared.run([it for content in tested for it in content.leaves])[0]
 
     def _present(self, keys: Iterable[Any]) -> list[_Content]:
         containers = (it.container for it in self._slots)
@@ -143,15 +163,6 @@ class Cache:
 
 def _tensors(contents: list[_Content]) -> list[torch.Tensor]:
     return [it for content in contents for it in content.leaves if torch.is_tensor(it)]
-
-
-def _misses(slot: _Slot, present: _Content, made: _Content) -> bool:
-    if present.form != made.form:
-        if (slot.compared or slot.sized_key) and present.form != slot.empty:
-            raise Miss
-        return present.form == slot.empty
-    pairs = [(present.leaves[i], made.leaves[i], axis) for i, axis in slot.compared]
-    return any(a != b if axis is None else a.size(axis) != b.size(axis) for a, b, axis in pairs)
 
 
 # In a trace
@@ -253,35 +264,70 @@ def _filling(
     return [*map(classes.first, sizes)], Steps(steps[::-1], sizes, results)
 
 
-def _slot(stored: Stored, tests: list[Node], classes: _Classes) -> _Slot:
-    compared: list[tuple[int, int | None]] = []
-    leaves = [*map(classes.first, stored.leaves)]
-    for test in tests:
-        for operand in test.operands:
-            size = operand.node.arguments()[0] if operand.node.kind is Kind.SIZE else (None, None)
-            for value, axis in ((operand, None), size):
-                if (value := classes.first(value)) in leaves and isinstance(value, Value):
-                    compared.append((leaves.index(value), axis))
-    if stored.sized_key:
-        return _Slot(stored.container, True, [], _Content.of(MISSING).form)
-    # An index is the first leaf, and no part of the item.
-    key = unflatten(stored.structure.children[0], iter(stored.leaves))
-    skipped = len(_Content.of(key).leaves)
-    first = _read(stored.container, key)
-    empty = _Content.of(first if compared else None).form
-    return _Slot(stored.container, False, [(i - skipped, axis) for i, axis in compared], empty)
+def _arithmetic(value: Value, leaves: list[Any]) -> list[Node] | None:
+    """The steps that work out a number from these leaves alone, if any do."""
+    if value in leaves:
+        return []
+    if value.node.kind not in (Kind.SIZE, Kind.NUMBER):
+        return None
+    steps: list[Node] = []
+    for operand in value.node.operands:
+        if (earlier := _arithmetic(operand, leaves)) is None:
+            return None
+        steps += earlier
+    return [*steps, dataclasses.replace(value.node)]
 
 
-def _cache(
-    nodes: list[Node], stored: list[Stored], tests: list[Node], classes: _Classes
-) -> tuple[Node, list[Value]]:
-    """Its node, and the values that its results take the place of."""
-    sizes, fill = _filling(nodes, stored, classes)
-    slots = [_slot(it, tests, classes) for it in stored]
-    node = Node.call(Kind.STATE, Cache(slots, [it.structure for it in stored], fill), sizes, None)
-    tensors = [it for it in _values(stored) if it.is_tensor]
-    node.results = [Value(node, it.example) for it in tensors]
-    return node, tensors
+class _Group:
+    """The items that one miss stores, and those of `tests` that read them."""
+
+    def __init__(self, stored: list[Stored], tests: list[Node]) -> None:
+        self.stored, self.tests = stored, list[Node]()
+        steps, numbers, leaves = list[Node](), list[Value](), _values(stored)
+        for test in tests:
+            for operand in test.operands:
+                if (found := _arithmetic(operand, leaves)) is not None:
+                    self.tests.append(test)
+                    steps, numbers = steps + found, [*numbers, operand]
+        read = {*numbers, *(it for node in steps for it in node.operands)}
+        self._slots, inputs = list[_Slot](), list[Any]()
+        for item in stored:
+            key = unflatten(item.structure.children[0], rest := iter(item.leaves))
+            own = [*rest]
+            tested = item.sized_key or not read.isdisjoint(own)
+            empty = MISSING if item.sized_key else _read(item.container, key) if tested else None
+            self._slots.append(_Slot(item.container, tested, _Content.of(empty).form))
+            inputs += own if tested else []
+        self._compared = Steps(steps, inputs, numbers)
+
+    def node(self, nodes: list[Node], classes: _Classes) -> tuple[Node, list[Value]]:
+        """That of its `Cache`, and the values that its results take the place of."""
+        sizes, fill = _filling(nodes, self.stored, classes)
+        cache = Cache(self._slots, [it.structure for it in self.stored], fill, self._compared)
+        node = Node.call(Kind.STATE, cache, sizes, None)
+        tensors = [it for it in _values(self.stored) if it.is_tensor]
+        node.results = [Value(node, it.example) for it in tensors]
+        return node, tensors
+
+
+def _groups(first: Run, miss: Run, hit: Run) -> list[_Group]:
+    """Each test must decide a miss by itself, and compare what that miss stores."""
+    failed, passed = ([*filter(has_matched, it.tests)] for it in (miss, hit))
+    # A dict compares its own keys, and does so in each use.
+    groups = [_Group([it], []) for it in miss.stored if it.sized_key]
+    keys = {*_values(it for it in first.stored + miss.stored if it.sized_key)}
+    items: dict[int, list[Stored]] = defaultdict(list)
+    for item in (it for it in miss.stored if not it.sized_key):
+        items[item.test].append(item)
+    _require(groups or items.keys() >= {*range(1, len(failed) + 1)})
+    for count, stored in items.items():
+        # Two caches may store the same size, though only one is keyed by it.
+        foreign = {it.site for it in failed} - {it.site for it in failed[count - 1 : count]}
+        groups.append(_Group(stored, [it for it in passed if it.site not in foreign]))
+        _require(groups[-1].tests or not passed)
+    known = {test for it in groups for test in it.tests}
+    _require(all(it in known or keys.intersection(it.operands) for it in passed))
+    return groups
 
 
 def trace_with_caches(first: Run, again: Callable[[set[Any] | None], Run], trace: Trace) -> None:
@@ -303,7 +349,7 @@ def trace_with_caches(first: Run, again: Callable[[set[Any] | None], Run], trace
     others = [again({it}) for it in passed.keys() - failed.keys()]
     _require(all(it.stored for it in others))
 
-    classes, nodes = _Classes(), [*shared, *miss.nodes]
+    groups, classes, nodes = _groups(first, miss, hit), _Classes(), [*shared, *miss.nodes]
     classes.add(nodes)
     _require_order(nodes, miss.outputs + _values(miss.stored))  # It has only tested the old keys.
     own = [it for it in first.nodes if it.kind not in (Kind.INPUT, Kind.CONSTANT, Kind.GUARD)]
@@ -317,11 +363,8 @@ def trace_with_caches(first: Run, again: Callable[[set[Any] | None], Run], trace
     for node in nodes[len(shared) + len(miss.nodes) :]:
         node.operands = [*map(classes.first, node.operands)]
 
-    groups: dict[Any, list[Stored]] = defaultdict(list)
-    for item in miss.stored:
-        groups[id(item) if item.sized_key else item.test].append(item)
     replaced: dict[Value, Value] = {}
-    for node, tensors in [_cache(nodes, it, hit.tests, classes) for it in groups.values()]:
+    for node, tensors in [it.node(nodes, classes) for it in groups]:
         nodes.insert(max((nodes.index(it.node) + 1 for it in node.operands), default=0), node)
         replaced.update(zip(tensors, node.results, strict=True))
     for values in (miss.outputs, *(it.operands for it in nodes)):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .caches import Run, Stored, as_key, is_leaf
+from .caches import Run, Stored, as_key, has_matched, is_leaf
 from .nodes import Kind, Node, Value
 from .sandbox import Sandbox
 from .shadows import MISSING, WRITES
@@ -34,7 +34,7 @@ class Probe:
         self.run = Run({it.site for it in tests if it.func is not as_key})
         self.used: set[int] = set()  # The ids of all that ops have taken.
         self._earlier: set[Node] = set()
-        # Each write so far, with its container, its key and the number of its run's failed tests.
+        # Each write so far, with its container, its key, its item and its `Stored.test`.
         self._writes: dict[Any, tuple[Any, Any, Any, int]] = {}
         self._new: set[Any] = set()  # Those of this run.
         self._filled: set[int] = set()
@@ -79,7 +79,7 @@ class Probe:
                 continue
             seen.add(place := (id(container), id(key) if holds_sizes(key) else key))
             if place not in self._writes or not same(self._writes[place][2], item):
-                self._writes[place] = container, key, item, len(self.run.tests)
+                self._writes[place] = container, key, item, sum(map(has_matched, self.run.tests))
                 self._new.add(place)
         if seen != self._writes.keys() or fillers != FILLERS * len(self._filled):
             raise Untraceable(WRITES)
