@@ -121,6 +121,28 @@ def test_the_original_runs_unless_its_equivalent_agrees(equivalent, words):
     assert words in explain(fast).left[""]
 
 
+@pytest.mark.parametrize(
+    "meaning, equivalent",
+    [
+        (lambda x: x.relu().sqrt(), torch.sqrt),
+        (lambda x: x.masked_fill(x < 0, -torch.inf), torch.relu),
+        (lambda x: x.masked_fill(x < 0, -torch.inf), lambda x: x.masked_fill(x < 0, torch.inf)),
+        (lambda x: (x > 0) + 10**6, lambda x: (x < 0) + 10**6),
+        (torch.clone, lambda x: x),
+        (lambda x: torch.from_numpy(x.numpy()[1:]), lambda x: x[1:].clone()),
+    ],
+)
+def test_no_tolerance_covers_a_nan_an_infinity_an_integer_or_a_view(meaning, equivalent):
+    def original(x):
+        time.time()
+        return meaning(x)
+
+    register_equivalent(original)(equivalent)
+    fast = optimize(model := Function(lambda a, x: (original(y := a(x)).neg_(), y), conv()))
+    assert_close(fast(X), model(X))
+    assert "gives another result" in explain(fast).left[""]
+
+
 def test_an_equivalent_is_not_trusted_on_empty_tensors():
     register_equivalent(native)(lambda x, slope: -x)
     fast = optimize(model := around(native))

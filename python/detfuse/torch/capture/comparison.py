@@ -1,5 +1,6 @@
 """Holds one run's results against another's."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,3 +22,23 @@ def is_far(got: Any, wanted: Any, tolerance: float) -> bool:
         a, b = (it.double().nan_to_num(0, 0, 0) for it in pieces)
         error, size = error + (a - b).square().sum(), size + b.square().sum()
     return bool(error**0.5 > tolerance * (size**0.5 + 1e-5))
+
+
+def is_beyond_rounding(got: Any, wanted: Any, tolerance: float) -> bool:
+    """As `is_far`, but integers, infinities and the places of NaNs must be the very same."""
+    if (far := is_far(got, wanted, tolerance)) or not isinstance(got, torch.Tensor):
+        return far
+    if not got.is_floating_point():
+        return not torch.equal(got, wanted)
+    tests = torch.isnan, torch.isposinf, torch.isneginf
+    return not all(torch.equal(test(got), test(wanted)) for test in tests)
+
+
+def shared_memory(tensors: Sequence[torch.Tensor]) -> list[bool]:
+    """For each, whether it shares its memory with an earlier one."""
+    storages = (it.untyped_storage() for it in tensors)
+    spans = [(it.data_ptr(), it.data_ptr() + it.nbytes()) for it in storages]
+    return [
+        any(max(start, it[0]) < min(end, it[1]) for it in spans[:i])
+        for i, (start, end) in enumerate(spans)
+    ]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch._library.custom_ops import CustomOpDef
 
-from .comparison import is_far
+from .comparison import is_beyond_rounding, shared_memory
 from .sandbox import Sandbox, users_line
 from .sizes import is_size
 from .trees import Branch, Postponed, Untraceable, flatten, flatten_results, translate, unflatten
@@ -38,7 +38,7 @@ def register_equivalent(
     other than on its arguments. Where the two would differ, return `NotImplemented`.
 
     Each trace runs both, and keeps the original if the relative L2 error of a result is above
-    `tolerance`.
+    `tolerance`. Integers, infinities and NaNs must be equal, and the same results must be views.
     """
     owner = getattr(original, "__self__", original)  # That of an autograd function's `apply`.
     key: Any = original
@@ -139,6 +139,7 @@ class Equivalents:
         if (result := traced(*given[0], **given[1])) is NotImplemented:
             return result
         ours = outside(sandbox, (result, given))
+        views = _views(*outside(sandbox, (given, result), False))
 
         def compare() -> None:
             try:
@@ -146,7 +147,7 @@ class Equivalents:
             except Exception as error:
                 cause = str(error).strip().rpartition("\n")[2]
                 raise Untraceable(f"{name} does not take its arguments: {cause}{line}") from None
-            if _differ(ours, (wanted, copies), tolerance):
+            if _differ(ours, (wanted, copies), tolerance) or views != _views(copies, wanted):
                 raise Untraceable(
                     f"{name} gives another result than the code that stands for it{line}"
                 )
@@ -174,4 +175,13 @@ def _differ(ours: Any, theirs: Any, tolerance: float) -> bool:
     floats = [it for it in wanted if isinstance(it, torch.Tensor) and it.is_floating_point()]
     exact = all(it.is_cpu and it.itemsize >= 4 for it in floats)
     tolerance = tolerance if exact else max(tolerance, COARSE_TOLERANCE)
-    return any(a is not b and is_far(a, b, tolerance) for a, b in zip(got, wanted, strict=True))
+    pairs = zip(got, wanted, strict=True)
+    return any(a is not b and is_beyond_rounding(a, b, tolerance) for a, b in pairs)
+
+
+def _views(given: Any, result: Any) -> list[bool]:
+    """For each tensor of a result, whether a write into it would change another."""
+    arguments, results = list[Any](), list[Any]()
+    flatten(given, torch.is_tensor, arguments), flatten(result, torch.is_tensor, results)
+    with torch._C.DisableTorchFunction():
+        return shared_memory(arguments + results)[len(arguments) :]
