@@ -3,7 +3,7 @@
 import copy
 import io
 import math
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import pytest
 import torch
@@ -75,6 +75,36 @@ def test_a_submodule_is_compiled_with_the_python_around_it(form):
     fast = optimize(model := Function(lambda a, b, x: b(a(x)), FORMS[form](network()), conv()))
     assert_close(fast(X), model(X))
     assert len(explain(fast).compiled[""]) == 1 and not explain(fast).left
+
+
+def padded_as_in_tensorflow(layer, x):
+    """With tensors, as `torch.jit.trace` needs for sizes to stay variable."""
+    rows, columns = (((torch.ceil(it / 2) - 1) * 2 + 3 - it).clamp(min=0) for it in x.shape[2:])
+    padded = F.pad(x, [columns // 2, columns - columns // 2, rows // 2, rows - rows // 2])
+    return layer(padded) * (x.shape[2] / 4), rows, torch.floor(x.shape[3] / 3)
+
+
+@pytest.mark.filterwarnings("error:detfuse")
+def test_a_traced_graph_may_divide_and_round_its_sizes():
+    plain = Function(padded_as_in_tensorflow, nn.Conv2d(8, 8, 3, 2))
+    fast = optimize(model := torch.jit.trace(plain, X, check_trace=False))
+    assert_close(fast(X), model(X))
+    with nothing_compiles():
+        for x in inputs():
+            assert_close(fast(x), model(x))
+    assert list(explain(fast).compiled) == [""]
+
+
+def test_an_object_among_the_attributes_is_guarded_by_its_contents():
+    model = torch.jit.script(torchvision.ops.MultiScaleRoIAlign(["0", "1"], 3, 2).eval())
+    maps = {"0": torch.randn(1, 8, 32, 32), "1": torch.randn(1, 8, 16, 16)}
+    args = maps, [torch.tensor([[0, 0, 30, 30.0], [5, 5, 120, 120]])], [(128, 128)]
+    assert_close((fast := optimize(model))(*args), model(*args))
+    with nothing_compiles():
+        assert_close(fast(*args), model(*args))
+    model.map_levels = torchvision.ops.poolers.LevelMapper(2, 3, canonical_scale=8)
+    assert_close(fast(*args), model(*args))
+    assert not explain(fast).left
 
 
 def test_arithmetic_on_numbers_is_torchscripts():
@@ -261,6 +291,59 @@ class Calling(Counting):
         found = [self.body(x)]
         self.child(x, found)
         return found
+
+
+class Lending(nn.Module):
+    """Its caller ends up with a list that another name reaches too."""
+
+    history: list[Tensor]
+    how: Final[str]
+
+    def __init__(self, how):
+        super().__init__()
+        self.layer, self.history, self.how = conv(), [], how
+
+    def forward(self, x, given: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        new = [self.layer(x)]
+        if self.how == "returns its argument":
+            return given, new
+        elif self.how == "returns its attribute":
+            return self.history, new
+        elif self.how == "returns one list twice":
+            return new, new
+        elif self.how == "keeps its argument":
+            self.history = given
+        elif self.how == "keeps its result":
+            self.history = new
+        return new, [x]
+
+
+class Borrowing(Counting):
+    def __init__(self, how):
+        super().__init__()
+        self.child = Lending(how).eval()
+
+    def forward(self, x):
+        self.calls += 1
+        given = [x]
+        first, second = self.child(x, given)
+        first.append(x), given.append(x)
+        return [len(it) for it in (given, first, second, self.child.history)]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        *("returns its argument", "returns its attribute", "returns one list twice"),
+        *("keeps its argument", "keeps its result", "shares nothing"),
+    ],
+)
+def test_a_list_that_a_submodule_shares_stays_one_list(how):
+    fast, model = (reloaded(it) for it in [torch.jit.script(Borrowing(how))] * 2)
+    fast = optimize(fast)
+    for x in inputs():
+        assert fast(x) == model(x)
+    assert ("child" in explain(fast).compiled) == (how == "shares nothing")
 
 
 class Forking(Counting):

@@ -5,8 +5,10 @@ which each such call goes through Python.
 """
 
 import functools
+import re
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +17,10 @@ from .capture.script import walk, with_defaults
 from .rules.table import HEAVY_OPS
 
 Route = Callable[[Any], Callable[..., Any] | None]
-NEW_CONTAINERS = {"aten::list", "aten::size", "prim::DictConstruct", "prim::ListConstruct"}
+NEW_CONTAINERS = {
+    *(f"aten::{it}" for it in "add chunk dict keys list size split unbind values".split()),
+    *("prim::DictConstruct", "prim::ListConstruct", "prim::Uninitialized"),
+}
 
 
 class _Running(threading.local):
@@ -55,22 +60,39 @@ def _receiver(value: Any, root: Any) -> Any:
     return owner._modules[node.s("name")] if node.s("name") in owner._modules else None
 
 
-def _is_new(container: Any) -> bool:
-    """Whether it is surely no argument of its graph's, nor part of one."""
-    node = container.node()
-    if node.kind() == "prim::If":
-        return all(_is_new([*it.outputs()][container.offset()]) for it in node.blocks())
-    return node.kind() in (*NEW_CONTAINERS, "prim::Uninitialized")
+def _containers(value: Any) -> int:
+    """How many lists and dicts its type names."""
+    return len(re.findall("List|Dict|Any", value.type().annotation_str))
 
 
-def _suits_python(call: Any, nodes: list[Any]) -> bool:
-    """Python gets copies of lists and dicts, and has none of a saved file's classes."""
-    types = [it.type().annotation_str for it in (*call.inputs(), call.output())][1:]
-    if call.s("name") != "forward" or any("__torch__" in it for it in types):
+def _origins(values: Iterable[Any]) -> Counter[Any]:
+    """The values that their lists and dicts may come from, and how often each may occur."""
+    found = Counter[Any]()
+    for value in filter(_containers, values):
+        if (node := value.node()).kind() == "prim::If":
+            first, second = (_origins([[*it.outputs()][value.offset()]]) for it in node.blocks())
+            found += first | second
+        elif node.kind() in ("prim::TupleConstruct", "prim::TupleUnpack", "prim::unchecked_cast"):
+            found += _origins(node.inputs())
+        else:
+            found[value] += 1
+    return found
+
+
+def _suits_python(graph: Any, arguments: list[Any]) -> bool:
+    """Python has none of a saved file's classes. It gets and gives copies of lists and dicts, so
+    nothing may change or keep one that the caller can reach too."""
+    if any("__torch__" in it.type().annotation_str for it in (*arguments, *graph.outputs())):
         return False
-    changed = (it.inputsAt(0) for it in nodes if "!" in it.schema())
-    return not any("List" in it or "Dict" in it for it in types[:-1]) or all(
-        it.type().kind() == "TensorType" or _is_new(it) for it in changed
+    nodes, returned = walk(graph), _origins(graph.outputs())
+    if not returned and not any(map(_containers, arguments)):
+        return True
+    changed = _origins(it.inputsAt(0) for it in nodes if "!" in it.schema())
+    keeping = (it for it in nodes if it.kind() in ("prim::SetAttr", "prim::CallMethod"))
+    kept = _origins(value for it in keeping for value in it.inputs())
+    return all(returned[it] + kept[it] == 1 for it in returned) and all(
+        it.node().kind() in NEW_CONTAINERS and _containers(it) == 1
+        for it in returned + changed + kept
     )
 
 
@@ -87,7 +109,8 @@ def _expand(graph: Any, root: Any, route: Route, callees: list[Any]) -> bool:
             continue
         graph.setInsertPoint(call)
         inputs, found = list(call.inputs()), True
-        if module is not root and _suits_python(call, nodes):
+        is_call = module is not root and call.s("name") == "forward"
+        if is_call and _suits_python(whole, [*whole.inputs()][1:]):
             items = [graph.insertConstant(len(callees)), *inputs[1:]]
             packed = graph.insertNode(graph.create("prim::TupleConstruct", items)).output()
             packed.setType(torch._C.TupleType([it.type() for it in items]))

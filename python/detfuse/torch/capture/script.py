@@ -20,6 +20,8 @@ from .shadows import WRITES, View, current
 
 Call = Callable[..., Any]
 
+UNFOLLOWED = 'a trace cannot follow its TorchScript, as the logger "detfuse" tells at DEBUG'
+
 
 def is_module_class(kind: type) -> bool:
     return issubclass(kind, getattr(torch.jit, "ScriptModule", ()))
@@ -91,12 +93,14 @@ def _as_python(graph: Any) -> tuple[Call, list[Any], dict[str, type]]:
     return scope["function"], constants, tuples
 
 
-def _as_tuples(module: Any, name: str) -> Any:
-    """Each read of a list gives a new one."""
+def _contents(module: Any, name: str) -> Any:
+    """Each read of a list, a dict or an object gives a new one."""
 
     def frozen(item: Any) -> Any:
+        if torch.jit._state._get_script_class(type(item)):
+            return type(item), frozen(vars(item))
         item = [*item.items()] if type(item) is dict else item
-        return tuple(map(frozen, item)) if type(item) in (list, tuple) else item
+        return tuple(map(frozen, item)) if isinstance(item, list | tuple) else item
 
     return frozen(module.getattr(name))
 
@@ -112,6 +116,7 @@ class Scripts:
     ) -> None:
         self._sandbox, self._checker, self._inside = sandbox, checker, inside
         self._functions: dict[Any, tuple[Call, list[Any], dict[str, type]]] = {}
+        self._attributes: dict[tuple[int, str], Any] = {}  # The first copy of each.
 
     def module(self, module: Any, call_module: Call) -> Any:
         """What Python code gets for a module."""
@@ -135,7 +140,7 @@ class Scripts:
                 result = script_ops.unboxed(self._run(function, module, *args, **kwargs))
             except Exception:
                 log.debug("tracing TorchScript raised", exc_info=True)
-                self._sandbox.refuse("its TorchScript does something that a trace cannot follow")
+                self._sandbox.refuse(UNFOLLOWED)
             # Its lists and dicts are only copies, so it can have no cache.
             if len([*self._sandbox.writes()]) != before:
                 self._sandbox.refuse(WRITES)
@@ -167,10 +172,11 @@ class Scripts:
             return functools.partial(self._run, native._get_method(name), module)
         if name in module._modules:
             return _Object(self, guards.read(operator.getitem, module._modules, name))
-        if isinstance(value := native.getattr(name), list | tuple | dict):
-            guards.read(_as_tuples, native, name)
-        else:
-            value = guards.read(type(native).getattr.__func__, native, name)
+        try:
+            guards.read(_contents, native, name)
+        except RuntimeError:
+            self._sandbox.refuse(f"its {name} is of a class that only TorchScript knows")
+        value = self._attributes.setdefault((id(module), name), native.getattr(name))
         if isinstance(value, torch.Tensor):
             guards.weights.allow_holder(value)
         return self._sandbox.shadow(value)

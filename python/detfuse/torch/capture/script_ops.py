@@ -21,9 +21,12 @@ DTYPES = {getattr(torch, k): int(v) for k, v in zip(*[iter(_CODES.split())] * 2,
 
 
 class Boxed(NamedTuple):
-    """An integer in a tensor of rank 0, which is how a traced graph works out its sizes."""
+    """An integer in a tensor of rank 0, which is how a traced graph works out its sizes. A true
+    division makes that a tensor of floats, whose `divisor` is None again once it is rounded."""
 
     number: Any
+    floats: bool = False
+    divisor: Any = None
 
 
 def _named(names: str) -> dict[str, Call]:
@@ -45,8 +48,9 @@ ON_BOXED = _named("add sub mul neg") | {
     "remainder": operator.mod,
     "detach": operator.pos,
     "rsub": lambda a, b: b - a,
+    "clamp": lambda a, least, most=None: max(a, least) if most is None else min(max(a, least), most),
 }
-ROUNDINGS = {"floor": operator.floordiv, "trunc": _truncate}
+ROUNDINGS = {"floor": operator.floordiv, "ceil": lambda a, b: -(-a // b), "trunc": _truncate}
 # Of numbers, lists, dicts and strings.
 ON_OTHERS = _named("add sub mul neg eq ne lt le gt ge floordiv __and__ __or__ __contains__") | {
     "div": operator.truediv,
@@ -96,14 +100,40 @@ ON_TENSORS: dict[str, Call] = {
 
 def unboxed(item: Any) -> Any:
     if type(item) is Boxed:
-        return torch.scalar_tensor(item.number, dtype=torch.int64, device="cpu")
+        dtype = None if item.floats else torch.int64
+        tensor = torch.scalar_tensor(item.number, dtype=dtype, device="cpu")
+        return tensor if item.divisor is None else tensor / item.divisor
     if type(item) is dict:
         return {key: unboxed(it) for key, it in item.items()}
     return type(item)(map(unboxed, item)) if type(item) in (list, tuple) else item
 
 
-def _is_integer(item: Any) -> bool:
-    return type(item) is Boxed or type(item) is not bool and isinstance(item, int)
+def _integer(item: Any) -> Any:
+    """The one that it is or holds, or else None."""
+    if type(item) is Boxed:
+        return item.number if item.divisor is None else None
+    return item if type(item) is not bool and isinstance(item, int) else None
+
+
+def _on_boxed(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Boxed | None:
+    """None for what floats would round, and for an operator that is not known."""
+    if args[0].divisor is not None and name in ROUNDINGS:
+        return Boxed(ROUNDINGS[name](args[0].number, args[0].divisor), floats=True)
+    numbers = [*map(_integer, args)]
+    if any(it is None for it in numbers) or kwargs.keys() - {"rounding_mode"}:
+        return None
+    if name == "div" and not kwargs.get("rounding_mode"):
+        return Boxed(numbers[0], True, numbers[1])
+    function = ROUNDINGS[kwargs["rounding_mode"]] if name == "div" else ON_BOXED.get(name)
+    floats = any(type(it) is Boxed and it.floats for it in args)
+    return Boxed(function(*numbers), floats) if function else None
+
+
+def _annotate(kind: Any, value: Any) -> Any:
+    """It may stand for a conversion of a tensor to a number."""
+    if type(value) is not Boxed or kind is torch.Tensor:
+        return value
+    return SCOPE["float" if value.floats and kind is not SCOPE["int"] else "int"](value)
 
 
 def _operator(space: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,10 +141,8 @@ def _operator(space: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if space == "aten":
         if name in ON_ANY:
             return ON_ANY[name](*args, **kwargs)
-        if type(first) is Boxed and all(map(_is_integer, args)):
-            rounding = ROUNDINGS.get(kwargs.get("rounding_mode", "")) if name == "div" else None
-            if function := rounding if kwargs else ON_BOXED.get(name):
-                return Boxed(function(*(it.number if type(it) is Boxed else it for it in args)))
+        if type(first) is Boxed and (boxed := _on_boxed(name, args, kwargs)):
+            return boxed
         if name in ON_OTHERS and type(first) is not Boxed and not isinstance(first, torch.Tensor):
             return ON_OTHERS[name](*args, **kwargs)
     args, kwargs = unboxed((args, kwargs))
@@ -146,7 +174,8 @@ def _raise(message: Any, kind: Any = None) -> None:
 
 def _number(kind: type) -> Call:
     def convert(item: Any) -> Any:
-        item = item.number if type(item) is Boxed else item
+        if type(item) is Boxed:
+            item = item.number if item.divisor is None else unboxed(item)
         if not is_size(item):
             return kind(item)
         if kind is int:
@@ -157,7 +186,9 @@ def _number(kind: type) -> Call:
 
 
 PRIMITIVES: dict[str, Call] = {
-    "NumToTensor": lambda it: Boxed(it) if _is_integer(it) else torch.ops.prim.NumToTensor(it),
+    "NumToTensor": lambda it: (
+        torch.ops.prim.NumToTensor(it) if _integer(it) is None else Boxed(it)
+    ),
     "RaiseException": _raise,
     "dtype": lambda x: DTYPES[unboxed(x).dtype],
     "layout": lambda x: 0,
@@ -199,9 +230,7 @@ def classes(known: dict[str, type], path: str = "__torch__") -> Any:
 SCOPE: dict[str, Any] = {
     "torch": _operators("aten"),
     "ops": _Space(_operators),
-    "annotate": lambda kind, value: (
-        value.number if type(value) is Boxed and kind is not torch.Tensor else value
-    ),
+    "annotate": _annotate,
     "unchecked_cast": lambda kind, value: value,
     "uninitialized": lambda kind: None,
     "Tensor": torch.Tensor,
