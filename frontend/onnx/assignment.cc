@@ -11,7 +11,9 @@ struct Ramp {
   Dim first;
   Shape steps;
 
-  bool flat() const { return steps == Shape(steps.size()); }
+  bool flat() const {
+    return std::ranges::all_of(steps, [](const Dim& it) { return it == 0; });
+  }
 };
 
 // From a list in row-major order, of which `element` gives the entry at an offset.
