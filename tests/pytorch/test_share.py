@@ -218,3 +218,13 @@ def test_what_a_compiled_module_leaves_is_ranked_too():
         "  conv1d in (the model) [Function], 60%: detfuse has no such op",
         "  layers.1 [Conv2d], 30%: it is excluded",
     ]
+
+
+@pytest.mark.filterwarnings("ignore:detfuse")
+def test_the_obstacles_of_an_earlier_call_are_forgotten():
+    fast = optimize(network())
+    with torch.enable_grad():
+        fast(X)
+    assert "0" in explain(fast).left
+    fast(X)
+    assert not explain(fast).left

@@ -346,6 +346,40 @@ def test_a_list_that_a_submodule_shares_stays_one_list(how):
     assert ("child" in explain(fast).compiled) == (how == "shares nothing")
 
 
+class Clipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = conv()
+
+    def forward(self, x):
+        return self.layer(x.relu_())
+
+
+class Tallying(Counting):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.total.add_(1)
+        return self.body(x)
+
+
+class Rereading(Counting):
+    """It reads the same before and after a submodule changes it."""
+
+    def __init__(self):
+        super().__init__()
+        self.clip, self.tally = Clipping().eval(), Tallying().eval()
+
+    def forward(self, x):
+        x = x + 1
+        before = x.sum(), self.tally.total.exp(), self.tally.calls
+        y = self.tally(self.clip(x))
+        return y, before, (x.sum(), self.tally.total.exp(), self.tally.calls)
+
+
 class Forking(Counting):
     def forward(self, x):
         self.calls += 1
@@ -370,7 +404,7 @@ class Checked(nn.Conv2d):
 
 
 @pytest.mark.filterwarnings("ignore:detfuse")
-@pytest.mark.parametrize("kind", [Calling, Forking, Raising])
+@pytest.mark.parametrize("kind", [Calling, Rereading, Forking, Raising])
 def test_submodules_behave_as_in_torchscript(kind):
     fast, model = (reloaded(it) for it in [torch.jit.script(kind())] * 2)
     fast = optimize(fast)
@@ -379,3 +413,92 @@ def test_submodules_behave_as_in_torchscript(kind):
     if kind is Raising:
         with pytest.raises(torch.jit.Error, match="too small"):
             fast(*inputs(4))
+
+
+def test_a_script_module_may_have_a_forward_in_python():
+    class Mixed(torch.jit.ScriptModule):
+        def __init__(self):
+            super().__init__()
+            self.body = network()
+
+        def forward(self, x):
+            return self.body(x) * float(x.sum())
+
+    fast = optimize(model := Mixed().eval())
+    for x in inputs():
+        assert_close(fast(x), model(x))
+
+
+class Stages(nn.Module):
+    """As a detector, it gathers its maps in a dict, and looks at values between its stages."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([conv() for _ in range(3)])
+        self.shared, self.first, self.second = conv(stride=2), conv(), nn.Linear(8, 3)
+        self.eval()
+
+    def forward(self, x):
+        maps: dict[str, Tensor] = {}
+        for i, layer in enumerate(self.layers):
+            x = layer(x).relu_()
+            maps[str(i)] = x
+        found = [self.shared(it) for it in maps.values()]
+        best = torch.cat([it if float(it.mean()) > 0 else -it for it in found])
+        best = best[best.flatten(1).sum(1).argsort()[: int(best.sum().abs().clamp(2, 4))]]
+        return self.second(self.first(best).mean([2, 3])), maps
+
+
+class Looping(Stages):
+    def forward(self, x):
+        found = [x]
+        while len(found) < 4:
+            if float(found[-1].std()) < 0.2:
+                return found[:2]
+            found.append(self.first(self.shared(found[-1]).relu()))
+        return found
+
+
+class Overwriting(Stages):
+    def forward(self, x):
+        if bool(x.sum() > 0):
+            x = -x
+        x = x + 1
+        before = x.sum()
+        y = self.shared(x)
+        x.relu_()
+        return self.first(y) + self.shared(x), x.sum() - before
+
+
+@pytest.mark.filterwarnings("error:detfuse")
+@pytest.mark.parametrize("load", [reloaded, lambda it: it])
+@pytest.mark.parametrize(
+    "kind, spans",
+    [
+        (Stages, ["layers 1 to 4", "layers 5 to 6"]),
+        (Looping, ["layers 1 to 2"]),
+        (Overwriting, ["layers 1 to 3"]),
+    ],
+)
+def test_a_frozen_module_that_cannot_be_traced_is_compiled_in_spans(kind, spans, load):
+    fast = optimize(model := load(torch.jit.freeze(torch.jit.script(kind()))))
+    assert_close(fast(X), model(X))
+    with nothing_compiles():
+        for x in inputs(6, 9, 4, 6):
+            assert_close(fast(x), model(x))
+    assert list(explain(fast).compiled) == spans and explain(fast).share == 1
+
+
+def test_a_layer_that_is_left_in_torchscript_counts_against_the_share():
+    class Wide(Stages):
+        def __init__(self):
+            super().__init__()
+            self.second = nn.Conv2d(8, 4, 3, padding=1).double().eval()
+
+        def forward(self, x):
+            y = self.first(x)
+            return self.second(y.double() * float(y.max()))
+
+    fast = optimize(model := torch.jit.freeze(torch.jit.script(Wide())))
+    assert_close(fast(X), model(X))
+    assert explain(fast).share == 2 / 3 and next(iter(explain(fast).left)) == "layer 2"

@@ -85,6 +85,10 @@ class Dispatcher(CompileUnit):
         """One that lies in its state."""
         return None
 
+    def count_weights(self) -> int:
+        """Those of its layers, from which their multiply-adds can be estimated."""
+        return 0
+
     def prepare(self) -> None:
         """Comes before each trace."""
 

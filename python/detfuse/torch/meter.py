@@ -43,20 +43,12 @@ def _minds_modes(module: nn.Module) -> bool:
     )
 
 
-def _estimate(module: nn.Module, result: Any) -> int:
+def _estimate(owner: Any, result: Any) -> int:
     """For code that no mode can see: each weight is used once for each position of the result."""
     if not _is_dense(first := _first(result)) or first.dim() < 2:
         return 0
     channels = first.shape[1 if first.dim() > 3 else -1]
-    # A parameter of another name, or one of an embedding, may be a table.
-    layers = (
-        it
-        for it in module.modules()
-        if "Embedding" not in getattr(it, "original_name", type(it).__name__)
-    )
-    named = (pair for it in layers for pair in it.named_parameters(recurse=False))
-    weights = sum(it.numel() for name, it in named if name.endswith("weight") and it.dim() > 1)
-    return weights * first.numel() // max(channels, 1)
+    return owner.count_weights() * first.numel() // max(channels, 1)
 
 
 class Meter(TorchFunctionMode):
@@ -101,9 +93,9 @@ class Meter(TorchFunctionMode):
         try:
             with self._following(module is None or not _minds_modes(module)):
                 result = call()
-            if module is not None and self.total == before and not owner.served:
+            if self.total == before and not owner.served:
                 with torch._C.DisableTorchFunction():
-                    self.left[owner] += _estimate(module, result)
+                    self.left[owner] += _estimate(owner, result)
             return result
         finally:
             self.owner = outer

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
-from . import script_calls
+from . import script_calls, script_spans
 from .capture import script
 from .capture.gate import Method
 from .capture.vision import add_gates
@@ -28,7 +28,7 @@ class Host(Protocol):
     dispatchers: dict[int, "ModuleDispatcher"]
 
     def list_modules(self) -> None: ...
-    def call_script(self, module: nn.Module, /, *args: Any) -> Any: ...
+    def call_script(self, dispatcher: Dispatcher, /, *args: Any) -> Any: ...
 
 
 def is_training(module: nn.Module) -> bool:
@@ -58,6 +58,28 @@ class MethodDispatcher(Dispatcher):
         return self.dispatch(args, kwargs)
 
 
+class SpanDispatcher(Dispatcher):
+    """For some layers of a frozen TorchScript module, which is at `home`."""
+
+    def __init__(
+        self, span: script_spans.Span, home: str, settings: Settings, adopt: script_spans.Adopt
+    ) -> None:
+        first, last = span.layers[0], span.layers[-1]
+        title = f"layer {first}" if first == last else f"layers {first} to {last}"
+        super().__init__(span.function, joined(home, title), settings)
+        self._span, self._cut = span, functools.cache(lambda: script_spans.cut(span, adopt))
+
+    @property
+    def whole(self) -> bool:
+        return len(self._span.layers) == 1
+
+    def count_weights(self) -> int:
+        return self._span.weights
+
+    def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any], refused: bool) -> Any:
+        return (self._cut() if refused else self.function)(*args)
+
+
 @dataclass
 class Visit:
     """Shared by a module outside the model and those inside it."""
@@ -69,13 +91,13 @@ class ModuleDispatcher(Dispatcher):
     """The outermost one that can be traced is compiled whole. The others run their own code."""
 
     def __init__(self, module: nn.Module, path: str, session: Host) -> None:
-        # Only TorchScript may call a submodule of one that was traced. This is what it calls.
-        called = vars(module).get("_actual_script_module", module)
+        called = script.called_for(module)
         super().__init__(
             lambda *args, **kwargs: called.forward(*args, **kwargs), path, session.settings
         )
         self.module, self._session = module, weakref.proxy(session)
         self.methods: dict[Method, MethodDispatcher] = {}
+        self.spans: list[SpanDispatcher] = []
         self.visit: Visit | None = None  # None for one of the model's own modules.
         self._opened: Callable[..., Any] | None = None
         add_gates(type(module))
@@ -88,17 +110,31 @@ class ModuleDispatcher(Dispatcher):
     def whole(self) -> bool:
         return not self.module._modules
 
+    def count_weights(self) -> int:
+        # A parameter of another name, or one of an embedding, may be a table.
+        layers = (
+            it
+            for it in self.module.modules()
+            if "Embedding" not in getattr(it, "original_name", type(it).__name__)
+        )
+        named = (pair for it in layers for pair in it.named_parameters(recurse=False))
+        return sum(it.numel() for name, it in named if name.endswith("weight") and it.dim() > 1)
+
     def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any], refused: bool) -> Any:
-        if not (refused and script.is_module(self.module)) or self.whole:
+        if not (refused and script.has_scripted_forward(self.module)):
             return self.function(*args, **kwargs)
-        self._opened = self._opened or script_calls.opened(self.module, self._route)
+        self._opened = self._opened or script_calls.opened(self.module, self._route, self._adopt)
         return self._opened(*args, **kwargs)
 
     def _route(self, module: nn.Module) -> Callable[..., Any] | None:
-        place, session = self.locate(module), self._session
-        return (
-            (lambda *args: session.call_script(module, *args)) if place and not place[1] else None
-        )
+        session, key = self._session, id(module)
+        if key not in session.dispatchers or session.dispatchers[key].excluded:
+            return None
+        return lambda *args: session.call_script(session.dispatchers[key], *args)
+
+    def _adopt(self, span: script_spans.Span) -> Callable[..., Any]:
+        self.spans.append(dispatcher := SpanDispatcher(span, self.path, self.settings, self._adopt))
+        return lambda *args: self._session.call_script(dispatcher, *args)
 
     def locate(self, module: object) -> tuple[str, bool] | None:
         dispatcher = self._session.dispatchers.get(id(module))

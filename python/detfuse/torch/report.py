@@ -83,7 +83,7 @@ def _headline(meter: Meter | None, compiled: bool) -> str:
             else "Nothing is compiled yet: a call of the optimized model compiles its parts."
         )
     if not meter.total:
-        return "No multiply-adds were seen: no conv, linear layer or matrix product."
+        return "No multiply-adds were counted, which convs, linear layers and matrix products have."
     share = percent(meter.compiled, meter.total)
     return (
         f"{share} of the model's multiply-adds are compiled, of {_amount(meter.total)} in a call."
@@ -130,7 +130,11 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
     units: list[Dispatcher] = []
     for owner in (it for it in dispatchers if id(it.module) not in hidden):
         methods = () if owner.excluded else owner.methods.values()
-        units += [owner, *(it for it in methods if it.specialisations or not _is_idle(it))]
+        units += [
+            owner,
+            *owner.spans,
+            *(it for it in methods if it.specialisations or not _is_idle(it)),
+        ]
     units += session.functions if whole else []
     compiled: dict[str, list[str]] = {}
     above = ["Compiled:"]
@@ -141,7 +145,7 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
     if whole and session.suppressor.plans:
         above += ["  torchvision's batched_nms", "    1 plan in place of its loop over classes"]
 
-    reasons = {it: reason for it in units if (reason := _reason(it))}
+    reasons = {it: reason for it in units if (reason := _reason(it, meter))}
     # Echoes of the model's own obstacle, and lone activations, would bury the rest.
     shown = [
         it for it in reasons if it is root or not (_echoes(it, root) or _is_trivial(it, meter))
@@ -196,7 +200,10 @@ def _is_idle(dispatcher: Dispatcher) -> bool:
     return isinstance(dispatcher.verdict, NothingToCompile)
 
 
-def _reason(dispatcher: Dispatcher) -> str:
-    if isinstance(dispatcher, ModuleDispatcher) and dispatcher.excluded:
-        return "it is excluded"
-    return str(dispatcher.verdict or (dispatcher.obstacle.reason if dispatcher.obstacle else ""))
+def _reason(unit: Dispatcher, meter: Meter | None) -> str:
+    if isinstance(unit, ModuleDispatcher):
+        if unit.excluded:
+            return "it is excluded"
+        if meter and unit not in meter.owners:  # Its obstacle is that of some earlier call.
+            return str(unit.verdict or "")
+    return str(unit.verdict or (unit.obstacle.reason if unit.obstacle else ""))

@@ -191,10 +191,9 @@ class Session:
             return module._call_impl(*args, **kwargs)
         return self._metered(dispatcher, module, lambda: self._call(dispatcher, args, kwargs))
 
-    def call_script(self, module: nn.Module, /, *args: Any) -> Any:
+    def call_script(self, dispatcher: Dispatcher, /, *args: Any) -> Any:
         """For a call that TorchScript makes, which runs no hooks of Python's."""
-        dispatcher = self.dispatchers[id(module)]
-        return self._metered(dispatcher, module, lambda: dispatcher.dispatch(args, {}))
+        return self._metered(dispatcher, None, lambda: dispatcher.dispatch(args, {}))
 
     def _call(self, dispatcher: ModuleDispatcher, args: Any, kwargs: Any) -> Any:
         module = dispatcher.module

@@ -31,6 +31,17 @@ def is_module(item: Any) -> bool:
     return is_module_class(type(item))
 
 
+def called_for(module: Any) -> Any:
+    """Only TorchScript may call a submodule of one that was traced. This is what it calls."""
+    inner = type(module) is getattr(torch.jit, "TracedModule", None)
+    return module._actual_script_module if inner else module
+
+
+def has_scripted_forward(module: Any) -> bool:
+    """A subclass of `ScriptModule`, or a patch, may leave it to Python."""
+    return is_module(module) and type(called_for(module).forward) is torch._C.ScriptMethod
+
+
 def is_function(item: Any) -> bool:
     return type(item) is getattr(torch._C, "ScriptFunction", None)
 

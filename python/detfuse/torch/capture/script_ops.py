@@ -48,7 +48,9 @@ ON_BOXED = _named("add sub mul neg") | {
     "remainder": operator.mod,
     "detach": operator.pos,
     "rsub": lambda a, b: b - a,
-    "clamp": lambda a, least, most=None: max(a, least) if most is None else min(max(a, least), most),
+    "clamp": lambda a, least, most=None: max(a, least)
+    if most is None
+    else min(max(a, least), most),
 }
 ROUNDINGS = {"floor": operator.floordiv, "ceil": lambda a, b: -(-a // b), "trunc": _truncate}
 # Of numbers, lists, dicts and strings.
