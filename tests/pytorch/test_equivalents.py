@@ -143,6 +143,17 @@ def test_no_tolerance_covers_a_nan_an_infinity_an_integer_or_a_view(meaning, equ
     assert "gives another result" in explain(fast).left[""]
 
 
+def test_complex_results_have_the_tolerance_too():
+    def spectrum(x):
+        time.time()
+        return torch.fft.fft(x.double()).cfloat()
+
+    register_equivalent(spectrum)(torch.fft.fft)
+    fast = optimize(model := Function(lambda a, x: spectrum(a(x)).abs(), conv()))
+    assert_close(fast(X), model(X))
+    assert not explain(fast).left
+
+
 def test_an_equivalent_is_not_trusted_on_empty_tensors():
     register_equivalent(native)(lambda x, slope: -x)
     fast = optimize(model := around(native))

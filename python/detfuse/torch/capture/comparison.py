@@ -26,19 +26,23 @@ def is_far(got: Any, wanted: Any, tolerance: float) -> bool:
 
 def is_beyond_rounding(got: Any, wanted: Any, tolerance: float) -> bool:
     """As `is_far`, but integers, infinities and the places of NaNs must be the very same."""
-    if (far := is_far(got, wanted, tolerance)) or not isinstance(got, torch.Tensor):
-        return far
+    if not (isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor)):
+        return is_far(got, wanted, tolerance)
+    if got.is_complex() and wanted.is_complex():
+        got, wanted = (torch.view_as_real(it.resolve_conj()) for it in (got, wanted))
+    if is_far(got, wanted, tolerance):
+        return True
     if not got.is_floating_point():
         return not torch.equal(got, wanted)
     tests = torch.isnan, torch.isposinf, torch.isneginf
     return not all(torch.equal(test(got), test(wanted)) for test in tests)
 
 
-def shared_memory(tensors: Sequence[torch.Tensor]) -> list[bool]:
-    """For each, whether it shares its memory with an earlier one."""
+def shared_memory(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """For each, the place of the first that shares its memory."""
     storages = (it.untyped_storage() for it in tensors)
     spans = [(it.data_ptr(), it.data_ptr() + it.nbytes()) for it in storages]
     return [
-        any(max(start, it[0]) < min(end, it[1]) for it in spans[:i])
+        next((j for j, it in enumerate(spans) if max(start, it[0]) < min(end, it[1])), i)
         for i, (start, end) in enumerate(spans)
     ]

@@ -179,8 +179,8 @@ def _differ(ours: Any, theirs: Any, tolerance: float) -> bool:
     return any(a is not b and is_beyond_rounding(a, b, tolerance) for a, b in pairs)
 
 
-def _views(given: Any, result: Any) -> list[bool]:
-    """For each tensor of a result, whether a write into it would change another."""
+def _views(given: Any, result: Any) -> list[int]:
+    """For each tensor of a result, which other a write into it would change."""
     arguments, results = list[Any](), list[Any]()
     flatten(given, torch.is_tensor, arguments), flatten(result, torch.is_tensor, results)
     with torch._C.DisableTorchFunction():
