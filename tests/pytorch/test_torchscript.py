@@ -502,3 +502,98 @@ def test_a_layer_that_is_left_in_torchscript_counts_against_the_share():
     fast = optimize(model := torch.jit.freeze(torch.jit.script(Wide())))
     assert_close(fast(X), model(X))
     assert explain(fast).share == 2 / 3 and next(iter(explain(fast).left)) == "layer 2"
+
+
+class OwnLayers(Counting):
+    """It assigns one of the weights between reading and using it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.kernel = conv().weight, torch.randn(8, 8, 1, 1)
+        self.norm, self.child = nn.BatchNorm2d(8), Appending()
+        self.eval()
+
+    def forward(self, x):
+        kernel, self.kernel = self.kernel, self.kernel.flip(0)
+        found = [self.norm(F.conv2d(x, self.weight, padding=1))]
+        self.child(found[0], found)
+        return self.body(found[1]), F.conv2d(x, kernel)
+
+
+def test_the_layers_in_a_modules_own_code_are_compiled():
+    fast, model = (reloaded(it) for it in [torch.jit.script(OwnLayers())] * 2)
+    fast = optimize(fast)
+    for x in inputs():
+        assert_close(fast(x), model(x))
+        for it in (fast, model):
+            it.weight.mul_(2), it.norm.bias.add_(1)
+    assert set(explain(fast).compiled) == {"layer 1", "child.layer", "body", "layer 2"}
+
+
+class AroundAChild(OwnLayers):
+    def forward(self, x):
+        self.calls += 1
+        return F.conv2d(self.norm(F.conv2d(x, self.weight)), self.weight)
+
+
+@pytest.mark.filterwarnings("ignore:detfuse")
+def test_a_span_leaves_out_what_the_options_name():
+    model = torch.jit.script(AroundAChild())
+    assert_close((fast := optimize(model, exclude="norm"))(X), model(X))
+    assert "layers 1 to 2" in explain(fast).compiled and "runs norm: it is excl" in explain(fast)
+    assert_close((fast := optimize(model, keep_fp32="norm"))(X), model(X))
+    assert not explain(fast).compiled
+
+
+@pytest.mark.parametrize("load", [reloaded, lambda it: it])
+def test_a_traced_module_keeps_its_parts_though_they_share_a_submodule(load):
+    def call(first, second, head, x):
+        y = second(first(x))
+        return head(y), head(y[:, :, y.mean([0, 1, 3]).argmax() % 2 :])
+
+    shared = nn.SiLU()
+    parts = (nn.Sequential(conv(), shared, conv(), shared) for _ in range(2))
+    fast = optimize(model := load(torch.jit.trace(Function(call, *parts, conv()), X)))
+    assert_close(fast(X), model(X))
+    with nothing_compiles():
+        for x in inputs(6, 9):
+            assert_close(fast(x), model(x))
+    assert set(explain(fast).compiled) == {"layers.0", "layers.1", "layers.2", "layer 1"}
+
+
+def test_devices_and_the_attributes_of_tensors_are_followed():
+    def call(layer, x):
+        steps = torch.arange(x.shape[3], device=x.device)
+        return layer(x) + steps + x.new_full([1], layer.bias.detach()[0])
+
+    class Asking(nn.Conv2d):
+        def forward(self, x):
+            return F.conv2d(-x if x.requires_grad or x.is_sparse else x, self.weight)
+
+    for model in (
+        torch.jit.trace(Function(call, conv()), X),
+        torch.jit.script(Asking(8, 8, 1).eval()),
+    ):
+        fast = optimize(model)
+        for x in inputs():
+            assert_close(fast(x), model(x))
+        assert not explain(fast).left
+
+
+@pytest.mark.filterwarnings("ignore:detfuse")
+@pytest.mark.parametrize(
+    "scale",
+    [lambda it: torch.floor(it * 10000019 / 3) % 5, lambda it: 1 / torch.ceil((it - 7) / 4) > 0],
+)
+def test_a_quotient_of_sizes_rounds_as_floats_do(scale):
+    plain = Function(lambda layer, x: layer(x) * scale(x.shape[2]), conv())
+    fast = optimize(model := torch.jit.trace(plain, X, check_trace=False))
+    for x in inputs(9, 6, 7, 4):
+        assert_close(fast(x), model(x))
+
+
+def test_the_mode_of_a_scripted_list_of_modules_does_not_count():
+    plain = Neck()
+    plain.norms.training = True
+    (fast := optimize(reloaded(torch.jit.script(plain))))(X)
+    assert not explain(fast).left

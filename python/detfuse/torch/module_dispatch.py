@@ -32,7 +32,9 @@ class Host(Protocol):
 
 
 def is_training(module: nn.Module) -> bool:
-    return getattr(module, "training", False)  # A frozen TorchScript module has no such mode.
+    """A frozen TorchScript module has no such mode. That of a scripted list of modules has no
+    effect, and may be a constant that `eval` cannot change."""
+    return getattr(module, "training", False) and not script.is_container(module)
 
 
 class MethodDispatcher(Dispatcher):
@@ -59,25 +61,26 @@ class MethodDispatcher(Dispatcher):
 
 
 class SpanDispatcher(Dispatcher):
-    """For some layers of a frozen TorchScript module, which is at `home`."""
+    """For some layers of a TorchScript module that runs its own code."""
 
-    def __init__(
-        self, span: script_spans.Span, home: str, settings: Settings, adopt: script_spans.Adopt
-    ) -> None:
+    def __init__(self, span: script_spans.Span, owner: Dispatcher) -> None:
         first, last = span.layers[0], span.layers[-1]
         title = f"layer {first}" if first == last else f"layers {first} to {last}"
-        super().__init__(span.function, joined(home, title), settings)
-        self._span, self._cut = span, functools.cache(lambda: script_spans.cut(span, adopt))
+        super().__init__(span.function, joined(owner.path, title), owner.settings)
+        self.span, self._owner = span, owner
 
     @property
     def whole(self) -> bool:
-        return len(self._span.layers) == 1
+        return len(self.span.layers) == 1
+
+    def locate(self, module: object) -> tuple[str, bool] | None:
+        return self._owner.locate(module)
 
     def count_weights(self) -> int:
-        return self._span.weights
+        return self.span.weights
 
     def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any], refused: bool) -> Any:
-        return (self._cut() if refused else self.function)(*args)
+        return (self.span.cut() if refused else self.function)(*args)
 
 
 @dataclass
@@ -123,7 +126,10 @@ class ModuleDispatcher(Dispatcher):
     def run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any], refused: bool) -> Any:
         if not (refused and script.has_scripted_forward(self.module)):
             return self.function(*args, **kwargs)
-        self._opened = self._opened or script_calls.opened(self.module, self._route, self._adopt)
+        if not self._opened:
+            modules = (it.module for it in self._session.dispatchers.values())
+            scripted = [*filter(script.is_module, modules)]
+            self._opened = script_calls.opened(self.module, scripted, self._route, self._adopt)
         return self._opened(*args, **kwargs)
 
     def _route(self, module: nn.Module) -> Callable[..., Any] | None:
@@ -133,7 +139,12 @@ class ModuleDispatcher(Dispatcher):
         return lambda *args: session.call_script(session.dispatchers[key], *args)
 
     def _adopt(self, span: script_spans.Span) -> Callable[..., Any]:
-        self.spans.append(dispatcher := SpanDispatcher(span, self.path, self.settings, self._adopt))
+        """Its ops lack the path of an inlined submodule, which `keep_fp32` might name."""
+        paths = (path for path, _ in self.module.named_modules(prefix=self.path))
+        if len({*map(self.settings.options.keeps_fp32, paths)}) > 1:
+            return span.function
+        self.spans.append(dispatcher := SpanDispatcher(span, self))
+        self.spans.sort(key=lambda it: it.span.layers.start)
         return lambda *args: self._session.call_script(dispatcher, *args)
 
     def locate(self, module: object) -> tuple[str, bool] | None:

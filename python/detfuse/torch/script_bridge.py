@@ -4,7 +4,7 @@ import functools
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,10 +47,21 @@ def _python_call() -> Any:
 
 
 class Bridge:
-    """Its `graph` is a copy, which may be changed."""
+    """Its `graph` is a copy, which may be changed. The callees may be given any of `modules`, as a
+    traced graph hands on those that several others share."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Any, modules: Sequence[Any]) -> None:
         self.graph, self.callees = graph.copy(), list[Callable[..., Any]]()
+        self._modules = {hash(it._c): it for it in modules}
+        self._classes = {it._c._type().annotation_str for it in modules}
+
+    def can_call(self, graph: Any) -> bool:
+        """Whether Python can stand between this graph and its caller. It has none of a saved file's
+        classes, other than modules."""
+        given = (it.type().annotation_str for it in graph.inputs())
+        returned = (it.type().annotation_str for it in graph.outputs())
+        types = [*(it for it in given if it not in self._classes), *returned]
+        return not any("__torch__" in it for it in types) and not _shares_containers(graph)
 
     def call(self, callee: Callable[..., Any], arguments: list[Any], kind: Any) -> Any:
         """Adds a call at the graph's point of insertion. It gives a value of the type `kind`."""
@@ -58,7 +69,12 @@ class Bridge:
         packed = self.graph.insertNode(self.graph.create("prim::TupleConstruct", items)).output()
         packed.setType(torch._C.TupleType([it.type() for it in items]))
         (result,) = self.graph.insertGraph(_python_call(), [packed])
-        self.callees.append(callee)
+        modules, native = self._modules, torch._C.ScriptModule
+        self.callees.append(
+            lambda *args: callee(
+                *(modules.get(hash(it), it) if type(it) is native else it for it in args)
+            )
+        )
         return result.setType(kind)
 
     def function(self) -> Callable[..., Any]:
@@ -99,18 +115,16 @@ def _origins(values: Iterable[Any]) -> Counter[Any]:
     return found
 
 
-def suits_python(graph: Any, arguments: list[Any]) -> bool:
-    """Python has none of a saved file's classes. It gets and gives copies of lists and dicts, so
-    nothing may change or keep one that the caller can reach too."""
-    if any("__torch__" in it.type().annotation_str for it in (*arguments, *graph.outputs())):
-        return False
+def _shares_containers(graph: Any) -> bool:
+    """Whether it may change or keep a list or a dict that its caller can reach too. Python would
+    get and give copies."""
     nodes, returned = walk(graph), _origins(graph.outputs())
-    if not returned and not any(map(_containers, arguments)):
-        return True
+    if not returned and not any(map(_containers, graph.inputs())):
+        return False
     changed = _origins(it.inputsAt(0) for it in nodes if "!" in it.schema())
     keeping = (it for it in nodes if it.kind() in ("prim::SetAttr", "prim::CallMethod"))
     kept = _origins(value for it in keeping for value in it.inputs())
-    return all(returned[it] + kept[it] == 1 for it in returned) and all(
-        it.node().kind() in NEW_CONTAINERS and _containers(it) == 1
+    return any(returned[it] + kept[it] > 1 for it in returned) or any(
+        it.node().kind() not in NEW_CONTAINERS or _containers(it) > 1
         for it in returned + changed + kept
     )

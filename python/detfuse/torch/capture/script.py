@@ -31,6 +31,13 @@ def is_module(item: Any) -> bool:
     return is_module_class(type(item))
 
 
+def is_container(module: Any) -> bool:
+    return is_module(module) and getattr(module, "original_name", "") in (
+        "ModuleDict",
+        "ModuleList",
+    )
+
+
 def called_for(module: Any) -> Any:
     """Only TorchScript may call a submodule of one that was traced. This is what it calls."""
     inner = type(module) is getattr(torch.jit, "TracedModule", None)
@@ -54,12 +61,27 @@ def walk(block: Any) -> list[Any]:
     return nodes
 
 
+def member(value: Any, root: Any) -> Any:
+    """What a value in a graph of the module `root` holds, if that is known to be one of its
+    modules or tensors."""
+    node = value.node()
+    if node.kind() == "prim::Param":
+        return root if value.type() == root._c._type() else None
+    if node.kind() != "prim::GetAttr":
+        return value.toIValue() if value.type().kind() == "TensorType" else None
+    if not is_module(owner := member(node.input(), root)):
+        return None
+    if (name := node.s("name")) in owner._modules:
+        return owner._modules[name]
+    return owner._c.getattr(name) if value.type().kind() == "TensorType" else None
+
+
 def with_defaults(schema: Any, skipped: int, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments after the first `skipped`, all by position."""
     rest = schema.arguments[skipped + len(args) :]
     missing = [it.name for it in rest if it.name not in kwargs and not it.has_default_value()]
     if wrong := missing or kwargs.keys() - {it.name for it in rest}:
-        raise TypeError(f"{schema.name} lacks, or does not take, the argument {min(wrong)}")
+        raise RuntimeError(f"{schema.name} lacks, or does not take, the argument {min(wrong)}")
     return [*args, *(kwargs.get(it.name, it.default_value) for it in rest)]
 
 
@@ -168,14 +190,17 @@ class Scripts:
         self._sandbox.originals |= {id(it): it for it in tuples.values()}
         self._sandbox.guards.objects |= {id(it): it for it in tuples.values()}
         copies = [*map(_constant, outside(self._sandbox, constants))]
+        given = map(self._argument, with_defaults(function.schema, len(owner), args, kwargs))
         with self._inside(module):
-            result = python(
-                *owner, *with_defaults(function.schema, len(owner), args, kwargs), *copies
-            )
+            result = python(*owner, *given, *copies)
         with torch._C.DisableTorchFunction():
             if any(it._version for it in copies if isinstance(it, torch.Tensor)):
                 self._sandbox.refuse(WRITES)
         return result
+
+    def _argument(self, item: Any) -> Any:
+        original = self._sandbox.originals.get(id(item))
+        return _Object(self, original) if is_module(original) else item
 
     def attribute(self, module: Any, name: str) -> Any:
         native, guards = module._c, self._sandbox.guards

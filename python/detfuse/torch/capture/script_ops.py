@@ -5,6 +5,7 @@ import math
 import operator
 import typing
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ Call = Callable[..., Any]
 # TorchScript's numbers for the types that a trace takes.
 _CODES = "uint8 0 int8 1 int16 2 int32 3 int64 4 float16 5 float32 6 float64 7 bool 11 bfloat16 15"
 DTYPES = {getattr(torch, k): int(v) for k, v in zip(*[iter(_CODES.split())] * 2, strict=True)}
+EXACT = 1 << 23  # Below it, a float holds each integer, and no quotient rounds to a whole number.
 
 
 class Boxed(NamedTuple):
@@ -89,6 +91,7 @@ ON_NUMBERS: dict[str, Call] = {it: getattr(math, it) for it in "exp log log10 po
 }
 ON_ANY: dict[str, Call] = {
     "__is__": operator.is_,
+    "device": torch.device,
     "__isnot__": operator.is_not,
     "tensor": functools.partial(_from_data, torch.tensor),
     "as_tensor": functools.partial(_from_data, torch.as_tensor),
@@ -118,24 +121,32 @@ def _integer(item: Any) -> Any:
 
 
 def _on_boxed(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Boxed | None:
-    """None for what floats would round, and for an operator that is not known."""
+    """None for an operator that is not known, and wherever floats would round or give -0."""
     if args[0].divisor is not None and name in ROUNDINGS:
         return Boxed(ROUNDINGS[name](args[0].number, args[0].divisor), floats=True)
-    numbers = [*map(_integer, args)]
+    numbers, rounding = [*map(_integer, args)], kwargs.get("rounding_mode")
     if any(it is None for it in numbers) or kwargs.keys() - {"rounding_mode"}:
         return None
-    if name == "div" and not kwargs.get("rounding_mode"):
-        return Boxed(numbers[0], True, numbers[1])
-    function = ROUNDINGS[kwargs["rounding_mode"]] if name == "div" else ON_BOXED.get(name)
-    floats = any(type(it) is Boxed and it.floats for it in args)
-    return Boxed(function(*numbers), floats) if function else None
+    if name == "div" and not rounding:
+        exact = 0 <= numbers[0] < EXACT and 0 < numbers[1] < EXACT
+        return Boxed(numbers[0], True, numbers[1]) if exact else None
+    if not (function := ROUNDINGS[rounding] if rounding else ON_BOXED.get(name)):
+        return None
+    result = function(*numbers)
+    if not any(type(it) is Boxed and it.floats for it in args):
+        return Boxed(result)
+    least = -EXACT if name in ("add", "sub", "rsub", "clamp") else 0
+    exact = name != "neg" and all(least <= it < EXACT for it in (*numbers, result))
+    return Boxed(result, floats=True) if exact else None
 
 
 def _annotate(kind: Any, value: Any) -> Any:
     """It may stand for a conversion of a tensor to a number."""
-    if type(value) is not Boxed or kind is torch.Tensor:
-        return value
-    return SCOPE["float" if value.floats and kind is not SCOPE["int"] else "int"](value)
+    if kind is Number and type(value) is Boxed:
+        return CASTS["float" if value.floats else "int"](value)
+    if kind is Number and isinstance(value, torch.Tensor):
+        return value.item()
+    return kind(value) if kind in CASTS.values() else value
 
 
 def _operator(space: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -187,6 +198,9 @@ def _number(kind: type) -> Call:
     return convert
 
 
+CASTS = {it.__name__: _number(it) for it in (int, float, bool)}
+ATTRIBUTES = """device index is_cpu is_cuda is_meta is_mkldnn is_mps is_nested is_quantized
+is_sparse is_xpu requires_grad type""".split()
 PRIMITIVES: dict[str, Call] = {
     "NumToTensor": lambda it: (
         torch.ops.prim.NumToTensor(it) if _integer(it) is None else Boxed(it)
@@ -198,7 +212,7 @@ PRIMITIVES: dict[str, Call] = {
     "min": min,
     "abs": abs,
     "data": lambda x: x.detach(),
-    **{it: operator.attrgetter(it) for it in ("device", "is_cuda", "is_cpu", "is_nested", "type")},
+    **{it: operator.attrgetter(it) for it in ATTRIBUTES},
 }
 
 
@@ -237,8 +251,9 @@ SCOPE: dict[str, Any] = {
     "uninitialized": lambda kind: None,
     "Tensor": torch.Tensor,
     **{it: getattr(typing, it) for it in "Any Dict List Optional Tuple Union".split()},
-    **dict.fromkeys(["Device", "NoneType", "number"], object),
-    **{it.__name__: _number(it) for it in (int, float, bool)},
+    **dict.fromkeys(["Device", "NoneType"], object),
+    "number": Number,
+    **CASTS,
     "inf": math.inf,
     "nan": math.nan,
     "__builtins__": {
