@@ -145,7 +145,13 @@ def explain(model: nn.Module, *, kernels: bool = False) -> Explanation:
     if whole and session.suppressor.plans:
         above += ["  torchvision's batched_nms", "    1 plan in place of its loop over classes"]
 
-    reasons = {it: reason for it in units if (reason := _reason(it, meter))}
+    # A module inside a plan is no longer called, so its obstacle is that of an earlier call.
+    serving = (it.module for it in dispatchers if it.served and not it.obstacle)
+    taken = {id(it) for top in serving for it in top.modules()}
+    stale = {it for it in dispatchers if id(it.module) in taken} - (
+        meter.owners if meter else set()
+    )
+    reasons = {it: reason for it in units if (reason := _reason(it, it in stale))}
     # Echoes of the model's own obstacle, and lone activations, would bury the rest.
     shown = [
         it for it in reasons if it is root or not (_echoes(it, root) or _is_trivial(it, meter))
@@ -200,10 +206,7 @@ def _is_idle(dispatcher: Dispatcher) -> bool:
     return isinstance(dispatcher.verdict, NothingToCompile)
 
 
-def _reason(unit: Dispatcher, meter: Meter | None) -> str:
-    if isinstance(unit, ModuleDispatcher):
-        if unit.excluded:
-            return "it is excluded"
-        if meter and unit not in meter.owners:  # Its obstacle is that of some earlier call.
-            return str(unit.verdict or "")
-    return str(unit.verdict or (unit.obstacle.reason if unit.obstacle else ""))
+def _reason(unit: Dispatcher, stale: bool) -> str:
+    if isinstance(unit, ModuleDispatcher) and unit.excluded:
+        return "it is excluded"
+    return str(unit.verdict or (unit.obstacle.reason if unit.obstacle and not stale else ""))
