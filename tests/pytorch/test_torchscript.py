@@ -597,3 +597,23 @@ def test_the_mode_of_a_scripted_list_of_modules_does_not_count():
     plain.norms.training = True
     (fast := optimize(reloaded(torch.jit.script(plain))))(X)
     assert not explain(fast).left
+
+
+@pytest.mark.parametrize(
+    "layer, convert",
+    [(conv(), torch.jit.optimize_for_inference), (nn.Conv3d(2, 2, 3, padding=1), torch.jit.freeze)],
+)
+def test_a_conv_that_has_no_rule_is_not_taken_for_compiled(layer, convert):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.last = layer, nn.Linear(7, 1)
+
+        def forward(self, x):
+            y = self.layer(x)
+            return self.last(y if bool(y.sum() > 0) else -y)
+
+    fast = optimize(model := convert(torch.jit.script(Mixed().eval())))
+    with pytest.warns(UserWarning, match="gains little"):
+        assert_close(fast(X), model(X))
+    assert explain(fast).share < 0.5

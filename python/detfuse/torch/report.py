@@ -83,7 +83,7 @@ def _headline(meter: Meter | None, compiled: bool) -> str:
             else "Nothing is compiled yet: a call of the optimized model compiles its parts."
         )
     if not meter.total:
-        return "No multiply-adds were counted, which convs, linear layers and matrix products have."
+        return "No conv, linear layer or matrix product ran whose multiply-adds can be counted."
     share = percent(meter.compiled, meter.total)
     return (
         f"{share} of the model's multiply-adds are compiled, of {_amount(meter.total)} in a call."

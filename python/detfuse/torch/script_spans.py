@@ -29,7 +29,8 @@ Adopt = Callable[[Span], Callable[..., Any]]  # Gives what is to be called for a
 
 
 def is_heavy(node: Any) -> bool:
-    return node.kind().replace("::", ".") in HEAVY_OPS
+    """A conv that has no rule is one too, so that the share does not pass over it."""
+    return node.kind().replace("::", ".") in HEAVY_OPS or "conv" in node.kind()
 
 
 def _nested(nodes: Iterable[Any]) -> list[Any]:

@@ -20,6 +20,7 @@ from .shadows import WRITES, View, current
 
 Call = Callable[..., Any]
 
+CONTAINERS = "ModuleDict", "ModuleList"
 UNFOLLOWED = 'a trace cannot follow its TorchScript, as the logger "detfuse" tells at DEBUG'
 
 
@@ -32,10 +33,7 @@ def is_module(item: Any) -> bool:
 
 
 def is_container(module: Any) -> bool:
-    return is_module(module) and getattr(module, "original_name", "") in (
-        "ModuleDict",
-        "ModuleList",
-    )
+    return is_module(module) and getattr(module, "original_name", "") in CONTAINERS
 
 
 def called_for(module: Any) -> Any:
