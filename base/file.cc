@@ -32,6 +32,10 @@ namespace {
 constexpr char kDraftPrefix[] = ".detfuse-";
 constexpr char kAccessList[] = "system.posix_acl_access";
 
+Status CannotRead(const Path& path, std::string_view reason) {
+  return InvalidArgumentError("cannot read ", path.string(), ": ", reason);
+}
+
 Status CannotWrite(const Path& path, std::string_view reason) {
   return UnavailableError("cannot write ", path.string(), ": ", reason);
 }
@@ -158,32 +162,38 @@ Status CreateFolder(const Path& folder, mode_t mode) {
 
 }  // namespace
 
-StatusOr<std::string> ReadOpenFile(int file, const Path& path) {
-  const auto cannot = [&](const char* reason) {
-    return InvalidArgumentError("cannot read ", path.string(), ": ", reason);
-  };
+int OpenToRead(const Path& path) {
+  return open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+}
+
+StatusOr<uint64_t> SizeOfOpenFile(int file, const Path& path) {
   struct stat info;
-  if (file < 0 || fstat(file, &info) != 0) return cannot(std::strerror(errno));
-  if (S_ISDIR(info.st_mode)) return cannot(std::strerror(EISDIR));
-  if (!S_ISREG(info.st_mode)) return cannot("it is not a regular file");
+  if (file < 0 || fstat(file, &info) != 0) return CannotRead(path, std::strerror(errno));
+  if (S_ISDIR(info.st_mode)) return CannotRead(path, std::strerror(EISDIR));
+  if (!S_ISREG(info.st_mode)) return CannotRead(path, "it is not a regular file");
   if (static_cast<uint64_t>(info.st_size) > kMaxFileBytes)
     return InvalidArgumentError(path.string(), " is past the limit of ", kMaxFileBytes,
                                 " bytes for a file");
+  return info.st_size;
+}
+
+StatusOr<std::string> ReadOpenFile(int file, const Path& path) {
+  ASSIGN_OR_RETURN(const uint64_t size, SizeOfOpenFile(file, path));
   std::string bytes;
-  bytes.reserve(info.st_size);
-  AskForHugePages(bytes.data(), info.st_size);
-  bytes.resize(info.st_size);
+  bytes.reserve(size);
+  AskForHugePages(bytes.data(), size);
+  bytes.resize(size);
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t count = read(file, bytes.data() + done, bytes.size() - done);
-    if (count == 0) return cannot("it is shorter than its size says");
-    if (count < 0 && errno != EINTR) return cannot(std::strerror(errno));
+    if (count == 0) return CannotRead(path, "it is shorter than its size says");
+    if (count < 0 && errno != EINTR) return CannotRead(path, std::strerror(errno));
     done += std::max<ssize_t>(count, 0);
   }
   return bytes;
 }
 
 StatusOr<std::string> ReadFile(const Path& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+  const Descriptor file(OpenToRead(path));
   ASSIGN_OR_RETURN(std::string bytes, ReadOpenFile(file.number, path));
   RETURN_IF_ERROR(CheckNotLfsPointer(bytes, path.string()));
   Sources::Record(file.number, path);
@@ -203,8 +213,7 @@ StatusOr<std::string> ReadFileBeside(const Path& model, const Path& name) {
   // Links are followed first, so that none leads out.
   const Path root = fs::canonical(folder / ".", error);
   const Path real = error ? Path() : fs::weakly_canonical(root / name, error);
-  if (error)
-    return InvalidArgumentError("cannot read ", (folder / name).string(), ": ", error.message());
+  if (error) return CannotRead(folder / name, error.message());
   const Path blobs = real.parent_path();
   const bool in_hub_cache = !in_memory && blobs.filename() == "blobs" &&
                             fs::canonical(model, ignored).parent_path() == blobs &&
@@ -257,6 +266,17 @@ Path FindCompanion(const std::string& name) {
   const Path installed = folder.parent_path() / "lib" / name;
   return !fs::exists(folder / name, error) && fs::exists(installed, error) ? installed
                                                                            : folder / name;
+}
+
+StatusOr<void*> OpenCompanion(const std::string& name, const char* variable) {
+  const Path chosen = Environment(variable), path = chosen.empty() ? FindCompanion(name) : chosen;
+  if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  if (!chosen.empty())
+    return UnavailableError(variable, " names a library that cannot be opened: ", dlerror());
+  if (access(path.c_str(), F_OK) == 0) return UnavailableError("cannot open ", dlerror());
+  return UnavailableError(name, " is missing from ", path.parent_path().string(),
+                          "; copy it there from detfuse's package, or set ", variable,
+                          " to its path");
 }
 
 Path DefaultCacheFolder() {

@@ -21,7 +21,10 @@ inline constexpr uint64_t kMaxFileBytes = uint64_t{4} << 30;
 
 /// The file becomes one of the thread's `Sources`.
 StatusOr<std::string> ReadFile(const Path& path);
-/// The whole of a regular file that is open. `path` is for messages.
+/// As `open`, but it does not wait for a pipe's writer.
+int OpenToRead(const Path& path);
+/// These take a regular file that is open. `path` is for messages.
+StatusOr<uint64_t> SizeOfOpenFile(int file, const Path& path);
 StatusOr<std::string> ReadOpenFile(int file, const Path& path);
 
 /// Refuses what Git leaves in place of a large file that it has not fetched.
@@ -52,6 +55,8 @@ bool IsDraft(const Path& path);
 
 /// One of detfuse's own libraries: beside the program or library that is running, or in `../lib`.
 Path FindCompanion(const std::string& name);
+/// Opens that library for good, or the one that this environment variable names.
+StatusOr<void*> OpenCompanion(const std::string& name, const char* variable);
 
 /// `$DETFUSE_CACHE_DIR`, else `detfuse` in the user's cache folder.
 Path DefaultCacheFolder();

@@ -1,11 +1,11 @@
-# detfuse_embed(TARGET NAME name MODEL file ARCHS sm_80 sm_90a [OPTIONS --precision fp16] [DEPENDS files])
+# detfuse_embed(TARGET NAME name MODEL file ARCHS sm_80 avx2 [OPTIONS --precision fp16] [DEPENDS files])
 #
 # Compiles the model during the build, and gives TARGET the artifact: `name_bytes` and `name_size`,
 # declared in `name.h`. DEPENDS lists files of weights, so that a change to one rebuilds it.
 function(detfuse_embed target)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "" "NAME;MODEL" "ARCHS;OPTIONS;DEPENDS")
   if(NOT ARG_NAME OR NOT ARG_MODEL OR NOT ARG_ARCHS OR ARG_UNPARSED_ARGUMENTS)
-    message(FATAL_ERROR "usage: detfuse_embed(TARGET NAME name MODEL file ARCHS sm_NN...)")
+    message(FATAL_ERROR "usage: detfuse_embed(TARGET NAME name MODEL file ARCHS sm_NN|ISA...)")
   endif()
   cmake_path(ABSOLUTE_PATH ARG_MODEL)
   list(JOIN ARG_ARCHS , archs)

@@ -11,7 +11,8 @@ StatusOr<BuildReport> BuildModules(Plan& plan, const Toolchain& toolchain, const
   std::vector<Module*> missing;
   for (Module& module : plan.modules) {
     if (!module.binary.empty() || module.source.empty()) continue;
-    if (cache.Load(prefix + module.source, module)) {
+    if (cache.Load(prefix + module.source, module) &&
+        !(toolchain.with_assembly && module.assembly.empty())) {
       ++report.cached;
     } else {
       missing.push_back(&module);

@@ -20,6 +20,8 @@ struct Toolchain {
   /// Fills in a module from its source. Safe on several threads at once. Once cancelled, it
   /// ends early and may leave anything in the module.
   std::function<Status(Module&, const Cancelled&)> compile;
+  /// Whether an entry of the cache that lacks its assembly is compiled again, and replaced.
+  bool with_assembly = false;
 };
 
 struct BuildReport {

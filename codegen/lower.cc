@@ -215,7 +215,7 @@ StatusOr<Plan> Lower(Graph graph, const Toolchain& toolchain, PassContext& conte
   MarkTf32(graph, context.target, storage);
   const Bindings typical = TypicalSizes(graph);
   Lowering lowering{toolchain, options, context, storage, typical};
-  if (plan.arch != 0 && !plan.counts.empty()) lowering.table.emplace(plan.counts);
+  if (!plan.on_cpu() && !plan.counts.empty()) lowering.table.emplace(plan.counts);
   RETURN_IF_ERROR(AddSteps(graph, lowering, plan));
   if (!plan.counts.empty()) RETURN_IF_ERROR(CheckBounds(plan, {}));
   std::set<std::string> symbols;

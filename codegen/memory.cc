@@ -76,7 +76,7 @@ void PlanMemory(const std::vector<BufferUse>& uses, Plan& plan) {
     ancestry.Set(step, after);
 
     const auto over = [&](int user) {
-      return user < step && (plan.arch == 0 || ancestry.Follows(step, user));
+      return user < step && (plan.on_cpu() || ancestry.Follows(step, user));
     };
     for (const auto* buffers : {&use.writes, &use.scratch}) {
       for (const int buffer : *buffers) {

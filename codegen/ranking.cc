@@ -20,9 +20,8 @@ std::string ShapeKey(const Nodes& nodes) {
 
 }  // namespace
 
-Bindings TypicalSizes(const Graph& graph) {
+Bindings TypicalSizes(const Graph& graph, Bindings sizes) {
   constexpr int64_t kImageSide = 800, kMapSide = 100, kRois = 300, kLargestRoiMap = 32;
-  Bindings sizes;
   for (const Port& port : graph.InputPorts()) {
     const Shape& shape = port.type.shape;
     const auto extent = [&](int axis) { return shape[axis].constant().value_or(kMaxExtent); };

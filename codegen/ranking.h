@@ -5,9 +5,9 @@
 
 namespace detfuse {
 
-/// The sizes that the cost model assumes for a graph's symbols. They are guessed from the ports
-/// alone, so that no input changes what is compiled. A count is taken to be its bound.
-Bindings TypicalSizes(const Graph& graph);
+/// The sizes that the cost model assumes for a graph's symbols. Those not given are guessed from
+/// the ports alone, so that no input changes what is compiled. A count is taken to be its bound.
+Bindings TypicalSizes(const Graph& graph, Bindings sizes = {});
 
 struct Ranking {
   /// The tuned choice for `shape` goes first, if it is still a candidate, and then the cheapest.

@@ -66,6 +66,12 @@ void ResolvePrebuilt(const Toolchain& toolchain, Plan& plan) {
   }
 }
 
+bool UsesVnni(const Plan& plan, const Cpu& cpu) {
+  return cpu.has_vnni() && std::ranges::any_of(plan.modules, [&](const Module& module) {
+           return module.source.find(cpu.extension) != std::string::npos;
+         });
+}
+
 Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& result) {
   ResolveArch(options, result);
   options.threads = ThreadsFor(options.threads);
@@ -87,7 +93,8 @@ Status Pipeline(Graph graph, CompileOptions options, Dump& dump, Compiled& resul
   Plan& plan = result.plan;
   ASSIGN_OR_RETURN(plan,
                    Lower(std::move(graph), toolchain, result.passes, options, options.threads));
-  plan.specific = options.hopper();
+  plan.specific = options.cpu ? UsesVnni(plan, *options.cpu) : options.hopper();
+  if (options.cpu) plan.isa = options.cpu->isa;
   plan.model_inputs = inputs;
   plan.model_outputs = outputs;
   plan.refusals.assign(result.passes.refusals.begin(), result.passes.refusals.end());
@@ -120,7 +127,7 @@ Target TargetFor(const CompileOptions& options, const Graph& graph) {
   return target;
 }
 
-std::vector<Target> AllTargets() { return {CudaTarget(90, true), cpu::MakeTarget(cpu::HostCpu())}; }
+std::vector<Target> AllTargets() { return {CudaTarget(90, true), cpu::MakeTarget(HostCpu())}; }
 
 std::vector<std::string> Rules(const std::vector<Target>& targets) {
   std::vector<std::string> rules(std::begin(kPassRules), std::end(kPassRules));
@@ -128,7 +135,9 @@ std::vector<std::string> Rules(const std::vector<Target>& targets) {
     for (const Family& family : target.families) {
       if (family.has(kOptional) && !Contains(rules, family.name)) rules.emplace_back(family.name);
     }
-    rules.insert(rules.end(), target.rules.begin(), target.rules.end());
+    for (const auto& rule : target.rules) {
+      if (!Contains(rules, rule)) rules.emplace_back(rule);
+    }
   }
   return rules;
 }

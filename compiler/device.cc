@@ -31,22 +31,35 @@ StatusOr<std::vector<Device>> FindGpus(DeviceKind kind, const std::vector<Arch>&
   return devices;
 }
 
-Status CheckCpu() { return cpu::MakeToolchain(cpu::HostCpu(), false).status(); }
+Status CheckCpu() { return cpu::MakeToolchain(HostCpu(), false).status(); }
+
+StatusOr<Device> ThisCpu(const Request& request) {
+  RETURN_IF_ERROR(CheckCpu());
+  ASSIGN_OR_RETURN(const Cpu* cap, CapOf(request));
+  const Cpu& host = HostCpu(cap);
+  if (cap && cap < &host) {
+    return InvalidArgumentError("this CPU is ", host.machine, ", and cannot run kernels for ",
+                                cap->isa);
+  }
+  return Device{kCpu, {.cpu = &host}};
+}
 
 StatusOr<std::vector<Device>> FindDevices(const Request& request) {
   DeviceKind kind = request.device;
   if (kind == kAuto) {
     const Status gpu = FindGpus(kCuda, {}).status();
-    kind = gpu.ok() ? kCuda : !request.from_command || CheckCpu().ok() ? kCpu : kRef;
-    const std::string why = Cat(", since no GPU was found (", gpu.message(), ")");
-    if (!gpu.ok())
-      request.remark(request.from_command ? Cat("using --device ", kind, why,
-                                                "; --device sim runs the CUDA kernels without one")
-                                          : "using the CPU" + why);
+    const Status cpu = gpu.ok() || !request.from_command ? OkStatus() : CheckCpu();
+    kind = gpu.ok() ? kCuda : cpu.ok() ? kCpu : kRef;
+    if (!gpu.ok()) {
+      request.remark(Cat("using ", request.from_command ? Cat("--device ", kind) : "the CPU",
+                         ", since no GPU was found (", gpu.message(), ")", cpu.ok() ? "" : ", and ",
+                         cpu.message()));
+    }
   }
   if (kind == kCuda || kind == kSim) return FindGpus(kind, request.archs);
-  if (kind == kCpu) RETURN_IF_ERROR(CheckCpu());
-  return std::vector<Device>{{kind}};
+  if (kind == kRef) return std::vector<Device>{{kind}};
+  ASSIGN_OR_RETURN(const Device cpu, ThisCpu(request));
+  return std::vector{cpu};
 }
 
 }  // namespace
@@ -58,11 +71,14 @@ StatusOr<Arch> ParseArch(const std::string& word) {
   if (plain.starts_with("sm_") && absl::SimpleAtoi(plain.substr(3), &arch) && arch >= 60)
     return Arch{arch, word == "sm_90"};
   if (const GpuModel* gpu = FindGpuModel(word)) return Arch{gpu->arch, false, gpu};
+  if (const Cpu* cpu = FindCpu(word)) return Arch{.cpu = cpu};
   return InvalidArgumentError(Quoted(word), " is not sm_60 or later, nor one of the GPUs ",
-                              Join(KnownGpus(), ", ", &GpuModel::name));
+                              Join(KnownGpus(), ", ", &GpuModel::name),
+                              ", nor one of the instruction sets ", IsaNames());
 }
 
 std::string ToString(const Arch& arch) {
+  if (arch.cpu) return Cat(arch.cpu->isa);
   if (arch.named) return Cat(arch.named->name);
   return Cat("sm_", arch.number, arch.number == 90 && !arch.portable ? "a" : "");
 }
@@ -72,33 +88,41 @@ Path Request::TuningPath() const {
   return options.cache_dir / "tuning.json";
 }
 
+StatusOr<const Cpu*> CapOf(const Request& request) {
+  return request.from_command ? request.isa : CapOfEnvironment();
+}
+
 StatusOr<Device> ChooseDevice(const Request& request) {
   ASSIGN_OR_RETURN(const std::vector<Device> devices, FindDevices(request));
   return devices[0];
 }
 
 StatusOr<std::vector<Device>> DevicesToCompileFor(const Request& request) {
-  if (request.archs.empty() || request.device == kCpu) return FindDevices(request);
+  if (request.archs.empty()) return FindDevices(request);
+  std::vector<Device> devices;
   for (const Arch& arch : request.archs) {
+    if (Contains(devices, arch, &Device::arch)) continue;
     for (const Arch& other : request.archs) {
-      if (arch.number != other.number || arch.portable != other.portable || arch == other) continue;
+      if (arch.cpu || arch.number != other.number || arch.portable != other.portable ||
+          arch == other)
+        continue;
       return InvalidArgumentError(arch, " and ", other, " are both sm_", arch.number,
                                   ", and an artifact has one plan for each architecture");
     }
+    devices.push_back({arch.cpu ? kCpu : kCuda, arch});
   }
-  return ListOf(request.archs, [](Arch arch) { return Device{kCuda, arch}; });
+  if (request.device == kCpu && !Contains(devices, kCpu, &Device::kind)) {
+    ASSIGN_OR_RETURN(const Device cpu, ThisCpu(request));
+    devices.insert(devices.begin(), cpu);
+  }
+  return devices;
 }
 
 StatusOr<CompileOptions> OptionsFor(const Request& request, const Device& device) {
   CompileOptions options = request.options;
   if (device.kind == kRef) return options;
   if (device.kind == kCpu) {
-    const std::string cap = request.from_command ? "" : Environment("DETFUSE_ISA");
-    if (!cap.empty() && !Contains(cpu::kAllIsaNames, cap)) {
-      return InvalidArgumentError("DETFUSE_ISA is ", Quoted(cap), ", but must be one of ",
-                                  Join(cpu::kAllIsaNames, ", "));
-    }
-    options.cpu = cpu::HostCpu(cap.empty() ? request.isa : cap);
+    options.cpu = *device.arch.cpu;
     if (std::exchange(options.precision, Precision::kFp32) != Precision::kFp32)
       request.remark(Cat("the CPU computes in fp32, whatever ",
                          request.from_command ? "--" : "the ", "precision says"));

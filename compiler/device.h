@@ -16,17 +16,18 @@ inline constexpr Named<DeviceKind> kDeviceKinds[] = {{DeviceKind::kAuto, "auto"}
                                                      {DeviceKind::kRef, "ref"}};
 inline std::string ToString(DeviceKind kind) { return Cat(NameIn(kDeviceKinds, kind)); }
 
-/// `sm_90` is portable, and `sm_90a` is not.
+/// A GPU's architecture or a CPU's instruction set. `sm_90` is portable, and `sm_90a` is not.
 struct Arch {
   int number = 0;
   bool portable = false;
   const GpuModel* named = nullptr;  // If it was given by the name of a GPU.
+  const Cpu* cpu = nullptr;
 
   bool operator==(const Arch&) const = default;
 };
 
-/// Takes `sm_NN` or the name of a GPU. Only sm_90a has features that kernels use, so any other `a`
-/// or `f` gets the portable code.
+/// Takes `sm_NN`, or the name of a GPU or of an instruction set. Only sm_90a has features that
+/// kernels use, so any other `a` or `f` gets the portable code.
 StatusOr<Arch> ParseArch(const std::string& word);
 /// A word that it reads as `arch`.
 std::string ToString(const Arch& arch);
@@ -35,9 +36,9 @@ std::string ToString(const Arch& arch);
 struct Request {
   DeviceKind device = DeviceKind::kAuto;
   std::vector<Arch> archs;
-  std::string isa = "avx512";
-  Path tuning;        // Empty for the one in the cache folder.
-  bool tune = false;  // Then that file need not exist yet.
+  const Cpu* isa = nullptr;  // The cap on this machine's.
+  Path tuning;               // Empty for the one in the cache folder.
+  bool tune = false;         // Then that file need not exist yet.
   CompileOptions options;
   std::function<void(const std::string&)> remark = [](const std::string&) {};
   bool from_command = false;  // Then `kAuto` may take `kRef`, and remarks name flags.
@@ -48,7 +49,7 @@ struct Request {
 
 struct Device {
   DeviceKind kind;  // Never `kAuto`.
-  Arch arch = {};   // Of a GPU.
+  Arch arch = {};
   // These two are set if that GPU is on this machine.
   Driver driver = {};
   std::optional<GpuInfo> gpu = {};
@@ -57,10 +58,14 @@ struct Device {
   bool real_gpu() const { return gpu && !gpu->simulated(); }
 };
 
+/// `request.isa` for the command, and `$DETFUSE_ISA` for a library's host.
+StatusOr<const Cpu*> CapOf(const Request& request);
+
 /// The first device of this machine that suits. `kAuto` takes a GPU, or else says why not.
 StatusOr<Device> ChooseDevice(const Request& request);
 
-/// One for each of `archs`, which need not be here, or else for each architecture that is.
+/// One for each of `archs`, which need not be here, or else for each architecture that is. `kCpu`
+/// adds this machine's CPU if they name no other.
 StatusOr<std::vector<Device>> DevicesToCompileFor(const Request& request);
 
 /// The request's options for a device, with the tuning file's choices for its GPU. Without one, and

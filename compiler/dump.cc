@@ -91,9 +91,9 @@ std::string Details(const Plan& plan) {
       for (const Condition& condition : variant.guard) text += Cat("      if ", condition, "\n");
       for (const Launch& launch : variant.launches) {
         text += Cat("      ", plan.modules[launch.module].name, ": ", launch.blocks,
-                    plan.arch == 0 ? " items"
-                                   : Cat(" blocks of ", launch.threads, " threads, with ",
-                                         launch.shared_bytes, " dynamic shared bytes"),
+                    plan.on_cpu() ? " items"
+                                  : Cat(" blocks of ", launch.threads, " threads, with ",
+                                        launch.shared_bytes, " dynamic shared bytes"),
                     "\n        (", Join(launch.arguments, ", "), ")\n");
       }
     }
@@ -165,8 +165,8 @@ void Dump::AddTimings(const PassReport& report) {
 
 void Dump::AddPlan(const Plan& plan) {
   if (!wanted() || plan.outputs.empty()) return;
-  Add("plan.txt", Explain(plan, ArchName(plan)) + Details(plan));
-  const bool cpu = plan.arch == 0;
+  Add("plan.txt", Explain(plan) + Details(plan));
+  const bool cpu = plan.on_cpu();
   for (const Module& module : plan.modules) {
     Add(module.name + (cpu ? ".ll" : ".cu"), module.source);
     Add(module.name + (cpu ? ".s" : ".ptx"), module.assembly);

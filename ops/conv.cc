@@ -234,8 +234,8 @@ std::vector<OpDef> ConvOps() {
       {op::kBatchedConv,
        OpKind::kAnchor,
        "map, filter",
-       "A 1x1 conv with filters for each row: row `y` of image `n` has `filter[:, :, n, y]`. A "
-       "batch of matrix products runs as one",
+       "A 1x1 conv in which row `y` of image `n` uses its own filter, `filter[:, :, n, y]`. A "
+       "batched matrix product runs as this op",
        {{attr::kGroups, 1}, {attr::kTf32, false}},
        BatchedConvShape,
        EvaluateBatchedConv,

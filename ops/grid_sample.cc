@@ -42,9 +42,9 @@ OpDef GridSampleOp() {
   return {op::kGridSample,
           OpKind::kAnchor,
           "map, grid",
-          "The map at each point of a grid `[n,h,w,2]`, whose x and y run from -1 to 1 over the "
-          "map, or over its outer pixels' centres if it is `aligned`. A coordinate that is NaN "
-          "counts as minus infinity",
+          "Samples the feature map at each (x, y) of a grid of shape `[n,h,w,2]`. -1 and 1 are the "
+          "edges of the feature map or, with `aligned`, the centres of its outermost pixels. A NaN "
+          "coordinate counts as minus infinity",
           {{attr::kGridMode, GridMode::kLinear},
            {attr::kGridPadding, GridPadding::kZeros},
            {attr::kAligned, false}},

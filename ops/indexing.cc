@@ -228,16 +228,18 @@ std::vector<OpDef> IndexOps() {
   constexpr auto kNoMaps = [](const Node&) { return 0; };
   return {
       OpDef(op::kGather, OpKind::kSampler, "x, indices, ...",
-            "The elements of `x` at these indices along `axis`, and at any further ones along the "
-            "next axes. The operands have one rank, and their other axes broadcast. A negative "
-            "index counts from the end, and one out of range fails the run",
+            "The elements of `x` at `indices` along `axis`. Each further index operand indexes the "
+            "next axis. All operands have the same rank, and their other axes broadcast. A "
+            "negative index counts from the end, and an index out of range fails the run",
             {{attr::kAxis, 0}}, GatherShape, EvaluateEither<GatherAs<float>, GatherAs<int64_t>>,
             kIndexes),
       {.name = op::kScatter,
        .kind = OpKind::kAnchor,
        .operands = "x, updates, indices, ...",
-       .summary = "`x` with each update written, or joined by `mode`, where `gather` would read "
-                  "it. The indices broadcast to the updates, which take effect in row-major order",
+       .summary =
+           "A copy of `x` with `updates` written to the elements that `gather` would read with the "
+           "same indices. `mode` says how an update combines with the old value. The indices "
+           "broadcast to the shape of the updates, which are applied in row-major order",
        .attributes = {{attr::kAxis, 0}, {attr::kScatterMode, ScatterMode::kReplace}},
        .shape = ScatterShape,
        .evaluate = EvaluateEither<ScatterAs<float>, ScatterAs<int64_t>>,

@@ -46,10 +46,10 @@ std::vector<OpDef> MaskOps() {
   return {{.name = op::kPasteMasks,
            .kind = OpKind::kAnchor,
            .operands = "masks, boxes",
-           .summary = "An image of zeros for each mask, whose height and width are `shape`. The "
-                      "mask is resized linearly, by half-pixel positions, to its box: the integers "
-                      "x1, y1, x2, y2, both ends included. A box that is inside out, or reaches "
-                      "2^30 either way, covers nothing",
+           .summary = "Resizes each mask to its box, linearly with half-pixel coordinates, and "
+                      "pastes it into an image of zeros whose height and width are `shape`. A box "
+                      "is the integers x1, y1, x2, y2, with both ends included. Nothing is pasted "
+                      "if the box is inverted or a coordinate reaches 2^30 in magnitude",
            .attributes = {{attr::kShape, Shape{}}},
            .shape = PasteShape,
            .evaluate = EvaluatePaste,

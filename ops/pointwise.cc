@@ -132,7 +132,8 @@ std::vector<OpDef> PointwiseOps() {
   // Unlike `exp(x) - 1`, it keeps a small `x`'s digits.
   const Formula tanh_half(kTanh, {x * 0.5f}), expm1 = tanh_half * 2.0f / (1.0f - tanh_half);
   return {
-      Row(op::kCopy, "x", x, "`x` in another layout, or another type of its kind", kEither),
+      Row(op::kCopy, "x", x,
+          "`x` in another layout or type. Floats stay floats, and integers stay integers", kEither),
       Row(op::kCast, "x", x,
           "`x` in the stated type. A float rounds toward zero, and becomes the least i32 or i64 if "
           "it is NaN or does not fit",
@@ -153,7 +154,7 @@ std::vector<OpDef> PointwiseOps() {
       Row(op::kLog2, "x", {kLog2, {x}}, "The logarithm to base 2, exact at powers of two", kFloats,
           kMonotonic),
       Row(OpId("sin"), "x", {kSin, {x}}, "The sine, of an angle of any size"),
-      Row(OpId("cos"), "x", {kCos, {x}}, "The cosine, likewise"),
+      Row(OpId("cos"), "x", {kCos, {x}}, "The cosine, of an angle of any size"),
       Row(OpId("pow"), "x, y", {kPow, {x, y}}, "`x` to the power `y`, as in C"),
       Row(OpId("fmod"), "x, y", {kFmod, {x, y}}, "The remainder, with the sign of `x`"),
       Row(OpId("sign"), "x",
@@ -176,7 +177,8 @@ std::vector<OpDef> PointwiseOps() {
           {"bias"}),
       PerChannel(Row(op::kBatchNorm, "x, scale, bias, mean, variance, epsilon",
                      (x - in(3)) * (in(1) / Formula(kSqrt, {in(4) + in(5)})) + in(2),
-                     "The four vectors run along axis 1"),
+                     "Batch norm for inference. `scale`, `bias`, `mean` and `variance` are vectors "
+                     "along axis 1"),
                  {"scale", "bias", "mean", "variance"}),
       Row(op::kRelu, "x", {kMax, {x, 0.0f}}, "`max(x, 0)`", kFloats, kMonotonic),
       Row(op::kPrelu, "x, slope", {kSelect, {{kLess, {x, 0.0f}}, x * y, x}},

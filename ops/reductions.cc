@@ -164,11 +164,10 @@ std::vector<OpDef> ReductionOps() {
             EvaluateRows, kReduces | kAllowsPrologue),
       OpDef(op::kSoftmax, OpKind::kAnchor, "x", "Over all of `axes` together",
             {{attr::kAxes, Ints{}}}, AlongAxesShape, EvaluateRows, kReduces),
-      OpDef(
-          op::kGroupNorm, OpKind::kAnchor, "x",
-          "Gives each group of channels of each image mean 0 and variance 1. With 0 `groups`, each "
-          "channel is one: instance norm",
-          {{attr::kGroups, 0}, {attr::kEpsilon, 1e-5f}}, GroupNormShape, EvaluateRows, kReduces),
+      OpDef(op::kGroupNorm, OpKind::kAnchor, "x",
+            "Normalises each group of channels of each image to mean 0 and variance 1. With "
+            "`groups=0`, each channel is its own group, which is instance norm",
+            {{attr::kGroups, 0}, {attr::kEpsilon, 1e-5f}}, GroupNormShape, EvaluateRows, kReduces),
       Affine<GroupNormShape>(op::kAffineGroupNorm, "`group_norm(x) * scale + bias`",
                              {attr::kGroups, 0}, DecomposeGroupNorm),
       Affine<AlongAxesShape>(

@@ -245,24 +245,24 @@ std::vector<SampledAxis> SampledAxes(const Node& node) {
 std::vector<OpDef> SamplerOps() {
   constexpr OpKind kSampler = OpKind::kSampler;
   std::vector<OpDef> ops = {
-      OpDef(
-          op::kResize, kSampler, "x",
-          Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
-              kMaxBlendedAxes,
-              " axes. Positions are as in ONNX, from `scales`, from expressions for their fp32 "
-              "bits, or else from the ratio of the "
-              "extents. They are computed in fp32, unless a nearest one is `exact`. "
-              "`before` and `after` add margins of `value`. Integers may give a stated float type"),
-          {{attr::kShape, Shape{}},
-           {attr::kScales, Numbers{}},
-           {attr::kScaleBits, Shape{}},
-           {attr::kResizeMode, Rule::kFloor},
-           {attr::kCoordinates, Coordinates::kAsymmetric},
-           {attr::kExact, false},
-           {attr::kBefore, Shape{}},
-           {attr::kAfter, Shape{}},
-           {attr::kValue, 0.0f}},
-          ResizeShape, EvaluateSampler),
+      OpDef(op::kResize, kSampler, "x",
+            Cat("Nearest, with the rounding that `mode` names, or linear along at most ",
+                kMaxBlendedAxes,
+                " axes. Source positions are as in ONNX. The scales come from `scales`, from "
+                "`scale_bits` (symbolic expressions for their fp32 bit patterns), or else from the "
+                "ratio of the sizes. Positions are computed in fp32, unless a nearest resize has "
+                "`exact=true`. `before` and `after` pad the result with `value`. An integer "
+                "operand may have a float result, if you state that type"),
+            {{attr::kShape, Shape{}},
+             {attr::kScales, Numbers{}},
+             {attr::kScaleBits, Shape{}},
+             {attr::kResizeMode, Rule::kFloor},
+             {attr::kCoordinates, Coordinates::kAsymmetric},
+             {attr::kExact, false},
+             {attr::kBefore, Shape{}},
+             {attr::kAfter, Shape{}},
+             {attr::kValue, 0.0f}},
+            ResizeShape, EvaluateSampler),
       OpDef(op::kPad, kSampler, "x",
             "Adds elements before and after each axis. A negative amount removes them",
             {{attr::kBefore, Shape{}},
@@ -271,13 +271,16 @@ std::vector<OpDef> SamplerOps() {
              {attr::kValue, 0.0f}},
             PadShape, EvaluateSampler),
       OpDef(op::kTakeChannels, kSampler, "map",
-            "The channels from `range[0]` up to `range[1]`. In its conv's group it starts a branch",
+            "The channels from `range[0]` up to `range[1]`. When convs are merged into one kernel, "
+            "this op selects the channels of one original conv for its epilogue",
             {{attr::kRange, Ints{}}}, TakeChannelsShape, EvaluateSampler),
       {.name = op::kExtents,
        .kind = kSampler,
        .summary =
-           Cat("Expressions of the symbols, as a tensor: a list of up to ", kMaxListedExtents,
-               ", or one to which each index times its axis's entry in `steps` is added"),
+           Cat("A tensor computed from symbolic dimensions. `values` lists its elements, up to ",
+               kMaxListedExtents,
+               ". If `values` has one entry, each element is that entry plus the dot product of "
+               "its index with `steps`, as for a `Range`"),
        .attributes = {{attr::kValues, Shape{}}, {attr::kShape, Shape{}}, {attr::kSteps, Shape{}}},
        .shape = ExtentsShape,
        .evaluate = EvaluateExtents,

@@ -122,9 +122,11 @@ std::vector<OpDef> ViewOps() {
             ConcatShape, EvaluateConcat, kConverts),
       OpDef(op::kReshape, kView, "x", "The same elements in row-major order",
             {{attr::kShape, Shape{}}}, ReshapeShape, EvaluateReshape),
-      OpDef(op::kSlice, kView, "x", "`count` indices along `axis`, from `start`. All must exist",
-            {{attr::kAxis, 1}, {attr::kStart, Dim(0)}, {attr::kCount, Dim(1)}, {attr::kStep, 1}},
-            SliceShape, EvaluateSlice),
+      OpDef(
+          op::kSlice, kView, "x",
+          "`count` elements along `axis`, from `start`, `step` apart. All of them must be in range",
+          {{attr::kAxis, 1}, {attr::kStart, Dim(0)}, {attr::kCount, Dim(1)}, {attr::kStep, 1}},
+          SliceShape, EvaluateSlice),
       OpDef(op::kExpand, kView, "x", "`x` broadcast with `shape`", {{attr::kShape, Shape{}}},
             ExpandShape, EvaluateExpand),
   };

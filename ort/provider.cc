@@ -20,7 +20,7 @@ std::string NameOf(Ort::ConstNode node) {
 }
 
 using Partition =
-    std::unique_ptr<detfuse_division, v1::internal::Releaser<detfuse_division_release>>;
+    std::unique_ptr<detfuse_division, v2::internal::Releaser<detfuse_division_release>>;
 
 class Provider : public OrtEp {
  public:
@@ -57,7 +57,7 @@ class Provider : public OrtEp {
       files.push_back({name.c_str(), bytes.data(), bytes.size()});
     files.emplace_back();
     options.files = files.data();
-    return Partition(v1::internal::Get<detfuse_division*>(
+    return Partition(v2::internal::Get<detfuse_division*>(
         detfuse_divide_for_onnxruntime, model.bytes.data(), model.bytes.size(), &options,
         site_.gpu ? DETFUSE_CUDA : DETFUSE_CPU));
   }
@@ -87,7 +87,7 @@ class Provider : public OrtEp {
           Cat("part ", i, ", of ", nodes.size(), " nodes from ", Quoted(NameOf(nodes[0])));
       try {
         Plan plan = CompilePart(*part, i, nodes);
-        Plan guard(v1::internal::Get<detfuse_plan*>(detfuse_division_guard, partition.get(), i));
+        Plan guard(v2::internal::Get<detfuse_plan*>(detfuse_division_guard, partition.get(), i));
         std::vector<std::string> outputs;
         while (const detfuse_port* port = plan.output(outputs.size()))
           outputs.emplace_back(port->name);

@@ -164,8 +164,9 @@ Plan Compile(const Graph& graph, int device, int precision, const Text& archs, b
   });
 }
 
-Plan LoadPlan(const nb::bytes& source, bool is_path, const Text& cache_dir) {
+Plan LoadPlan(const nb::bytes& source, bool is_path, int device, const Text& cache_dir) {
   ArtifactOptions options;
+  options.device = device;
   options.log.write = Log;
   options.cache_dir = OrNull(cache_dir);
   const std::string_view bytes = View(source);
@@ -243,7 +244,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::class_<Arrays>(module, "Arrays").def(nb::init<const nb::list&, bool>());
 
   nb::class_<Plan>(module, "Plan")
-      .def_static("load", LoadPlan, "source"_a, "is_path"_a, "cache_dir"_a.none())
+      .def_static("load", LoadPlan, "source"_a, "is_path"_a, "device"_a, "cache_dir"_a.none())
       .def("save",
            [](const Plan& plan, const nb::bytes& path) {
              const std::string name(View(path));

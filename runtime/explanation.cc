@@ -34,8 +34,8 @@ std::vector<Reason> ReasonsOf(const Plan& plan, const std::vector<Choice>& choic
   return reasons;
 }
 
-std::string Explain(const Plan& plan, const std::string& arch, const std::vector<Choice>& choices) {
-  std::string text = Cat("Kernels for ", arch, ":\n");
+std::string Explain(const Plan& plan, const std::vector<Choice>& choices) {
+  std::string text = Cat("Kernels for ", ArchName(plan), ":\n");
   for (size_t i = 0; i < plan.steps.size(); ++i) {
     const Step& step = plan.steps[i];
     const Variant& first = step.variants[0];

@@ -17,9 +17,8 @@ int LanesOf(const Step& step);
 /// The plan's refusals, and then the guards that `choices` broke.
 std::vector<Reason> ReasonsOf(const Plan& plan, const std::vector<Choice>& choices);
 
-/// The kernels for `arch` with their guards, the refusals and the requirements. `choices` are a
-/// call's, or none.
-std::string Explain(const Plan& plan, const std::string& arch,
-                    const std::vector<Choice>& choices = {});
+/// The kernels with their guards, the refusals and the requirements. `choices` are a call's, or
+/// none.
+std::string Explain(const Plan& plan, const std::vector<Choice>& choices = {});
 
 }  // namespace detfuse

@@ -4,6 +4,7 @@
 // `rois`, counts) and those named below, which stand for facts that only a call can tell.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -115,8 +116,7 @@ struct Reason {
   std::string reason;
 };
 
-/// An artifact stores every field of a plan for a GPU, so a change here is a new version of that
-/// file.
+/// An artifact stores a plan's fields, so a change here is a new version of that file.
 struct Plan {
   int arch = 0;  // 80 for sm_80, and 0 for the CPU.
   std::vector<Port> inputs;
@@ -129,7 +129,8 @@ struct Plan {
   std::vector<Step> steps;
   bool counts_invalid_boxes = false;
 
-  bool specific = false;     // Whether it is for `sm_NNa`, and so for that architecture alone.
+  /// Whether it needs more than the rest of its kind have: the features of `sm_NNa`, or VNNI.
+  bool specific = false;
   int compiler_version = 0;  // NVRTC's: 13000 for 13.0.
   /// These differ from the ports above only in type and layout, and only under `--native-edges`.
   std::vector<Port> model_inputs = {}, model_outputs = {};
@@ -143,12 +144,19 @@ struct Plan {
   /// On a GPU, the 32-bit counters by which the blocks of a kernel learn of each other's progress.
   /// A kernel finds its own at 0, and leaves them at 0.
   int64_t tickets = 0;
+
+  std::string isa = {};  // The CPU's instruction set.
+  /// If the constants are mapped from a file, this fails once that file has been written over.
+  std::function<Status()> check_constants = nullptr;
+
+  bool on_cpu() const { return arch == 0; }
 };
 
-/// `sm_90a`, or `the CPU`.
+/// `sm_90a`, or `avx2`.
 inline std::string ArchName(const Plan& plan) {
-  return plan.arch == 0 ? "the CPU" : Cat("sm_", plan.arch, plan.specific ? "a" : "");
+  return plan.on_cpu() ? plan.isa : Cat("sm_", plan.arch, plan.specific ? "a" : "");
 }
+inline std::string ArchNames(const std::vector<Plan>& plans) { return Join(plans, ", ", ArchName); }
 
 /// The alignment of the constants and of every buffer.
 inline constexpr int kBufferAlignment = 256;

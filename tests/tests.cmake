@@ -1,4 +1,10 @@
 # The C++ tests and fuzzers. Paths are from the root.
+add_executable(artifact_host tests/package/artifact_host.cc)
+target_link_libraries(artifact_host detfuse::runtime)
+if(NOT DETFUSE_COMPILER)
+  return()
+endif()
+
 find_package(GTest REQUIRED)
 file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cc)
 add_executable(detfuse_tests ${test_sources})
@@ -8,7 +14,8 @@ target_precompile_headers(detfuse_tests PRIVATE <gmock/gmock.h> <absl/container/
 add_dependencies(detfuse_tests detfuse_sim)
 
 # These see only the public headers, and call the simulator as a host calls the driver.
-add_executable(detfuse_api_tests tests/api/guest_test.cc tests/api/interface_test.cc)
+add_executable(detfuse_api_tests tests/api/guest_test.cc tests/api/interface_test.cc
+  tests/api/tensor_test.cc)
 target_include_directories(detfuse_api_tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(detfuse_api_tests PRIVATE -O0)
 target_link_libraries(detfuse_api_tests detfuse::detfuse detfuse_sim GTest::gmock GTest::gtest_main)
@@ -31,7 +38,7 @@ detfuse_library(detfuse_generator FOLDERS tests/fuzz EXCEPT tests/fuzz/main.cc t
   USES detfuse_commands)
 add_executable(detfuse_fuzz tests/fuzz/main.cc)
 target_compile_options(detfuse_fuzz PRIVATE -O0)
-target_link_libraries(detfuse_fuzz detfuse_generator CLI11::CLI11)
+target_link_libraries(detfuse_fuzz detfuse_generator)
 add_dependencies(detfuse_fuzz detfuse_sim)
 
 add_library(parser_entry OBJECT tests/fuzz/parsers.cc)

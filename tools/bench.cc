@@ -3,7 +3,6 @@
 
 #include "absl/strings/str_format.h"
 #include "base/stopwatch.h"
-#include "codegen/cpu/backend.h"
 #include "ops/interpreter.h"
 #include "tools/job.h"
 #include "tools/json.h"
@@ -40,10 +39,10 @@ Status TimePlan(Timing& timing, const Flags& flags, const Device& device, Plan p
   std::unique_ptr<Execution> execution = executable->Start({.threads = flags.options.threads});
   const std::string runner = execution->Describe();
   timing.device = device.kind;
-  timing.measures =
-      on_cpu ? Cat("wall time of ", cpu::HostCpu(flags.isa).isa, " kernels on ", runner)
-      : device.real_gpu() ? Cat("CUDA events on ", runner)
-                          : "host time of the simulator, which says nothing about GPU speed";
+  timing.measures = on_cpu ? Cat("wall time of ", device.arch, " kernels on ", runner)
+                    : device.real_gpu()
+                        ? Cat("CUDA events on ", runner)
+                        : "host time of the simulator, which says nothing about GPU speed";
   ASSIGN_OR_RETURN(const std::vector<Tensor> from, execution->Upload(call.inputs));
   ASSIGN_OR_RETURN(const std::vector<Tensor> to, execution->Upload(call.outputs));
   const Work run = [&] { return execution->Run(from, to); };

@@ -1,5 +1,4 @@
 #include "absl/strings/str_format.h"
-#include "codegen/cpu/backend.h"
 #include "codegen/cuda/nvrtc.h"
 #include "runtime/artifact.h"
 #include "tools/job.h"
@@ -24,8 +23,9 @@ void AddEmbedding(const Flags& flags, std::string_view artifact, Files& files) {
   constexpr size_t kBytesInLine = 32;
   const std::string& name = flags.embed;
   const std::string head = "/* Written by `detfuse compile`. */\n";
-  std::string source = Cat(head, "#include \"", name, ".h\"\n\nconst size_t ", name,
-                           "_size = ", artifact.size(), ";\nconst char ", name, "_bytes[] =");
+  std::string source =
+      Cat(head, "#include \"", name, ".h\"\n\nconst size_t ", name, "_size = ", artifact.size(),
+          ";\n__attribute__((aligned(", kBufferAlignment, "))) const char ", name, "_bytes[] =");
   for (size_t i = 0; i < artifact.size(); i += kBytesInLine) {
     source += "\n\"";
     for (const unsigned char byte : artifact.substr(i, kBytesInLine))
@@ -46,10 +46,9 @@ Status CompileCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(const Graph model, Load(flags));
   ASSIGN_OR_RETURN(std::vector<Device> devices, DevicesToCompileFor(flags));
   if (flags.archs.empty()) devices.resize(1);
-  const bool cpu = devices[0].kind == DeviceKind::kCpu;
-  const bool has_artifact = !cpu && !flags.options.all_candidates;
+  const bool has_artifact = !flags.options.all_candidates;
   if (!flags.embed.empty() && !has_artifact)
-    return InvalidArgumentError("--embed needs an artifact: give --arch, and not --all-candidates");
+    return InvalidArgumentError("--embed needs an artifact, and --all-candidates writes none");
   Request request = flags;
   request.options.assembly = true;
   ASSIGN_OR_RETURN(std::vector<Compiled> results, CompileForEach(request, devices, model));
@@ -57,7 +56,8 @@ Status CompileCommand(const Flags& flags) {
   Files files;
   std::string summary;
   for (Compiled& compiled : results) {
-    const std::string arch = cpu ? Cat(cpu::HostCpu(flags.isa).isa) : ArchName(compiled.plan);
+    const bool cpu = compiled.plan.on_cpu();
+    const std::string arch = ArchName(compiled.plan);
     const std::vector<std::string> candidates = CandidatesOf(compiled.plan);
     for (const Module& module : compiled.plan.modules) {
       if (module.source.empty()) continue;
@@ -80,12 +80,12 @@ Status CompileCommand(const Flags& flags) {
     plans.push_back(std::move(compiled.plan));
   }
   if (has_artifact) {
-    const std::string artifact = EncodeArtifact(plans);
-    files.emplace_back(flags.output / "model.dfa", artifact);
+    std::string artifact = EncodeArtifact(plans);
     if (!flags.embed.empty()) AddEmbedding(flags, artifact, files);
     summary += Cat("model.dfa: ", artifact.size(), " bytes, for ", ArchNames(plans), "\n");
+    files.emplace_back(flags.output / "model.dfa", std::move(artifact));
   } else {
-    Note("no model.dfa is written for the CPU or with --all-candidates");
+    Note("no model.dfa is written with --all-candidates");
   }
   RETURN_IF_ERROR(WriteFiles(files));
   std::cout << summary;

@@ -79,10 +79,10 @@ Status DoctorCommand(const Flags&) {
   Status status = Examine("GPU", OpenCudaDriver(), SIZE_MAX);
   status.Update(Examine("simulator", OpenSimulator(), 1));
   if (const Status llvm = cpu::FindLlvm().status(); !llvm.ok()) {
-    Row("CPU", "none: ", llvm.message());
+    Row("CPU", HostCpu().isa, ", which runs only artifacts: ", llvm.message());
   } else {
-    const Status probe = TrySmallConv({DeviceKind::kCpu});
-    Row("CPU", cpu::HostCpu().isa, " on ", UsableCores(), " cores: a test conv ",
+    const Status probe = TrySmallConv({DeviceKind::kCpu, {.cpu = &HostCpu()}});
+    Row("CPU", HostCpu().isa, " on ", UsableCores(), " cores: a test conv ",
         probe.ok() ? "passed" : "FAILED: ", probe.message());
     if (!probe.ok()) status.Update(UnavailableError("the test conv failed on the CPU"));
   }

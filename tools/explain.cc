@@ -20,6 +20,14 @@ StatusOr<std::vector<Choice>> ChooseVariants(const Flags& flags, const Plan& pla
   return bound.choices;
 }
 
+// The symbols of these inputs or, with none, of typical ones. A count is at its bound.
+StatusOr<Bindings> SizesOf(const Graph& fused, const Plan& plan, const NamedTensors& named) {
+  if (named.empty()) return TypicalSizes(fused);
+  ASSIGN_OR_RETURN(const std::vector<Tensor> inputs, OrderInputs(plan.model_inputs, named));
+  ASSIGN_OR_RETURN(Bindings given, BindShapes(plan.model_inputs, inputs));
+  return TypicalSizes(fused, std::move(given));
+}
+
 Json Describe(const Step& step, const Choice* choice) {
   const Variant& first = step.variants[0];
   Json kernel = {{"name", step.name},
@@ -40,11 +48,11 @@ Json Describe(const Step& step, const Choice* choice) {
   return kernel;
 }
 
-Status Print(const Flags& flags, const Plan& plan, const std::string& arch,
-             const NamedTensors& named, const PassReport& report = {}) {
+Status Print(const Flags& flags, const Plan& plan, const NamedTensors& named,
+             const PassReport& report = {}) {
   ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(flags, plan, named));
   if (!flags.json) {
-    std::cout << Explain(plan, arch, choices);
+    std::cout << Explain(plan, choices);
     return {};
   }
   Json kernels = Json::array(), refusals = Json::array(), passes = Json::array();
@@ -57,7 +65,7 @@ Status Print(const Flags& flags, const Plan& plan, const std::string& arch,
   Json counts = Json::array();
   for (const Count& count : plan.counts)
     counts.push_back({{"symbol", count.symbol}, {"bound", Cat(count.bound)}});
-  PrintJson({{"arch", arch},
+  PrintJson({{"arch", ArchName(plan)},
              {"kernels", kernels},
              {"refusals", refusals},
              {"requirements", ConditionsWorthShowing(plan.requirements)},
@@ -119,18 +127,22 @@ Status ExplainRefusal(const Flags& flags, const NamedTensors& named, const Statu
   return {refusal.code(), ""};
 }
 
-// The plan that `--arch` would get, or the first.
+// The plan that the flags would get, or the first.
 Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
   if (flags.html || flags.dot)
     return InvalidArgumentError("a picture needs the model, which an artifact does not hold");
-  ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
+  ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags.model));
   if (plans.size() > 1) Note("the artifact has plans for ", ArchNames(plans));
   const Plan* plan = plans.data();
-  if (!flags.archs.empty()) {
+  if (flags.isa && Contains(plans, flags.isa->isa, &Plan::isa)) {
+    plan = &*std::ranges::find(plans, flags.isa->isa, &Plan::isa);
+  } else if (flags.isa || flags.device == DeviceKind::kCpu) {
+    ASSIGN_OR_RETURN(plan, ChooseCpuPlan(plans, flags.isa));
+  } else if (!flags.archs.empty()) {
     const int arch = flags.archs[0].number;
     ASSIGN_OR_RETURN(plan, ChoosePlan(plans, arch, Cat("sm_", arch)));
   }
-  return Print(flags, *plan, ArchName(*plan), named);
+  return Print(flags, *plan, named);
 }
 
 }  // namespace
@@ -147,11 +159,11 @@ Status ExplainCommand(const Flags& flags) {
   History history;
   if (flags.html || flags.dot) options.observe = std::bind_front(&History::Record, &history);
   ASSIGN_OR_RETURN(const Compiled compiled, CompileFor(flags, *std::move(model), options));
-  const std::string arch = options.cpu ? ArchName(options) : ArchName(compiled.plan);
-  if (!options.observe) return Print(flags, compiled.plan, arch, named, compiled.passes);
+  if (!options.observe) return Print(flags, compiled.plan, named, compiled.passes);
   ASSIGN_OR_RETURN(const std::vector<Choice> choices, ChooseVariants(flags, compiled.plan, named));
+  ASSIGN_OR_RETURN(const Bindings sizes, SizesOf(history.last, compiled.plan, named));
   return Draw(
-      flags, [&] { return Page(flags.model.filename(), arch, compiled, history, choices); },
+      flags, [&] { return Page(flags.model.filename(), compiled, history, choices, sizes); },
       [&] { return DiagramOfKernels(history.last, compiled.plan); });
 }
 

@@ -93,19 +93,23 @@ StatusOr<Call> MakeCall(const Flags& flags, const Plan& plan, std::vector<Tensor
   return Call{std::move(inputs), std::move(outputs)};
 }
 
-StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(flags.model));
-  return Annotate(DecodeArtifact(bytes), flags.model.string());
-}
-
 StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags) {
-  ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags));
-  const std::string hint = "an artifact holds kernels for GPUs; --device sim runs them without one";
-  if (flags.device == DeviceKind::kCpu || flags.device == DeviceKind::kRef)
-    return InvalidArgumentError(hint);
+  ASSIGN_OR_RETURN(const std::vector<Plan> plans, ReadArtifact(flags.model));
+  if (flags.device == DeviceKind::kRef)
+    return InvalidArgumentError("--device ref needs the model, which an artifact does not hold");
+  if (flags.device == DeviceKind::kCpu ||
+      (flags.device == DeviceKind::kAuto && PrefersCpu(plans, flags.remark))) {
+    ASSIGN_OR_RETURN(const Plan* plan,
+                     Annotate(ChooseCpuPlan(plans, flags.isa), flags.model.string()));
+    return std::pair(Device{DeviceKind::kCpu, {.cpu = FindCpu(plan->isa)}}, *plan);
+  }
+  const std::string where = Cat(flags.model.string(), ", which is for ", ArchNames(plans));
   Request request = flags;
   if (request.device == DeviceKind::kAuto) request.device = DeviceKind::kCuda;
-  ASSIGN_OR_RETURN(const Device device, Annotate(ChooseDevice(request), hint));
+  const StatusOr<Device> found = ChooseDevice(request);
+  if (!found.ok() && request.device == DeviceKind::kCuda)
+    return UnavailableError(where, ": ", found.status().message(), "; --device sim needs no GPU");
+  ASSIGN_OR_RETURN(const Device device, found);
   ASSIGN_OR_RETURN(const Plan* plan, Annotate(ChoosePlan(plans, device.gpu->arch,
                                                          Describe(device.driver, *device.gpu)),
                                               flags.model.string()));

@@ -31,8 +31,7 @@ struct Call {
 /// `--native-edges` the host converts the maps. Then `--strides` moves them.
 StatusOr<Call> MakeCall(const Flags& flags, const Plan& plan, std::vector<Tensor> inputs);
 
-StatusOr<std::vector<Plan>> ReadArtifact(const Flags& flags);
-/// The GPU that the flags name, and the artifact's plan for it.
+/// The device that the flags name, and the artifact's plan for it.
 StatusOr<std::pair<Device, Plan>> OpenArtifact(const Flags& flags);
 
 /// Runs a plan once, on inputs that suit the model.

@@ -48,21 +48,24 @@ void AddSharedFlags(CLI::App& app, Flags& flags) {
   add_word("--device", flags.device, kDeviceKinds,
            "Where to run; auto takes a GPU if there is one, else the CPU");
   add_word("--precision", options.precision, kPrecisions, "How to compute an fp32 model");
-  const auto set_archs = [&](const Words& words) {
-    for (const std::string& word : words) {
-      const Arch arch = OrUsage("--arch", ParseArch(word));
-      if (!Contains(flags.archs, arch)) flags.archs.push_back(arch);
-    }
-    if (flags.archs.size() > 1 && app.get_name() != "compile") {
-      throw CLI::ValidationError("--arch", "only compile takes several");
-    }
+  // A verb that runs the model takes an instruction set as a cap on this machine's.
+  const bool runs = !Contains(Words{"compile", "explain", "opt"}, app.get_name());
+  const auto add_archs = [&, runs](const char* flag, const char* help) {
+    const auto set = [&, runs, flag](const Words& words) {
+      for (const std::string& word : words) {
+        const Arch arch = OrUsage(flag, ParseArch(word));
+        if (arch.cpu) flags.isa = arch.cpu;
+        if (!(arch.cpu && runs) && !Contains(flags.archs, arch)) flags.archs.push_back(arch);
+      }
+      if (std::set(words.begin(), words.end()).size() > 1 && app.get_name() != "compile")
+        throw CLI::ValidationError(flag, "only compile takes several");
+    };
+    return app.add_option_function<Words>(flag, set, help)->delimiter(',')->allow_extra_args(false);
   };
-  app.add_option_function<Words>("--arch", set_archs, "The GPU to compile for or imitate")
-      ->type_name("sm_NN|NAME")
-      ->delimiter(',')
-      ->allow_extra_args(false);
-  app.add_option("--isa", flags.isa, "The widest instruction set that the CPU may use")
-      ->check(CLI::IsMember(Words(std::begin(cpu::kAllIsaNames), std::end(cpu::kAllIsaNames))));
+  add_archs("--arch", "The GPU to compile for or imitate")->type_name("sm_NN|NAME");
+  add_archs("--isa", runs ? "The widest instruction set that the CPU may use"
+                          : "The CPU's instruction set to compile for")
+      ->check(CLI::IsMember(ListOf(kCpus, [](const Cpu& cpu) { return Cat(cpu.isa); })));
   app.add_option("--threads", options.threads, "Host threads; by default, one for each usable core")
       ->check(CLI::Range(1, 1024))
       ->take_last();
@@ -130,7 +133,7 @@ CLI::Option* AddShortlist(CLI::App& verb, Flags& flags) {
 void NoteFlagsThatAnArtifactIgnores(const CLI::App& verb, const Flags& flags) {
   const Words heeded = absl::StrSplit(
       "MODEL --device --arch --input --output-dir --json --separate-buffers --check -o --strides "
-      "--profile --html --dot",
+      "--profile --html --dot --isa --threads",
       ' ');
   for (const CLI::Option* option : verb.get_options()) {
     if (IsArtifact(flags.model) && option->count() > 0 && !Contains(heeded, option->get_name()))

@@ -38,32 +38,40 @@ void PrintOps(std::string_view title, std::string_view about, OpKind kind) {
 }  // namespace
 
 Status OpsCommand(const Flags&) {
-  std::cout << "# Ops\n\n`detfuse ops` prints this page from the tables that define them.\n\n## "
-               "ONNX operators\n\n"
-               "Those that become nothing are done at import. [ONNX import](onnx.md) has the "
-               "general rules.\n\n"
-               "| Operator | Becomes | Limits and notes |\n|---|---|---|\n";
+  std::cout << "# Ops\n\nThis page lists the ONNX operators that detfuse imports, and then the ops "
+               "of its own [IR](ir.md).\n`detfuse ops` prints the same page. `map` is an NCHW "
+               "feature map, and an extent is the size of a\ndimension. Operands in square "
+               "brackets are optional.\n\n## ONNX operators\n\nThe second column names the main IR "
+               "ops that an operator becomes. The importer itself resolves\nthe operators that "
+               "become nothing. A value follows from constants and shapes if it does not\ndepend "
+               "on the contents of any input. [ONNX import](onnx.md) has the general rules.\n\n| "
+               "Operator | Becomes | Limits and notes |\n|---|---|---|\n";
   for (const auto& [name, rule] : AllOnnxRules()) {
     const std::string becomes =
         rule.becomes.empty() ? "Nothing"
                              : Cat("`", absl::StrReplaceAll(rule.becomes, {{", ", "`, `"}}), "`");
     std::cout << Cat("| ", name, " | ", becomes, " | ", rule.limits, " |\n");
   }
-  PrintOps("Anchors",
-           "Each has a [kernel](kernels.md) of its own, which its epilogue shares. `pads` are top, "
-           "left, bottom and right.",
-           OpKind::kAnchor);
+  PrintOps(
+      "Anchors",
+      "An anchor is an op that needs a [kernel](kernels.md) of its own. The pointwise ops after it "
+      "can be\nfused into that kernel, as its epilogue. `pads` are top, left, bottom and right.",
+      OpKind::kAnchor);
   PrintOps("Composite ops",
-           "These have no kernel. The pass `decompose` writes each in simpler ops, whose steps are "
-           "in fp32, and `lower-matmul` does so for `matmul`. `ref` evaluates them as they stand.",
+           "These ops have no kernel. The pass `lower-matmul` rewrites `matmul`, and the pass "
+           "`decompose`\nrewrites the others as simpler ops with fp32 intermediates. The reference "
+           "interpreter, `ref`,\nevaluates them directly.",
            OpKind::kComposite);
   PrintOps("Pointwise ops",
-           "Operands broadcast as in NumPy. NaN passes through all but the comparisons. Integers "
-           "are computed in 64 bits, and wrap.",
+           "Operands broadcast as in NumPy. Every op except the comparisons propagates NaN. "
+           "Integers are\ncomputed in 64 bits, and wrap on overflow.",
            OpKind::kPointwise);
-  PrintOps("Samplers", "Each reads its operand from memory, in any kernel that has its shape.",
+  PrintOps("Samplers",
+           "A sampler reads a few elements of its operand from memory for each element of its "
+           "result. It can be\nfused into any kernel whose result has the same shape.",
            OpKind::kSampler);
-  PrintOps("Views", "These only rename elements, and usually cost no kernel.", OpKind::kView);
+  PrintOps("Views", "These ops only change how elements are indexed, and usually need no kernel.",
+           OpKind::kView);
   return {};
 }
 

@@ -7,8 +7,9 @@ Status OptCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(Graph graph, Load(flags));
   if (!flags.output.empty()) RETURN_IF_ERROR(CheckWritable({flags.output}));
   // The passes need no device, so none is opened.
-  const Device device{flags.device == DeviceKind::kCpu ? flags.device : DeviceKind::kCuda,
-                      flags.archs.empty() ? Arch{flags.options.arch} : flags.archs[0]};
+  Arch arch = flags.archs.empty() ? Arch{flags.options.arch} : flags.archs[0];
+  if (flags.device == DeviceKind::kCpu) arch.cpu = flags.isa ? flags.isa : &HostCpu();
+  const Device device{arch.cpu ? DeviceKind::kCpu : DeviceKind::kCuda, arch};
   ASSIGN_OR_RETURN(const CompileOptions options, OptionsFor(flags, device));
   if (flags.passes != std::vector<std::string>{"none"})
     RETURN_IF_ERROR(Optimize(graph, flags.passes, options));

@@ -1,8 +1,8 @@
 // `bench --profile`: each kernel's time, beside the work that it does.
 #pragma once
 
-#include "ir/graph.h"
 #include "runtime/executable.h"
+#include "tools/debug/work.h"
 #include "tools/json.h"
 
 namespace detfuse {
@@ -19,13 +19,11 @@ class Profile {
   Graph fused;  // The plan's. Without it there are times alone.
 
  private:
-  struct Row {
+  struct Row : StepWork {
     std::string name;
     std::vector<std::string> ops;
-    double flops = 0, integer_flops = 0, bytes = 0;
     std::vector<double> samples = {};
   };
-  Row Describe(const Step& step, const Bindings& bindings) const;
 
   std::map<const Step*, Row> rows_;
 };

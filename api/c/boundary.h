@@ -49,7 +49,7 @@ StatusOr<Options> ReadOptions(const Options* given) {
 // A field added in a struct's tail padding would not change its size, so none may have any.
 #define DETFUSE_ENDS_WITH(type, last) \
   static_assert(offsetof(type, last) + sizeof(decltype(type::last)) == sizeof(type))
-DETFUSE_ENDS_WITH(detfuse_artifact_options, cache_dir);
+DETFUSE_ENDS_WITH(detfuse_artifact_options, lasting);
 DETFUSE_ENDS_WITH(detfuse_compile_options, keep_fp32);
 DETFUSE_ENDS_WITH(detfuse_division_options, counts);
 DETFUSE_ENDS_WITH(detfuse_execution_options, simulated);
@@ -59,6 +59,12 @@ inline Status CheckThreads(int threads) {
   constexpr int kMaxThreads = 1024;
   if (threads < 0 || threads > kMaxThreads)
     return InvalidArgumentError("threads must be from 0 to ", kMaxThreads);
+  return {};
+}
+
+inline Status CheckDevice(int device) {
+  if (device < DETFUSE_AUTO || device > DETFUSE_CPU)
+    return InvalidArgumentError("there is no device ", device);
   return {};
 }
 

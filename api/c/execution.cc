@@ -29,8 +29,8 @@ StatusOr<std::shared_ptr<Gpu>> OpenGpu(const detfuse_execution_options& options,
 
 StatusOr<std::shared_ptr<const Executable>> Load(const detfuse_plan& plan,
                                                  const detfuse_execution_options& options) {
-  if (plan.cpu) return plan.cpu;
-  ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, OpenGpu(options, plan.plans[0].arch));
+  if (plan.on_cpu) return plan.cpu;
+  ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, OpenGpu(options, plan.first.arch));
   return plan.LoadOn(gpu, static_cast<cu::Stream>(options.stream));
 }
 

@@ -42,11 +42,8 @@ Status MakeGraph(const detfuse_graph_options* given, detfuse_graph** graph, cons
 StatusOr<Request> Translate(const detfuse_compile_options& raw) {
   if (raw.precision < DETFUSE_FP32 || raw.precision > DETFUSE_BF16)
     return InvalidArgumentError("there is no precision ", raw.precision);
-  if (raw.device < DETFUSE_AUTO || raw.device > DETFUSE_CPU)
-    return InvalidArgumentError("there is no device ", raw.device);
+  RETURN_IF_ERROR(CheckDevice(raw.device));
   RETURN_IF_ERROR(CheckThreads(raw.threads));
-  if (raw.device == DETFUSE_CPU && raw.archs)
-    return InvalidArgumentError("archs names GPUs, but the device is the CPU");
   Request request;
   request.device = raw.device == DETFUSE_CUDA  ? DeviceKind::kCuda
                    : raw.device == DETFUSE_CPU ? DeviceKind::kCpu
@@ -55,6 +52,12 @@ StatusOr<Request> Translate(const detfuse_compile_options& raw) {
     for (const auto word : absl::StrSplit(raw.archs, ',')) {
       ASSIGN_OR_RETURN(request.archs.emplace_back(), ParseArch(Cat(word)));
     }
+  }
+  const bool cpu = raw.device == DETFUSE_CPU;
+  const auto is_cpu = [](const Arch& arch) { return arch.cpu != nullptr; };
+  if (raw.archs && raw.device != DETFUSE_AUTO && !Contains(request.archs, cpu, is_cpu)) {
+    return InvalidArgumentError("archs names ", cpu ? "GPUs" : "CPUs", ", but the device is ",
+                                cpu ? "the CPU" : "a GPU");
   }
   if (raw.tuning) request.tuning = raw.tuning;
   request.remark = Logger(raw.log);
@@ -87,13 +90,14 @@ Status MakePlan(const detfuse_graph& graph, Graph model, const detfuse_compile_o
   ASSIGN_OR_RETURN(std::vector<Compiled> compiled,
                    CompileForEach(request, devices, std::move(model)));
   auto plans = ListOf(compiled, [](Compiled& each) { return std::move(each.plan); });
-  std::shared_ptr<const Executable> cpu;  // A GPU is chosen by each execution.
-  if (devices[0].kind == DeviceKind::kCpu) {
-    ASSIGN_OR_RETURN(cpu, LoadOn(request, devices[0], std::move(plans[0])));
-    plans[0] = cpu->plan();
+  for (Plan& each : plans) {
+    if (!each.on_cpu()) continue;
+    for (Module& module : each.modules) module = {.name = module.name, .binary = module.binary};
   }
-  *plan = new detfuse_plan(std::move(plans), raw.log, request.options.cache_dir);
-  (*plan)->cpu = std::move(cpu);
+  auto made = std::make_unique<detfuse_plan>(std::move(plans), raw.device, raw.log,
+                                             request.options.cache_dir);
+  if (!raw.archs) RETURN_IF_ERROR(made->cpu.status());  // Others may be for another machine.
+  *plan = made.release();
   return {};
 }
 

@@ -2,25 +2,52 @@
 #include "api/c/plan.h"
 
 #include "runtime/artifact.h"
+#include "runtime/cpu/executable.h"
+#include "runtime/cpu/isa.h"
 #include "runtime/explanation.h"
 
 using namespace detfuse;
 
 namespace {
 
-Status Decode(std::string_view bytes, const detfuse_artifact_options* given, detfuse_plan** plan) {
+StatusOr<std::shared_ptr<const Executable>> LoadOnCpu(const std::vector<Plan>& plans) {
+  ASSIGN_OR_RETURN(const Cpu* cap, CapOfEnvironment());
+  ASSIGN_OR_RETURN(const Plan* plan, ChooseCpuPlan(plans, cap));
+  ASSIGN_OR_RETURN(std::shared_ptr<const Executable> loaded, CpuExecutable::Load(*plan));
+  return loaded;
+}
+
+// `read(lasting)` gives the plans.
+Status Open(const detfuse_artifact_options* given, detfuse_plan** plan, const auto& read) {
   ASSIGN_OR_RETURN(const auto options, ReadOptions(given));
-  ASSIGN_OR_RETURN(std::vector<Plan> plans, DecodeArtifact(bytes));
-  *plan = new detfuse_plan(std::move(plans), options.log,
-                           options.cache_dir ? options.cache_dir : DefaultCacheFolder());
+  RETURN_IF_ERROR(CheckDevice(options.device));
+  ASSIGN_OR_RETURN(std::vector<Plan> plans, read(options.lasting != 0));
+  const bool cpu = options.device == DETFUSE_CPU;
+  if (options.device != DETFUSE_AUTO && !Contains(plans, cpu, &Plan::on_cpu)) {
+    return InvalidArgumentError("the artifact has no plan for a ", cpu ? "CPU" : "GPU",
+                                ", only for ", ArchNames(plans));
+  }
+  auto made =
+      std::make_unique<detfuse_plan>(std::move(plans), options.device, options.log,
+                                     options.cache_dir ? options.cache_dir : DefaultCacheFolder());
+  RETURN_IF_ERROR(made->cpu.status());
+  *plan = made.release();
   return {};
 }
 
 }  // namespace
 
-detfuse_plan::detfuse_plan(std::vector<Plan> compiled, detfuse_log log, const Path& cache)
-    : plans(std::move(compiled)), validation{cache, Logger(log)} {
-  for (const Plan& plan : plans) explanation += Explain(plan, ArchName(plan));
+detfuse_plan::detfuse_plan(std::vector<Plan> compiled, int device, detfuse_log log,
+                           const Path& cache)
+    : plans(std::move(compiled)),
+      on_cpu(device == DETFUSE_AUTO ? PrefersCpu(plans, Logger(log)) : device == DETFUSE_CPU),
+      first(*std::ranges::find(plans, on_cpu, &Plan::on_cpu)),
+      cpu(on_cpu ? LoadOnCpu(plans) : std::shared_ptr<const Executable>()),
+      validation{cache, Logger(log)} {
+  const Plan* const running = cpu.ok() && *cpu ? &(*cpu)->plan() : nullptr;
+  for (const Plan& plan : plans) {
+    if (running ? plan.isa == running->isa : plan.on_cpu() == on_cpu) explanation += Explain(plan);
+  }
   const auto describe = [&](const std::vector<Port>& ports, std::vector<detfuse_port>& described) {
     for (const auto& [name, type] : ports) {
       detfuse_port& port = described.emplace_back(
@@ -30,14 +57,14 @@ detfuse_plan::detfuse_plan(std::vector<Plan> compiled, detfuse_log log, const Pa
         port.shape[axis] = type.shape[axis].constant().value_or(-1);
     }
   };
-  describe(plans[0].inputs, inputs);
-  describe(plans[0].outputs, outputs);
+  describe(first.inputs, inputs);
+  describe(first.outputs, outputs);
   const auto holds_count = [&](const Dim& extent) {
     return std::ranges::any_of(SymbolsOf({extent}), [&](const std::string& symbol) {
-      return Contains(plans[0].counts, symbol, &Count::symbol);
+      return Contains(first.counts, symbol, &Count::symbol);
     });
   };
-  for (const Port& port : plans[0].outputs) bounded.push_back(ListOf(port.type.shape, holds_count));
+  for (const Port& port : first.outputs) bounded.push_back(ListOf(port.type.shape, holds_count));
 }
 
 StatusOr<std::shared_ptr<const Executable>> detfuse_plan::LoadOn(std::shared_ptr<Gpu> gpu,
@@ -61,7 +88,7 @@ StatusOr<std::shared_ptr<const std::vector<Ints>>> detfuse_plan::OutputShapes(
     return a.dtype == b.dtype && a.shape == b.shape;
   };
   if (!sizes || !std::ranges::equal(tensors, sizes->inputs, alike)) {
-    ASSIGN_OR_RETURN(std::vector<Ints> shapes, detfuse::OutputShapes(plans[0], tensors));
+    ASSIGN_OR_RETURN(std::vector<Ints> shapes, detfuse::OutputShapes(first, tensors));
     sizes = std::make_shared<Sizes>(Sizes{std::move(tensors), std::move(shapes)});
     if (const std::unique_lock lock{sizes_mutex_, std::try_to_lock}) sizes_ = sizes;
   }
@@ -70,28 +97,36 @@ StatusOr<std::shared_ptr<const std::vector<Ints>>> detfuse_plan::OutputShapes(
 
 detfuse_status* detfuse_plan_load_file(const char* path, const detfuse_artifact_options* options,
                                        detfuse_plan** plan) {
-  return Guard(__func__, {path, Result(plan)}, [&]() -> Status {
+  return Guard(__func__, {path, Result(plan)}, [&] {
     const Sources::Scope sources;
-    ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-    return Annotate(Decode(bytes, options, plan), path);
+    return Open(options, plan, [&](bool) { return ReadArtifact(path); });
   });
 }
 
 detfuse_status* detfuse_plan_load_memory(const void* bytes, size_t size,
                                          const detfuse_artifact_options* options,
                                          detfuse_plan** plan) {
-  return Guard(__func__, {bytes, Result(plan)},
-               [&] { return Decode({static_cast<const char*>(bytes), size}, options, plan); });
+  return Guard(__func__, {bytes, Result(plan)}, [&] {
+    return Open(options, plan, [&](bool lasting) {
+      return DecodeArtifact({static_cast<const char*>(bytes), size}, lasting);
+    });
+  });
 }
 
 detfuse_status* detfuse_plan_save(const detfuse_plan* plan, const char* path) {
-  return Guard(__func__, {plan, path}, [&] {
-    if (plan->cpu)
-      return InvalidArgumentError(
-          "an artifact holds kernels for GPUs, and this plan is for the CPU");
+  return Guard(__func__, {plan, path}, [&]() -> Status {
+    for (const Plan& each : plan->plans) {
+      if (each.check_constants) RETURN_IF_ERROR(each.check_constants());
+    }
     const Sources::Scope sources(plan->sources);
-    return WriteFiles({{path, EncodeArtifact(plan->plans)}});
+    Files files;
+    files.emplace_back(path, EncodeArtifact(plan->plans));
+    return WriteFiles(files);
   });
+}
+
+int32_t detfuse_plan_device(const detfuse_plan* plan) {
+  return !plan ? DETFUSE_AUTO : plan->on_cpu ? DETFUSE_CPU : DETFUSE_CUDA;
 }
 
 void detfuse_plan_release(detfuse_plan* plan) { delete plan; }
@@ -140,6 +175,7 @@ detfuse_status* detfuse_plan_workspace_size(const detfuse_plan* plan, const DLTe
     ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, FromDLPack(inputs, input_count, "input"));
     *bytes = 0;
     for (const Plan& each : plan->plans) {
+      if (each.on_cpu() != plan->on_cpu) continue;
       ASSIGN_OR_RETURN(const int64_t needed, WorkspaceBytes(each, tensors));
       *bytes = std::max<size_t>(*bytes, needed);
     }

@@ -18,8 +18,9 @@ inline std::function<void(const std::string&)> Logger(detfuse_log log) {
 }  // namespace detfuse
 
 struct detfuse_plan {
-  /// `cache` is the folder whose `checks` hold verdicts, or empty.
-  detfuse_plan(std::vector<detfuse::Plan> compiled, detfuse_log log, const detfuse::Path& cache);
+  /// `device` is a `detfuse_device`. `cache` is the folder whose `checks` hold verdicts, or empty.
+  detfuse_plan(std::vector<detfuse::Plan> compiled, int device, detfuse_log log,
+               const detfuse::Path& cache);
 
   /// Executions in one context share its kernels and weights, which go with the last of them.
   detfuse::StatusOr<std::shared_ptr<const detfuse::Executable>> LoadOn(
@@ -28,8 +29,11 @@ struct detfuse_plan {
   detfuse::StatusOr<std::shared_ptr<const std::vector<detfuse::Ints>>> OutputShapes(
       std::vector<detfuse::Tensor> tensors) const;
 
-  const std::vector<detfuse::Plan> plans;          // One for the CPU, or any number for GPUs.
-  std::shared_ptr<const detfuse::Executable> cpu;  // That one, loaded.
+  const std::vector<detfuse::Plan> plans;
+  const bool on_cpu;
+  const detfuse::Plan& first;  // Of those for the device. It gives the ports.
+  /// If `on_cpu`, the plan for this machine, loaded. A GPU is chosen by each execution.
+  const detfuse::StatusOr<std::shared_ptr<const detfuse::Executable>> cpu;
   detfuse::Validation::Options validation;
   std::vector<detfuse_port> inputs, outputs;
   std::vector<std::vector<bool>> bounded;  // For each axis of each output.

@@ -9,30 +9,17 @@ namespace detfuse::cpu {
 constexpr char kLibrary[] = "libdetfuse_llvm.so";
 
 StatusOr<const Llvm*> FindLlvm() {
-  const std::string chosen = Environment("DETFUSE_LLVM");
-  const Path path = chosen.empty() ? FindCompanion(kLibrary) : Path(chosen);
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* open = library ? dlsym(library, "detfuse_llvm_3") : nullptr;
-  if (open) return reinterpret_cast<decltype(&detfuse_llvm_3)>(open)();
-  return UnavailableError("the CPU back end needs LLVM: ", dlerror(),
-                          ". Install llvm-19-dev and build detfuse again");
-}
-
-Cpu HostCpu([[maybe_unused]] std::string_view cap) {
-#ifdef __x86_64__
-  if (cap == kIsaNames[0] || !__builtin_cpu_supports("x86-64-v3"))
-    return {kIsaNames[0], 4, 16, "x86-64"};
-  if (cap == kIsaNames[1] || cap == kAvx2Vnni || !__builtin_cpu_supports("x86-64-v4")) {
-    if (cap == kIsaNames[1] || !__builtin_cpu_supports("avxvnni"))
-      return {kIsaNames[1], 8, 16, "x86-64-v3"};
-    return {kAvx2Vnni, 8, 16, "x86-64-v3", "+avxvnni"};
+#ifndef DETFUSE_LLVM_VERSION
+  if (Environment("DETFUSE_LLVM").empty()) {
+    return UnavailableError("compiling for the CPU needs LLVM, and this detfuse was built without ",
+                            "it; install llvm-19-dev and build detfuse again");
   }
-  if (cap == kAvx512NoVnni) return {kAvx512NoVnni, 16, 32, "x86-64-v4"};
-  return {kIsaNames[2], 16, 32, "x86-64-v4",
-          __builtin_cpu_supports("avx512vnni") ? "+avx512vnni" : ""};
-#else
-  return {kIsaNames[0], 4, 32, "generic"};
 #endif
+  ASSIGN_OR_RETURN(void* library, Annotate(OpenCompanion(kLibrary, "DETFUSE_LLVM"),
+                                           "compiling for the CPU needs LLVM"));
+  if (void* open = dlsym(library, "detfuse_llvm_4"))
+    return reinterpret_cast<decltype(&detfuse_llvm_4)>(open)();
+  return UnavailableError(kLibrary, " is from another version of detfuse: ", dlerror());
 }
 
 // The library is large, and kernels from the cache need only its version. That of the one that was
@@ -48,16 +35,16 @@ static StatusOr<std::string> LlvmVersion() {
 
 StatusOr<Toolchain> MakeToolchain(const Cpu& cpu, bool with_assembly) {
   ASSIGN_OR_RETURN(const std::string version, LlvmVersion());
-  const std::string processor(cpu.processor);
+  const std::string triple = Cat(cpu.machine, "-unknown-linux-gnu"), processor(cpu.processor);
   const auto compile = [=](Module& module, const Cancelled& cancelled) -> Status {
     ASSIGN_OR_RETURN(const Llvm* llvm, FindLlvm());
-    const std::string fault = llvm->compile(module.source, processor, module.binary,
+    const std::string fault = llvm->compile(module.source, triple, processor, module.binary,
                                             with_assembly ? &module.assembly : nullptr, cancelled);
     return fault.empty() ? OkStatus() : InternalError("LLVM failed on ", module.name, ": ", fault);
   };
-  return Toolchain{
-      .identity = Cat("LLVM ", version, " ", processor, with_assembly ? " with assembly" : ""),
-      .compile = compile};
+  return Toolchain{.identity = Cat("LLVM ", version, " ", triple, " ", processor),
+                   .compile = compile,
+                   .with_assembly = with_assembly};
 }
 
 }  // namespace detfuse::cpu

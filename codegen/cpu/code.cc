@@ -185,11 +185,12 @@ void Code::Prepare(const std::string& entry, const Dim& items, Shape arguments) 
 
 std::vector<Kernel> Code::Finish() {
   const std::string entry = Cat(schedule.family->name);
+  const bool vnni = cpu.has_vnni() && schedule.anchor && schedule.anchor->is(op::kIntegerConv);
   // Spilt vectors would otherwise straddle lines of the cache.
   const std::string header = Cat(
       "@", entry, "(ptr noalias readonly %arguments, i64 %item, ptr noalias %scratch) nounwind ",
       "alignstack(64) ", R"("min-legal-vector-width"=")", cpu.lanes * 32, R"(")",
-      cpu.extensions.empty() ? "" : Cat(R"( "target-features"=")", cpu.extensions, R"(")"));
+      vnni ? Cat(R"( "target-features"=")", cpu.extension, R"(")") : "");
   const Launch launch{
       .entry = entry, .blocks = items_, .arguments = arguments_, .scratch_bytes = scratch_bytes_};
   kernels_.push_back({{entry, Text(header)}, launch, guard_});

@@ -92,7 +92,7 @@ void PackPanel(const Weights& weights, const IntegerPlan& plan, int64_t first, i
 
 IntegerPlan PlanIntegers(const Node& conv, const Cpu& cpu) {
   if (cpu.lanes == 4) return {Word::kShorts};
-  const bool vnni = HasVnni(cpu);
+  const bool vnni = cpu.has_vnni();
   if (vnni && conv.operands.size() == 3 && conv.operands[1]->type.dtype == DType::kI8)
     return {Word::kBytes};
   const Weights weights(conv);

@@ -59,7 +59,7 @@ Value LeftAt(const Factors& factors, int i, const Value& first, int k) {
 Value Accumulate(Code& code, Word word, const Value& left, const Value& weights, const Value& sum) {
   if (word == Word::kFloat) return MulAdd(left, weights, sum);
   const int lanes = code.lanes;
-  if (HasVnni(code.cpu)) {
+  if (code.cpu.has_vnni()) {
     return code.Call(
         "i32", lanes,
         Cat("x86.avx512.", word == Word::kBytes ? "vpdpbusd." : "vpdpwssd.", lanes * 32),
@@ -75,7 +75,7 @@ Tiling ChooseTiling(const Cpu& cpu, const Dim& rows, int64_t filters, int64_t mo
                 kFewestItems = 32;
   const int64_t count = std::max<int64_t>(rows.constant().value_or(kManyRows), 1);
   // For a broadcast, a product that is not fused, and the ones that add pairs of bytes' products.
-  const bool fused = word == Word::kFloat ? cpu.lanes > 4 : HasVnni(cpu);
+  const bool fused = word == Word::kFloat ? cpu.lanes > 4 : cpu.has_vnni();
   const int steps = word == Word::kPairedBytes ? 2 : 1;
   const int spare = fused ? 1 : word == Word::kShorts || word == Word::kFloat ? 2 : 2 + steps;
   Tiling best{};

@@ -122,9 +122,9 @@ StatusOr<Node*> Einsum(Import& node) {
 }  // namespace
 
 OnnxRules EinsumRules() {
-  return {
-      {"Einsum",
-       {1, kAnyInputs, Einsum, "matmul, reduce, transpose", "Sums are of floats. No diagonals"}}};
+  return {{"Einsum",
+           {1, kAnyInputs, Einsum, "matmul, reduce, transpose",
+            "Only floats can be summed. Diagonals, such as `ii->i`, are not supported"}}};
 }
 
 }  // namespace detfuse

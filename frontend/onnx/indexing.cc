@@ -180,8 +180,8 @@ OnnxRules IndexRules() {
         "The value must be constant, and the pads follow from constants and shapes"}},
       {"Slice",
        {1, 5, Slice, "slice",
-        "Or `nonzero` and `gather`, if only the run tells a bound. The axes and steps must be "
-        "constant"}},
+        "Becomes `nonzero` and `gather` if a start or an end depends on data. The axes and steps "
+        "must be constant"}},
       {"Split", {1, 2, Split, "slice"}},
   };
 }

@@ -53,8 +53,8 @@ bool IsQuantised(const Node& product) {
 
 // One multiply-add of 8-bit integers. Without VNNI, ONNX Runtime's may saturate and ours do not.
 Cost ByteProduct() {
-  return cpu::HasVnni(cpu::HostCpu()) ? Cost{kProduct / 3, kProduct / 3.3}
-                                      : Cost{kProduct / 1.3, kProduct / 1.5};
+  return HostCpu().has_vnni() ? Cost{kProduct / 3, kProduct / 3.3}
+                              : Cost{kProduct / 1.3, kProduct / 1.5};
 }
 
 double InLanes(double count) { return std::ceil(count / kCpu.lanes) * kCpu.lanes; }

@@ -31,7 +31,7 @@ const OnnxRules& AllOnnxRules() {
     OnnxRules all = {
         {"If",
          {1, 1, nullptr, "",
-          "With a condition that only a run can tell, [in some cases](counts.md#if)"}},
+          "A condition that is known only at run time is supported [in some cases](counts.md#if)"}},
         {"Loop",
          {3, 3, nullptr, "paste_masks", "Only [the loop that pastes masks](counts.md#loop)"}}};
     for (const auto family : {WindowRules, RoiRules, MathRules, ReductionRules, ShapeRules,

@@ -230,7 +230,7 @@ StatusOr<Node*> GroupNorm(Import& node) {
 
 OnnxRule ReduceRule(Mode mode) {
   const auto build = [mode](Import& node) { return Reduce(node, mode); };
-  if (!mode) return {1, 2, build, "", "Of a list of sizes"};
+  if (!mode) return {1, 2, build, "", "Only in shape arithmetic, such as on the result of `Shape`"};
   if (mode == kMean) return {1, 2, build, "reduce", "Of floats, over constant axes"};
   return {1, 2, build, mode == kSum ? "reduce, cumsum" : "reduce, arg_max, gather",
           "Over constant axes"};

@@ -71,9 +71,13 @@ StatusOr<Node*> MaxRoiPool(Import& node) {
 OnnxRules RoiRules() {
   return {
       {"RoiAlign",
-       {3, 3, RoiAlign, "roi_align", "Aligned by default from opset 16. `max` is `max_corner`"}},
+       {3, 3, RoiAlign, "roi_align",
+        "From opset 16 the default is `aligned=true`. The mode `max` becomes "
+        "[`max_corner`](roi.md#sampling)"}},
       {"mmcv::MMCVRoiAlign",
-       {2, 2, MmcvRoiAlign, "roi_align", "Kx5 boxes, aligned by default. `max` is `max_sample`"}},
+       {2, 2, MmcvRoiAlign, "roi_align",
+        "Boxes are Kx5, and the default is `aligned=true`. The mode `max` becomes "
+        "[`max_sample`](roi.md#sampling)"}},
       {"mmcv::MMCVRoIAlignRotated",
        {2, 2, MmcvRoiAlignRotated, "roi_align",
         "Kx6 boxes with angles in radians, aligned by default"}},

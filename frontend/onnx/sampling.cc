@@ -185,15 +185,16 @@ StatusOr<Node*> CumSum(Import& node) {
 }  // namespace
 
 OnnxRules SamplingRules() {
-  const std::string picked = "Or `where`, for [rows that a mask picks](onnx.md#the-pyramid-pooler)";
+  const std::string picked =
+      "Becomes `where` in [`out[mask] = f(x[mask])`](onnx.md#the-pyramid-pooler)";
   const OnnxRule by_element{3, 3, ScatterElements, "scatter", picked};
   return {
       {"Compress", {2, 2, Compress, "nonzero, gather"}},
       {"CumSum", {2, 2, CumSum, "cumsum", "The axis must be constant"}},
       {"Gather",
        {2, 2, Gather, "gather",
-        "Or slices, if the indices follow from constants and shapes and make a few evenly spaced "
-        "stretches"}},
+        "Becomes slices if the indices follow from constants and shapes, and form a few evenly "
+        "spaced runs"}},
       {"GatherElements", {2, 2, GatherElements, "gather"}},
       {"GatherND", {2, 2, GatherNd, "gather"}},
       {"GridSample", {2, 2, GridSample, "grid_sample", "Of maps with 4 axes"}},

@@ -72,14 +72,14 @@ def compile(
             start = ARTIFACT_START if named_so else file.read(len(ARTIFACT_START))
 
     if start.startswith(ARTIFACT_START):
-        if device == "cpu":
-            raise InvalidError('an artifact holds kernels for GPUs; device="sim" needs none')
         lists = archs, shapes, cut_from, cut_to, excluded, disabled, kept
         switches = pixels is not None, not fuse, native_edges
         if any([*lists, *switches, precision_number, tuning, dump_dir]):
-            raise InvalidError("an artifact is compiled already, so only `device` applies to it")
-        plan = _native.Plan.load(source, kind is None, cache_dir)
-        return Model(plan, simulated=device == "sim")
+            raise InvalidError(
+                "an artifact is compiled already, so only `device` and `threads` apply"
+            )
+        plan = _native.Plan.load(source, kind is None, device_number, cache_dir)
+        return Model(plan, threads, simulated=device == "sim")
 
     extents = [f"{name}={','.join(map(str, shape))}" for name, shape in (shapes or {}).items()]
     with progress("compiling the model"):

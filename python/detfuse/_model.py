@@ -120,7 +120,7 @@ class Model:
         return self._plan.explain()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes an artifact, which `compile` and the runtime library load. It is for GPUs."""
+        """Writes an artifact, which `compile` and the runtime library load."""
         self._plan.save(os.fsencode(path))
 
     def invalid_boxes(self) -> int:

@@ -18,7 +18,7 @@ def library_path() -> str:
     path = Path(__file__).parent / "lib/libdetfuse_ort.so"
     if not path.exists():
         raise UnavailableError(
-            "this detfuse was built without ONNX Runtime's headers; `./dev wheel` fetches them"
+            f"{path} is missing: install detfuse again, and do not set DETFUSE_ORT to OFF"
         )
     return str(path)
 

@@ -1,7 +1,8 @@
 // Extents as straight-line arithmetic on an array of integers, which looks up no name.
 #pragma once
 
-#include "absl/container/flat_hash_map.h"
+#include <unordered_map>
+
 #include "runtime/tensor.h"
 
 namespace detfuse {
@@ -37,9 +38,9 @@ class DimProgram {
   Ints initial_;
   std::vector<int> round_of_;
   std::vector<std::vector<Operation>> rounds_;
-  absl::flat_hash_map<std::string, Cell> symbols_;
-  absl::flat_hash_map<int64_t, Cell> constants_;
-  absl::flat_hash_map<std::tuple<int, Cell, Cell>, Cell> results_;
+  std::unordered_map<std::string, Cell> symbols_;
+  std::unordered_map<int64_t, Cell> constants_;
+  std::map<std::tuple<int, Cell, Cell>, Cell> results_;
 };
 
 }  // namespace detfuse

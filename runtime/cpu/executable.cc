@@ -211,7 +211,10 @@ Status CpuExecution::Run(const std::vector<Tensor>& inputs, const std::vector<Te
     cells_[program_.outputs[i]] = AddressOf(outputs[i].data);
   program_.dims.Run(HostProgram::kAddresses, cells_);
   if (options_.around_step) NameAddresses();
+  // Before, since a kernel would die on a file that is cut short, and after, for its results.
+  if (plan_.check_constants) RETURN_IF_ERROR(plan_.check_constants());
   RETURN_IF_ERROR(RunSteps());
+  if (plan_.check_constants) RETURN_IF_ERROR(plan_.check_constants());
   RETURN_IF_ERROR(CheckIndices(counters_));
   failure_ = nullptr;
   return {};
@@ -229,8 +232,8 @@ StatusOr<std::vector<Ints>> CpuExecution::ResultShapes() const {
 
 }  // namespace
 
-StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan) {
-  static const HostKernels kHandWritten = [] {
+const HostKernels& CpuExecutable::HandWrittenKernels() {
+  static const HostKernels kAll = [] {
     HostKernels all = {{"order_boxes", cpu::OrderBoxes},
                        {"pack_filter", cpu::PackFilter},
                        {"roi_align", RoiAlignOnHost},
@@ -238,14 +241,22 @@ StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan) {
     for (const auto family : {SelectionKernels, MaskKernels}) all.merge(family());
     return all;
   }();
+  return kAll;
+}
+
+StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan) {
   std::vector<ObjectFile> objects;
   std::map<int, size_t> object_of;  // By module.
   for (const Step& step : plan.steps) {
     for (const Variant& variant : step.variants) {
       for (const Launch& launch : variant.launches) {
-        const Module& module = plan.modules[launch.module];
-        if (!module.source.empty() && object_of.emplace(launch.module, objects.size()).second)
-          objects.push_back({module.binary, launch.entry});
+        const std::string& binary = plan.modules[launch.module].binary;
+        if (binary.empty() && !HandWrittenKernels().contains(launch.entry)) {
+          return UnavailableError("the plan needs the kernel ", Quoted(launch.entry),
+                                  ", which this detfuse lacks; update detfuse");
+        }
+        if (!binary.empty() && object_of.emplace(launch.module, objects.size()).second)
+          objects.push_back({binary, launch.entry});
       }
     }
   }
@@ -253,7 +264,7 @@ StatusOr<std::shared_ptr<const CpuExecutable>> CpuExecutable::Load(Plan plan) {
   HostProgram program(plan, [&](const Launch& launch) {
     const auto object = object_of.find(launch.module);
     return object == object_of.end()
-               ? kHandWritten.at(launch.entry)
+               ? HandWrittenKernels().at(launch.entry)
                : reinterpret_cast<HostKernel>(objects[object->second].address);
   });
   plan.modules = ListOf(plan.modules, [](const Module& module) { return Module{module.name}; });

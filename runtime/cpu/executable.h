@@ -11,6 +11,9 @@ class CpuExecutable final : public Executable {
   /// The plan's modules must have been built. It keeps only their names.
   static StatusOr<std::shared_ptr<const CpuExecutable>> Load(Plan plan);
 
+  /// An artifact calls these by name, so the arguments of each are part of its format.
+  static const HostKernels& HandWrittenKernels();
+
   std::unique_ptr<Execution> Start(Execution::Options options) const override;
 
   const HostProgram& program() const { return program_; }

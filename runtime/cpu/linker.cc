@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <cstring>
 
+#include "runtime/dtype.h"
+
 namespace detfuse {
 namespace {
 
@@ -20,9 +22,22 @@ struct Stub {
   void* target;
 };
 
+// Portable x86 code converts halves by calls, which libgcc has only from GCC 12 on. A half is
+// passed in the low bits of a float's register.
+float ExtendHalf(float holder) {
+  return static_cast<float>(std::bit_cast<Half>(uint16_t(std::bit_cast<uint32_t>(holder))));
+}
+float TruncateToHalf(float value) { return std::bit_cast<float>(uint32_t{Half(value).bits}); }
+
+void* FindImport(const std::string& name) {
+  if (name == "__extendhfsf2") return reinterpret_cast<void*>(ExtendHalf);
+  if (name == "__truncsfhf2") return reinterpret_cast<void*>(TruncateToHalf);
+  return dlsym(RTLD_DEFAULT, name.c_str());
+}
+
 // The two architectures number their relocations apart.
-Status Relocate(uint32_t type, std::byte* place, int64_t target) {
-  const auto here = reinterpret_cast<int64_t>(place);
+Status Relocate(uint32_t type, std::byte* place, uint64_t target) {
+  const auto here = reinterpret_cast<uint64_t>(place);
   const auto set = [&](int lowest, int width, uint64_t value) {
     uint32_t word;
     std::memcpy(&word, place, sizeof word);
@@ -41,7 +56,7 @@ Status Relocate(uint32_t type, std::byte* place, int64_t target) {
     case R_AARCH64_JUMP26:
       return set(0, 26, (target - here) >> 2);
     case R_AARCH64_ADR_PREL_PG_HI21: {
-      const int64_t pages = (target >> 12) - (here >> 12);
+      const uint64_t pages = (target >> 12) - (here >> 12);
       RETURN_IF_ERROR(set(29, 2, pages));
       return set(5, 19, pages >> 2);
     }
@@ -105,6 +120,7 @@ class Object {
         symbol.st_value += sections_[symbol.st_shndx].sh_addr;
       }
     }
+    end_ = size;
     return {};
   }
 
@@ -120,10 +136,11 @@ class Object {
     StatusOr<void*> address = DataLossError("it lacks its entry");
     for (const Elf64_Sym& symbol : symbols_) {
       if (IsImport(symbol)) {
-        const Stub stub{.target = dlsym(RTLD_DEFAULT, Cat(NameOf(symbol)).c_str())};
+        const Stub stub{.target = FindImport(Cat(NameOf(symbol)))};
         if (!stub.target) return UnavailableError("no library has ", NameOf(symbol));
         std::memcpy(image + symbol.st_value, &stub, sizeof stub);
-      } else if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && NameOf(symbol) == entry) {
+      } else if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && NameOf(symbol) == entry &&
+                 symbol.st_value < end_) {
         address = image + symbol.st_value;
       }
     }
@@ -149,7 +166,8 @@ class Object {
     for (const auto& [offset, info, addend] : Table<Elf64_Rela>(Contents(list))) {
       if (ELF64_R_SYM(info) >= symbols_.size() || Slice(Contents(section), offset, 4).empty())
         return DataLossError("a relocation is out of range");
-      const auto symbol = reinterpret_cast<int64_t>(image + symbols_[ELF64_R_SYM(info)].st_value);
+      const uint64_t symbol =
+          reinterpret_cast<uint64_t>(image) + symbols_[ELF64_R_SYM(info)].st_value;
       RETURN_IF_ERROR(
           Relocate(ELF64_R_TYPE(info), image + section.sh_addr + offset, symbol + addend));
     }
@@ -157,6 +175,7 @@ class Object {
   }
 
   std::string_view bytes_, names_;
+  uint64_t end_ = 0;  // Of its room in the image.
   std::vector<Elf64_Shdr> sections_;
   std::vector<Elf64_Sym> symbols_;
 };

@@ -14,7 +14,7 @@ struct ObjectFile {
 };
 
 /// Takes position-independent ELF objects that hold code and constants, and that call only the C
-/// and compiler's libraries. They stay as long as the result.
+/// library. They stay as long as the result.
 StatusOr<HostMemory> Link(std::span<ObjectFile> objects);
 
 }  // namespace detfuse

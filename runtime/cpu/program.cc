@@ -6,7 +6,7 @@ HostProgram::HostProgram(const Plan& plan,
                          const std::function<HostKernel(const Launch&)>& kernel_of)
     : lifetimes(plan.buffers.size()) {
   std::set<std::string> ports;
-  absl::flat_hash_map<std::string, Lifetime*> lifetime_of;
+  std::unordered_map<std::string, Lifetime*> lifetime_of;
   for (size_t i = 0; i < plan.inputs.size(); ++i)
     inputs.push_back(dims.Symbol(*ports.insert(symbols::Input(i)).first, kAddresses));
   for (size_t i = 0; i < plan.outputs.size(); ++i)

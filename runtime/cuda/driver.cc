@@ -5,12 +5,23 @@
 #include "base/file.h"
 
 namespace detfuse {
+namespace {
 
-StatusOr<Driver> Driver::Open(const std::string& library) {
-  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr)
-    return UnavailableError("no CUDA driver: ", dlerror(),
-                            "; install NVIDIA's driver, 525 or later");
+// A container sees the machine's PCI devices even if it was given no GPU.
+bool HasNvidiaDevice() {
+  std::error_code error;
+  for (std::filesystem::directory_iterator device("/sys/bus/pci/devices", error), end;
+       !error && device != end; device.increment(error)) {
+    char vendor[7] = {};
+    const Descriptor file(OpenToRead(device->path() / "vendor"));
+    if (read(file.number, vendor, 6) == 6 && std::string_view(vendor) == "0x10de") return true;
+  }
+  return access("/dev/nvidiactl", F_OK) == 0 || access("/dev/nvmap", F_OK) == 0;
+}
+
+}  // namespace
+
+StatusOr<Driver> Driver::Start(void* handle, const std::string& library) {
   Driver driver;
 #define DETFUSE_LOAD(name, ...)                                                \
   driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(handle, #name)); \
@@ -42,13 +53,21 @@ Status Driver::Check(cu::Result result, std::string_view action) const {
 
 StatusOr<Driver> OpenCudaDriver() {
   const std::string chosen = Environment("DETFUSE_CUDA_DRIVER");
-  return Driver::Open(chosen.empty() ? "libcuda.so.1" : chosen);
+  const std::string library = chosen.empty() ? "libcuda.so.1" : chosen;
+  if (void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL))
+    return Driver::Start(handle, library);
+  const std::string why = dlerror();
+  if (!chosen.empty())
+    return UnavailableError("DETFUSE_CUDA_DRIVER names a library that cannot be opened: ", why);
+  if (!HasNvidiaDevice()) return UnavailableError("this machine has no NVIDIA device");
+  return UnavailableError("no CUDA driver: ", why,
+                          "; install NVIDIA's driver, 525 or later, or give this container a GPU");
 }
 
 StatusOr<Driver> OpenSimulator() {
-  const Path chosen = Environment("DETFUSE_SIM");
-  return Annotate(Driver::Open(chosen.empty() ? FindCompanion("libdetfuse_sim.so") : chosen),
-                  "the simulator");
+  ASSIGN_OR_RETURN(void* handle,
+                   Annotate(OpenCompanion("libdetfuse_sim.so", "DETFUSE_SIM"), "the simulator"));
+  return Annotate(Driver::Start(handle, "its library"), "the simulator");
 }
 
 }  // namespace detfuse

@@ -121,8 +121,8 @@ struct Driver {
 
   int version = 0;  // 13000 for CUDA 13.0.
 
-  /// Opens and initialises `libcuda.so.1` or a stand-in. The library is never closed.
-  static StatusOr<Driver> Open(const std::string& library);
+  /// Initialises `libcuda.so.1` or a stand-in, which is open. `library` is for messages.
+  static StatusOr<Driver> Start(void* handle, const std::string& library);
 
   /// OK, or "`action`: NAME (code): the driver's description".
   Status Check(cu::Result result, std::string_view action) const;

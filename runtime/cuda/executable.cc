@@ -1,23 +1,35 @@
 #include "runtime/cuda/executable.h"
 
-#include "runtime/artifact.h"
-
 namespace detfuse {
 
 StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const std::string& gpu) {
   const Plan* best = nullptr;
+  std::string compiler;
   for (const Plan& plan : plans) {
+    if (plan.on_cpu()) continue;
+    compiler = Cat(" by NVRTC ", CudaVersionText(plan.compiler_version));
     const bool runs = plan.specific ? plan.arch == arch : plan.arch <= arch;
     if (runs &&
         (!best || std::pair(plan.arch, plan.specific) > std::pair(best->arch, best->specific)))
       best = &plan;
   }
   if (best) return best;
-  return UnavailableError("the model was compiled for ", ArchNames(plans), " by NVRTC ",
-                          CudaVersionText(plans[0].compiler_version),
+  return UnavailableError("the model was compiled for ", ArchNames(plans), compiler,
                           ", and no cubin or PTX of those runs on ", gpu,
                           "; compile it with --arch sm_", arch, arch == 90 ? "a" : "",
                           arch < 75 ? " and NVRTC 12" : "");
+}
+
+bool PrefersCpu(const std::vector<Plan>& plans,
+                const std::function<void(const std::string&)>& remark) {
+  if (!Contains(plans, true, &Plan::on_cpu)) return false;
+  if (!Contains(plans, false, &Plan::on_cpu)) return true;
+  const StatusOr<Driver> driver = OpenCudaDriver();
+  const StatusOr<GpuInfo> gpu = driver.ok() ? FindGpu(*driver, std::nullopt) : driver.status();
+  const Status fits =
+      gpu.ok() ? ChoosePlan(plans, gpu->arch, Describe(*driver, *gpu)).status() : gpu.status();
+  if (!fits.ok()) remark(Cat("using the CPU, since ", fits.message()));
+  return !fits.ok();
 }
 
 StatusOr<std::shared_ptr<const GpuExecutable>> GpuExecutable::Load(std::shared_ptr<Gpu> gpu,

@@ -10,6 +10,11 @@ namespace detfuse {
 /// The error says what to build. `gpu` describes the GPU for it.
 StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const std::string& gpu);
 
+/// Whether a host that leaves the device open takes the CPU. Plans for both run on a GPU if the
+/// first one here has a plan, and otherwise `remark` hears why not.
+bool PrefersCpu(const std::vector<Plan>& plans,
+                const std::function<void(const std::string&)>& remark);
+
 class GpuExecutable final : public Executable {
  public:
   /// Loads every variant, so that a run loads nothing. The weights go by `stream`, which it waits

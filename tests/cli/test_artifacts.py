@@ -41,9 +41,13 @@ def test_the_sample_of_version_1_gives_its_results(tmp_path):
 
 
 @pytest.mark.parametrize("shift", [-9, 0, 9])
-def test_the_sample_of_version_2_gives_its_results(shift, tmp_path):
+@pytest.mark.parametrize(
+    "file, device", [("2/model", DEVICE), ("4/mixed", DEVICE), ("4/mixed", "cpu")]
+)
+def test_the_samples_with_counts_give_their_results(file, device, shift, tmp_path):
     inputs = {"scores": noise(20) + shift, "boxes": noise(20, 4)}
-    kept = Case(tmp_path, ROOT / "tests/samples/dfa-2/model.dfa", inputs).run(env=NO_COMPILER)
+    case = Case(tmp_path, ROOT / f"tests/samples/dfa-{file}.dfa", inputs)
+    kept = case.run(device=device, env=NO_COMPILER)
     assert_close(kept["kept"], inputs["boxes"][inputs["scores"] > 0.5][:8], 0)
 
 
@@ -94,7 +98,7 @@ DAMAGE = {
     "checksum": (lambda data: flip(data, 25), "altered"),
     "payload": (lambda data: flip(data, len(data) // 2), "altered"),
     "text mode": (lambda data: data.replace(b"\r\n", b"\n"), "text mode"),
-    "newer": (lambda data: data[:8] + b"\4" + data[9:], "version 4, which is newer"),
+    "newer": (lambda data: data[:8] + b"\5" + data[9:], "version 5, which is newer"),
 }
 
 

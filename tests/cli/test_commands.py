@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +22,25 @@ def case(tmp_path):
 def test_auto_says_which_device_it_took(case):
     no_llvm = NO_GPU | {"DETFUSE_LLVM": "no-such-llvm.so"}
     assert "using --device ref" in case.call(device="auto", env=no_llvm).stderr
-    assert "needs LLVM: no-such-llvm.so" in case.call(device="cpu", env=no_llvm, status=1).stderr
+    said = case.call(device="cpu", env=no_llvm, status=1).stderr
+    assert "DETFUSE_LLVM names a library that cannot be opened: no-such-llvm.so" in said
+
+
+@needs_llvm
+@pytest.mark.parametrize("device, library", [("cpu", "llvm"), ("sim", "sim")])
+def test_a_library_that_was_left_behind_is_named(case, tmp_path, device, library):
+    alone = shutil.copy(BUILD / "detfuse", tmp_path)
+    env = {"DETFUSE_CACHE_DIR": str(tmp_path / "cache"), "DETFUSE_SIM": "", "DETFUSE_LLVM": ""}
+    said = case.refusal(device=device, command=alone, env=env)
+    assert f"libdetfuse_{library}.so is missing from {tmp_path}" in said
+    assert "driver" not in said and "build" not in said.replace(str(tmp_path), "")
+
+
+@needs_llvm
+def test_only_a_machine_with_an_nvidia_device_is_told_to_install_its_driver(case):
+    vendors = {it.read_text() for it in Path("/sys/bus/pci/devices").glob("*/vendor")}
+    said = case.call(device="auto", env={"DETFUSE_CUDA_DRIVER": ""}).stderr
+    assert "0x10de\n" in vendors or ("has no NVIDIA device" in said and "install" not in said)
 
 
 def test_auto_never_passes_over_a_gpu(case):

@@ -16,6 +16,7 @@ from cli_harness import (
     detfuse,
     exported,
     model,
+    needs_llvm,
     node,
     noise,
     small_conv,
@@ -128,6 +129,27 @@ def test_the_page_is_whole_and_stands_alone(tmp_path):
         assert f"#{kernel['name']}" in page.links and all(it in page.text for it in kernel["guard"])
     assert facts["refusals"] and all(it["reason"] in page.text for it in facts["refusals"])
     assert all(it["name"] in page.text for it in facts["passes"]) and "__global__" in page.text
+
+
+@pytest.mark.parametrize("target", ["--arch=sm_80", pytest.param("--isa=avx2", marks=needs_llvm)])
+def test_the_page_opens_with_the_work_and_the_costliest_refusals(target, tmp_path):
+    (file := tmp_path / "m.dfir").write_text("""graph @g(%x: f32[1,32,h,w]) {
+      %few = random 1 0.1 : f32[8,32,1,1]  %many = random 2 0.1 : f32[64,32,5,5]
+      %cheap = conv(%x, %few)  %dear = conv(%x, %many) {strides=[2,2]}
+      %a = relu(%cheap)  %b = relu(%dear)  return %a, %b }""")
+    np.save(x := tmp_path / "x.npy", noise(1, 32, 23, 23))
+    words = [file, target, f"--input=x={x}", "--exclude=a", "--exclude=b", "--html"]
+    summary = detfuse("explain", *words).stdout.split("<h2")[1]
+    flops = 2 * 32 * (8 * 23 * 23 + 64 * 25 * 10 * 10)
+    assert f"x[1,32,23,23] computes {flops / 1e6:.3g} MFLOP" in Page(summary).text
+    kinds, kernels, refusals = (
+        [Page(row).text for row in table.split("<tr>")[2:]]
+        for table in summary.split("<table>")[1:]
+    )
+    shares = [float(re.search(r"B([\d.]+)%", row)[1]) for row in kinds]
+    assert shares == sorted(shares, reverse=True) and abs(sum(shares) - 100) < 0.3
+    assert "conv" in kernels[0] and "10.2 MFLOP" in kernels[0]
+    assert "10.2 MFLOP" in refusals[0] and "10.2 MFLOP" not in refusals[-1]
 
 
 def test_names_stay_text_in_the_page(odd_case):

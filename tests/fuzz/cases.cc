@@ -132,7 +132,7 @@ class CaseMaker {
     options.dumps = false;
     options.threads = device == "cpu" && dice_.OneIn(4) ? 3 : 1;
     options.native_edges = dice_.OneIn(4);
-    flags_.isa = cpu::kAllIsaNames[dice_.Pick({0, 0, 1, 2, 3, 4, 4, 4})];
+    flags_.isa = &kCpus[dice_.Pick({1, 1, 2, 3, 4, 5, 5, 5})];
     if (device != "cpu") options.precision = Precision(dice_.Pick({0, 0, 0, 1, 2, 2, 2, 2, 3}));
     if (device == "sim")
       flags_.archs = {{static_cast<int>(dice_.Pick({75, 80, 80, 89, 90, 90, 90, 120})), false}};

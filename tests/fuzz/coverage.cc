@@ -113,7 +113,7 @@ std::vector<std::string> NotReached(const Reached& reached, bool cpu, bool gpu) 
   for (const auto& [dtype, type] : kDTypes) wanted.push_back(Cat("type ", type));
   for (const auto& [pool, name] : kRoiPools) wanted.push_back(Cat("roi_pool ", name));
   std::vector<Target> targets;
-  if (cpu) targets.push_back(cpu::MakeTarget(cpu::HostCpu()));
+  if (cpu) targets.push_back(cpu::MakeTarget(HostCpu()));
   if (gpu) targets.push_back(CudaTarget(90, true));
   for (const std::string& kind : gpu ? kCandidates : Phrases())
     wanted.push_back("candidate " + kind);

@@ -8,6 +8,7 @@
 #include "ir/text.h"
 #include "ops/ops.h"
 #include "runtime/artifact.h"
+#include "runtime/cpu/executable.h"
 #include "runtime/explanation.h"
 
 #define XXH_INLINE_ALL
@@ -47,7 +48,7 @@ void ReadNpy(std::string_view bytes) {
 }
 
 // The checksum would stop every mutation, so it is also tried with a right one. A plan that is read
-// is then explained and bound, as before a run.
+// is then explained, linked and bound, as before a run.
 void ReadArtifact(std::string_view bytes) {
   constexpr size_t kHeader = 32;
   DecodeArtifact(bytes).status().IgnoreError();
@@ -56,8 +57,9 @@ void ReadArtifact(std::string_view bytes) {
   const uint64_t seal[] = {bytes.size() - kHeader,
                            XXH3_64bits(bytes.data() + kHeader, bytes.size() - kHeader)};
   std::memcpy(&sealed[kHeader - sizeof(seal)], seal, sizeof(seal));
-  for (const Plan& plan : DecodeArtifact(sealed).value_or(std::vector<Plan>())) {
-    Explain(plan, ArchName(plan));
+  for (const Plan& plan : DecodeArtifact(sealed, true).value_or(std::vector<Plan>())) {
+    Explain(plan);
+    if (plan.on_cpu()) CpuExecutable::Load(plan).status().IgnoreError();
     const auto imagine = [](DType dtype, const Ints& shape) {
       return Tensor{dtype, shape, Evaluate(DenseStrides(ToShape(shape), Layout::kRowMajor), {}),
                     reinterpret_cast<std::byte*>(kBufferAlignment)};

@@ -49,9 +49,11 @@ def arrays():
 
 
 def artifacts():
-    """With their kernels cut to a byte each, so that mutations land in the plan."""
+    """With their GPU kernels cut to a byte each, so that mutations land in the plan."""
     (small := WORK / "small.dfir").write_text(SMALL)
-    for model, arch in [(ROOT / "examples/hosts/blur.dfir", "sm_80"), (small, "sm_90a")]:
+    blur, counts = ROOT / "examples/hosts/blur.dfir", ROOT / "tests/samples/dfa-2/model.dfir"
+    seeds = [(blur, "sm_80"), (small, "sm_90a"), (small, "avx2"), (counts, "portable,sm_75")]
+    for model, arch in seeds:
         words = [COMMAND, "compile", model, "--precision=fp16", "--arch", arch, "-o", WORK / arch]
         subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
         data = (WORK / arch / "model.dfa").read_bytes()

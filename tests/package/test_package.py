@@ -123,3 +123,15 @@ def test_pkg_config_links_a_host_that_holds_other_libraries(prefix, tmp_path):
     for driver in ("none", str(prefix / "lib/libdetfuse_sim.so")):
         env |= {"DETFUSE_CUDA_DRIVER": driver, "DETFUSE_SIM_DEVICES": "80"}
         assert call(tmp_path / "jit", HOSTS / "blur.dfir", env=env) == "pooled 3.50\n"
+
+
+def test_the_notices_hold_the_licence_of_llvm(prefix):
+    notices = (prefix / "share/doc/detfuse/THIRD_PARTY_NOTICES.txt").read_text()
+    assert "LLVM Exceptions" in notices and "was not found" not in notices
+
+
+def test_a_build_names_all_the_system_packages_that_it_lacks(tmp_path):
+    nothing = [f"-DCMAKE_FIND_ROOT_PATH={tmp_path}", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+    words = ["cmake", "-GNinja", ROOT, "-B", tmp_path, *nothing]
+    said = " ".join(subprocess.run(words, capture_output=True, text=True).stderr.split())
+    assert re.search("apt-get install libabsl-dev libdlpack-dev .*libprotozero-dev", said)

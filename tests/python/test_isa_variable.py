@@ -23,5 +23,5 @@ def test_it_takes_each_name_that_the_command_does(name, model, monkeypatch):
 
 def test_another_name_is_refused_with_the_list(model, monkeypatch):
     monkeypatch.setenv("DETFUSE_ISA", "sse9")
-    with pytest.raises(detfuse.Error, match="must be one of portable, avx2"):
+    with pytest.raises(detfuse.Error, match="must be one of .*portable, avx2"):
         detfuse.compile(model, device="cpu")

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import detfuse
@@ -59,3 +60,15 @@ def test_each_models_artifact_and_kernels_are_as_readable_as_it():
 def test_the_kernels_of_a_model_from_memory_are_private():
     detfuse.compile(RELU, arch="sm_80", cache_dir="cache").save("m.dfa")
     assert modes(*Path("cache").iterdir()) == {0o600} and modes("m.dfa") == {0o644}
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_a_model_for_the_cpu_is_saved_and_needs_no_llvm_again(as_bytes, monkeypatch):
+    inputs = [np.load(SAMPLES / f"{name}.npy") for name in ("image", "boxes", "batch")]
+    model = detfuse.compile(SAMPLES / "written.dfir", device="cpu")
+    model.save("m.dfa")
+    monkeypatch.setenv("DETFUSE_LLVM", "none")
+    loaded = detfuse.compile(Path("m.dfa").read_bytes() if as_bytes else "m.dfa", threads=1)
+    assert all(map(np.array_equal, loaded(*inputs), model(*inputs)))
+    loaded.save("again.dfa")
+    assert Path("again.dfa").read_bytes() == Path("m.dfa").read_bytes()

@@ -103,7 +103,7 @@ TEST_P(CpuCorpus, MatchesTheInterpreter) {
 
 INSTANTIATE_TEST_SUITE_P(All, CpuCorpus,
                          testing::Combine(testing::ValuesIn(AllCases()),
-                                          testing::ValuesIn(cpu::kIsaNames)),
+                                          testing::ValuesIn(kIsaNames)),
                          [](const auto& info) {
                            return Cat(std::get<0>(info.param).name, "_", std::get<1>(info.param));
                          });

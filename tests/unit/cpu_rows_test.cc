@@ -159,7 +159,7 @@ TEST_P(CpuRows, FewBoxesCopyOnlyWhatTheySample) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(All, CpuRows, testing::ValuesIn(cpu::kIsaNames),
+INSTANTIATE_TEST_SUITE_P(All, CpuRows, testing::ValuesIn(kIsaNames),
                          [](const auto& info) { return Cat(info.param); });
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
+#include "runtime/artifact.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/random.h"
 
@@ -192,8 +193,8 @@ void Subject::Expect(const std::vector<Tensor>& outputs,
   }
 }
 
-// One thread with fenced memory, and then three with slots that are reused, must give the same
-// bits.
+// One thread with fenced memory must give the same bits as three that run the plan's artifact, with
+// slots that are reused.
 void Subject::CheckOnCpu(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                          const std::vector<Tensor>& expected) {
   const std::vector<Tensor> fenced = Fenced(outputs);
@@ -201,7 +202,8 @@ void Subject::CheckOnCpu(const std::vector<Tensor>& inputs, const std::vector<Te
   const std::vector<Ints> shapes = Must(execution_->ResultShapes());
   const std::vector<Tensor> first = Trim(fenced, shapes), second = Trim(outputs, shapes);
   Expect(first, expected);
-  Must(executable_->Start({.threads = 3})->Run(inputs, outputs));
+  const auto stored = Must(CpuExecutable::Load(Must(DecodeArtifact(EncodeArtifact({plan()})))[0]));
+  Must(stored->Start({.threads = 3})->Run(inputs, outputs));
   for (size_t i = 0; i < outputs.size(); ++i)
     EXPECT_TRUE(Must(ToBytes(first[i])) == Must(ToBytes(second[i]))) << Launched();
 }

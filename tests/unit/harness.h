@@ -131,9 +131,11 @@ inline CompileOptions Sized(CompileOptions options, int multiprocessors) {
   return options;
 }
 
+inline constexpr std::string_view kIsaNames[] = {"portable", "avx2", "avx512"};
+
 /// `options`, in fp32 on the CPU.
 inline CompileOptions OnCpu(std::string_view isa = "avx512", CompileOptions options = {}) {
-  options.cpu = cpu::HostCpu(isa);
+  options.cpu = HostCpu(FindCpu(isa));
   options.precision = Precision::kFp32;
   return options;
 }
@@ -142,8 +144,8 @@ inline CompileOptions OnCpu(std::string_view isa = "avx512", CompileOptions opti
   if (TestGpu(90)->info().arch != 90) GTEST_SKIP() << "the GPU is not a Hopper"
 
 /// Skips a test if LLVM was not built, as in the kit, or this machine lacks the instruction set.
-#define SKIP_WITHOUT_CPU(name)                                   \
-  if (!cpu::FindLlvm().ok() || cpu::HostCpu(name).isa != (name)) \
+#define SKIP_WITHOUT_CPU(name)                                       \
+  if (!cpu::FindLlvm().ok() || HostCpu(FindCpu(name)).isa != (name)) \
   GTEST_SKIP() << "no LLVM, or no " << (name)
 
 }  // namespace detfuse

@@ -97,7 +97,7 @@ TEST_F(HostProgramTest, EachCallHasItsOwnAddressesStridesAndCounts) {
 
 std::string ObjectOf(const std::string& source) {
   Module module{"test", source};
-  Must(Must(cpu::MakeToolchain(cpu::HostCpu("portable"), false)).compile(module, [] {
+  Must(Must(cpu::MakeToolchain(HostCpu(FindCpu("portable")), false)).compile(module, [] {
     return false;
   }));
   return module.binary;

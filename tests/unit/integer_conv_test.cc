@@ -182,8 +182,8 @@ TEST_P(IntegersOn, QuantisesAsTheInterpreterDoes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, IntegersOn,
-                         testing::Values("gpu", "portable", "avx2", cpu::kAvx2Vnni,
-                                         cpu::kAvx512NoVnni, "avx512"));
+                         testing::Values("gpu", "portable", "avx2", "avx2-vnni", "avx512-no-vnni",
+                                         "avx512"));
 
 // The quotients of the floats around each tie, for scales whose reciprocals round both ways.
 TEST_P(IntegersOn, DividesAsTheInterpreterDoes) {

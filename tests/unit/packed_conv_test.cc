@@ -41,7 +41,7 @@ TEST_P(PackedConvOn, SkipsTapsThatLieOnPadding) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, PackedConvOn, testing::ValuesIn(cpu::kIsaNames));
+INSTANTIATE_TEST_SUITE_P(Each, PackedConvOn, testing::ValuesIn(kIsaNames));
 
 }  // namespace
 }  // namespace detfuse

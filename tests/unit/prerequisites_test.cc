@@ -10,6 +10,7 @@ TEST(Prerequisites, AreAllHere) {
   if (Environment("DETFUSE_TEST_COMPLETE").empty()) GTEST_SKIP() << "some may be missing";
   EXPECT_EQ(ErrorOf(cpu::FindLlvm()), "OK");
   EXPECT_GE(Must(Nvrtc::Find(80)).version(), 13000);
+  EXPECT_NE(Environment("DETFUSE_TEST_ARM"), "");
 }
 
 }  // namespace

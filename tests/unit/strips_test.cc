@@ -131,7 +131,7 @@ TEST_P(Strips, AStridedMapTakesTheStagesApart) {
   EXPECT_EQ(subject.Launched(), "conv_direct + conv_depthwise");
 }
 
-INSTANTIATE_TEST_SUITE_P(OnTheCpu, Strips, testing::ValuesIn(cpu::kIsaNames),
+INSTANTIATE_TEST_SUITE_P(OnTheCpu, Strips, testing::ValuesIn(kIsaNames),
                          [](const auto& info) { return Cat(info.param); });
 
 }  // namespace

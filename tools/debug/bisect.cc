@@ -127,7 +127,7 @@ Status BisectCommand(const Flags& flags) {
     const int64_t middle = right + (wrong - right) / 2;
     ASSIGN_OR_RETURN(const Outcome trial, Try(Limited(subject, middle), expected));
     const bool same = trial.fault.kind == all.fault.kind;
-    Note("with the first ", middle, " rewrites it is ",
+    Note("with ", middle, " of the rewrites it is ",
          same          ? "wrong"
          : trial.fault ? "wrong in another way"
                        : "right");

@@ -48,7 +48,7 @@ std::string RunCommandFor(const Case& subject, const Path& path) {
   std::vector<std::string> words = {"detfuse", "run", path, "--check", "--output-dir=out"};
   if (flags.device != DeviceKind::kAuto) words.push_back(Cat("--device=", flags.device));
   for (const Arch& arch : flags.archs) words.push_back(Cat("--arch=", arch));
-  if (flags.isa != Flags().isa) words.push_back("--isa=" + flags.isa);
+  if (flags.isa) words.push_back(Cat("--isa=", flags.isa->isa));
   if (!flags.tuning.empty()) words.push_back("--tuning=" + flags.tuning.string());
   std::ranges::move(FlagsOf(subject.model, flags.options), std::back_inserter(words));
   std::ranges::move(CallFlags(flags), std::back_inserter(words));

@@ -35,6 +35,10 @@ std::string ToSvg(const Diagram& diagram);
 /// For HTML and SVG, in an element or an attribute.
 std::string Escaped(std::string_view text);
 
+inline std::string Counted(size_t count, std::string_view noun) {
+  return Cat(count, " ", noun, count == 1 ? "" : "s");
+}
+
 inline constexpr Named<Box::Look> kFills[] = {{Box::kPort, "#ffffff"},
                                               {Box::kAnchor, "#cfe3fb"},
                                               {Box::kPointwise, "#d8f0d5"},

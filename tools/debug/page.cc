@@ -4,6 +4,7 @@
 #include "compiler/advice.h"
 #include "runtime/explanation.h"
 #include "tools/debug/diagram.h"
+#include "tools/debug/summary.h"
 
 namespace detfuse {
 namespace {
@@ -29,6 +30,9 @@ text { text-anchor: middle; fill: #1c2128; } text:first-of-type { font-weight: b
 section { border: 1px solid #ccd; border-radius: 4px; padding: 8px 12px; margin: 8px 0; }
 section:target { border-color: #0969da; box-shadow: 0 0 0 2px #0969da; }
 dl { display: grid; grid-template-columns: 7em minmax(0, 1fr); margin: 0; } dt { color: #59636e; } dd { margin: 0; }
+table { border-collapse: collapse; margin: 12px 0; width: 100%; max-width: 1000px; }
+th, td { text-align: right; white-space: nowrap; padding: 3px 8px; border-bottom: 1px solid #e3e6ea; }
+tr > :first-child { text-align: left; white-space: normal; overflow-wrap: anywhere; width: 55%; }
 summary { cursor: pointer; } .quiet { color: #59636e; }
 ins, del { display: inline-block; min-width: 100%; text-decoration: none; }
 ins { background: #d3f6d9; } del { background: #ffdcd9; }
@@ -43,10 +47,6 @@ std::string Entry(std::string_view term, const std::string& html) {
 
 std::string Folded(const std::string& summary, const std::string& html) {
   return Cat("<details><summary>", summary, "</summary><pre>", html, "</pre></details>\n");
-}
-
-std::string Counted(size_t count, std::string_view noun) {
-  return Cat(count, " ", noun, count == 1 ? "" : "s");
 }
 
 // `shown` has the step under which each module's source stands.
@@ -114,24 +114,27 @@ std::string PassSections(const History& history, const PassReport& report) {
 
 }  // namespace
 
-std::string Page(const std::string& model, const std::string& target, const Compiled& compiled,
-                 const History& history, const std::vector<Choice>& choices) {
+std::string Page(const std::string& model, const Compiled& compiled, const History& history,
+                 const std::vector<Choice>& choices, const Bindings& sizes) {
   const Plan& plan = compiled.plan;
-  const std::string title = Escaped(Cat(model, " for ", target));
-  std::string html = Cat(kHead, "<title>", title, "</title>\n<nav><b>", title,
-                         "</b><a href='#graphs'>Graphs</a><a href='#refusals'>Refusals</a>",
-                         "<a href='#passes'>Passes</a><a href='#kernels'>Kernels</a></nav>\n<h2 "
-                         "id='graphs'>Graphs</h2><div class='pair'><div><h3>Before: ",
-                         Counted(CountOps(history.first), "op"), "</h3><div class='pane'>",
-                         ToSvg(DiagramOfOps(history.first)),
-                         "</div></div><div><h3>After: ", Counted(plan.steps.size(), "kernel"),
-                         " <span class='quiet'>(click one)</span></h3><div class='pane'>",
-                         ToSvg(DiagramOfKernels(history.last, plan)),
-                         "</div></div></div>\n<h2 id='refusals'>Refusals</h2>");
+  const std::string title = Escaped(Cat(model, " for ", ArchName(plan)));
   const std::vector<Reason> reasons = ReasonsOf(plan, choices);
+  std::string html =
+      Cat(kHead, "<title>", title, "</title>\n<nav><b>", title,
+          "</b><a href='#summary'>Summary</a><a href='#graphs'>Graphs</a><a "
+          "href='#refusals'>Refusals</a>",
+          "<a href='#passes'>Passes</a><a href='#kernels'>Kernels</a></nav>\n",
+          "<h2 id='summary'>Summary</h2>", Summary(history.last, plan, reasons, sizes),
+          "<h2 id='graphs'>Graphs</h2><div class='pair'><div><h3>Before: ",
+          Counted(CountOps(history.first), "op"), "</h3><div class='pane'>",
+          ToSvg(DiagramOfOps(history.first)),
+          "</div></div><div><h3>After: ", Counted(plan.steps.size(), "kernel"),
+          " <span class='quiet'>(click one)</span></h3><div class='pane'>",
+          ToSvg(DiagramOfKernels(history.last, plan)),
+          "</div></div></div>\n<h2 id='refusals'>Refusals</h2>");
   for (const Reason& reason : reasons) {
-    html += Cat("<p><b>", Escaped(reason.rule), "</b> ", Join(reason.nodes, ", ", Code), "<br>",
-                Escaped(reason.reason), "\n");
+    html += Cat("<p id='refusal", &reason - reasons.data(), "'><b>", Escaped(reason.rule), "</b> ",
+                Join(reason.nodes, ", ", Code), "<br>", Escaped(reason.reason), "\n");
   }
   if (reasons.empty()) html += "<p class='quiet'>None.";
   if (const auto requirements = ConditionsWorthShowing(plan.requirements); !requirements.empty())

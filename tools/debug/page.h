@@ -8,9 +8,10 @@
 
 namespace detfuse {
 
-/// One page with no script and no other file. `choices` are a call's, or none.
-std::string Page(const std::string& model, const std::string& target, const Compiled& compiled,
-                 const History& history, const std::vector<Choice>& choices);
+/// One page with no script and no other file. `choices` are a call's, or none, and `sizes` are for
+/// the summary.
+std::string Page(const std::string& model, const Compiled& compiled, const History& history,
+                 const std::vector<Choice>& choices, const Bindings& sizes);
 
 /// The same for a model that was refused with this message.
 std::string PageOfParts(const std::string& model, const std::string& refusal,

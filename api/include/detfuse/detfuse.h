@@ -65,23 +65,36 @@ typedef struct detfuse_log {
 /* A compiled model. Any number of threads and executions may share one. */
 typedef struct detfuse_plan detfuse_plan;
 
+typedef enum detfuse_device {
+  DETFUSE_AUTO =
+      0, /* What the artifact or `archs` has. If both or neither, a GPU before the CPU. */
+  DETFUSE_CUDA = 1,
+  DETFUSE_CPU = 2
+} detfuse_device;
+
 typedef struct detfuse_artifact_options {
   size_t size;
   detfuse_log log;
   const char* cache_dir; /* For the verdicts of first-use validation. "" for none. */
+  int32_t device;        /* A detfuse_device. */
+  int32_t lasting;       /* Promises that bytes in memory outlive the plan and its executions. */
 } detfuse_artifact_options;
 
-/* Read an artifact. The bytes are not needed afterwards. */
+/* Read an artifact. A plan for the CPU maps its weights from a file, so replace that file only by a
+ * rename. From memory they are copied, unless the bytes are `lasting` and aligned to 64. */
 DETFUSE_API detfuse_status* detfuse_plan_load_file(const char* path,
                                                    const detfuse_artifact_options* options,
                                                    detfuse_plan** plan);
 DETFUSE_API detfuse_status* detfuse_plan_load_memory(const void* bytes, size_t size,
                                                      const detfuse_artifact_options* options,
                                                      detfuse_plan** plan);
-/* Writes the artifact of a plan for GPUs. */
+/* Writes an artifact. */
 DETFUSE_API detfuse_status* detfuse_plan_save(const detfuse_plan* plan, const char* path);
 /* Its executions keep what they need of it. */
 DETFUSE_API void detfuse_plan_release(detfuse_plan* plan);
+
+/* Where its executions run: DETFUSE_CUDA or DETFUSE_CPU. */
+DETFUSE_API int32_t detfuse_plan_device(const detfuse_plan* plan);
 
 /* An input or output. Its pointers last as long as the plan. */
 typedef struct detfuse_port {
@@ -248,12 +261,6 @@ DETFUSE_API detfuse_status* detfuse_graph_prefer_channels_last(detfuse_graph* gr
 DETFUSE_API detfuse_status* detfuse_graph_type_of(detfuse_graph* graph, detfuse_value value,
                                                   const char** type);
 
-typedef enum detfuse_device {
-  DETFUSE_AUTO = 0, /* CUDA if `archs` is given or there is a GPU, else the CPU. */
-  DETFUSE_CUDA = 1,
-  DETFUSE_CPU = 2
-} detfuse_device;
-
 typedef enum detfuse_precision {
   DETFUSE_FP32 = 0,
   DETFUSE_TF32 = 1,
@@ -274,7 +281,7 @@ typedef struct detfuse_compile_options {
   detfuse_log log;
   int32_t device;    /* A detfuse_device. */
   int32_t precision; /* A detfuse_precision. */
-  const char* archs; /* "sm_80,sm_90a". By default, those of the machine's GPUs. */
+  const char* archs; /* "sm_80,sm_90a" or "avx2,aarch64". By default, this machine's. */
   int32_t native_edges, no_fuse, threads;
   const char* const* exclude;
   const char* const* disable;

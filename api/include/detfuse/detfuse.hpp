@@ -3,24 +3,17 @@
 #pragma once
 
 #include <memory>
-#include <stdexcept>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "detfuse.h"
+#include "tensor.hpp"
 
 namespace detfuse {
-inline namespace v1 {
-
-class Error : public std::runtime_error {
- public:
-  Error(detfuse_code code, const char* message) : std::runtime_error(message), code_(code) {}
-  detfuse_code code() const { return code_; }
-
- private:
-  detfuse_code code_;
-};
+inline namespace v2 {
 
 namespace internal {
 
@@ -45,6 +38,16 @@ Result Get(Function function, Arguments... arguments) {
   return result;
 }
 
+// The place of a port among those of this role, "input" or "output".
+inline size_t IndexOf(std::string_view name, const std::vector<std::string>& names,
+                      const std::string& role) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found != names.end()) return found - names.begin();
+  std::string text = "the model has no " + role + " \"" + std::string(name) + "\"; it has";
+  for (const std::string& each : names) text.append(" \"").append(each).append("\"");
+  throw Error(DETFUSE_INVALID, text);
+}
+
 template <class T>
 struct Options : T {
   Options() : T{} { this->size = sizeof(T); }
@@ -59,9 +62,10 @@ using ExecutionOptions = internal::Options<detfuse_execution_options>;
 using GraphOptions = internal::Options<detfuse_graph_options>;
 using Tensors = std::vector<DLTensor>;
 
+/// Copies share the compiled model.
 class Plan {
  public:
-  explicit Plan(detfuse_plan* handle) : handle_(handle) {}
+  explicit Plan(detfuse_plan* handle) : handle_(handle, detfuse_plan_release) {}
   static Plan Load(const std::string& path, const ArtifactOptions& options = {}) {
     return Plan(internal::Get<detfuse_plan*>(detfuse_plan_load_file, path.c_str(), &options));
   }
@@ -73,10 +77,22 @@ class Plan {
     internal::Check(detfuse_plan_save(get(), path.c_str()));
   }
 
+  detfuse_device device() const { return detfuse_device(detfuse_plan_device(get())); }
   size_t input_count() const { return detfuse_plan_input_count(get()); }
   size_t output_count() const { return detfuse_plan_output_count(get()); }
   const detfuse_port* input(size_t index) const { return detfuse_plan_input(get(), index); }
   const detfuse_port* output(size_t index) const { return detfuse_plan_output(get(), index); }
+  std::vector<std::string> input_names() const { return Names(detfuse_plan_input); }
+  std::vector<std::string> output_names() const { return Names(detfuse_plan_output); }
+  /// These throw if there is no port of that name.
+  size_t input_index(std::string_view name) const {
+    return internal::IndexOf(name, input_names(), "input");
+  }
+  size_t output_index(std::string_view name) const {
+    return internal::IndexOf(name, output_names(), "output");
+  }
+  const detfuse_port* input(std::string_view name) const { return input(input_index(name)); }
+  const detfuse_port* output(std::string_view name) const { return output(output_index(name)); }
   bool IsBounded(size_t output, int32_t axis) const {
     return detfuse_plan_output_is_bounded(get(), output, axis) != 0;
   }
@@ -94,14 +110,44 @@ class Plan {
   detfuse_plan* get() const { return handle_.get(); }
 
  private:
-  std::unique_ptr<detfuse_plan, internal::Releaser<detfuse_plan_release>> handle_;
+  std::vector<std::string> Names(decltype(&detfuse_plan_input) port) const {
+    std::vector<std::string> names;
+    while (const detfuse_port* next = port(get(), names.size())) names.emplace_back(next->name);
+    return names;
+  }
+
+  std::shared_ptr<detfuse_plan> handle_;
+};
+
+/// An input of a run. One with no name is for the port at its place in the list.
+struct Input {
+  Input(TensorView tensor) : tensor(std::move(tensor)) {}  // NOLINT(google-explicit-constructor)
+  Input(const DLTensor& tensor) : tensor(tensor) {}        // NOLINT(google-explicit-constructor)
+  Input(std::string name, TensorView tensor) : name(std::move(name)), tensor(std::move(tensor)) {}
+
+  std::optional<std::string> name;
+  TensorView tensor;
+};
+
+/// The results of a run, in the order of the ports and by their names.
+class Outputs : public std::vector<HostTensor> {
+ public:
+  explicit Outputs(std::vector<std::string> names) : names_(std::move(names)) {}
+
+  using std::vector<HostTensor>::operator[];
+  const HostTensor& operator[](std::string_view name) const {
+    return at(internal::IndexOf(name, names_, "output"));
+  }
+
+ private:
+  std::vector<std::string> names_;
 };
 
 class Execution {
  public:
   explicit Execution(const Plan& plan, const ExecutionOptions& options = {})
       : handle_(internal::Get<detfuse_execution*>(detfuse_execution_create, plan.get(), &options)),
-        output_count_(plan.output_count()) {}
+        plan_(plan) {}
 
   void SetWorkspace(void* memory, size_t bytes) {
     internal::Check(detfuse_execution_set_workspace(get(), memory, bytes));
@@ -111,8 +157,20 @@ class Execution {
     internal::Check(
         detfuse_run(get(), inputs.data(), inputs.size(), outputs.data(), outputs.size()));
   }
+  /// Takes tensors on the host, as in `Run({{"image", view}})`, and allocates the outputs. They are
+  /// row-major, and have their true shapes.
+  Outputs Run(const std::vector<Input>& inputs) {
+    const Tensors from = InOrder(inputs);
+    Outputs outputs(plan_.output_names());
+    for (size_t i = 0; i < plan_.output_count(); ++i)
+      outputs.emplace_back(plan_.output(i)->dtype, plan_.OutputShape(from, i));
+    Run(from, Tensors(outputs.begin(), outputs.end()));
+    const std::vector<std::vector<int64_t>> shapes = ResultShapes();
+    for (size_t i = 0; i < shapes.size(); ++i) outputs[i].Shrink(shapes[i]);
+    return outputs;
+  }
   std::vector<std::vector<int64_t>> ResultShapes() {
-    std::vector<detfuse_shape> found(output_count_);
+    std::vector<detfuse_shape> found(plan_.output_count());
     internal::Check(detfuse_execution_result_shapes(get(), found.data(), found.size()));
     std::vector<std::vector<int64_t>> shapes;
     shapes.reserve(found.size());
@@ -124,8 +182,27 @@ class Execution {
   detfuse_execution* get() const { return handle_.get(); }
 
  private:
+  Tensors InOrder(const std::vector<Input>& inputs) const {
+    std::vector<const TensorView*> given(plan_.input_count());
+    const auto refuse = [&](size_t port, const char* why) {
+      throw Error(DETFUSE_INVALID, "input \"" + std::string(plan_.input(port)->name) + "\" " + why);
+    };
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const size_t port = inputs[i].name ? plan_.input_index(*inputs[i].name) : i;
+      if (port >= given.size())
+        throw Error(DETFUSE_INVALID, "the model has only " + std::to_string(port) + " inputs");
+      if (std::exchange(given[port], &inputs[i].tensor)) refuse(port, "was given twice");
+    }
+    Tensors tensors;
+    for (const TensorView* tensor : given) {
+      if (tensor == nullptr) refuse(tensors.size(), "was not given");
+      tensors.push_back(*tensor);
+    }
+    return tensors;
+  }
+
   std::unique_ptr<detfuse_execution, internal::Releaser<detfuse_execution_release>> handle_;
-  size_t output_count_;
+  Plan plan_;
 };
 
 /// Not in the runtime library.
@@ -196,5 +273,5 @@ class Division {
   std::unique_ptr<detfuse_division, internal::Releaser<detfuse_division_release>> handle_;
 };
 
-}  // namespace v1
+}  // namespace v2
 }  // namespace detfuse

@@ -1,15 +1,18 @@
 # LLVM is linked statically and hidden, so that it cannot clash with a host's.
-execute_process(COMMAND ${LLVM_CONFIG} --includedir OUTPUT_VARIABLE llvm_headers
-  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-execute_process(COMMAND ${LLVM_CONFIG} --link-static --libfiles asmparser orcjit passes native
+execute_process(COMMAND ${LLVM_CONFIG} --link-static --libfiles asmparser orcjit passes
+    x86codegen aarch64codegen
   OUTPUT_VARIABLE llvm_archives COMMAND_ERROR_IS_FATAL ANY)
 separate_arguments(llvm_archives UNIX_COMMAND ${llvm_archives})
 list(FILTER llvm_archives EXCLUDE REGEX Polly)
 
+find_library(DETFUSE_ZLIB z REQUIRED)
+find_library(DETFUSE_ZSTD zstd REQUIRED)
+
 add_library(detfuse_llvm MODULE library.cc)
 target_include_directories(detfuse_llvm PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(detfuse_llvm SYSTEM PRIVATE ${llvm_headers})
-target_link_libraries(detfuse_llvm PRIVATE ${llvm_archives} z zstd Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(detfuse_llvm PRIVATE ${llvm_archives} ${DETFUSE_ZLIB} ${DETFUSE_ZSTD}
+  Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(detfuse_llvm PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,--gc-sections,--no-undefined,-s)
 # LLVM's own archives have no sanitizer, and its containers must agree with them.

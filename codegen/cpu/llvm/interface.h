@@ -9,13 +9,14 @@ namespace detfuse::cpu {
 
 struct Llvm {
   const char* version;
-  /// Optimises IR text for a processor as LLVM names it. `assembly` may be null. Once
-  /// `cancelled`, it skips every pass that it can, and its results are of no use. Returns why it
-  /// failed, or nothing. It is safe on several threads at once.
-  std::string (*compile)(std::string_view source, const std::string& processor, std::string& object,
-                         std::string* assembly, const std::function<bool()>& cancelled);
+  /// Optimises IR text for a triple and a processor, as LLVM names them. `assembly` may be null.
+  /// Once `cancelled`, it skips every pass that it can, and its results are of no use. Returns why
+  /// it failed, or nothing. It is safe on several threads at once.
+  std::string (*compile)(std::string_view source, const std::string& triple,
+                         const std::string& processor, std::string& object, std::string* assembly,
+                         const std::function<bool()>& cancelled);
 };
 
 }  // namespace detfuse::cpu
 
-extern "C" __attribute__((visibility("default"))) const detfuse::cpu::Llvm* detfuse_llvm_3();
+extern "C" __attribute__((visibility("default"))) const detfuse::cpu::Llvm* detfuse_llvm_4();

@@ -9,7 +9,6 @@
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
-#include <llvm/TargetParser/Host.h>
 #include <llvm/Transforms/Utils/Cloning.h>
 
 #include "codegen/cpu/llvm/interface.h"
@@ -22,8 +21,8 @@ constexpr char kPipeline[] =
     "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm),"
     "early-cse,instcombine<no-verify-fixpoint>)";
 
-llvm::orc::JITTargetMachineBuilder Target(const std::string& processor) {
-  llvm::orc::JITTargetMachineBuilder target{llvm::Triple(llvm::sys::getProcessTriple())};
+llvm::orc::JITTargetMachineBuilder Target(const std::string& triple, const std::string& processor) {
+  llvm::orc::JITTargetMachineBuilder target{llvm::Triple(triple)};
   target.setCPU(processor)
       .setRelocationModel(llvm::Reloc::PIC_)
       .setCodeModel(llvm::CodeModel::Small);
@@ -70,9 +69,10 @@ std::string Emit(llvm::Module& module, llvm::TargetMachine& machine, llvm::CodeG
   return std::string(bytes);
 }
 
-std::string Compile(std::string_view source, const std::string& processor, std::string& object,
-                    std::string* assembly, const std::function<bool()>& cancelled) {
-  auto machine = Target(processor).createTargetMachine();
+std::string Compile(std::string_view source, const std::string& triple,
+                    const std::string& processor, std::string& object, std::string* assembly,
+                    const std::function<bool()>& cancelled) {
+  auto machine = Target(triple, processor).createTargetMachine();
   if (!machine) return toString(machine.takeError());
   Gate gate(cancelled);
   llvm::LLVMContext context;
@@ -95,10 +95,13 @@ std::string Compile(std::string_view source, const std::string& processor, std::
 }  // namespace
 }  // namespace detfuse::cpu
 
-const detfuse::cpu::Llvm* detfuse_llvm_3() {
+const detfuse::cpu::Llvm* detfuse_llvm_4() {
   static const detfuse::cpu::Llvm llvm = [] {
-    llvm::InitializeNativeTarget();
-    llvm::InitializeNativeTargetAsmPrinter();
+    for (const auto initialise :
+         {LLVMInitializeX86TargetInfo, LLVMInitializeX86Target, LLVMInitializeX86TargetMC,
+          LLVMInitializeX86AsmPrinter, LLVMInitializeAArch64TargetInfo, LLVMInitializeAArch64Target,
+          LLVMInitializeAArch64TargetMC, LLVMInitializeAArch64AsmPrinter})
+      initialise();
     return detfuse::cpu::Llvm{LLVM_VERSION_STRING, detfuse::cpu::Compile};
   }();
   return &llvm;

@@ -38,6 +38,7 @@ def describe(specialisation: Specialisation, kernels: bool) -> list[str]:
     for part in specialisation.program.parts:
         text, counts = part.model.explain(), Counter(map(_verb, part.nodes))
         target = text.partition(":")[0].removeprefix("Kernels ")
+        target = target if target.startswith("for sm_") else "for the CPU"
         size = sum(line.startswith("  k") for line in text.splitlines())
         ops = ", ".join(f"{count} {verb}" for verb, count in counts.most_common())
         lines.append(f"{size} kernel{'s' * (size != 1)} {target}, from {ops}")

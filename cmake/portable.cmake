@@ -1,0 +1,8 @@
+# For packages that need nothing but glibc and an old C++ runtime. `./dev package` gives this build
+# a compiler whose sysroot has glibc 2.28.
+set(CMAKE_FIND_LIBRARY_SUFFIXES .a)
+add_link_options(LINKER:--exclude-libs,ALL)
+
+# Each binary has a C++ runtime of its own, and exports none of it.
+add_link_options(-static-libstdc++)
+detfuse_notice("GCC's C++ runtime" ${CMAKE_CXX_COMPILER} libstdcxx libstdc++6)

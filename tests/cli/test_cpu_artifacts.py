@@ -1,0 +1,166 @@
+"""Artifacts for CPUs: the JIT's bits with no LLVM, on each instruction set that they hold."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import small_detector
+from cli_harness import (
+    BUILD,
+    DEVICE,
+    ROOT,
+    Case,
+    assert_close,
+    detfuse,
+    model,
+    needs_llvm,
+    node,
+    noise,
+)
+
+pytestmark = needs_llvm
+NO_COMPILER = {"DETFUSE_NVRTC": "none", "DETFUSE_LLVM": "none"}
+NO_GPU = {"DETFUSE_CUDA_DRIVER": "none"}
+SAMPLE = ROOT / "tests/samples/dfa-4"
+ON_ARM = shlex.split(os.environ.get("DETFUSE_TEST_ARM", ""))
+needs_qemu = pytest.mark.skipif(not ON_ARM, reason="`./dev test` sets DETFUSE_TEST_ARM")
+
+
+def compiled(source, folder, *flags, **options):
+    detfuse("compile", source, "-o", folder, *flags, **options)
+    return folder / "model.dfa"
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return Case(tmp_path_factory.mktemp("source"), small_detector.detector(), {}).model
+
+
+@pytest.fixture(scope="module")
+def artifact(source, tmp_path_factory):
+    return compiled(source, tmp_path_factory.mktemp("all"), "--arch=avx512,aarch64,portable,avx2")
+
+
+def on_x86(processor):
+    return ["qemu-x86_64", "-cpu", processor, BUILD / "artifact_host"]
+
+
+def hosted(host, artifact, inputs, folder):
+    """The results of a program on the runtime library alone, or else what it said."""
+    for name, x in inputs.items():
+        np.save(folder / f"{name}.npy", x)
+    words = [*host, artifact, folder, *(folder / f"{name}.npy" for name in inputs)]
+    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | NO_COMPILER)
+    assert done.returncode in (0, 1), done.stderr
+    return done.stderr if done.returncode else list(map(np.load, sorted(folder.glob("[0-9].npy"))))
+
+
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
+@pytest.mark.parametrize("inputs", [small_detector.busy(9, 5), small_detector.blank()])
+def test_it_gives_the_bits_of_the_jit(source, artifact, isa, inputs, tmp_path):
+    expected = Case(tmp_path, source, inputs).run("--isa", isa, device="cpu")
+    got = Case(tmp_path, artifact, inputs).run("--isa", isa, device="auto", env=NO_COMPILER)
+    assert all(np.array_equal(got[name], expected[name]) for name in small_detector.OUTPUTS)
+
+
+@needs_qemu
+@pytest.mark.parametrize("host", ["arm", "qemu64", "Nehalem", "Haswell"])
+def test_one_file_serves_each_processor(artifact, host, tmp_path):
+    inputs = small_detector.busy()
+    results = hosted(ON_ARM if host == "arm" else on_x86(host), artifact, inputs, tmp_path)
+    for got, expected in zip(results, small_detector.expected(inputs), strict=True):
+        assert_close(got, expected)
+
+
+@needs_qemu
+@pytest.mark.parametrize(
+    "isa, host, cause, advice",
+    [
+        ("avx2", on_x86("Nehalem"), "lacks the instructions of x86-64-v3", "portable"),
+        ("avx512", on_x86("Haswell"), "lacks the instructions of x86-64-v4", "avx2"),
+        ("aarch64", on_x86("Haswell"), "this CPU is x86_64", "avx2"),
+        ("portable", ON_ARM, "this CPU is aarch64", "aarch64"),
+    ],
+)
+def test_a_cpu_that_lacks_the_instructions_is_told(source, isa, host, cause, advice, tmp_path):
+    artifact = compiled(source, tmp_path, "--device=cpu", "--isa", isa)
+    said = hosted(host, artifact, small_detector.busy(), tmp_path)
+    assert f"compiled for {isa}, " in said and cause in said and f"--isa {advice}\n" in said
+
+
+@needs_qemu
+def test_only_a_plan_that_uses_vnni_needs_it(source, tmp_path):
+    floats = compiled(source, tmp_path, "--isa=avx2-vnni")
+    assert len(hosted(on_x86("Haswell"), floats, small_detector.busy(), tmp_path)) == 3
+    inputs, weights = (
+        {"x": np.ones((1, 32, 4, 4), np.uint8)},
+        {"w": np.int8(noise(32, 32, 1, 1) * 9)},
+    )
+    proto = model([node("ConvInteger", "x,w")], inputs, weights)
+    integers = compiled(Case(tmp_path, proto, {}).model, tmp_path, "--isa=avx2-vnni")
+    assert "lacks the VNNI instructions" in hosted(on_x86("Haswell"), integers, inputs, tmp_path)
+
+
+def test_a_file_for_both_runs_on_the_gpu_if_there_is_one(source, tmp_path):
+    both = compiled(source, tmp_path, "--device=cpu", "--arch=sm_80")
+    case = Case(tmp_path, both, small_detector.busy())
+    expected = small_detector.expected(small_detector.busy())[1]
+    for device in ("cpu", DEVICE):
+        assert_close(case.run(device=device, env=NO_COMPILER)["boxes"], expected)
+
+    def taken(env):
+        return json.loads(detfuse("bench", both, *case.inputs, "--json", env=env).stdout)["device"]
+
+    gpu = {"DETFUSE_CUDA_DRIVER": str(BUILD / "libdetfuse_sim.so"), "DETFUSE_SIM_DEVICES": "80"}
+    assert (taken(gpu), taken(NO_GPU)) == ("cuda", "cpu")
+
+
+def test_a_file_for_one_kind_of_device_names_it_on_the_other(source, artifact, tmp_path):
+    inputs = small_detector.busy()
+    assert "avx512, aarch64, portable, avx2" in Case(tmp_path, artifact, inputs).refusal()
+    for_gpu = compiled(source, tmp_path / "gpu", "--arch=sm_80")
+    assert "for sm_80, and it has no plan for a CPU" in Case(tmp_path, for_gpu, inputs).refusal(
+        device="cpu"
+    )
+
+
+def test_the_bytes_do_not_depend_on_the_builder(source, artifact, tmp_path):
+    flags = [shutil.copy(source, tmp_path / "renamed.onnx"), "--threads=1", "-o", tmp_path]
+    words = [BUILD / "detfuse", "compile", *flags, "--arch=avx512,aarch64,portable,avx2"]
+    env = os.environ | {"DETFUSE_CACHE_DIR": str(tmp_path / "cold")}
+    subprocess.run([*(on_x86("Nehalem")[:3] if ON_ARM else []), *words], check=True, env=env)
+    assert (tmp_path / "model.dfa").read_bytes() == artifact.read_bytes()
+
+
+def test_a_run_finds_in_the_cache_all_that_compile_put_there(source, tmp_path):
+    cache = tmp_path / "cache"
+    compiled(source, tmp_path, "--device=cpu", env={"DETFUSE_CACHE_DIR": str(cache)})
+    entries = set(cache.iterdir())
+    case = Case(tmp_path, source, small_detector.busy())
+    case.call(device="cpu", env={"DETFUSE_CACHE_DIR": str(cache)})
+    case.call(device="cpu", env={"DETFUSE_CACHE_DIR": str(fresh := tmp_path / "fresh")})
+    assert entries == set(cache.iterdir())
+    assert {it.name for it in entries} == {it.name for it in fresh.iterdir()}
+
+
+@pytest.mark.parametrize("where", ["x86", pytest.param("arm", marks=needs_qemu), "fallbacks"])
+def test_the_sample_of_version_4_gives_its_results(where, tmp_path):
+    corners = np.abs(noise(2, 9, 4)).cumsum(2)
+    inputs = {"x": noise(2, 16, 9, 8), "filter": noise(8, 16, 3, 3), "boxes": corners[0] * 2}
+    inputs |= {"batch": np.arange(9) % 2, "corners": corners, "scores": noise(2, 3, 9)}
+    inputs |= {"masks": noise(2, 3, 3), "places": np.array([[1, 2, 6, 5], [-2, 0, 3, 12]])}
+    names = ["small", "crops", "best", "few", "found", "kept", "pasted"]
+    expected = Case(tmp_path, SAMPLE / "model.dfir", inputs).run(device="ref")
+    if where == "fallbacks":
+        case = Case(tmp_path, SAMPLE / "model.dfa", inputs)
+        named = case.run("--strides=crops=256,16,8,2", device="cpu", env=NO_COMPILER)
+        results = [named[name] for name in names]
+    else:
+        host = ON_ARM if where == "arm" else [BUILD / "artifact_host"]
+        results = hosted(host, SAMPLE / "model.dfa", inputs, tmp_path)
+    for name, got in zip(names, results, strict=True):
+        assert_close(got, expected[name])
