@@ -23,14 +23,18 @@ def input_files(folder: Path) -> dict[str, Path]:
     return {file.stem: file for file in folder.glob("inputs/*.npy")}
 
 
-def detfuse(folder: Path, inputs: dict[str, Any], threads: int) -> Run:
+def detfuse(folder: Path, inputs: dict[str, Any], threads: int, file: str = "model.onnx") -> Run:
     """Its results go to the same memory in each run, as the peers' do."""
     import detfuse
 
-    model = detfuse.compile(folder / "model.onnx", device="cpu", threads=threads)
+    model = detfuse.compile(folder / file, device="cpu", threads=threads)
     shapes = zip(model.output_shapes(inputs), model.outputs, strict=True)
     out = [np.empty(shape, port.dtype) for shape, port in shapes]
     return lambda: model.run(inputs, out)
+
+
+def artifact(folder: Path, inputs: dict[str, Any], threads: int) -> Run:
+    return detfuse(folder, inputs, threads, "model.dfa")
 
 
 def onnxruntime(folder: Path, inputs: dict[str, Any], threads: int) -> Run:
@@ -62,9 +66,14 @@ def pytorch(workload: str, threads: int, layout: str) -> Run:
     return lambda: y if isinstance(y := module(*inputs), tuple) else [y]
 
 
-OURS, ORT, OPENVINO = "detfuse", "ONNX Runtime", "OpenVINO"
+OURS, ARTIFACT, ORT, OPENVINO = "detfuse", "Artifact", "ONNX Runtime", "OpenVINO"
 LAYOUTS = {"PyTorch": "contiguous_format", "PyTorch, channels-last": "channels_last"}
-RUNTIMES = {OURS: detfuse, ORT: onnxruntime, OPENVINO: openvino}
+RUNTIMES: dict[str, Callable[[Path, dict[str, Any], int], Run]] = {
+    OURS: detfuse,
+    ARTIFACT: artifact,
+    ORT: onnxruntime,
+    OPENVINO: openvino,
+}
 
 
 def peak_bytes() -> int:

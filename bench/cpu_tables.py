@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from pathlib import Path
 
-from contender import OPENVINO, ORT, OURS
+from contender import ARTIFACT, OPENVINO, ORT, OURS
 from limits import families_table, kernels_table, share_of_limit
 from markdown import table
 from race import Race
@@ -48,16 +48,16 @@ def times_table(races: Races) -> str:
 
 
 def costs_table(races: Races) -> str:
-    units = {"peak_bytes": 2**20, "start_ms": 1, "first_ms": 1}
+    units, field = {"peak_bytes": 2**20, "start_ms": 1, "first_ms": 1}, (OURS, ARTIFACT, ORT)
     rows = [
         [
             f"`{name}`",
-            *(f"{race.start(who, key) / units[key]:.0f}" for key in units for who in (OURS, ORT)),
+            *(f"{race.start(who, key) / units[key]:.0f}" for key in units for who in field),
             f"{race.cold_ms:.0f}",
         ]
         for name, race in races.items()
     ]
-    heads = [it for ours in ("Peak MiB", "Start", "First result") for it in (ours, f"{ORT}'s")]
+    heads = [f"{it}: {who}" for it in ("Peak MiB", "Start", "First result") for who in field]
     return table(["Model", *heads, "Start with no cache"], rows)
 
 
@@ -76,7 +76,7 @@ def kernels_report(races: Races) -> str:
 def plot(races: Races, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    peers = [who for who in contenders(races) if who != OURS]
+    peers = [who for who in contenders(races) if who not in (OURS, ARTIFACT)]
     figure = Figure(figsize=(8, 1.2 + 0.2 * (len(peers) + 1) * len(races)), layout="constrained")
     axes, height = figure.subplots(), 1 / (len(peers) + 1)
     for i, peer in enumerate(peers):

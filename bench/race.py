@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import processes
-from contender import OPENVINO, ORT, OURS
+from contender import ARTIFACT, OPENVINO, ORT, OURS
 from limits import Kernel
 
 TOLERANCE = 1e-4
@@ -51,7 +51,8 @@ class Race:
     def right(self) -> bool:
         """Some models magnify rounding, as the distance between the two peers then shows."""
         apart = self.errors.get(OPENVINO, math.inf)
-        return self.errors[OURS] <= max(TOLERANCE, 3 * apart if math.isfinite(apart) else 0)
+        worst = max(self.errors[OURS], self.errors.get(ARTIFACT, 0))
+        return worst <= max(TOLERANCE, 3 * apart if math.isfinite(apart) else 0)
 
 
 def error(got: Any, wanted: Any) -> float:
@@ -91,14 +92,15 @@ class Contender:
 @dataclass
 class Track:
     folder: Path  # The model's.
-    scratch: Path
+    scratch: Path  # It holds the artifact, and a link to the inputs.
     threads: int
     env: Mapping[str, str]
 
     @contextmanager
     def enter(self, who: str) -> Iterator[Contender]:
         script = Path(__file__).with_name("contender.py")
-        command = processes.python(script, who, self.folder, str(self.threads))
+        folder = self.scratch if who == ARTIFACT else self.folder
+        command = processes.python(script, who, folder, str(self.threads))
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self.env) as process:
             try:
@@ -120,17 +122,17 @@ class Track:
     ) -> Race:
         """The cache must be empty. A peer other than ONNX Runtime may fail, and is left out."""
         race = Race([], cold_ms=self.start(OURS)["start_ms"])
-        for who in [OURS, ORT] * (starts - 1):
+        for who in [OURS, ARTIFACT, ORT] * (starts - 1):
             race.starts.setdefault(who, []).append(self.start(who))
         with ExitStack() as stack:
             field = []
-            for who in [OURS, *peers]:
+            for who in [OURS, ARTIFACT, *peers]:
                 contender = stack.enter_context(self.enter(who))
                 try:
                     race.starts.setdefault(who, []).append(contender.ask())
                     field.append(contender)
                 except Failure as failure:
-                    if who in (OURS, ORT):
+                    if who in (OURS, ARTIFACT, ORT):
                         raise
                     print(f"{self.folder.name}: {failure}, and is left out", file=sys.stderr)
             race.rivals = [it.who for it in field if it.who in rivals] or [ORT]
