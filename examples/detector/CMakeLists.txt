@@ -1,16 +1,13 @@
-# Needs an installed detfuse, ONNX Runtime 1.24 or later, and stb's image headers (libstb-dev).
+# Needs an installed detfuse, and stb's image header (libstb-dev). The program then needs only
+# libdetfuse_runtime.so.
 cmake_minimum_required(VERSION 3.25)
 project(detector LANGUAGES CXX)
 
 find_package(detfuse 0.1 REQUIRED)
-find_path(ORT_HEADERS onnxruntime_cxx_api.h REQUIRED PATH_SUFFIXES onnxruntime onnxruntime/core/session)
-find_library(ORT_LIBRARY onnxruntime REQUIRED)
-find_library(STB_LIBRARY stb REQUIRED)
+find_path(STB_HEADERS stb/stb_image.h REQUIRED)
 
 add_executable(detect detect.cc)
 target_compile_features(detect PRIVATE cxx_std_17)
-target_compile_definitions(detect PRIVATE PROVIDER="$<TARGET_FILE:detfuse::ort>")
-target_include_directories(detect SYSTEM PRIVATE ${ORT_HEADERS})
-target_link_libraries(detect ${ORT_LIBRARY} ${STB_LIBRARY})
-# conda-forge's library needs the newer C++ runtime that lies beside it, and finds it at run time.
-target_link_options(detect PRIVATE LINKER:--allow-shlib-undefined)
+target_compile_definitions(detect PRIVATE STB_IMAGE_IMPLEMENTATION)
+target_include_directories(detect SYSTEM PRIVATE ${STB_HEADERS})
+target_link_libraries(detect detfuse::runtime)

@@ -85,7 +85,7 @@ def test_the_example_draws_the_boxes_from_an_installed_package(exported, tmp_pat
     found = f"-DCMAKE_PREFIX_PATH={prefix};{ROOT}/.venv-ort"
     for words in (
         ["--install", BUILD, "--prefix", prefix],
-        ["-GNinja", prefix / "share/doc/detfuse/examples/detector", "-B", tmp_path, found],
+        ["-GNinja", prefix / "share/doc/detfuse/examples/provider", "-B", tmp_path, found],
         ["--build", tmp_path],
     ):
         subprocess.run(["cmake", *words], check=True)
