@@ -15,7 +15,14 @@ target_link_libraries(jit detfuse::detfuse)
 
 add_executable(ahead ahead.c)
 target_link_libraries(ahead detfuse::runtime)
-detfuse_embed(ahead NAME blur MODEL blur.dfir ARCHS sm_75 sm_80 sm_90a OPTIONS --precision fp16)
+# At run time, a GPU takes its plan. A machine without one takes the best plan for its CPU.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(cpus aarch64)
+else()
+  set(cpus portable avx2)
+endif()
+detfuse_embed(ahead NAME blur MODEL blur.dfir ARCHS ${cpus} sm_75 sm_80 sm_90a
+  OPTIONS --precision fp16)
 
 find_path(CUDA_HEADERS cuda.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 find_library(CUDA_DRIVER cuda PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES lib64/stubs)

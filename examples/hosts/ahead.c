@@ -1,5 +1,5 @@
-/* Runs a model that the build compiled and embedded. It needs only the runtime library and a
- * driver. */
+/* Runs a model that the build compiled and embedded. It needs only the runtime library, and runs on
+ * the machine's GPU, or else its CPU. */
 #include <detfuse/detfuse.h>
 #include <stdio.h>
 #include <stdlib.h>
