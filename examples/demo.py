@@ -1,61 +1,169 @@
-"""Explains, checks and times roi_head.dfir: `demo.py DETFUSE FOLDER`. Needs only Python."""
+"""Compiles the trained DETR for this CPU, draws what it finds, and races it against ONNX Runtime.
 
-import math
+`./dev demo` runs this with the packages of requirements.txt. The first run downloads 167 MB of
+weights from Hugging Face.
+"""
+
+import argparse
+import json
+import os
+import re
 import shlex
-import struct
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections import Counter
+from importlib.metadata import distribution
 from pathlib import Path
+from statistics import median
+from typing import Any
 
-HEIGHT, WIDTH = 64, 96
-BOXES = [(4, 6, 40, 30), (20.5, 10.25, 90, 60), (-8, 40, 30, 70), (50, 20, 53, 24)]
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from PIL import Image, ImageTransform
+
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+DETR = Path(os.path.relpath(Path(__file__).parent / "detr"))
+sys.path.insert(0, str(DETR))
+
+import onnxruntime  # noqa: E402
+import photos  # noqa: E402
+
+PHOTO = "skimage/data/coffee.png"
+CREDIT = "The photograph is by Rachel Michetti (CC0), and comes with scikit-image."
+SIDE = 640  # The photograph's long side is scaled to this.
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # What `imagenet` stands for.
+OUTPUTS = ("boxes", "scores", "labels")
+TOLERANCE = 2e-3  # For a score, and for a box's side as a share of the image.
+ROUNDS, MOST_THREADS, MOST_BOXES, KERNELS_SHOWN = 3, 4, 10, 5
 
 
-def save_npy(path: Path, code: str, shape: tuple[int, ...], values: Sequence[float]) -> None:
-    """Writes float32 (`code` f) or int64 (`code` q)."""
-    header = repr({"descr": {"f": "<f4", "q": "<i8"}[code], "fortran_order": False, "shape": shape})
-    data = struct.pack(f"<{len(values)}{code}", *values)
-    path.write_bytes(b"\x93NUMPY\1\0\x76\0" + header.ljust(117).encode() + b"\n" + data)
+def call(*words: object, shown: bool = True) -> str:
+    """Returns what the command printed. If it fails, its own message is the demo's last."""
+    command = [str(it) for it in words]
+    if shown:
+        print("$", shlex.join(command).replace(f"{Path.cwd()}/", ""), flush=True)
+    try:
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    except OSError as error:
+        sys.exit(f"Could not run {command[0]}: {error.strerror}.")
+    if done.returncode < 0:
+        sys.exit(f"{command[0]} was ended by signal {-done.returncode}.")
+    return done.stdout if done.returncode == 0 else sys.exit(done.returncode)
 
 
-def show(*command: str) -> str:
-    print(f"\n$ {shlex.join(command)}", flush=True)
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    print(done.stdout, end="")
-    return done.stdout if done.returncode == 0 else sys.exit(1)
-
-
-def main(detfuse: str, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    image = [
-        math.sin(x / (5 + c)) * math.cos(y / (7 - c))
-        for c in range(3)
-        for y in range(HEIGHT)
-        for x in range(WIDTH)
+def prepare(photo: Image.Image) -> NDArray[np.float32]:
+    """The float image for ONNX Runtime. The artifact makes its own from the 8-bit pixels."""
+    ratio = SIDE / max(photo.size)
+    width, height = (max(round(side * ratio), 1) for side in photo.size)
+    whole = ImageTransform.ExtentTransform((0, 0, *photo.size))  # `resize` would antialias.
+    planes = [
+        band.convert("F").transform((width, height), whole, resample=Image.Resampling.BILINEAR)
+        for band in photo.split()
     ]
-    save_npy(folder / "image.npy", "f", (1, 3, HEIGHT, WIDTH), image)
-    save_npy(folder / "boxes.npy", "f", (len(BOXES), 4), [side for box in BOXES for side in box])
-    save_npy(folder / "batch.npy", "q", (len(BOXES),), [0] * len(BOXES))
+    image = (np.stack([np.asarray(it) for it in planes], -1) / 255 - MEAN) / STD
+    return np.ascontiguousarray(image.transpose(2, 0, 1)[None], np.float32)
 
-    model = Path(sys.argv[0]).with_name("roi_head.dfir")
-    inputs = [f"--input={name}={folder / name}.npy" for name in ("image", "boxes", "batch")]
-    on_sim = [str(model), "--precision", "fp16", "--device", "sim"]
-    on_cpu = [str(model), "--device", "cpu"]
-    checked = [f"--output-dir={folder}", "--check"]
-    show(detfuse, "explain", *on_sim)
-    show(detfuse, "run", *on_sim, *inputs, *checked)
-    print("Those kernels ran on the simulator. For a GPU, repeat these with --device cuda.")
-    show(detfuse, "run", *on_cpu, *inputs, *checked)
-    sizes = ["--shape=image=1,3,480,640", "--shape=boxes=100,4", "--shape=batch=100"]
-    fused, unfused = (
-        float(show(detfuse, "bench", *on_cpu, *sizes, *flags).split()[0])
-        for flags in ([], ["--no-fuse"])
+
+def race(
+    bench: list[object], model: Path, image: NDArray[np.float32]
+) -> tuple[float, float, int, list[NDArray[Any]]]:
+    """detfuse's milliseconds, ONNX Runtime's, the threads of each, and ONNX Runtime's outputs."""
+    report = json.loads(call(*bench))
+    threads = int(re.findall(r"(\d+) thread", report["measures"])[0])  # A quota may allow fewer.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    outputs = session.run(OUTPUTS, {"image": image})
+
+    def time_onnx_runtime() -> float:
+        """As `bench` does: one run to warm up, then the median of a second's runs."""
+        samples: list[float] = []
+        session.run(OUTPUTS, {"image": image})
+        while sum(samples) < 1000 and len(samples) < 200:
+            start = time.perf_counter()
+            session.run(OUTPUTS, {"image": image})
+            samples.append((time.perf_counter() - start) * 1000)
+        return median(samples)
+
+    # They take turns, so that a busy spell of the machine slows both.
+    ours, theirs = [report["median_ms"]], [time_onnx_runtime()]
+    for _ in range(ROUNDS - 1):
+        ours.append(json.loads(call(*bench, shown=False))["median_ms"])
+        theirs.append(time_onnx_runtime())
+    return median(ours), median(theirs), threads, outputs
+
+
+def difference(ours: list[NDArray[Any]], theirs: list[NDArray[Any]]) -> float:
+    """The largest in any box or score. It is infinite if a box that counts has another label."""
+    (boxes, scores, labels), (their_boxes, their_scores, their_labels) = ours, theirs
+    if ((labels != their_labels) & (their_scores >= photos.THRESHOLD)).any():
+        return np.inf
+    return float(np.maximum(abs(boxes - their_boxes).max(), abs(scores - their_scores).max()))
+
+
+def print_boxes(lines: list[str], drawn: Path) -> None:
+    print(f"\nBoxes: {len(lines)} with a score of {photos.THRESHOLD} or more, drawn in {drawn}")
+    for line in lines[:MOST_BOXES]:
+        print(f"  {line}")
+    if len(lines) > MOST_BOXES:
+        print(f"  and {len(lines) - MOST_BOXES} more")
+
+
+def print_kernels(model: Path, plan: dict[str, Any], page: Path) -> None:
+    nodes, kernels = len(onnx.load(model).graph.node), plan["kernels"]
+    print(f"\nKernels: {nodes} ONNX nodes became {len(kernels)} {plan['arch']} kernels, such as")
+    fused = Counter(f"{it['kind']}: {', '.join(it['ops'])}" for it in kernels if len(it["ops"]) > 1)
+    for kernel, count in list(fused.items())[:KERNELS_SHOWN]:
+        print(f"{count:4} x {kernel}")
+    print(f"  All of them, and why no more was fused, are in {page}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("detfuse", help="the command")
+    parser.add_argument("folder", type=Path, help="for the model, the artifact and the results")
+    parser.add_argument("photo", type=Path, nargs="?", help="a photograph of your own")
+    args = parser.parse_args()
+    detfuse, folder = args.detfuse, args.folder
+    photo = photos.read(args.photo or Path(str(distribution("scikit-image").locate_file(PHOTO))))
+    image = prepare(photo)
+
+    model, artifact = folder / "detr.onnx", folder / "compiled/model.dfa"
+    frame, page, drawn = folder / "photo.npy", folder / "kernels.html", folder / "boxes.png"
+    if not model.exists() or not (folder / "labels.txt").exists():
+        call(sys.executable, DETR / "export.py", folder)
+    np.save(frame, np.asarray(photo)[None])
+    source = [model, "--device", "cpu", "--pixels", f"letterbox={SIDE},multiple=1,imagenet"]
+    given = ["--input", f"image={frame}"]
+    call(detfuse, "compile", *source, "-o", artifact.parent)
+    call(detfuse, "run", artifact, *given, "--output-dir", folder)
+    call(detfuse, "explain", *source, *given, f"--html={page}")
+    plan = json.loads(call(detfuse, "explain", artifact, "--json"))
+    threads = min(len(os.sched_getaffinity(0)), MOST_THREADS)
+    bench = [detfuse, "bench", artifact, *given, "--threads", threads, "--json"]
+    ours, theirs, threads, expected = race(bench, model, image)
+
+    found = [np.load(folder / f"{name}.npy") for name in OUTPUTS]
+    print_boxes(photos.draw(photo, (folder / "labels.txt").read_text().splitlines(), found), drawn)
+    photo.save(drawn)
+    if not args.photo:
+        print(f"  {CREDIT}")
+    print_kernels(model, plan, page)
+
+    height, width = image.shape[2:]
+    print(f"\nTime: one image at {width}x{height}, on {threads} thread{'s' * (threads > 1)}")
+    print(f"  ONNX Runtime {theirs:7.1f} ms, from an image that is already scaled and normalised")
+    print(f"  detfuse      {ours:7.1f} ms, from the photograph's 8-bit pixels")
+    off = difference(found, expected)
+    if not off <= TOLERANCE:
+        sys.exit(f"The results differ from ONNX Runtime's by {off:.1e}; {TOLERANCE} is allowed.")
+    print(f"  Both give the same boxes, labels and scores, to within {off:.1e}.")
+    print(
+        f"\ndetfuse is {theirs / ours:.2f} times as fast as ONNX Runtime {onnxruntime.__version__}."
     )
-    print(f"\nOn this CPU, the fused kernels are {unfused / fused:.1f} times as fast.")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    main(sys.argv[1], Path(sys.argv[2]))
+    main()
