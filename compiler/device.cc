@@ -162,8 +162,13 @@ StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
                                                const std::vector<Device>& devices, Graph&& model) {
   std::vector<Compiled> results;
   Status failure;
+  // That a CPU ignores the precision is worth one remark, and none if a GPU heeds it.
+  bool remarked = std::ranges::any_of(devices, [](const Device& it) { return it.kind != kCpu; });
   for (const Device& device : devices) {
-    ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(request, device));
+    Request own = request;
+    if (device.kind == kCpu && std::exchange(remarked, true))
+      own.options.precision = Precision::kFp32;
+    ASSIGN_OR_RETURN(CompileOptions options, OptionsFor(own, device));
     if (&device != devices.data() && !options.dump_dir.empty())
       options.dump_dir /= ArchName(options);
     StatusOr<Compiled> compiled = CompileFor(

@@ -176,8 +176,8 @@ Plan LoadPlan(const nb::bytes& source, bool is_path, int device, const Text& cac
 
 nb::list Ports(const Plan& plan, bool outputs) {
   nb::list ports;
-  const auto get = outputs ? &Plan::output : &Plan::input;
-  for (size_t i = 0; const detfuse_port* port = (plan.*get)(i); ++i) {
+  const auto get = outputs ? detfuse_plan_output : detfuse_plan_input;
+  for (size_t i = 0; const detfuse_port* port = get(plan.get(), i); ++i) {
     std::vector<int> bounded;
     for (int axis = 0; outputs && axis < port->rank; ++axis) {
       if (plan.IsBounded(i, axis)) bounded.push_back(axis);

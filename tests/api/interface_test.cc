@@ -208,6 +208,7 @@ TEST_F(Interface, OptionsReachTheCompiler) {
   EXPECT_THAT(ErrorOf([&] { Model().Compile(options); }), HasSubstr("there is no rule"));
   options.archs = "ampere";
   EXPECT_THAT(ErrorOf([&] { Model().Compile(options); }), HasSubstr("is not sm_60 or later"));
+  options.archs = "sm_80";
   options.device = DETFUSE_CPU;
   EXPECT_THAT(ErrorOf([&] { Model().Compile(options); }), HasSubstr("the device is the CPU"));
   detfuse::ExecutionOptions where;

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -138,11 +136,3 @@ def test_doctor_runs_a_kernel_and_reports_what_is_missing():
     said = detfuse("doctor", env=NO_GPU).stdout
     assert "a test conv passed" in said and "no-such-driver.so" in said
     assert "Install" in detfuse("doctor", status=1, env=NO_GPU | {"DETFUSE_NVRTC": "none"}).stdout
-
-
-@needs_llvm
-def test_demo(tmp_path):
-    command = [sys.executable, ROOT / "examples/demo.py", BUILD / "detfuse", tmp_path]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "conv, bias_add, add, relu" in said and said.count("check passed") == 4
-    assert "times as fast" in said

@@ -51,6 +51,7 @@ def on_x86(processor):
 
 def hosted(host, artifact, inputs, folder):
     """The results of a program on the runtime library alone, or else what it said."""
+    (folder := folder / "hosted").mkdir(exist_ok=True)
     for name, x in inputs.items():
         np.save(folder / f"{name}.npy", x)
     words = [*host, artifact, folder, *(folder / f"{name}.npy" for name in inputs)]
@@ -164,3 +165,9 @@ def test_the_sample_of_version_4_gives_its_results(where, tmp_path):
         results = hosted(host, SAMPLE / "model.dfa", inputs, tmp_path)
     for name, got in zip(names, results, strict=True):
         assert_close(got, expected[name])
+
+
+@pytest.mark.parametrize("targets, remarks", [("avx2,portable", 1), ("avx2,portable,sm_80", 0)])
+def test_a_precision_that_no_plan_takes_is_remarked_on_once(targets, remarks, tmp_path):
+    words = [ROOT / "examples/hosts/blur.dfir", "--precision=fp16", "--arch", targets]
+    assert detfuse("compile", *words, "-o", tmp_path).stderr.count("in fp32") == remarks

@@ -149,7 +149,10 @@ def test_the_page_opens_with_the_work_and_the_costliest_refusals(target, tmp_pat
     shares = [float(re.search(r"B([\d.]+)%", row)[1]) for row in kinds]
     assert shares == sorted(shares, reverse=True) and abs(sum(shares) - 100) < 0.3
     assert "conv" in kernels[0] and "10.2 MFLOP" in kernels[0]
-    assert "10.2 MFLOP" in refusals[0] and "10.2 MFLOP" not in refusals[-1]
+    assert [re.search(r'relu "(.)"1(.*?) kFLOP', it).groups() for it in refusals] == [
+        ("b", "6.4"),
+        ("a", "4.23"),
+    ]
 
 
 def test_names_stay_text_in_the_page(odd_case):

@@ -52,7 +52,9 @@ def build_and_run_hosts(source, folder, gpu, *flags):
         assert call(folder / host, HOSTS / "blur.dfir", env=gpu) == "pooled 3.50\n"
     no_gpu = {"DETFUSE_CUDA_DRIVER": "none"}
     assert call(folder / "jit", HOSTS / "blur.dfir", env=no_gpu) == "pooled 3.50\n"
-    assert call(folder / "ahead", env=gpu | {"DETFUSE_NVRTC": "none"}) == "pooled 3.50\n"
+    for machine in (gpu, no_gpu):
+        no_compiler = {"DETFUSE_NVRTC": "none", "DETFUSE_LLVM": "none"}
+        assert call(folder / "ahead", env=machine | no_compiler) == "pooled 3.50\n"
 
 
 def test_the_hosts_build_against_the_tarball(prefix, gpu, tmp_path):

@@ -141,7 +141,7 @@ def test_options_reach_the_compiler(tmp_path):
         (lambda m: m("x", TWO), TypeError, "input 0 is not a tensor"),
         (lambda m: m(X, np.array(2, object)), TypeError, "input 1 .* of object"),
         (lambda m: detfuse.compile(b"version https://git-lfs.github.com/spec/"), ValueError, "LFS"),
-        (lambda m: m.save("/nowhere/m.dfa"), ValueError, "for the CPU"),
+        (lambda m: m.save("/dev/null/m.dfa"), detfuse.Error, "cannot .*/dev/null"),
         (lambda m: detfuse.compile("/nowhere/m.onnx"), FileNotFoundError, "m.onnx"),
         (lambda m: detfuse.compile(b"\xff\xff"), detfuse.Error, "ONNX"),
         (lambda m: detfuse.compile(TWO_OUTPUTS, device="gpu"), ValueError, "auto, cuda, cpu, sim"),
@@ -156,8 +156,8 @@ def test_failures_are_ordinary_exceptions(model, call, kind, words):
 def test_no_gpu_is_logged_or_raised(monkeypatch, caplog):
     monkeypatch.setenv("DETFUSE_CUDA_DRIVER", "none")
     with caplog.at_level(logging.WARNING, "detfuse"):
-        assert "the CPU" in detfuse.compile(POOL).explain()
-    assert "no GPU was found" in caplog.text
+        assert "Kernels for sm_" not in detfuse.compile(POOL).explain()
+    assert "using the CPU, since no GPU was found" in caplog.text
     with pytest.raises(detfuse.UnavailableError):
         detfuse.compile(POOL, device="cuda")
 

@@ -85,7 +85,8 @@ std::string Summary(const Graph& fused, const Plan& plan, const std::vector<Reas
   std::vector<Row> refusals;
   for (const Reason& reason : reasons) {
     Row row{Cat("<a href='#refusal", refusals.size(), "'>", Escaped(reason.rule),
-                "</a>: ", Escaped(reason.reason))};
+                "</a>: ", Escaped(reason.reason), " <span class='quiet'>",
+                reason.nodes.empty() ? "" : Escaped(reason.nodes[0]), "</span>")};
     for (size_t i = 0; i < kernels.size(); ++i) {
       if (Touches(reason, names[i])) row += kernels[i];
     }
