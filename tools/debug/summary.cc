@@ -86,7 +86,7 @@ std::string Summary(const Graph& fused, const Plan& plan, const std::vector<Reas
   for (const Reason& reason : reasons) {
     Row row{Cat("<a href='#refusal", refusals.size(), "'>", Escaped(reason.rule),
                 "</a>: ", Escaped(reason.reason), " <span class='quiet'>",
-                reason.nodes.empty() ? "" : Escaped(reason.nodes[0]), "</span>")};
+                reason.nodes.empty() ? "" : Escaped(reason.nodes.back()), "</span>")};
     for (size_t i = 0; i < kernels.size(); ++i) {
       if (Touches(reason, names[i])) row += kernels[i];
     }
