@@ -1,5 +1,6 @@
 #include "interruptible.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -63,7 +64,8 @@ void AfterPython() {
 
 void RunInterruptibly(nb::handle borrowed, std::function<void(const detfuse_cancel&)> work) {
   ForgetEnded();
-  if (gettid() != getpid()) {  // Python handles signals on the main thread alone.
+  // Python handles signals on the main thread alone. glibc 2.28 has no `gettid`.
+  if (syscall(SYS_gettid) != getpid()) {
     const nb::gil_scoped_release unlock;
     return work({});
   }
