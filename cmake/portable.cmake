@@ -5,4 +5,6 @@ add_link_options(LINKER:--exclude-libs,ALL)
 
 # Each binary has a C++ runtime of its own, and exports none of it.
 add_link_options(-static-libstdc++)
-detfuse_notice("GCC's C++ runtime" ${CMAKE_CXX_COMPILER} libstdcxx libstdc++6)
+cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH tools)
+file(READ ${tools}/../share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION text)
+string(APPEND notices "\n======== GCC's C++ runtime ========\n\n${text}")

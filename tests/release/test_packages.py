@@ -20,14 +20,15 @@ PYTHONS = ["3.10", "3.14"]
 NOTICES = ["Abseil", "CLI11", "DLPack", "GCC's C++ runtime", "JSON for Modern C++", "LLVM"]
 NOTICES += ["nanobind", "ONNX Runtime's headers", "protozero", "xxHash", "zlib", "Zstandard"]
 USE = """
-import detfuse, detfuse.ort, numpy
+import detfuse, detfuse.ort, numpy, sys
 x = numpy.load("x.npy")
 detfuse.compile("model.onnx", device="cpu").save("saved.dfa")
 numpy.save("boxes.npy", detfuse.compile("saved.dfa")(x)["boxes"])
-session = detfuse.ort.session("model.onnx")
-assert session.get_providers()[0] == "detfuse"
-(boxes,) = session.run(["boxes"], {"x": x})
-numpy.testing.assert_allclose(boxes, numpy.load("boxes.npy"), atol=1e-4)
+if sys.version_info >= (3, 11):  # As ONNX Runtime 1.24 needs.
+    session = detfuse.ort.session("model.onnx")
+    assert session.get_providers()[0] == "detfuse"
+    (boxes,) = session.run(["boxes"], {"x": x})
+    numpy.testing.assert_allclose(boxes, numpy.load("boxes.npy"), atol=1e-4)
 try:
     detfuse.compile(b"graph")
     raise SystemExit("it took a text that is cut short")
@@ -140,7 +141,7 @@ def test_the_wheel_runs_a_detector(wheel, home, version):
         "-d",
         home / "wheels",
         wheel,
-        "onnxruntime>=1.24",
+        "onnxruntime",
     )
     for own in home.glob("python/lib/libstdc++*"):  # It would hide that of the root.
         own.unlink()
