@@ -275,7 +275,7 @@ StatusOr<void*> OpenCompanion(const std::string& name, const char* variable) {
     return UnavailableError(variable, " names a library that cannot be opened: ", dlerror());
   if (access(path.c_str(), F_OK) == 0) return UnavailableError("cannot open ", dlerror());
   return UnavailableError(name, " is missing from ", path.parent_path().string(),
-                          "; copy it there from detfuse's package, or set ", variable,
+                          " and from ../lib; copy it from detfuse's package, or set ", variable,
                           " to its path");
 }
 

@@ -62,6 +62,16 @@ StatusOr<std::vector<Device>> FindDevices(const Request& request) {
   return std::vector{cpu};
 }
 
+// A host must be able to give the same tensors, whichever plan its machine takes.
+Status CheckSameTypes(const Plan& a, const Plan& b) {
+  const auto dtype = [](const Port& port) { return port.type.dtype; };
+  if (std::ranges::equal(a.inputs, b.inputs, {}, dtype, dtype) &&
+      std::ranges::equal(a.outputs, b.outputs, {}, dtype, dtype))
+    return {};
+  return InvalidArgumentError("with native edges, the ports would have one type on ", ArchName(a),
+                              " and another on ", ArchName(b), "; compile them apart");
+}
+
 }  // namespace
 
 StatusOr<Arch> ParseArch(const std::string& word) {
@@ -114,6 +124,11 @@ StatusOr<std::vector<Device>> DevicesToCompileFor(const Request& request) {
   if (request.device == kCpu && !Contains(devices, kCpu, &Device::kind)) {
     ASSIGN_OR_RETURN(const Device cpu, ThisCpu(request));
     devices.insert(devices.begin(), cpu);
+  }
+  if ((request.device == kCuda || request.device == kSim) &&
+      !Contains(devices, kCuda, &Device::kind)) {
+    ASSIGN_OR_RETURN(const std::vector<Device> gpus, FindGpus(request.device, {}));
+    devices.insert(devices.begin(), gpus[0]);
   }
   return devices;
 }
@@ -174,6 +189,7 @@ StatusOr<std::vector<Compiled>> CompileForEach(const Request& request,
     StatusOr<Compiled> compiled = CompileFor(
         request, &device == &devices.back() ? std::exchange(model, {}) : model.Clone(), options);
     if (compiled.ok()) {
+      if (!results.empty()) RETURN_IF_ERROR(CheckSameTypes(results[0].plan, compiled->plan));
       results.push_back(*std::move(compiled));
       continue;
     }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <map>
 
 #include "base/mapped_file.h"
 #include "runtime/plan_codec.h"
@@ -110,10 +111,23 @@ StatusOr<std::vector<Plan>> ReadArtifact(const Path& path) {
   ASSIGN_OR_RETURN(std::vector<Plan> plans,
                    Annotate(Decode(file->bytes(), header, ChecksumOf(*file), file), path.string()));
   const auto watch = Watch(file, header.checksum, path);
-  for (Plan& plan : plans) {
-    if (plan.on_cpu()) plan.check_constants = watch;
-  }
+  for (Plan& plan : plans) plan.check_constants = watch;
   return plans;
+}
+
+Status CopyGpuWeights(std::vector<Plan>& plans) {
+  std::map<const std::byte*, HostMemory> copies;
+  for (Plan& plan : plans) {
+    if (plan.on_cpu() || !plan.check_constants) continue;
+    HostMemory& copy = copies[plan.constants.get()];
+    if (!copy) {
+      ASSIGN_OR_RETURN(copy, Annotate(AllocateHost(plan.constant_bytes), "the weights"));
+      std::copy_n(plan.constants.get(), plan.constant_bytes, copy.get());
+    }
+    RETURN_IF_ERROR(std::exchange(plan.check_constants, nullptr)());
+    plan.constants = copy;
+  }
+  return {};
 }
 
 }  // namespace detfuse

@@ -138,7 +138,7 @@ class Reader {
     constexpr uintptr_t kLine = 64;  // As `AllocateHost` aligns.
     const std::string_view bytes = version >= 4 ? GetBlob(weights_, true) : GetBlob(texts_);
     plan.constant_bytes = bytes.size();
-    if (on_cpu && owner_ && reinterpret_cast<uintptr_t>(bytes.data()) % kLine == 0) {
+    if (owner_ && reinterpret_cast<uintptr_t>(bytes.data()) % kLine == 0) {
       plan.constants = {owner_, reinterpret_cast<std::byte*>(const_cast<char*>(bytes.data()))};
       return;
     }

@@ -119,8 +119,9 @@ Status BenchCommand(const Flags& flags) {
     if (flags.profile) json["kernels"] = timing.profile.ToJson();
     PrintJson(json);
   } else {
-    std::cout << absl::StrFormat("%.4g ms, the median of %d samples: %s\n%.4g ms to compile\n",
-                                 median, timing.samples.size(), timing.measures, timing.compile_ms);
+    std::cout << absl::StrFormat("%.4g ms, the median of %d samples: %s\n%.4g ms to %s\n", median,
+                                 timing.samples.size(), timing.measures, timing.compile_ms,
+                                 IsArtifact(flags.model) ? "load" : "compile");
     if (on_gpu) std::cout << absl::StrFormat("%.4g ms with a cold L2\n", cold);
     if (flags.profile) std::cout << timing.profile.ToTable();
   }

@@ -141,6 +141,11 @@ Status ExplainArtifact(const Flags& flags, const NamedTensors& named) {
   } else if (!flags.archs.empty()) {
     const int arch = flags.archs[0].number;
     ASSIGN_OR_RETURN(plan, ChoosePlan(plans, arch, Cat("sm_", arch)));
+  } else if (flags.device != DeviceKind::kAuto || !PrefersCpu(plans, [](const std::string&) {})) {
+    if (const auto gpu = std::ranges::find(plans, false, &Plan::on_cpu); gpu != plans.end())
+      plan = &*gpu;
+  } else {
+    plan = ChooseCpuPlan(plans, nullptr).value_or(plan);
   }
   return Print(flags, *plan, named);
 }

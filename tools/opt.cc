@@ -8,6 +8,7 @@ Status OptCommand(const Flags& flags) {
   if (!flags.output.empty()) RETURN_IF_ERROR(CheckWritable({flags.output}));
   // The passes need no device, so none is opened.
   Arch arch = flags.archs.empty() ? Arch{flags.options.arch} : flags.archs[0];
+  if (arch.cpu && flags.device != DeviceKind::kAuto) arch = {flags.options.arch};
   if (flags.device == DeviceKind::kCpu) arch.cpu = flags.isa ? flags.isa : &HostCpu();
   const Device device{arch.cpu ? DeviceKind::kCpu : DeviceKind::kCuda, arch};
   ASSIGN_OR_RETURN(const CompileOptions options, OptionsFor(flags, device));

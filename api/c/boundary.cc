@@ -69,8 +69,7 @@ StatusOr<Tensor> FromDLPack(const DLTensor& tensor) {
   });
   if (known == std::end(kCodes)) {
     return InvalidArgumentError("its type is ", NameOf(type),
-                                "; convert it to the model's, which is one of ",
-                                Join(NamesIn(kDTypes), ", "));
+                                "; convert it, since detfuse has no such type");
   }
   if (tensor.ndim < 0 || tensor.ndim > kMaxRank || (tensor.ndim > 0 && tensor.shape == nullptr))
     return InvalidArgumentError("it has no shape of at most ", kMaxRank, " axes");
@@ -86,13 +85,18 @@ StatusOr<Tensor> FromDLPack(const DLTensor& tensor) {
   return result;
 }
 
-StatusOr<std::vector<Tensor>> FromDLPack(const DLTensor* tensors, size_t count, const char* role) {
+StatusOr<std::vector<Tensor>> FromDLPack(const DLTensor* tensors, size_t count, const char* role,
+                                         const std::vector<Port>& ports) {
   if (tensors == nullptr && count > 0) return InvalidArgumentError("the ", role, "s are null");
   std::vector<Tensor> all;
   all.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     StatusOr<Tensor> tensor = FromDLPack(tensors[i]);
-    if (!tensor.ok()) return Annotate(tensor.status(), Cat(role, " ", i));
+    if (!tensor.ok()) {
+      const std::string port =
+          i < ports.size() ? Cat(" (", Quoted(ports[i].name), " is ", ports[i].type, ")") : "";
+      return InvalidArgumentError(role, " ", i, ": ", tensor.status().message(), port);
+    }
     all.push_back(*std::move(tensor));
   }
   return all;

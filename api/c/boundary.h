@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "api/include/detfuse/detfuse.h"
-#include "runtime/tensor.h"
+#include "runtime/port.h"
 
 namespace detfuse {
 
@@ -77,6 +77,7 @@ inline bool IsOnHost(const DLTensor& tensor) {
 
 StatusOr<Tensor> FromDLPack(const DLTensor& tensor);
 /// `role` is "input" or "output", for messages.
-StatusOr<std::vector<Tensor>> FromDLPack(const DLTensor* tensors, size_t count, const char* role);
+StatusOr<std::vector<Tensor>> FromDLPack(const DLTensor* tensors, size_t count, const char* role,
+                                         const std::vector<Port>& ports);
 
 }  // namespace detfuse

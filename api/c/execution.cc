@@ -9,6 +9,7 @@ using namespace detfuse;
 struct detfuse_execution {
   std::unique_ptr<Execution> runner;
   std::optional<int> gpu;  // Its ordinal.
+  const Plan& plan;        // The runner's.
   bool ran = false;        // Whether the last call of `detfuse_run` succeeded.
 };
 
@@ -29,6 +30,11 @@ StatusOr<std::shared_ptr<Gpu>> OpenGpu(const detfuse_execution_options& options,
 
 StatusOr<std::shared_ptr<const Executable>> Load(const detfuse_plan& plan,
                                                  const detfuse_execution_options& options) {
+  if (plan.on_cpu && options.simulated != 0 && Contains(plan.plans, false, &Plan::on_cpu)) {
+    return InvalidArgumentError(
+        "the plan took the CPU; to simulate its GPU kernels, load or compile it for the device "
+        "DETFUSE_CUDA");
+  }
   if (plan.on_cpu) return plan.cpu;
   ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, OpenGpu(options, plan.first.arch));
   return plan.LoadOn(gpu, static_cast<cu::Stream>(options.stream));
@@ -90,7 +96,8 @@ detfuse_status* detfuse_execution_create(const detfuse_plan* plan,
     ASSIGN_OR_RETURN(const auto executable, Load(*plan, options));
     std::unique_ptr<Execution> started = executable->Start(std::move(how));
     RETURN_IF_ERROR(started->WarmUp());
-    *execution = new detfuse_execution{std::move(started), executable->gpu_ordinal()};
+    *execution =
+        new detfuse_execution{std::move(started), executable->gpu_ordinal(), executable->plan()};
     return {};
   });
 }
@@ -120,8 +127,10 @@ detfuse_status* detfuse_run(detfuse_execution* execution, const DLTensor* inputs
   const femode_t callers_mode = CurrentFloatMode();
   if (execution) execution->ran = false;
   return Guard(__func__, {execution, outputs}, [&]() -> Status {
-    ASSIGN_OR_RETURN(const std::vector<Tensor> from, FromDLPack(inputs, input_count, "input"));
-    ASSIGN_OR_RETURN(const std::vector<Tensor> to, FromDLPack(outputs, output_count, "output"));
+    ASSIGN_OR_RETURN(const std::vector<Tensor> from,
+                     FromDLPack(inputs, input_count, "input", execution->plan.inputs));
+    ASSIGN_OR_RETURN(const std::vector<Tensor> to,
+                     FromDLPack(outputs, output_count, "output", execution->plan.outputs));
     ASSIGN_OR_RETURN(const bool host,
                      AreOnHost(execution->gpu, {inputs, input_count}, {outputs, output_count}));
     std::optional<FloatModeScope> mode;  // Only the CPU's kernels take the caller's.

@@ -27,9 +27,11 @@ Status Open(const detfuse_artifact_options* given, detfuse_plan** plan, const au
     return InvalidArgumentError("the artifact has no plan for a ", cpu ? "CPU" : "GPU",
                                 ", only for ", ArchNames(plans));
   }
-  auto made =
-      std::make_unique<detfuse_plan>(std::move(plans), options.device, options.log,
-                                     options.cache_dir ? options.cache_dir : DefaultCacheFolder());
+  const bool on_cpu = options.device == DETFUSE_AUTO ? PrefersCpu(plans, Logger(options.log)) : cpu;
+  if (!on_cpu) RETURN_IF_ERROR(CopyGpuWeights(plans));
+  auto made = std::make_unique<detfuse_plan>(
+      std::move(plans), on_cpu ? DETFUSE_CPU : DETFUSE_CUDA, options.log,
+      options.cache_dir ? options.cache_dir : DefaultCacheFolder());
   RETURN_IF_ERROR(made->cpu.status());
   *plan = made.release();
   return {};
@@ -157,7 +159,8 @@ const char* detfuse_plan_explain(const detfuse_plan* plan) {
 detfuse_status* detfuse_plan_output_shape(const detfuse_plan* plan, const DLTensor* inputs,
                                           size_t input_count, size_t output, int64_t* shape) {
   return Guard(__func__, {plan}, [&]() -> Status {
-    ASSIGN_OR_RETURN(std::vector<Tensor> tensors, FromDLPack(inputs, input_count, "input"));
+    ASSIGN_OR_RETURN(std::vector<Tensor> tensors,
+                     FromDLPack(inputs, input_count, "input", plan->first.inputs));
     ASSIGN_OR_RETURN(const auto known, plan->OutputShapes(std::move(tensors)));
     const std::vector<Ints>& shapes = *known;
     if (output >= shapes.size())
@@ -172,7 +175,8 @@ detfuse_status* detfuse_plan_output_shape(const detfuse_plan* plan, const DLTens
 detfuse_status* detfuse_plan_workspace_size(const detfuse_plan* plan, const DLTensor* inputs,
                                             size_t input_count, size_t* bytes) {
   return Guard(__func__, {plan, bytes}, [&]() -> Status {
-    ASSIGN_OR_RETURN(const std::vector<Tensor> tensors, FromDLPack(inputs, input_count, "input"));
+    ASSIGN_OR_RETURN(const std::vector<Tensor> tensors,
+                     FromDLPack(inputs, input_count, "input", plan->first.inputs));
     *bytes = 0;
     for (const Plan& each : plan->plans) {
       if (each.on_cpu() != plan->on_cpu) continue;

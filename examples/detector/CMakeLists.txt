@@ -11,3 +11,5 @@ target_compile_features(detect PRIVATE cxx_std_17)
 target_compile_definitions(detect PRIVATE STB_IMAGE_IMPLEMENTATION)
 target_include_directories(detect SYSTEM PRIVATE ${STB_HEADERS})
 target_link_libraries(detect detfuse::runtime)
+# On another machine, it finds the runtime library in its own folder.
+set_target_properties(detect PROPERTIES BUILD_RPATH $ORIGIN)

@@ -88,6 +88,8 @@ StatusOr<OnnxFile> OnnxFile::Parse(std::string_view bytes, const Path& path) {
     return InvalidArgumentError(
         "it is in ONNX Runtime's own ORT format; give the .onnx file that it was made from");
   }
+  if (!file.model.graph && bytes.starts_with("\211DFA"))
+    return InvalidArgumentError("it is a compiled artifact, whose name should end in .dfa");
   if (!file.model.graph) return InvalidArgumentError("it is not an ONNX model, or is cut short");
   RETURN_IF_ERROR(CheckNodeCount(file.model.graph->node.size()));
   ASSIGN_OR_RETURN(file.opset, FindOpset(file.model.opset_import));

@@ -76,7 +76,7 @@ def compile(
         switches = pixels is not None, not fuse, native_edges
         if any([*lists, *switches, precision_number, tuning, dump_dir]):
             raise InvalidError(
-                "an artifact is compiled already, so only `device` and `threads` apply"
+                "an artifact is compiled already, so only `device`, `threads` and `cache_dir` apply"
             )
         plan = _native.Plan.load(source, kind is None, device_number, cache_dir)
         return Model(plan, threads, simulated=device == "sim")

@@ -42,7 +42,9 @@ class Outputs(tuple[Any, ...]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
-            return dict(zip(self.names, self, strict=True))[index]
+            if index not in self.names:
+                raise KeyError(f"the model has no output {index!r}; it has {', '.join(self.names)}")
+            index = self.names.index(index)
         return super().__getitem__(index)
 
 

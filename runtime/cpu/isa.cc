@@ -50,21 +50,25 @@ StatusOr<const Cpu*> CapOfEnvironment() {
 StatusOr<const Plan*> ChooseCpuPlan(const std::vector<Plan>& plans, const Cpu* cap) {
   const Cpu& host = HostCpu(cap);
   const Plan* best = nullptr;
-  std::string why = "it has no plan for a CPU";
+  const Cpu* nearest = nullptr;  // Of those that do not run, the one that asks least.
   for (const Plan& plan : plans) {
     const Cpu* cpu = FindCpu(plan.isa);
     if (!cpu) continue;
     const Cpu& needed = Needed(*cpu, plan.specific);
     if (IsHere(needed) && &needed <= &host) {
       if (!best || cpu > FindCpu(best->isa)) best = &plan;
-    } else {
-      why = IsHere(needed)                 ? Cat("DETFUSE_ISA or --isa allows only ", host.isa)
-            : cpu->machine != host.machine ? Cat("this CPU is ", host.machine)
-            : Has(cpu->processor)          ? "this CPU lacks the VNNI instructions"
-                                  : Cat("this CPU lacks the instructions of ", cpu->processor);
+    } else if (!nearest || std::pair(cpu->machine != host.machine, &needed) <
+                               std::pair(nearest->machine != host.machine, nearest)) {
+      nearest = &needed;
     }
   }
   if (best) return best;
+  const std::string why = !nearest           ? "it has no plan for a CPU"
+                          : IsHere(*nearest) ? Cat("DETFUSE_ISA or --isa allows only ", host.isa)
+                          : nearest->machine != host.machine ? Cat("this CPU is ", host.machine)
+                          : Has(nearest->processor)
+                              ? "this CPU lacks the VNNI instructions"
+                              : Cat("this CPU lacks the instructions of ", nearest->processor);
   return UnavailableError("the model was compiled for ", ArchNames(plans), ", and ", why,
                           "; compile it with --isa ", host.isa);
 }

@@ -20,14 +20,31 @@ StatusOr<const Plan*> ChoosePlan(const std::vector<Plan>& plans, int arch, const
                           arch < 75 ? " and NVRTC 12" : "");
 }
 
+static Status CheckDriver(const Plan& plan, const Driver& driver, const std::string& gpu) {
+  const int major = plan.compiler_version / 1000;
+  if (major <= driver.version / 1000) return {};
+  return UnavailableError("the kernels were built by NVRTC ",
+                          CudaVersionText(plan.compiler_version), ", which is too new for ", gpu,
+                          "; install a driver for CUDA ", major, ", or compile with NVRTC ",
+                          driver.version / 1000);
+}
+
+static Status CheckFirstGpu(const std::vector<Plan>& plans) {
+  ASSIGN_OR_RETURN(const Driver driver, OpenCudaDriver());
+  ASSIGN_OR_RETURN(const GpuInfo gpu, FindGpu(driver, std::nullopt));
+  const std::string name = Describe(driver, gpu);
+  ASSIGN_OR_RETURN(const Plan* plan, ChoosePlan(plans, gpu.arch, name));
+  RETURN_IF_ERROR(CheckDriver(*plan, driver, name));
+  if (plan->arch / 10 != gpu.arch / 10 && plan->compiler_version > driver.version)
+    return UnavailableError("no cubin fits ", name, ", and the PTX is newer than that driver");
+  return {};
+}
+
 bool PrefersCpu(const std::vector<Plan>& plans,
                 const std::function<void(const std::string&)>& remark) {
   if (!Contains(plans, true, &Plan::on_cpu)) return false;
   if (!Contains(plans, false, &Plan::on_cpu)) return true;
-  const StatusOr<Driver> driver = OpenCudaDriver();
-  const StatusOr<GpuInfo> gpu = driver.ok() ? FindGpu(*driver, std::nullopt) : driver.status();
-  const Status fits =
-      gpu.ok() ? ChoosePlan(plans, gpu->arch, Describe(*driver, *gpu)).status() : gpu.status();
+  const Status fits = CheckFirstGpu(plans);
   if (!fits.ok()) remark(Cat("using the CPU, since ", fits.message()));
   return !fits.ok();
 }
@@ -36,12 +53,7 @@ StatusOr<std::shared_ptr<const GpuExecutable>> GpuExecutable::Load(std::shared_p
                                                                    Plan plan,
                                                                    Validation::Options validation,
                                                                    cu::Stream stream) {
-  if (const int major = plan.compiler_version / 1000; major > gpu->driver().version / 1000) {
-    return UnavailableError("the kernels were built by NVRTC ",
-                            CudaVersionText(plan.compiler_version), ", which is too new for ",
-                            gpu->Describe(), "; install a driver for CUDA ", major,
-                            ", or compile with NVRTC ", gpu->driver().version / 1000);
-  }
+  RETURN_IF_ERROR(CheckDriver(plan, gpu->driver(), gpu->Describe()));
   for (Step& step : plan.steps) {
     for (Variant& variant : step.variants) {
       for (Condition& condition : variant.guard) {

@@ -52,6 +52,15 @@ TEST_P(Named, AViewMayHaveStrides) {
               ElementsAre(1, 3, 2, 4));
 }
 
+TEST_P(Named, AnOutputOutlivesTheTemporaryThatHeldIt) {
+  const TensorView keep(keep_, {3});
+  const auto& bound = execution_.Run({x_, keep})["columns"];
+  const TensorView view = execution_.Run({x_, keep})[0];
+  execution_.Run({TensorView(values_, {2, 3}, {1, 2}), keep});
+  EXPECT_THAT(Elements<float>(bound), ElementsAre(1, 2, 4, 5));
+  EXPECT_THAT(Elements<float>(view), ElementsAre(1, 2, 4, 5));
+}
+
 TEST_P(Named, EachMistakeIsNamed) {
   const auto error = [&](const std::vector<detfuse::Input>& inputs) {
     return ErrorOf([&] { execution_.Run(inputs)["boxes"]; });
@@ -78,6 +87,10 @@ TEST(APlanForBothDevices, IsSavedWholeAndLoadedForEither) {
     options.device = device;
     const detfuse::Plan plan = detfuse::Plan::Load(path, options);
     EXPECT_EQ(plan.device(), device == DETFUSE_AUTO ? DETFUSE_CUDA : device);
+    detfuse::ExecutionOptions simulated;
+    simulated.simulated = 1;
+    EXPECT_THAT(ErrorOf([&] { Execution(plan, simulated); }),
+                HasSubstr(device == DETFUSE_CPU ? "the plan took the CPU" : "OK"));
     const Call call(6, 2);
     EXPECT_THAT(Elements<float>(Execution(plan).Run({call.inputs[0]})[0]),
                 testing::Pointwise(testing::FloatNear(1e-4), call.expected));

@@ -126,3 +126,8 @@ def test_a_name_to_embed_must_be_an_identifier(source, tmp_path):
     words = ["--arch=sm_80", "--embed", "x; y", "-o", tmp_path / "out"]
     assert "not a C identifier" in detfuse("compile", source, *words, status=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_one_under_another_name_is_not_taken_for_a_damaged_onnx_file(artifact, tmp_path):
+    renamed = shutil.copy(artifact, tmp_path / "model.bin")
+    assert "should end in .dfa" in detfuse("explain", renamed, status=1).stderr

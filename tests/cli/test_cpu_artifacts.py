@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -83,6 +84,7 @@ def test_one_file_serves_each_processor(artifact, host, tmp_path):
     [
         ("avx2", on_x86("Nehalem"), "lacks the instructions of x86-64-v3", "portable"),
         ("avx512", on_x86("Haswell"), "lacks the instructions of x86-64-v4", "avx2"),
+        ("avx2,avx512,aarch64", on_x86("Nehalem"), "instructions of x86-64-v3", "portable"),
         ("aarch64", on_x86("Haswell"), "this CPU is x86_64", "avx2"),
         ("portable", ON_ARM, "this CPU is aarch64", "aarch64"),
     ],
@@ -90,7 +92,11 @@ def test_one_file_serves_each_processor(artifact, host, tmp_path):
 def test_a_cpu_that_lacks_the_instructions_is_told(source, isa, host, cause, advice, tmp_path):
     artifact = compiled(source, tmp_path, "--device=cpu", "--isa", isa)
     said = hosted(host, artifact, small_detector.busy(), tmp_path)
-    assert f"compiled for {isa}, " in said and cause in said and f"--isa {advice}\n" in said
+    assert (
+        f"compiled for {isa.replace(',', ', ')}, " in said
+        and cause in said
+        and f"--isa {advice}\n" in said
+    )
 
 
 @needs_qemu
@@ -118,6 +124,23 @@ def test_a_file_for_both_runs_on_the_gpu_if_there_is_one(source, tmp_path):
 
     gpu = {"DETFUSE_CUDA_DRIVER": str(BUILD / "libdetfuse_sim.so"), "DETFUSE_SIM_DEVICES": "80"}
     assert (taken(gpu), taken(NO_GPU)) == ("cuda", "cpu")
+    assert taken(gpu | {"DETFUSE_SIM_DRIVER": "12040"}) == "cpu"
+    assert taken(gpu | {"DETFUSE_SIM_DEVICES": "75"}) == "cpu"
+    assert "for sm_80" in detfuse("explain", both, env=gpu).stdout
+    assert "for sm_80" not in detfuse("explain", both, env=NO_GPU).stdout
+
+
+def test_an_instruction_set_does_not_overrule_a_gpu_that_is_asked_for(source, tmp_path):
+    flags = ["--device", DEVICE, "--isa=avx2"]
+    assert detfuse("explain", source, *flags).stdout.startswith("Kernels for sm_")
+    said = detfuse("compile", source, *flags, "-o", tmp_path).stdout
+    assert re.search(r"for sm_\w+, avx2\n$", said)
+    assert detfuse("opt", source, *flags).stdout == detfuse("opt", source).stdout
+
+
+def test_the_ports_must_have_the_same_types_in_every_plan(source, tmp_path):
+    flags = ["--arch=sm_80,avx2", "--precision=fp16", "--native-edges", "-o", tmp_path]
+    assert "one type on sm_80" in detfuse("compile", source, *flags, status=1).stderr
 
 
 def test_a_file_for_one_kind_of_device_names_it_on_the_other(source, artifact, tmp_path):

@@ -43,7 +43,7 @@ def test_brings_its_own_abseil(kit):
 
 def test_runs_without_llvm(kit):
     said = subprocess.check_output([kit / "bin/detfuse", "doctor"], text=True)
-    assert "the CPU back end needs LLVM" in said
+    assert "compiling for the CPU needs LLVM" in said
     assert "LLVM" not in subprocess.check_output(["ldd", kit / "bin/detfuse"], text=True)
 
 

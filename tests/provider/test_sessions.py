@@ -77,7 +77,7 @@ def test_nodes_to_keep_in_fp32_may_be_in_any_part(capfd):
 def test_a_part_that_does_not_compile_stays(capfd, monkeypatch):
     monkeypatch.setenv("DETFUSE_LLVM", "missing.so")
     assert "detfuse" not in Pair(two_stages()).check(image()).ran()
-    assert "the CPU back end needs LLVM" in capfd.readouterr().err
+    assert "compiling for the CPU needs LLVM" in capfd.readouterr().err
 
 
 def test_a_map_for_a_part_that_stays_keeps_its_layout(tmp_path):

@@ -12,10 +12,10 @@ import detfuse
 X = np.ones((1, 512, 1, 1), np.float32)
 
 
-def save(path, weight):
+def save(path, weight, arch=()):
     text = f"""graph @g(%x: f32[1,512,h,w]) {{
       %w = constant {weight} : f32[4096,512,1,1]  %y = conv(%x, %w)  return %y }}"""
-    detfuse.compile(text.encode(), device="cpu").save(path)
+    detfuse.compile(text.encode(), device="auto" if arch else "cpu", arch=arch).save(path)
     return path
 
 
@@ -34,6 +34,23 @@ def test_a_run_reads_them_from_the_mapping(file):
     assert kilobytes(file, "Rss") < 4096
     assert (model(X) == 256).all()
     assert kilobytes(file, "Rss") >= 8192 and kilobytes(file, "Anonymous") == 0
+
+
+def test_the_plans_that_do_not_run_take_no_memory(tmp_path):
+    def heap():
+        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
+
+    file = save(tmp_path / "all.dfa", 0.5, ["sm_80", "aarch64", "portable"])
+    before, model = heap(), detfuse.compile(file, device="cpu")
+    assert heap() - before < 4096 and kilobytes(file, "Rss") < 6000
+    assert (model(X) == 256).all()
+
+
+def test_a_plan_for_a_gpu_does_not_need_its_file_again(tmp_path):
+    file = save(tmp_path / "gpu.dfa", 0.5, "sm_80")
+    model = detfuse.compile(file, device="sim")
+    os.truncate(file, 0)
+    assert (model(X) == 256).all()
 
 
 @pytest.mark.parametrize("change", ["replace", "remove", "touch", "copy the same"])

@@ -134,10 +134,13 @@ class Outputs : public std::vector<HostTensor> {
  public:
   explicit Outputs(std::vector<std::string> names) : names_(std::move(names)) {}
 
-  using std::vector<HostTensor>::operator[];
-  const HostTensor& operator[](std::string_view name) const {
+  const HostTensor& operator[](size_t index) const& { return at(index); }
+  const HostTensor& operator[](std::string_view name) const& {
     return at(internal::IndexOf(name, names_, "output"));
   }
+  /// A temporary gives a copy, which shares the elements and outlives it.
+  HostTensor operator[](size_t index) const&& { return (*this)[index]; }
+  HostTensor operator[](std::string_view name) const&& { return (*this)[name]; }
 
  private:
   std::vector<std::string> names_;
@@ -166,7 +169,7 @@ class Execution {
       outputs.emplace_back(plan_.output(i)->dtype, plan_.OutputShape(from, i));
     Run(from, Tensors(outputs.begin(), outputs.end()));
     const std::vector<std::vector<int64_t>> shapes = ResultShapes();
-    for (size_t i = 0; i < shapes.size(); ++i) outputs[i].Shrink(shapes[i]);
+    for (size_t i = 0; i < shapes.size(); ++i) outputs.at(i).Shrink(shapes[i]);
     return outputs;
   }
   std::vector<std::vector<int64_t>> ResultShapes() {

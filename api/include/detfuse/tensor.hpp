@@ -1,6 +1,10 @@
 // Tensors for C++17 hosts, in place of filling in a `DLTensor`. `detfuse.hpp` includes this.
 #pragma once
 
+#if __cplusplus < 201703L
+#error "detfuse's C++ headers need C++17, as with -std=c++17"
+#endif
+
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -129,6 +133,7 @@ class TensorView {
   DLDevice device_;
   Extents shape_, strides_;
   int64_t size_ = 0;
+  std::shared_ptr<void> memory_;  // A `HostTensor`'s, which a view of it keeps alive.
 };
 
 /// A row-major tensor that owns its memory on the host. The elements start with no value, and
@@ -165,10 +170,10 @@ class HostTensor : public TensorView {
       std::memmove(static_cast<char*>(data_) + to * size, static_cast<char*>(data_) + from * size,
                    run * size);
     }
-    static_cast<TensorView&>(*this) = corner;
+    shape_ = corner.shape_;
+    strides_ = corner.strides_;
+    size_ = corner.size_;
   }
-
-  std::shared_ptr<void> memory_;
 };
 
 }  // namespace v2
