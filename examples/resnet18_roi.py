@@ -48,8 +48,7 @@ class RoiNetwork(nn.Module):
 
 def load_inputs(net: nn.Module, count: int) -> dict[str, Tensor]:
     mean, deviation = (np.float32(net.pretrained_cfg[key]) for key in ("mean", "std"))
-    photo = skimage.data.coffee()  # type: ignore[no-untyped-call, unused-ignore]
-    pixels = (photo.astype(np.float32) / 255 - mean) / deviation
+    pixels = (skimage.data.coffee().astype(np.float32) / 255 - mean) / deviation
     return {
         "image": torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous(),
         "rois": torch.tensor([(0, *box) for box in BOXES])[:count],

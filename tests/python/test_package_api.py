@@ -132,7 +132,7 @@ def test_options_reach_the_compiler(tmp_path):
     "call, kind, words",
     [
         (lambda m: m(X), ValueError, "2 inputs but was given 1"),
-        (lambda m: m(X.astype(np.float64), TWO), ValueError, 'float64; convert it.*"x" is f32'),
+        (lambda m: m(X.astype(np.float64), TWO), ValueError, 'float64; convert it.*"in/x" is f32'),
         (lambda m: m(X[:, :3], TWO), ValueError, "axis 1 is 3, not 4"),
         (lambda m: m(X, TWO, gain=TWO), ValueError, "given twice"),
         (lambda m: m(X, TWO, TWO, other=TWO), ValueError, "no input 'other'"),
