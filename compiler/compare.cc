@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_format.h"
 #include "ops/ops.h"
-#include "passes/analysis/ranges.h"
 
 namespace detfuse {
 
@@ -21,8 +20,7 @@ std::string ToString(const Difference& difference) {
   return values + absl::StrFormat(", off by %.2g of the largest value", difference.error);
 }
 
-StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double step,
-                             const Tensor* slack) {
+StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, const Tensor* slack) {
   if (got.shape != expected.shape || IsFloat(got.dtype) != IsFloat(expected.dtype))
     return Difference{.error = INFINITY, .shape = got.shape, .expected_shape = expected.shape};
   const bool floats = IsFloat(got.dtype);
@@ -34,7 +32,7 @@ StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double s
   for (int64_t i = 0, count = a.size(); i < count; ++i) {
     const double x = floats ? a.as<float>()[i] : static_cast<double>(a.as<int64_t>()[i]);
     const double y = floats ? b.as<float>()[i] : static_cast<double>(b.as<int64_t>()[i]);
-    const double allowed = step + (slack ? slack->as<float>()[i] : 0);
+    const double allowed = slack ? slack->as<float>()[i] : 0;
     if (std::isfinite(y)) largest = std::max(largest, std::abs(y));
     double error = 0;
     if (!floats) {
@@ -54,22 +52,6 @@ StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double s
   for (int axis = 0; axis < a.rank(); ++axis)
     worst.index.push_back(at / a.strides[axis] % a.shape[axis]);
   return worst;
-}
-
-double QuantiserStep(const Node& output) {
-  double step = 0;
-  NodeSet seen;
-  WalkBack({&output}, [&](const Node* node) {
-    if (node->is(op::kQuantize)) step = std::max(step, 1.0);
-    if (node->is(op::kDequantize)) {
-      const Node* scales = node->operands[1];
-      while (scales->is(op::kReshape)) scales = &scales->data();
-      if (scales->is(OpKind::kConstant))
-        step = std::max<double>(step, LargestMagnitude(scales->value));
-    }
-    return node->is(OpKind::kView) && seen.insert(node).second;
-  });
-  return step;
 }
 
 double SettledTolerance(const Graph& model, Precision precision) {

@@ -20,12 +20,9 @@ struct Difference {
 /// [3,4] and should be [2,4]".
 std::string ToString(const Difference& difference);
 
-/// Each element may be off by `step`, and by its own entry in `slack`, which is row-major fp32.
-StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected, double step = 0,
+/// Each element may be off by its own entry in `slack`, which is row-major fp32.
+StatusOr<Difference> Compare(const Tensor& got, const Tensor& expected,
                              const Tensor* slack = nullptr);
-
-/// The distance between the neighbouring values of an output that a quantiser gives, or else 0.
-double QuantiserStep(const Node& output);
 
 /// What detfuse promises for this model at this precision, against a reference that has broken
 /// near-ties as the device did.

@@ -61,9 +61,13 @@ class RowConv {
     const Value first = row_.columns.first + phase_;
     for_each_tap(y_, y_.taps, row_.y, [&](const Value& r, const Value& row) {
       for_each_tap(x_, x_.taps / span_, first, [&](const Value& s, const Value& column) {
-        const Value pixel =
-            row_.from ? row_.from->Padded(row, column) : AddressOf(Map(), {row_.n, 0, row, column});
-        const Values words = {row, column, r, s, Cast("ptrtoint", pixel, "i64")};
+        // A map that is read by its indices may be a prologue's, which is nowhere in memory.
+        const Value pixel = checked() ? code_.Typed(0, "i64")
+                                      : Cast("ptrtoint",
+                                             row_.from ? row_.from->Padded(row, column)
+                                                       : AddressOf(Map(), {row_.n, 0, row, column}),
+                                             "i64");
+        const Values words = {row, column, r, s, pixel};
         for (int i = 0; i < kEntryWords; ++i)
           Store(entries_ + (*count * kEntryWords + i), words[i]);
         count.Set(*count + 1);

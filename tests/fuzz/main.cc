@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "base/parallel.h"
 #include "base/stopwatch.h"
+#include "runtime/artifact.h"
 #include "runtime/cpu/thread_pool.h"
 #include "tests/fuzz/coverage.h"
 #include "tools/debug/reduce.h"
@@ -31,12 +32,13 @@ struct Tally {
   std::atomic<int64_t> taken, passed, rounding, failed;
 };
 
-// Its rewrites, its kernels and the variants that its call takes.
+// Its rewrites, its kernels and the variants that its call takes. Its artifact must also load.
 Status NoteCase(const Case& subject, Reached& reached) {
   ASSIGN_OR_RETURN(Job job, subject.Prepare());
   job.options.source_only = true;
   job.options.on_rewrite = [&](const std::string& rewrite) { NoteRewrite(rewrite, reached); };
   ASSIGN_OR_RETURN(const Compiled compiled, Compile(job.model, job.options));
+  RETURN_IF_ERROR(DecodeArtifact(EncodeArtifact({compiled.plan})).status());
   ASSIGN_OR_RETURN(const Call call, MakeCall(job.flags, compiled.plan, job.inputs));
   ASSIGN_OR_RETURN(const BoundPlan bound, Bind(compiled.plan, call.inputs, call.outputs));
   NotePlan(compiled.plan, bound.choices, reached);

@@ -7,6 +7,7 @@
 #include "ir/text.h"
 #include "ops/interpreter.h"
 #include "ops/ops.h"
+#include "passes/analysis/ranges.h"
 #include "runtime/artifact.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/random.h"
@@ -15,6 +16,29 @@ namespace detfuse {
 
 // A test gets the threads that it asks for, on any machine.
 [[maybe_unused]] static const int oversubscribed = setenv("DETFUSE_OVERSUBSCRIBE", "1", 1);
+
+StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step) {
+  const Tensor slack =
+      step > 0 ? Floats(got.shape, std::vector<float>(got.size(), step)) : Tensor();
+  ASSIGN_OR_RETURN(const Difference worst, Compare(got, expected, step > 0 ? &slack : nullptr));
+  return worst.error;
+}
+
+double QuantiserStep(const Node& output) {
+  double step = 0;
+  NodeSet seen;
+  WalkBack({&output}, [&](const Node* node) {
+    if (node->is(op::kQuantize)) step = std::max(step, 1.0);
+    if (node->is(op::kDequantize)) {
+      const Node* scales = node->operands[1];
+      while (scales->is(op::kReshape)) scales = &scales->data();
+      if (scales->is(OpKind::kConstant))
+        step = std::max<double>(step, LargestMagnitude(scales->value));
+    }
+    return node->is(OpKind::kView) && seen.insert(node).second;
+  });
+  return step;
+}
 
 Graph ParseGraph(std::string_view text) { return Must(Parse(text, Ops())); }
 

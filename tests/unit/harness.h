@@ -32,10 +32,10 @@ std::string ErrorOf(const StatusOr<T>& result) {
   return ErrorOf(result.status());
 }
 
-inline StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step = 0) {
-  ASSIGN_OR_RETURN(const Difference worst, Compare(got, expected, step));
-  return worst.error;
-}
+/// Each element may be off by `step`.
+StatusOr<double> RelativeError(const Tensor& got, const Tensor& expected, double step = 0);
+/// The distance between the neighbouring values of an output that a quantiser gives, or else 0.
+double QuantiserStep(const Node& output);
 
 Graph ParseGraph(std::string_view text);
 

@@ -1,6 +1,7 @@
 // What must hold for any graph. `./dev fuzz` tries many more.
 #include "ir/text.h"
 #include "ops/ops.h"
+#include "runtime/artifact.h"
 #include "tests/fuzz/coverage.h"
 #include "tests/unit/harness.h"
 #include "tools/debug/check.h"
@@ -107,6 +108,7 @@ TEST_F(AnyGraph, TogetherTheyReachEveryOpRuleRefusalAndFallback) {
       options.source_only = true;
       options.on_rewrite = [&](const std::string& rewrite) { NoteRewrite(rewrite, reached); };
       const Plan plan = Must(Compile(subject.model, options)).plan;
+      EXPECT_EQ(ErrorOf(DecodeArtifact(EncodeArtifact({plan}))), "OK") << seed << " on " << device;
       const Call call = Must(MakeCall(subject.flags, plan, Must(subject.OrderedInputs())));
       NotePlan(plan, Must(Bind(plan, call.inputs, call.outputs)).choices, reached);
     }

@@ -57,7 +57,7 @@ StatusOr<std::vector<Difference>> CompareOutputs(const Results& got, const Resul
                                                  const std::vector<Tensor>& slack) {
   std::vector<Difference> worst(got.outputs.size());
   for (size_t i = 0; i < worst.size(); ++i) {
-    ASSIGN_OR_RETURN(worst[i], Compare(got.outputs[i], expected.outputs[i], 0,
+    ASSIGN_OR_RETURN(worst[i], Compare(got.outputs[i], expected.outputs[i],
                                        slack.empty() ? nullptr : &slack[i]));
   }
   return worst;
