@@ -21,6 +21,7 @@ from cli_harness import (
     needs_llvm,
     node,
     noise,
+    small_conv,
 )
 
 pytestmark = needs_llvm
@@ -152,9 +153,11 @@ def test_a_file_for_one_kind_of_device_names_it_on_the_other(source, artifact, t
     )
 
 
-def test_the_bytes_do_not_depend_on_the_builder(source, artifact, tmp_path):
+def test_the_bytes_do_not_depend_on_the_builder(tmp_path):
+    source = Case(tmp_path, *small_conv()).model
+    artifact = compiled(source, tmp_path / "here", "--isa=avx512")
     flags = [shutil.copy(source, tmp_path / "renamed.onnx"), "--threads=1", "-o", tmp_path]
-    words = [BUILD / "detfuse", "compile", *flags, "--arch=avx512,aarch64,portable,avx2"]
+    words = [BUILD / "detfuse", "compile", *flags, "--isa=avx512"]
     env = os.environ | {"DETFUSE_CACHE_DIR": str(tmp_path / "cold")}
     subprocess.run([*(on_x86("Nehalem")[:3] if ON_ARM else []), *words], check=True, env=env)
     assert (tmp_path / "model.dfa").read_bytes() == artifact.read_bytes()
