@@ -59,11 +59,6 @@ def measure(folder: Path, options: argparse.Namespace, peaks: Peaks) -> Race:
         env = os.environ | OFFLINE | (AVX2 if options.isa == "avx2" else {})
         env |= {"DETFUSE_CACHE_DIR": f"{scratch}/cache", "DETFUSE_ISA": options.isa}
         env["PYTHONPATH"] = str(options.build / "python")
-        isa = ["--isa=avx2"] * (options.isa == "avx2")
-        words = [options.build / "detfuse", "compile", folder / "model.onnx", "--device=cpu", *isa]
-        apart = env | {"DETFUSE_CACHE_DIR": f"{scratch}/apart"}  # The race starts with no cache.
-        subprocess.run([*words, "-o", scratch], env=apart, stdout=subprocess.DEVNULL, check=True)
-        Path(scratch, "inputs").symlink_to(folder.absolute() / "inputs")
         track = Track(folder, Path(scratch), options.threads, env)
         race = track.race(peers, rivals, options.seconds, options.starts)
         flags = [f"--input={name}={file}" for name, file in input_files(folder).items()]

@@ -92,14 +92,14 @@ class Contender:
 @dataclass
 class Track:
     folder: Path  # The model's.
-    scratch: Path  # It holds the artifact, and a link to the inputs.
+    scratch: Path
     threads: int
     env: Mapping[str, str]
 
     @contextmanager
     def enter(self, who: str) -> Iterator[Contender]:
         script = Path(__file__).with_name("contender.py")
-        folder = self.scratch if who == ARTIFACT else self.folder
+        folder = self.scratch / "artifact" if who == ARTIFACT else self.folder
         command = processes.python(script, who, folder, str(self.threads))
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self.env) as process:
@@ -112,6 +112,13 @@ class Track:
         with self.enter(who) as contender:
             return contender.ask()
 
+    def save_artifact(self) -> None:
+        (folder := self.scratch / "artifact").mkdir()
+        (folder / "inputs").symlink_to(self.folder.absolute() / "inputs")
+        save = "import detfuse, sys; detfuse.compile(sys.argv[1], device='cpu').save(sys.argv[2])"
+        files = [self.folder / "model.onnx", folder / "model.dfa"]
+        subprocess.run([sys.executable, "-c", save, *files], env=self.env, check=True)
+
     def results(self, contender: Contender) -> list[Any]:
         contender.ask(str(path := self.scratch / "results.npz"))
         with np.load(path) as arrays:
@@ -122,6 +129,7 @@ class Track:
     ) -> Race:
         """The cache must be empty. A peer other than ONNX Runtime may fail, and is left out."""
         race = Race([], cold_ms=self.start(OURS)["start_ms"])
+        self.save_artifact()
         for who in [OURS, ARTIFACT, ORT] * (starts - 1):
             race.starts.setdefault(who, []).append(self.start(who))
         with ExitStack() as stack:

@@ -14,7 +14,7 @@ import pytest
 import race
 import torch
 import whole
-from contender import OPENVINO, ORT, OURS
+from contender import ARTIFACT, OPENVINO, ORT, OURS
 from torch import nn
 from torch_harness import conv
 
@@ -106,8 +106,8 @@ def test_a_race_gives_every_figure_and_leaves_out_a_peer_that_fails(tmp_path):
     peers = [ORT, "PyTorch"]  # It knows only the workloads.
     found = race.Track(tmp_path, tmp_path, 1, env).race(peers, peers, seconds=0, starts=1)
     assert found.rivals == [ORT] and found.right()
-    assert {who: len(it) for who, it in found.rounds.items()} == {OURS: 5, ORT: 5}
-    assert all(found.start(who, "peak_bytes") > 2**20 for who in (OURS, ORT))
+    assert {who: len(it) for who, it in found.rounds.items()} == {OURS: 5, ARTIFACT: 5, ORT: 5}
+    assert all(found.start(who, "peak_bytes") > 2**20 for who in (OURS, ARTIFACT, ORT))
 
 
 def test_a_gain_is_over_the_faster_peer_round_by_round():
