@@ -71,20 +71,20 @@ def debian_11():
 
 @pytest.fixture
 def home(debian_11):
-    shutil.rmtree(folder := debian_11 / "work", ignore_errors=True)
+    shutil.rmtree(folder := debian_11 / "trial", ignore_errors=True)
     folder.mkdir()
     write_detector(folder)
     return folder
 
 
 def inside(home, script):
-    words = ["unshare", "--pid", "--fork", "--mount-proc", f"--root={home.parent}", "--wd=/work"]
+    words = ["unshare", "--pid", "--fork", "--mount-proc", f"--root={home.parent}", "--wd=/trial"]
     return call(
         *words,
         "bash",
         "-ec",
         script,
-        env={"PATH": "/usr/bin:/bin:/sbin:/usr/sbin", "HOME": "/work"},
+        env={"PATH": "/usr/bin:/bin:/sbin:/usr/sbin", "HOME": "/trial"},
     )
 
 
@@ -96,7 +96,7 @@ def test_the_tarball_compiles_a_detector_and_its_runtime_runs_it(home):
         """bin/detfuse compile model.onnx --isa portable,avx2 -o out
         bin/detfuse run model.onnx --input x=x.npy --output-dir jit --check
         mkdir alone && cp -a lib/libdetfuse_runtime.so* alone && rm -r bin lib
-        g++ -std=c++17 artifact_host.cc -Iinclude -Lalone -ldetfuse_runtime -Wl,-rpath,/work/alone
+        g++ -std=c++17 artifact_host.cc -Iinclude -Lalone -ldetfuse_runtime -Wl,-rpath,/trial/alone
         ./a.out out/model.dfa out x.npy""",
     )
     assert_boxes(home / "jit/boxes.npy")
