@@ -66,7 +66,7 @@ detfuse_status* detfuse_division_guard(const detfuse_division* division, size_t 
     Plan plan;
     plan.inputs = division->graphs[index].graph.InputPorts();
     plan.requirements = division->partition.parts[index].guards;
-    *guard = new detfuse_plan({plan}, DETFUSE_CPU, {}, "");
+    *guard = new detfuse_plan({plan}, /*on_cpu=*/true, {}, "");
     return {};
   });
 }

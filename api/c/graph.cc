@@ -94,8 +94,9 @@ Status MakePlan(const detfuse_graph& graph, Graph model, const detfuse_compile_o
     if (!each.on_cpu()) continue;
     for (Module& module : each.modules) module = {.name = module.name, .binary = module.binary};
   }
-  auto made = std::make_unique<detfuse_plan>(std::move(plans), raw.device, raw.log,
-                                             request.options.cache_dir);
+  const bool on_cpu = RunsOnCpu(plans, raw.device, raw.log);
+  auto made =
+      std::make_unique<detfuse_plan>(std::move(plans), on_cpu, raw.log, request.options.cache_dir);
   if (!raw.archs) RETURN_IF_ERROR(made->cpu.status());  // Others may be for another machine.
   *plan = made.release();
   return {};

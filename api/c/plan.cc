@@ -27,11 +27,11 @@ Status Open(const detfuse_artifact_options* given, detfuse_plan** plan, const au
     return InvalidArgumentError("the artifact has no plan for a ", cpu ? "CPU" : "GPU",
                                 ", only for ", ArchNames(plans));
   }
-  const bool on_cpu = options.device == DETFUSE_AUTO ? PrefersCpu(plans, Logger(options.log)) : cpu;
+  const bool on_cpu = RunsOnCpu(plans, options.device, options.log);
   if (!on_cpu) RETURN_IF_ERROR(CopyGpuWeights(plans));
-  auto made = std::make_unique<detfuse_plan>(
-      std::move(plans), on_cpu ? DETFUSE_CPU : DETFUSE_CUDA, options.log,
-      options.cache_dir ? options.cache_dir : DefaultCacheFolder());
+  auto made =
+      std::make_unique<detfuse_plan>(std::move(plans), on_cpu, options.log,
+                                     options.cache_dir ? options.cache_dir : DefaultCacheFolder());
   RETURN_IF_ERROR(made->cpu.status());
   *plan = made.release();
   return {};
@@ -39,10 +39,10 @@ Status Open(const detfuse_artifact_options* given, detfuse_plan** plan, const au
 
 }  // namespace
 
-detfuse_plan::detfuse_plan(std::vector<Plan> compiled, int device, detfuse_log log,
+detfuse_plan::detfuse_plan(std::vector<Plan> compiled, bool on_cpu, detfuse_log log,
                            const Path& cache)
     : plans(std::move(compiled)),
-      on_cpu(device == DETFUSE_AUTO ? PrefersCpu(plans, Logger(log)) : device == DETFUSE_CPU),
+      on_cpu(on_cpu),
       first(*std::ranges::find(plans, on_cpu, &Plan::on_cpu)),
       cpu(on_cpu ? LoadOnCpu(plans) : std::shared_ptr<const Executable>()),
       validation{cache, Logger(log)} {

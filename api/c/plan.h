@@ -15,11 +15,16 @@ inline std::function<void(const std::string&)> Logger(detfuse_log log) {
   };
 }
 
+/// `device` is a `detfuse_device`.
+inline bool RunsOnCpu(const std::vector<Plan>& plans, int device, detfuse_log log) {
+  return device == DETFUSE_AUTO ? PrefersCpu(plans, Logger(log)) : device == DETFUSE_CPU;
+}
+
 }  // namespace detfuse
 
 struct detfuse_plan {
-  /// `device` is a `detfuse_device`. `cache` is the folder whose `checks` hold verdicts, or empty.
-  detfuse_plan(std::vector<detfuse::Plan> compiled, int device, detfuse_log log,
+  /// `cache` is the folder whose `checks` hold verdicts, or empty.
+  detfuse_plan(std::vector<detfuse::Plan> compiled, bool on_cpu, detfuse_log log,
                const detfuse::Path& cache);
 
   /// Executions in one context share its kernels and weights, which go with the last of them.
