@@ -94,8 +94,9 @@ if(DETFUSE_COMPILER AND DETFUSE_ORT)
   endmacro()
   find_ort_headers()
   if(SKBUILD AND NOT DETFUSE_ORT_HEADERS)  # ONNX Runtime's own wheels have no headers.
+    file(STRINGS ${CMAKE_CURRENT_LIST_DIR}/onnxruntime.txt ort_package)
     execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/conda.py --no-deps
-      ${ort_prefix} "onnxruntime-cpp ==1.24.2 *cpu")
+      ${ort_prefix} ${ort_package})
     find_ort_headers()
     if(NOT DETFUSE_ORT_HEADERS)
       message(FATAL_ERROR "ONNX Runtime's headers could not be fetched from conda-forge. Give pip "
