@@ -19,9 +19,9 @@ std::vector<std::string> CandidatesOf(const Plan& plan) {
   return names;
 }
 
-void AddEmbedding(const Flags& flags, std::string_view artifact, Files& files) {
+void AddEmbedding(const Path& folder, const std::string& name, std::string_view artifact,
+                  Files& files) {
   constexpr size_t kBytesInLine = 32;
-  const std::string& name = flags.embed;
   const std::string head = "/* Written by `detfuse compile`. */\n";
   std::string source =
       Cat(head, "#include \"", name, ".h\"\n\nconst size_t ", name, "_size = ", artifact.size(),
@@ -32,8 +32,8 @@ void AddEmbedding(const Flags& flags, std::string_view artifact, Files& files) {
       absl::StrAppendFormat(&source, "\\%o", byte);
     source += '"';
   }
-  files.emplace_back(flags.output / (name + ".c"), source + ";\n");
-  files.emplace_back(flags.output / (name + ".h"),
+  files.emplace_back(folder / (name + ".c"), source + ";\n");
+  files.emplace_back(folder / (name + ".h"),
                      Cat(head, "#pragma once\n\n#include <stddef.h>\n\n#ifdef __cplusplus\n",
                          "extern \"C\" {\n#endif\n\n/* For detfuse_plan_load_memory. */\n",
                          "extern const char ", name, "_bytes[];\nextern const size_t ", name,
@@ -47,10 +47,13 @@ Status CompileCommand(const Flags& flags) {
   ASSIGN_OR_RETURN(std::vector<Device> devices, DevicesToCompileFor(flags));
   if (flags.archs.empty()) devices.resize(1);
   const bool has_artifact = !flags.options.all_candidates;
-  if (!flags.embed.empty() && !has_artifact)
-    return InvalidArgumentError("--embed needs an artifact, and --all-candidates writes none");
+  const bool artifact_alone = IsArtifact(flags.output);
+  if ((artifact_alone || !flags.embed.empty()) && !has_artifact) {
+    return InvalidArgumentError(artifact_alone ? "-o FILE.dfa" : "--embed",
+                                " needs an artifact, and --all-candidates writes none");
+  }
   Request request = flags;
-  request.options.assembly = true;
+  request.options.assembly = !artifact_alone;
   ASSIGN_OR_RETURN(std::vector<Compiled> results, CompileForEach(request, devices, model));
   std::vector<Plan> plans;
   Files files;
@@ -60,7 +63,7 @@ Status CompileCommand(const Flags& flags) {
     const std::string arch = ArchName(compiled.plan);
     const std::vector<std::string> candidates = CandidatesOf(compiled.plan);
     for (const Module& module : compiled.plan.modules) {
-      if (module.source.empty()) continue;
+      if (artifact_alone || module.source.empty()) continue;
       const std::string stem = Cat(module.name, ".", arch);
       files.insert(files.end(), {{flags.output / (stem + (cpu ? ".ll" : ".cu")), module.source},
                                  {flags.output / (stem + (cpu ? ".s" : ".ptx")), module.assembly},
@@ -81,9 +84,11 @@ Status CompileCommand(const Flags& flags) {
   }
   if (has_artifact) {
     std::string artifact = EncodeArtifact(plans);
-    if (!flags.embed.empty()) AddEmbedding(flags, artifact, files);
-    summary += Cat("model.dfa: ", artifact.size(), " bytes, for ", ArchNames(plans), "\n");
-    files.emplace_back(flags.output / "model.dfa", std::move(artifact));
+    const Path path = artifact_alone ? flags.output : flags.output / "model.dfa";
+    if (!flags.embed.empty()) AddEmbedding(path.parent_path(), flags.embed, artifact, files);
+    summary += Cat(path.filename().string(), ": ", artifact.size(), " bytes, for ",
+                   ArchNames(plans), "\n");
+    files.emplace_back(path, std::move(artifact));
   } else {
     Note("no model.dfa is written with --all-candidates");
   }

@@ -212,7 +212,10 @@ int Main(int argc, char** argv) {
       ->allow_extra_args(false);
   opt->add_option("-o", flags.output, "Write here, with the weights beside it")
       ->type_name("FILE.dfir");
-  compile->add_option("-o", flags.output, "Where to write")->type_name("DIR")->required();
+  compile
+      ->add_option("-o", flags.output, "A folder for everything, or a file for the artifact alone")
+      ->type_name("DIR|FILE.dfa")
+      ->required();
   CLI::Option* all = compile->add_flag("--all-candidates", flags.options.all_candidates,
                                        "Write every kernel that --tune would try");
   AddShortlist(*compile, flags)->needs(all);

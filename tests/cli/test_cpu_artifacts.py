@@ -163,6 +163,17 @@ def test_the_bytes_do_not_depend_on_the_builder(tmp_path):
     assert (tmp_path / "model.dfa").read_bytes() == artifact.read_bytes()
 
 
+def test_an_output_named_as_an_artifact_is_that_file_and_no_folder(tmp_path):
+    source, out = Case(tmp_path, *small_conv()).model, tmp_path / "out"
+    flags, cold = ["--arch=avx2,sm_80"], {"DETFUSE_CACHE_DIR": str(tmp_path / "cold")}
+    detfuse("compile", source, *flags, "--embed=net", "-o", out / "net.dfa", env=cold)
+    assert {it.name for it in out.iterdir()} == {"net.dfa", "net.c", "net.h"}
+    detfuse("compile", source, *flags, "-o", f"{tmp_path}/folder.dfa/")
+    assert (out / "net.dfa").read_bytes() == (tmp_path / "folder.dfa/model.dfa").read_bytes()
+    refused = detfuse("compile", source, "--all-candidates", "-o", out / "all.dfa", status=1)
+    assert "--all-candidates writes none" in refused.stderr
+
+
 def test_a_run_finds_in_the_cache_all_that_compile_put_there(source, tmp_path):
     cache = tmp_path / "cache"
     compiled(source, tmp_path, "--device=cpu", env={"DETFUSE_CACHE_DIR": str(cache)})
