@@ -55,13 +55,15 @@ endfunction()
 
 # The runtime library links neither the compiler nor Abseil.
 file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.cc runtime/*.cc runtime/cpu/*.cc runtime/cuda/*.cc)
+# Precompiled, since nearly every file includes them.
+set(runtime_headers <algorithm> <cmath> <filesystem> <functional> <map> <mutex> <set> <unordered_map>
+  runtime/plan.h)
 set(c_runtime api/c/boundary.cc api/c/execution.cc api/c/plan.cc)
 add_library(detfuse_standalone SHARED ${c_runtime} ${runtime_sources})
 target_include_directories(detfuse_standalone PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(detfuse_standalone PRIVATE DETFUSE_STANDALONE DETFUSE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(detfuse_standalone PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-target_precompile_headers(detfuse_standalone PRIVATE
-  <algorithm> <filesystem> <functional> <map> <mutex> <set> <unordered_map>)
+target_precompile_headers(detfuse_standalone PRIVATE ${runtime_headers})
 detfuse_public(detfuse_standalone detfuse_runtime runtime)
 
 if(DETFUSE_COMPILER)

@@ -18,15 +18,13 @@ function(detfuse_library name)
   list(REMOVE_ITEM sources ${ARG_EXCEPT} "")
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC ${ARG_USES})
-  target_precompile_headers(${name} REUSE_FROM detfuse_runtime)
 endfunction()
 
 add_library(detfuse_runtime STATIC ${runtime_sources})
-set_target_properties(detfuse_runtime PROPERTIES OUTPUT_NAME detfuse_core)
+# clang-tidy checks a file once for each exported command, and detfuse_standalone has these files.
+set_target_properties(detfuse_runtime PROPERTIES OUTPUT_NAME detfuse_core EXPORT_COMPILE_COMMANDS OFF)
 target_link_libraries(detfuse_runtime PUBLIC detfuse_base)
-target_precompile_headers(detfuse_runtime PRIVATE <algorithm> <filesystem> <functional> <list> <map>
-  <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h> <absl/status/statusor.h>
-  <absl/strings/str_format.h>)
+target_precompile_headers(detfuse_runtime PRIVATE ${runtime_headers})
 
 # The device code is embedded by a tool that shares these two files with the compiler.
 set(embed_sources codegen/cuda/nvrtc.cc ops/inline_includes.cc)
@@ -49,10 +47,13 @@ detfuse_library(detfuse_compiler FOLDERS ir ops passes passes/analysis codegen c
   frontend frontend/onnx compiler
   EXCEPT ${embed_sources} USES detfuse_nvrtc)
 target_sources(detfuse_compiler PRIVATE ${generated}/embedded.cc)
+target_precompile_headers(detfuse_compiler PRIVATE ${runtime_headers} <list> <numeric> <ranges>
+  <absl/strings/str_format.h> ir/builder.h ops/ops.h)
 # Its loops over weights are much of a compilation from the cache.
 set_source_files_properties(codegen/cpu/winograd.cc PROPERTIES COMPILE_OPTIONS -O3)
 detfuse_library(detfuse_commands FOLDERS tools tools/debug EXCEPT tools/embed.cc tools/main.cc
   USES detfuse_compiler)
+target_precompile_headers(detfuse_commands REUSE_FROM detfuse_compiler)
 
 file(GLOB c_sources CONFIGURE_DEPENDS api/c/*.cc)
 add_library(detfuse_shared SHARED ${c_sources})

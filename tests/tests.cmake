@@ -10,7 +10,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.cc)
 add_executable(detfuse_tests ${test_sources})
 target_compile_options(detfuse_tests PRIVATE -O0)
 target_link_libraries(detfuse_tests detfuse_generator GTest::gmock GTest::gtest_main)
-target_precompile_headers(detfuse_tests PRIVATE <gmock/gmock.h> <absl/container/flat_hash_map.h>)
+target_precompile_headers(detfuse_tests PRIVATE <gmock/gmock.h> tests/unit/harness.h)
 add_dependencies(detfuse_tests detfuse_sim)
 
 # These see only the public headers, and call the simulator as a host calls the driver.
@@ -24,8 +24,10 @@ add_executable(detfuse_threads EXCLUDE_FROM_ALL tests/api/threads.cc ${c_runtime
 target_include_directories(detfuse_threads PRIVATE ${PROJECT_SOURCE_DIR} api/include)
 target_compile_definitions(detfuse_threads PRIVATE DETFUSE_STANDALONE DETFUSE_VERSION="${PROJECT_VERSION}")
 target_compile_options(detfuse_threads PRIVATE -O0 -fsanitize=thread)
+target_precompile_headers(detfuse_threads PRIVATE ${runtime_headers})
 target_link_options(detfuse_threads PRIVATE -fsanitize=thread)
 target_link_libraries(detfuse_threads detfuse_sim ${CMAKE_DL_LIBS})
+set_target_properties(detfuse_threads PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # As detfuse_runtime.
 
 if(TARGET detfuse_ort)
   add_library(stream_provider MODULE tests/provider/stream_provider.cc ort/gpu_memory.cc)
@@ -36,6 +38,7 @@ endif()
 
 detfuse_library(detfuse_generator FOLDERS tests/fuzz EXCEPT tests/fuzz/main.cc tests/fuzz/parsers.cc
   USES detfuse_commands)
+target_precompile_headers(detfuse_generator REUSE_FROM detfuse_compiler)
 add_executable(detfuse_fuzz tests/fuzz/main.cc)
 target_compile_options(detfuse_fuzz PRIVATE -O0)
 target_link_libraries(detfuse_fuzz detfuse_generator)
