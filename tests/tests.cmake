@@ -25,6 +25,8 @@ target_include_directories(detfuse_threads PRIVATE ${PROJECT_SOURCE_DIR} api/inc
 target_compile_definitions(detfuse_threads PRIVATE DETFUSE_STANDALONE DETFUSE_VERSION="${PROJECT_VERSION}")
 target_compile_options(detfuse_threads PRIVATE -O0 -fsanitize=thread)
 target_precompile_headers(detfuse_threads PRIVATE ${runtime_headers})
+# It sees only the public headers, whose Plan is another class.
+set_source_files_properties(tests/api/threads.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_link_options(detfuse_threads PRIVATE -fsanitize=thread)
 target_link_libraries(detfuse_threads detfuse_sim ${CMAKE_DL_LIBS})
 set_target_properties(detfuse_threads PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # As detfuse_runtime.
